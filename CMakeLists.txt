@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.22...4.1)
+project(backreel VERSION 0.1.0 DESCRIPTION "A small C++20/CUDA tensor library with tape-based autograd"
+        LANGUAGES CXX)
+
+set(BACKREEL_CUDA AUTO CACHE STRING "Build the GPU backend: ON, OFF, or AUTO to follow nvcc's presence")
+option(BACKREEL_BUILD_TESTS "Build the test suite" ${PROJECT_IS_TOP_LEVEL})
+option(BACKREEL_BUILD_EXAMPLES "Build the examples and the benchmark" ${PROJECT_IS_TOP_LEVEL})
+option(BACKREEL_WARNINGS_AS_ERRORS "Fail on any compiler warning" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+include(GNUInstallDirs)
+include(cmake/Cuda.cmake)
+include(cmake/Dependencies.cmake)
+include(cmake/Targets.cmake)
+
+add_library(backreel STATIC)
+add_library(backreel::backreel ALIAS backreel)
+target_compile_features(backreel PUBLIC cxx_std_20)
+target_link_libraries(backreel PRIVATE OpenMP::OpenMP_CXX)
+set_target_properties(backreel PROPERTIES LINKER_LANGUAGE CXX)
+
+add_subdirectory(core)
+add_subdirectory(autograd)
+add_subdirectory(ops)
+if(BACKREEL_WITH_CUDA)
+  add_subdirectory(cuda)
+endif()
+include(cmake/Install.cmake)
+
+if(BACKREEL_BUILD_EXAMPLES)
+  add_subdirectory(examples)
+  add_subdirectory(bench)
+endif()
+if(BACKREEL_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+if(PROJECT_IS_TOP_LEVEL)
+  include(cmake/Snippet.cmake)
+endif()

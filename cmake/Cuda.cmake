@@ -1,0 +1,33 @@
+# Decides BACKREEL_WITH_CUDA, and enables the language if so.
+
+set(BACKREEL_WITH_CUDA OFF)
+if(NOT BACKREEL_CUDA)
+  return()
+endif()
+
+# This also looks in /usr/local/cuda, which is often missing from PATH.
+if(BACKREEL_CUDA STREQUAL "AUTO")
+  find_package(CUDAToolkit 12 QUIET)
+  if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
+    message(STATUS "backreel: no CUDA Toolkit 12 or later with nvcc, so this build is CPU-only")
+    return()
+  endif()
+else()
+  find_package(CUDAToolkit 12 REQUIRED)
+endif()
+
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  set(CMAKE_CUDA_COMPILER "${CUDAToolkit_NVCC_EXECUTABLE}" CACHE FILEPATH "The CUDA compiler")
+endif()
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  # Machine code for Ampere, Ada and Hopper, and PTX that the driver compiles for anything newer.
+  set(CMAKE_CUDA_ARCHITECTURES 80 90-real)
+endif()
+enable_language(CUDA)
+
+if(CMAKE_VERSION VERSION_LESS 3.25.2)
+  # These releases do not know that nvcc has C++20.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
+set(BACKREEL_WITH_CUDA ON)

@@ -1,0 +1,49 @@
+# The language and warnings for all of the project's own code.
+function(backreel_strict target)
+  set_target_properties(${target} PROPERTIES CXX_STANDARD 20 CXX_STANDARD_REQUIRED ON CXX_EXTENSIONS OFF
+                                             CXX_SCAN_FOR_MODULES OFF)
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wpedantic>
+                                           $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra>)
+  if(BACKREEL_WARNINGS_AS_ERRORS)
+    target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Werror>
+                                             $<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>)
+  endif()
+endfunction()
+
+# For code that goes into an installed library.
+function(backreel_library_code target)
+  backreel_strict(${target})
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  # Exact results need each operation rounded as written, and integers that wrap. A parent project that
+  # sets no build type should still get fast kernels.
+  target_compile_options(${target} PRIVATE
+    $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off -fno-fast-math -fno-math-errno -fwrapv -fno-semantic-interposition>
+    $<$<CONFIG:>:-O3>)
+endfunction()
+
+# Offers this folder's include/ to users of `library`, and installs it.
+function(backreel_public_headers library)
+  target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+  install(DIRECTORY include/ TYPE INCLUDE)
+endfunction()
+
+# A part of the library. It sees only its own headers and those of the targets that it links, which keeps
+# includes pointing one way.
+function(backreel_module target)
+  add_library(${target} OBJECT ${ARGN})
+  backreel_library_code(${target})
+  target_sources(backreel PRIVATE $<TARGET_OBJECTS:${target}>)
+endfunction()
+
+# Eigen's templates are compiled for one instruction set. Under a namespace of its own, our copy cannot be
+# swapped at link time for one that the user's program built with other flags.
+function(backreel_use_eigen target namespace)
+  target_include_directories(${target} SYSTEM PRIVATE $<TARGET_PROPERTY:Eigen3::Eigen,INTERFACE_INCLUDE_DIRECTORIES>)
+  target_compile_definitions(${target} PRIVATE Eigen=${namespace} EIGEN_DONT_PARALLELIZE)
+endfunction()
+
+function(backreel_program target)
+  add_executable(${target} ${ARGN})
+  backreel_strict(${target})
+  target_link_libraries(${target} PRIVATE backreel::backreel)
+endfunction()

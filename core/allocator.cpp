@@ -1,0 +1,92 @@
+#include "allocator.h"
+
+#include <backreel/error.h>
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "message.h"
+
+namespace backreel::detail {
+
+CachingAllocator::CachingAllocator(MemorySource& source, std::string device_name, size_t soft_limit)
+    : source_(source), device_name_(std::move(device_name)), soft_limit_(soft_limit) {}
+
+MemoryStats CachingAllocator::stats() const {
+  const std::scoped_lock lock(mutex_);
+  return stats_;
+}
+
+void CachingAllocator::reset_peak() {
+  const std::scoped_lock lock(mutex_);
+  stats_.peak_bytes = stats_.live_bytes;
+}
+
+void CachingAllocator::empty_cache() {
+  const std::scoped_lock lock(mutex_);
+  release_cached();
+}
+
+// Eight classes to a doubling let changing shapes share blocks. The cap keeps a huge tensor from
+// failing for its padding.
+size_t CachingAllocator::size_class(size_t bytes) {
+  const size_t step = std::clamp(std::bit_floor(bytes) / 8, size_t{64}, size_t{64} << 20U);
+  return (bytes + step - 1) / step * step;
+}
+
+CachingAllocator::Block CachingAllocator::take(size_t bytes) {
+  if (bytes == 0) return {};
+  const bool debug = memory_debug();
+  Block block{.bytes = debug ? bytes : size_class(bytes), .cacheable = !debug};
+  {
+    const std::scoped_lock lock(mutex_);
+    if (block.cacheable) block.data = reuse(block.bytes);
+    if (block.data == nullptr) block.data = acquire(block.bytes);
+    stats_.live_bytes += block.bytes;
+    stats_.peak_bytes = std::max(stats_.peak_bytes, stats_.live_bytes);
+  }
+  if (debug) source_.poison(block.data, block.bytes);
+  return block;
+}
+
+void CachingAllocator::give_back(const Block& block) noexcept {
+  if (block.data == nullptr) return;
+  const std::scoped_lock lock(mutex_);
+  stats_.live_bytes -= block.bytes;
+  if (!block.cacheable) return source_.release(block.data);
+  try {
+    cached_[block.bytes].push_back(block.data);
+    stats_.cached_bytes += block.bytes;
+  } catch (const std::bad_alloc&) {
+    source_.release(block.data);
+  }
+}
+
+void* CachingAllocator::reuse(size_t bytes) {
+  const auto found = cached_.find(bytes);
+  if (found == cached_.end() || found->second.empty()) return nullptr;
+  void* data = found->second.back();
+  found->second.pop_back();
+  stats_.cached_bytes -= bytes;
+  return data;
+}
+
+void* CachingAllocator::acquire(size_t bytes) {
+  if (stats_.live_bytes + stats_.cached_bytes + bytes > soft_limit_) release_cached();
+  if (void* data = source_.acquire(bytes)) return data;
+  release_cached();
+  if (void* data = source_.acquire(bytes)) return data;
+  throw OutOfMemory(message("allocate: ", device_name_, " is out of memory: needed ", bytes, " bytes, with ",
+                            stats_.live_bytes, " live (peak ", stats_.peak_bytes, ") and the cache emptied"));
+}
+
+void CachingAllocator::release_cached() {
+  for (const auto& [bytes, blocks] : cached_) {
+    for (void* block : blocks) source_.release(block);
+  }
+  cached_.clear();
+  stats_.cached_bytes = 0;
+}
+
+}  // namespace backreel::detail

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <backreel/memory.h>
+
+#include <cstddef>
+#include <mutex>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+namespace backreel::detail {
+
+// Where an allocator gets its blocks.
+class MemorySource {
+ public:
+  virtual ~MemorySource() = default;
+
+  // Null when there is no room.
+  virtual void* acquire(size_t bytes) = 0;
+  virtual void release(void* block) noexcept = 0;
+  // Sets every bit, which is a NaN in all the float types.
+  virtual void poison(void* block, size_t bytes) = 0;
+};
+
+// Keeps freed blocks by size class. A block can be handed out again at once, because each device runs
+// its work in order, on one stream.
+class CachingAllocator {
+ public:
+  // The cache is emptied before it would take the memory held past `soft_limit`.
+  CachingAllocator(MemorySource& source, std::string device_name, size_t soft_limit);
+  CachingAllocator(const CachingAllocator&) = delete;
+  CachingAllocator& operator=(const CachingAllocator&) = delete;
+  ~CachingAllocator() { empty_cache(); }
+
+  MemoryStats stats() const;
+  void reset_peak();
+  void empty_cache();
+
+  static size_t size_class(size_t bytes);
+
+ private:
+  friend class Buffer;
+
+  struct Block {
+    void* data = nullptr;
+    size_t bytes = 0;
+    bool cacheable = false;
+  };
+
+  Block take(size_t bytes);
+  void give_back(const Block& block) noexcept;
+  void* reuse(size_t bytes);
+  void* acquire(size_t bytes);
+  void release_cached();
+
+  MemorySource& source_;
+  std::string device_name_;
+  size_t soft_limit_;
+  mutable std::mutex mutex_;
+  MemoryStats stats_;
+  std::unordered_map<size_t, std::vector<void*>> cached_;
+};
+
+// Owns one block, aligned to at least 64 bytes. An empty buffer has a null pointer.
+class Buffer {
+ public:
+  Buffer(CachingAllocator& allocator, size_t bytes) : allocator_(allocator), block_(allocator.take(bytes)) {}
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+  ~Buffer() { allocator_.give_back(block_); }
+
+  template <class T = void>
+  T* data() const {
+    return static_cast<T*>(block_.data);
+  }
+
+ private:
+  CachingAllocator& allocator_;
+  CachingAllocator::Block block_;
+};
+
+}  // namespace backreel::detail

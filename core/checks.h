@@ -1,0 +1,66 @@
+#pragma once
+
+#include <backreel/error.h>
+#include <backreel/tensor.h>
+
+#include <string_view>
+
+#include "message.h"
+
+namespace backreel::detail {
+
+// Prints as "bf16[4,16] cuda:0", and costs nothing until it is printed.
+struct About {
+  const Tensor& tensor;
+};
+std::ostream& operator<<(std::ostream& out, About about);
+inline About about(const Tensor& tensor) { return {tensor}; }
+
+// Checks arguments in the name of one op. A `role` is the argument's name.
+class Checks {
+ public:
+  // `op` must be a literal, since a GPU may report it long after the call.
+  constexpr explicit Checks(const char* op) : op_(op) {}
+  constexpr const char* op() const { return op_; }
+
+  template <class... Parts>
+  [[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) const {
+    throw Error(message(op_, ": ", parts...));
+  }
+
+  template <class... Parts>
+  void that(bool holds, const Parts&... parts) const {
+    if (!holds) fail(parts...);
+  }
+
+  void defined(std::string_view role, const Tensor& tensor) const;
+  // f16, bf16, f32 or f64.
+  void floating(std::string_view role, const Tensor& tensor) const;
+  // Those four, or an integer.
+  void numeric(std::string_view role, const Tensor& tensor) const;
+  // `layout` names the axes, as in "[rows, features]".
+  void rank(std::string_view role, const Tensor& tensor, int rank, std::string_view layout) const;
+  void same_device(std::string_view role, const Tensor& tensor, std::string_view other_role,
+                   const Tensor& other) const;
+  // The same dtype and device.
+  void alike(std::string_view role, const Tensor& tensor, std::string_view other_role,
+             const Tensor& other) const;
+  // No negative size, and no overflow in counting elements or bytes.
+  void size(const Shape& shape) const;
+  // An integer dtype must hold the value exactly.
+  void holds(DType dtype, double value) const;
+
+  // Resolves a negative dim. `extra_axes` admits positions past the last axis.
+  int axis(int dim, const Tensor& tensor, int extra_axes = 0) const;
+  // The shape that both broadcast to.
+  Shape broadcast(const Shape& a, const Shape& b) const;
+
+ private:
+  const char* op_;
+};
+
+constexpr bool is_arithmetic_float(DType dtype) { return dtype >= f16; }
+constexpr bool is_integer(DType dtype) { return dtype != boolean && !is_floating_point(dtype); }
+bool holds_exactly(DType integer_dtype, double value);
+
+}  // namespace backreel::detail

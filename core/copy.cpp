@@ -1,0 +1,68 @@
+#include "copy.h"
+
+#include "apply.h"
+#include "copy_kernel.h"
+#include "tensor_impl.h"
+
+namespace backreel::detail {
+namespace {
+
+// Between dense tensors of one shape and dtype.
+void transfer(const Tensor& destination, const Tensor& source) {
+  if (destination.device().is_cpu()) return download(destination.raw_data(), source);
+  if (source.device().is_cpu()) return upload(destination, source.raw_data());
+  const Tensor staged = allocate(source.shape(), source.dtype(), Device::cpu());
+  download(staged.raw_data(), source);
+  upload(destination, staged.raw_data());
+}
+
+}  // namespace
+
+void copy_into(const Tensor& destination, const Tensor& source) {
+  const bool same_device = destination.device() == source.device();
+  if (!same_device && destination.is_contiguous() && destination.dtype() == source.dtype() &&
+      destination.shape() == source.shape()) {
+    return transfer(destination, dense(source));
+  }
+  Tensor local = source;
+  if (!same_device) {
+    local = allocate(source.shape(), source.dtype(), destination.device());
+    transfer(local, dense(source));
+  }
+  map_into(destination, Cast{.to = destination.dtype(), .from = source.dtype()}, local);
+}
+
+Tensor copy_of(const Tensor& source, DType dtype, Device device) {
+  Tensor result = allocate(source.shape(), dtype, device);
+  copy_into(result, source);
+  return result;
+}
+
+Tensor dense(const Tensor& tensor) { return tensor.defined() ? dense(tensor, tensor.dtype()) : tensor; }
+
+Tensor dense(const Tensor& tensor, DType dtype) { return dense(tensor, dtype, tensor.device()); }
+
+Tensor dense(const Tensor& tensor, DType dtype, Device device) {
+  const bool fits = tensor.dtype() == dtype && tensor.device() == device && tensor.is_contiguous();
+  return fits ? tensor : copy_of(tensor, dtype, device);
+}
+
+void download(void* host, const Tensor& source) {
+  runtime(source.device()).download(host, source.raw_data(), byte_count(source));
+}
+
+void upload(const Tensor& destination, const void* host) {
+  runtime(destination.device()).upload(destination.raw_data(), host, byte_count(destination));
+}
+
+void fill(const Tensor& destination, double value) {
+  map_into(destination, Fill{.dtype = destination.dtype(), .value = value});
+}
+
+Tensor filled(const Shape& shape, DType dtype, Device device, double value) {
+  Tensor result = allocate(shape, dtype, device);
+  fill(result, value);
+  return result;
+}
+
+}  // namespace backreel::detail

@@ -1,0 +1,52 @@
+#include "runtime.h"
+
+#include <unistd.h>
+
+#include <cstdlib>
+#include <cstring>
+
+namespace backreel::detail {
+namespace {
+
+// The system promises more memory than it has and kills the process later, so the cache cannot wait for
+// a failed request before it lets go.
+size_t half_of_physical_memory() {
+  return static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * static_cast<size_t>(sysconf(_SC_PAGESIZE)) / 2;
+}
+
+void copy_bytes(void* destination, const void* source, size_t bytes) {
+  if (bytes > 0) std::memcpy(destination, source, bytes);
+}
+
+class CpuRuntime final : public Runtime {
+ public:
+  CpuRuntime() : Runtime("cpu", half_of_physical_memory()) {}
+
+  void* acquire(size_t bytes) override {
+    void* block = nullptr;
+    return posix_memalign(&block, kCacheLine, bytes) == 0 ? block : nullptr;
+  }
+  void release(void* block) noexcept override { std::free(block); }
+  void poison(void* block, size_t bytes) override { std::memset(block, 0xff, bytes); }
+
+  void upload(void* destination, const void* host, size_t bytes) override {
+    copy_bytes(destination, host, bytes);
+  }
+  void download(void* host, const void* source, size_t bytes) override { copy_bytes(host, source, bytes); }
+  void synchronize() override {}
+
+  CUstream_st* stream() override { return nullptr; }
+  FaultSlot* fault_slot() override { return nullptr; }
+
+ private:
+  static constexpr size_t kCacheLine = 64;
+};
+
+}  // namespace
+
+Runtime& cpu_runtime() {
+  static Runtime* const instance = new CpuRuntime;
+  return *instance;
+}
+
+}  // namespace backreel::detail

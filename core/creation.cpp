@@ -1,0 +1,136 @@
+#include <backreel/creation.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "apply.h"
+#include "copy.h"
+#include "layout.h"
+#include "new_tensor.h"
+#include "sequence_kernel.h"
+#include "tensor_impl.h"
+
+namespace backreel {
+namespace detail {
+
+Tensor new_tensor(const Checks& check, const Shape& shape, const Options& options, DType default_dtype) {
+  const DType dtype = options.dtype.value_or(default_dtype);
+  check.size(shape);
+  check.that(!options.requires_grad || is_arithmetic_float(dtype),
+             "requires_grad needs f16, bf16, f32 or f64, but the dtype is ", dtype);
+  Tensor result = allocate(shape, dtype, options.device);
+  if (options.requires_grad) result.set_requires_grad();
+  return result;
+}
+
+void check_integer_range(const Checks& check, const Tensor& tensor, int64_t least, int64_t most) {
+  check.numeric("the result", tensor);
+  if (tensor.dtype() == i64) return;
+  check.holds(tensor.dtype(), static_cast<double>(least));
+  check.holds(tensor.dtype(), static_cast<double>(most));
+}
+
+Tensor from_host(const void* values, size_t count, DType dtype, const Shape& shape, const Options& options) {
+  constexpr Checks check("tensor");
+  check.size(shape);
+  check.that(element_count(shape) == static_cast<int64_t>(count), "shape ", shape, " needs ",
+             element_count(shape), " values, but ", count, " were given");
+  Tensor result = new_tensor(check, shape, options, dtype);
+  if (result.dtype() == dtype) {
+    upload(result, values);
+  } else {
+    const Tensor given = allocate(shape, dtype, options.device);
+    upload(given, values);
+    copy_into(result, given);
+  }
+  return result;
+}
+
+namespace {
+
+Tensor constant(const Checks& check, const Shape& shape, double value, const Options& options) {
+  Tensor result = new_tensor(check, shape, options);
+  check.holds(result.dtype(), value);
+  fill(result, value);
+  return result;
+}
+
+Options options_like(const char* op, const Tensor& like) {
+  Checks(op).defined("the input", like);
+  return {.dtype = like.dtype(), .device = like.device()};
+}
+
+// In unsigned arithmetic, where the distance between any two i64 fits.
+uint64_t step_count(int64_t start, int64_t end, int64_t step) {
+  if (step > 0 ? end <= start : end >= start) return 0;
+  const auto distance =
+      static_cast<uint64_t>(std::max(start, end)) - static_cast<uint64_t>(std::min(start, end));
+  const uint64_t stride = step > 0 ? static_cast<uint64_t>(step) : -static_cast<uint64_t>(step);
+  return ((distance - 1) / stride) + 1;
+}
+
+}  // namespace
+}  // namespace detail
+
+using namespace detail;
+
+Tensor empty(const Shape& shape, const Options& options) {
+  return new_tensor(Checks("empty"), shape, options);
+}
+
+Tensor zeros(const Shape& shape, const Options& options) {
+  return constant(Checks("zeros"), shape, 0, options);
+}
+
+Tensor ones(const Shape& shape, const Options& options) {
+  return constant(Checks("ones"), shape, 1, options);
+}
+
+Tensor full(const Shape& shape, double value, const Options& options) {
+  return constant(Checks("full"), shape, value, options);
+}
+
+Tensor scalar(double value, const Options& options) { return constant(Checks("scalar"), {}, value, options); }
+
+Tensor empty_like(const Tensor& like) {
+  const Options options = options_like("empty_like", like);
+  return empty(like.shape(), options);
+}
+
+Tensor zeros_like(const Tensor& like) {
+  const Options options = options_like("zeros_like", like);
+  return zeros(like.shape(), options);
+}
+
+Tensor ones_like(const Tensor& like) {
+  const Options options = options_like("ones_like", like);
+  return ones(like.shape(), options);
+}
+
+Tensor arange(int64_t end, const Options& options) { return arange(0, end, 1, options); }
+
+Tensor arange(int64_t start, int64_t end, const Options& options) { return arange(start, end, 1, options); }
+
+Tensor arange(int64_t start, int64_t end, int64_t step, const Options& options) {
+  constexpr Checks check("arange");
+  check.that(step != 0, "step must not be 0");
+  const uint64_t steps = step_count(start, end, step);
+  const auto count = static_cast<int64_t>(std::min<uint64_t>(steps, std::numeric_limits<int64_t>::max()));
+  Tensor result = new_tensor(check, {count}, options, i64);
+  if (count == 0) return result;
+  const uint64_t last = static_cast<uint64_t>(start) + ((steps - 1) * static_cast<uint64_t>(step));
+  check_integer_range(check, result, start, static_cast<int64_t>(last));
+  for_each_index(options.device, count, Arange{result.dtype(), result.raw_data(), start, step});
+  return result;
+}
+
+Tensor linspace(double first, double last, int64_t count, const Options& options) {
+  constexpr Checks check("linspace");
+  Tensor result = new_tensor(check, {count}, options);
+  check.floating("the result", result);
+  const int64_t intervals = std::max<int64_t>(count - 1, 1);
+  for_each_index(options.device, count, Linspace{result.dtype(), result.raw_data(), first, last, intervals});
+  return result;
+}
+
+}  // namespace backreel

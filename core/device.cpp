@@ -1,0 +1,56 @@
+#include <backreel/device.h>
+
+#include <charconv>
+#include <ostream>
+
+#include "backends.h"
+#include "checks.h"
+
+namespace backreel {
+namespace {
+
+const detail::GpuCensus& gpus() {
+  static const detail::GpuCensus census = detail::find_gpus();
+  return census;
+}
+
+}  // namespace
+
+int cuda_device_count() { return gpus().count; }
+
+Device Device::cuda(int index) {
+  constexpr detail::Checks check("Device::cuda");
+  check.that(gpus().count > 0, "there is no GPU: ", gpus().why_none);
+  check.that(index >= 0 && index < gpus().count, "the index must be from 0 to ", gpus().count - 1,
+             ", but is ", index);
+  return Device(index);
+}
+
+Device Device::best() { return cuda_device_count() > 0 ? cuda() : cpu(); }
+
+Device Device::parse(std::string_view name) {
+  if (name == "cpu") return cpu();
+  if (name == "cuda") return cuda();
+  if (name == "auto") return best();
+  constexpr std::string_view kPrefix = "cuda:";
+  if (name.starts_with(kPrefix)) {
+    int index = 0;
+    const char* end = name.data() + name.size();
+    const auto [stop, error] = std::from_chars(name.data() + kPrefix.size(), end, index);
+    if (error == std::errc{} && stop == end) return cuda(index);
+  }
+  detail::Checks("Device::parse").fail("the name must be cpu, cuda, cuda:N or auto, but is '", name, "'");
+}
+
+std::ostream& operator<<(std::ostream& out, Device device) {
+  return out << (device.is_cpu() ? "cpu" : "cuda:" + std::to_string(device.index()));
+}
+
+void synchronize(Device device) { detail::runtime(device).synchronize(); }
+
+CUstream_st* cuda_stream(Device device) {
+  detail::Checks("cuda_stream").that(device.is_cuda(), "the device must be a GPU, but is ", device);
+  return detail::runtime(device).stream();
+}
+
+}  // namespace backreel

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <backreel/tensor.h>
+
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+#include <vector>
+
+namespace backreel {
+
+/// How a new tensor is made: `zeros({2, 3}, {.dtype = bf16, .device = gpu})`.
+struct Options {
+  /// f32, or the type of the values given.
+  std::optional<DType> dtype = {};
+  Device device = Device::cpu();
+  bool requires_grad = false;
+};
+
+/// Uninitialised, for a kernel of your own to fill.
+Tensor empty(const Shape& shape, const Options& options = {});
+Tensor zeros(const Shape& shape, const Options& options = {});
+Tensor ones(const Shape& shape, const Options& options = {});
+/// An integer dtype refuses a value that it cannot hold exactly.
+Tensor full(const Shape& shape, double value, const Options& options = {});
+/// A tensor of no dimensions.
+Tensor scalar(double value, const Options& options = {});
+
+/// Untracked tensors with the shape, dtype and device of `like`.
+Tensor empty_like(const Tensor& like);
+Tensor zeros_like(const Tensor& like);
+Tensor ones_like(const Tensor& like);
+
+/// start, start + step, ... up to but not including end. The default dtype is i64.
+Tensor arange(std::int64_t end, const Options& options = {});
+Tensor arange(std::int64_t start, std::int64_t end, const Options& options = {});
+Tensor arange(std::int64_t start, std::int64_t end, std::int64_t step, const Options& options = {});
+/// Refused, as it would drop the fractions: use linspace.
+template <class Start, class End, class Step = int>
+  requires std::is_arithmetic_v<End> && std::is_arithmetic_v<Step> &&
+               std::is_floating_point_v<std::common_type_t<Start, End, Step>>
+Tensor arange(Start, End, Step = {}, const Options& = {}) = delete;
+
+/// `count` evenly spaced floats, both ends included.
+Tensor linspace(double first, double last, std::int64_t count, const Options& options = {});
+
+namespace detail {
+Tensor from_host(const void* values, std::size_t count, DType dtype, const Shape& shape,
+                 const Options& options);
+}  // namespace detail
+
+/// A copy of `values`, taken in row-major order.
+template <class T>
+Tensor tensor(const std::vector<T>& values, const Shape& shape, const Options& options = {}) {
+  if constexpr (std::is_same_v<T, bool>) {
+    const std::vector<std::uint8_t> bytes(values.begin(), values.end());
+    return detail::from_host(bytes.data(), bytes.size(), boolean, shape, options);
+  } else if constexpr (std::is_same_v<detail::Carrier<T>, T>) {
+    return detail::from_host(values.data(), values.size(), dtype_of<T>(), shape, options);
+  } else {
+    return tensor(std::vector<detail::Carrier<T>>(values.begin(), values.end()), shape, options);
+  }
+}
+
+template <class T>
+Tensor tensor(std::initializer_list<T> values, const Shape& shape, const Options& options = {}) {
+  return tensor(std::vector<T>(values), shape, options);
+}
+
+/// A 1-D copy of `values`.
+template <class T>
+Tensor tensor(const std::vector<T>& values, const Options& options = {}) {
+  return tensor(values, Shape{static_cast<std::int64_t>(values.size())}, options);
+}
+
+template <class T>
+Tensor tensor(std::initializer_list<T> values, const Options& options = {}) {
+  return tensor(std::vector<T>(values), options);
+}
+
+}  // namespace backreel

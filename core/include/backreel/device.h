@@ -1,0 +1,46 @@
+#pragma once
+
+#include <iosfwd>
+#include <string_view>
+
+struct CUstream_st;  // What cudaStream_t points to; naming it here keeps CUDA's headers out.
+
+namespace backreel {
+
+/// Where a tensor's elements live. Prints as "cpu" or "cuda:0".
+class Device {
+ public:
+  static constexpr Device cpu() { return Device(kCpuIndex); }
+  /// Throws, saying why, where there is no such GPU.
+  static Device cuda(int index = 0);
+  /// The first GPU, else the CPU.
+  static Device best();
+  /// Takes "cpu", "cuda", "cuda:1" or "auto".
+  static Device parse(std::string_view name);
+
+  constexpr bool is_cpu() const { return index_ == kCpuIndex; }
+  constexpr bool is_cuda() const { return !is_cpu(); }
+  /// The GPU's number; -1 for the CPU.
+  constexpr int index() const { return index_; }
+
+  bool operator==(const Device&) const = default;
+
+ private:
+  static constexpr int kCpuIndex = -1;
+  constexpr explicit Device(int index) : index_(index) {}
+
+  int index_;
+};
+
+std::ostream& operator<<(std::ostream& out, Device device);
+
+/// 0 without a driver, and in a CPU-only build.
+int cuda_device_count();
+
+/// Waits for the device's queued work, and throws if a kernel found a bad index meanwhile.
+void synchronize(Device device);
+
+/// The cudaStream_t that runs all of a GPU's work, for kernels of your own. Makes that GPU current.
+CUstream_st* cuda_stream(Device device);
+
+}  // namespace backreel

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <backreel/device.h>
+
+#include <cstddef>
+
+namespace backreel {
+
+/// Counted in whole blocks, which are at most an eighth larger than what was asked for.
+struct MemoryStats {
+  std::size_t live_bytes = 0;    ///< Held by tensors and running kernels.
+  std::size_t peak_bytes = 0;    ///< The most that was live at once.
+  std::size_t cached_bytes = 0;  ///< Freed, and kept for reuse.
+};
+
+MemoryStats memory_stats(Device device);
+
+/// Lowers the peak to what is live now.
+void reset_peak_memory(Device device);
+
+/// Hands cached blocks back to the system.
+void empty_cache(Device device);
+
+/// In debug mode every buffer is fresh from the system, exactly sized and filled with NaN, so that stray
+/// and uninitialised reads show. BACKREEL_DEBUG_MEMORY=1 turns it on from the start.
+void set_memory_debug(bool on);
+bool memory_debug();
+
+}  // namespace backreel

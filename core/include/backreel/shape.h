@@ -1,0 +1,45 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <iosfwd>
+#include <vector>
+
+namespace backreel {
+
+/// The sizes or strides of a tensor, stored inline. Prints as "[2,3]".
+class Shape {
+ public:
+  static constexpr std::size_t kMaxRank = 8;
+
+  /// A scalar's shape.
+  Shape() = default;
+  Shape(std::initializer_list<std::int64_t> sizes);
+  Shape(const std::vector<std::int64_t>& sizes);
+
+  std::size_t size() const { return rank_; }
+  bool empty() const { return rank_ == 0; }
+  std::int64_t operator[](std::size_t axis) const { return sizes_[checked(axis)]; }
+  std::int64_t& operator[](std::size_t axis) { return sizes_[checked(axis)]; }
+  const std::int64_t* begin() const { return sizes_.data(); }
+  const std::int64_t* end() const { return sizes_.data() + rank_; }
+  void push_back(std::int64_t size);
+
+  bool operator==(const Shape&) const = default;
+
+ private:
+  std::size_t checked(std::size_t axis) const {
+    if (axis >= rank_) throw_no_such_axis(axis);
+    return axis;
+  }
+  [[noreturn]] void throw_no_such_axis(std::size_t axis) const;
+
+  std::array<std::int64_t, kMaxRank> sizes_{};
+  std::size_t rank_ = 0;
+};
+
+std::ostream& operator<<(std::ostream& out, const Shape& shape);
+
+}  // namespace backreel

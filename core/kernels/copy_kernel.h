@@ -1,0 +1,52 @@
+#pragma once
+
+#include "convert.h"
+#include "map_kernel.h"
+#include "visit_dtype.h"
+
+// The elementwise families that tensors and the tape need, below any op.
+namespace backreel::detail {
+
+struct Cast {
+  DType to, from;
+
+  template <class To, class From>
+  struct Function {
+    BACKREEL_HOST_DEVICE To operator()(From value) const { return convert<To>(value); }
+  };
+
+  void visit(const auto& body) const {
+    if (to == from) return visit_bits(to, [&]<class Bits>() { body(Function<Bits, Bits>{}); });
+    visit_any(to, [&]<class To>() { visit_any(from, [&]<class From>() { body(Function<To, From>{}); }); });
+  }
+};
+
+struct Fill {
+  DType dtype;
+  double value;
+
+  template <class T>
+  struct Function {
+    T value;
+    BACKREEL_HOST_DEVICE T operator()() const { return value; }
+  };
+
+  void visit(const auto& body) const {
+    visit_any(dtype, [&]<class T>() { body(Function<T>{convert<T>(value)}); });
+  }
+};
+
+struct AddFloats {
+  DType dtype;
+
+  template <class T>
+  struct Function {
+    BACKREEL_HOST_DEVICE T operator()(T a, T b) const { return convert<T>(widen(a) + widen(b)); }
+  };
+
+  void visit(const auto& body) const {
+    visit_float(dtype, [&]<class T>() { body(Function<T>{}); });
+  }
+};
+
+}  // namespace backreel::detail

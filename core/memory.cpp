@@ -1,0 +1,29 @@
+#include <backreel/memory.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <string_view>
+
+#include "backends.h"
+
+namespace backreel {
+namespace {
+
+std::atomic<bool>& debug_flag() {
+  static std::atomic<bool> flag = [] {
+    const char* setting = std::getenv("BACKREEL_DEBUG_MEMORY");
+    return setting != nullptr && *setting != '\0' && std::string_view(setting) != "0";
+  }();
+  return flag;
+}
+
+}  // namespace
+
+MemoryStats memory_stats(Device device) { return detail::runtime(device).allocator().stats(); }
+void reset_peak_memory(Device device) { detail::runtime(device).allocator().reset_peak(); }
+void empty_cache(Device device) { detail::runtime(device).allocator().empty_cache(); }
+
+void set_memory_debug(bool on) { debug_flag() = on; }
+bool memory_debug() { return debug_flag(); }
+
+}  // namespace backreel

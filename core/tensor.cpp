@@ -1,0 +1,103 @@
+#include <backreel/tensor.h>
+
+#include "backends.h"
+#include "checks.h"
+#include "copy.h"
+#include "layout.h"
+#include "tensor_impl.h"
+
+namespace backreel {
+namespace detail {
+
+Storage::Storage(Device device, size_t bytes)
+    : device(device), bytes(bytes), buffer(runtime(device).allocator(), bytes) {}
+
+TensorImpl& TensorImpl::of(const Tensor& tensor) {
+  Checks("Tensor").that(tensor.defined(), "this call needs a tensor, but the handle is undefined");
+  return *tensor.impl_;
+}
+
+Tensor TensorImpl::make_tensor(TensorImpl impl) {
+  Tensor tensor;
+  tensor.impl_ = std::make_shared<TensorImpl>(std::move(impl));
+  return tensor;
+}
+
+bool TensorImpl::is_sole_owner(const Tensor& tensor) {
+  return tensor.impl_.use_count() == 1 && tensor.impl_->storage.use_count() == 1;
+}
+
+Tensor allocate(const Shape& shape, DType dtype, Device device) {
+  Checks("allocate").size(shape);
+  const size_t bytes = static_cast<size_t>(element_count(shape)) * element_size(dtype);
+  return TensorImpl::make_tensor({.storage = std::make_shared<Storage>(device, bytes),
+                                  .shape = shape,
+                                  .strides = dense_strides(shape),
+                                  .dtype = dtype});
+}
+
+Tensor allocate_like(const Tensor& like, const Shape& shape) {
+  return allocate(shape, like.dtype(), like.device());
+}
+
+Tensor view_of(const Tensor& base, const Shape& shape, const Shape& strides, int64_t shift) {
+  const TensorImpl& impl = TensorImpl::of(base);
+  // An empty view stays at the start, so that its pointer never leaves the buffer.
+  return TensorImpl::make_tensor({.storage = impl.storage,
+                                  .offset = element_count(shape) == 0 ? 0 : impl.offset + shift,
+                                  .shape = shape,
+                                  .strides = strides,
+                                  .dtype = impl.dtype});
+}
+
+Tensor narrow(const Tensor& base, int axis, int64_t start, int64_t length) {
+  return view_of(base, with_size(base.shape(), axis, length), base.strides(), start * base.strides()[axis]);
+}
+
+bool repeats_elements(const Tensor& tensor) {
+  for (int axis = 0; axis < tensor.dim(); ++axis) {
+    if (tensor.shape()[axis] > 1 && tensor.strides()[axis] == 0) return tensor.numel() > 0;
+  }
+  return false;
+}
+
+}  // namespace detail
+
+using detail::about;
+using detail::Checks;
+using detail::TensorImpl;
+
+const Shape& Tensor::shape() const { return TensorImpl::of(*this).shape; }
+const Shape& Tensor::strides() const { return TensorImpl::of(*this).strides; }
+int Tensor::dim() const { return static_cast<int>(shape().size()); }
+int64_t Tensor::size(int dim) const { return shape()[Checks("size").axis(dim, *this)]; }
+int64_t Tensor::numel() const { return detail::element_count(shape()); }
+DType Tensor::dtype() const { return TensorImpl::of(*this).dtype; }
+Device Tensor::device() const { return TensorImpl::of(*this).storage->device; }
+bool Tensor::is_contiguous() const { return detail::is_dense(shape(), strides()); }
+bool Tensor::requires_grad() const { return defined() && impl_->requires_grad; }
+
+Tensor Tensor::detach() const {
+  Checks("detach").defined("the input", *this);
+  return detail::view_of(*this, shape(), strides());
+}
+
+void* Tensor::raw_data() const {
+  const TensorImpl& impl = TensorImpl::of(*this);
+  return impl.storage->buffer.data<std::byte>() + (impl.offset * element_size(impl.dtype));
+}
+
+void* Tensor::data_as(DType dtype) const {
+  Checks("data").that(defined() && dtype == this->dtype(), "the element type asked for is ", dtype,
+                      ", but the tensor is ", about(*this));
+  return raw_data();
+}
+
+void Tensor::read_all(void* host, DType dtype) const { detail::download(host, detail::dense(*this, dtype)); }
+
+void Tensor::read_item(void* host, DType dtype) const {
+  Checks("item").that(defined() && numel() == 1, "the tensor must have one element, but is ", about(*this));
+  read_all(host, dtype);
+}
+
+}  // namespace backreel
