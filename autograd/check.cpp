@@ -1,0 +1,60 @@
+#include <backreel/check.h>
+
+#include <algorithm>
+#include <iomanip>
+#include <ostream>
+
+#include "comparison.h"
+#include "table.h"
+
+namespace backreel {
+
+using namespace detail;
+
+void assert_close(const Tensor& actual, const Tensor& expected, const Tolerance& tolerance) {
+  constexpr Checks check("assert_close");
+  const Mismatches mismatches = find_mismatches(check, actual, expected, tolerance);
+  check.that(mismatches.count == 0, mismatches.description);
+}
+
+void assert_equal(const Tensor& actual, const Tensor& expected, bool equal_nan) {
+  constexpr Checks check("assert_equal");
+  check_comparable(check, actual, expected);
+  check.that(actual.dtype() == expected.dtype(), "dtypes must be equal, but actual is ", about(actual),
+             " and expected is ", about(expected));
+  const Mismatches mismatches =
+      find_mismatches(check, actual, expected, {.rtol = 0, .atol = 0, .equal_nan = equal_nan});
+  check.that(mismatches.count == 0, mismatches.description);
+}
+
+double error_ratio(const Tensor& actual, const Tensor& expected) {
+  check_comparable(Checks("error_ratio"), actual, expected);
+  const RootMeanSquares rms = root_mean_squares(actual, expected);
+  return rms.difference / (rms.expected + 1e-8);
+}
+
+void CheckReport::add(std::string name, const Tensor& actual, const Tensor& expected,
+                      const Tolerance& tolerance) {
+  const Mismatches mismatches = find_mismatches(Checks("CheckReport::add"), actual, expected, tolerance);
+  rows_.push_back({.name = std::move(name),
+                   .shape = actual.shape(),
+                   .mismatches = mismatches.count,
+                   .max_abs_error = mismatches.max_abs_error,
+                   .error_ratio = error_ratio(actual, expected)});
+}
+
+bool CheckReport::passed() const {
+  return !rows_.empty() && std::ranges::all_of(rows_, [](const Row& row) { return row.mismatches == 0; });
+}
+
+std::ostream& operator<<(std::ostream& out, const CheckReport& report) {
+  const auto figure = [](double value) { return message(std::scientific, std::setprecision(2), value); };
+  std::vector<TableRow> rows{{"tensor", "shape", "max abs error", "error ratio", "mismatches", "result"}};
+  for (const CheckReport::Row& row : report.rows()) {
+    rows.push_back({row.name, message(row.shape), figure(row.max_abs_error), figure(row.error_ratio),
+                    message(row.mismatches), row.mismatches == 0 ? "ok" : "FAILED"});
+  }
+  return out << format_table(rows);
+}
+
+}  // namespace backreel

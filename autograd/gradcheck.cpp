@@ -1,0 +1,109 @@
+#include <backreel/autograd.h>
+#include <backreel/check.h>
+#include <backreel/creation.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "copy.h"
+#include "tensor_impl.h"
+#include "trial.h"
+
+namespace backreel {
+namespace {
+
+using namespace detail;
+
+constexpr Checks check("gradcheck");
+constexpr double kRelativeStep = 1e-6;
+constexpr double kRtol = 1e-4;
+
+// Slopes of the scalar sum(output * grad_output), whose gradient is what backward computed.
+class Differences {
+ public:
+  Differences(const Trial& trial, const Tensors& inputs, const Trial::Outcome& outcome)
+      : trial_(trial),
+        inputs_(inputs),
+        output_(outcome.output.to_vector<double>()),
+        weights_(outcome.grad_output.to_vector<double>()) {}
+
+  // For each element, the slope nearest to backward's among those between the left and the right
+  // difference. They agree where the function is smooth; at a kink, any between them is a gradient.
+  Tensor nearest_slopes(size_t input, const Tensor& grad) const {
+    const NoGrad no_grad;
+    const Tensor& values = inputs_[input];
+    const std::vector<double> centres = values.to_vector<double>();
+    std::vector<double> slopes = grad.to_vector<double>();
+    for (size_t i = 0; i < slopes.size(); ++i) {
+      const Tensor element = view_of(values, {}, {}, static_cast<int64_t>(i));
+      const double step = kRelativeStep * std::max(1.0, std::abs(centres[i]));
+      const double left = slope(element, centres[i], -step);
+      const double right = slope(element, centres[i], step);
+      fill(element, centres[i]);
+      const bool finite = std::isfinite(left + right + slopes[i]);
+      slopes[i] = finite ? std::clamp(slopes[i], std::min(left, right), std::max(left, right))
+                         : std::numeric_limits<double>::quiet_NaN();
+    }
+    return tensor(slopes, values.shape());
+  }
+
+  // How far rounding in the outputs can move a slope.
+  double noise() const {
+    double squares = 0;
+    for (const double value : output_) squares += std::isfinite(value) ? value * value : 0;
+    return 1e-8 + (16 * std::numeric_limits<double>::epsilon() * std::sqrt(squares) / kRelativeStep);
+  }
+
+ private:
+  double slope(const Tensor& element, double centre, double step) const {
+    const double moved = centre + step;
+    fill(element, moved);
+    const std::vector<double> output = trial_.forward(inputs_).to_vector<double>();
+    check.that(output.size() == output_.size(), "the function's result must keep its size, but went from ",
+               output_.size(), " to ", output.size(), " elements");
+    double rise = 0;
+    for (size_t i = 0; i < output.size(); ++i) {
+      if (output[i] != output_[i]) rise += weights_[i] * (output[i] - output_[i]);
+    }
+    return rise / (moved - centre);
+  }
+
+  const Trial& trial_;
+  const Tensors& inputs_;
+  std::vector<double> output_, weights_;
+};
+
+}  // namespace
+
+CheckReport gradcheck(const Function& function, const Tensors& inputs) {
+  const Trial trial(check, function, inputs);
+  check.that(!trial.checked().empty(), "at least one input must be a float tensor, but none is");
+  Tensors wide;
+  bool widened = false;
+  for (const Tensor& input : inputs) {
+    wide.push_back(input.defined() ? widened_copy(input, input.device()) : input);
+    widened = widened || (input.defined() && input.dtype() != wide.back().dtype());
+  }
+
+  Trial::Outcome outcome;
+  try {
+    outcome = trial.forward_and_backward(wide);
+  } catch (const Error& error) {
+    if (!widened) throw;
+    trial.fail_with_converted_inputs("in f64", error);
+  }
+  check.that(outcome.output.dtype() == f64, "for f64 inputs the function must return f64, but returned ",
+             about(outcome.output));
+
+  const Differences differences(trial, wide, outcome);
+  CheckReport report;
+  for (size_t i = 0; i < outcome.grads.size(); ++i) {
+    const size_t input = trial.checked()[i];
+    report.add(gradient_name(input), outcome.grads[i], differences.nearest_slopes(input, outcome.grads[i]),
+               {.rtol = kRtol, .atol = differences.noise()});
+  }
+  return report;
+}
+
+}  // namespace backreel

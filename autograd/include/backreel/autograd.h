@@ -1,0 +1,76 @@
+#pragma once
+
+#include <backreel/tensor.h>
+
+#include <cstddef>
+#include <functional>
+#include <iosfwd>
+#include <string_view>
+
+namespace backreel {
+
+namespace detail {
+struct Record;
+}
+
+/// While one lives, this thread records nothing and may write to tracked tensors in place.
+class NoGrad {
+ public:
+  [[nodiscard]] NoGrad();
+  NoGrad(const NoGrad&) = delete;
+  NoGrad& operator=(const NoGrad&) = delete;
+  ~NoGrad();
+
+ private:
+  bool was_enabled_;
+};
+
+/// False under NoGrad, and inside a backward function.
+bool is_grad_enabled();
+
+/// Makes `output` a differentiable function of `inputs`, in place of any history it had, and returns it.
+/// `backward` maps its gradient to one per input, where an undefined tensor stands for zero.
+/// The tape cannot see what the closure holds, so it counts every input and the output as saved.
+Tensor record(std::string_view name, const Tensors& inputs, Tensor output,
+              std::function<Tensors(const Tensor& grad_output)> backward);
+
+/// What the general form of `record` hands to a backward function. Indices follow the Recording.
+class BackwardContext {
+ public:
+  /// May be strided. Undefined for an output that no gradient reached; at least one is defined.
+  const Tensor& grad(std::size_t output = 0) const;
+  const Tensor& saved(std::size_t index) const;
+  /// Whether this input's gradient will be used. If not, return an undefined tensor for it.
+  bool needs(std::size_t input) const;
+  /// The dtype that a needed gradient is collected in: the input's, unless set_grad_dtype widened it.
+  /// A gradient may be returned in either.
+  DType grad_dtype(std::size_t input) const;
+
+ private:
+  friend struct detail::Record;
+  BackwardContext(const detail::Record& record, const Tensors& grads) : record_(record), grads_(grads) {}
+
+  const detail::Record& record_;
+  const Tensors& grads_;
+};
+
+/// One call of an op, for the general form of `record`. Inputs and saved tensors may be undefined.
+struct Recording {
+  Tensors inputs;
+  /// Integer outputs pass through untracked.
+  Tensors outputs;
+  /// Kept until the record has run. Backward throws if one was written to meanwhile.
+  Tensors saved = {};
+  /// Returns one gradient per input. Without it, a backward that reaches the op throws.
+  std::function<Tensors(const BackwardContext&)> backward = {};
+};
+
+/// Appends a record to the tape if any input is tracked, and returns the outputs to use from here on.
+Tensors record(std::string_view name, Recording recording);
+
+/// Lists the records behind a result, oldest first, with their shapes and saved bytes.
+void print_tape(std::ostream& out, const Tensor& result);
+/// The same records as a graph in Graphviz's DOT language.
+void write_tape_graphviz(std::ostream& out, const Tensor& result);
+
+}  // namespace backreel

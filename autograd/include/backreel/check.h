@@ -1,0 +1,70 @@
+#pragma once
+
+#include <backreel/tensor.h>
+
+#include <cstdint>
+#include <functional>
+#include <iosfwd>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace backreel {
+
+/// A float passes if it is equal, or |actual - expected| <= atol * reduce_dim + rtol * |expected|.
+struct Tolerance {
+  /// By the dtype of `actual`: f8 and f16 1e-3, bf16 0.016, f32 1.3e-6, f64 1e-7.
+  std::optional<double> rtol = {};
+  double atol = 1e-4;
+  /// The length of the sums that made the result.
+  std::int64_t reduce_dim = 1;
+  bool equal_nan = false;
+};
+
+/// Throws unless the shapes are equal and every element passes, after rounding `expected` to the dtype of
+/// `actual`. Integers are compared exactly. The tensors may be on different devices.
+void assert_close(const Tensor& actual, const Tensor& expected, const Tolerance& tolerance = {});
+
+/// Throws unless dtypes, shapes and values are equal.
+void assert_equal(const Tensor& actual, const Tensor& expected, bool equal_nan = false);
+void assert_equal(const Tensor&, const Tensor&, double) = delete;
+
+/// rms(actual - expected) / (rms(expected) + 1e-8).
+double error_ratio(const Tensor& actual, const Tensor& expected);
+
+/// Named comparisons. Prints as a table.
+class CheckReport {
+ public:
+  struct Row {
+    std::string name;
+    Shape shape;
+    std::int64_t mismatches = 0;
+    double max_abs_error = 0;
+    double error_ratio = 0;
+  };
+
+  /// Adds a row, judged as assert_close would.
+  void add(std::string name, const Tensor& actual, const Tensor& expected, const Tolerance& tolerance = {});
+  const std::vector<Row>& rows() const { return rows_; }
+  /// Whether there is a row, and none has a mismatch.
+  bool passed() const;
+
+ private:
+  std::vector<Row> rows_;
+};
+
+std::ostream& operator<<(std::ostream& out, const CheckReport& report);
+
+using Function = std::function<Tensor(const Tensors&)>;
+
+// Both checks cover the inputs that require grad, or every float input if none does. They leave the
+// inputs and their gradients as they were, and give each call of the function the same random numbers.
+
+/// Compares backward with finite differences, on f64 copies of the float inputs on their own device.
+/// It calls the function twice for each element, so keep the inputs small.
+[[nodiscard]] CheckReport gradcheck(const Function& function, const Tensors& inputs);
+
+/// Compares the output and gradients with those from the same function on the CPU, in f64.
+[[nodiscard]] CheckReport compare_with_cpu(const Function& function, const Tensors& inputs);
+
+}  // namespace backreel

@@ -1,0 +1,74 @@
+#include <backreel/tensor.h>
+
+#include "checks.h"
+#include "copy.h"
+#include "tape.h"
+
+namespace backreel {
+namespace {
+
+using namespace detail;
+
+Leaf* existing_leaf(const Checks& check, const Tensor& tensor) {
+  check.defined("the tensor", tensor);
+  const std::shared_ptr<Record>& record = TensorImpl::of(tensor).source.record;
+  return record ? record->leaf.get() : nullptr;
+}
+
+Leaf& leaf_of(const Checks& check, const Tensor& tensor) {
+  check.floating("the tensor", tensor);
+  Edge& source = TensorImpl::of(tensor).source;
+  if (!source.record) {
+    std::shared_ptr<Record> record = Record::make();
+    record->name = "leaf";
+    record->outputs = {Signature::of(tensor)};
+    record->leaf = std::make_unique<Leaf>();
+    record->leaf->grad_dtype = tensor.dtype();
+    source.record = std::move(record);
+  }
+  check.that(tensor.is_leaf(), "the tensor must be a leaf, but ", about(tensor), " is the result of ",
+             source.record->name, ". Call detach() on it first");
+  return *source.record->leaf;
+}
+
+}  // namespace
+
+bool Tensor::is_leaf() const {
+  return existing_leaf(Checks("is_leaf"), *this) != nullptr || !impl_->source.record;
+}
+
+Tensor& Tensor::set_requires_grad(bool on) {
+  constexpr Checks check("set_requires_grad");
+  check.defined("the tensor", *this);
+  if (on == requires_grad()) return *this;
+  leaf_of(check, *this);
+  impl_->requires_grad = on;
+  return *this;
+}
+
+Tensor Tensor::grad() const {
+  Leaf* leaf = existing_leaf(Checks("grad"), *this);
+  if (leaf == nullptr) return {};
+  const std::scoped_lock lock(leaf->mutex);
+  return leaf->grad;
+}
+
+void Tensor::clear_grad() {
+  Leaf* leaf = existing_leaf(Checks("clear_grad"), *this);
+  if (leaf == nullptr) return;
+  const std::scoped_lock lock(leaf->mutex);
+  leaf->grad = {};
+}
+
+void Tensor::set_grad_dtype(DType grad_dtype) {
+  constexpr Checks check("set_grad_dtype");
+  Leaf& leaf = leaf_of(check, *this);
+  check.that(grad_dtype == dtype() || (grad_dtype == f32 && element_size(dtype()) == 2),
+             "the dtype must be the tensor's own, or f32 for a 16-bit tensor, but is ", grad_dtype, " for ",
+             about(*this));
+  const std::scoped_lock lock(leaf.mutex);
+  if (leaf.grad.defined()) leaf.grad = dense(leaf.grad, grad_dtype);
+  leaf.grad_dtype = grad_dtype;
+}
+
+}  // namespace backreel

@@ -1,0 +1,77 @@
+#include "trial.h"
+
+#include <backreel/random.h>
+
+#include <algorithm>
+
+#include "copy.h"
+#include "grad_mode.h"
+#include "tape.h"
+
+namespace backreel::detail {
+namespace {
+
+// Magnitudes from 0.5 to 1.5 with either sign, so that no output's gradient goes unexamined.
+Tensor random_weights_like(const Tensor& output) {
+  constexpr uint64_t kSeed = 0x6772616463686b;
+  manual_seed(kSeed);
+  std::vector<float> weights = rand(output.shape()).to_vector<float>();
+  for (float& weight : weights) weight = weight < 0.5F ? -0.5F - (2 * weight) : (2 * weight) - 0.5F;
+  return tensor(weights, output.shape(), {.dtype = output.dtype(), .device = output.device()});
+}
+
+// A leaf of its own over the same elements, so that the caller's gradient is left alone.
+Tensor twin_leaf(const Tensor& input) {
+  Tensor leaf = input.detach();
+  leaf.set_requires_grad();
+  if (input.requires_grad()) leaf.set_grad_dtype(grad_dtype_at(TensorImpl::of(input).source));
+  return leaf;
+}
+
+}  // namespace
+
+Trial::Trial(const Checks& check, const Function& function, const Tensors& inputs)
+    : check_(check), function_(function) {
+  check.that(function != nullptr, "the function is empty");
+  const bool any_marked = std::ranges::any_of(inputs, &Tensor::requires_grad);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const bool is_float = inputs[i].defined() && is_arithmetic_float(inputs[i].dtype());
+    if (is_float && (inputs[i].requires_grad() || !any_marked)) checked_.push_back(i);
+  }
+}
+
+Tensor Trial::forward(const Tensors& inputs) const {
+  set_generator_state(callers_state_);
+  Tensor output = function_(inputs);
+  check_.defined("the function's result", output);
+  return output;
+}
+
+Trial::Outcome Trial::forward_and_backward(Tensors inputs, const Tensor& grad_output) const {
+  const EnableGrad enable_grad;
+  for (const size_t i : checked_) inputs[i] = twin_leaf(inputs[i]);
+  const Tensor output = forward(inputs);
+  Outcome outcome{.output = output.detach(), .grad_output = {}, .grads = {}};
+  if (!is_floating_point(output.dtype())) return outcome;
+
+  outcome.grad_output = grad_output.defined() ? dense(grad_output, output.dtype(), output.device())
+                                              : random_weights_like(output);
+  if (output.requires_grad()) output.backward(outcome.grad_output, {.retain_tape = true});
+  for (const size_t i : checked_) {
+    const Tensor grad = inputs[i].grad();
+    outcome.grads.push_back(grad.defined() ? grad : zeros_like(inputs[i]));
+  }
+  return outcome;
+}
+
+void Trial::fail_with_converted_inputs(std::string_view conversion, const Error& error) const {
+  check_.fail("the function failed with its inputs ", conversion,
+              " (pass the tensors that it captures as inputs too): ", error.what());
+}
+
+Tensor widened_copy(const Tensor& input, Device device) {
+  if (!input.defined()) return {};
+  return copy_of(input, is_floating_point(input.dtype()) ? f64 : input.dtype(), device);
+}
+
+}  // namespace backreel::detail
