@@ -1,0 +1,67 @@
+#include <backreel/autograd.h>
+#include <backreel/indexing.h>
+
+#include "checks.h"
+#include "copy.h"
+#include "layout.h"
+#include "tensor_impl.h"
+
+namespace backreel {
+namespace {
+
+using namespace detail;
+
+void check_joinable(const Checks& check, const Tensors& tensors) {
+  check.that(!tensors.empty(), "there must be a tensor to join, but the list is empty");
+  for (const Tensor& tensor : tensors) check.alike("the first tensor", tensors[0], "each other", tensor);
+}
+
+Tensor join(const Checks& check, const Tensors& tensors, int axis) {
+  const Shape others = with_size(tensors[0].shape(), axis, 0);
+  Shape shape = others;
+  std::vector<int64_t> starts{0};
+  for (const Tensor& tensor : tensors) {
+    check.that(tensor.shape().size() == others.size() && with_size(tensor.shape(), axis, 0) == others,
+               "shapes may differ only along axis ", axis, ", but there are ", about(tensors[0]), " and ",
+               about(tensor));
+    shape[axis] += tensor.size(axis);
+    check.size(shape);
+    starts.push_back(shape[axis]);
+  }
+
+  const Tensor out = allocate_like(tensors[0], shape);
+  const auto part = [axis, starts](const Tensor& whole, size_t i) {
+    return narrow(whole, axis, starts[i], starts[i + 1] - starts[i]);
+  };
+  for (size_t i = 0; i < tensors.size(); ++i) copy_into(part(out, i), tensors[i]);
+
+  const auto backward = [part, count = tensors.size()](const BackwardContext& context) {
+    Tensors grads;
+    for (size_t i = 0; i < count; ++i) grads.push_back(part(context.grad(), i));
+    return grads;
+  };
+  return record(check.op(), {.inputs = tensors, .outputs = {out}, .backward = backward})[0];
+}
+
+}  // namespace
+
+Tensor cat(const std::vector<Tensor>& tensors, int dim) {
+  constexpr Checks check("cat");
+  check_joinable(check, tensors);
+  return join(check, tensors, check.axis(dim, tensors[0]));
+}
+
+Tensor stack(const std::vector<Tensor>& tensors, int dim) {
+  constexpr Checks check("stack");
+  check_joinable(check, tensors);
+  const int axis = check.axis(dim, tensors[0], 1);
+  Tensors slices;
+  for (const Tensor& tensor : tensors) {
+    check.that(tensor.shape() == tensors[0].shape(), "shapes must be equal, but there are ",
+               about(tensors[0]), " and ", about(tensor));
+    slices.push_back(tensor.unsqueeze(axis));
+  }
+  return join(check, slices, axis);
+}
+
+}  // namespace backreel

@@ -1,0 +1,66 @@
+#include <algorithm>
+
+#include "convert.h"
+#include "cpu/parallel.h"
+#include "token_shift_kernel.h"
+#include "visit_dtype.h"
+
+namespace backreel::detail {
+namespace {
+
+template <class T>
+class Shifter {
+ public:
+  explicit Shifter(const TokenShiftKernel& kernel) : kernel_(kernel), width_(kernel.width) {}
+
+  void shift_token(int64_t token) const {
+    const int64_t sequence = kernel_.sequences.containing(token);
+    const Range range = kernel_.sequences.range(sequence);
+    const int64_t neighbour = kernel_.reversed ? token + 1 : token - 1;
+    const T* before =
+        neighbour >= range.begin && neighbour < range.end ? token_row(neighbour) : carried(sequence);
+    const T* current = token_row(token);
+    T* out = static_cast<T*>(kernel_.out) + (token * width_);
+    if (before == nullptr) {
+      for (int64_t i = 0; i < width_; ++i) out[i] = convert<T>(0 - widen(current[i]));
+    } else {
+      for (int64_t i = 0; i < width_; ++i) out[i] = convert<T>(widen(before[i]) - widen(current[i]));
+    }
+  }
+
+  void carry_sequence(int64_t sequence) const {
+    const Range range = kernel_.sequences.range(sequence);
+    const T* last =
+        range.size() > 0 ? token_row(kernel_.reversed ? range.begin : range.end - 1) : carried(sequence);
+    T* out = static_cast<T*>(kernel_.carry_out) + (sequence * width_);
+    last == nullptr ? std::fill_n(out, width_, T{}) : std::copy_n(last, width_, out);
+  }
+
+ private:
+  const T* token_row(int64_t token) const { return static_cast<const T*>(kernel_.in) + (token * width_); }
+
+  // Null for zeros.
+  const T* carried(int64_t sequence) const {
+    return kernel_.carry_in == nullptr ? nullptr
+                                       : static_cast<const T*>(kernel_.carry_in) + (sequence * width_);
+  }
+
+  const TokenShiftKernel& kernel_;
+  int64_t width_;
+};
+
+}  // namespace
+
+void TokenShiftKernel::run(Cpu /*cpu*/) const {
+  if (width == 0) return;
+  visit_float(dtype, [this]<class T>() {
+    const Shifter<T> shifter(*this);
+    if (out != nullptr)
+      cpu::parallel_for_each(sequences.tokens, width, [shifter](int64_t i) { shifter.shift_token(i); });
+    if (carry_out != nullptr) {
+      cpu::parallel_for_each(sequences.count, width, [shifter](int64_t i) { shifter.carry_sequence(i); });
+    }
+  });
+}
+
+}  // namespace backreel::detail

@@ -1,0 +1,84 @@
+#include <backreel/autograd.h>
+#include <backreel/elementwise.h>
+#include <backreel/reductions.h>
+
+#include "backends.h"
+#include "copy.h"
+#include "layout.h"
+#include "picking.h"
+#include "reduce_kernel.h"
+#include "tensor_impl.h"
+
+namespace backreel {
+namespace {
+
+using namespace detail;
+
+// The four ops, for either end of the order.
+struct End {
+  Checks value_check, index_check;
+  bool largest;
+
+  // The axis is kept, with size 1.
+  Tensor positions(const Checks& check, const Tensor& x, int axis) const {
+    check.numeric("the input", x);
+    const auto [outer, length, inner] = split_at(x.shape(), axis);
+    check.that(length > 0, "there must be an element to choose, but the input is ", about(x));
+    Tensor out = allocate(with_size(x.shape(), axis, 1), i64, x.device());
+    if (out.numel() == 0) return out;
+    const Tensor in = dense(x);
+    const ArgExtreme search{
+        .dtype = x.dtype(), .in = in.raw_data(), .out = out.data<int64_t>(), .largest = largest};
+    launch(x.device(), ReduceKernel<ArgExtreme>{search, outer, length, inner});
+    return out;
+  }
+
+  Tensor index(const Tensor& x, int dim, bool keepdim) const {
+    const int axis = index_check.axis(dim, x);
+    const Tensor found = positions(index_check, x, axis);
+    return keepdim ? found : found.squeeze(axis);
+  }
+
+  Tensor index(const Tensor& x) const { return index(flattened(index_check, x), 0, false); }
+
+  Extremes value(const Tensor& x, int dim, bool keepdim) const {
+    const int axis = value_check.axis(dim, x);
+    const Tensor found = positions(value_check, x, axis);
+    const Tensor indices = keepdim ? found : found.squeeze(axis);
+    return {tracked_pick(value_check, x, axis, found, Indices::distinct_per_element, indices.shape()),
+            indices};
+  }
+
+  Tensor value(const Tensor& x) const {
+    const Tensor extreme = value(flattened(value_check, x), 0, false).values;
+    const auto backward = [](const BackwardContext& context) -> Tensors {
+      const Tensor& input = context.saved(0);
+      const Tensor ties =
+          (input == context.saved(1)) | (input != input);  // NOLINT(misc-redundant-expression): NaN.
+      return {where(ties, (context.grad().to(f64) / sum(ties).to(f64)).to(input.dtype()), 0)};
+    };
+    return record(value_check.op(),
+                  {.inputs = {x}, .outputs = {extreme}, .saved = {x, extreme}, .backward = backward})[0];
+  }
+
+  static Tensor flattened(const Checks& check, const Tensor& x) {
+    check.defined("the input", x);
+    return x.detach().reshape({x.numel()});
+  }
+};
+
+constexpr End kLargest{Checks("max"), Checks("argmax"), true};
+constexpr End kSmallest{Checks("min"), Checks("argmin"), false};
+
+}  // namespace
+
+Tensor max(const Tensor& x) { return kLargest.value(x); }
+Tensor min(const Tensor& x) { return kSmallest.value(x); }
+Extremes max(const Tensor& x, int dim, bool keepdim) { return kLargest.value(x, dim, keepdim); }
+Extremes min(const Tensor& x, int dim, bool keepdim) { return kSmallest.value(x, dim, keepdim); }
+Tensor argmax(const Tensor& x) { return kLargest.index(x); }
+Tensor argmin(const Tensor& x) { return kSmallest.index(x); }
+Tensor argmax(const Tensor& x, int dim, bool keepdim) { return kLargest.index(x, dim, keepdim); }
+Tensor argmin(const Tensor& x, int dim, bool keepdim) { return kSmallest.index(x, dim, keepdim); }
+
+}  // namespace backreel

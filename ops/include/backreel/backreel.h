@@ -1,0 +1,25 @@
+#pragma once
+
+// The whole library. The Eigen reference is apart, in <backreel/reference.h>.
+
+#include <backreel/autograd.h>
+#include <backreel/check.h>
+#include <backreel/creation.h>
+#include <backreel/device.h>
+#include <backreel/dtype.h>
+#include <backreel/elementwise.h>
+#include <backreel/error.h>
+#include <backreel/gmm.h>
+#include <backreel/indexing.h>
+#include <backreel/matmul.h>
+#include <backreel/memory.h>
+#include <backreel/nearest.h>
+#include <backreel/nn.h>
+#include <backreel/optimizers.h>
+#include <backreel/random.h>
+#include <backreel/reductions.h>
+#include <backreel/routing.h>
+#include <backreel/shape.h>
+#include <backreel/tensor.h>
+#include <backreel/token_shift.h>
+#include <backreel/topk.h>

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <backreel/tensor.h>
+
+namespace backreel {
+
+struct GmmOptions {
+  /// b is [G, N, K], not [G, K, N].
+  bool trans_b = false;
+  /// Permits, but does not require, rounding f32 inputs to TF32.
+  bool allow_tf32 = false;
+};
+
+/// Grouped matmul. The rows of a [M, K] are cut into G consecutive groups of `batch_sizes` rows, and group
+/// g is multiplied by b[g] [K, N], giving [M, N]. Groups may be empty, and no size needs to be aligned.
+Tensor gmm(const Tensor& a, const Tensor& b, const Tensor& batch_sizes, const GmmOptions& options = {});
+
+}  // namespace backreel

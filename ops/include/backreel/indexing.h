@@ -1,0 +1,23 @@
+#pragma once
+
+#include <backreel/tensor.h>
+
+// Indices are i32 or i64, from 0 up, on the CPU or on the data's device. Gradients of repeated indices
+// are added in a fixed order.
+namespace backreel {
+
+/// Joins tensors along an existing axis.
+Tensor cat(const std::vector<Tensor>& tensors, int dim);
+/// Joins tensors of one shape along a new axis.
+Tensor stack(const std::vector<Tensor>& tensors, int dim = 0);
+
+/// The slices of `x` along `dim` that the 1-D index names.
+Tensor index_select(const Tensor& x, int dim, const Tensor& index);
+/// A copy of `x` with slice i of `source` added to its slice index[i].
+Tensor index_add(const Tensor& x, int dim, const Tensor& index, const Tensor& source);
+/// For dim 1: out[i][j] = x[i][index[i][j]]. The result has the shape of the index.
+Tensor gather(const Tensor& x, int dim, const Tensor& index);
+/// The rows of table [entries, width] for ids of any shape, as [ids..., width].
+Tensor embedding(const Tensor& ids, const Tensor& table);
+
+}  // namespace backreel

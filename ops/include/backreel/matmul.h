@@ -1,0 +1,11 @@
+#pragma once
+
+#include <backreel/tensor.h>
+
+namespace backreel {
+
+/// Multiplies the last two axes and broadcasts the rest. A 1-D operand is a row on the left and a column
+/// on the right. 16-bit inputs accumulate in f32, and f32 never drops to TF32.
+Tensor matmul(const Tensor& a, const Tensor& b);
+
+}  // namespace backreel

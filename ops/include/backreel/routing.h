@@ -1,0 +1,30 @@
+#pragma once
+
+#include <backreel/tensor.h>
+
+#include <cstdint>
+
+namespace backreel {
+
+/// Sorts the choices of a mixture-of-experts router into the consecutive groups that gmm takes.
+/// Each (token, choice) pair gets one row; within an expert, rows keep the tokens' order.
+class Routing {
+ public:
+  /// `experts` is [tokens, choices], as from topk, with values below `expert_count`.
+  Routing(const Tensor& experts, std::int64_t expert_count);
+
+  /// i64 [expert_count]: how many rows each expert has.
+  const Tensor& batch_sizes() const { return batch_sizes_; }
+
+  /// Copies x [tokens, width] out to the rows, as [tokens * choices, width].
+  Tensor dispatch(const Tensor& x) const;
+
+  /// Sums each token's rows of y [tokens * choices, width], scaled by weights [tokens, choices].
+  Tensor combine(const Tensor& y, const Tensor& weights) const;
+
+ private:
+  Shape choices_;
+  Tensor batch_sizes_, row_of_slot_, slot_of_row_, token_of_row_;
+};
+
+}  // namespace backreel

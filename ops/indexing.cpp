@@ -1,0 +1,62 @@
+#include <backreel/autograd.h>
+#include <backreel/elementwise.h>
+#include <backreel/indexing.h>
+
+#include "layout.h"
+#include "picking.h"
+
+namespace backreel {
+
+using namespace detail;
+
+Tensor index_select(const Tensor& x, int dim, const Tensor& index) {
+  constexpr Checks check("index_select");
+  const int axis = check.axis(dim, x);
+  check.that(index.defined() && index.dim() <= 1, "the index must be 1-D, but is ", about(index));
+  return tracked_pick(check, x, axis, index, Indices::per_slice, with_size(x.shape(), axis, index.numel()));
+}
+
+Tensor embedding(const Tensor& ids, const Tensor& table) {
+  constexpr Checks check("embedding");
+  check.defined("ids", ids);
+  check.rank("the table", table, 2, "[entries, width]");
+  return tracked_pick(check, table, 0, ids, Indices::per_slice,
+                      with_axis(ids.shape(), ids.dim(), table.size(1)));
+}
+
+Tensor gather(const Tensor& x, int dim, const Tensor& index) {
+  constexpr Checks check("gather");
+  const int axis = check.axis(dim, x);
+  check.that(index.defined() && index.dim() == x.dim(),
+             "the index must have as many axes as x, but they are ", about(index), " and ", about(x));
+  Tensor covered = x;
+  for (int other = 0; other < x.dim(); ++other) {
+    if (other == axis || index.size(other) == x.size(other)) continue;
+    check.that(index.size(other) < x.size(other), "the index may exceed x only along dim ", dim,
+               ", but they are ", about(index), " and ", about(x));
+    covered = covered.slice(other, 0, index.size(other));
+  }
+  return tracked_pick(check, covered, axis, index, Indices::per_element, index.shape());
+}
+
+Tensor index_add(const Tensor& x, int dim, const Tensor& index, const Tensor& source) {
+  static constexpr Checks check("index_add");
+  check.floating("x", x);
+  check.alike("x", x, "source", source);
+  const int axis = check.axis(dim, x);
+  check.rank("the index", index, 1, "1-D");
+  const Shape slices = with_size(x.shape(), axis, index.numel());
+  check.that(source.shape() == slices, "source must be ", slices, " for ", about(x), " and ", index.numel(),
+             " indices, but is ", about(source));
+
+  const Tensor sums = scatter_add(check, source, axis, index, Indices::per_slice, x.shape());
+  const Tensor out = (x.detach().to(sums.dtype()) + sums).to(x.dtype());
+  const auto backward = [axis, slices](const BackwardContext& context) -> Tensors {
+    if (!context.needs(1)) return {context.grad(), {}};
+    return {context.grad(), pick(check, context.grad(), axis, context.saved(0), Indices::per_slice, slices)};
+  };
+  return record(check.op(),
+                {.inputs = {x, source}, .outputs = {out}, .saved = {index}, .backward = backward})[0];
+}
+
+}  // namespace backreel

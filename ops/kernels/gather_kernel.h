@@ -1,0 +1,49 @@
+#pragma once
+
+#include <backreel/dtype.h>
+
+#include "index_view.h"
+
+namespace backreel::detail {
+
+// Pairs a dense `picked` [outer, picks, inner] with a dense `table` [outer, indices.limit, inner].
+struct Picking {
+  int64_t outer, picks, inner;
+  BoundedIndices indices;
+  // Whether there is an index for each element of `picked`, or one for each pick.
+  bool per_element;
+
+  // A run is the elements that move together: `inner` of them, or one.
+  BACKREEL_HOST_DEVICE int64_t run_length() const { return per_element ? 1 : inner; }
+  BACKREEL_HOST_DEVICE int64_t runs() const { return outer * picks * (per_element ? inner : 1); }
+
+  // The run of the table that a run of `picked` pairs with.
+  BACKREEL_HOST_DEVICE int64_t table_run(int64_t run) const {
+    if (!per_element) return (run / picks * indices.limit) + indices[run % picks];
+    return (((run / (picks * inner) * indices.limit) + indices[run]) * inner) + (run % inner);
+  }
+};
+
+struct GatherKernel {
+  DType dtype;
+  Picking picking;
+  const void* table;
+  void* picked;
+
+  void run(Cpu) const;
+  void run(Gpu) const;
+};
+
+// The transpose of a gather. Each destination's terms are added in the order they have in `picked`.
+struct ScatterAddKernel {
+  DType dtype;
+  Picking picking;
+  const void* picked;
+  void* table;    // Zeros of the widened type.
+  bool distinct;  // A promise that no two runs have one destination.
+
+  void run(Cpu) const;
+  void run(Gpu) const;
+};
+
+}  // namespace backreel::detail

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <backreel/dtype.h>
+
+#include <algorithm>
+
+#include "index_view.h"
+#include "matrix.h"
+
+namespace backreel::detail {
+
+// Consecutive groups of `rows` rows.
+struct Groups {
+  IndexView sizes;
+  int64_t count, rows;
+  FaultSink negative_size, wrong_total;
+
+  // Beyond any real total, and small enough that two can be added.
+  static constexpr int64_t kSaturated = int64_t{1} << 61;
+  static BACKREEL_HOST_DEVICE int64_t add(int64_t a, int64_t b) {
+    return std::min(a + b, int64_t{kSaturated});
+  }
+
+  // A negative size is reported and read as 0.
+  BACKREEL_HOST_DEVICE int64_t size(int64_t group) const {
+    const int64_t size = sizes[group];
+    if (size < 0) negative_size.raise(group, size);
+    return add(0, size < 0 ? 0 : size);
+  }
+
+  BACKREEL_HOST_DEVICE void check_total(int64_t total) const {
+    if (total != rows) wrong_total.raise(rows, total);
+  }
+};
+
+// One matrix product for each group. Forward and both gradients are this one kernel.
+struct GmmKernel {
+  enum class Split {
+    // out [rows, n] = a [rows, k] times b [group, k, n]. `a` is row-major, and m is unused.
+    rows,
+    // out [group, m, n] = a [m, rows] times b [rows, n]. `a` is column-major, `b` row-major, and k is unused.
+    depth,
+  };
+
+  Split split;
+  DType dtype;
+  DType out_dtype;  // The same, or f32 when the split is by depth.
+  Groups groups;
+  Matrices a, b;
+  void* out;
+  int64_t m, n, k;
+
+  BACKREEL_HOST_DEVICE Product product(int64_t group, Range rows) const {
+    if (split == Split::rows) {
+      return {a.offset(rows.begin, 0), group * b.batch_stride, rows.begin * n, rows.size(), n, k};
+    }
+    return {a.offset(0, rows.begin), b.offset(rows.begin, 0), group * m * n, m, n, rows.size()};
+  }
+
+  void run(Cpu) const;
+  void run(Gpu) const;
+};
+
+}  // namespace backreel::detail

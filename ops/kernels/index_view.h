@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+
+#include "fault.h"
+
+namespace backreel::detail {
+
+// A dense index argument of i32 or i64, read without converting it first.
+struct IndexView {
+  const void* data = nullptr;  // Null where the argument is absent.
+  bool is_64_bit = false;
+
+  BACKREEL_HOST_DEVICE int64_t operator[](int64_t i) const {
+    return is_64_bit ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
+  }
+  BACKREEL_HOST_DEVICE int64_t at_or(int64_t i, int64_t absent) const {
+    return data != nullptr ? (*this)[i] : absent;
+  }
+};
+
+// Indices that must lie in [0, limit). The limit is above 0 wherever there are any.
+struct BoundedIndices {
+  IndexView values;
+  int64_t limit;
+  FaultSink out_of_range;
+
+  // A bad index is reported and read as 0, which keeps a kernel in bounds.
+  BACKREEL_HOST_DEVICE int64_t operator[](int64_t i) const {
+    const int64_t index = values[i];
+    if (index >= 0 && index < limit) return index;
+    out_of_range.raise(limit - 1, i, index);
+    return 0;
+  }
+};
+
+struct Range {
+  int64_t begin, end;
+
+  BACKREEL_HOST_DEVICE int64_t size() const { return end - begin; }
+};
+
+// The first position in [begin, end) at which `is_before` is false. It stays in range for unsorted data too.
+template <class Predicate>
+BACKREEL_HOST_DEVICE int64_t partition_point(int64_t begin, int64_t end, const Predicate& is_before) {
+  while (begin < end) {
+    const int64_t middle = begin + ((end - begin) >> 1);
+    if (is_before(middle)) {
+      begin = middle + 1;
+    } else {
+      end = middle;
+    }
+  }
+  return begin;
+}
+
+}  // namespace backreel::detail

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <utility>
+
+namespace backreel::detail {
+
+// Where a GPU op has a tuned kernel and a plain sibling, tests force each over the same cases.
+enum class KernelChoice { automatic, plain, tuned };
+
+inline thread_local KernelChoice kernel_choice = KernelChoice::automatic;
+
+// For an op that would take its tuned kernel if `pays_off`.
+inline bool takes_tuned_kernel(bool pays_off) {
+  return kernel_choice == KernelChoice::automatic ? pays_off : kernel_choice == KernelChoice::tuned;
+}
+
+class ForceKernels {
+ public:
+  [[nodiscard]] explicit ForceKernels(KernelChoice choice)
+      : previous_(std::exchange(kernel_choice, choice)) {}
+  ForceKernels(const ForceKernels&) = delete;
+  ForceKernels& operator=(const ForceKernels&) = delete;
+  ~ForceKernels() { kernel_choice = previous_; }
+
+ private:
+  KernelChoice previous_;
+};
+
+}  // namespace backreel::detail

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <backreel/dtype.h>
+
+#include "matrix.h"
+
+namespace backreel::detail {
+
+// out [batch, m, n] = a [batch, m, k] times b [batch, k, n]. No size is 0.
+struct MatmulKernel {
+  DType dtype;
+  Matrices a, b;
+  void* out;
+  int64_t batch, m, n, k;
+
+  void run(Cpu) const;
+  void run(Gpu) const;
+};
+
+}  // namespace backreel::detail

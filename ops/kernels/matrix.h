@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+
+#include "host_device.h"
+
+namespace backreel::detail {
+
+// A batch of matrices with unit stride along rows or along columns, as BLAS wants. Strides are in elements.
+struct Matrices {
+  const void* data;
+  int64_t batch_stride;
+  int64_t leading_stride;
+  bool column_major;
+
+  BACKREEL_HOST_DEVICE int64_t offset(int64_t row, int64_t column) const {
+    return column_major ? (column * leading_stride) + row : (row * leading_stride) + column;
+  }
+};
+
+// One product of a batch: out [m, n] = a [m, k] times b [k, n]. The offsets locate the three, and the
+// output is dense.
+struct Product {
+  int64_t a_offset, b_offset, out_offset;
+  int64_t m, n, k;
+};
+
+}  // namespace backreel::detail

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <backreel/dtype.h>
+
+#include <limits>
+
+#include "convert.h"
+#include "index_view.h"
+
+namespace backreel::detail {
+
+// The batch id of each row; all 0 where there is no vector.
+struct BatchIds {
+  IndexView ids;
+  int64_t rows;
+  FaultSink negative, unsorted;
+
+  BACKREEL_HOST_DEVICE int64_t operator[](int64_t row) const { return ids.at_or(row, 0); }
+
+  BACKREEL_HOST_DEVICE Range rows_with(int64_t id) const {
+    const int64_t begin = partition_point(0, rows, [&](int64_t row) { return (*this)[row] < id; });
+    return {begin, partition_point(begin, rows, [&](int64_t row) { return (*this)[row] <= id; })};
+  }
+
+  BACKREEL_HOST_DEVICE void check(int64_t row) const {
+    const int64_t id = (*this)[row];
+    if (id < 0) negative.raise(row, id);
+    if (row > 0 && id < (*this)[row - 1]) unsorted.raise(row, id, (*this)[row - 1]);
+  }
+};
+
+// The best point seen so far. Points may be offered in any order.
+struct Closest {
+  double distance = std::numeric_limits<double>::quiet_NaN();
+  int64_t row = std::numeric_limits<int64_t>::max();
+
+  // NaN loses to any other distance, and the lower row wins a tie.
+  BACKREEL_HOST_DEVICE void offer(double other_distance, int64_t other_row) {
+    if (other_distance > distance) return;
+    const bool tie = other_distance == distance || (is_nan(other_distance) && is_nan(distance));
+    if (tie ? other_row < row : !is_nan(other_distance)) *this = {other_distance, other_row};
+  }
+};
+
+// Distances are f64 sums of squared differences, in feature order and with no fused multiply-add.
+struct NearestKernel {
+  DType dtype;
+  const void* x;  // Dense [batch_x.rows, features].
+  const void* y;  // Dense [batch_y.rows, features].
+  int64_t features;
+  BatchIds batch_x, batch_y;
+  FaultSink no_candidates;
+  int64_t* out;
+
+  // The rows of y that a query may choose from. None is a fault.
+  BACKREEL_HOST_DEVICE Range candidates(int64_t query) const {
+    const Range range = batch_y.rows_with(batch_x[query]);
+    if (range.size() == 0) no_candidates.raise(batch_x[query], query);
+    return range;
+  }
+
+  void run(Cpu) const;
+  void run(Gpu) const;
+};
+
+}  // namespace backreel::detail

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <backreel/dtype.h>
+
+#include <algorithm>
+
+#include "index_view.h"
+
+namespace backreel::detail {
+
+// How `tokens` rows are cut into `count` sequences: at the boundaries, or else evenly.
+struct Sequences {
+  IndexView boundaries;
+  int64_t count, tokens;
+  int64_t even_length;
+  FaultSink bad_start, decreasing, bad_end;
+
+  // Where a sequence starts, for 0 to `count`.
+  BACKREEL_HOST_DEVICE int64_t start(int64_t sequence) const {
+    return boundaries.at_or(sequence, sequence * even_length);
+  }
+
+  // Within the tokens whatever the boundaries hold.
+  BACKREEL_HOST_DEVICE Range range(int64_t sequence) const {
+    return {std::max<int64_t>(start(sequence), 0), std::min(start(sequence + 1), tokens)};
+  }
+
+  // The sequence that holds a token, given that none before `earliest` does.
+  BACKREEL_HOST_DEVICE int64_t containing(int64_t token, int64_t earliest = 0) const {
+    if (boundaries.data == nullptr) return token / even_length;
+    return partition_point(earliest, count - 1,
+                           [&](int64_t sequence) { return boundaries[sequence + 1] <= token; });
+  }
+
+  // For boundaries 0 to `count`.
+  BACKREEL_HOST_DEVICE void check(int64_t i) const {
+    const int64_t boundary = start(i);
+    if (i == 0 && boundary != 0) bad_start.raise(boundary);
+    if (i > 0 && boundary < start(i - 1)) decreasing.raise(i, boundary, start(i - 1));
+    if (i == count && boundary != tokens) bad_end.raise(tokens, boundary);
+  }
+};
+
+// out[t] = in[t - 1] - in[t], with carry_in before each sequence; carry_out gets each sequence's last row.
+// Backward is the same with time reversed: dy and the new cache's gradient in, dx and the old cache's out.
+struct TokenShiftKernel {
+  DType dtype;
+  bool reversed;
+  Sequences sequences;
+  int64_t width;
+  const void* in;        // [tokens, width]
+  const void* carry_in;  // [sequences, width], or null for zeros.
+  void* out;             // Either output may be null.
+  void* carry_out;
+
+  void run(Cpu) const;
+  void run(Gpu) const;
+};
+
+}  // namespace backreel::detail

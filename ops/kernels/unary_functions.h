@@ -1,0 +1,143 @@
+#pragma once
+
+#include <cmath>
+#include <numbers>
+#include <variant>
+
+#include "convert.h"
+
+// Each function has its `value`, and its `gradient` from the output's gradient g and the tensor it saves.
+// Both work on the widened element type. To add one, write it here and list it in UnaryFunction.
+namespace backreel::detail::unary {
+
+enum class Saves { nothing, input, output };
+enum class Takes { floats, numbers };
+
+template <Saves WhatItSaves, Takes WhatItTakes = Takes::floats>
+struct Function {
+  static constexpr Saves kSaves = WhatItSaves;
+  static constexpr Takes kTakes = WhatItTakes;
+};
+
+template <class T>
+BACKREEL_HOST_DEVICE T logistic(T x) {
+  return 1 / (1 + std::exp(-x));
+}
+
+template <class T>
+BACKREEL_HOST_DEVICE T normal_cdf(T x) {
+  return std::erfc(-x * (std::numbers::sqrt2_v<T> / 2)) / 2;
+}
+
+// clang-format off
+struct Negate : Function<Saves::nothing, Takes::numbers> {
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return -x; }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g) const { return -g; }
+};
+
+struct Abs : Function<Saves::input, Takes::numbers> {
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return std::abs(x); }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const { return g * T((x > 0) - (x < 0)); }
+};
+
+struct Square : Function<Saves::input, Takes::numbers> {
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return x * x; }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const { return 2 * x * g; }
+};
+
+struct Sqrt : Function<Saves::output> {
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return std::sqrt(x); }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T y) const { return g / (2 * y); }
+};
+
+struct Exp : Function<Saves::output> {
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return std::exp(x); }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T y) const { return g * y; }
+};
+
+struct Log : Function<Saves::input> {
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return std::log(x); }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const { return g / x; }
+};
+
+struct Sin : Function<Saves::input> {
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return std::sin(x); }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const { return g * std::cos(x); }
+};
+
+struct Cos : Function<Saves::input> {
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return std::cos(x); }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const { return -g * std::sin(x); }
+};
+
+struct Tanh : Function<Saves::output> {
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return std::tanh(x); }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T y) const { return g * (1 - (y * y)); }
+};
+
+struct Sigmoid : Function<Saves::output> {
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return logistic(x); }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T y) const { return g * y * (1 - y); }
+};
+
+struct Relu : Function<Saves::output, Takes::numbers> {
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return x <= 0 ? 0 : x; }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T y) const { return y <= 0 ? 0 : g; }
+};
+
+struct Silu : Function<Saves::input> {
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return x * logistic(x); }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const {
+    const T gate = logistic(x);
+    return g * gate * (1 + (x * (1 - gate)));
+  }
+};
+
+struct Gelu : Function<Saves::input> {
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return x * normal_cdf(x); }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const {
+    const T density = std::exp(-x * x / 2) * (std::numbers::inv_sqrtpi_v<T> / std::numbers::sqrt2_v<T>);
+    return g * (normal_cdf(x) + (x * density));
+  }
+};
+
+struct Power : Function<Saves::input> {
+  double exponent;
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return std::pow(x, T(exponent)); }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const {
+    return exponent == 0 ? 0 : g * T(exponent) * std::pow(x, T(exponent - 1));
+  }
+};
+
+struct Clamp : Function<Saves::input, Takes::numbers> {
+  double low, high;
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const {
+    return std::min(std::max(x, convert<T>(low)), convert<T>(high));
+  }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const { return value(x) == x ? g : 0; }
+};
+
+// Arithmetic with a scalar. Adding -0 changes nothing, not even the sign of a zero.
+struct ScaleAndShift : Function<Saves::nothing, Takes::numbers> {
+  double scale = 1, shift = -0.0;
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return (x * T(scale)) + T(shift); }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g) const { return g * T(scale); }
+};
+
+struct DivideBy : Function<Saves::nothing> {
+  double divisor;
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return x / T(divisor); }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g) const { return g / T(divisor); }
+};
+
+struct DivideInto : Function<Saves::input> {
+  double dividend;
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return T(dividend) / x; }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const { return -g * (value(x) / x); }
+};
+// clang-format on
+
+using UnaryFunction = std::variant<Negate, Abs, Square, Sqrt, Exp, Log, Sin, Cos, Tanh, Sigmoid, Relu, Silu,
+                                   Gelu, Power, Clamp, ScaleAndShift, DivideBy, DivideInto>;
+
+}  // namespace backreel::detail::unary

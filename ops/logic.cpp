@@ -1,0 +1,131 @@
+#include <backreel/autograd.h>
+#include <backreel/elementwise.h>
+
+#include <cmath>
+
+#include "apply.h"
+#include "binary_kernel.h"
+#include "checks.h"
+#include "copy.h"
+#include "sums.h"
+#include "tensor_impl.h"
+
+namespace backreel {
+namespace {
+
+using namespace detail;
+
+struct Comparison {
+  Checks check;
+  Relation relation;
+
+  Tensor operator()(const Tensor& a, const Tensor& b) const {
+    check.alike("a", a, "b", b);
+    Tensor out = allocate(check.broadcast(a.shape(), b.shape()), boolean, a.device());
+    map_into(out, Compare{relation, a.dtype()}, a, b);
+    return out;
+  }
+
+  Tensor operator()(const Tensor& a, double b) const {
+    check.defined("the input", a);
+    if (is_floating_point(a.dtype()) || holds_exactly(a.dtype(), b)) {
+      return (*this)(a, filled({}, a.dtype(), a.device(), b));
+    }
+    // No element equals b, so each is either at most its floor or above it.
+    if (const double floor = std::floor(b); holds_exactly(a.dtype(), floor)) {
+      const Comparison with_floor{
+          check, {.less = relation.less, .equal = relation.less, .greater = relation.greater}};
+      return with_floor(a, filled({}, a.dtype(), a.device(), floor));
+    }
+    const bool beyond_range = b > 0 ? relation.less : relation.greater;
+    return filled(a.shape(), boolean, a.device(),
+                  (std::isnan(b) ? relation.unordered : beyond_range) ? 1 : 0);
+  }
+};
+
+constexpr Comparison kEqual{Checks("equal"), {.equal = true}};
+constexpr Comparison kNotEqual{Checks("not_equal"), {.less = true, .greater = true, .unordered = true}};
+constexpr Comparison kLess{Checks("less"), {.less = true}};
+constexpr Comparison kLessEqual{Checks("less_equal"), {.less = true, .equal = true}};
+constexpr Comparison kGreater{Checks("greater"), {.greater = true}};
+constexpr Comparison kGreaterEqual{Checks("greater_equal"), {.equal = true, .greater = true}};
+
+void check_boolean(const Checks& check, std::string_view role, const Tensor& tensor) {
+  check.that(tensor.defined() && tensor.dtype() == boolean, role, " must be boolean, but is ", about(tensor));
+}
+
+Tensor choose(const Checks& check, const Tensor& condition, const Tensor& a, const Tensor& b) {
+  check_boolean(check, "the condition", condition);
+  check.alike("a", a, "b", b);
+  check.same_device("the condition", condition, "a", a);
+  Tensor out = allocate_like(a, check.broadcast(condition.shape(), check.broadcast(a.shape(), b.shape())));
+  map_into(out, Where{a.dtype()}, condition, a, b);
+  return out;
+}
+
+Tensor scalar_beside(const Tensor& other, double value) {
+  constexpr Checks check("where");
+  check.defined("the tensor beside the scalar", other);
+  check.holds(other.dtype(), value);
+  return filled({}, other.dtype(), other.device(), value);
+}
+
+}  // namespace
+
+Tensor operator==(const Tensor& a, const Tensor& b) { return kEqual(a, b); }
+Tensor operator==(const Tensor& a, double b) { return kEqual(a, b); }
+Tensor operator==(double a, const Tensor& b) { return kEqual(b, a); }
+Tensor operator!=(const Tensor& a, const Tensor& b) { return kNotEqual(a, b); }
+Tensor operator!=(const Tensor& a, double b) { return kNotEqual(a, b); }
+Tensor operator!=(double a, const Tensor& b) { return kNotEqual(b, a); }
+Tensor operator<(const Tensor& a, const Tensor& b) { return kLess(a, b); }
+Tensor operator<(const Tensor& a, double b) { return kLess(a, b); }
+Tensor operator<(double a, const Tensor& b) { return kGreater(b, a); }
+Tensor operator<=(const Tensor& a, const Tensor& b) { return kLessEqual(a, b); }
+Tensor operator<=(const Tensor& a, double b) { return kLessEqual(a, b); }
+Tensor operator<=(double a, const Tensor& b) { return kGreaterEqual(b, a); }
+Tensor operator>(const Tensor& a, const Tensor& b) { return kGreater(a, b); }
+Tensor operator>(const Tensor& a, double b) { return kGreater(a, b); }
+Tensor operator>(double a, const Tensor& b) { return kLess(b, a); }
+Tensor operator>=(const Tensor& a, const Tensor& b) { return kGreaterEqual(a, b); }
+Tensor operator>=(const Tensor& a, double b) { return kGreaterEqual(a, b); }
+Tensor operator>=(double a, const Tensor& b) { return kLessEqual(b, a); }
+
+Tensor operator~(const Tensor& x) {
+  check_boolean(Checks("not"), "the input", x);
+  return x == 0;
+}
+
+Tensor operator&(const Tensor& a, const Tensor& b) {
+  constexpr Checks check("and");
+  check_boolean(check, "a", a);
+  check_boolean(check, "b", b);
+  return choose(check, a, b, a);
+}
+
+Tensor operator|(const Tensor& a, const Tensor& b) {
+  constexpr Checks check("or");
+  check_boolean(check, "a", a);
+  check_boolean(check, "b", b);
+  return choose(check, a, a, b);
+}
+
+Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b) {
+  const Tensor out = choose(Checks("where"), condition, a, b);
+  const auto backward = [a_shape = a.shape(),
+                         b_shape = b.shape()](const BackwardContext& context) -> Tensors {
+    const Tensor& took_a = context.saved(0);
+    return {context.needs(0) ? sum_to(where(took_a, context.grad(), 0), a_shape) : Tensor{},
+            context.needs(1) ? sum_to(where(took_a, 0, context.grad()), b_shape) : Tensor{}};
+  };
+  return record("where", {.inputs = {a, b}, .outputs = {out}, .saved = {condition}, .backward = backward})[0];
+}
+
+Tensor where(const Tensor& condition, const Tensor& a, double b) {
+  return where(condition, a, scalar_beside(a, b));
+}
+Tensor where(const Tensor& condition, double a, const Tensor& b) {
+  return where(condition, scalar_beside(b, a), b);
+}
+
+}  // namespace backreel

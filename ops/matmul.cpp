@@ -1,0 +1,87 @@
+#include <backreel/autograd.h>
+#include <backreel/matmul.h>
+
+#include "backends.h"
+#include "checks.h"
+#include "grad_mode.h"
+#include "layout.h"
+#include "matmul_kernel.h"
+#include "matrix_operand.h"
+#include "tensor_impl.h"
+
+namespace backreel {
+namespace {
+
+using namespace detail;
+
+constexpr Checks check("matmul");
+
+// Both 2-D, or both 3-D with one batch size.
+Tensor multiply(const Tensor& a, const Tensor& b) {
+  const Shape shape = with_size(a.shape(), a.dim() - 1, b.size(-1));
+  check.size(shape);
+  if (a.numel() == 0 || b.numel() == 0) return filled(shape, a.dtype(), a.device(), 0);
+  const MatrixOperand left(a);
+  const MatrixOperand right(b);
+  Tensor out = allocate_like(a, shape);
+  launch(a.device(), MatmulKernel{.dtype = a.dtype(),
+                                  .a = left.view(),
+                                  .b = right.view(),
+                                  .out = out.raw_data(),
+                                  .batch = a.dim() == 3 ? a.size(0) : 1,
+                                  .m = a.size(-2),
+                                  .n = b.size(-1),
+                                  .k = a.size(-1)});
+  return out;
+}
+
+Tensor tracked_multiply(const Tensor& a, const Tensor& b) {
+  const auto backward = [](const BackwardContext& context) -> Tensors {
+    return {context.needs(0) ? multiply(context.grad(), context.saved(1).transpose(-1, -2)) : Tensor{},
+            context.needs(1) ? multiply(context.saved(0).transpose(-1, -2), context.grad()) : Tensor{}};
+  };
+  return record(check.op(), {.inputs = {a, b},
+                             .outputs = {multiply(a, b)},
+                             .saved = {keep_for(b, a), keep_for(a, b)},
+                             .backward = backward})[0];
+}
+
+Shape batch_axes(const Tensor& matrices) {
+  return without_axis(without_axis(matrices.shape(), matrices.dim() - 1), matrices.dim() - 2);
+}
+
+Shape with_matrix(Shape batch, int64_t rows, int64_t columns) {
+  batch.push_back(rows);
+  batch.push_back(columns);
+  return batch;
+}
+
+Tensor multiply_matrices(const Tensor& a, const Tensor& b) {
+  if (a.dim() == 2 && b.dim() == 2) return tracked_multiply(a, b);
+  const Shape batch = check.broadcast(batch_axes(a), batch_axes(b));
+  const Shape shape = with_matrix(batch, a.size(-2), b.size(-1));
+  const int64_t count = element_count(batch);
+  // One tall product, whose gradient for b needs no sum over the batch.
+  if (b.dim() == 2) return tracked_multiply(a.reshape({count * a.size(-2), a.size(-1)}), b).reshape(shape);
+  const auto stacked = [&](const Tensor& x) {
+    return x.expand(with_matrix(batch, x.size(-2), x.size(-1))).reshape({count, x.size(-2), x.size(-1)});
+  };
+  const Tensor left = stacked(a);
+  return tracked_multiply(left, stacked(b)).reshape(shape);
+}
+
+}  // namespace
+
+Tensor matmul(const Tensor& a, const Tensor& b) {
+  check.floating("a", a);
+  check.alike("a", a, "b", b);
+  check.that(a.dim() > 0 && b.dim() > 0 && a.size(-1) == b.size(b.dim() == 1 ? 0 : -2),
+             "a must be [..., m, k] and b [..., k, n], but they are ", about(a), " and ", about(b));
+  const Tensor left = a.dim() == 1 ? a.unsqueeze(0) : a;
+  const Tensor right = b.dim() == 1 ? b.unsqueeze(1) : b;
+  Tensor out = multiply_matrices(left, right);
+  if (a.dim() == 1) out = out.squeeze(-2);
+  return b.dim() == 1 ? out.squeeze(-1) : out;
+}
+
+}  // namespace backreel

@@ -1,0 +1,112 @@
+#include <backreel/elementwise.h>
+#include <backreel/optimizers.h>
+#include <backreel/reductions.h>
+
+#include <cmath>
+
+#include "parameters.h"
+#include "sums.h"
+
+namespace backreel {
+namespace {
+
+using namespace detail;
+
+constexpr Checks kSgd("SGD");
+constexpr Checks kAdamW("AdamW");
+
+void check_rate(const Checks& check, std::string_view name, double value) {
+  check.that(std::isfinite(value) && value >= 0, name, " must be finite and 0 or more, but is ", value);
+}
+
+void check_beta(std::string_view name, double value) {
+  kAdamW.that(value >= 0 && value < 1, name, " must be in [0, 1), but is ", value);
+}
+
+}  // namespace
+
+SGD::SGD(std::vector<Tensor> parameters, const SGDOptions& options) : options_(options) {
+  check_rate(kSgd, "lr", options.lr);
+  check_rate(kSgd, "momentum", options.momentum);
+  check_rate(kSgd, "weight_decay", options.weight_decay);
+  parameters_ = std::make_unique<Parameters>(kSgd, std::move(parameters), options.momentum > 0 ? 1 : 0);
+}
+
+SGD::SGD(SGD&&) noexcept = default;
+SGD& SGD::operator=(SGD&&) noexcept = default;
+SGD::~SGD() = default;
+
+void SGD::step() {
+  parameters_->step([this](const Parameters::Entry& entry) {
+    return SgdRule{.lr = options_.lr,
+                   .momentum = options_.momentum,
+                   .weight_decay = options_.weight_decay,
+                   .velocity = entry.averages.empty() ? nullptr : entry.averages[0].raw_data()};
+  });
+}
+
+void SGD::zero_grad() { parameters_->clear_grads(); }
+
+void SGD::set_lr(double lr) {
+  check_rate(kSgd, "lr", lr);
+  options_.lr = lr;
+}
+
+AdamW::AdamW(std::vector<Tensor> parameters, const AdamWOptions& options) : options_(options) {
+  check_rate(kAdamW, "lr", options.lr);
+  check_rate(kAdamW, "eps", options.eps);
+  check_rate(kAdamW, "weight_decay", options.weight_decay);
+  check_beta("beta1", options.beta1);
+  check_beta("beta2", options.beta2);
+  parameters_ = std::make_unique<Parameters>(kAdamW, std::move(parameters), 2);
+}
+
+AdamW::AdamW(AdamW&&) noexcept = default;
+AdamW& AdamW::operator=(AdamW&&) noexcept = default;
+AdamW::~AdamW() = default;
+
+void AdamW::step() {
+  parameters_->step([this](const Parameters::Entry& entry) {
+    const auto steps = static_cast<double>(entry.steps);
+    return AdamWRule{.beta1 = options_.beta1,
+                     .beta2 = options_.beta2,
+                     .eps = options_.eps,
+                     .decay_factor = 1 - (options_.lr * options_.weight_decay),
+                     .step_size = options_.lr / (1 - std::pow(options_.beta1, steps)),
+                     .root_of_unbiasing = 1 / std::sqrt(1 - std::pow(options_.beta2, steps)),
+                     .mean = entry.averages[0].raw_data(),
+                     .mean_square = entry.averages[1].raw_data()};
+  });
+}
+
+void AdamW::zero_grad() { parameters_->clear_grads(); }
+
+void AdamW::set_lr(double lr) {
+  check_rate(kAdamW, "lr", lr);
+  options_.lr = lr;
+}
+
+Tensor clip_grad_norm(const std::vector<Tensor>& parameters, double max_norm) {
+  constexpr Checks check("clip_grad_norm");
+  check_parameters(check, parameters);
+  check.that(max_norm >= 0, "max_norm must be 0 or more, but is ", max_norm);
+
+  // In f64, because clipping is wanted most when gradients are large enough to overflow their squares.
+  Tensors grads;
+  Tensor squares = filled({}, f64, parameters[0].device(), 0);
+  for (const Tensor& parameter : parameters) {
+    check.same_device("the first parameter", parameters[0], "each other", parameter);
+    if (!parameter.grad().defined()) continue;
+    grads.push_back(parameter.grad());
+    squares = squares + sum(square(grads.back().to(f64)));
+  }
+  Tensor norm = sqrt(squares);
+  const Tensor scale = clamp(max_norm / (norm + 1e-6), 0, 1);
+  for (Tensor& grad : grads) {
+    const DType wide = wide_dtype(grad.dtype());
+    grad.copy_(grad.to(wide) * scale.to(wide));
+  }
+  return norm;
+}
+
+}  // namespace backreel

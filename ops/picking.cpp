@@ -1,0 +1,68 @@
+#include "picking.h"
+
+#include <backreel/autograd.h>
+
+#include "backends.h"
+#include "copy.h"
+#include "gather_kernel.h"
+#include "index_argument.h"
+#include "layout.h"
+#include "sums.h"
+#include "tensor_impl.h"
+
+namespace backreel::detail {
+namespace {
+
+Picking picking_of(const Shape& table_shape, int axis, const Tensor& index, const IndexArgument& argument,
+                   Indices kind) {
+  const auto [outer, length, inner] = split_at(table_shape, axis);
+  const bool per_element = kind != Indices::per_slice;
+  return {.outer = outer,
+          .picks = per_element ? index.size(axis) : index.numel(),
+          .inner = inner,
+          .indices = argument.bounded(length, "indices must be from 0 to {}, but number {} is {}"),
+          .per_element = per_element};
+}
+
+}  // namespace
+
+Tensor pick(const Checks& check, const Tensor& table, int axis, const Tensor& index, Indices kind,
+            const Shape& out_shape) {
+  const IndexArgument argument(check, "the index", index, table.device());
+  const Picking picking = picking_of(table.shape(), axis, index, argument, kind);
+  check.size(out_shape);
+  Tensor picked = allocate_like(table, out_shape);
+  if (picked.numel() == 0) return picked;
+  const Tensor source = dense(table);
+  launch(table.device(), GatherKernel{table.dtype(), picking, source.raw_data(), picked.raw_data()});
+  return picked;
+}
+
+Tensor scatter_add(const Checks& check, const Tensor& picked, int axis, const Tensor& index, Indices kind,
+                   const Shape& table_shape) {
+  const IndexArgument argument(check, "the index", index, picked.device());
+  const Picking picking = picking_of(table_shape, axis, index, argument, kind);
+  Tensor table = filled(table_shape, wide_dtype(picked.dtype()), picked.device(), 0);
+  if (picked.numel() == 0) return table;
+  const Tensor source = dense(picked);
+  launch(picked.device(), ScatterAddKernel{.dtype = picked.dtype(),
+                                           .picking = picking,
+                                           .picked = source.raw_data(),
+                                           .table = table.raw_data(),
+                                           .distinct = kind == Indices::distinct_per_element});
+  return table;
+}
+
+Tensor tracked_pick(const Checks& check, const Tensor& table, int axis, const Tensor& index, Indices kind,
+                    const Shape& out_shape) {
+  const Tensor picked = pick(check, table, axis, index, kind, out_shape);
+  const auto backward = [check, axis, kind,
+                         shape = table.shape()](const BackwardContext& context) -> Tensors {
+    return {dense(scatter_add(check, context.grad(), axis, context.saved(0), kind, shape),
+                  context.grad_dtype(0))};
+  };
+  return record(check.op(),
+                {.inputs = {table}, .outputs = {picked}, .saved = {index}, .backward = backward})[0];
+}
+
+}  // namespace backreel::detail

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <backreel/gmm.h>
+#include <backreel/tensor.h>
+#include <backreel/token_shift.h>
+#include <backreel/topk.h>
+
+#include <cstdint>
+
+// Plain Eigen versions of the headline ops, with gradients derived by hand, to check others against.
+// They take any device and dtype, return CPU f64 or indices, record nothing, and share no code with the
+// kernels. Link the CMake target backreel::reference.
+namespace backreel::reference {
+
+Tensor gmm(const Tensor& a, const Tensor& b, const Tensor& batch_sizes, const GmmOptions& options = {});
+
+struct GmmGrads {
+  Tensor da, db;
+};
+GmmGrads gmm_backward(const Tensor& dy, const Tensor& a, const Tensor& b, const Tensor& batch_sizes,
+                      const GmmOptions& options = {});
+
+Shifted token_shift(const Tensor& x, const ShiftOptions& options = {});
+
+struct ShiftGrads {
+  /// `dcache` is [sequences, D].
+  Tensor dx, dcache;
+};
+/// `dcache_out` is the gradient of the returned cache; undefined stands for zeros.
+ShiftGrads token_shift_backward(const Tensor& dy, const Tensor& dcache_out = {},
+                                const Tensor& cu_seqlens = {});
+
+Tensor nearest(const Tensor& x, const Tensor& y, const Tensor& batch_x = {}, const Tensor& batch_y = {});
+
+Tensor topk_selector(const Tensor& scores, const Tensor& starts, const Tensor& ends, std::int64_t k);
+
+TopK topk(const Tensor& x, std::int64_t k, const TopKOptions& options = {});
+
+}  // namespace backreel::reference

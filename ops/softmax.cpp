@@ -1,0 +1,42 @@
+#include <backreel/autograd.h>
+#include <backreel/nn.h>
+
+#include "checks.h"
+#include "copy.h"
+#include "rows.h"
+#include "softmax_kernel.h"
+#include "tensor_impl.h"
+
+namespace backreel {
+namespace {
+
+using namespace detail;
+
+Tensor along_last_axis(const Checks& check, const Tensor& x, bool take_log) {
+  const Tensor in = dense(x);
+  const Tensor out = allocate_like(x, x.shape());
+  for_each_row(x, Softmax{x.dtype(), take_log, in.raw_data(), out.raw_data()});
+
+  const auto backward = [take_log](const BackwardContext& context) -> Tensors {
+    const Tensor& y = context.saved(0);
+    const Tensor dy = dense(context.grad());
+    const Tensor dx = allocate_like(y, y.shape());
+    for_each_row(y, SoftmaxGradient{y.dtype(), take_log, y.raw_data(), dy.raw_data(), dx.raw_data()});
+    return {dx};
+  };
+  return record(check.op(), {.inputs = {x}, .outputs = {out}, .saved = {out}, .backward = backward})[0];
+}
+
+Tensor along(const Checks& check, const Tensor& x, int dim, bool take_log) {
+  check.floating("the input", x);
+  const int axis = check.axis(dim, x);
+  if (axis == x.dim() - 1) return along_last_axis(check, x, take_log);
+  return along_last_axis(check, x.transpose(axis, -1), take_log).transpose(axis, -1).contiguous();
+}
+
+}  // namespace
+
+Tensor softmax(const Tensor& x, int dim) { return along(Checks("softmax"), x, dim, false); }
+Tensor log_softmax(const Tensor& x, int dim) { return along(Checks("log_softmax"), x, dim, true); }
+
+}  // namespace backreel

@@ -1,0 +1,99 @@
+#include "sums.h"
+
+#include <backreel/autograd.h>
+#include <backreel/elementwise.h>
+#include <backreel/reductions.h>
+
+#include "backends.h"
+#include "checks.h"
+#include "copy.h"
+#include "layout.h"
+#include "reduce_kernel.h"
+#include "tensor_impl.h"
+
+namespace backreel {
+namespace detail {
+namespace {
+
+Tensor sum_over(const Tensor& x, const AxisSplit& split, const Shape& out_shape, double divisor = 1) {
+  const Tensor in = dense(x);
+  Tensor out = allocate(out_shape, is_floating_point(x.dtype()) ? x.dtype() : i64, x.device());
+  if (out.numel() == 0) return out;
+  const Sum sum{.dtype = x.dtype(), .in = in.raw_data(), .out = out.raw_data(), .divisor = divisor};
+  launch(x.device(), ReduceKernel<Sum>{sum, split.outer, split.length, split.inner});
+  return out;
+}
+
+enum class Kind { sum, mean };
+
+Checks checks_for(Kind kind, const Tensor& x) {
+  const Checks check(kind == Kind::sum ? "sum" : "mean");
+  check.defined("the input", x);
+  if (kind == Kind::mean) check.floating("the input", x);
+  if (x.dtype() != boolean) check.numeric("the input", x);
+  return check;
+}
+
+// `kept` is the input's shape with 1 for what is summed.
+Tensor total(Kind kind, const Checks& check, const Tensor& x, const AxisSplit& split, const Shape& kept,
+             const Shape& out_shape) {
+  const double divisor = kind == Kind::mean ? static_cast<double>(split.length) : 1;
+  const auto backward = [divisor, kept, shape = x.shape()](const BackwardContext& context) -> Tensors {
+    const Tensor share = divisor == 1 ? context.grad() : context.grad() / divisor;
+    return {share.reshape(kept).expand(shape)};
+  };
+  return record(
+      check.op(),
+      {.inputs = {x}, .outputs = {sum_over(x, split, out_shape, divisor)}, .backward = backward})[0];
+}
+
+Tensor total_of_all(Kind kind, const Tensor& x) {
+  const Checks check = checks_for(kind, x);
+  return total(kind, check, x, {.outer = 1, .length = x.numel(), .inner = 1}, {}, {});
+}
+
+Tensor total_along(Kind kind, const Tensor& x, int dim, bool keepdim) {
+  const Checks check = checks_for(kind, x);
+  const int axis = check.axis(dim, x);
+  const Shape kept = with_size(x.shape(), axis, 1);
+  return total(kind, check, x, split_at(x.shape(), axis), kept, keepdim ? kept : without_axis(kept, axis));
+}
+
+}  // namespace
+
+Tensor sum_to(const Tensor& grad, const Shape& shape) {
+  if (grad.shape() == shape) return grad;
+
+  // The summed axes are brought together, so that a 16-bit gradient is rounded only once. Usually they
+  // already are, and nothing is copied.
+  const int added = grad.dim() - static_cast<int>(shape.size());
+  std::vector<int> order;
+  std::vector<int> trailing;
+  AxisSplit split{.outer = 1, .length = 1, .inner = 1};
+  bool past_first_summed = false;
+  for (int axis = 0; axis < grad.dim(); ++axis) {
+    const int64_t size = grad.size(axis);
+    if (size != (axis < added ? 1 : shape[axis - added])) {
+      past_first_summed = true;
+      split.length *= size;
+      order.push_back(axis);
+    } else {
+      (past_first_summed ? split.inner : split.outer) *= size;
+      (past_first_summed ? trailing : order).push_back(axis);
+    }
+  }
+  if (!past_first_summed) return grad.reshape(shape);
+  order.insert(order.end(), trailing.begin(), trailing.end());
+  return sum_over(grad.permute(order), split, shape);
+}
+
+}  // namespace detail
+
+using detail::Kind;
+
+Tensor sum(const Tensor& x) { return total_of_all(Kind::sum, x); }
+Tensor sum(const Tensor& x, int dim, bool keepdim) { return total_along(Kind::sum, x, dim, keepdim); }
+Tensor mean(const Tensor& x) { return total_of_all(Kind::mean, x); }
+Tensor mean(const Tensor& x, int dim, bool keepdim) { return total_along(Kind::mean, x, dim, keepdim); }
+
+}  // namespace backreel

@@ -1,0 +1,111 @@
+#include <backreel/autograd.h>
+#include <backreel/token_shift.h>
+
+#include "backends.h"
+#include "copy.h"
+#include "index_argument.h"
+#include "tensor_impl.h"
+#include "token_shift_kernel.h"
+
+namespace backreel {
+namespace {
+
+using namespace detail;
+
+constexpr Checks check("token_shift");
+
+int64_t sequence_count(const Tensor& x, const Tensor& cu_seqlens) {
+  return cu_seqlens.defined() ? cu_seqlens.numel() - 1 : x.size(0);
+}
+
+void check_arguments(const Tensor& x, const Tensor& cu_seqlens, const Tensor& cache) {
+  check.floating("x", x);
+  check.rank("x", x, 3, "[B, T, D]");
+  if (cu_seqlens.defined()) {
+    check.that(x.size(0) == 1, "with cu_seqlens x must be [1, T, D], but is ", about(x));
+    check.that(cu_seqlens.dim() == 1 && cu_seqlens.numel() >= (x.size(1) > 0 ? 2 : 1),
+               "cu_seqlens must be 1-D and run from 0 to the ", x.size(1), " tokens of x, but is ",
+               about(cu_seqlens));
+  }
+  if (!cache.defined()) return;
+  check.alike("x", x, "cache", cache);
+  const int64_t sequences = sequence_count(x, cu_seqlens);
+  const Shape flat{sequences, x.size(2)};
+  const Shape one_token{sequences, 1, x.size(2)};
+  check.that(cache.shape() == flat || cache.shape() == one_token, "cache must be ", flat, " or ", one_token,
+             ", but is ", about(cache));
+}
+
+// The arguments are those of TokenShiftKernel. The outputs are dense, or undefined if not wanted.
+struct Shift {
+  bool reversed;
+  Tensor in, carry_in, out, carry_out;
+};
+
+void run(const Shift& shift, const Tensor& cu_seqlens) {
+  const Tensor in = dense(shift.in);
+  const Tensor carry_in = dense(shift.carry_in);
+  const IndexArgument boundaries(check, "cu_seqlens", cu_seqlens, in.device());
+  Sequences sequences{
+      .boundaries = boundaries.host_view(),
+      .count = sequence_count(in, cu_seqlens),
+      .tokens = in.size(0) * in.size(1),
+      .even_length = in.size(1),
+      .bad_start = boundaries.sink("cu_seqlens must start at 0, but starts at {}"),
+      .decreasing = boundaries.sink("cu_seqlens must not decrease, but cu_seqlens[{}] is {} after {}"),
+      .bad_end = boundaries.sink("cu_seqlens must end at the {} tokens of x, but ends at {}")};
+  if (cu_seqlens.defined() && boundaries.is_on_host()) {
+    for (int64_t i = 0; i <= sequences.count; ++i) sequences.check(i);
+  }
+  sequences.boundaries = boundaries.view();
+  launch(in.device(), TokenShiftKernel{.dtype = in.dtype(),
+                                       .reversed = shift.reversed,
+                                       .sequences = sequences,
+                                       .width = in.size(2),
+                                       .in = in.raw_data(),
+                                       .carry_in = data_or_null(carry_in),
+                                       .out = data_or_null(shift.out),
+                                       .carry_out = data_or_null(shift.carry_out)});
+}
+
+// Gives y, and the new cache if `with_cache`.
+Tensors shift_tokens(const Tensor& x, const ShiftOptions& options, bool with_cache) {
+  const auto& [cu_seqlens, cache] = options;
+  check_arguments(x, cu_seqlens, cache);
+  Tensors outputs{allocate_like(x, x.shape())};
+  if (with_cache) outputs.push_back(allocate_like(x, {sequence_count(x, cu_seqlens), x.size(2)}));
+  run({.reversed = false,
+       .in = x,
+       .carry_in = cache,
+       .out = outputs[0],
+       .carry_out = with_cache ? outputs[1] : Tensor{}},
+      cu_seqlens);
+
+  const auto backward = [with_cache, shape = x.shape(),
+                         cache_shape = cache.defined() ? cache.shape()
+                                                       : Shape{}](const BackwardContext& context) -> Tensors {
+    const Tensor d_new_cache = with_cache ? context.grad(1) : Tensor{};
+    const Tensor dy = context.grad(0).defined() ? context.grad(0)
+                                                : filled(shape, d_new_cache.dtype(), d_new_cache.device(), 0);
+    const Tensor dx = context.needs(0) ? allocate_like(dy, shape) : Tensor{};
+    const Tensor d_cache = context.needs(1) ? allocate_like(dy, cache_shape) : Tensor{};
+    run({.reversed = true, .in = dy, .carry_in = d_new_cache, .out = dx, .carry_out = d_cache},
+        context.saved(0));
+    return {dx, d_cache};
+  };
+  return record(check.op(),
+                {.inputs = {x, cache}, .outputs = outputs, .saved = {cu_seqlens}, .backward = backward});
+}
+
+}  // namespace
+
+Tensor token_shift(const Tensor& x, const Tensor& cu_seqlens) {
+  return shift_tokens(x, {.cu_seqlens = cu_seqlens}, false)[0];
+}
+
+Shifted token_shift_cached(const Tensor& x, const ShiftOptions& options) {
+  const Tensors outputs = shift_tokens(x, options, true);
+  return {.y = outputs[0], .cache = outputs[1]};
+}
+
+}  // namespace backreel

@@ -1,0 +1,89 @@
+#include <backreel/topk.h>
+
+#include <limits>
+
+#include "backends.h"
+#include "copy.h"
+#include "index_argument.h"
+#include "layout.h"
+#include "picking.h"
+#include "tensor_impl.h"
+#include "topk_kernel.h"
+
+namespace backreel {
+namespace {
+
+using namespace detail;
+
+// A search for the largest along one axis, over the whole of it, in ascending position.
+TopKKernel search_of(const Tensor& dense_scores, int axis, int64_t k, const Tensor& out) {
+  const auto [outer, length, inner] = split_at(dense_scores.shape(), axis);
+  return {.dtype = dense_scores.dtype(),
+          .scores = dense_scores.raw_data(),
+          .outer = outer,
+          .length = length,
+          .inner = inner,
+          .starts = {},
+          .ends = {},
+          .k = k,
+          .largest = true,
+          .best_first = false,
+          .out_dtype = out.dtype(),
+          .out = out.raw_data(),
+          .k_is_last_axis = false};
+}
+
+}  // namespace
+
+Tensor topk_selector(const Tensor& scores, const Tensor& starts, const Tensor& ends, int64_t k) {
+  constexpr Checks check("topk_selector");
+  check.floating("scores", scores);
+  check.rank("scores", scores, 4, "[batch, seq, kv, groups]");
+  check.that(k >= 0, "k must be 0 or more, but is ", k);
+  check.that(scores.size(2) - 1 <= std::numeric_limits<int32_t>::max(),
+             "positions are i32, so kv must be at most 2^31, but scores is ", about(scores));
+  const Shape queries{scores.size(0), scores.size(1)};
+  const auto bounds = [&](std::string_view role, const Tensor& given) {
+    check.that(!given.defined() || given.shape() == queries, role, " must be ", queries, " for scores ",
+               about(scores), ", but is ", about(given));
+    return IndexArgument(check, role, given, scores.device());
+  };
+  const IndexArgument window_starts = bounds("starts", starts);
+  const IndexArgument window_ends = bounds("ends", ends);
+
+  const Shape shape{queries[0], queries[1], scores.size(3), k};
+  check.size(shape);
+  Tensor out = allocate(shape, i32, scores.device());
+  if (out.numel() == 0) return out;
+  const Tensor dense_scores = dense(scores);
+  TopKKernel search = search_of(dense_scores, 2, k, out);
+  search.starts = window_starts.view();
+  search.ends = window_ends.view();
+  search.k_is_last_axis = true;
+  launch(scores.device(), search);
+  return out;
+}
+
+TopK topk(const Tensor& x, int64_t k, const TopKOptions& options) {
+  constexpr Checks check("topk");
+  check.floating("x", x);
+  const int axis = check.axis(options.dim, x);
+  check.that(k >= 0 && k <= x.size(axis), "k must be from 0 to ", x.size(axis), " for dim ", options.dim,
+             " of ", about(x), ", but is ", k);
+  check.that(x.size(axis) <= TopKKernel::kMaxLength, "the axis must be shorter than 2^32, but x is ",
+             about(x));
+
+  const Tensor indices = allocate(with_size(x.shape(), axis, k), i64, x.device());
+  const Tensor dense_x = x.contiguous();
+  if (indices.numel() > 0) {
+    TopKKernel search = search_of(dense_x, axis, k, indices);
+    search.largest = options.largest;
+    search.best_first = options.sorted;
+    launch(x.device(), search);
+  }
+  return {
+      .values = tracked_pick(check, dense_x, axis, indices, Indices::distinct_per_element, indices.shape()),
+      .indices = indices};
+}
+
+}  // namespace backreel

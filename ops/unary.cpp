@@ -1,0 +1,84 @@
+#include <backreel/autograd.h>
+#include <backreel/elementwise.h>
+
+#include <cmath>
+
+#include "apply.h"
+#include "checks.h"
+#include "tensor_impl.h"
+#include "unary_kernel.h"
+
+namespace backreel {
+namespace {
+
+using namespace detail;
+using namespace detail::unary;
+
+Tensor apply_unary(const Checks& check, const UnaryFunction& function, const Tensor& x) {
+  const auto [takes, saves] =
+      std::visit([]<class F>(const F&) { return std::pair{F::kTakes, F::kSaves}; }, function);
+  takes == Takes::numbers ? check.numeric("the input", x) : check.floating("the input", x);
+  const Tensor y = allocate_like(x, x.shape());
+  map_into(y, UnaryValue{function, x.dtype()}, x);
+
+  const auto backward = [function](const BackwardContext& context) -> Tensors {
+    const Tensor& grad = context.grad();
+    const Tensor& saved = context.saved(0);
+    const UnaryGradient gradient{function, grad.dtype()};
+    Tensor dx = allocate_like(grad, grad.shape());
+    saved.defined() ? map_into(dx, gradient, grad, saved) : map_into(dx, gradient, grad);
+    return {dx};
+  };
+  Tensor saved;
+  if (saves != Saves::nothing) saved = saves == Saves::input ? x : y;
+  return record(check.op(), {.inputs = {x}, .outputs = {y}, .saved = {saved}, .backward = backward})[0];
+}
+
+Tensor unary_op(const char* op, const UnaryFunction& function, const Tensor& x) {
+  return apply_unary(Checks(op), function, x);
+}
+
+// For a function that mixes `operand` into the elements, which integers can only do exactly.
+Tensor scalar_op(const char* op, double operand, const UnaryFunction& function, const Tensor& x) {
+  const Checks check(op);
+  check.numeric("the input", x);
+  check.holds(x.dtype(), operand);
+  return apply_unary(check, function, x);
+}
+
+}  // namespace
+
+Tensor operator-(const Tensor& x) { return unary_op("negate", Negate{}, x); }
+Tensor abs(const Tensor& x) { return unary_op("abs", Abs{}, x); }
+Tensor square(const Tensor& x) { return unary_op("square", Square{}, x); }
+Tensor sqrt(const Tensor& x) { return unary_op("sqrt", Sqrt{}, x); }
+Tensor exp(const Tensor& x) { return unary_op("exp", Exp{}, x); }
+Tensor log(const Tensor& x) { return unary_op("log", Log{}, x); }
+Tensor sin(const Tensor& x) { return unary_op("sin", Sin{}, x); }
+Tensor cos(const Tensor& x) { return unary_op("cos", Cos{}, x); }
+Tensor tanh(const Tensor& x) { return unary_op("tanh", Tanh{}, x); }
+Tensor sigmoid(const Tensor& x) { return unary_op("sigmoid", Sigmoid{}, x); }
+Tensor relu(const Tensor& x) { return unary_op("relu", Relu{}, x); }
+Tensor silu(const Tensor& x) { return unary_op("silu", Silu{}, x); }
+Tensor gelu(const Tensor& x) { return unary_op("gelu", Gelu{}, x); }
+Tensor pow(const Tensor& x, double exponent) { return unary_op("pow", Power{{}, exponent}, x); }
+
+Tensor clamp(const Tensor& x, double low, double high) {
+  constexpr Checks check("clamp");
+  check.numeric("the input", x);
+  check.that(low <= high, "low must be at most high, but they are ", low, " and ", high);
+  if (!std::isinf(low) || low > 0) check.holds(x.dtype(), low);
+  if (!std::isinf(high) || high < 0) check.holds(x.dtype(), high);
+  return apply_unary(check, Clamp{{}, low, high}, x);
+}
+
+Tensor operator+(const Tensor& a, double b) { return scalar_op("add", b, ScaleAndShift{{}, 1, b}, a); }
+Tensor operator+(double a, const Tensor& b) { return b + a; }
+Tensor operator-(const Tensor& a, double b) { return scalar_op("subtract", b, ScaleAndShift{{}, 1, -b}, a); }
+Tensor operator-(double a, const Tensor& b) { return scalar_op("subtract", a, ScaleAndShift{{}, -1, a}, b); }
+Tensor operator*(const Tensor& a, double b) { return scalar_op("multiply", b, ScaleAndShift{{}, b}, a); }
+Tensor operator*(double a, const Tensor& b) { return b * a; }
+Tensor operator/(const Tensor& a, double b) { return unary_op("divide", DivideBy{{}, b}, a); }
+Tensor operator/(double a, const Tensor& b) { return unary_op("divide", DivideInto{{}, a}, b); }
+
+}  // namespace backreel
