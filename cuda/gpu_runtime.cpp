@@ -1,0 +1,106 @@
+#include "gpu_runtime.h"
+
+#include <limits>
+
+#include "backends.h"
+#include "message.h"
+#include "per_gpu.h"
+#include "status.h"
+
+namespace backreel::detail {
+namespace gpu {
+namespace {
+
+// A blocking stream, so that a user's kernel on the default stream stays in order with ours.
+cudaStream_t create_stream(int index) {
+  check_cuda(cudaSetDevice(index), "start the GPU");
+  cudaStream_t stream = nullptr;
+  check_cuda(cudaStreamCreate(&stream), "create a stream");
+  return stream;
+}
+
+}  // namespace
+
+GpuRuntime& GpuRuntime::of(Gpu device) {
+  return once_per_gpu(device, [device] { return new GpuRuntime(device.index); });
+}
+
+GpuRuntime::GpuRuntime(int index)
+    : Runtime(message("cuda:", index), std::numeric_limits<size_t>::max()),
+      index_(index),
+      stream_(create_stream(index)),
+      uploads_(stream_) {
+  check_cuda(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, index),
+             "describe the GPU");
+  void* slot = nullptr;
+  check_cuda(cudaMalloc(&slot, sizeof(FaultSlot)), "start the GPU");
+  fault_slot_ = static_cast<FaultSlot*>(slot);
+  check_cuda(cudaMemsetAsync(fault_slot_, 0, sizeof(FaultSlot), stream_), "start the GPU");
+  check_cuda(cudaMallocHost(&slot, sizeof(FaultSlot)), "start the GPU");
+  fetched_fault_ = static_cast<FaultSlot*>(slot);
+}
+
+cudaStream_t GpuRuntime::stream() {
+  check_cuda(cudaSetDevice(index_), "select the GPU");
+  return stream_;
+}
+
+void* GpuRuntime::acquire(size_t bytes) {
+  stream();
+  void* block = nullptr;
+  const cudaError_t status = cudaMalloc(&block, bytes);
+  if (status == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    return nullptr;
+  }
+  check_cuda(status, "allocate");
+  return block;
+}
+
+// It fails only on a broken GPU or after the program's end, when the memory is gone anyway.
+void GpuRuntime::release(void* block) noexcept {
+  if (cudaSetDevice(index_) != cudaSuccess || cudaFree(block) != cudaSuccess) cudaGetLastError();
+}
+
+void GpuRuntime::poison(void* block, size_t bytes) {
+  check_cuda(cudaMemsetAsync(block, 0xff, bytes, stream()), "poison a buffer");
+}
+
+void GpuRuntime::upload(void* destination, const void* host, size_t bytes) {
+  stream();
+  uploads_.upload(destination, host, bytes);
+}
+
+void GpuRuntime::download(void* host, const void* source, size_t bytes) {
+  if (bytes > 0) {
+    check_cuda(cudaMemcpyAsync(host, source, bytes, cudaMemcpyDeviceToHost, stream()), "copy from the GPU");
+  }
+  synchronize();
+}
+
+void GpuRuntime::synchronize() {
+  const std::scoped_lock lock(fault_mutex_);
+  check_cuda(cudaMemcpyAsync(fetched_fault_, fault_slot_, sizeof(FaultSlot), cudaMemcpyDeviceToHost, stream()),
+             "finish the GPU's work");
+  check_cuda(cudaStreamSynchronize(stream_), "finish the GPU's work");
+  if (fetched_fault_->taken == 0) return;
+  check_cuda(cudaMemsetAsync(fault_slot_, 0, sizeof(FaultSlot), stream_), "clear a fault");
+  throw_fault(fetched_fault_->fault);
+}
+
+}  // namespace gpu
+
+GpuCensus find_gpus() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaSuccess) return {.count = count, .why_none = "the driver lists no device"};
+  cudaGetLastError();
+  if (status == cudaErrorInsufficientDriver) {
+    return {.count = 0, .why_none = message("no NVIDIA driver for CUDA ", CUDART_VERSION / 1000, " was found")};
+  }
+  return {.count = 0, .why_none = cudaGetErrorString(status)};
+}
+
+Runtime& gpu_runtime(Gpu gpu) { return gpu::GpuRuntime::of(gpu); }
+
+}  // namespace backreel::detail

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <mutex>
+
+#include "host_device.h"
+#include "runtime.h"
+#include "upload_ring.h"
+
+namespace backreel::detail::gpu {
+
+class GpuRuntime final : public Runtime {
+ public:
+  // Starts the GPU on first use.
+  static GpuRuntime& of(Gpu device);
+
+  void* acquire(size_t bytes) override;
+  void release(void* block) noexcept override;
+  void poison(void* block, size_t bytes) override;
+
+  void upload(void* destination, const void* host, size_t bytes) override;
+  void download(void* host, const void* source, size_t bytes) override;
+  void synchronize() override;
+
+  // Also makes this GPU the thread's current one, which every use of the stream needs.
+  cudaStream_t stream() override;
+  FaultSlot* fault_slot() override { return fault_slot_; }
+
+  int multiprocessors() const { return multiprocessors_; }
+
+ private:
+  explicit GpuRuntime(int index);
+
+  int index_;
+  int multiprocessors_ = 0;
+  cudaStream_t stream_;
+  UploadRing uploads_;
+  FaultSlot* fault_slot_ = nullptr;
+  FaultSlot* fetched_fault_ = nullptr;  // Pinned.
+  std::mutex fault_mutex_;
+};
+
+// Working memory for kernels. It may go out of scope once they are launched, as the stream keeps its order.
+template <class T>
+class Scratch {
+ public:
+  Scratch(Gpu device, int64_t count)
+      : buffer_(GpuRuntime::of(device).allocator(), static_cast<size_t>(count) * sizeof(T)) {}
+
+  T* data() const { return buffer_.data<T>(); }
+
+ private:
+  Buffer buffer_;
+};
+
+}  // namespace backreel::detail::gpu

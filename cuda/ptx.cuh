@@ -1,0 +1,74 @@
+#pragma once
+
+#include <backreel/dtype.h>
+
+#include <cstdint>
+#include <type_traits>
+
+// The sm_80 instructions that C++ has no word for.
+namespace backreel::detail::gpu::ptx {
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Starts to fill 16 aligned bytes of shared memory: `bytes` of them from the source, the rest with zeros.
+__device__ inline void copy_async(uint32_t destination, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(bytes)
+               : "memory");
+}
+
+// Closes a batch of this thread's copies.
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but the newest `Pending` batches.
+template <int Pending>
+__device__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// Four 8x8 matrices of 16-bit elements, spread over a warp.
+struct Fragment {
+  uint32_t quarters[4];
+};
+
+// Lanes 8i to 8i + 7 give the addresses of the rows of quarter i.
+template <bool Transpose>
+__device__ Fragment load_fragment(uint32_t row_address) {
+  Fragment fragment;
+  uint32_t(&q)[4] = fragment.quarters;
+  if constexpr (Transpose) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(q[0]), "=r"(q[1]), "=r"(q[2]), "=r"(q[3])
+                 : "r"(row_address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(q[0]), "=r"(q[1]), "=r"(q[2]), "=r"(q[3])
+                 : "r"(row_address)
+                 : "memory");
+  }
+  return fragment;
+}
+
+// sums [16, 8] += a [16, 16] times b [16, 8]. A lane holds columns 2 * (lane % 4) and the next, of rows
+// lane / 4 and lane / 4 + 8.
+template <class T>
+__device__ void multiply_add(float (&sums)[4], const Fragment& a, uint32_t b_top, uint32_t b_bottom) {
+  const uint32_t(&q)[4] = a.quarters;
+  if constexpr (std::is_same_v<T, Half>) {
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(q[0]), "r"(q[1]), "r"(q[2]), "r"(q[3]), "r"(b_top), "r"(b_bottom));
+  } else {
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(q[0]), "r"(q[1]), "r"(q[2]), "r"(q[3]), "r"(b_top), "r"(b_bottom));
+  }
+}
+
+}  // namespace backreel::detail::gpu::ptx

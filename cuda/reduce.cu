@@ -1,0 +1,74 @@
+#include "launch.cuh"
+#include "reduce_kernel.h"
+#include "reduce_plan.h"
+
+namespace backreel::detail {
+namespace {
+
+using namespace gpu;
+
+// The second pass: its input is the states that the first left, as [outputs, splits].
+template <class Reducer>
+struct OfPartials : Reducer {
+  const typename Reducer::State* partials;
+
+  __device__ auto load(int64_t offset, int64_t /*position*/) const { return partials[offset]; }
+};
+
+// Each thread takes every (lanes * splits)th position of one output, and a tree merges an output's lanes.
+template <class Reducer>
+__global__ void __launch_bounds__(ReducePlan::kThreads)
+    reduce(const Reducer reducer, const ReducePlan plan, typename Reducer::State* partials) {
+  using State = typename Reducer::State;
+  __shared__ State states[ReducePlan::kThreads];
+
+  // Neighbouring threads read neighbouring elements.
+  const int thread = threadIdx.x;
+  const int width = plan.outputs_per_block();
+  const int lane_stride = plan.inner == 1 ? 1 : width;
+  const int lane = thread / lane_stride % plan.lanes;
+  const int64_t split = blockIdx.x % plan.splits;
+  const int64_t output =
+      (blockIdx.x / plan.splits * width) + (plan.inner == 1 ? thread / plan.lanes : thread % width);
+
+  State state = Reducer::identity();
+  if (output < plan.outputs) {
+    const int64_t first = (output / plan.inner * plan.length * plan.inner) + (output % plan.inner);
+#pragma unroll 4
+    for (int64_t i = (split * plan.lanes) + lane; i < plan.length; i += plan.splits * plan.lanes) {
+      state = reducer.merge(state, reducer.load(first + (i * plan.inner), i));
+    }
+  }
+  for (int half = plan.lanes / 2; half > 0; half /= 2) {
+    if (lane >= half && lane < 2 * half) states[thread] = state;
+    __syncthreads();
+    if (lane < half) state = reducer.merge(state, states[thread + (half * lane_stride)]);
+  }
+  if (lane != 0 || output >= plan.outputs) return;
+  if (plan.splits == 1) {
+    reducer.store(output, state);
+  } else {
+    partials[(output * plan.splits) + split] = state;
+  }
+}
+
+}  // namespace
+
+template <class Family>
+void ReduceKernel<Family>::run(Gpu device) const {
+  const ReducePlan plan = ReducePlan::of(outer, length, inner);
+  family.visit([&]<class Reducer>(const Reducer& reducer) {
+    const Scratch<typename Reducer::State> partials(device, plan.splits > 1 ? plan.outputs * plan.splits : 0);
+    launch_grid(device, {plan.blocks(), ReducePlan::kThreads}, reduce<Reducer>, reducer, plan, partials.data());
+    if (plan.splits == 1) return;
+    ReducePlan merge = ReducePlan::of(plan.outputs, plan.splits, 1);
+    merge.splits = 1;
+    launch_grid(device, {merge.blocks(), ReducePlan::kThreads}, reduce<OfPartials<Reducer>>,
+                OfPartials<Reducer>{reducer, partials.data()}, merge, nullptr);
+  });
+}
+
+template void ReduceKernel<Sum>::run(Gpu) const;
+template void ReduceKernel<ArgExtreme>::run(Gpu) const;
+
+}  // namespace backreel::detail

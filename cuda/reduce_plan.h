@@ -1,0 +1,38 @@
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+#include "host_device.h"
+
+namespace backreel::detail::gpu {
+
+// How a reduction over [outer, length, inner] is dealt to threads. It follows from the shape alone, so the
+// order of the sums is the same on every GPU.
+struct ReducePlan {
+  static constexpr int kThreads = 256;
+
+  int64_t outputs, length, inner;
+  int lanes;       // Threads of a block that share an output; a power of two.
+  int64_t splits;  // Blocks that share an output. Above 1, a second pass merges their results.
+
+  BACKREEL_HOST_DEVICE int outputs_per_block() const { return kThreads / lanes; }
+  int64_t blocks() const { return divide_up(outputs, outputs_per_block()) * splits; }
+
+  static ReducePlan of(int64_t outer, int64_t length, int64_t inner) {
+    constexpr int64_t kLeastPerThread = 8;
+    constexpr int64_t kEnoughBlocks = 2048;
+    const auto power_of_two = [](int64_t count, int64_t most) {
+      return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::min(count, most))));
+    };
+    // Adjacent outputs are adjacent in memory, so a block takes up to a warp's width of them.
+    const int lanes = power_of_two(length / kLeastPerThread, kThreads / power_of_two(inner, 32));
+    ReducePlan plan{.outputs = outer * inner, .length = length, .inner = inner, .lanes = lanes, .splits = 1};
+    const int64_t most_splits = length / (4 * kLeastPerThread * lanes);
+    plan.splits = std::max<int64_t>(std::min(kEnoughBlocks / plan.blocks(), most_splits), 1);
+    return plan;
+  }
+};
+
+}  // namespace backreel::detail::gpu

@@ -1,0 +1,24 @@
+#include <bit>
+#include <cub/device/device_radix_sort.cuh>
+
+#include "sort.cuh"
+
+namespace backreel::detail::gpu {
+
+void StableSort::sort(Gpu device, int64_t key_limit) {
+  const int64_t count = sorted_.count;
+  cub::DoubleBuffer<uint64_t> keys(keys_.data(), keys_.data() + count);
+  cub::DoubleBuffer<int64_t> items(items_.data(), items_.data() + count);
+  const auto key_bits = static_cast<int>(std::bit_width(static_cast<uint64_t>(key_limit - 1)));
+  size_t bytes = 0;
+  const auto run = [&](void* workspace) {
+    check_cuda(cub::DeviceRadixSort::SortPairs(workspace, bytes, keys, items, count, 0, key_bits,
+                                               GpuRuntime::of(device).stream()),
+               "sort indices");
+  };
+  run(nullptr);  // Only sets `bytes`.
+  run(Scratch<std::byte>(device, static_cast<int64_t>(bytes)).data());
+  sorted_ = {keys.Current(), items.Current(), count};
+}
+
+}  // namespace backreel::detail::gpu

@@ -1,0 +1,54 @@
+#pragma once
+
+#include "index_view.h"
+#include "launch.cuh"
+
+namespace backreel::detail::gpu {
+
+// Items 0 to count - 1 in order of their keys, and in their own order where keys are equal.
+struct SortedItems {
+  const uint64_t* keys;
+  const int64_t* items;
+  int64_t count;
+
+  // How many items have a lower key. The search starts at `at_least`.
+  __device__ int64_t count_below(uint64_t key, int64_t at_least = 0) const {
+    return partition_point(at_least, count, [&](int64_t i) { return keys[i] < key; });
+  }
+};
+
+template <class KeyOf>
+struct ListItems {
+  KeyOf key_of;
+  uint64_t* keys;
+  int64_t* items;
+
+  __device__ void operator()(int64_t i) const {
+    keys[i] = key_of(i);
+    items[i] = i;
+  }
+};
+
+// Grouping by a sort, where others would use atomics, is what keeps scattered sums in a fixed order.
+class StableSort {
+ public:
+  // `key_of(item)` runs on the GPU, and is below `key_limit`.
+  template <class KeyOf>
+  StableSort(Gpu device, int64_t count, int64_t key_limit, const KeyOf& key_of)
+      : keys_(device, 2 * count), items_(device, 2 * count), sorted_{keys_.data(), items_.data(), count} {
+    launch_for_each(device, count, ListItems<KeyOf>{key_of, keys_.data(), items_.data()});
+    if (count > 1 && key_limit > 1) sort(device, key_limit);
+  }
+
+  const SortedItems& sorted() const { return sorted_; }
+
+ private:
+  void sort(Gpu device, int64_t key_limit);
+
+  // Two halves each, between which the passes alternate.
+  Scratch<uint64_t> keys_;
+  Scratch<int64_t> items_;
+  SortedItems sorted_;
+};
+
+}  // namespace backreel::detail::gpu
