@@ -1,0 +1,28 @@
+# Each checks its own result, and exits with 1 if it is wrong.
+set(short_examples custom_op gradient_table kmeans sparse_attention stream_in_chunks train_in_20_lines)
+foreach(example IN LISTS short_examples)
+  backreel_program(${example} ${example}.cpp)
+endforeach()
+target_link_libraries(gradient_table PRIVATE backreel::reference)
+set(BACKREEL_SHORT_EXAMPLES ${short_examples} PARENT_SCOPE)
+
+# Everything of the trainer but main, so that the tests can reach it.
+add_library(language_model STATIC
+  train_language_model/escape.cpp train_language_model/model.cpp train_language_model/progress.cpp
+  train_language_model/text.cpp train_language_model/trainer.cpp)
+backreel_strict(language_model)
+target_include_directories(language_model PUBLIC train_language_model)
+target_link_libraries(language_model PUBLIC backreel::backreel)
+
+set(own_text_patterns docs/*.md autograd/*.cpp autograd/*.h core/*.cpp core/*.h cuda/*.cu cuda/*.cuh ops/*.cpp ops/*.h)
+list(TRANSFORM own_text_patterns PREPEND ${PROJECT_SOURCE_DIR}/)
+file(GLOB_RECURSE own_text_files CONFIGURE_DEPENDS ${own_text_patterns})
+list(PREPEND own_text_files ${PROJECT_SOURCE_DIR}/README.md)
+add_custom_command(OUTPUT own_text.cpp
+  COMMAND ${CMAKE_COMMAND} "-DFILES=${own_text_files}" -DOUTPUT=own_text.cpp
+          -P ${CMAKE_CURRENT_SOURCE_DIR}/train_language_model/gather_own_text.cmake
+  DEPENDS ${own_text_files} train_language_model/gather_own_text.cmake
+  COMMENT "Gathering the default training text" VERBATIM)
+
+backreel_program(train_language_model train_language_model/main.cpp ${CMAKE_CURRENT_BINARY_DIR}/own_text.cpp)
+target_link_libraries(train_language_model PRIVATE language_model CLI11::CLI11)

@@ -1,0 +1,45 @@
+#include "escape.h"
+
+#include <array>
+#include <bit>
+
+namespace lm {
+namespace {
+
+// The bytes in the printable character at the start, or 0 if there is none.
+std::size_t printable_length(std::string_view bytes) {
+  const auto lead = static_cast<unsigned char>(bytes[0]);
+  if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
+
+  const auto length = static_cast<std::size_t>(std::countl_one(lead));
+  if (length < 2 || length > 4 || length > bytes.size()) return 0;
+  char32_t code = lead & (0x7fU >> length);
+  for (const unsigned char byte : bytes.substr(1, length - 1)) {
+    if ((byte & 0xc0U) != 0x80) return 0;
+    code = (code << 6U) | (byte & 0x3fU);
+  }
+  // Below these lie overlong forms, and the control characters from 0x80 to 0x9f.
+  constexpr std::array<char32_t, 3> kLeast{0xa0, 0x800, 0x10000};
+  const bool is_surrogate = code >= 0xd800 && code <= 0xdfff;
+  return code >= kLeast[length - 2] && code <= 0x10ffff && !is_surrogate ? length : 0;
+}
+
+}  // namespace
+
+std::string escape(std::string_view bytes, Newlines newlines) {
+  constexpr std::string_view kDigits = "0123456789abcdef";
+  std::string text;
+  while (!bytes.empty()) {
+    const auto byte = static_cast<unsigned char>(bytes[0]);
+    const std::size_t length = byte == '\n' && newlines == Newlines::keep ? 1 : printable_length(bytes);
+    if (length > 0) {
+      text += bytes.substr(0, length);
+    } else {
+      text += {'\\', 'x', kDigits[byte / 16], kDigits[byte % 16]};
+    }
+    bytes.remove_prefix(length > 0 ? length : 1);
+  }
+  return text;
+}
+
+}  // namespace lm

@@ -1,0 +1,56 @@
+#include "text.h"
+
+#include <array>
+#include <cerrno>
+#include <cstdio>
+#include <memory>
+#include <stdexcept>
+#include <system_error>
+
+namespace lm {
+namespace {
+
+struct CloseFile {
+  void operator()(std::FILE* file) const { std::fclose(file); }
+};
+
+}  // namespace
+
+// Through stdio, which tells a failed read from the end of the file, and why it failed.
+std::string read_text(const std::string& path) {
+  const auto failure = [&] {
+    const int cause = errno;
+    return std::system_error(cause, std::generic_category(), "cannot read '" + path + "'");
+  };
+  const std::unique_ptr<std::FILE, CloseFile> file(std::fopen(path.c_str(), "rb"));
+  if (!file) throw failure();
+  std::string text;
+  std::array<char, 65536> block{};
+  while (std::feof(file.get()) == 0) {
+    const std::size_t count = std::fread(block.data(), 1, block.size(), file.get());
+    if (std::ferror(file.get()) != 0) throw failure();
+    text.append(block.data(), count);
+  }
+  if (text.empty()) throw std::runtime_error("'" + path + "' is empty");
+  return text;
+}
+
+SplitText split_text(std::string_view text, std::int64_t length) {
+  const std::int64_t needed = 10 * (length + 1);
+  if (std::ssize(text) < needed) {
+    throw std::runtime_error("the text is too short: this size needs " + std::to_string(needed) +
+                             " bytes, but it has " + std::to_string(text.size()));
+  }
+  const std::size_t cut = text.size() - (text.size() / 10);
+  return {.training = text.substr(0, cut), .held_out = text.substr(cut)};
+}
+
+backreel::Tensor windows_of(std::string_view text, const std::vector<std::int64_t>& starts, std::int64_t length) {
+  std::vector<std::int32_t> bytes;
+  for (const std::int64_t start : starts) {
+    for (const unsigned char byte : text.substr(start, length)) bytes.push_back(byte);
+  }
+  return backreel::tensor(bytes, {std::ssize(starts), length});
+}
+
+}  // namespace lm

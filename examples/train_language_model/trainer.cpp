@@ -1,0 +1,59 @@
+#include "trainer.h"
+
+#include <algorithm>
+#include <cmath>
+#include <stdexcept>
+
+namespace lm {
+namespace {
+
+// A short warm-up, then a straight line down to zero.
+double rate_at(std::int64_t step, const Size& size) {
+  constexpr double kWarmUpSteps = 30;
+  const auto done = static_cast<double>(step);
+  return size.rate * std::min((done + 1) / kWarmUpSteps, 1 - (done / static_cast<double>(size.steps)));
+}
+
+double finite(double loss, const std::string& which) {
+  if (!std::isfinite(loss)) throw std::runtime_error(which + " is not finite: training has diverged");
+  return loss;
+}
+
+}  // namespace
+
+Trainer::Trainer(const Model& model, const Size& size, const SplitText& text)
+    : model_(model), size_(size), text_(text), optimizer_(model.parameters(), {.weight_decay = 0.1}) {}
+
+// Each byte's target is the byte after it. Indices may stay on the CPU, wherever the model is.
+br::Tensor Trainer::loss_at(std::string_view text, const std::vector<std::int64_t>& starts) const {
+  const br::Tensor inputs = windows_of(text, starts, size_.length);
+  const br::Tensor targets = windows_of(text.substr(1), starts, size_.length);
+  return br::cross_entropy(model_.logits(inputs).reshape({-1, kVocabulary}), targets.reshape({-1}));
+}
+
+double Trainer::step() {
+  const br::Tensor starts = br::randint(0, std::ssize(text_.training) - size_.length, {size_.batch});
+  const br::Tensor loss = loss_at(text_.training, starts.to_vector<std::int64_t>());
+
+  loss.backward();
+  optimizer_.set_lr(rate_at(steps_done_++, size_));
+  optimizer_.step();
+  optimizer_.zero_grad();
+
+  // The only point at which the host waits for the device.
+  return finite(loss.item<double>(), "the loss at step " + std::to_string(steps_done_));
+}
+
+double Trainer::held_out_loss() const {
+  const br::NoGrad no_grad;
+  const std::int64_t windows = (std::ssize(text_.held_out) - 1) / size_.length;
+  double total = 0;
+  for (std::int64_t first = 0; first < windows; first += size_.batch) {
+    const br::Tensor starts = br::arange(first, std::min(first + size_.batch, windows)) * static_cast<double>(size_.length);
+    const br::Tensor mean_loss = loss_at(text_.held_out, starts.to_vector<std::int64_t>());
+    total += mean_loss.item<double>() * static_cast<double>(starts.numel());
+  }
+  return finite(total / static_cast<double>(windows), "the held-out loss");
+}
+
+}  // namespace lm

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "model.h"
+#include "text.h"
+
+namespace lm {
+
+class Trainer {
+ public:
+  // The model and the text must outlive the trainer.
+  Trainer(const Model& model, const Size& size, const SplitText& text);
+
+  // Learns from one batch of random windows, and returns its loss. Throws if that is not finite.
+  double step();
+
+  // In nats a byte, over windows that do not overlap.
+  double held_out_loss() const;
+
+ private:
+  br::Tensor loss_at(std::string_view text, const std::vector<std::int64_t>& starts) const;
+
+  const Model& model_;
+  Size size_;
+  SplitText text_;
+  br::AdamW optimizer_;
+  std::int64_t steps_done_ = 0;
+};
+
+}  // namespace lm
