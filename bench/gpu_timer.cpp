@@ -10,7 +10,8 @@ void check_cuda(cudaError_t status) {
 }
 
 GpuTimer::GpuTimer(backreel::Device device)
-    : larger_than_cache_(backreel::empty({std::int64_t{256} << 20}, {.dtype = backreel::u8, .device = device})),
+    : larger_than_cache_(
+          backreel::empty({std::int64_t{256} << 20}, {.dtype = backreel::u8, .device = device})),
       stream_(backreel::cuda_stream(device)) {
   check_cuda(cudaEventCreate(&start_));
   check_cuda(cudaEventCreate(&stop_));
@@ -40,7 +41,8 @@ std::vector<double> GpuTimer::medians(const std::vector<std::function<void()>>& 
 
   std::vector<std::vector<double>> samples(calls.size());
   double spent = 0;
-  for (std::size_t round = 0; round < kLeastRounds || (round < kMostRounds && spent < kEnoughMicroseconds); ++round) {
+  for (std::size_t round = 0; round < kLeastRounds || (round < kMostRounds && spent < kEnoughMicroseconds);
+       ++round) {
     for (std::size_t i = 0; i < calls.size(); ++i) spent += samples[i].emplace_back(time_once(calls[i]));
   }
   std::vector<double> medians;

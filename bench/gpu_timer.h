@@ -1,6 +1,7 @@
 #pragma once
 
 #include <backreel/backreel.h>
+
 #include <cuda_runtime_api.h>
 
 #include <functional>

@@ -1,5 +1,6 @@
 // Times the four headline ops on the GPU through their public calls, on normal random data.
 #include <CLI/CLI.hpp>
+
 #include <cstdio>
 #include <map>
 #include <sstream>
@@ -83,8 +84,9 @@ void time_one_shift(GpuTimer& timer, const br::Options& data, br::Shape shape, b
 
   const br::Tensor destination = br::empty_like(x);
   const auto copy = [&] {
-    bench::check_cuda(cudaMemcpyAsync(destination.raw_data(), x.raw_data(), x.numel() * br::element_size(x.dtype()),
-                                      cudaMemcpyDeviceToDevice, br::cuda_stream(data.device)));
+    bench::check_cuda(cudaMemcpyAsync(destination.raw_data(), x.raw_data(),
+                                      x.numel() * br::element_size(x.dtype()), cudaMemcpyDeviceToDevice,
+                                      br::cuda_stream(data.device)));
   };
   const std::vector<double> times = timer.medians({copy, forward, backward});
   std::printf("%-44s%12.1f%12.3f%12.3f\n", name.c_str(), times[0], times[1] / times[0], times[2] / times[0]);
@@ -92,8 +94,8 @@ void time_one_shift(GpuTimer& timer, const br::Options& data, br::Shape shape, b
 
 void time_token_shift(GpuTimer& timer, br::Device gpu) {
   std::printf("%-44s%12s%12s%12s\n", "token_shift, over a copy of x", "copy us", "forward", "backward");
-  for (const br::Shape& shape :
-       {br::Shape{4, 512, 2560}, br::Shape{4, 4100, 2560}, br::Shape{4, 8192, 4096}, br::Shape{64, 1, 4096}}) {
+  for (const br::Shape& shape : {br::Shape{4, 512, 2560}, br::Shape{4, 4100, 2560}, br::Shape{4, 8192, 4096},
+                                 br::Shape{64, 1, 4096}}) {
     for (const br::DType dtype : {br::f32, br::bf16}) {
       for (const bool packed : {false, true}) {
         for (const bool cached : {false, true}) {
@@ -122,8 +124,8 @@ void time_nearest(GpuTimer& timer, br::Device gpu) {
     std::int64_t queries, points, groups;
   };
   std::printf("%-44s%12s%12s%12s\n", "nearest, f32: us by features", "8", "64", "200");
-  for (const Case& c : {Case{32000, 32000, 1}, Case{32000, 32000, 32}, Case{8201, 4103, 1}, Case{8192, 8192, 8},
-                        Case{1024, 512, 1}, Case{4096, 5, 1}}) {
+  for (const Case& c : {Case{32000, 32000, 1}, Case{32000, 32000, 32}, Case{8201, 4103, 1},
+                        Case{8192, 8192, 8}, Case{1024, 512, 1}, Case{4096, 5, 1}}) {
     const auto even_ids = [&](std::int64_t rows) {
       const br::Tensor ids = br::arange(c.groups, {.device = gpu}).unsqueeze(1);
       return c.groups == 1 ? br::Tensor{} : ids.expand({c.groups, rows / c.groups}).reshape({rows});

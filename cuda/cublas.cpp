@@ -1,4 +1,5 @@
 #include <backreel/error.h>
+
 #include <cublas_v2.h>
 
 #include <mutex>
@@ -45,7 +46,9 @@ cudaDataType cuda_type(DType dtype) {
   }
 }
 
-cublasOperation_t operation(const Matrices& operand) { return operand.column_major ? CUBLAS_OP_T : CUBLAS_OP_N; }
+cublasOperation_t operation(const Matrices& operand) {
+  return operand.column_major ? CUBLAS_OP_T : CUBLAS_OP_N;
+}
 
 // cuBLAS is column-major, so it is asked for the transpose of the result: b^T a^T.
 template <class Sum>
@@ -57,7 +60,8 @@ void multiply(cublasHandle_t handle, const MatmulKernel& kernel, cublasComputeTy
   check_cublas(cublasGemmStridedBatchedEx_64(handle, operation(b), operation(a), n, m, k, &one,  //
                                              b.data, type, b.leading_stride, b.batch_stride,     //
                                              a.data, type, a.leading_stride, a.batch_stride,     //
-                                             &zero, out, type, n, m * n, batch, compute, CUBLAS_GEMM_DEFAULT));
+                                             &zero, out, type, n, m * n, batch, compute,
+                                             CUBLAS_GEMM_DEFAULT));
 }
 
 }  // namespace

@@ -113,8 +113,9 @@ struct WarpSums {
 #pragma unroll
       for (int column = 0; column < kWarpTile; column += 8) {
         const float* pair = &blocks[row / 16][column / 8][row % 16 / 4];
-        *reinterpret_cast<Pack<Out, 2>*>(&staged[row + (lane_index() / 4)][column + (lane_index() % 4 * 2)]) = {
-            convert<Out>(pair[0]), convert<Out>(pair[1])};
+        *reinterpret_cast<Pack<Out, 2>*>(
+            &staged[row + (lane_index() / 4)][column + (lane_index() % 4 * 2)]) = {convert<Out>(pair[0]),
+                                                                                   convert<Out>(pair[1])};
       }
     }
     __syncwarp();
@@ -129,7 +130,8 @@ struct WarpSums {
         const int row = i / kPerRow;
         const int column = i % kPerRow * Cell::kCount;
         if (column >= columns) continue;
-        *reinterpret_cast<Cell*>(out + (row * kernel.n) + column) = *reinterpret_cast<Cell*>(&staged[row][column]);
+        *reinterpret_cast<Cell*>(out + (row * kernel.n) + column) =
+            *reinterpret_cast<Cell*>(&staged[row][column]);
       }
     };
     if (kernel.n % Pack<Out>::kCount == 0 && is_aligned(kernel.out)) {
@@ -249,8 +251,8 @@ void launch_gmm_on_tensor_cores(Gpu device, const GmmKernel& kernel) {
                   kStages * kStageBytes};
   const bool aligned = has_aligned_lines(kernel.a) && has_aligned_lines(kernel.b);
   visit_among<BFloat16, Half>(kernel.dtype, [&]<class T>() {
-    launch_grid(device, grid, aligned ? kernel_for_layout<T, true>(kernel) : kernel_for_layout<T, false>(kernel),
-                kernel);
+    launch_grid(device, grid,
+                aligned ? kernel_for_layout<T, true>(kernel) : kernel_for_layout<T, false>(kernel), kernel);
   });
 }
 

@@ -9,7 +9,8 @@
 namespace backreel::detail::gpu {
 
 // What is left of a group's product from one tile's corner on.
-__device__ inline Product corner_of(const GmmKernel& kernel, const Product& product, int64_t row, int64_t column) {
+__device__ inline Product corner_of(const GmmKernel& kernel, const Product& product, int64_t row,
+                                    int64_t column) {
   return {product.a_offset + kernel.a.offset(row, 0),
           product.b_offset + kernel.b.offset(0, column),
           product.out_offset + (row * product.n) + column,

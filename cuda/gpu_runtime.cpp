@@ -80,8 +80,9 @@ void GpuRuntime::download(void* host, const void* source, size_t bytes) {
 
 void GpuRuntime::synchronize() {
   const std::scoped_lock lock(fault_mutex_);
-  check_cuda(cudaMemcpyAsync(fetched_fault_, fault_slot_, sizeof(FaultSlot), cudaMemcpyDeviceToHost, stream()),
-             "finish the GPU's work");
+  check_cuda(
+      cudaMemcpyAsync(fetched_fault_, fault_slot_, sizeof(FaultSlot), cudaMemcpyDeviceToHost, stream()),
+      "finish the GPU's work");
   check_cuda(cudaStreamSynchronize(stream_), "finish the GPU's work");
   if (fetched_fault_->taken == 0) return;
   check_cuda(cudaMemsetAsync(fault_slot_, 0, sizeof(FaultSlot), stream_), "clear a fault");
@@ -96,7 +97,8 @@ GpuCensus find_gpus() {
   if (status == cudaSuccess) return {.count = count, .why_none = "the driver lists no device"};
   cudaGetLastError();
   if (status == cudaErrorInsufficientDriver) {
-    return {.count = 0, .why_none = message("no NVIDIA driver for CUDA ", CUDART_VERSION / 1000, " was found")};
+    return {.count = 0,
+            .why_none = message("no NVIDIA driver for CUDA ", CUDART_VERSION / 1000, " was found")};
   }
   return {.count = 0, .why_none = cudaGetErrorString(status)};
 }

@@ -38,7 +38,8 @@ struct Mapper<Function, Out (Function::*)(In...) const, std::index_sequence<I...
   static bool has_packs(const Operands& operands, size_t operand) {
     const Operands::Axes& strides = operands.strides[operand];
     return strides[0] == 1 && is_aligned(operands.data[operand], kRun * sizeof(T)) &&
-           std::all_of(&strides[1], &strides[0] + operands.rank, [](int64_t step) { return step % kRun == 0; });
+           std::all_of(&strides[1], &strides[0] + operands.rank,
+                       [](int64_t step) { return step % kRun == 0; });
   }
 
   __device__ void operator()(int64_t run) const {

@@ -67,7 +67,8 @@ struct Team {
 };
 
 template <class Function>
-__global__ void __launch_bounds__(kBlockThreads) team_per_row(const Function function, Team team, int64_t rows) {
+__global__ void __launch_bounds__(kBlockThreads)
+    team_per_row(const Function function, Team team, int64_t rows) {
   const int64_t row = thread_index() / team.size;
   if (row < rows) function(team, row);
 }

@@ -1,7 +1,8 @@
-#include <bit>
+#include "sort.cuh"
+
 #include <cub/device/device_radix_sort.cuh>
 
-#include "sort.cuh"
+#include <bit>
 
 namespace backreel::detail::gpu {
 

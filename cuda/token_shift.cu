@@ -1,4 +1,5 @@
 #include "convert.h"
+#include "kernel_choice.h"
 #include "launch.cuh"
 #include "pack.cuh"
 #include "token_shift_kernel.h"
@@ -83,7 +84,8 @@ __global__ void __launch_bounds__(kBlockThreads)
   const int64_t columns = shifter.columns;
   if (blockIdx.x < side_blocks) {
     const int64_t i = thread_index();
-    if (shifter.carry_out != nullptr && i < sequences.count * columns) shifter.carry(i / columns, i % columns);
+    if (shifter.carry_out != nullptr && i < sequences.count * columns)
+      shifter.carry(i / columns, i % columns);
     if (sequences.boundaries.data != nullptr && i <= sequences.count) sequences.check(i);
     return;
   }
@@ -117,8 +119,9 @@ void TokenShiftKernel::run(Gpu device) const {
     const auto launch_with = [&]<class Cell>() {
       reversed ? launch_shift<Cell, true>(device, *this) : launch_shift<Cell, false>(device, *this);
     };
-    if (width % Pack<T>::kCount == 0 && is_aligned(in) && is_aligned(carry_in) && is_aligned(out) &&
-        is_aligned(carry_out)) {
+    const bool has_packs = width % Pack<T>::kCount == 0 && is_aligned(in) && is_aligned(carry_in) &&
+                           is_aligned(out) && is_aligned(carry_out);
+    if (has_packs && takes_tuned_kernel(true)) {
       launch_with.template operator()<Pack<T>>();
     } else {
       launch_with.template operator()<Pack<T, 1>>();

@@ -124,7 +124,8 @@ class RowSelector {
     uint32_t above = sum_over_warps(from_lane(running, kWarpThreads - 1)).earlier_warps + running - own;
     for (int i = 0; i < kShare; ++i) {
       const uint32_t count = shared_.histogram[highest - i];
-      if (above < rank && rank <= above + count) shared_.cut = {first_bin + highest - i, shift, rank - above, count};
+      if (above < rank && rank <= above + count)
+        shared_.cut = {first_bin + highest - i, shift, rank - above, count};
       above += count;
     }
     __syncthreads();
@@ -135,7 +136,9 @@ class RowSelector {
   __device__ void list_winners(const Cut<Key>& cut) const {
     // One scan serves both counts of a batch, as the halves of a word.
     static_assert(Threads * kBatch < (1 << 16));
-    const auto tally = [](unsigned above, unsigned equal) -> uint32_t { return (__popc(above) << 16) + __popc(equal); };
+    const auto tally = [](unsigned above, unsigned equal) -> uint32_t {
+      return (__popc(above) << 16) + __popc(equal);
+    };
     const unsigned lower_lanes = (1U << lane_index()) - 1;
     uint32_t total_above = 0;
     uint32_t total_equal = 0;

@@ -23,8 +23,9 @@ br::Tensor hypotenuse(const br::Tensor& a, const br::Tensor& b) {
     return {context.needs(0) ? per_length * context.saved(0) : br::Tensor{},
             context.needs(1) ? per_length * context.saved(1) : br::Tensor{}};
   };
-  return br::record("hypotenuse",
-                    {.inputs = {a, b}, .outputs = {length}, .saved = {a, b, length}, .backward = backward})[0];
+  return br::record(
+      "hypotenuse",
+      {.inputs = {a, b}, .outputs = {length}, .saved = {a, b, length}, .backward = backward})[0];
 }
 
 br::Tensor both(const br::Tensors& inputs) { return hypotenuse(softplus(inputs[0]), inputs[1]); }

@@ -35,8 +35,9 @@ br::Tensor move_to_means(const br::Tensor& centres, const br::Tensor& points) {
 int main() {
   const br::Options on_device{.device = br::Device::best()};
   const br::Tensor true_centres = 5 * br::randn({kClusters, kFeatures}, on_device);
-  const br::Tensor points = br::index_select(true_centres, 0, br::randint(0, kClusters, {kPoints}, on_device)) +
-                            br::randn({kPoints, kFeatures}, on_device);
+  const br::Tensor points =
+      br::index_select(true_centres, 0, br::randint(0, kClusters, {kPoints}, on_device)) +
+      br::randn({kPoints, kFeatures}, on_device);
 
   br::Tensor centres = spread_out_centres(points);
   for (int round = 0; round < 10; ++round) centres = move_to_means(centres, points);

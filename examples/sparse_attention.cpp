@@ -32,8 +32,10 @@ br::Tensor sparse_attention(const br::Tensor& q, const br::Tensor& k, const br::
 br::Tensor masked_attention(const br::Tensor& q, const br::Tensor& k, const br::Tensor& v,
                             const br::Tensor& ranking, const br::Tensor& positions) {
   const br::Tensor visible = positions <= positions.unsqueeze(1);
-  const br::Tensor outranked_by = br::sum((ranking.unsqueeze(1) > ranking.unsqueeze(2)) & visible.unsqueeze(1), 2);
-  return br::matmul(br::softmax(br::where(visible & (outranked_by < kKept), scaled_scores(q, k), kNever), -1), v);
+  const br::Tensor outranked_by =
+      br::sum((ranking.unsqueeze(1) > ranking.unsqueeze(2)) & visible.unsqueeze(1), 2);
+  return br::matmul(br::softmax(br::where(visible & (outranked_by < kKept), scaled_scores(q, k), kNever), -1),
+                    v);
 }
 
 }  // namespace
@@ -47,7 +49,8 @@ int main() {
   const br::Tensor positions = br::arange(kTokens, on_device);
   const br::Tensor ranking = scaled_scores(q.slice(1, 0, kIndexerWidth), k.slice(1, 0, kIndexerWidth));
   const br::Tensor window_ends = (positions + 1).unsqueeze(0);
-  const br::Tensor chosen = br::topk_selector(ranking.reshape({1, kTokens, kTokens, 1}), {}, window_ends, kKept);
+  const br::Tensor chosen =
+      br::topk_selector(ranking.reshape({1, kTokens, kTokens, 1}), {}, window_ends, kKept);
 
   br::CheckReport report;
   report.add("attention", sparse_attention(q, k, v, chosen.reshape({kTokens, kKept})),

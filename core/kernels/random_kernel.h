@@ -66,7 +66,9 @@ struct Uniform : RandomFill {
     BACKREEL_HOST_DEVICE void operator()(int64_t block) const {
       const Block<uint64_t> words = random_words<std::is_same_v<T, double>>(block);
       Block<Wide<T>> values{};
-      for (size_t i = 0; i < kBlockSize; ++i) values[i] = unit_fraction<T>(words[i]);
+      const Wide<T> last_below_one = unit_fraction<T>(~uint64_t{0});
+      for (size_t i = 0; i < kBlockSize; ++i)
+        values[i] = std::min(unit_fraction<Wide<T>>(words[i]), last_below_one);
       store<T>(block, values);
     }
   };

@@ -1,8 +1,8 @@
 // Trains a mixture-of-experts language model on any text, and samples from it.
 // To read it as a tutorial, take model.cpp first and trainer.cpp next.
+#include <CLI/CLI.hpp>
 #include <unistd.h>
 
-#include <CLI/CLI.hpp>
 #include <charconv>
 #include <iomanip>
 #include <iostream>
@@ -51,7 +51,8 @@ std::optional<Flags> parse_flags(int argc, char** argv) {
          "What to learn from (default: backreel's own docs and sources)")
       ->type_name("FILE");
   app.add_option("--size", flags.size, "The model (default: tiny)")->check(CLI::IsMember(lm::named_sizes()));
-  app.add_option("--steps", flags.steps, "Training steps (default: 600 for tiny, 1500 for small, 100 for large)")
+  app.add_option("--steps", flags.steps,
+                 "Training steps (default: 600 for tiny, 1500 for small, 100 for large)")
       ->transform(whole_number_from<std::int64_t>(1));
   app.add_option("--device", flags.device, "cpu, cuda, cuda:N or auto (default: auto)");
   app.add_option("--seed", flags.seed, "Fixes the weights, the batches and the sample (default: 0)")

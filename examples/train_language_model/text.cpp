@@ -45,7 +45,8 @@ SplitText split_text(std::string_view text, std::int64_t length) {
   return {.training = text.substr(0, cut), .held_out = text.substr(cut)};
 }
 
-backreel::Tensor windows_of(std::string_view text, const std::vector<std::int64_t>& starts, std::int64_t length) {
+backreel::Tensor windows_of(std::string_view text, const std::vector<std::int64_t>& starts,
+                            std::int64_t length) {
   std::vector<std::int32_t> bytes;
   for (const std::int64_t start : starts) {
     for (const unsigned char byte : text.substr(start, length)) bytes.push_back(byte);

@@ -22,6 +22,7 @@ struct SplitText {
 SplitText split_text(std::string_view text, std::int64_t length);
 
 // The `length` bytes from each start, as i32 [starts, length] on the CPU.
-backreel::Tensor windows_of(std::string_view text, const std::vector<std::int64_t>& starts, std::int64_t length);
+backreel::Tensor windows_of(std::string_view text, const std::vector<std::int64_t>& starts,
+                            std::int64_t length);
 
 }  // namespace lm

@@ -49,7 +49,8 @@ double Trainer::held_out_loss() const {
   const std::int64_t windows = (std::ssize(text_.held_out) - 1) / size_.length;
   double total = 0;
   for (std::int64_t first = 0; first < windows; first += size_.batch) {
-    const br::Tensor starts = br::arange(first, std::min(first + size_.batch, windows)) * static_cast<double>(size_.length);
+    const br::Tensor starts =
+        br::arange(first, std::min(first + size_.batch, windows)) * static_cast<double>(size_.length);
     const br::Tensor mean_loss = loss_at(text_.held_out, starts.to_vector<std::int64_t>());
     total += mean_loss.item<double>() * static_cast<double>(starts.numel());
   }

@@ -45,8 +45,8 @@ struct UnaryGradient {
   void visit(const auto& body) const {
     const auto on_function = [&]<class F>(const F& chosen) {
       visit_float(dtype, [&]<class T>() {
-        body(std::conditional_t < F::kSaves == unary::Saves::nothing, Apply<F, T>, Apply < F, T,
-             T >> {chosen});
+        using Chosen = std::conditional_t<F::kSaves == unary::Saves::nothing, Apply<F, T>, Apply<F, T, T>>;
+        body(Chosen{chosen});
       });
     };
     std::visit(on_function, function);

@@ -1,0 +1,42 @@
+file(GLOB test_sources CONFIGURE_DEPENDS core/*_test.cpp autograd/*_test.cpp ops/*_test.cpp cuda/*_test.cpp)
+backreel_program(backreel_tests main.cpp support/expect.cpp support/inputs.cpp ${test_sources})
+target_include_directories(backreel_tests PRIVATE support ${PROJECT_SOURCE_DIR}/cuda)
+target_link_libraries(backreel_tests PRIVATE backreel::reference backreel_kernel_contracts doctest::doctest)
+# The time goes into the library, so optimising the tests themselves would only slow the build.
+target_compile_options(backreel_tests PRIVATE -O0)
+target_compile_definitions(backreel_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+
+# On each device: the quick subset, the same with poisoned and uncached buffers, and the rest.
+foreach(device cpu cuda)
+  set(quick --test-case=*[${device}] --test-case-exclude=*[slow]*)
+  add_test(NAME ${device}_quick COMMAND backreel_tests ${quick})
+  add_test(NAME ${device}_debug_memory COMMAND backreel_tests ${quick})
+  add_test(NAME ${device}_slow COMMAND backreel_tests "--test-case=*[slow] [${device}]")
+  set_tests_properties(${device}_quick PROPERTIES LABELS quick)
+  set_tests_properties(${device}_debug_memory PROPERTIES ENVIRONMENT BACKREEL_DEBUG_MEMORY=1)
+endforeach()
+set_tests_properties(cuda_quick cuda_debug_memory cuda_slow PROPERTIES
+                     SKIP_REGULAR_EXPRESSION "There is no GPU" RESOURCE_LOCK gpu)
+
+if(BACKREEL_BUILD_EXAMPLES)
+  file(GLOB example_test_sources CONFIGURE_DEPENDS examples/*_test.cpp)
+  target_sources(backreel_tests PRIVATE ${example_test_sources})
+  target_link_libraries(backreel_tests PRIVATE language_model)
+
+  foreach(example IN LISTS BACKREEL_SHORT_EXAMPLES)
+    add_test(NAME example_${example} COMMAND ${example})
+    set_tests_properties(example_${example} PROPERTIES LABELS quick)
+  endforeach()
+  add_test(NAME trainer_command_line
+           COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/examples/trainer_command_line.sh $<TARGET_FILE:train_language_model>)
+  add_test(NAME readme_snippet
+           COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/examples/readme_snippet.sh ${PROJECT_SOURCE_DIR})
+endif()
+
+set(use_from_outside bash ${CMAKE_CURRENT_SOURCE_DIR}/package/use_from_outside.sh)
+set(project_arguments ${CMAKE_COMMAND} ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR}
+                      -G ${CMAKE_GENERATOR} -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER})
+add_test(NAME use_by_find_package COMMAND ${use_from_outside} find_package ${project_arguments})
+# This builds the library again. Without CUDA that is quick, and it covers the CPU-only configuration too.
+add_test(NAME use_by_fetch_content COMMAND ${use_from_outside} fetch_content ${project_arguments} -DBACKREEL_CUDA=OFF)
+set_tests_properties(use_by_fetch_content PROPERTIES SKIP_RETURN_CODE 77)

@@ -1,0 +1,103 @@
+#include "testing.h"
+
+namespace backreel::testing {
+namespace {
+
+bool is_close(const Tensor& actual, const Tensor& expected, const Tolerance& tolerance = {}) {
+  return !error_from([&] { assert_close(actual, expected, tolerance); }).starts_with("assert_close: ");
+}
+
+DEVICE_TEST("assert_close: the default rtol follows the dtype") {
+  const auto passes = [&](DType dtype, double actual, double expected) {
+    return is_close(floats({actual}, {1}, device, dtype), tensor({expected}), {.atol = 0});
+  };
+  CHECK(passes(bf16, 130, 128));
+  CHECK_FALSE(passes(bf16, 131, 128));
+  CHECK(passes(f16, 1025, 1024));
+  CHECK_FALSE(passes(f16, 1026, 1024));
+  CHECK(passes(f32, 1000001, 1e6));
+  CHECK_FALSE(passes(f32, 1000002, 1e6));
+  CHECK(passes(f64, 1e8 + 9, 1e8));
+  CHECK_FALSE(passes(f64, 1e8 + 11, 1e8));
+  CHECK(passes(f8e4m3fn, 16, 16.9));
+  CHECK_FALSE(passes(f8e4m3fn, 16, 17.1));
+}
+
+CPU_TEST("assert_close: atol grows with reduce_dim") {
+  CHECK(is_close(scalar(0.9e-4), scalar(0)));
+  CHECK_FALSE(is_close(scalar(1.1e-4), scalar(0)));
+  CHECK(is_close(scalar(0.9e-2), scalar(0), {.reduce_dim = 100}));
+  CHECK(is_close(scalar(1.4), scalar(1), {.rtol = 0.5}));
+  EXPECT_ERROR(assert_close(scalar(0), scalar(0), {.atol = -1}), "must be 0 or more");
+}
+
+DEVICE_TEST("assert_close: NaN and infinity") {
+  const auto value = [&](double x) { return scalar(x, {.device = device}); };
+  CHECK(is_close(value(kInf), value(kInf)));
+  CHECK_FALSE(is_close(value(1), value(kInf)));
+  CHECK_FALSE(is_close(value(-kInf), value(kInf), {.atol = kInf}));
+  CHECK_FALSE(is_close(value(kNan), value(kNan)));
+  CHECK(is_close(value(kNan), value(kNan), {.equal_nan = true}));
+  CHECK_FALSE(is_close(value(kNan), value(1), {.equal_nan = true}));
+}
+
+DEVICE_TEST("assert_close: integers are compared exactly and without narrowing") {
+  constexpr int64_t kLarge = int64_t{1} << 53;
+  EXPECT_ERROR(assert_close(integers({kLarge}, device), tensor({kLarge + 1})),
+               "worst absolute difference 1 at");
+  EXPECT_ERROR(assert_close(integers({10, 10}, device).to(u8), tensor({9, 14}).to(u8)),
+               "worst absolute difference 4 at index [1] (actual 10, expected 14");
+  CHECK_FALSE(is_close(integers({1}, device).to(u8), tensor({257}), {.atol = 1000}));
+  CHECK(is_close(integers({1}, device) > 0, tensor({1})));
+  EXPECT_ERROR(assert_close(tensor({1}), tensor({1.0})),
+               "assert_close: both must be floats or both integers");
+  EXPECT_ERROR(assert_close(ones({2}), ones({1, 2})), "assert_close: shapes must be equal");
+}
+
+DEVICE_TEST("assert_close: a failure gives the count, the worst elements and the allowance") {
+  const std::string message = error_from([&] {
+    assert_close(floats({1, 110, 3, 1}, {2, 2}, device), tensor({1.0, 100.0, 3.0, 0.5}, {2, 2}),
+                 {.rtol = 0.01, .atol = 0});
+  });
+  expect_contains(message, "assert_close: 2 of 4 elements");
+  expect_contains(
+      message,
+      "worst absolute difference 10 at index [0,1] (actual 110, expected 100, allowed difference 1)");
+  expect_contains(message, "worst relative difference 1 at index [1,1] (actual 1, expected 0.5");
+}
+
+DEVICE_TEST("assert_equal: finds one planted element in a strided tensor of many pieces") {
+  const Tensor expected = zeros({3, 1100000}, {.dtype = f16});
+  const Tensor actual = zeros({1100000, 3}, {.dtype = f16, .device = device}).transpose(0, 1);
+  CHECK_NOTHROW(assert_equal(actual, expected));
+  actual.select(0, 2).select(0, 1099999).fill_(0x1p-24);
+  EXPECT_ERROR(assert_equal(actual, expected), "at index [2,1099999]");
+  EXPECT_ERROR(assert_equal(ones({1}), ones({1}, {.dtype = f64})), "assert_equal: dtypes must be equal");
+  EXPECT_ERROR(assert_equal(scalar(kNan), scalar(kNan)), "assert_equal: 1 of 1 elements");
+  CHECK_NOTHROW(assert_equal(scalar(kNan), scalar(kNan), true));
+}
+
+DEVICE_TEST("error_ratio: measures a planted fault") {
+  const Tensor expected = normal({1000}, device, f64);
+  CHECK(error_ratio(expected, expected) == 0);
+  CHECK(error_ratio(expected * 1.05, expected.to(Device::cpu())) == doctest::Approx(0.05));
+  CHECK(error_ratio(zeros_like(expected), expected) == doctest::Approx(1));
+  CHECK(error_ratio(ones({4}), zeros({4})) == doctest::Approx(1e8));
+  CHECK_FALSE(error_ratio(scalar(kNan), scalar(1)) < kInf);
+}
+
+CPU_TEST("CheckReport: prints a row for each comparison") {
+  CheckReport report;
+  CHECK_FALSE(report.passed());
+  report.add("y", ones({2}), ones({2}));
+  CHECK(report.passed());
+  report.add("dx", tensor({1.0, 3.0}), tensor({1.0, 1.0}));
+  CHECK_FALSE(report.passed());
+  CHECK(printed(report) ==
+        "tensor  shape  max abs error  error ratio  mismatches  result\n"
+        "y       [2]    0.00e+00       0.00e+00     0           ok\n"
+        "dx      [2]    2.00e+00       1.41e+00     1           FAILED\n");
+}
+
+}  // namespace
+}  // namespace backreel::testing

@@ -1,0 +1,114 @@
+#include <map>
+#include <utility>
+
+#include "allocator.h"
+#include "testing.h"
+
+namespace backreel::testing {
+namespace {
+
+using detail::Buffer;
+using detail::CachingAllocator;
+
+class MemoryDebug {
+ public:
+  explicit MemoryDebug(bool on) { set_memory_debug(on); }
+  MemoryDebug(const MemoryDebug&) = delete;
+  MemoryDebug& operator=(const MemoryDebug&) = delete;
+  ~MemoryDebug() { set_memory_debug(was_on_); }
+
+ private:
+  bool was_on_ = memory_debug();
+};
+
+// A device with 4096 bytes.
+class SmallDevice : public detail::MemorySource {
+ public:
+  void* acquire(size_t bytes) override {
+    if (held() + bytes > 4096) return nullptr;
+    std::vector<std::byte> block(bytes);
+    void* address = block.data();
+    blocks_[address] = std::move(block);
+    return address;
+  }
+  void release(void* block) noexcept override { blocks_.erase(block); }
+  void poison(void* /*block*/, size_t /*bytes*/) override {}
+
+  size_t held() const {
+    size_t bytes = 0;
+    for (const auto& [address, block] : blocks_) bytes += block.size();
+    return bytes;
+  }
+
+ private:
+  std::map<void*, std::vector<std::byte>> blocks_;
+};
+
+CPU_TEST("allocator: empties its cache before it gives up") {
+  const MemoryDebug off(false);
+  SmallDevice source;
+  CachingAllocator allocator(source, "small", SIZE_MAX);
+  const Buffer kept(allocator, 1024);
+  CHECK(Buffer(allocator, 2048).data() != nullptr);
+  CHECK(source.held() == 3072);
+  CHECK(Buffer(allocator, 3072).data() != nullptr);
+  EXPECT_ERROR(Buffer(allocator, 3500),
+               "allocate: small is out of memory: needed 3584 bytes, with 1024 live (peak 4096)");
+  CHECK(source.held() == 1024);
+  CHECK(allocator.stats().live_bytes == 1024);
+}
+
+CPU_TEST("allocator: keeps its cache under the soft limit") {
+  const MemoryDebug off(false);
+  SmallDevice source;
+  CachingAllocator allocator(source, "small", 2000);
+  CHECK(Buffer(allocator, 1024).data() != nullptr);
+  const Buffer larger(allocator, 1536);
+  CHECK(source.held() == 1536);
+}
+
+CPU_TEST("allocator: a size class wastes at most an eighth") {
+  for (size_t bytes = 1; bytes < size_t{1} << 40U; bytes += (bytes / 3) + 1) {
+    const size_t rounded = CachingAllocator::size_class(bytes);
+    CHECK(rounded >= bytes);
+    CHECK(rounded - bytes <= std::max<size_t>(bytes / 8, 63));
+  }
+}
+
+DEVICE_TEST("memory: the counters follow a tensor's life") {
+  const MemoryDebug off(false);
+  constexpr size_t kBytes = size_t{1} << 20U;
+  empty_cache(device);
+  reset_peak_memory(device);
+  const size_t before = memory_stats(device).live_bytes;
+
+  Tensor x = empty({kBytes}, {.dtype = u8, .device = device});
+  const void* address = x.raw_data();
+  x = x.slice(0, 0, 1);
+  CHECK(memory_stats(device).live_bytes == before + kBytes);
+  x = {};
+  CHECK(memory_stats(device).live_bytes == before);
+  CHECK(memory_stats(device).peak_bytes == before + kBytes);
+  CHECK(memory_stats(device).cached_bytes == kBytes);
+  CHECK(empty({kBytes - 100}, {.dtype = u8, .device = device}).raw_data() == address);
+  empty_cache(device);
+  CHECK(memory_stats(device).cached_bytes == 0);
+}
+
+DEVICE_TEST("memory: debug mode poisons and does not cache") {
+  const MemoryDebug on(true);
+  empty_cache(device);
+  for (const DType dtype : kFloats)
+    expect_values(empty({2}, {.dtype = dtype, .device = device}), {kNan, kNan});
+  CHECK(memory_stats(device).cached_bytes == 0);
+}
+
+// Marked slow to keep it from the sanitizers, which report a failed allocation as a fault.
+DEVICE_TEST("memory: running out throws, and the program goes on [slow]") {
+  const Tensor kept = ones({3}, {.device = device});
+  CHECK_THROWS_AS(empty({int64_t{1} << 56}, {.device = device}), OutOfMemory);
+  expect_values(kept + kept, {2, 2, 2});
+}
+
+}  // namespace
+}  // namespace backreel::testing

@@ -1,0 +1,74 @@
+#include "testing.h"
+#include "trainer.h"
+
+namespace backreel::testing {
+namespace {
+
+constexpr lm::Size kSize{.width = 32,
+                         .layers = 2,
+                         .experts = 4,
+                         .hidden = 48,
+                         .batch = 4,
+                         .length = 16,
+                         .steps = 60,
+                         .rate = 2e-2};
+
+std::string rhyme() {
+  std::string text;
+  for (int i = 0; i < 30; ++i) text += "the cat sat on the mat; ";
+  return text;
+}
+
+// A model in the dtype that the trainer uses on the device.
+struct Lesson {
+  explicit Lesson(Device device) : model(kSize, device.is_cuda() ? bf16 : f32, device) {}
+
+  std::string text = rhyme();
+  lm::Model model;
+  lm::Trainer trainer{model, kSize, lm::split_text(text, kSize.length)};
+};
+
+DEVICE_TEST("language model: cached decoding gives the logits of the whole sequence") {
+  for (const DType dtype : {f32, f64}) {
+    const lm::Model model(kSize, dtype, device);
+    const Tensor bytes = randint(0, lm::kVocabulary, {3, 12});
+    lm::Model::Caches caches;
+    Tensors pieces{model.logits(bytes.slice(1, 0, 4), &caches)};
+    for (int64_t t = 4; t < 12; ++t) pieces.push_back(model.logits(bytes.slice(1, t, t + 1), &caches));
+    expect_rounded(cat(pieces, 1), model.logits(bytes));
+    CHECK(error_ratio(model.logits(bytes.slice(1, 11, 12)), pieces.back()) > 0.1);
+  }
+}
+
+DEVICE_TEST("language model: learns, with the same live memory after every step") {
+  Lesson lesson(device);
+  CHECK(lesson.trainer.held_out_loss() > 5);
+  const size_t before = memory_stats(device).live_bytes;
+  for (int64_t step = 0; step < kSize.steps; ++step) {
+    lesson.trainer.step();
+    CHECK(memory_stats(device).live_bytes == before);
+  }
+  CHECK(lesson.trainer.held_out_loss() < 0.6);
+  expect_contains(lesson.model.sample("the", 60), "at on the ");
+}
+
+DEVICE_TEST("language model: two runs give the same bits") {
+  const auto trained_weights = [&] {
+    manual_seed(7);
+    Lesson lesson(device);
+    for (int step = 0; step < 5; ++step) lesson.trainer.step();
+    Tensors weights;
+    for (const Tensor& parameter : lesson.model.parameters()) weights.push_back(parameter.reshape({-1}));
+    return cat(weights, 0);
+  };
+  expect_same_bits(trained_weights(), trained_weights());
+}
+
+DEVICE_TEST("language model: stops at a loss that is not finite") {
+  Lesson lesson(device);
+  lesson.model.parameters().front().detach().fill_(kNan);
+  CHECK_THROWS_WITH(lesson.trainer.step(), "the loss at step 1 is not finite: training has diverged");
+}
+
+}  // namespace
+}  // namespace backreel::testing

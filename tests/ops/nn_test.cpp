@@ -1,0 +1,102 @@
+#include <cmath>
+
+#include "testing.h"
+
+namespace backreel::testing {
+namespace {
+
+// Each op's definition, from simpler ops.
+
+Tensor plain_softmax(const Tensor& x, int dim) { return exp(x) / sum(exp(x), dim, true); }
+
+Tensor plain_rms_norm(const Tensor& x, const Tensor& gain) {
+  return x / sqrt(mean(square(x), -1, true) + 1e-5) * gain;
+}
+
+Tensor plain_cross_entropy(const Tensor& logits, const Tensor& targets) {
+  return -mean(gather(log(plain_softmax(logits, 1)), 1, targets.unsqueeze(1)));
+}
+
+void expect_rows_by_definition(int64_t rows, int64_t width, Device device, DType dtype) {
+  INFO(dtype, ", ", rows, " rows of ", width);
+  const Tensor x = any_layout(normal({rows, width}, device, dtype));
+  const Tensor gain = any_layout(normal({width}, device, dtype));
+  const Tensor targets = any_index_form(randint(0, width, {rows}), device);
+  const Tensor wide = x.to(f64);
+  // Scaled, so that small probabilities are held to a relative error too.
+  const auto scale = std::exp2(std::floor(std::log2(static_cast<double>(width))));
+  if (dtype != f16) expect_rounded(softmax(x, 1) * scale, plain_softmax(wide, 1) * scale);
+  expect_rounded(softmax(x, 0), plain_softmax(wide, 0));
+  expect_rounded(log_softmax(x, -1), log(plain_softmax(wide, 1)));
+  expect_rounded(rms_norm(x, gain), plain_rms_norm(wide, gain.to(f64)));
+  expect_rounded(cross_entropy(x, targets), plain_cross_entropy(wide, targets));
+
+  if (width < 5) return;  // There the gradients nearly cancel, which leaves no scale to compare by.
+  expect_like_cpu([](const Tensors& in) { return softmax(in[0], 1); }, {x});
+  expect_like_cpu([](const Tensors& in) { return log_softmax(in[0], 1); }, {x});
+  expect_like_cpu([](const Tensors& in) { return rms_norm(in[0], in[1]); }, {x, gain});
+  expect_like_cpu([](const Tensors& in) { return cross_entropy(in[0], in[1]); }, {x, targets});
+}
+
+DEVICE_TEST("row ops: follow their definitions at every width") {
+  for (const DType dtype : kFloats) {
+    for (const int64_t width : {1, 2, 5, 32, 33, 1024, 1025, 3000})
+      expect_rows_by_definition(11, width, device, dtype);
+  }
+}
+
+DEVICE_TEST("row ops: 70000 rows [slow]") { expect_rows_by_definition(70000, 12, device, f32); }
+
+DEVICE_TEST("row ops: gradients agree with finite differences") {
+  const Tensor x = normal({2, 3, 5}, device);
+  expect_right_gradients([](const Tensors& in) { return softmax(in[0], 1); }, {x});
+  expect_right_gradients([](const Tensors& in) { return log_softmax(in[0], 0); }, {x});
+  expect_right_gradients([](const Tensors& in) { return rms_norm(in[0], in[1], 0.1); },
+                         {x, normal({5}, device)});
+  expect_right_gradients([](const Tensors& in) { return cross_entropy(in[0], tensor({4, -100, 0})); },
+                         {x.select(0, 0)});
+  expect_right_gradients([](const Tensors& in) { return mse_loss(in[0], in[1]); },
+                         {x, normal(x.shape(), device)});
+}
+
+DEVICE_TEST("row ops: large values and masks stay finite") {
+  const Tensor x = leaf(floats({60000, 60000, -kInf, -60000}, {1, 4}, device, f16));
+  expect_values(softmax(x, 1), {0.5, 0.5, 0, 0});
+  const Tensor loss = cross_entropy(x, tensor({0}));
+  expect_exact(loss, tensor({std::log(2.0)}, Shape{}));
+  loss.backward();
+  expect_values(x.grad(), {-0.5, 0.5, 0, 0});
+  expect_values(rms_norm(x.slice(1, 0, 2), floats({1, 2}, {2}, device, f16)), {1, 2});
+  expect_values(rms_norm(zeros({2}, {.device = device}), ones({2}, {.device = device})), {0, 0});
+  expect_values(softmax(floats({kNan, 1}, {2}, device), 0), {kNan, kNan});
+}
+
+DEVICE_TEST("row ops: empty tensors") {
+  const Tensor gain = leaf(normal({3}, device));
+  sum(rms_norm(normal({0, 3}, device), gain)).backward();
+  expect_values(gain.grad(), {0, 0, 0});
+  CHECK(softmax(normal({3, 0}, device), 1).shape() == Shape{3, 0});
+  expect_values(cross_entropy(normal({0, 3}, device), integers({}, device)), {kNan});
+}
+
+DEVICE_TEST("losses: values, and rows that are left out") {
+  const Tensor logits = normal({3, 4}, device);
+  expect_rounded(cross_entropy(logits, integers({1, 2, -100}, device)),
+                 cross_entropy(logits.slice(0, 0, 2), tensor({1, 2})));
+  expect_values(mse_loss(floats({300, 0, 1, 1}, {4}, device, f16), floats({0, 20, 1, 1}, {4}, device, f16)),
+                {22592});
+}
+
+DEVICE_TEST("row ops: bad arguments are refused") {
+  const Tensor x = normal({2, 3}, device);
+  EXPECT_FAULT(cross_entropy(x, integers({0, 3}, device)),
+               "cross_entropy: targets must be from 0 to 2, but targets[1] is 3");
+  EXPECT_ERROR(cross_entropy(x, tensor({-1, 0})), "but targets[0] is -1");
+  EXPECT_ERROR(cross_entropy(x, tensor({0})), "cross_entropy: targets must be [n] for logits f32[2,3]");
+  EXPECT_ERROR(rms_norm(x, normal({2}, device)), "rms_norm: gain must match the last axis of x");
+  EXPECT_ERROR(softmax(x, 2), "softmax: dim must be from -2 to 1");
+  EXPECT_ERROR(mse_loss(x, x.select(0, 0)), "mse_loss: shapes must be equal");
+}
+
+}  // namespace
+}  // namespace backreel::testing

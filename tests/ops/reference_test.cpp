@@ -1,0 +1,64 @@
+// The reference judges the kernels, so it is held to answers worked out by hand.
+#include "testing.h"
+
+namespace backreel::testing {
+namespace {
+
+DEVICE_TEST("reference: gmm and its gradients") {
+  const Tensor a = leaf(floats({1, 2, 3, 4, 5, 6}, {3, 2}, device, bf16));
+  const Tensor b = floats({1, 2, 3, 4, 7, 7, 7, 7, 0, 1, 2, 0}, {3, 2, 2}, device, bf16);
+  const Tensor dy = floats({1, 0, 0, 1, 1, 2}, {3, 2}, device, bf16);
+  const Tensor sizes = integers({2, 0, 1}, device);
+  const Tensor out = reference::gmm(a, b, sizes);
+  expect_same_bits(out, tensor<double>({7, 10, 15, 22, 12, 5}, {3, 2}));
+  CHECK(out.device().is_cpu());
+  CHECK_FALSE(out.requires_grad());
+  expect_values(reference::gmm(a, b, sizes, {.trans_b = true}), {5, 11, 11, 25, 6, 10});
+
+  const reference::GmmGrads grads = reference::gmm_backward(dy, a, b, sizes);
+  expect_values(grads.da, {1, 3, 2, 4, 2, 2});
+  expect_values(grads.db, {1, 3, 2, 4, 0, 0, 0, 0, 5, 10, 6, 12});
+}
+
+DEVICE_TEST("reference: token_shift and its gradients") {
+  const Tensor cu_seqlens = integers({0, 2, 3}, device);
+  const Tensor cache = floats({10, 20}, {2, 1}, device, f64);
+  const Shifted shifted = reference::token_shift(floats({1, 2, 4}, {1, 3, 1}, device),
+                                                 {.cu_seqlens = cu_seqlens, .cache = cache});
+  expect_values(shifted.y, {9, -1, 16});
+  expect_values(shifted.cache, {2, 4});
+  expect_values(cache, {10, 20});
+  const reference::ShiftGrads grads =
+      reference::token_shift_backward(floats({1, 2, 3}, {1, 3, 1}, device), cache * 10, cu_seqlens);
+  expect_values(grads.dx, {1, 98, 197});
+  expect_values(grads.dcache, {1, 3});
+}
+
+DEVICE_TEST("reference: nearest and top-k") {
+  expect_values(reference::nearest(floats({0, 0, 4}, {3}, device), floats({kNan, 1, -1, 9, 5}, {5}, device),
+                                   tensor({0, 2, 2}), tensor({0, 0, 0, 2, 2})),
+                {1, 4, 4});
+  const Tensor scores = floats({9, 1, kNan, 3, 9, 8}, {6}, device);
+  expect_values(reference::topk_selector(scores.reshape({1, 1, 6, 1}), {}, {}, 2), {0, 2});
+  expect_values(reference::topk_selector(scores.reshape({1, 1, 3, 2}), tensor({1}, {1, 1}), {}, 3),
+                {1, 2, -1, 1, 2, -1});
+  expect_values(reference::topk(scores, 4).indices, {2, 0, 4, 5});
+}
+
+CPU_TEST("reference: bad arguments are refused") {
+  const Tensor a = ones({4, 2});
+  EXPECT_ERROR(reference::gmm(a, ones({2, 2, 2}), tensor({5, -1})),
+               "reference::gmm: batch_sizes[0] must be from 0 to the 4");
+  EXPECT_ERROR(reference::gmm(a, ones({2, 2, 2}), tensor({1, 2})),
+               "reference::gmm: batch_sizes must add up to 4");
+  EXPECT_ERROR(reference::gmm_backward(a, a, ones({1, 2, 3}), tensor({4})),
+               "reference::gmm_backward: dy must be [4,3]");
+  EXPECT_ERROR(reference::token_shift(a.unsqueeze(0), {.cu_seqlens = tensor({0, 5})}),
+               "cu_seqlens must rise from 0 to 4");
+  EXPECT_ERROR(reference::nearest(a, a, tensor({0, 0, 0, 1})),
+               "reference::nearest: id 1 of batch_x has no row in y");
+  EXPECT_ERROR(reference::topk_selector(a, {}, {}, 1), "reference::topk_selector: scores must be");
+}
+
+}  // namespace
+}  // namespace backreel::testing

@@ -1,0 +1,117 @@
+#include "expect.h"
+
+#include <backreel/backreel.h>
+
+#include <doctest/doctest.h>
+
+#include <cmath>
+#include <cstring>
+
+#include "kernel_choice.h"
+
+namespace backreel::testing {
+namespace {
+
+void expect(bool holds, const std::string& complaint, Where where) {
+  INFO("checked at ", std::string(where.file_name()), ":", where.line());
+  CHECK_MESSAGE(holds, complaint);
+}
+
+void expect_no_error(const std::function<void()>& assertion, Where where) {
+  std::string complaint;
+  try {
+    assertion();
+  } catch (const Error& error) {
+    complaint = error.what();
+  }
+  expect(complaint.empty(), complaint, where);
+}
+
+// The distance from 1 to the next value.
+double epsilon_of(DType dtype) {
+  switch (dtype) {
+    case bf16: return 0x1p-7;
+    case f16: return 0x1p-10;
+    case f32: return 0x1p-23;
+    default: return 0x1p-52;
+  }
+}
+
+double finite_root_mean_square(const Tensor& values) {
+  double squares = 0;
+  for (const double value : values.to_vector<double>()) squares += std::isfinite(value) ? value * value : 0;
+  return values.numel() == 0 ? 0 : std::sqrt(squares / static_cast<double>(values.numel()));
+}
+
+}  // namespace
+
+void expect_values(const Tensor& actual, const std::vector<double>& expected, Where where) {
+  expect_no_error([&] { assert_equal(tensor(actual.to_vector<double>()), tensor(expected), true); }, where);
+}
+
+void expect_exact(const Tensor& actual, const Tensor& expected, Where where) {
+  expect_no_error([&] { assert_close(actual, expected, {.rtol = 0, .atol = 0, .equal_nan = true}); }, where);
+}
+
+void expect_same_bits(const Tensor& actual, const Tensor& expected, Where where) {
+  expect_no_error([&] { assert_equal(actual, expected, true); }, where);
+  const Tensor a = actual.detach().to(Device::cpu()).contiguous();
+  const Tensor b = expected.detach().to(Device::cpu()).contiguous();
+  if (a.numel() == 0 || a.numel() != b.numel() || a.dtype() != b.dtype()) return;
+  expect(std::memcmp(a.raw_data(), b.raw_data(), a.numel() * element_size(a.dtype())) == 0, "the bits differ",
+         where);
+}
+
+void expect_rounded(const Tensor& actual, const Tensor& expected, Where where) {
+  expect_no_error(
+      [&] {
+        // The floor of 1 covers a lone sum of unit-scale terms that happens to cancel.
+        const double scale = std::max(finite_root_mean_square(expected), 1.0);
+        const double arithmetic = 256 * epsilon_of(actual.dtype() == f64 ? f64 : f32) * scale;
+        assert_close(actual, expected,
+                     {.rtol = epsilon_of(actual.dtype()), .atol = arithmetic, .equal_nan = true});
+      },
+      where);
+}
+
+void expect_right_gradients(const Function& function, const Tensors& inputs, Where where) {
+  const CheckReport report = gradcheck(function, inputs);
+  expect(report.passed(), "gradcheck:\n" + printed(report), where);
+  expect_like_cpu(function, inputs, where);
+}
+
+void expect_like_cpu(const Function& function, const Tensors& inputs, Where where) {
+  const CheckReport report = compare_with_cpu(function, inputs);
+  expect(report.passed(), "compare_with_cpu:\n" + printed(report), where);
+}
+
+void expect_contains(std::string_view text, std::string_view part, Where where) {
+  expect(text.find(part) != std::string_view::npos,
+         "expected \"" + std::string(part) + "\" in \"" + std::string(text) + "\"", where);
+}
+
+std::string error_from(const std::function<void()>& call) {
+  try {
+    call();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "(nothing was thrown)";
+}
+
+void with_each_kernel(Device device, const std::function<void()>& body) {
+  using detail::KernelChoice;
+  if (device.is_cpu()) return body();
+  for (const KernelChoice choice : {KernelChoice::plain, KernelChoice::tuned}) {
+    INFO(std::string(choice == KernelChoice::plain ? "plain" : "tuned"), " kernels");
+    const detail::ForceKernels forced(choice);
+    body();
+  }
+}
+
+Tensor with_plain_kernels(const std::function<Tensor()>& body) {
+  const detail::ForceKernels forced(detail::KernelChoice::plain);
+  return body();
+}
+
+}  // namespace backreel::testing
