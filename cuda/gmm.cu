@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "convert.h"
 #include "gmm_tiles.cuh"
 #include "kernel_choice.h"
@@ -13,7 +15,9 @@ constexpr int kTile = 64;
 constexpr int kShare = 4;
 constexpr int kSide = kTile / kShare;
 constexpr int kDepth = 16;
-constexpr int kBlocksPerMultiprocessor = 3;
+// A sum is taken in runs, since one long chain in f32 stops growing after 2^24 like terms.
+constexpr int kLongestRun = 1024;
+constexpr int kBlocksPerMultiprocessor = 2;
 static_assert(kSide * kSide == kBlockThreads);
 
 // kDepth steps of kTile rows of a, or columns of b, widened. Zeros stand in for what is out of range.
@@ -46,7 +50,12 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
   Product tile;
   for (int64_t number = blockIdx.x; cursor.find(number, tile); number += gridDim.x) {
     Wide<T> sums[kShare * kShare] = {};
+    Wide<T> earlier_runs[kShare * kShare] = {};
     for (int64_t done = 0; done < tile.k; done += kDepth) {
+      if (done % kLongestRun == 0) {
+#pragma unroll
+        for (int i = 0; i < kShare * kShare; ++i) earlier_runs[i] += std::exchange(sums[i], 0);
+      }
       __syncthreads();
       left.load(static_cast<const T*>(a.data) + tile.a_offset + a.offset(0, done), a.leading_stride,
                 !a.column_major, tile.m, tile.k - done);
@@ -68,10 +77,11 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
       const int column = own_column + (i % kShare * kSide);
       if (row >= tile.m || column >= tile.n) continue;
       const int64_t offset = tile.out_offset + (row * kernel.n) + column;
+      const Wide<T> total = earlier_runs[i] + sums[i];
       if (kernel.out_dtype == kernel.dtype) {
-        static_cast<T*>(kernel.out)[offset] = convert<T>(sums[i]);
+        static_cast<T*>(kernel.out)[offset] = convert<T>(total);
       } else {
-        static_cast<Wide<T>*>(kernel.out)[offset] = sums[i];
+        static_cast<Wide<T>*>(kernel.out)[offset] = total;
       }
     }
   }

@@ -98,6 +98,11 @@ class Operand {
 struct WarpSums {
   float blocks[kFragments][2 * kFragments][4] = {};
 
+  static constexpr int kCount = kWarpTile * kWarpTile / kWarpThreads;
+  __device__ float& operator[](int i) {
+    return blocks[i / (8 * kFragments)][i / 4 % (2 * kFragments)][i % 4];
+  }
+
   static __device__ int first_row() { return warp_index() / 2 * kWarpTile; }
   static __device__ int first_column() { return warp_index() % 2 * kWarpTile; }
 
@@ -171,11 +176,11 @@ struct Slice {
 
 // Global memory is read kStages - 1 steps ahead, and shared memory one slice ahead.
 template <class T, class A, class B>
-__device__ WarpSums multiply(A left, B right, int64_t depth) {
-  int64_t unfetched = depth;
+__device__ WarpSums multiply_run(A& left, B& right, int depth) {
+  int unfetched = depth;
   const auto fetch = [&](int stage) {
     if (unfetched > 0) {
-      const auto step = static_cast<int>(std::min<int64_t>(unfetched, kDepth));
+      const int step = min(unfetched, kDepth);
       left.fetch(stage, step);
       right.fetch(stage, step);
     }
@@ -210,7 +215,27 @@ __device__ WarpSums multiply(A left, B right, int64_t depth) {
       slices[slice % 2].add_to<T>(sums);
     }
   }
+  __syncthreads();  // The stages are free for another use.
   return sums;
+}
+
+// Tensor cores round toward zero as they add, which would shrink a very long sum by whole percents. So it is
+// cut into runs, whose totals wait in local memory.
+template <class T, class A, class B>
+__device__ WarpSums multiply(A left, B right, int64_t depth) {
+  constexpr int kLongestRun = 256 * kDepth;
+  volatile float earlier[WarpSums::kCount];
+  for (int64_t done = 0;; done += kLongestRun) {
+    WarpSums sums =
+        multiply_run<T>(left, right, static_cast<int>(std::min<int64_t>(depth - done, kLongestRun)));
+    if (depth <= kLongestRun) return sums;
+#pragma unroll
+    for (int i = 0; i < WarpSums::kCount; ++i) {
+      if (done > 0) sums[i] += earlier[i];
+      earlier[i] = sums[i];
+    }
+    if (depth - done <= kLongestRun) return sums;
+  }
 }
 
 template <class T, bool AColumnMajor, bool BColumnMajor, bool Aligned>
@@ -223,13 +248,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     const Operand<!AColumnMajor, Aligned> left(kernel.a, tile.a_offset, tile.m, shared);
     const Operand<BColumnMajor, Aligned> right(kernel.b, tile.b_offset, tile.n, shared + kPanelBytes);
     const WarpSums sums = multiply<T>(left, right, tile.k);
-    __syncthreads();  // The stages become the staging area, and then stages again.
     if (AColumnMajor && kernel.out_dtype == f32) {
       sums.store<float>(kernel, tile, shared);
     } else {
       sums.store<T>(kernel, tile, shared);
     }
-    __syncthreads();
+    __syncthreads();  // Stores pass through the stages.
   }
 }
 

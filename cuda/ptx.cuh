@@ -71,4 +71,18 @@ __device__ void multiply_add(float (&sums)[4], const Fragment& a, uint32_t b_top
   }
 }
 
+// a - b, for the two elements of type T in each word.
+template <class T>
+__device__ uint32_t subtract_pairs(uint32_t a, uint32_t b) {
+  uint32_t difference;
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
+  } else {
+    // Before sm_90 bf16 has no subtraction.
+    constexpr uint32_t kMinusOnes = 0xbf80bf80;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(difference) : "r"(b), "r"(kMinusOnes), "r"(a));
+  }
+  return difference;
+}
+
 }  // namespace backreel::detail::gpu::ptx

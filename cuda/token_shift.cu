@@ -1,115 +1,170 @@
 #include "convert.h"
+#include "divisor.h"
 #include "kernel_choice.h"
 #include "launch.cuh"
 #include "pack.cuh"
+#include "ptx.cuh"
 #include "token_shift_kernel.h"
 #include "visit_dtype.h"
 
+// One launch with two kinds of block. The first few take the ends of each sequence, where the caches come in
+// and go out. The rest stream all other tokens, and need to know only which to leave alone. So no thread
+// waits for a search before it can ask for its data.
 namespace backreel::detail {
 namespace {
 
 using namespace gpu;
 
-// Tokens a thread takes. All but one find their neighbour in its registers.
+constexpr int kThreads = 256;
+// Tokens a streaming thread takes. All but one find their neighbour in its registers.
 constexpr int kTokens = 4;
+
+// Two 16-bit elements, which one instruction subtracts.
+template <class T>
+struct Pair {
+  uint32_t bits;
+};
+
+template <class T>
+__device__ T minus(T a, T b) {
+  return convert<T>(widen(a) - widen(b));
+}
+
+template <class T>
+__device__ Pair<T> minus(Pair<T> a, Pair<T> b) {
+  return {ptx::subtract_pairs<T>(a.bits, b.bits)};
+}
+
+template <class T>
+__device__ Pack<T> minus(Pack<T> a, Pack<T> b) {
+#pragma unroll
+  for (int i = 0; i < a.kCount; ++i) a[i] = minus(a[i], b[i]);
+  return a;
+}
+
+// The first boundary that is not before `position`, or one at most kThreads earlier. The whole block probes
+// at once, so up to kThreads boundaries need no round, and their square needs one.
+__device__ int64_t boundary_near(const Sequences& sequences, int64_t position) {
+  Range range{0, sequences.count + 1};
+  while (range.size() > kThreads) {
+    const int64_t step = divide_up(range.size(), kThreads);
+    const int64_t probe = range.begin + (threadIdx.x * step);
+    const int before = __syncthreads_count(probe < range.end && sequences.boundaries[probe] < position);
+    range = {range.begin + (max(before - 1, 0) * step), std::min(range.begin + (before * step), range.end)};
+  }
+  return range.begin;
+}
+
+// Bit i says whether a boundary lies at own + i. The block's threads all ask within `span`.
+__device__ unsigned packed_boundaries_from(const Sequences& sequences, int64_t own, Range span) {
+  __shared__ unsigned masks[kThreads];
+  masks[threadIdx.x] = 0;
+  __syncthreads();
+  for (int64_t i = boundary_near(sequences, span.begin) + threadIdx.x;; i += kThreads) {
+    const int64_t boundary = i <= sequences.count ? sequences.boundaries[i] : span.end;
+    if (boundary >= span.begin && boundary < span.end) {
+      const auto offset = static_cast<unsigned>(boundary - span.begin);
+      atomicOr(&masks[offset / kTokens], 1U << (offset % kTokens));
+    }
+    if (__syncthreads_or(boundary >= span.end))
+      return masks[static_cast<unsigned>(own - span.begin) / kTokens];
+  }
+}
 
 // The kernel's tensors as matrices of Cells: 16-byte packs where they are aligned, else single elements.
 template <class Cell, bool Reversed>
 struct Shifter {
-  Sequences sequences;
-  int64_t columns;
   const Cell* in;
   const Cell* carry_in;
   Cell* out;
   Cell* carry_out;
+  int64_t columns, end_blocks;
+  Divisor by_columns, by_length;
+  Sequences sequences;
 
-  __device__ Cell carried(int64_t sequence, int64_t column) const {
-    return carry_in == nullptr ? Cell{} : carry_in[(sequence * columns) + column];
+  // A thread takes one column of one sequence. Those left over check the boundaries.
+  __device__ void shift_ends(int64_t i) const {
+    const int64_t spare = i - (sequences.count * columns);
+    if (spare >= 0) {
+      if (spare <= sequences.count && sequences.boundaries.data != nullptr) sequences.check(spare);
+      return;
+    }
+    const Cell carried = carry_in != nullptr ? carry_in[i] : Cell{};
+    const int64_t column = by_columns.remainder(i);
+    const Range range = sequences.range(by_columns.quotient(i));
+    const bool is_empty = range.begin >= range.end;
+    const int64_t first = ((Reversed ? range.end - 1 : range.begin) * columns) + column;
+    const int64_t last = ((Reversed ? range.begin : range.end - 1) * columns) + column;
+    // Both are asked for before the cache is used, so that the waits overlap.
+    const Cell first_cell = is_empty ? Cell{} : in[first];
+    const Cell last_cell = is_empty ? Cell{} : in[last];
+    if (carry_out != nullptr) carry_out[i] = is_empty ? carried : last_cell;
+    if (out != nullptr && !is_empty) out[first] = minus(carried, first_cell);
   }
 
-  __device__ Cell token_or_zero(int64_t token, int64_t column) const {
-    return token >= 0 && token < sequences.tokens ? in[(token * columns) + column] : Cell{};
-  }
-
-  // Every load is issued before any is used, so the search for the sequence hides behind them.
-  __device__ void shift(int64_t first, int64_t column) const {
+  // A thread takes one column of kTokens tokens. Its loads are in flight while it looks for boundaries.
+  __device__ void stream(int64_t first_of_block) const {
+    const int64_t first = first_token(first_of_block + threadIdx.x);
+    const int64_t offset = (first * columns) + by_columns.remainder(first_of_block + threadIdx.x);
+    // Result i is the difference of window[i] and window[i + 1], unless a boundary lies between them.
     constexpr int kOwn = Reversed ? 0 : 1;
     Cell window[kTokens + 1];
 #pragma unroll
-    for (int i = 0; i <= kTokens; ++i) window[i] = token_or_zero(first + i - kOwn, column);
-
-    const auto count = static_cast<int>(std::min<int64_t>(sequences.tokens - first, kTokens));
-    Cell carries[kTokens];
-    bool at_edge[kTokens];
-    int64_t sequence = 0;
-    Range range{0, 0};
-#pragma unroll
-    for (int i = 0; i < kTokens; ++i) {
-      if (i < count && first + i >= range.end) {
-        sequence = sequences.containing(first + i, sequence);
-        range = sequences.range(sequence);
-      }
-      at_edge[i] = i < count && first + i == (Reversed ? range.end - 1 : range.begin);
-      if (at_edge[i]) carries[i] = carried(sequence, column);
+    for (int i = 0; i <= kTokens; ++i) {
+      const int64_t token = first + i - kOwn;
+      window[i] = token >= 0 && token < sequences.tokens ? in[offset + ((i - kOwn) * columns)] : Cell{};
     }
 
+    constexpr int kGap = 1 - kOwn;
+    const Range span{first_token(first_of_block) + kGap,
+                     first_token(first_of_block + kThreads - 1) + kTokens + kGap};
+    const unsigned boundaries = sequences.boundaries.data == nullptr
+                                    ? even_boundaries_from(first + kGap)
+                                    : packed_boundaries_from(sequences, first + kGap, span);
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
-      if (i >= count) break;
-      const Cell before = at_edge[i] ? carries[i] : window[i + 1 - kOwn];
-      out[((first + i) * columns) + column] = difference(before, window[i + kOwn]);
+      if (first + i >= sequences.tokens || (boundaries >> i & 1) != 0) continue;
+      out[offset + (i * columns)] = minus(window[i + kGap], window[i + kOwn]);
     }
   }
 
-  __device__ void carry(int64_t sequence, int64_t column) const {
-    const Range range = sequences.range(sequence);
-    const int64_t last = Reversed ? range.begin : range.end - 1;
-    carry_out[(sequence * columns) + column] =
-        range.begin < range.end ? in[(last * columns) + column] : carried(sequence, column);
-  }
+  __device__ int64_t first_token(int64_t thread) const { return by_columns.quotient(thread) * kTokens; }
 
-  template <class T, int Count>
-  static __device__ Cell difference(Pack<T, Count> a, Pack<T, Count> b) {
-#pragma unroll
-    for (int i = 0; i < Count; ++i) a[i] = convert<T>(widen(a[i]) - widen(b[i]));
-    return a;
+  __device__ unsigned even_boundaries_from(int64_t own) const {
+    const int64_t length = sequences.even_length;
+    unsigned mask = 0;
+#pragma unroll 1
+    for (int64_t i = length - 1 - by_length.remainder(own + length - 1); i < kTokens; i += length)
+      mask |= 1U << i;
+    return mask;
   }
 };
 
-// The first `side_blocks` check the boundaries and write the new cache; the rest shift tokens.
 template <class Cell, bool Reversed>
-__global__ void __launch_bounds__(kBlockThreads)
-    shift_tokens(const Shifter<Cell, Reversed> shifter, int64_t side_blocks) {
-  const Sequences& sequences = shifter.sequences;
-  const int64_t columns = shifter.columns;
-  if (blockIdx.x < side_blocks) {
-    const int64_t i = thread_index();
-    if (shifter.carry_out != nullptr && i < sequences.count * columns)
-      shifter.carry(i / columns, i % columns);
-    if (sequences.boundaries.data != nullptr && i <= sequences.count) sequences.check(i);
-    return;
-  }
-  const int64_t i = thread_index() - (side_blocks * kBlockThreads);
-  const int64_t first = i / columns * kTokens;
-  if (first < sequences.tokens) shifter.shift(first, i % columns);
+__global__ void __launch_bounds__(kThreads) shift_tokens(const Shifter<Cell, Reversed> shifter) {
+  if (blockIdx.x < shifter.end_blocks) return shifter.shift_ends(thread_index());
+  shifter.stream((blockIdx.x - shifter.end_blocks) * kThreads);
 }
 
 template <class Cell, bool Reversed>
 void launch_shift(Gpu device, const TokenShiftKernel& kernel) {
   const Sequences& sequences = kernel.sequences;
-  const int64_t columns = kernel.width / Cell::kCount;
-  const Shifter<Cell, Reversed> shifter{sequences,
-                                        columns,
-                                        static_cast<const Cell*>(kernel.in),
-                                        static_cast<const Cell*>(kernel.carry_in),
-                                        static_cast<Cell*>(kernel.out),
-                                        static_cast<Cell*>(kernel.carry_out)};
-  const int64_t checks = sequences.boundaries.data != nullptr ? sequences.count + 1 : 0;
-  const int64_t carries = kernel.carry_out != nullptr ? sequences.count * columns : 0;
-  const int64_t shifts = kernel.out != nullptr ? divide_up(sequences.tokens, kTokens) * columns : 0;
-  const int64_t side_blocks = divide_up(std::max(checks, carries), kBlockThreads);
-  launch_grid(device, {side_blocks + divide_up(shifts, kBlockThreads)}, shift_tokens<Cell, Reversed>, shifter,
-              side_blocks);
+  const bool packed = sequences.boundaries.data != nullptr;
+  const auto columns = static_cast<int64_t>(kernel.width * element_size(kernel.dtype) / sizeof(Cell));
+  const int64_t end_threads = (sequences.count * columns) + (packed ? sequences.count + 1 : 0);
+  const bool streams = kernel.out != nullptr && sequences.even_length > 1;
+  const int64_t stream_threads = streams ? divide_up(sequences.tokens, kTokens) * columns : 0;
+  const Shifter<Cell, Reversed> shifter{.in = static_cast<const Cell*>(kernel.in),
+                                        .carry_in = static_cast<const Cell*>(kernel.carry_in),
+                                        .out = static_cast<Cell*>(kernel.out),
+                                        .carry_out = static_cast<Cell*>(kernel.carry_out),
+                                        .columns = columns,
+                                        .end_blocks = divide_up(end_threads, kThreads),
+                                        .by_columns = Divisor(std::max<int64_t>(columns, 1)),
+                                        .by_length = Divisor(std::max<int64_t>(sequences.even_length, 1)),
+                                        .sequences = sequences};
+  launch_grid(device, {shifter.end_blocks + divide_up(stream_threads, kThreads), kThreads},
+              shift_tokens<Cell, Reversed>, shifter);
 }
 
 }  // namespace
@@ -122,9 +177,9 @@ void TokenShiftKernel::run(Gpu device) const {
     const bool has_packs = width % Pack<T>::kCount == 0 && is_aligned(in) && is_aligned(carry_in) &&
                            is_aligned(out) && is_aligned(carry_out);
     if (has_packs && takes_tuned_kernel(true)) {
-      launch_with.template operator()<Pack<T>>();
+      launch_with.template operator()<Pack<std::conditional_t<NarrowFloat<T>, Pair<T>, T>>>();
     } else {
-      launch_with.template operator()<Pack<T, 1>>();
+      launch_with.template operator()<T>();
     }
   });
 }

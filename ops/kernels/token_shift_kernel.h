@@ -22,14 +22,8 @@ struct Sequences {
 
   // Within the tokens whatever the boundaries hold.
   BACKREEL_HOST_DEVICE Range range(int64_t sequence) const {
-    return {std::max<int64_t>(start(sequence), 0), std::min(start(sequence + 1), tokens)};
-  }
-
-  // The sequence that holds a token, given that none before `earliest` does.
-  BACKREEL_HOST_DEVICE int64_t containing(int64_t token, int64_t earliest = 0) const {
-    if (boundaries.data == nullptr) return token / even_length;
-    return partition_point(earliest, count - 1,
-                           [&](int64_t sequence) { return boundaries[sequence + 1] <= token; });
+    if (boundaries.data == nullptr) return {start(sequence), start(sequence + 1)};
+    return {std::max<int64_t>(boundaries[sequence], 0), std::min(boundaries[sequence + 1], tokens)};
   }
 
   // For boundaries 0 to `count`.

@@ -137,6 +137,22 @@ DEVICE_TEST("gmm: 16-bit sums are kept in f32") {
   });
 }
 
+DEVICE_TEST("gmm: a sum of four million terms does not drift [slow]") {
+  constexpr int64_t kRows = (1 << 22) + 5;
+  const Tensor a = rand({kRows, 8}, {.dtype = f16, .device = device});
+  const Tensor dy = rand({kRows, 8}, {.dtype = f16, .device = device});
+  Tensor b = leaf(normal({1, 8, 8}, device, f16));
+  b.set_grad_dtype(f32);
+  const Tensor expected = reference::gmm_backward(dy, a, b, tensor({kRows})).db;
+  with_each_kernel(device, [&] {
+    b.clear_grad();
+    gmm(a, b, tensor({kRows})).backward(dy);
+    CHECK(error_ratio(b.grad(), expected) < 1e-4);
+  });
+}
+
+DEVICE_TEST("gmm: a sum of more than one run") { expect_right_on_random_data({3, 2}, 33000, 8, device, f16); }
+
 DEVICE_TEST("gmm: f32 keeps the bits that TF32 drops") {
   const Tensor a = full({64, 64}, 1 + 0x1p-16, {.device = device});
   expect_exact(gmm(a, ones({1, 64, 64}, {.device = device}), tensor({64})), full({64, 64}, 64 + 0x1p-10));
