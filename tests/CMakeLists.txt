@@ -6,6 +6,9 @@ target_link_libraries(backreel_tests PRIVATE backreel::reference backreel_kernel
 target_compile_options(backreel_tests PRIVATE -O0)
 target_compile_definitions(backreel_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
 
+add_custom_target(test_programs)
+add_dependencies(test_programs backreel_tests)
+
 # On each device: the quick subset, the same with poisoned and uncached buffers, and the rest.
 foreach(device cpu cuda)
   set(quick --test-case=*[${device}] --test-case-exclude=*[slow]*)
@@ -22,6 +25,7 @@ if(BACKREEL_BUILD_EXAMPLES)
   file(GLOB example_test_sources CONFIGURE_DEPENDS examples/*_test.cpp)
   target_sources(backreel_tests PRIVATE ${example_test_sources})
   target_link_libraries(backreel_tests PRIVATE language_model)
+  add_dependencies(test_programs train_language_model ${BACKREEL_SHORT_EXAMPLES})
 
   foreach(example IN LISTS BACKREEL_SHORT_EXAMPLES)
     add_test(NAME example_${example} COMMAND ${example})
