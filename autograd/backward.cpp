@@ -27,7 +27,8 @@ void accumulate(Tensor& total, Tensor addend) {
     total = std::move(addend);
     return;
   }
-  Tensor sum = is_spare(total) ? total : is_spare(addend) ? addend : allocate_like(total, total.shape());
+  const Tensor& reusable = is_spare(total) ? total : addend;
+  Tensor sum = is_spare(reusable) ? reusable : allocate_like(total, total.shape());
   map_into(sum, AddFloats{sum.dtype()}, total, addend);
   total = std::move(sum);
 }
@@ -99,13 +100,13 @@ void Tensor::backward(const Tensor& grad_output, const BackwardOptions& options)
              about(grad_output), " and ", about(*this));
 
   const Edge root = impl_->source;
-  std::vector<std::shared_ptr<Record>> records = reachable_from(root.record);
+  const std::vector<std::shared_ptr<Record>> records = reachable_from(root.record);
   for (const auto& record : records) record->check_runnable();
 
   const NoGrad no_grad;
   PendingGrads pending;
   pending.add(root, grad_output);
-  for (std::shared_ptr<Record>& record : records) {
+  for (const auto& record : records) {
     replay(*record, pending);
     if (!options.retain_tape) record->release();
   }

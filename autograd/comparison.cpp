@@ -16,8 +16,7 @@ constexpr int64_t kPieceElements = int64_t{1} << 20;
 
 // Cuts both tensors alike into pieces that follow each other in row-major order.
 template <class Visitor>
-void for_each_piece(const Tensor& a, const Tensor& b, const Visitor& visit,
-                    int axis = 0) {  // NOLINT(misc-no-recursion)
+void for_each_piece(const Tensor& a, const Tensor& b, const Visitor& visit, int axis = 0) {
   if (a.numel() <= kPieceElements) return visit(a, b);
   const auto [outer, length, inner] = split_at(a.shape(), axis);
   const int64_t step = std::max<int64_t>(kPieceElements / inner, 1);
@@ -36,8 +35,9 @@ void for_each_pair(const Tensor& actual, const Tensor& expected, DType expected_
     const Tensor actual_values = on_host(actual_piece);
     const Tensor expected_values = on_host(dense(expected_piece, expected_dtype));
     const T* next_expected = expected_values.data<T>();
-    for (const T value : std::span(actual_values.data<T>(), actual_values.numel()))
+    for (const T value : std::span(actual_values.data<T>(), actual_values.numel())) {
       visit(value, *next_expected++);
+    }
   });
 }
 

@@ -48,8 +48,9 @@ std::vector<Entry> entries_behind(const Checks& check, const Tensor& result) {
     Entry& entry = entries.emplace_back();
     entry.name = record->name + (record->released ? " (freed)" : "");
     entry.saved_bytes = saved_bytes(*record);
-    for (const Signature& output : record->outputs)
+    for (const Signature& output : record->outputs) {
       entry.outputs += message(entry.outputs.empty() ? "" : ", ", output);
+    }
     for (const Edge& edge : record->inputs) {
       if (edge.record) entry.inputs.push_back(numbers.at(edge.record.get()));
     }

@@ -58,7 +58,8 @@ void time_gmm(GpuTimer& timer, br::Device gpu) {
 }
 
 void time_one_shift(GpuTimer& timer, const br::Options& data, br::Shape shape, bool packed, bool cached) {
-  const std::string name = label(*data.dtype, shape, packed ? " packed" : "", cached ? " cached" : "");
+  const std::string name =
+      label(data.dtype.value_or(br::f32), shape, packed ? " packed" : "", cached ? " cached" : "");
   const std::int64_t sequences = packed ? 64 : shape[0];
   if (packed) shape = {1, shape[0] * shape[1], shape[2]};
   br::Tensor x = br::randn(shape, data).set_requires_grad();
@@ -153,7 +154,7 @@ int main(int argc, char** argv) try {
   CLI11_PARSE(app, argc, argv);
 
   const br::Device gpu = br::Device::cuda();
-  GpuTimer timer(gpu);
+  GpuTimer timer(gpu);  // NOLINT(misc-const-correctness): it misses the call through a pointer.
   for (const std::string& op : ops) timings.at(op)(timer, gpu);
   return 0;
 } catch (const std::exception& error) {

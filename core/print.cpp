@@ -40,8 +40,9 @@ Tensor ends_of(const Tensor& tensor) {
 std::vector<std::string> cells_of(const Tensor& tensor, int precision) {
   std::vector<std::string> cells;
   if (is_floating_point(tensor.dtype())) {
-    for (const double value : tensor.to_vector<double>())
+    for (const double value : tensor.to_vector<double>()) {
       cells.push_back(message(std::setprecision(precision), value));
+    }
   } else {
     for (const int64_t value : tensor.to_vector<int64_t>()) {
       cells.push_back(tensor.dtype() == boolean ? message(std::boolalpha, value != 0) : message(value));
@@ -57,7 +58,7 @@ class NestedList {
     for (const std::string& cell : cells_) width_ = std::max(width_, cell.size());
   }
 
-  std::string text(size_t axis = 0) {  // NOLINT(misc-no-recursion): as deep as the rank.
+  std::string text(size_t axis = 0) {
     if (axis == shown_.size()) {
       const std::string& cell = cells_[next_cell_++];
       return std::string(width_ - cell.size(), ' ') + cell;

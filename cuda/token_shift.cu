@@ -66,8 +66,9 @@ __device__ unsigned packed_boundaries_from(const Sequences& sequences, int64_t o
       const auto offset = static_cast<unsigned>(boundary - span.begin);
       atomicOr(&masks[offset / kTokens], 1U << (offset % kTokens));
     }
-    if (__syncthreads_or(boundary >= span.end))
+    if (__syncthreads_or(boundary >= span.end)) {
       return masks[static_cast<unsigned>(own - span.begin) / kTokens];
+    }
   }
 }
 
@@ -134,8 +135,9 @@ struct Shifter {
     const int64_t length = sequences.even_length;
     unsigned mask = 0;
 #pragma unroll 1
-    for (int64_t i = length - 1 - by_length.remainder(own + length - 1); i < kTokens; i += length)
+    for (int64_t i = length - 1 - by_length.remainder(own + length - 1); i < kTokens; i += length) {
       mask |= 1U << i;
+    }
     return mask;
   }
 };

@@ -124,8 +124,9 @@ class RowSelector {
     uint32_t above = sum_over_warps(from_lane(running, kWarpThreads - 1)).earlier_warps + running - own;
     for (int i = 0; i < kShare; ++i) {
       const uint32_t count = shared_.histogram[highest - i];
-      if (above < rank && rank <= above + count)
+      if (above < rank && rank <= above + count) {
         shared_.cut = {first_bin + highest - i, shift, rank - above, count};
+      }
       above += count;
     }
     __syncthreads();

@@ -34,8 +34,9 @@ Tensor arithmetic(const char* name, Op op, const Tensor& a, const Tensor& b, con
                          shapes = std::array{a.shape(), b.shape()}](const BackwardContext& context) {
     Tensors grads(2);
     for (size_t i = 0; i < grads.size(); ++i) {
-      if (context.needs(i))
+      if (context.needs(i)) {
         grads[i] = sum_to(rules[i](context.grad(), context.saved(0), context.saved(1)), shapes[i]);
+      }
     }
     return grads;
   };

@@ -83,8 +83,9 @@ Tensors gmm_backward(const BackwardContext& context, bool trans_b) {
   const GroupedProducts products(context.saved(2), dy.size(0), dy.device());
   Tensors grads(2);
   if (context.needs(0)) grads[0] = products.times(dy, context.saved(1), !trans_b);
-  if (context.needs(1))
+  if (context.needs(1)) {
     grads[1] = products.outer_sums(trans_b ? dy : a, trans_b ? a : dy, context.grad_dtype(1));
+  }
   return grads;
 }
 

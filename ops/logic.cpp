@@ -38,8 +38,8 @@ struct Comparison {
       return with_floor(a, filled({}, a.dtype(), a.device(), floor));
     }
     const bool beyond_range = b > 0 ? relation.less : relation.greater;
-    return filled(a.shape(), boolean, a.device(),
-                  (std::isnan(b) ? relation.unordered : beyond_range) ? 1 : 0);
+    const bool holds = std::isnan(b) ? relation.unordered : beyond_range;
+    return filled(a.shape(), boolean, a.device(), holds ? 1 : 0);
   }
 };
 

@@ -25,7 +25,7 @@ Tensor apply_unary(const Checks& check, const UnaryFunction& function, const Ten
     const Tensor& grad = context.grad();
     const Tensor& saved = context.saved(0);
     const UnaryGradient gradient{function, grad.dtype()};
-    Tensor dx = allocate_like(grad, grad.shape());
+    const Tensor dx = allocate_like(grad, grad.shape());
     saved.defined() ? map_into(dx, gradient, grad, saved) : map_into(dx, gradient, grad);
     return {dx};
   };

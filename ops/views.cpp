@@ -16,7 +16,7 @@ using namespace detail;
 
 // For an op of one input that saves nothing. `rule` maps the output's gradient to the input's.
 template <class Rule>
-Tensor record_view(const Checks& check, const Tensor& input, Tensor output, Rule rule) {
+Tensor record_view(const Checks& check, const Tensor& input, Tensor output, const Rule& rule) {
   const auto backward = [rule](const BackwardContext& context) -> Tensors { return {rule(context.grad())}; };
   return record(check.op(), {.inputs = {input}, .outputs = {std::move(output)}, .backward = backward})[0];
 }

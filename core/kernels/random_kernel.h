@@ -67,8 +67,9 @@ struct Uniform : RandomFill {
       const Block<uint64_t> words = random_words<std::is_same_v<T, double>>(block);
       Block<Wide<T>> values{};
       const Wide<T> last_below_one = unit_fraction<T>(~uint64_t{0});
-      for (size_t i = 0; i < kBlockSize; ++i)
+      for (size_t i = 0; i < kBlockSize; ++i) {
         values[i] = std::min(unit_fraction<Wide<T>>(words[i]), last_below_one);
+      }
       store<T>(block, values);
     }
   };

@@ -34,9 +34,12 @@ void visit_any(DType dtype, const Visitor& visitor) {
 // For kernels that only move elements: an integer as wide as the dtype.
 template <class Visitor>
 void visit_bits(DType dtype, const Visitor& visitor) {
-  const size_t bytes = element_size(dtype);
-  const DType same_width = bytes == 8 ? i64 : bytes == 4 ? i32 : bytes == 2 ? i16 : u8;
-  visit_among<int32_t, int16_t, int64_t, uint8_t>(same_width, visitor);
+  switch (element_size(dtype)) {
+    case 1: return visitor.template operator()<uint8_t>();
+    case 2: return visitor.template operator()<int16_t>();
+    case 4: return visitor.template operator()<int32_t>();
+    default: return visitor.template operator()<int64_t>();
+  }
 }
 
 }  // namespace backreel::detail

@@ -42,8 +42,9 @@ void search(const NearestKernel& kernel, Range queries, Range candidates) {
       for (int64_t point = 0; point < points; ++point) closest[query].offer(distances[point], first + point);
     }
   }
-  for (int64_t query = 0; query < queries.size(); ++query)
+  for (int64_t query = 0; query < queries.size(); ++query) {
     kernel.out[queries.begin + query] = closest[query].row;
+  }
 }
 
 }  // namespace

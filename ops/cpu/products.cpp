@@ -56,8 +56,9 @@ class TiledProducts {
 
   void add(const Product& product) {
     for (int64_t row = 0; row < product.m && product.n > 0; row += kTileSide) {
-      for (int64_t column = 0; column < product.n; column += kTileSide)
+      for (int64_t column = 0; column < product.n; column += kTileSide) {
         tiles_.push_back({product, row, column});
+      }
     }
     multiplications_ += static_cast<double>(product.m * product.n) * static_cast<double>(product.k + 1);
   }
@@ -111,8 +112,9 @@ class TiledProducts {
 
 void MatmulKernel::run(Cpu /*cpu*/) const {
   TiledProducts products(a, b, out);
-  for (int64_t i = 0; i < batch; ++i)
+  for (int64_t i = 0; i < batch; ++i) {
     products.add({i * a.batch_stride, i * b.batch_stride, i * m * n, m, n, k});
+  }
   products.run(dtype, dtype);
 }
 

@@ -32,8 +32,9 @@ void reduce(const Reducer& reducer, int64_t outer, int64_t length, int64_t inner
     std::fill_n(states.begin(), columns, Reducer::identity());
     for (int64_t position = positions.begin; position < positions.end; ++position) {
       const int64_t offset = (((slab * length) + position) * inner) + first_column;
-      for (int64_t i = 0; i < columns; ++i)
+      for (int64_t i = 0; i < columns; ++i) {
         states[i] = reducer.merge(states[i], reducer.load(offset + i, position));
+      }
     }
     for (int64_t i = 0; i < columns; ++i) {
       const int64_t output = (slab * inner) + first_column + i;

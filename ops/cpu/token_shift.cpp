@@ -61,8 +61,9 @@ void TokenShiftKernel::run(Cpu /*cpu*/) const {
   if (width == 0) return;
   visit_float(dtype, [this]<class T>() {
     const Shifter<T> shifter(*this);
-    if (out != nullptr)
+    if (out != nullptr) {
       cpu::parallel_for_each(sequences.tokens, width, [shifter](int64_t i) { shifter.shift_token(i); });
+    }
     if (carry_out != nullptr) {
       cpu::parallel_for_each(sequences.count, width, [shifter](int64_t i) { shifter.carry_sequence(i); });
     }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 
 #include "host_values.h"
 
@@ -36,7 +37,7 @@ Tensor nearest(const Tensor& x, const Tensor& y, const Tensor& batch_x, const Te
 
   std::vector<int64_t> answers;
   for (int64_t query = 0; query < queries.rows(); ++query) {
-    const auto [begin, end] = std::equal_range(point_ids.begin(), point_ids.end(), query_ids[query]);
+    const auto [begin, end] = std::ranges::equal_range(point_ids, query_ids[query]);
     check.that(begin != end, "id ", query_ids[query], " of batch_x has no row in y");
     const int64_t first = begin - point_ids.begin();
     Eigen::ArrayXd distances = Eigen::ArrayXd::Zero(end - begin);
@@ -45,8 +46,8 @@ Tensor nearest(const Tensor& x, const Tensor& y, const Tensor& batch_x, const Te
           (queries(query, feature) - points.col(feature).segment(first, distances.size()).array()).square();
     }
     const auto is_nearer = [](double a, double b) { return a < b || (std::isnan(b) && !std::isnan(a)); };
-    answers.push_back(first +
-                      (std::min_element(distances.begin(), distances.end(), is_nearer) - distances.begin()));
+    const std::span all(distances.data(), distances.size());
+    answers.push_back(first + (std::ranges::min_element(all, is_nearer) - all.begin()));
   }
   return tensor(answers);
 }

@@ -12,8 +12,9 @@ std::vector<int64_t> boundaries_of(const Checks& check, const Tensor& tokens, co
   const int64_t length = tokens.size(1);
   std::vector<int64_t> boundaries;
   if (!cu_seqlens.defined()) {
-    for (int64_t sequence = 0; sequence <= tokens.size(0); ++sequence)
+    for (int64_t sequence = 0; sequence <= tokens.size(0); ++sequence) {
       boundaries.push_back(sequence * length);
+    }
     return boundaries;
   }
   boundaries = integers(check, "cu_seqlens", cu_seqlens, {cu_seqlens.numel()});

@@ -57,8 +57,9 @@ DEVICE_TEST("Device: threads with tapes of their own share a leaf") {
     std::vector<std::jthread> threads(4);
     for (std::jthread& thread : threads) {
       thread = std::jthread([&] {
-        for (int pass = 0; pass < 50; ++pass)
+        for (int pass = 0; pass < 50; ++pass) {
           sum(matmul(ones({1, 4}, {.device = device}), weight)).backward();
+        }
       });
     }
   }

@@ -98,8 +98,9 @@ DEVICE_TEST("memory: the counters follow a tensor's life") {
 DEVICE_TEST("memory: debug mode poisons and does not cache") {
   const MemoryDebug on(true);
   empty_cache(device);
-  for (const DType dtype : kFloats)
+  for (const DType dtype : kFloats) {
     expect_values(empty({2}, {.dtype = dtype, .device = device}), {kNan, kNan});
+  }
   CHECK(memory_stats(device).cached_bytes == 0);
 }
 

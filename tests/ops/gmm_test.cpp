@@ -160,7 +160,7 @@ DEVICE_TEST("gmm: f32 keeps the bits that TF32 drops") {
 
 DEVICE_TEST("gmm: saves only what the needed gradient reads") {
   const Tensor a = normal({5, 3}, device);
-  Tensor b = leaf(normal({2, 3, 4}, device));
+  const Tensor b = leaf(normal({2, 3, 4}, device));
   const Tensor sizes = tensor({2, 3});
   const Tensor expected = reference::gmm_backward(ones({5, 4}), a, b, sizes).db;
   const Tensor loss = sum(gmm(a, b, sizes));

@@ -42,8 +42,9 @@ DEVICE_TEST("embedding: 70000 ids add their gradients in one fixed order") {
   const Tensor ids = randint(0, 300, {70000});
   const Tensor dy = normal({70000, 4}, Device::cpu());
   std::vector<float> expected(size_t{300} * 4);
-  for (int64_t i = 0; i < dy.numel(); ++i)
+  for (int64_t i = 0; i < dy.numel(); ++i) {
     expected[(ids.data<int64_t>()[i / 4] * 4) + (i % 4)] += dy.data<float>()[i];
+  }
 
   const Tensor table = leaf(normal({300, 4}, device));
   embedding(ids.to(device), table).backward(dy.to(device));

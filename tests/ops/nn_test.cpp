@@ -1,4 +1,5 @@
 #include <cmath>
+#include <numbers>
 
 #include "testing.h"
 
@@ -40,8 +41,9 @@ void expect_rows_by_definition(int64_t rows, int64_t width, Device device, DType
 
 DEVICE_TEST("row ops: follow their definitions at every width") {
   for (const DType dtype : kFloats) {
-    for (const int64_t width : {1, 2, 5, 32, 33, 1024, 1025, 3000})
+    for (const int64_t width : {1, 2, 5, 32, 33, 1024, 1025, 3000}) {
       expect_rows_by_definition(11, width, device, dtype);
+    }
   }
 }
 
@@ -63,7 +65,7 @@ DEVICE_TEST("row ops: large values and masks stay finite") {
   const Tensor x = leaf(floats({60000, 60000, -kInf, -60000}, {1, 4}, device, f16));
   expect_values(softmax(x, 1), {0.5, 0.5, 0, 0});
   const Tensor loss = cross_entropy(x, tensor({0}));
-  expect_exact(loss, tensor({std::log(2.0)}, Shape{}));
+  expect_exact(loss, tensor({std::numbers::ln2}, Shape{}));
   loss.backward();
   expect_values(x.grad(), {-0.5, 0.5, 0, 0});
   expect_values(rms_norm(x.slice(1, 0, 2), floats({1, 2}, {2}, device, f16)), {1, 2});

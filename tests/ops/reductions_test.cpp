@@ -90,8 +90,9 @@ DEVICE_TEST("reductions: gradients") {
                                         [](const Tensors& in) { return max(in[0], 1).values; },
                                         [](const Tensors& in) { return min(in[0], -1, true).values; }};
   for (const Function& function : functions) {
-    for (const DType dtype : {f16, f64})
+    for (const DType dtype : {f16, f64}) {
       expect_right_gradients(function, {any_layout(normal({2, 3, 4}, device, dtype))});
+    }
   }
   const Tensor tied = leaf(floats({5, 1, 5}, {3}, device));
   (max(tied) + (10 * max(tied, 0).values)).backward();

@@ -63,8 +63,9 @@ DEVICE_TEST("views, cat and stack: gradients") {
       [](const Tensors& in) { return cat({in[0], in[0].slice(1, 1, 2)}, 1); },
       [](const Tensors& in) { return stack({in[0], in[0] * 2}, 2); }};
   for (const Function& function : functions) {
-    for (const DType dtype : {bf16, f64})
+    for (const DType dtype : {bf16, f64}) {
       expect_right_gradients(function, {any_layout(normal({2, 3, 4}, device, dtype))});
+    }
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 #include <iosfwd>
 #include <string_view>
 #include <type_traits>
@@ -75,7 +76,10 @@ constexpr DType dtype_of() {
   } else if constexpr (std::is_same_v<Element, std::uint8_t>) {
     return u8;
   } else if constexpr (std::is_integral_v<Element> && std::is_signed_v<Element>) {
-    return sizeof(T) == 1 ? i8 : sizeof(T) == 2 ? i16 : sizeof(T) == 4 ? i32 : i64;
+    for (const DType dtype : {i8, i16, i32}) {
+      if (element_size(dtype) == sizeof(T)) return dtype;
+    }
+    return i64;
   } else if constexpr (std::is_same_v<Element, Float8E4M3>) {
     return f8e4m3fn;
   } else if constexpr (std::is_same_v<Element, Float8E5M2>) {
