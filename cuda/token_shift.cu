@@ -148,14 +148,37 @@ __global__ void __launch_bounds__(kThreads) shift_tokens(const Shifter<Cell, Rev
   shifter.stream((blockIdx.x - shifter.end_blocks) * kThreads);
 }
 
+// Decoding: each sequence is one token, so all four tensors line up and time has no direction. Such a launch
+// lasts a few microseconds, of which fetching the general kernel's instructions would be a tenth.
+constexpr int kDecodeThreads = 128;
+constexpr int kDecodeCells = 4;
+
+template <class Cell>
+__global__ void __launch_bounds__(kDecodeThreads)
+    shift_single_tokens(const Cell* in, const Cell* carry_in, Cell* out, Cell* carry_out, int64_t cells) {
+  const int64_t first = (int64_t{blockIdx.x} * kDecodeThreads * kDecodeCells) + threadIdx.x;
+  Cell own[kDecodeCells], carried[kDecodeCells];
+#pragma unroll
+  for (int n = 0; n < kDecodeCells; ++n) {
+    const int64_t i = first + (n * kDecodeThreads);
+    own[n] = i < cells ? in[i] : Cell{};
+    carried[n] = i < cells && carry_in != nullptr ? carry_in[i] : Cell{};
+  }
+#pragma unroll
+  for (int n = 0; n < kDecodeCells; ++n) {
+    const int64_t i = first + (n * kDecodeThreads);
+    if (i < cells && carry_out != nullptr) carry_out[i] = own[n];
+    if (i < cells && out != nullptr) out[i] = minus(carried[n], own[n]);
+  }
+}
+
 template <class Cell, bool Reversed>
 void launch_shift(Gpu device, const TokenShiftKernel& kernel) {
   const Sequences& sequences = kernel.sequences;
   const bool packed = sequences.boundaries.data != nullptr;
   const auto columns = static_cast<int64_t>(kernel.width * element_size(kernel.dtype) / sizeof(Cell));
   const int64_t end_threads = (sequences.count * columns) + (packed ? sequences.count + 1 : 0);
-  const bool streams = kernel.out != nullptr && sequences.even_length > 1;
-  const int64_t stream_threads = streams ? divide_up(sequences.tokens, kTokens) * columns : 0;
+  const int64_t stream_threads = kernel.out != nullptr ? divide_up(sequences.tokens, kTokens) * columns : 0;
   const Shifter<Cell, Reversed> shifter{.in = static_cast<const Cell*>(kernel.in),
                                         .carry_in = static_cast<const Cell*>(kernel.carry_in),
                                         .out = static_cast<Cell*>(kernel.out),
@@ -165,6 +188,12 @@ void launch_shift(Gpu device, const TokenShiftKernel& kernel) {
                                         .by_columns = Divisor(std::max<int64_t>(columns, 1)),
                                         .by_length = Divisor(std::max<int64_t>(sequences.even_length, 1)),
                                         .sequences = sequences};
+  if (!packed && sequences.even_length == 1) {
+    const int64_t cells = sequences.count * columns;
+    return launch_grid(device, {divide_up(cells, kDecodeThreads * kDecodeCells), kDecodeThreads},
+                       shift_single_tokens<Cell>, shifter.in, shifter.carry_in, shifter.out,
+                       shifter.carry_out, cells);
+  }
   launch_grid(device, {shifter.end_blocks + divide_up(stream_threads, kThreads), kThreads},
               shift_tokens<Cell, Reversed>, shifter);
 }

@@ -130,6 +130,25 @@ DEVICE_TEST("token_shift: decodes one token at a time") {
   expect_values(token_shift_cached(floats({1, 2}, {2, 1, 1}, device), {.cache = first.cache}).y, {4, 5});
 }
 
+DEVICE_TEST("token_shift: a batch of single tokens") {
+  for (const DType dtype : kFloats) {
+    for (const int64_t width : {5, 136}) {
+      const Tensor x = normal({67, 1, width}, device, dtype);
+      expect_shift_like_reference(x);
+      expect_cached_shift_like_reference(x, normal({67, width}, device, dtype), {});
+    }
+  }
+}
+
+DEVICE_TEST("token_shift: only the cache is tracked") {
+  for (const int64_t tokens : {1, 9}) {
+    const Tensor cache = leaf(normal({3, 8}, device));
+    const Tensor dy = normal({3, tokens, 8}, device);
+    token_shift_cached(normal(dy.shape(), device), {.cache = cache}).y.backward(dy);
+    expect_exact(cache.grad(), dy.select(1, 0));
+  }
+}
+
 DEVICE_TEST("token_shift: an empty sequence passes its cache through") {
   const Shifted shifted = token_shift_cached(
       floats({3}, {1, 1, 1}, device),
