@@ -17,6 +17,7 @@ using namespace detail;
 
 constexpr Checks check("gradcheck");
 constexpr double kRelativeStep = 1e-6;
+constexpr double kShorter = 16;
 constexpr double kRtol = 1e-4;
 
 // Slopes of the scalar sum(output * grad_output), whose gradient is what backward computed.
@@ -28,38 +29,45 @@ class Differences {
         output_(outcome.output.to_vector<double>()),
         weights_(outcome.grad_output.to_vector<double>()) {}
 
-  // For each element, the slope nearest to backward's among those between the left and the right
-  // difference. They agree where the function is smooth; at a kink, any between them is a gradient.
-  Tensor nearest_slopes(size_t input, const Tensor& grad) const {
+  // What each element of `grad` should have been.
+  Tensor expected_slopes(size_t input, const Tensor& grad) const {
     const NoGrad no_grad;
     const Tensor& values = inputs_[input];
-    const std::vector<double> centres = values.to_vector<double>();
     std::vector<double> slopes = grad.to_vector<double>();
     for (size_t i = 0; i < slopes.size(); ++i) {
-      const Tensor element = view_of(values, {}, {}, static_cast<int64_t>(i));
-      const double step = kRelativeStep * std::max(1.0, std::abs(centres[i]));
-      const double left = slope(element, centres[i], -step);
-      const double right = slope(element, centres[i], step);
-      fill(element, centres[i]);
-      const bool finite = std::isfinite(left + right + slopes[i]);
-      slopes[i] = finite ? std::clamp(slopes[i], std::min(left, right), std::max(left, right))
-                         : std::numeric_limits<double>::quiet_NaN();
+      slopes[i] = expected_slope(view_of(values, {}, {}, static_cast<int64_t>(i)), slopes[i]);
     }
     return tensor(slopes, values.shape());
   }
 
   // How far rounding in the outputs can move a slope.
-  double noise() const {
+  double noise() const { return noise_; }
+
+ private:
+  double estimate_noise() const {
     double squares = 0;
     for (const double value : output_) squares += std::isfinite(value) ? value * value : 0;
     return 1e-8 + (16 * std::numeric_limits<double>::epsilon() * std::sqrt(squares) / kRelativeStep);
   }
 
- private:
+  // The central difference. Where backward disagrees there may be a kink, at which any slope between the left
+  // and the right one is a gradient. A shorter step keeps mere curvature from passing for one.
+  double expected_slope(const Tensor& element, double claimed) const {
+    const auto centre = element.item<double>();
+    const double step = kRelativeStep * std::max(1.0, std::abs(centre));
+    const double central = (slope(element, centre, -step) + slope(element, centre, step)) / 2;
+    if (!std::isfinite(central + claimed)) return std::numeric_limits<double>::quiet_NaN();
+    if (std::abs(claimed - central) <= noise_ + (kRtol * std::abs(central))) return central;
+    const double left = slope(element, centre, -step / kShorter);
+    const double right = slope(element, centre, step / kShorter);
+    return std::clamp(claimed, std::min(left, right), std::max(left, right));
+  }
+
   double slope(const Tensor& element, double centre, double step) const {
     const double moved = centre + step;
     fill(element, moved);
     const std::vector<double> output = trial_.forward(inputs_).to_vector<double>();
+    fill(element, centre);
     check.that(output.size() == output_.size(), "the function's result must keep its size, but went from ",
                output_.size(), " to ", output.size(), " elements");
     double rise = 0;
@@ -72,6 +80,7 @@ class Differences {
   const Trial& trial_;
   const Tensors& inputs_;
   std::vector<double> output_, weights_;
+  double noise_ = estimate_noise();
 };
 
 }  // namespace
@@ -100,7 +109,7 @@ CheckReport gradcheck(const Function& function, const Tensors& inputs) {
   CheckReport report;
   for (size_t i = 0; i < outcome.grads.size(); ++i) {
     const size_t input = trial.checked()[i];
-    report.add(gradient_name(input), outcome.grads[i], differences.nearest_slopes(input, outcome.grads[i]),
+    report.add(gradient_name(input), outcome.grads[i], differences.expected_slopes(input, outcome.grads[i]),
                {.rtol = kRtol, .atol = differences.noise()});
   }
   return report;

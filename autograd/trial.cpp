@@ -28,6 +28,26 @@ Tensor twin_leaf(const Tensor& input) {
   return leaf;
 }
 
+// Takes the gradients that one backward gives these leaves. Every leaf, captured ones too, keeps what it had.
+Tensors gradients_of(const Tensor& output, const Tensor& grad_output, const Tensors& leaves) {
+  std::vector<std::pair<Leaf*, Tensor>> earlier;
+  if (output.requires_grad()) {
+    for (const auto& record : reachable_from(TensorImpl::of(output).source.record)) {
+      if (!record->leaf) continue;
+      const std::scoped_lock lock(record->leaf->mutex);
+      earlier.emplace_back(record->leaf.get(), record->leaf->grad);
+    }
+    output.backward(grad_output, {.retain_tape = true});
+  }
+  Tensors grads;
+  for (const Tensor& leaf : leaves) grads.push_back(leaf.grad().defined() ? leaf.grad() : zeros_like(leaf));
+  for (const auto& [leaf, grad] : earlier) {
+    const std::scoped_lock lock(leaf->mutex);
+    leaf->grad = grad;
+  }
+  return grads;
+}
+
 }  // namespace
 
 Trial::Trial(const Checks& check, const Function& function, const Tensors& inputs)
@@ -49,18 +69,15 @@ Tensor Trial::forward(const Tensors& inputs) const {
 
 Trial::Outcome Trial::forward_and_backward(Tensors inputs, const Tensor& grad_output) const {
   const EnableGrad enable_grad;
-  for (const size_t i : checked_) inputs[i] = twin_leaf(inputs[i]);
+  Tensors leaves;
+  for (const size_t i : checked_) inputs[i] = leaves.emplace_back(twin_leaf(inputs[i]));
   const Tensor output = forward(inputs);
   Outcome outcome{.output = output.detach(), .grad_output = {}, .grads = {}};
   if (!is_floating_point(output.dtype())) return outcome;
 
   outcome.grad_output = grad_output.defined() ? dense(grad_output, output.dtype(), output.device())
                                               : random_weights_like(output);
-  if (output.requires_grad()) output.backward(outcome.grad_output, {.retain_tape = true});
-  for (const size_t i : checked_) {
-    const Tensor grad = inputs[i].grad();
-    outcome.grads.push_back(grad.defined() ? grad : zeros_like(inputs[i]));
-  }
+  outcome.grads = gradients_of(output, outcome.grad_output, leaves);
   return outcome;
 }
 

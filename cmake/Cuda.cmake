@@ -19,11 +19,18 @@ endif()
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   set(CMAKE_CUDA_COMPILER "${CUDAToolkit_NVCC_EXECUTABLE}" CACHE FILEPATH "The CUDA compiler")
 endif()
+# Machine code for Ampere, Ada and Hopper, and PTX that the driver compiles for anything newer.
+set(default_architectures 80 90-real)
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  # Machine code for Ampere, Ada and Hopper, and PTX that the driver compiles for anything newer.
-  set(CMAKE_CUDA_ARCHITECTURES 80 90-real)
+  set(CMAKE_CUDA_ARCHITECTURES ${default_architectures})
 endif()
 enable_language(CUDA)
+
+# The kernels need Ampere, but a parent project that enabled CUDA may have nvcc's older default.
+list(FILTER CMAKE_CUDA_ARCHITECTURES EXCLUDE REGEX "^([1-7][0-9](-.*)?|all.*)$")
+if(NOT CMAKE_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES ${default_architectures})
+endif()
 
 if(CMAKE_VERSION VERSION_LESS 3.25.2)
   # These releases do not know that nvcc has C++20.

@@ -24,7 +24,9 @@ endfunction()
 # Offers this folder's include/ to users of `library`, and installs it.
 function(backreel_public_headers library)
   target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
-  install(DIRECTORY include/ TYPE INCLUDE)
+  if(BACKREEL_INSTALL)
+    install(DIRECTORY include/ TYPE INCLUDE)
+  endif()
 endfunction()
 
 # A part of the library. It sees only its own headers and those of the targets that it links, which keeps

@@ -69,7 +69,14 @@ void Checks::size(const Shape& shape) const {
   }
 }
 
+void Checks::unrounded(DType dtype, double value) const {
+  that(dtype != i64 || !(std::abs(value) >= 0x1p53 && std::abs(value) <= 0x1p63),
+       "a number beside i64 must be below 2^53 in size, where a double is exact, but is ", value,
+       "; pass it in a tensor");
+}
+
 void Checks::holds(DType dtype, double value) const {
+  unrounded(dtype, value);
   that(is_floating_point(dtype) || holds_exactly(dtype, value), dtype, " cannot hold ", std::setprecision(15),
        value, "; convert with to() first");
 }

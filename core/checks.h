@@ -49,6 +49,8 @@ class Checks {
   void size(const Shape& shape) const;
   // An integer dtype must hold the value exactly.
   void holds(DType dtype, double value) const;
+  // From 2^53 up, an i64 may have been rounded on its way into a double.
+  void unrounded(DType dtype, double value) const;
 
   // Resolves a negative dim. `extra_axes` admits positions past the last axis.
   int axis(int dim, const Tensor& tensor, int extra_axes = 0) const;

@@ -1,6 +1,7 @@
 #include <backreel/creation.h>
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "apply.h"
@@ -39,8 +40,13 @@ Tensor from_host(const void* values, size_t count, DType dtype, const Shape& sha
   if (result.dtype() == dtype) {
     upload(result, values);
   } else {
-    const Tensor given = allocate(shape, dtype, options.device);
+    const Tensor given = allocate(shape, dtype, Device::cpu());
     upload(given, values);
+    if (is_integer(result.dtype()) && (result.dtype() != i64 || is_floating_point(dtype))) {
+      for (const double value : given.to_vector<double>()) {
+        check.that(holds_exactly(result.dtype(), std::trunc(value)), result.dtype(), " cannot hold ", value);
+      }
+    }
     copy_into(result, given);
   }
   return result;
@@ -107,11 +113,7 @@ Tensor ones_like(const Tensor& like) {
   return ones(like.shape(), options);
 }
 
-Tensor arange(int64_t end, const Options& options) { return arange(0, end, 1, options); }
-
-Tensor arange(int64_t start, int64_t end, const Options& options) { return arange(start, end, 1, options); }
-
-Tensor arange(int64_t start, int64_t end, int64_t step, const Options& options) {
+Tensor detail::arange(int64_t start, int64_t end, int64_t step, const Options& options) {
   constexpr Checks check("arange");
   check.that(step != 0, "step must not be 0");
   const uint64_t steps = step_count(start, end, step);

@@ -53,14 +53,14 @@ cublasOperation_t operation(const Matrices& operand) {
 // cuBLAS is column-major, so it is asked for the transpose of the result: b^T a^T.
 template <class Sum>
 void multiply(cublasHandle_t handle, const MatmulKernel& kernel, cublasComputeType_t compute) {
-  const auto& [dtype, a, b, out, batch, m, n, k] = kernel;
+  const auto& [dtype, out_dtype, a, b, out, batch, m, n, k] = kernel;
   const cudaDataType type = cuda_type(dtype);
   const Sum one = 1;
   const Sum zero = 0;
   check_cublas(cublasGemmStridedBatchedEx_64(handle, operation(b), operation(a), n, m, k, &one,  //
                                              b.data, type, b.leading_stride, b.batch_stride,     //
                                              a.data, type, a.leading_stride, a.batch_stride,     //
-                                             &zero, out, type, n, m * n, batch, compute,
+                                             &zero, out, cuda_type(out_dtype), n, m * n, batch, compute,
                                              CUBLAS_GEMM_DEFAULT));
 }
 

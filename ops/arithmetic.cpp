@@ -35,7 +35,8 @@ Tensor arithmetic(const char* name, Op op, const Tensor& a, const Tensor& b, con
     Tensors grads(2);
     for (size_t i = 0; i < grads.size(); ++i) {
       if (context.needs(i)) {
-        grads[i] = sum_to(rules[i](context.grad(), context.saved(0), context.saved(1)), shapes[i]);
+        grads[i] = sum_to(rules[i](context.grad(), context.saved(0), context.saved(1)), shapes[i],
+                          context.grad_dtype(i));
       }
     }
     return grads;

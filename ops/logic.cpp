@@ -28,6 +28,9 @@ struct Comparison {
 
   Tensor operator()(const Tensor& a, double b) const {
     check.defined("the input", a);
+    check.unrounded(a.dtype(), b);
+    // It has no infinity, so a larger number would round to NaN.
+    if (a.dtype() == f8e4m3fn && std::abs(b) > 448) return (*this)(dense(a, f32), b);
     if (is_floating_point(a.dtype()) || holds_exactly(a.dtype(), b)) {
       return (*this)(a, filled({}, a.dtype(), a.device(), b));
     }
@@ -115,8 +118,10 @@ Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b) {
   const auto backward = [a_shape = a.shape(),
                          b_shape = b.shape()](const BackwardContext& context) -> Tensors {
     const Tensor& took_a = context.saved(0);
-    return {context.needs(0) ? sum_to(where(took_a, context.grad(), 0), a_shape) : Tensor{},
-            context.needs(1) ? sum_to(where(took_a, 0, context.grad()), b_shape) : Tensor{}};
+    return {context.needs(0) ? sum_to(where(took_a, context.grad(), 0), a_shape, context.grad_dtype(0))
+                             : Tensor{},
+            context.needs(1) ? sum_to(where(took_a, 0, context.grad()), b_shape, context.grad_dtype(1))
+                             : Tensor{}};
   };
   return record("where", {.inputs = {a, b}, .outputs = {out}, .saved = {condition}, .backward = backward})[0];
 }

@@ -17,14 +17,15 @@ using namespace detail;
 constexpr Checks check("matmul");
 
 // Both 2-D, or both 3-D with one batch size.
-Tensor multiply(const Tensor& a, const Tensor& b) {
+Tensor multiply(const Tensor& a, const Tensor& b, DType out_dtype) {
   const Shape shape = with_size(a.shape(), a.dim() - 1, b.size(-1));
   check.size(shape);
-  if (a.numel() == 0 || b.numel() == 0) return filled(shape, a.dtype(), a.device(), 0);
+  if (a.numel() == 0 || b.numel() == 0) return filled(shape, out_dtype, a.device(), 0);
   const MatrixOperand left(a);
   const MatrixOperand right(b);
-  Tensor out = allocate_like(a, shape);
+  Tensor out = allocate(shape, out_dtype, a.device());
   launch(a.device(), MatmulKernel{.dtype = a.dtype(),
+                                  .out_dtype = out_dtype,
                                   .a = left.view(),
                                   .b = right.view(),
                                   .out = out.raw_data(),
@@ -37,11 +38,14 @@ Tensor multiply(const Tensor& a, const Tensor& b) {
 
 Tensor tracked_multiply(const Tensor& a, const Tensor& b) {
   const auto backward = [](const BackwardContext& context) -> Tensors {
-    return {context.needs(0) ? multiply(context.grad(), context.saved(1).transpose(-1, -2)) : Tensor{},
-            context.needs(1) ? multiply(context.saved(0).transpose(-1, -2), context.grad()) : Tensor{}};
+    const Tensor& dy = context.grad();
+    Tensors grads(2);
+    if (context.needs(0)) grads[0] = multiply(dy, context.saved(1).transpose(-1, -2), context.grad_dtype(0));
+    if (context.needs(1)) grads[1] = multiply(context.saved(0).transpose(-1, -2), dy, context.grad_dtype(1));
+    return grads;
   };
   return record(check.op(), {.inputs = {a, b},
-                             .outputs = {multiply(a, b)},
+                             .outputs = {multiply(a, b, a.dtype())},
                              .saved = {keep_for(b, a), keep_for(a, b)},
                              .backward = backward})[0];
 }

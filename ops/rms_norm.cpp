@@ -36,7 +36,8 @@ Tensor rms_norm(const Tensor& x, const Tensor& gain, double eps) {
                                      dy.raw_data(),
                                      data_or_null(dx),
                                      data_or_null(terms)});
-    return {dx, terms.defined() ? sum_to(terms, gains.shape()).to(context.grad_dtype(1)) : Tensor{}};
+    return {dx, terms.defined() ? sum_to(terms, gains.shape(), terms.dtype()).to(context.grad_dtype(1))
+                                : Tensor{}};
   };
   return record(check.op(),
                 {.inputs = {x, gain}, .outputs = {out}, .saved = {x, gain}, .backward = backward})[0];

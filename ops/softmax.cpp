@@ -18,13 +18,13 @@ Tensor along_last_axis(const Checks& check, const Tensor& x, bool take_log) {
   for_each_row(x, Softmax{x.dtype(), take_log, in.raw_data(), out.raw_data()});
 
   const auto backward = [take_log](const BackwardContext& context) -> Tensors {
-    const Tensor& y = context.saved(0);
+    const Tensor scores = dense(context.saved(0));
     const Tensor dy = dense(context.grad());
-    const Tensor dx = allocate_like(y, y.shape());
-    for_each_row(y, SoftmaxGradient{y.dtype(), take_log, y.raw_data(), dy.raw_data(), dx.raw_data()});
+    const Tensor dx = allocate_like(dy, dy.shape());
+    for_each_row(dy, SoftmaxGradient{dy.dtype(), take_log, scores.raw_data(), dy.raw_data(), dx.raw_data()});
     return {dx};
   };
-  return record(check.op(), {.inputs = {x}, .outputs = {out}, .saved = {out}, .backward = backward})[0];
+  return record(check.op(), {.inputs = {x}, .outputs = {out}, .saved = {x}, .backward = backward})[0];
 }
 
 Tensor along(const Checks& check, const Tensor& x, int dim, bool take_log) {

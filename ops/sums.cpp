@@ -61,7 +61,7 @@ Tensor total_along(Kind kind, const Tensor& x, int dim, bool keepdim) {
 
 }  // namespace
 
-Tensor sum_to(const Tensor& grad, const Shape& shape) {
+Tensor sum_to(const Tensor& grad, const Shape& shape, DType dtype) {
   if (grad.shape() == shape) return grad;
 
   // The summed axes are brought together, so that a 16-bit gradient is rounded only once. Usually they
@@ -84,7 +84,7 @@ Tensor sum_to(const Tensor& grad, const Shape& shape) {
   }
   if (!past_first_summed) return grad.reshape(shape);
   order.insert(order.end(), trailing.begin(), trailing.end());
-  return sum_over(grad.permute(order), split, shape);
+  return sum_over(dense(grad.permute(order), dtype), split, shape);
 }
 
 }  // namespace detail

@@ -192,8 +192,12 @@ Tensor Tensor::expand(const Shape& shape) const {
   check.size(resolved);
   const std::optional<Shape> repeating = broadcast_strides(own, strides(), resolved);
   if (!repeating) check.fail("only sizes of 1 can grow, but ", about(*this), " was to become ", shape);
-  return record_view(check, *this, view_of(*this, resolved, *repeating),
-                     [own](const Tensor& grad) { return sum_to(grad, own); });
+  const auto backward = [own](const BackwardContext& context) -> Tensors {
+    return {sum_to(context.grad(), own, context.grad_dtype(0))};
+  };
+  return record(
+      check.op(),
+      {.inputs = {*this}, .outputs = {view_of(*this, resolved, *repeating)}, .backward = backward})[0];
 }
 
 }  // namespace backreel

@@ -40,7 +40,9 @@ endif()
 set(use_from_outside bash ${CMAKE_CURRENT_SOURCE_DIR}/package/use_from_outside.sh)
 set(project_arguments ${CMAKE_COMMAND} ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR}
                       -G ${CMAKE_GENERATOR} -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER})
-add_test(NAME use_by_find_package COMMAND ${use_from_outside} find_package ${project_arguments})
+if(BACKREEL_INSTALL)
+  add_test(NAME use_by_find_package COMMAND ${use_from_outside} find_package ${project_arguments})
+endif()
 # This builds the library again. Without CUDA that is quick, and it covers the CPU-only configuration too.
 add_test(NAME use_by_fetch_content COMMAND ${use_from_outside} fetch_content ${project_arguments} -DBACKREEL_CUDA=OFF)
 set_tests_properties(use_by_fetch_content PROPERTIES SKIP_RETURN_CODE 77)

@@ -115,7 +115,7 @@ void MatmulKernel::run(Cpu /*cpu*/) const {
   for (int64_t i = 0; i < batch; ++i) {
     products.add({i * a.batch_stride, i * b.batch_stride, i * m * n, m, n, k});
   }
-  products.run(dtype, dtype);
+  products.run(dtype, out_dtype);
 }
 
 void GmmKernel::run(Cpu /*cpu*/) const {

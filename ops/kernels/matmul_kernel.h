@@ -9,6 +9,7 @@ namespace backreel::detail {
 // out [batch, m, n] = a [batch, m, k] times b [batch, k, n]. No size is 0.
 struct MatmulKernel {
   DType dtype;
+  DType out_dtype;  // The same, or f32 for 16-bit operands.
   Matrices a, b;
   void* out;
   int64_t batch, m, n, k;

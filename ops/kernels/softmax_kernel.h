@@ -55,10 +55,11 @@ struct Softmax::Function : Softmax {
   }
 };
 
+// From the input: a probability rounded to 16 bits is too coarse, since the gradient takes it from 1.
 struct SoftmaxGradient {
   DType dtype;
   bool take_log;
-  const void* output;
+  const void* in;
   const void* grad_output;
   void* grad_input;
 
@@ -73,14 +74,15 @@ template <class T>
 struct SoftmaxGradient::Function : SoftmaxGradient {
   template <class Team>
   BACKREEL_HOST_DEVICE void operator()(const Team& team, int64_t row) const {
-    const T* y = static_cast<const T*>(output) + (row * team.width);
+    const RowSoftmax<T> softmax(team, static_cast<const T*>(in) + (row * team.width));
     const T* dy = static_cast<const T*>(grad_output) + (row * team.width);
     T* dx = static_cast<T*>(grad_input) + (row * team.width);
     const auto total = static_cast<Wide<T>>(
-        team.sum([&](int64_t i) { return widen(dy[i]) * (take_log ? 1 : widen(y[i])); }));
+        team.sum([&](int64_t i) { return widen(dy[i]) * (take_log ? 1 : softmax.probability(i)); }));
     team.for_each([&](int64_t i) {
-      dx[i] = convert<T>(take_log ? widen(dy[i]) - (std::exp(widen(y[i])) * total)
-                                  : widen(y[i]) * (widen(dy[i]) - total));
+      const Wide<T> probability = softmax.probability(i);
+      dx[i] =
+          convert<T>(take_log ? widen(dy[i]) - (probability * total) : probability * (widen(dy[i]) - total));
     });
   }
 };

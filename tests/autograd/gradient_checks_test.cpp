@@ -85,6 +85,37 @@ DEVICE_TEST("compare_with_cpu: finds planted faults in every narrower float type
   }
 }
 
+DEVICE_TEST("compare_with_cpu: finds a fault in a small group beside large ones") {
+  for_each_seed(5, [&] {
+    const Tensors inputs{normal({514, 16}, device, bf16), normal({3, 16, 16}, device, bf16)};
+    for (const bool is_faulty : {false, true}) {
+      const auto product = [&](const Tensors& in) {
+        return gmm(in[0], skewing_one_group(in[1], is_faulty && in[1].dtype() != f64), tensor({256, 256, 2}));
+      };
+      CHECK(compare_with_cpu(product, inputs).passed() == !is_faulty);
+    }
+  });
+}
+
+DEVICE_TEST("gradcheck: does not take a sharp curve for a kink") {
+  const auto logarithm = [](double fault) {
+    return [fault](const Tensors& in) {
+      return record("log", {in[0]}, log(in[0]),
+                    [=](const Tensor& dy) { return Tensors{dy / in[0] * fault}; });
+    };
+  };
+  const Tensors inputs{floats({1e-5}, {1}, device, f64)};
+  CHECK(gradcheck(logarithm(1), inputs).passed());
+  CHECK_FALSE(gradcheck(logarithm(1.02), inputs).passed());
+}
+
+DEVICE_TEST("gradcheck: leaves the gradient of a captured leaf alone") {
+  const Tensor w = leaf(floats({1, 2}, {2}, device, f64));
+  sum(w).backward();
+  CHECK(gradcheck([&](const Tensors& in) { return in[0] * w; }, {normal({2}, device, f64)}).passed());
+  expect_values(w.grad(), {1, 1});
+}
+
 DEVICE_TEST("the reference: exposes the same faults through assert_close and error_ratio") {
   const Tensors inputs = gmm_inputs(device, bf16);
   const Tensor b = leaf(inputs[1]);

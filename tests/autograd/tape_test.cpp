@@ -220,6 +220,25 @@ DEVICE_TEST("tape 10: a 16-bit leaf can collect its gradient in f32") {
   EXPECT_ERROR(x.set_grad_dtype(f64), "set_grad_dtype: the dtype must be the tensor's own, or f32");
 }
 
+DEVICE_TEST("tape: an op that sums into such a leaf never rounds to 16 bits") {
+  const Tensor column = ones({70001, 1}, {.dtype = f16, .device = device});
+  const Tensor ids = zeros({70001}, {.dtype = i32});
+  const std::vector<std::function<Tensor(const Tensor&)>> uses{
+      [&](const Tensor& w) { return column + w; },
+      [&](const Tensor& w) { return w * column; },
+      [&](const Tensor& w) { return w.expand(column.shape()); },
+      [&](const Tensor& w) { return where(column > 0, w, column); },
+      [&](const Tensor& w) { return matmul(column, w); },
+      [&](const Tensor& w) { return matmul(w, column.transpose(0, 1)); },
+      [&](const Tensor& w) { return embedding(ids, w); }};
+  for (const auto& use : uses) {
+    Tensor w = leaf(ones({1, 1}, {.dtype = f16, .device = device}));
+    w.set_grad_dtype(f32);
+    sum(use(w)).backward();
+    expect_values(w.grad(), {70001});
+  }
+}
+
 DEVICE_TEST("tape: forty doublings take forty steps") {
   const Tensor x = leaf(scalar(1, {.device = device}));
   Tensor y = x;

@@ -70,6 +70,7 @@ CPU_TEST("dtypes: host element types have the standard bits") {
 DEVICE_TEST("dtypes: f8 is compared but not computed with") {
   const Tensor x = floats({1, 2}, {2}, device, f8e4m3fn);
   expect_values(x > 1, {0, 1});
+  expect_values((x < 1000) & (x > -kInf), {1, 1});
   EXPECT_ERROR(x + x, "add: a must be an integer, f16, bf16, f32 or f64, but is f8e4m3fn[2]");
 }
 

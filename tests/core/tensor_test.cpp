@@ -67,11 +67,20 @@ DEVICE_TEST("creation: from values") {
   CHECK(tensor(flags, {.device = device}).to_vector<bool>() == flags);
   constexpr int64_t kOdd = (int64_t{1} << 53) + 1;
   CHECK(tensor({kOdd}, {.device = device}).item<int64_t>() == kOdd);
+  expect_values(tensor({2.5, 255.0}, {.dtype = u8, .device = device}), {2, 255});
+  EXPECT_ERROR(tensor({300}, {.dtype = u8}), "tensor: u8 cannot hold 300");
+  EXPECT_ERROR(tensor({kNan}, {.dtype = i64}), "tensor: i64 cannot hold nan");
   EXPECT_ERROR(tensor({1, 2, 3}, {2, 2}), "tensor: shape [2,2] needs 4 values, but 3 were given");
   EXPECT_ERROR(tensor({1}, {.requires_grad = true}), "tensor: requires_grad needs f16, bf16, f32 or f64");
 }
 
+template <class Number>
+concept EndsARange = requires(Number end) { arange(end); };
+static_assert(EndsARange<size_t> && !EndsARange<double>);
+
 DEVICE_TEST("creation: ranges") {
+  expect_values(arange(2, {}), {0, 1});
+  expect_values(arange(1, 3, {}), {1, 2});
   const Options here{.device = device};
   expect_same_bits(arange(3, here), integers({0, 1, 2}, device));
   expect_values(arange(5, -2, -3, {.dtype = bf16, .device = device}), {5, 2, -1});

@@ -61,6 +61,14 @@ DEVICE_TEST("row ops: gradients agree with finite differences") {
                          {x, normal(x.shape(), device)});
 }
 
+DEVICE_TEST("row ops: 16-bit gradients stay accurate for peaked rows") {
+  for (const DType dtype : {f16, bf16}) {
+    const Tensor x = normal({64, 256}, device, dtype) * 5;
+    expect_like_cpu([](const Tensors& in) { return softmax(in[0], 1); }, {x});
+    expect_like_cpu([](const Tensors& in) { return log_softmax(in[0], 1); }, {x});
+  }
+}
+
 DEVICE_TEST("row ops: large values and masks stay finite") {
   const Tensor x = leaf(floats({60000, 60000, -kInf, -60000}, {1, 4}, device, f16));
   expect_values(softmax(x, 1), {0.5, 0.5, 0, 0});

@@ -31,6 +31,10 @@ void expect_like_loops(const Tensor& x, int axis) {
   expect_rounded(mean(x, axis).reshape({-1}), tensor(sums) / static_cast<double>(length));
 }
 
+template <class Dim>
+concept NamesAnAxis = requires(Tensor x, Dim dim) { sum(x, dim); };
+static_assert(NamesAnAxis<int64_t> && NamesAnAxis<size_t> && !NamesAnAxis<bool>);
+
 DEVICE_TEST("reductions: any shapes, strides and dtypes") {
   for_each_seed(120, [&] {
     Shape shape = any_shape(1, 3, 1, any_bool() ? 3 : 40);

@@ -7,6 +7,7 @@
 #include <iosfwd>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace backreel {
@@ -45,6 +46,8 @@ class CheckReport {
 
   /// Adds a row, judged as assert_close would.
   void add(std::string name, const Tensor& actual, const Tensor& expected, const Tolerance& tolerance = {});
+  /// Adds a row that you have judged yourself.
+  void add(Row row) { rows_.push_back(std::move(row)); }
   const std::vector<Row>& rows() const { return rows_; }
   /// Whether there is a row, and none has a mismatch.
   bool passed() const;

@@ -2,6 +2,7 @@
 
 #include <backreel/tensor.h>
 
+#include <concepts>
 #include <cstdint>
 #include <initializer_list>
 #include <optional>
@@ -31,25 +32,29 @@ Tensor empty_like(const Tensor& like);
 Tensor zeros_like(const Tensor& like);
 Tensor ones_like(const Tensor& like);
 
-/// start, start + step, ... up to but not including end. The default dtype is i64.
-Tensor arange(std::int64_t end, const Options& options = {});
-Tensor arange(std::int64_t start, std::int64_t end, const Options& options = {});
-Tensor arange(std::int64_t start, std::int64_t end, std::int64_t step, const Options& options = {});
-/// Refused, as it would drop the fractions: use linspace.
-template <class Start, class End, class Step = int>
-  requires std::is_arithmetic_v<End> && std::is_arithmetic_v<Step> &&
-               std::is_floating_point_v<std::common_type_t<Start, End, Step>>
-Tensor arange(Start, End, Step = {}, const Options& = {}) = delete;
-
 /// `count` evenly spaced floats, both ends included.
 Tensor linspace(double first, double last, std::int64_t count, const Options& options = {});
 
 namespace detail {
 Tensor from_host(const void* values, std::size_t count, DType dtype, const Shape& shape,
                  const Options& options);
+Tensor arange(std::int64_t start, std::int64_t end, std::int64_t step, const Options& options);
 }  // namespace detail
 
-/// A copy of `values`, taken in row-major order.
+/// start, start + step, ... up to but not including end. The default dtype is i64. For fractions use
+/// linspace.
+Tensor arange(std::integral auto end, const Options& options = {}) {
+  return detail::arange(0, end, 1, options);
+}
+Tensor arange(std::integral auto start, std::integral auto end, const Options& options = {}) {
+  return detail::arange(start, end, 1, options);
+}
+Tensor arange(std::integral auto start, std::integral auto end, std::integral auto step,
+              const Options& options = {}) {
+  return detail::arange(start, end, step, options);
+}
+
+/// A copy of `values`, taken in row-major order. An integer dtype refuses values beyond its range.
 template <class T>
 Tensor tensor(const std::vector<T>& values, const Shape& shape, const Options& options = {}) {
   if constexpr (std::is_same_v<T, bool>) {

@@ -3,7 +3,8 @@
 #include <backreel/tensor.h>
 
 // Two tensors must have one dtype and device, and their shapes broadcast. A double beside an integer
-// tensor must be a whole number that the dtype holds, except in comparisons. Integers wrap around.
+// tensor must be a whole number that the dtype holds, except in comparisons, and beside i64
+// it must be below 2^53 in size. Integers wrap around.
 namespace backreel {
 
 // For floats and integers.

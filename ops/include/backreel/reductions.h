@@ -2,17 +2,19 @@
 
 #include <backreel/tensor.h>
 
+#include <concepts>
+
 // Without a dim, each reduces all elements to a scalar. The deleted forms catch a forgotten dim.
 namespace backreel {
 
 /// Integers and booleans sum to i64.
 Tensor sum(const Tensor& x);
 Tensor sum(const Tensor& x, int dim, bool keepdim = false);
-Tensor sum(const Tensor&, bool) = delete;
+Tensor sum(const Tensor&, std::same_as<bool> auto) = delete;
 
 Tensor mean(const Tensor& x);
 Tensor mean(const Tensor& x, int dim, bool keepdim = false);
-Tensor mean(const Tensor&, bool) = delete;
+Tensor mean(const Tensor&, std::same_as<bool> auto) = delete;
 
 // In the rest NaN wins, the lowest index wins a tie, and indices are i64.
 
@@ -26,15 +28,15 @@ Tensor min(const Tensor& x);
 /// The gradient goes to the index returned.
 Extremes max(const Tensor& x, int dim, bool keepdim = false);
 Extremes min(const Tensor& x, int dim, bool keepdim = false);
-Extremes max(const Tensor&, bool) = delete;
-Extremes min(const Tensor&, bool) = delete;
+Extremes max(const Tensor&, std::same_as<bool> auto) = delete;
+Extremes min(const Tensor&, std::same_as<bool> auto) = delete;
 
 /// A row-major position among all elements.
 Tensor argmax(const Tensor& x);
 Tensor argmin(const Tensor& x);
 Tensor argmax(const Tensor& x, int dim, bool keepdim = false);
 Tensor argmin(const Tensor& x, int dim, bool keepdim = false);
-Tensor argmax(const Tensor&, bool) = delete;
-Tensor argmin(const Tensor&, bool) = delete;
+Tensor argmax(const Tensor&, std::same_as<bool> auto) = delete;
+Tensor argmin(const Tensor&, std::same_as<bool> auto) = delete;
 
 }  // namespace backreel
