@@ -25,6 +25,12 @@ BACKREEL_HOST_DEVICE T logistic(T x) {
 }
 
 template <class T>
+BACKREEL_HOST_DEVICE T logistic_slope(T x) {
+  const T small = std::exp(-std::abs(x));
+  return small / ((1 + small) * (1 + small));
+}
+
+template <class T>
 BACKREEL_HOST_DEVICE T normal_cdf(T x) {
   return std::erfc(-x * (std::numbers::sqrt2_v<T> / 2)) / 2;
 }
@@ -70,14 +76,15 @@ struct Cos : Function<Saves::input> {
   template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const { return -g * std::sin(x); }
 };
 
-struct Tanh : Function<Saves::output> {
+// These two save the input, since near 1 a 16-bit output has lost the digits that the gradient needs.
+struct Tanh : Function<Saves::input> {
   template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return std::tanh(x); }
-  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T y) const { return g * (1 - (y * y)); }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const { return g * 4 * logistic_slope(2 * x); }
 };
 
-struct Sigmoid : Function<Saves::output> {
+struct Sigmoid : Function<Saves::input> {
   template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return logistic(x); }
-  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T y) const { return g * y * (1 - y); }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const { return g * logistic_slope(x); }
 };
 
 struct Relu : Function<Saves::output, Takes::numbers> {

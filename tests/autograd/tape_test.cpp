@@ -34,7 +34,7 @@ DEVICE_TEST("tape 2: saved tensors and gradients go as soon as their record has 
   const size_t before = live_bytes(device);
   size_t at_last_record = 0;
   Tensor y = observed(x, [&](const Tensor&) { at_last_record = live_bytes(device); });
-  for (int i = 0; i < 10; ++i) y = tanh(y);
+  for (int i = 0; i < 10; ++i) y = relu(y);
   y = sum(y);
   CHECK(live_bytes(device) >= before + (10 * kBytes));
   y.backward();

@@ -109,6 +109,12 @@ DEVICE_TEST("binary ops: gradients sum over what was broadcast") {
   }
 }
 
+DEVICE_TEST("unary ops: 16-bit gradients survive saturation") {
+  const Tensor x = leaf(floats({8, 4}, {2}, device, bf16));
+  (sigmoid(x.select(0, 0)) + tanh(x.select(0, 1))).backward();
+  expect_exact(x.grad(), tensor({0.25, 1.0}) / square(tensor({std::cosh(4.0)})));
+}
+
 DEVICE_TEST("elementwise ops: extremes and NaN") {
   const Tensor x = leaf(floats({-1000, 1000}, {2}, device));
   expect_values(sigmoid(x), {0, 1});
