@@ -70,7 +70,8 @@ void Checks::size(const Shape& shape) const {
 }
 
 void Checks::unrounded(DType dtype, double value) const {
-  that(dtype != i64 || !(std::abs(value) >= 0x1p53 && std::abs(value) <= 0x1p63),
+  const bool is_coarse = std::abs(value) >= 0x1p53 && std::abs(value) <= 0x1p63;
+  that(dtype != i64 || !is_coarse,
        "a number beside i64 must be below 2^53 in size, where a double is exact, but is ", value,
        "; pass it in a tensor");
 }

@@ -57,5 +57,8 @@ results_of --text text.bin --steps 3 --seed 1 >again
 results_of --text text.bin --steps 3 --seed 2 >other
 cmp -s first again || fail "one seed gave two results"
 ! cmp -s first other || fail "two seeds gave one result"
+OMP_NUM_THREADS=1 results_of --steps 3 --device cpu >one_thread
+OMP_NUM_THREADS=3 results_of --steps 3 --device cpu >three_threads
+cmp -s one_thread three_threads || fail "the result depends on the number of threads"
 iconv -f UTF-8 -t UTF-8 first >/dev/null || fail "the output is not UTF-8"
 ! LC_ALL=C grep -aq '[[:cntrl:]]' first || fail "the output has control bytes"

@@ -140,9 +140,10 @@ DEVICE_TEST("elementwise ops: integers are exact, and wrap") {
   }
   constexpr int64_t kOdd = (int64_t{1} << 53) + 1;
   CHECK((integers({kOdd}, device) + 2).item<int64_t>() == kOdd + 2);
-  EXPECT_ERROR(integers({kOdd}, device) == kOdd, "equal: a number beside i64 must be below 2^53 in size");
-  EXPECT_ERROR(integers({0}, device) + kOdd, "pass it in a tensor");
-  EXPECT_ERROR(full({1}, kOdd, {.dtype = i64}), "full: a number beside i64");
+  const auto rounded = static_cast<double>(kOdd);
+  EXPECT_ERROR(integers({kOdd}, device) == rounded, "equal: a number beside i64 must be below 2^53 in size");
+  EXPECT_ERROR(integers({0}, device) + rounded, "pass it in a tensor");
+  EXPECT_ERROR(full({1}, rounded, {.dtype = i64}), "full: a number beside i64");
   expect_values(integers({kOdd}, device) < kInf, {1});
   expect_values(integers({250}, device).to(u8) + 10, {4});
   expect_values(clamp(integers({-5, 5}, device), 0, kInf), {0, 5});
