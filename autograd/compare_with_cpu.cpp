@@ -27,8 +27,7 @@ double precision_of(const Tensor& tensor) {
 
 // The root mean square of the finite elements.
 double typical_size(const Tensor& values) {
-  double squares = 0;
-  for (const double value : values.to_vector<double>()) squares += std::isfinite(value) ? value * value : 0;
+  const double squares = sum_of_finite_squares(values.to_vector<double>());
   return std::sqrt(squares / static_cast<double>(std::max<int64_t>(values.numel(), 1)));
 }
 

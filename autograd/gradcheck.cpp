@@ -45,8 +45,7 @@ class Differences {
 
  private:
   double estimate_noise() const {
-    double squares = 0;
-    for (const double value : output_) squares += std::isfinite(value) ? value * value : 0;
+    const double squares = sum_of_finite_squares(output_);
     return 1e-8 + (16 * std::numeric_limits<double>::epsilon() * std::sqrt(squares) / kRelativeStep);
   }
 

@@ -78,8 +78,8 @@ __global__ void __launch_bounds__(kBlockThreads)
 template <class Family>
 void RowKernel<Family>::run(Gpu device) const {
   const Team team = Team::for_width(width);
-  family.visit([&]<class Function>(const Function& function) {
-    launch_grid(device, thread_for_each(rows * team.size), team_per_row<Function>, function, team, rows);
+  visit([&]<class Typed>(const Typed& function) {
+    launch_grid(device, thread_for_each(rows * team.size), team_per_row<Typed>, function, team, rows);
   });
 }
 

@@ -41,7 +41,7 @@ struct Solo {
 
 template <class Family>
 void RowKernel<Family>::run(Cpu /*cpu*/) const {
-  family.visit([this](const auto& function) {
+  visit([this](const auto& function) {
     cpu::parallel_for_each(rows, 4 * width,
                            [function, team = Solo{width}](int64_t row) { function(team, row); });
   });

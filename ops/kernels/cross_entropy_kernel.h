@@ -20,17 +20,8 @@ struct CrossEntropy {
   Targets targets;
   double* terms;  // [rows, 2]: the row's loss, and 1 if it counts.
 
-  template <class T>
-  struct Function;
-  void visit(const auto& body) const {
-    visit_float(dtype, [&]<class T>() { body(Function<T>{*this}); });
-  }
-};
-
-template <class T>
-struct CrossEntropy::Function : CrossEntropy {
-  template <class Team>
-  BACKREEL_HOST_DEVICE void operator()(const Team& team, int64_t row) const {
+  template <class T, class Team>
+  BACKREEL_HOST_DEVICE void on_row(const Team& team, int64_t row) const {
     const RowSoftmax<T> softmax(team, static_cast<const T*>(logits) + (row * team.width));
     if (!team.is_leader()) return;
     const int64_t target = targets[row];
@@ -47,17 +38,8 @@ struct CrossEntropyGradient {
   const double* scale;  // The loss's gradient over the number of rows that count.
   void* grad_logits;
 
-  template <class T>
-  struct Function;
-  void visit(const auto& body) const {
-    visit_float(dtype, [&]<class T>() { body(Function<T>{*this}); });
-  }
-};
-
-template <class T>
-struct CrossEntropyGradient::Function : CrossEntropyGradient {
-  template <class Team>
-  BACKREEL_HOST_DEVICE void operator()(const Team& team, int64_t row) const {
+  template <class T, class Team>
+  BACKREEL_HOST_DEVICE void on_row(const Team& team, int64_t row) const {
     const RowSoftmax<T> softmax(team, static_cast<const T*>(logits) + (row * team.width));
     const int64_t target = targets[row];
     const auto weight = static_cast<Wide<T>>(*scale);

@@ -4,7 +4,6 @@
 
 #include "convert.h"
 #include "row_kernel.h"
-#include "visit_dtype.h"
 
 namespace backreel::detail {
 
@@ -26,17 +25,8 @@ struct RmsNormInputs {
 struct RmsNorm : RmsNormInputs {
   void* out;
 
-  template <class T>
-  struct Function;
-  void visit(const auto& body) const {
-    visit_float(dtype, [&]<class T>() { body(Function<T>{*this}); });
-  }
-};
-
-template <class T>
-struct RmsNorm::Function : RmsNorm {
-  template <class Team>
-  BACKREEL_HOST_DEVICE void operator()(const Team& team, int64_t row) const {
+  template <class T, class Team>
+  BACKREEL_HOST_DEVICE void on_row(const Team& team, int64_t row) const {
     const T* in = static_cast<const T*>(x) + (row * team.width);
     const T* gains = static_cast<const T*>(gain);
     T* y = static_cast<T*>(out) + (row * team.width);
@@ -51,17 +41,8 @@ struct RmsNormGradient : RmsNormInputs {
   void* grad_x;
   void* gain_terms;  // Widened and shaped like x. Their sum over the rows is the gain's gradient.
 
-  template <class T>
-  struct Function;
-  void visit(const auto& body) const {
-    visit_float(dtype, [&]<class T>() { body(Function<T>{*this}); });
-  }
-};
-
-template <class T>
-struct RmsNormGradient::Function : RmsNormGradient {
-  template <class Team>
-  BACKREEL_HOST_DEVICE void operator()(const Team& team, int64_t row) const {
+  template <class T, class Team>
+  BACKREEL_HOST_DEVICE void on_row(const Team& team, int64_t row) const {
     const int64_t start = row * team.width;
     const T* in = static_cast<const T*>(x) + start;
     const T* dy = static_cast<const T*>(grad_output) + start;

@@ -4,7 +4,6 @@
 
 #include "convert.h"
 #include "row_kernel.h"
-#include "visit_dtype.h"
 
 namespace backreel::detail {
 
@@ -36,17 +35,8 @@ struct Softmax {
   const void* in;
   void* out;
 
-  template <class T>
-  struct Function;
-  void visit(const auto& body) const {
-    visit_float(dtype, [&]<class T>() { body(Function<T>{*this}); });
-  }
-};
-
-template <class T>
-struct Softmax::Function : Softmax {
-  template <class Team>
-  BACKREEL_HOST_DEVICE void operator()(const Team& team, int64_t row) const {
+  template <class T, class Team>
+  BACKREEL_HOST_DEVICE void on_row(const Team& team, int64_t row) const {
     const RowSoftmax<T> softmax(team, static_cast<const T*>(in) + (row * team.width));
     T* y = static_cast<T*>(out) + (row * team.width);
     team.for_each([&](int64_t i) {
@@ -63,17 +53,8 @@ struct SoftmaxGradient {
   const void* grad_output;
   void* grad_input;
 
-  template <class T>
-  struct Function;
-  void visit(const auto& body) const {
-    visit_float(dtype, [&]<class T>() { body(Function<T>{*this}); });
-  }
-};
-
-template <class T>
-struct SoftmaxGradient::Function : SoftmaxGradient {
-  template <class Team>
-  BACKREEL_HOST_DEVICE void operator()(const Team& team, int64_t row) const {
+  template <class T, class Team>
+  BACKREEL_HOST_DEVICE void on_row(const Team& team, int64_t row) const {
     const RowSoftmax<T> softmax(team, static_cast<const T*>(in) + (row * team.width));
     const T* dy = static_cast<const T*>(grad_output) + (row * team.width);
     T* dx = static_cast<T*>(grad_input) + (row * team.width);
