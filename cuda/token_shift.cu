@@ -149,7 +149,7 @@ __global__ void __launch_bounds__(kThreads) shift_tokens(const Shifter<Cell, Rev
 }
 
 // Decoding: each sequence is one token, so all four tensors line up and time has no direction. Such a launch
-// lasts a few microseconds, of which fetching the general kernel's instructions would be a tenth.
+// lasts a few microseconds, and the general kernel would add a tenth to that.
 constexpr int kDecodeThreads = 128;
 constexpr int kDecodeCells = 4;
 

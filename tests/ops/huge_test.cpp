@@ -1,4 +1,4 @@
-// Tensors of more than 2^31 elements, where a 32-bit offset would wrap. They need up to 40 GiB.
+// Tensors of more than 2^31 elements, where a 32-bit offset would wrap. They are sized for an 80 GB card.
 #include "testing.h"
 
 namespace backreel::testing {
