@@ -1,4 +1,35 @@
+# For each NAME, ops/NAME.cpp defines NAME_benchmark().
+set(ops gmm token_shift topk nearest)
+
+list(TRANSFORM ops REPLACE ".+" "ops/\\0.cpp" OUTPUT_VARIABLE op_sources)
+list(TRANSFORM ops APPEND "_benchmark()" OUTPUT_VARIABLE op_functions)
+list(JOIN op_functions ";\nBenchmark " op_declarations)
+list(JOIN op_functions ", " op_calls)
+configure_file(all_benchmarks.h.in all_benchmarks.h @ONLY)
+
+# Everything of the program but main, so that the tests can reach it.
+add_library(benchmarks STATIC
+  flags.cpp json.cpp measure.cpp program.cpp selection.cpp table.cpp machines/cpu.cpp ${op_sources})
+backreel_strict(benchmarks)
+target_include_directories(benchmarks PUBLIC . ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(benchmarks
+  PUBLIC backreel::backreel backreel::reference
+  PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
+# No timed work is in these, and optimising their templates would only slow the build.
+set_source_files_properties(flags.cpp json.cpp PROPERTIES COMPILE_OPTIONS -O0)
+
+# A target of its own in every build, so that clang-tidy finds its flags.
+add_library(bench_no_gpu OBJECT machines/no_gpu.cpp)
+backreel_strict(bench_no_gpu)
+target_link_libraries(bench_no_gpu PRIVATE backreel::backreel)
+
 if(BACKREEL_WITH_CUDA)
-  backreel_program(time_ops gpu_timer.cpp time_ops.cpp)
-  target_link_libraries(time_ops PRIVATE CLI11::CLI11 CUDA::cudart_static)
+  target_sources(benchmarks PRIVATE machines/gpu.cpp machines/gpu_traffic.cu)
+  target_link_libraries(benchmarks PRIVATE CUDA::cudart_static CUDA::cublas)
+  set_target_properties(benchmarks PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON)
+else()
+  target_link_libraries(benchmarks PRIVATE bench_no_gpu)
 endif()
+
+backreel_program(backreel_bench main.cpp)
+target_link_libraries(backreel_bench PRIVATE benchmarks)

@@ -22,10 +22,10 @@ set_tests_properties(cuda_quick cuda_debug_memory cuda_slow PROPERTIES
                      SKIP_REGULAR_EXPRESSION "There is no GPU" RESOURCE_LOCK gpu)
 
 if(BACKREEL_BUILD_EXAMPLES)
-  file(GLOB example_test_sources CONFIGURE_DEPENDS examples/*_test.cpp)
+  file(GLOB example_test_sources CONFIGURE_DEPENDS bench/*_test.cpp examples/*_test.cpp)
   target_sources(backreel_tests PRIVATE ${example_test_sources})
-  target_link_libraries(backreel_tests PRIVATE language_model)
-  add_dependencies(test_programs train_language_model ${BACKREEL_SHORT_EXAMPLES})
+  target_link_libraries(backreel_tests PRIVATE benchmarks language_model nlohmann_json::nlohmann_json)
+  add_dependencies(test_programs backreel_bench train_language_model ${BACKREEL_SHORT_EXAMPLES})
 
   foreach(example IN LISTS BACKREEL_SHORT_EXAMPLES)
     add_test(NAME example_${example} COMMAND ${example})
@@ -33,6 +33,7 @@ if(BACKREEL_BUILD_EXAMPLES)
   endforeach()
   add_test(NAME trainer_command_line
            COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/examples/trainer_command_line.sh $<TARGET_FILE:train_language_model>)
+  add_test(NAME bench_program COMMAND backreel_bench gmm --case tiny --device cpu)
   add_test(NAME readme_snippet
            COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/examples/readme_snippet.sh ${PROJECT_SOURCE_DIR})
 endif()

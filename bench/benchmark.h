@@ -1,0 +1,86 @@
+#pragma once
+
+#include <backreel/tensor.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "machines/machine.h"
+
+// What a file in ops/ tells the rest of the program.
+namespace bench {
+
+using Sizes = std::vector<std::int64_t>;
+using Names = std::vector<std::string>;
+
+struct Benchmark;
+
+// One thing to measure. It holds no data yet.
+struct Case {
+  const Benchmark* benchmark = nullptr;
+  std::string name;
+  Sizes shape;  // One size for each of the benchmark's axes.
+  std::string variant;
+  br::DType dtype = br::f32;
+  Names switches;
+
+  bool has(std::string_view option) const { return std::ranges::count(switches, option) > 0; }
+  bool operator==(const Case&) const = default;
+};
+
+struct Call {
+  std::string name;
+  std::function<void()> run;
+};
+
+// What one pass gets done, as the numerator of its rate.
+struct Work {
+  enum class Unit { flop, byte };
+  double amount = 0;
+  Unit unit = Unit::byte;
+};
+
+// A case with its data on the device. The closures own that data.
+struct Trial {
+  std::function<br::Tensors()> answer;
+  std::function<void(const br::Tensors& answer)> check;  // Throws WrongAnswer.
+  std::vector<Call> passes;                              // The library's calls: each gets a row.
+  std::vector<Call> floors;                              // The slowest is the one that applies.
+  Work work;
+  Sizes group_sizes = {};  // How the rows were cut, so that a peer can cut its own alike.
+  std::string note = {};
+};
+
+// A named shape. Empty lists stand for the benchmark's defaults.
+struct Workload {
+  enum class SizedFor { gpu, cpu };
+  std::string name;
+  Sizes shape;
+  SizedFor sized_for = SizedFor::gpu;
+  Names variants = {};
+  std::vector<br::DType> dtypes = {};
+};
+
+struct Switch {
+  std::string name, help;
+};
+
+struct Benchmark {
+  std::string name, summary;
+  Names axes;
+  Names variants, default_variants;
+  std::vector<br::DType> default_gpu_dtypes;  // On the CPU the default is f32.
+  std::vector<Switch> switches = {};
+  std::vector<Workload> workloads;
+  Trial (*set_up)(const Case&, Machine&) = nullptr;
+  // Optional: why a case with positive sizes cannot be run, or nothing.
+  std::string (*objection)(const Case&) = nullptr;
+  // Optional: a random shape for a case that has all else.
+  Sizes (*draw_shape)(const Case&) = nullptr;
+};
+
+}  // namespace bench

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <backreel/check.h>
+#include <backreel/creation.h>
+#include <backreel/error.h>
+#include <backreel/indexing.h>
+
+#include <stdexcept>
+
+#include "benchmark.h"
+
+namespace bench {
+
+class WrongAnswer : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// Gathers on the tensor's device, so that only the sample travels to the reference.
+inline br::Tensor pick(const br::Tensor& tensor, int dim, const Sizes& positions) {
+  return tensor.defined() ? br::index_select(tensor.detach(), dim, br::tensor(positions)) : tensor;
+}
+
+inline void require_close(const std::string& what, const br::Tensor& sample, const br::Tensor& expected,
+                          const br::Tolerance& tolerance = {.atol = 0}) {
+  // Outside the try, since a fault of the device is not a wrong answer.
+  const br::Tensor on_host = sample.to(br::Device::cpu());
+  try {
+    br::assert_close(on_host, expected, tolerance);
+  } catch (const br::Error& mismatch) {
+    throw WrongAnswer("wrong answer in a sample of " + what + ": " + mismatch.what());
+  }
+}
+
+}  // namespace bench

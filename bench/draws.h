@@ -1,0 +1,35 @@
+#pragma once
+
+#include <backreel/random.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "benchmark.h"
+
+// Random numbers for the host. They come from the library's generator, so a seed fixes them everywhere.
+namespace bench {
+
+inline std::vector<double> draw_fractions(std::int64_t count) {
+  return br::rand({count}, {.dtype = br::f64}).to_vector<double>();
+}
+
+inline Sizes draw_below(std::int64_t limit, std::int64_t count) {
+  return br::randint(0, limit, {count}).to_vector<std::int64_t>();
+}
+
+inline double draw_log_uniform(double least, double most) {
+  return least * std::pow(most / least, draw_fractions(1)[0]);
+}
+
+// The first and last of `length` positions and some drawn ones, in order and without repeats.
+inline Sizes sample_positions(std::int64_t length, Sizes also = {}, std::int64_t drawn = 14) {
+  Sizes positions = draw_below(length, drawn);
+  also.insert(also.end(), {0, length - 1});
+  positions.insert(positions.end(), also.begin(), also.end());
+  std::ranges::sort(positions);
+  positions.erase(std::ranges::unique(positions).begin(), positions.end());
+  return positions;
+}
+
+}  // namespace bench

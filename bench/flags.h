@@ -1,0 +1,24 @@
+#pragma once
+
+#include <iosfwd>
+#include <optional>
+
+#include "measure.h"
+#include "selection.h"
+
+namespace bench {
+
+struct Flags {
+  Selection selection = {};
+  std::string device = "auto";
+  std::uint64_t seed = 0;
+  Effort effort = {};
+  std::optional<std::string> json_path = {};
+  bool list = false;
+  bool peer = false;
+};
+
+// Nothing if only help was asked for, which goes to `out`. Throws on a bad flag.
+std::optional<Flags> parse_flags(const Names& arguments, std::ostream& out);
+
+}  // namespace bench

@@ -1,0 +1,90 @@
+#include <backreel/matmul.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cstring>
+#include <fstream>
+
+#include "machine.h"
+
+namespace bench {
+namespace {
+
+// Calls body(piece) on pieces that cover the bytes, with the threads that the library uses too.
+template <class Body>
+void for_each_piece(std::span<std::byte> bytes, const Body& body) {
+  constexpr std::size_t kPieceBytes = std::size_t{256} << 10U;
+#pragma omp parallel for schedule(static) default(shared) if (bytes.size() > kPieceBytes)
+  for (std::size_t start = 0; start < bytes.size(); start += kPieceBytes) {
+    body(bytes.subspan(start, std::min(kPieceBytes, bytes.size() - start)));
+  }
+}
+
+std::uint64_t xor_of_words(std::span<const std::byte> bytes) {
+  std::uint64_t folded = 0;
+  for (std::size_t i = 0; i < bytes.size() / sizeof(folded); ++i) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, bytes.data() + (i * sizeof(word)), sizeof(word));
+    folded ^= word;
+  }
+  return folded;
+}
+
+std::string processor_name() {
+  std::ifstream info("/proc/cpuinfo");
+  for (std::string line; std::getline(info, line);) {
+    if (line.starts_with("model name")) return line.substr(line.find(':') + 2);
+  }
+  return "CPU";
+}
+
+int thread_count() {
+  int count = 0;
+#pragma omp parallel default(none) reduction(+ : count)
+  ++count;
+  return count;
+}
+
+class CpuMachine : public Machine {
+ public:
+  CpuMachine() : Machine(br::Device::cpu()) {}
+
+  std::string hardware() const override {
+    const int threads = thread_count();
+    return processor_name() + ", " + std::to_string(threads) + (threads == 1 ? " thread" : " threads");
+  }
+
+  double time(const std::function<void()>& call) override {
+    const auto start = std::chrono::steady_clock::now();
+    call();
+    return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
+  }
+
+  br::Tensor multiply(const Product& product) override { return br::matmul(product.left, product.right); }
+
+  void copy(const br::Tensor& source, const br::Tensor& destination) override {
+    const std::span from = bytes_of(source);
+    const std::span to = bytes_of(destination);
+    for_each_piece(from, [&](std::span<std::byte> piece) {
+      std::memcpy(to.data() + (piece.data() - from.data()), piece.data(), piece.size());
+    });
+  }
+
+  void stream(const Traffic& traffic) override {
+    const auto load = [this](std::span<std::byte> piece) { checksum_ ^= xor_of_words(piece); };
+    for_each_piece(bytes_of(traffic.read), load);
+    for_each_piece(bytes_of(traffic.also_read), load);
+    for_each_piece(bytes_of(traffic.written),
+                   [](std::span<std::byte> piece) { std::memset(piece.data(), 0, piece.size()); });
+  }
+
+ private:
+  std::atomic<std::uint64_t> checksum_ = 0;  // Keeps the compiler from dropping the loads.
+};
+
+}  // namespace
+
+std::unique_ptr<Machine> cpu_machine() { return std::make_unique<CpuMachine>(); }
+
+}  // namespace bench

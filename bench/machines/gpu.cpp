@@ -1,0 +1,127 @@
+#include <backreel/creation.h>
+
+#include <cublas_v2.h>
+#include <cuda_runtime_api.h>
+
+#include <stdexcept>
+
+#include "gpu_traffic.h"
+#include "machine.h"
+
+namespace bench {
+namespace {
+
+void check(cudaError_t status) {
+  if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
+}
+
+void check(cublasStatus_t status) {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  throw std::runtime_error(std::string("cuBLAS: ") + cublasGetStatusString(status));
+}
+
+using Event = std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)>;
+using Cublas = std::unique_ptr<cublasContext, decltype(&cublasDestroy)>;
+
+Event make_event() {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreate(&event));
+  return {event, cudaEventDestroy};
+}
+
+Cublas make_cublas(cudaStream_t stream) {
+  cublasHandle_t handle = nullptr;
+  check(cublasCreate(&handle));
+  Cublas cublas(handle, cublasDestroy);
+  check(cublasSetStream(handle, stream));
+  return cublas;
+}
+
+cudaDataType element_type(br::DType dtype) {
+  if (dtype == br::f32) return CUDA_R_32F;
+  return dtype == br::bf16 ? CUDA_R_16BF : CUDA_R_16F;
+}
+
+// The transpose of a matrix, as column-major cuBLAS is told about it.
+struct Transposed {
+  explicit Transposed(const br::Tensor& matrix)
+      : data(matrix.raw_data()),
+        type(element_type(matrix.dtype())),
+        operation(matrix.is_contiguous() ? CUBLAS_OP_N : CUBLAS_OP_T),
+        stride(matrix.size(matrix.is_contiguous() ? 1 : 0)) {}
+
+  void* data;
+  cudaDataType type;
+  cublasOperation_t operation;
+  std::int64_t stride;
+};
+
+class GpuMachine : public Machine {
+ public:
+  explicit GpuMachine(br::Device device)
+      : Machine(device),
+        stream_(br::cuda_stream(device)),
+        larger_than_cache_(br::empty({std::int64_t{256} << 20}, {.dtype = br::u8, .device = device})),
+        start_(make_event()),
+        stop_(make_event()),
+        cublas_(make_cublas(stream_)) {}
+
+  std::string hardware() const override {
+    cudaDeviceProp properties{};
+    check(cudaGetDeviceProperties(&properties, device().index()));
+    return properties.name;
+  }
+
+  // The flush empties the L2 cache, and keeps the GPU busy while the host queues the call.
+  double time(const std::function<void()>& call) override {
+    check(cudaMemsetAsync(larger_than_cache_.raw_data(), 0, larger_than_cache_.numel(), stream_));
+    check(cudaEventRecord(start_.get(), stream_));
+    call();
+    check(cudaEventRecord(stop_.get(), stream_));
+    br::synchronize(device());
+    float milliseconds = 0;
+    check(cudaEventElapsedTime(&milliseconds, start_.get(), stop_.get()));
+    return 1000.0 * milliseconds;
+  }
+
+  // A row-major result is the column-major product of the transposes, in the other order.
+  br::Tensor multiply(const Product& product) override {
+    const std::int64_t rows = product.left.size(0);
+    const std::int64_t depth = product.left.size(1);
+    const std::int64_t columns = product.right.size(1);
+    br::Tensor out = br::empty({rows, columns}, {.dtype = product.out_dtype, .device = device()});
+    const Transposed first(product.right);
+    const Transposed second(product.left);
+    const bool tf32 = product.allow_tf32 && product.left.dtype() == br::f32;
+    const float one = 1;
+    const float zero = 0;
+    check(cublasGemmEx_64(cublas_.get(), first.operation, second.operation, columns, rows, depth, &one,  //
+                          first.data, first.type, first.stride,                                          //
+                          second.data, second.type, second.stride,                                       //
+                          &zero, out.raw_data(), element_type(out.dtype()), columns,
+                          tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
+    return out;
+  }
+
+  void copy(const br::Tensor& source, const br::Tensor& destination) override {
+    check(cudaMemcpyAsync(destination.raw_data(), source.raw_data(), bytes_of(source).size(),
+                          cudaMemcpyDeviceToDevice, stream_));
+  }
+
+  void stream(const Traffic& traffic) override {
+    check(launch_traffic(bytes_of(traffic.read), bytes_of(traffic.also_read), bytes_of(traffic.written),
+                         stream_));
+  }
+
+ private:
+  cudaStream_t stream_;  // First, because asking for it makes its GPU the current one.
+  br::Tensor larger_than_cache_;
+  Event start_, stop_;
+  Cublas cublas_;
+};
+
+}  // namespace
+
+std::unique_ptr<Machine> gpu_machine(br::Device device) { return std::make_unique<GpuMachine>(device); }
+
+}  // namespace bench

@@ -1,0 +1,9 @@
+#include <stdexcept>
+
+#include "machine.h"
+
+namespace bench {
+
+std::unique_ptr<Machine> gpu_machine(br::Device) { throw std::logic_error("this build has no GPU backend"); }
+
+}  // namespace bench

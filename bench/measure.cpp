@@ -1,0 +1,66 @@
+#include "measure.h"
+
+#include <numeric>
+
+#include "draws.h"
+
+namespace bench {
+namespace {
+
+constexpr std::int64_t kEnoughRounds = 201;
+
+// A call leaves the chip's clock and caches to the next one, so no contender should always follow another.
+Sizes draw_order(std::int64_t count) {
+  const std::vector<double> keys = draw_fractions(count);
+  Sizes order(count);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&keys](std::int64_t i) { return keys[i]; });
+  return order;
+}
+
+}  // namespace
+
+Medians time_in_turns(const std::vector<Contender>& contenders, const Effort& effort) {
+  for (const Contender& contender : contenders) contender();
+
+  Medians medians;
+  std::vector<std::vector<double>> samples(contenders.size());
+  double seconds = 0;
+  while (medians.rounds < effort.least_rounds ||
+         (medians.rounds < kEnoughRounds && seconds < effort.enough_seconds)) {
+    for (const std::int64_t i : draw_order(std::ssize(contenders))) {
+      seconds += samples[i].emplace_back(contenders[i]()) / 1e6;
+    }
+    ++medians.rounds;
+  }
+  for (std::vector<double>& times : samples) {
+    std::ranges::sort(times);
+    medians.microseconds.push_back(times[times.size() / 2]);
+  }
+  return medians;
+}
+
+Measurement measure(const Trial& trial, Machine& machine, const Effort& effort, const Contender& peer) {
+  std::vector<Contender> contenders;
+  for (const auto* calls : {&trial.passes, &trial.floors}) {
+    for (const Call& call : *calls) contenders.emplace_back([&] { return machine.time(call.run); });
+  }
+  if (peer) contenders.push_back(peer);
+  const Medians medians = time_in_turns(contenders, effort);
+
+  auto next = medians.microseconds.begin();
+  const auto timings_of = [&next](const std::vector<Call>& calls) {
+    std::vector<Timing> timings;
+    timings.reserve(calls.size());
+    for (const Call& call : calls) timings.push_back({call.name, *next++});
+    return timings;
+  };
+  return {.passes = timings_of(trial.passes),
+          .floors = timings_of(trial.floors),
+          .rounds = medians.rounds,
+          .work = trial.work,
+          .group_sizes = trial.group_sizes,
+          .note = trial.note};
+}
+
+}  // namespace bench

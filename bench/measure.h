@@ -1,0 +1,46 @@
+#pragma once
+
+#include "benchmark.h"
+
+namespace bench {
+
+// How long to time a case.
+struct Effort {
+  std::int64_t least_rounds = 9;
+  double enough_seconds = 0.2;
+};
+
+// Runs something once and returns its microseconds.
+using Contender = std::function<double()>;
+
+struct Medians {
+  std::vector<double> microseconds;  // One for each contender.
+  std::int64_t rounds = 0;
+};
+
+// After one round to warm up, the contenders take turns, so that a warming chip slows them all alike.
+Medians time_in_turns(const std::vector<Contender>& contenders, const Effort& effort);
+
+struct Timing {
+  std::string name;
+  double microseconds = 0;
+};
+
+struct Measurement {
+  std::vector<Timing> passes, floors;
+  std::int64_t rounds = 0;
+  Work work;
+  Sizes group_sizes;
+  std::string note;
+
+  const Timing& floor() const { return *std::ranges::max_element(floors, {}, &Timing::microseconds); }
+  double share_of_floor(const Timing& pass) const { return floor().microseconds / pass.microseconds; }
+  double rate(const Timing& pass) const { return work.amount / pass.microseconds / (in_flop() ? 1e6 : 1e3); }
+  std::string rate_unit() const { return in_flop() ? "TFLOP/s" : "GB/s"; }
+  bool in_flop() const { return work.unit == Work::Unit::flop; }
+};
+
+// Times a trial's passes and floors, in turns with the peer if there is one.
+Measurement measure(const Trial& trial, Machine& machine, const Effort& effort, const Contender& peer = {});
+
+}  // namespace bench

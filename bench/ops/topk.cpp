@@ -1,0 +1,104 @@
+#include <backreel/elementwise.h>
+#include <backreel/reference.h>
+#include <backreel/topk.h>
+
+#include <numeric>
+
+#include "all_benchmarks.h"
+#include "checking.h"
+#include "draws.h"
+
+namespace bench {
+namespace {
+
+constexpr std::int64_t kInterleavedGroups = 4;
+
+struct TopkShape {
+  explicit TopkShape(const Sizes& shape) : rows(shape[0]), length(shape[1]), k(shape[2]) {}
+  std::int64_t rows, length, k;
+};
+
+// [1, queries, length, groups], with one row for each query and group.
+br::Tensor make_scores(const Case& c, br::Device device) {
+  const auto [rows, length, k] = TopkShape(c.shape);
+  const std::int64_t groups = c.variant == "interleaved" ? kInterleavedGroups : 1;
+  const br::Shape shape{1, rows / groups, length, groups};
+  const br::Options data{.dtype = c.dtype, .device = device};
+  if (c.variant == "sorted") return br::linspace(-1, 1, length, data).unsqueeze(1).expand(shape).contiguous();
+  if (c.variant == "constant") return br::ones(shape, data);
+  if (c.variant == "half-zero") return br::relu(br::randn(shape, data));
+  if (c.variant == "offset") return 1000 + br::rand(shape, data);
+  return br::randn(shape, data);
+}
+
+// Windows that grow evenly, up to the whole of the last row.
+Sizes causal_ends(const TopkShape& shape) {
+  Sizes ends;
+  for (std::int64_t row = 1; row <= shape.rows; ++row) {
+    ends.push_back(((row * shape.length) + shape.rows - 1) / shape.rows);
+  }
+  return ends;
+}
+
+Trial set_up(const Case& c, Machine& machine) {
+  const TopkShape shape(c.shape);
+  const br::Tensor scores = make_scores(c, machine.device());
+  br::Tensor ends;
+  br::Tensor as_many_as_candidates = scores;
+  if (c.variant == "causal") {
+    const Sizes windows = causal_ends(shape);
+    ends = br::tensor(windows, {1, shape.rows}, {.dtype = br::i32, .device = machine.device()});
+    as_many_as_candidates = scores.reshape({-1}).slice(0, 0, std::reduce(windows.begin(), windows.end()));
+  }
+
+  const auto select = [scores, ends, k = shape.k] {
+    return br::Tensors{br::topk_selector(scores, {}, ends, k)};
+  };
+  const auto check = [scores, ends, k = shape.k](const br::Tensors& answer) {
+    const Sizes queries = sample_positions(scores.size(1));
+    require_close("the positions", pick(answer[0], 1, queries),
+                  br::reference::topk_selector(pick(scores, 1, queries), {}, pick(ends, 1, queries), k));
+  };
+  return {
+      .answer = select,
+      .check = check,
+      .passes = {{"forward", select}},
+      .floors = {{"read", [as_many_as_candidates, &machine] { machine.stream({as_many_as_candidates}); }}},
+      .work = {static_cast<double>(bytes_of(as_many_as_candidates).size()), Work::Unit::byte}};
+}
+
+std::string objection(const Case& c) {
+  const auto [rows, length, k] = TopkShape(c.shape);
+  if (k > length) return "k must not exceed the length";
+  if (c.variant == "interleaved" && rows % kInterleavedGroups != 0) {
+    return "the rows must be a multiple of " + std::to_string(kInterleavedGroups);
+  }
+  return "";
+}
+
+}  // namespace
+
+Benchmark topk_benchmark() {
+  using enum Workload::SizedFor;
+  const Names variants{"normal", "sorted", "constant", "half-zero", "offset", "causal", "interleaved"};
+  return {.name = "topk",
+          .summary = "topk_selector",
+          .axes = {"rows", "length", "k"},
+          .variants = variants,
+          .default_variants = {"normal"},
+          .default_gpu_dtypes = {br::f32},
+          .workloads = {{"long", {32768, 65536, 1024}, gpu, variants},
+                        {"long", {32768, 65536, 1024}, gpu, {"normal"}, {br::bf16}},
+                        {"longest", {32768, 131072, 2048}},
+                        {"few-rows", {64, 131072, 2048}},
+                        {"medium", {4096, 2048, 64}},
+                        {"small", {1024, 1024, 32}},
+                        {"router", {65536, 128, 8}},
+                        {"cpu-long", {512, 65536, 1024}, cpu},
+                        {"cpu-medium", {4096, 2048, 64}, cpu},
+                        {"cpu-router", {65536, 128, 8}, cpu}},
+          .set_up = set_up,
+          .objection = objection};
+}
+
+}  // namespace bench

@@ -1,0 +1,145 @@
+"""PyTorch's way to do each case that the benchmark announces."""
+
+from collections.abc import Callable
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import torch
+
+Case = dict[str, Any]
+
+DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
+
+
+class Call(NamedTuple):
+    """One way to do a pass. Where there are several, the fastest counts."""
+
+    pass_name: str
+    name: str
+    run: Callable[[], object]
+
+
+def calls_for(case: Case, device: torch.device) -> list[Call]:
+    """Makes the case's data. All that is prepared here goes untimed."""
+    torch.backends.cuda.matmul.allow_tf32 = "allow-tf32" in case["switches"]
+    like = torch.empty(0, dtype=DTYPES[case["dtype"]], device=device)
+    return OPS[case["op"]](case, like)
+
+
+def randn(like: torch.Tensor, *shape: int) -> torch.Tensor:
+    return like.new_empty(shape).normal_()
+
+
+def gmm(case: Case, like: torch.Tensor) -> list[Call]:
+    groups, rows, k, n = case["shape"].values()
+    trans_b = "trans-b" in case["switches"]
+    a, dy = randn(like, rows, k), randn(like, rows, n)
+    b = randn(like, groups, n, k).transpose(-2, -1) if trans_b else randn(like, groups, k, n)
+    b_transposed = b.transpose(-2, -1)
+    db_left, db_right = (dy.t(), a) if trans_b else (a.t(), dy)
+    ends = list(accumulate(case["group_sizes"]))
+    offsets = torch.tensor(ends, dtype=torch.int32, device=like.device)
+
+    def grouped() -> object:
+        return (
+            torch._grouped_mm(a, b, offsets),
+            torch._grouped_mm(dy, b_transposed, offsets),
+            torch._grouped_mm(db_left, db_right, offsets),
+        )
+
+    if like.is_cuda and like.dtype != torch.float32:
+        return [Call("both", "_grouped_mm", grouped)]
+
+    out, da = torch.empty_like(dy), torch.empty_like(a)
+    db = like.new_empty(groups, db_left.size(0), db_right.size(1))
+    products = []
+    for group, (start, end) in enumerate(pairwise([0, *ends])):
+        products += [
+            (a[start:end], b[group], out[start:end]),
+            (dy[start:end], b_transposed[group], da[start:end]),
+            (db_left[:, start:end], db_right[start:end], db[group]),
+        ]
+
+    def loop() -> None:
+        for left, right, result in products:
+            torch.mm(left, right, out=result)
+
+    return [Call("both", "loop of mm", loop)]
+
+
+def token_shift(case: Case, like: torch.Tensor) -> list[Call]:
+    batch, tokens, width = case["shape"].values()
+    packed, cached = "packed" in case["variant"], "cached" in case["variant"]
+    lengths = torch.tensor(case["group_sizes"] if packed else [tokens] * batch, device=like.device)
+    x = randn(like, batch, tokens, width).requires_grad_()
+    cache = randn(like, len(lengths), width).requires_grad_()
+    filled = lengths.nonzero().squeeze(1)
+    last_tokens = lengths.cumsum(0)[filled] - 1
+    first_tokens = last_tokens + 1 - lengths[filled]
+
+    def shift_batch() -> list[torch.Tensor]:
+        if not cached:
+            return [torch.nn.functional.pad(x, (0, 0, 1, -1)) - x]
+        return [torch.cat([cache.unsqueeze(1), x[:, :-1]], dim=1) - x, x[:, -1].clone()]
+
+    def shift_packed() -> list[torch.Tensor]:
+        rows = x.view(-1, width)
+        previous = rows.roll(1, dims=0)
+        if not cached:
+            return [previous.index_fill_(0, first_tokens, 0) - rows]
+        return [
+            previous.index_copy_(0, first_tokens, cache.index_select(0, filled)) - rows,
+            cache.index_copy(0, filled, rows.index_select(0, last_tokens)),
+        ]
+
+    forward = shift_packed if packed else shift_batch
+    outputs = forward()
+    grads = [torch.randn_like(output) for output in outputs]
+
+    def backward() -> object:
+        return torch.autograd.grad(outputs, [x, cache] if cached else [x], grads, retain_graph=True)
+
+    return [Call("forward", "eager", forward), Call("backward", "autograd", backward)]
+
+
+def topk(case: Case, like: torch.Tensor) -> list[Call]:
+    rows, length, k = case["shape"].values()
+    scores = randn(like, rows, length)
+    match case["variant"]:
+        case "sorted":
+            scores.copy_(torch.linspace(-1, 1, length, device=like.device))
+        case "constant":
+            scores.fill_(1)
+        case "half-zero":
+            scores.relu_()
+        case "offset":
+            scores.uniform_(1000, 1001)
+        case "causal":
+            # torch.topk has no windows, so what lies outside them is made to lose.
+            ends = (torch.arange(1, rows + 1, device=like.device) * length + rows - 1) // rows
+            scores.masked_fill_(torch.arange(length, device=like.device) >= ends.unsqueeze(1), -torch.inf)
+        case "interleaved":
+            scores = scores.view(-1, length, 4)
+    return [Call("forward", "topk", lambda: torch.topk(scores, k, dim=1, sorted=False))]
+
+
+def nearest(case: Case, like: torch.Tensor) -> list[Call]:
+    queries, points, features, groups = case["shape"].values()
+    if queries % groups or points % groups:
+        raise ValueError("baddbmm needs groups of one size")
+    # These calls take the same time wherever the points lie, so every variant gets normal ones.
+    x, y = randn(like, groups, queries // groups, features), randn(like, groups, points // groups, features)
+
+    def batched() -> object:
+        return torch.baddbmm(y.square().sum(2).unsqueeze(1), x, y.transpose(1, 2), alpha=-2).argmin(2)
+
+    flat_x, flat_y = x[0], y[0]
+
+    def single() -> object:
+        return torch.addmm(flat_y.square().sum(1), flat_x, flat_y.t(), alpha=-2).argmin(1)
+
+    calls = [Call("forward", "baddbmm, argmin", batched)]
+    return [*calls, Call("forward", "addmm, argmin", single)] if groups == 1 else calls
+
+
+OPS = {"gmm": gmm, "token_shift": token_shift, "topk": topk, "nearest": nearest}

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <iosfwd>
+#include <memory>
+
+#include "measure.h"
+
+namespace bench {
+
+// Where results go, each as soon as it is known.
+class Report {
+ public:
+  Report() = default;
+  Report(const Report&) = delete;
+  Report& operator=(const Report&) = delete;
+  virtual ~Report() = default;
+
+  virtual void add(const Case& c, const Measurement& measurement) = 0;
+  virtual void add_failure(const Case& c, const std::string& error) = 0;
+  // Whoever reads the report may want to take turns on a checked case. Most do not.
+  virtual Contender invite(const Case&, const Trial&) { return {}; }
+};
+
+// A table for people. The cases set its columns' widths.
+std::unique_ptr<Report> table_report(std::ostream& out, const Machine& machine,
+                                     const std::vector<Case>& cases);
+
+// A JSON file, which is whole after every case. Throws at once if it cannot be written.
+std::unique_ptr<Report> json_report(const std::string& path, const Machine& machine, std::uint64_t seed);
+
+// Lines of JSON for another program, which times its own version of each case in turns with ours.
+std::unique_ptr<Report> peer_report(std::istream& in, std::ostream& out, const Machine& machine,
+                                    std::uint64_t seed);
+
+}  // namespace bench

@@ -1,0 +1,83 @@
+#include "selection.h"
+
+#include <backreel/random.h>
+
+#include <stdexcept>
+
+#include "all_benchmarks.h"
+#include "phrases.h"
+
+namespace bench {
+namespace {
+
+template <class List>
+const List& first_given(const List& preferred, const List& fallback) {
+  return preferred.empty() ? fallback : preferred;
+}
+
+std::vector<br::DType> default_dtypes(const Benchmark& benchmark, br::Device device) {
+  return device.is_cuda() ? benchmark.default_gpu_dtypes : std::vector{br::f32};
+}
+
+std::vector<Workload> chosen_workloads(const Benchmark& benchmark, const Selection& selection,
+                                       br::Device device) {
+  const bool by_default =
+      selection.workloads.empty() && selection.shapes.empty() && selection.random_shapes == 0;
+  const auto sized_for = device.is_cuda() ? Workload::SizedFor::gpu : Workload::SizedFor::cpu;
+  std::vector<Workload> chosen;
+  for (const Workload& workload : benchmark.workloads) {
+    if (by_default ? workload.sized_for == sized_for
+                   : std::ranges::count(selection.workloads, workload.name) > 0) {
+      chosen.push_back(workload);
+    }
+  }
+  for (const Sizes& shape : selection.shapes) chosen.push_back({.name = "custom", .shape = shape});
+  return chosen;
+}
+
+void add_fixed_cases(const Benchmark& benchmark, const Selection& selection, br::Device device,
+                     std::vector<Case>& cases) {
+  const std::vector<br::DType> dtypes = default_dtypes(benchmark, device);
+  for (const Workload& workload : chosen_workloads(benchmark, selection, device)) {
+    for (const br::DType dtype : first_given(selection.dtypes, first_given(workload.dtypes, dtypes))) {
+      for (const std::string& variant :
+           first_given(selection.variants, first_given(workload.variants, benchmark.default_variants))) {
+        const Case c{&benchmark, workload.name, workload.shape, variant, dtype, selection.switches};
+        if (std::ranges::count(cases, c) == 0) cases.push_back(c);
+      }
+    }
+  }
+}
+
+// The shapes take the variants in turn.
+void add_random_cases(const Benchmark& benchmark, const Selection& selection, br::Device device,
+                      std::uint64_t seed, std::vector<Case>& cases) {
+  const Names& variants = first_given(selection.variants, benchmark.default_variants);
+  const std::vector<br::DType> dtypes = default_dtypes(benchmark, device);
+  for (const br::DType dtype : first_given(selection.dtypes, dtypes)) {
+    br::manual_seed(seed);
+    for (std::int64_t i = 0; i < selection.random_shapes; ++i) {
+      Case c{&benchmark, text("random-", i), {}, variants[i % variants.size()], dtype, selection.switches};
+      c.shape = benchmark.draw_shape(c);
+      cases.push_back(c);
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<Case> select_cases(const Selection& selection, br::Device device, std::uint64_t seed) {
+  std::vector<Case> cases;
+  for (const Benchmark& benchmark : all_benchmarks()) {
+    if (selection.benchmark != nullptr && selection.benchmark != &benchmark) continue;
+    add_fixed_cases(benchmark, selection, device, cases);
+    add_random_cases(benchmark, selection, device, seed, cases);
+  }
+  for (const Case& c : cases) {
+    const std::string objection = c.benchmark->objection == nullptr ? "" : c.benchmark->objection(c);
+    if (!objection.empty()) throw std::invalid_argument(text(full_label(c), ": ", objection));
+  }
+  return cases;
+}
+
+}  // namespace bench

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "benchmark.h"
+
+namespace bench {
+
+// Which cases a user asks for. Empty lists stand for the defaults.
+struct Selection {
+  const Benchmark* benchmark = nullptr;  // Null for all.
+  Names workloads = {};
+  std::vector<Sizes> shapes = {};
+  std::int64_t random_shapes = 0;
+  Names variants = {};
+  std::vector<br::DType> dtypes = {};
+  Names switches = {};
+};
+
+// Throws std::invalid_argument if one of them cannot be run.
+std::vector<Case> select_cases(const Selection& selection, br::Device device, std::uint64_t seed);
+
+}  // namespace bench

@@ -1,0 +1,165 @@
+// Which cases the benchmark picks, how it checks them, and what it times them against.
+#include <map>
+#include <numeric>
+
+#include "all_benchmarks.h"
+#include "checking.h"
+#include "measure.h"
+#include "phrases.h"
+#include "selection.h"
+#include "testing.h"
+
+namespace backreel::testing {
+namespace {
+
+using namespace bench;
+
+const Benchmark* benchmark_named(const std::string& name) {
+  return &*std::ranges::find(all_benchmarks(), name, &Benchmark::name);
+}
+
+std::vector<Case> cases_of(const Selection& selection, std::uint64_t seed = 0) {
+  return select_cases(selection, Device::cpu(), seed);
+}
+
+// Every variant and dtype of every op, with no switch and with all.
+std::vector<Case> small_cases() {
+  const std::map<std::string, Sizes> shapes{{"gmm", {5, 70, 24, 40}},
+                                            {"token_shift", {2, 50, 19}},
+                                            {"topk", {20, 90, 7}},
+                                            {"nearest", {31, 23, 5, 3}}};
+  std::vector<Case> cases;
+  for (const Benchmark& benchmark : all_benchmarks()) {
+    for (Case c : cases_of({.benchmark = &benchmark,
+                            .shapes = {shapes.at(benchmark.name)},
+                            .variants = benchmark.variants,
+                            .dtypes = {bf16, f16, f32}})) {
+      cases.push_back(c);
+      for (const Switch& option : benchmark.switches) c.switches.push_back(option.name);
+      if (!c.switches.empty()) cases.push_back(c);
+    }
+  }
+  return cases;
+}
+
+Tensors with_element_changed(Tensors answer, std::size_t which, std::int64_t position) {
+  answer[which] = answer[which].detach().clone();
+  Tensor element = answer[which].reshape({-1}).select(0, position);
+  element.fill_(element.item<double>() + 1);
+  return answer;
+}
+
+Trial gmm_trial(Machine& machine, const Sizes& shape, const std::string& variant,
+                const Names& switches = {}) {
+  const Benchmark* gmm = benchmark_named("gmm");
+  return gmm->set_up({gmm, "custom", shape, variant, f32, switches}, machine);
+}
+
+DEVICE_TEST("bench: each check passes the right answer, and rejects one wrong element in any tensor") {
+  const std::unique_ptr<Machine> machine = machine_for(device);
+  for (const Case& c : small_cases()) {
+    INFO(full_label(c));
+    const Trial trial = c.benchmark->set_up(c, *machine);
+    const Tensors answer = trial.answer();
+    CHECK_NOTHROW(trial.check(answer));
+    for (std::size_t which = 0; which < answer.size(); ++which) {
+      CHECK_THROWS_AS(trial.check(with_element_changed(answer, which, 0)), WrongAnswer);
+      CHECK_THROWS_AS(trial.check(with_element_changed(answer, which, -1)), WrongAnswer);
+    }
+    CHECK_NOTHROW(measure(trial, *machine, {.least_rounds = 1, .enough_seconds = 0}));
+    CHECK_NOTHROW(trial.check(trial.answer()));
+  }
+}
+
+DEVICE_TEST("bench: gmm's check covers the largest group and an empty one") {
+  const std::unique_ptr<Machine> machine = machine_for(device);
+  const Trial trial = gmm_trial(*machine, {200, 300, 1, 1}, "even");
+  const Sizes& sizes = trial.group_sizes;
+  const auto [smallest, largest] = std::ranges::minmax_element(sizes);
+  REQUIRE(*smallest == 0);
+  for (const auto group : {smallest, largest}) {
+    CHECK_THROWS_AS(trial.check(with_element_changed(trial.answer(), 2, group - sizes.begin())), WrongAnswer);
+  }
+}
+
+DEVICE_TEST("bench: gmm's check accepts the precision of TF32 only where it is allowed") {
+  const std::unique_ptr<Machine> machine = machine_for(device);
+  const auto check_with_ten_bits = [&](const Names& switches) {
+    const Trial trial = gmm_trial(*machine, {2, 40, 64, 64}, "even", switches);
+    Tensors answer = trial.answer();
+    answer[0] = answer[0].to(f16).to(f32);
+    trial.check(answer);
+  };
+  CHECK_NOTHROW(check_with_ten_bits({"allow-tf32"}));
+  CHECK_THROWS_AS(check_with_ten_bits({}), WrongAnswer);
+}
+
+CPU_TEST("bench: gmm deals rows evenly, or with weight 1 / (g + 1)") {
+  const std::unique_ptr<Machine> machine = machine_for(device);
+  const auto sizes = [&](const std::string& variant) {
+    const Sizes dealt = gmm_trial(*machine, {3, 33000, 1, 1}, variant).group_sizes;
+    CHECK(std::reduce(dealt.begin(), dealt.end()) == 33000);
+    return tensor(dealt).to(f64);
+  };
+  CHECK_NOTHROW(assert_close(sizes("even"), tensor({11000., 11000., 11000.}), {.atol = 400}));
+  CHECK_NOTHROW(assert_close(sizes("skewed"), tensor({18000., 9000., 6000.}), {.atol = 400}));
+}
+
+CPU_TEST("bench: random shapes keep to their bounds, and follow the seed") {
+  const Selection selection{.benchmark = benchmark_named("gmm"), .random_shapes = 500, .dtypes = {f32}};
+  const std::vector<Case> cases = cases_of(selection);
+  CHECK(cases.size() == 500);
+  CHECK(std::ranges::count(cases, "skewed", &Case::variant) == 250);
+  CHECK(cases == cases_of(selection));
+  CHECK(cases != cases_of(selection, 1));
+  for (const Case& c : cases) {
+    INFO(full_label(c));
+    const auto [groups, rows, k, n] = std::tie(c.shape[0], c.shape[1], c.shape[2], c.shape[3]);
+    CHECK((groups >= 4 && groups <= 256));
+    CHECK((rows >= 4 * groups && rows <= 4096 * groups));
+    for (const std::int64_t width : {k, n}) CHECK((width >= 256 && width <= 8192 && width % 8 == 0));
+    CHECK(2 * sizeof(float) * ((rows * k) + (rows * n) + (groups * k * n)) <= 16'000'000'000);
+  }
+}
+
+CPU_TEST("bench: contenders take turns after a warm-up, and each gets its median") {
+  std::vector<double> scripted{3, 50, 1, 2, 4, 1000};
+  int turns = 0;
+  const Contender counted = [&] { return ++turns; };
+  const Contender noisy = [&] {
+    CHECK(std::abs(turns + std::ssize(scripted) - 6) <= 1);
+    const double next = scripted.back();
+    scripted.pop_back();
+    return next;
+  };
+  CHECK(time_in_turns({noisy, counted}, {.least_rounds = 5, .enough_seconds = 0}).microseconds ==
+        std::vector<double>{3, 4});
+  CHECK(time_in_turns({[] { return 1e6; }}, {.least_rounds = 2, .enough_seconds = 6.5}).rounds == 7);
+  CHECK(time_in_turns({[] { return 0; }}, {}).rounds == 201);
+}
+
+DEVICE_TEST("bench: the dense floor multiplies matrices that lie either way") {
+  const std::unique_ptr<Machine> machine = machine_for(device);
+  for (const DType dtype : {bf16, f16, f32}) {
+    const Options data{.dtype = dtype, .device = device};
+    for (const Tensor& left : {randn({24, 40}, data), randn({40, 24}, data).transpose(0, 1)}) {
+      for (const Tensor& right : {randn({40, 56}, data), randn({56, 40}, data).transpose(0, 1)}) {
+        CHECK(error_ratio(machine->multiply({left, right, dtype}), matmul(left, right)) < 0.01);
+        CHECK(error_ratio(machine->multiply({left, right, f32, true}), matmul(left, right)) < 0.01);
+      }
+    }
+  }
+}
+
+DEVICE_TEST("bench: the memory floors write all that they should, and nothing else") {
+  const std::unique_ptr<Machine> machine = machine_for(device);
+  const Tensor source = randn({200'004}, {.device = device});
+  const Tensor destination = zeros_like(source);
+  machine->copy(source, destination);
+  machine->stream({source, source.slice(0, 0, 5000), destination.slice(0, 0, 100'004)});
+  expect_exact(destination.slice(0, 0, 100'004), zeros({100'004}));
+  expect_exact(destination.slice(0, 100'004, 200'004), source.slice(0, 100'004, 200'004));
+}
+
+}  // namespace
+}  // namespace backreel::testing

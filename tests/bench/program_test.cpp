@@ -1,0 +1,205 @@
+// The benchmark's command line, and what it prints and writes.
+#include "program.h"
+
+#include <nlohmann/json.hpp>
+
+#include <filesystem>
+#include <fstream>
+#include <iterator>
+#include <random>
+
+#include "checking.h"
+#include "phrases.h"
+#include "testing.h"
+
+namespace backreel::testing {
+namespace {
+
+using namespace bench;
+using Json = nlohmann::json;
+
+struct Outcome {
+  int status;
+  std::string out, err;
+};
+
+Outcome outcome_of(const std::string& input, const std::function<int(const Console&)>& body) {
+  std::istringstream in(input);
+  std::ostringstream out;
+  std::ostringstream err;
+  const int status = body({in, out, err});
+  return {status, out.str(), err.str()};
+}
+
+Outcome run(const std::string& command_line, const std::string& input = "") {
+  std::istringstream words(command_line);
+  const Names arguments{std::istream_iterator<std::string>(words), {}};
+  return outcome_of(input, [&](const Console& console) { return run_program(arguments, console); });
+}
+
+std::int64_t line_count(const std::string& lines) { return std::ranges::count(lines, '\n'); }
+
+void expect_refusal(const std::string& command_line, std::string_view complaint) {
+  INFO(command_line);
+  const Outcome outcome = run(command_line);
+  CHECK(outcome.status == 1);
+  CHECK(outcome.out.empty());
+  CHECK(line_count(outcome.err) == 1);
+  expect_contains(outcome.err, complaint);
+}
+
+class TemporaryJson {
+ public:
+  TemporaryJson() = default;
+  TemporaryJson(const TemporaryJson&) = delete;
+  TemporaryJson& operator=(const TemporaryJson&) = delete;
+  ~TemporaryJson() { std::remove(path_.c_str()); }
+
+  const std::string& path() const { return path_; }
+  Json read() const { return Json::parse(std::ifstream(path_)); }
+
+ private:
+  std::string path_ = std::filesystem::temp_directory_path() / text("backreel_", std::random_device()());
+};
+
+DEVICE_TEST("bench: each op prints a row for each case and pass, with its floor") {
+  struct Example {
+    const char* arguments;
+    std::int64_t rows;
+    const char *row, *unit;
+  };
+  for (const Example& example :
+       {Example{"gmm --case tiny --shape 3x9x5x7 --dtype bf16 --trans-b --f32-grad", 4,
+                "custom skewed bf16 trans-b f32-grad", "TFLOP/s"},
+        Example{"token_shift --shape 2x3x4 --dtype f16,f32", 16, "backward", "GB/s    copy"},
+        Example{"topk --shape 4x9x2 --variant causal --variant sorted", 2, "4x9x2", "GB/s    read"},
+        Example{"nearest --shape 9x5x3x2,1x1x1x1", 2, "custom normal f32", "TFLOP/s"}}) {
+    const Outcome outcome = run(text(example.arguments, " --rounds 1 --seconds 0 --device ", device));
+    INFO(outcome.out, outcome.err);
+    CHECK(outcome.status == 0);
+    CHECK(line_count(outcome.out) == 3 + example.rows);
+    expect_contains(outcome.out, example.row);
+    expect_contains(outcome.out, example.unit);
+  }
+}
+
+DEVICE_TEST("bench: the default cases are those sized for the device") {
+  const std::string cases = run(text("--list --device ", device)).out;
+  CHECK(line_count(cases) == (device.is_cpu() ? 8 + 4 + 3 + 3 : 14 + 32 + 13 + 27));
+  expect_contains(cases, device.is_cpu() ? "gmm cpu-wide skewed f32 8x4096x512x1024\n"
+                                         : "gmm mixtral skewed bf16 8x16384x4096x14336\n");
+  CHECK(run(text("topk --case long --variant normal --dtype f16 --list --device ", device)).out ==
+        "topk long normal f16 32768x65536x1024\n");
+}
+
+CPU_TEST("bench: the JSON file describes the run, and its figures agree with each other") {
+  const TemporaryJson file;
+  const std::string command =
+      "--device cpu gmm --shape 3x20x5x7 --variant skewed --trans-b --rounds 3 --seconds 0 --json " +
+      file.path();
+  REQUIRE(run(command + " --seed 7").status == 0);
+  const Json document = file.read();
+  CHECK(document["device"] == "cpu");
+  CHECK(document["seed"] == 7);
+  CHECK(document["failures"].empty());
+  REQUIRE(document["results"].size() == 1);
+
+  const Json& result = document["results"][0];
+  const Json expected = Json::parse(R"({"op": "gmm", "case": "custom", "variant": "skewed", "dtype": "f32",
+      "switches": ["trans-b"], "shape": {"groups": 3, "rows": 20, "k": 5, "n": 7}, "pass": "both",
+      "rate_unit": "TFLOP/s", "rounds": 3})");
+  for (const auto& field : expected.items()) CHECK(result.at(field.key()) == field.value());
+  CHECK(result.at("note").is_string());
+  const double time = result.at("time_us");
+  const double floor = result.at("floor_us");
+  const Json& floors = result.at("floors_us");
+  CHECK(floor == std::max(floors.at("dense").get<double>(), floors.at("memory").get<double>()));
+  CHECK(floor == floors.at(result.at("floor").get<std::string>()).get<double>());
+  CHECK(result.at("share").get<double>() == doctest::Approx(floor / time));
+  CHECK(result.at("rate").get<double>() * time * 1e6 == doctest::Approx(6 * 20 * 5 * 7));
+
+  const auto sizes_with = [&](const std::string& seed) {
+    run(command + " --seed " + seed);
+    return file.read()["results"][0]["group_sizes"];
+  };
+  CHECK(result.at("group_sizes").size() == 3);
+  CHECK(sizes_with("7") == result.at("group_sizes"));
+  CHECK(sizes_with("8") != result.at("group_sizes"));
+}
+
+CPU_TEST("bench: a wrong answer is reported and not timed, and the next case still runs") {
+  static int timed_wrong_answers = 0;
+  const auto set_up = [](const Case& c, Machine&) -> Trial {
+    const int value = c.name == "wrong" ? 1 : 0;
+    return {.answer = [value] { return Tensors{scalar(value)}; },
+            .check = [](const Tensors& answer) { require_close("it", answer[0], scalar(0)); },
+            .passes = {{"forward", [value] { timed_wrong_answers += value; }}},
+            .floors = {{"idle", [] {}}},
+            .work = {}};
+  };
+  Benchmark zero;
+  zero.name = "zero";
+  zero.set_up = set_up;
+  const TemporaryJson file;
+  const Outcome outcome = outcome_of("", [&](const Console& console) {
+    const std::vector<Case> cases{{&zero, "wrong", {}, "plain", f32, {}},
+                                  {&zero, "right", {}, "plain", f32, {}}};
+    return run_cases(cases, *machine_for(device), {.json_path = file.path()}, console) ? 0 : 1;
+  });
+  CHECK(outcome.status == 1);
+  CHECK(timed_wrong_answers == 0);
+  expect_contains(outcome.out, "FAILED");
+  expect_contains(outcome.err, "zero wrong plain f32");
+  expect_contains(outcome.err, "wrong answer in a sample of it");
+  CHECK(file.read()["failures"][0]["case"] == "wrong");
+  CHECK(file.read()["results"][0]["case"] == "right");
+}
+
+CPU_TEST("bench: a peer is told each case, and gets a turn in every round") {
+  const std::string command = "gmm --shape 1x6x2x2 --variant even --device cpu --rounds 2 --seconds 0 --peer";
+  const Outcome outcome = run(command, "0\n1.5\n1.5\n1.5\n");
+  CHECK(outcome.status == 0);
+  std::istringstream lines(outcome.out);
+  Names events;
+  for (std::string line; std::getline(lines, line);) events.push_back(Json::parse(line)["event"]);
+  CHECK(joined(events, " ") == "run case turn turn turn results");
+  expect_contains(outcome.out, R"("shape":{"groups":1,"rows":6,"k":2,"n":2},"group_sizes":[6]})");
+
+  expect_contains(run(command, "0\n").err, "the peer stopped answering");
+  expect_contains(run(command, "ready\n").err, "must answer with a number, not 'ready'");
+}
+
+CPU_TEST("bench: bad flags get one line that says what is wrong") {
+  expect_refusal("conv", "did not expect 'conv'");
+  expect_refusal("topk --trans-b", "did not expect '--trans-b'");
+  expect_refusal("topk --random 3", "did not expect '--random 3'");
+  expect_refusal("gmm --case huge", "--case must be one of mixtral, ");
+  expect_refusal("gmm --variant odd", "--variant must be one of even, skewed, but is 'odd'");
+  expect_refusal("--dtype f8", "--dtype must be one of bf16, f16, f32");
+  expect_refusal("gmm --shape 4x64x16", "must be groups x rows x k x n");
+  expect_refusal("gmm --shape 4x0x16x16", "--shape: rows must be a whole number from 1");
+  expect_refusal("gmm --shape 4x64x16x", "--shape: n must be a whole number from 1");
+  expect_refusal("gmm --shape 4x64x99999999999999999999x16", "--shape: k must be a whole number from 1");
+  expect_refusal("topk --shape 4x8x9", "k must not exceed the length");
+  expect_refusal("topk --shape 3x8x2 --variant interleaved", "the rows must be a multiple of 4");
+  expect_refusal("nearest --shape 9x2x3x4", "every group needs a query and a point");
+  expect_refusal("gmm --random 0", "--random must be a whole number from 1");
+  expect_refusal("--rounds 0", "--rounds must be a whole number from 1");
+  expect_refusal("--seconds nan", "--seconds must be a number from 0");
+  expect_refusal("--seed -1", "--seed must be a whole number from 0");
+  expect_refusal("--device tpu", "cpu, cuda, cuda:N or auto");
+  expect_refusal("gmm --case tiny --device cpu --json no/such/folder.json",
+                 "cannot write 'no/such/folder.json'");
+}
+
+CPU_TEST("bench: the help lists the ops, and each op's cases and flags") {
+  expect_contains(run("--help").out, "token_shift");
+  const Outcome outcome = run("gmm --help");
+  CHECK(outcome.status == 0);
+  for (const char* word : {"deepseek", "skewed", "--allow-tf32", "--json"}) {
+    expect_contains(outcome.out, word);
+  }
+}
+
+}  // namespace
+}  // namespace backreel::testing
