@@ -19,6 +19,20 @@ cudaStream_t create_stream(int index) {
   return stream;
 }
 
+int attribute(cudaDeviceAttr which, int index) {
+  int value = 0;
+  check_cuda(cudaDeviceGetAttribute(&value, which, index), "describe the GPU");
+  return value;
+}
+
+template <class T>
+T* new_zeroed(cudaStream_t stream) {
+  void* block = nullptr;
+  check_cuda(cudaMalloc(&block, sizeof(T)), "start the GPU");
+  check_cuda(cudaMemsetAsync(block, 0, sizeof(T), stream), "start the GPU");
+  return static_cast<T*>(block);
+}
+
 }  // namespace
 
 GpuRuntime& GpuRuntime::of(Gpu device) {
@@ -29,13 +43,13 @@ GpuRuntime::GpuRuntime(int index)
     : Runtime(message("cuda:", index), std::numeric_limits<size_t>::max()),
       index_(index),
       stream_(create_stream(index)),
-      uploads_(stream_) {
-  check_cuda(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, index),
-             "describe the GPU");
+      multiprocessors_(attribute(cudaDevAttrMultiProcessorCount, index)),
+      compute_capability_((10 * attribute(cudaDevAttrComputeCapabilityMajor, index)) +
+                          attribute(cudaDevAttrComputeCapabilityMinor, index)),
+      uploads_(stream_),
+      fault_slot_(new_zeroed<FaultSlot>(stream_)),
+      ticket_counter_(new_zeroed<unsigned long long>(stream_)) {
   void* slot = nullptr;
-  check_cuda(cudaMalloc(&slot, sizeof(FaultSlot)), "start the GPU");
-  fault_slot_ = static_cast<FaultSlot*>(slot);
-  check_cuda(cudaMemsetAsync(fault_slot_, 0, sizeof(FaultSlot), stream_), "start the GPU");
   check_cuda(cudaMallocHost(&slot, sizeof(FaultSlot)), "start the GPU");
   fetched_fault_ = static_cast<FaultSlot*>(slot);
 }

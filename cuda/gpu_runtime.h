@@ -28,15 +28,21 @@ class GpuRuntime final : public Runtime {
   FaultSlot* fault_slot() override { return fault_slot_; }
 
   int multiprocessors() const { return multiprocessors_; }
+  // As 90 for 9.0.
+  int compute_capability() const { return compute_capability_; }
+
+  // For a kernel whose blocks draw their work by number. It is zero, and the kernel must leave it so.
+  unsigned long long* ticket_counter() const { return ticket_counter_; }
 
  private:
   explicit GpuRuntime(int index);
 
   int index_;
-  int multiprocessors_ = 0;
   cudaStream_t stream_;
+  int multiprocessors_, compute_capability_;
   UploadRing uploads_;
-  FaultSlot* fault_slot_ = nullptr;
+  FaultSlot* fault_slot_;
+  unsigned long long* ticket_counter_;
   FaultSlot* fetched_fault_ = nullptr;  // Pinned.
   std::mutex fault_mutex_;
 };

@@ -19,6 +19,8 @@ struct Grid {
   int64_t blocks;
   int threads = kBlockThreads;
   size_t shared_bytes = 0;
+  // On sm_90, blocks may start while the previous kernel ends, and must wait for it themselves.
+  bool starts_early = false;
 };
 
 inline Grid thread_for_each(int64_t count) { return {.blocks = divide_up(count, kBlockThreads)}; }
@@ -32,6 +34,11 @@ void launch_grid(Gpu device, const Grid& grid, void (*kernel)(Parameters...), co
   config.blockDim = dim3(grid.threads);
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = GpuRuntime::of(device).stream();
+  cudaLaunchAttribute early_start{};
+  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early_start.val.programmaticStreamSerializationAllowed = 1;
+  config.attrs = &early_start;
+  config.numAttrs = grid.starts_early ? 1 : 0;
   if (grid.shared_bytes > 0) {
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                     static_cast<int>(grid.shared_bytes)),

@@ -12,6 +12,14 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+__device__ inline void store_shared(uint32_t address, uint32_t value) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
+
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Starts to fill 16 aligned bytes of shared memory: `bytes` of them from the source, the rest with zeros.
 __device__ inline void copy_async(uint32_t destination, const void* source, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(bytes)
@@ -52,13 +60,19 @@ __device__ Fragment load_fragment(uint32_t row_address) {
 }
 
 // sums [16, 8] += a [16, 16] times b [16, 8]. A lane holds columns 2 * (lane % 4) and the next, of rows
-// lane / 4 and lane / 4 + 8.
+// lane / 4 and lane / 4 + 8. For T = float the operands are TF32, and the depth is 8.
 template <class T>
-__device__ void multiply_add(float (&sums)[4], const Fragment& a, uint32_t b_top, uint32_t b_bottom) {
+__device__ void multiply_add(float* sums, const Fragment& a, uint32_t b_top, uint32_t b_bottom) {
   const uint32_t(&q)[4] = a.quarters;
   if constexpr (std::is_same_v<T, Half>) {
     asm volatile(
         "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(q[0]), "r"(q[1]), "r"(q[2]), "r"(q[3]), "r"(b_top), "r"(b_bottom));
+  } else if constexpr (std::is_same_v<T, float>) {
+    asm volatile(
+        "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
         " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(q[0]), "r"(q[1]), "r"(q[2]), "r"(q[3]), "r"(b_top), "r"(b_bottom));
@@ -69,6 +83,25 @@ __device__ void multiply_add(float (&sums)[4], const Fragment& a, uint32_t b_top
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(q[0]), "r"(q[1]), "r"(q[2]), "r"(q[3]), "r"(b_top), "r"(b_bottom));
   }
+}
+
+// To the nearest. Tensor cores would only drop the bits.
+__device__ inline uint32_t round_to_tf32(float value) {
+  uint32_t rounded;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(value));
+  return rounded;
+}
+
+// Two elements of type T in one word, each rounded to the nearest.
+template <class T>
+__device__ uint32_t round_pair(float first, float second) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  }
+  return pair;
 }
 
 // a - b, for the two elements of type T in each word.

@@ -16,16 +16,36 @@ using Order = MatrixOperand::Order;
 
 constexpr Checks check("gmm");
 
+// A product that lacks only its output, with the tensors that it points into.
+struct PreparedProduct {
+  MatrixOperand left, right;
+  Shape out_shape;
+  GmmKernel kernel;
+
+  Tensor allocate_out(Device device) {
+    const Tensor out = allocate(out_shape, kernel.out_dtype, device);
+    kernel.out = out.raw_data();
+    return out;
+  }
+
+  Tensor run(Device device) {
+    const Tensor out = allocate_out(device);
+    launch(device, kernel);
+    return out;
+  }
+};
+
 // The products over one cutting of the rows.
 class GroupedProducts {
  public:
-  GroupedProducts(const Tensor& batch_sizes, int64_t rows, Device device)
-      : sizes_(check, "batch_sizes", batch_sizes, device),
+  GroupedProducts(const Tensor& batch_sizes, const Tensor& rows, bool allow_tf32)
+      : sizes_(check, "batch_sizes", batch_sizes, rows.device()),
         groups_{.sizes = sizes_.host_view(),
                 .count = batch_sizes.numel(),
-                .rows = rows,
+                .rows = rows.size(0),
                 .negative_size = sizes_.sink("batch_sizes must not be negative, but batch_sizes[{}] is {}"),
-                .wrong_total = sizes_.sink("batch_sizes must add up to the {} rows of a, but add up to {}")} {
+                .wrong_total = sizes_.sink("batch_sizes must add up to the {} rows of a, but add up to {}")},
+        allow_tf32_(allow_tf32) {
     if (sizes_.is_on_host()) {
       int64_t total = 0;
       for (int64_t group = 0; group < groups_.count; ++group) total = Groups::add(total, groups_.size(group));
@@ -35,64 +55,69 @@ class GroupedProducts {
   }
 
   // Each group's rows times its own matrix.
-  Tensor times(const Tensor& rows, const Tensor& matrices, bool transpose_matrices) const {
+  PreparedProduct times(const Tensor& rows, const Tensor& matrices, bool transpose_matrices) const {
     const int64_t n = matrices.size(transpose_matrices ? 1 : 2);
     const MatrixOperand left(rows, Order::row_major);
     const MatrixOperand right(matrices);
     check.size({groups_.rows, n});
-    Tensor out = allocate_like(rows, {groups_.rows, n});
-    launch(out.device(), GmmKernel{.split = GmmKernel::Split::rows,
-                                   .dtype = rows.dtype(),
-                                   .out_dtype = rows.dtype(),
-                                   .groups = groups_,
-                                   .a = left.view(),
-                                   .b = transpose_matrices ? right.transposed_view() : right.view(),
-                                   .out = out.raw_data(),
-                                   .m = 0,
-                                   .n = n,
-                                   .k = rows.size(1)});
-    return out;
+    return {left, right, Shape{groups_.rows, n},
+            GmmKernel{.split = GmmKernel::Split::rows,
+                      .dtype = rows.dtype(),
+                      .out_dtype = rows.dtype(),
+                      .allow_tf32 = allow_tf32_,
+                      .groups = groups_,
+                      .a = left.view(),
+                      .b = transpose_matrices ? right.transposed_view() : right.view(),
+                      .out = nullptr,
+                      .m = 0,
+                      .n = n,
+                      .k = rows.size(1)}};
   }
 
   // For each group, the transpose of its rows of `a` times its rows of `b`.
-  Tensor outer_sums(const Tensor& a, const Tensor& b, DType out_dtype) const {
+  PreparedProduct outer_sums(const Tensor& a, const Tensor& b, DType out_dtype) const {
     const MatrixOperand left(a, Order::row_major);
     const MatrixOperand right(b, Order::row_major);
-    Tensor out = allocate({groups_.count, a.size(1), b.size(1)}, out_dtype, a.device());
-    launch(out.device(), GmmKernel{.split = GmmKernel::Split::depth,
-                                   .dtype = a.dtype(),
-                                   .out_dtype = out_dtype,
-                                   .groups = groups_,
-                                   .a = left.transposed_view(),
-                                   .b = right.view(),
-                                   .out = out.raw_data(),
-                                   .m = a.size(1),
-                                   .n = b.size(1),
-                                   .k = 0});
-    return out;
+    return {left, right, Shape{groups_.count, a.size(1), b.size(1)},
+            GmmKernel{.split = GmmKernel::Split::depth,
+                      .dtype = a.dtype(),
+                      .out_dtype = out_dtype,
+                      .allow_tf32 = allow_tf32_,
+                      .groups = groups_,
+                      .a = left.transposed_view(),
+                      .b = right.view(),
+                      .out = nullptr,
+                      .m = a.size(1),
+                      .n = b.size(1),
+                      .k = 0}};
   }
 
  private:
   IndexArgument sizes_;
   Groups groups_;
+  bool allow_tf32_;
 };
 
-Tensors gmm_backward(const BackwardContext& context, bool trans_b) {
+Tensors gmm_backward(const BackwardContext& context, const GmmOptions& options) {
   const Tensor dy = dense(context.grad());
   const Tensor& a = context.saved(0);
-  const GroupedProducts products(context.saved(2), dy.size(0), dy.device());
-  Tensors grads(2);
-  if (context.needs(0)) grads[0] = products.times(dy, context.saved(1), !trans_b);
-  if (context.needs(1)) {
-    grads[1] = products.outer_sums(trans_b ? dy : a, trans_b ? a : dy, context.grad_dtype(1));
-  }
+  const bool trans_b = options.trans_b;
+  const GroupedProducts products(context.saved(2), dy, options.allow_tf32);
+  const auto prepare_da = [&] { return products.times(dy, context.saved(1), !trans_b); };
+  const auto prepare_db = [&] {
+    return products.outer_sums(trans_b ? dy : a, trans_b ? a : dy, context.grad_dtype(1));
+  };
+  const Device device = dy.device();
+  if (!context.needs(1)) return {prepare_da().run(device), {}};
+  if (!context.needs(0)) return {{}, prepare_db().run(device)};
+  PreparedProduct da = prepare_da();
+  PreparedProduct db = prepare_db();
+  Tensors grads{da.allocate_out(device), db.allocate_out(device)};
+  launch(device, GmmGradientsKernel{.da = da.kernel, .db = db.kernel});
   return grads;
 }
 
-}  // namespace
-
-Tensor gmm(const Tensor& a, const Tensor& b, const Tensor& batch_sizes, const GmmOptions& options) {
-  const bool trans_b = options.trans_b;
+void check_arguments(const Tensor& a, const Tensor& b, const Tensor& batch_sizes, bool trans_b) {
   check.floating("a", a);
   check.alike("a", a, "b", b);
   check.rank("a", a, 2, "[M, K]");
@@ -102,13 +127,29 @@ Tensor gmm(const Tensor& a, const Tensor& b, const Tensor& batch_sizes, const Gm
              batch_sizes.numel(), " entries (b: ", about(b), ")");
   check.that(a.size(1) == b.size(trans_b ? 2 : 1), "a must be [M, K] and b ",
              trans_b ? "[G, N, K]" : "[G, K, N]", " with one K, but they are ", about(a), " and ", about(b));
+}
 
-  const Tensor out = GroupedProducts(batch_sizes, a.size(0), a.device()).times(a, b, trans_b);
-  const auto backward = [trans_b](const BackwardContext& context) { return gmm_backward(context, trans_b); };
+}  // namespace
+
+Tensor gmm(const Tensor& a, const Tensor& b, const Tensor& batch_sizes, const GmmOptions& options) {
+  check_arguments(a, b, batch_sizes, options.trans_b);
+  const GroupedProducts products(batch_sizes, a, options.allow_tf32);
+  const Tensor out = products.times(a, b, options.trans_b).run(a.device());
+  const auto backward = [options](const BackwardContext& context) { return gmm_backward(context, options); };
   return record(check.op(), {.inputs = {a, b},
                              .outputs = {out},
                              .saved = {keep_for(b, a), keep_for(a, b), batch_sizes},
                              .backward = backward})[0];
+}
+
+std::string_view gmm_kernel_name(const Tensor& a, const Tensor& b, const Tensor& batch_sizes,
+                                 const GmmOptions& options) {
+  check_arguments(a, b, batch_sizes, options.trans_b);
+  const GroupedProducts products(batch_sizes, a, options.allow_tf32);
+  const PreparedProduct forward = products.times(a, b, options.trans_b);
+  std::string_view name;
+  launch(a.device(), GmmKernelName{.product = forward.kernel, .name = &name});
+  return name;
 }
 
 }  // namespace backreel

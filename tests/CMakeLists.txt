@@ -5,6 +5,10 @@ target_link_libraries(backreel_tests PRIVATE backreel::reference backreel_kernel
 # The time goes into the library, so optimising the tests themselves would only slow the build.
 target_compile_options(backreel_tests PRIVATE -O0)
 target_compile_definitions(backreel_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+if(BACKREEL_WITH_CUDA)
+  target_compile_definitions(backreel_tests PRIVATE BACKREEL_TESTS_HAVE_CUDA)
+  target_link_libraries(backreel_tests PRIVATE CUDA::cudart_static)
+endif()
 
 add_custom_target(test_programs)
 add_dependencies(test_programs backreel_tests)

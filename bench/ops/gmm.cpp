@@ -155,7 +155,8 @@ Trial set_up(const Case& c, Machine& machine) {
           .passes = {{"both", all_products}},
           .floors = {dense_floor(in, machine), memory_floor(in, machine)},
           .work = {6 * static_cast<double>(a.numel()) * static_cast<double>(in.dy.size(1)), Work::Unit::flop},
-          .group_sizes = in.sizes};
+          .group_sizes = in.sizes,
+          .note = std::string(br::gmm_kernel_name(a, b, batch_sizes, in.options))};
 }
 
 Sizes draw_shape(const Case& c) {

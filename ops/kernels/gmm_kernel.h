@@ -3,6 +3,7 @@
 #include <backreel/dtype.h>
 
 #include <algorithm>
+#include <string_view>
 
 #include "index_view.h"
 #include "matrix.h"
@@ -45,6 +46,7 @@ struct GmmKernel {
   Split split;
   DType dtype;
   DType out_dtype;  // The same, or f32 when the split is by depth.
+  bool allow_tf32;
   Groups groups;
   Matrices a, b;
   void* out;
@@ -57,7 +59,31 @@ struct GmmKernel {
     return {a.offset(0, rows.begin), b.offset(rows.begin, 0), group * m * n, m, n, rows.size()};
   }
 
+  Matrices out_matrices() const {
+    return {.data = out, .batch_stride = m * n, .leading_stride = n, .column_major = false};
+  }
+
   void run(Cpu) const;
+  void run(Gpu) const;
+};
+
+// Both gradients. Together they keep a GPU busier than one after the other.
+struct GmmGradientsKernel {
+  GmmKernel da, db;
+
+  void run(Cpu cpu) const {
+    da.run(cpu);
+    db.run(cpu);
+  }
+  void run(Gpu) const;
+};
+
+// Asks which kernel a product would take.
+struct GmmKernelName {
+  GmmKernel product;
+  std::string_view* name;
+
+  void run(Cpu /*cpu*/) const { *name = "cpu"; }
   void run(Gpu) const;
 };
 

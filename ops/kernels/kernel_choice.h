@@ -4,14 +4,15 @@
 
 namespace backreel::detail {
 
-// Where a GPU op has a tuned kernel and a plain sibling, tests force each over the same cases.
-enum class KernelChoice { automatic, plain, tuned };
+// Where a GPU op has a tuned kernel and a plain sibling, tests force each over the same cases. `portable` is
+// the best that any supported GPU can run, and `tuned` the best that this one can.
+enum class KernelChoice { automatic, plain, portable, tuned };
 
 inline thread_local KernelChoice kernel_choice = KernelChoice::automatic;
 
 // For an op that would take its tuned kernel if `pays_off`.
 inline bool takes_tuned_kernel(bool pays_off) {
-  return kernel_choice == KernelChoice::automatic ? pays_off : kernel_choice == KernelChoice::tuned;
+  return kernel_choice == KernelChoice::automatic ? pays_off : kernel_choice != KernelChoice::plain;
 }
 
 class ForceKernels {

@@ -1,37 +1,7 @@
-#include "testing.h"
+#include "gmm_expectations.h"
 
 namespace backreel::testing {
 namespace {
-
-// Forward and both gradients. An undefined `dy` stands for the backward of the sum.
-void expect_gmm_like_reference(const Tensor& a_values, const Tensor& b_values, const Tensor& sizes,
-                               const Tensor& dy, const GmmOptions& options = {}) {
-  const Tensor expected = reference::gmm(a_values, b_values, sizes, options);
-  const reference::GmmGrads grads =
-      reference::gmm_backward(dy.defined() ? dy : ones_like(expected), a_values, b_values, sizes, options);
-  with_each_kernel(a_values.device(), [&] {
-    const Tensor a = leaf(a_values);
-    const Tensor b = leaf(b_values);
-    const Tensor out = gmm(a, b, sizes, options);
-    dy.defined() ? out.backward(dy) : sum(out).backward();
-    CHECK(out.dtype() == a.dtype());
-    expect_rounded(out, expected);
-    expect_rounded(a.grad(), grads.da);
-    expect_rounded(b.grad(), grads.db);
-  });
-}
-
-void expect_right_on_random_data(const std::vector<int64_t>& sizes, int64_t k, int64_t n, Device device,
-                                 DType dtype) {
-  const auto rows = sum(tensor(sizes)).item<int64_t>();
-  const Tensor a = normal({rows, k}, device, dtype);
-  const Tensor dy = normal({rows, n}, device, dtype);
-  for (const bool trans_b : {false, true}) {
-    INFO(dtype, ", ", rows, " rows, K ", k, ", N ", n, ", trans_b ", trans_b);
-    const Tensor b = normal({std::ssize(sizes), trans_b ? n : k, trans_b ? k : n}, device, dtype);
-    expect_gmm_like_reference(a, b, integers(sizes, device), dy, {.trans_b = trans_b});
-  }
-}
 
 DEVICE_TEST("gmm: the grid, one shape after another") {
   struct Case {
@@ -67,11 +37,11 @@ DEVICE_TEST("gmm: any shapes, strides and dtypes") {
     const int64_t k = any_between(0, 80 / step) * step;
     const int64_t n = any_between(0, 80 / step) * step;
     const bool trans_b = any_bool();
-    const Tensor a = any_layout(normal({rows, k}, device, dtype));
-    const Tensor b = any_layout(normal({groups, trans_b ? n : k, trans_b ? k : n}, device, dtype));
+    const Tensor a = any_layout(exact_in_tf32({rows, k}, device, dtype));
+    const Tensor b = any_layout(exact_in_tf32({groups, trans_b ? n : k, trans_b ? k : n}, device, dtype));
     const Tensor sizes = any_index_form(tensor(sizes_between(any_boundaries(rows, groups))), device);
-    expect_gmm_like_reference(a, b, sizes, any_layout(normal({rows, n}, device, dtype)),
-                              {.trans_b = trans_b});
+    expect_gmm_like_reference(a, b, sizes, any_layout(exact_in_tf32({rows, n}, device, dtype)),
+                              {.trans_b = trans_b, .allow_tf32 = any_bool()});
   });
 }
 
@@ -112,13 +82,17 @@ DEVICE_TEST("gmm: one matrix expanded over all groups") {
                             tensor({10, 5, 25}), normal({40, 8}, device, f16));
 }
 
-DEVICE_TEST("gmm: an infinity stays in its own group") {
+DEVICE_TEST("gmm: an infinity or a NaN stays in its own group") {
   for (const DType dtype : kFloats) {
-    const Tensor a = normal({30, 16}, device, dtype);
-    const Tensor dy = normal({30, 8}, device, dtype);
-    a.slice(0, 7, 12).fill_(kInf);
-    dy.slice(0, 7, 12).fill_(kInf);
-    expect_gmm_like_reference(a, normal({3, 16, 8}, device, dtype), tensor({7, 5, 18}), dy);
+    for (const double poison : {kInf, kNan}) {
+      const Tensor a = exact_in_tf32({30, 16}, device, dtype);
+      const Tensor b = exact_in_tf32({4, 16, 8}, device, dtype);
+      const Tensor dy = exact_in_tf32({30, 8}, device, dtype);
+      a.slice(0, 7, 12).fill_(poison);
+      dy.slice(0, 7, 12).fill_(poison);
+      b.slice(0, 1, 3).fill_(poison);
+      expect_gmm_like_reference(a, b, tensor({7, 5, 0, 18}), dy, {.allow_tf32 = true});
+    }
   }
 }
 
@@ -151,11 +125,40 @@ DEVICE_TEST("gmm: a sum of four million terms does not drift [slow]") {
   });
 }
 
-DEVICE_TEST("gmm: a sum of more than one run") { expect_right_on_random_data({3, 2}, 33000, 8, device, f16); }
+DEVICE_TEST("gmm: a sum of more than one run") {
+  constexpr int64_t kDeep = 33000;
+  for (const DType dtype : {f16, f32}) {
+    // Sums of these are exact, so that one lost term shows.
+    const auto whole = [&](const Shape& shape) {
+      return randint(-3, 4, shape, {.device = device}).to(dtype);
+    };
+    for (const auto& [rows, k] : {std::pair<int64_t, int64_t>{5, kDeep}, {kDeep, 8}}) {
+      expect_gmm_like_reference(whole({rows, k}), whole({2, k, 8}), tensor({rows - 2, int64_t{2}}),
+                                whole({rows, 8}), {.allow_tf32 = true});
+    }
+  }
+}
 
 DEVICE_TEST("gmm: f32 keeps the bits that TF32 drops") {
   const Tensor a = full({64, 64}, 1 + 0x1p-16, {.device = device});
   expect_exact(gmm(a, ones({1, 64, 64}, {.device = device}), tensor({64})), full({64, 64}, 64 + 0x1p-10));
+}
+
+GPU_TEST("gmm: TF32 rounds to the nearest, so that errors have no bias") {
+  for (const auto& [value, rounded] : {std::pair{1 + 0x3p-12, 1 + 0x1p-10}, std::pair{1 + 0x1p-12, 1.0}}) {
+    const Tensor values = full({64, 64}, value, {.device = device});
+    with_each_kernel(device, [&] {
+      const Tensor a = leaf(values);
+      const Tensor b = leaf(values.unsqueeze(0));
+      const Tensor sizes = tensor({64});
+      const Tensor out = gmm(a, b, sizes, {.allow_tf32 = true});
+      out.backward(values);
+      const double factor = gmm_kernel_name(a, b, sizes) == "plain" ? value : rounded;
+      for (const Tensor& product : {out, a.grad(), b.grad().select(0, 0)}) {
+        expect_rounded(product, full({64, 64}, 64 * factor * factor, {.dtype = f64}));
+      }
+    });
+  }
 }
 
 DEVICE_TEST("gmm: saves only what the needed gradient reads") {
@@ -187,15 +190,29 @@ DEVICE_TEST("gmm: two runs give the same bits") {
 DEVICE_TEST("gmm: bad sizes are refused, and the next call works") {
   constexpr int64_t kHuge = std::numeric_limits<int64_t>::max();
   for (const DType dtype : {bf16, f32}) {
-    const Tensor a = ones({4, 8}, {.dtype = dtype, .device = device});
-    const Tensor b = ones({2, 8, 1}, {.dtype = dtype, .device = device});
+    const Tensor a = leaf(ones({4, 8}, {.dtype = dtype, .device = device}));
+    const Tensor b = leaf(ones({2, 8, 8}, {.dtype = dtype, .device = device}));
+    const Tensor dy = ones_like(a);
+    const auto multiply = [&](const std::vector<int64_t>& sizes) {
+      return gmm(a, b, integers(sizes, device), {.allow_tf32 = true});
+    };
     EXPECT_ERROR(gmm(a, b, tensor({1, 2})),
                  "gmm: batch_sizes must add up to the 4 rows of a, but add up to 3");
-    EXPECT_FAULT(gmm(a, b, integers({1, 2}, device)), "gmm: batch_sizes must add up to the 4 rows of a");
-    EXPECT_FAULT(gmm(a, b, integers({3, 2}, device)), "but add up to 5");
-    EXPECT_FAULT(gmm(a, b, integers({5, -1}, device)), "must not be negative, but batch_sizes[1] is -1");
-    EXPECT_FAULT(gmm(a, b, integers({kHuge, kHuge}, device)), "gmm: batch_sizes must add up");
-    expect_values(gmm(a, b, integers({3, 1}, device)), {8, 8, 8, 8});
+    with_each_kernel(device, [&] {
+      const auto expect_refused = [&](const std::vector<int64_t>& sizes, std::string_view problem) {
+        Tensor out;
+        EXPECT_FAULT(out = multiply(sizes), problem);
+        // A GPU tells only afterwards, so backward can meet the same sizes.
+        if (out.defined()) EXPECT_FAULT(out.backward(dy), problem);
+      };
+      expect_refused({1, 2}, "gmm: batch_sizes must add up to the 4 rows of a");
+      expect_refused({0, 0}, "but add up to 0");
+      expect_refused({3, 2}, "but add up to 5");
+      expect_refused({70000, 70000}, "but add up to 140000");
+      expect_refused({5, -1}, "must not be negative, but batch_sizes[1] is -1");
+      expect_refused({kHuge, kHuge}, "gmm: batch_sizes must add up");
+      expect_exact(multiply({3, 1}), full({4, 8}, 8));
+    });
   }
 }
 

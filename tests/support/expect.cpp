@@ -102,8 +102,11 @@ std::string error_from(const std::function<void()>& call) {
 void with_each_kernel(Device device, const std::function<void()>& body) {
   using detail::KernelChoice;
   if (device.is_cpu()) return body();
-  for (const KernelChoice choice : {KernelChoice::plain, KernelChoice::tuned}) {
-    INFO(std::string(choice == KernelChoice::plain ? "plain" : "tuned"), " kernels");
+  constexpr std::array<std::pair<KernelChoice, std::string_view>, 3> kChoices{
+      {{KernelChoice::plain, "plain"}, {KernelChoice::portable, "portable"}, {KernelChoice::tuned, "tuned"}}};
+  for (const auto& choice_and_name : kChoices) {
+    INFO(choice_and_name.second, " kernels");
+    const KernelChoice choice = choice_and_name.first;
     const detail::ForceKernels forced(choice);
     body();
   }

@@ -2,6 +2,8 @@
 
 #include <backreel/tensor.h>
 
+#include <string_view>
+
 namespace backreel {
 
 struct GmmOptions {
@@ -14,5 +16,10 @@ struct GmmOptions {
 /// Grouped matmul. The rows of a [M, K] are cut into G consecutive groups of `batch_sizes` rows, and group
 /// g is multiplied by b[g] [K, N], giving [M, N]. Groups may be empty, and no size needs to be aligned.
 Tensor gmm(const Tensor& a, const Tensor& b, const Tensor& batch_sizes, const GmmOptions& options = {});
+
+/// The kernel that this call to `gmm` would take: "cpu", "plain", "portable" or "hopper". It follows from the
+/// device, dtype, shapes and strides, never from a value in device memory. Later releases may add names.
+std::string_view gmm_kernel_name(const Tensor& a, const Tensor& b, const Tensor& batch_sizes,
+                                 const GmmOptions& options = {});
 
 }  // namespace backreel

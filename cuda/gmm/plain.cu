@@ -1,15 +1,13 @@
 #include <utility>
 
 #include "convert.h"
-#include "gmm_tiles.cuh"
-#include "kernel_choice.h"
+#include "launchers.h"
+#include "square_tiles.cuh"
 #include "visit_dtype.h"
 
 // The plain grouped matmul, for every type and layout. A thread sums kShare x kShare outputs of a tile.
-namespace backreel::detail {
+namespace backreel::detail::gpu {
 namespace {
-
-using namespace gpu;
 
 constexpr int kTile = 64;
 constexpr int kShare = 4;
@@ -89,10 +87,9 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
 
 }  // namespace
 
-void GmmKernel::run(Gpu device) const {
-  if (element_size(dtype) == 2 && takes_tuned_kernel(true)) return launch_gmm_on_tensor_cores(device, *this);
-  const int64_t blocks = TileCursor<kTile>::blocks(device, *this, kBlocksPerMultiprocessor);
-  visit_float(dtype, [&]<class T>() { launch_grid(device, {blocks}, gmm_plain<T>, *this); });
+void launch_plain_gmm(Gpu device, const GmmKernel& kernel) {
+  const int64_t blocks = TileCursor<kTile>::blocks(device, kernel, kBlocksPerMultiprocessor);
+  visit_float(kernel.dtype, [&]<class T>() { launch_grid(device, {blocks}, gmm_plain<T>, kernel); });
 }
 
-}  // namespace backreel::detail
+}  // namespace backreel::detail::gpu

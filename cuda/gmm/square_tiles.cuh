@@ -1,11 +1,8 @@
 #pragma once
 
-#include "gmm_kernel.h"
-#include "launch.cuh"
-#include "warp.cuh"
+#include "group_cursor.cuh"
 
-// Deals the output tiles of all groups to a fixed grid. Blocks read the group sizes themselves, so the host
-// never needs them and each product is one launch.
+// Deals equal square tiles of all groups' outputs to a fixed grid, in turn.
 namespace backreel::detail::gpu {
 
 // What is left of a group's product from one tile's corner on.
@@ -19,36 +16,19 @@ __device__ inline Product corner_of(const GmmKernel& kernel, const Product& prod
           product.k};
 }
 
-// Finds tiles of Side x Side by number, for numbers that only go up. Every warp keeps its own copy, and
-// looks at 32 groups at a time. On the way it checks the sizes, and clips them to the rows there are.
+// Finds tiles of Side x Side by number, for numbers that only go up.
 template <int Side>
 class TileCursor {
  public:
-  __device__ explicit TileCursor(const GmmKernel& kernel) : kernel_(kernel) {}
+  __device__ explicit TileCursor(const GmmKernel& kernel) : kernel_(kernel), groups_(kernel.groups) {}
 
   // False past the last tile.
   __device__ bool find(int64_t number, Product& tile) {
-    const Groups& groups = kernel_.groups;
-    for (; first_group_ < groups.count; first_group_ += kWarpThreads) {
-      const int64_t group = first_group_ + lane_index();
-      const int64_t size = group < groups.count ? groups.size(group) : 0;
-      const int64_t end = Groups::add(rows_before_, inclusive_scan(size, Groups::add));
-      const Range rows{std::min(end - size, groups.rows), std::min(end, groups.rows)};
-      const int64_t tiles = group < groups.count ? tile_count(kernel_.product(group, rows)) : 0;
-      const int64_t tiles_through = tiles_before_ + inclusive_sum(tiles);
-
-      if (const unsigned past = __ballot_sync(kWholeWarp, number < tiles_through); past != 0) {
-        const int lane = __ffs(past) - 1;
-        const Product product =
-            kernel_.product(first_group_ + lane, {from_lane(rows.begin, lane), from_lane(rows.end, lane)});
-        tile = tile_of(product, number - from_lane(tiles_through - tiles, lane));
-        return true;
-      }
-      rows_before_ = from_lane(end, kWarpThreads - 1);
-      tiles_before_ = from_lane(tiles_through, kWarpThreads - 1);
-    }
-    if (thread_index() == 0) groups.check_total(rows_before_);
-    return false;
+    TilePlace place;
+    const auto count = [this](Range rows) { return tile_count(kernel_.product(0, rows)); };
+    if (!groups_.find(number, count, place)) return false;
+    tile = tile_of(kernel_.product(place.group, place.rows), place.number);
+    return true;
   }
 
   // Enough blocks to fill the GPU, but no more than there can be tiles. One always runs, to check the sizes.
@@ -77,10 +57,7 @@ class TileCursor {
   }
 
   const GmmKernel& kernel_;
-  int64_t first_group_ = 0, rows_before_ = 0, tiles_before_ = 0;
+  GroupCursor groups_;
 };
-
-// For f16 and bf16.
-void launch_gmm_on_tensor_cores(Gpu device, const GmmKernel& kernel);
 
 }  // namespace backreel::detail::gpu

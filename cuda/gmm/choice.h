@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "gmm_kernel.h"
+#include "kernel_choice.h"
+
+// Which kernel takes a grouped product. No value in device memory has a say.
+namespace backreel::detail::gpu {
+
+enum class GmmChoice { plain, portable, hopper };
+
+inline std::string_view name_of(GmmChoice choice) {
+  if (choice == GmmChoice::plain) return "plain";
+  return choice == GmmChoice::portable ? "portable" : "hopper";
+}
+
+// Whether every line starts on a multiple of 16 bytes.
+inline bool has_aligned_lines(const Matrices& matrices, DType dtype) {
+  const auto bytes = static_cast<int64_t>(element_size(dtype));
+  return reinterpret_cast<uintptr_t>(matrices.data) % 16 == 0 && matrices.leading_stride * bytes % 16 == 0 &&
+         matrices.batch_stride * bytes % 16 == 0;
+}
+
+// Tensor maps need aligned lines, at least one element, 32-bit coordinates and bounded strides.
+inline bool fits_tensor_maps(const GmmKernel& kernel) {
+  const auto in_range = [](int64_t size) { return size > 0 && size <= 1 << 30; };
+  const auto fits = [&](const Matrices& matrices, DType dtype) {
+    return has_aligned_lines(matrices, dtype) && in_range(matrices.leading_stride) &&
+           matrices.batch_stride < int64_t{1} << 38;
+  };
+  const bool by_rows = kernel.split == GmmKernel::Split::rows;
+  return in_range(kernel.groups.count) && in_range(kernel.groups.rows) &&
+         in_range(by_rows ? kernel.k : kernel.groups.count * kernel.m) && fits(kernel.a, kernel.dtype) &&
+         fits(kernel.b, kernel.dtype) && fits(kernel.out_matrices(), kernel.out_dtype);
+}
+
+inline GmmChoice choose_gmm(const GmmKernel& kernel, int compute_capability, KernelChoice forced) {
+  if (forced == KernelChoice::plain || kernel.dtype == f64) return GmmChoice::plain;
+  const bool on_tensor_cores = kernel.dtype != f32 || kernel.allow_tf32;
+  const bool hopper_can = compute_capability == 90 && on_tensor_cores && fits_tensor_maps(kernel);
+  return hopper_can && forced != KernelChoice::portable ? GmmChoice::hopper : GmmChoice::portable;
+}
+
+}  // namespace backreel::detail::gpu

@@ -1,0 +1,36 @@
+#include "choice.h"
+#include "gpu_runtime.h"
+#include "launchers.h"
+
+namespace backreel::detail {
+namespace {
+
+using namespace gpu;
+
+GmmChoice choice_for(Gpu device, const GmmKernel& kernel) {
+  return choose_gmm(kernel, GpuRuntime::of(device).compute_capability(), kernel_choice);
+}
+
+}  // namespace
+
+void GmmKernel::run(Gpu device) const {
+  switch (choice_for(device, *this)) {
+    case GmmChoice::plain: return launch_plain_gmm(device, *this);
+    case GmmChoice::portable: return launch_portable_gmm(device, *this);
+    case GmmChoice::hopper:
+      return launch_hopper_gmm(
+          device, split == Split::rows ? GmmProducts{this, nullptr} : GmmProducts{nullptr, this});
+  }
+}
+
+void GmmGradientsKernel::run(Gpu device) const {
+  if (choice_for(device, da) == GmmChoice::hopper && choice_for(device, db) == GmmChoice::hopper) {
+    return launch_hopper_gmm(device, {.by_rows = &da, .by_depth = &db});
+  }
+  da.run(device);
+  db.run(device);
+}
+
+void GmmKernelName::run(Gpu device) const { *name = name_of(choice_for(device, product)); }
+
+}  // namespace backreel::detail

@@ -1,0 +1,80 @@
+#include "hopper_consumer.cuh"
+#include "hopper_producers.cuh"
+#include "visit_dtype.h"
+
+// Grouped matmul on sm_90a. The grid is a fixed set of two-block clusters, one block to a multiprocessor. In
+// each block one thread streams boxes into a ring of stages, and two warpgroups multiply them.
+namespace backreel::detail::gpu {
+namespace hopper {
+namespace {
+
+constexpr int kThreads = kConsumerThreads + ptx::kWarpgroupThreads;
+constexpr int kLoaderWarp = kConsumerWarps;
+constexpr int kSchedulerWarp = kLoaderWarp + 1;
+constexpr int kConsumerRegisters = 224;
+constexpr int kProducerRegisters = 56;
+
+__device__ void prefetch_maps(const ProductMaps& maps) {
+  ptx::prefetch_map(maps.a);
+  ptx::prefetch_map(maps.b);
+  ptx::prefetch_map(maps.out);
+}
+
+// Only a hint, so it need not wait for the kernel that writes them.
+__device__ void prefetch_sizes(const Groups& groups) {
+  constexpr int kCacheLineBytes = 128;
+  const int offset = lane_index() * kCacheLineBytes;
+  if (offset < groups.count * (groups.sizes.is_64_bit ? 8 : 4)) {
+    ptx::prefetch_to_l2(static_cast<const std::byte*>(groups.sizes.data) + offset);
+  }
+}
+
+template <class T, bool BIsColumnMajor>
+__global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
+    gmm_hopper(const __grid_constant__ Job job) {
+  extern __shared__ Shared dynamic_shared[];
+  Shared& shared = dynamic_shared[0];
+  const int warp = uniform_warp_index();
+  if (warp == kSchedulerWarp) prefetch_sizes(job.groups);
+  if (warp == kLoaderWarp && ptx::is_elected_lane()) {
+    if (job.has_rows) prefetch_maps(job.by_rows);
+    if (job.has_depth) prefetch_maps(job.by_depth);
+    shared.init_barriers();
+  }
+  __syncthreads();
+  ptx::sync_cluster();
+  ptx::let_next_kernel_start();
+
+  if (warp < kConsumerWarps) {
+    ptx::claim_registers<kConsumerRegisters>();
+    Consumer<T, BIsColumnMajor>(job, shared, warp / kWarpgroupWarps).run();
+  } else {
+    ptx::keep_only_registers<kProducerRegisters>();
+    ptx::wait_for_previous_kernel();  // The consumers wait for these warps.
+    if (warp == kLoaderWarp) {
+      if (ptx::is_elected_lane()) load_tiles<T, BIsColumnMajor>(job, shared);
+      __syncwarp();
+    } else if (warp == kSchedulerWarp && ptx::rank_in_cluster() == 0) {
+      announce_tiles(job, shared);
+    }
+  }
+  ptx::sync_cluster();  // Until here the other block may signal this one's barriers.
+}
+
+}  // namespace
+}  // namespace hopper
+
+void launch_hopper_gmm(Gpu device, const GmmProducts& products) {
+  using namespace hopper;
+  const Job job(device, products);
+  const Grid grid{.blocks = job.clusters * kClusterBlocks,
+                  .threads = kThreads,
+                  .shared_bytes = sizeof(Shared),
+                  .starts_early = true};
+  const bool b_is_column_major = job.has_rows && products.by_rows->b.column_major;
+  visit_among<BFloat16, Half, float>(products.either().dtype, [&]<class T>() {
+    launch_grid(device, grid, b_is_column_major ? gmm_hopper<T, true> : gmm_hopper<T, false>, job);
+  });
+}
+
+}  // namespace backreel::detail::gpu

@@ -1,0 +1,140 @@
+#pragma once
+
+#include "matrix.h"
+#include "pack.cuh"
+#include "ptx.cuh"
+#include "warp.cuh"
+
+// How the portable kernel brings its operands into shared memory.
+namespace backreel::detail::gpu::portable {
+
+constexpr int kTile = 128;
+constexpr int kThreads = 128;
+constexpr int kStages = 3;
+constexpr int kStepBytes = 128;
+constexpr int kPanelBytes = kTile * kStepBytes;
+constexpr int kStageBytes = 2 * kPanelBytes;
+template <class T>
+constexpr int kStepDepth = kStepBytes / sizeof(T);
+
+// One operand of a tile: kTile rows of a or columns of b (its side), by the depth. In shared memory it keeps
+// the orientation it came in, as lines of 16-byte chunks.
+template <class T, bool DepthIsAdjacent, bool Aligned>
+class Operand {
+ public:
+  static constexpr bool kDepthIsAdjacent = DepthIsAdjacent;
+
+  __device__ Operand(const Matrices& source, int64_t offset, int64_t side, std::byte* panel)
+      : next_(static_cast<const Bits*>(source.data) + offset + (own_line() * source.leading_stride) +
+              (own_chunk() * Chunk::kCount)),
+        stride_(source.leading_stride),
+        side_(static_cast<int>(std::min<int64_t>(side, kTile))),
+        panel_(panel) {}
+
+  // Fetches the next step. Whatever lies past the side or the depth becomes zero, in both operands: it may
+  // belong to another group, and zero times its infinity would be NaN.
+  __device__ void fetch(int stage, int depth) {
+    const int lines = (DepthIsAdjacent ? side_ : depth) - own_line();
+    const int length = (DepthIsAdjacent ? depth : side_) - (own_chunk() * Chunk::kCount);
+    const int elements = min(max(length, 0), Chunk::kCount);
+    std::byte* destination = panel_ + (stage * kStageBytes) + swizzled(own_line(), own_chunk());
+#pragma unroll
+    for (int line = 0; line < kLines; line += kLinesPerPass) {
+      copy(destination + (line * kLineBytes), next_ + (line * stride_), line < lines ? elements : 0);
+    }
+    next_ += DepthIsAdjacent ? kStepDepth<T> : kStepDepth<T> * stride_;
+  }
+
+  // The element at `across` the side and `along` the depth.
+  __device__ const T* at(int stage, unsigned across, unsigned along) const {
+    const unsigned position = DepthIsAdjacent ? along : across;
+    const int chunk = swizzled(DepthIsAdjacent ? across : along, position / Chunk::kCount);
+    return reinterpret_cast<const T*>(panel_ + (stage * kStageBytes) + chunk) + (position % Chunk::kCount);
+  }
+
+ private:
+  using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
+  using Chunk = Pack<Bits>;
+  static constexpr int kLines = DepthIsAdjacent ? kTile : kStepDepth<T>;
+  static constexpr int kLineBytes = kPanelBytes / kLines;
+  static constexpr int kChunksPerLine = kLineBytes / kPackBytes;
+  static constexpr int kLinesPerPass = kThreads / kChunksPerLine;
+
+  // A warp reads one chunk each of eight successive lines or, of f32 that it must transpose, two of four.
+  static constexpr int kLinesReadTogether = sizeof(T) == 4 && !DepthIsAdjacent ? 4 : 8;
+  static_assert(kLinesPerPass % kLinesReadTogether == 0, "a thread's chunks must share one swizzle");
+
+  static __device__ int own_line() { return threadIdx.x / kChunksPerLine; }
+  static __device__ int own_chunk() { return threadIdx.x % kChunksPerLine; }
+
+  // Puts the chunks that are read together in different banks.
+  static __device__ int swizzled(unsigned line, unsigned chunk) {
+    return (line * kLineBytes) +
+           ((chunk ^ (line % kLinesReadTogether * (8 / kLinesReadTogether))) * kPackBytes);
+  }
+
+  static __device__ void copy(std::byte* destination, const Bits* source, int elements) {
+    if constexpr (Aligned) {
+      ptx::copy_async(ptx::shared_address(destination), source, sizeof(T) * elements);
+    } else {
+      Chunk chunk;
+#pragma unroll
+      for (int i = 0; i < Chunk::kCount; ++i) chunk[i] = i < elements ? source[i] : 0;
+      *reinterpret_cast<Chunk*>(destination) = chunk;
+    }
+  }
+
+  const Bits* next_;
+  int64_t stride_;
+  int side_;
+  std::byte* panel_;
+};
+
+// Both operands, read from global memory kStages - 1 steps ahead. Each step calls `refill`, then `advance`.
+template <class T, bool AColumnMajor, bool BColumnMajor, bool Aligned>
+class Ring {
+ public:
+  Operand<T, !AColumnMajor, Aligned> a;
+  Operand<T, BColumnMajor, Aligned> b;
+
+  __device__ Ring(const Matrices& left, const Matrices& right, const Product& tile, std::byte* shared)
+      : a(left, tile.a_offset, tile.m, shared), b(right, tile.b_offset, tile.n, shared + kPanelBytes) {}
+
+  // Returns when the first step of the next `depth` can be read.
+  __device__ void start(int depth) {
+    unfetched_ = depth;
+#pragma unroll
+    for (spare_ = 0; spare_ < kStages - 1; ++spare_) refill();
+    reading_ = 0;
+    await_stage();
+  }
+
+  __device__ int stage() const { return reading_; }
+  __device__ bool has_step() const { return unfetched_ > -(kStages - 1) * kStepDepth<T>; }
+
+  __device__ void refill() {
+    if (unfetched_ > 0) {
+      const int depth = min(unfetched_, kStepDepth<T>);
+      a.fetch(spare_, depth);
+      b.fetch(spare_, depth);
+    }
+    ptx::commit_copies();
+    unfetched_ -= kStepDepth<T>;
+  }
+
+  __device__ void advance() {
+    await_stage();
+    spare_ = reading_;
+    reading_ = reading_ == kStages - 1 ? 0 : reading_ + 1;
+  }
+
+ private:
+  static __device__ void await_stage() {
+    ptx::wait_for_copies<kStages - 2>();
+    __syncthreads();
+  }
+
+  int unfetched_, reading_, spare_;
+};
+
+}  // namespace backreel::detail::gpu::portable

@@ -1,0 +1,121 @@
+#include <numeric>
+
+#include "gmm/hopper_schedule.h"
+#include "testing.h"
+
+namespace backreel::testing {
+namespace {
+
+using namespace detail::gpu::hopper;
+using detail::GmmKernel;
+using Split = GmmKernel::Split;
+
+constexpr int kClustersOfH100 = 66;
+
+// `da` is [rows, k] and `db` is [groups, k, n].
+struct Backward {
+  std::vector<int64_t> sizes;
+  int k, n;
+  bool wants_da = true, wants_db = true;
+  int clusters = kClustersOfH100;
+
+  int64_t rows() const { return std::reduce(sizes.begin(), sizes.end()); }
+
+  // In the order in which the kernel draws them.
+  std::vector<Tile> tiles() const {
+    GmmKernel da{};
+    da.groups.count = std::ssize(sizes);
+    da.groups.rows = rows();
+    GmmKernel db = da;
+    da.n = db.m = k;
+    da.k = db.n = n;
+    const Schedule schedule({.by_rows = wants_da ? &da : nullptr, .by_depth = wants_db ? &db : nullptr},
+                            clusters);
+
+    std::vector<Tile> tiles;
+    for (Pass pass = schedule.first_pass(); pass != schedule.end_pass(); pass = next(pass)) {
+      detail::Range range{0, 0};
+      for (int group = 0; group < std::ssize(sizes); ++group) {
+        range = {range.end, range.end + sizes[group]};
+        for (int i = 0; i < schedule.tile_count(pass, range); ++i) {
+          tiles.push_back(schedule.tile(pass, group, range, i));
+        }
+      }
+    }
+    return tiles;
+  }
+};
+
+bool reads_its_own_group(const Tile& tile, const Backward& backward) {
+  const int64_t begin = std::reduce(backward.sizes.begin(), backward.sizes.begin() + tile.group);
+  const int64_t end = begin + backward.sizes[tile.group];
+  if (tile.split == Split::rows) {
+    return tile.row >= begin && tile.row + tile.rows <= end && tile.out_row == tile.row &&
+           tile.depth_begin == 0 && tile.depth_end == backward.n;
+  }
+  return tile.row % kRowStepByDepth == 0 && tile.row + tile.rows <= backward.k &&
+         tile.out_row == (tile.group * backward.k) + tile.row && tile.depth_begin == begin &&
+         tile.depth_end == end;
+}
+
+void expect_each_written(int times, const std::vector<Tile>& tiles, Split split, int64_t rows, int columns) {
+  const int64_t across = detail::divide_up(columns, kTileColumns);
+  std::vector<int> writes(rows * across);
+  for (const Tile& tile : tiles) {
+    if (tile.split != split) continue;
+    REQUIRE((tile.column % kTileColumns == 0 && tile.column < columns));
+    for (int row = 0; row < tile.rows; ++row)
+      ++writes.at(((tile.out_row + row) * across) + (tile.column / kTileColumns));
+  }
+  CHECK(std::ranges::count(writes, times) == std::ssize(writes));
+}
+
+CPU_TEST("Hopper schedule: tiles cover each output once, from their own group") {
+  for_each_seed(200, [] {
+    const int64_t rows = any_between(1, any_of(std::array{20, 700, 9000}));
+    const int64_t wanted = any_between(1, 3);
+    const Backward backward{.sizes = sizes_between(any_boundaries(rows, any_of(std::array{1, 2, 9, 40}))),
+                            .k = static_cast<int>(any_between(1, any_of(std::array{70, 3000}))),
+                            .n = static_cast<int>(any_between(1, 900)),
+                            .wants_da = wanted != 1,
+                            .wants_db = wanted != 2,
+                            .clusters = any_of(std::array{1, 8, kClustersOfH100})};
+    const std::vector<Tile> tiles = backward.tiles();
+    CHECK(std::ranges::all_of(tiles, [&](const Tile& tile) {
+      return tile.rows > 0 && tile.rows <= kMostTileRows && reads_its_own_group(tile, backward);
+    }));
+    expect_each_written(backward.wants_da ? 1 : 0, tiles, Split::rows, rows, backward.k);
+    expect_each_written(backward.wants_db ? 1 : 0, tiles, Split::depth,
+                        std::ssize(backward.sizes) * backward.k, backward.n);
+  });
+}
+
+CPU_TEST("Hopper schedule: a group's strips are of nearly one height") {
+  const Backward backward{.sizes = {513}, .k = 256, .n = 64, .wants_db = false, .clusters = 1};
+  std::vector<int> heights;
+  for (const Tile& tile : backward.tiles()) heights.push_back(tile.rows);
+  CHECK(heights == std::vector{176, 176, 161});
+}
+
+CPU_TEST("Hopper schedule: small work is cut lower, up to a tile for each cluster") {
+  const size_t tiles = Backward{.sizes = {1100, 900}, .k = 1024, .n = 64, .wants_db = false}.tiles().size();
+  CHECK(tiles > kClustersOfH100 * 3 / 4);
+  CHECK(tiles <= kClustersOfH100);
+}
+
+CPU_TEST(
+    "Hopper schedule: a long group's gradient comes first and is cut lower, and a short one's comes last") {
+  const std::vector<Tile> tiles = Backward{.sizes = {10, 20000, 30}, .k = 512, .n = 512}.tiles();
+  CHECK((tiles.front().split == Split::depth && tiles.front().group == 1 && tiles.front().rows == 64));
+  CHECK((tiles.back().split == Split::depth && tiles.back().group == 2 && tiles.back().rows == 256));
+}
+
+// The GPU test of every height counts on this.
+CPU_TEST("Hopper schedule: among many groups, a short one is one tile") {
+  const std::vector<Tile> tiles =
+      Backward{.sizes = std::vector<int64_t>(320, 250), .k = 24, .n = 16, .wants_db = false}.tiles();
+  CHECK(tiles.size() == 320);
+}
+
+}  // namespace
+}  // namespace backreel::testing
