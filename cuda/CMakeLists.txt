@@ -17,6 +17,7 @@ backreel_cuda_module(backreel_cuda
 # wgmma exists on sm_90a alone, so these kernels have one target whatever the others have.
 backreel_cuda_module(backreel_hopper gmm/hopper.cu)
 set_target_properties(backreel_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
-target_compile_options(backreel_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+# They have few registers to spare, and a spill would cost speed that no test sees.
+target_compile_options(backreel_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a -Xptxas=--warn-on-spills)
 
 target_link_libraries(backreel PRIVATE CUDA::cudart_static CUDA::cublas)

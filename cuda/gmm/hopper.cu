@@ -11,8 +11,8 @@ namespace {
 constexpr int kThreads = kConsumerThreads + ptx::kWarpgroupThreads;
 constexpr int kLoaderWarp = kConsumerWarps;
 constexpr int kSchedulerWarp = kLoaderWarp + 1;
-constexpr int kConsumerRegisters = 224;
-constexpr int kProducerRegisters = 56;
+constexpr int kConsumerRegisters = 232;
+constexpr int kProducerRegisters = 40;
 
 __device__ void prefetch_maps(const ProductMaps& maps) {
   ptx::prefetch_map(maps.a);

@@ -88,7 +88,7 @@ class Consumer {
   // A narrow one waits for memory instead, and gains more from handing each stage back at once.
   template <int Width, bool ADepthIsAdjacent, bool BDepthIsAdjacent>
   __device__ __forceinline__ void multiply_run(int depth, ptx::WgmmaSums& sums) {
-    constexpr bool kIsWide = Width > kMostTileRows / 2;
+    constexpr int kInFlight = Width > kMostTileRows / 2 ? 1 : 0;
     int left = depth;
 #pragma unroll 1
     do {
@@ -111,20 +111,14 @@ class Consumer {
           ptx::start_batch<Width, 1>(sums, b, a, slice, !is_first || slice > 0);
         } while (++slice * kSliceDepth < left);
       }
-      if constexpr (kIsWide) {
-        ptx::wait_for_batches<1>();
-        if (!is_first) release_stage(consumed_ - 1);
-      }
-      writer_.make_progress();
-      if constexpr (!kIsWide) {
-        ptx::wait_for_batches<0>();
-        release_stage(consumed_);
-      }
+      ptx::wait_for_batches<kInFlight>();
+      if (kInFlight == 0 || !is_first) release_stage(consumed_ - kInFlight);
       ++consumed_;
+      writer_.make_progress();
       left -= kSide;
     } while (left > 0);
     ptx::wait_for_sums<Width>(sums);
-    if constexpr (kIsWide) release_stage(consumed_ - 1);
+    if constexpr (kInFlight > 0) release_stage(consumed_ - 1);
   }
 
   // TF32 wgmmas read only that orientation.

@@ -90,12 +90,13 @@ class Writer {
   __device__ __forceinline__ void fill_with_f32(uint32_t slot) const {
     constexpr int kSide = kBoxSide<float>;
     const int column = (16 * warp_in_warpgroup()) + (lane_index() / 4);
-    const uint32_t box = slot + (column / kSide * kBoxBytes<float>)+(column % 4 * sizeof(float));
+    const uint32_t first = slot + (column / kSide * kBoxBytes<float>)+(column % 4 * sizeof(float)) +
+                           swizzled_offset(2 * (lane_index() % 4), column % kSide / 4);
 #pragma unroll
     for (int i = 0; i < kSlotWords; ++i) {
-      const int line = (2 * (lane_index() % 4)) + (i % 2);
-      const int chunk = (column % kSide / 4) + (i / 2 % 2 * 2);
-      ptx::store_shared(box + swizzled_offset(line, chunk) + (i / 4 * 8 * kBoxLineBytes), held_[i]);
+      // The swizzle is linear in XOR. Four addresses of their own would take registers that are not there.
+      const uint32_t place = first ^ swizzled_offset(i % 2, i / 2 % 2 * 2);
+      ptx::store_shared(place + (i / 4 * 8 * kBoxLineBytes), held_[i]);
     }
   }
 
