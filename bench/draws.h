@@ -18,6 +18,11 @@ inline Sizes draw_below(std::int64_t limit, std::int64_t count) {
   return br::randint(0, limit, {count}).to_vector<std::int64_t>();
 }
 
+// Both ends included.
+inline std::int64_t draw_between(std::int64_t least, std::int64_t most) {
+  return least + draw_below(most - least + 1, 1)[0];
+}
+
 inline double draw_log_uniform(double least, double most) {
   return least * std::pow(most / least, draw_fractions(1)[0]);
 }

@@ -47,8 +47,9 @@ def gmm(case: Case, like: torch.Tensor) -> list[Call]:
             torch._grouped_mm(db_left, db_right, offsets),
         )
 
-    if like.is_cuda and like.dtype != torch.float32:
-        return [Call("both", "_grouped_mm", grouped)]
+    grouped_call = Call("both", "_grouped_mm", grouped)
+    if like.is_cuda and like.dtype == torch.bfloat16:
+        return [grouped_call]
 
     out, da = torch.empty_like(dy), torch.empty_like(a)
     db = like.new_empty(groups, db_left.size(0), db_right.size(1))
@@ -64,7 +65,9 @@ def gmm(case: Case, like: torch.Tensor) -> list[Call]:
         for left, right, result in products:
             torch.mm(left, right, out=result)
 
-    return [Call("both", "loop of mm", loop)]
+    # Only bf16 has a grouped kernel, so for f16 a loop that knows the sizes may be the faster.
+    loop_call = Call("both", "loop of mm", loop)
+    return [grouped_call, loop_call] if like.is_cuda and like.dtype == torch.float16 else [loop_call]
 
 
 def token_shift(case: Case, like: torch.Tensor) -> list[Call]:

@@ -5,15 +5,15 @@ if(NOT BACKREEL_CUDA)
   return()
 endif()
 
-# This also looks in /usr/local/cuda, which is often missing from PATH.
+# This also looks in /usr/local/cuda, which is often missing from PATH. Before 12.1, PTX has no st.async.
 if(BACKREEL_CUDA STREQUAL "AUTO")
-  find_package(CUDAToolkit 12 QUIET)
+  find_package(CUDAToolkit 12.1 QUIET)
   if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
-    message(STATUS "backreel: no CUDA Toolkit 12 or later with nvcc, so this build is CPU-only")
+    message(STATUS "backreel: no CUDA Toolkit 12.1 or later with nvcc, so this build is CPU-only")
     return()
   endif()
 else()
-  find_package(CUDAToolkit 12 REQUIRED)
+  find_package(CUDAToolkit 12.1 REQUIRED)
 endif()
 
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})

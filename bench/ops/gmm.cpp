@@ -161,9 +161,9 @@ Trial set_up(const Case& c, Machine& machine) {
 
 Sizes draw_shape(const Case& c) {
   constexpr std::size_t kMostBytes = 16'000'000'000;
-  const auto draw_width = [] { return 8 * std::llround(draw_log_uniform(256, 8192) / 8); };
+  const auto draw_width = [] { return 8 * draw_between(256 / 8, 8192 / 8); };
   while (true) {
-    const std::int64_t groups = std::llround(draw_log_uniform(4, 256));
+    const std::int64_t groups = draw_between(4, 256);
     const std::int64_t rows = std::llround(static_cast<double>(groups) * draw_log_uniform(4, 4096));
     const std::int64_t k = draw_width();
     const std::int64_t n = draw_width();

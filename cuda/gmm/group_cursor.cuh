@@ -27,7 +27,10 @@ class GroupCursor {
       const int64_t group = first_group_ + lane_index();
       const int64_t size = group < groups_.count ? groups_.size(group) : 0;
       const int64_t end = Groups::add(rows_before_, inclusive_scan(size, Groups::add));
-      const Range rows{std::min(end - size, groups_.rows), std::min(end, groups_.rows)};
+      // Not `end - size`, which is too small once the sum has saturated.
+      const int64_t end_below = __shfl_up_sync(kWholeWarp, end, 1);
+      const Range rows{std::min(lane_index() == 0 ? rows_before_ : end_below, groups_.rows),
+                       std::min(end, groups_.rows)};
       const int64_t tiles = group < groups_.count ? tile_count(rows) : 0;
       const int64_t tiles_through = tiles_before_ + inclusive_sum(tiles);
 

@@ -1,5 +1,7 @@
 #include "hopper_consumer.cuh"
-#include "hopper_producers.cuh"
+#include "hopper_loader.cuh"
+#include "hopper_scheduler.cuh"
+#include "hopper_warm_up.cuh"
 #include "visit_dtype.h"
 
 // Grouped matmul on sm_90a. The grid is a fixed set of two-block clusters, one block to a multiprocessor. In
@@ -14,33 +16,14 @@ constexpr int kSchedulerWarp = kLoaderWarp + 1;
 constexpr int kConsumerRegisters = 232;
 constexpr int kProducerRegisters = 40;
 
-__device__ void prefetch_maps(const ProductMaps& maps) {
-  ptx::prefetch_map(maps.a);
-  ptx::prefetch_map(maps.b);
-  ptx::prefetch_map(maps.out);
-}
-
-// Only a hint, so it need not wait for the kernel that writes them.
-__device__ void prefetch_sizes(const Groups& groups) {
-  constexpr int kCacheLineBytes = 128;
-  const int offset = lane_index() * kCacheLineBytes;
-  if (offset < groups.count * (groups.sizes.is_64_bit ? 8 : 4)) {
-    ptx::prefetch_to_l2(static_cast<const std::byte*>(groups.sizes.data) + offset);
-  }
-}
-
 template <class T, bool BIsColumnMajor>
 __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
     gmm_hopper(const __grid_constant__ Job job) {
   extern __shared__ Shared dynamic_shared[];
   Shared& shared = dynamic_shared[0];
   const int warp = uniform_warp_index();
-  if (warp == kSchedulerWarp) prefetch_sizes(job.groups);
-  if (warp == kLoaderWarp && ptx::is_elected_lane()) {
-    if (job.has_rows) prefetch_maps(job.by_rows);
-    if (job.has_depth) prefetch_maps(job.by_depth);
-    shared.init_barriers();
-  }
+  if (warp == 0) warm_up_caches(job);
+  if (warp == kLoaderWarp && ptx::is_elected_lane()) shared.init_barriers();
   __syncthreads();
   ptx::sync_cluster();
   ptx::let_next_kernel_start();
@@ -54,11 +37,11 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
     if (warp == kLoaderWarp) {
       if (ptx::is_elected_lane()) load_tiles<T, BIsColumnMajor>(job, shared);
       __syncwarp();
-    } else if (warp == kSchedulerWarp && ptx::rank_in_cluster() == 0) {
+    } else if (warp == kSchedulerWarp && ptx::rank_in_cluster() == kSchedulerRank) {
       announce_tiles(job, shared);
     }
   }
-  ptx::sync_cluster();  // Until here the other block may signal this one's barriers.
+  ptx::sync_cluster();  // Until here the other block may address this one's shared memory.
 }
 
 }  // namespace

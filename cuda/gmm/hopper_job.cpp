@@ -3,6 +3,12 @@
 #include "gpu_runtime.h"
 
 namespace backreel::detail::gpu::hopper {
+namespace {
+
+// More than this would hold up the first tiles' own loads.
+constexpr int64_t kHeadBytes = 2 << 20;
+
+}  // namespace
 
 Job::Job(Gpu device, const GmmProducts& products)
     : groups(products.either().groups),
@@ -18,22 +24,33 @@ Job::Job(Gpu device, const GmmProducts& products)
   const auto output = [](const GmmKernel& product) {
     return ragged_map(product.out_matrices(), product.out_dtype, product.n, Rounding::none);
   };
+  const auto head = [&](const Matrices& input, int64_t elements) {
+    const int64_t bytes = std::min(elements * static_cast<int64_t>(element_size(dtype)), kHeadBytes);
+    const int64_t lines = bytes / kBoxLineBytes / clusters / kClusterBlocks;
+    return OperandHead{static_cast<const std::byte*>(input.data), static_cast<int>(lines * kBoxLineBytes)};
+  };
   if (has_rows) {
     const GmmKernel& product = *products.by_rows;
     const Matrices& b = product.b;
     group_step = b.batch_stride == 0 ? 0 : 1;
+    const int64_t matrix_elements = product.k * product.n;
+    const int64_t disjoint_matrices = b.batch_stride >= matrix_elements ? groups.count : 1;
     by_rows = {.a = ragged_input(product.a, product.k),
                .b = map_of_batch(b, dtype, group_step == 0 ? 1 : groups.count,
                                  b.column_major ? product.n : product.k,
                                  b.column_major ? product.k : product.n, Rounding::to_tf32),
-               .out = output(product)};
+               .out = output(product),
+               .a_head = head(product.a, groups.rows * product.k),
+               .b_head = head(b, disjoint_matrices * matrix_elements)};
   }
   if (has_depth) {
     const GmmKernel& product = *products.by_depth;
     depth_out_is_f32 = product.out_dtype == f32;
     by_depth = {.a = ragged_input(product.a, product.m),
                 .b = ragged_input(product.b, product.n),
-                .out = output(product)};
+                .out = output(product),
+                .a_head = head(product.a, groups.rows * product.m),
+                .b_head = head(product.b, groups.rows * product.n)};
   }
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstddef>
+
 #include "hopper/tensor_map.h"
 #include "hopper_schedule.h"
 
@@ -7,24 +9,31 @@ namespace backreel::detail::gpu::hopper {
 
 constexpr int kClusterBlocks = 2;
 
-struct ProductMaps {
+// The first bytes of an input, in equal shares for the blocks to prefetch.
+struct OperandHead {
+  const std::byte* data;
+  int block_bytes;
+};
+
+struct Operands {
   TensorMap a, b, out;
+  OperandHead a_head, b_head;
 };
 
 // The Hopper kernel's argument.
 struct Job {
   Job(Gpu device, const GmmProducts& products);
 
-  ProductMaps by_rows{}, by_depth{};
+  Operands by_rows{}, by_depth{};
   Groups groups;
   int clusters;
   Schedule schedule;
   unsigned long long* ticket_counter;
-  int group_step = 0;  // 0 where all groups share one matrix, as a tensor map wants no stride of 0.
+  int group_step = 0;  // 0 where all groups share one matrix, which is then mapped as a batch of one.
   bool has_rows, has_depth;
   bool depth_out_is_f32 = false;
 
-  BACKREEL_HOST_DEVICE const ProductMaps& maps(const Tile& tile) const {
+  BACKREEL_HOST_DEVICE const Operands& operands(const Tile& tile) const {
     return tile.split == GmmKernel::Split::rows ? by_rows : by_depth;
   }
 };

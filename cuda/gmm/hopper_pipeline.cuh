@@ -15,6 +15,8 @@ constexpr int kWarpgroupWarps = kConsumerWarps / kConsumers;
 constexpr int kBlockColumns = kTileColumns / kClusterBlocks;
 static_assert(kBlockColumns == kConsumers * ptx::kWgmmaSide && kMostTileRows == ptx::kWidestWgmma);
 
+constexpr int kSchedulerRank = 0;  // The block that picks the cluster's tiles.
+
 constexpr int kStages = 4;
 // Every tile takes a stage at least, and is announced only once the one before it is being loaded. So no
 // announcement can overtake a reader, and none needs to be acknowledged.

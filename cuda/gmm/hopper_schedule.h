@@ -20,6 +20,7 @@ constexpr int kRowStepByDepth = 64;
 // What a cluster computes at a time: up to kMostTileRows rows by kTileColumns columns of one group's output.
 struct alignas(16) Tile {
   GmmKernel::Split split;
+  bool is_top_of_band;
   int group;
   int row;      // Of the product's `a`.
   int out_row;  // Counted through all groups.
@@ -50,6 +51,7 @@ class Strips {
     const int strip = top + (within % height);
 
     Tile tile{};
+    tile.is_top_of_band = strip == top;
     tile.row = start_of(strip);
     tile.rows = std::min(start_of(strip + 1), rows_) - tile.row;
     tile.column = within / height * kTileColumns;

@@ -16,7 +16,7 @@ class Writer {
   // half fit, so the first half is sent now.
   __device__ __forceinline__ void take(const Tile& tile, const ptx::WgmmaSums& sums) {
     if constexpr (kDefers) flush();
-    map_ = &job_.maps(tile).out;
+    map_ = &job_.operands(tile).out;
     is_f32_ = sizeof(T) == 4 || (tile.split == GmmKernel::Split::depth && job_.depth_out_is_f32);
     column_ = block_column(tile) + (warpgroup_ * ptx::kWgmmaSide);
     row_ = tile.out_row;

@@ -10,6 +10,22 @@ __device__ inline void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// These three fetch into L2.
+__device__ inline void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Both are multiples of 16.
+__device__ inline void prefetch_bytes(const void* address, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes) : "memory");
+}
+
+__device__ inline void prefetch_box(const TensorMap& map, const BoxCorner& corner) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3])
+               : "memory");
+}
+
 // Whatever lies outside the tensor arrives as zeros, and counts toward the barrier's bytes all the same.
 __device__ inline void load_box(uint32_t destination, const TensorMap& map, const BoxCorner& corner,
                                 Barrier& barrier) {

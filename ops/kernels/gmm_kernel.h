@@ -36,7 +36,7 @@ struct Groups {
 
 // One matrix product for each group. Forward and both gradients are this one kernel.
 struct GmmKernel {
-  enum class Split {
+  enum class Split : uint8_t {
     // out [rows, n] = a [rows, k] times b [group, k, n]. `a` is row-major, and m is unused.
     rows,
     // out [group, m, n] = a [m, rows] times b [rows, n]. `a` is column-major, `b` row-major, and k is unused.

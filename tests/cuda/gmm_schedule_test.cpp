@@ -110,11 +110,17 @@ CPU_TEST(
   CHECK((tiles.back().split == Split::depth && tiles.back().group == 2 && tiles.back().rows == 256));
 }
 
-// The GPU test of every height counts on this.
-CPU_TEST("Hopper schedule: among many groups, a short one is one tile") {
-  const std::vector<Tile> tiles =
-      Backward{.sizes = std::vector<int64_t>(320, 250), .k = 24, .n = 16, .wants_db = false}.tiles();
-  CHECK(tiles.size() == 320);
+// The GPU tests of every height and of tall tiles count on this.
+CPU_TEST("Hopper schedule: among many groups, one that fits a tile is not cut") {
+  std::vector<int64_t> one_of_many(600);
+  one_of_many[1] = 250;
+  CHECK(Backward{.sizes = one_of_many, .k = 8, .n = 16500, .wants_db = false}.tiles().size() == 1);
+  CHECK(
+      Backward{.sizes = std::vector<int64_t>(320, 130), .k = 24, .n = 16, .wants_db = false}.tiles().size() ==
+      320);
+  CHECK(Backward{.sizes = std::vector<int64_t>(70, 16500), .k = 248, .n = 8, .wants_da = false}
+            .tiles()
+            .size() == 70);
 }
 
 }  // namespace

@@ -9,6 +9,11 @@ inline Tensor exact_in_tf32(const Shape& shape, Device device, DType dtype) {
   return normal(shape, device, dtype == f32 ? f16 : dtype).to(dtype);
 }
 
+// Sums of their products are exact, so that one lost term shows.
+inline Tensor whole_numbers(const Shape& shape, Device device, DType dtype) {
+  return randint(-3, 4, shape, {.device = device}).to(dtype);
+}
+
 // Forward and both gradients, from each kernel. An undefined `dy` stands for the backward of the sum.
 inline void expect_gmm_like_reference(const Tensor& a_values, const Tensor& b_values, const Tensor& sizes,
                                       const Tensor& dy, const GmmOptions& options = {}) {

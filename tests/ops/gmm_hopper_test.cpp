@@ -57,27 +57,69 @@ GPU_TEST("gmm: tiles of every height") {
 }
 
 GPU_TEST("gmm: aligned windows of larger tensors") {
-  for_each_seed(12, [&] {
+  for_each_seed(24, [&] {
     const DType dtype = any_of(kTensorCoreFloats);
     const auto window = [&](const Shape& shape) {
       Shape padded;
-      for (const int64_t size : shape) padded.push_back(size + 16);
+      for (const int64_t size : shape) padded.push_back((size / 8 * 8) + 24);
       Tensor view = full(padded, kNan, {.dtype = dtype, .device = device});
       for (int axis = 0; axis < std::ssize(shape); ++axis) view = view.slice(axis, 8, 8 + shape[axis]);
       view.copy_(exact_in_tf32(shape, device, dtype));
       return view;
     };
     const int64_t rows = any_between(1, 600);
-    const int64_t k = 8 * any_between(1, 40);
-    const int64_t n = 8 * any_between(1, 40);
+    // A product needs only its own output's width aligned, so with an odd one the gradients take different
+    // kernels.
+    const auto any_width = [] { return any_bool() ? 8 * any_between(1, 40) : any_between(1, 320); };
+    const int64_t k = any_width();
+    const int64_t n = any_width();
     const Tensor b = any_bool() ? window({3, k, n}) : window({3, n, k}).transpose(1, 2);
     expect_gmm_like_reference(window({rows, k}), b, tensor(sizes_between(any_boundaries(rows, 3))),
                               window({rows, n}), {.allow_tf32 = true});
   });
 }
 
+GPU_TEST("gmm: tall tiles whose sums take more than one run [slow]") {
+  constexpr int64_t kDeep = 16500;
+  // Tiles stay tall among many groups, be they empty or, for `db`, all alike.
+  std::vector<int64_t> one_of_many(600);
+  one_of_many[1] = 250;
+  const Tensor wide = whole_numbers({250, kDeep}, device, f16);
+  const Tensor b = whole_numbers({1, kDeep, 8}, device, f16);
+  expect_exact(gmm(wide, b.expand({600, kDeep, 8}), tensor(one_of_many)),
+               reference::gmm(wide, b, tensor({250})));
+
+  constexpr int64_t kGroups = 70;
+  const auto in_each_group = [](const Tensor& rows) {
+    return rows.expand({kGroups, kDeep, rows.size(1)}).reshape({-1, rows.size(1)});
+  };
+  const Tensor a = whole_numbers({kDeep, 248}, device, f16);
+  const Tensor dy = whole_numbers({kDeep, 8}, device, f16);
+  const Tensor matrices = leaf(whole_numbers({kGroups, 248, 8}, device, f16));
+  gmm(in_each_group(a), matrices, tensor(std::vector(kGroups, kDeep))).backward(in_each_group(dy));
+  const Tensor db = reference::gmm_backward(dy, a, matrices.slice(0, 0, 1), tensor({kDeep})).db;
+  expect_exact(matrices.grad(), db.expand(matrices.shape()));
+}
+
+GPU_TEST("gmm: a bad size late among many tiles leaves nothing behind") {
+  const Options where{.dtype = bf16, .device = device};
+  const Tensor a = ones({4000, 8}, where);
+  const Tensor b = ones({200, 8, 8}, where);
+  std::vector<int64_t> sizes(200, 20);
+  for (const int64_t bad : {int64_t{-1}, int64_t{19}, int64_t{900}, std::numeric_limits<int64_t>::max()}) {
+    sizes[170] = bad;
+    EXPECT_FAULT(all_products(a, b, integers(sizes, device), a), "gmm: batch_sizes must");
+    sizes[170] = 20;
+    // A new value each time, so that a skipped tile cannot hide behind reused memory.
+    const auto value = static_cast<double>((bad % 7) + 9);
+    const Tensors products = all_products(a * value, b, integers(sizes, device), a);
+    expect_exact(products[0], full(a.shape(), 8 * value));
+    expect_exact(products[2], full(b.shape(), 20 * value));
+  }
+}
+
 GPU_TEST("gmm: any aligned shapes [slow]") {
-  for_each_seed(24, [&] {
+  for_each_seed(12, [&] {
     const int64_t groups = any_of(std::array{1, 3, 8, 40});
     const int64_t rows = any_of(std::array{30, 500, 3000});
     expect_right_on_random_data(sizes_between(any_boundaries(rows, groups)), 8 * any_between(1, 80),

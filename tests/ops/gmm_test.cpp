@@ -97,7 +97,8 @@ DEVICE_TEST("gmm: an infinity or a NaN stays in its own group") {
 }
 
 DEVICE_TEST("gmm: 70000 groups [slow]") {
-  expect_right_on_random_data(sizes_between(any_boundaries(70000, 70000)), 8, 3, device, bf16);
+  for (const int64_t n : {3, 8})
+    expect_right_on_random_data(sizes_between(any_boundaries(70000, 70000)), 8, n, device, bf16);
 }
 
 DEVICE_TEST("gmm: 16-bit sums are kept in f32") {
@@ -128,10 +129,7 @@ DEVICE_TEST("gmm: a sum of four million terms does not drift [slow]") {
 DEVICE_TEST("gmm: a sum of more than one run") {
   constexpr int64_t kDeep = 33000;
   for (const DType dtype : {f16, f32}) {
-    // Sums of these are exact, so that one lost term shows.
-    const auto whole = [&](const Shape& shape) {
-      return randint(-3, 4, shape, {.device = device}).to(dtype);
-    };
+    const auto whole = [&](const Shape& shape) { return whole_numbers(shape, device, dtype); };
     for (const auto& [rows, k] : {std::pair<int64_t, int64_t>{5, kDeep}, {kDeep, 8}}) {
       expect_gmm_like_reference(whole({rows, k}), whole({2, k, 8}), tensor({rows - 2, int64_t{2}}),
                                 whole({rows, 8}), {.allow_tf32 = true});

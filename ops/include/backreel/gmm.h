@@ -17,8 +17,9 @@ struct GmmOptions {
 /// g is multiplied by b[g] [K, N], giving [M, N]. Groups may be empty, and no size needs to be aligned.
 Tensor gmm(const Tensor& a, const Tensor& b, const Tensor& batch_sizes, const GmmOptions& options = {});
 
-/// The kernel that this call to `gmm` would take: "cpu", "plain", "portable" or "hopper". It follows from the
-/// device, dtype, shapes and strides, never from a value in device memory. Later releases may add names.
+/// The kernel that this call to `gmm` would take for its forward pass: "cpu", "plain", "portable" or
+/// "hopper". It follows from the device, dtype, options, shapes, strides and alignment, never from a value in
+/// device memory. Later releases may add names.
 std::string_view gmm_kernel_name(const Tensor& a, const Tensor& b, const Tensor& batch_sizes,
                                  const GmmOptions& options = {});
 
