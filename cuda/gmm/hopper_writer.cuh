@@ -90,8 +90,9 @@ class Writer {
   __device__ __forceinline__ void fill_with_f32(uint32_t slot) const {
     constexpr int kSide = kBoxSide<float>;
     const int column = (16 * warp_in_warpgroup()) + (lane_index() / 4);
-    const uint32_t first = slot + (column / kSide * kBoxBytes<float>)+(column % 4 * sizeof(float)) +
-                           swizzled_offset(2 * (lane_index() % 4), column % kSide / 4);
+    const int box_offset = column / kSide * kBoxBytes<float>;
+    const uint32_t first = slot + box_offset + swizzled_offset(2 * (lane_index() % 4), column % kSide / 4) +
+                           (column % 4 * sizeof(float));
 #pragma unroll
     for (int i = 0; i < kSlotWords; ++i) {
       // The swizzle is linear in XOR. Four addresses of their own would take registers that are not there.
