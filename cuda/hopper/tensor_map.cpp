@@ -43,8 +43,9 @@ TensorMap encode(const void* data, DType dtype, Rounding rounding, const std::ar
                                   reinterpret_cast<const cuuint64_t*>(strides.data()), box.data(),
                                   steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS)
+  if (status != CUDA_SUCCESS) {
     throw Error(message("the CUDA driver refused a tensor map, with error ", status));
+  }
   return map;
 }
 

@@ -64,8 +64,9 @@ void expect_each_written(int times, const std::vector<Tile>& tiles, Split split,
   for (const Tile& tile : tiles) {
     if (tile.split != split) continue;
     REQUIRE((tile.column % kTileColumns == 0 && tile.column < columns));
-    for (int row = 0; row < tile.rows; ++row)
+    for (int row = 0; row < tile.rows; ++row) {
       ++writes.at(((tile.out_row + row) * across) + (tile.column / kTileColumns));
+    }
   }
   CHECK(std::ranges::count(writes, times) == std::ssize(writes));
 }

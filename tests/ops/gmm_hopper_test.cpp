@@ -47,12 +47,15 @@ DEVICE_TEST("gmm: names the kernel that a call would take") {
 
 GPU_TEST("gmm: tiles of every height") {
   // Work that would leave part of the GPU idle is cut lower, hence the repeats.
-  std::vector<int64_t> sizes;
-  for (int64_t group = 0; group < 320; ++group) sizes.push_back((group * 16 % 256) + any_between(1, 16));
+  std::vector<int64_t> sizes(320);
+  for (int64_t group = 0; group < std::ssize(sizes); ++group) {
+    sizes[group] = (group * 16 % 256) + any_between(1, 16);
+  }
   for (const DType dtype : kTensorCoreFloats) {
     expect_right_on_random_data(sizes, 24, 16, device, dtype);
-    for (const int64_t k : {40, 104, 168, 232})
+    for (const int64_t k : {40, 104, 168, 232}) {
       expect_right_on_random_data({9, 20, 40, 60}, k, 136, device, dtype);
+    }
   }
 }
 

@@ -97,8 +97,9 @@ DEVICE_TEST("gmm: an infinity or a NaN stays in its own group") {
 }
 
 DEVICE_TEST("gmm: 70000 groups [slow]") {
-  for (const int64_t n : {3, 8})
+  for (const int64_t n : {3, 8}) {
     expect_right_on_random_data(sizes_between(any_boundaries(70000, 70000)), 8, n, device, bf16);
+  }
 }
 
 DEVICE_TEST("gmm: 16-bit sums are kept in f32") {
