@@ -82,7 +82,7 @@ def main() -> None:
     parser.add_argument("chart", type=Path, help="the SVG file to write")
     arguments = parser.parse_args()
     with matplotlib.rc_context(STYLE):
-        draw(json.loads(arguments.results.read_text())).savefig(arguments.chart, metadata={"Date": None})
+        draw(json.loads(arguments.results.read_bytes())).savefig(arguments.chart, metadata={"Date": None})
 
 
 if __name__ == "__main__":
@@ -90,5 +90,9 @@ if __name__ == "__main__":
         main()
     except KeyError as field:
         sys.exit(f"draw_chart: the results lack the field {field}")
+    except TypeError as error:
+        sys.exit(f"draw_chart: a field of the results has the wrong type: {error}")
+    except json.JSONDecodeError as error:
+        sys.exit(f"draw_chart: the results are not JSON: {error}")
     except (OSError, ValueError) as error:
         sys.exit(f"draw_chart: {error}")
