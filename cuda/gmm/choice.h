@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include "alignment.h"
 #include "gmm_kernel.h"
 #include "kernel_choice.h"
 
@@ -19,8 +20,8 @@ inline std::string_view name_of(GmmChoice choice) {
 // Whether every line starts on a multiple of 16 bytes.
 inline bool has_aligned_lines(const Matrices& matrices, DType dtype) {
   const auto bytes = static_cast<int64_t>(element_size(dtype));
-  return reinterpret_cast<uintptr_t>(matrices.data) % 16 == 0 && matrices.leading_stride * bytes % 16 == 0 &&
-         matrices.batch_stride * bytes % 16 == 0;
+  return is_aligned(matrices.data) && matrices.leading_stride * bytes % kPackBytes == 0 &&
+         matrices.batch_stride * bytes % kPackBytes == 0;
 }
 
 // Tensor maps need aligned lines, at least one element, 32-bit coordinates and bounded strides.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "hopper_writer.cuh"
+#include "runs.cuh"
 
 namespace backreel::detail::gpu::hopper {
 
@@ -44,29 +45,17 @@ class Consumer {
   static constexpr int kSide = kBoxSide<T>;
   static constexpr int kSliceDepth = kSide / ptx::kSlicesPerBox;
 
-  // Tensor cores round toward zero as they add, which would shrink a very long sum by whole percents. So it
-  // is cut into runs, whose totals wait in local memory.
   __device__ __forceinline__ void multiply(const Tile& tile, ptx::WgmmaSums& sums) {
+    // Tensor cores round toward zero as they add, which would shrink a very long sum by whole percents.
     constexpr int kLongestRun = 256 * kSide;
-    constexpr int kCount = std::extent_v<ptx::WgmmaSums>;
-    volatile float earlier[kCount];
-    const int depth = from_lane(tile.depth_end - tile.depth_begin, 0);
-    for (int done = 0;; done += kLongestRun) {
-      const int run = min(depth - done, kLongestRun);
+    sum_in_runs<kLongestRun>(from_lane(tile.depth_end - tile.depth_begin, 0), sums, [&](int run) {
       const int rows = from_lane(tile.rows, 0);
       if (from_lane(tile.split == GmmKernel::Split::rows, 0)) {
         multiply_narrowest<kRowStepByRows, true, BIsColumnMajor>(rows, run, sums);
       } else {
         multiply_narrowest<kRowStepByDepth, false, false>(rows, run, sums);
       }
-      if (depth <= kLongestRun) return;
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        if (done > 0) sums[i] += earlier[i];
-        earlier[i] = sums[i];
-      }
-      if (depth - done <= kLongestRun) return;
-    }
+    });
   }
 
   // Searches the multiples of Unit for the narrowest width that holds the rows. Each width has a loop of its

@@ -1,6 +1,7 @@
 #include "choice.h"
 #include "launchers.h"
 #include "portable_sums.cuh"
+#include "runs.cuh"
 #include "square_tiles.cuh"
 #include "visit_dtype.h"
 
@@ -12,24 +13,17 @@ namespace {
 
 constexpr int kBlocksPerMultiprocessor = 2;
 
-// A long sum is cut into runs, whose totals wait in local memory.
 template <class Sums, class Ring>
 __device__ Sums multiply(Ring ring, int64_t depth) {
-  volatile float earlier[kSumsPerThread];
-  for (int64_t done = 0;; done += Sums::kLongestRun) {
-    Sums sums;
-    if (depth == 0) return sums;
-    ring.start(static_cast<int>(std::min<int64_t>(depth - done, int{Sums::kLongestRun})));
+  Sums sums;
+  if (depth == 0) return sums;
+  sum_in_runs<Sums::kLongestRun>(depth, sums.values, [&](int run) {
+    sums = {};
+    ring.start(run);
     sums.add_steps(ring);
     __syncthreads();  // The stages are free for another use.
-    if (depth <= Sums::kLongestRun) return sums;
-#pragma unroll
-    for (int i = 0; i < kSumsPerThread; ++i) {
-      if (done > 0) sums.values[i] += earlier[i];
-      earlier[i] = sums.values[i];
-    }
-    if (depth - done <= Sums::kLongestRun) return sums;
-  }
+  });
+  return sums;
 }
 
 // By way of shared memory, which turns each lane's scattered sums into whole rows.

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "host_device.h"
+
+namespace backreel::detail::gpu {
+
+// The most that one instruction loads or stores.
+constexpr int kPackBytes = 16;
+
+// True of null, which stands for an absent argument.
+BACKREEL_HOST_DEVICE bool is_aligned(const void* data, size_t bytes = kPackBytes) {
+  return reinterpret_cast<uintptr_t>(data) % bytes == 0;
+}
+
+}  // namespace backreel::detail::gpu
