@@ -11,7 +11,8 @@ endfunction()
 
 backreel_cuda_module(backreel_cuda
   cublas.cpp gpu_runtime.cpp status.cpp upload_ring.cpp hopper/tensor_map.cpp
-  gmm/dispatch.cpp gmm/hopper_job.cpp gmm/plain.cu gmm/portable.cu nearest.cu token_shift.cu topk.cu
+  gmm/dispatch.cpp gmm/hopper_job.cpp gmm/plain.cu gmm/portable.cu nearest.cu token_shift.cu
+  topk/dispatch.cpp topk/long_rows.cu topk/plain.cu topk/short_rows.cu
   binary.cu cast.cu creation.cu gather.cu optimizers.cu reduce.cu routing.cu rows.cu sort.cu unary.cu)
 
 # wgmma exists on sm_90a alone, so these kernels have one target whatever the others have.

@@ -25,11 +25,18 @@ int attribute(cudaDeviceAttr which, int index) {
   return value;
 }
 
+GpuTraits traits_of(int index) {
+  return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount, index),
+          .compute_capability = (10 * attribute(cudaDevAttrComputeCapabilityMajor, index)) +
+                                attribute(cudaDevAttrComputeCapabilityMinor, index),
+          .shared_bytes_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index)};
+}
+
 template <class T>
-T* new_zeroed(cudaStream_t stream) {
+T* new_zeroed(cudaStream_t stream, size_t count = 1) {
   void* block = nullptr;
-  check_cuda(cudaMalloc(&block, sizeof(T)), "start the GPU");
-  check_cuda(cudaMemsetAsync(block, 0, sizeof(T), stream), "start the GPU");
+  check_cuda(cudaMalloc(&block, count * sizeof(T)), "start the GPU");
+  check_cuda(cudaMemsetAsync(block, 0, count * sizeof(T), stream), "start the GPU");
   return static_cast<T*>(block);
 }
 
@@ -43,12 +50,11 @@ GpuRuntime::GpuRuntime(int index)
     : Runtime(message("cuda:", index), std::numeric_limits<size_t>::max()),
       index_(index),
       stream_(create_stream(index)),
-      multiprocessors_(attribute(cudaDevAttrMultiProcessorCount, index)),
-      compute_capability_((10 * attribute(cudaDevAttrComputeCapabilityMajor, index)) +
-                          attribute(cudaDevAttrComputeCapabilityMinor, index)),
+      traits_(traits_of(index)),
       uploads_(stream_),
       fault_slot_(new_zeroed<FaultSlot>(stream_)),
-      ticket_counter_(new_zeroed<unsigned long long>(stream_)) {
+      ticket_counter_(new_zeroed<unsigned long long>(stream_)),
+      arrival_counters_(new_zeroed<unsigned>(stream_, kArrivalCounters)) {
   void* slot = nullptr;
   check_cuda(cudaMallocHost(&slot, sizeof(FaultSlot)), "start the GPU");
   fetched_fault_ = static_cast<FaultSlot*>(slot);

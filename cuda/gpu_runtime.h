@@ -4,6 +4,7 @@
 
 #include <mutex>
 
+#include "gpu_traits.h"
 #include "host_device.h"
 #include "runtime.h"
 #include "upload_ring.h"
@@ -27,22 +28,23 @@ class GpuRuntime final : public Runtime {
   cudaStream_t stream() override;
   FaultSlot* fault_slot() override { return fault_slot_; }
 
-  int multiprocessors() const { return multiprocessors_; }
-  // As 90 for 9.0.
-  int compute_capability() const { return compute_capability_; }
+  const GpuTraits& traits() const { return traits_; }
 
   // For a kernel whose blocks draw their work by number. It is zero, and the kernel must leave it so.
   unsigned long long* ticket_counter() const { return ticket_counter_; }
+  // For a kernel whose blocks must know which of a team ends last. They too are zero, and must be left so.
+  unsigned* arrival_counters() const { return arrival_counters_; }
 
  private:
   explicit GpuRuntime(int index);
 
   int index_;
   cudaStream_t stream_;
-  int multiprocessors_, compute_capability_;
+  GpuTraits traits_;
   UploadRing uploads_;
   FaultSlot* fault_slot_;
   unsigned long long* ticket_counter_;
+  unsigned* arrival_counters_;
   FaultSlot* fetched_fault_ = nullptr;  // Pinned.
   std::mutex fault_mutex_;
 };

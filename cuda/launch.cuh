@@ -18,9 +18,11 @@ constexpr int64_t kMaxBlocks = std::numeric_limits<int32_t>::max();
 struct Grid {
   int64_t blocks;
   int threads = kBlockThreads;
-  size_t shared_bytes = 0;
+  size_t shared_bytes = 0;  // A kernel that asks for any declares no shared variables of a fixed size.
   // On sm_90, blocks may start while the previous kernel ends, and must wait for it themselves.
   bool starts_early = false;
+  // Blocks that wait for each other need that. The launch fails if the GPU cannot hold them all.
+  bool runs_at_once = false;
 };
 
 inline Grid thread_for_each(int64_t count) { return {.blocks = divide_up(count, kBlockThreads)}; }
@@ -33,15 +35,23 @@ void launch_grid(Gpu device, const Grid& grid, void (*kernel)(Parameters...), co
   config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
   config.blockDim = dim3(grid.threads);
   config.dynamicSmemBytes = grid.shared_bytes;
-  config.stream = GpuRuntime::of(device).stream();
-  cudaLaunchAttribute early_start{};
-  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early_start.val.programmaticStreamSerializationAllowed = 1;
-  config.attrs = &early_start;
-  config.numAttrs = grid.starts_early ? 1 : 0;
+  GpuRuntime& runtime = GpuRuntime::of(device);
+  config.stream = runtime.stream();
+  cudaLaunchAttribute attributes[2] = {};
+  const auto add_attribute = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    attributes[config.numAttrs].id = id;
+    return attributes[config.numAttrs++].val;
+  };
+  config.attrs = attributes;
+  if (grid.starts_early) {
+    add_attribute(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
+        1;
+  }
+  if (grid.runs_at_once) add_attribute(cudaLaunchAttributeCooperative).cooperative = 1;
   if (grid.shared_bytes > 0) {
+    // Always the most: the limit belongs to the kernel, which another thread may launch with another size.
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    static_cast<int>(grid.shared_bytes)),
+                                    runtime.traits().shared_bytes_per_block),
                "reserve shared memory");
   }
   check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
-// The sm_80 instructions that C++ has no word for.
+// The instructions that C++ has no word for, in forms that sm_80 can run.
 namespace backreel::detail::gpu::ptx {
 
 __device__ inline uint32_t shared_address(const void* pointer) {
@@ -22,6 +22,37 @@ __device__ inline void copy_async(uint32_t destination, const void* source, int 
                : "memory");
 }
 
+// A policy that lets the L2 cache drop a line before all others.
+__device__ inline uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// As copy_async, for 16 bytes that will not be read again.
+__device__ inline void copy_async_once(uint32_t destination, const void* source) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "l"(evict_first())
+               : "memory");
+}
+
+// As copy_async, for 4 or 8 bytes.
+template <int Bytes>
+__device__ void copy_small_async(uint32_t destination, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(destination), "l"(source), "n"(Bytes)
+               : "memory");
+}
+
+// Asks the L2 cache for bytes that will be read once, soon. Both arguments are multiples of 16. Before sm_90
+// it does nothing.
+__device__ inline void prefetch_once([[maybe_unused]] const void* source, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source), "r"(bytes),
+               "l"(evict_first())
+               : "memory");
+#endif
+}
+
 // Closes a batch of this thread's copies.
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
@@ -29,6 +60,33 @@ __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" :
 template <int Pending>
 __device__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// Counts one of `team` arrivals, and returns whether it is the last. That one sees all that the others wrote
+// before, and leaves the counter at zero.
+__device__ inline bool arrive_is_last(unsigned* counter, unsigned team) {
+  unsigned earlier;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(earlier)
+               : "l"(counter), "r"(team - 1)
+               : "memory");
+  return earlier == team - 1;
+}
+
+// Counts an arrival, and waits until there have been `total`. It then sees all that the others wrote before.
+__device__ inline void arrive_and_wait(unsigned* counter, unsigned total) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+  unsigned arrived;
+  do {
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(arrived) : "l"(counter) : "memory");
+  } while (arrived < total);
+}
+
+// Doubles the mask, and adds 1 if value >= least, which must not be 0. The carry makes it two instructions.
+__device__ inline void shift_in_comparison(uint32_t& mask, uint32_t value, uint32_t least) {
+  asm("{ .reg .u32 unused; add.cc.u32 unused, %1, %2; addc.u32 %0, %0, %0; }"
+      : "+r"(mask)
+      : "r"(value), "r"(0 - least));
 }
 
 // Four 8x8 matrices of 16-bit elements, spread over a warp.

@@ -10,21 +10,53 @@ constexpr unsigned kWholeWarp = 0xffffffff;
 __device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpThreads); }
 __device__ inline int warp_index() { return static_cast<int>(threadIdx.x / kWarpThreads); }
 
-// Combines this lane's value with those of all lower lanes.
-template <class T, class Combine>
+// Combines this lane's value with those of the lower lanes in its span of `Width`: with all of them, or with
+// every `Step`-th.
+template <int Width = kWarpThreads, int Step = 1, class T, class Combine>
 __device__ T inclusive_scan(T value, const Combine& combine) {
 #pragma unroll
-  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
-    const T lower = __shfl_up_sync(kWholeWarp, value, distance);
-    if (lane_index() >= distance) value = combine(lower, value);
+  for (int distance = Step; distance < Width; distance *= 2) {
+    const T lower = __shfl_up_sync(kWholeWarp, value, distance, Width);
+    if (lane_index() % Width >= distance) value = combine(lower, value);
   }
   return value;
 }
 
-template <class T>
+template <int Width = kWarpThreads, int Step = 1, class T>
 __device__ T inclusive_sum(T value) {
-  return inclusive_scan(value, [](T a, T b) { return a + b; });
+  return inclusive_scan<Width, Step>(value, [](T a, T b) { return a + b; });
 }
+
+// Combines the values of a span of `Width` lanes, or of every `Step`-th, for each of them.
+template <int Width, int Step = 1, class T, class Combine>
+__device__ T reduce_lanes(T value, const Combine& combine) {
+#pragma unroll
+  for (int distance = Width / 2; distance >= Step; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
+  }
+  return value;
+}
+
+template <int Width = kWarpThreads, int Step = 1>
+__device__ uint32_t sum_of_lanes(uint32_t value) {
+  if constexpr (Width == kWarpThreads && Step == 1)
+    return __reduce_add_sync(kWholeWarp, value);
+  else
+    return reduce_lanes<Width, Step>(value, [](uint32_t a, uint32_t b) { return a + b; });
+}
+
+template <int Width = kWarpThreads>
+__device__ uint32_t max_of_lanes(uint32_t value) {
+  if constexpr (Width == kWarpThreads)
+    return __reduce_max_sync(kWholeWarp, value);
+  else
+    return reduce_lanes<Width>(value, [](uint32_t a, uint32_t b) { return max(a, b); });
+}
+
+// Of a sum over threads, or over teams of them: the part from those before this one, and the whole.
+struct Totals {
+  uint32_t earlier, all;
+};
 
 template <class T>
 __device__ T from_lane(T value, int lane) {

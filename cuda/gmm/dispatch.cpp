@@ -8,7 +8,7 @@ namespace {
 using namespace gpu;
 
 GmmChoice choice_for(Gpu device, const GmmKernel& kernel) {
-  return choose_gmm(kernel, GpuRuntime::of(device).compute_capability(), kernel_choice);
+  return choose_gmm(kernel, GpuRuntime::of(device).traits().compute_capability, kernel_choice);
 }
 
 }  // namespace

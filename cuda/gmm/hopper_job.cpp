@@ -12,7 +12,7 @@ constexpr int64_t kHeadBytes = 2 << 20;
 
 Job::Job(Gpu device, const GmmProducts& products)
     : groups(products.either().groups),
-      clusters(std::max(GpuRuntime::of(device).multiprocessors() / kClusterBlocks, 1)),
+      clusters(std::max(GpuRuntime::of(device).traits().multiprocessors / kClusterBlocks, 1)),
       schedule(products, clusters),
       ticket_counter(GpuRuntime::of(device).ticket_counter()),
       has_rows(products.by_rows != nullptr),

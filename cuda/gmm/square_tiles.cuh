@@ -38,7 +38,7 @@ class TileCursor {
                                   ? (groups.rows / Side) + std::min(groups.count, groups.rows)
                                   : divide_up(kernel.m, Side) * groups.count;
     return std::clamp<int64_t>(row_tiles * divide_up(kernel.n, Side), 1,
-                               GpuRuntime::of(device).multiprocessors() * blocks_per_multiprocessor);
+                               GpuRuntime::of(device).traits().multiprocessors * blocks_per_multiprocessor);
   }
 
  private:

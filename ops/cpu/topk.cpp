@@ -17,7 +17,7 @@ struct Candidate {
 // Streams the row, and cuts the candidates back to the best k whenever they have doubled. The worst of
 // those is then a threshold that few later scores pass.
 template <class T>
-void select_row(const TopKKernel& kernel, int64_t row, std::vector<Candidate<T>>& best) {
+void select_row(const TopKKernel& kernel, TopKKernel::Row row, std::vector<Candidate<T>>& best) {
   const Range window = kernel.window(row);
   const int64_t k = std::min(kernel.k, window.size());
   const T* scores = static_cast<const T*>(kernel.scores) + kernel.first_score(row);
@@ -54,7 +54,7 @@ void TopKKernel::run(Cpu /*cpu*/) const {
   visit_float(dtype, [this]<class T>() {
     cpu::parallel_for(rows(), cpu::grain_for(4 * length), [this](int64_t begin, int64_t end) {
       std::vector<Candidate<T>> best;
-      for (int64_t row = begin; row < end; ++row) select_row<T>(*this, row, best);
+      for (int64_t i = begin; i < end; ++i) select_row<T>(*this, row(i), best);
     });
   });
 }

@@ -38,6 +38,11 @@ struct Range {
   int64_t begin, end;
 
   BACKREEL_HOST_DEVICE int64_t size() const { return end - begin; }
+  // To [begin, end]. Unlike std::clamp it takes no references, which a GPU would keep on its stack.
+  BACKREEL_HOST_DEVICE int64_t clamp(int64_t position) const {
+    if (position < begin) return begin;
+    return position < end ? position : end;
+  }
 };
 
 // The first position in [begin, end) at which `is_before` is false. It stays in range for unsorted data too.

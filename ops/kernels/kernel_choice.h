@@ -15,16 +15,18 @@ inline bool takes_tuned_kernel(bool pays_off) {
   return kernel_choice == KernelChoice::automatic ? pays_off : kernel_choice != KernelChoice::plain;
 }
 
-class ForceKernels {
+// Changes such a setting until the end of a scope.
+template <class T>
+class Override {
  public:
-  [[nodiscard]] explicit ForceKernels(KernelChoice choice)
-      : previous_(std::exchange(kernel_choice, choice)) {}
-  ForceKernels(const ForceKernels&) = delete;
-  ForceKernels& operator=(const ForceKernels&) = delete;
-  ~ForceKernels() { kernel_choice = previous_; }
+  [[nodiscard]] Override(T& setting, T value) : setting_(setting), previous_(std::exchange(setting, value)) {}
+  Override(const Override&) = delete;
+  Override& operator=(const Override&) = delete;
+  ~Override() { setting_ = previous_; }
 
  private:
-  KernelChoice previous_;
+  T& setting_;
+  T previous_;
 };
 
 }  // namespace backreel::detail

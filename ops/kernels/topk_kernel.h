@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <type_traits>
 
 #include "convert.h"
@@ -18,11 +17,27 @@ BACKREEL_HOST_DEVICE RankKey<T> rank_key(T score, bool largest) {
   using Key = RankKey<T>;
   constexpr Key kSign = Key{1} << ((8 * sizeof(T)) - 1);
   constexpr Key kAllBits = kSign | (kSign - 1);
-  const Key bits = bits_as<std::conditional_t<sizeof(T) == 2, uint16_t, Key>>(score);
-  const Key magnitude = bits & (kSign - 1);
-  const Key signed_key = bits >= kSign ? kSign - magnitude : kSign + magnitude;
-  const Key key = is_nan(widen(score)) ? kAllBits : signed_key;
+  Key key;
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<T, float>) {
+    // The same in half the instructions: on a GPU, adding 0 turns -0 into +0 and every NaN into 0x7fffffff.
+    const int32_t bits = __float_as_int(__fadd_rn(score, 0));
+    key = abs(bits) | (~bits & kSign);
+  } else
+#endif
+  {
+    const Key bits = bits_as<std::conditional_t<sizeof(T) == 2, uint16_t, Key>>(score);
+    const Key magnitude = bits & (kSign - 1);
+    const Key signed_key = bits >= kSign ? kSign - magnitude : kSign + magnitude;
+    key = is_nan(widen(score)) ? kAllBits : signed_key;
+  }
   return largest ? key : kAllBits - key;
+}
+
+// A narrow float keeps its rank as an f32. So many of the last bits of that f32's key never decide anything.
+BACKREEL_HOST_DEVICE int idle_key_bits(DType dtype) {
+  if (dtype == bf16) return FormatOf<BFloat16>::kDroppedBits;
+  return dtype == f16 ? FormatOf<Half>::kDroppedBits : 0;
 }
 
 // Finds the k best positions along the middle axis of dense scores [outer, length, inner]. The lower
@@ -42,18 +57,21 @@ struct TopKKernel {
   void* out;
   bool k_is_last_axis;  // [outer, inner, k], else [outer, k, inner].
 
-  // A row is one (outer, inner) pair.
-  BACKREEL_HOST_DEVICE int64_t rows() const { return outer * inner; }
+  // One (outer, inner) pair.
+  struct Row {
+    int64_t query, group;
+  };
 
-  BACKREEL_HOST_DEVICE Range window(int64_t row) const {
-    const int64_t begin = std::min(std::max<int64_t>(starts.at_or(row / inner, 0), 0), length);
-    return {begin, std::min(std::max(ends.at_or(row / inner, length), begin), length)};
+  BACKREEL_HOST_DEVICE int64_t rows() const { return outer * inner; }
+  BACKREEL_HOST_DEVICE Row row(int64_t i) const { return inner == 1 ? Row{i, 0} : Row{i / inner, i % inner}; }
+
+  BACKREEL_HOST_DEVICE Range window(Row row) const {
+    const int64_t begin = Range{0, length}.clamp(starts.at_or(row.query, 0));
+    return {begin, Range{begin, length}.clamp(ends.at_or(row.query, length))};
   }
 
   // Consecutive positions are `inner` apart.
-  BACKREEL_HOST_DEVICE int64_t first_score(int64_t row) const {
-    return (row / inner * length * inner) + (row % inner);
-  }
+  BACKREEL_HOST_DEVICE int64_t first_score(Row row) const { return (row.query * length * inner) + row.group; }
 
   // A row's k answers.
   struct Answers {
@@ -73,9 +91,9 @@ struct TopKKernel {
     }
   };
 
-  BACKREEL_HOST_DEVICE Answers answers(int64_t row) const {
-    if (k_is_last_axis) return {out, row * k, 1, out_dtype == i64};
-    return {out, (row / inner * k * inner) + (row % inner), inner, out_dtype == i64};
+  BACKREEL_HOST_DEVICE Answers answers(Row row) const {
+    if (k_is_last_axis) return {out, ((row.query * inner) + row.group) * k, 1, out_dtype == i64};
+    return {out, (row.query * k * inner) + row.group, inner, out_dtype == i64};
   }
 
   void run(Cpu) const;

@@ -1,28 +1,12 @@
 #include <numeric>
 
-#include "testing.h"
+#include "topk_expectations.h"
 
 namespace backreel::testing {
 namespace {
 
-void expect_selection_like_reference(const Tensor& scores, const Tensor& starts, const Tensor& ends,
-                                     int64_t k) {
-  const Tensor expected = reference::topk_selector(scores, starts, ends, k);
-  with_each_kernel(scores.device(),
-                   [&] { expect_same_bits(topk_selector(scores, starts, ends, k), expected); });
-}
-
-void expect_topk_like_reference(const Tensor& x, int64_t k, const TopKOptions& options) {
-  const TopK expected = reference::topk(x, k, options);
-  with_each_kernel(x.device(), [&] {
-    const TopK found = topk(x, k, options);
-    expect_same_bits(found.indices, expected.indices);
-    expect_exact(found.values, expected.values);
-  });
-}
-
 void expect_selected(const Tensor& row, const std::vector<double>& positions) {
-  with_each_kernel(row.device(), [&] {
+  with_each_topk_kernel(row.device(), [&] {
     expect_values(topk_selector(row.reshape({1, 1, -1, 1}), {}, {}, std::ssize(positions)), positions);
   });
 }
@@ -31,19 +15,6 @@ std::vector<double> counting(double first, size_t count) {
   std::vector<double> values(count);
   std::iota(values.begin(), values.end(), first);
   return values;
-}
-
-// Smooth, clustered, full of ties, or full of special values.
-Tensor any_scores(const Shape& shape, Device device, DType dtype) {
-  Tensor scores = normal(shape, device, f64);
-  const int64_t kind = any_between(0, 3);
-  if (kind == 1) scores = 1000 + (scores / 100);
-  if (kind == 2) scores = scores.to(i32);
-  if (kind == 3) {
-    const Tensor special = floats({kNan, -kNan, kInf, -kInf, 0.0, -0.0, 1e-40, -1}, {8, 1}, device, f64);
-    scores = embedding(randint(0, 8, shape), special).reshape(shape);
-  }
-  return any_layout(scores.to(dtype));
 }
 
 DEVICE_TEST("topk_selector: the small grid, whole, in windows and in groups [slow]") {
@@ -135,7 +106,7 @@ DEVICE_TEST("topk_selector: short windows are padded") {
   const Tensor scores = floats({9, 1, 5, 3, 7, 8}, {6, 1}, device).expand({1, 3, 6, 1});
   const Tensor starts = integers({1, 2, 4}, device).unsqueeze(0);
   const Tensor ends = integers({4, 4, 2}, device).unsqueeze(0);
-  with_each_kernel(device, [&] {
+  with_each_topk_kernel(device, [&] {
     expect_values(topk_selector(scores, starts, ends, 3), {1, 2, 3, 2, 3, -1, -1, -1, -1});
   });
 }

@@ -107,13 +107,13 @@ void with_each_kernel(Device device, const std::function<void()>& body) {
   for (const auto& choice_and_name : kChoices) {
     INFO(choice_and_name.second, " kernels");
     const KernelChoice choice = choice_and_name.first;
-    const detail::ForceKernels forced(choice);
+    const detail::Override forced(detail::kernel_choice, choice);
     body();
   }
 }
 
 Tensor with_plain_kernels(const std::function<Tensor()>& body) {
-  const detail::ForceKernels forced(detail::KernelChoice::plain);
+  const detail::Override forced(detail::kernel_choice, detail::KernelChoice::plain);
   return body();
 }
 

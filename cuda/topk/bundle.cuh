@@ -1,0 +1,75 @@
+#pragma once
+
+#include "candidates.cuh"
+
+namespace backreel::detail::gpu {
+
+// The rows that a block works on together, and their candidates: `Width` adjacent groups of one query, whose
+// scores share cache lines. Lanes are dealt to the rows in turn. A thread counts for its own row, so every
+// warp knows the counts of all.
+template <int Threads, int Width>
+class Bundle {
+ public:
+  __device__ Bundle(const TopKKernel& kernel, const LongRowsPlan& plan, uint32_t index)
+      : kernel_(kernel),
+        capacity_(plan.capacity),
+        index_(index),
+        k_(static_cast<int>(min(kernel.k, window().size()))) {}
+
+  __device__ static int own_row() { return lane_index() % Width; }
+
+  // Worked out anew each time, since registers are scarce and it is seldom needed.
+  __device__ TopKKernel::Row row(int i) const {
+    if (kernel_.inner <= Width) return {index_, i};
+    const auto per_query = static_cast<uint32_t>(divide_up(kernel_.inner, Width));
+    return {index_ / per_query, (int64_t{index_ % per_query} * Width) + i};
+  }
+  // A query's last bundle may lack some.
+  __device__ int rows() const {
+    return Width == 1 ? 1 : static_cast<int>(min(int64_t{Width}, kernel_.inner - row(0).group));
+  }
+  __device__ Range window() const { return kernel_.window(row(0)); }
+  // Without the padding.
+  __device__ int k() const { return k_; }
+  __device__ int capacity() const { return capacity_; }
+
+  // It includes candidates that found no room, until room is made.
+  __device__ int& own_count() { return count_; }
+  __device__ void set_count(int row, int count) {
+    if (row == own_row()) count_ = count;
+  }
+
+  __device__ Candidates candidates(int row, int count) const {
+    return {row * capacity_, count, kernel_.largest, idle_key_bits(kernel_.dtype)};
+  }
+
+  // Then the candidates prove nothing.
+  __device__ bool has_too_few() const { return __any_sync(kWholeWarp, own_row() < rows() && count_ < k_); }
+
+  // Leaves a row k candidates at most.
+  __device__ Candidates drop_losers(int row) {
+    const int count = from_lane(count_, row);
+    if (count > k_) {
+      keep_best<Threads>(candidates(row, count), k_);
+      set_count(row, k_);
+    }
+    return candidates(row, min(count, k_));
+  }
+
+  __device__ void answer() {
+#pragma unroll 1
+    for (int i = 0; i < rows(); ++i) {
+      const Candidates winners = drop_losers(i);
+      write_answers<Threads>(winners, kernel_.answers(row(i)), kernel_.k, kernel_.best_first);
+    }
+  }
+
+ private:
+  const TopKKernel& kernel_;
+  int capacity_;
+  uint32_t index_;
+  int k_;
+  int count_ = 0;
+};
+
+}  // namespace backreel::detail::gpu

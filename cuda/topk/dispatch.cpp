@@ -1,0 +1,19 @@
+#include "gpu_runtime.h"
+#include "launchers.h"
+#include "plan.h"
+
+namespace backreel::detail {
+
+void TopKKernel::run(Gpu device) const {
+  using namespace gpu;
+  const TopKPlan plan = plan_topk(*this, GpuRuntime::of(device).traits(), kernel_choice, topk_forcing);
+  switch (plan.choice) {
+    case TopKChoice::short_rows: return launch_short_rows_topk(device, *this);
+    case TopKChoice::long_rows:
+    case TopKChoice::split_rows: return launch_long_rows_topk(device, *this, plan.long_rows);
+    case TopKChoice::plain:
+    case TopKChoice::split_plain: return launch_plain_topk(device, *this, plan.plain_pieces);
+  }
+}
+
+}  // namespace backreel::detail

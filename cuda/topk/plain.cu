@@ -1,0 +1,118 @@
+#include "best_first.cuh"
+#include "crew.cuh"
+#include "launch.cuh"
+#include "launchers.h"
+#include "radix_select.cuh"
+#include "visit_dtype.h"
+
+// A radix select straight from global memory. It reads a window several times, but takes any dtype and any k.
+namespace backreel::detail::gpu {
+namespace {
+
+constexpr int kWideThreads = 512;
+constexpr int kWideDigitBits = 11;
+
+// Some consecutive scores of a row.
+template <class T>
+struct Stretch {
+  static constexpr int kInFlight = 8;
+
+  const T* row;
+  int64_t stride;
+  Range positions;
+  bool largest;
+
+  __device__ int64_t size() const { return positions.size(); }
+  __device__ T operator[](int64_t i) const { return row[(positions.begin + i) * stride]; }
+  __device__ RankKey<T> key(T score) const { return rank_key(score, largest); }
+  __device__ RankKey<T> key_at(int64_t position) const { return key(row[position * stride]); }
+};
+
+// For a window of more than k scores, of which this block has `own`.
+template <class T, class Select, class Blocks>
+__device__ void list_best(Select& select, const Stretch<T>& own, uint32_t window_size, uint32_t k,
+                          Blocks& blocks, const TopKKernel::Answers& answers) {
+  constexpr int kKeyBits = 8 * sizeof(T);
+  auto cut = select.find_cut(own, {0, kKeyBits, k, window_size}, 0, blocks);
+  uint32_t first_slot = 0;
+  if constexpr (!Blocks::kIsAlone) {
+    const auto [above, equal] = select.tally(own, cut);
+    const uint32_t earlier_ties = min(blocks.sum_over_earlier_pieces(equal), cut.ties);
+    first_slot = blocks.sum_over_earlier_pieces(above) + earlier_ties;
+    cut.ties -= earlier_ties;
+  }
+  select.list_winners(own, cut, [&](uint32_t slot, int64_t index, T /*score*/) {
+    answers.set(first_slot + slot, own.positions.begin + index);
+  });
+}
+
+template <class T, class Blocks>
+__device__ void sort_answers(const Stretch<T>& scores, int64_t count, Team team, Blocks& blocks,
+                             const TopKKernel::Answers& answers) {
+  const auto order = [&](int64_t low, int64_t high) {
+    const int64_t a = answers.get(low);
+    const int64_t b = answers.get(high);
+    if (scores.key_at(a) != scores.key_at(b) ? scores.key_at(a) > scores.key_at(b) : a < b) return;
+    answers.set(low, b);
+    answers.set(high, a);
+  };
+  run_sorting_network(count, team, [&] { blocks.sync(); }, order);
+}
+
+template <class T, int Threads, int DigitBits, class Blocks>
+__global__ void __launch_bounds__(Threads, 1024 / Threads)
+    topk_plain(const TopKKernel kernel, Blocks blocks) {
+  __shared__ RadixSelect<RankKey<T>, Threads, DigitBits> select;
+  select.reset();
+  const Team team{static_cast<int>((blocks.piece() * Threads) + threadIdx.x), blocks.pieces() * Threads};
+  for (int64_t i = blockIdx.x / blocks.pieces(); i < kernel.rows(); i += gridDim.x) {
+    const TopKKernel::Row row = kernel.row(i);
+    const Range window = kernel.window(row);
+    const TopKKernel::Answers answers = kernel.answers(row);
+    const auto piece_start = [&](int piece) {
+      return window.begin + (window.size() * piece / blocks.pieces());
+    };
+    const Stretch<T> own{static_cast<const T*>(kernel.scores) + kernel.first_score(row),
+                         kernel.inner,
+                         {piece_start(blocks.piece()), piece_start(blocks.piece() + 1)},
+                         kernel.largest};
+    if (window.size() > kernel.k) {
+      list_best(select, own, static_cast<uint32_t>(window.size()), static_cast<uint32_t>(kernel.k), blocks,
+                answers);
+    } else {
+      for (int64_t slot = team.member; slot < kernel.k; slot += team.size) {
+        answers.set(slot, slot < window.size() ? window.begin + slot : -1);
+      }
+    }
+    if (kernel.best_first) sort_answers(own, min(kernel.k, window.size()), team, blocks, answers);
+  }
+}
+
+template <class T>
+void launch_split(Gpu device, const TopKKernel& kernel, int pieces) {
+  // The arrivals, a histogram for each digit, and two counts for each piece.
+  const int board_size = 1 + (divide_up(8 * sizeof(T), kWideDigitBits) << kWideDigitBits) + (2 * pieces);
+  const Scratch<uint32_t> boards(device, kernel.rows() * board_size);
+  check_cuda(cudaMemsetAsync(boards.data(), 0, kernel.rows() * board_size * sizeof(uint32_t),
+                             GpuRuntime::of(device).stream()),
+             "clear scratch memory");
+  launch_grid(device, {.blocks = kernel.rows() * pieces, .threads = kWideThreads, .runs_at_once = true},
+              topk_plain<T, kWideThreads, kWideDigitBits, Crew>, kernel,
+              Crew(pieces, boards.data(), board_size));
+}
+
+}  // namespace
+
+void launch_plain_topk(Gpu device, const TopKKernel& kernel, int pieces) {
+  const int64_t blocks = std::min(kernel.rows(), kMaxBlocks);
+  visit_float(kernel.dtype, [&]<class T>() {
+    if (pieces > 1) return launch_split<T>(device, kernel, pieces);
+    // Wide digits save a pass, but a short row does not repay clearing and scanning their histogram.
+    if (kernel.length <= 4096)
+      return launch_grid(device, {blocks, 64}, topk_plain<T, 64, 8, LoneBlock>, kernel, LoneBlock{});
+    launch_grid(device, {blocks, kWideThreads}, topk_plain<T, kWideThreads, kWideDigitBits, LoneBlock>,
+                kernel, LoneBlock{});
+  });
+}
+
+}  // namespace backreel::detail::gpu

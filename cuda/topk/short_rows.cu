@@ -1,0 +1,240 @@
+#include "best_first.cuh"
+#include "launch.cuh"
+#include "launchers.h"
+#include "plan.h"
+#include "ptx.cuh"
+#include "row_scores.cuh"
+
+// A warp, or part of one, holds a row in its registers and closes in on the k-th best key by counting the
+// keys that reach a probe. No warp waits for another.
+namespace backreel::detail::gpu {
+namespace {
+
+constexpr int kThreads = 64;
+
+// A row has `Lanes` lanes, each with `Count` scores of each of `Runs` runs.
+template <int Lanes, int Runs, int Count>
+class ShortRow {
+ public:
+  static constexpr int kLongest = Lanes * Runs * Count;
+
+  // Rows past the last take part with an empty window, since the warp must stay whole.
+  __device__ ShortRow(const TopKKernel& kernel, int64_t index)
+      : kernel_(kernel),
+        exists_(index < kernel.rows()),
+        row_(kernel.row(exists_ ? index : 0)),
+        scores_(kernel, row_) {
+    const Range window = exists_ ? kernel.window(row_) : Range{0, 0};
+    size_ = static_cast<int>(window.size());
+    k_ = static_cast<int>(min(kernel.k, window.size()));
+#pragma unroll
+    for (int run = 0; run < Runs; ++run) {
+      const int start = start_of(run);
+      inside_[run] = bits_before(static_cast<int>(window.end) - start) &
+                     ~bits_before(static_cast<int>(window.begin) - start);
+    }
+  }
+
+  __device__ void select(Ranked* sorting_room) const {
+    uint32_t winners[Runs];
+    find_winners(winners);
+    const TopKKernel::Answers answers = kernel_.answers(row_);
+    if (kernel_.best_first) {
+      list_best_first(winners, sorting_room, answers);
+    } else {
+      for_each_in_order(winners, [&](int slot, int position) { answers.set(slot, position); });
+    }
+    if (!exists_) return;
+#pragma unroll 1
+    for (int64_t slot = k_ + team().member; slot < kernel_.k; slot += Lanes) answers.set(slot, -1);
+  }
+
+ private:
+  static constexpr int kOctets = Lanes / kOctetLanes;
+  using Masks = uint32_t[Runs];
+  using Keys = uint32_t[Runs][Count];
+
+  __device__ static Team team() { return {static_cast<int>(threadIdx.x % Lanes), Lanes}; }
+  __device__ static int start_of(int run) {
+    return ((run * kOctets) + (octet_index() % kOctets)) * kRunScores;
+  }
+
+  // 0 outside the window.
+  __device__ void load_keys(Keys& keys) const {
+    float scores[Runs][Count];
+    scores_.load<kOctets * kRunScores>(start_of(0), inside_, scores);
+#pragma unroll
+    for (int run = 0; run < Runs; ++run) {
+#pragma unroll
+      for (int bit = 0; bit < Count; ++bit) keys[run][bit] = rank_key(scores[run][bit], kernel_.largest);
+    }
+    bool whole = true;
+    for (const uint32_t bits : inside_) whole = whole && __popc(bits) == Count;
+    if (__all_sync(kWholeWarp, whole)) return;
+#pragma unroll
+    for (int run = 0; run < Runs; ++run) {
+#pragma unroll
+      for (int bit = 0; bit < Count; ++bit) keys[run][bit] = has_bit(inside_[run], bit) ? keys[run][bit] : 0;
+    }
+  }
+
+  // For a probe above 0.
+  __device__ static uint32_t mark_at_least(const uint32_t (&keys)[Count], uint32_t probe) {
+    // Two halves, so that the steps need not wait for each other.
+    uint32_t low = 0;
+    uint32_t high = 0;
+#pragma unroll
+    for (int bit = (Count / 2) - 1; bit >= 0; --bit) {
+      ptx::shift_in_comparison(low, keys[bit], probe);
+      ptx::shift_in_comparison(high, keys[bit + (Count / 2)], probe);
+    }
+    return low + (high << (Count / 2));
+  }
+
+  struct Survey {
+    uint32_t guess, best;
+  };
+
+  // The guess is the least maximum of k / 2 or more parts of the row. In a shuffled row it lies a little
+  // below the k-th best key, which saves about half of the probes.
+  __device__ Survey survey(const Keys& keys) const {
+    uint32_t quarters[4] = {};
+#pragma unroll
+    for (int run = 0; run < Runs; ++run) {
+#pragma unroll
+      for (int bit = 0; bit < Count; ++bit) quarters[bit % 4] = max(quarters[bit % 4], keys[run][bit]);
+    }
+    const uint32_t halves[2] = {max(quarters[0], quarters[1]), max(quarters[2], quarters[3])};
+    const uint32_t best = max(halves[0], halves[1]);
+    uint32_t guess = k_ > 2 * Lanes ? min(halves[0], halves[1]) : best;
+    if (k_ > 4 * Lanes) guess = min(min(quarters[0], quarters[1]), min(quarters[2], quarters[3]));
+    // Negating turns the maximum into a minimum that skips 0, which is what a part outside the window gives.
+    return {0 - max_of_lanes<Lanes>(0 - guess), max_of_lanes<Lanes>(best)};
+  }
+
+  __device__ void find_winners(Masks& winners) const {
+    Keys keys;
+    load_keys(keys);
+
+    const auto [guess, best] = survey(keys);
+
+    // The k-th best key, less its idle bits, is from `least` to `most`. `winners` marks the `reached` keys
+    // that are `least` or more, and `sure` the `beyond` keys above `most`.
+    const int idle_bits = idle_key_bits(kernel_.dtype);
+    uint32_t least = 0;
+    uint32_t most = best >> idle_bits;
+    uint32_t probe = max(guess >> idle_bits, 1U);
+    int reached = size_;
+    int beyond = 0;
+    Masks sure = {};
+#pragma unroll
+    for (int run = 0; run < Runs; ++run) winners[run] = inside_[run];
+    for (;;) {
+      const bool searching = reached > k_ && least < most;
+      if (!__any_sync(kWholeWarp, searching)) break;
+      Masks marked;
+      int count = 0;
+#pragma unroll
+      for (int run = 0; run < Runs; ++run) {
+        marked[run] = mark_at_least(keys[run], probe << idle_bits);
+        count += __popc(marked[run]);
+      }
+      count = sum_of_lanes<Lanes>(count);
+      if (searching && count >= k_) {
+        least = probe;
+        reached = count;
+#pragma unroll
+        for (int run = 0; run < Runs; ++run) winners[run] = marked[run];
+      } else if (searching) {
+        most = probe - 1;
+        beyond = count;
+#pragma unroll
+        for (int run = 0; run < Runs; ++run) sure[run] = marked[run];
+      }
+      probe = most - ((most - least) / 2);
+    }
+    if (__any_sync(kWholeWarp, reached > k_)) drop_late_ties(winners, sure, k_ - beyond);
+  }
+
+  // Calls visit(run, numbering, earlier), where `earlier` counts the row's marks before this octet's run.
+  template <class Visitor>
+  __device__ static void number_runs(const Masks& marked, const Visitor& visit) {
+    int earlier_runs = 0;
+#pragma unroll
+    for (int run = 0; run < Runs; ++run) {
+      const Numbering numbering(marked[run]);
+      const int running = inclusive_sum<Lanes, kOctetLanes>(numbering.count());
+      visit(run, numbering, earlier_runs + running - numbering.count());
+      if (run + 1 < Runs) earlier_runs += from_lane(running, kWarpThreads - 1);
+    }
+  }
+
+  __device__ static void drop_late_ties(Masks& winners, const Masks& sure, int ties) {
+    Masks tied;
+#pragma unroll
+    for (int run = 0; run < Runs; ++run) tied[run] = winners[run] & ~sure[run];
+    number_runs(tied, [&](int run, const Numbering& numbering, int earlier) {
+      winners[run] = sure[run] | numbering.first(ties - earlier);
+    });
+  }
+
+  // Calls visit(slot, position) for this lane's winners.
+  template <class Visitor>
+  __device__ static void for_each_in_order(const Masks& winners, const Visitor& visit) {
+    number_runs(winners, [&](int run, const Numbering& numbering, int earlier) {
+      numbering.for_each([&](int bit, int number) {
+        visit(earlier + number, start_of(run) + lane_offset() + offset_of_bit(bit));
+      });
+    });
+  }
+
+  __device__ void list_best_first(const Masks& winners, Ranked* room,
+                                  const TopKKernel::Answers& answers) const {
+    // All rows of the warp must run the same network.
+    const auto slots = static_cast<int>(min(kernel_.k, kernel_.length));
+    Ranked* items = room + (threadIdx.x / Lanes * slots);
+    for_each_in_order(winners, [&](int slot, int position) { items[slot] = position; });
+    __syncwarp();
+    for (int slot = team().member; slot < slots; slot += Lanes) {
+      const auto position = static_cast<uint32_t>(items[slot]);
+      items[slot] = slot < k_ ? ranked(rank_key(scores_[position], kernel_.largest), position) : 0;
+    }
+    sort_best_first(items, slots, team(), [] { __syncwarp(); });
+    for (int slot = team().member; slot < k_; slot += Lanes) answers.set(slot, position_of(items[slot]));
+  }
+
+  const TopKKernel& kernel_;
+  bool exists_;
+  TopKKernel::Row row_;
+  RowScores scores_;
+  int size_, k_;  // Of the window, and of the answer without its padding.
+  Masks inside_;
+};
+
+template <int Lanes, int Runs, int Count>
+__global__ void __launch_bounds__(kThreads) topk_short_rows(const __grid_constant__ TopKKernel kernel) {
+  extern __shared__ Ranked sorting_room[];
+  ShortRow<Lanes, Runs, Count>(kernel, thread_index() / Lanes).select(sorting_room);
+}
+
+template <int Lanes, int Runs, int Count>
+bool launch_if_row_fits(Gpu device, const TopKKernel& kernel) {
+  if (kernel.length > ShortRow<Lanes, Runs, Count>::kLongest) return false;
+  constexpr int kRows = kThreads / Lanes;
+  const int64_t sorted = kernel.best_first ? kRows * std::min(kernel.k, kernel.length) : 0;
+  launch_grid(device, {divide_up(kernel.rows(), kRows), kThreads, sorted * sizeof(Ranked)},
+              topk_short_rows<Lanes, Runs, Count>, kernel);
+  return true;
+}
+
+}  // namespace
+
+void launch_short_rows_topk(Gpu device, const TopKKernel& kernel) {
+  static_assert(ShortRow<32, 4, 32>::kLongest == kLongestShortRow);
+  launch_if_row_fits<8, 1, 4>(device, kernel) || launch_if_row_fits<8, 1, 16>(device, kernel) ||
+      launch_if_row_fits<8, 1, 32>(device, kernel) || launch_if_row_fits<16, 1, 32>(device, kernel) ||
+      launch_if_row_fits<32, 1, 32>(device, kernel) || launch_if_row_fits<32, 2, 32>(device, kernel) ||
+      launch_if_row_fits<32, 4, 32>(device, kernel);
+}
+
+}  // namespace backreel::detail::gpu

@@ -1,0 +1,86 @@
+#include "testing.h"
+#include "topk/plan.h"
+
+namespace backreel::testing {
+namespace {
+
+using namespace detail::gpu;
+using detail::KernelChoice;
+using detail::TopKKernel;
+using enum TopKChoice;
+
+constexpr GpuTraits kH100{
+    .multiprocessors = 132, .compute_capability = 90, .shared_bytes_per_block = 227 << 10};
+constexpr GpuTraits kA100{
+    .multiprocessors = 108, .compute_capability = 80, .shared_bytes_per_block = 163 << 10};
+constexpr GpuTraits kL4{.multiprocessors = 58, .compute_capability = 89, .shared_bytes_per_block = 99 << 10};
+
+// Its pointers are null, so reading a score or a window would crash.
+TopKKernel search(int64_t queries, int64_t length, int64_t k, int64_t groups = 1, DType dtype = f32) {
+  TopKKernel kernel{};
+  kernel.dtype = dtype;
+  kernel.outer = queries;
+  kernel.length = length;
+  kernel.inner = groups;
+  kernel.k = k;
+  return kernel;
+}
+
+TopKPlan plan_of(const TopKKernel& kernel, const TopKForcing& forcing = {}, const GpuTraits& gpu = kH100) {
+  return plan_topk(kernel, gpu, KernelChoice::automatic, forcing);
+}
+
+CPU_TEST("top-k's plan: each regime has its kernel") {
+  CHECK(plan_of(search(65536, 128, 8)).choice == short_rows);
+  CHECK(plan_of(search(1, 4096, 4096, 3, f16)).choice == short_rows);
+  CHECK(plan_of(search(5000, 4097, 8)).choice == long_rows);
+  CHECK(plan_of(search(32768, 131072, 2048, 1, bf16)).choice == long_rows);
+  CHECK(plan_of(search(64, 131072, 2048)).choice == split_rows);
+  CHECK(plan_of(search(1, int64_t{1} << 31, 2)).long_rows.pieces == LongRowsPlan::kMostPieces);
+  CHECK(plan_of(search(8192, 65536, 1024, 4)).long_rows.width == 4);
+}
+
+CPU_TEST("top-k's plan: the plain kernel takes what the others cannot") {
+  CHECK(plan_of(search(1000, 128, 8, 1, f64)).choice == plain);
+  CHECK(plan_of(search(1000, 65536, 13900)).choice == long_rows);
+  CHECK(plan_of(search(1000, 65536, 14000)).choice == plain);
+  CHECK(plan_of(search(1000, 23000, 23000)).choice == long_rows);
+  CHECK(plan_of(search(2, 1'000'000, 500'000)).choice == split_plain);
+  CHECK(plan_of(search(1, TopKKernel::kMaxLength, 2)).choice == split_plain);
+}
+
+CPU_TEST("top-k's plan: a test can force each kernel") {
+  const TopKKernel small = search(3, 100, 5, 2);
+  for (const TopKChoice choice : {short_rows, long_rows, split_rows, plain, split_plain}) {
+    CHECK(plan_of(small, {choice}).choice == choice);
+  }
+  CHECK(plan_of(search(1, 1'000'000, 5), {long_rows}).choice == long_rows);
+  CHECK(plan_of(search(1, 1'000'000, 5), {plain}).choice == plain);
+  CHECK(plan_of(small, {long_rows, true}).long_rows.misleading_sample);
+  CHECK(plan_topk(small, kH100, KernelChoice::plain, {}).choice == plain);
+}
+
+CPU_TEST("top-k's plan: any search fits its GPU, and 64 MB of scratch") {
+  for_each_seed(3000, [] {
+    const auto any_size = [](int most_bits) {
+      return any_between(1, int64_t{1} << any_between(0, most_bits));
+    };
+    const GpuTraits gpu = any_of(std::array{kH100, kA100, kL4});
+    const TopKKernel kernel = search(any_size(16), any_size(24), any_size(16), any_size(4), any_of(kFloats));
+    const TopKPlan whole = plan_of(kernel, any_bool() ? TopKForcing{} : TopKForcing{split_rows}, gpu);
+    if (whole.choice == split_plain) CHECK(kernel.rows() * whole.plain_pieces <= 2 * gpu.multiprocessors);
+    if (whole.choice != long_rows && whole.choice != split_rows) return;
+
+    const LongRowsPlan& plan = whole.long_rows;
+    CHECK(plan.shared_bytes() <= gpu.shared_bytes_per_block);
+    CHECK(plan.tiles_offset() % 128 == 0);
+    CHECK(plan.scratch_bytes() * 9 / 8 <= 64'000'000);
+    CHECK((plan.pieces == 1 || plan.bundles <= kArrivalCounters));
+    CHECK((plan.threads == 256 || plan.width == 1 || (plan.threads == 512 && plan.width == 4)));
+    // Or a full buffer could never be emptied.
+    CHECK((plan.capacity > plan.most_winners || plan.capacity >= kernel.length));
+  });
+}
+
+}  // namespace
+}  // namespace backreel::testing

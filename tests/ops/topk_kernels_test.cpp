@@ -1,0 +1,163 @@
+#include "topk/sample.h"
+#include "topk_expectations.h"
+
+// Cases aimed at the workings of the GPU's top-k kernels.
+namespace backreel::testing {
+namespace {
+
+constexpr std::array kFilteredFloats{f32, bf16, f16};
+
+Tensor as_scores(const Tensor& rows) { return rows.reshape({1, -1, rows.size(-1), 1}); }
+
+Tensor positions(int64_t length, Device device) { return arange(length, {.dtype = f32, .device = device}); }
+
+// Both ops, both directions and both orders.
+void expect_every_search_right(const Tensor& rows, int64_t k, Where where = Where::current()) {
+  expect_selection_like_reference(as_scores(rows), {}, {}, k, where);
+  expect_topk_like_reference(rows, k, {}, where);
+  expect_topk_like_reference(-rows, k, {.largest = false, .sorted = false}, where);
+}
+
+GPU_TEST("top-k kernels: lengths around each size of short row") {
+  for (const int64_t longest : {32, 128, 256, 512, 1024, 2048, 4096}) {
+    for (const int64_t length : {longest - 1, longest, longest + 1}) {
+      expect_every_search_right(any_scores({9, length}, device, any_of(kFilteredFloats)), any_between(1, 30));
+    }
+  }
+}
+
+GPU_TEST("top-k kernels: a long row, whole and in bundles of groups") {
+  for (const int64_t groups : {1, 2, 3, 6}) {
+    const Tensor scores = normal({1, 2, 20001, groups}, device, groups == 2 ? bf16 : f32);
+    const Tensor starts = integers({0, 77}, device).unsqueeze(0);
+    expect_selection_like_reference(scores, starts, {}, 300);
+  }
+}
+
+GPU_TEST("top-k kernels: any short rows [slow]") {
+  for_each_seed(150, [&] {
+    const int64_t length = any_between(1, int64_t{1} << any_between(3, 12));
+    const int64_t rows = any_between(1, 20);
+    const Tensor scores =
+        any_scores({1, rows, length, any_bool() ? 1 : any_between(2, 5)}, device, any_of(kFilteredFloats));
+    const int64_t k = any_between(1, any_bool() ? length : std::min<int64_t>(length, 16));
+    const Tensor starts = randint(-length, length, {1, rows});
+    expect_selection_like_reference(scores, starts, starts + randint(0, 3 * length, {1, rows}), k);
+    expect_topk_like_reference(scores, k, {.dim = 2, .largest = any_bool(), .sorted = any_bool()});
+  });
+}
+
+GPU_TEST("top-k kernels: any long rows [slow]") {
+  for_each_seed(100, [&] {
+    const int64_t length = any_between(4097, int64_t{1} << any_between(13, 17));
+    const int64_t rows = any_between(1, 3);
+    const Tensor scores =
+        any_scores({1, rows, length, any_bool() ? 1 : any_between(2, 5)}, device, any_of(kFilteredFloats));
+    const int64_t k = any_between(1, std::min(length, int64_t{1} << any_between(1, 15)));
+    const Tensor starts = randint(-length, length, {1, rows});
+    const Tensor sizes = randint(0, any_bool() ? 3 * length : 2 * k, {1, rows});
+    expect_selection_like_reference(scores, starts, starts + sizes, k);
+    expect_topk_like_reference(scores, k, {.dim = 2, .largest = any_bool(), .sorted = any_bool()});
+  });
+}
+
+GPU_TEST("top-k kernels: k up to the length [slow]") {
+  const Tensor rows = normal({2, 40000}, device);
+  for (const int64_t k : {1, 4096, 9000, 13900, 16000, 39999, 40000}) expect_every_search_right(rows, k);
+  expect_every_search_right(rows.slice(1, 0, 23000), 22999);
+  expect_every_search_right(rows.slice(1, 0, 4096), 4096);
+}
+
+GPU_TEST("top-k kernels: rows that fill the buffer again and again") {
+  constexpr int64_t kLength = 20000;
+  const Tensor rising = positions(kLength, device);
+  const Tensor steps = (rising / 5000).to(i32).to(f32);
+  const Tensor all_nan = full({kLength}, kNan, {.device = device});
+  const Tensor all_infinite = full({kLength}, kInf, {.device = device});
+  const Tensor rows = cat({rising, steps, all_nan, all_infinite, -all_infinite}, 0).reshape({-1, kLength});
+  expect_every_search_right(rows, 500);
+  // As groups, they fill at different times.
+  expect_selection_like_reference(rows.transpose(0, 1).reshape({1, 1, kLength, -1}), {}, {}, 500);
+}
+
+GPU_TEST("top-k kernels: periodic rows [slow]") {
+  for_each_seed(24, [&] {
+    const int64_t length = any_bool() ? 65536 : any_between(30000, 70000);
+    const int64_t period = any_bool() ? int64_t{1} << any_between(1, 12) : any_between(2, 3000);
+    const Tensor pattern = normal({2, 1, period}, device).expand({2, (length / period) + 1, period});
+    const Tensor rows = pattern.reshape({2, -1}).slice(1, 0, length) +
+                        (normal({2, length}, device) * (any_bool() ? 0 : 0.01));
+    expect_every_search_right(rows.to(any_of(kFilteredFloats)), any_between(1, 2048));
+  });
+}
+
+GPU_TEST("top-k kernels: all winners in one run [slow]") {
+  for_each_seed(24, [&] {
+    const int64_t length = any_between(30000, 140000);
+    const int64_t k = any_between(1, 2048);
+    const int64_t first = any_of(std::array{int64_t{0}, length - k, any_between(0, length - k)});
+    const Tensor row = normal({length}, device);
+    row.slice(0, first, first + k).copy_(20 + normal({k}, device));
+    const Tensor scores = as_scores(row.to(any_of(kFilteredFloats)));
+    with_each_topk_kernel(device, [&] {
+      expect_exact(topk_selector(scores, {}, {}, k).reshape({k}), arange(first, first + k, 1));
+    });
+  });
+}
+
+GPU_TEST("top-k kernels: rows whose sampled scores are the best or the worst [slow]") {
+  for (const int64_t k : {100, 1024}) {
+    constexpr int64_t kLength = 65536;
+    // Every plan has room for the sample that this length takes.
+    const detail::gpu::Sample sample({0, kLength}, 0, 2048);
+    std::vector<double> is_sampled(kLength);
+    for (int i = 0; i < sample.size(); ++i) is_sampled[sample.position(i)] = 1;
+    for (const Tensor& rest : {normal({kLength}, device), positions(kLength, device) / kLength}) {
+      for (const double shift : {20, -20}) {
+        expect_every_search_right(rest + (shift * floats(is_sampled, {kLength}, device)), k);
+      }
+    }
+  }
+}
+
+GPU_TEST("top-k kernels: scores outside the window have no say") {
+  for (const int64_t length : {100, 3000, 20000}) {
+    const Tensor inside = normal({1, 1, length, 1}, device);
+    const Tensor expected = reference::topk_selector(inside, {}, {}, 40);
+    for (const int64_t margin : {1, 4, 35}) {
+      const Tensor best = full({1, 1, margin, 1}, kNan, {.device = device});
+      const Tensor scores = cat({best, inside, best}, 2);
+      const Tensor starts = integers({margin}, device).unsqueeze(0);
+      with_each_topk_kernel(device, [&] {
+        expect_same_bits(topk_selector(scores, starts, starts + length, 40), expected + margin);
+      });
+    }
+  }
+}
+
+GPU_TEST("top-k kernels: scratch memory stays within 64 MB [slow]") {
+  struct Case {
+    int64_t queries, length, groups, k;
+  };
+  for (const auto [queries, length, groups, k] :
+       {Case{64, 131072, 1, 2048}, Case{16, 1 << 20, 4, 3000}, Case{2, 1 << 23, 1, 13000},
+        Case{100, 1 << 18, 1, 1 << 17}, Case{20000, 8192, 1, 512}}) {
+    const Tensor scores = normal({1, queries, length, groups}, device, bf16);
+    reset_peak_memory(device);
+    const Tensor found = topk_selector(scores, {}, {}, k);
+    const MemoryStats stats = memory_stats(device);
+    CHECK(stats.peak_bytes - stats.live_bytes <= 64'000'000);
+    expect_same_bits(found, with_plain_kernels([&] { return topk_selector(scores, {}, {}, k); }));
+  }
+}
+
+GPU_TEST("top-k kernels: one very long row, in many pieces [slow]") {
+  const Tensor row = normal({(int64_t{1} << 23) + 5}, device);
+  for (const int64_t k : {3, 2000, 50000}) {
+    expect_topk_like_reference(row, k, {});
+    expect_topk_like_reference(row.to(i32).to(bf16), k, {.largest = false});
+  }
+}
+
+}  // namespace
+}  // namespace backreel::testing
