@@ -27,6 +27,10 @@ def print_row(*cells: str) -> None:
 def print_result(result: Json) -> None:
     pytorch = result["pytorch"]
     timed = "time_us" in pytorch
+    remark = pytorch.get("error", "")
+    if "floor" in pytorch:
+        floor_us = pytorch["floor_us"]
+        remark = f"{result['time_us'] / floor_us:.3f}x of torch.{pytorch['floor']}, {floor_us:.1f} us"
     print_row(
         result["op"],
         " ".join([result["case"], result["variant"], result["dtype"], *result["switches"]]),
@@ -38,7 +42,7 @@ def print_result(result: Json) -> None:
         result["floor"],
         f"{result['floor_us']:.1f}",
         f"{result['share']:.1%}",
-        f"{result['note']} {pytorch.get('error', '')}".strip(),
+        f"{result['note']} {remark}".strip(),
     )
 
 

@@ -8,6 +8,9 @@ import torch
 
 Case = dict[str, Any]
 
+# In place of a pass's name: a call that only shows how fast PyTorch moves the data.
+FLOOR = "floor"
+
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
 
@@ -117,13 +120,17 @@ def topk(case: Case, like: torch.Tensor) -> list[Call]:
             scores.relu_()
         case "offset":
             scores.uniform_(1000, 1001)
+        case "stepped":
+            scores.copy_(scores[:, ::64].repeat_interleave(64, dim=1)[:, :length])
         case "causal":
             # torch.topk has no windows, so what lies outside them is made to lose.
             ends = (torch.arange(1, rows + 1, device=like.device) * length + rows - 1) // rows
             scores.masked_fill_(torch.arange(length, device=like.device) >= ends.unsqueeze(1), -torch.inf)
         case "interleaved":
             scores = scores.view(-1, length, 4)
-    return [Call("forward", "topk", lambda: torch.topk(scores, k, dim=1, sorted=False))]
+    best_first = case["variant"] == "best-first"
+    select = Call("forward", "topk", lambda: torch.topk(scores, k, dim=1, sorted=best_first))
+    return [select] if case["variant"] == "causal" else [select, Call(FLOOR, "sum", scores.sum)]
 
 
 def nearest(case: Case, like: torch.Tensor) -> list[Call]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pytorch_calls import Call, Case, calls_for
+from pytorch_calls import FLOOR, Call, Case, calls_for
 
 VERSION = str(torch.__version__)
 SHORT_MICROSECONDS = 1000
@@ -76,18 +76,24 @@ class Peer:
     def result(self, pass_name: str) -> dict[str, Any]:
         if self._error is not None:
             return {"error": self._error}
-        # The first turn is the warm-up.
-        microseconds, name = min(
-            (statistics.median_high(times[1:]), call.name)
-            for call, times in self._samples.items()
-            if call.pass_name == pass_name
-        )
-        return {"call": name, "time_us": microseconds}
+        result: dict[str, Any] = {}
+        result["time_us"], result["call"] = min(self._medians(pass_name))
+        if floors := self._medians(FLOOR):
+            result["floor_us"], result["floor"] = min(floors)
+        return result
 
     def release(self) -> None:
         self._samples = {}
         with self._keeping_failure():
             torch.cuda.empty_cache()
+
+    def _medians(self, pass_name: str) -> list[tuple[float, str]]:
+        # The first turn is the warm-up.
+        return [
+            (statistics.median_high(times[1:]), call.name)
+            for call, times in self._samples.items()
+            if call.pass_name == pass_name
+        ]
 
     @contextmanager
     def _keeping_failure(self) -> Iterator[None]:

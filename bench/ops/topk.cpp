@@ -12,6 +12,8 @@ namespace bench {
 namespace {
 
 constexpr std::int64_t kInterleavedGroups = 4;
+// Equal neighbours, which make a sample worth less than its size.
+constexpr std::int64_t kStep = 64;
 
 struct TopkShape {
   explicit TopkShape(const Sizes& shape) : rows(shape[0]), length(shape[1]), k(shape[2]) {}
@@ -27,6 +29,13 @@ br::Tensor make_scores(const Case& c, br::Device device) {
   if (c.variant == "sorted") return br::linspace(-1, 1, length, data).unsqueeze(1).expand(shape).contiguous();
   if (c.variant == "constant") return br::ones(shape, data);
   if (c.variant == "half-zero") return br::relu(br::randn(shape, data));
+  if (c.variant == "stepped") {
+    const br::Tensor steps = br::randn({1, rows, (length + kStep - 1) / kStep, 1}, data);
+    return steps.expand({1, rows, steps.size(2), kStep})
+        .reshape({1, rows, -1, 1})
+        .slice(2, 0, length)
+        .contiguous();
+  }
   if (c.variant == "offset") return 1000 + br::rand(shape, data);
   return br::randn(shape, data);
 }
@@ -51,13 +60,17 @@ Trial set_up(const Case& c, Machine& machine) {
     as_many_as_candidates = scores.reshape({-1}).slice(0, 0, std::reduce(windows.begin(), windows.end()));
   }
 
-  const auto select = [scores, ends, k = shape.k] {
-    return br::Tensors{br::topk_selector(scores, {}, ends, k)};
+  const bool best_first = c.variant == "best-first";
+  const auto select = [scores, ends, best_first, k = shape.k] {
+    return br::Tensors{best_first ? br::topk(scores, k, {.dim = 2}).indices
+                                  : br::topk_selector(scores, {}, ends, k)};
   };
-  const auto check = [scores, ends, k = shape.k](const br::Tensors& answer) {
+  const auto check = [scores, ends, best_first, k = shape.k](const br::Tensors& answer) {
     const Sizes queries = sample_positions(scores.size(1));
+    const br::Tensor picked = pick(scores, 1, queries);
     require_close("the positions", pick(answer[0], 1, queries),
-                  br::reference::topk_selector(pick(scores, 1, queries), {}, pick(ends, 1, queries), k));
+                  best_first ? br::reference::topk(picked, k, {.dim = 2}).indices
+                             : br::reference::topk_selector(picked, {}, pick(ends, 1, queries), k));
   };
   return {
       .answer = select,
@@ -80,9 +93,10 @@ std::string objection(const Case& c) {
 
 Benchmark topk_benchmark() {
   using enum Workload::SizedFor;
-  const Names variants{"normal", "sorted", "constant", "half-zero", "offset", "causal", "interleaved"};
+  const Names variants{"normal",  "sorted", "constant",    "half-zero", "offset",
+                       "stepped", "causal", "interleaved", "best-first"};
   return {.name = "topk",
-          .summary = "topk_selector",
+          .summary = "topk_selector, or topk in the variant best-first",
           .axes = {"rows", "length", "k"},
           .variants = variants,
           .default_variants = {"normal"},
@@ -90,6 +104,7 @@ Benchmark topk_benchmark() {
           .workloads = {{"long", {32768, 65536, 1024}, gpu, variants},
                         {"long", {32768, 65536, 1024}, gpu, {"normal"}, {br::bf16}},
                         {"longest", {32768, 131072, 2048}},
+                        {"odd", {4096, 32771, 1000}},
                         {"few-rows", {64, 131072, 2048}},
                         {"medium", {4096, 2048, 64}},
                         {"small", {1024, 1024, 32}},
