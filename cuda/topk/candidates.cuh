@@ -11,7 +11,8 @@ struct alignas(8) Candidate {
   float score;
   uint32_t position;
 };
-static_assert(sizeof(Candidate) == LongRowsPlan::kCandidateBytes && sizeof(Candidate) == sizeof(Ranked));
+static_assert(sizeof(Candidate) == LongRowsPlan::kCandidateBytes &&
+              sizeof(Candidate) == sizeof(Ranked<uint32_t>));
 
 template <int Threads>
 struct Workspace {
@@ -76,13 +77,14 @@ __device__ void write_answers(const Candidates& winners, const TopKKernel::Answe
                               bool best_first) {
   const Team block{static_cast<int>(threadIdx.x), Threads};
   if (best_first) {
-    auto* items = reinterpret_cast<Ranked*>(winners.data());
-    for (int i = block.member; i < winners.count; i += block.size) {
-      const auto winner = bits_as<Candidate>(items[i]);
-      items[i] = ranked(winners.key(winner), winner.position);
-    }
-    sort_best_first(items, winners.count, block, [] { __syncthreads(); });
-    for (int i = block.member; i < winners.count; i += block.size) answers.set(i, position_of(items[i]));
+    auto* room = reinterpret_cast<Ranked<uint32_t>*>(winners.data());
+    const auto item = [&](int i) {
+      const auto winner = bits_as<Candidate>(room[i]);
+      return Ranked<uint32_t>::of(winners.key(winner), winner.position);
+    };
+    list_best_first(
+        room, winners.count, item, block, [] { __syncthreads(); },
+        [&](int rank, uint32_t position) { answers.set(rank, position); });
   } else {
     for (int i = block.member; i < winners.count; i += block.size) answers.set(i, winners[i].position);
   }

@@ -77,7 +77,7 @@ inline int best_threads(LongRowsPlan plan, int64_t length, const GpuTraits& gpu)
 
 // With whole rows, or nothing if k is too large for shared memory.
 inline std::optional<LongRowsPlan> plan_long_rows(const TopKKernel& kernel, const GpuTraits& gpu) {
-  constexpr int kStep = 16;  // Keeps the tiles on 128 bytes.
+  constexpr int kStep = 16;  // Keeps the tiles on 128 bytes, and gives a sort whole sets.
   const int64_t winners = std::min(kernel.k, kernel.length);
   // Room for what passes a good bar, and for a sample. Less would also fill too soon after dropping the
   // losers.

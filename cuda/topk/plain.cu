@@ -46,17 +46,50 @@ __device__ void list_best(Select& select, const Stretch<T>& own, uint32_t window
   });
 }
 
-template <class T, class Blocks>
-__device__ void sort_answers(const Stretch<T>& scores, int64_t count, Team team, Blocks& blocks,
-                             const TopKKernel::Answers& answers) {
-  const auto order = [&](int64_t low, int64_t high) {
-    const int64_t a = answers.get(low);
-    const int64_t b = answers.get(high);
-    if (scores.key_at(a) != scores.key_at(b) ? scores.key_at(a) > scores.key_at(b) : a < b) return;
-    answers.set(low, b);
-    answers.set(high, a);
+// A row's answers as slots to sort. Their keys are looked up at each read, so that a sort needs no scratch.
+template <class T>
+struct AnswerSlots {
+  const Stretch<T>& scores;
+  const TopKKernel::Answers& answers;
+  int64_t count;
+
+  __device__ Ranked<RankKey<T>> get(int64_t slot) const {
+    const int64_t position = answers.get(slot);
+    return Ranked<RankKey<T>>::of(scores.key_at(position), static_cast<uint32_t>(position));
+  }
+  __device__ void set(int64_t slot, const Ranked<RankKey<T>>& item) const {
+    answers.set(slot, item.position());
+  }
+};
+
+// The stages that stay within a chunk run in shared memory, and only the others on the answers themselves.
+template <int Threads, class T, class Blocks>
+__device__ void sort_answers(const AnswerSlots<T>& all, Team team, Blocks& blocks) {
+  constexpr int kChunk = Threads * 8 * sizeof(uint32_t) / sizeof(RankKey<T>);
+  __shared__ Ranked<RankKey<T>> room[kChunk];
+  const int chunk_merge = last_merge_for(min(all.count, int64_t{kChunk}));
+  const auto merge_in_chunks = [&](int first_merge, int top, int last_merge) {
+    for (int64_t start = int64_t{blocks.piece()} * kChunk; start < all.count;
+         start += blocks.pieces() * kChunk) {
+      const SharedSlots<RankKey<T>> chunk{room, static_cast<int>(min(all.count - start, int64_t{kChunk}))};
+#pragma unroll 4
+      for (int i = threadIdx.x; i < chunk.count; i += Threads) chunk.set(i, all.get(start + i));
+      run_merges(chunk, first_merge, top, last_merge, {static_cast<int>(threadIdx.x), Threads},
+                 [] { __syncthreads(); });
+#pragma unroll 1
+      for (int i = threadIdx.x; i < chunk.count; i += Threads) all.set(start + i, chunk.get(i));
+    }
   };
-  run_sorting_network(count, team, [&] { blocks.sync(); }, order);
+  for (int merge = chunk_merge; merge <= last_merge_for(all.count); ++merge) {
+    int top = merge;
+    for (; top > chunk_merge; top -= kStagesAtOnce) {
+      blocks.sync();
+      run_stages(all, top, top == merge, team);
+    }
+    blocks.sync();
+    const bool is_first = merge == chunk_merge;
+    merge_in_chunks(is_first ? kStagesAtOnce : merge, is_first ? kStagesAtOnce : top, merge);
+  }
 }
 
 template <class T, int Threads, int DigitBits, class Blocks>
@@ -84,7 +117,8 @@ __global__ void __launch_bounds__(Threads, 1024 / Threads)
         answers.set(slot, slot < window.size() ? window.begin + slot : -1);
       }
     }
-    if (kernel.best_first) sort_answers(own, min(kernel.k, window.size()), team, blocks, answers);
+    if (kernel.best_first)
+      sort_answers<Threads>(AnswerSlots<T>{own, answers, min(kernel.k, window.size())}, team, blocks);
   }
 }
 

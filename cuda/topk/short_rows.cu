@@ -12,6 +12,11 @@ namespace {
 
 constexpr int kThreads = 64;
 
+// For each row.
+BACKREEL_HOST_DEVICE int sorting_slots(const TopKKernel& kernel) {
+  return SharedSlots<uint32_t>::room_for(static_cast<int>(Range{0, kernel.length}.clamp(kernel.k)));
+}
+
 // A row has `Lanes` lanes, each with `Count` scores of each of `Runs` runs.
 template <int Lanes, int Runs, int Count>
 class ShortRow {
@@ -35,12 +40,12 @@ class ShortRow {
     }
   }
 
-  __device__ void select(Ranked* sorting_room) const {
+  __device__ void select(Ranked<uint32_t>* sorting_room) const {
     uint32_t winners[Runs];
     find_winners(winners);
     const TopKKernel::Answers answers = kernel_.answers(row_);
     if (kernel_.best_first) {
-      list_best_first(winners, sorting_room, answers);
+      answer_best_first(winners, sorting_room, answers);
     } else {
       for_each_in_order(winners, [&](int slot, int position) { answers.set(slot, position); });
     }
@@ -188,19 +193,20 @@ class ShortRow {
     });
   }
 
-  __device__ void list_best_first(const Masks& winners, Ranked* room,
-                                  const TopKKernel::Answers& answers) const {
-    // All rows of the warp must run the same network.
-    const auto slots = static_cast<int>(min(kernel_.k, kernel_.length));
-    Ranked* items = room + (threadIdx.x / Lanes * slots);
-    for_each_in_order(winners, [&](int slot, int position) { items[slot] = position; });
+  __device__ void answer_best_first(const Masks& winners, Ranked<uint32_t>* sorting_room,
+                                    const TopKKernel::Answers& answers) const {
+    Ranked<uint32_t>* room = sorting_room + (threadIdx.x / Lanes * sorting_slots(kernel_));
+    for_each_in_order(winners,
+                      [&](int slot, int position) { room[slot] = Ranked<uint32_t>::of(0, position); });
     __syncwarp();
-    for (int slot = team().member; slot < slots; slot += Lanes) {
-      const auto position = static_cast<uint32_t>(items[slot]);
-      items[slot] = slot < k_ ? ranked(rank_key(scores_[position], kernel_.largest), position) : 0;
-    }
-    sort_best_first(items, slots, team(), [] { __syncwarp(); });
-    for (int slot = team().member; slot < k_; slot += Lanes) answers.set(slot, position_of(items[slot]));
+    const auto item = [&](int slot) {
+      const uint32_t position = room[slot].position();
+      return Ranked<uint32_t>::of(rank_key(scores_[position], kernel_.largest), position);
+    };
+    const unsigned row_lanes = bits_below(Lanes) << (lane_index() - team().member);
+    list_best_first(
+        room, k_, item, team(), [row_lanes] { __syncwarp(row_lanes); },
+        [&](int rank, uint32_t position) { answers.set(rank, position); });
   }
 
   const TopKKernel& kernel_;
@@ -213,7 +219,7 @@ class ShortRow {
 
 template <int Lanes, int Runs, int Count>
 __global__ void __launch_bounds__(kThreads) topk_short_rows(const __grid_constant__ TopKKernel kernel) {
-  extern __shared__ Ranked sorting_room[];
+  extern __shared__ Ranked<uint32_t> sorting_room[];
   ShortRow<Lanes, Runs, Count>(kernel, thread_index() / Lanes).select(sorting_room);
 }
 
@@ -221,8 +227,8 @@ template <int Lanes, int Runs, int Count>
 bool launch_if_row_fits(Gpu device, const TopKKernel& kernel) {
   if (kernel.length > ShortRow<Lanes, Runs, Count>::kLongest) return false;
   constexpr int kRows = kThreads / Lanes;
-  const int64_t sorted = kernel.best_first ? kRows * std::min(kernel.k, kernel.length) : 0;
-  launch_grid(device, {divide_up(kernel.rows(), kRows), kThreads, sorted * sizeof(Ranked)},
+  const int64_t sorted = kernel.best_first ? kRows * sorting_slots(kernel) : 0;
+  launch_grid(device, {divide_up(kernel.rows(), kRows), kThreads, sorted * sizeof(Ranked<uint32_t>)},
               topk_short_rows<Lanes, Runs, Count>, kernel);
   return true;
 }

@@ -27,10 +27,24 @@ GPU_TEST("top-k kernels: lengths around each size of short row") {
 }
 
 GPU_TEST("top-k kernels: a long row, whole and in bundles of groups") {
-  for (const int64_t groups : {1, 2, 3, 6}) {
-    const Tensor scores = normal({1, 2, 20001, groups}, device, groups == 2 ? bf16 : f32);
-    const Tensor starts = integers({0, 77}, device).unsqueeze(0);
-    expect_selection_like_reference(scores, starts, {}, 300);
+  for (const int64_t groups : {1, 2, 3, 4}) {
+    const Tensor scores = normal({1, 1, 9001, groups}, device, groups % 2 == 0 ? bf16 : f32);
+    expect_selection_like_reference(scores, integers({77}, device).unsqueeze(0), {}, 300);
+  }
+  expect_topk_like_reference(normal({17001}, device), 4100, {});
+}
+
+// Enough rows that they are not split, nor given the largest blocks.
+GPU_TEST("top-k kernels: many long rows [slow]") {
+  for (const DType dtype : kFilteredFloats) {
+    for (const int64_t length : {4501, 33003}) {
+      const Tensor rows = any_scores({300, length}, device, dtype);
+      expect_selection_like_reference(as_scores(rows), {}, randint(0, 2 * length, {1, 300}),
+                                      any_between(1, 1000));
+      expect_topk_like_reference(rows, any_between(1, 200), {.largest = false});
+    }
+    expect_selection_like_reference(any_scores({1, 300, 4501, 4}, device, dtype), {}, {},
+                                    any_between(1, 300));
   }
 }
 
@@ -66,6 +80,15 @@ GPU_TEST("top-k kernels: k up to the length [slow]") {
   for (const int64_t k : {1, 4096, 9000, 13900, 16000, 39999, 40000}) expect_every_search_right(rows, k);
   expect_every_search_right(rows.slice(1, 0, 23000), 22999);
   expect_every_search_right(rows.slice(1, 0, 4096), 4096);
+}
+
+GPU_TEST("top-k kernels: sorted output around each size at which the sort changes [slow]") {
+  for (const int64_t size : {8, 16, 96, 128, 256, 512, 2048, 4096, 8192, 32768}) {
+    for (const int64_t k : {size - 1, size, size + 1}) {
+      const Tensor rows = any_scores({5, k + any_between(0, 3)}, device, any_of(kFloats));
+      expect_topk_like_reference(rows, k, {.largest = any_bool()});
+    }
+  }
 }
 
 GPU_TEST("top-k kernels: rows that fill the buffer again and again") {
