@@ -9,6 +9,7 @@ namespace backreel::detail::gpu {
 
 // The most that one instruction loads or stores.
 constexpr int kPackBytes = 16;
+constexpr int kCacheLineBytes = 128;
 
 // True of null, which stands for an absent argument.
 BACKREEL_HOST_DEVICE bool is_aligned(const void* data, size_t bytes = kPackBytes) {

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
-// The instructions that C++ has no word for, in forms that sm_80 can run.
+// The sm_80 instructions that C++ has no word for.
 namespace backreel::detail::gpu::ptx {
 
 __device__ inline uint32_t shared_address(const void* pointer) {
@@ -22,17 +22,12 @@ __device__ inline void copy_async(uint32_t destination, const void* source, int 
                : "memory");
 }
 
-// A policy that lets the L2 cache drop a line before all others.
-__device__ inline uint64_t evict_first() {
+// As copy_async, for 16 bytes that will not be read again, so the L2 cache may drop them before all others.
+__device__ inline void copy_async_once(uint32_t destination, const void* source) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  return policy;
-}
-
-// As copy_async, for 16 bytes that will not be read again.
-__device__ inline void copy_async_once(uint32_t destination, const void* source) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
-               "l"(evict_first())
+               "l"(policy)
                : "memory");
 }
 
@@ -43,14 +38,9 @@ __device__ void copy_small_async(uint32_t destination, const void* source) {
                : "memory");
 }
 
-// Asks the L2 cache for bytes that will be read once, soon. Both arguments are multiples of 16. Before sm_90
-// it does nothing.
-__device__ inline void prefetch_once([[maybe_unused]] const void* source, [[maybe_unused]] int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source), "r"(bytes),
-               "l"(evict_first())
-               : "memory");
-#endif
+// Asks the L2 cache for a line that will be read soon.
+__device__ inline void prefetch_line(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
 
 // Closes a batch of this thread's copies.

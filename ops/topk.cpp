@@ -1,6 +1,7 @@
 #include <backreel/topk.h>
 
 #include <limits>
+#include <optional>
 
 #include "backends.h"
 #include "copy.h"
@@ -15,14 +16,24 @@ namespace {
 
 using namespace detail;
 
+// Of the scores seen as [outer, length, inner], if a kernel can read them where they are.
+std::optional<int64_t> outer_stride(const Tensor& scores, int axis) {
+  const auto [outer, length, inner] = split_at(scores.shape(), axis);
+  if (scores.is_contiguous()) return length * inner;
+  const auto strides = reshaped_strides(scores.shape(), scores.strides(), {outer, length * inner});
+  if (!strides || (*strides)[1] != 1) return std::nullopt;
+  return (*strides)[0];
+}
+
 // A search for the largest along one axis, over the whole of it, in ascending position.
-TopKKernel search_of(const Tensor& dense_scores, int axis, int64_t k, const Tensor& out) {
-  const auto [outer, length, inner] = split_at(dense_scores.shape(), axis);
-  return {.dtype = dense_scores.dtype(),
-          .scores = dense_scores.raw_data(),
+TopKKernel search_of(const Tensor& readable_scores, int axis, int64_t k, const Tensor& out) {
+  const auto [outer, length, inner] = split_at(readable_scores.shape(), axis);
+  return {.dtype = readable_scores.dtype(),
+          .scores = readable_scores.raw_data(),
           .outer = outer,
           .length = length,
           .inner = inner,
+          .outer_stride = outer_stride(readable_scores, axis).value_or(0),
           .starts = {},
           .ends = {},
           .k = k,
@@ -55,8 +66,8 @@ Tensor topk_selector(const Tensor& scores, const Tensor& starts, const Tensor& e
   check.size(shape);
   Tensor out = allocate(shape, i32, scores.device());
   if (out.numel() == 0) return out;
-  const Tensor dense_scores = dense(scores);
-  TopKKernel search = search_of(dense_scores, 2, k, out);
+  const Tensor readable_scores = outer_stride(scores, 2) ? scores : dense(scores);
+  TopKKernel search = search_of(readable_scores, 2, k, out);
   search.starts = window_starts.view();
   search.ends = window_ends.view();
   search.k_is_last_axis = true;

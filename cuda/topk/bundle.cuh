@@ -1,8 +1,31 @@
 #pragma once
 
+#include "best_first.cuh"
 #include "candidates.cuh"
 
 namespace backreel::detail::gpu {
+
+// Pads the answers to k. The candidates are spent afterwards.
+template <int Threads>
+__device__ void write_answers(const Candidates& winners, const TopKKernel::Answers& answers, int64_t k,
+                              bool best_first) {
+  const Team block{static_cast<int>(threadIdx.x), Threads};
+  if (best_first) {
+    static_assert(sizeof(Candidate) == sizeof(Ranked<uint32_t>));
+    auto* room = reinterpret_cast<Ranked<uint32_t>*>(winners.data());
+    const auto item = [&](int i) {
+      const auto winner = bits_as<Candidate>(room[i]);
+      return Ranked<uint32_t>::of(winners.key(winner), winner.position);
+    };
+    list_best_first(
+        room, winners.count, item, block, [] { __syncthreads(); },
+        [&](int rank, uint32_t position) { answers.set(rank, position); });
+  } else {
+    for (int i = block.member; i < winners.count; i += block.size) answers.set(i, winners[i].position);
+  }
+#pragma unroll 1
+  for (int64_t slot = winners.count + block.member; slot < k; slot += block.size) answers.set(slot, -1);
+}
 
 // The rows that a block works on together, and their candidates: `Width` adjacent groups of one query, whose
 // scores share cache lines. Lanes are dealt to the rows in turn. A thread counts for its own row, so every

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "best_first.cuh"
 #include "long_rows_plan.h"
 #include "radix_select.cuh"
 
@@ -11,8 +10,7 @@ struct alignas(8) Candidate {
   float score;
   uint32_t position;
 };
-static_assert(sizeof(Candidate) == LongRowsPlan::kCandidateBytes &&
-              sizeof(Candidate) == sizeof(Ranked<uint32_t>));
+static_assert(sizeof(Candidate) == LongRowsPlan::kCandidateBytes);
 
 template <int Threads>
 struct Workspace {
@@ -59,8 +57,7 @@ __device__ __noinline__ Cut<uint32_t> find_cut(Candidates candidates, int k) {
       candidates.idle_bits);
 }
 
-// Moves the best k to the front, in their order. Returns the least key with which a later score could join
-// them.
+// Moves the best k to the front, in their order. Returns a key that a later score must reach to join them.
 template <int Threads>
 __device__ __noinline__ int64_t keep_best(Candidates candidates, int k) {
   const Cut<uint32_t> cut = find_cut<Threads>(candidates, k);
@@ -69,27 +66,6 @@ __device__ __noinline__ int64_t keep_best(Candidates candidates, int k) {
       [&](uint32_t slot, int /*index*/, Candidate winner) { candidates.data()[slot] = winner; });
   // If a tie has lost already, so will every later one.
   return (int64_t{cut.prefix} + (cut.ties < cut.equal ? 1 : 0)) << cut.ignored_bits;
-}
-
-// Pads the answers to k. The candidates are spent afterwards.
-template <int Threads>
-__device__ void write_answers(const Candidates& winners, const TopKKernel::Answers& answers, int64_t k,
-                              bool best_first) {
-  const Team block{static_cast<int>(threadIdx.x), Threads};
-  if (best_first) {
-    auto* room = reinterpret_cast<Ranked<uint32_t>*>(winners.data());
-    const auto item = [&](int i) {
-      const auto winner = bits_as<Candidate>(room[i]);
-      return Ranked<uint32_t>::of(winners.key(winner), winner.position);
-    };
-    list_best_first(
-        room, winners.count, item, block, [] { __syncthreads(); },
-        [&](int rank, uint32_t position) { answers.set(rank, position); });
-  } else {
-    for (int i = block.member; i < winners.count; i += block.size) answers.set(i, winners[i].position);
-  }
-#pragma unroll 1
-  for (int64_t slot = winners.count + block.member; slot < k; slot += block.size) answers.set(slot, -1);
 }
 
 }  // namespace backreel::detail::gpu

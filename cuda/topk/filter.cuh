@@ -1,8 +1,8 @@
 #pragma once
 
 #include "bundle.cuh"
+#include "guess.cuh"
 #include "masks.cuh"
-#include "sample.h"
 #include "tile.cuh"
 
 namespace backreel::detail::gpu {
@@ -36,14 +36,11 @@ class Filter {
     if (start_ == end_) return;
 
     // The first tiles arrive while the bar is worked out, but the sample must not queue behind them.
-    const Sample sample(window_, skew_, bundle_.capacity());
-    const int rank = sample.safe_rank(bundle_.k());
-    const bool uses_sample = guesses && window_.size() > bundle_.capacity() && rank < sample.size();
-    if (uses_sample) draw(sample);
+    const bool uses_sample = guesses && window_.size() > bundle_.capacity();
+    if (uses_sample) draw_sample(sample(), scores_, bundle_);
     request_batch();
-    if (plan_.pieces == 1 && start_ + kBatch + own_tile() + kTile <= end_)
-      tile_.prefetch(origin() + start_ + kBatch + own_tile());
-    const int64_t least_key = uses_sample ? key_of_rank(sample, rank) : 0;
+    if (plan_.pieces == 1) prefetch_next_batch();
+    const int64_t least_key = uses_sample ? guess_least_key(sample(), bundle_, plan_.pieces > 1) : 0;
     Bar bar(guesses && plan_.misleading_sample ? Bar::kAboveAllKeys : least_key, kernel_.largest);
 
     for (;;) {
@@ -51,6 +48,7 @@ class Filter {
       start_ += kBatch;
       if (start_ >= end_) break;
       request_batch();
+      if (plan_.keeps_prefetching) prefetch_next_batch();
     }
     __syncthreads();
   }
@@ -61,54 +59,19 @@ class Filter {
   static constexpr int kBatch = kWarps * kTile;
 
   __device__ int64_t origin() const { return window_.begin - skew_; }
+  __device__ Sample sample() const { return {window_, skew_, bundle_.capacity()}; }
   // Where this warp's tile starts in a batch, and the part of this batch that belongs to the piece.
   __device__ static int own_tile() { return warp_index() * kTile; }
   __device__ int batch_begin() const { return start_ == 0 ? skew_ : 0; }
   __device__ int batch_end() const { return static_cast<int>(min(end_ - start_, uint32_t{kBatch})); }
 
-  // Into the room for the candidates.
-  __device__ void draw(const Sample& sample) const {
-    constexpr int kAdjacent = 4;  // Scores for each position that a thread works out.
-    constexpr int kInFlight = 4;
-    constexpr int kStep = Threads / Width;
-    const int row = bundle_.own_row();
-    if (row >= scores_.rows) return;
-    Candidate* drawn = bundle_.candidates(row, 0).data();
-    const int count = sample.size() / kAdjacent;
-#pragma unroll 1
-    for (int first = threadIdx.x / Width; first < count; first += kInFlight * kStep) {
-      T loaded[kInFlight][kAdjacent] = {};
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + (i * kStep) >= count) break;
-        const T* source =
-            scores_.first + (sample.position((first + (i * kStep)) * kAdjacent) * scores_.stride) + row;
-#pragma unroll
-        for (int j = 0; j < kAdjacent; ++j, source += scores_.stride) loaded[i][j] = *source;
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + (i * kStep) >= count) break;
-#pragma unroll
-        for (int j = 0; j < kAdjacent; ++j)
-          drawn[first + (i * kStep) + (j * count)].score = widen(loaded[i][j]);
-      }
-    }
-  }
-
-  // Or a little less, in the sample of this thread's row.
-  __device__ uint32_t key_of_rank(const Sample& sample, int rank) const {
-    uint32_t key = 0;
-#pragma unroll 1
-    for (int row = 0; row < scores_.rows; ++row) {
-      const Cut<uint32_t> cut = find_cut<Threads>(bundle_.candidates(row, sample.size()), rank);
-      if (row == bundle_.own_row()) key = cut.prefix << cut.ignored_bits;
-    }
-    return key;
-  }
-
   __device__ void request_batch() const {
     tile_.request(origin() + (start_ + own_tile()), batch_begin() - own_tile(), batch_end() - own_tile());
+  }
+
+  __device__ void prefetch_next_batch() const {
+    const uint32_t next = start_ + kBatch + own_tile();
+    if (next + kTile <= end_) tile_.prefetch(origin() + next);
   }
 
   __device__ void take_batch(Bar& bar) {

@@ -41,6 +41,7 @@ struct LongRowsPlan {
   int most_winners;  // In one row.
   int capacity;      // Candidates that a block can hold for each row.
   int64_t bundles;
+  bool keeps_prefetching;
   int pieces = 1;  // Of each bundle.
   bool misleading_sample = false;
 
@@ -64,19 +65,21 @@ struct LongRowsPlan {
 
 // Small blocks hide the fixed steps of short rows behind each other. Large ones get through them sooner,
 // which counts where rows are few, and cost nothing where the candidates limit the blocks anyway.
-inline int best_threads(LongRowsPlan plan, int64_t length, const GpuTraits& gpu) {
+inline int best_threads(LongRowsPlan plan, int64_t length, const GpuTraits& gpu, bool rows_may_be_few) {
   const auto resident_with = [&](int threads) {
     plan.threads = threads;
     return plan.resident(gpu);
   };
   const int usual = resident_with(256);
   const int large = resident_with(512);
-  if (plan.width != 2 && (large == usual || plan.bundles <= int64_t{large} * gpu.multiprocessors)) return 512;
+  const bool are_few = rows_may_be_few && plan.bundles <= int64_t{large} * gpu.multiprocessors;
+  if (plan.width != 2 && (are_few || large == usual)) return 512;
   return plan.width == 1 && length < 32768 && 2 * resident_with(128) >= 3 * usual ? 128 : 256;
 }
 
 // With whole rows, or nothing if k is too large for shared memory.
-inline std::optional<LongRowsPlan> plan_long_rows(const TopKKernel& kernel, const GpuTraits& gpu) {
+inline std::optional<LongRowsPlan> plan_long_rows(const TopKKernel& kernel, const GpuTraits& gpu,
+                                                  bool rows_may_be_few) {
   constexpr int kStep = 16;  // Keeps the tiles on 128 bytes, and gives a sort whole sets.
   const int64_t winners = std::min(kernel.k, kernel.length);
   // Room for what passes a good bar, and for a sample. Less would also fill too soon after dropping the
@@ -85,16 +88,21 @@ inline std::optional<LongRowsPlan> plan_long_rows(const TopKKernel& kernel, cons
       std::max(std::min(kernel.length, winners * 5 / 3), std::clamp<int64_t>(kernel.length / 32, 512, 2048));
   if (kernel.length > LongRowsPlan::kLongest || least_capacity > gpu.shared_bytes_per_block) return {};
 
+  const auto score_bytes = static_cast<int>(element_size(kernel.dtype));
+  // Staying a batch ahead gains a few percent, but pushes out all that the L2 cache held. That takes a long
+  // call to repay.
+  const bool keeps_prefetching = kernel.rows() * kernel.length * score_bytes > int64_t{1} << 31;
   const int widest = kernel.inner > 2 ? LongRowsPlan::kWidestBundle : static_cast<int>(kernel.inner);
   for (int width = widest; width > 0; width /= 2) {
     LongRowsPlan plan{.threads = 256,
                       .width = width,
-                      .score_bytes = static_cast<int>(element_size(kernel.dtype)),
+                      .score_bytes = score_bytes,
                       .most_winners = static_cast<int>(winners),
                       .capacity = static_cast<int>(divide_up(least_capacity, kStep) * kStep),
-                      .bundles = kernel.outer * divide_up(kernel.inner, width)};
+                      .bundles = kernel.outer * divide_up(kernel.inner, width),
+                      .keeps_prefetching = keeps_prefetching};
     if (plan.resident(gpu) == 0) continue;
-    plan.threads = best_threads(plan, kernel.length, gpu);
+    plan.threads = best_threads(plan, kernel.length, gpu, rows_may_be_few);
     // Memory that no further block could use is free to take.
     const int spare = gpu.shared_bytes_for_each(plan.resident(gpu)) - plan.shared_bytes();
     plan.capacity += spare / (LongRowsPlan::kCandidateBytes * width * kStep) * kStep;

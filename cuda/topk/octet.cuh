@@ -12,7 +12,7 @@ namespace backreel::detail::gpu {
 constexpr int kOctetLanes = 8;
 constexpr int kPackScores = 4;
 constexpr int kTurnScores = kOctetLanes * kPackScores;
-constexpr int kRunScores = 32 * kOctetLanes;
+constexpr int kOctetScores = 32 * kOctetLanes;
 
 __device__ inline int octet_index() { return static_cast<int>(threadIdx.x / kOctetLanes); }
 
@@ -24,7 +24,7 @@ __device__ constexpr int offset_of_bit(int bit) { return bit + ((bit & -kPackSco
 
 // This lane's scores that lie before an offset, which may be outside the run.
 __device__ inline uint32_t bits_before(int offset) {
-  const auto inside = static_cast<unsigned>(min(max(offset, 0), kRunScores));
+  const auto inside = static_cast<unsigned>(min(max(offset, 0), kOctetScores));
   const int in_last_turn = min(max(static_cast<int>(inside % kTurnScores) - lane_offset(), 0), kPackScores);
   return bits_below((inside / kTurnScores * kPackScores) + in_last_turn);
 }

@@ -36,7 +36,7 @@ class Pieces {
     return workspace<Threads>().is_last_piece;
   }
 
-  // The lists, end to end, are in order of position.
+  // Makes the lists of all pieces the bundle's candidates. End to end, they are in order of position.
   __device__ void collect(Bundle<Threads, Width>& bundle) const {
     for (int row = 0; row < bundle.rows(); ++row) {
       const int total = find_starts(row);

@@ -11,6 +11,8 @@ namespace {
 
 constexpr int kWideThreads = 512;
 constexpr int kWideDigitBits = 11;
+// They save a pass, but a short row does not repay clearing and scanning their histogram.
+constexpr int kShortestForWideDigits = 4096;
 
 // Some consecutive scores of a row.
 template <class T>
@@ -141,8 +143,7 @@ void launch_plain_topk(Gpu device, const TopKKernel& kernel, int pieces) {
   const int64_t blocks = std::min(kernel.rows(), kMaxBlocks);
   visit_float(kernel.dtype, [&]<class T>() {
     if (pieces > 1) return launch_split<T>(device, kernel, pieces);
-    // Wide digits save a pass, but a short row does not repay clearing and scanning their histogram.
-    if (kernel.length <= 4096)
+    if (kernel.length < kShortestForWideDigits)
       return launch_grid(device, {blocks, 64}, topk_plain<T, 64, 8, LoneBlock>, kernel, LoneBlock{});
     launch_grid(device, {blocks, kWideThreads}, topk_plain<T, kWideThreads, kWideDigitBits, LoneBlock>,
                 kernel, LoneBlock{});

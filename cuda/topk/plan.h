@@ -49,10 +49,12 @@ inline TopKPlan plan_topk(const TopKKernel& kernel, const GpuTraits& gpu, Kernel
     return plan_plain_topk(kernel, gpu, forced);
   if (kernel.length <= kLongestShortRow && forced.value_or(short_rows) == short_rows) return {short_rows};
 
-  std::optional<LongRowsPlan> plan = plan_long_rows(kernel, gpu);
+  // Forced, the few rows of a test get the blocks that many would.
+  const bool rows_may_be_few = forced != long_rows;
+  std::optional<LongRowsPlan> plan = plan_long_rows(kernel, gpu, rows_may_be_few);
   if (!plan) return plan_plain_topk(kernel, gpu, forced);
   plan->misleading_sample = forcing.misleading_sample;
-  if (forced != long_rows) {
+  if (rows_may_be_few) {
     plan = split(*plan, std::max(useful_pieces(*plan, kernel.length, gpu),
                                  forced == split_rows ? kLeastForcedPieces : 1));
   }

@@ -13,6 +13,9 @@ class Sample {
   // Adjacent scores that are drawn together: in f32, what one access to memory brings anyway.
   static constexpr uint32_t kRun = 16;
 
+  // Adjacent scores that one thread draws.
+  static constexpr int kGroup = 4;
+
   // For a window that starts `skew` scores past a cache line. It and the capacity are 256 or more.
   BACKREEL_HOST_DEVICE Sample(Range window, int skew, int capacity)
       : window_size_(static_cast<uint32_t>(window.size())),
@@ -33,11 +36,20 @@ class Sample {
   }
 
   // The rank of a sampled score that k scores of the window all but surely reach: four deviations past the
-  // number of winners that the sample should hold, and a little more for when that is small.
-  BACKREEL_HOST_DEVICE int safe_rank(int k) const {
+  // number of winners that the sample should hold, and a little more for when that is small. Winners that
+  // come `clump` at a time make that number vary more.
+  BACKREEL_HOST_DEVICE int safe_rank(int k, float clump = 1) const {
     const float expected =
         static_cast<float>(k) * static_cast<float>(size_) / static_cast<float>(window_size_);
-    return static_cast<int>(expected + (4 * std::sqrt(expected))) + 4;
+    return static_cast<int>(expected + (4 * std::sqrt(expected * clump)) + (2 * clump)) + 2;
+  }
+
+  // How many of the best `rank` scores come together in a run, going by pairs of near neighbours, one pair in
+  // every kGroup scores. `both_best` is how many pairs have both among them. A few do so by chance.
+  BACKREEL_HOST_DEVICE float clump(int rank, int both_best) const {
+    const float alike = static_cast<float>(both_best * kGroup) / static_cast<float>(rank);
+    const float by_chance = static_cast<float>(rank) / static_cast<float>(size_);
+    return alike < by_chance + 0.25F ? 1 : kRun * std::fmin(alike, 1.0F);
   }
 
  private:

@@ -61,13 +61,13 @@ class ShortRow {
 
   __device__ static Team team() { return {static_cast<int>(threadIdx.x % Lanes), Lanes}; }
   __device__ static int start_of(int run) {
-    return ((run * kOctets) + (octet_index() % kOctets)) * kRunScores;
+    return ((run * kOctets) + (octet_index() % kOctets)) * kOctetScores;
   }
 
   // 0 outside the window.
   __device__ void load_keys(Keys& keys) const {
     float scores[Runs][Count];
-    scores_.load<kOctets * kRunScores>(start_of(0), inside_, scores);
+    scores_.load<kOctets * kOctetScores>(start_of(0), inside_, scores);
 #pragma unroll
     for (int run = 0; run < Runs; ++run) {
 #pragma unroll
@@ -237,10 +237,12 @@ bool launch_if_row_fits(Gpu device, const TopKKernel& kernel) {
 
 void launch_short_rows_topk(Gpu device, const TopKKernel& kernel) {
   static_assert(ShortRow<32, 4, 32>::kLongest == kLongestShortRow);
-  launch_if_row_fits<8, 1, 4>(device, kernel) || launch_if_row_fits<8, 1, 16>(device, kernel) ||
+  const bool fits =
+      launch_if_row_fits<8, 1, 4>(device, kernel) || launch_if_row_fits<8, 1, 16>(device, kernel) ||
       launch_if_row_fits<8, 1, 32>(device, kernel) || launch_if_row_fits<16, 1, 32>(device, kernel) ||
       launch_if_row_fits<32, 1, 32>(device, kernel) || launch_if_row_fits<32, 2, 32>(device, kernel) ||
       launch_if_row_fits<32, 4, 32>(device, kernel);
+  if (!fits) throw_cuda_error(cudaErrorInvalidConfiguration, "hold so long a row in a warp");
 }
 
 }  // namespace backreel::detail::gpu

@@ -125,7 +125,7 @@ class Tile {
   // How far before this position a tile should start, to start on a cache line.
   __device__ int skew(int64_t position) const {
     const auto address = reinterpret_cast<uintptr_t>(scores_.first + (position * Width));
-    return is_dense() ? static_cast<int>(address % 128 / (Width * sizeof(T))) : 0;
+    return is_dense() ? static_cast<int>(address % kCacheLineBytes / (Width * sizeof(T))) : 0;
   }
 
   // Starts to fill the tile from position `start` on, but reads only the offsets from `begin` up to `end`.
@@ -143,8 +143,9 @@ class Tile {
 
   // Readies a later request for a whole tile.
   __device__ void prefetch(int64_t start) const {
-    if (is_dense() && lane_index() == 0)
-      ptx::prefetch_once(scores_.first + (start * Width), Copies::kElements * sizeof(T));
+    const int element = lane_index() * (kCacheLineBytes / sizeof(T));
+    if (is_dense() && element < Copies::kElements)
+      ptx::prefetch_line(scores_.first + (start * Width) + element);
   }
 
   __device__ static void wait() {

@@ -40,8 +40,8 @@ BACKREEL_HOST_DEVICE int idle_key_bits(DType dtype) {
   return dtype == f16 ? FormatOf<Half>::kDroppedBits : 0;
 }
 
-// Finds the k best positions along the middle axis of dense scores [outer, length, inner]. The lower
-// position wins a tie, and -1 pads the answer where a window is shorter than k.
+// Finds the k best positions along the middle axis of scores [outer, length, inner], whose last two axes are
+// dense. The lower position wins a tie, and -1 pads the answer where a window is shorter than k.
 struct TopKKernel {
   // GPU histograms count in 32 bits.
   static constexpr int64_t kMaxLength = 0xffffffff;
@@ -49,6 +49,7 @@ struct TopKKernel {
   DType dtype;
   const void* scores;
   int64_t outer, length, inner;
+  int64_t outer_stride;
   IndexView starts, ends;  // By outer index; absent for the whole axis.
   int64_t k;
   bool largest;
@@ -71,7 +72,7 @@ struct TopKKernel {
   }
 
   // Consecutive positions are `inner` apart.
-  BACKREEL_HOST_DEVICE int64_t first_score(Row row) const { return (row.query * length * inner) + row.group; }
+  BACKREEL_HOST_DEVICE int64_t first_score(Row row) const { return (row.query * outer_stride) + row.group; }
 
   // A row's k answers.
   struct Answers {

@@ -84,5 +84,15 @@ CPU_TEST("top-k's sample: its rank misleads less than once in 20,000 shuffled ro
   }
 }
 
+CPU_TEST("top-k's sample: alike neighbours widen its margin, and chance does not") {
+  const Sample sample({0, 65536}, 0, 4096);
+  const int rank = sample.safe_rank(1024);
+  CHECK(sample.clump(rank, 0) == 1);
+  CHECK(sample.clump(rank, 3) == 1);
+  CHECK(sample.clump(rank, rank) == Sample::kRun);
+  // Two of its runs should then win, and ten or more do in 1 row of 20,000.
+  CHECK(sample.safe_rank(1024, Sample::kRun) > 9 * Sample::kRun);
+}
+
 }  // namespace
 }  // namespace backreel::testing

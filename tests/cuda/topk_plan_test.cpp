@@ -56,6 +56,10 @@ CPU_TEST("top-k's plan: a test can force each kernel") {
   }
   CHECK(plan_of(search(1, 1'000'000, 5), {long_rows}).choice == long_rows);
   CHECK(plan_of(search(1, 1'000'000, 5), {plain}).choice == plain);
+  CHECK(plan_of(small, {long_rows}).long_rows.threads == 256);
+  CHECK(plan_of(search(1, 9001, 300), {long_rows}).long_rows.threads == 128);
+  CHECK(plan_of(search(1, 33001, 500), {long_rows}).long_rows.threads == 256);
+  CHECK(plan_of(search(1, 33001, 500), {split_rows}).long_rows.threads == 512);
   CHECK(plan_of(small, {long_rows, true}).long_rows.misleading_sample);
   CHECK(plan_topk(small, kH100, KernelChoice::plain, {}).choice == plain);
 }

@@ -1,5 +1,10 @@
+#include "backends.h"
 #include "topk/sample.h"
 #include "topk_expectations.h"
+
+#ifdef BACKREEL_TESTS_HAVE_CUDA
+#include <cuda_runtime_api.h>
+#endif
 
 // Cases aimed at the workings of the GPU's top-k kernels.
 namespace backreel::testing {
@@ -10,6 +15,16 @@ constexpr std::array kFilteredFloats{f32, bf16, f16};
 Tensor as_scores(const Tensor& rows) { return rows.reshape({1, -1, rows.size(-1), 1}); }
 
 Tensor positions(int64_t length, Device device) { return arange(length, {.dtype = f32, .device = device}); }
+
+constexpr int64_t kSampledLength = 65536;
+
+// 1 where the sample of a whole, aligned row of that length looks. Every plan has room for it.
+Tensor sampled_positions(Device device) {
+  const detail::gpu::Sample sample({0, kSampledLength}, 0, 2048);
+  std::vector<double> is_sampled(kSampledLength);
+  for (int i = 0; i < sample.size(); ++i) is_sampled[sample.position(i)] = 1;
+  return floats(is_sampled, {kSampledLength}, device);
+}
 
 // Both ops, both directions and both orders.
 void expect_every_search_right(const Tensor& rows, int64_t k, Where where = Where::current()) {
@@ -31,10 +46,9 @@ GPU_TEST("top-k kernels: a long row, whole and in bundles of groups") {
     const Tensor scores = normal({1, 1, 9001, groups}, device, groups % 2 == 0 ? bf16 : f32);
     expect_selection_like_reference(scores, integers({77}, device).unsqueeze(0), {}, 300);
   }
-  expect_topk_like_reference(normal({17001}, device), 4100, {});
+  expect_topk_like_reference(normal({33001}, device), 500, {});
 }
 
-// Enough rows that they are not split, nor given the largest blocks.
 GPU_TEST("top-k kernels: many long rows [slow]") {
   for (const DType dtype : kFilteredFloats) {
     for (const int64_t length : {4501, 33003}) {
@@ -129,19 +143,102 @@ GPU_TEST("top-k kernels: all winners in one run [slow]") {
 }
 
 GPU_TEST("top-k kernels: rows whose sampled scores are the best or the worst [slow]") {
-  for (const int64_t k : {100, 1024}) {
-    constexpr int64_t kLength = 65536;
-    // Every plan has room for the sample that this length takes.
-    const detail::gpu::Sample sample({0, kLength}, 0, 2048);
-    std::vector<double> is_sampled(kLength);
-    for (int i = 0; i < sample.size(); ++i) is_sampled[sample.position(i)] = 1;
-    for (const Tensor& rest : {normal({kLength}, device), positions(kLength, device) / kLength}) {
-      for (const double shift : {20, -20}) {
-        expect_every_search_right(rest + (shift * floats(is_sampled, {kLength}, device)), k);
-      }
+  const Tensor is_sampled = sampled_positions(device);
+  for (const Tensor& rest :
+       {normal({kSampledLength}, device), positions(kSampledLength, device) / kSampledLength}) {
+    for (const int64_t k : {100, 1024}) {
+      expect_every_search_right(rest + (20 * is_sampled), k);
+      expect_every_search_right(rest - (20 * is_sampled), k);
     }
   }
 }
+
+GPU_TEST("top-k kernels: the sample misleads one group alone [slow]") {
+  for (const int64_t groups : {2, 3, 4, 6}) {
+    for (int64_t misled = 0; misled < groups; ++misled) {
+      const Tensor scores = normal({1, 1, kSampledLength, groups}, device);
+      scores.select(3, misled).copy_(scores.select(3, misled) + (20 * sampled_positions(device)));
+      expect_selection_like_reference(scores, {}, {}, 1024);
+    }
+  }
+}
+
+GPU_TEST("top-k kernels: just too few scores pass the bar, or just enough [slow]") {
+  // The sample is all ones, so the ones pass, and nothing else. The row's last score comes next.
+  const Tensor row = sampled_positions(device);
+  row.select(0, -1).fill_(0.5);
+  const auto ones = sum(row >= 1).item<int64_t>();
+  for (const int64_t k : {ones - 1, ones, ones + 1, ones + 2}) expect_every_search_right(row, k);
+}
+
+GPU_TEST("top-k kernels: rows of equal or similar neighbours [slow]") {
+  for_each_seed(16, [&] {
+    const int64_t step = any_between(2, 300);
+    const int64_t steps = any_between(20000, 140000) / step;
+    const Tensor rows = normal({4, steps, 1}, device) +
+                        (normal({4, steps, step}, device) * any_of(std::array{0.0, 0.1, 0.5}));
+    expect_every_search_right(rows.reshape({4, -1}).to(any_of(kFilteredFloats)), any_between(1, 2048));
+  });
+}
+
+// Only the window exists, so in debug memory mode compute-sanitizer sees any read outside it.
+GPU_TEST("top-k kernels: only the window is read") {
+  constexpr int64_t kBegin = 67;
+  constexpr int64_t kWinners = 40;
+  for (const Shape& shape : {Shape{101, 1}, Shape{3001, 1}, Shape{9001, 1}, Shape{9001, 3}, Shape{9001, 4}}) {
+    const Tensor window = normal({1, 1, shape[0], shape[1]}, device, any_of(kFilteredFloats));
+    const Tensor expected = reference::topk_selector(window, {}, {}, kWinners) + kBegin;
+    const Tensor bounds = integers({kBegin, kBegin + shape[0]}, device);
+    with_each_topk_kernel(device, [&] {
+      const Tensor found = zeros(expected.shape(), {.dtype = i32, .device = device});
+      const auto* first = static_cast<const std::byte*>(window.raw_data());
+      detail::launch(device,
+                     detail::TopKKernel{.dtype = window.dtype(),
+                                        .scores = first - (kBegin * shape[1] * element_size(window.dtype())),
+                                        .outer = 1,
+                                        .length = shape[0] + (2 * kBegin),
+                                        .inner = shape[1],
+                                        .outer_stride = 0,
+                                        .starts = {bounds.raw_data(), true},
+                                        .ends = {bounds.select(0, 1).raw_data(), true},
+                                        .k = kWinners,
+                                        .largest = true,
+                                        .best_first = false,
+                                        .out_dtype = i32,
+                                        .out = found.raw_data(),
+                                        .k_is_last_axis = true});
+      expect_same_bits(found, expected);
+    });
+  }
+}
+
+#ifdef BACKREEL_TESTS_HAVE_CUDA
+// Capturing refuses any call that waits for the GPU.
+GPU_TEST("top-k kernels: a CUDA graph can capture and replay each [slow]") {
+  for (const int64_t length : {100, 40000}) {
+    const Tensor scores = normal({1, 3, length, 1}, device);
+    const Tensor ends = full({1, 3}, 50, {.dtype = i32, .device = device});
+    with_each_topk_kernel(device, [&] {
+      static_cast<void>(topk_selector(scores, {}, ends, 30));  // Leaves its buffers in the cache.
+      cudaStream_t stream = cuda_stream(device);
+      REQUIRE(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal) == cudaSuccess);
+      const Tensor found = topk_selector(scores, {}, ends, 30);
+      cudaGraph_t graph = nullptr;
+      cudaGraphExec_t replay = nullptr;
+      REQUIRE(cudaStreamEndCapture(stream, &graph) == cudaSuccess);
+      REQUIRE(cudaGraphInstantiate(&replay, graph, 0) == cudaSuccess);
+      for (int round = 0; round < 2; ++round) {
+        scores.detach().copy_(normal(scores.shape(), device));
+        ends.detach().copy_(randint(0, length, {1, 3}, {.dtype = i32, .device = device}));
+        REQUIRE(cudaGraphLaunch(replay, stream) == cudaSuccess);
+        expect_same_bits(found, reference::topk_selector(scores, {}, ends, 30));
+      }
+      cudaGraphExecDestroy(replay);
+      cudaGraphDestroy(graph);
+    });
+  }
+}
+#endif
 
 GPU_TEST("top-k kernels: scores outside the window have no say") {
   for (const int64_t length : {100, 3000, 20000}) {

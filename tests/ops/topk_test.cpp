@@ -111,6 +111,17 @@ DEVICE_TEST("topk_selector: short windows are padded") {
   });
 }
 
+DEVICE_TEST("topk_selector: a slice of the kv axis is not copied") {
+  const Tensor scores = normal({2, 3, 9000, 2}, device).slice(2, 5, 6000);
+  reset_peak_memory(device);
+  const Tensor found = topk_selector(scores, {}, {}, 4);
+  const MemoryStats stats = memory_stats(device);
+  CHECK(stats.peak_bytes - stats.live_bytes < static_cast<size_t>(scores.numel()));
+  expect_selection_like_reference(scores, {}, {}, 4);
+  expect_selection_like_reference(scores.slice(1, 0, 2), {}, {}, 4);
+  expect_selection_like_reference(scores.slice(0, 0, 1).slice(1, 0, 1).expand({2, 2, 5995, 2}), {}, {}, 4);
+}
+
 DEVICE_TEST("topk_selector: bounds beyond i32 are clipped") {
   const Tensor starts = integers({std::numeric_limits<int64_t>::min()}, device).unsqueeze(0);
   const Tensor ends = integers({std::numeric_limits<int64_t>::max()}, device).unsqueeze(0);
