@@ -39,18 +39,20 @@ __device__ T reduce_lanes(T value, const Combine& combine) {
 
 template <int Width = kWarpThreads, int Step = 1>
 __device__ uint32_t sum_of_lanes(uint32_t value) {
-  if constexpr (Width == kWarpThreads && Step == 1)
+  if constexpr (Width == kWarpThreads && Step == 1) {
     return __reduce_add_sync(kWholeWarp, value);
-  else
+  } else {
     return reduce_lanes<Width, Step>(value, [](uint32_t a, uint32_t b) { return a + b; });
+  }
 }
 
 template <int Width = kWarpThreads>
 __device__ uint32_t max_of_lanes(uint32_t value) {
-  if constexpr (Width == kWarpThreads)
+  if constexpr (Width == kWarpThreads) {
     return __reduce_max_sync(kWholeWarp, value);
-  else
+  } else {
     return reduce_lanes<Width>(value, [](uint32_t a, uint32_t b) { return max(a, b); });
+  }
 }
 
 // Of a sum over threads, or over teams of them: the part from those before this one, and the whole.

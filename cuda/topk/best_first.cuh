@@ -120,8 +120,9 @@ __device__ void list_best_first(Ranked<uint32_t>* room, int count, const MakeIte
   using Slots = SharedSlots<uint32_t>;
   const Slots slots{room, Slots::room_for(count)};
 #pragma unroll 1
-  for (int i = team.member; i < slots.count; i += team.size)
+  for (int i = team.member; i < slots.count; i += team.size) {
     room[i] = i < count ? item(i) : Ranked<uint32_t>{};
+  }
 
   // A few items are sooner ranked by counting those that beat them.
   if (count <= 96) {

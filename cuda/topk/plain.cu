@@ -119,8 +119,9 @@ __global__ void __launch_bounds__(Threads, 1024 / Threads)
         answers.set(slot, slot < window.size() ? window.begin + slot : -1);
       }
     }
-    if (kernel.best_first)
+    if (kernel.best_first) {
       sort_answers<Threads>(AnswerSlots<T>{own, answers, min(kernel.k, window.size())}, team, blocks);
+    }
   }
 }
 
@@ -143,8 +144,9 @@ void launch_plain_topk(Gpu device, const TopKKernel& kernel, int pieces) {
   const int64_t blocks = std::min(kernel.rows(), kMaxBlocks);
   visit_float(kernel.dtype, [&]<class T>() {
     if (pieces > 1) return launch_split<T>(device, kernel, pieces);
-    if (kernel.length < kShortestForWideDigits)
+    if (kernel.length < kShortestForWideDigits) {
       return launch_grid(device, {blocks, 64}, topk_plain<T, 64, 8, LoneBlock>, kernel, LoneBlock{});
+    }
     launch_grid(device, {blocks, kWideThreads}, topk_plain<T, kWideThreads, kWideDigitBits, LoneBlock>,
                 kernel, LoneBlock{});
   });

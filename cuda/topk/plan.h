@@ -45,8 +45,9 @@ inline TopKPlan plan_topk(const TopKKernel& kernel, const GpuTraits& gpu, Kernel
                           const TopKForcing& forcing) {
   using enum TopKChoice;
   const std::optional<TopKChoice> forced = kernels == KernelChoice::plain ? plain : forcing.choice;
-  if (kernel.dtype == f64 || forced == plain || forced == split_plain)
+  if (kernel.dtype == f64 || forced == plain || forced == split_plain) {
     return plan_plain_topk(kernel, gpu, forced);
+  }
   if (kernel.length <= kLongestShortRow && forced.value_or(short_rows) == short_rows) return {short_rows};
 
   // Forced, the few rows of a test get the blocks that many would.

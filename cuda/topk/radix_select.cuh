@@ -104,8 +104,9 @@ class RadixSelect {
       tied &= reaching;
       const Totals totals = sum_over_threads(__popc(reaching & ~tied) + (__popc(tied) * kTie));
       uint32_t late_ties = tied;
-      for (uint32_t number = totals.earlier / kTie; late_ties != 0 && number < ties_left; ++number)
+      for (uint32_t number = totals.earlier / kTie; late_ties != 0 && number < ties_left; ++number) {
         late_ties &= late_ties - 1;
+      }
       if (const uint32_t winners = reaching & ~late_ties) {
         uint32_t slot = listed + winners_among(totals.earlier);
 #pragma unroll

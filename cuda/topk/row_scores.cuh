@@ -30,8 +30,9 @@ class RowScores {
     if (__all_sync(kWholeWarp, in_packs)) return load_packs<RunStride>(start, wanted, scores);
 
     const int64_t own = (start + lane_offset()) * kernel_.inner;
-    if (kernel_.dtype == f32)
+    if (kernel_.dtype == f32) {
       return load_singly<RunStride>(reinterpret_cast<const float*>(first_) + own, wanted, scores);
+    }
     uint32_t codes[Runs][Count];
     load_singly<RunStride>(reinterpret_cast<const uint16_t*>(first_) + own, wanted, codes);
     widen_all(scores, [&](int run, int bit) { return codes[run][bit]; });

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kThreads = 64;
 
-// For each row.
+// Shared memory for the sorted output of one row, in items.
 BACKREEL_HOST_DEVICE int sorting_slots(const TopKKernel& kernel) {
   return SharedSlots<uint32_t>::room_for(static_cast<int>(Range{0, kernel.length}.clamp(kernel.k)));
 }
@@ -101,7 +101,7 @@ class ShortRow {
   };
 
   // The guess is the least maximum of k / 2 or more parts of the row. In a shuffled row it lies a little
-  // below the k-th best key, which saves about half of the probes.
+  // below the k-th best key, which saves probes.
   __device__ Survey survey(const Keys& keys) const {
     uint32_t quarters[4] = {};
 #pragma unroll

@@ -95,8 +95,9 @@ class TileCopies {
     }
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      if (sizeof(Bits) == 2 && element(i).is_wanted)
+      if (sizeof(Bits) == 2 && element(i).is_wanted) {
         *static_cast<Bits*>(__cvta_shared_to_generic(element(i).destination)) = loaded[i];
+      }
     }
   }
 };
@@ -144,8 +145,9 @@ class Tile {
   // Readies a later request for a whole tile.
   __device__ void prefetch(int64_t start) const {
     const int element = lane_index() * (kCacheLineBytes / sizeof(T));
-    if (is_dense() && element < Copies::kElements)
+    if (is_dense() && element < Copies::kElements) {
       ptx::prefetch_line(scores_.first + (start * Width) + element);
+    }
   }
 
   __device__ static void wait() {

@@ -27,8 +27,9 @@ CPU_TEST("top-k's bar: passes exactly the scores whose keys reach it") {
       for (const int64_t step : {-2, -1, 0, 1, 2, 1 << 20, -(1 << 20)}) {
         const int64_t least_key = Range{0, Bar::kAboveAllKeys}.clamp(rank_key(score, largest) + step);
         uint32_t expected = 0;
-        for (uint32_t i = 0; i < 32; ++i)
+        for (uint32_t i = 0; i < 32; ++i) {
           expected |= (rank_key(scores[i], largest) >= least_key ? 1U : 0U) << i;
+        }
         INFO("least key ", least_key, ", largest ", largest);
         CHECK(Bar(least_key, largest).passes(scores) == expected);
       }
