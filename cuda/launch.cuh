@@ -14,6 +14,7 @@ namespace backreel::detail::gpu {
 // Where a kernel has no reason to want another size.
 constexpr int kBlockThreads = 256;
 constexpr int64_t kMaxBlocks = std::numeric_limits<int32_t>::max();
+constexpr size_t kSharedBytesWithoutAsking = 48 << 10;
 
 struct Grid {
   int64_t blocks;
@@ -48,7 +49,7 @@ void launch_grid(Gpu device, const Grid& grid, void (*kernel)(Parameters...), co
         1;
   }
   if (grid.runs_at_once) add_attribute(cudaLaunchAttributeCooperative).cooperative = 1;
-  if (grid.shared_bytes > 0) {
+  if (grid.shared_bytes > kSharedBytesWithoutAsking) {
     // Always the most: the limit belongs to the kernel, which another thread may launch with another size.
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                     runtime.traits().shared_bytes_per_block),
