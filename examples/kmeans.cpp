@@ -15,8 +15,7 @@ constexpr std::int64_t kFeatures = 16;
 br::Tensor spread_out_centres(const br::Tensor& points) {
   br::Tensor centres = points.slice(0, 0, 1);
   while (centres.size(0) < kClusters) {
-    const br::Tensor gaps = points - br::index_select(centres, 0, br::nearest(points, centres));
-    const br::Tensor farthest = br::argmax(br::sum(br::square(gaps), 1));
+    const br::Tensor farthest = br::argmax(br::nearest_with_distances(points, centres).squared_distances);
     centres = br::cat({centres, br::index_select(points, 0, farthest)}, 0);
   }
   return centres;

@@ -1,9 +1,13 @@
+#include <backreel/autograd.h>
+#include <backreel/elementwise.h>
 #include <backreel/nearest.h>
 
 #include "backends.h"
 #include "copy.h"
 #include "index_argument.h"
 #include "nearest_kernel.h"
+#include "picking.h"
+#include "sums.h"
 #include "tensor_impl.h"
 
 namespace backreel {
@@ -11,15 +15,16 @@ namespace {
 
 using namespace detail;
 
-constexpr Checks check("nearest");
+enum class Wanted { indices, indices_and_distances };
 
-int64_t feature_count(std::string_view role, const Tensor& points) {
+int64_t feature_count(const Checks& check, std::string_view role, const Tensor& points) {
   check.that(points.dim() == 1 || points.dim() == 2, role, " must be [rows, F] or [rows], but is ",
              about(points));
   return points.dim() == 1 ? 1 : points.size(1);
 }
 
-IndexArgument batch_argument(std::string_view role, const Tensor& batch, const Tensor& points) {
+IndexArgument batch_argument(const Checks& check, std::string_view role, const Tensor& batch,
+                             const Tensor& points) {
   check.that(!batch.defined() || batch.shape() == Shape{points.size(0)}, role,
              " must have one id for each row of ", about(points), ", but is ", about(batch));
   return {check, role, batch, points.device()};
@@ -37,21 +42,23 @@ void check_every_query_has_candidates(const NearestKernel& kernel) {
   }
 }
 
-}  // namespace
-
-Tensor nearest(const Tensor& x, const Tensor& y, const Tensor& batch_x, const Tensor& batch_y) {
+Nearest search(const Checks& check, const Tensor& x, const Tensor& y, const Tensor& batch_x,
+               const Tensor& batch_y, const NearestOptions& options, Wanted wanted) {
   check.floating("x", x);
   check.alike("x", x, "y", y);
-  const int64_t features = feature_count("x", x);
-  check.that(features == feature_count("y", y), "x and y must have the same number of features, but are ",
-             about(x), " and ", about(y));
+  const int64_t features = feature_count(check, "x", x);
+  check.that(features == feature_count(check, "y", y),
+             "x and y must have the same number of features, but are ", about(x), " and ", about(y));
   check.that(x.size(0) == 0 || y.size(0) > 0, "y must have a row to choose, but is ", about(y));
-  const IndexArgument ids_x = batch_argument("batch_x", batch_x, x);
-  const IndexArgument ids_y = batch_argument("batch_y", batch_y, y);
+  const IndexArgument ids_x = batch_argument(check, "batch_x", batch_x, x);
+  const IndexArgument ids_y = batch_argument(check, "batch_y", batch_y, y);
 
   const Tensor queries = dense(x);
   const Tensor points = dense(y);
-  Tensor out = allocate({x.size(0)}, i64, x.device());
+  Nearest found{.indices = allocate({x.size(0)}, i64, x.device()), .squared_distances = {}};
+  if (wanted == Wanted::indices_and_distances) {
+    found.squared_distances = allocate({x.size(0)}, wide_dtype(x.dtype()), x.device());
+  }
   NearestKernel kernel{
       .dtype = x.dtype(),
       .x = queries.raw_data(),
@@ -66,7 +73,9 @@ Tensor nearest(const Tensor& x, const Tensor& y, const Tensor& batch_x, const Te
                   .negative = ids_y.sink("batch_y must not be negative, but batch_y[{}] is {}"),
                   .unsorted = ids_y.sink("batch_y must be sorted, but batch_y[{}] is {} after {}")},
       .no_candidates = ids_x.sink("every id in batch_x needs a row in y, but id {} (row {} of x) has none"),
-      .out = out.data<int64_t>()};
+      .out = found.indices.data<int64_t>(),
+      .distances = data_or_null(found.squared_distances),
+      .direct = options.direct};
 
   if (ids_x.is_on_host()) check_ids(kernel.batch_x);
   if (ids_y.is_on_host()) check_ids(kernel.batch_y);
@@ -74,7 +83,47 @@ Tensor nearest(const Tensor& x, const Tensor& y, const Tensor& batch_x, const Te
   kernel.batch_x.ids = ids_x.view();
   kernel.batch_y.ids = ids_y.view();
   launch(x.device(), kernel);
-  return out;
+  return found;
+}
+
+// In the distances' dtype, so that 16-bit points are rounded only at the end.
+Tensors distance_gradients(const Checks& check, const BackwardContext& context) {
+  const Tensor& x = context.saved(0);
+  const Tensor& y = context.saved(1);
+  const Tensor& indices = context.saved(2);
+  const DType wide = wide_dtype(x.dtype());
+  const Tensor neighbours = pick(check, y, 0, indices, Indices::per_slice, x.shape());
+  const Tensor weights = 2 * (x.dim() == 1 ? context.grad() : context.grad().unsqueeze(1));
+  const Tensor dx = weights * (x.to(wide) - neighbours.to(wide));
+
+  Tensors grads(2);
+  if (context.needs(0)) grads[0] = dx.to(context.grad_dtype(0));
+  if (context.needs(1)) {
+    grads[1] = scatter_add(check, -dx, 0, indices, Indices::per_slice, y.shape()).to(context.grad_dtype(1));
+  }
+  return grads;
+}
+
+}  // namespace
+
+Tensor nearest(const Tensor& x, const Tensor& y, const Tensor& batch_x, const Tensor& batch_y) {
+  return nearest(x, y, batch_x, batch_y, {});
+}
+
+Tensor nearest(const Tensor& x, const Tensor& y, const Tensor& batch_x, const Tensor& batch_y,
+               const NearestOptions& options) {
+  return search(Checks("nearest"), x, y, batch_x, batch_y, options, Wanted::indices).indices;
+}
+
+Nearest nearest_with_distances(const Tensor& x, const Tensor& y, const Tensor& batch_x, const Tensor& batch_y,
+                               const NearestOptions& options) {
+  static constexpr Checks check("nearest_with_distances");
+  const auto [indices, distances] =
+      search(check, x, y, batch_x, batch_y, options, Wanted::indices_and_distances);
+  const auto backward = [](const BackwardContext& context) { return distance_gradients(check, context); };
+  const Tensors tracked = record(
+      check.op(), {.inputs = {x, y}, .outputs = {distances}, .saved = {x, y, indices}, .backward = backward});
+  return {.indices = indices, .squared_distances = tracked[0]};
 }
 
 }  // namespace backreel

@@ -43,7 +43,7 @@ void search(const NearestKernel& kernel, Range queries, Range candidates) {
     }
   }
   for (int64_t query = 0; query < queries.size(); ++query) {
-    kernel.out[queries.begin + query] = closest[query].row;
+    kernel.answer(queries.begin + query, closest[query]);
   }
 }
 

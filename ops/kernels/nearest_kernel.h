@@ -51,6 +51,22 @@ struct NearestKernel {
   BatchIds batch_x, batch_y;
   FaultSink no_candidates;
   int64_t* out;
+  void* distances;  // Null, or [batch_x.rows]: f64 for points of f64, else f32.
+  bool direct;      // Whether to work out every distance exactly, with no filter.
+
+  BACKREEL_HOST_DEVICE void answer(int64_t query, Closest closest) const {
+    out[query] = closest.row;
+    if (distances == nullptr) return;
+    // Processors differ in the bits that they give a NaN.
+    const bool is_number = !is_nan(closest.distance);
+    if (dtype == f64) {
+      static_cast<double*>(distances)[query] =
+          is_number ? closest.distance : std::numeric_limits<double>::quiet_NaN();
+    } else {
+      static_cast<float*>(distances)[query] =
+          is_number ? static_cast<float>(closest.distance) : std::numeric_limits<float>::quiet_NaN();
+    }
+  }
 
   // The rows of y that a query may choose from. None is a fault.
   BACKREEL_HOST_DEVICE Range candidates(int64_t query) const {

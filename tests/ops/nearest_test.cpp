@@ -1,4 +1,4 @@
-#include "testing.h"
+#include "nearest_testing.h"
 
 namespace backreel::testing {
 namespace {
@@ -7,28 +7,17 @@ struct Counts {
   int64_t queries, points;
 };
 
-// Rows dealt evenly, with the remainder to the first groups.
-Tensor even_ids(int64_t rows, int64_t groups, Device device) {
-  std::vector<int64_t> ids;
-  for (int64_t group = 0; group < groups; ++group) {
-    ids.insert(ids.end(), (rows / groups) + (group < rows % groups ? 1 : 0), group);
-  }
-  return integers(ids, device);
-}
-
-void expect_nearest_like_reference(const Tensor& x, const Tensor& y, const Tensor& batch_x = {},
-                                   const Tensor& batch_y = {}) {
-  const Tensor expected = reference::nearest(x, y, batch_x, batch_y);
-  with_each_kernel(x.device(), [&] { expect_same_bits(nearest(x, y, batch_x, batch_y), expected); });
-}
-
-void expect_nearest_like_plain_kernel(const Tensor& x, const Tensor& y, const Tensor& batch_x,
-                                      const Tensor& batch_y) {
-  const Tensor found = nearest(x, y, batch_x, batch_y);
-  expect_same_bits(found, with_plain_kernels([&] { return nearest(x, y, batch_x, batch_y); }));
+void expect_nearest_like_other_kernels(const Tensor& x, const Tensor& y, const Tensor& batch_x,
+                                       const Tensor& batch_y) {
+  const Nearest found = nearest_with_distances(x, y, batch_x, batch_y);
+  expect_same_bits(nearest(x, y, batch_x, batch_y), found.indices);
+  expect_same_bits(with_plain_kernels([&] { return nearest(x, y, batch_x, batch_y); }), found.indices);
+  expect_both_forms_give(found, x, y, batch_x, batch_y, {.direct = true});
   const Tensor rows = sampled_rows(x.size(0));
-  expect_same_bits(index_select(found, 0, rows),
-                   reference::nearest(index_select(x, 0, rows), y, index_select(batch_x, 0, rows), batch_y));
+  const Nearest expected =
+      expected_nearest(index_select(x, 0, rows), y, index_select(batch_x, 0, rows), batch_y);
+  expect_same_bits(index_select(found.indices, 0, rows), expected.indices);
+  expect_same_bits(index_select(found.squared_distances, 0, rows), expected.squared_distances);
 }
 
 using Expectation = void (*)(const Tensor&, const Tensor&, const Tensor&, const Tensor&);
@@ -61,7 +50,7 @@ DEVICE_TEST("nearest: the middle of the grid [slow]") {
 
 GPU_TEST("nearest: the large grid [slow]") {
   run_grid({{8192, 4096}, {8192, 8192}, {8201, 4103}, {32000, 32000}}, device,
-           expect_nearest_like_plain_kernel);
+           expect_nearest_like_other_kernels);
 }
 
 DEVICE_TEST("nearest: any shapes, strides and dtypes") {

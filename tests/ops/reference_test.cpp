@@ -34,6 +34,17 @@ DEVICE_TEST("reference: token_shift and its gradients") {
   expect_values(grads.dcache, {1, 3});
 }
 
+DEVICE_TEST("reference: nearest's distances and their gradients") {
+  const Tensor x = floats({0, 0, 1, 3, 9, 9}, {3, 2}, device, bf16);
+  const Tensor y = floats({1, 2, 50, 50, 6, 5}, {3, 2}, device, bf16);
+  const Nearest found = reference::nearest_with_distances(x, y);
+  expect_values(found.indices, {0, 0, 2});
+  expect_same_bits(found.squared_distances, tensor<double>({5, 1, 25}));
+  const reference::NearestGrads grads = reference::nearest_backward(floats({1, 10, 100}, {3}, device), x, y);
+  expect_values(grads.dx, {-2, -4, 0, 20, 600, 800});
+  expect_values(grads.dy, {2, -16, 0, 0, -600, -800});
+}
+
 DEVICE_TEST("reference: nearest and top-k") {
   expect_values(reference::nearest(floats({0, 0, 4}, {3}, device), floats({kNan, 1, -1, 9, 5}, {5}, device),
                                    tensor({0, 2, 2}), tensor({0, 0, 0, 2, 2})),
@@ -57,6 +68,7 @@ CPU_TEST("reference: bad arguments are refused") {
                "cu_seqlens must rise from 0 to 4");
   EXPECT_ERROR(reference::nearest(a, a, tensor({0, 0, 0, 1})),
                "reference::nearest: id 1 of batch_x has no row in y");
+  EXPECT_ERROR(reference::nearest_backward(a, a, a), "reference::nearest_backward: ddistances must be [4]");
   EXPECT_ERROR(reference::topk_selector(a, {}, {}, 1), "reference::topk_selector: scores must be");
 }
 

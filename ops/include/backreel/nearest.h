@@ -9,4 +9,22 @@ namespace backreel {
 /// 1-D points have F = 1. Batch ids are sorted and non-negative, and default to 0.
 Tensor nearest(const Tensor& x, const Tensor& y, const Tensor& batch_x = {}, const Tensor& batch_y = {});
 
+struct NearestOptions {
+  /// Works out every distance in f64, with no filter: the same answers, slower, to compare with.
+  /// The CPU always does.
+  bool direct = false;
+};
+
+Tensor nearest(const Tensor& x, const Tensor& y, const Tensor& batch_x, const Tensor& batch_y,
+               const NearestOptions& options);
+
+struct Nearest {
+  Tensor indices, squared_distances;
+};
+
+/// `nearest`, with each row's f64 sum as [N]: f64 for points of f64, and else rounded once to f32.
+/// The distances carry a gradient to x and y, with the choice of rows held fixed.
+Nearest nearest_with_distances(const Tensor& x, const Tensor& y, const Tensor& batch_x = {},
+                               const Tensor& batch_y = {}, const NearestOptions& options = {});
+
 }  // namespace backreel

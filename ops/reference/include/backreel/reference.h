@@ -1,6 +1,7 @@
 #pragma once
 
 #include <backreel/gmm.h>
+#include <backreel/nearest.h>
 #include <backreel/tensor.h>
 #include <backreel/token_shift.h>
 #include <backreel/topk.h>
@@ -31,6 +32,16 @@ ShiftGrads token_shift_backward(const Tensor& dy, const Tensor& dcache_out = {},
                                 const Tensor& cu_seqlens = {});
 
 Tensor nearest(const Tensor& x, const Tensor& y, const Tensor& batch_x = {}, const Tensor& batch_y = {});
+
+Nearest nearest_with_distances(const Tensor& x, const Tensor& y, const Tensor& batch_x = {},
+                               const Tensor& batch_y = {});
+
+struct NearestGrads {
+  Tensor dx, dy;
+};
+/// `ddistances` is the gradient of the squared distances.
+NearestGrads nearest_backward(const Tensor& ddistances, const Tensor& x, const Tensor& y,
+                              const Tensor& batch_x = {}, const Tensor& batch_y = {});
 
 Tensor topk_selector(const Tensor& scores, const Tensor& starts, const Tensor& ends, std::int64_t k);
 
