@@ -9,7 +9,8 @@ configure_file(all_benchmarks.h.in all_benchmarks.h @ONLY)
 
 # Everything of the program but main, so that the tests can reach it.
 add_library(benchmarks STATIC
-  flags.cpp json.cpp measure.cpp program.cpp selection.cpp table.cpp machines/cpu.cpp ${op_sources})
+  flags.cpp json.cpp measure.cpp program.cpp selection.cpp table.cpp machines/cpu.cpp
+  ${op_sources} ops/nearest_clouds.cpp)
 backreel_strict(benchmarks)
 target_include_directories(benchmarks PUBLIC . ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(benchmarks

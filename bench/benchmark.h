@@ -57,12 +57,14 @@ struct Trial {
 
 // A named shape. Empty lists stand for the benchmark's defaults.
 struct Workload {
-  enum class SizedFor { gpu, cpu };
+  // The device on which it runs by default, if any.
+  enum class SizedFor { gpu, cpu, on_request };
   std::string name;
   Sizes shape;
   SizedFor sized_for = SizedFor::gpu;
   Names variants = {};
   std::vector<br::DType> dtypes = {};
+  Names switches = {};  // On, whether or not the user gives them.
 };
 
 struct Switch {

@@ -21,15 +21,20 @@ inline br::Tensor pick(const br::Tensor& tensor, int dim, const Sizes& positions
   return tensor.defined() ? br::index_select(tensor.detach(), dim, br::tensor(positions)) : tensor;
 }
 
-inline void require_close(const std::string& what, const br::Tensor& sample, const br::Tensor& expected,
-                          const br::Tolerance& tolerance = {.atol = 0}) {
+inline void require_all_close(const std::string& what, const br::Tensor& actual, const br::Tensor& expected,
+                              const br::Tolerance& tolerance) {
   // Outside the try, since a fault of the device is not a wrong answer.
-  const br::Tensor on_host = sample.to(br::Device::cpu());
+  const br::Tensor on_host = actual.to(br::Device::cpu());
   try {
     br::assert_close(on_host, expected, tolerance);
   } catch (const br::Error& mismatch) {
-    throw WrongAnswer("wrong answer in a sample of " + what + ": " + mismatch.what());
+    throw WrongAnswer("wrong answer in " + what + ": " + mismatch.what());
   }
+}
+
+inline void require_close(const std::string& what, const br::Tensor& sample, const br::Tensor& expected,
+                          const br::Tolerance& tolerance = {.atol = 0}) {
+  require_all_close("a sample of " + what, sample, expected, tolerance);
 }
 
 }  // namespace bench

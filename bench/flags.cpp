@@ -100,7 +100,12 @@ void add_own_flags(CLI::App& command, const Benchmark& benchmark, Selection& sel
     return [&names](const std::string& name) { names.push_back(name); };
   };
   command.callback([&] { selection.benchmark = &benchmark; });
-  add_choices(command, "--case", workload_names(benchmark), append_to(selection.workloads), "Named shapes");
+  const Names workloads = workload_names(benchmark);
+  add_choices(command, "--case", workloads, append_to(selection.workloads), "Named shapes");
+  if (std::ranges::count(workloads, "grid") > 0) {
+    command.add_flag_callback(
+        "--grid", [&] { selection.workloads.emplace_back("grid"); }, "Short for --case grid");
+  }
   add_list(
       command, "--shape",
       [&](const std::string& shape) { selection.shapes.push_back(parse_shape(benchmark, shape)); },

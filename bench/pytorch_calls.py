@@ -11,6 +11,9 @@ Case = dict[str, Any]
 # In place of a pass's name: a call that only shows how fast PyTorch moves the data.
 FLOOR = "floor"
 
+# Passes that are backreel's other ways to do a pass, and so are compared with the same calls.
+SAME_WORK_AS = {"direct": "forward"}
+
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
 
@@ -139,17 +142,25 @@ def nearest(case: Case, like: torch.Tensor) -> list[Call]:
         raise ValueError("baddbmm needs groups of one size")
     # These calls take the same time wherever the points lie, so every variant gets normal ones.
     x, y = randn(like, groups, queries // groups, features), randn(like, groups, points // groups, features)
+    with_distances = "distances" in case["switches"]
+
+    def choose(scores: torch.Tensor) -> object:
+        if not with_distances:
+            return scores.argmin(-1)
+        least, indices = scores.min(-1)
+        return indices, least + x.square().sum(2)
 
     def batched() -> object:
-        return torch.baddbmm(y.square().sum(2).unsqueeze(1), x, y.transpose(1, 2), alpha=-2).argmin(2)
+        return choose(torch.baddbmm(y.square().sum(2).unsqueeze(1), x, y.transpose(1, 2), alpha=-2))
 
     flat_x, flat_y = x[0], y[0]
 
     def single() -> object:
-        return torch.addmm(flat_y.square().sum(1), flat_x, flat_y.t(), alpha=-2).argmin(1)
+        return choose(torch.addmm(flat_y.square().sum(1), flat_x, flat_y.t(), alpha=-2))
 
-    calls = [Call("forward", "baddbmm, argmin", batched)]
-    return [*calls, Call("forward", "addmm, argmin", single)] if groups == 1 else calls
+    reduction = "min" if with_distances else "argmin"
+    calls = [Call("forward", f"baddbmm, {reduction}", batched)]
+    return [*calls, Call("forward", f"addmm, {reduction}", single)] if groups == 1 else calls
 
 
 OPS = {"gmm": gmm, "token_shift": token_shift, "topk": topk, "nearest": nearest}

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pytorch_calls import FLOOR, Call, Case, calls_for
+from pytorch_calls import FLOOR, SAME_WORK_AS, Call, Case, calls_for
 
 VERSION = str(torch.__version__)
 SHORT_MICROSECONDS = 1000
@@ -77,7 +77,7 @@ class Peer:
         if self._error is not None:
             return {"error": self._error}
         result: dict[str, Any] = {}
-        result["time_us"], result["call"] = min(self._medians(pass_name))
+        result["time_us"], result["call"] = min(self._medians(SAME_WORK_AS.get(pass_name, pass_name)))
         if floors := self._medians(FLOOR):
             result["floor_us"], result["floor"] = min(floors)
         return result

@@ -35,6 +35,14 @@ std::vector<Workload> chosen_workloads(const Benchmark& benchmark, const Selecti
   return chosen;
 }
 
+Names switches_of(const Workload& workload, const Selection& selection) {
+  Names switches = selection.switches;
+  for (const std::string& name : workload.switches) {
+    if (std::ranges::count(switches, name) == 0) switches.push_back(name);
+  }
+  return switches;
+}
+
 void add_fixed_cases(const Benchmark& benchmark, const Selection& selection, br::Device device,
                      std::vector<Case>& cases) {
   const std::vector<br::DType> dtypes = default_dtypes(benchmark, device);
@@ -42,7 +50,8 @@ void add_fixed_cases(const Benchmark& benchmark, const Selection& selection, br:
     for (const br::DType dtype : first_given(selection.dtypes, first_given(workload.dtypes, dtypes))) {
       for (const std::string& variant :
            first_given(selection.variants, first_given(workload.variants, benchmark.default_variants))) {
-        const Case c{&benchmark, workload.name, workload.shape, variant, dtype, selection.switches};
+        const Case c{&benchmark, workload.name, workload.shape,
+                     variant,    dtype,         switches_of(workload, selection)};
         if (std::ranges::count(cases, c) == 0) cases.push_back(c);
       }
     }

@@ -1,10 +1,12 @@
 // Which cases the benchmark picks, how it checks them, and what it times them against.
+#include <cmath>
 #include <map>
 #include <numeric>
 
 #include "all_benchmarks.h"
 #include "checking.h"
 #include "measure.h"
+#include "ops/nearest_clouds.h"
 #include "phrases.h"
 #include "selection.h"
 #include "testing.h"
@@ -45,7 +47,9 @@ std::vector<Case> small_cases() {
 Tensors with_element_changed(Tensors answer, std::size_t which, std::int64_t position) {
   answer[which] = answer[which].detach().clone();
   Tensor element = answer[which].reshape({-1}).select(0, position);
-  element.fill_(element.item<double>() + 1);
+  // Adding 1 would not change a large float, or NaN.
+  const auto value = element.item<double>();
+  element.fill_(std::abs(value) < 1e6 ? value + 1 : 0);
   return answer;
 }
 
@@ -92,6 +96,36 @@ DEVICE_TEST("bench: gmm's check accepts the precision of TF32 only where it is a
   };
   CHECK_NOTHROW(check_with_ten_bits({"allow-tf32"}));
   CHECK_THROWS_AS(check_with_ten_bits({}), WrongAnswer);
+}
+
+DEVICE_TEST("bench: nearest's check compares every row with the direct kernel's") {
+  const std::unique_ptr<Machine> machine = machine_for(device);
+  const Benchmark* nearest = benchmark_named("nearest");
+  // With this many points the reference takes them in pieces, between which there are ties.
+  const Trial trial =
+      nearest->set_up({nearest, "custom", {40, 2100, 2, 1}, "duplicates", f32, {"direct"}}, *machine);
+  const Tensors answer = trial.answer();
+  CHECK_NOTHROW(trial.check(answer));
+  for (std::int64_t row = 0; row < 40; ++row) {
+    CHECK_THROWS_AS(trial.check(with_element_changed(answer, 0, row)), WrongAnswer);
+  }
+}
+
+CPU_TEST("bench: each variant of nearest has data of its own") {
+  const Clouds normal_points{.x = randn({500, 4}), .y = randn({500, 4})};
+  const auto points_of = [&](const std::string& variant) {
+    const Clouds clouds = make_variant(variant, {.x = normal_points.x.clone(), .y = normal_points.y.clone()});
+    return cat({clouds.x, clouds.y}, 0);
+  };
+  for (const std::string& variant : benchmark_named("nearest")->variants) {
+    INFO(variant);
+    const auto changes = sum(points_of(variant) != points_of("normal")).item<std::int64_t>();
+    CHECK((changes == 0) == (variant == "normal"));
+  }
+  const auto first_feature = points_of("one-ulp").select(1, 0).to_vector<float>();
+  const auto [least, most] = std::ranges::minmax(first_feature);
+  CHECK(std::nextafter(least, most) == std::nextafter(most, least));
+  CHECK(least < most);
 }
 
 CPU_TEST("bench: gmm deals rows evenly, or with weight 1 / (g + 1)") {

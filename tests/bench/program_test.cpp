@@ -73,7 +73,9 @@ DEVICE_TEST("bench: each op prints a row for each case and pass, with its floor"
                 "custom skewed bf16 trans-b f32-grad", "TFLOP/s"},
         Example{"token_shift --shape 2x3x4 --dtype f16,f32", 16, "backward", "GB/s    copy"},
         Example{"topk --shape 4x9x2 --variant causal --variant sorted", 2, "4x9x2", "GB/s    read"},
-        Example{"nearest --shape 9x5x3x2,1x1x1x1", 2, "custom normal f32", "TFLOP/s"}}) {
+        Example{"nearest --shape 9x5x3x2,1x1x1x1", 2, "custom normal f32", "TFLOP/s"},
+        Example{"nearest --shape 9x5x3x2 --direct --distances", 2, "custom normal f32 direct distances",
+                "TFLOP/s"}}) {
     const Outcome outcome = run(text(example.arguments, " --rounds 1 --seconds 0 --device ", device));
     INFO(outcome.out, outcome.err);
     CHECK(outcome.status == 0);
@@ -85,11 +87,20 @@ DEVICE_TEST("bench: each op prints a row for each case and pass, with its floor"
 
 DEVICE_TEST("bench: the default cases are those sized for the device") {
   const std::string cases = run(text("--list --device ", device)).out;
-  CHECK(line_count(cases) == (device.is_cpu() ? 8 + 4 + 3 + 3 : 14 + 32 + 16 + 27));
+  CHECK(line_count(cases) == (device.is_cpu() ? 8 + 4 + 3 + 3 : 14 + 32 + 16 + 37));
   expect_contains(cases, device.is_cpu() ? "gmm cpu-wide skewed f32 8x4096x512x1024\n"
                                          : "gmm mixtral skewed bf16 8x16384x4096x14336\n");
   CHECK(run(text("topk --case long --variant normal --dtype f16 --list --device ", device)).out ==
         "topk long normal f16 32768x65536x1024\n");
+}
+
+CPU_TEST("bench: nearest's grid runs on request, and always beside the direct kernel") {
+  const std::string cases = run("nearest --grid --list").out;
+  CHECK(line_count(cases) == ((8 * 6) + (4 * 3)) * 3);
+  expect_contains(cases, "nearest grid normal f32 direct 8201x4103x200x32\n");
+  expect_contains(cases, "nearest grid normal f32 direct 255x5x8x4\n");
+  CHECK(run("nearest --case grid --direct --list").out == cases);
+  expect_refusal("topk --grid", "did not expect '--grid'");
 }
 
 CPU_TEST("bench: the JSON file describes the run, and its figures agree with each other") {

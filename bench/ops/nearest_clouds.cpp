@@ -1,0 +1,87 @@
+#include "nearest_clouds.h"
+
+#include <backreel/elementwise.h>
+
+#include <limits>
+
+#include "checking.h"
+#include "draws.h"
+
+namespace bench {
+namespace {
+
+br::Options options_of(const br::Tensor& points) {
+  return {.dtype = points.dtype(), .device = points.device()};
+}
+
+br::Tensor drawn_rows(const br::Tensor& source, std::int64_t count) {
+  return pick(source, 0, draw_below(source.size(0), count));
+}
+
+br::Tensor duplicated(const br::Tensor& points) {
+  constexpr std::int64_t kCopies = 32;
+  return drawn_rows(points.slice(0, 0, (points.size(0) + kCopies - 1) / kCopies), points.size(0));
+}
+
+br::Tensor repeated(const br::Tensor& point, const br::Tensor& like) {
+  return point.expand(like.shape()).contiguous();
+}
+
+// From 0 to limit - 1.
+br::Tensor whole_numbers(std::int64_t limit, const br::Tensor& like) {
+  return br::randint(0, limit, like.shape(), {.dtype = br::i32, .device = like.device()}).to(like.dtype());
+}
+
+// The distance from 1 to the next value.
+double epsilon_of(br::DType dtype) {
+  if (dtype == br::f32) return 0x1p-23;
+  return dtype == br::f16 ? 0x1p-10 : 0x1p-7;
+}
+
+// Each coordinate stays or moves to a neighbouring value, since 0.7 to 1.4 ulps round to one.
+br::Tensor nudged(const br::Tensor& points) {
+  const br::Tensor steps = whole_numbers(3, points).to(br::f64) - 1;
+  return (points.to(br::f64) * (1 + (0.7 * epsilon_of(points.dtype()) * steps))).to(points.dtype());
+}
+
+br::Tensor with_some_rows(double value, const br::Tensor& points) {
+  return br::where(br::rand({points.size(0), 1}, {.device = points.device()}) < 0.01, value, points);
+}
+
+}  // namespace
+
+Names usual_cloud_variants() { return {"normal", "offset", "clusters", "outlier"}; }
+
+Names hard_cloud_variants() {
+  return {"duplicates", "near-duplicates", "identical", "lattice", "one-ulp",    "tiny-scale",
+          "huge-scale", "mixed-scales",    "nan",       "inf",     "far-queries"};
+}
+
+Clouds make_variant(const std::string& variant, const Clouds& normal) {
+  using Limits = std::numeric_limits<double>;
+  const auto& [x, y] = normal;
+  if (variant == "offset") return {x + 1000, y + 1000};
+  if (variant == "clusters") {
+    const br::Tensor centres = br::randn({100, x.size(1)}, options_of(x));
+    return {drawn_rows(centres, x.size(0)) + (0.05 * x), drawn_rows(centres, y.size(0)) + (0.05 * y)};
+  }
+  if (variant == "outlier") y.select(0, 0).fill_(1e4);
+  if (variant == "duplicates") return {x, duplicated(y)};
+  if (variant == "near-duplicates") return {x, nudged(duplicated(y))};
+  if (variant == "identical") return {x, repeated(y.select(0, 0), y)};
+  if (variant == "lattice") return {whole_numbers(3, x) + 0.5, whole_numbers(4, y)};
+  if (variant == "one-ulp") return {nudged(repeated(y.select(0, 0), x)), nudged(repeated(y.select(0, 0), y))};
+  if (variant == "tiny-scale") return {1e-30 * x, 1e-30 * y};
+  if (variant == "huge-scale") return {1e30 * x, 1e30 * y};
+  if (variant == "mixed-scales") {
+    const br::Tensor scales = br::exp(br::linspace(std::log(1e-4), std::log(1e4), x.size(1), options_of(x)));
+    return {scales * x, scales * y};
+  }
+  if (variant == "nan")
+    return {with_some_rows(Limits::quiet_NaN(), x), with_some_rows(Limits::quiet_NaN(), y)};
+  if (variant == "inf") return {with_some_rows(Limits::infinity(), x), with_some_rows(Limits::infinity(), y)};
+  if (variant == "far-queries") return {300 * x, y};
+  return normal;
+}
+
+}  // namespace bench
