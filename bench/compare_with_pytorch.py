@@ -16,7 +16,7 @@ from typing import Any
 
 Json = dict[str, Any]
 
-ROW = "{:<12}{:<34}{:<25}{:<9}{:>11}{:>11}{:>9}{:>8}{:>11}{:>8}  {}"
+ROW = "{:<12}{:<35} {:<25}{:<9}{:>11}{:>11}{:>9}{:>8}{:>11}{:>8}  {}"
 HEADING = ("op", "case", "shape", "pass", "time us", "PyTorch us", "speed-up", "floor", "floor us", "share")
 
 
