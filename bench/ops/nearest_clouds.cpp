@@ -77,9 +77,10 @@ Clouds make_variant(const std::string& variant, const Clouds& normal) {
     const br::Tensor scales = br::exp(br::linspace(std::log(1e-4), std::log(1e4), x.size(1), options_of(x)));
     return {scales * x, scales * y};
   }
-  if (variant == "nan")
-    return {with_some_rows(Limits::quiet_NaN(), x), with_some_rows(Limits::quiet_NaN(), y)};
-  if (variant == "inf") return {with_some_rows(Limits::infinity(), x), with_some_rows(Limits::infinity(), y)};
+  if (variant == "nan" || variant == "inf") {
+    const double value = variant == "nan" ? Limits::quiet_NaN() : Limits::infinity();
+    return {with_some_rows(value, x), with_some_rows(value, y)};
+  }
   if (variant == "far-queries") return {300 * x, y};
   return normal;
 }
