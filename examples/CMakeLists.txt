@@ -4,7 +4,8 @@ foreach(example IN LISTS short_examples)
   backreel_program(${example} ${example}.cpp)
 endforeach()
 target_link_libraries(gradient_table PRIVATE backreel::reference)
-set(BACKREEL_SHORT_EXAMPLES ${short_examples} PARENT_SCOPE)
+backreel_program(vq_autoencoder vq_autoencoder/main.cpp)
+set(BACKREEL_SHORT_EXAMPLES ${short_examples} vq_autoencoder PARENT_SCOPE)
 
 # Everything of the trainer but main, so that the tests can reach it.
 add_library(language_model STATIC

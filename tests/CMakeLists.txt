@@ -28,6 +28,7 @@ set_tests_properties(cuda_quick cuda_debug_memory cuda_slow PROPERTIES
 if(BACKREEL_BUILD_EXAMPLES)
   file(GLOB example_test_sources CONFIGURE_DEPENDS bench/*_test.cpp examples/*_test.cpp)
   target_sources(backreel_tests PRIVATE ${example_test_sources})
+  target_include_directories(backreel_tests PRIVATE ${PROJECT_SOURCE_DIR}/examples)
   target_link_libraries(backreel_tests PRIVATE benchmarks language_model nlohmann_json::nlohmann_json)
   add_dependencies(test_programs backreel_bench train_language_model ${BACKREEL_SHORT_EXAMPLES})
 
@@ -35,6 +36,8 @@ if(BACKREEL_BUILD_EXAMPLES)
     add_test(NAME example_${example} COMMAND ${example})
     set_tests_properties(example_${example} PROPERTIES LABELS quick)
   endforeach()
+  # Its steps are so short that threads which share their cores with another test mostly wait for each other.
+  set_tests_properties(example_vq_autoencoder PROPERTIES ENVIRONMENT OMP_NUM_THREADS=1)
   add_test(NAME trainer_command_line
            COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/examples/trainer_command_line.sh $<TARGET_FILE:train_language_model>)
   add_test(NAME bench_program COMMAND backreel_bench gmm --case tiny --device cpu)
