@@ -11,12 +11,14 @@ endfunction()
 
 backreel_cuda_module(backreel_cuda
   cublas.cpp gpu_runtime.cpp status.cpp upload_ring.cpp hopper/tensor_map.cpp
-  gmm/dispatch.cpp gmm/hopper_job.cpp gmm/plain.cu gmm/portable.cu nearest.cu token_shift.cu
+  gmm/dispatch.cpp gmm/hopper_job.cpp gmm/plain.cu gmm/portable.cu token_shift.cu
+  nearest/direct.cu nearest/dispatch.cpp nearest/pack.cu nearest/portable_filter.cu nearest/settle.cu
+  nearest/survey.cu
   topk/dispatch.cpp topk/long_rows.cu topk/plain.cu topk/short_rows.cu
   binary.cu cast.cu creation.cu gather.cu optimizers.cu reduce.cu routing.cu rows.cu sort.cu unary.cu)
 
 # wgmma exists on sm_90a alone, so these kernels have one target whatever the others have.
-backreel_cuda_module(backreel_hopper gmm/hopper.cu)
+backreel_cuda_module(backreel_hopper gmm/hopper.cu nearest/hopper_filter.cu)
 set_target_properties(backreel_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
 # They have few registers to spare, and a spill would cost speed that no test sees.
 target_compile_options(backreel_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a -Xptxas=--warn-on-spills)

@@ -129,6 +129,13 @@ __device__ void multiply_add(float* sums, const Fragment& a, uint32_t b_top, uin
   }
 }
 
+// Given a plain cast, the compiler would keep the sums as integers and copy them around every wgmma.
+__device__ inline uint32_t bits_of_sum(float sum) {
+  uint32_t bits;
+  asm("mov.b32 %0, %1;" : "=r"(bits) : "f"(sum));
+  return bits;
+}
+
 // To the nearest. Tensor cores would only drop the bits.
 __device__ inline uint32_t round_to_tf32(float value) {
   uint32_t rounded;

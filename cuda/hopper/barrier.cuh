@@ -4,7 +4,7 @@
 
 #include "ptx.cuh"
 
-// How warps, blocks and grids wait for each other on sm_90.
+// How warps, blocks and grids wait for each other on sm_90. A Barrier's plain uses work on sm_80 too.
 namespace backreel::detail::gpu::ptx {
 
 __device__ inline int rank_in_cluster() {
@@ -36,6 +36,11 @@ class Barrier {
 
   __device__ void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  // Arrives once this thread's copy_async calls have ended.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
 
   __device__ void arrive_expecting(int bytes) {
@@ -71,7 +76,11 @@ class Barrier {
   __device__ void wait_for_phase(unsigned phase) {
     asm volatile(
         "{ .reg .pred ended;\n"
+#if __CUDA_ARCH__ >= 900
         "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+#else
+        "again: mbarrier.test_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+#endif
         "@!ended bra again; }" ::"r"(address()),
         "r"(phase % 2)
         : "memory");
@@ -100,7 +109,17 @@ __device__ void sync_threads(int barrier_number) {
 }
 
 // A kernel launched with `starts_early` must call this before it touches global memory.
-__device__ inline void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-__device__ inline void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+// Code compiled for sm_80 cannot wait, and must not be launched so.
+__device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 
 }  // namespace backreel::detail::gpu::ptx

@@ -21,6 +21,15 @@ __device__ inline void prefetch_box(const TensorMap& map, const BoxCorner& corne
                : "memory");
 }
 
+// Adjacent bytes need no map. Addresses and size are multiples of 16.
+__device__ inline void load_bytes(uint32_t destination, const void* source, int bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          destination),
+      "l"(source), "r"(bytes), "r"(barrier.address())
+      : "memory");
+}
+
 // Whatever lies outside the tensor arrives as zeros, and counts toward the barrier's bytes all the same.
 __device__ inline void load_box(uint32_t destination, const TensorMap& map, const BoxCorner& corner,
                                 Barrier& barrier) {

@@ -42,6 +42,20 @@ struct WgmmaOperand {
   }
 };
 
+// Rows of 16-bit elements with no swizzle: 16 bytes of each of `Rows` rows, then the next 16 of each.
+template <class T, int Rows>
+struct InterleavedOperand {
+  using Element = T;
+  static constexpr int kTransposed = 0;
+
+  uint32_t address;
+
+  __device__ uint64_t descriptor(int slice) const {
+    constexpr uint64_t kNextEightRows = 8;
+    return (kNextEightRows << 32) | (((address & 0x3ffff) / 16) + (slice * 2 * Rows) + (Rows << 16));
+  }
+};
+
 // An asm statement must spell out its registers.
 // clang-format off
 #define BACKREEL_SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
@@ -121,14 +135,18 @@ __device__ __forceinline__ void wgmma(WgmmaSums& sums, Left left, Right right, i
 }
 // clang-format on
 
+// Around wgmmas that are waited for together.
+__device__ inline void open_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void close_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
 // Starts a batch that multiplies some slices of the depth into `sums` or, with `add`, onto them.
 template <int Width, int Slices, class Left, class Right>
 __device__ __forceinline__ void start_batch(WgmmaSums& sums, Left left, Right right, int first_slice,
                                             bool add) {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  open_batch();
 #pragma unroll
   for (int i = 0; i < Slices; ++i) wgmma<Width>(sums, left, right, first_slice + i, add || i > 0);
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  close_batch();
 }
 
 // Waits for all but the newest `Pending` batches.
@@ -143,13 +161,6 @@ __device__ __forceinline__ void wait_for_sums(WgmmaSums& sums) {
   wait_for_batches<0>();
 #pragma unroll
   for (int i = 0; i < Width / 2; ++i) asm volatile("" : "+f"(sums[i]));
-}
-
-// Given a plain cast, the compiler would keep the sums as integers and copy them around every wgmma.
-__device__ inline uint32_t bits_of_sum(float sum) {
-  uint32_t bits;
-  asm("mov.b32 %0, %1;" : "=r"(bits) : "f"(sum));
-  return bits;
 }
 
 // A warpgroup that needs few registers passes the rest to those that hold sums.

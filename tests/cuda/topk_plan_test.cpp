@@ -1,3 +1,4 @@
+#include "gpus.h"
 #include "testing.h"
 #include "topk/plan.h"
 
@@ -8,12 +9,6 @@ using namespace detail::gpu;
 using detail::KernelChoice;
 using detail::TopKKernel;
 using enum TopKChoice;
-
-constexpr GpuTraits kH100{
-    .multiprocessors = 132, .compute_capability = 90, .shared_bytes_per_block = 227 << 10};
-constexpr GpuTraits kA100{
-    .multiprocessors = 108, .compute_capability = 80, .shared_bytes_per_block = 163 << 10};
-constexpr GpuTraits kL4{.multiprocessors = 58, .compute_capability = 89, .shared_bytes_per_block = 99 << 10};
 
 // Its pointers are null, so reading a score or a window would crash.
 TopKKernel search(int64_t queries, int64_t length, int64_t k, int64_t groups = 1, DType dtype = f32) {

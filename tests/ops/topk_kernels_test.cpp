@@ -3,7 +3,7 @@
 #include "topk_expectations.h"
 
 #ifdef BACKREEL_TESTS_HAVE_CUDA
-#include <cuda_runtime_api.h>
+#include "captured_graph.h"
 #endif
 
 // Cases aimed at the workings of the GPU's top-k kernels.
@@ -213,28 +213,17 @@ GPU_TEST("top-k kernels: only the window is read") {
 }
 
 #ifdef BACKREEL_TESTS_HAVE_CUDA
-// Capturing refuses any call that waits for the GPU.
 GPU_TEST("top-k kernels: a CUDA graph can capture and replay each [slow]") {
   for (const int64_t length : {100, 40000}) {
     const Tensor scores = normal({1, 3, length, 1}, device);
     const Tensor ends = full({1, 3}, 50, {.dtype = i32, .device = device});
     with_each_topk_kernel(device, [&] {
-      static_cast<void>(topk_selector(scores, {}, ends, 30));  // Leaves its buffers in the cache.
-      cudaStream_t stream = cuda_stream(device);
-      REQUIRE(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal) == cudaSuccess);
-      const Tensor found = topk_selector(scores, {}, ends, 30);
-      cudaGraph_t graph = nullptr;
-      cudaGraphExec_t replay = nullptr;
-      REQUIRE(cudaStreamEndCapture(stream, &graph) == cudaSuccess);
-      REQUIRE(cudaGraphInstantiate(&replay, graph, 0) == cudaSuccess);
+      const CapturedGraph graph(device, [&] { return topk_selector(scores, {}, ends, 30); });
       for (int round = 0; round < 2; ++round) {
         scores.detach().copy_(normal(scores.shape(), device));
         ends.detach().copy_(randint(0, length, {1, 3}, {.dtype = i32, .device = device}));
-        REQUIRE(cudaGraphLaunch(replay, stream) == cudaSuccess);
-        expect_same_bits(found, reference::topk_selector(scores, {}, ends, 30));
+        expect_same_bits(graph.replay(), reference::topk_selector(scores, {}, ends, 30));
       }
-      cudaGraphExecDestroy(replay);
-      cudaGraphDestroy(graph);
     });
   }
 }

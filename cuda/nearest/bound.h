@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "packing.h"
+
+namespace backreel::detail::gpu {
+
+// How far the filter can be wrong, as derived in docs/exact-nearest.md. A score is the tensor cores' estimate
+// of a squared distance, and all lengths are those of packed rows.
+struct ErrorBound {
+  float rounding;      // Of a row, relative to its length.
+  float underflow;     // Of a row, whatever its length.
+  float accumulation;  // Of a score, relative to the size of its terms.
+
+  // Each has some slack, which covers the rounding of the sums below.
+  static ErrorBound for_features(int64_t features) {
+    return {.rounding = 0x1.04p-11F,
+            .underflow = 0x1p-24F * std::sqrt(static_cast<float>(features)),
+            .accumulation = 0x1p-20F * static_cast<float>(packed_slices(features) + 2) * 4 / 3};
+  }
+
+  // How far packing can move a row.
+  BACKREEL_HOST_DEVICE float shift(float length) const { return fmaf(rounding, length, underflow); }
+
+  // How far a score can be from the squared distance of two packed rows.
+  BACKREEL_HOST_DEVICE float score_error(float query_length, float point_length) const {
+    const float both = query_length + point_length;
+    return accumulation * fmaf(both, both, 1);
+  }
+
+  // If some point has this score, neither it nor the true winner is farther from the query than this.
+  BACKREEL_HOST_DEVICE float reach(float score, float query_length) const {
+    const float error = accumulation * fmaf(8 * query_length, query_length, 1);
+    const float scored_distance = root((score + error) * fmaf(4, accumulation, 1));
+    return fmaf(4, shift(query_length), scored_distance) * fmaf(4, rounding, 1);
+  }
+
+  // If some point has this score, the true winner's is below the bar. No point is longer than `radius`.
+  BACKREEL_HOST_DEVICE float bar(float score, float query_length, float radius) const {
+    const float distance = reach(score, query_length);
+    const float point_length = fminf(query_length + distance, radius);
+    const float query_shift = shift(query_length);
+    const float point_shift = shift(point_length);
+    const float moved = fmaf(fminf(distance, point_length), query_shift,
+                             (distance + query_shift + point_shift) * point_shift);
+    return score + fmaf(4, moved, 2 * score_error(query_length, point_length));
+  }
+
+  // Whether the points that were too long to pack are sure to lose.
+  BACKREEL_HOST_DEVICE bool rules_out_long_points(float score, float query_length) const {
+    return query_length + reach(score, query_length) < 0.99F * kLongestPackedRow;
+  }
+
+ private:
+  // The GPU's exact root is a subroutine, and its quick one is good to 2^-22.
+  BACKREEL_HOST_DEVICE static float root(float value) {
+#ifdef __CUDA_ARCH__
+    asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
+#else
+    return std::sqrt(value);
+#endif
+  }
+};
+
+}  // namespace backreel::detail::gpu

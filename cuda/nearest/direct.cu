@@ -1,0 +1,255 @@
+// The kernels that work out every distance exactly.
+#include <bit>
+
+#include "batches.cuh"
+#include "exact.cuh"
+#include "hopper/barrier.cuh"
+#include "launchers.h"
+#include "leftovers.cuh"
+#include "plan.h"
+#include "visit_dtype.h"
+
+namespace backreel::detail::gpu {
+namespace {
+
+// The best among each `lanes` adjacent lanes.
+__device__ Closest closest_among(Closest closest, int lanes) {
+#pragma unroll 1
+  for (int distance = lanes / 2; distance > 0; distance /= 2) {
+    closest.offer(__shfl_xor_sync(kWholeWarp, closest.distance, distance),
+                  __shfl_xor_sync(kWholeWarp, closest.row, distance));
+  }
+  return closest;
+}
+
+// The plain kernel: 2^lane_bits lanes take a query, and deal its points among them.
+template <class T>
+__global__ void __launch_bounds__(kBlockThreads) nearest_by_lanes(const NearestKernel kernel, int lane_bits) {
+  check_ids(kernel.batch_x);
+  check_ids(kernel.batch_y);
+  const int lanes = 1 << lane_bits;
+  const int member = lane_index() & (lanes - 1);
+  const int64_t query = thread_index() >> lane_bits;
+  const bool exists = query < kernel.batch_x.rows;
+  const Range candidates = exists ? find_candidates(kernel, query) : Range{0, 0};
+  Closest closest;
+  for (int64_t point = candidates.begin + member; point < candidates.end; point += lanes) {
+    closest.offer(exact_distance<T>(kernel, query, point), point);
+  }
+  closest = closest_among(closest, lanes);
+  if (exists && member == 0) kernel.answer(query, closest);
+}
+
+// The tiled kernel. A block takes kTile queries past kTile points at a time, and a thread holds the sums of
+// kShare x kShare pairs, so that each value read from shared memory serves kShare of them.
+constexpr int kTile = kDirectTile;
+constexpr int kShare = 4;
+constexpr int kSide = kTile / kShare;
+constexpr int kDepth = 8;
+constexpr int kBlocksPerMultiprocessor = 2;
+static_assert(kSide * kSide == kBlockThreads);
+
+__device__ int own_query(int q) { return static_cast<int>(threadIdx.x / kSide) + (q * kSide); }
+__device__ int own_point(int p) { return static_cast<int>(threadIdx.x % kSide) + (p * kSide); }
+
+// kDepth features of kTile rows, widened. The padding spreads a row's features over the banks.
+using Panel = double[kDepth][kTile + 2];
+
+// A thread's part of a panel, on its way there. Zeros stand in for what is out of range, and leave a sum as
+// it is.
+template <class T>
+struct PanelPart {
+  static constexpr int kRows = kDepth * kTile / kBlockThreads;
+  T values[kRows];
+
+  __device__ static int row(int i) { return static_cast<int>((threadIdx.x + (i * kBlockThreads)) / kDepth); }
+
+  // `source_row` gives -1 for a row that is out of range.
+  template <class SourceRow>
+  __device__ void load(const void* data, int64_t first_feature, int64_t features,
+                       const SourceRow& source_row) {
+    const int64_t feature = first_feature + (threadIdx.x % kDepth);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const int64_t source = source_row(row(i));
+      values[i] = source >= 0 && feature < features
+                      ? static_cast<const T*>(data)[(source * features) + feature]
+                      : T{};
+    }
+  }
+
+  __device__ void store(Panel& panel) const {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) panel[threadIdx.x % kDepth][row(i)] = convert<double>(values[i]);
+  }
+};
+
+struct QueryTile {
+  int64_t queries[kTile];  // Ascending, then -1.
+  Range candidates[kTile];
+};
+
+// Offers each of the thread's queries its share of `points`.
+template <class T>
+__device__ void search_tile(const NearestKernel& kernel, const QueryTile& tile, Range points,
+                            Closest (&closest)[kShare]) {
+  __shared__ Panel x, y;
+  PanelPart<T> next_x, next_y;
+  const auto load_next = [&](int64_t first_point, int64_t first_feature) {
+    next_x.load(kernel.x, first_feature, kernel.features, [&](int row) { return tile.queries[row]; });
+    next_y.load(kernel.y, first_feature, kernel.features,
+                [&](int row) { return first_point + row < points.end ? first_point + row : -1; });
+  };
+  load_next(points.begin, 0);
+  for (int64_t first_point = points.begin; first_point < points.end; first_point += kTile) {
+    double sums[kShare][kShare] = {};
+    for (int64_t done = 0; done < kernel.features; done += kDepth) {
+      __syncthreads();
+      next_x.store(x);
+      next_y.store(y);
+      __syncthreads();
+      const bool is_last = done + kDepth >= kernel.features;
+      load_next(is_last ? first_point + kTile : first_point, is_last ? 0 : done + kDepth);
+#pragma unroll
+      for (int f = 0; f < kDepth; ++f) {
+#pragma unroll
+        for (int pair = 0; pair < kShare * kShare; ++pair) {
+          const int q = pair / kShare;
+          const int p = pair % kShare;
+          sums[q][p] = add_squared_difference(sums[q][p], x[f][own_query(q)], y[f][own_point(p)]);
+        }
+      }
+    }
+#pragma unroll
+    for (int q = 0; q < kShare; ++q) {
+      const Range allowed = tile.candidates[own_query(q)];
+#pragma unroll
+      for (int p = 0; p < kShare; ++p) {
+        const int64_t point = first_point + own_point(p);
+        if (point >= allowed.begin && point < allowed.end) closest[q].offer(sums[q][p], point);
+      }
+    }
+  }
+}
+
+// Where tiles of queries are few, several blocks each take a piece of a tile's points.
+struct Split {
+  int most_pieces;     // Of all tiles together.
+  Closest* results;    // [most_pieces, kTile]
+  unsigned* arrivals;  // For each tile.
+
+  __host__ __device__ int pieces_per_tile(int64_t tiles, int64_t points) const {
+    const int64_t fit = tiles < most_pieces ? most_pieces / static_cast<int>(tiles) : 1;
+    const int64_t useful = divide_up(points, kTile);
+    return static_cast<int>(fit < useful ? fit : useful);
+  }
+};
+
+// Leaves a piece's result in `results`. The last of the team to do so gets true, and the best of all.
+__device__ bool join_pieces(Closest* results, int piece, int team, unsigned* arrivals,
+                            Closest (&closest)[kShare]) {
+  if (own_point(0) == 0) {
+#pragma unroll
+    for (int q = 0; q < kShare; ++q) results[(piece * kTile) + own_query(q)] = closest[q];
+  }
+  __syncthreads();
+  if (__syncthreads_or(threadIdx.x == 0 && ptx::arrive_is_last(arrivals, team)) == 0) return false;
+  for (int other = own_point(0); other < team; other += kSide) {
+#pragma unroll
+    for (int q = 0; q < kShare; ++q) {
+      const Closest& result = results[(other * kTile) + own_query(q)];
+      closest[q].offer(__ldcg(&result.distance), __ldcg(&result.row));
+    }
+  }
+#pragma unroll
+  for (int q = 0; q < kShare; ++q) closest[q] = closest_among(closest[q], kSide);
+  return true;
+}
+
+// Searches for the leftovers, or for all queries if there is no such list.
+template <class T>
+__global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
+    nearest_by_tile(const NearestKernel kernel, const Leftovers leftovers, const Split split) {
+  __shared__ QueryTile tile;
+  ptx::wait_for_previous_kernel();
+  const bool takes_all = leftovers.tile_count == nullptr;
+  if (takes_all) {
+    check_ids(kernel.batch_x);
+    check_ids(kernel.batch_y);
+  }
+  const auto tiles =
+      static_cast<unsigned>(takes_all ? divide_up(kernel.batch_x.rows, kTile) : *leftovers.tile_count);
+  if (tiles == 0) return;
+  const unsigned pieces = split.pieces_per_tile(tiles, kernel.batch_y.rows);
+
+  for (unsigned item = blockIdx.x; item < tiles * pieces; item += gridDim.x) {
+    const int64_t tile_index = item % tiles;
+    const int piece = item / tiles;
+    __syncthreads();
+    const int count =
+        takes_all ? static_cast<int>(Range{0, kTile}.clamp(kernel.batch_x.rows - (tile_index * kTile)))
+                  : list_leftovers(leftovers, tile_index, kernel.batch_x.rows, tile.queries);
+    __syncthreads();
+    if (const int i = threadIdx.x; i < kTile) {
+      if (takes_all || i >= count) tile.queries[i] = i < count ? (tile_index * kTile) + i : -1;
+      tile.candidates[i] = i < count ? find_candidates(kernel, tile.queries[i]) : Range{0, 0};
+    }
+    __syncthreads();
+
+    // Ids are sorted, so these cover the candidates of every query between.
+    const Range points{tile.candidates[0].begin, tile.candidates[count - 1].end};
+    const auto steps = static_cast<unsigned>(points.size() > 0 ? divide_up(points.size(), kTile) : 1);
+    const unsigned piece_steps = (steps + pieces - 1) / pieces;
+    const int team = (steps + piece_steps - 1) / piece_steps;
+    if (piece >= team) continue;
+    const int64_t piece_points = int64_t{piece_steps} * kTile;
+    const int64_t first_point = points.begin + (piece * piece_points);
+
+    Closest closest[kShare];
+    search_tile<T>(kernel, tile, {first_point, points.clamp(first_point + piece_points)}, closest);
+#pragma unroll
+    for (int q = 0; q < kShare; ++q) closest[q] = closest_among(closest[q], kSide);
+    if (team > 1 && !join_pieces(split.results + (tile_index * pieces * kTile), piece, team,
+                                 split.arrivals + tile_index, closest)) {
+      continue;
+    }
+#pragma unroll
+    for (int q = 0; q < kShare; ++q) {
+      if (own_point(0) == 0 && own_query(q) < count) kernel.answer(tile.queries[own_query(q)], closest[q]);
+    }
+  }
+}
+
+void launch_tiles(Gpu device, const NearestKernel& kernel, const Leftovers& leftovers) {
+  const GpuRuntime& runtime = GpuRuntime::of(device);
+  const int resident_blocks = kBlocksPerMultiprocessor * runtime.traits().multiprocessors;
+  const int most_pieces = std::min(2 * resident_blocks, kArrivalCounters);
+  const Scratch<Closest> results(device, int64_t{most_pieces} * kTile);
+  const Split split{most_pieces, results.data(), runtime.arrival_counters()};
+  const int64_t tiles = divide_up(kernel.batch_x.rows, kTile);
+  // The leftovers' number is known only on the device, and is most often zero.
+  const Grid grid = leftovers.tile_count == nullptr
+                        ? Grid{.blocks = tiles * split.pieces_per_tile(tiles, kernel.batch_y.rows)}
+                        : Grid{.blocks = resident_blocks, .starts_early = portable_kernels_can_wait(device)};
+  visit_float(kernel.dtype,
+              [&]<class T>() { launch_grid(device, grid, nearest_by_tile<T>, kernel, leftovers, split); });
+}
+
+}  // namespace
+
+void launch_plain_nearest(Gpu device, const NearestKernel& kernel) {
+  const auto points = static_cast<unsigned>(std::clamp<int64_t>(kernel.batch_y.rows, 1, kWarpThreads));
+  const int lane_bits = std::bit_width(points - 1);
+  // With no queries there are still ids to check.
+  const Grid grid = thread_for_each(std::max(kernel.batch_x.rows << lane_bits, kernel.batch_y.rows));
+  visit_float(kernel.dtype,
+              [&]<class T>() { launch_grid(device, grid, nearest_by_lanes<T>, kernel, lane_bits); });
+}
+
+void launch_tiled_nearest(Gpu device, const NearestKernel& kernel) { launch_tiles(device, kernel, {}); }
+
+void launch_leftover_search(Gpu device, const NearestKernel& kernel, const Leftovers& leftovers) {
+  launch_tiles(device, kernel, leftovers);
+}
+
+}  // namespace backreel::detail::gpu

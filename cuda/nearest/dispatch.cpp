@@ -1,0 +1,70 @@
+#include "gpu_runtime.h"
+#include "launchers.h"
+#include "plan.h"
+
+namespace backreel::detail {
+namespace {
+
+using namespace gpu;
+
+void search_with_filter(Gpu device, const NearestKernel& kernel,
+                        void (*launch_filter)(Gpu, const FilterJob&)) {
+  const int64_t queries = kernel.batch_x.rows;
+  const int64_t points = kernel.batch_y.rows;
+  const auto slices = static_cast<int>(packed_slices(kernel.features));
+  FilterPlan plan = plan_filter(queries, points, slices, GpuRuntime::of(device).traits());
+  plan.pieces = nearest_forcing.pieces.value_or(plan.pieces);
+  ErrorBound bound = ErrorBound::for_features(kernel.features);
+  bound.rounding *= nearest_forcing.bound_factor;
+  bound.accumulation *= nearest_forcing.bound_factor;
+
+  const int64_t frame_count =
+      kernel.batch_y.ids.data != nullptr ? divide_up(points, kLeastFilteredPoints) : 1;
+  const int64_t tile_bytes = int64_t{slices} * kSliceBytes;
+  const Scratch<Frame> frames(device, frame_count);
+  const Scratch<float> centres(device, frame_count * slices * kSliceColumns);
+  const Scratch<int> frame_of_point(device, points);
+  const Scratch<char> packed_x(device,
+                               divide_up(queries, kFilterQueries) * RingShape::kQueryTiles * tile_bytes);
+  const Scratch<char> packed_y(device, divide_up(points, kPackedTileRows) * tile_bytes);
+  const Scratch<QueryState> states(device, queries);
+  const Scratch<Candidate> candidates(device, queries * plan.slots);
+  const Scratch<uint32_t> marks(device, divide_up(queries, 32));
+  const Scratch<int> counts(device, 1 + divide_up(queries, Leftovers::kSectionQueries));
+  const Scratch<Leftovers::Tile> tiles(device, divide_up(queries, Leftovers::kTileQueries));
+  const FilterJob job{.query_count = static_cast<int>(queries),
+                      .point_count = static_cast<int>(points),
+                      .plan = plan,
+                      .bound = bound,
+                      .frames = frames.data(),
+                      .centres = centres.data(),
+                      .frame_of_point = frame_of_point.data(),
+                      .packed_x = {packed_x.data(), slices},
+                      .packed_y = {packed_y.data(), slices},
+                      .queries = states.data(),
+                      .candidates = candidates.data(),
+                      .leftovers = {.marks = marks.data(),
+                                    .section_counts = counts.data() + 1,
+                                    .tiles = tiles.data(),
+                                    .tile_count = counts.data()}};
+
+  launch_survey(device, kernel, job);
+  launch_pack(device, kernel, job);
+  launch_filter(device, job);
+  launch_settle(device, kernel, job);
+  launch_leftover_search(device, kernel, job.leftovers);
+  if (nearest_forcing.inspect) nearest_forcing.inspect(job);
+}
+
+}  // namespace
+
+void NearestKernel::run(Gpu device) const {
+  switch (choose_nearest(*this, GpuRuntime::of(device).traits(), kernel_choice)) {
+    case NearestChoice::plain: return launch_plain_nearest(device, *this);
+    case NearestChoice::tiled: return launch_tiled_nearest(device, *this);
+    case NearestChoice::portable_filter: return search_with_filter(device, *this, launch_portable_filter);
+    case NearestChoice::hopper_filter: return search_with_filter(device, *this, launch_hopper_filter);
+  }
+}
+
+}  // namespace backreel::detail

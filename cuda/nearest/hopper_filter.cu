@@ -1,0 +1,42 @@
+// The filter on sm_90a: bulk copies and wgmma.
+#include "filter.cuh"
+#include "hopper/tma.cuh"
+#include "hopper/wgmma.cuh"
+#include "launchers.h"
+
+namespace backreel::detail::gpu {
+namespace {
+
+// Four warpgroups share the tensor cores, so that some multiply while the others look at their scores.
+struct HopperEngine {
+  using Sums = ptx::WgmmaSums;
+  static constexpr int kWarps = ptx::kWarpgroupThreads / kWarpThreads;
+  static constexpr int kLoadingLanes = 1;
+
+  __device__ static void publish_barriers() { ptx::fence_shared_writes(); }
+  __device__ static bool takes_part_in_loading() { return ptx::is_elected_lane(); }
+  __device__ static void copy(uint32_t destination, const char* source, int bytes, ptx::Barrier& barrier) {
+    ptx::load_bytes(destination, source, bytes, barrier);
+  }
+  __device__ static void announce(ptx::Barrier& barrier, int bytes) { barrier.arrive_expecting(bytes); }
+  __device__ static void finish_loading() {}
+
+  __device__ __forceinline__ static void multiply(Sums& sums, uint32_t queries, uint32_t points, int slices,
+                                                  bool add) {
+    using Operand = ptx::InterleavedOperand<Half, kPackedTileRows>;
+    int slice = 0;
+#pragma unroll 1
+    do {
+      ptx::start_batch<kPackedTileRows, 1>(sums, Operand{queries}, Operand{points}, slice, add || slice > 0);
+    } while (++slice < slices);
+    ptx::wait_for_sums<kPackedTileRows>(sums);
+  }
+};
+
+}  // namespace
+
+void launch_hopper_filter(Gpu device, const FilterJob& job) {
+  launch_filter<HopperEngine>(device, job, true);
+}
+
+}  // namespace backreel::detail::gpu

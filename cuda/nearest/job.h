@@ -1,0 +1,96 @@
+#pragma once
+
+#include <cstdint>
+
+#include "bound.h"
+#include "packing.h"
+
+// What the kernels of a filtered search hand each other. All pointers are to scratch memory.
+namespace backreel::detail::gpu {
+
+// How a batch is packed. Filtered batches start kLeastFilteredPoints apart or more, which numbers the frames.
+struct Frame {
+  float scale;
+  float radius;  // The length of its longest packed point.
+
+  BACKREEL_HOST_DEVICE static int of_batch_at(int first_point) { return first_point / kLeastFilteredPoints; }
+};
+constexpr int kNoFrame = -1;
+
+struct QueryState {
+  int first_point, end_point;  // Its batch, or an empty range if the filter is to pass it by.
+  float length;
+  float least_score;
+  int candidates;  // More than there are slots if any was lost.
+
+  BACKREEL_HOST_DEVICE bool is_filtered() const { return first_point < end_point; }
+};
+
+struct alignas(8) Candidate {
+  float score;  // No more than the point's own.
+  int point;
+};
+
+// The queries that the direct kernel must search. They are counted by section, and each section's are taken
+// in order, a tile at a time, so that a tile spans few batches.
+struct Leftovers {
+  static constexpr int kTileQueries = 64;
+  static constexpr int kSectionQueries = 8192;
+  struct Tile {
+    int section, rank;
+  };
+
+  uint32_t* marks;  // A bit for each query.
+  int* section_counts;
+  Tile* tiles;
+  int* tile_count;
+};
+
+// How the filter's shared memory is used.
+struct RingShape {
+  static constexpr int kMostStages = 8;
+  static constexpr int kHeaderBytes = 512;
+  // A block takes so many packed tiles of queries.
+  static constexpr int kQueryTiles = 2;
+
+  int kept_slices;  // Of the queries: all, or none if they must pass through the stages too.
+  int stage_slices;
+  int stages;
+
+  BACKREEL_HOST_DEVICE bool keeps_queries() const { return kept_slices > 0; }
+  BACKREEL_HOST_DEVICE int stage_bytes() const {
+    return stage_slices * kSliceBytes * (keeps_queries() ? 1 : 1 + kQueryTiles);
+  }
+  BACKREEL_HOST_DEVICE int stage_offset(int stage) const {
+    return kHeaderBytes + (kQueryTiles * kept_slices * kSliceBytes) + (stage * stage_bytes());
+  }
+  BACKREEL_HOST_DEVICE int shared_bytes() const { return stage_offset(stages); }
+};
+constexpr int kFilterQueries = RingShape::kQueryTiles * kPackedTileRows;
+
+struct FilterPlan {
+  RingShape ring;
+  int pieces;  // So many blocks share the points of the same queries.
+  int slots;   // For each query's candidates.
+};
+
+struct FilterJob {
+  int query_count, point_count;
+  FilterPlan plan;
+  ErrorBound bound;
+  Frame* frames;
+  float* centres;  // A row of packed_x.slices * kSliceColumns for each frame.
+  int* frame_of_point;
+  PackedRows packed_x, packed_y;
+  QueryState* queries;
+  Candidate* candidates;  // [plan.slots, query_count]
+  Leftovers leftovers;
+
+  BACKREEL_HOST_DEVICE int columns() const { return packed_x.slices * kSliceColumns; }
+  BACKREEL_HOST_DEVICE float* centre(int frame) const { return centres + (int64_t{frame} * columns()); }
+  BACKREEL_HOST_DEVICE Candidate& candidate(int query, int slot) const {
+    return candidates[(int64_t{slot} * query_count) + query];
+  }
+};
+
+}  // namespace backreel::detail::gpu

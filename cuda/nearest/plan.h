@@ -1,0 +1,91 @@
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <optional>
+
+#include "gpu_traits.h"
+#include "job.h"
+#include "kernel_choice.h"
+#include "nearest_kernel.h"
+
+// Which kernels take a search, and how they divide it. No value in device memory has a say.
+namespace backreel::detail::gpu {
+
+enum class NearestChoice { plain, tiled, portable_filter, hopper_filter };
+
+// What a test may set.
+struct NearestForcing {
+  std::optional<int> pieces = std::nullopt;
+  float bound_factor = 1;
+  std::function<void(const FilterJob&)> inspect = nullptr;  // Called after the launches.
+};
+inline thread_local NearestForcing nearest_forcing;
+
+// The tiled kernel takes so many queries past as many points at a time.
+constexpr int kDirectTile = Leftovers::kTileQueries;
+
+// The filter counts rows in an int. With more features its bar would let every point through.
+constexpr int64_t kMostFilteredRows = int64_t{1} << 30;
+constexpr int64_t kMostFilteredFeatures = int64_t{1} << 17;
+
+inline NearestChoice choose_nearest(const NearestKernel& kernel, const GpuTraits& gpu, KernelChoice forced) {
+  const int64_t queries = kernel.batch_x.rows;
+  const int64_t points = kernel.batch_y.rows;
+  // Tiles would be mostly empty, or would leave most of the GPU idle.
+  const bool is_tiny = points <= kDirectTile / 4 || (points <= 256 && queries * points <= 100'000);
+  if (queries == 0 || forced == KernelChoice::plain || (forced == KernelChoice::automatic && is_tiny)) {
+    return NearestChoice::plain;
+  }
+  if (kernel.direct || kernel.dtype == f64 || std::max(queries, points) > kMostFilteredRows ||
+      kernel.features > kMostFilteredFeatures) {
+    return NearestChoice::tiled;
+  }
+  // The filter's four more launches cost as much as one round of tiles with about 100 features.
+  const int64_t tiles = divide_up(queries, kDirectTile) * divide_up(points, kDirectTile);
+  const bool pays_off =
+      points >= kLeastFilteredPoints && divide_up(tiles, gpu.multiprocessors) > 100 / (kernel.features + 8);
+  if (forced == KernelChoice::automatic && !pays_off) return NearestChoice::tiled;
+  return gpu.compute_capability == 90 && forced != KernelChoice::portable ? NearestChoice::hopper_filter
+                                                                          : NearestChoice::portable_filter;
+}
+
+// Keeps the queries if that leaves room for four stages of four slices, or of all that there are.
+inline RingShape shape_ring(int slices, int shared_bytes) {
+  constexpr int kLeastStages = 4;
+  const int room = (shared_bytes - RingShape::kHeaderBytes) / kSliceBytes;
+  const int beside_queries = room - (RingShape::kQueryTiles * slices);
+  const bool keeps_queries = beside_queries >= kLeastStages * std::min(slices, 4);
+  const int ring_slices = keeps_queries ? beside_queries : room / (1 + RingShape::kQueryTiles);
+  const int64_t stages_per_tile = divide_up(slices, ring_slices / kLeastStages);
+  const auto stage_slices = static_cast<int>(divide_up(slices, stages_per_tile));
+  return {.kept_slices = keeps_queries ? slices : 0,
+          .stage_slices = stage_slices,
+          .stages = std::min(ring_slices / stage_slices, RingShape::kMostStages)};
+}
+
+// The number that fills the GPU's last round of blocks best, given what each block costs to start and end.
+inline int count_pieces(int64_t queries, int64_t points, int slices, int multiprocessors) {
+  const int64_t query_blocks = divide_up(queries, kFilterQueries);
+  const int64_t tiles = divide_up(points, kPackedTileRows);
+  const int64_t overhead_tiles = 4 + (80 / (slices + 1));
+  const auto cost = [&](int pieces) {
+    return divide_up(query_blocks * pieces, multiprocessors) * (divide_up(tiles, pieces) + overhead_tiles);
+  };
+  int best = 1;
+  for (int pieces = 2; pieces <= std::min(tiles, divide_up(8 * int64_t{multiprocessors}, query_blocks));
+       ++pieces) {
+    if (cost(pieces) < cost(best)) best = pieces;
+  }
+  return best;
+}
+
+inline FilterPlan plan_filter(int64_t queries, int64_t points, int slices, const GpuTraits& gpu) {
+  constexpr int64_t kUsualCandidateBytes = 64 << 20;
+  const int64_t slots = kUsualCandidateBytes / (queries * int64_t{sizeof(Candidate)});
+  return {.ring = shape_ring(slices, gpu.shared_bytes_per_block),
+          .pieces = count_pieces(queries, points, slices, gpu.multiprocessors),
+          .slots = static_cast<int>(std::clamp<int64_t>(slots, 16, 128))};
+}
+
+}  // namespace backreel::detail::gpu

@@ -1,0 +1,74 @@
+#include "gpus.h"
+#include "nearest/plan.h"
+#include "testing.h"
+
+namespace backreel::testing {
+namespace {
+
+using namespace detail::gpu;
+using detail::KernelChoice;
+using detail::NearestKernel;
+using enum NearestChoice;
+
+// Its pointers are null, so reading a point or an id would crash.
+NearestKernel search(int64_t queries, int64_t points, int64_t features, DType dtype = f32) {
+  NearestKernel kernel{};
+  kernel.dtype = dtype;
+  kernel.features = features;
+  kernel.batch_x.rows = queries;
+  kernel.batch_y.rows = points;
+  return kernel;
+}
+
+NearestChoice choice_for(const NearestKernel& kernel, const GpuTraits& gpu = kH100) {
+  return choose_nearest(kernel, gpu, KernelChoice::automatic);
+}
+
+CPU_TEST("nearest plan: small problems are direct, and large ones filtered") {
+  CHECK(choice_for(search(0, 5000, 8)) == plain);
+  CHECK(choice_for(search(4096, 5, 200)) == plain);
+  CHECK(choice_for(search(1024, 512, 8)) == tiled);
+  for (const DType dtype : {f32, bf16, f16}) {
+    CHECK(choice_for(search(8000, 8000, 3, dtype)) == hopper_filter);
+    CHECK(choice_for(search(16, 1'000'000, 768, dtype), kA100) == portable_filter);
+  }
+}
+
+CPU_TEST("nearest plan: what the filter cannot or must not take is direct") {
+  NearestKernel asked = search(8000, 8000, 64);
+  asked.direct = true;
+  for (const NearestKernel& kernel :
+       {asked, search(8000, 8000, 64, f64), search(1000, int64_t{1} << 31, 1), search(1000, 1000, 1 << 20)}) {
+    CHECK(choice_for(kernel) == tiled);
+    CHECK(choose_nearest(kernel, kH100, KernelChoice::tuned) == tiled);
+  }
+}
+
+CPU_TEST("nearest plan: a test can force each kernel on a small case") {
+  CHECK(choose_nearest(search(8000, 8000, 64), kH100, KernelChoice::plain) == plain);
+  CHECK(choose_nearest(search(1, 1, 1), kH100, KernelChoice::portable) == portable_filter);
+  CHECK(choose_nearest(search(1, 1, 1), kH100, KernelChoice::tuned) == hopper_filter);
+}
+
+CPU_TEST("nearest plan: the ring fits every GPU at every depth") {
+  for (const GpuTraits& gpu : {kH100, kA100, kL4}) {
+    for (int slices = 1; slices <= 200; ++slices) {
+      const RingShape ring = shape_ring(slices, gpu.shared_bytes_per_block);
+      INFO(slices, " slices on sm_", gpu.compute_capability);
+      CHECK(ring.shared_bytes() <= gpu.shared_bytes_per_block);
+      CHECK((ring.stages >= 4 && ring.stages <= RingShape::kMostStages));
+      CHECK((ring.stage_slices >= 1 && ring.stage_slices <= slices));
+      CHECK((ring.kept_slices == 0 || ring.kept_slices == slices));
+    }
+  }
+}
+
+CPU_TEST("nearest plan: points are split only to fill the GPU") {
+  CHECK(plan_filter(132 * int64_t{kFilterQueries}, 100'000, 5, kH100).pieces == 1);
+  CHECK(plan_filter(33 * int64_t{kFilterQueries}, 100'000, 5, kH100).pieces == 4);
+  CHECK(plan_filter(16, 10'000'000, 5, kH100).pieces == 132);
+  CHECK(plan_filter(16, 2 * int64_t{kPackedTileRows}, 5, kH100).pieces == 2);
+}
+
+}  // namespace
+}  // namespace backreel::testing

@@ -1,0 +1,136 @@
+#include "nearest/plan.h"
+#include "nearest_testing.h"
+
+#ifdef BACKREEL_TESTS_HAVE_CUDA
+#include "captured_graph.h"
+#endif
+
+// Cases aimed at the workings of the GPU's nearest kernels.
+namespace backreel::testing {
+namespace {
+
+using detail::Override;
+using detail::gpu::nearest_forcing;
+
+GPU_TEST("nearest kernels: every way through the ring, whole and in pieces") {
+  // One slice, one stage a tile, several stages a tile, and queries too deep to keep.
+  for (const int64_t features : {12, 13, 64, 200, 340}) {
+    const Tensor x = normal({270, features}, device);
+    const Tensor y = normal({1300, features}, device);
+    const Nearest expected = expected_nearest(x, y);
+    for (const int pieces : {1, 3, 20}) {
+      INFO(features, " features in ", pieces, " pieces");
+      const Override forced(nearest_forcing, {.pieces = pieces});
+      with_each_kernel(device, [&] { expect_both_forms_give(expected, x, y); });
+    }
+  }
+}
+
+GPU_TEST("nearest kernels: nearer points of other batches have no say") {
+  // Every query is itself a point of the batches before and after its own.
+  for (const int64_t size : {31, 32, 100, 128, 300}) {
+    const Tensor queries = normal({size, 5}, device);
+    const Tensor y = cat({queries, normal({size, 5}, device), queries}, 0);
+    expect_nearest_like_reference(cat({queries, queries}, 0), y, ids_of_batches({0, size, size}, device),
+                                  even_ids(3 * size, 3, device));
+  }
+}
+
+GPU_TEST("nearest kernels: more candidates than a lane or a query can hold") {
+  const Override whole(nearest_forcing, {.pieces = 1});
+  const Tensor x = normal({40, 6}, device);
+  for (const int64_t copies : {3, 30, 100, 200}) {
+    // Copies a tile apart all fall to one lane.
+    const Tensor y = normal({1, 128, 6}, device).expand({copies, 128, 6}).reshape({-1, 6});
+    expect_nearest_like_reference(x, y + (1e-6 * normal(y.shape(), device)));
+    // A better point after the flood makes what was lost harmless.
+    expect_nearest_like_reference(x, cat({y, x.slice(0, 0, 20)}, 0));
+  }
+}
+
+GPU_TEST("nearest kernels: every point better than the last") {
+  const Override whole(nearest_forcing, {.pieces = 1});
+  const Tensor steps = arange(6000, {.dtype = f32, .device = device});
+  for (const double stride : {1e-6, 1e-4, 1.0}) {
+    expect_nearest_like_reference(-100 - abs(normal({20}, device)), steps * -stride / 60);
+  }
+}
+
+GPU_TEST("nearest kernels: a point too long to pack can win") {
+  const Tensor usual = normal({300, 4}, device);
+  for (const double far : {1e3, 4e3, 8e3, 2e4, 1e9}) {
+    const Tensor direction = normal({1, 4}, device);
+    const Tensor way = rand({50, 1}, {.device = device});
+    expect_nearest_like_reference(way * direction * far, cat({usual, direction * far}, 0));
+  }
+}
+
+GPU_TEST("nearest kernels: few and many leftovers, over several sections") {
+  const int64_t queries = 17000;
+  const Tensor y = normal({600, 3}, device);
+  for (const double share : {0.0005, 0.3}) {
+    const Tensor wild = rand({queries, 1}, {.device = device}) < share;
+    const Tensor x = normal({queries, 3}, device) * where(wild, 1e6, ones({1}, {.device = device}));
+    expect_nearest_like_reference(x, y, even_ids(queries, 3, device), even_ids(600, 3, device));
+  }
+}
+
+GPU_TEST("nearest kernels: bad ids in a large search are named, and the next call works") {
+  const Tensor x = normal({3000, 20}, device);
+  const Tensor ids = even_ids(3000, 10, device);
+  const auto with = [&](int64_t row, int64_t id) {
+    const Tensor changed = ids.clone();
+    changed.select(0, row).fill_(static_cast<double>(id));
+    return changed;
+  };
+  const Tensor shuffled = randint(0, 10, {3000}, {.device = device});
+  const Tensor expected = reference::nearest(x, x, ids, ids);
+  for (const bool direct : {false, true}) {
+    const auto search = [&](const Tensor& batch_x, const Tensor& batch_y) {
+      return nearest(x, x, batch_x, batch_y, {.direct = direct});
+    };
+    with_each_kernel(device, [&] {
+      EXPECT_FAULT(search(with(2000, 1), ids), "batch_x must be sorted, but batch_x[2000] is 1 after 6");
+      EXPECT_FAULT(search(ids, with(2999, 0)), "batch_y must be sorted, but batch_y[2999] is 0 after 9");
+      EXPECT_FAULT(search(with(0, -4), ids), "batch_x must not be negative, but batch_x[0] is -4");
+      EXPECT_FAULT(search(with(2999, 11), ids), "needs a row in y, but id 11 (row 2999 of x) has none");
+      EXPECT_FAULT(search(ids, shuffled), "batch_y must be sorted");
+      EXPECT_FAULT(search(shuffled, ids), "batch_x must be sorted");
+      EXPECT_FAULT(search(ids, 9 - ids), "batch_y must be sorted");
+      expect_same_bits(search(ids, ids), expected);
+    });
+  }
+}
+
+#ifdef BACKREEL_TESTS_HAVE_CUDA
+GPU_TEST("nearest kernels: a CUDA graph can capture and replay each [slow]") {
+  const Tensor x = normal({700, 30}, device);
+  const Tensor y = normal({900, 30}, device);
+  const Tensor batch_x = even_ids(700, 1, device);
+  const Tensor batch_y = even_ids(900, 1, device);
+  with_each_kernel(device, [&] {
+    const CapturedGraph graph(device, [&] { return nearest(x, y, batch_x, batch_y); });
+    for (const int64_t groups : {3, 200, 1}) {
+      x.detach().copy_(normal(x.shape(), device));
+      batch_x.detach().copy_(even_ids(700, groups, device));
+      batch_y.detach().copy_(even_ids(900, groups, device));
+      expect_same_bits(graph.replay(), reference::nearest(x, y, batch_x, batch_y));
+    }
+  });
+}
+#endif
+
+GPU_TEST("nearest kernels: scratch memory grows with the rows, not with the pairs [slow]") {
+  constexpr int64_t kFeatures = 28;
+  for (const int64_t rows : {100'000, 800'000}) {
+    const Tensor x = normal({rows, kFeatures}, device);
+    reset_peak_memory(device);
+    const Tensor found = nearest(x, x);
+    const MemoryStats stats = memory_stats(device);
+    CHECK(stats.peak_bytes - stats.live_bytes <= 80'000'000 + (rows * (200 + (4 * kFeatures))));
+    expect_same_bits(found, arange(rows));
+  }
+}
+
+}  // namespace
+}  // namespace backreel::testing
