@@ -12,8 +12,8 @@ endfunction()
 backreel_cuda_module(backreel_cuda
   cublas.cpp gpu_runtime.cpp status.cpp upload_ring.cpp hopper/tensor_map.cpp
   gmm/dispatch.cpp gmm/hopper_job.cpp gmm/plain.cu gmm/portable.cu token_shift.cu
-  nearest/direct.cu nearest/dispatch.cpp nearest/pack.cu nearest/portable_filter.cu nearest/settle.cu
-  nearest/survey.cu
+  nearest/dispatch.cpp nearest/pack.cu nearest/plain.cu nearest/portable_filter.cu nearest/settle.cu
+  nearest/survey.cu nearest/tiled.cu
   topk/dispatch.cpp topk/long_rows.cu topk/plain.cu topk/short_rows.cu
   binary.cu cast.cu creation.cu gather.cu optimizers.cu reduce.cu routing.cu rows.cu sort.cu unary.cu)
 

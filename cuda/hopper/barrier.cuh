@@ -86,6 +86,16 @@ class Barrier {
         : "memory");
   }
 
+  __device__ bool has_ended_phase(unsigned phase) const {
+    uint32_t ended;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+        : "=r"(ended)
+        : "r"(address()), "r"(phase % 2)
+        : "memory");
+    return ended != 0;
+  }
+
   __device__ uint32_t address() const { return shared_address(&state_); }
 
  private:

@@ -18,12 +18,12 @@ void search_with_filter(Gpu device, const NearestKernel& kernel,
   bound.rounding *= nearest_forcing.bound_factor;
   bound.accumulation *= nearest_forcing.bound_factor;
 
-  const int64_t frame_count =
-      kernel.batch_y.ids.data != nullptr ? divide_up(points, kLeastFilteredPoints) : 1;
+  const bool has_batches = kernel.batch_y.ids.data != nullptr;
+  const int64_t frame_count = has_batches ? divide_up(points, kLeastFilteredPoints) : 1;
   const int64_t tile_bytes = int64_t{slices} * kSliceBytes;
   const Scratch<Frame> frames(device, frame_count);
   const Scratch<float> centres(device, frame_count * slices * kSliceColumns);
-  const Scratch<int> frame_of_point(device, points);
+  const Scratch<int> point_frames(device, has_batches ? points : 0);
   const Scratch<char> packed_x(device,
                                divide_up(queries, kFilterQueries) * RingShape::kQueryTiles * tile_bytes);
   const Scratch<char> packed_y(device, divide_up(points, kPackedTileRows) * tile_bytes);
@@ -38,7 +38,7 @@ void search_with_filter(Gpu device, const NearestKernel& kernel,
                       .bound = bound,
                       .frames = frames.data(),
                       .centres = centres.data(),
-                      .frame_of_point = frame_of_point.data(),
+                      .point_frames = has_batches ? point_frames.data() : nullptr,
                       .packed_x = {packed_x.data(), slices},
                       .packed_y = {packed_y.data(), slices},
                       .queries = states.data(),
@@ -46,7 +46,8 @@ void search_with_filter(Gpu device, const NearestKernel& kernel,
                       .leftovers = {.marks = marks.data(),
                                     .section_counts = counts.data() + 1,
                                     .tiles = tiles.data(),
-                                    .tile_count = counts.data()}};
+                                    .tile_count = counts.data()},
+                      .xp = getenv("XP") ? atoi(getenv("XP")) : 1};
 
   launch_survey(device, kernel, job);
   launch_pack(device, kernel, job);
@@ -59,6 +60,8 @@ void search_with_filter(Gpu device, const NearestKernel& kernel,
 }  // namespace
 
 void NearestKernel::run(Gpu device) const {
+  static const char* xp = getenv("XP_CHOICE");                  // XP
+  if (xp) kernel_choice = static_cast<KernelChoice>(atoi(xp));  // XP
   switch (choose_nearest(*this, GpuRuntime::of(device).traits(), kernel_choice)) {
     case NearestChoice::plain: return launch_plain_nearest(device, *this);
     case NearestChoice::tiled: return launch_tiled_nearest(device, *this);

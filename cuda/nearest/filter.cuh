@@ -7,12 +7,51 @@
 // lists the points whose scores are under the bar. An `Engine` copies to shared memory and multiplies.
 namespace backreel::detail::gpu {
 
-// The smallest span of tiles that holds the points of `warps` warps, which start at a multiple of that.
-__device__ inline Span tiles_of_warps(const RingHeader& header, int first_warp, int warps) {
-  const Span points = header.points_of_warp[first_warp + (lane_index() % warps)];
+// By the whole block. Each scoring warp fills in its own queries.
+__device__ inline void describe_queries(const FilterJob& job, int first_query, int warp, RingHeader& header) {
+  const int place = (warp * kWarpQueries) + lane_index();
+  const bool describes = lane_index() < kWarpQueries && warp < kScoringWarps;
+  QueryState state{};
+  if (describes && first_query + place < job.query_count) state = job.queries[first_query + place];
+  const float radius = state.is_filtered() ? job.frames[Frame::of_batch_at(state.first_point)].radius : 0;
+  if (describes) {
+    header.queries[place].points =
+        state.is_filtered() ? Span{state.first_point, state.end_point} : Span{job.point_count, 0};
+  }
+  // Loading can start while the radius is on its way.
+  __syncthreads();
+  if (describes) {
+    header.queries[place].length = state.length;
+    header.queries[place].radius = radius;
+  }
+  __syncwarp();
+}
+
+// The smallest span of tiles that holds the points of these queries.
+template <int Count>
+__device__ Span tiles_of_any(const BlockQuery* queries) {
+  Span points = queries[lane_index() % Count].points;
+#pragma unroll
+  for (int done = kWarpThreads; done < Count; done += kWarpThreads) {
+    const Span more = queries[done + lane_index()].points;
+    points = {min(points.begin, more.begin), max(points.end, more.end)};
+  }
   const int end = __reduce_max_sync(kWholeWarp, points.end);
   const int begin = min(__reduce_min_sync(kWholeWarp, points.begin), end);
   return {begin / kPackedTileRows, (end + kPackedTileRows - 1) / kPackedTileRows};
+}
+
+// The tiles that lie wholly in the batch of each of a warp's queries.
+__device__ inline Span tiles_of_all(const BlockQuery* queries, int point_count) {
+  const BlockQuery& query = queries[lane_index() % kWarpQueries];
+  const Span points = query.is_idle() ? Span{0, point_count} : query.points;
+  return {(__reduce_max_sync(kWholeWarp, points.begin) + kPackedTileRows - 1) / kPackedTileRows,
+          __reduce_min_sync(kWholeWarp, points.end) / kPackedTileRows};
+}
+
+// Where the lane's query q stands among the block's.
+__device__ inline int own_place(int warp, int q) {
+  return (warp * kWarpQueries) + (q * kWarpQueries / kLaneQueries) + (lane_index() / kQueryLanes);
 }
 
 template <class Engine>
@@ -23,7 +62,7 @@ __device__ void load_tiles(const FilterJob& job, RingHeader& header, int first_q
   Ring ring(header, shape);
   if (shape.keeps_queries()) {
     const int bytes = RingShape::kQueryTiles * slices * kSliceBytes;
-    Engine::copy(ring.kept_queries(0), job.packed_x.slice(first_query_tile, 0), bytes, header.queries_kept);
+    Engine::copy(ring.place_of_query(0), job.packed_x.slice(first_query_tile, 0), bytes, header.queries_kept);
     Engine::announce(header.queries_kept, bytes);
   }
   for (int tile = tiles.begin; tile < tiles.end; ++tile) {
@@ -33,8 +72,8 @@ __device__ void load_tiles(const FilterJob& job, RingHeader& header, int first_q
       Engine::copy(ring.points(), job.packed_y.slice(tile, slice), bytes, ring.filled());
       const int query_tiles = shape.keeps_queries() ? 0 : RingShape::kQueryTiles;
       for (int i = 0; i < query_tiles; ++i) {
-        Engine::copy(ring.staged_queries(i), job.packed_x.slice(first_query_tile + i, slice), bytes,
-                     ring.filled());
+        Engine::copy(ring.points() + ring.place_of_query(i * kPackedTileRows),
+                     job.packed_x.slice(first_query_tile + i, slice), bytes, ring.filled());
       }
       Engine::announce(ring.filled(), (1 + query_tiles) * bytes);
     }
@@ -42,32 +81,74 @@ __device__ void load_tiles(const FilterJob& job, RingHeader& header, int first_q
   Engine::finish_loading();
 }
 
-// Takes a tile's stages from the ring, and scores this warp's queries against them if `is_wanted`.
-template <class Engine>
-__device__ __forceinline__ void score_tile(const FilterJob& job, Ring& ring, int warp, bool is_wanted,
+// Takes a tile's stages from the ring, and scores a warp's queries against them. Few features leave so little
+// to do for a tile that counting its stages would show, hence `IsShallow`.
+template <class Engine, bool IsShallow>
+__device__ __forceinline__ void score_tile(const FilterJob& job, Ring& ring, uint32_t own_queries,
                                            typename Engine::Sums& sums) {
   const RingShape shape = job.plan.ring;
   const int slices = job.packed_x.slices;
-  const int query_tile = warp * kWarpQueries / kPackedTileRows;
-  const int first_row = (warp / Engine::kWarps * Engine::kWarps) * kWarpQueries % kPackedTileRows;
   int slice = 0;
 #pragma unroll 1
   do {
-    const uint32_t queries = shape.keeps_queries() ? ring.kept_queries(query_tile) + (slice * kSliceBytes)
-                                                   : ring.staged_queries(query_tile);
+    const uint32_t queries = IsShallow || shape.keeps_queries() ? own_queries + (slice * kSliceBytes)
+                                                                : own_queries + ring.points();
     ring.wait_until_filled();
-    if (is_wanted) {
-      Engine::multiply(sums, queries + (first_row * kPackBytes), ring.points(),
-                       min(shape.stage_slices, slices - slice), slice > 0);
-    }
-    __syncwarp();
-    if (lane_index() == 0) ring.emptied().arrive();
-    ring.advance();
+    Engine::multiply(sums, queries, ring.points(),
+                     IsShallow ? slices : min(shape.stage_slices, slices - slice), slice > 0);
+    ring.release();
     slice += shape.stage_slices;
-  } while (slice < slices);
+  } while (!IsShallow && slice < slices);
 }
 
-template <class Engine>
+// For tiles that only other warps want.
+__device__ inline void pass_tiles(const FilterJob& job, Ring& ring, int tiles) {
+#pragma unroll 1
+  for (int tile = 0; tile < tiles; ++tile) {
+#pragma unroll 1
+    for (int slice = 0; slice < job.packed_x.slices; slice += job.plan.ring.stage_slices) {
+      ring.wait_until_filled();
+      ring.release();
+    }
+  }
+}
+
+template <class Engine, bool IsShallow>
+__device__ __forceinline__ void sweep(const FilterJob& job, RingHeader& header, int warp, Span tiles,
+                                      Shortlist (&lists)[kLaneQueries],
+                                      Sightings (&sightings)[kLaneQueries]) {
+  const int first_warp = warp & -Engine::kWarps;
+  const Span wanted = tiles_of_any<Engine::kWarps * kWarpQueries>(&header.queries[first_warp * kWarpQueries]);
+  const int begin = min(max(wanted.begin, tiles.begin), tiles.end);
+  const int end = max(min(wanted.end, tiles.end), begin);
+  const Span common = tiles_of_all(&header.queries[warp * kWarpQueries], job.point_count);
+  Ring ring(header, job.plan.ring);
+  // The shuffle keeps the compiler from working this out again for every tile.
+  const uint32_t own_queries = from_lane(ring.place_of_query(first_warp * kWarpQueries), 0);
+  typename Engine::Sums sums = {};
+  if (job.plan.ring.keeps_queries()) header.queries_kept.wait_for_phase(0);
+
+  pass_tiles(job, ring, begin - tiles.begin);
+  for (int tile = begin; tile < end; ++tile) {
+    score_tile<Engine, IsShallow>(job, ring, own_queries, sums);
+    if (tile < common.begin || tile >= common.end) {
+#pragma unroll
+      for (int q = 0; q < kLaneQueries; ++q)
+        hide_strangers(sums, q, tile, header.queries[own_place(warp, q)].points);
+    }
+    const float least[kLaneQueries] = {least_score_of(sums, 0), least_score_of(sums, 1)};
+    if (!__any_sync(kWholeWarp, lists[0].admits(least[0]) || lists[1].admits(least[1]))) continue;
+#pragma unroll
+    for (int q = 0; q < kLaneQueries; ++q) {
+      if (__any_sync(kWholeWarp, lists[q].admits(least[q]))) {
+        lists[q].take(sums, q, header.queries[own_place(warp, q)], tile, least[q], job.bound, sightings[q]);
+      }
+    }
+  }
+  pass_tiles(job, ring, tiles.end - end);
+}
+
+template <class Engine, bool IsShallow>
 __global__ void __launch_bounds__(kFilterThreads, 1) filter(const __grid_constant__ FilterJob job) {
   extern __shared__ __align__(128) char shared_bytes[];
   RingHeader& header = *reinterpret_cast<RingHeader*>(shared_bytes);
@@ -81,75 +162,49 @@ __global__ void __launch_bounds__(kFilterThreads, 1) filter(const __grid_constan
   const int piece = blockIdx.x % job.plan.pieces;
   // The shuffle tells the compiler that all lanes have the same value.
   const int warp = from_lane(warp_index(), 0);
-  const bool loads = warp == kScoringWarps;
-  const int first_query =
-      loads ? job.query_count
-            : (query_block * kFilterQueries) + (warp * kWarpQueries) + (lane_index() / kQueryLanes);
-  const auto own_query = [&](int q) { return first_query + (q * kWarpQueries / kLaneQueries); };
+  if (job.xp & 1) ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
+  describe_queries(job, query_block * kFilterQueries, warp, header);
 
-  Shortlist lists[kLaneQueries] = {{job, own_query(0)}, {job, own_query(1)}};
-  Span any = lists[0].points();
-  any = {min(any.begin, lists[1].points().begin), max(any.end, lists[1].points().end)};
-  any = {__reduce_min_sync(kWholeWarp, any.begin), __reduce_max_sync(kWholeWarp, any.end)};
-  if (!loads && lane_index() == 0) header.points_of_warp[warp] = any;
-  __syncthreads();
-
-  const Span all_tiles = tiles_of_warps(header, 0, kScoringWarps);
+  const Span all_tiles = tiles_of_any<kFilterQueries>(header.queries);
   const int piece_tiles = (all_tiles.end - all_tiles.begin + job.plan.pieces - 1) / job.plan.pieces;
   const int first_tile = all_tiles.begin + (piece * piece_tiles);
   const Span tiles{first_tile, min(first_tile + piece_tiles, all_tiles.end)};
   if (tiles.begin >= tiles.end) return;
-  if (loads) return load_tiles<Engine>(job, header, query_block * RingShape::kQueryTiles, tiles);
+  if (warp == kScoringWarps)
+    return load_tiles<Engine>(job, header, query_block * RingShape::kQueryTiles, tiles);
 
-  const Span wanted = tiles_of_warps(header, warp / Engine::kWarps * Engine::kWarps, Engine::kWarps);
-  // The points that are in the batch of every query of the warp.
-  Span common{0, job.point_count};
-#pragma unroll
-  for (const Shortlist& list : lists) {
-    if (!list.is_idle())
-      common = {max(common.begin, list.points().begin), min(common.end, list.points().end)};
-  }
-  common = {__reduce_max_sync(kWholeWarp, common.begin), __reduce_min_sync(kWholeWarp, common.end)};
+  Shortlist lists[kLaneQueries] = {Shortlist(header.queries[own_place(warp, 0)]),
+                                   Shortlist(header.queries[own_place(warp, 1)])};
 
-  Ring ring(header, job.plan.ring);
   Sightings sightings[kLaneQueries];
-  typename Engine::Sums sums = {};
-  if (job.plan.ring.keeps_queries()) header.queries_kept.wait_for_phase(0);
-  for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-    const bool is_wanted = tile >= wanted.begin && tile < wanted.end;
-    score_tile<Engine>(job, ring, warp, is_wanted, sums);
-    if (!is_wanted) continue;
-    const int tile_start = tile * kPackedTileRows;
-    const int first_point = tile_start + (2 * (lane_index() % kQueryLanes));
-    if (tile_start < common.begin || tile_start + kPackedTileRows > common.end) {
-#pragma unroll
-      for (int q = 0; q < kLaneQueries; ++q) lists[q].hide_strangers(sums, q, first_point);
-    }
-    const float least[kLaneQueries] = {least_score_of(sums, 0), least_score_of(sums, 1)};
-#pragma unroll
-    for (int q = 0; q < kLaneQueries; ++q) {
-      if (__any_sync(kWholeWarp, lists[q].admits(least[q]))) {
-        lists[q].take(sums, q, first_point, least[q], job.bound, sightings[q]);
-      }
-    }
-  }
-  ptx::let_next_kernel_start();
+  sweep<Engine, IsShallow>(job, header, warp, tiles, lists, sightings);
+  ptx::let_next_kernel_start();  // XP
 
+  // Each step waits for memory, so both queries take it together.
+  const auto own_query = [&](int q) { return (query_block * kFilterQueries) + own_place(warp, q); };
+  float shared_bars[kLaneQueries];
+  int first_slots[kLaneQueries];
 #pragma unroll
-  for (int q = 0; q < kLaneQueries; ++q) lists[q].share_least_score(job, own_query(q));
+  for (int q = 0; q < kLaneQueries; ++q) shared_bars[q] = lists[q].share_bar(job, own_query(q));
 #pragma unroll
-  for (int q = 0; q < kLaneQueries; ++q) lists[q].publish(job, own_query(q), sightings[q]);
+  for (int q = 0; q < kLaneQueries; ++q) {
+    first_slots[q] = lists[q].claim_slots(job, own_query(q), shared_bars[q], sightings[q]);
+  }
+#pragma unroll
+  for (int q = 0; q < kLaneQueries; ++q) lists[q].publish(job, own_query(q), first_slots[q], sightings[q]);
 }
 
 template <class Engine>
 void launch_filter(Gpu device, const FilterJob& job, bool starts_early) {
+  const RingShape ring = job.plan.ring;
+  const bool is_shallow = ring.kept_slices == ring.stage_slices;
   launch_grid(device,
               {.blocks = divide_up(job.query_count, kFilterQueries) * job.plan.pieces,
                .threads = kFilterThreads,
-               .shared_bytes = static_cast<size_t>(job.plan.ring.shared_bytes()),
+               .shared_bytes = static_cast<size_t>(ring.shared_bytes()),
                .starts_early = starts_early},
-              filter<Engine>, job);
+              is_shallow ? filter<Engine, true> : filter<Engine, false>, job);
 }
 
 }  // namespace backreel::detail::gpu

@@ -17,10 +17,10 @@ struct Frame {
 };
 constexpr int kNoFrame = -1;
 
-struct QueryState {
+struct alignas(8) QueryState {
   int first_point, end_point;  // Its batch, or an empty range if the filter is to pass it by.
   float length;
-  float least_score;
+  float least_score, bar;
   int candidates;  // More than there are slots if any was lost.
 
   BACKREEL_HOST_DEVICE bool is_filtered() const { return first_point < end_point; }
@@ -49,7 +49,7 @@ struct Leftovers {
 // How the filter's shared memory is used.
 struct RingShape {
   static constexpr int kMostStages = 8;
-  static constexpr int kHeaderBytes = 512;
+  static constexpr int kHeaderBytes = 4352;
   // A block takes so many packed tiles of queries.
   static constexpr int kQueryTiles = 2;
 
@@ -69,9 +69,11 @@ struct RingShape {
 constexpr int kFilterQueries = RingShape::kQueryTiles * kPackedTileRows;
 
 struct FilterPlan {
+  static constexpr int kSlotStep = 16;
+
   RingShape ring;
   int pieces;  // So many blocks share the points of the same queries.
-  int slots;   // For each query's candidates.
+  int slots;   // For each query's candidates: a multiple of kSlotStep.
 };
 
 struct FilterJob {
@@ -79,13 +81,18 @@ struct FilterJob {
   FilterPlan plan;
   ErrorBound bound;
   Frame* frames;
-  float* centres;  // A row of packed_x.slices * kSliceColumns for each frame.
-  int* frame_of_point;
+  float* centres;     // A row of packed_x.slices * kSliceColumns for each frame.
+  int* point_frames;  // Null if y has no batch ids.
   PackedRows packed_x, packed_y;
   QueryState* queries;
   Candidate* candidates;  // [plan.slots, query_count]
   Leftovers leftovers;
+  int xp = 0;  // XP
 
+  BACKREEL_HOST_DEVICE int frame_of_point(int point) const {
+    if (point_frames != nullptr) return point_frames[point];
+    return point_count >= kLeastFilteredPoints ? 0 : kNoFrame;
+  }
   BACKREEL_HOST_DEVICE int columns() const { return packed_x.slices * kSliceColumns; }
   BACKREEL_HOST_DEVICE float* centre(int frame) const { return centres + (int64_t{frame} * columns()); }
   BACKREEL_HOST_DEVICE Candidate& candidate(int query, int slot) const {

@@ -13,10 +13,6 @@
 namespace backreel::detail::gpu {
 namespace {
 
-// These lanes take a row's octets in turn. A warp then reads and writes whole cache lines.
-constexpr int kRowLanes = 4;
-constexpr int kBlockRows = kBlockThreads / kRowLanes;
-
 // A squared length is stored as high * kHighWeight + low * kLowWeight, which keeps 22 bits and fits f16.
 constexpr float kHighWeight = 0x1p13F;
 constexpr float kLowWeight = 4;
@@ -29,23 +25,23 @@ __device__ uint32_t length_columns(float squared_length) {
 }
 
 // Writes this lane's octets of a row, times `factor`, and returns their squared length.
-template <class T>
+template <int RowLanes, class T>
 __device__ float pack_octets(const Row<T>& source, const Row<float>& centre, float scale, float factor,
                              const PackedRows& packed, int row) {
   constexpr int kAtOnce = 2;
   const __half2 factors = __float2half2_rn(factor);
   float squared_length = 0;
-  for (int first = threadIdx.x % kRowLanes; first < 2 * packed.slices; first += kAtOnce * kRowLanes) {
+  for (int first = threadIdx.x % RowLanes; first < 2 * packed.slices; first += kAtOnce * RowLanes) {
     Octet<T> values[kAtOnce];
     Octet<float> centres[kAtOnce];
 #pragma unroll
     for (int j = 0; j < kAtOnce; ++j) {
-      values[j] = source.octet_at((first + (j * kRowLanes)) * kOctet);
-      centres[j] = centre.octet_at((first + (j * kRowLanes)) * kOctet);
+      values[j] = source.octet_at((first + (j * RowLanes)) * kOctet);
+      centres[j] = centre.octet_at((first + (j * RowLanes)) * kOctet);
     }
 #pragma unroll
     for (int j = 0; j < kAtOnce; ++j) {
-      const int octet = first + (j * kRowLanes);
+      const int octet = first + (j * RowLanes);
       if (octet >= 2 * packed.slices) break;
       const auto moved = [&](int f) { return (convert<float>(values[j][f]) - centres[j][f]) * scale; };
       Pack<uint32_t> pairs;
@@ -78,48 +74,48 @@ __device__ void widen_radius(Frame* frames, int frame, float length) {
   const bool is_common = frame == common_frame;
   const uint32_t warp_longest = max_of_lanes(is_common ? __float_as_uint(length) : 0);
   if (lane_index() == 0) atomicMax(&longest, warp_longest);
-  if (!is_common && length > 0 && threadIdx.x % kRowLanes == 0) widen(__float_as_uint(length));
+  if (!is_common && length > 0) widen(__float_as_uint(length));
   __syncthreads();
   if (threadIdx.x == 0 && longest > 0) widen(longest);
 }
 
-// The first blocks take the rows of y, and the rest those of x. A row that the filter will pass by is not
-// written: whatever stands in its place reaches only its own scores.
-template <class T>
+// The first blocks take the rows of y, and the rest those of x. `RowLanes` lanes take a row's octets in turn.
+// A row that the filter will pass by is not written: whatever stands there reaches only its own scores.
+template <int RowLanes, class T>
 __global__ void __launch_bounds__(kBlockThreads, 4)
     pack_rows(const NearestKernel kernel, const FilterJob job, int point_blocks) {
   ptx::let_next_kernel_start();
   const bool is_point = blockIdx.x < point_blocks;
-  const int row =
-      ((is_point ? blockIdx.x : blockIdx.x - point_blocks) * kBlockRows) + (threadIdx.x / kRowLanes);
-  const int member = threadIdx.x % kRowLanes;
+  const int row = ((is_point ? blockIdx.x : blockIdx.x - point_blocks) * (kBlockThreads / RowLanes)) +
+                  (threadIdx.x / RowLanes);
+  const int member = threadIdx.x % RowLanes;
   const bool exists = row < (is_point ? job.point_count : job.query_count);
   const Row<T> source(is_point ? kernel.y : kernel.x, row, kernel.features);
-  if (exists) source.prefetch(member, kRowLanes);
+  if (exists) source.prefetch(member, RowLanes);
   ptx::wait_for_previous_kernel();
 
   int frame = kNoFrame;
-  if (exists && is_point) frame = job.frame_of_point[row];
+  if (exists && is_point) frame = job.frame_of_point(row);
   if (exists && !is_point && job.queries[row].is_filtered()) {
     frame = Frame::of_batch_at(job.queries[row].first_point);
   }
   const PackedRows packed = is_point ? job.packed_y : job.packed_x;
   float squared_length = 0;
   if (frame != kNoFrame) {
-    squared_length = pack_octets(source, Row<float>(job.centres, frame, job.columns()),
-                                 job.frames[frame].scale, is_point ? 1 : -2, packed, row);
+    squared_length = pack_octets<RowLanes>(source, Row<float>(job.centres, frame, job.columns()),
+                                           job.frames[frame].scale, is_point ? 1 : -2, packed, row);
   }
-  squared_length = reduce_lanes<kRowLanes>(squared_length, [](float a, float b) { return a + b; });
+  squared_length = reduce_lanes<RowLanes>(squared_length, [](float a, float b) { return a + b; });
   const bool fits = squared_length <= kHighestBar;
   const float length = fits ? sqrtf(squared_length) : 0;
 
   const int last_octet = (2 * packed.slices) - 1;
   if (!fits) {
-    for (int octet = member; octet <= last_octet; octet += kRowLanes) {
+    for (int octet = member; octet <= last_octet; octet += RowLanes) {
       *reinterpret_cast<Pack<uint32_t>*>(packed.octet(row, octet)) = {};
     }
   }
-  if (frame != kNoFrame && member == last_octet % kRowLanes) {
+  if (frame != kNoFrame && member == last_octet % RowLanes) {
     const uint32_t own = fits ? length_columns(squared_length) : ptx::round_pair<Half>(kLargestHalf, 0);
     const uint32_t weights = ptx::round_pair<Half>(kHighWeight, kLowWeight);
     reinterpret_cast<uint2*>(packed.octet(row, last_octet))[1] =
@@ -129,17 +125,26 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
       if (!fits) job.queries[row].end_point = 0;
     }
   }
-  if (is_point) widen_radius(job.frames, frame, length);
+  if (is_point) widen_radius(job.frames, frame, member == 0 ? length : 0);
+}
+
+template <int RowLanes>
+void launch_with_lanes(Gpu device, const NearestKernel& kernel, const FilterJob& job) {
+  constexpr int kBlockRows = kBlockThreads / RowLanes;
+  const auto point_blocks = static_cast<int>(divide_up(job.point_count, kBlockRows));
+  const Grid grid{.blocks = point_blocks + divide_up(job.query_count, kBlockRows),
+                  .starts_early = portable_kernels_can_wait(device)};
+  visit_among<float, BFloat16, Half>(kernel.dtype, [&]<class T>() {
+    launch_grid(device, grid, pack_rows<RowLanes, T>, kernel, job, point_blocks);
+  });
 }
 
 }  // namespace
 
+// With four lanes to a row a warp reads and writes whole cache lines, but short rows would leave most idle.
 void launch_pack(Gpu device, const NearestKernel& kernel, const FilterJob& job) {
-  const auto point_blocks = static_cast<int>(divide_up(job.point_count, kBlockRows));
-  const Grid grid{.blocks = point_blocks + divide_up(job.query_count, kBlockRows),
-                  .starts_early = portable_kernels_can_wait(device)};
-  visit_among<float, BFloat16, Half>(
-      kernel.dtype, [&]<class T>() { launch_grid(device, grid, pack_rows<T>, kernel, job, point_blocks); });
+  if (job.packed_x.slices == 1) return launch_with_lanes<1>(device, kernel, job);
+  launch_with_lanes<4>(device, kernel, job);
 }
 
 }  // namespace backreel::detail::gpu

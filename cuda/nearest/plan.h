@@ -82,10 +82,10 @@ inline int count_pieces(int64_t queries, int64_t points, int slices, int multipr
 
 inline FilterPlan plan_filter(int64_t queries, int64_t points, int slices, const GpuTraits& gpu) {
   constexpr int64_t kUsualCandidateBytes = 64 << 20;
-  const int64_t slots = kUsualCandidateBytes / (queries * int64_t{sizeof(Candidate)});
+  const int64_t steps = kUsualCandidateBytes / (queries * FilterPlan::kSlotStep * int64_t{sizeof(Candidate)});
   return {.ring = shape_ring(slices, gpu.shared_bytes_per_block),
           .pieces = count_pieces(queries, points, slices, gpu.multiprocessors),
-          .slots = static_cast<int>(std::clamp<int64_t>(slots, 16, 128))};
+          .slots = FilterPlan::kSlotStep * static_cast<int>(std::clamp<int64_t>(steps, 1, 16))};
 }
 
 }  // namespace backreel::detail::gpu

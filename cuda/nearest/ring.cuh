@@ -12,8 +12,16 @@ constexpr int kScoringWarps = kFilterQueries / kWarpQueries;
 constexpr int kFilterThreads = (kScoringWarps + 1) * kWarpThreads;
 
 // Rows of y, or tiles of them.
-struct Span {
+struct alignas(8) Span {
   int begin, end;
+};
+
+// What does not change during a sweep. Registers are too few to hold it.
+struct alignas(16) BlockQuery {
+  Span points;  // If there are none, they change no minimum of `begin` and no maximum of `end`.
+  float length, radius;
+
+  __device__ bool is_idle() const { return points.end == 0; }
 };
 
 // The start of the filter's shared memory.
@@ -21,7 +29,7 @@ struct RingHeader {
   ptx::Barrier filled[RingShape::kMostStages];
   ptx::Barrier emptied[RingShape::kMostStages];
   ptx::Barrier queries_kept;
-  Span points_of_warp[kScoringWarps];
+  BlockQuery queries[kFilterQueries];
 };
 static_assert(sizeof(RingHeader) <= RingShape::kHeaderBytes);
 
@@ -33,7 +41,9 @@ class Ring {
 
   __device__ ptx::Barrier& filled() const { return header_.filled[stage_]; }
   __device__ ptx::Barrier& emptied() const { return header_.emptied[stage_]; }
-  __device__ void wait_until_filled() const { filled().wait_for_phase(lap_); }
+  __device__ void wait_until_filled() const {
+    if (!was_filled_) filled().wait_for_phase(lap_);
+  }
   __device__ void wait_until_emptied() const { emptied().wait_for_phase(lap_ - 1); }
 
   __device__ void advance() {
@@ -44,13 +54,24 @@ class Ring {
     }
   }
 
-  __device__ uint32_t points() const { return points_; }
-  __device__ uint32_t kept_queries(int tile) const {
-    return ptx::shared_address(&header_) + RingShape::kHeaderBytes +
-           (tile * shape_.kept_slices * kSliceBytes);
+  // By a whole warp that has done with the stage.
+  __device__ void release() {
+    __syncwarp();
+    if (lane_index() == 0) emptied().arrive();
+    advance();
+    // The answer takes a while, which passes as the warp looks at its scores.
+    was_filled_ = filled().has_ended_phase(lap_);
   }
-  __device__ uint32_t staged_queries(int tile) const {
-    return points() + ((1 + tile) * shape_.stage_slices * kSliceBytes);
+
+  __device__ uint32_t points() const { return points_; }
+
+  // The address of one of the block's queries if they are kept, else how far it is from a stage's points.
+  __device__ uint32_t place_of_query(int query) const {
+    const int tile = query / kPackedTileRows;
+    const int row_offset = query % kPackedTileRows * kPackBytes;
+    if (!shape_.keeps_queries()) return ((1 + tile) * shape_.stage_slices * kSliceBytes) + row_offset;
+    return ptx::shared_address(&header_) + RingShape::kHeaderBytes +
+           (tile * shape_.kept_slices * kSliceBytes) + row_offset;
   }
 
  private:
@@ -64,6 +85,7 @@ class Ring {
   int stage_;
   uint32_t points_;
   unsigned lap_ = 0;
+  bool was_filled_ = false;
 };
 
 }  // namespace backreel::detail::gpu

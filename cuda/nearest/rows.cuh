@@ -22,12 +22,18 @@ class Row {
   __device__ Row(const void* matrix, int64_t row, int64_t features)
       : elements_(static_cast<const T*>(matrix) + (row * features)),
         features_(features),
-        is_aligned_(is_aligned(matrix) && features % Pack<T>::kCount == 0) {}
+        has_whole_packs_(is_aligned(matrix) && features % Pack<T>::kCount == 0) {}
+
+  __device__ bool has_whole_packs() const { return has_whole_packs_; }
+  template <int Count = Pack<T>::kCount>
+  __device__ const Pack<T, Count>* packs() const {
+    return reinterpret_cast<const Pack<T, Count>*>(elements_);
+  }
 
   // Zeros follow the last feature.
   __device__ Octet<T> octet_at(int64_t first) const {
     Octet<T> octet = {};
-    if (is_aligned_) {
+    if (has_whole_packs_) {
 #pragma unroll
       for (int i = 0; i < Octet<T>::kPacks; ++i) {
         const int64_t feature = first + (i * Pack<T>::kCount);
@@ -44,10 +50,10 @@ class Row {
 
   // Asks for the start of the row, as one of `team` threads that do.
   __device__ void prefetch(int member = 0, int team = 1) const {
-    constexpr int kLine = kCacheLineBytes / sizeof(T);
-    const int count = static_cast<int>(features_ < 32 * kLine ? features_ : 32 * kLine);
+    constexpr int kStep = 64 / sizeof(T);  // What device memory delivers at once.
+    const int count = static_cast<int>(features_ < 64 * kStep ? features_ : 64 * kStep);
 #pragma unroll 1
-    for (int feature = member * kLine; feature < count; feature += team * kLine) {
+    for (int feature = member * kStep; feature < count; feature += team * kStep) {
       ptx::prefetch_line(elements_ + feature);
     }
   }
@@ -55,7 +61,7 @@ class Row {
  private:
   const T* elements_;
   int64_t features_;
-  bool is_aligned_;
+  bool has_whole_packs_;
 };
 
 }  // namespace backreel::detail::gpu

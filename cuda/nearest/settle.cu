@@ -1,10 +1,10 @@
 // The fourth step of a filtered search: it chooses among each query's candidates by their exact distances.
 #include <bit>
 
-#include "exact.cuh"
 #include "hopper/barrier.cuh"
 #include "launchers.h"
 #include "leftovers.cuh"
+#include "pair_distances.cuh"
 #include "visit_dtype.h"
 
 namespace backreel::detail::gpu {
@@ -12,24 +12,41 @@ namespace {
 
 constexpr int kSettleThreads = 128;
 
-// Moves the candidates that are under the final bar to the first slots, and counts them. Zero stands for a
-// query that is left to the direct kernel.
-__device__ int keep_survivors(const FilterJob& job, int query) {
+struct Survivors {
+  int count;  // Zero stands for a query that is left to the direct kernel.
+  int last_point;
+};
+
+// Moves the candidates that are under the final bar to the first slots.
+__device__ Survivors keep_survivors(const FilterJob& job, int query) {
+  // Most queries have no more than these, which are read before it is known how many are there.
+  constexpr int kAtOnce = 4;
+  static_assert(FilterPlan::kSlotStep % kAtOnce == 0);
+  Candidate some[kAtOnce];
+  const auto read_from = [&](int first) {
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) some[i] = job.candidate(query, first + i);
+  };
+  read_from(0);
   const QueryState state = job.queries[query];
-  if (!state.is_filtered() || state.candidates > job.plan.slots ||
-      !job.bound.rules_out_long_points(state.least_score, state.length)) {
-    return 0;
-  }
-  if (state.candidates == 1) return 1;
-  const float radius = job.frames[Frame::of_batch_at(state.first_point)].radius;
-  const float bar = job.bound.bar(state.least_score, state.length, radius);
-  int kept = 0;
-  for (int slot = 0; slot < state.candidates; ++slot) {
-    const Candidate candidate = job.candidate(query, slot);
-    if (candidate.score < bar) job.candidate(query, kept++) = candidate;
+  const bool is_certain = state.is_filtered() && state.candidates <= job.plan.slots &&
+                          job.bound.rules_out_long_points(state.least_score, state.length);
+  const int candidates = is_certain ? state.candidates : 0;
+
+  Survivors kept{0, 0};
+  for (int first = 0;; read_from(first)) {
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i >= candidates || some[i].score >= state.bar) continue;
+      if (kept.count < first + i) job.candidate(query, kept.count) = some[i];
+      kept = {kept.count + 1, some[i].point};
+    }
+    first += kAtOnce;
+    if (first >= candidates) break;
   }
   // A distance costs several times as much here as in a tile.
-  return kept <= (state.end_point - state.first_point) / 8 ? kept : 0;
+  if (kept.count > (state.end_point - state.first_point) / 8) kept.count = 0;
+  return kept;
 }
 
 // The first lane whose `end` is beyond `position`.
@@ -42,45 +59,40 @@ __device__ int lane_that_holds(int position, int end) {
   return lane;
 }
 
-// Each of a warp's first lanes has a query. Their candidates are lined up and dealt to all lanes, since most
+// Each of a warp's first lanes has a query. Their candidates are lined up and measured together, since most
 // queries need no distance at all and a few need many.
 template <class T>
-__global__ void __launch_bounds__(kSettleThreads)
+__global__ void __launch_bounds__(kSettleThreads, 6)
     settle(const NearestKernel kernel, const FilterJob job, int warp_queries) {
-  __shared__ double distances[kSettleThreads];
-  __shared__ int points[kSettleThreads];
+  __shared__ PairDistances distances[kSettleThreads / kWarpThreads];
   ptx::let_next_kernel_start();
   const int first_query = static_cast<int>(thread_index() / kWarpThreads) * warp_queries;
   const int query = first_query + lane_index();
   const bool has_query = lane_index() < warp_queries && query < job.query_count;
   ptx::wait_for_previous_kernel();
 
-  const int survivors = has_query ? keep_survivors(job, query) : 0;
-  const uint32_t left_over = __ballot_sync(kWholeWarp, has_query && survivors == 0);
+  const Survivors survivors = has_query ? keep_survivors(job, query) : Survivors{0, 0};
+  const uint32_t left_over = __ballot_sync(kWholeWarp, has_query && survivors.count == 0);
   if (left_over != 0 && lane_index() == 0) add_leftovers(job.leftovers, first_query, left_over);
+  const bool is_decided = survivors.count == 1 && kernel.distances == nullptr;
+  if (is_decided) kernel.out[query] = survivors.last_point;
   __syncwarp();
 
-  const bool is_decided = survivors == 1 && kernel.distances == nullptr;
-  if (is_decided) kernel.out[query] = job.candidate(query, 0).point;
-  const int count = is_decided ? 0 : survivors;
+  const int count = is_decided ? 0 : survivors.count;
   const int end = inclusive_sum(count);
   const int total = from_lane(end, kWarpThreads - 1);
-  const int first_thread = threadIdx.x - lane_index();
   Closest closest;
-  for (int done = 0; done < total; done += kWarpThreads) {
-    const int position = done + lane_index();
+  for (int done = 0; done < total; done += PairDistances::kMostPairs) {
+    const int pairs = min(total - done, PairDistances::kMostPairs);
+    const int position = done + min(lane_index(), pairs - 1);
     const int owner = lane_that_holds(position, end);
-    const int slot = position - from_lane(end - count, owner);
-    if (position < total) {
-      const int point = job.candidate(first_query + owner, slot).point;
-      points[threadIdx.x] = point;
-      distances[threadIdx.x] = exact_distance<T>(kernel, first_query + owner, point);
+    const int point = job.candidate(first_query + owner, position - from_lane(end - count, owner)).point;
+    const double distance = distances[warp_index()].measure<T>(kernel, pairs, first_query + owner, point);
+#pragma unroll 1
+    for (int pair = 0; pair < pairs; ++pair) {
+      const Closest found{from_lane(distance, pair), from_lane(point, pair)};
+      if (from_lane(owner, pair) == lane_index()) closest.offer(found.distance, found.row);
     }
-    __syncwarp();
-    for (int lane = max(end - count - done, 0); lane < min(end - done, kWarpThreads); ++lane) {
-      closest.offer(distances[first_thread + lane], points[first_thread + lane]);
-    }
-    __syncwarp();
   }
   if (count > 0) kernel.answer(query, closest);
 }
@@ -89,7 +101,7 @@ __global__ void __launch_bounds__(kSettleThreads)
 
 void launch_settle(Gpu device, const NearestKernel& kernel, const FilterJob& job) {
   // Fewer queries to a warp keep the GPU busy when they are few.
-  const int wanted_warps = 8 * GpuRuntime::of(device).traits().multiprocessors;
+  const int wanted_warps = 12 * GpuRuntime::of(device).traits().multiprocessors;
   const auto warp_queries = static_cast<int>(
       std::bit_ceil(static_cast<unsigned>(std::clamp(job.query_count / wanted_warps, 1, kWarpThreads))));
   const Grid grid{.blocks = divide_up(job.query_count, warp_queries * kSettleThreads / kWarpThreads),

@@ -12,77 +12,58 @@ constexpr int kQueryLanes = 4;
 constexpr int kLaneQueries = 2;
 constexpr int kLaneScores = kPackedTileRows / kQueryLanes;
 
-// Score i of one of the lane's queries, and how far its point is from that of score 0.
+// Score i of the lane's query q, and its point.
 template <class Sums>
-__device__ float& score_of(Sums& sums, int query, int i) {
-  return sums[(4 * (i / 2)) + (2 * query) + (i % 2)];
+__device__ float& score_of(Sums& sums, int q, int i) {
+  return sums[(4 * (i / 2)) + (2 * q) + (i % 2)];
 }
-__device__ inline int point_offset(int i) { return (8 * (i / 2)) + (i % 2); }
+__device__ inline int point_of(int tile, int i) {
+  return (tile * kPackedTileRows) + (2 * (lane_index() % kQueryLanes)) + (8 * (i / 2)) + (i % 2);
+}
 
 // The points of one tile that a lane found under the bar.
 struct Sighting {
   float least_score;
-  int first_point;
+  int tile;
   uint32_t mask;
 };
 
 // In local memory, which only the rare tile with a candidate touches. One more than the most stands for all
 // that found no room.
-constexpr int kMostSightings = 24;
+constexpr int kMostSightings = 32;
 using Sightings = Sighting[kMostSightings + 1];
 
 // One lane's candidates for one query. The bar falls as better points turn up, and the four lanes agree on
 // it.
 class Shortlist {
  public:
-  __device__ Shortlist(const FilterJob& job, int query) {
-    if (query >= job.query_count) return;
-    const QueryState state = job.queries[query];
-    if (!state.is_filtered()) return;
-    points_ = {state.first_point, state.end_point};
-    length_ = state.length;
-    radius_ = job.frames[Frame::of_batch_at(state.first_point)].radius;
-    bar_ = kHighestBar;
-  }
+  __device__ explicit Shortlist(const BlockQuery& query)
+      : bar_(query.is_idle() ? -std::numeric_limits<float>::infinity() : kHighestBar) {}
 
-  // Those of an idle list change no minimum of `begin` and no maximum of `end`.
-  __device__ Span points() const { return points_; }
-  __device__ bool is_idle() const { return points_.end == 0; }
   __device__ bool admits(float score) const { return score < bar_; }
-
-  // Makes the points of other batches lose.
-  template <class Sums>
-  __device__ void hide_strangers(Sums& sums, int query, int first_point) const {
-    const int begin = points_.begin - first_point;
-    const int end = points_.end - first_point;
-#pragma unroll
-    for (int i = 0; i < kLaneScores; ++i) {
-      if (point_offset(i) < begin || point_offset(i) >= end) score_of(sums, query, i) = kHighestBar;
-    }
-  }
 
   // For the whole warp, once any lane has a score under its bar.
   template <class Sums>
-  __device__ void take(Sums& sums, int query, int first_point, float least_score, const ErrorBound& bound,
-                       Sightings& sightings) {
+  __device__ void take(Sums& sums, int q, const BlockQuery& query, int tile, float least_score,
+                       const ErrorBound& bound, Sightings& sightings) {
     // No squared distance is negative, so raising a score to 0 only lessens its error.
     least_score = admits(least_score) ? fmaxf(least_score, 0) : kHighestBar;
     const float earlier_least = least_;
     least_ =
         fminf(least_, reduce_lanes<kQueryLanes>(least_score, [](float a, float b) { return fminf(a, b); }));
-    bar_ = fminf(bar_, bound.bar(least_, length_, radius_));
+    bar_ = fminf(bar_, bound.bar(least_, query.length, query.radius));
     if (!admits(earlier_least)) count_ = 0;
 
     // The sign of a difference costs half as much to collect as the result of a comparison.
     uint32_t mask = 0;
 #pragma unroll
     for (int i = kLaneScores - 1; i >= 0; --i) {
-      mask = __funnelshift_l(__float_as_uint(score_of(sums, query, i) - bar_), mask, 1);
+      mask = __funnelshift_l(__float_as_uint(score_of(sums, q, i) - bar_), mask, 1);
     }
     if (!admits(least_score)) return;
     if (count_ == kMostSightings) drop_stale(sightings);
     if (count_ < kMostSightings) {
-      sightings[count_++] = {least_score, first_point, mask};
+      sightings[count_++] = {least_score, tile, mask};
     } else {
       float& least_lost = sightings[kMostSightings].least_score;
       least_lost = count_ == kMostSightings ? least_score : fminf(least_lost, least_score);
@@ -90,33 +71,34 @@ class Shortlist {
     }
   }
 
-  // For the whole warp. Other blocks may have other points of the same query, and may have done better.
-  __device__ void share_least_score(const FilterJob& job, int query) {
-    float known = least_;
-    if (lane_index() % kQueryLanes == 0 && !is_idle()) {
-      known = __int_as_float(
-          atomicMin(reinterpret_cast<int*>(&job.queries[query].least_score), __float_as_int(least_)));
-    }
-    least_ = fminf(least_, __shfl_sync(kWholeWarp, known, 0, kQueryLanes));
-    bar_ = fminf(bar_, job.bound.bar(least_, length_, radius_));
+  // Other blocks may have other points of the same query. Its first lane learns their lowest bar so far.
+  __device__ float share_bar(const FilterJob& job, int query) const {
+    if (lane_index() % kQueryLanes != 0 || !admits(0)) return bar_;
+    const auto lower = [](float& shared, float own) {
+      return __int_as_float(atomicMin(reinterpret_cast<int*>(&shared), __float_as_int(own)));
+    };
+    lower(job.queries[query].least_score, least_);
+    return lower(job.queries[query].bar, bar_);
   }
 
-  __device__ void publish(const FilterJob& job, int query, Sightings& sightings) {
+  // For the whole warp. Returns the first slot for this lane's candidates.
+  __device__ int claim_slots(const FilterJob& job, int query, float shared_bar, Sightings& sightings) {
+    if (job.plan.pieces > 1) bar_ = fminf(bar_, __shfl_sync(kWholeWarp, shared_bar, 0, kQueryLanes));
     const bool lost_some = count_ > kMostSightings && admits(sightings[kMostSightings].least_score);
-    count_ = min(count_, kMostSightings);
+    count_ = lost_some ? 0 : min(count_, kMostSightings);
     drop_stale(sightings);
     int found = lost_some ? job.plan.slots + 1 : 0;
 #pragma unroll 1
     for (int i = 0; i < count_; ++i) found += __popc(sightings[i].mask);
-    if (found == 0) return;
-    int slot = atomicAdd(&job.queries[query].candidates, found);
-    if (slot + found > job.plan.slots) return;
+    return found > 0 ? atomicAdd(&job.queries[query].candidates, found) : 0;
+  }
+
+  __device__ void publish(const FilterJob& job, int query, int slot, const Sightings& sightings) const {
 #pragma unroll 1
     for (int i = 0; i < count_; ++i) {
       const Sighting sighting = sightings[i];
-      for (uint32_t mask = sighting.mask; mask != 0; mask &= mask - 1) {
-        job.candidate(query, slot++) = {sighting.least_score,
-                                        sighting.first_point + point_offset(__ffs(mask) - 1)};
+      for (uint32_t mask = sighting.mask; mask != 0 && slot < job.plan.slots; mask &= mask - 1) {
+        job.candidate(query, slot++) = {sighting.least_score, point_of(sighting.tile, __ffs(mask) - 1)};
       }
     }
   }
@@ -131,19 +113,28 @@ class Shortlist {
     count_ = kept;
   }
 
-  Span points_ = {std::numeric_limits<int>::max(), 0};
-  float length_ = 0;
-  float radius_ = 0;
-  float bar_ = -std::numeric_limits<float>::infinity();
+  float bar_;
   float least_ = kHighestBar;
   int count_ = 0;
 };
 
+// Makes the points of other batches lose.
+template <class Sums>
+__device__ void hide_strangers(Sums& sums, int q, int tile, Span batch) {
+  const int first = point_of(tile, 0) - batch.begin;
+  const unsigned size = batch.end - batch.begin;
+#pragma unroll
+  for (int i = 0; i < kLaneScores; ++i) {
+    const unsigned place = first + (point_of(0, i) - point_of(0, 0));
+    if (place >= size) score_of(sums, q, i) = kHighestBar;
+  }
+}
+
 // Scores that are not negative are ordered as their bits are, and integers can be compared three at a time.
 // Among negative ones this picks any.
 template <class Sums>
-__device__ float least_score_of(Sums& sums, int query) {
-  const auto bits = [&](int i) { return static_cast<int>(ptx::bits_of_sum(score_of(sums, query, i))); };
+__device__ float least_score_of(Sums& sums, int q) {
+  const auto bits = [&](int i) { return static_cast<int>(ptx::bits_of_sum(score_of(sums, q, i))); };
   int least = min(bits(0), bits(1));
 #pragma unroll
   for (int i = 2; i < kLaneScores; i += 2) least = __vimin3_s32(least, bits(i), bits(i + 1));

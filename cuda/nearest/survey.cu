@@ -91,9 +91,15 @@ __global__ void __launch_bounds__(kSurveyThreads)
     first_point = static_cast<int>(batch.begin);
     points = batch.size() >= kLeastFilteredPoints ? static_cast<int>(batch.size()) : 0;
     if (is_point) {
-      job.frame_of_point[row] = points > 0 ? Frame::of_batch_at(first_point) : kNoFrame;
+      if (job.point_frames != nullptr)
+        job.point_frames[row] = points > 0 ? Frame::of_batch_at(first_point) : kNoFrame;
     } else {
-      job.queries[row] = {first_point, first_point + points, 0, kHighestBar, 0};
+      job.queries[row] = {.first_point = first_point,
+                          .end_point = first_point + points,
+                          .length = 0,
+                          .least_score = kHighestBar,
+                          .bar = kHighestBar,
+                          .candidates = 0};
       clear_leftovers(job.leftovers, row);
     }
   }
@@ -109,7 +115,8 @@ __global__ void __launch_bounds__(kSurveyThreads)
 }  // namespace
 
 void launch_survey(Gpu device, const NearestKernel& kernel, const FilterJob& job) {
-  const auto point_blocks = static_cast<int>(divide_up(job.point_count, kSurveyThreads));
+  const auto point_blocks =
+      static_cast<int>(job.point_frames != nullptr ? divide_up(job.point_count, kSurveyThreads) : 1);
   const Grid grid{.blocks = point_blocks + divide_up(job.query_count, kSurveyThreads),
                   .threads = kSurveyThreads};
   visit_among<float, BFloat16, Half>(

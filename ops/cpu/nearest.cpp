@@ -39,7 +39,10 @@ void search(const NearestKernel& kernel, Range queries, Range candidates) {
           distances[point] += difference * difference;
         }
       }
-      for (int64_t point = 0; point < points; ++point) closest[query].offer(distances[point], first + point);
+      for (int64_t point = 0; point < points; ++point) {
+        if (distances[point] > closest[query].distance) continue;
+        closest[query].offer(distances[point], first + point);
+      }
     }
   }
   for (int64_t query = 0; query < queries.size(); ++query) {

@@ -36,9 +36,15 @@ struct Closest {
 
   // NaN loses to any other distance, and the lower row wins a tie.
   BACKREEL_HOST_DEVICE void offer(double other_distance, int64_t other_row) {
-    if (other_distance > distance) return;
-    const bool tie = other_distance == distance || (is_nan(other_distance) && is_nan(distance));
-    if (tie ? other_row < row : !is_nan(other_distance)) *this = {other_distance, other_row};
+    const bool is_nearer = other_distance < distance;
+    const bool is_farther = other_distance > distance;
+    const bool holds_nan = is_nan(distance);
+    const bool offers_nan = is_nan(other_distance);
+    const bool is_lower = other_row < row;
+    // With no early way out, a GPU needs no branch.
+    const bool wins = holds_nan == offers_nan ? is_nearer || (is_lower && !is_farther) : holds_nan;
+    distance = wins ? other_distance : distance;
+    row = wins ? other_row : row;
   }
 };
 

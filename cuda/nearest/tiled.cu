@@ -1,8 +1,6 @@
-// The kernels that work out every distance exactly.
-#include <bit>
-
+// The direct kernel for all but small problems.
 #include "batches.cuh"
-#include "exact.cuh"
+#include "closest.cuh"
 #include "hopper/barrier.cuh"
 #include "launchers.h"
 #include "leftovers.cuh"
@@ -12,35 +10,7 @@
 namespace backreel::detail::gpu {
 namespace {
 
-// The best among each `lanes` adjacent lanes.
-__device__ Closest closest_among(Closest closest, int lanes) {
-#pragma unroll 1
-  for (int distance = lanes / 2; distance > 0; distance /= 2) {
-    closest.offer(__shfl_xor_sync(kWholeWarp, closest.distance, distance),
-                  __shfl_xor_sync(kWholeWarp, closest.row, distance));
-  }
-  return closest;
-}
-
-// The plain kernel: 2^lane_bits lanes take a query, and deal its points among them.
-template <class T>
-__global__ void __launch_bounds__(kBlockThreads) nearest_by_lanes(const NearestKernel kernel, int lane_bits) {
-  check_ids(kernel.batch_x);
-  check_ids(kernel.batch_y);
-  const int lanes = 1 << lane_bits;
-  const int member = lane_index() & (lanes - 1);
-  const int64_t query = thread_index() >> lane_bits;
-  const bool exists = query < kernel.batch_x.rows;
-  const Range candidates = exists ? find_candidates(kernel, query) : Range{0, 0};
-  Closest closest;
-  for (int64_t point = candidates.begin + member; point < candidates.end; point += lanes) {
-    closest.offer(exact_distance<T>(kernel, query, point), point);
-  }
-  closest = closest_among(closest, lanes);
-  if (exists && member == 0) kernel.answer(query, closest);
-}
-
-// The tiled kernel. A block takes kTile queries past kTile points at a time, and a thread holds the sums of
+// A block takes kTile queries past kTile points at a time, and a thread holds the sums of
 // kShare x kShare pairs, so that each value read from shared memory serves kShare of them.
 constexpr int kTile = kDirectTile;
 constexpr int kShare = 4;
@@ -89,11 +59,34 @@ struct QueryTile {
   Range candidates[kTile];
 };
 
-// Offers each of the thread's queries its share of `points`.
+// When a tile is done, so many adjacent lanes share each query.
+constexpr int kClosingLanes = kBlockThreads / kTile;
+__device__ int closing_query() { return static_cast<int>(threadIdx.x / kClosingLanes); }
+__device__ int closing_lane() { return static_cast<int>(threadIdx.x % kClosingLanes); }
+
+// The best of all that the block's threads hold for the closing query.
+__device__ Closest gather_closest(const Closest (&own)[kShare]) {
+  __shared__ double distances[kTile][kSide + kClosingLanes];
+  __shared__ int64_t rows[kTile][kSide + kClosingLanes];
+#pragma unroll
+  for (int q = 0; q < kShare; ++q) {
+    distances[own_query(q)][own_point(0)] = own[q].distance;
+    rows[own_query(q)][own_point(0)] = own[q].row;
+  }
+  __syncthreads();
+  Closest closest;
+#pragma unroll
+  for (int i = 0; i < kSide; i += kClosingLanes) {
+    closest.offer(distances[closing_query()][i + closing_lane()], rows[closing_query()][i + closing_lane()]);
+  }
+  return closest_among(closest, kClosingLanes);
+}
+
+// The best of `points` for the closing query.
 template <class T>
-__device__ void search_tile(const NearestKernel& kernel, const QueryTile& tile, Range points,
-                            Closest (&closest)[kShare]) {
+__device__ Closest search_tile(const NearestKernel& kernel, const QueryTile& tile, Range points) {
   __shared__ Panel x, y;
+  Closest closest[kShare];
   PanelPart<T> next_x, next_y;
   const auto load_next = [&](int64_t first_point, int64_t first_feature) {
     next_x.load(kernel.x, first_feature, kernel.features, [&](int row) { return tile.queries[row]; });
@@ -116,7 +109,7 @@ __device__ void search_tile(const NearestKernel& kernel, const QueryTile& tile, 
         for (int pair = 0; pair < kShare * kShare; ++pair) {
           const int q = pair / kShare;
           const int p = pair % kShare;
-          sums[q][p] = add_squared_difference(sums[q][p], x[f][own_query(q)], y[f][own_point(p)]);
+          sums[q][p] += squared_difference(x[f][own_query(q)], y[f][own_point(p)]);
         }
       }
     }
@@ -130,6 +123,7 @@ __device__ void search_tile(const NearestKernel& kernel, const QueryTile& tile, 
       }
     }
   }
+  return gather_closest(closest);
 }
 
 // Where tiles of queries are few, several blocks each take a piece of a tile's points.
@@ -146,23 +140,22 @@ struct Split {
 };
 
 // Leaves a piece's result in `results`. The last of the team to do so gets true, and the best of all.
-__device__ bool join_pieces(Closest* results, int piece, int team, unsigned* arrivals,
-                            Closest (&closest)[kShare]) {
-  if (own_point(0) == 0) {
-#pragma unroll
-    for (int q = 0; q < kShare; ++q) results[(piece * kTile) + own_query(q)] = closest[q];
-  }
+__device__ bool join_pieces(Closest* results, int piece, int team, unsigned* arrivals, Closest& closest) {
+  if (closing_lane() == 0) results[(piece * kTile) + closing_query()] = closest;
   __syncthreads();
   if (__syncthreads_or(threadIdx.x == 0 && ptx::arrive_is_last(arrivals, team)) == 0) return false;
-  for (int other = own_point(0); other < team; other += kSide) {
+  constexpr int kAtOnce = 4;
+  for (int first = closing_lane(); first < team; first += kAtOnce * kClosingLanes) {
+    Closest others[kAtOnce];
 #pragma unroll
-    for (int q = 0; q < kShare; ++q) {
-      const Closest& result = results[(other * kTile) + own_query(q)];
-      closest[q].offer(__ldcg(&result.distance), __ldcg(&result.row));
+    for (int i = 0; i < kAtOnce; ++i) {
+      const Closest& other = results[(min(first + (i * kClosingLanes), team - 1) * kTile) + closing_query()];
+      others[i] = {__ldcg(&other.distance), __ldcg(&other.row)};
     }
-  }
 #pragma unroll
-  for (int q = 0; q < kShare; ++q) closest[q] = closest_among(closest[q], kSide);
+    for (const Closest& other : others) closest.offer(other.distance, other.row);
+  }
+  closest = closest_among(closest, kClosingLanes);
   return true;
 }
 
@@ -205,17 +198,11 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
     const int64_t piece_points = int64_t{piece_steps} * kTile;
     const int64_t first_point = points.begin + (piece * piece_points);
 
-    Closest closest[kShare];
-    search_tile<T>(kernel, tile, {first_point, points.clamp(first_point + piece_points)}, closest);
-#pragma unroll
-    for (int q = 0; q < kShare; ++q) closest[q] = closest_among(closest[q], kSide);
-    if (team > 1 && !join_pieces(split.results + (tile_index * pieces * kTile), piece, team,
-                                 split.arrivals + tile_index, closest)) {
-      continue;
-    }
-#pragma unroll
-    for (int q = 0; q < kShare; ++q) {
-      if (own_point(0) == 0 && own_query(q) < count) kernel.answer(tile.queries[own_query(q)], closest[q]);
+    Closest closest = search_tile<T>(kernel, tile, {first_point, points.clamp(first_point + piece_points)});
+    const bool is_final = team == 1 || join_pieces(split.results + (tile_index * pieces * kTile), piece, team,
+                                                   split.arrivals + tile_index, closest);
+    if (is_final && closing_lane() == 0 && closing_query() < count) {
+      kernel.answer(tile.queries[closing_query()], closest);
     }
   }
 }
@@ -236,15 +223,6 @@ void launch_tiles(Gpu device, const NearestKernel& kernel, const Leftovers& left
 }
 
 }  // namespace
-
-void launch_plain_nearest(Gpu device, const NearestKernel& kernel) {
-  const auto points = static_cast<unsigned>(std::clamp<int64_t>(kernel.batch_y.rows, 1, kWarpThreads));
-  const int lane_bits = std::bit_width(points - 1);
-  // With no queries there are still ids to check.
-  const Grid grid = thread_for_each(std::max(kernel.batch_x.rows << lane_bits, kernel.batch_y.rows));
-  visit_float(kernel.dtype,
-              [&]<class T>() { launch_grid(device, grid, nearest_by_lanes<T>, kernel, lane_bits); });
-}
 
 void launch_tiled_nearest(Gpu device, const NearestKernel& kernel) { launch_tiles(device, kernel, {}); }
 
