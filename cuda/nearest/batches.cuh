@@ -16,23 +16,33 @@ __device__ inline void check_ids(const BatchIds& batch) {
 
 // As BatchIds::rows_with, but it waits for memory once for every eightfold step. Unsorted ids give some range
 // within bounds.
-__device__ inline Range find_rows(const BatchIds& batch, int64_t id) {
-  if (batch.ids.data == nullptr) return {0, id == 0 ? batch.rows : 0};
+template <class Id>
+__device__ Range find_rows_among(const Id* ids, unsigned rows, int64_t id) {
   constexpr int kBits = 3;
-  const auto id_at = [&](int64_t row) { return batch.ids[row < batch.rows ? row : batch.rows - 1]; };
-  Range found{0, 0};
-  for (int64_t step = int64_t{1} << ((63 - __clzll(batch.rows)) / kBits * kBits); step > 0; step >>= kBits) {
+  unsigned begin = 0;
+  unsigned end = 0;
+#pragma unroll 1
+  for (unsigned step = 1U << ((31 - __clz(rows)) / kBits * kBits); step > 0; step >>= kBits) {
     int below = 0;
     int within = 0;
 #pragma unroll
     for (int i = 1; i < 1 << kBits; ++i) {
-      below += id_at(found.begin + (i * step) - 1) < id;
-      within += id_at(found.end + (i * step) - 1) <= id;
+      below += ids[min(begin + (i * step), rows) - 1] < id;
+      within += ids[min(end + (i * step), rows) - 1] <= id;
     }
-    found = {found.begin + (below * step), found.end + (within * step)};
+    begin = min(begin + (below * step), rows);
+    end = min(end + (within * step), rows);
   }
-  const Range all{0, batch.rows};
-  return {all.clamp(found.begin), all.clamp(found.end)};
+  return {begin, end};
+}
+
+__device__ inline Range find_rows(const BatchIds& batch, int64_t id) {
+  if (batch.ids.data == nullptr) return {0, id == 0 ? batch.rows : 0};
+  // 32-bit positions halve the work, and eight times this many rows fit them.
+  if (batch.rows >= 1 << 28) return batch.rows_with(id);
+  const auto rows = static_cast<unsigned>(batch.rows);
+  return batch.ids.is_64_bit ? find_rows_among(static_cast<const int64_t*>(batch.ids.data), rows, id)
+                             : find_rows_among(static_cast<const int32_t*>(batch.ids.data), rows, id);
 }
 
 // The rows of y that a query may choose from. None is a fault.

@@ -65,4 +65,9 @@ struct ErrorBound {
   }
 };
 
+// Whether of two squared distances, each summed in f32 in any order, the first is surely the smaller.
+BACKREEL_HOST_DEVICE bool is_surely_less(float first, float second, int features) {
+  return fmaf(first, 1 + (0x1p-22F * static_cast<float>(features + 4)), 0x1p-120F) < second;
+}
+
 }  // namespace backreel::detail::gpu

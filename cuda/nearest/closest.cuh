@@ -5,13 +5,6 @@
 
 namespace backreel::detail::gpu {
 
-// A term of the distance that defines the answer. The intrinsic is never fused with the addition that
-// follows, whatever the compiler's flags.
-__device__ inline double squared_difference(double a, double b) {
-  const double difference = __dsub_rn(a, b);
-  return __dmul_rn(difference, difference);
-}
-
 // The best among each `lanes` adjacent lanes.
 __device__ inline Closest closest_among(Closest closest, int lanes) {
 #pragma unroll 1

@@ -12,8 +12,9 @@ void search_with_filter(Gpu device, const NearestKernel& kernel,
   const int64_t queries = kernel.batch_x.rows;
   const int64_t points = kernel.batch_y.rows;
   const auto slices = static_cast<int>(packed_slices(kernel.features));
-  FilterPlan plan = plan_filter(queries, points, slices, GpuRuntime::of(device).traits());
-  plan.pieces = nearest_forcing.pieces.value_or(plan.pieces);
+  GpuTraits gpu = GpuRuntime::of(device).traits();
+  gpu.multiprocessors = nearest_forcing.multiprocessors.value_or(gpu.multiprocessors);
+  const FilterPlan plan = plan_filter(queries, points, slices, gpu);
   ErrorBound bound = ErrorBound::for_features(kernel.features);
   bound.rounding *= nearest_forcing.bound_factor;
   bound.accumulation *= nearest_forcing.bound_factor;
@@ -24,8 +25,7 @@ void search_with_filter(Gpu device, const NearestKernel& kernel,
   const Scratch<Frame> frames(device, frame_count);
   const Scratch<float> centres(device, frame_count * slices * kSliceColumns);
   const Scratch<int> point_frames(device, has_batches ? points : 0);
-  const Scratch<char> packed_x(device,
-                               divide_up(queries, kFilterQueries) * RingShape::kQueryTiles * tile_bytes);
+  const Scratch<char> packed_x(device, divide_up(queries, kMostBlockQueries) * kMostQueryTiles * tile_bytes);
   const Scratch<char> packed_y(device, divide_up(points, kPackedTileRows) * tile_bytes);
   const Scratch<QueryState> states(device, queries);
   const Scratch<Candidate> candidates(device, queries * plan.slots);
@@ -46,8 +46,7 @@ void search_with_filter(Gpu device, const NearestKernel& kernel,
                       .leftovers = {.marks = marks.data(),
                                     .section_counts = counts.data() + 1,
                                     .tiles = tiles.data(),
-                                    .tile_count = counts.data()},
-                      .xp = getenv("XP") ? atoi(getenv("XP")) : 1};
+                                    .tile_count = counts.data()}};
 
   launch_survey(device, kernel, job);
   launch_pack(device, kernel, job);
@@ -60,8 +59,6 @@ void search_with_filter(Gpu device, const NearestKernel& kernel,
 }  // namespace
 
 void NearestKernel::run(Gpu device) const {
-  static const char* xp = getenv("XP_CHOICE");                  // XP
-  if (xp) kernel_choice = static_cast<KernelChoice>(atoi(xp));  // XP
   switch (choose_nearest(*this, GpuRuntime::of(device).traits(), kernel_choice)) {
     case NearestChoice::plain: return launch_plain_nearest(device, *this);
     case NearestChoice::tiled: return launch_tiled_nearest(device, *this);

@@ -3,7 +3,7 @@
 #include "launch.cuh"
 #include "shortlist.cuh"
 
-// The third step of a filtered search. A block takes kFilterQueries queries past a piece of their points, and
+// The third step of a filtered search. A block takes some queries past a piece of their points, and
 // lists the points whose scores are under the bar. An `Engine` copies to shared memory and multiplies.
 namespace backreel::detail::gpu {
 
@@ -12,7 +12,9 @@ __device__ inline void describe_queries(const FilterJob& job, int first_query, i
   const int place = (warp * kWarpQueries) + lane_index();
   const bool describes = lane_index() < kWarpQueries && warp < kScoringWarps;
   QueryState state{};
-  if (describes && first_query + place < job.query_count) state = job.queries[first_query + place];
+  if (describes && place < job.plan.ring.block_queries() && first_query + place < job.query_count) {
+    state = job.queries[first_query + place];
+  }
   const float radius = state.is_filtered() ? job.frames[Frame::of_batch_at(state.first_point)].radius : 0;
   if (describes) {
     header.queries[place].points =
@@ -54,28 +56,32 @@ __device__ inline int own_place(int warp, int q) {
   return (warp * kWarpQueries) + (q * kWarpQueries / kLaneQueries) + (lane_index() / kQueryLanes);
 }
 
+// The loading warp's first job, which needs nothing from the others.
+template <class Engine>
+__device__ void load_kept_queries(const FilterJob& job, RingHeader& header, int first_query_tile) {
+  const RingShape shape = job.plan.ring;
+  if (!shape.keeps_queries() || !Engine::takes_part_in_loading()) return;
+  Engine::copy(Ring(header, shape).place_of_query(0), job.packed_x.slice(first_query_tile, 0),
+               shape.kept_bytes(), header.queries_kept);
+  Engine::announce(header.queries_kept, shape.kept_bytes());
+}
+
 template <class Engine>
 __device__ void load_tiles(const FilterJob& job, RingHeader& header, int first_query_tile, Span tiles) {
   if (!Engine::takes_part_in_loading()) return;
   const RingShape shape = job.plan.ring;
   const int slices = job.packed_x.slices;
   Ring ring(header, shape);
-  if (shape.keeps_queries()) {
-    const int bytes = RingShape::kQueryTiles * slices * kSliceBytes;
-    Engine::copy(ring.place_of_query(0), job.packed_x.slice(first_query_tile, 0), bytes, header.queries_kept);
-    Engine::announce(header.queries_kept, bytes);
-  }
   for (int tile = tiles.begin; tile < tiles.end; ++tile) {
     for (int slice = 0; slice < slices; slice += shape.stage_slices, ring.advance()) {
       const int bytes = min(shape.stage_slices, slices - slice) * kSliceBytes;
       ring.wait_until_emptied();
       Engine::copy(ring.points(), job.packed_y.slice(tile, slice), bytes, ring.filled());
-      const int query_tiles = shape.keeps_queries() ? 0 : RingShape::kQueryTiles;
-      for (int i = 0; i < query_tiles; ++i) {
+      for (int i = 0; i < shape.staged_query_tiles(); ++i) {
         Engine::copy(ring.points() + ring.place_of_query(i * kPackedTileRows),
                      job.packed_x.slice(first_query_tile + i, slice), bytes, ring.filled());
       }
-      Engine::announce(ring.filled(), (1 + query_tiles) * bytes);
+      Engine::announce(ring.filled(), (1 + shape.staged_query_tiles()) * bytes);
     }
   }
   Engine::finish_loading();
@@ -158,31 +164,29 @@ __global__ void __launch_bounds__(kFilterThreads, 1) filter(const __grid_constan
     if (threadIdx.x == 0) header.queries_kept.init(Engine::kLoadingLanes);
     Engine::publish_barriers();
   }
-  const int query_block = blockIdx.x / job.plan.pieces;
-  const int piece = blockIdx.x % job.plan.pieces;
+  __syncthreads();
+  const int first_query_tile = blockIdx.x / job.plan.pieces * job.plan.ring.query_tiles;
+  const int first_query = first_query_tile * kPackedTileRows;
   // The shuffle tells the compiler that all lanes have the same value.
   const int warp = from_lane(warp_index(), 0);
-  if (job.xp & 1) ptx::let_next_kernel_start();
+  const bool loads = warp == kScoringWarps;
   ptx::wait_for_previous_kernel();
-  describe_queries(job, query_block * kFilterQueries, warp, header);
 
-  const Span all_tiles = tiles_of_any<kFilterQueries>(header.queries);
-  const int piece_tiles = (all_tiles.end - all_tiles.begin + job.plan.pieces - 1) / job.plan.pieces;
-  const int first_tile = all_tiles.begin + (piece * piece_tiles);
-  const Span tiles{first_tile, min(first_tile + piece_tiles, all_tiles.end)};
-  if (tiles.begin >= tiles.end) return;
-  if (warp == kScoringWarps)
-    return load_tiles<Engine>(job, header, query_block * RingShape::kQueryTiles, tiles);
+  if (loads) load_kept_queries<Engine>(job, header, first_query_tile);
+  describe_queries(job, first_query, warp, header);
+  const Span tiles =
+      tiles_of_any<kMostBlockQueries>(header.queries).piece(blockIdx.x % job.plan.pieces, job.plan.pieces);
+  if (loads) return load_tiles<Engine>(job, header, first_query_tile, tiles);
 
   Shortlist lists[kLaneQueries] = {Shortlist(header.queries[own_place(warp, 0)]),
                                    Shortlist(header.queries[own_place(warp, 1)])};
 
   Sightings sightings[kLaneQueries];
   sweep<Engine, IsShallow>(job, header, warp, tiles, lists, sightings);
-  ptx::let_next_kernel_start();  // XP
+  ptx::let_next_kernel_start();
 
   // Each step waits for memory, so both queries take it together.
-  const auto own_query = [&](int q) { return (query_block * kFilterQueries) + own_place(warp, q); };
+  const auto own_query = [&](int q) { return first_query + own_place(warp, q); };
   float shared_bars[kLaneQueries];
   int first_slots[kLaneQueries];
 #pragma unroll
@@ -200,7 +204,7 @@ void launch_filter(Gpu device, const FilterJob& job, bool starts_early) {
   const RingShape ring = job.plan.ring;
   const bool is_shallow = ring.kept_slices == ring.stage_slices;
   launch_grid(device,
-              {.blocks = divide_up(job.query_count, kFilterQueries) * job.plan.pieces,
+              {.blocks = divide_up(job.query_count, ring.block_queries()) * job.plan.pieces,
                .threads = kFilterThreads,
                .shared_bytes = static_cast<size_t>(ring.shared_bytes()),
                .starts_early = starts_early},

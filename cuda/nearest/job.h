@@ -18,18 +18,22 @@ struct Frame {
 constexpr int kNoFrame = -1;
 
 struct alignas(8) QueryState {
-  int first_point, end_point;  // Its batch, or an empty range if the filter is to pass it by.
+  int first_point, end_point;  // Its batch, or an empty range if it is too long to pack.
   float length;
   float least_score, bar;
   int candidates;  // More than there are slots if any was lost.
 
-  BACKREEL_HOST_DEVICE bool is_filtered() const { return first_point < end_point; }
+  BACKREEL_HOST_DEVICE int points() const { return end_point - first_point; }
+  BACKREEL_HOST_DEVICE bool is_filtered() const { return points() >= kLeastFilteredPoints; }
 };
 
 struct alignas(8) Candidate {
   float score;  // No more than the point's own.
   int point;
 };
+
+// Of a query's candidates. One costs many times as much as a distance in the direct kernel.
+BACKREEL_HOST_DEVICE int64_t most_worth_measuring(int64_t batch_points) { return 8 + (batch_points / 32); }
 
 // The queries that the direct kernel must search. They are counted by section, and each section's are taken
 // in order, a tile at a time, so that a tile spans few batches.
@@ -46,27 +50,31 @@ struct Leftovers {
   int* tile_count;
 };
 
+// A block of the filter takes so many packed tiles of queries, or just one.
+constexpr int kMostQueryTiles = 2;
+constexpr int kMostBlockQueries = kMostQueryTiles * kPackedTileRows;
+
 // How the filter's shared memory is used.
 struct RingShape {
   static constexpr int kMostStages = 8;
   static constexpr int kHeaderBytes = 4352;
-  // A block takes so many packed tiles of queries.
-  static constexpr int kQueryTiles = 2;
 
+  int query_tiles;
   int kept_slices;  // Of the queries: all, or none if they must pass through the stages too.
   int stage_slices;
   int stages;
 
+  BACKREEL_HOST_DEVICE int block_queries() const { return query_tiles * kPackedTileRows; }
   BACKREEL_HOST_DEVICE bool keeps_queries() const { return kept_slices > 0; }
+  BACKREEL_HOST_DEVICE int kept_bytes() const { return query_tiles * kept_slices * kSliceBytes; }
+  BACKREEL_HOST_DEVICE int staged_query_tiles() const { return keeps_queries() ? 0 : query_tiles; }
   BACKREEL_HOST_DEVICE int stage_bytes() const {
-    return stage_slices * kSliceBytes * (keeps_queries() ? 1 : 1 + kQueryTiles);
+    return (1 + staged_query_tiles()) * stage_slices * kSliceBytes;
   }
-  BACKREEL_HOST_DEVICE int stage_offset(int stage) const {
-    return kHeaderBytes + (kQueryTiles * kept_slices * kSliceBytes) + (stage * stage_bytes());
+  BACKREEL_HOST_DEVICE int shared_bytes() const {
+    return kHeaderBytes + kept_bytes() + (stages * stage_bytes());
   }
-  BACKREEL_HOST_DEVICE int shared_bytes() const { return stage_offset(stages); }
 };
-constexpr int kFilterQueries = RingShape::kQueryTiles * kPackedTileRows;
 
 struct FilterPlan {
   static constexpr int kSlotStep = 16;
@@ -87,7 +95,6 @@ struct FilterJob {
   QueryState* queries;
   Candidate* candidates;  // [plan.slots, query_count]
   Leftovers leftovers;
-  int xp = 0;  // XP
 
   BACKREEL_HOST_DEVICE int frame_of_point(int point) const {
     if (point_frames != nullptr) return point_frames[point];

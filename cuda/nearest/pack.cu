@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
         is_point ? uint2{own, weights} : uint2{weights, own};
     if (!is_point) {
       job.queries[row].length = length;
-      if (!fits) job.queries[row].end_point = 0;
+      if (!fits) job.queries[row].end_point = job.queries[row].first_point;
     }
   }
   if (is_point) widen_radius(job.frames, frame, member == 0 ? length : 0);

@@ -26,8 +26,8 @@ constexpr int kSliceBytes = 2 * kOctetRowsBytes;
 constexpr float kLongestPackedRow = 0x1p14F;
 constexpr float kHighestBar = kLongestPackedRow * kLongestPackedRow;
 
-// The queries of a smaller batch go to the direct kernel.
-constexpr int kLeastFilteredPoints = 32;
+// In a smaller batch every point is a candidate.
+constexpr int kLeastFilteredPoints = 16;
 
 constexpr int64_t packed_slices(int64_t features) {
   return divide_up(features + kLengthColumns, kSliceColumns);

@@ -3,44 +3,12 @@
 
 #include "batches.cuh"
 #include "closest.cuh"
+#include "distances.cuh"
 #include "launchers.h"
-#include "rows.cuh"
 #include "visit_dtype.h"
 
 namespace backreel::detail::gpu {
 namespace {
-
-// Reads `Batch` packs of each row before it needs the first, to wait for memory less often.
-template <int Batch, class Elements>
-__device__ double add_packs(double sum, const Elements* x, const Elements* y, int64_t packs) {
-#pragma unroll 1
-  for (; packs >= Batch; packs -= Batch, x += Batch, y += Batch) {
-    Elements a[Batch];
-    Elements b[Batch];
-#pragma unroll
-    for (int i = 0; i < Batch; ++i) {
-      a[i] = x[i];
-      b[i] = y[i];
-    }
-#pragma unroll
-    for (int f = 0; f < Batch * Elements::kCount; ++f) {
-      const auto feature = [f](const Elements* row) {
-        return convert<double>(row[f / Elements::kCount][f % Elements::kCount]);
-      };
-      sum += squared_difference(feature(a), feature(b));
-    }
-  }
-  if constexpr (Batch > 1) return add_packs<(Batch + 2) / 4>(sum, x, y, packs);
-  return sum;
-}
-
-template <class T>
-__device__ double distance_between(const Row<T>& x, const Row<T>& y, int64_t features) {
-  if (x.has_whole_packs() && y.has_whole_packs()) {
-    return add_packs < sizeof(T) == 2 ? 4 : 8 > (0, x.packs(), y.packs(), features / Pack<T>::kCount);
-  }
-  return add_packs<8>(0, x.template packs<1>(), y.template packs<1>(), features);
-}
 
 template <class T>
 __global__ void __launch_bounds__(kBlockThreads, 2)
@@ -58,8 +26,7 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   Closest closest;
   for (int64_t point = candidates.begin + member; point < candidates.end; point += lanes) {
     const Row<T> y(kernel.y, point, kernel.features);
-    y.prefetch();
-    closest.offer(distance_between(x, y, kernel.features), point);
+    closest.offer(exact_distance(x, y, kernel.features), point);
   }
   closest = closest_among(closest, lanes);
   if (exists && member == 0) kernel.answer(query, closest);

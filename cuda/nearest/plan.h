@@ -16,7 +16,7 @@ enum class NearestChoice { plain, tiled, portable_filter, hopper_filter };
 
 // What a test may set.
 struct NearestForcing {
-  std::optional<int> pieces = std::nullopt;
+  std::optional<int> multiprocessors = std::nullopt;  // Plans for a GPU of this size.
   float bound_factor = 1;
   std::function<void(const FilterJob&)> inspect = nullptr;  // Called after the launches.
 };
@@ -43,31 +43,29 @@ inline NearestChoice choose_nearest(const NearestKernel& kernel, const GpuTraits
   }
   // The filter's four more launches cost as much as one round of tiles with about 100 features.
   const int64_t tiles = divide_up(queries, kDirectTile) * divide_up(points, kDirectTile);
-  const bool pays_off =
-      points >= kLeastFilteredPoints && divide_up(tiles, gpu.multiprocessors) > 100 / (kernel.features + 8);
+  const bool pays_off = divide_up(tiles, gpu.multiprocessors) > 100 / (kernel.features + 8);
   if (forced == KernelChoice::automatic && !pays_off) return NearestChoice::tiled;
   return gpu.compute_capability == 90 && forced != KernelChoice::portable ? NearestChoice::hopper_filter
                                                                           : NearestChoice::portable_filter;
 }
 
 // Keeps the queries if that leaves room for four stages of four slices, or of all that there are.
-inline RingShape shape_ring(int slices, int shared_bytes) {
+inline RingShape shape_ring(int query_tiles, int slices, int shared_bytes) {
   constexpr int kLeastStages = 4;
   const int room = (shared_bytes - RingShape::kHeaderBytes) / kSliceBytes;
-  const int beside_queries = room - (RingShape::kQueryTiles * slices);
+  const int beside_queries = room - (query_tiles * slices);
   const bool keeps_queries = beside_queries >= kLeastStages * std::min(slices, 4);
-  const int ring_slices = keeps_queries ? beside_queries : room / (1 + RingShape::kQueryTiles);
+  const int ring_slices = keeps_queries ? beside_queries : room / (1 + query_tiles);
   const int64_t stages_per_tile = divide_up(slices, ring_slices / kLeastStages);
   const auto stage_slices = static_cast<int>(divide_up(slices, stages_per_tile));
-  return {.kept_slices = keeps_queries ? slices : 0,
+  return {.query_tiles = query_tiles,
+          .kept_slices = keeps_queries ? slices : 0,
           .stage_slices = stage_slices,
           .stages = std::min(ring_slices / stage_slices, RingShape::kMostStages)};
 }
 
 // The number that fills the GPU's last round of blocks best, given what each block costs to start and end.
-inline int count_pieces(int64_t queries, int64_t points, int slices, int multiprocessors) {
-  const int64_t query_blocks = divide_up(queries, kFilterQueries);
-  const int64_t tiles = divide_up(points, kPackedTileRows);
+inline int count_pieces(int64_t query_blocks, int64_t tiles, int slices, int multiprocessors) {
   const int64_t overhead_tiles = 4 + (80 / (slices + 1));
   const auto cost = [&](int pieces) {
     return divide_up(query_blocks * pieces, multiprocessors) * (divide_up(tiles, pieces) + overhead_tiles);
@@ -80,12 +78,23 @@ inline int count_pieces(int64_t queries, int64_t points, int slices, int multipr
   return best;
 }
 
+// As many as are worth measuring, within a budget.
+inline int count_slots(int64_t queries, int64_t points) {
+  constexpr int64_t kBudgetBytes = 64 << 20;
+  const int64_t slots =
+      std::min(most_worth_measuring(points), kBudgetBytes / (queries * int64_t{sizeof(Candidate)}));
+  return FilterPlan::kSlotStep * static_cast<int>(std::clamp<int64_t>(slots / FilterPlan::kSlotStep, 1, 16));
+}
+
 inline FilterPlan plan_filter(int64_t queries, int64_t points, int slices, const GpuTraits& gpu) {
-  constexpr int64_t kUsualCandidateBytes = 64 << 20;
-  const int64_t steps = kUsualCandidateBytes / (queries * FilterPlan::kSlotStep * int64_t{sizeof(Candidate)});
-  return {.ring = shape_ring(slices, gpu.shared_bytes_per_block),
-          .pieces = count_pieces(queries, points, slices, gpu.multiprocessors),
-          .slots = FilterPlan::kSlotStep * static_cast<int>(std::clamp<int64_t>(steps, 1, 16))};
+  const int64_t query_tiles = divide_up(queries, kPackedTileRows);
+  const int64_t point_tiles = divide_up(points, kPackedTileRows);
+  const bool one_will_do = query_tiles == 1 || query_tiles * point_tiles <= gpu.multiprocessors;
+  const RingShape ring = shape_ring(one_will_do ? 1 : kMostQueryTiles, slices, gpu.shared_bytes_per_block);
+  return {.ring = ring,
+          .pieces = count_pieces(divide_up(query_tiles, ring.query_tiles), point_tiles, slices,
+                                 gpu.multiprocessors),
+          .slots = count_slots(queries, points)};
 }
 
 }  // namespace backreel::detail::gpu

@@ -8,12 +8,17 @@ namespace backreel::detail::gpu {
 
 // A warp scores so many queries, and one more warp loads for all.
 constexpr int kWarpQueries = 16;
-constexpr int kScoringWarps = kFilterQueries / kWarpQueries;
+constexpr int kScoringWarps = kMostBlockQueries / kWarpQueries;
 constexpr int kFilterThreads = (kScoringWarps + 1) * kWarpThreads;
 
 // Rows of y, or tiles of them.
 struct alignas(8) Span {
   int begin, end;
+
+  __device__ Span piece(int index, int pieces) const {
+    const int size = (end - begin + pieces - 1) / pieces;
+    return {min(begin + (index * size), end), min(begin + ((index + 1) * size), end)};
+  }
 };
 
 // What does not change during a sweep. Registers are too few to hold it.
@@ -29,7 +34,7 @@ struct RingHeader {
   ptx::Barrier filled[RingShape::kMostStages];
   ptx::Barrier emptied[RingShape::kMostStages];
   ptx::Barrier queries_kept;
-  BlockQuery queries[kFilterQueries];
+  BlockQuery queries[kMostBlockQueries];
 };
 static_assert(sizeof(RingHeader) <= RingShape::kHeaderBytes);
 
@@ -77,7 +82,7 @@ class Ring {
  private:
   __device__ void rewind() {
     stage_ = 0;
-    points_ = ptx::shared_address(&header_) + shape_.stage_offset(0);
+    points_ = ptx::shared_address(&header_) + RingShape::kHeaderBytes + shape_.kept_bytes();
   }
 
   RingHeader& header_;

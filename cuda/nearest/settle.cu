@@ -1,24 +1,32 @@
-// The fourth step of a filtered search: it chooses among each query's candidates by their exact distances.
+// The fourth step of a filtered search: it chooses among each query's candidates.
 #include <bit>
+#include <limits>
+#include <type_traits>
 
+#include "distances.cuh"
 #include "hopper/barrier.cuh"
 #include "launchers.h"
 #include "leftovers.cuh"
-#include "pair_distances.cuh"
 #include "visit_dtype.h"
 
 namespace backreel::detail::gpu {
 namespace {
 
 constexpr int kSettleThreads = 128;
+// With fewer, the exact distance is as quick as an estimate.
+constexpr int kLeastEstimatedFeatures = 33;
 
-struct Survivors {
-  int count;  // Zero stands for a query that is left to the direct kernel.
-  int last_point;
+// The points that may still win: those that follow each other from `first_point`, or else those in the
+// query's first slots.
+struct Contenders {
+  static constexpr int kInSlots = -1;
+  int count = 0;
+  int first_point = kInSlots;
 };
 
-// Moves the candidates that are under the final bar to the first slots.
-__device__ Survivors keep_survivors(const FilterJob& job, int query) {
+// Moves the candidates that are under the final bar to the first slots. A query that gets none is left to the
+// direct kernel.
+__device__ Contenders find_contenders(const FilterJob& job, int query) {
   // Most queries have no more than these, which are read before it is known how many are there.
   constexpr int kAtOnce = 4;
   static_assert(FilterPlan::kSlotStep % kAtOnce == 0);
@@ -33,20 +41,19 @@ __device__ Survivors keep_survivors(const FilterJob& job, int query) {
                           job.bound.rules_out_long_points(state.least_score, state.length);
   const int candidates = is_certain ? state.candidates : 0;
 
-  Survivors kept{0, 0};
+  Contenders kept;
   for (int first = 0;; read_from(first)) {
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       if (first + i >= candidates || some[i].score >= state.bar) continue;
       if (kept.count < first + i) job.candidate(query, kept.count) = some[i];
-      kept = {kept.count + 1, some[i].point};
+      kept = {kept.count + 1, kept.count == 0 ? some[i].point : Contenders::kInSlots};
     }
     first += kAtOnce;
     if (first >= candidates) break;
   }
-  // A distance costs several times as much here as in a tile.
-  if (kept.count > (state.end_point - state.first_point) / 8) kept.count = 0;
-  return kept;
+  if (!state.is_filtered()) return {state.points(), state.first_point};
+  return kept.count <= most_worth_measuring(state.points()) ? kept : Contenders{};
 }
 
 // The first lane whose `end` is beyond `position`.
@@ -59,49 +66,107 @@ __device__ int lane_that_holds(int position, int end) {
   return lane;
 }
 
-// Each of a warp's first lanes has a query. Their candidates are lined up and measured together, since most
-// queries need no distance at all and a few need many.
+// Lines up the contenders of a warp's queries and deals them to its lanes, since most queries have none to
+// measure and a few have many. The whole warp calls `measure(pairs, query, point)`, of which the first
+// `pairs` lanes count. Each result then goes to `collect(distance, point)` in the query's own lane.
+template <class Measure, class Collect>
+__device__ void measure_all(const FilterJob& job, int first_query, Contenders own, const Measure& measure,
+                            const Collect& collect) {
+  struct Result {
+    std::invoke_result_t<Measure, int, int, int> distance;
+    int point;
+  };
+  __shared__ Result block_results[kSettleThreads];
+  Result* results = &block_results[threadIdx.x - lane_index()];
+  const int end = inclusive_sum(own.count);
+  const int begin = end - own.count;
+  const int total = from_lane(end, kWarpThreads - 1);
+  for (int done = 0; done < total; done += kWarpThreads) {
+    const int pairs = min(total - done, kWarpThreads);
+    const int position = done + min(lane_index(), pairs - 1);
+    const int owner = lane_that_holds(position, end);
+    const int rank = position - from_lane(begin, owner);
+    const int first_point = from_lane(own.first_point, owner);
+    const int query = first_query + owner;
+    const int point =
+        first_point == Contenders::kInSlots ? job.candidate(query, rank).point : first_point + rank;
+    results[lane_index()] = {measure(pairs, query, point), point};
+    __syncwarp();
+#pragma unroll 1
+    for (int lane = max(begin - done, 0); lane < min(end - done, kWarpThreads); ++lane) {
+      collect(results[lane].distance, results[lane].point);
+    }
+    __syncwarp();
+  }
+}
+
+// By a whole warp. Leaves only the winner wherever f32 can tell it from the rest.
 template <class T>
-__global__ void __launch_bounds__(kSettleThreads, 6)
+__device__ Contenders narrow_by_estimates(const NearestKernel& kernel, const FilterJob& job, int first_query,
+                                          Contenders own) {
+  constexpr int kTeams = kWarpThreads / kEstimateLanes;
+  const int features = static_cast<int>(kernel.features);
+  const auto estimate = [&](int pairs, int query, int point) {
+    float result = 0;
+    for (int done = 0; done < pairs; done += kTeams) {
+      const int pair = done + (lane_index() / kEstimateLanes);
+      const float found = estimate_distance(Row<T>(kernel.x, from_lane(query, pair), features),
+                                            Row<T>(kernel.y, from_lane(point, pair), features), features);
+      const float own_pair = from_lane(found, lane_index() % kTeams * kEstimateLanes);
+      if (lane_index() >= done) result = own_pair;
+    }
+    return result;
+  };
+  float least = std::numeric_limits<float>::infinity();
+  float second = least;
+  int winner = 0;
+  measure_all(job, first_query, own.count > 1 ? own : Contenders{}, estimate, [&](float distance, int point) {
+    if (distance < second) second = fmaxf(least, distance);
+    if (distance < least) {
+      least = distance;
+      winner = point;
+    }
+  });
+  return is_surely_less(least, second, features) ? Contenders{1, winner} : own;
+}
+
+// Each of a warp's first lanes has a query.
+template <class T>
+__global__ void __launch_bounds__(kSettleThreads, 4)
     settle(const NearestKernel kernel, const FilterJob job, int warp_queries) {
-  __shared__ PairDistances distances[kSettleThreads / kWarpThreads];
-  ptx::let_next_kernel_start();
   const int first_query = static_cast<int>(thread_index() / kWarpThreads) * warp_queries;
   const int query = first_query + lane_index();
   const bool has_query = lane_index() < warp_queries && query < job.query_count;
   ptx::wait_for_previous_kernel();
+  // No sooner, or the next kernel's blocks would crowd onto the multiprocessors that the filter left free.
+  ptx::let_next_kernel_start();
 
-  const Survivors survivors = has_query ? keep_survivors(job, query) : Survivors{0, 0};
-  const uint32_t left_over = __ballot_sync(kWholeWarp, has_query && survivors.count == 0);
+  Contenders own = has_query ? find_contenders(job, query) : Contenders{};
+  const uint32_t left_over = __ballot_sync(kWholeWarp, has_query && own.count == 0);
   if (left_over != 0 && lane_index() == 0) add_leftovers(job.leftovers, first_query, left_over);
-  const bool is_decided = survivors.count == 1 && kernel.distances == nullptr;
-  if (is_decided) kernel.out[query] = survivors.last_point;
   __syncwarp();
-
-  const int count = is_decided ? 0 : survivors.count;
-  const int end = inclusive_sum(count);
-  const int total = from_lane(end, kWarpThreads - 1);
-  Closest closest;
-  for (int done = 0; done < total; done += PairDistances::kMostPairs) {
-    const int pairs = min(total - done, PairDistances::kMostPairs);
-    const int position = done + min(lane_index(), pairs - 1);
-    const int owner = lane_that_holds(position, end);
-    const int point = job.candidate(first_query + owner, position - from_lane(end - count, owner)).point;
-    const double distance = distances[warp_index()].measure<T>(kernel, pairs, first_query + owner, point);
-#pragma unroll 1
-    for (int pair = 0; pair < pairs; ++pair) {
-      const Closest found{from_lane(distance, pair), from_lane(point, pair)};
-      if (from_lane(owner, pair) == lane_index()) closest.offer(found.distance, found.row);
-    }
+  if (kernel.features >= kLeastEstimatedFeatures) own = narrow_by_estimates<T>(kernel, job, first_query, own);
+  if (own.count == 1 && kernel.distances == nullptr) {
+    kernel.out[query] = own.first_point;
+    own = {};
   }
-  if (count > 0) kernel.answer(query, closest);
+
+  const auto exact = [&](int pairs, int query, int point) {
+    if (lane_index() >= pairs) return 0.0;
+    return exact_distance(Row<T>(kernel.x, query, kernel.features), Row<T>(kernel.y, point, kernel.features),
+                          kernel.features);
+  };
+  Closest closest;
+  measure_all(job, first_query, own, exact,
+              [&](double distance, int point) { closest.offer(distance, point); });
+  if (own.count > 0) kernel.answer(query, closest);
 }
 
 }  // namespace
 
 void launch_settle(Gpu device, const NearestKernel& kernel, const FilterJob& job) {
   // Fewer queries to a warp keep the GPU busy when they are few.
-  const int wanted_warps = 12 * GpuRuntime::of(device).traits().multiprocessors;
+  const int wanted_warps = 16 * GpuRuntime::of(device).traits().multiprocessors;
   const auto warp_queries = static_cast<int>(
       std::bit_ceil(static_cast<unsigned>(std::clamp(job.query_count / wanted_warps, 1, kWarpThreads))));
   const Grid grid{.blocks = divide_up(job.query_count, warp_queries * kSettleThreads / kWarpThreads),

@@ -28,10 +28,9 @@ struct Sighting {
   uint32_t mask;
 };
 
-// In local memory, which only the rare tile with a candidate touches. One more than the most stands for all
-// that found no room.
+// In local memory, which only the rare tile with a candidate touches.
 constexpr int kMostSightings = 32;
-using Sightings = Sighting[kMostSightings + 1];
+using Sightings = Sighting[kMostSightings];
 
 // One lane's candidates for one query. The bar falls as better points turn up, and the four lanes agree on
 // it.
@@ -61,19 +60,15 @@ class Shortlist {
       mask = __funnelshift_l(__float_as_uint(score_of(sums, q, i) - bar_), mask, 1);
     }
     if (!admits(least_score)) return;
-    if (count_ == kMostSightings) drop_stale(sightings);
-    if (count_ < kMostSightings) {
-      sightings[count_++] = {least_score, tile, mask};
-    } else {
-      float& least_lost = sightings[kMostSightings].least_score;
-      least_lost = count_ == kMostSightings ? least_score : fminf(least_lost, least_score);
-      count_ = kMostSightings + 1;
-    }
+    if (count_ == kMostSightings && !admits(highest_)) drop_stale(sightings);
+    if (count_ < kMostSightings) sightings[count_] = {least_score, tile, mask};
+    highest_ = count_ == 0 ? least_score : fmaxf(highest_, least_score);
+    count_ = min(count_ + 1, kOverflowed);
   }
 
   // Other blocks may have other points of the same query. Its first lane learns their lowest bar so far.
   __device__ float share_bar(const FilterJob& job, int query) const {
-    if (lane_index() % kQueryLanes != 0 || !admits(0)) return bar_;
+    if (lane_index() % kQueryLanes != 0 || least_ == kHighestBar) return bar_;
     const auto lower = [](float& shared, float own) {
       return __int_as_float(atomicMin(reinterpret_cast<int*>(&shared), __float_as_int(own)));
     };
@@ -84,9 +79,9 @@ class Shortlist {
   // For the whole warp. Returns the first slot for this lane's candidates.
   __device__ int claim_slots(const FilterJob& job, int query, float shared_bar, Sightings& sightings) {
     if (job.plan.pieces > 1) bar_ = fminf(bar_, __shfl_sync(kWholeWarp, shared_bar, 0, kQueryLanes));
-    const bool lost_some = count_ > kMostSightings && admits(sightings[kMostSightings].least_score);
-    count_ = lost_some ? 0 : min(count_, kMostSightings);
-    drop_stale(sightings);
+    const bool lost_some = count_ == kOverflowed && admits(least_);
+    if (count_ == kOverflowed) count_ = 0;
+    if (!admits(highest_)) drop_stale(sightings);
     int found = lost_some ? job.plan.slots + 1 : 0;
 #pragma unroll 1
     for (int i = 0; i < count_; ++i) found += __popc(sightings[i].mask);
@@ -95,7 +90,7 @@ class Shortlist {
 
   __device__ void publish(const FilterJob& job, int query, int slot, const Sightings& sightings) const {
 #pragma unroll 1
-    for (int i = 0; i < count_; ++i) {
+    for (int i = 0; i < count_ && slot < job.plan.slots; ++i) {
       const Sighting sighting = sightings[i];
       for (uint32_t mask = sighting.mask; mask != 0 && slot < job.plan.slots; mask &= mask - 1) {
         job.candidate(query, slot++) = {sighting.least_score, point_of(sighting.tile, __ffs(mask) - 1)};
@@ -104,17 +99,24 @@ class Shortlist {
   }
 
  private:
+  static constexpr int kOverflowed = kMostSightings + 1;
+
   __device__ void drop_stale(Sightings& sightings) {
     int kept = 0;
+    highest_ = 0;
 #pragma unroll 1
     for (int i = 0; i < count_; ++i) {
-      if (admits(sightings[i].least_score)) sightings[kept++] = sightings[i];
+      const Sighting sighting = sightings[i];
+      if (!admits(sighting.least_score)) continue;
+      sightings[kept++] = sighting;
+      highest_ = fmaxf(highest_, sighting.least_score);
     }
     count_ = kept;
   }
 
   float bar_;
-  float least_ = kHighestBar;
+  float least_ = kHighestBar;  // Of all four lanes' scores.
+  float highest_ = 0;          // Of this lane's sightings.
   int count_ = 0;
 };
 

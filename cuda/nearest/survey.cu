@@ -89,10 +89,10 @@ __global__ void __launch_bounds__(kSurveyThreads)
     own.check(row);
     const Range batch = find_rows(kernel.batch_y, own[row]);
     first_point = static_cast<int>(batch.begin);
-    points = batch.size() >= kLeastFilteredPoints ? static_cast<int>(batch.size()) : 0;
+    points = static_cast<int>(batch.size());
     if (is_point) {
-      if (job.point_frames != nullptr)
-        job.point_frames[row] = points > 0 ? Frame::of_batch_at(first_point) : kNoFrame;
+      const int frame = points >= kLeastFilteredPoints ? Frame::of_batch_at(first_point) : kNoFrame;
+      if (job.point_frames != nullptr) job.point_frames[row] = frame;
     } else {
       job.queries[row] = {.first_point = first_point,
                           .end_point = first_point + points,
@@ -104,9 +104,8 @@ __global__ void __launch_bounds__(kSurveyThreads)
     }
   }
 
-  static_assert(kLeastFilteredPoints >= kWarpThreads, "A warp must meet one filtered batch's start at most");
-  const uint32_t starts = __ballot_sync(kWholeWarp, is_point && points > 0 && row == first_point);
-  if (starts != 0) {
+  const bool starts_frame = is_point && points >= kLeastFilteredPoints && row == first_point;
+  for (uint32_t starts = __ballot_sync(kWholeWarp, starts_frame); starts != 0; starts &= starts - 1) {
     const int lane = __ffs(starts) - 1;
     choose_frame<T>(kernel, job, from_lane(first_point, lane), from_lane(points, lane));
   }

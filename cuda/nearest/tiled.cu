@@ -1,6 +1,7 @@
 // The direct kernel for all but small problems.
 #include "batches.cuh"
 #include "closest.cuh"
+#include "distances.cuh"
 #include "hopper/barrier.cuh"
 #include "launchers.h"
 #include "leftovers.cuh"

@@ -52,8 +52,9 @@ CPU_TEST("nearest plan: a test can force each kernel on a small case") {
 
 CPU_TEST("nearest plan: the ring fits every GPU at every depth") {
   for (const GpuTraits& gpu : {kH100, kA100, kL4}) {
-    for (int slices = 1; slices <= 200; ++slices) {
-      const RingShape ring = shape_ring(slices, gpu.shared_bytes_per_block);
+    for (int i = 0; i < 200 * kMostQueryTiles; ++i) {
+      const int slices = 1 + (i / kMostQueryTiles);
+      const RingShape ring = shape_ring(1 + (i % kMostQueryTiles), slices, gpu.shared_bytes_per_block);
       INFO(slices, " slices on sm_", gpu.compute_capability);
       CHECK(ring.shared_bytes() <= gpu.shared_bytes_per_block);
       CHECK((ring.stages >= 4 && ring.stages <= RingShape::kMostStages));
@@ -64,8 +65,8 @@ CPU_TEST("nearest plan: the ring fits every GPU at every depth") {
 }
 
 CPU_TEST("nearest plan: points are split only to fill the GPU") {
-  CHECK(plan_filter(132 * int64_t{kFilterQueries}, 100'000, 5, kH100).pieces == 1);
-  CHECK(plan_filter(33 * int64_t{kFilterQueries}, 100'000, 5, kH100).pieces == 4);
+  CHECK(plan_filter(132 * int64_t{kMostBlockQueries}, 100'000, 5, kH100).pieces == 1);
+  CHECK(plan_filter(33 * int64_t{kMostBlockQueries}, 100'000, 5, kH100).pieces == 4);
   CHECK(plan_filter(16, 10'000'000, 5, kH100).pieces == 132);
   CHECK(plan_filter(16, 2 * int64_t{kPackedTileRows}, 5, kH100).pieces == 2);
 }

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "nearest/plan.h"
 #include "nearest_testing.h"
 
 namespace backreel::testing {
@@ -28,7 +29,7 @@ Tensor whole_numbers_like(const Tensor& points, int64_t least, int64_t most) {
 // Beside the sizes at which a GPU's filter starts, fills a tile or runs out of candidates, or anywhere.
 int64_t any_point_count() {
   if (any_bool()) return any_between(1, 700);
-  return any_of(std::array{2, 32, 64, 128, 256, 640}) + any_between(-1, 1);
+  return any_of(std::array{2, 16, 32, 128, 256, 640}) + any_between(-1, 1);
 }
 
 int64_t any_query_count() {
@@ -86,6 +87,9 @@ void for_each_seed_and_dtype(Device device, int gpu_seeds, const std::function<v
   for_each_seed(device.is_cuda() ? gpu_seeds : std::ssize(kNarrowFloats), [&] {
     const DType dtype = kNarrowFloats[turn++ % kNarrowFloats.size()];
     CAPTURE(dtype);
+    // A large GPU would give each block of the filter a single tile.
+    const detail::Override forced(detail::gpu::nearest_forcing,
+                                  {.multiprocessors = any_of(std::array{1, 4, 100})});
     property(dtype);
   });
 }

@@ -14,13 +14,13 @@ using detail::gpu::nearest_forcing;
 
 GPU_TEST("nearest kernels: every way through the ring, whole and in pieces") {
   // One slice, one stage a tile, several stages a tile, and queries too deep to keep.
-  for (const int64_t features : {12, 13, 64, 200, 340}) {
+  for (const int64_t features : {12, 13, 64, 200, 340, 700}) {
     const Tensor x = normal({270, features}, device);
     const Tensor y = normal({1300, features}, device);
     const Nearest expected = expected_nearest(x, y);
-    for (const int pieces : {1, 3, 20}) {
-      INFO(features, " features in ", pieces, " pieces");
-      const Override forced(nearest_forcing, {.pieces = pieces});
+    for (const int multiprocessors : {1, 6, 100}) {
+      INFO(features, " features, planned for ", multiprocessors, " multiprocessors");
+      const Override forced(nearest_forcing, {.multiprocessors = multiprocessors});
       with_each_kernel(device, [&] { expect_both_forms_give(expected, x, y); });
     }
   }
@@ -28,7 +28,7 @@ GPU_TEST("nearest kernels: every way through the ring, whole and in pieces") {
 
 GPU_TEST("nearest kernels: nearer points of other batches have no say") {
   // Every query is itself a point of the batches before and after its own.
-  for (const int64_t size : {31, 32, 100, 128, 300}) {
+  for (const int64_t size : {15, 16, 100, 128, 300}) {
     const Tensor queries = normal({size, 5}, device);
     const Tensor y = cat({queries, normal({size, 5}, device), queries}, 0);
     expect_nearest_like_reference(cat({queries, queries}, 0), y, ids_of_batches({0, size, size}, device),
@@ -37,7 +37,7 @@ GPU_TEST("nearest kernels: nearer points of other batches have no say") {
 }
 
 GPU_TEST("nearest kernels: more candidates than a lane or a query can hold") {
-  const Override whole(nearest_forcing, {.pieces = 1});
+  const Override whole(nearest_forcing, {.multiprocessors = 1});
   const Tensor x = normal({40, 6}, device);
   for (const int64_t copies : {3, 30, 100, 200}) {
     // Copies a tile apart all fall to one lane.
@@ -48,8 +48,23 @@ GPU_TEST("nearest kernels: more candidates than a lane or a query can hold") {
   }
 }
 
+GPU_TEST("nearest kernels: candidates that f32 puts in the wrong order") {
+  // A point's permutations are equally far from the origin. One coordinate then moves by less than f32 can
+  // see in the sum. At the outer scales squares underflow or overflow.
+  for (const double scale : {1e-23, 1e-20, 1.0, 2.9e18, 1e25}) {
+    const Tensor orders = topk(normal({200, 6, 40}, device), 40).indices;
+    const Tensor rivals = gather(normal({200, 1, 40}, device).expand({200, 6, 40}), 2, orders);
+    rivals.select(2, 0).copy_(rivals.select(2, 0) * (1 + (3e-7 * normal({200, 6}, device))));
+    for (const int64_t others : {0, 30}) {
+      const Tensor y = (scale * cat({rivals, 3 * normal({200, others, 40}, device)}, 1)).reshape({-1, 40});
+      expect_nearest_like_reference(zeros({200, 40}, {.device = device}), y, even_ids(200, 200, device),
+                                    even_ids(y.size(0), 200, device));
+    }
+  }
+}
+
 GPU_TEST("nearest kernels: every point better than the last") {
-  const Override whole(nearest_forcing, {.pieces = 1});
+  const Override whole(nearest_forcing, {.multiprocessors = 1});
   const Tensor steps = arange(6000, {.dtype = f32, .device = device});
   for (const double stride : {1e-6, 1e-4, 1.0}) {
     expect_nearest_like_reference(-100 - abs(normal({20}, device)), steps * -stride / 60);
