@@ -102,19 +102,20 @@ __device__ __forceinline__ void score_tile(const FilterJob& job, Ring& ring, uin
     ring.wait_until_filled();
     Engine::multiply(sums, queries, ring.points(),
                      IsShallow ? slices : min(shape.stage_slices, slices - slice), slice > 0);
-    ring.release();
+    ring.release<Engine::kReleasingLanes>();
     slice += shape.stage_slices;
   } while (!IsShallow && slice < slices);
 }
 
 // For tiles that only other warps want.
-__device__ inline void pass_tiles(const FilterJob& job, Ring& ring, int tiles) {
+template <class Engine>
+__device__ void pass_tiles(const FilterJob& job, Ring& ring, int tiles) {
 #pragma unroll 1
   for (int tile = 0; tile < tiles; ++tile) {
 #pragma unroll 1
     for (int slice = 0; slice < job.packed_x.slices; slice += job.plan.ring.stage_slices) {
       ring.wait_until_filled();
-      ring.release();
+      ring.release<Engine::kReleasingLanes>();
     }
   }
 }
@@ -134,7 +135,7 @@ __device__ __forceinline__ void sweep(const FilterJob& job, RingHeader& header, 
   typename Engine::Sums sums = {};
   if (job.plan.ring.keeps_queries()) header.queries_kept.wait_for_phase(0);
 
-  pass_tiles(job, ring, begin - tiles.begin);
+  pass_tiles<Engine>(job, ring, begin - tiles.begin);
   for (int tile = begin; tile < end; ++tile) {
     score_tile<Engine, IsShallow>(job, ring, own_queries, sums);
     if (tile < common.begin || tile >= common.end) {
@@ -151,7 +152,7 @@ __device__ __forceinline__ void sweep(const FilterJob& job, RingHeader& header, 
       }
     }
   }
-  pass_tiles(job, ring, tiles.end - end);
+  pass_tiles<Engine>(job, ring, tiles.end - end);
 }
 
 template <class Engine, bool IsShallow>
@@ -160,7 +161,7 @@ __global__ void __launch_bounds__(kFilterThreads, 1) filter(const __grid_constan
   RingHeader& header = *reinterpret_cast<RingHeader*>(shared_bytes);
   if (threadIdx.x < RingShape::kMostStages) {
     header.filled[threadIdx.x].init(Engine::kLoadingLanes);
-    header.emptied[threadIdx.x].init(kScoringWarps);
+    header.emptied[threadIdx.x].init(kScoringWarps * Engine::kReleasingLanes);
     if (threadIdx.x == 0) header.queries_kept.init(Engine::kLoadingLanes);
     Engine::publish_barriers();
   }
@@ -188,15 +189,15 @@ __global__ void __launch_bounds__(kFilterThreads, 1) filter(const __grid_constan
   // Each step waits for memory, so both queries take it together.
   const auto own_query = [&](int q) { return first_query + own_place(warp, q); };
   float shared_bars[kLaneQueries];
-  int first_slots[kLaneQueries];
+  Shortlist::Claim claims[kLaneQueries];
 #pragma unroll
   for (int q = 0; q < kLaneQueries; ++q) shared_bars[q] = lists[q].share_bar(job, own_query(q));
 #pragma unroll
   for (int q = 0; q < kLaneQueries; ++q) {
-    first_slots[q] = lists[q].claim_slots(job, own_query(q), shared_bars[q], sightings[q]);
+    claims[q] = lists[q].claim_slots(job, own_query(q), shared_bars[q], sightings[q]);
   }
 #pragma unroll
-  for (int q = 0; q < kLaneQueries; ++q) lists[q].publish(job, own_query(q), first_slots[q], sightings[q]);
+  for (int q = 0; q < kLaneQueries; ++q) lists[q].publish(job, own_query(q), claims[q], sightings[q]);
 }
 
 template <class Engine>

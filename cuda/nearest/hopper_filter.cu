@@ -12,6 +12,7 @@ struct HopperEngine {
   using Sums = ptx::WgmmaSums;
   static constexpr int kWarps = ptx::kWarpgroupThreads / kWarpThreads;
   static constexpr int kLoadingLanes = 1;
+  static constexpr int kReleasingLanes = 1;
 
   __device__ static void publish_barriers() { ptx::fence_shared_writes(); }
   __device__ static bool takes_part_in_loading() { return ptx::is_elected_lane(); }

@@ -9,6 +9,7 @@ struct PortableEngine {
   using Sums = float[kLaneQueries * kLaneScores];
   static constexpr int kWarps = 1;
   static constexpr int kLoadingLanes = kWarpThreads;
+  static constexpr int kReleasingLanes = kWarpThreads;
 
   __device__ static void publish_barriers() {}
   __device__ static bool takes_part_in_loading() { return true; }

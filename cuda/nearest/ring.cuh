@@ -59,10 +59,11 @@ class Ring {
     }
   }
 
-  // By a whole warp that has done with the stage.
+  // By a whole warp that has done with the stage. So many of its lanes say so.
+  template <int Lanes>
   __device__ void release() {
     __syncwarp();
-    if (lane_index() == 0) emptied().arrive();
+    if (lane_index() < Lanes) emptied().arrive();
     advance();
     // The answer takes a while, which passes as the warp looks at its scores.
     was_filled_ = filled().has_ended_phase(lap_);

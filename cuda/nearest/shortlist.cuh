@@ -21,6 +21,22 @@ __device__ inline int point_of(int tile, int i) {
   return (tile * kPackedTileRows) + (2 * (lane_index() % kQueryLanes)) + (8 * (i / 2)) + (i % 2);
 }
 
+// Bit i says whether score i is under the bar. The sign of a difference is cheaper to collect than the result
+// of a comparison, and two halves do not wait for each other.
+template <class Sums>
+__device__ uint32_t mask_under(float bar, Sums& sums, int q) {
+  constexpr int kHalf = kLaneScores / 2;
+  uint32_t halves[2] = {};
+#pragma unroll
+  for (int i = kHalf - 1; i >= 0; --i) {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      halves[h] = __funnelshift_l(__float_as_uint(score_of(sums, q, (h * kHalf) + i) - bar), halves[h], 1);
+    }
+  }
+  return (halves[1] << kHalf) + halves[0];
+}
+
 // The points of one tile that a lane found under the bar.
 struct Sighting {
   float least_score;
@@ -53,12 +69,7 @@ class Shortlist {
     bar_ = fminf(bar_, bound.bar(least_, query.length, query.radius));
     if (!admits(earlier_least)) count_ = 0;
 
-    // The sign of a difference costs half as much to collect as the result of a comparison.
-    uint32_t mask = 0;
-#pragma unroll
-    for (int i = kLaneScores - 1; i >= 0; --i) {
-      mask = __funnelshift_l(__float_as_uint(score_of(sums, q, i) - bar_), mask, 1);
-    }
+    const uint32_t mask = mask_under(bar_, sums, q);
     if (!admits(least_score)) return;
     if (count_ == kMostSightings && !admits(highest_)) drop_stale(sightings);
     if (count_ < kMostSightings) sightings[count_] = {least_score, tile, mask};
@@ -76,8 +87,15 @@ class Shortlist {
     return lower(job.queries[query].bar, bar_);
   }
 
-  // For the whole warp. Returns the first slot for this lane's candidates.
-  __device__ int claim_slots(const FilterJob& job, int query, float shared_bar, Sightings& sightings) {
+  // The slots that the four lanes have asked for together.
+  struct Claim {
+    int first;  // Known to the last lane.
+    int count;
+    int own_offset;
+  };
+
+  // This and the next are for the whole warp.
+  __device__ Claim claim_slots(const FilterJob& job, int query, float shared_bar, Sightings& sightings) {
     if (job.plan.pieces > 1) bar_ = fminf(bar_, __shfl_sync(kWholeWarp, shared_bar, 0, kQueryLanes));
     const bool lost_some = count_ == kOverflowed && admits(least_);
     if (count_ == kOverflowed) count_ = 0;
@@ -85,14 +103,21 @@ class Shortlist {
     int found = lost_some ? job.plan.slots + 1 : 0;
 #pragma unroll 1
     for (int i = 0; i < count_; ++i) found += __popc(sightings[i].mask);
-    return found > 0 ? atomicAdd(&job.queries[query].candidates, found) : 0;
+    const int through_own = inclusive_sum<kQueryLanes>(found);
+    const bool claims = lane_index() % kQueryLanes == kQueryLanes - 1 && through_own > 0;
+    return {.first = claims ? atomicAdd(&job.queries[query].candidates, through_own) : 0,
+            .count = from_last_lane(through_own),
+            .own_offset = through_own - found};
   }
 
-  __device__ void publish(const FilterJob& job, int query, int slot, const Sightings& sightings) const {
+  __device__ void publish(const FilterJob& job, int query, Claim claim, const Sightings& sightings) const {
+    const int first = from_last_lane(claim.first);
+    if (first + claim.count > job.plan.slots) return;
+    int slot = first + claim.own_offset;
 #pragma unroll 1
-    for (int i = 0; i < count_ && slot < job.plan.slots; ++i) {
+    for (int i = 0; i < count_; ++i) {
       const Sighting sighting = sightings[i];
-      for (uint32_t mask = sighting.mask; mask != 0 && slot < job.plan.slots; mask &= mask - 1) {
+      for (uint32_t mask = sighting.mask; mask != 0; mask &= mask - 1) {
         job.candidate(query, slot++) = {sighting.least_score, point_of(sighting.tile, __ffs(mask) - 1)};
       }
     }
@@ -100,6 +125,10 @@ class Shortlist {
 
  private:
   static constexpr int kOverflowed = kMostSightings + 1;
+
+  __device__ static int from_last_lane(int value) {
+    return __shfl_sync(kWholeWarp, value, kQueryLanes - 1, kQueryLanes);
+  }
 
   __device__ void drop_stale(Sightings& sightings) {
     int kept = 0;

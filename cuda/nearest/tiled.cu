@@ -215,10 +215,12 @@ void launch_tiles(Gpu device, const NearestKernel& kernel, const Leftovers& left
   const Scratch<Closest> results(device, int64_t{most_pieces} * kTile);
   const Split split{most_pieces, results.data(), runtime.arrival_counters()};
   const int64_t tiles = divide_up(kernel.batch_x.rows, kTile);
-  // The leftovers' number is known only on the device, and is most often zero.
-  const Grid grid = leftovers.tile_count == nullptr
-                        ? Grid{.blocks = tiles * split.pieces_per_tile(tiles, kernel.batch_y.rows)}
-                        : Grid{.blocks = resident_blocks, .starts_early = portable_kernels_can_wait(device)};
+  Grid grid{.blocks = tiles * split.pieces_per_tile(tiles, kernel.batch_y.rows)};
+  if (leftovers.tile_count != nullptr) {
+    // Their number is known only on the device, and is most often zero.
+    grid = {.blocks = std::min<int64_t>(grid.blocks, resident_blocks),
+            .starts_early = portable_kernels_can_wait(device)};
+  }
   visit_float(kernel.dtype,
               [&]<class T>() { launch_grid(device, grid, nearest_by_tile<T>, kernel, leftovers, split); });
 }
