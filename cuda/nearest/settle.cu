@@ -130,7 +130,8 @@ __device__ Contenders narrow_by_estimates(const NearestKernel& kernel, const Fil
   return is_surely_less(least, second, features) ? Contenders{1, winner} : own;
 }
 
-// Each of a warp's first lanes has a query.
+// Each of a warp's first lanes has a query. It does not let the next kernel start early, whose blocks would
+// then crowd onto the multiprocessors that happen to be free.
 template <class T>
 __global__ void __launch_bounds__(kSettleThreads, 4)
     settle(const NearestKernel kernel, const FilterJob job, int warp_queries) {
@@ -138,8 +139,6 @@ __global__ void __launch_bounds__(kSettleThreads, 4)
   const int query = first_query + lane_index();
   const bool has_query = lane_index() < warp_queries && query < job.query_count;
   ptx::wait_for_previous_kernel();
-  // No sooner, or the next kernel's blocks would crowd onto the multiprocessors that the filter left free.
-  ptx::let_next_kernel_start();
 
   Contenders own = has_query ? find_contenders(job, query) : Contenders{};
   const uint32_t left_over = __ballot_sync(kWholeWarp, has_query && own.count == 0);
