@@ -1,91 +1,13 @@
 #pragma once
 
+#include "block_queries.cuh"
 #include "launch.cuh"
+#include "loader.cuh"
 #include "shortlist.cuh"
 
 // The third step of a filtered search. A block takes some queries past a piece of their points, and
 // lists the points whose scores are under the bar. An `Engine` copies to shared memory and multiplies.
 namespace backreel::detail::gpu {
-
-// By the whole block. Each scoring warp fills in its own queries.
-__device__ inline void describe_queries(const FilterJob& job, int first_query, int warp, RingHeader& header) {
-  const int place = (warp * kWarpQueries) + lane_index();
-  const bool describes = lane_index() < kWarpQueries && warp < kScoringWarps;
-  QueryState state{};
-  if (describes && place < job.plan.ring.block_queries() && first_query + place < job.query_count) {
-    state = job.queries[first_query + place];
-  }
-  const float radius = state.is_filtered() ? job.frames[Frame::of_batch_at(state.first_point)].radius : 0;
-  if (describes) {
-    header.queries[place].points =
-        state.is_filtered() ? Span{state.first_point, state.end_point} : Span{job.point_count, 0};
-  }
-  // Loading can start while the radius is on its way.
-  __syncthreads();
-  if (describes) {
-    header.queries[place].length = state.length;
-    header.queries[place].radius = radius;
-  }
-  __syncwarp();
-}
-
-// The smallest span of tiles that holds the points of these queries.
-template <int Count>
-__device__ Span tiles_of_any(const BlockQuery* queries) {
-  Span points = queries[lane_index() % Count].points;
-#pragma unroll
-  for (int done = kWarpThreads; done < Count; done += kWarpThreads) {
-    const Span more = queries[done + lane_index()].points;
-    points = {min(points.begin, more.begin), max(points.end, more.end)};
-  }
-  const int end = __reduce_max_sync(kWholeWarp, points.end);
-  const int begin = min(__reduce_min_sync(kWholeWarp, points.begin), end);
-  return {begin / kPackedTileRows, (end + kPackedTileRows - 1) / kPackedTileRows};
-}
-
-// The tiles that lie wholly in the batch of each of a warp's queries.
-__device__ inline Span tiles_of_all(const BlockQuery* queries, int point_count) {
-  const BlockQuery& query = queries[lane_index() % kWarpQueries];
-  const Span points = query.is_idle() ? Span{0, point_count} : query.points;
-  return {(__reduce_max_sync(kWholeWarp, points.begin) + kPackedTileRows - 1) / kPackedTileRows,
-          __reduce_min_sync(kWholeWarp, points.end) / kPackedTileRows};
-}
-
-// Where the lane's query q stands among the block's.
-__device__ inline int own_place(int warp, int q) {
-  return (warp * kWarpQueries) + (q * kWarpQueries / kLaneQueries) + (lane_index() / kQueryLanes);
-}
-
-// The loading warp's first job, which needs nothing from the others.
-template <class Engine>
-__device__ void load_kept_queries(const FilterJob& job, RingHeader& header, int first_query_tile) {
-  const RingShape shape = job.plan.ring;
-  if (!shape.keeps_queries() || !Engine::takes_part_in_loading()) return;
-  Engine::copy(Ring(header, shape).place_of_query(0), job.packed_x.slice(first_query_tile, 0),
-               shape.kept_bytes(), header.queries_kept);
-  Engine::announce(header.queries_kept, shape.kept_bytes());
-}
-
-template <class Engine>
-__device__ void load_tiles(const FilterJob& job, RingHeader& header, int first_query_tile, Span tiles) {
-  if (!Engine::takes_part_in_loading()) return;
-  const RingShape shape = job.plan.ring;
-  const int slices = job.packed_x.slices;
-  Ring ring(header, shape);
-  for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-    for (int slice = 0; slice < slices; slice += shape.stage_slices, ring.advance()) {
-      const int bytes = min(shape.stage_slices, slices - slice) * kSliceBytes;
-      ring.wait_until_emptied();
-      Engine::copy(ring.points(), job.packed_y.slice(tile, slice), bytes, ring.filled());
-      for (int i = 0; i < shape.staged_query_tiles(); ++i) {
-        Engine::copy(ring.points() + ring.place_of_query(i * kPackedTileRows),
-                     job.packed_x.slice(first_query_tile + i, slice), bytes, ring.filled());
-      }
-      Engine::announce(ring.filled(), (1 + shape.staged_query_tiles()) * bytes);
-    }
-  }
-  Engine::finish_loading();
-}
 
 // Takes a tile's stages from the ring, and scores a warp's queries against them. Few features leave so little
 // to do for a tile that counting its stages would show, hence `IsShallow`.
@@ -120,6 +42,7 @@ __device__ void pass_tiles(const FilterJob& job, Ring& ring, int tiles) {
   }
 }
 
+// Most tiles hold nothing under any bar, and cost only their least scores.
 template <class Engine, bool IsShallow>
 __device__ __forceinline__ void sweep(const FilterJob& job, RingHeader& header, int warp, Span tiles,
                                       Shortlist (&lists)[kLaneQueries],
@@ -140,8 +63,9 @@ __device__ __forceinline__ void sweep(const FilterJob& job, RingHeader& header, 
     score_tile<Engine, IsShallow>(job, ring, own_queries, sums);
     if (tile < common.begin || tile >= common.end) {
 #pragma unroll
-      for (int q = 0; q < kLaneQueries; ++q)
+      for (int q = 0; q < kLaneQueries; ++q) {
         hide_strangers(sums, q, tile, header.queries[own_place(warp, q)].points);
+      }
     }
     const float least[kLaneQueries] = {least_score_of(sums, 0), least_score_of(sums, 1)};
     if (!__any_sync(kWholeWarp, lists[0].admits(least[0]) || lists[1].admits(least[1]))) continue;
@@ -181,7 +105,6 @@ __global__ void __launch_bounds__(kFilterThreads, 1) filter(const __grid_constan
 
   Shortlist lists[kLaneQueries] = {Shortlist(header.queries[own_place(warp, 0)]),
                                    Shortlist(header.queries[own_place(warp, 1)])};
-
   Sightings sightings[kLaneQueries];
   sweep<Engine, IsShallow>(job, header, warp, tiles, lists, sightings);
   ptx::let_next_kernel_start();

@@ -12,8 +12,9 @@ constexpr int kMarksPerWord = 32;
 // For every query, before any is added.
 __device__ inline void clear_leftovers(const Leftovers& leftovers, int query) {
   if (query % kMarksPerWord == 0) leftovers.marks[query / kMarksPerWord] = 0;
-  if (query % Leftovers::kSectionQueries == 0)
+  if (query % Leftovers::kSectionQueries == 0) {
     leftovers.section_counts[query / Leftovers::kSectionQueries] = 0;
+  }
   if (query == 0) *leftovers.tile_count = 0;
 }
 
