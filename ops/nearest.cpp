@@ -55,7 +55,7 @@ Nearest search(const Checks& check, const Tensor& x, const Tensor& y, const Tens
 
   const Tensor queries = dense(x);
   const Tensor points = dense(y);
-  Nearest found{.indices = allocate({x.size(0)}, i64, x.device()), .squared_distances = {}};
+  Nearest found{.squared_distances = {}, .indices = allocate({x.size(0)}, i64, x.device())};
   if (wanted == Wanted::indices_and_distances) {
     found.squared_distances = allocate({x.size(0)}, wide_dtype(x.dtype()), x.device());
   }
@@ -118,12 +118,12 @@ Tensor nearest(const Tensor& x, const Tensor& y, const Tensor& batch_x, const Te
 Nearest nearest_with_distances(const Tensor& x, const Tensor& y, const Tensor& batch_x, const Tensor& batch_y,
                                const NearestOptions& options) {
   static constexpr Checks check("nearest_with_distances");
-  const auto [indices, distances] =
+  const auto [distances, indices] =
       search(check, x, y, batch_x, batch_y, options, Wanted::indices_and_distances);
   const auto backward = [](const BackwardContext& context) { return distance_gradients(check, context); };
   const Tensors tracked = record(
       check.op(), {.inputs = {x, y}, .outputs = {distances}, .saved = {x, y, indices}, .backward = backward});
-  return {.indices = indices, .squared_distances = tracked[0]};
+  return {.squared_distances = tracked[0], .indices = indices};
 }
 
 }  // namespace backreel

@@ -89,7 +89,7 @@ struct Search {
     }
     const Sizes candidates = shortlist(queries, y);
     const br::Nearest found = br::reference::nearest_with_distances(queries, pick(y, 0, candidates));
-    return {br::index_select(br::tensor(candidates), 0, found.indices), found.squared_distances};
+    return {found.squared_distances, br::index_select(br::tensor(candidates), 0, found.indices)};
   }
 
   // The answer is that of the default call, and then perhaps that of the direct kernel.
@@ -173,7 +173,7 @@ std::vector<Workload> workloads() {
   add({"many-queries", {1'000'000, 1024, 0, 1}}, {3, 64, 768});
   add({"few-queries", {16, 1'000'000, 0, 1}}, {3, 64, 768});
   add({"cpu-medium", {8201, 4103, 0, 1}, cpu});
-  add({"tiny-groups", {32000, 32000, 0, 8000}, on_request});
+  add({"tiny-groups", {32000, 32000, 0, 8000}, on_request, {}, {}, {"direct"}});
   add({"hard", {32000, 32000, 0, 1}, on_request, hard_cloud_variants(), {}, {"direct"}});
   for (const Sizes& shape : grid_shapes()) add({"grid", shape, on_request, {}, {}, {"direct"}});
   return all;

@@ -46,14 +46,17 @@ __device__ inline Range find_rows(const BatchIds& batch, int64_t id) {
 }
 
 // The rows of y that a query may choose from. None is a fault.
-__device__ inline Range find_candidates(const NearestKernel& kernel, int64_t query) {
+__device__ inline Range find_candidates(const NearestKernel& kernel, int64_t query,
+                                        bool ids_were_checked = false) {
   const int64_t id = kernel.batch_x[query];
   const Range range = find_rows(kernel.batch_y, id);
   if (range.size() == 0 && __ldcg(&kernel.no_candidates.slot->taken) == 0) {
     // Only the first fault is kept. If bad ids misled the search, they are the cause to name.
-    kernel.batch_x.check(query);
+    if (!ids_were_checked) {
+      kernel.batch_x.check(query);
 #pragma unroll 1
-    for (int64_t row = 0; row < kernel.batch_y.rows; ++row) kernel.batch_y.check(row);
+      for (int64_t row = 0; row < kernel.batch_y.rows; ++row) kernel.batch_y.check(row);
+    }
     kernel.no_candidates.raise(id, query);
   }
   return range;

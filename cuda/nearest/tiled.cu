@@ -186,7 +186,7 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
     __syncthreads();
     if (const int i = threadIdx.x; i < kTile) {
       if (takes_all || i >= count) tile.queries[i] = i < count ? (tile_index * kTile) + i : -1;
-      tile.candidates[i] = i < count ? find_candidates(kernel, tile.queries[i]) : Range{0, 0};
+      tile.candidates[i] = i < count ? find_candidates(kernel, tile.queries[i], !takes_all) : Range{0, 0};
     }
     __syncthreads();
 

@@ -83,7 +83,7 @@ br::Tensor is_used(const br::Tensor& codes) {
 void revive_unused_entries(Autoencoder& model, const br::Tensor& patches) {
   const br::NoGrad no_grad;
   const br::Tensor latents = model.encoder(patches);
-  const auto [codes, squared_distances] = br::nearest_with_distances(latents, model.codebook);
+  const auto [squared_distances, codes] = br::nearest_with_distances(latents, model.codebook);
   const br::Tensor farthest = br::index_select(latents, 0, br::topk(squared_distances, kCodes).indices);
   model.codebook.copy_(br::where(is_used(codes).unsqueeze(1), model.codebook, farthest));
 }

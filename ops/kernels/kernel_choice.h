@@ -19,7 +19,8 @@ inline bool takes_tuned_kernel(bool pays_off) {
 template <class T>
 class Override {
  public:
-  [[nodiscard]] Override(T& setting, T value) : setting_(setting), previous_(std::exchange(setting, value)) {}
+  [[nodiscard]] Override(T& setting, T value)
+      : setting_(setting), previous_(std::exchange(setting, std::move(value))) {}
   Override(const Override&) = delete;
   Override& operator=(const Override&) = delete;
   ~Override() { setting_ = previous_; }

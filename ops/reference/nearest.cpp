@@ -49,7 +49,7 @@ Nearest search(const Checks& check, const Tensor& x, const Tensor& y, const Tens
     answers.push_back(first + (least - all.begin()));
     least_distances.push_back(*least);
   }
-  return {.indices = tensor(answers), .squared_distances = tensor(least_distances)};
+  return {.squared_distances = tensor(least_distances), .indices = tensor(answers)};
 }
 
 }  // namespace

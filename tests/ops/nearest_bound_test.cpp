@@ -1,34 +1,32 @@
-#include "nearest/plan.h"
-#include "nearest_testing.h"
-
-#ifdef BACKREEL_TESTS_HAVE_CUDA
-#include <cuda_runtime_api.h>
-#endif
+#include "nearest_filter_testing.h"
 
 // The filter's error bound, against the errors that really occur.
 namespace backreel::testing {
 namespace {
 
 using namespace detail::gpu;
-using detail::KernelChoice;
 using detail::Override;
 
 Tensor lengths(const Tensor& rows) { return sqrt(sum(square(rows), 1)); }
 
-// No GPU errs by as much as the assumptions allow, so here an opponent does.
+// No GPU errs by as much as the assumptions allow, so here an opponent does. Its errors are those that the
+// manual derives, before any slack.
 CPU_TEST("nearest bound: the bar holds against the worst errors that it allows") {
   constexpr int64_t kCases = 500;
   const Options wide{.dtype = f64};
   double most_used = 0;
   for_each_seed(40, [&] {
     const int64_t features = any_of(std::array{1, 2, 3});
-    const ErrorBound bound = ErrorBound::for_features(any_of(std::array{3, 200, 100'000}));
+    const int64_t depth = any_of(std::array{3, 200, 100'000});
+    const ErrorBound bound = ErrorBound::for_features(depth);
+    const double underflow = 0x1p-25 * std::sqrt(depth);
+    const double accumulation = 0x1p-20 * ((1.25 * static_cast<double>(packed_slices(depth))) + 1.625);
     const auto any_rows = [&] {
       return randn({kCases, features}, wide) * exp(3 * randn({kCases, 1}, wide) - 3);
     };
     const auto unit = [](const Tensor& rows) { return rows / lengths(rows).unsqueeze(1); };
     const auto moved = [&](const Tensor& rows, const Tensor& way) {
-      return rows + (unit(way) * ((0x1p-11 * lengths(rows)) + (bound.underflow / 2)).unsqueeze(1));
+      return rows + (unit(way) * ((0x1p-11 * lengths(rows)) + underflow).unsqueeze(1));
     };
     // The winner and its rival tie. Packing takes the first away from the query, and brings the second
     // nearer.
@@ -47,9 +45,7 @@ CPU_TEST("nearest bound: the bar holds against the worst errors that it allows")
     const auto far_distance = sum(square(x - far), 1).to_vector<double>();
     const auto near_distance = sum(square(x - near), 1).to_vector<double>();
     for (int64_t i = 0; i < kCases; ++i) {
-      const auto error = [&](double length) {
-        return 0.95 * bound.accumulation * (std::pow(a[i] + length, 2) + 1);
-      };
+      const auto error = [&](double length) { return accumulation * (std::pow(a[i] + length, 2) + 1); };
       const auto least = static_cast<float>(std::max(near_distance[i] - error(near_length[i]), 0.0));
       const auto radius = static_cast<float>(std::max(far_length[i], near_length[i]));
       const double bar = bound.bar(least, static_cast<float>(a[i]), radius);
@@ -60,11 +56,28 @@ CPU_TEST("nearest bound: the bar holds against the worst errors that it allows")
   CHECK(most_used > 0.9);
 }
 
-void with_each_filter(const std::function<void()>& body) {
-  for (const KernelChoice choice : {KernelChoice::portable, KernelChoice::tuned}) {
-    INFO((choice == KernelChoice::portable ? "portable filter" : "tuned filter"));
-    const Override forced(detail::kernel_choice, choice);
-    body();
+CPU_TEST("nearest bound: it covers a row that f16 rounds to zero") {
+  const Tensor row = full({1, 200}, 0x1p-25, {.dtype = f64});
+  REQUIRE(lengths(row.to(f16).to(f64)).item<double>() == 0);
+  CHECK(lengths(row).item<double>() < ErrorBound::for_features(200).shift(0));
+}
+
+CPU_TEST("nearest bound: points too long to pack are ruled out only where they must be farther") {
+  const ErrorBound bound = ErrorBound::for_features(64);
+  for (const float length : {0.0F, 100.0F, 9000.0F}) {
+    const float gap = kLongestPackedRow - length;
+    CHECK_FALSE(bound.rules_out_long_points(gap * gap, length));
+    CHECK(bound.rules_out_long_points(0.8F * gap * gap, length));
+  }
+}
+
+CPU_TEST("nearest bound: estimates that f32 could have put in the wrong order decide nothing") {
+  for (const int features : {33, 770, 100'000}) {
+    const float error = 0x1p-24F * static_cast<float>(features + 2);
+    CHECK_FALSE(is_surely_less(1 - error, 1 + error, features));
+    CHECK(is_surely_less(1, 1 + (8 * error), features));
+    CHECK_FALSE(is_surely_less(0, 0x1p-149F * static_cast<float>(features), features));
+    CHECK_FALSE(is_surely_less(std::numeric_limits<float>::max(), static_cast<float>(kInf), features));
   }
 }
 
@@ -89,13 +102,6 @@ GPU_TEST("nearest bound: one made too small gives wrong answers") {
 }
 
 #ifdef BACKREEL_TESTS_HAVE_CUDA
-template <class T>
-std::vector<T> download(const T* source, int64_t count) {
-  std::vector<T> values(count);
-  REQUIRE(cudaMemcpy(values.data(), source, count * sizeof(T), cudaMemcpyDeviceToHost) == cudaSuccess);
-  return values;
-}
-
 // As f64 [rows, features] on the CPU.
 Tensor unpack(const PackedRows& packed, int64_t rows, int64_t features) {
   const int64_t octets = 2 * int64_t{packed.slices};
@@ -126,15 +132,16 @@ void measure(const FilterJob& job, const Tensor& x, const Tensor& y, Shares& sha
   }
 
   const std::vector<QueryState> states = download(job.queries, x.size(0));
-  const auto least =
-      reference::nearest_with_distances(packed_x, packed_y).squared_distances.to_vector<double>();
+  const Nearest packed_nearest = reference::nearest_with_distances(packed_x, packed_y);
+  const auto least = packed_nearest.squared_distances.to_vector<double>();
+  const auto point_length = lengths(index_select(packed_y, 0, packed_nearest.indices)).to_vector<float>();
   const Tensor winners = index_select(packed_y, 0, reference::nearest(x, y));
   const auto winner = sum(square(packed_x - winners), 1).to_vector<double>();
   for (size_t query = 0; query < states.size(); ++query) {
     const QueryState& state = states[query];
     REQUIRE(state.is_filtered());
     const double error = std::abs(state.least_score - least[query]);
-    shares.score = std::max(shares.score, error / job.bound.score_error(state.length, frame.radius));
+    shares.score = std::max(shares.score, error / job.bound.score_error(state.length, point_length[query]));
     const double bar = job.bound.bar(state.least_score, state.length, frame.radius);
     shares.bar = std::max(shares.bar, (winner[query] - state.least_score) / (bar - state.least_score));
   }
@@ -144,12 +151,9 @@ GPU_TEST("nearest bound: real errors on hard data stay within it [slow]") {
   with_each_filter([&] {
     Shares shares;
     const auto search = [&](const Tensor& x, const Tensor& y) {
-      const auto inspect = [&](const FilterJob& job) {
-        synchronize(device);
-        measure(job, x.to(Device::cpu()), y.to(Device::cpu()), shares);
-      };
-      const Override watched(nearest_forcing, {.inspect = inspect});
-      static_cast<void>(nearest(x, y));
+      inspect_search(
+          [&](const FilterJob& job) { measure(job, x.to(Device::cpu()), y.to(Device::cpu()), shares); }, x,
+          y);
     };
     for (const int64_t features : {1, 2, 12, 60, 200, 770}) {
       const auto [x, y] = near_ties(features, device);
@@ -157,14 +161,14 @@ GPU_TEST("nearest bound: real errors on hard data stay within it [slow]") {
       search(x + 1000, y + 1000);
       // Tensor cores cut off the bits of small terms beside a large one. Here those all have one sign, and
       // the large terms cancel.
-      const Tensor amplitudes = cat({-ones({100, 1}, {.device = device}), 0.01 * normal({100, 1}, device),
-                                     ones({100, 1}, {.device = device})},
-                                    0) *
-                                (1 + (0.01 * normal({300, 1}, device)));
+      const Tensor signs = floats({-1, 0, 1}, {3, 1, 1}, device).expand({3, 100, 1}).reshape({300, 1});
+      const Tensor amplitudes = signs + (0.01 * normal({300, 1}, device));
       for (int exponent = 0; exponent <= 14; ++exponent) {
         const Tensor pattern = std::ldexp(0.7, -exponent) * (1 + rand({1, features}, {.device = device}));
         pattern.select(1, 0).fill_(1.45);
         search(amplitudes * pattern * 1.001, amplitudes * pattern);
+        // With one near point, and that not too near, the least score shows an error of either sign in full.
+        search(1.1 * amplitudes * pattern, signs * pattern);
       }
     }
     INFO("shift ", shares.shift, ", score ", shares.score, ", bar ", shares.bar);

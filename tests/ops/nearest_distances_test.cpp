@@ -11,8 +11,8 @@ Tensor distances_between(const Tensor& x, const Tensor& y) {
 DEVICE_TEST("nearest_with_distances: a worked example, by either kernel") {
   const Tensor x = leaf(floats({0, 0, 1, 3, 9, 9}, {3, 2}, device));
   const Tensor y = floats({1, 2, 50, 50, 6, 5}, {3, 2}, device);
-  const Nearest expected{.indices = integers({0, 0, 2}, device),
-                         .squared_distances = floats({5, 1, 25}, {3}, device)};
+  const Nearest expected{.squared_distances = floats({5, 1, 25}, {3}, device),
+                         .indices = integers({0, 0, 2}, device)};
   for (const bool direct : {false, true}) expect_both_forms_give(expected, x, y, {}, {}, {.direct = direct});
 
   const Nearest found = nearest_with_distances(x, y);

@@ -1,5 +1,4 @@
-#include "nearest/plan.h"
-#include "nearest_testing.h"
+#include "nearest_filter_testing.h"
 
 #ifdef BACKREEL_TESTS_HAVE_CUDA
 #include "captured_graph.h"
@@ -12,9 +11,11 @@ namespace {
 using detail::Override;
 using detail::gpu::nearest_forcing;
 
+// One slice, one stage a tile, several stages a tile, and queries too deep to keep.
+constexpr std::array kRingFeatures{12, 13, 64, 200, 340, 700};
+
 GPU_TEST("nearest kernels: every way through the ring, whole and in pieces") {
-  // One slice, one stage a tile, several stages a tile, and queries too deep to keep.
-  for (const int64_t features : {12, 13, 64, 200, 340, 700}) {
+  for (const int64_t features : kRingFeatures) {
     const Tensor x = normal({270, features}, device);
     const Tensor y = normal({1300, features}, device);
     const Nearest expected = expected_nearest(x, y);
@@ -118,6 +119,27 @@ GPU_TEST("nearest kernels: bad ids in a large search are named, and the next cal
 }
 
 #ifdef BACKREEL_TESTS_HAVE_CUDA
+// A filter that lost every candidate would still give right answers, through the leftovers.
+GPU_TEST("nearest kernels: the filter leaves no ordinary query to the direct kernel") {
+  const auto expect_no_leftovers = [](const detail::gpu::FilterJob& job) {
+    CHECK(download(job.leftovers.tile_count, 1)[0] == 0);
+  };
+  const Tensor batch_x = ids_of_batches({100, 0, 7, 163}, device);
+  const Tensor batch_y = ids_of_batches({500, 95, 5, 700}, device);
+  for (const int64_t features : kRingFeatures) {
+    const Tensor x = normal({270, features}, device);
+    const Tensor y = normal({1300, features}, device);
+    for (const int multiprocessors : {1, 100}) {
+      INFO(features, " features, planned for ", multiprocessors, " multiprocessors");
+      const Override forced(nearest_forcing, {.multiprocessors = multiprocessors});
+      with_each_filter([&] {
+        inspect_search(expect_no_leftovers, x, y);
+        inspect_search(expect_no_leftovers, x + 1000, y + 1000, batch_x, batch_y);
+      });
+    }
+  }
+}
+
 GPU_TEST("nearest kernels: a CUDA graph can capture and replay each [slow]") {
   const Tensor x = normal({700, 30}, device);
   const Tensor y = normal({900, 30}, device);

@@ -22,9 +22,9 @@ inline Tensor even_ids(int64_t rows, int64_t groups, Device device) {
 // The reference's answer as the kernels store it: rounded once, and with one pattern of bits for NaN.
 inline Nearest expected_nearest(const Tensor& x, const Tensor& y, const Tensor& batch_x = {},
                                 const Tensor& batch_y = {}) {
-  const auto [indices, sums] = reference::nearest_with_distances(x, y, batch_x, batch_y);
-  return {.indices = indices,
-          .squared_distances = where(sums >= 0, sums, kNan).to(x.dtype() == f64 ? f64 : f32)};
+  const auto [sums, indices] = reference::nearest_with_distances(x, y, batch_x, batch_y);
+  return {.squared_distances = where(sums >= 0, sums, kNan).to(x.dtype() == f64 ? f64 : f32),
+          .indices = indices};
 }
 
 inline void expect_both_forms_give(const Nearest& expected, const Tensor& x, const Tensor& y,

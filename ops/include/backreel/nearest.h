@@ -19,7 +19,7 @@ Tensor nearest(const Tensor& x, const Tensor& y, const Tensor& batch_x, const Te
                const NearestOptions& options);
 
 struct Nearest {
-  Tensor indices, squared_distances;
+  Tensor squared_distances, indices;
 };
 
 /// `nearest`, with each row's f64 sum as [N]: f64 for points of f64, and else rounded once to f32.

@@ -1,0 +1,44 @@
+#pragma once
+
+#include "nearest/plan.h"
+#include "nearest_testing.h"
+
+#ifdef BACKREEL_TESTS_HAVE_CUDA
+#include <cuda_runtime_api.h>
+#endif
+
+// For tests that force the filter of `nearest`, or look into its scratch memory.
+namespace backreel::testing {
+
+inline void with_each_filter(const std::function<void()>& body) {
+  using detail::KernelChoice;
+  for (const KernelChoice choice : {KernelChoice::portable, KernelChoice::tuned}) {
+    INFO((choice == KernelChoice::portable ? "portable filter" : "tuned filter"));
+    const detail::Override forced(detail::kernel_choice, choice);
+    body();
+  }
+}
+
+#ifdef BACKREEL_TESTS_HAVE_CUDA
+template <class T>
+std::vector<T> download(const T* source, int64_t count) {
+  std::vector<T> values(count);
+  REQUIRE(cudaMemcpy(values.data(), source, count * sizeof(T), cudaMemcpyDeviceToHost) == cudaSuccess);
+  return values;
+}
+
+// Searches, and calls `inspect` once the kernels are done.
+inline void inspect_search(const std::function<void(const detail::gpu::FilterJob&)>& inspect, const Tensor& x,
+                           const Tensor& y, const Tensor& batch_x = {}, const Tensor& batch_y = {}) {
+  bool was_filtered = false;
+  const detail::Override watched(detail::gpu::nearest_forcing.inspect, {[&](const auto& job) {
+                                   was_filtered = true;
+                                   synchronize(x.device());
+                                   inspect(job);
+                                 }});
+  static_cast<void>(nearest(x, y, batch_x, batch_y));
+  REQUIRE(was_filtered);
+}
+#endif
+
+}  // namespace backreel::testing
