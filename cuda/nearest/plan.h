@@ -41,9 +41,11 @@ inline NearestChoice choose_nearest(const NearestKernel& kernel, const GpuTraits
       kernel.features > kMostFilteredFeatures) {
     return NearestChoice::tiled;
   }
+  // How many batches there are is known only on the device, but ids suggest two at least.
+  const int batches = kernel.batch_y.ids.data != nullptr ? 2 : 1;
+  const int64_t tiles = divide_up(queries, kDirectTile) * divide_up(points / batches, kDirectTile);
   // Below one round of tiles with 150 features the filter's four more launches save little, and on data that
   // defeats it they would more than double the time.
-  const int64_t tiles = divide_up(queries, kDirectTile) * divide_up(points, kDirectTile);
   const bool pays_off = divide_up(tiles, gpu.multiprocessors) > 150 / (kernel.features + 8);
   if (forced == KernelChoice::automatic && !pays_off) return NearestChoice::tiled;
   return gpu.compute_capability == 90 && forced != KernelChoice::portable ? NearestChoice::hopper_filter

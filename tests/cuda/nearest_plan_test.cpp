@@ -34,6 +34,14 @@ CPU_TEST("nearest plan: small problems are direct, and large ones filtered") {
   }
 }
 
+CPU_TEST("nearest plan: batch ids halve the work that is expected") {
+  NearestKernel kernel = search(3000, 3000, 8);
+  CHECK(choice_for(kernel) == hopper_filter);
+  const int64_t id = 0;
+  kernel.batch_y.ids.data = &id;
+  CHECK(choice_for(kernel) == tiled);
+}
+
 CPU_TEST("nearest plan: what the filter cannot or must not take is direct") {
   NearestKernel asked = search(8000, 8000, 64);
   asked.direct = true;
