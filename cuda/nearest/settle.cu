@@ -37,9 +37,10 @@ __device__ Contenders find_contenders(const FilterJob& job, int query) {
   };
   read_from(0);
   const QueryState state = job.queries[query];
-  const bool is_certain = state.is_filtered() && state.candidates <= job.plan.slots &&
-                          job.bound.rules_out_long_points(state.least_score, state.length);
-  const int candidates = is_certain ? state.candidates : 0;
+  const bool is_usable = state.is_filtered() && state.candidates <= job.plan.slots &&
+                         state.candidates <= most_worth_measuring(state.points()) &&
+                         job.bound.rules_out_long_points(state.least_score, state.length);
+  const int candidates = is_usable ? state.candidates : 0;
 
   Contenders kept;
   for (int first = 0;; read_from(first)) {
@@ -52,8 +53,7 @@ __device__ Contenders find_contenders(const FilterJob& job, int query) {
     first += kAtOnce;
     if (first >= candidates) break;
   }
-  if (!state.is_filtered()) return {state.points(), state.first_point};
-  return kept.count <= most_worth_measuring(state.points()) ? kept : Contenders{};
+  return state.is_filtered() ? kept : Contenders{state.points(), state.first_point};
 }
 
 // The first lane whose `end` is beyond `position`.
