@@ -28,7 +28,7 @@ void search_with_filter(Gpu device, const NearestKernel& kernel,
   const Scratch<char> packed_x(device, divide_up(queries, kMostBlockQueries) * kMostQueryTiles * tile_bytes);
   const Scratch<char> packed_y(device, divide_up(points, kPackedTileRows) * tile_bytes);
   const Scratch<QueryState> states(device, queries);
-  const Scratch<Candidate> candidates(device, queries * plan.slots);
+  const Scratch<ScoredPoint> candidates(device, queries * plan.slots);
   const Scratch<uint32_t> marks(device, divide_up(queries, 32));
   const Scratch<int> counts(device, 1 + divide_up(queries, Leftovers::kSectionQueries));
   const Scratch<Leftovers::Tile> tiles(device, divide_up(queries, Leftovers::kTileQueries));

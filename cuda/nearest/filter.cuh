@@ -12,7 +12,7 @@ namespace backreel::detail::gpu {
 // Takes a tile's stages from the ring, and scores a warp's queries against them. Few features leave so little
 // to do for a tile that counting its stages would show, hence `IsShallow`.
 template <class Engine, bool IsShallow>
-__device__ __forceinline__ void score_tile(const FilterJob& job, Ring& ring, uint32_t own_queries,
+__device__ __forceinline__ void score_tile(const FilterJob& job, PointRing& ring, uint32_t own_queries,
                                            typename Engine::Sums& sums) {
   const RingShape shape = job.plan.ring;
   const int slices = job.packed_x.slices;
@@ -31,7 +31,7 @@ __device__ __forceinline__ void score_tile(const FilterJob& job, Ring& ring, uin
 
 // For tiles that only other warps want.
 template <class Engine>
-__device__ void pass_tiles(const FilterJob& job, Ring& ring, int tiles) {
+__device__ void pass_tiles(const FilterJob& job, PointRing& ring, int tiles) {
 #pragma unroll 1
   for (int tile = 0; tile < tiles; ++tile) {
 #pragma unroll 1
@@ -52,7 +52,7 @@ __device__ __forceinline__ void sweep(const FilterJob& job, RingHeader& header, 
   const int begin = min(max(wanted.begin, tiles.begin), tiles.end);
   const int end = max(min(wanted.end, tiles.end), begin);
   const Span common = tiles_of_all(&header.queries[warp * kWarpQueries], job.point_count);
-  Ring ring(header, job.plan.ring);
+  PointRing ring(header, job.plan.ring);
   // The shuffle keeps the compiler from working this out again for every tile.
   const uint32_t own_queries = from_lane(ring.place_of_query(first_warp * kWarpQueries), 0);
   typename Engine::Sums sums = {};

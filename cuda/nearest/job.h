@@ -27,7 +27,7 @@ struct alignas(8) QueryState {
   BACKREEL_HOST_DEVICE bool is_filtered() const { return points() >= kLeastFilteredPoints; }
 };
 
-struct alignas(8) Candidate {
+struct alignas(8) ScoredPoint {
   float score;  // No more than the point's own.
   int point;
 };
@@ -93,7 +93,7 @@ struct FilterJob {
   int* point_frames;  // Null if y has no batch ids.
   PackedRows packed_x, packed_y;
   QueryState* queries;
-  Candidate* candidates;  // [plan.slots, query_count]
+  ScoredPoint* candidates;  // [plan.slots, query_count]
   Leftovers leftovers;
 
   BACKREEL_HOST_DEVICE int frame_of_point(int point) const {
@@ -102,7 +102,7 @@ struct FilterJob {
   }
   BACKREEL_HOST_DEVICE int columns() const { return packed_x.slices * kSliceColumns; }
   BACKREEL_HOST_DEVICE float* centre(int frame) const { return centres + (int64_t{frame} * columns()); }
-  BACKREEL_HOST_DEVICE Candidate& candidate(int query, int slot) const {
+  BACKREEL_HOST_DEVICE ScoredPoint& candidate(int query, int slot) const {
     return candidates[(int64_t{slot} * query_count) + query];
   }
 };

@@ -10,7 +10,7 @@ template <class Engine>
 __device__ void load_kept_queries(const FilterJob& job, RingHeader& header, int first_query_tile) {
   const RingShape shape = job.plan.ring;
   if (!shape.keeps_queries() || !Engine::takes_part_in_loading()) return;
-  Engine::copy(Ring(header, shape).place_of_query(0), job.packed_x.slice(first_query_tile, 0),
+  Engine::copy(PointRing(header, shape).place_of_query(0), job.packed_x.slice(first_query_tile, 0),
                shape.kept_bytes(), header.queries_kept);
   Engine::announce(header.queries_kept, shape.kept_bytes());
 }
@@ -20,7 +20,7 @@ __device__ void load_tiles(const FilterJob& job, RingHeader& header, int first_q
   if (!Engine::takes_part_in_loading()) return;
   const RingShape shape = job.plan.ring;
   const int slices = job.packed_x.slices;
-  Ring ring(header, shape);
+  PointRing ring(header, shape);
   for (int tile = tiles.begin; tile < tiles.end; ++tile) {
     for (int slice = 0; slice < slices; slice += shape.stage_slices, ring.advance()) {
       const int bytes = min(shape.stage_slices, slices - slice) * kSliceBytes;

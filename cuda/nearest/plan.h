@@ -85,7 +85,7 @@ inline int count_pieces(int64_t query_blocks, int64_t tiles, int slices, int mul
 inline int count_slots(int64_t queries, int64_t points) {
   constexpr int64_t kBudgetBytes = 64 << 20;
   const int64_t slots =
-      std::min(most_worth_measuring(points), kBudgetBytes / (queries * int64_t{sizeof(Candidate)}));
+      std::min(most_worth_measuring(points), kBudgetBytes / (queries * int64_t{sizeof(ScoredPoint)}));
   return FilterPlan::kSlotStep * static_cast<int>(std::clamp<int64_t>(slots / FilterPlan::kSlotStep, 1, 16));
 }
 

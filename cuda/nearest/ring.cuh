@@ -40,9 +40,9 @@ static_assert(sizeof(RingHeader) <= RingShape::kHeaderBytes);
 
 // One warp's place in the ring of stages through which the points pass. A stage holds some slices of a tile
 // of points, then the same slices of each tile of queries unless those are kept.
-class Ring {
+class PointRing {
  public:
-  __device__ Ring(RingHeader& header, RingShape shape) : header_(header), shape_(shape) { rewind(); }
+  __device__ PointRing(RingHeader& header, RingShape shape) : header_(header), shape_(shape) { rewind(); }
 
   __device__ ptx::Barrier& filled() const { return header_.filled[stage_]; }
   __device__ ptx::Barrier& emptied() const { return header_.emptied[stage_]; }

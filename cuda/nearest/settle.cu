@@ -30,7 +30,7 @@ __device__ Contenders find_contenders(const FilterJob& job, int query) {
   // Most queries have no more than these, which are read before it is known how many are there.
   constexpr int kAtOnce = 4;
   static_assert(FilterPlan::kSlotStep % kAtOnce == 0);
-  Candidate some[kAtOnce];
+  ScoredPoint some[kAtOnce];
   const auto read_from = [&](int first) {
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) some[i] = job.candidate(query, first + i);
