@@ -135,18 +135,14 @@ __device__ __forceinline__ void wgmma(WgmmaSums& sums, Left left, Right right, i
 }
 // clang-format on
 
-// Around wgmmas that are waited for together.
-__device__ inline void open_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ inline void close_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
 // Starts a batch that multiplies some slices of the depth into `sums` or, with `add`, onto them.
 template <int Width, int Slices, class Left, class Right>
 __device__ __forceinline__ void start_batch(WgmmaSums& sums, Left left, Right right, int first_slice,
                                             bool add) {
-  open_batch();
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int i = 0; i < Slices; ++i) wgmma<Width>(sums, left, right, first_slice + i, add || i > 0);
-  close_batch();
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 // Waits for all but the newest `Pending` batches.
