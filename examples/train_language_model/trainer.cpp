@@ -21,8 +21,12 @@ double finite(double loss, const std::string& which) {
 
 }  // namespace
 
-Trainer::Trainer(const Model& model, const Size& size, const SplitText& text)
-    : model_(model), size_(size), text_(text), optimizer_(model.parameters(), {.weight_decay = 0.1}) {}
+Trainer::Trainer(const Model& model, const Size& size, const SplitText& text, const Method& method)
+    : model_(model),
+      size_(size),
+      text_(text),
+      method_(method),
+      optimizer_(model.parameters(), {.weight_decay = 0.1}) {}
 
 // Each byte's target is the byte after it. Indices may stay on the CPU, wherever the model is.
 br::Tensor Trainer::loss_at(std::string_view text, const std::vector<std::int64_t>& starts) const {
@@ -31,14 +35,21 @@ br::Tensor Trainer::loss_at(std::string_view text, const std::vector<std::int64_
   return br::cross_entropy(model_.logits(inputs).reshape({-1, kVocabulary}), targets.reshape({-1}));
 }
 
-double Trainer::step() {
-  const br::Tensor starts = br::randint(0, std::ssize(text_.training) - size_.length, {size_.batch});
-  const br::Tensor loss = loss_at(text_.training, starts.to_vector<std::int64_t>());
-
+br::Tensor Trainer::learn(const br::Tensor& inputs, const br::Tensor& targets) {
+  const br::Tensor loss =
+      br::cross_entropy(model_.logits(inputs).reshape({-1, kVocabulary}), targets.reshape({-1}));
   loss.backward();
   optimizer_.set_lr(rate_at(steps_done_++, size_));
   optimizer_.step();
   optimizer_.zero_grad();
+  return loss.detach();
+}
+
+double Trainer::step() {
+  const auto starts =
+      br::randint(0, std::ssize(text_.training) - size_.length, {size_.batch}).to_vector<std::int64_t>();
+  const br::Tensor loss = learn(windows_of(text_.training, starts, size_.length),
+                                windows_of(text_.training.substr(1), starts, size_.length));
 
   // The only point at which the host waits for the device.
   return finite(loss.item<double>(), "the loss at step " + std::to_string(steps_done_));

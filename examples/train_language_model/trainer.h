@@ -8,10 +8,22 @@
 
 namespace lm {
 
+// How a step is run. Neither choice changes a bit of the result.
+struct Method {
+  bool capture = true;      // On a GPU, replays the step as one graph.
+  bool checkpoint = false;  // Runs each layer again in backward, to save memory.
+};
+
 class Trainer {
  public:
   // The model and the text must outlive the trainer.
-  Trainer(const Model& model, const Size& size, const SplitText& text);
+  Trainer(const Model& model, const Size& size, const SplitText& text, const Method& method = {});
+  Trainer(const Trainer&) = delete;
+  Trainer& operator=(const Trainer&) = delete;
+
+  // Learns from bytes and the bytes after them, both [batch, length]. Returns the loss without waiting for
+  // it.
+  br::Tensor learn(const br::Tensor& inputs, const br::Tensor& targets);
 
   // Learns from one batch of random windows, and returns its loss. Throws if that is not finite.
   double step();
@@ -25,6 +37,7 @@ class Trainer {
   const Model& model_;
   Size size_;
   SplitText text_;
+  Method method_;
   br::AdamW optimizer_;
   std::int64_t steps_done_ = 0;
 };
