@@ -1,18 +1,28 @@
 #include <backreel/error.h>
 
+#include <cublasLt.h>
 #include <cublas_v2.h>
 
+#include <algorithm>
+#include <bit>
+#include <array>
 #include <mutex>
 
 #include "gpu_runtime.h"
+#include "kernel_choice.h"
 #include "matmul_kernel.h"
 #include "message.h"
 #include "per_gpu.h"
+#include "status.h"
 
+// cuBLAS is column-major, so it is asked for the transpose of the result: b^T a^T. Its workspace comes from our
+// allocator, where a captured graph can own it.
 namespace backreel::detail {
 namespace {
 
 using namespace gpu;
+
+constexpr size_t kMostWorkspaceBytes = size_t{32} << 20U;
 
 void check_cublas(cublasStatus_t status) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
@@ -21,21 +31,15 @@ void check_cublas(cublasStatus_t status) {
   throw Error(text);
 }
 
-struct Cublas {
-  explicit Cublas(GpuRuntime& runtime) {
-    cudaStream_t stream = runtime.stream();
-    if (cublasCreate(&handle) != CUBLAS_STATUS_SUCCESS) {
-      runtime.allocator().empty_cache();
-      check_cublas(cublasCreate(&handle));
-    }
-    check_cublas(cublasSetStream(handle, stream));
-    // Otherwise cuBLAS may round partial sums to 16 bits.
-    check_cublas(cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
+template <class Handle>
+Handle create_handle(Gpu device, cublasStatus_t (*create)(Handle*)) {
+  Handle handle = nullptr;
+  if (create(&handle) != CUBLAS_STATUS_SUCCESS) {
+    GpuRuntime::of(device).allocator().empty_cache();
+    check_cublas(create(&handle));
   }
-
-  cublasHandle_t handle = nullptr;
-  std::mutex mutex;  // One product may be several kernels that share the handle's workspace.
-};
+  return handle;
+}
 
 cudaDataType cuda_type(DType dtype) {
   switch (dtype) {
@@ -46,36 +50,130 @@ cudaDataType cuda_type(DType dtype) {
   }
 }
 
+cublasComputeType_t compute_type(DType dtype) { return dtype == f64 ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F; }
+
 cublasOperation_t operation(const Matrices& operand) {
   return operand.column_major ? CUBLAS_OP_T : CUBLAS_OP_N;
 }
 
-// cuBLAS is column-major, so it is asked for the transpose of the result: b^T a^T.
-template <class Sum>
-void multiply(cublasHandle_t handle, const MatmulKernel& kernel, cublasComputeType_t compute) {
-  const auto& [dtype, out_dtype, a, b, out, batch, m, n, k] = kernel;
-  const cudaDataType type = cuda_type(dtype);
-  const Sum one = 1;
-  const Sum zero = 0;
-  check_cublas(cublasGemmStridedBatchedEx_64(handle, operation(b), operation(a), n, m, k, &one,  //
-                                             b.data, type, b.leading_stride, b.batch_stride,     //
-                                             a.data, type, a.leading_stride, a.batch_stride,     //
-                                             &zero, out, cuda_type(out_dtype), n, m * n, batch, compute,
-                                             CUBLAS_GEMM_DEFAULT));
+// 0 or 1, in the type that sums of `dtype` are kept in.
+const void* factor(DType dtype, bool is_one) {
+  static constexpr std::array<double, 2> kDoubles{0, 1};
+  static constexpr std::array<float, 2> kFloats{0, 1};
+  const size_t which = is_one ? 1 : 0;
+  return dtype == f64 ? static_cast<const void*>(&kDoubles[which]) : &kFloats[which];
+}
+
+// One product as cuBLASLt wants it described. That library alone can take the addend from another buffer.
+class Description {
+ public:
+  explicit Description(const MatmulKernel& kernel)
+      : kernel_(kernel), addend_(kernel.addend != nullptr ? kernel.addend : kernel.out) {
+    const DType dtype = kernel.dtype;
+    check_cublas(cublasLtMatmulDescInit(&product_, compute_type(dtype), cuda_type(dtype == f64 ? f64 : f32)));
+    set(cublasLtMatmulDescSetAttribute, product_, CUBLASLT_MATMUL_DESC_TRANSA, operation(kernel.b));
+    set(cublasLtMatmulDescSetAttribute, product_, CUBLASLT_MATMUL_DESC_TRANSB, operation(kernel.a));
+
+    check_cublas(cublasLtMatmulPreferenceInit(&preference_));
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{kMostWorkspaceBytes});
+    // The other schemes round partial sums to 16 bits.
+    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+
+    const Matrices out{kernel.out, kernel.m * kernel.n, kernel.n, false};
+    describe(b_, kernel.b, dtype, kernel.k, kernel.n);
+    describe(a_, kernel.a, dtype, kernel.m, kernel.k);
+    describe(out_, out, kernel.out_dtype, kernel.m, kernel.n);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(kernel.b.data, kernel.b, dtype));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(kernel.a.data, kernel.a, dtype));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(addend_, out, kernel.out_dtype));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(kernel.out, out, kernel.out_dtype));
+  }
+
+  // False if it has no kernel for the product.
+  bool run(Gpu device, cudaStream_t stream) {
+    cublasLtHandle_t handle =
+        once_per_gpu(device, [device] { return new cublasLtHandle_t(create_handle(device, cublasLtCreate)); });
+    cublasLtMatmulHeuristicResult_t best{};
+    int found = 0;
+    const cublasStatus_t status =
+        cublasLtMatmulAlgoGetHeuristic(handle, &product_, &b_, &a_, &out_, &out_, &preference_, 1, &best, &found);
+    if (status != CUBLAS_STATUS_SUCCESS || found == 0) return false;
+    const Scratch<std::byte> workspace(device, static_cast<int64_t>(best.workspaceSize));
+    check_cublas(cublasLtMatmul(handle, &product_, factor(kernel_.dtype, true), kernel_.b.data, &b_,
+                                kernel_.a.data, &a_, factor(kernel_.dtype, kernel_.addend != nullptr), addend_,
+                                &out_, kernel_.out, &out_, &best.algo, workspace.data(), best.workspaceSize,
+                                stream));
+    return true;
+  }
+
+ private:
+  static void set(auto setter, auto& descriptor, auto attribute, auto value) {
+    check_cublas(setter(&descriptor, attribute, &value, sizeof(value)));
+  }
+  void prefer(cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+    set(cublasLtMatmulPreferenceSetAttribute, preference_, attribute, value);
+  }
+
+  void describe(cublasLtMatrixLayoutOpaque_t& layout, const Matrices& matrices, DType dtype, int64_t rows,
+                int64_t columns) const {
+    const auto [along, across] = matrices.column_major ? std::pair{rows, columns} : std::pair{columns, rows};
+    check_cublas(cublasLtMatrixLayoutInit(&layout, cuda_type(dtype), along, across, matrices.leading_stride));
+    if (kernel_.batch == 1) return;
+    const auto setter = cublasLtMatrixLayoutSetAttribute;
+    set(setter, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(kernel_.batch));
+    set(setter, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, matrices.batch_stride);
+  }
+
+  // Of every line's start.
+  static uint32_t alignment(const void* data, const Matrices& layout, DType dtype) {
+    constexpr uint64_t kMost = 256;
+    const uint64_t strides = static_cast<uint64_t>(layout.leading_stride | layout.batch_stride) * element_size(dtype);
+    return 1U << std::countr_zero(reinterpret_cast<uintptr_t>(data) | strides | kMost);
+  }
+
+  const MatmulKernel& kernel_;
+  const void* addend_;
+  cublasLtMatmulDescOpaque_t product_{};
+  cublasLtMatmulPreferenceOpaque_t preference_{};
+  cublasLtMatrixLayoutOpaque_t a_{}, b_{}, out_{};
+};
+
+// The older interface cuts up products of any size.
+void multiply_in_place(Gpu device, cudaStream_t stream, const MatmulKernel& kernel) {
+  struct Cublas {
+    cublasHandle_t handle;
+    std::mutex mutex = {};
+  };
+  Cublas& cublas = once_per_gpu(device, [device] { return new Cublas{create_handle(device, cublasCreate)}; });
+  const auto& [dtype, out_dtype, a, b, addend, out, batch, m, n, k] = kernel;
+  if (addend != nullptr && addend != out) {
+    check_cuda(
+        cudaMemcpyAsync(out, addend, batch * m * n * element_size(out_dtype), cudaMemcpyDeviceToDevice, stream),
+        "copy on the GPU");
+  }
+  const Scratch<std::byte> workspace(device, kMostWorkspaceBytes);
+  const std::scoped_lock lock(cublas.mutex);
+  check_cublas(cublasSetStream(cublas.handle, stream));
+  check_cublas(cublasSetWorkspace(cublas.handle, workspace.data(), kMostWorkspaceBytes));
+  check_cublas(cublasSetMathMode(cublas.handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
+  check_cublas(cublasGemmStridedBatchedEx_64(
+      cublas.handle, operation(b), operation(a), n, m, k, factor(dtype, true),  //
+      b.data, cuda_type(dtype), b.leading_stride, b.batch_stride,               //
+      a.data, cuda_type(dtype), a.leading_stride, a.batch_stride,               //
+      factor(dtype, addend != nullptr), out, cuda_type(out_dtype), n, m * n, batch, compute_type(dtype),
+      CUBLAS_GEMM_DEFAULT));
 }
 
 }  // namespace
 
 void MatmulKernel::run(Gpu device) const {
-  GpuRuntime& runtime = GpuRuntime::of(device);
-  Cublas& cublas = once_per_gpu(device, [&runtime] { return new Cublas(runtime); });
-  runtime.stream();
-  const std::scoped_lock lock(cublas.mutex);
-  if (dtype == f64) {
-    multiply<double>(cublas.handle, *this, CUBLAS_COMPUTE_64F);
-  } else {
-    multiply<float>(cublas.handle, *this, CUBLAS_COMPUTE_32F);
-  }
+  cudaStream_t stream = GpuRuntime::of(device).stream();
+  constexpr int64_t kLongestSide = int64_t{1} << 30;
+  constexpr int64_t kLargestBatch = 65535;
+  const bool is_modest =
+      std::max({m, n, k, a.leading_stride, b.leading_stride}) <= kLongestSide && batch <= kLargestBatch;
+  if (is_modest && kernel_choice != KernelChoice::plain && Description(*this).run(device, stream)) return;
+  multiply_in_place(device, stream, *this);
 }
 
 }  // namespace backreel::detail

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "divisor.h"
 #include "for_each_kernel.h"
 #include "launch.cuh"
 #include "map_kernel.h"
@@ -24,14 +25,17 @@ struct Mapper<Function, Out (Function::*)(In...) const, std::index_sequence<I...
   Function function;
   Operands operands;
   int64_t runs_per_line;
+  Divisor by_runs_per_line;
   std::array<bool, kOperands> packs;
 
   static void map(Gpu device, const Operands& operands, const Function& function) {
+    const int64_t runs_per_line = divide_up(operands.sizes[0], kRun);
     const Mapper mapper{function,
                         operands,
-                        divide_up(operands.sizes[0], kRun),
+                        runs_per_line,
+                        Divisor(runs_per_line),
                         {has_packs<Out>(operands, 0), has_packs<In>(operands, I + 1)...}};
-    launch_for_each(device, operands.elements / operands.sizes[0] * mapper.runs_per_line, mapper);
+    launch_for_each(device, operands.elements / operands.sizes[0] * runs_per_line, mapper);
   }
 
   template <class T>
@@ -43,7 +47,7 @@ struct Mapper<Function, Out (Function::*)(In...) const, std::index_sequence<I...
   }
 
   __device__ void operator()(int64_t run) const {
-    const int64_t line = operands.rank == 1 ? 0 : run / runs_per_line;
+    const int64_t line = operands.rank == 1 ? 0 : by_runs_per_line.quotient(run);
     const int64_t column = (run - (line * runs_per_line)) * kRun;
     const auto length = static_cast<int>(std::min<int64_t>(operands.sizes[0] - column, kRun));
     std::array<int64_t, kOperands> offsets = operands.line_offsets<kOperands>(line);

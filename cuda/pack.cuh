@@ -1,6 +1,9 @@
 #pragma once
 
 #include "alignment.h"
+#include "convert.h"
+#include "ptx.cuh"
+#include "visit_dtype.h"
 
 namespace backreel::detail::gpu {
 
@@ -13,5 +16,57 @@ struct alignas(sizeof(T) * Count) Pack {
   __device__ T& operator[](int i) { return elements[i]; }
   __device__ T operator[](int i) const { return elements[i]; }
 };
+
+// A whole pack of f32 or 16-bit floats, kept in four registers until an element is wanted.
+template <class T>
+struct Words {
+  uint4 bits;
+
+  static __device__ Words at(const T* first) { return {*reinterpret_cast<const uint4*>(first)}; }
+
+  __device__ float operator[](int i) const {
+    const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
+    const uint32_t word = words[i * sizeof(T) / 4];
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      return __uint_as_float(i % 2 == 0 ? word << 16 : word & 0xffff0000);
+    } else if constexpr (std::is_same_v<T, Half>) {
+      return to_f32(bits_as<Half>(static_cast<uint16_t>(word >> (i % 2 * 16))));
+    } else {
+      return __uint_as_float(word);
+    }
+  }
+};
+
+// Rounds the values, two at a time where it can, and stores them with as few instructions as there can be.
+template <class T, int Count>
+__device__ void store_rounded(T* first, const Pack<Wide<T>, Count>& values) {
+  if constexpr (NarrowFloat<T> && Count > 1) {
+    Pack<uint32_t, Count / 2> pairs;
+#pragma unroll
+    for (int i = 0; i < Count / 2; ++i) pairs[i] = ptx::round_pair<T>(values[2 * i], values[(2 * i) + 1]);
+    *reinterpret_cast<Pack<uint32_t, Count / 2>*>(first) = pairs;
+  } else if constexpr (NarrowFloat<T>) {
+    *first = convert<T>(values[0]);
+  } else {
+    *reinterpret_cast<Pack<T, Count>*>(first) = values;
+  }
+}
+
+template <int Count, class T>
+__device__ Pack<Wide<T>, Count> load_widened(const T* first) {
+  const auto pack = *reinterpret_cast<const Pack<T, Count>*>(first);
+  Pack<Wide<T>, Count> values;
+#pragma unroll
+  for (int i = 0; i < Count; ++i) values[i] = widen(pack[i]);
+  return values;
+}
+
+// Calls body<T, Count>(), with the Count of a whole pack if `has_packs` and else with 1.
+template <class Body>
+void visit_cells(DType dtype, bool has_packs, const Body& body) {
+  visit_float(dtype, [&]<class T>() {
+    has_packs ? body.template operator()<T, Pack<T>::kCount>() : body.template operator()<T, 1>();
+  });
+}
 
 }  // namespace backreel::detail::gpu

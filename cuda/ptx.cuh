@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
-// The sm_80 instructions that C++ has no word for.
+// The instructions that C++ has no word for, in a form that sm_80 compiles too.
 namespace backreel::detail::gpu::ptx {
 
 __device__ inline uint32_t shared_address(const void* pointer) {
@@ -70,6 +70,19 @@ __device__ inline void arrive_and_wait(unsigned* counter, unsigned total) {
   do {
     asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(arrived) : "l"(counter) : "memory");
   } while (arrived < total);
+}
+
+// A kernel launched with `starts_early` must call this before it touches global memory.
+__device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
 }
 
 // Doubles the mask, and adds 1 if value >= least, which must not be 0. The carry makes it two instructions.

@@ -21,6 +21,7 @@ __global__ void __launch_bounds__(ReducePlan::kThreads)
     reduce(const Reducer reducer, const ReducePlan plan, typename Reducer::State* partials) {
   using State = typename Reducer::State;
   __shared__ State states[ReducePlan::kThreads];
+  take_turn();
 
   // Neighbouring threads read neighbouring elements.
   const int thread = threadIdx.x;
@@ -34,7 +35,7 @@ __global__ void __launch_bounds__(ReducePlan::kThreads)
   State state = Reducer::identity();
   if (output < plan.outputs) {
     const int64_t first = (output / plan.inner * plan.length * plan.inner) + (output % plan.inner);
-#pragma unroll 4
+#pragma unroll 8
     for (int64_t i = (split * plan.lanes) + lane; i < plan.length; i += plan.splits * plan.lanes) {
       state = reducer.merge(state, reducer.load(first + (i * plan.inner), i));
     }
@@ -52,6 +53,10 @@ __global__ void __launch_bounds__(ReducePlan::kThreads)
   }
 }
 
+Grid grid_for(const ReducePlan& plan) {
+  return {.blocks = plan.blocks(), .threads = ReducePlan::kThreads, .starts_early = true};
+}
+
 }  // namespace
 
 template <class Family>
@@ -59,12 +64,12 @@ void ReduceKernel<Family>::run(Gpu device) const {
   const ReducePlan plan = ReducePlan::of(outer, length, inner);
   family.visit([&]<class Reducer>(const Reducer& reducer) {
     const Scratch<typename Reducer::State> partials(device, plan.splits > 1 ? plan.outputs * plan.splits : 0);
-    launch_grid(device, {plan.blocks(), ReducePlan::kThreads}, reduce<Reducer>, reducer, plan,
+    launch_grid(device, grid_for(plan), reduce<Reducer>, reducer, plan,
                 partials.data());
     if (plan.splits == 1) return;
     ReducePlan merge = ReducePlan::of(plan.outputs, plan.splits, 1);
     merge.splits = 1;
-    launch_grid(device, {merge.blocks(), ReducePlan::kThreads}, reduce<OfPartials<Reducer>>,
+    launch_grid(device, grid_for(merge), reduce<OfPartials<Reducer>>,
                 OfPartials<Reducer>{reducer, partials.data()}, merge, nullptr);
   });
 }

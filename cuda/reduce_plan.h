@@ -26,8 +26,11 @@ struct ReducePlan {
     const auto power_of_two = [](int64_t count, int64_t most) {
       return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::min(count, most))));
     };
-    // Adjacent outputs are adjacent in memory, so a block takes up to a warp's width of them.
-    const int lanes = power_of_two(length / kLeastPerThread, kThreads / power_of_two(inner, 32));
+    // Adjacent outputs are adjacent in memory, so a block takes up to a warp's width of them. A small sum waits
+    // for latency instead, and gains from more lanes.
+    constexpr int64_t kSmall = 1 << 20;
+    const int adjacent = power_of_two(inner, outer * length * inner <= kSmall ? 8 : 32);
+    const int lanes = power_of_two(length / kLeastPerThread, kThreads / adjacent);
     ReducePlan plan{.outputs = outer * inner, .length = length, .inner = inner, .lanes = lanes, .splits = 1};
     const int64_t most_splits = length / (4 * kLeastPerThread * lanes);
     plan.splits = std::max<int64_t>(std::min(kEnoughBlocks / plan.blocks(), most_splits), 1);

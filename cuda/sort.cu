@@ -4,7 +4,36 @@
 
 #include <bit>
 
+#include "counting_sort.cuh"
+
 namespace backreel::detail::gpu {
+namespace {
+
+struct KeyAt {
+  BoundedIndices keys;
+
+  __device__ int64_t operator()(int64_t item) const { return keys[item]; }
+};
+
+struct ListInPlace {
+  uint64_t* keys;
+  int64_t* items;
+
+  __device__ void operator()(int item, int key, int position) const {
+    keys[position] = key;
+    items[position] = item;
+  }
+};
+
+}  // namespace
+
+StableSort::StableSort(Gpu device, int64_t count, const BoundedIndices& keys) : StableSort(device, count) {
+  if (counting_sort::takes(count, keys.limit)) {
+    counting_sort::launch(device, keys, count, ListInPlace{keys_.data(), items_.data()}, nullptr);
+  } else {
+    list_and_sort(device, keys.limit, KeyAt{keys});
+  }
+}
 
 void StableSort::sort(Gpu device, int64_t key_limit) {
   const int64_t count = sorted_.count;

@@ -34,15 +34,24 @@ class StableSort {
  public:
   // `key_of(item)` runs on the GPU, and is below `key_limit`.
   template <class KeyOf>
-  StableSort(Gpu device, int64_t count, int64_t key_limit, const KeyOf& key_of)
-      : keys_(device, 2 * count), items_(device, 2 * count), sorted_{keys_.data(), items_.data(), count} {
-    launch_for_each(device, count, ListItems<KeyOf>{key_of, keys_.data(), items_.data()});
-    if (count > 1 && key_limit > 1) sort(device, key_limit);
+  StableSort(Gpu device, int64_t count, int64_t key_limit, const KeyOf& key_of) : StableSort(device, count) {
+    list_and_sort(device, key_limit, key_of);
   }
+
+  StableSort(Gpu device, int64_t count, const BoundedIndices& keys);
 
   const SortedItems& sorted() const { return sorted_; }
 
  private:
+  StableSort(Gpu device, int64_t count)
+      : keys_(device, 2 * count), items_(device, 2 * count), sorted_{keys_.data(), items_.data(), count} {}
+
+  template <class KeyOf>
+  void list_and_sort(Gpu device, int64_t key_limit, const KeyOf& key_of) {
+    launch_for_each(device, sorted_.count, ListItems<KeyOf>{key_of, keys_.data(), items_.data()});
+    if (sorted_.count > 1 && key_limit > 1) sort(device, key_limit);
+  }
+
   void sort(Gpu device, int64_t key_limit);
 
   // Two halves each, between which the passes alternate.

@@ -4,6 +4,7 @@
 
 #include "layout.h"
 #include "picking.h"
+#include "sums.h"
 
 namespace backreel {
 
@@ -49,7 +50,7 @@ Tensor index_add(const Tensor& x, int dim, const Tensor& index, const Tensor& so
   check.that(source.shape() == slices, "source must be ", slices, " for ", about(x), " and ", index.numel(),
              " indices, but is ", about(source));
 
-  const Tensor sums = scatter_add(check, source, axis, index, Indices::per_slice, x.shape());
+  const Tensor sums = scatter_add(check, source, axis, index, Indices::per_slice, x.shape(), wide_dtype(x.dtype()));
   const Tensor out = (x.detach().to(sums.dtype()) + sums).to(x.dtype());
   const auto backward = [axis, slices](const BackwardContext& context) -> Tensors {
     if (!context.needs(1)) return {context.grad(), {}};

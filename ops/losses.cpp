@@ -20,7 +20,7 @@ constexpr Checks kCrossEntropy("cross_entropy");
 // The kernels' view of the arguments, with the tensors that keep it valid.
 struct Classification {
   Classification(const Tensor& given_logits, const Tensor& given_targets)
-      : logits(dense(given_logits)),
+      : logits(aligned(given_logits)),
         argument(kCrossEntropy, "targets", given_targets, logits.device()),
         targets(argument.bounded<Targets>(logits.size(1),
                                           "targets must be from 0 to {}, but targets[{}] is {}")) {}
@@ -33,10 +33,14 @@ struct Classification {
 Tensors cross_entropy_backward(const BackwardContext& context) {
   const Classification inputs(context.saved(0), context.saved(1));
   const Tensor& logits = inputs.logits;
-  const Tensor scale = context.grad().to(f64) / context.saved(2);
   const Tensor grad = allocate_like(logits, logits.shape());
-  for_each_row(logits, CrossEntropyGradient{logits.dtype(), logits.raw_data(), inputs.targets,
-                                            scale.data<double>(), grad.raw_data()});
+  for_each_row(logits, CrossEntropyGradient{.dtype = logits.dtype(),
+                                            .logits = logits.raw_data(),
+                                            .targets = inputs.targets,
+                                            .normalisers = context.saved(2).raw_data(),
+                                            .totals = context.saved(3).data<double>(),
+                                            .grad_loss = context.grad().raw_data(),
+                                            .grad_logits = grad.raw_data()});
   return {grad};
 }
 
@@ -51,14 +55,17 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets) {
 
   const Classification inputs(logits, targets);
   const Tensor terms = allocate({logits.size(0), 2}, f64, logits.device());
-  for_each_row(logits,
-               CrossEntropy{logits.dtype(), inputs.logits.raw_data(), inputs.targets, terms.data<double>()});
+  const Tensor normalisers = allocate(terms.shape(), wide_dtype(logits.dtype()), logits.device());
+  for_each_row(logits, CrossEntropy{.dtype = logits.dtype(),
+                                    .logits = inputs.logits.raw_data(),
+                                    .targets = inputs.targets,
+                                    .terms = terms.data<double>(),
+                                    .normalisers = normalisers.raw_data()});
   const Tensor totals = sum(terms, 0);
-  const Tensor counted = totals.select(0, 1);
-  const Tensor loss = (totals.select(0, 0) / counted).to(logits.dtype());
+  const Tensor loss = (totals.select(0, 0) / totals.select(0, 1)).to(logits.dtype());
   return record(check.op(), {.inputs = {logits},
                              .outputs = {loss},
-                             .saved = {logits, targets, counted},
+                             .saved = {logits, targets, normalisers, totals},
                              .backward = cross_entropy_backward})[0];
 }
 

@@ -7,6 +7,7 @@
 #include "layout.h"
 #include "matmul_kernel.h"
 #include "matrix_operand.h"
+#include "sum_so_far.h"
 #include "tensor_impl.h"
 
 namespace backreel {
@@ -15,19 +16,24 @@ namespace {
 using namespace detail;
 
 constexpr Checks check("matmul");
+constexpr Checks kAddmm("addmm");
 
-// Both 2-D, or both 3-D with one batch size.
-Tensor multiply(const Tensor& a, const Tensor& b, DType out_dtype) {
+// Both 2-D, or both 3-D with one batch size. An addend is dense, and like the result. It is overwritten if
+// nobody else holds it.
+Tensor multiply(const Tensor& a, const Tensor& b, DType out_dtype, const Tensor& addend) {
   const Shape shape = with_size(a.shape(), a.dim() - 1, b.size(-1));
   check.size(shape);
-  if (a.numel() == 0 || b.numel() == 0) return filled(shape, out_dtype, a.device(), 0);
+  if (a.numel() == 0 || b.numel() == 0) {
+    return addend.defined() ? copy_of(addend) : filled(shape, out_dtype, a.device(), 0);
+  }
   const MatrixOperand left(a);
   const MatrixOperand right(b);
-  Tensor out = allocate(shape, out_dtype, a.device());
+  Tensor out = addend.defined() && is_spare(addend) ? addend : allocate(shape, out_dtype, a.device());
   launch(a.device(), MatmulKernel{.dtype = a.dtype(),
                                   .out_dtype = out_dtype,
                                   .a = left.view(),
                                   .b = right.view(),
+                                  .addend = data_or_null(addend),
                                   .out = out.raw_data(),
                                   .batch = a.dim() == 3 ? a.size(0) : 1,
                                   .m = a.size(-2),
@@ -36,18 +42,23 @@ Tensor multiply(const Tensor& a, const Tensor& b, DType out_dtype) {
   return out;
 }
 
-Tensor tracked_multiply(const Tensor& a, const Tensor& b) {
-  const auto backward = [](const BackwardContext& context) -> Tensors {
-    const Tensor& dy = context.grad();
-    Tensors grads(2);
-    if (context.needs(0)) grads[0] = multiply(dy, context.saved(1).transpose(-1, -2), context.grad_dtype(0));
-    if (context.needs(1)) grads[1] = multiply(context.saved(0).transpose(-1, -2), dy, context.grad_dtype(1));
-    return grads;
+Tensors product_gradients(const BackwardContext& context) {
+  const Tensor& dy = context.grad();
+  const auto gradient = [&](size_t input, const Tensor& left, const Tensor& right) {
+    return multiply(left, right, context.grad_dtype(input), take_sum_so_far(context, input));
   };
-  return record(check.op(), {.inputs = {a, b},
-                             .outputs = {multiply(a, b, a.dtype())},
-                             .saved = {keep_for(b, a), keep_for(a, b)},
-                             .backward = backward})[0];
+  Tensors grads{{}, {}, dy};
+  if (context.needs(0)) grads[0] = gradient(0, dy, context.saved(1).transpose(-1, -2));
+  if (context.needs(1)) grads[1] = gradient(1, context.saved(0).transpose(-1, -2), dy);
+  return grads;
+}
+
+Tensor tracked_multiply(const Tensor& a, const Tensor& b, const Tensor& addend = {}) {
+  return record(addend.defined() ? kAddmm.op() : check.op(),
+                {.inputs = {a, b, addend},
+                 .outputs = {multiply(a, b, a.dtype(), dense(addend))},
+                 .saved = {keep_for(b, a), keep_for(a, b)},
+                 .backward = product_gradients})[0];
 }
 
 Shape batch_axes(const Tensor& matrices) {
@@ -86,6 +97,21 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
   Tensor out = multiply_matrices(left, right);
   if (a.dim() == 1) out = out.squeeze(-2);
   return b.dim() == 1 ? out.squeeze(-1) : out;
+}
+
+Tensor addmm(const Tensor& addend, const Tensor& a, const Tensor& b) {
+  kAddmm.floating("a", a);
+  kAddmm.alike("a", a, "b", b);
+  kAddmm.alike("a", a, "the addend", addend);
+  kAddmm.that(a.dim() >= 2 && b.dim() == 2 && a.size(-1) == b.size(0),
+              "a must be [..., m, k] and b [k, n], but they are ", about(a), " and ", about(b));
+  const Shape shape = with_size(a.shape(), a.dim() - 1, b.size(1));
+  kAddmm.size(shape);
+  kAddmm.that(broadcast_strides(addend.shape(), addend.strides(), shape).has_value(),
+              "the addend must broadcast to the product, which is ", shape, ", but is ", about(addend));
+  const int64_t rows = element_count(without_axis(shape, a.dim() - 1));
+  const Tensor whole = addend.shape() == shape ? addend : addend.expand(shape);
+  return tracked_multiply(a.reshape({rows, a.size(-1)}), b, whole.reshape({rows, b.size(1)})).reshape(shape);
 }
 
 }  // namespace backreel

@@ -7,7 +7,6 @@
 #include "gather_kernel.h"
 #include "index_argument.h"
 #include "layout.h"
-#include "sums.h"
 #include "tensor_impl.h"
 
 namespace backreel::detail {
@@ -39,16 +38,17 @@ Tensor pick(const Checks& check, const Tensor& table, int axis, const Tensor& in
 }
 
 Tensor scatter_add(const Checks& check, const Tensor& picked, int axis, const Tensor& index, Indices kind,
-                   const Shape& table_shape) {
+const Shape& table_shape, DType table_dtype) {
   const IndexArgument argument(check, "the index", index, picked.device());
   const Picking picking = picking_of(table_shape, axis, index, argument, kind);
-  Tensor table = filled(table_shape, wide_dtype(picked.dtype()), picked.device(), 0);
+  Tensor table = filled(table_shape, table_dtype, picked.device(), 0);
   if (picked.numel() == 0) return table;
   const Tensor source = dense(picked);
   launch(picked.device(), ScatterAddKernel{.dtype = picked.dtype(),
                                            .picking = picking,
                                            .picked = source.raw_data(),
-                                           .table = table.raw_data(),
+                                           .table_dtype = table_dtype,
+.table = table.raw_data(),
                                            .distinct = kind == Indices::distinct_per_element});
   return table;
 }
@@ -58,8 +58,7 @@ Tensor tracked_pick(const Checks& check, const Tensor& table, int axis, const Te
   const Tensor picked = pick(check, table, axis, index, kind, out_shape);
   const auto backward = [check, axis, kind,
                          shape = table.shape()](const BackwardContext& context) -> Tensors {
-    return {dense(scatter_add(check, context.grad(), axis, context.saved(0), kind, shape),
-                  context.grad_dtype(0))};
+    return {scatter_add(check, context.grad(), axis, context.saved(0), kind, shape, context.grad_dtype(0))};
   };
   return record(check.op(),
                 {.inputs = {table}, .outputs = {picked}, .saved = {index}, .backward = backward})[0];

@@ -18,9 +18,9 @@ enum class Indices {
 Tensor pick(const Checks& check, const Tensor& table, int axis, const Tensor& index, Indices kind,
             const Shape& out_shape);
 
-// The transpose of `pick`, as a widened tensor of the table's shape. Not recorded.
+// The transpose of `pick`, as a tensor of the table's shape, in picked's dtype or the widened one. Not recorded.
 Tensor scatter_add(const Checks& check, const Tensor& picked, int axis, const Tensor& index, Indices kind,
-                   const Shape& table_shape);
+                   const Shape& table_shape, DType table_dtype);
 
 // `pick`, recorded under the op's name.
 Tensor tracked_pick(const Checks& check, const Tensor& table, int axis, const Tensor& index, Indices kind,

@@ -5,7 +5,7 @@
 #include "copy.h"
 #include "rms_norm_kernel.h"
 #include "rows.h"
-#include "sums.h"
+#include "sum_so_far.h"
 #include "tensor_impl.h"
 
 namespace backreel {
@@ -20,24 +20,24 @@ Tensor rms_norm(const Tensor& x, const Tensor& gain, double eps) {
              "gain must match the last axis of x, but they are ", about(gain), " and ", about(x));
   check.that(eps >= 0, "eps must be 0 or more, but is ", eps);
 
-  const Tensor dense_x = dense(x);
-  const Tensor dense_gain = dense(gain);
+  const Tensor dense_x = aligned(x);
+  const Tensor dense_gain = aligned(gain);
   const Tensor out = allocate_like(x, x.shape());
   for_each_row(x, RmsNorm{{x.dtype(), dense_x.raw_data(), dense_gain.raw_data(), eps}, out.raw_data()});
 
   const auto backward = [eps](const BackwardContext& context) -> Tensors {
-    const Tensor in = dense(context.saved(0));
-    const Tensor gains = dense(context.saved(1));
-    const Tensor dy = dense(context.grad());
+    const Tensor in = aligned(context.saved(0));
+    const Tensor gains = aligned(context.saved(1));
+    const Tensor dy = aligned(context.grad());
+    const Tensor earlier = aligned(take_sum_so_far(context, 0));
     const Tensor dx = context.needs(0) ? allocate_like(in, in.shape()) : Tensor{};
-    const Tensor terms =
-        context.needs(1) ? allocate(in.shape(), wide_dtype(in.dtype()), in.device()) : Tensor{};
+    const Tensor d_gain = gradient_by_column(context, 1, in);
     for_each_row(in, RmsNormGradient{{in.dtype(), in.raw_data(), gains.raw_data(), eps},
                                      dy.raw_data(),
+                                     data_or_null(earlier),
                                      data_or_null(dx),
-                                     data_or_null(terms)});
-    return {dx, terms.defined() ? sum_to(terms, gains.shape(), terms.dtype()).to(context.grad_dtype(1))
-                                : Tensor{}};
+                                     column_sums_in(d_gain)});
+    return {dx, d_gain};
   };
   return record(check.op(),
                 {.inputs = {x, gain}, .outputs = {out}, .saved = {x, gain}, .backward = backward})[0];

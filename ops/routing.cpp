@@ -1,12 +1,12 @@
 #include <backreel/autograd.h>
-#include <backreel/elementwise.h>
-#include <backreel/reductions.h>
 #include <backreel/routing.h>
 
 #include "backends.h"
+#include "grad_mode.h"
 #include "index_argument.h"
-#include "picking.h"
 #include "routing_kernel.h"
+#include "rows.h"
+#include "sum_so_far.h"
 #include "tensor_impl.h"
 
 namespace backreel {
@@ -14,18 +14,67 @@ namespace {
 
 using namespace detail;
 
-// The rows of `matrix` that the index names, laid out as [index..., width].
-Tensor rows_of(const Checks& check, const Tensor& matrix, const Tensor& index) {
-  Shape shape = index.shape();
-  shape.push_back(matrix.size(1));
-  return pick(check, matrix, 0, index, Indices::per_slice, shape);
+// Each direction's gradient is the other direction, so neither needs a scatter.
+
+// An undefined tensor is absent, here and below.
+struct Spreading {
+  Tensor weights = {}, rows = {}, earlier_rows = {}, dots = {};
+};
+
+void spread(const Tensor& row_of_slot, const Tensor& tokens, const Spreading& spreading) {
+  const Tensor source = aligned(tokens);
+  const Tensor weights = dense(spreading.weights);
+  const Tensor earlier_rows = aligned(spreading.earlier_rows);
+  if (source.numel() == 0 && spreading.dots.defined()) fill(spreading.dots, 0);
+  for_each_row(source.device(), row_of_slot.numel(), source.size(1),
+               SpreadToRows{.dtype = source.dtype(),
+                            .slots = {row_of_slot.data<int64_t>(), row_of_slot.size(1), data_or_null(weights)},
+                            .tokens = source.raw_data(),
+                            .rows = data_or_null(spreading.rows),
+                            .earlier_rows = data_or_null(earlier_rows),
+                            .dots = data_or_null(spreading.dots)});
+}
+
+Tensor collect(const Tensor& row_of_slot, const Tensor& rows, const Tensor& weights, const Tensor& addend) {
+  const Tensor source = aligned(rows);
+  const Tensor dense_weights = dense(weights);
+  const Tensor dense_addend = aligned(addend);
+  Tensor out = allocate_like(rows, {row_of_slot.size(0), rows.size(1)});
+  if (out.numel() == 0) return out;
+  launch(out.device(),
+         CollectRowsKernel{.dtype = out.dtype(),
+                           .slots = {row_of_slot.data<int64_t>(), row_of_slot.size(1), data_or_null(dense_weights)},
+                           .tokens = out.size(0),
+                           .width = out.size(1),
+                           .rows = source.raw_data(),
+                           .addend = data_or_null(dense_addend),
+                           .out = out.raw_data()});
+  return out;
+}
+
+Tensors dispatch_backward(const BackwardContext& context) {
+  return {collect(context.saved(0), context.grad(), {}, take_sum_so_far(context, 0))};
+}
+
+Tensors combine_backward(const BackwardContext& context) {
+  const Tensor& dy = context.grad();
+  const Tensor& row_of_slot = context.saved(0);
+  const Spreading spreading{
+      .weights = context.saved(1),
+      .rows = context.needs(0) ? allocate_like(dy, {row_of_slot.numel(), dy.size(1)}) : Tensor{},
+      .earlier_rows = context.saved(2),
+      .dots = context.needs(1) ? allocate_like(dy, row_of_slot.shape()) : Tensor{}};
+  if (context.needs(0) || context.needs(1)) spread(row_of_slot, dy, spreading);
+  return {spreading.rows, spreading.dots, dy};
 }
 
 void check_rows(const Checks& check, std::string_view role, const Tensor& matrix, int64_t rows,
-                const Shape& choices) {
+                const Tensor& row_of_slot) {
   check.floating(role, matrix);
   check.that(matrix.dim() == 2 && matrix.size(0) == rows, role, " must be [", rows,
-             ", width] for experts of shape ", choices, ", but is ", about(matrix));
+             ", width] for experts of shape ", row_of_slot.shape(), ", but is ", about(matrix));
+  check.that(row_of_slot.device().is_cpu() || row_of_slot.device() == matrix.device(), role,
+             " must be on the experts' device (", row_of_slot.device(), "), but is ", about(matrix));
 }
 
 }  // namespace
@@ -39,49 +88,44 @@ Routing::Routing(const Tensor& experts, int64_t expert_count) {
   const BoundedIndices ids =
       argument.bounded(expert_count, "experts must be from 0 to {}, but number {} is {}");
 
-  choices_ = experts.shape();
   check.size({expert_count});
   batch_sizes_ = allocate({expert_count}, i64, device);
-  row_of_slot_ = allocate(choices_, i64, device);
-  slot_of_row_ = allocate({experts.numel()}, i64, device);
-  token_of_row_ = allocate({experts.numel()}, i64, device);
+  row_of_slot_ = allocate(experts.shape(), i64, device);
   launch(device, RoutingKernel{.experts = ids,
                                .slots = experts.numel(),
-                               .choices = experts.size(1),
                                .batch_sizes = batch_sizes_.data<int64_t>(),
-                               .row_of_slot = row_of_slot_.data<int64_t>(),
-                               .slot_of_row = slot_of_row_.data<int64_t>(),
-                               .token_of_row = token_of_row_.data<int64_t>()});
+                               .row_of_slot = row_of_slot_.data<int64_t>()});
 }
-
-// Each direction's gradient is the other direction's gather, so neither needs a scatter.
 
 Tensor Routing::dispatch(const Tensor& x) const {
-  static constexpr Checks check("dispatch");
-  check_rows(check, "x", x, choices_[0], choices_);
-  const auto backward = [](const BackwardContext& context) -> Tensors {
-    return {sum(rows_of(check, context.grad(), context.saved(0)), 1)};
-  };
-  return record(check.op(), {.inputs = {x},
-                             .outputs = {rows_of(check, x, token_of_row_)},
-                             .saved = {row_of_slot_},
-                             .backward = backward})[0];
+  constexpr Checks check("dispatch");
+  check_rows(check, "x", x, row_of_slot_.size(0), row_of_slot_);
+  const Shape shape{row_of_slot_.numel(), x.size(1)};
+  check.size(shape);
+  const Tensor row_of_slot = dense(row_of_slot_, i64, x.device());
+  const Tensor rows = allocate_like(x, shape);
+  spread(row_of_slot, x, {.rows = rows});
+  return record(check.op(),
+                {.inputs = {x}, .outputs = {rows}, .saved = {row_of_slot}, .backward = dispatch_backward})[0];
 }
 
-Tensor Routing::combine(const Tensor& y, const Tensor& weights) const {
-  static constexpr Checks check("combine");
-  check_rows(check, "y", y, slot_of_row_.numel(), choices_);
+Tensor Routing::combine(const Tensor& y, const Tensor& weights, const Tensor& residual) const {
+  constexpr Checks check("combine");
+  check_rows(check, "y", y, row_of_slot_.numel(), row_of_slot_);
   check.alike("y", y, "weights", weights);
-  check.that(weights.shape() == choices_, "weights must be ", choices_, " like the experts, but are ",
-             about(weights));
-  const auto backward = [rows = y.shape()](const BackwardContext& context) -> Tensors {
-    return {rows_of(check, context.grad().reshape(rows), context.saved(0))};
-  };
-  const Tensor by_token = record(check.op(), {.inputs = {y},
-                                              .outputs = {rows_of(check, y, row_of_slot_)},
-                                              .saved = {slot_of_row_},
-                                              .backward = backward})[0];
-  return sum(by_token * weights.unsqueeze(-1), 1);
+  check.that(weights.shape() == row_of_slot_.shape(), "weights must be ", row_of_slot_.shape(),
+             " like the experts, but are ", about(weights));
+  const Shape shape{row_of_slot_.size(0), y.size(1)};
+  check.size(shape);
+  if (residual.defined()) {
+    check.alike("y", y, "the residual", residual);
+    check.that(residual.shape() == shape, "the residual must be ", shape, ", but is ", about(residual));
+  }
+  const Tensor row_of_slot = dense(row_of_slot_, i64, y.device());
+  return record(check.op(), {.inputs = {y, weights, residual},
+                             .outputs = {collect(row_of_slot, y, weights, residual)},
+                             .saved = {row_of_slot, keep_for(y, weights), keep_for(weights, y)},
+                             .backward = combine_backward})[0];
 }
 
 }  // namespace backreel

@@ -13,13 +13,13 @@ namespace {
 using namespace detail;
 
 Tensor along_last_axis(const Checks& check, const Tensor& x, bool take_log) {
-  const Tensor in = dense(x);
+  const Tensor in = aligned(x);
   const Tensor out = allocate_like(x, x.shape());
   for_each_row(x, Softmax{x.dtype(), take_log, in.raw_data(), out.raw_data()});
 
   const auto backward = [take_log](const BackwardContext& context) -> Tensors {
-    const Tensor scores = dense(context.saved(0));
-    const Tensor dy = dense(context.grad());
+    const Tensor scores = aligned(context.saved(0));
+    const Tensor dy = aligned(context.grad());
     const Tensor dx = allocate_like(dy, dy.shape());
     for_each_row(dy, SoftmaxGradient{dy.dtype(), take_log, scores.raw_data(), dy.raw_data(), dx.raw_data()});
     return {dx};

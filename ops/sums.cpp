@@ -15,11 +15,11 @@ namespace backreel {
 namespace detail {
 namespace {
 
-Tensor sum_over(const Tensor& x, const AxisSplit& split, const Shape& out_shape, double divisor = 1) {
+Tensor sum_over(const Tensor& x, const AxisSplit& split, const Shape& out_shape, DType float_dtype, double divisor = 1) {
   const Tensor in = dense(x);
-  Tensor out = allocate(out_shape, is_floating_point(x.dtype()) ? x.dtype() : i64, x.device());
+  Tensor out = allocate(out_shape, is_floating_point(x.dtype()) ? float_dtype : i64, x.device());
   if (out.numel() == 0) return out;
-  const Sum sum{.dtype = x.dtype(), .in = in.raw_data(), .out = out.raw_data(), .divisor = divisor};
+  const Sum sum{.dtype = x.dtype(), .in = in.raw_data(), .out_dtype = out.dtype(), .out = out.raw_data(), .divisor = divisor};
   launch(x.device(), ReduceKernel<Sum>{sum, split.outer, split.length, split.inner});
   return out;
 }
@@ -44,7 +44,7 @@ Tensor total(Kind kind, const Checks& check, const Tensor& x, const AxisSplit& s
   };
   return record(
       check.op(),
-      {.inputs = {x}, .outputs = {sum_over(x, split, out_shape, divisor)}, .backward = backward})[0];
+      {.inputs = {x}, .outputs = {sum_over(x, split, out_shape, x.dtype(), divisor)}, .backward = backward})[0];
 }
 
 Tensor total_of_all(Kind kind, const Tensor& x) {
@@ -84,7 +84,7 @@ Tensor sum_to(const Tensor& grad, const Shape& shape, DType dtype) {
   }
   if (!past_first_summed) return grad.reshape(shape);
   order.insert(order.end(), trailing.begin(), trailing.end());
-  return sum_over(dense(grad.permute(order), dtype), split, shape);
+  return sum_over(grad.permute(order), split, shape, dtype);
 }
 
 }  // namespace detail

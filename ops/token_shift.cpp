@@ -3,7 +3,7 @@
 
 #include "backends.h"
 #include "copy.h"
-#include "index_argument.h"
+#include "sequences_argument.h"
 #include "tensor_impl.h"
 #include "token_shift_kernel.h"
 
@@ -14,19 +14,8 @@ using namespace detail;
 
 constexpr Checks check("token_shift");
 
-int64_t sequence_count(const Tensor& x, const Tensor& cu_seqlens) {
-  return cu_seqlens.defined() ? cu_seqlens.numel() - 1 : x.size(0);
-}
-
 void check_arguments(const Tensor& x, const Tensor& cu_seqlens, const Tensor& cache) {
-  check.floating("x", x);
-  check.rank("x", x, 3, "[B, T, D]");
-  if (cu_seqlens.defined()) {
-    check.that(x.size(0) == 1, "with cu_seqlens x must be [1, T, D], but is ", about(x));
-    check.that(cu_seqlens.dim() == 1 && cu_seqlens.numel() >= (x.size(1) > 0 ? 2 : 1),
-               "cu_seqlens must be 1-D and run from 0 to the ", x.size(1), " tokens of x, but is ",
-               about(cu_seqlens));
-  }
+  check_sequences(check, x, cu_seqlens);
   if (!cache.defined()) return;
   check.alike("x", x, "cache", cache);
   const int64_t sequences = sequence_count(x, cu_seqlens);
@@ -45,22 +34,10 @@ struct Shift {
 void run(const Shift& shift, const Tensor& cu_seqlens) {
   const Tensor in = dense(shift.in);
   const Tensor carry_in = dense(shift.carry_in);
-  const IndexArgument boundaries(check, "cu_seqlens", cu_seqlens, in.device());
-  Sequences sequences{
-      .boundaries = boundaries.host_view(),
-      .count = sequence_count(in, cu_seqlens),
-      .tokens = in.size(0) * in.size(1),
-      .even_length = in.size(1),
-      .bad_start = boundaries.sink("cu_seqlens must start at 0, but starts at {}"),
-      .decreasing = boundaries.sink("cu_seqlens must not decrease, but cu_seqlens[{}] is {} after {}"),
-      .bad_end = boundaries.sink("cu_seqlens must end at the {} tokens of x, but ends at {}")};
-  if (cu_seqlens.defined() && boundaries.is_on_host()) {
-    for (int64_t i = 0; i <= sequences.count; ++i) sequences.check(i);
-  }
-  sequences.boundaries = boundaries.view();
+  const SequencesArgument argument(check, in, cu_seqlens);
   launch(in.device(), TokenShiftKernel{.dtype = in.dtype(),
                                        .reversed = shift.reversed,
-                                       .sequences = sequences,
+                                       .sequences = argument.sequences(),
                                        .width = in.size(2),
                                        .in = in.raw_data(),
                                        .carry_in = data_or_null(carry_in),

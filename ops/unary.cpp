@@ -63,6 +63,13 @@ Tensor silu(const Tensor& x) { return unary_op("silu", Silu{}, x); }
 Tensor gelu(const Tensor& x) { return unary_op("gelu", Gelu{}, x); }
 Tensor pow(const Tensor& x, double exponent) { return unary_op("pow", Power{{}, exponent}, x); }
 
+Tensor squared_relu(const Tensor& x) {
+  constexpr Checks check("squared_relu");
+  check.floating("the input", x);
+  // The gradient comes from the square, which f16's range is too short to hold.
+  return x.dtype() == f16 ? square(relu(x)) : apply_unary(check, SquaredRelu{}, x);
+}
+
 Tensor clamp(const Tensor& x, double low, double high) {
   constexpr Checks check("clamp");
   check.numeric("the input", x);

@@ -4,7 +4,7 @@
 
 #include "ptx.cuh"
 
-// How warps, blocks and grids wait for each other on sm_90. A Barrier's plain uses work on sm_80 too.
+// How warps and blocks wait for each other on sm_90. A Barrier's plain uses work on sm_80 too.
 namespace backreel::detail::gpu::ptx {
 
 __device__ inline int rank_in_cluster() {
@@ -116,20 +116,6 @@ __device__ inline void sync_cluster() {
 template <int Threads>
 __device__ void sync_threads(int barrier_number) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier_number), "n"(Threads) : "memory");
-}
-
-// A kernel launched with `starts_early` must call this before it touches global memory.
-// Code compiled for sm_80 cannot wait, and must not be launched so.
-__device__ inline void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-__device__ inline void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
 }
 
 }  // namespace backreel::detail::gpu::ptx

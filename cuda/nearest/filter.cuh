@@ -124,14 +124,14 @@ __global__ void __launch_bounds__(kFilterThreads, 1) filter(const __grid_constan
 }
 
 template <class Engine>
-void launch_filter(Gpu device, const FilterJob& job, bool starts_early) {
+void launch_filter(Gpu device, const FilterJob& job) {
   const RingShape ring = job.plan.ring;
   const bool is_shallow = ring.kept_slices == ring.stage_slices;
   launch_grid(device,
               {.blocks = divide_up(job.query_count, ring.block_queries()) * job.plan.pieces,
                .threads = kFilterThreads,
                .shared_bytes = static_cast<size_t>(ring.shared_bytes()),
-               .starts_early = starts_early},
+               .starts_early = true},
               is_shallow ? filter<Engine, true> : filter<Engine, false>, job);
 }
 

@@ -37,7 +37,7 @@ struct HopperEngine {
 }  // namespace
 
 void launch_hopper_filter(Gpu device, const FilterJob& job) {
-  launch_filter<HopperEngine>(device, job, true);
+  launch_filter<HopperEngine>(device, job);
 }
 
 }  // namespace backreel::detail::gpu

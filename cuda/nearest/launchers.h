@@ -16,7 +16,4 @@ void launch_hopper_filter(Gpu device, const FilterJob& job);
 void launch_settle(Gpu device, const NearestKernel& kernel, const FilterJob& job);
 void launch_leftover_search(Gpu device, const NearestKernel& kernel, const Leftovers& leftovers);
 
-// Whether the portable kernels that run here were compiled for sm_90 or later, and so may start early.
-bool portable_kernels_can_wait(Gpu device);
-
 }  // namespace backreel::detail::gpu

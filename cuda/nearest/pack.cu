@@ -133,7 +133,7 @@ void launch_with_lanes(Gpu device, const NearestKernel& kernel, const FilterJob&
   constexpr int kBlockRows = kBlockThreads / RowLanes;
   const auto point_blocks = static_cast<int>(divide_up(job.point_count, kBlockRows));
   const Grid grid{.blocks = point_blocks + divide_up(job.query_count, kBlockRows),
-                  .starts_early = portable_kernels_can_wait(device)};
+                  .starts_early = true};
   visit_among<float, BFloat16, Half>(kernel.dtype, [&]<class T>() {
     launch_grid(device, grid, pack_rows<RowLanes, T>, kernel, job, point_blocks);
   });

@@ -51,7 +51,7 @@ struct PortableEngine {
 }  // namespace
 
 void launch_portable_filter(Gpu device, const FilterJob& job) {
-  launch_filter<PortableEngine>(device, job, portable_kernels_can_wait(device));
+  launch_filter<PortableEngine>(device, job);
 }
 
 }  // namespace backreel::detail::gpu

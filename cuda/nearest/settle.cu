@@ -170,7 +170,7 @@ void launch_settle(Gpu device, const NearestKernel& kernel, const FilterJob& job
       std::bit_ceil(static_cast<unsigned>(std::clamp(job.query_count / wanted_warps, 1, kWarpThreads))));
   const Grid grid{.blocks = divide_up(job.query_count, warp_queries * kSettleThreads / kWarpThreads),
                   .threads = kSettleThreads,
-                  .starts_early = portable_kernels_can_wait(device)};
+                  .starts_early = true};
   visit_among<float, BFloat16, Half>(
       kernel.dtype, [&]<class T>() { launch_grid(device, grid, settle<T>, kernel, job, warp_queries); });
 }

@@ -3,7 +3,6 @@
 #include "hopper/barrier.cuh"
 #include "launchers.h"
 #include "leftovers.cuh"
-#include "per_gpu.h"
 #include "visit_dtype.h"
 
 namespace backreel::detail::gpu {
@@ -120,15 +119,6 @@ void launch_survey(Gpu device, const NearestKernel& kernel, const FilterJob& job
                   .threads = kSurveyThreads};
   visit_among<float, BFloat16, Half>(
       kernel.dtype, [&]<class T>() { launch_grid(device, grid, survey<T>, kernel, job, point_blocks); });
-}
-
-bool portable_kernels_can_wait(Gpu device) {
-  return once_per_gpu(device, [&] {
-    GpuRuntime::of(device).stream();
-    cudaFuncAttributes attributes{};
-    check_cuda(cudaFuncGetAttributes(&attributes, survey<float>), "inspect a kernel");
-    return new bool(attributes.ptxVersion >= 90);
-  });
 }
 
 }  // namespace backreel::detail::gpu

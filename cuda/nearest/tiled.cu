@@ -219,7 +219,7 @@ void launch_tiles(Gpu device, const NearestKernel& kernel, const Leftovers& left
   if (leftovers.tile_count != nullptr) {
     // Their number is known only on the device, and is most often zero.
     grid = {.blocks = std::min<int64_t>(grid.blocks, resident_blocks),
-            .starts_early = portable_kernels_can_wait(device)};
+            .starts_early = true};
   }
   visit_float(kernel.dtype,
               [&]<class T>() { launch_grid(device, grid, nearest_by_tile<T>, kernel, leftovers, split); });

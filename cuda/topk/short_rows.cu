@@ -220,6 +220,7 @@ class ShortRow {
 template <int Lanes, int Runs, int Count>
 __global__ void __launch_bounds__(kThreads) topk_short_rows(const __grid_constant__ TopKKernel kernel) {
   extern __shared__ Ranked<uint32_t> sorting_room[];
+  take_turn();
   ShortRow<Lanes, Runs, Count>(kernel, thread_index() / Lanes).select(sorting_room);
 }
 
@@ -228,7 +229,7 @@ bool launch_if_row_fits(Gpu device, const TopKKernel& kernel) {
   if (kernel.length > ShortRow<Lanes, Runs, Count>::kLongest) return false;
   constexpr int kRows = kThreads / Lanes;
   const int64_t sorted = kernel.best_first ? kRows * sorting_slots(kernel) : 0;
-  launch_grid(device, {divide_up(kernel.rows(), kRows), kThreads, sorted * sizeof(Ranked<uint32_t>)},
+  launch_grid(device, {.blocks = divide_up(kernel.rows(), kRows), .threads = kThreads, .shared_bytes = sorted * sizeof(Ranked<uint32_t>), .starts_early = true},
               topk_short_rows<Lanes, Runs, Count>, kernel);
   return true;
 }

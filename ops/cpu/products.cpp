@@ -52,7 +52,7 @@ void load(Panel<Wide<T>>& panel, const Matrices& source, int64_t offset) {
 
 class TiledProducts {
  public:
-  TiledProducts(const Matrices& a, const Matrices& b, void* out) : a_(a), b_(b), out_(out) {}
+  TiledProducts(const Matrices& a, const Matrices& b, void* out, const void* addend = nullptr) : a_(a), b_(b), out_(out), addend_(addend) {}
 
   void add(const Product& product) {
     for (int64_t row = 0; row < product.m && product.n > 0; row += kTileSide) {
@@ -97,13 +97,19 @@ class TiledProducts {
       sums.noalias() += left * right;
     }
     for (int64_t i = 0; i < sums.rows(); ++i) {
-      Out* line = static_cast<Out*>(out_) + product.out_offset + ((row + i) * product.n) + column;
+      const int64_t offset = product.out_offset + ((row + i) * product.n) + column;
+      if (addend_ != nullptr) {
+        const Out* earlier = static_cast<const Out*>(addend_) + offset;
+        for (int64_t j = 0; j < sums.cols(); ++j) sums(i, j) += widen(earlier[j]);
+      }
+      Out* line = static_cast<Out*>(out_) + offset;
       for (int64_t j = 0; j < sums.cols(); ++j) line[j] = convert<Out>(sums(i, j));
     }
   }
 
   Matrices a_, b_;
   void* out_;
+  const void* addend_;
   std::vector<Tile> tiles_;
   double multiplications_ = 0;
 };
@@ -111,7 +117,7 @@ class TiledProducts {
 }  // namespace
 
 void MatmulKernel::run(Cpu /*cpu*/) const {
-  TiledProducts products(a, b, out);
+  TiledProducts products(a, b, out, addend);
   for (int64_t i = 0; i < batch; ++i) {
     products.add({i * a.batch_stride, i * b.batch_stride, i * m * n, m, n, k});
   }

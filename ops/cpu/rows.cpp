@@ -1,22 +1,52 @@
 #include <algorithm>
 #include <array>
+#include <vector>
 
 #include "cpu/parallel.h"
 #include "cross_entropy_kernel.h"
 #include "rms_norm_kernel.h"
+#include "routing_kernel.h"
 #include "softmax_kernel.h"
+#include "token_mix_kernel.h"
 
 namespace backreel::detail {
 namespace {
 
+template <class T>
+struct Row {
+  const T* elements;
+
+  Wide<T> operator[](int64_t i) const { return widen(elements[i]); }
+};
+
+template <class T>
+struct RowOrZeros {
+  const T* elements;
+
+  Wide<T> operator[](int64_t i) const { return elements == nullptr ? 0 : widen(elements[i]); }
+};
+
 // A team of one thread.
+template <class T>
 struct Solo {
   int64_t width;
+  double* column_sums;  // Null if they are not wanted.
 
   static bool is_leader() { return true; }
 
-  void for_each(const auto& body) const {
-    for (int64_t i = 0; i < width; ++i) body(i);
+  Row<T> load(const void* matrix, int64_t row) const { return {static_cast<const T*>(matrix) + (row * width)}; }
+  RowOrZeros<T> load_or_zeros(const void* matrix, int64_t row) const {
+    return {matrix == nullptr ? nullptr : load(matrix, row).elements};
+  }
+
+  void store(void* matrix, int64_t row, const auto& value) const {
+    T* out = static_cast<T*>(matrix) + (row * width);
+    for (int64_t i = 0; i < width; ++i) out[i] = convert<T>(value(i));
+  }
+
+  void add_to_columns(const auto& term) const {
+    if (column_sums == nullptr) return;
+    for (int64_t i = 0; i < width; ++i) column_sums[i] += term(i);
   }
 
   // Four running sums hide the adder's latency.
@@ -39,12 +69,22 @@ struct Solo {
 
 }  // namespace
 
+// Each chunk of rows has column sums of its own, so their order does not depend on the threads.
 template <class Family>
-void RowKernel<Family>::run(Cpu /*cpu*/) const {
-  visit([this](const auto& function) {
-    cpu::parallel_for_each(rows, 4 * width,
-                           [function, team = Solo{width}](int64_t row) { function(team, row); });
+void RowKernel<Family>::run(Cpu cpu) const {
+  constexpr int64_t kMostParts = 64;
+  const bool sums_columns = column_sums().out != nullptr;
+  const int64_t grain = std::max(cpu::grain_for(4 * width), sums_columns ? divide_up(rows, kMostParts) : 1);
+  const int64_t parts = divide_up(rows, grain);
+  std::vector<double> partial_sums(sums_columns ? parts * width : 0);
+  visit([&]<class Typed>(const Typed& function) {
+    cpu::parallel_for(rows, grain, [&](int64_t begin, int64_t end) {
+      const Typed local = function;  // No store can change a copy, so its fields stay in registers.
+      Solo<typename Typed::Element> team{width, sums_columns ? &partial_sums[begin / grain * width] : nullptr};
+      for (int64_t row = begin; row < end; ++row) local(team, row);
+    });
   });
+  if (sums_columns) add_up(cpu, f64, partial_sums.data(), parts);
 }
 
 template void RowKernel<Softmax>::run(Cpu) const;
@@ -53,5 +93,8 @@ template void RowKernel<CrossEntropy>::run(Cpu) const;
 template void RowKernel<CrossEntropyGradient>::run(Cpu) const;
 template void RowKernel<RmsNorm>::run(Cpu) const;
 template void RowKernel<RmsNormGradient>::run(Cpu) const;
+template void RowKernel<SpreadToRows>::run(Cpu) const;
+template void RowKernel<TokenMix>::run(Cpu) const;
+template void RowKernel<TokenMixGradient>::run(Cpu) const;
 
 }  // namespace backreel::detail

@@ -14,7 +14,7 @@ class Shifter {
   explicit Shifter(const TokenShiftKernel& kernel) : kernel_(kernel), width_(kernel.width) {}
 
   void shift_token(int64_t token) const {
-    const int64_t sequence = sequence_of(token);
+    const int64_t sequence = kernel_.sequences.sequence_of(token);
     const Range range = kernel_.sequences.range(sequence);
     const int64_t neighbour = kernel_.reversed ? token + 1 : token - 1;
     const T* before =
@@ -37,12 +37,6 @@ class Shifter {
   }
 
  private:
-  int64_t sequence_of(int64_t token) const {
-    const Sequences& sequences = kernel_.sequences;
-    return partition_point(0, sequences.count - 1,
-                           [&](int64_t i) { return sequences.start(i + 1) <= token; });
-  }
-
   const T* token_row(int64_t token) const { return static_cast<const T*>(kernel_.in) + (token * width_); }
 
   // Null for zeros.

@@ -18,16 +18,19 @@ struct CrossEntropy {
   DType dtype;
   const void* logits;
   Targets targets;
-  double* terms;  // [rows, 2]: the row's loss, and 1 if it counts.
+  double* terms;      // [rows, 2]: the row's loss, and 1 if it counts.
+  void* normalisers;  // One for each row, which spares backward two reads of it.
 
   template <class T, class Team>
   BACKREEL_HOST_DEVICE void on_row(const Team& team, int64_t row) const {
-    const RowSoftmax<T> softmax(team, static_cast<const T*>(logits) + (row * team.width));
+    const auto normaliser = Normaliser<Wide<T>>::of(team, team.load(logits, row));
     if (!team.is_leader()) return;
     const int64_t target = targets[row];
     const bool counts = target != Targets::kIgnored;
-    terms[2 * row] = counts ? -softmax.log_probability(target) : 0;
+    const T* scores = static_cast<const T*>(logits) + (row * team.width);
+    terms[2 * row] = counts ? -normaliser.log_probability()(widen(scores[target])) : 0;
     terms[(2 * row) + 1] = counts ? 1 : 0;
+    static_cast<Normaliser<Wide<T>>*>(normalisers)[row] = normaliser;
   }
 };
 
@@ -35,18 +38,20 @@ struct CrossEntropyGradient {
   DType dtype;
   const void* logits;
   Targets targets;
-  const double* scale;  // The loss's gradient over the number of rows that count.
+  const void* normalisers;
+  const double* totals;  // Of the terms.
+  const void* grad_loss;
   void* grad_logits;
 
   template <class T, class Team>
   BACKREEL_HOST_DEVICE void on_row(const Team& team, int64_t row) const {
-    const RowSoftmax<T> softmax(team, static_cast<const T*>(logits) + (row * team.width));
+    const auto scores = team.load(logits, row);
+    const auto probability = static_cast<const Normaliser<Wide<T>>*>(normalisers)[row].probability();
+    const auto weight = static_cast<Wide<T>>(widen(*static_cast<const T*>(grad_loss)) / totals[1]);
     const int64_t target = targets[row];
-    const auto weight = static_cast<Wide<T>>(*scale);
-    T* grad = static_cast<T*>(grad_logits) + (row * team.width);
-    team.for_each([&](int64_t i) {
-      const Wide<T> excess = softmax.probability(i) - (i == target ? 1 : 0);
-      grad[i] = convert<T>(target == Targets::kIgnored ? 0 : excess * weight);
+    team.store(grad_logits, row, [&](auto i) {
+      const Wide<T> excess = probability(scores[i]) - (int64_t{i} == target ? 1 : 0);
+      return target == Targets::kIgnored ? 0 : excess * weight;
     });
   }
 };

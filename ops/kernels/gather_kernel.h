@@ -34,12 +34,13 @@ struct GatherKernel {
   void run(Gpu) const;
 };
 
-// The transpose of a gather. Each destination's terms are added in the order they have in `picked`.
+// The transpose of a gather. Terms are widened, and added in an order that follows from the indices alone.
 struct ScatterAddKernel {
   DType dtype;
   Picking picking;
   const void* picked;
-  void* table;    // Zeros of the widened type.
+  DType table_dtype;  // The same, or the widened one.
+  void* table;  // Zeros.
   bool distinct;  // A promise that no two runs have one destination.
 
   void run(Cpu) const;

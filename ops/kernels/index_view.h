@@ -32,6 +32,12 @@ struct BoundedIndices {
     out_of_range.raise(limit - 1, i, index);
     return 0;
   }
+
+  // The same without the report, whose branch would keep a GPU from overlapping its loads.
+  BACKREEL_HOST_DEVICE int64_t unreported(int64_t i) const {
+    const int64_t index = values[i];
+    return index >= 0 && index < limit ? index : 0;
+  }
 };
 
 struct Range {

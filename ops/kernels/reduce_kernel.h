@@ -1,6 +1,6 @@
 #pragma once
 
-#include "convert.h"
+#include "any_float.h"
 #include "visit_dtype.h"
 
 namespace backreel::detail {
@@ -21,8 +21,9 @@ struct ReduceKernel {
 struct Sum {
   DType dtype;
   const void* in;
+  DType out_dtype;  // For floats, any float.
   void* out;
-  double divisor;
+  double divisor = 1;
 
   template <class T>
   struct Reducer;
@@ -45,7 +46,7 @@ struct Sum::Reducer : Sum {
     if constexpr (std::is_integral_v<T>) {
       static_cast<int64_t*>(out)[index] = total;
     } else {
-      static_cast<T*>(out)[index] = convert<T>(divisor == 1 ? total : total / divisor);
+      store_float(out_dtype, out, index, divisor == 1 ? total : total / divisor);
     }
   }
 };

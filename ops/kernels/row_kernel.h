@@ -2,18 +2,31 @@
 
 #include <cstdint>
 
-#include "host_device.h"
+#include "reduce_kernel.h"
 #include "visit_dtype.h"
 
 namespace backreel::detail {
 
-// For ops that reduce each row of a dense matrix and then use the result. A family has a float `dtype`, and
-// on_row<T>(team, row) for the element type T.
+// Where the sums over all rows of what `add_to_columns` was given go. They are rounded once.
+struct ColumnSums {
+  DType dtype = f32;
+  void* out = nullptr;  // [width], or null if they are not wanted.
+};
+
+template <class Family>
+concept SumsColumns = requires(Family family) { family.column_sums; };
+
+// For ops that work on whole rows of dense matrices, which start on multiples of 16 bytes. A family has a
+// float `dtype`, on_row<T>(team, row) for the element type T, and perhaps `column_sums`.
 //
-// A team is the threads that share a row: one on the CPU, a warp or a block on the GPU. It offers
-//   for_each(f)        calls f(column) on this thread's share of the row;
-//   sum(f) and max(f)  reduce f(column) over the whole row, for every thread. Sums are f64;
-//   is_leader()        true in one thread.
+// A team is the threads that share a row: one on the CPU, up to a block on the GPU. Its calls hand `f` a place
+// in the row, which converts to the column.
+//   load(matrix, row)           a row whose [place] is widened. If it fits, it is read once, into registers;
+//   load_or_zeros(matrix, row)  the same, and the matrix may be null;
+//   store(matrix, row, f)       rounds f(place) into a row;
+//   sum(f) and max(f)           reduce f(place) over the whole row, for every thread. Sums end in f64;
+//   add_to_columns(f)           adds f(place) to the column sums;
+//   is_leader()                 true in one thread.
 template <class Family>
 struct RowKernel {
   Family family;
@@ -21,10 +34,11 @@ struct RowKernel {
 
   template <class T>
   struct Function {
+    using Element = T;
     Family family;
 
     template <class Team>
-    BACKREEL_HOST_DEVICE void operator()(const Team& team, int64_t row) const {
+    BACKREEL_HOST_DEVICE void operator()(Team& team, int64_t row) const {
       family.template on_row<T>(team, row);
     }
   };
@@ -32,6 +46,17 @@ struct RowKernel {
   // Calls `body` with the function for the family's dtype.
   void visit(const auto& body) const {
     visit_float(family.dtype, [&]<class T>() { body(Function<T>{family}); });
+  }
+
+  ColumnSums column_sums() const {
+    if constexpr (SumsColumns<Family>) return family.column_sums;
+    return {};
+  }
+
+  // Finishes the column sums from those of `parts` sets of rows.
+  void add_up(auto backend, DType dtype, const void* partial_sums, int64_t parts) const {
+    const Sum sum{.dtype = dtype, .in = partial_sums, .out_dtype = column_sums().dtype, .out = column_sums().out};
+    ReduceKernel<Sum>{sum, 1, parts, width}.run(backend);
   }
 
   void run(Cpu) const;

@@ -7,26 +7,24 @@
 
 namespace backreel::detail {
 
-// A row's softmax. Subtracting the peak keeps exp in range.
-template <class T>
-class RowSoftmax {
- public:
-  template <class Team>
-  BACKREEL_HOST_DEVICE RowSoftmax(const Team& team, const T* row) : row_(row) {
-    peak_ = team.max([&](int64_t i) { return widen(row[i]); });
-    const double total = team.sum([&](int64_t i) { return std::exp(shifted(i)); });
-    inverse_total_ = static_cast<Wide<T>>(1 / total);
-    log_total_ = std::log(static_cast<Wide<T>>(total));
+// What turns a row's scores into its softmax. Subtracting the peak keeps exp in range.
+template <class W>
+struct Normaliser {
+  W peak, total;
+
+  template <class Team, class Row>
+  static BACKREEL_HOST_DEVICE Normaliser of(const Team& team, const Row& scores) {
+    const W peak = team.max([&](auto i) { return scores[i]; });
+    return {peak, static_cast<W>(team.sum([&](auto i) { return std::exp(scores[i] - peak); }))};
   }
 
-  BACKREEL_HOST_DEVICE Wide<T> probability(int64_t i) const { return std::exp(shifted(i)) * inverse_total_; }
-  BACKREEL_HOST_DEVICE Wide<T> log_probability(int64_t i) const { return shifted(i) - log_total_; }
-
- private:
-  BACKREEL_HOST_DEVICE Wide<T> shifted(int64_t i) const { return widen(row_[i]) - peak_; }
-
-  const T* row_;
-  Wide<T> peak_{}, inverse_total_{}, log_total_{};
+  // These two return a function of the score.
+  BACKREEL_HOST_DEVICE auto probability() const {
+    return [top = peak, share = 1 / total](W score) { return std::exp(score - top) * share; };
+  }
+  BACKREEL_HOST_DEVICE auto log_probability() const {
+    return [top = peak, log_total = std::log(total)](W score) { return score - top - log_total; };
+  }
 };
 
 struct Softmax {
@@ -37,11 +35,10 @@ struct Softmax {
 
   template <class T, class Team>
   BACKREEL_HOST_DEVICE void on_row(const Team& team, int64_t row) const {
-    const RowSoftmax<T> softmax(team, static_cast<const T*>(in) + (row * team.width));
-    T* y = static_cast<T*>(out) + (row * team.width);
-    team.for_each([&](int64_t i) {
-      y[i] = convert<T>(take_log ? softmax.log_probability(i) : softmax.probability(i));
-    });
+    const auto scores = team.load(in, row);
+    const auto normaliser = Normaliser<Wide<T>>::of(team, scores);
+    const auto store = [&](const auto& f) { team.store(out, row, [&](auto i) { return f(scores[i]); }); };
+    take_log ? store(normaliser.log_probability()) : store(normaliser.probability());
   }
 };
 
@@ -55,16 +52,16 @@ struct SoftmaxGradient {
 
   template <class T, class Team>
   BACKREEL_HOST_DEVICE void on_row(const Team& team, int64_t row) const {
-    const RowSoftmax<T> softmax(team, static_cast<const T*>(in) + (row * team.width));
-    const T* dy = static_cast<const T*>(grad_output) + (row * team.width);
-    T* dx = static_cast<T*>(grad_input) + (row * team.width);
-    const auto total = static_cast<Wide<T>>(
-        team.sum([&](int64_t i) { return widen(dy[i]) * (take_log ? 1 : softmax.probability(i)); }));
-    team.for_each([&](int64_t i) {
-      const Wide<T> probability = softmax.probability(i);
-      dx[i] =
-          convert<T>(take_log ? widen(dy[i]) - (probability * total) : probability * (widen(dy[i]) - total));
-    });
+    const auto scores = team.load(in, row);
+    const auto dy = team.load(grad_output, row);
+    const auto probability = Normaliser<Wide<T>>::of(team, scores).probability();
+    if (take_log) {
+      const auto total = static_cast<Wide<T>>(team.sum([&](auto i) { return dy[i]; }));
+      team.store(grad_input, row, [&](auto i) { return dy[i] - (probability(scores[i]) * total); });
+    } else {
+      const auto total = static_cast<Wide<T>>(team.sum([&](auto i) { return dy[i] * probability(scores[i]); }));
+      team.store(grad_input, row, [&](auto i) { return probability(scores[i]) * (dy[i] - total); });
+    }
   }
 };
 

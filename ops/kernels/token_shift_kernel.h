@@ -26,6 +26,13 @@ struct Sequences {
     return {std::max<int64_t>(boundaries[sequence], 0), std::min(boundaries[sequence + 1], tokens)};
   }
 
+  // The range of the sequence that holds a token.
+  BACKREEL_HOST_DEVICE Range range_around(int64_t token) const { return range(sequence_of(token)); }
+  BACKREEL_HOST_DEVICE int64_t sequence_of(int64_t token) const {
+    if (boundaries.data == nullptr) return token / even_length;
+    return partition_point(0, count - 1, [&](int64_t i) { return boundaries[i + 1] <= token; });
+  }
+
   // For boundaries 0 to `count`.
   BACKREEL_HOST_DEVICE void check(int64_t i) const {
     const int64_t boundary = start(i);

@@ -92,6 +92,15 @@ struct Relu : Function<Saves::output, Takes::numbers> {
   template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T y) const { return y <= 0 ? 0 : g; }
 };
 
+// It saves the output, which the next product saves anyway. The root gives the input back to a quarter of an ulp.
+struct SquaredRelu : Function<Saves::output> {
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return x <= 0 ? 0 : x * x; }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T y) const {
+    const T root = std::sqrt(y == 0 ? 1 : y);  // A GPU takes a slow path for the root of 0.
+    return y == 0 ? 0 : 2 * root * g;
+  }
+};
+
 struct Silu : Function<Saves::input> {
   template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return x * logistic(x); }
   template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const {
@@ -144,7 +153,6 @@ struct DivideInto : Function<Saves::input> {
 };
 // clang-format on
 
-using UnaryFunction = std::variant<Negate, Abs, Square, Sqrt, Exp, Log, Sin, Cos, Tanh, Sigmoid, Relu, Silu,
-                                   Gelu, Power, Clamp, ScaleAndShift, DivideBy, DivideInto>;
+using UnaryFunction = std::variant<Negate, Abs, Square, Sqrt, Exp, Log, Sin, Cos, Tanh, Sigmoid, Relu, SquaredRelu, Silu, Gelu, Power, Clamp, ScaleAndShift, DivideBy, DivideInto>;
 
 }  // namespace backreel::detail::unary

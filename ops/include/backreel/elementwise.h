@@ -41,6 +41,8 @@ Tensor sin(const Tensor& x);
 Tensor cos(const Tensor& x);
 Tensor tanh(const Tensor& x);
 Tensor sigmoid(const Tensor& x);
+/// square(relu(x)) in one pass.
+Tensor squared_relu(const Tensor& x);
 Tensor silu(const Tensor& x);
 /// The exact form, with erf.
 Tensor gelu(const Tensor& x);

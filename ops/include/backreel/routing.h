@@ -20,11 +20,11 @@ class Routing {
   Tensor dispatch(const Tensor& x) const;
 
   /// Sums each token's rows of y [tokens * choices, width], scaled by weights [tokens, choices].
-  Tensor combine(const Tensor& y, const Tensor& weights) const;
+  /// A residual [tokens, width] is added in the same pass.
+  Tensor combine(const Tensor& y, const Tensor& weights, const Tensor& residual = {}) const;
 
  private:
-  Shape choices_;
-  Tensor batch_sizes_, row_of_slot_, slot_of_row_, token_of_row_;
+  Tensor batch_sizes_, row_of_slot_;
 };
 
 }  // namespace backreel

@@ -8,6 +8,10 @@ namespace backreel {
 /// With `cu_seqlens` (S + 1 boundaries from 0 to T), B is 1 and holds S packed sequences.
 Tensor token_shift(const Tensor& x, const Tensor& cu_seqlens = {});
 
+/// x + mu * token_shift(x, cu_seqlens) in one pass, for mu [D]. Each channel slides from this token, at 0, to
+/// the previous one, at 1.
+Tensor token_mix(const Tensor& x, const Tensor& mu, const Tensor& cu_seqlens = {});
+
 struct ShiftOptions {
   Tensor cu_seqlens = {};
   /// What stands before each sequence: [sequences, D] or [sequences, 1, D].

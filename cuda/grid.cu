@@ -1,0 +1,53 @@
+#include "grid.h"
+
+#include "gpu_runtime.h"
+#include "per_gpu.h"
+#include "status.h"
+
+namespace backreel::detail::gpu {
+namespace {
+
+__global__ void sample_of_portable_code() {}
+
+// Code that the driver compiled from sm_80's PTX cannot wait for the previous kernel, on any GPU.
+bool kernels_can_wait(Gpu device) {
+  return once_per_gpu(device, [] {
+    cudaFuncAttributes attributes{};
+    check_cuda(cudaFuncGetAttributes(&attributes, sample_of_portable_code), "inspect a kernel");
+    return new bool(attributes.ptxVersion >= 90);
+  });
+}
+
+}  // namespace
+
+void launch_untyped(Gpu device, const Grid& grid, const void* kernel, const void** arguments) {
+  if (grid.blocks == 0) return;
+  if (grid.blocks > kMaxBlocks) throw_cuda_error(cudaErrorInvalidConfiguration, "launch so large a kernel");
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
+  config.blockDim = dim3(grid.threads);
+  config.dynamicSmemBytes = grid.shared_bytes;
+  GpuRuntime& runtime = GpuRuntime::of(device);
+  config.stream = runtime.stream();
+  cudaLaunchAttribute attributes[2] = {};
+  const auto add_attribute = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    attributes[config.numAttrs].id = id;
+    return attributes[config.numAttrs++].val;
+  };
+  config.attrs = attributes;
+  static const bool no_early = getenv("NO_EARLY") != nullptr;  // TEMPORARY
+  if (grid.starts_early && kernels_can_wait(device) && !no_early) {
+    add_attribute(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
+        1;
+  }
+  if (grid.runs_at_once) add_attribute(cudaLaunchAttributeCooperative).cooperative = 1;
+  if (grid.shared_bytes > kSharedBytesWithoutAsking) {
+    // Always the most: the limit belongs to the kernel, which another thread may launch with another size.
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    runtime.traits().shared_bytes_per_block),
+               "reserve shared memory");
+  }
+  check_cuda(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments)), "launch a kernel");
+}
+
+}  // namespace backreel::detail::gpu

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+#include "alignment.h"
+#include "grid.h"
+
+namespace backreel::detail::gpu::rows {
+
+constexpr int kHeldPacks = 4;
+constexpr int kLargestTeam = 1024;
+
+// How rows are dealt to threads. It follows from the shape and dtype alone, and so does the order of the sums.
+struct Plan {
+  enum class Access {
+    held_packs,      // A thread keeps kHeldPacks of each row in registers.
+    streamed_packs,  // Each pass over a row reads it again, mostly from a cache.
+    streamed_elements,
+  };
+
+  Access access;
+  int team;  // A power of two. Above a warp, a block is one team.
+  int threads;
+  int64_t blocks;
+
+  int64_t teams() const { return blocks * (threads / team); }
+  // Teams that hold their column sums add them up within the block first.
+  int64_t column_parts() const { return access == Access::held_packs ? blocks : teams(); }
+
+  static Plan of(int64_t rows, int64_t width, int element_bytes, bool sums_columns) {
+    constexpr int kWarp = 32;
+    const auto team_for = [](int64_t cells, int each) {
+      return static_cast<int>(std::bit_ceil<uint64_t>(std::min<int64_t>(divide_up(cells, each), kLargestTeam)));
+    };
+    Plan plan{};
+    if (element_bytes < 8 && width * element_bytes % kPackBytes == 0) {
+      plan.team = team_for(width * element_bytes / kPackBytes, kHeldPacks);
+      plan.access = plan.team <= kBlockThreads ? Access::held_packs : Access::streamed_packs;
+    } else {
+      plan.team = std::max(std::min(team_for(width, 4), kWarp), team_for(width, 32));
+      plan.access = Access::streamed_elements;
+    }
+    plan.threads = plan.team > kWarp ? plan.team : kBlockThreads;
+
+    // Each team has sums to hand in, so there are only enough to fill a large GPU.
+    constexpr int64_t kThreadsThatSum = 1 << 16;
+    const int64_t summing_threads = plan.access == Access::held_packs ? kThreadsThatSum : 2 * kThreadsThatSum;
+    plan.blocks = std::min(divide_up(rows, plan.threads / plan.team),
+                           sums_columns ? summing_threads / plan.threads : kMaxBlocks);
+    return plan;
+  }
+};
+
+}  // namespace backreel::detail::gpu::rows

@@ -1,0 +1,56 @@
+#pragma once
+
+#include "row_kernel.h"
+#include "token_shift_kernel.h"
+
+// For RowKernel, over the tokens. A neighbour's row is read again, from a cache.
+namespace backreel::detail {
+
+struct TokenMixInputs {
+  DType dtype;
+  Sequences sequences;
+  const void* x;
+  const void* mu;
+
+  // The row of the token that is `step` away, or zeros outside this one's sequence.
+  template <class Team>
+  BACKREEL_HOST_DEVICE auto neighbour(const Team& team, const void* matrix, int64_t token, int step) const {
+    const Range range = sequences.range_around(token);
+    const bool is_inside = token + step >= range.begin && token + step < range.end;
+    return team.load_or_zeros(is_inside ? matrix : nullptr, token + step);
+  }
+};
+
+struct TokenMix : TokenMixInputs {
+  void* out;
+
+  template <class T, class Team>
+  BACKREEL_HOST_DEVICE void on_row(const Team& team, int64_t token) const {
+    const auto own = team.load(x, token);
+    const auto share = team.load(mu, 0);
+    const auto previous = neighbour(team, x, token, -1);
+    team.store(out, token, [&](auto i) { return own[i] + (share[i] * (previous[i] - own[i])); });
+
+    if (sequences.boundaries.data == nullptr || !team.is_leader()) return;
+    for (int64_t i = token; i <= sequences.count; i += sequences.tokens) sequences.check(i);
+  }
+};
+
+struct TokenMixGradient : TokenMixInputs {
+  const void* grad_output;
+  void* grad_x;            // May be null.
+  ColumnSums column_sums;  // The gradient of mu, for which alone x is needed.
+
+  template <class T, class Team>
+  BACKREEL_HOST_DEVICE void on_row(Team& team, int64_t token) const {
+    const auto dy = team.load(grad_output, token);
+    const auto own = team.load_or_zeros(x, token);
+    const auto share = team.load(mu, 0);
+    const auto next = neighbour(team, grad_output, token, 1);
+    team.add_to_columns([&](auto i) { return own[i] * (next[i] - dy[i]); });
+    if (grad_x == nullptr) return;
+    team.store(grad_x, token, [&](auto i) { return dy[i] + (share[i] * (next[i] - dy[i])); });
+  }
+};
+
+}  // namespace backreel::detail
