@@ -1,5 +1,6 @@
 #include <backreel/autograd.h>
 
+#include <algorithm>
 #include <unordered_map>
 #include <utility>
 
@@ -7,6 +8,7 @@
 #include "checks.h"
 #include "copy.h"
 #include "copy_kernel.h"
+#include "sum_so_far.h"
 #include "tape.h"
 
 namespace backreel {
@@ -15,12 +17,6 @@ namespace {
 using namespace detail;
 
 constexpr Checks check("backward");
-
-// Whether the tensor can be written to, or kept, without anyone else seeing it or paying for it.
-bool is_spare(const Tensor& tensor) {
-  return TensorImpl::is_sole_owner(tensor) && tensor.is_contiguous() &&
-         byte_count(tensor) == TensorImpl::of(tensor).storage->bytes;
-}
 
 void accumulate(Tensor& total, Tensor addend) {
   if (!total.defined()) {
@@ -39,9 +35,11 @@ void deliver(Leaf& leaf, Tensor grad) {
   accumulate(leaf.grad, std::move(grad));
 }
 
+}  // namespace
+
 // The gradients that wait for their records. They live here, not in the records, so that passes can
 // share records.
-class PendingGrads {
+class detail::PendingGrads {
  public:
   void add(const Edge& edge, Tensor grad) {
     const DType dtype = grad_dtype_at(edge);
@@ -58,17 +56,37 @@ class PendingGrads {
     return node ? std::move(node.mapped()) : Tensors{};
   }
 
+  Tensor take_if_plain(const Edge& edge) {
+    const auto found = by_record_.find(edge.record.get());
+    if (found == by_record_.end()) return {};
+    Tensor& sum = found->second[edge.output];
+    const bool plain =
+        sum.defined() && sum.is_contiguous() && sum.dtype() == edge.record->outputs[edge.output].dtype;
+    return plain ? std::exchange(sum, {}) : Tensor{};
+  }
+
  private:
   std::unordered_map<const Record*, Tensors> by_record_;
 };
 
+bool detail::is_spare(const Tensor& tensor) {
+  return TensorImpl::is_sole_owner(tensor) && tensor.is_contiguous() &&
+         byte_count(tensor) == TensorImpl::of(tensor).storage->bytes;
+}
+
+Tensor detail::take_sum_so_far(const BackwardContext& context, size_t input) {
+  return context.needs(input) ? context.pending_.take_if_plain(context.record_.inputs[input]) : Tensor{};
+}
+
+namespace {
+
 void replay(const Record& record, PendingGrads& pending) {
   Tensors grads = pending.take(record);
-  if (grads.empty()) return;
+  if (std::ranges::none_of(grads, &Tensor::defined)) return;
   if (record.leaf) return deliver(*record.leaf, std::move(grads[0]));
 
   // Assigning drops the outputs' gradients, which leaves those passed straight through with one owner.
-  grads = record.run(grads);
+  grads = record.run(grads, pending);
   for (size_t input = 0; input < grads.size(); ++input) {
     const Edge& edge = record.inputs[input];
     Tensor grad = std::move(grads[input]);

@@ -67,9 +67,9 @@ void Record::check_runnable() const {
   }
 }
 
-Tensors Record::run(const Tensors& grads) const {
+Tensors Record::run(const Tensors& grads, PendingGrads& pending) const {
   check_runnable();  // An earlier backward function of this pass may have written to something.
-  Tensors results = backward(BackwardContext(*this, grads));
+  Tensors results = backward(BackwardContext(*this, grads, pending));
   check.that(results.size() == inputs.size(), name, " must return one gradient for each of its ",
              inputs.size(), " inputs, but returned ", results.size());
   for (size_t input = 0; input < inputs.size(); ++input) {

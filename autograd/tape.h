@@ -54,7 +54,7 @@ struct Record {
   // Throws unless `backward` can run and would see what forward saw.
   void check_runnable() const;
   // Calls `backward`, and checks what it returns.
-  Tensors run(const Tensors& grads) const;
+  Tensors run(const Tensors& grads, PendingGrads& pending) const;
   // Drops all that only `backward` needed.
   void release();
 };

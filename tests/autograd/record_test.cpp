@@ -1,3 +1,4 @@
+#include "sum_so_far.h"
 #include "testing.h"
 
 namespace backreel::testing {
@@ -39,6 +40,56 @@ DEVICE_TEST("record: the general form has saved tensors, several outputs and nee
   sum(outputs[1]).backward();
   expect_values(a.grad(), {3, 4});
   EXPECT_ERROR(record("mine", {a}, Tensor{}, {}), "record: every output of mine must hold a tensor");
+}
+
+// An identity whose backward does the accumulating itself, and shows what it took.
+Tensor folding(const Tensor& x, Tensor& taken) {
+  const auto backward = [&taken](const BackwardContext& context) -> Tensors {
+    CHECK_FALSE(detail::take_sum_so_far(context, 1).defined());
+    taken = detail::take_sum_so_far(context, 0);
+    CHECK_FALSE(detail::take_sum_so_far(context, 0).defined());
+    return {taken.defined() ? taken + context.grad() : context.grad(), {}};
+  };
+  return record("folding", {.inputs = {x, x.detach()}, .outputs = {x}, .backward = backward})[0];
+}
+
+DEVICE_TEST("take_sum_so_far: hands over what later consumers sent, once") {
+  const Tensor x = leaf(floats({1, 2}, {2}, device));
+  Tensor taken;
+  const Tensor first = folding(x, taken);
+  sum(first + x * 3 + x * 4).backward();
+  expect_values(taken, {7, 7});
+  CHECK(detail::is_spare(taken));
+  expect_values(x.grad(), {8, 8});
+
+  sum(folding(x, taken)).backward();
+  CHECK_FALSE(taken.defined());
+  expect_values(x.grad(), {9, 9});
+}
+
+DEVICE_TEST("take_sum_so_far: a sum that the caller also holds is not spare") {
+  const Tensor x = leaf(floats({1, 2}, {2}, device));
+  const Tensor dy = floats({5, 6}, {2}, device);
+  Tensor taken;
+  (folding(x, taken) + x).backward(dy);
+  expect_values(taken, {5, 6});
+  CHECK_FALSE(detail::is_spare(taken));
+  expect_values(x.grad(), {10, 12});
+}
+
+DEVICE_TEST("take_sum_so_far: leaves a strided or widened sum in the pass") {
+  Tensor taken;
+  const Tensor x = leaf(floats({1, 2}, {2}, device));
+  sum(folding(x, taken) + x).backward();
+  CHECK_FALSE(taken.defined());
+  expect_values(x.grad(), {2, 2});
+
+  Tensor narrow = leaf(floats({1, 2}, {2}, device, bf16));
+  narrow.set_grad_dtype(f32);
+  const Tensor first = folding(narrow, taken);
+  sum(first + narrow * 3).backward();
+  CHECK_FALSE(taken.defined());
+  expect_values(narrow.grad(), {4, 4});
 }
 
 CPU_TEST("print_tape: lists ops, shapes and saved bytes, oldest first") {

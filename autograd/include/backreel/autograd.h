@@ -9,9 +9,13 @@
 
 namespace backreel {
 
+class BackwardContext;
+
 namespace detail {
+class PendingGrads;
 struct Record;
-}
+Tensor take_sum_so_far(const BackwardContext& context, std::size_t input);
+}  // namespace detail
 
 /// While one lives, this thread records nothing and may write to tracked tensors in place.
 class NoGrad {
@@ -48,10 +52,13 @@ class BackwardContext {
 
  private:
   friend struct detail::Record;
-  BackwardContext(const detail::Record& record, const Tensors& grads) : record_(record), grads_(grads) {}
+  friend Tensor detail::take_sum_so_far(const BackwardContext& context, std::size_t input);
+  BackwardContext(const detail::Record& record, const Tensors& grads, detail::PendingGrads& pending)
+      : record_(record), grads_(grads), pending_(pending) {}
 
   const detail::Record& record_;
   const Tensors& grads_;
+  detail::PendingGrads& pending_;
 };
 
 /// One call of an op, for the general form of `record`. Inputs and saved tensors may be undefined.
