@@ -38,20 +38,37 @@ size_t CachingAllocator::size_class(size_t bytes) {
 CachingAllocator::Block CachingAllocator::take(size_t bytes) {
   if (bytes == 0) return {};
   const bool debug = memory_debug();
-  Block block{.bytes = debug ? bytes : size_class(bytes), .cacheable = !debug};
-  {
-    const std::scoped_lock lock(mutex_);
-    if (block.cacheable) block.data = reuse(block.bytes);
-    if (block.data == nullptr) block.data = acquire(block.bytes);
-    stats_.live_bytes += block.bytes;
-    stats_.peak_bytes = std::max(stats_.peak_bytes, stats_.live_bytes);
-  }
+  const size_t size = debug ? bytes : size_class(bytes);
+  PrivatePool* pool = PrivatePool::serving(*this);
+  if (pool != nullptr && pool->is_bypassed) return take_shared(size, !debug);
+  const Block block = pool != nullptr && pool->free_.contains(size) ? pool->free_.extract(size).mapped()
+                                                                    : take_shared(size, !debug);
   if (debug) source_.poison(block.data, block.bytes);
   return block;
 }
 
 void CachingAllocator::give_back(const Block& block) noexcept {
   if (block.data == nullptr) return;
+  PrivatePool* pool = PrivatePool::serving(*this);
+  if (pool == nullptr) return give_back_shared(block);
+  try {
+    pool->free_.emplace(block.bytes, block);
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): losing the block is safe, and sharing it
+                                     // is not.
+  }
+}
+
+CachingAllocator::Block CachingAllocator::take_shared(size_t bytes, bool cacheable) {
+  Block block{.bytes = bytes, .cacheable = cacheable};
+  const std::scoped_lock lock(mutex_);
+  if (cacheable) block.data = reuse(bytes);
+  if (block.data == nullptr) block.data = acquire(bytes);
+  stats_.live_bytes += bytes;
+  stats_.peak_bytes = std::max(stats_.peak_bytes, stats_.live_bytes);
+  return block;
+}
+
+void CachingAllocator::give_back_shared(const Block& block) noexcept {
   const std::scoped_lock lock(mutex_);
   stats_.live_bytes -= block.bytes;
   if (!block.cacheable) return source_.release(block.data);
@@ -87,6 +104,10 @@ void CachingAllocator::release_cached() {
   }
   cached_.clear();
   stats_.cached_bytes = 0;
+}
+
+PrivatePool::~PrivatePool() {
+  for (const auto& [bytes, block] : free_) allocator_.give_back(block);
 }
 
 }  // namespace backreel::detail

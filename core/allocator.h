@@ -40,6 +40,7 @@ class CachingAllocator {
 
  private:
   friend class Buffer;
+  friend class PrivatePool;
 
   struct Block {
     void* data = nullptr;
@@ -49,6 +50,8 @@ class CachingAllocator {
 
   Block take(size_t bytes);
   void give_back(const Block& block) noexcept;
+  Block take_shared(size_t bytes, bool cacheable);
+  void give_back_shared(const Block& block) noexcept;
   void* reuse(size_t bytes);
   void* acquire(size_t bytes);
   void release_cached();
@@ -59,6 +62,30 @@ class CachingAllocator {
   mutable std::mutex mutex_;
   MemoryStats stats_;
   std::unordered_map<size_t, std::vector<void*>> cached_;
+};
+
+// A captured graph goes on using the blocks that were freed while it was recorded. So while a pool is its
+// thread's, what that thread frees is kept here for it alone, and counts as live until the pool's end.
+class PrivatePool {
+ public:
+  explicit PrivatePool(CachingAllocator& allocator) : allocator_(allocator) {}
+  PrivatePool(const PrivatePool&) = delete;
+  PrivatePool& operator=(const PrivatePool&) = delete;
+  ~PrivatePool();
+
+  static constinit inline thread_local PrivatePool* of_this_thread = nullptr;
+  // For a block that no recorded work may have written to, poison included.
+  bool is_bypassed = false;
+
+ private:
+  friend class CachingAllocator;
+
+  static PrivatePool* serving(const CachingAllocator& allocator) {
+    return of_this_thread != nullptr && &of_this_thread->allocator_ == &allocator ? of_this_thread : nullptr;
+  }
+
+  CachingAllocator& allocator_;
+  std::unordered_multimap<size_t, CachingAllocator::Block> free_;
 };
 
 // Owns one block, aligned to at least 64 bytes. An empty buffer has a null pointer.

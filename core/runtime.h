@@ -2,6 +2,10 @@
 
 #include <backreel/device.h>
 
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <shared_mutex>
 #include <string>
 #include <utility>
 
@@ -9,6 +13,24 @@
 #include "fault.h"
 
 namespace backreel::detail {
+
+// A point in a GPU's queue of work.
+class Moment {
+ public:
+  virtual ~Moment() = default;
+
+  virtual bool has_passed() const = 0;
+  // Waits for it.
+  virtual double seconds_since(const Moment& earlier) const = 0;
+};
+
+// Work that can be queued again and again.
+class Graph {
+ public:
+  virtual ~Graph() = default;
+
+  virtual void launch() = 0;
+};
 
 // What a device offers besides kernels. Runtimes are never destroyed, so a static tensor can outlive main.
 class Runtime : public MemorySource {
@@ -21,16 +43,38 @@ class Runtime : public MemorySource {
   virtual void download(void* host, const void* source, size_t bytes) = 0;
   virtual void synchronize() = 0;
 
-  // Both null on the CPU.
-  virtual CUstream_st* stream() = 0;
-  virtual FaultSlot* fault_slot() = 0;
+  // All null on the CPU, which has no queue.
+  virtual CUstream_st* stream() { return nullptr; }
+  virtual FaultSlot* fault_slot() { return nullptr; }
+  virtual std::unique_ptr<Moment> now() { return nullptr; }
+  // What `work` queues goes into the graph, and is not run.
+  virtual std::unique_ptr<Graph> record(const std::function<void()>& /*work*/) { return nullptr; }
 
  protected:
   Runtime(std::string device_name, size_t soft_limit)
       : allocator_(*this, std::move(device_name), soft_limit) {}
 
  private:
+  friend class StreamAccess;
+
   CachingAllocator allocator_;
+  std::shared_mutex stream_mutex_;
+};
+
+// Held while a thread queues work on a GPU. A capture takes whatever reaches the stream, so it holds it
+// alone. Inside another on the same GPU it does nothing.
+class StreamAccess {
+ public:
+  enum class Mode { shared, alone };
+
+  [[nodiscard]] explicit StreamAccess(Runtime& runtime, Mode mode = Mode::shared);
+  StreamAccess(const StreamAccess&) = delete;
+  StreamAccess& operator=(const StreamAccess&) = delete;
+  ~StreamAccess();
+
+ private:
+  std::shared_lock<std::shared_mutex> shared_;
+  std::unique_lock<std::shared_mutex> alone_;
 };
 
 Runtime& cpu_runtime();

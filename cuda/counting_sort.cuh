@@ -42,8 +42,8 @@ struct Counts {
     }
   }
 
-  // Thread i takes key i, and returns its total. Then an item's position is `earlier` plus `by_warp`, plus its
-  // rank in its warp.
+  // Thread i takes key i, and returns its total. Then an item's position is `earlier` plus `by_warp`, plus
+  // its rank in its warp.
   __device__ int turn_into_offsets(int key_limit) {
     const int key = threadIdx.x;
     const int total = key < key_limit ? earlier[key] + rest[key] : 0;

@@ -4,8 +4,8 @@
 #include <cublas_v2.h>
 
 #include <algorithm>
-#include <bit>
 #include <array>
+#include <bit>
 #include <mutex>
 
 #include "gpu_runtime.h"
@@ -15,8 +15,8 @@
 #include "per_gpu.h"
 #include "status.h"
 
-// cuBLAS is column-major, so it is asked for the transpose of the result: b^T a^T. Its workspace comes from our
-// allocator, where a captured graph can own it.
+// cuBLAS is column-major, so it is asked for the transpose of the result: b^T a^T. Its workspace comes from
+// our allocator, where a captured graph can own it.
 namespace backreel::detail {
 namespace {
 
@@ -50,7 +50,9 @@ cudaDataType cuda_type(DType dtype) {
   }
 }
 
-cublasComputeType_t compute_type(DType dtype) { return dtype == f64 ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F; }
+cublasComputeType_t compute_type(DType dtype) {
+  return dtype == f64 ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F;
+}
 
 cublasOperation_t operation(const Matrices& operand) {
   return operand.column_major ? CUBLAS_OP_T : CUBLAS_OP_N;
@@ -91,18 +93,18 @@ class Description {
 
   // False if it has no kernel for the product.
   bool run(Gpu device, cudaStream_t stream) {
-    cublasLtHandle_t handle =
-        once_per_gpu(device, [device] { return new cublasLtHandle_t(create_handle(device, cublasLtCreate)); });
+    cublasLtHandle_t handle = once_per_gpu(
+        device, [device] { return new cublasLtHandle_t(create_handle(device, cublasLtCreate)); });
     cublasLtMatmulHeuristicResult_t best{};
     int found = 0;
-    const cublasStatus_t status =
-        cublasLtMatmulAlgoGetHeuristic(handle, &product_, &b_, &a_, &out_, &out_, &preference_, 1, &best, &found);
+    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(handle, &product_, &b_, &a_, &out_, &out_,
+                                                                 &preference_, 1, &best, &found);
     if (status != CUBLAS_STATUS_SUCCESS || found == 0) return false;
     const Scratch<std::byte> workspace(device, static_cast<int64_t>(best.workspaceSize));
     check_cublas(cublasLtMatmul(handle, &product_, factor(kernel_.dtype, true), kernel_.b.data, &b_,
-                                kernel_.a.data, &a_, factor(kernel_.dtype, kernel_.addend != nullptr), addend_,
-                                &out_, kernel_.out, &out_, &best.algo, workspace.data(), best.workspaceSize,
-                                stream));
+                                kernel_.a.data, &a_, factor(kernel_.dtype, kernel_.addend != nullptr),
+                                addend_, &out_, kernel_.out, &out_, &best.algo, workspace.data(),
+                                best.workspaceSize, stream));
     return true;
   }
 
@@ -127,7 +129,8 @@ class Description {
   // Of every line's start.
   static uint32_t alignment(const void* data, const Matrices& layout, DType dtype) {
     constexpr uint64_t kMost = 256;
-    const uint64_t strides = static_cast<uint64_t>(layout.leading_stride | layout.batch_stride) * element_size(dtype);
+    const uint64_t strides =
+        static_cast<uint64_t>(layout.leading_stride | layout.batch_stride) * element_size(dtype);
     return 1U << std::countr_zero(reinterpret_cast<uintptr_t>(data) | strides | kMost);
   }
 
@@ -147,21 +150,21 @@ void multiply_in_place(Gpu device, cudaStream_t stream, const MatmulKernel& kern
   Cublas& cublas = once_per_gpu(device, [device] { return new Cublas{create_handle(device, cublasCreate)}; });
   const auto& [dtype, out_dtype, a, b, addend, out, batch, m, n, k] = kernel;
   if (addend != nullptr && addend != out) {
-    check_cuda(
-        cudaMemcpyAsync(out, addend, batch * m * n * element_size(out_dtype), cudaMemcpyDeviceToDevice, stream),
-        "copy on the GPU");
+    check_cuda(cudaMemcpyAsync(out, addend, batch * m * n * element_size(out_dtype), cudaMemcpyDeviceToDevice,
+                               stream),
+               "copy on the GPU");
   }
   const Scratch<std::byte> workspace(device, kMostWorkspaceBytes);
   const std::scoped_lock lock(cublas.mutex);
   check_cublas(cublasSetStream(cublas.handle, stream));
   check_cublas(cublasSetWorkspace(cublas.handle, workspace.data(), kMostWorkspaceBytes));
   check_cublas(cublasSetMathMode(cublas.handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
-  check_cublas(cublasGemmStridedBatchedEx_64(
-      cublas.handle, operation(b), operation(a), n, m, k, factor(dtype, true),  //
-      b.data, cuda_type(dtype), b.leading_stride, b.batch_stride,               //
-      a.data, cuda_type(dtype), a.leading_stride, a.batch_stride,               //
-      factor(dtype, addend != nullptr), out, cuda_type(out_dtype), n, m * n, batch, compute_type(dtype),
-      CUBLAS_GEMM_DEFAULT));
+  check_cublas(cublasGemmStridedBatchedEx_64(cublas.handle, operation(b), operation(a), n, m, k,
+                                             factor(dtype, true),                                         //
+                                             b.data, cuda_type(dtype), b.leading_stride, b.batch_stride,  //
+                                             a.data, cuda_type(dtype), a.leading_stride, a.batch_stride,  //
+                                             factor(dtype, addend != nullptr), out, cuda_type(out_dtype), n,
+                                             m * n, batch, compute_type(dtype), CUBLAS_GEMM_DEFAULT));
 }
 
 }  // namespace

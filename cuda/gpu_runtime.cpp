@@ -40,6 +40,33 @@ T* new_zeroed(cudaStream_t stream, size_t count = 1) {
   return static_cast<T*>(block);
 }
 
+class Event final : public Moment {
+ public:
+  explicit Event(cudaStream_t stream) {
+    check_cuda(cudaEventCreate(&event_), "create an event");
+    check_cuda(cudaEventRecord(event_, stream), "record an event");
+  }
+  Event(const Event&) = delete;
+  Event& operator=(const Event&) = delete;
+  ~Event() override {
+    if (cudaEventDestroy(event_) != cudaSuccess) cudaGetLastError();
+  }
+
+  bool has_passed() const override { return cudaEventQuery(event_) != cudaErrorNotReady; }
+
+  double seconds_since(const Moment& earlier) const override {
+    cudaEvent_t start = static_cast<const Event&>(earlier).event_;
+    float milliseconds = 0;
+    check_cuda(cudaEventSynchronize(start), "time the GPU's work");
+    check_cuda(cudaEventSynchronize(event_), "time the GPU's work");
+    check_cuda(cudaEventElapsedTime(&milliseconds, start, event_), "time the GPU's work");
+    return milliseconds / 1e3;
+  }
+
+ private:
+  cudaEvent_t event_ = nullptr;
+};
+
 }  // namespace
 
 GpuRuntime& GpuRuntime::of(Gpu device) {
@@ -65,6 +92,11 @@ cudaStream_t GpuRuntime::stream() {
   return stream_;
 }
 
+std::unique_ptr<Moment> GpuRuntime::now() {
+  const StreamAccess access(*this);
+  return std::make_unique<Event>(stream());
+}
+
 void* GpuRuntime::acquire(size_t bytes) {
   stream();
   void* block = nullptr;
@@ -83,6 +115,7 @@ void GpuRuntime::release(void* block) noexcept {
 }
 
 void GpuRuntime::poison(void* block, size_t bytes) {
+  const StreamAccess access(*this);
   check_cuda(cudaMemsetAsync(block, 0xff, bytes, stream()), "poison a buffer");
 }
 
@@ -99,6 +132,7 @@ void GpuRuntime::download(void* host, const void* source, size_t bytes) {
 }
 
 void GpuRuntime::synchronize() {
+  const StreamAccess access(*this);
   const std::scoped_lock lock(fault_mutex_);
   check_cuda(
       cudaMemcpyAsync(fetched_fault_, fault_slot_, sizeof(FaultSlot), cudaMemcpyDeviceToHost, stream()),

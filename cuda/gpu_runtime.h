@@ -27,6 +27,8 @@ class GpuRuntime final : public Runtime {
   // Also makes this GPU the thread's current one, which every use of the stream needs.
   cudaStream_t stream() override;
   FaultSlot* fault_slot() override { return fault_slot_; }
+  std::unique_ptr<Moment> now() override;
+  std::unique_ptr<Graph> record(const std::function<void()>& work) override;
 
   const GpuTraits& traits() const { return traits_; }
 

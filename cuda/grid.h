@@ -16,7 +16,8 @@ constexpr size_t kSharedBytesWithoutAsking = 48 << 10;
 struct Grid {
   int64_t blocks;
   int threads = kBlockThreads;
-  size_t shared_bytes = 0;  // A kernel that asks for over 48 KiB declares no shared variables of a fixed size.
+  size_t shared_bytes =
+      0;  // A kernel that asks for over 48 KiB declares no shared variables of a fixed size.
   // From sm_90, blocks may start while the previous kernel ends, and must wait for it themselves.
   bool starts_early = false;
   // Blocks that wait for each other need that. The launch fails if the GPU cannot hold them all.

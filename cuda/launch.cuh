@@ -41,7 +41,8 @@ __global__ void call_with_index(const __grid_constant__ Function function, int64
 // Calls function(i) for every i below `count`, each on its own thread.
 template <class Function>
 void launch_for_each(Gpu device, int64_t count, const Function& function) {
-  launch_grid(device, {.blocks = divide_up(count, kBlockThreads), .starts_early = true}, call_with_index<Function>, function, count);
+  launch_grid(device, {.blocks = divide_up(count, kBlockThreads), .starts_early = true},
+              call_with_index<Function>, function, count);
 }
 
 }  // namespace backreel::detail::gpu

@@ -64,8 +64,7 @@ void ReduceKernel<Family>::run(Gpu device) const {
   const ReducePlan plan = ReducePlan::of(outer, length, inner);
   family.visit([&]<class Reducer>(const Reducer& reducer) {
     const Scratch<typename Reducer::State> partials(device, plan.splits > 1 ? plan.outputs * plan.splits : 0);
-    launch_grid(device, grid_for(plan), reduce<Reducer>, reducer, plan,
-                partials.data());
+    launch_grid(device, grid_for(plan), reduce<Reducer>, reducer, plan, partials.data());
     if (plan.splits == 1) return;
     ReducePlan merge = ReducePlan::of(plan.outputs, plan.splits, 1);
     merge.splits = 1;

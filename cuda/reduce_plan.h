@@ -26,8 +26,8 @@ struct ReducePlan {
     const auto power_of_two = [](int64_t count, int64_t most) {
       return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::min(count, most))));
     };
-    // Adjacent outputs are adjacent in memory, so a block takes up to a warp's width of them. A small sum waits
-    // for latency instead, and gains from more lanes.
+    // Adjacent outputs are adjacent in memory, so a block takes up to a warp's width of them. A small sum
+    // waits for latency instead, and gains from more lanes.
     constexpr int64_t kSmall = 1 << 20;
     const int adjacent = power_of_two(inner, outer * length * inner <= kSmall ? 8 : 32);
     const int lanes = power_of_two(length / kLeastPerThread, kThreads / adjacent);

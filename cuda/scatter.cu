@@ -21,7 +21,8 @@ struct PlaceDistinctRuns {
   __device__ void operator()(int64_t i) const {
     const int64_t length = kernel.picking.run_length();
     const int64_t destination = (kernel.picking.table_run(i / length) * length) + (i % length);
-    store_float(kernel.table_dtype, kernel.table, destination, widen(static_cast<const T*>(kernel.picked)[i]));
+    store_float(kernel.table_dtype, kernel.table, destination,
+                widen(static_cast<const T*>(kernel.picked)[i]));
   }
 };
 
@@ -106,7 +107,8 @@ struct JoinChunks : Chunks<T, Count> {
     });
     auto sums = this->begun[i];
 #pragma unroll 8
-    for (int64_t step = 1; step < end - chunk; ++step) this->add(sums, this->continued[i + (step * this->cells)]);
+    for (int64_t step = 1; step < end - chunk; ++step)
+      this->add(sums, this->continued[i + (step * this->cells)]);
     this->finish(destination, this->by_cells.remainder(i), sums);
   }
 };
@@ -124,8 +126,9 @@ StableSort sort_by_destination(Gpu device, const Picking& picking) {
 void ScatterAddKernel::run(Gpu device) const {
   const int64_t length = picking.run_length();
   if (distinct) {
-    return visit_float(
-        dtype, [&]<class T>() { launch_for_each(device, picking.runs() * length, PlaceDistinctRuns<T>{*this}); });
+    return visit_float(dtype, [&]<class T>() {
+      launch_for_each(device, picking.runs() * length, PlaceDistinctRuns<T>{*this});
+    });
   }
   const StableSort by_destination = sort_by_destination(device, picking);
   const bool has_packs = length * element_size(dtype) % kPackBytes == 0 && is_aligned(picked);

@@ -11,8 +11,8 @@ target_link_libraries(backreel_ops PRIVATE backreel_autograd_headers backreel_ke
 backreel_public_headers(backreel)
 
 backreel_module(backreel_cpu_kernels
-  cpu/elementwise.cpp cpu/gather.cpp cpu/nearest.cpp cpu/products.cpp cpu/reduce.cpp cpu/routing.cpp cpu/rows.cpp
-  cpu/token_shift.cpp cpu/topk.cpp)
+  cpu/elementwise.cpp cpu/gather.cpp cpu/nearest.cpp cpu/optimizers.cpp cpu/products.cpp cpu/reduce.cpp
+  cpu/routing.cpp cpu/rows.cpp cpu/token_shift.cpp cpu/topk.cpp)
 target_link_libraries(backreel_cpu_kernels PRIVATE backreel_kernel_contracts OpenMP::OpenMP_CXX)
 backreel_use_eigen(backreel_cpu_kernels backreel_kernel_eigen)
 

@@ -4,6 +4,7 @@
 #include "checks.h"
 #include "copy.h"
 #include "layout.h"
+#include "span.h"
 #include "tensor_impl.h"
 
 namespace backreel {
@@ -47,12 +48,14 @@ Tensor join(const Checks& check, const Tensors& tensors, int axis) {
 
 Tensor cat(const std::vector<Tensor>& tensors, int dim) {
   constexpr Checks check("cat");
+  const Span span(check.op());
   check_joinable(check, tensors);
   return join(check, tensors, check.axis(dim, tensors[0]));
 }
 
 Tensor stack(const std::vector<Tensor>& tensors, int dim) {
   constexpr Checks check("stack");
+  const Span span(check.op());
   check_joinable(check, tensors);
   const int axis = check.axis(dim, tensors[0], 1);
   Tensors slices;

@@ -7,6 +7,7 @@
 #include "layout.h"
 #include "picking.h"
 #include "reduce_kernel.h"
+#include "span.h"
 #include "tensor_impl.h"
 
 namespace backreel {
@@ -34,14 +35,19 @@ struct End {
   }
 
   Tensor index(const Tensor& x, int dim, bool keepdim) const {
+    const Span span(index_check.op());
     const int axis = index_check.axis(dim, x);
     const Tensor found = positions(index_check, x, axis);
     return keepdim ? found : found.squeeze(axis);
   }
 
-  Tensor index(const Tensor& x) const { return index(flattened(index_check, x), 0, false); }
+  Tensor index(const Tensor& x) const {
+    const Span span(index_check.op());
+    return index(flattened(index_check, x), 0, false);
+  }
 
   Extremes value(const Tensor& x, int dim, bool keepdim) const {
+    const Span span(value_check.op());
     const int axis = value_check.axis(dim, x);
     const Tensor found = positions(value_check, x, axis);
     const Tensor indices = keepdim ? found : found.squeeze(axis);
@@ -50,6 +56,7 @@ struct End {
   }
 
   Tensor value(const Tensor& x) const {
+    const Span span(value_check.op());
     const Tensor extreme = value(flattened(value_check, x), 0, false).values;
     const auto backward = [](const BackwardContext& context) -> Tensors {
       const Tensor& input = context.saved(0);

@@ -6,6 +6,7 @@
 #include "grad_mode.h"
 #include "index_argument.h"
 #include "matrix_operand.h"
+#include "span.h"
 #include "tensor_impl.h"
 
 namespace backreel {
@@ -132,6 +133,7 @@ void check_arguments(const Tensor& a, const Tensor& b, const Tensor& batch_sizes
 }  // namespace
 
 Tensor gmm(const Tensor& a, const Tensor& b, const Tensor& batch_sizes, const GmmOptions& options) {
+  const Span span(check.op());
   check_arguments(a, b, batch_sizes, options.trans_b);
   const GroupedProducts products(batch_sizes, a, options.allow_tf32);
   const Tensor out = products.times(a, b, options.trans_b).run(a.device());

@@ -4,6 +4,7 @@
 
 #include "layout.h"
 #include "picking.h"
+#include "span.h"
 #include "sums.h"
 
 namespace backreel {
@@ -12,6 +13,7 @@ using namespace detail;
 
 Tensor index_select(const Tensor& x, int dim, const Tensor& index) {
   constexpr Checks check("index_select");
+  const Span span(check.op());
   const int axis = check.axis(dim, x);
   check.that(index.defined() && index.dim() <= 1, "the index must be 1-D, but is ", about(index));
   return tracked_pick(check, x, axis, index, Indices::per_slice, with_size(x.shape(), axis, index.numel()));
@@ -19,6 +21,7 @@ Tensor index_select(const Tensor& x, int dim, const Tensor& index) {
 
 Tensor embedding(const Tensor& ids, const Tensor& table) {
   constexpr Checks check("embedding");
+  const Span span(check.op());
   check.defined("ids", ids);
   check.rank("the table", table, 2, "[entries, width]");
   return tracked_pick(check, table, 0, ids, Indices::per_slice,
@@ -27,6 +30,7 @@ Tensor embedding(const Tensor& ids, const Tensor& table) {
 
 Tensor gather(const Tensor& x, int dim, const Tensor& index) {
   constexpr Checks check("gather");
+  const Span span(check.op());
   const int axis = check.axis(dim, x);
   check.that(index.defined() && index.dim() == x.dim(),
              "the index must have as many axes as x, but they are ", about(index), " and ", about(x));
@@ -42,6 +46,7 @@ Tensor gather(const Tensor& x, int dim, const Tensor& index) {
 
 Tensor index_add(const Tensor& x, int dim, const Tensor& index, const Tensor& source) {
   static constexpr Checks check("index_add");
+  const Span span(check.op());
   check.floating("x", x);
   check.alike("x", x, "source", source);
   const int axis = check.axis(dim, x);
@@ -50,7 +55,8 @@ Tensor index_add(const Tensor& x, int dim, const Tensor& index, const Tensor& so
   check.that(source.shape() == slices, "source must be ", slices, " for ", about(x), " and ", index.numel(),
              " indices, but is ", about(source));
 
-  const Tensor sums = scatter_add(check, source, axis, index, Indices::per_slice, x.shape(), wide_dtype(x.dtype()));
+  const Tensor sums =
+      scatter_add(check, source, axis, index, Indices::per_slice, x.shape(), wide_dtype(x.dtype()));
   const Tensor out = (x.detach().to(sums.dtype()) + sums).to(x.dtype());
   const auto backward = [axis, slices](const BackwardContext& context) -> Tensors {
     if (!context.needs(1)) return {context.grad(), {}};

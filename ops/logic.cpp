@@ -7,6 +7,7 @@
 #include "binary_kernel.h"
 #include "checks.h"
 #include "copy.h"
+#include "span.h"
 #include "sums.h"
 #include "tensor_impl.h"
 
@@ -20,6 +21,7 @@ struct Comparison {
   Relation relation;
 
   Tensor operator()(const Tensor& a, const Tensor& b) const {
+    const Span span(check.op());
     check.alike("a", a, "b", b);
     Tensor out = allocate(check.broadcast(a.shape(), b.shape()), boolean, a.device());
     map_into(out, Compare{relation, a.dtype()}, a, b);
@@ -27,6 +29,7 @@ struct Comparison {
   }
 
   Tensor operator()(const Tensor& a, double b) const {
+    const Span span(check.op());
     check.defined("the input", a);
     check.unrounded(a.dtype(), b);
     // It has no infinity, so a larger number would round to NaN.
@@ -95,12 +98,14 @@ Tensor operator>=(const Tensor& a, double b) { return kGreaterEqual(a, b); }
 Tensor operator>=(double a, const Tensor& b) { return kLessEqual(b, a); }
 
 Tensor operator~(const Tensor& x) {
+  const Span span(check.op());
   check_boolean(Checks("not"), "the input", x);
   return x == 0;
 }
 
 Tensor operator&(const Tensor& a, const Tensor& b) {
   constexpr Checks check("and");
+  const Span span(check.op());
   check_boolean(check, "a", a);
   check_boolean(check, "b", b);
   return choose(check, a, b, a);
@@ -108,12 +113,14 @@ Tensor operator&(const Tensor& a, const Tensor& b) {
 
 Tensor operator|(const Tensor& a, const Tensor& b) {
   constexpr Checks check("or");
+  const Span span(check.op());
   check_boolean(check, "a", a);
   check_boolean(check, "b", b);
   return choose(check, a, a, b);
 }
 
 Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b) {
+  const Span span(check.op());
   const Tensor out = choose(Checks("where"), condition, a, b);
   const auto backward = [a_shape = a.shape(),
                          b_shape = b.shape()](const BackwardContext& context) -> Tensors {
@@ -127,9 +134,11 @@ Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b) {
 }
 
 Tensor where(const Tensor& condition, const Tensor& a, double b) {
+  const Span span("where");
   return where(condition, a, scalar_beside(a, b));
 }
 Tensor where(const Tensor& condition, double a, const Tensor& b) {
+  const Span span("where");
   return where(condition, scalar_beside(b, a), b);
 }
 

@@ -7,6 +7,7 @@
 #include "cross_entropy_kernel.h"
 #include "index_argument.h"
 #include "rows.h"
+#include "span.h"
 #include "sums.h"
 #include "tensor_impl.h"
 
@@ -48,6 +49,7 @@ Tensors cross_entropy_backward(const BackwardContext& context) {
 
 Tensor cross_entropy(const Tensor& logits, const Tensor& targets) {
   const Checks& check = kCrossEntropy;
+  const Span span(check.op());
   check.floating("logits", logits);
   check.rank("logits", logits, 2, "[n, classes]");
   check.that(targets.defined() && targets.shape() == Shape{logits.size(0)}, "targets must be [n] for logits ",
@@ -71,6 +73,7 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets) {
 
 Tensor mse_loss(const Tensor& prediction, const Tensor& target) {
   constexpr Checks check("mse_loss");
+  const Span span(check.op());
   check.floating("prediction", prediction);
   check.alike("prediction", prediction, "target", target);
   // Broadcasting [n] against [n, 1] would train without complaint, on the wrong loss.

@@ -7,6 +7,7 @@
 #include "layout.h"
 #include "matmul_kernel.h"
 #include "matrix_operand.h"
+#include "span.h"
 #include "sum_so_far.h"
 #include "tensor_impl.h"
 
@@ -88,6 +89,7 @@ Tensor multiply_matrices(const Tensor& a, const Tensor& b) {
 }  // namespace
 
 Tensor matmul(const Tensor& a, const Tensor& b) {
+  const Span span(check.op());
   check.floating("a", a);
   check.alike("a", a, "b", b);
   check.that(a.dim() > 0 && b.dim() > 0 && a.size(-1) == b.size(b.dim() == 1 ? 0 : -2),
@@ -100,6 +102,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
 }
 
 Tensor addmm(const Tensor& addend, const Tensor& a, const Tensor& b) {
+  const Span span(kAddmm.op());
   kAddmm.floating("a", a);
   kAddmm.alike("a", a, "b", b);
   kAddmm.alike("a", a, "the addend", addend);

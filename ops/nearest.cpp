@@ -7,6 +7,7 @@
 #include "index_argument.h"
 #include "nearest_kernel.h"
 #include "picking.h"
+#include "span.h"
 #include "sums.h"
 #include "tensor_impl.h"
 
@@ -99,7 +100,8 @@ Tensors distance_gradients(const Checks& check, const BackwardContext& context) 
   Tensors grads(2);
   if (context.needs(0)) grads[0] = dx.to(context.grad_dtype(0));
   if (context.needs(1)) {
-    grads[1] = scatter_add(check, -dx, 0, indices, Indices::per_slice, y.shape(), wide).to(context.grad_dtype(1));
+    grads[1] =
+        scatter_add(check, -dx, 0, indices, Indices::per_slice, y.shape(), wide).to(context.grad_dtype(1));
   }
   return grads;
 }
@@ -112,12 +114,14 @@ Tensor nearest(const Tensor& x, const Tensor& y, const Tensor& batch_x, const Te
 
 Tensor nearest(const Tensor& x, const Tensor& y, const Tensor& batch_x, const Tensor& batch_y,
                const NearestOptions& options) {
+  const Span span("nearest");
   return search(Checks("nearest"), x, y, batch_x, batch_y, options, Wanted::indices).indices;
 }
 
 Nearest nearest_with_distances(const Tensor& x, const Tensor& y, const Tensor& batch_x, const Tensor& batch_y,
                                const NearestOptions& options) {
   static constexpr Checks check("nearest_with_distances");
+  const Span span(check.op());
   const auto [distances, indices] =
       search(check, x, y, batch_x, batch_y, options, Wanted::indices_and_distances);
   const auto backward = [](const BackwardContext& context) { return distance_gradients(check, context); };

@@ -4,7 +4,10 @@
 
 #include <cmath>
 
+#include "copy.h"
+#include "optimizer_kernel.h"
 #include "parameters.h"
+#include "span.h"
 #include "sums.h"
 
 namespace backreel {
@@ -15,10 +18,6 @@ using namespace detail;
 constexpr Checks kSgd("SGD");
 constexpr Checks kAdamW("AdamW");
 
-void check_rate(const Checks& check, std::string_view name, double value) {
-  check.that(std::isfinite(value) && value >= 0, name, " must be finite and 0 or more, but is ", value);
-}
-
 void check_beta(std::string_view name, double value) {
   kAdamW.that(value >= 0 && value < 1, name, " must be in [0, 1), but is ", value);
 }
@@ -26,10 +25,10 @@ void check_beta(std::string_view name, double value) {
 }  // namespace
 
 SGD::SGD(std::vector<Tensor> parameters, const SGDOptions& options) : options_(options) {
-  check_rate(kSgd, "lr", options.lr);
   check_rate(kSgd, "momentum", options.momentum);
   check_rate(kSgd, "weight_decay", options.weight_decay);
-  parameters_ = std::make_unique<Parameters>(kSgd, std::move(parameters), options.momentum > 0 ? 1 : 0);
+  parameters_ =
+      std::make_shared<Parameters>(kSgd, std::move(parameters), options.momentum > 0 ? 1 : 0, options.lr);
 }
 
 SGD::SGD(SGD&&) noexcept = default;
@@ -37,28 +36,21 @@ SGD& SGD::operator=(SGD&&) noexcept = default;
 SGD::~SGD() = default;
 
 void SGD::step() {
-  parameters_->step([this](const Parameters::Entry& entry) {
-    return SgdRule{.lr = options_.lr,
-                   .momentum = options_.momentum,
-                   .weight_decay = options_.weight_decay,
-                   .velocity = entry.averages.empty() ? nullptr : entry.averages[0].raw_data()};
+  parameters_->step<SgdRule>([options = options_](double lr, int64_t /*step*/) {
+    return SgdRule{.lr = lr, .momentum = options.momentum, .weight_decay = options.weight_decay};
   });
 }
 
 void SGD::zero_grad() { parameters_->clear_grads(); }
 
-void SGD::set_lr(double lr) {
-  check_rate(kSgd, "lr", lr);
-  options_.lr = lr;
-}
+void SGD::set_lr(double lr) { parameters_->set_lr(lr); }
 
 AdamW::AdamW(std::vector<Tensor> parameters, const AdamWOptions& options) : options_(options) {
-  check_rate(kAdamW, "lr", options.lr);
   check_rate(kAdamW, "eps", options.eps);
   check_rate(kAdamW, "weight_decay", options.weight_decay);
   check_beta("beta1", options.beta1);
   check_beta("beta2", options.beta2);
-  parameters_ = std::make_unique<Parameters>(kAdamW, std::move(parameters), 2);
+  parameters_ = std::make_shared<Parameters>(kAdamW, std::move(parameters), 2, options.lr);
 }
 
 AdamW::AdamW(AdamW&&) noexcept = default;
@@ -66,28 +58,24 @@ AdamW& AdamW::operator=(AdamW&&) noexcept = default;
 AdamW::~AdamW() = default;
 
 void AdamW::step() {
-  parameters_->step([this](const Parameters::Entry& entry) {
-    const auto steps = static_cast<double>(entry.steps);
-    return AdamWRule{.beta1 = options_.beta1,
-                     .beta2 = options_.beta2,
-                     .eps = options_.eps,
-                     .decay_factor = 1 - (options_.lr * options_.weight_decay),
-                     .step_size = options_.lr / (1 - std::pow(options_.beta1, steps)),
-                     .root_of_unbiasing = 1 / std::sqrt(1 - std::pow(options_.beta2, steps)),
-                     .mean = entry.averages[0].raw_data(),
-                     .mean_square = entry.averages[1].raw_data()};
+  parameters_->step<AdamWRule>([options = options_](double lr, int64_t step) {
+    const auto steps = static_cast<double>(step);
+    return AdamWRule{.beta1 = options.beta1,
+                     .beta2 = options.beta2,
+                     .eps = options.eps,
+                     .decay_factor = 1 - (lr * options.weight_decay),
+                     .step_size = lr / (1 - std::pow(options.beta1, steps)),
+                     .root_of_unbiasing = 1 / std::sqrt(1 - std::pow(options.beta2, steps))};
   });
 }
 
 void AdamW::zero_grad() { parameters_->clear_grads(); }
 
-void AdamW::set_lr(double lr) {
-  check_rate(kAdamW, "lr", lr);
-  options_.lr = lr;
-}
+void AdamW::set_lr(double lr) { parameters_->set_lr(lr); }
 
 Tensor clip_grad_norm(const std::vector<Tensor>& parameters, double max_norm) {
   constexpr Checks check("clip_grad_norm");
+  const Span span(check.op());
   check_parameters(check, parameters);
   check.that(max_norm >= 0, "max_norm must be 0 or more, but is ", max_norm);
 

@@ -1,8 +1,17 @@
 #include "parameters.h"
 
+#include <algorithm>
+#include <cmath>
+#include <cstring>
 #include <unordered_map>
 
+#include "backends.h"
+#include "capture.h"
+#include "copy.h"
+#include "optimizer_kernel.h"
+#include "span.h"
 #include "sums.h"
+#include "tensor_impl.h"
 
 namespace backreel::detail {
 
@@ -22,7 +31,14 @@ void check_parameters(const Checks& check, const Tensors& parameters) {
   }
 }
 
-Parameters::Parameters(const Checks& check, Tensors values, size_t averages_each) {
+void check_rate(const Checks& check, std::string_view name, double value) {
+  check.that(std::isfinite(value) && value >= 0, name, " must be finite and 0 or more, but is ", value);
+}
+
+Parameters::Parameters(const Checks& check, Tensors values, size_t averages_each, double lr)
+    : check_(check), lr_(lr) {
+  const Span span(check.op());
+  check_rate(check, "lr", lr);
   check_parameters(check, values);
   for (Tensor& value : values) {
     check.that(value.requires_grad(), "parameter ", entries_.size(), " (", about(value),
@@ -42,5 +58,69 @@ Parameters::Parameters(const Checks& check, Tensors values, size_t averages_each
 void Parameters::clear_grads() {
   for (Entry& entry : entries_) entry.value.clear_grad();
 }
+
+void Parameters::set_lr(double lr) {
+  check_rate(check_, "lr", lr);
+  refuse_setting_in_capture("set_lr");
+  lr_ = lr;
+}
+
+template <class Rule>
+void Parameters::step(const std::function<Rule(double, int64_t)>& rule_for) {
+  const Span span(check_.op());
+  std::vector<Entry*> waiting;
+  for (Entry& entry : entries_) {
+    if (entry.value.grad().defined()) waiting.push_back(&entry);
+  }
+  while (!waiting.empty()) {
+    const Device device = waiting.front()->value.device();
+    const auto elsewhere = [device](const Entry* entry) { return entry->value.device() != device; };
+    const auto here = std::ranges::stable_partition(waiting, elsewhere);
+    update({here.begin(), here.end()}, rule_for);
+    waiting.erase(here.begin(), here.end());
+  }
+}
+
+template <class Rule>
+void Parameters::update(const std::vector<Entry*>& entries,
+                        const std::function<Rule(double, int64_t)>& rule_for) {
+  std::vector<Update<Rule>> updates;
+  Tensors weights;
+  int64_t pieces = 0;
+  for (const Entry* entry : entries) {
+    const Tensor& dense_value = weights.emplace_back(dense(entry->value));
+    const Tensor grad = entry->value.grad();
+    Update<Rule> update{.dtype = dense_value.dtype(),
+                        .grad_dtype = grad.dtype(),
+                        .elements = dense_value.numel(),
+                        .first_piece = pieces,
+                        .parameter = dense_value.raw_data(),
+                        .grad = grad.raw_data(),
+                        .master = static_cast<float*>(data_or_null(entry->master)),
+                        .averages = {},
+                        .rule = {}};
+    std::ranges::transform(entry->averages, update.averages.begin(), &Tensor::raw_data);
+    updates.push_back(update);
+    pieces += divide_up(update.elements, UpdateKernel<Rule>::kPiece);
+    mark_written(entry->value);
+  }
+
+  // The host works out each step's rules, in a replay too, so the two have the same bits.
+  const size_t bytes = updates.size() * sizeof(Update<Rule>);
+  const auto take_step = [self = shared_from_this(), entries, rule_for, updates, bytes](void* table) mutable {
+    for (size_t i = 0; i < updates.size(); ++i) updates[i].rule = rule_for(self->lr_, ++entries[i]->steps);
+    std::memcpy(table, updates.data(), bytes);
+  };
+  const Device device = weights.front().device();
+  const Tensor table = values_from_host(device, bytes, take_step);
+  launch(device,
+         UpdateKernel<Rule>{static_cast<const Update<Rule>*>(table.raw_data()), std::ssize(updates), pieces});
+  for (size_t i = 0; i < entries.size(); ++i) {
+    if (!entries[i]->value.is_contiguous()) copy_into(entries[i]->value, weights[i]);
+  }
+}
+
+template void Parameters::step(const std::function<SgdRule(double, int64_t)>&);
+template void Parameters::step(const std::function<AdamWRule(double, int64_t)>&);
 
 }  // namespace backreel::detail

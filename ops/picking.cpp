@@ -38,7 +38,7 @@ Tensor pick(const Checks& check, const Tensor& table, int axis, const Tensor& in
 }
 
 Tensor scatter_add(const Checks& check, const Tensor& picked, int axis, const Tensor& index, Indices kind,
-const Shape& table_shape, DType table_dtype) {
+                   const Shape& table_shape, DType table_dtype) {
   const IndexArgument argument(check, "the index", index, picked.device());
   const Picking picking = picking_of(table_shape, axis, index, argument, kind);
   Tensor table = filled(table_shape, table_dtype, picked.device(), 0);
@@ -48,7 +48,7 @@ const Shape& table_shape, DType table_dtype) {
                                            .picking = picking,
                                            .picked = source.raw_data(),
                                            .table_dtype = table_dtype,
-.table = table.raw_data(),
+                                           .table = table.raw_data(),
                                            .distinct = kind == Indices::distinct_per_element});
   return table;
 }

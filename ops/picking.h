@@ -18,7 +18,8 @@ enum class Indices {
 Tensor pick(const Checks& check, const Tensor& table, int axis, const Tensor& index, Indices kind,
             const Shape& out_shape);
 
-// The transpose of `pick`, as a tensor of the table's shape, in picked's dtype or the widened one. Not recorded.
+// The transpose of `pick`, as a tensor of the table's shape, in picked's dtype or the widened one. Not
+// recorded.
 Tensor scatter_add(const Checks& check, const Tensor& picked, int axis, const Tensor& index, Indices kind,
                    const Shape& table_shape, DType table_dtype);
 

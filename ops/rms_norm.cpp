@@ -5,6 +5,7 @@
 #include "copy.h"
 #include "rms_norm_kernel.h"
 #include "rows.h"
+#include "span.h"
 #include "sum_so_far.h"
 #include "tensor_impl.h"
 
@@ -14,6 +15,7 @@ using namespace detail;
 
 Tensor rms_norm(const Tensor& x, const Tensor& gain, double eps) {
   constexpr Checks check("rms_norm");
+  const Span span(check.op());
   check.floating("x", x);
   check.alike("x", x, "gain", gain);
   check.that(x.dim() > 0 && gain.shape() == Shape{x.size(-1)},

@@ -6,6 +6,7 @@
 #include "index_argument.h"
 #include "routing_kernel.h"
 #include "rows.h"
+#include "span.h"
 #include "sum_so_far.h"
 #include "tensor_impl.h"
 
@@ -26,13 +27,14 @@ void spread(const Tensor& row_of_slot, const Tensor& tokens, const Spreading& sp
   const Tensor weights = dense(spreading.weights);
   const Tensor earlier_rows = aligned(spreading.earlier_rows);
   if (source.numel() == 0 && spreading.dots.defined()) fill(spreading.dots, 0);
-  for_each_row(source.device(), row_of_slot.numel(), source.size(1),
-               SpreadToRows{.dtype = source.dtype(),
-                            .slots = {row_of_slot.data<int64_t>(), row_of_slot.size(1), data_or_null(weights)},
-                            .tokens = source.raw_data(),
-                            .rows = data_or_null(spreading.rows),
-                            .earlier_rows = data_or_null(earlier_rows),
-                            .dots = data_or_null(spreading.dots)});
+  for_each_row(
+      source.device(), row_of_slot.numel(), source.size(1),
+      SpreadToRows{.dtype = source.dtype(),
+                   .slots = {row_of_slot.data<int64_t>(), row_of_slot.size(1), data_or_null(weights)},
+                   .tokens = source.raw_data(),
+                   .rows = data_or_null(spreading.rows),
+                   .earlier_rows = data_or_null(earlier_rows),
+                   .dots = data_or_null(spreading.dots)});
 }
 
 Tensor collect(const Tensor& row_of_slot, const Tensor& rows, const Tensor& weights, const Tensor& addend) {
@@ -41,14 +43,14 @@ Tensor collect(const Tensor& row_of_slot, const Tensor& rows, const Tensor& weig
   const Tensor dense_addend = aligned(addend);
   Tensor out = allocate_like(rows, {row_of_slot.size(0), rows.size(1)});
   if (out.numel() == 0) return out;
-  launch(out.device(),
-         CollectRowsKernel{.dtype = out.dtype(),
-                           .slots = {row_of_slot.data<int64_t>(), row_of_slot.size(1), data_or_null(dense_weights)},
-                           .tokens = out.size(0),
-                           .width = out.size(1),
-                           .rows = source.raw_data(),
-                           .addend = data_or_null(dense_addend),
-                           .out = out.raw_data()});
+  launch(out.device(), CollectRowsKernel{.dtype = out.dtype(),
+                                         .slots = {row_of_slot.data<int64_t>(), row_of_slot.size(1),
+                                                   data_or_null(dense_weights)},
+                                         .tokens = out.size(0),
+                                         .width = out.size(1),
+                                         .rows = source.raw_data(),
+                                         .addend = data_or_null(dense_addend),
+                                         .out = out.raw_data()});
   return out;
 }
 
@@ -81,6 +83,7 @@ void check_rows(const Checks& check, std::string_view role, const Tensor& matrix
 
 Routing::Routing(const Tensor& experts, int64_t expert_count) {
   constexpr Checks check("Routing");
+  const Span span(check.op());
   check.rank("experts", experts, 2, "[tokens, choices]");
   check.that(expert_count > 0, "expert_count must be 1 or more, but is ", expert_count);
   const Device device = experts.device();
@@ -99,6 +102,7 @@ Routing::Routing(const Tensor& experts, int64_t expert_count) {
 
 Tensor Routing::dispatch(const Tensor& x) const {
   constexpr Checks check("dispatch");
+  const Span span(check.op());
   check_rows(check, "x", x, row_of_slot_.size(0), row_of_slot_);
   const Shape shape{row_of_slot_.numel(), x.size(1)};
   check.size(shape);
@@ -111,6 +115,7 @@ Tensor Routing::dispatch(const Tensor& x) const {
 
 Tensor Routing::combine(const Tensor& y, const Tensor& weights, const Tensor& residual) const {
   constexpr Checks check("combine");
+  const Span span(check.op());
   check_rows(check, "y", y, row_of_slot_.numel(), row_of_slot_);
   check.alike("y", y, "weights", weights);
   check.that(weights.shape() == row_of_slot_.shape(), "weights must be ", row_of_slot_.shape(),

@@ -10,8 +10,8 @@
 // The ops' side of RowKernel.
 namespace backreel::detail {
 
-// Dense, and starting on a multiple of 16 bytes. Copying the rare tensor that does not lets a kernel's choice,
-// and so the order of its sums, follow from the shape alone.
+// Dense, and starting on a multiple of 16 bytes. Copying the rare tensor that does not lets a kernel's
+// choice, and so the order of its sums, follow from the shape alone.
 inline Tensor aligned(const Tensor& tensor) {
   if (!tensor.defined()) return {};
   const bool fits = tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.raw_data()) % 16 == 0;
@@ -26,7 +26,8 @@ void for_each_row(Device device, int64_t rows, int64_t width, const Family& fami
 // Over the last axis of a tensor.
 template <class Family>
 void for_each_row(const Tensor& tensor, const Family& family) {
-  if (tensor.numel() > 0) for_each_row(tensor.device(), tensor.numel() / tensor.size(-1), tensor.size(-1), family);
+  if (tensor.numel() > 0)
+    for_each_row(tensor.device(), tensor.numel() / tensor.size(-1), tensor.size(-1), family);
 }
 
 // Room for the gradient of an input [width] that every row uses. Undefined if it is not needed.

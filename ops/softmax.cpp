@@ -5,6 +5,7 @@
 #include "copy.h"
 #include "rows.h"
 #include "softmax_kernel.h"
+#include "span.h"
 #include "tensor_impl.h"
 
 namespace backreel {
@@ -28,6 +29,7 @@ Tensor along_last_axis(const Checks& check, const Tensor& x, bool take_log) {
 }
 
 Tensor along(const Checks& check, const Tensor& x, int dim, bool take_log) {
+  const Span span(check.op());
   check.floating("the input", x);
   const int axis = check.axis(dim, x);
   if (axis == x.dim() - 1) return along_last_axis(check, x, take_log);

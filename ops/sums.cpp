@@ -9,17 +9,23 @@
 #include "copy.h"
 #include "layout.h"
 #include "reduce_kernel.h"
+#include "span.h"
 #include "tensor_impl.h"
 
 namespace backreel {
 namespace detail {
 namespace {
 
-Tensor sum_over(const Tensor& x, const AxisSplit& split, const Shape& out_shape, DType float_dtype, double divisor = 1) {
+Tensor sum_over(const Tensor& x, const AxisSplit& split, const Shape& out_shape, DType float_dtype,
+                double divisor = 1) {
   const Tensor in = dense(x);
   Tensor out = allocate(out_shape, is_floating_point(x.dtype()) ? float_dtype : i64, x.device());
   if (out.numel() == 0) return out;
-  const Sum sum{.dtype = x.dtype(), .in = in.raw_data(), .out_dtype = out.dtype(), .out = out.raw_data(), .divisor = divisor};
+  const Sum sum{.dtype = x.dtype(),
+                .in = in.raw_data(),
+                .out_dtype = out.dtype(),
+                .out = out.raw_data(),
+                .divisor = divisor};
   launch(x.device(), ReduceKernel<Sum>{sum, split.outer, split.length, split.inner});
   return out;
 }
@@ -42,18 +48,20 @@ Tensor total(Kind kind, const Checks& check, const Tensor& x, const AxisSplit& s
     const Tensor share = divisor == 1 ? context.grad() : context.grad() / divisor;
     return {share.reshape(kept).expand(shape)};
   };
-  return record(
-      check.op(),
-      {.inputs = {x}, .outputs = {sum_over(x, split, out_shape, x.dtype(), divisor)}, .backward = backward})[0];
+  return record(check.op(), {.inputs = {x},
+                             .outputs = {sum_over(x, split, out_shape, x.dtype(), divisor)},
+                             .backward = backward})[0];
 }
 
 Tensor total_of_all(Kind kind, const Tensor& x) {
   const Checks check = checks_for(kind, x);
+  const Span span(check.op());
   return total(kind, check, x, {.outer = 1, .length = x.numel(), .inner = 1}, {}, {});
 }
 
 Tensor total_along(Kind kind, const Tensor& x, int dim, bool keepdim) {
   const Checks check = checks_for(kind, x);
+  const Span span(check.op());
   const int axis = check.axis(dim, x);
   const Shape kept = with_size(x.shape(), axis, 1);
   return total(kind, check, x, split_at(x.shape(), axis), kept, keepdim ? kept : without_axis(kept, axis));

@@ -4,6 +4,7 @@
 #include "grad_mode.h"
 #include "rows.h"
 #include "sequences_argument.h"
+#include "span.h"
 #include "token_mix_kernel.h"
 
 namespace backreel {
@@ -30,6 +31,7 @@ Tensors token_mix_backward(const BackwardContext& context) {
 }  // namespace
 
 Tensor token_mix(const Tensor& x, const Tensor& mu, const Tensor& cu_seqlens) {
+  const Span span(check.op());
   check_sequences(check, x, cu_seqlens);
   check.alike("x", x, "mu", mu);
   check.that(mu.shape() == Shape{x.size(2)}, "mu must match the last axis of x, but they are ", about(mu),

@@ -4,6 +4,7 @@
 #include "backends.h"
 #include "copy.h"
 #include "sequences_argument.h"
+#include "span.h"
 #include "tensor_impl.h"
 #include "token_shift_kernel.h"
 
@@ -47,6 +48,7 @@ void run(const Shift& shift, const Tensor& cu_seqlens) {
 
 // Gives y, and the new cache if `with_cache`.
 Tensors shift_tokens(const Tensor& x, const ShiftOptions& options, bool with_cache) {
+  const Span span(check.op());
   const auto& [cu_seqlens, cache] = options;
   check_arguments(x, cu_seqlens, cache);
   Tensors outputs{allocate_like(x, x.shape())};

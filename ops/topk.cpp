@@ -8,6 +8,7 @@
 #include "index_argument.h"
 #include "layout.h"
 #include "picking.h"
+#include "span.h"
 #include "tensor_impl.h"
 #include "topk_kernel.h"
 
@@ -48,6 +49,7 @@ TopKKernel search_of(const Tensor& readable_scores, int axis, int64_t k, const T
 
 Tensor topk_selector(const Tensor& scores, const Tensor& starts, const Tensor& ends, int64_t k) {
   constexpr Checks check("topk_selector");
+  const Span span(check.op());
   check.floating("scores", scores);
   check.rank("scores", scores, 4, "[batch, seq, kv, groups]");
   check.that(k >= 0, "k must be 0 or more, but is ", k);
@@ -77,6 +79,7 @@ Tensor topk_selector(const Tensor& scores, const Tensor& starts, const Tensor& e
 
 TopK topk(const Tensor& x, int64_t k, const TopKOptions& options) {
   constexpr Checks check("topk");
+  const Span span(check.op());
   check.floating("x", x);
   const int axis = check.axis(options.dim, x);
   check.that(k >= 0 && k <= x.size(axis), "k must be from 0 to ", x.size(axis), " for dim ", options.dim,

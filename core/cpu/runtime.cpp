@@ -35,9 +35,6 @@ class CpuRuntime final : public Runtime {
   void download(void* host, const void* source, size_t bytes) override { copy_bytes(host, source, bytes); }
   void synchronize() override {}
 
-  CUstream_st* stream() override { return nullptr; }
-  FaultSlot* fault_slot() override { return nullptr; }
-
  private:
   static constexpr size_t kCacheLine = 64;
 };

@@ -16,6 +16,17 @@ struct GeneratorState {
   uint64_t draw = 0;
 };
 
+// What one random tensor takes from the generator.
+struct Draw {
+  GeneratorState state;
+  // In a captured graph: the replay's first draw, in the device's memory, from which `state` counts.
+  const GeneratorState* base = nullptr;
+
+  BACKREEL_HOST_DEVICE GeneratorState resolved() const {
+    return base == nullptr ? state : GeneratorState{base->seed, base->draw + state.draw};
+  }
+};
+
 // One index of the kernel fills one block of the dense output.
 struct RandomFill {
   static constexpr int64_t kBlockSize = 4;
@@ -25,11 +36,12 @@ struct RandomFill {
   DType dtype;
   void* out;
   int64_t elements;
-  GeneratorState state;
+  Draw draw;
 
   // The upper halves are the same whether or not the lower are drawn, so all float types see one stream.
   template <bool WithLowerHalves>
   BACKREEL_HOST_DEVICE Block<uint64_t> random_words(int64_t block) const {
+    const GeneratorState state = draw.resolved();
     const uint64_t counter = 2 * static_cast<uint64_t>(block);
     const PhiloxBlock upper = philox(state.seed, counter, state.draw);
     const PhiloxBlock lower = WithLowerHalves ? philox(state.seed, counter + 1, state.draw) : PhiloxBlock{};

@@ -36,8 +36,6 @@ struct HopperEngine {
 
 }  // namespace
 
-void launch_hopper_filter(Gpu device, const FilterJob& job) {
-  launch_filter<HopperEngine>(device, job);
-}
+void launch_hopper_filter(Gpu device, const FilterJob& job) { launch_filter<HopperEngine>(device, job); }
 
 }  // namespace backreel::detail::gpu

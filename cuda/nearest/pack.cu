@@ -132,8 +132,7 @@ template <int RowLanes>
 void launch_with_lanes(Gpu device, const NearestKernel& kernel, const FilterJob& job) {
   constexpr int kBlockRows = kBlockThreads / RowLanes;
   const auto point_blocks = static_cast<int>(divide_up(job.point_count, kBlockRows));
-  const Grid grid{.blocks = point_blocks + divide_up(job.query_count, kBlockRows),
-                  .starts_early = true};
+  const Grid grid{.blocks = point_blocks + divide_up(job.query_count, kBlockRows), .starts_early = true};
   visit_among<float, BFloat16, Half>(kernel.dtype, [&]<class T>() {
     launch_grid(device, grid, pack_rows<RowLanes, T>, kernel, job, point_blocks);
   });

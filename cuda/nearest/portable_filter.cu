@@ -50,8 +50,6 @@ struct PortableEngine {
 
 }  // namespace
 
-void launch_portable_filter(Gpu device, const FilterJob& job) {
-  launch_filter<PortableEngine>(device, job);
-}
+void launch_portable_filter(Gpu device, const FilterJob& job) { launch_filter<PortableEngine>(device, job); }
 
 }  // namespace backreel::detail::gpu

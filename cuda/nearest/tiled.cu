@@ -218,8 +218,7 @@ void launch_tiles(Gpu device, const NearestKernel& kernel, const Leftovers& left
   Grid grid{.blocks = tiles * split.pieces_per_tile(tiles, kernel.batch_y.rows)};
   if (leftovers.tile_count != nullptr) {
     // Their number is known only on the device, and is most often zero.
-    grid = {.blocks = std::min<int64_t>(grid.blocks, resident_blocks),
-            .starts_early = true};
+    grid = {.blocks = std::min<int64_t>(grid.blocks, resident_blocks), .starts_early = true};
   }
   visit_float(kernel.dtype,
               [&]<class T>() { launch_grid(device, grid, nearest_by_tile<T>, kernel, leftovers, split); });

@@ -12,7 +12,8 @@ namespace backreel::detail::gpu::rows {
 constexpr int kHeldPacks = 4;
 constexpr int kLargestTeam = 1024;
 
-// How rows are dealt to threads. It follows from the shape and dtype alone, and so does the order of the sums.
+// How rows are dealt to threads. It follows from the shape and dtype alone, and so does the order of the
+// sums.
 struct Plan {
   enum class Access {
     held_packs,      // A thread keeps kHeldPacks of each row in registers.
@@ -32,7 +33,8 @@ struct Plan {
   static Plan of(int64_t rows, int64_t width, int element_bytes, bool sums_columns) {
     constexpr int kWarp = 32;
     const auto team_for = [](int64_t cells, int each) {
-      return static_cast<int>(std::bit_ceil<uint64_t>(std::min<int64_t>(divide_up(cells, each), kLargestTeam)));
+      return static_cast<int>(
+          std::bit_ceil<uint64_t>(std::min<int64_t>(divide_up(cells, each), kLargestTeam)));
     };
     Plan plan{};
     if (element_bytes < 8 && width * element_bytes % kPackBytes == 0) {

@@ -229,7 +229,11 @@ bool launch_if_row_fits(Gpu device, const TopKKernel& kernel) {
   if (kernel.length > ShortRow<Lanes, Runs, Count>::kLongest) return false;
   constexpr int kRows = kThreads / Lanes;
   const int64_t sorted = kernel.best_first ? kRows * sorting_slots(kernel) : 0;
-  launch_grid(device, {.blocks = divide_up(kernel.rows(), kRows), .threads = kThreads, .shared_bytes = sorted * sizeof(Ranked<uint32_t>), .starts_early = true},
+  launch_grid(device,
+              {.blocks = divide_up(kernel.rows(), kRows),
+               .threads = kThreads,
+               .shared_bytes = sorted * sizeof(Ranked<uint32_t>),
+               .starts_early = true},
               topk_short_rows<Lanes, Runs, Count>, kernel);
   return true;
 }

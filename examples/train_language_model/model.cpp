@@ -32,53 +32,58 @@ Model::Model(const Size& size, br::DType dtype, br::Device device) {
   head_ = matrix({size.width, kVocabulary});
 }
 
-// token_shift is the previous token minus this one, so mu slides each channel between the two.
+// mu slides each channel from this token to the one before it, which the cache may have to supply.
 br::Tensor Model::Layer::mix_tokens(const br::Tensor& x, br::Tensor* cache) const {
   const br::Tensor normed = br::rms_norm(x, mix_gain);
-  br::Tensor step_back;
-  if (cache == nullptr) {
-    step_back = br::token_shift(normed);
-  } else {
-    const br::Shifted shifted = br::token_shift_cached(normed, {.cache = *cache});
-    step_back = shifted.y;
-    *cache = shifted.cache;
-  }
-  return br::matmul(normed + mu * step_back, mix);
+  if (cache == nullptr) return br::addmm(x, br::token_mix(normed, mu), mix);
+  const br::Shifted shifted = br::token_shift_cached(normed, {.cache = *cache});
+  *cache = shifted.cache;
+  return br::addmm(x, normed + mu * shifted.y, mix);
 }
 
 // Routing sorts the tokens by expert, so that one gmm serves all the experts. The counts stay on the device.
 br::Tensor Model::Layer::consult_experts(const br::Tensor& x) const {
-  const br::Tensor tokens = br::rms_norm(x, expert_gain).reshape({-1, x.size(-1)});
-  const br::TopK chosen = br::topk(br::matmul(tokens, router), 2);
+  const br::Tensor tokens = x.reshape({-1, x.size(-1)});
+  const br::Tensor normed = br::rms_norm(tokens, expert_gain);
+  const br::TopK chosen = br::topk(br::matmul(normed, router), 2);
   const br::Routing routing(chosen.indices, router.size(1));
 
-  const br::Tensor hidden = br::gmm(routing.dispatch(tokens), up, routing.batch_sizes());
-  const br::Tensor answers = br::gmm(br::square(br::relu(hidden)), down, routing.batch_sizes());
-  return routing.combine(answers, br::softmax(chosen.values, -1)).reshape(x.shape());
+  const br::Tensor hidden = br::squared_relu(br::gmm(routing.dispatch(normed), up, routing.batch_sizes()));
+  const br::Tensor answers = br::gmm(hidden, down, routing.batch_sizes());
+  return routing.combine(answers, br::softmax(chosen.values, -1), tokens).reshape(x.shape());
 }
 
-br::Tensor Model::logits(const br::Tensor& bytes, Caches* caches) const {
-  if (caches != nullptr) caches->resize(layers_.size());
+br::Tensor Model::logits(const br::Tensor& bytes, const Pass& pass) const {
+  if (pass.caches != nullptr) pass.caches->resize(layers_.size());
   br::Tensor x = br::embedding(bytes, embedding_);
   for (std::size_t i = 0; i < layers_.size(); ++i) {
-    x = x + layers_[i].mix_tokens(x, caches != nullptr ? &(*caches)[i] : nullptr);
-    x = x + layers_[i].consult_experts(x);
+    br::Tensor* cache = pass.caches != nullptr ? &(*pass.caches)[i] : nullptr;
+    const br::Function layer = [&own = layers_[i], cache](const br::Tensors& in) {
+      return own.consult_experts(own.mix_tokens(in[0], cache));
+    };
+    x = pass.checkpoint && cache == nullptr ? br::checkpoint(layer, {x}) : layer({x});
   }
   return br::matmul(br::rms_norm(x, final_gain_), head_).to(br::f32);
 }
 
 std::string Model::sample(const std::string& prompt, int count) const {
-  constexpr double kTemperature = 0.8;
+  // The state is the caches, and then the newest bytes.
+  const br::MultiFunction decode = br::capture(device(), [this](const br::Tensors& state) {
+    constexpr double kTemperature = 0.8;
+    br::Tensors next(state.begin(), state.end() - 1);
+    const br::Tensor scores = logits(state.back(), {.caches = &next}).select(1, -1) / kTemperature;
+    // The best score after adding Gumbel noise is a draw from the softmax.
+    const br::Tensor noise = -br::log(-br::log(br::rand(scores.shape(), {.device = device()})));
+    next.push_back(br::argmax(scores + noise, -1, true));
+    return next;
+  });
+
   const br::NoGrad no_grad;
-  Caches caches;
-  br::Tensor bytes = windows_of(prompt, {0}, std::ssize(prompt));
+  br::Tensors state{windows_of(prompt, {0}, std::ssize(prompt))};
   std::string text;
   while (std::ssize(text) < count) {
-    const br::Tensor scores = logits(bytes, &caches).slice(1, -1, bytes.size(1)) / kTemperature;
-    // The best score after adding Gumbel noise is a draw from the softmax.
-    const br::Tensor noise = -br::log(-br::log(br::rand(scores.shape(), {.device = scores.device()})));
-    bytes = br::argmax(scores + noise, -1);
-    text += static_cast<char>(bytes.item<std::uint8_t>());
+    state = decode(state);
+    text += static_cast<char>(state.back().item<std::uint8_t>());
   }
   return text;
 }

@@ -8,34 +8,41 @@
 #include "sizes.h"
 
 // A language model that predicts the next byte. It has no attention: each layer sees one token further back
-// through token_shift, and then sends every token to two of its experts.
+// through token_mix, and then sends every token to two of its experts.
 namespace lm {
 
 namespace br = backreel;
 
 constexpr std::int64_t kVocabulary = 256;
 
+// How the model is to go through some bytes.
+struct Pass {
+  // Each layer's last token: all that the model needs in order to go on with a text. With them the bytes
+  // continue those of the last call; start with an empty list.
+  br::Tensors* caches = nullptr;
+  // Without caches: whether backward runs each layer again, in place of keeping its activations.
+  bool checkpoint = false;
+};
+
 class Model {
  public:
-  // Each layer's last token: all that the model needs in order to go on with a text.
-  using Caches = br::Tensors;
-
   Model(const Size& size, br::DType dtype, br::Device device);
 
-  // From bytes [batch, length] to f32 logits [batch, length, kVocabulary]. With `caches` the bytes continue
-  // those of the last call; start with an empty list.
-  br::Tensor logits(const br::Tensor& bytes, Caches* caches = nullptr) const;
+  // From bytes [batch, length] to f32 logits [batch, length, kVocabulary].
+  br::Tensor logits(const br::Tensor& bytes, const Pass& pass = {}) const;
 
   // The `count` bytes that might follow a prompt, drawn one at a time. The prompt must not be empty.
   std::string sample(const std::string& prompt, int count) const;
 
   const br::Tensors& parameters() const { return parameters_; }
+  br::Device device() const { return head_.device(); }
 
  private:
   struct Layer {
     br::Tensor mix_gain, mu, mix;
     br::Tensor expert_gain, router, up, down;
 
+    // Each returns x plus its own contribution.
     br::Tensor mix_tokens(const br::Tensor& x, br::Tensor* cache) const;
     br::Tensor consult_experts(const br::Tensor& x) const;
   };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <stdexcept>
+#include <utility>
 
 namespace lm {
 namespace {
@@ -14,6 +15,13 @@ double rate_at(std::int64_t step, const Size& size) {
   return size.rate * std::min((done + 1) / kWarmUpSteps, 1 - (done / static_cast<double>(size.steps)));
 }
 
+// Each byte's target is the byte after it.
+std::pair<br::Tensor, br::Tensor> batch_at(std::string_view text, const br::Tensor& starts,
+                                           std::int64_t length) {
+  const std::vector<std::int64_t> offsets = starts.to_vector<std::int64_t>();
+  return {windows_of(text, offsets, length), windows_of(text.substr(1), offsets, length)};
+}
+
 double finite(double loss, const std::string& which) {
   if (!std::isfinite(loss)) throw std::runtime_error(which + " is not finite: training has diverged");
   return loss;
@@ -22,35 +30,31 @@ double finite(double loss, const std::string& which) {
 }  // namespace
 
 Trainer::Trainer(const Model& model, const Size& size, const SplitText& text, const Method& method)
-    : model_(model),
-      size_(size),
-      text_(text),
-      method_(method),
-      optimizer_(model.parameters(), {.weight_decay = 0.1}) {}
+    : model_(model), size_(size), text_(text), optimizer_(model.parameters(), {.weight_decay = 0.1}) {
+  update_ = [this, pass = Pass{.checkpoint = method.checkpoint}](const br::Tensors& batch) {
+    const br::Tensor loss = loss_of(batch[0], batch[1], pass);
+    loss.backward();
+    optimizer_.step();
+    optimizer_.zero_grad();
+    return loss.detach();
+  };
+  if (method.capture) update_ = br::capture(model.device(), update_);
+}
 
-// Each byte's target is the byte after it. Indices may stay on the CPU, wherever the model is.
-br::Tensor Trainer::loss_at(std::string_view text, const std::vector<std::int64_t>& starts) const {
-  const br::Tensor inputs = windows_of(text, starts, size_.length);
-  const br::Tensor targets = windows_of(text.substr(1), starts, size_.length);
-  return br::cross_entropy(model_.logits(inputs).reshape({-1, kVocabulary}), targets.reshape({-1}));
+// Indices may stay on the CPU, wherever the model is.
+br::Tensor Trainer::loss_of(const br::Tensor& inputs, const br::Tensor& targets, const Pass& pass) const {
+  return br::cross_entropy(model_.logits(inputs, pass).reshape({-1, kVocabulary}), targets.reshape({-1}));
 }
 
 br::Tensor Trainer::learn(const br::Tensor& inputs, const br::Tensor& targets) {
-  const br::Tensor loss =
-      br::cross_entropy(model_.logits(inputs).reshape({-1, kVocabulary}), targets.reshape({-1}));
-  loss.backward();
   optimizer_.set_lr(rate_at(steps_done_++, size_));
-  optimizer_.step();
-  optimizer_.zero_grad();
-  return loss.detach();
+  return update_({inputs, targets});
 }
 
 double Trainer::step() {
-  const auto starts =
-      br::randint(0, std::ssize(text_.training) - size_.length, {size_.batch}).to_vector<std::int64_t>();
-  const br::Tensor loss = learn(windows_of(text_.training, starts, size_.length),
-                                windows_of(text_.training.substr(1), starts, size_.length));
-
+  const br::Tensor starts = br::randint(0, std::ssize(text_.training) - size_.length, {size_.batch});
+  const auto [inputs, targets] = batch_at(text_.training, starts, size_.length);
+  const br::Tensor loss = learn(inputs, targets);
   // The only point at which the host waits for the device.
   return finite(loss.item<double>(), "the loss at step " + std::to_string(steps_done_));
 }
@@ -62,8 +66,8 @@ double Trainer::held_out_loss() const {
   for (std::int64_t first = 0; first < windows; first += size_.batch) {
     const br::Tensor starts =
         br::arange(first, std::min(first + size_.batch, windows)) * static_cast<double>(size_.length);
-    const br::Tensor mean_loss = loss_at(text_.held_out, starts.to_vector<std::int64_t>());
-    total += mean_loss.item<double>() * static_cast<double>(starts.numel());
+    const auto [inputs, targets] = batch_at(text_.held_out, starts, size_.length);
+    total += loss_of(inputs, targets, {}).item<double>() * static_cast<double>(starts.numel());
   }
   return finite(total / static_cast<double>(windows), "the held-out loss");
 }

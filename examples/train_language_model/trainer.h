@@ -1,8 +1,5 @@
 #pragma once
 
-#include <string_view>
-#include <vector>
-
 #include "model.h"
 #include "text.h"
 
@@ -32,13 +29,13 @@ class Trainer {
   double held_out_loss() const;
 
  private:
-  br::Tensor loss_at(std::string_view text, const std::vector<std::int64_t>& starts) const;
+  br::Tensor loss_of(const br::Tensor& inputs, const br::Tensor& targets, const Pass& pass) const;
 
   const Model& model_;
   Size size_;
   SplitText text_;
-  Method method_;
   br::AdamW optimizer_;
+  br::Function update_;  // From inputs and targets to the loss.
   std::int64_t steps_done_ = 0;
 };
 

@@ -1,6 +1,5 @@
 #include "binary_kernel.h"
 #include "cpu/map.h"
-#include "optimizer_kernel.h"
 #include "unary_kernel.h"
 
 namespace backreel::detail {
@@ -10,8 +9,5 @@ template void MapKernel<UnaryGradient>::run(Cpu) const;
 template void MapKernel<Arithmetic>::run(Cpu) const;
 template void MapKernel<Compare>::run(Cpu) const;
 template void MapKernel<Where>::run(Cpu) const;
-
-template void ForEachKernel<Update<SgdRule>>::run(Cpu) const;
-template void ForEachKernel<Update<AdamWRule>>::run(Cpu) const;
 
 }  // namespace backreel::detail

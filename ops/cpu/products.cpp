@@ -52,7 +52,8 @@ void load(Panel<Wide<T>>& panel, const Matrices& source, int64_t offset) {
 
 class TiledProducts {
  public:
-  TiledProducts(const Matrices& a, const Matrices& b, void* out, const void* addend = nullptr) : a_(a), b_(b), out_(out), addend_(addend) {}
+  TiledProducts(const Matrices& a, const Matrices& b, void* out, const void* addend = nullptr)
+      : a_(a), b_(b), out_(out), addend_(addend) {}
 
   void add(const Product& product) {
     for (int64_t row = 0; row < product.m && product.n > 0; row += kTileSide) {

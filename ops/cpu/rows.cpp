@@ -34,7 +34,9 @@ struct Solo {
 
   static bool is_leader() { return true; }
 
-  Row<T> load(const void* matrix, int64_t row) const { return {static_cast<const T*>(matrix) + (row * width)}; }
+  Row<T> load(const void* matrix, int64_t row) const {
+    return {static_cast<const T*>(matrix) + (row * width)};
+  }
   RowOrZeros<T> load_or_zeros(const void* matrix, int64_t row) const {
     return {matrix == nullptr ? nullptr : load(matrix, row).elements};
   }
@@ -80,7 +82,8 @@ void RowKernel<Family>::run(Cpu cpu) const {
   visit([&]<class Typed>(const Typed& function) {
     cpu::parallel_for(rows, grain, [&](int64_t begin, int64_t end) {
       const Typed local = function;  // No store can change a copy, so its fields stay in registers.
-      Solo<typename Typed::Element> team{width, sums_columns ? &partial_sums[begin / grain * width] : nullptr};
+      Solo<typename Typed::Element> team{width,
+                                         sums_columns ? &partial_sums[begin / grain * width] : nullptr};
       for (int64_t row = begin; row < end; ++row) local(team, row);
     });
   });

@@ -40,8 +40,8 @@ struct ScatterAddKernel {
   Picking picking;
   const void* picked;
   DType table_dtype;  // The same, or the widened one.
-  void* table;  // Zeros.
-  bool distinct;  // A promise that no two runs have one destination.
+  void* table;        // Zeros.
+  bool distinct;      // A promise that no two runs have one destination.
 
   void run(Cpu) const;
   void run(Gpu) const;

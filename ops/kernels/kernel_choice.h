@@ -1,6 +1,6 @@
 #pragma once
 
-#include <utility>
+#include "override.h"
 
 namespace backreel::detail {
 
@@ -14,20 +14,5 @@ inline thread_local KernelChoice kernel_choice = KernelChoice::automatic;
 inline bool takes_tuned_kernel(bool pays_off) {
   return kernel_choice == KernelChoice::automatic ? pays_off : kernel_choice != KernelChoice::plain;
 }
-
-// Changes such a setting until the end of a scope.
-template <class T>
-class Override {
- public:
-  [[nodiscard]] Override(T& setting, T value)
-      : setting_(setting), previous_(std::exchange(setting, std::move(value))) {}
-  Override(const Override&) = delete;
-  Override& operator=(const Override&) = delete;
-  ~Override() { setting_ = previous_; }
-
- private:
-  T& setting_;
-  T previous_;
-};
 
 }  // namespace backreel::detail

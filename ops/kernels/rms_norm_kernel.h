@@ -35,7 +35,7 @@ struct RmsNorm : RmsNormInputs {
 
 struct RmsNormGradient : RmsNormInputs {
   const void* grad_output;
-  const void* addend;      // For grad_x. Either may be null.
+  const void* addend;  // For grad_x. Either may be null.
   void* grad_x;
   ColumnSums column_sums;  // The gain's gradient.
 
@@ -53,7 +53,8 @@ struct RmsNormGradient : RmsNormInputs {
     if (grad_x == nullptr) return;
     const double dot = team.sum([&](auto i) { return grad_normed(i) * normed(i); });
     const auto along = static_cast<Wide<T>>(dot / static_cast<double>(team.width));
-    team.store(grad_x, row, [&](auto i) { return (scale * (grad_normed(i) - (normed(i) * along))) + earlier[i]; });
+    team.store(grad_x, row,
+               [&](auto i) { return (scale * (grad_normed(i) - (normed(i) * along))) + earlier[i]; });
   }
 };
 

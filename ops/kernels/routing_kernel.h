@@ -4,7 +4,8 @@
 #include "index_view.h"
 #include "row_kernel.h"
 
-// Slot s is choice s % choices of token s / choices. A row is a slot's position once they are sorted by expert.
+// Slot s is choice s % choices of token s / choices. A row is a slot's position once they are sorted by
+// expert.
 namespace backreel::detail {
 
 // The sort is stable.
@@ -51,7 +52,8 @@ struct SpreadToRows {
   }
 };
 
-// Each token gets the weighted sum of its slots' rows, and then its addend. The matrices are as for RowKernel.
+// Each token gets the weighted sum of its slots' rows, and then its addend. The matrices are as for
+// RowKernel.
 struct CollectRowsKernel {
   DType dtype;
   Slots slots;

@@ -19,8 +19,8 @@ concept SumsColumns = requires(Family family) { family.column_sums; };
 // For ops that work on whole rows of dense matrices, which start on multiples of 16 bytes. A family has a
 // float `dtype`, on_row<T>(team, row) for the element type T, and perhaps `column_sums`.
 //
-// A team is the threads that share a row: one on the CPU, up to a block on the GPU. Its calls hand `f` a place
-// in the row, which converts to the column.
+// A team is the threads that share a row: one on the CPU, up to a block on the GPU. Its calls hand `f` a
+// place in the row, which converts to the column.
 //   load(matrix, row)           a row whose [place] is widened. If it fits, it is read once, into registers;
 //   load_or_zeros(matrix, row)  the same, and the matrix may be null;
 //   store(matrix, row, f)       rounds f(place) into a row;
@@ -55,7 +55,8 @@ struct RowKernel {
 
   // Finishes the column sums from those of `parts` sets of rows.
   void add_up(auto backend, DType dtype, const void* partial_sums, int64_t parts) const {
-    const Sum sum{.dtype = dtype, .in = partial_sums, .out_dtype = column_sums().dtype, .out = column_sums().out};
+    const Sum sum{
+        .dtype = dtype, .in = partial_sums, .out_dtype = column_sums().dtype, .out = column_sums().out};
     ReduceKernel<Sum>{sum, 1, parts, width}.run(backend);
   }
 

@@ -59,7 +59,8 @@ struct SoftmaxGradient {
       const auto total = static_cast<Wide<T>>(team.sum([&](auto i) { return dy[i]; }));
       team.store(grad_input, row, [&](auto i) { return dy[i] - (probability(scores[i]) * total); });
     } else {
-      const auto total = static_cast<Wide<T>>(team.sum([&](auto i) { return dy[i] * probability(scores[i]); }));
+      const auto total =
+          static_cast<Wide<T>>(team.sum([&](auto i) { return dy[i] * probability(scores[i]); }));
       team.store(grad_input, row, [&](auto i) { return probability(scores[i]) * (dy[i] - total); });
     }
   }

@@ -153,6 +153,8 @@ struct DivideInto : Function<Saves::input> {
 };
 // clang-format on
 
-using UnaryFunction = std::variant<Negate, Abs, Square, Sqrt, Exp, Log, Sin, Cos, Tanh, Sigmoid, Relu, SquaredRelu, Silu, Gelu, Power, Clamp, ScaleAndShift, DivideBy, DivideInto>;
+using UnaryFunction =
+    std::variant<Negate, Abs, Square, Sqrt, Exp, Log, Sin, Cos, Tanh, Sigmoid, Relu, SquaredRelu, Silu, Gelu,
+                 Power, Clamp, ScaleAndShift, DivideBy, DivideInto>;
 
 }  // namespace backreel::detail::unary

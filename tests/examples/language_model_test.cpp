@@ -21,20 +21,23 @@ std::string rhyme() {
 
 // A model in the dtype that the trainer uses on the device.
 struct Lesson {
-  explicit Lesson(Device device) : model(kSize, device.is_cuda() ? bf16 : f32, device) {}
+  explicit Lesson(Device device, const lm::Method& method = {}, const lm::Size& size = kSize)
+      : model(size, device.is_cuda() ? bf16 : f32, device),
+        trainer(model, size, lm::split_text(text, size.length), method) {}
 
   std::string text = rhyme();
   lm::Model model;
-  lm::Trainer trainer{model, kSize, lm::split_text(text, kSize.length)};
+  lm::Trainer trainer;
 };
 
 DEVICE_TEST("language model: cached decoding gives the logits of the whole sequence") {
   for (const DType dtype : {f32, f64}) {
     const lm::Model model(kSize, dtype, device);
     const Tensor bytes = randint(0, lm::kVocabulary, {3, 12});
-    lm::Model::Caches caches;
-    Tensors pieces{model.logits(bytes.slice(1, 0, 4), &caches)};
-    for (int64_t t = 4; t < 12; ++t) pieces.push_back(model.logits(bytes.slice(1, t, t + 1), &caches));
+    Tensors caches;
+    Tensors pieces{model.logits(bytes.slice(1, 0, 4), {.caches = &caches})};
+    for (int64_t t = 4; t < 12; ++t)
+      pieces.push_back(model.logits(bytes.slice(1, t, t + 1), {.caches = &caches}));
     expect_rounded(cat(pieces, 1), model.logits(bytes));
     CHECK(error_ratio(model.logits(bytes.slice(1, 11, 12)), pieces.back()) > 0.1);
   }
@@ -43,8 +46,9 @@ DEVICE_TEST("language model: cached decoding gives the logits of the whole seque
 DEVICE_TEST("language model: learns, with the same live memory after every step") {
   Lesson lesson(device);
   CHECK(lesson.trainer.held_out_loss() > 5);
+  lesson.trainer.step();  // A captured step takes its memory now.
   const size_t before = memory_stats(device).live_bytes;
-  for (int64_t step = 0; step < kSize.steps; ++step) {
+  for (int64_t step = 1; step < kSize.steps; ++step) {
     lesson.trainer.step();
     CHECK(memory_stats(device).live_bytes == before);
   }
@@ -52,16 +56,23 @@ DEVICE_TEST("language model: learns, with the same live memory after every step"
   expect_contains(lesson.model.sample("the", 60), "at on the ");
 }
 
-DEVICE_TEST("language model: two runs give the same bits") {
-  const auto trained_weights = [&] {
+DEVICE_TEST("language model: a hundred steps give the same bits, eager, captured or checkpointed") {
+  const auto losses_and_weights = [&](const lm::Method& method) {
     manual_seed(7);
-    Lesson lesson(device);
-    for (int step = 0; step < 5; ++step) lesson.trainer.step();
-    Tensors weights;
-    for (const Tensor& parameter : lesson.model.parameters()) weights.push_back(parameter.reshape({-1}));
-    return cat(weights, 0);
+    lm::Size size = kSize;
+    size.steps = 100;
+    Lesson lesson(device, method, size);
+    std::vector<double> losses(size.steps);
+    for (double& loss : losses) loss = lesson.trainer.step();
+    Tensors all{tensor(losses, {.device = device})};
+    for (const Tensor& parameter : lesson.model.parameters()) all.push_back(parameter.reshape({-1}).to(f64));
+    return cat(all, 0);
   };
-  expect_same_bits(trained_weights(), trained_weights());
+  const Tensor eager = losses_and_weights({.capture = false});
+  for (const bool capture : {false, true}) {
+    for (const bool checkpoint : {false, true})
+      expect_same_bits(losses_and_weights({capture, checkpoint}), eager);
+  }
 }
 
 DEVICE_TEST("language model: stops at a loss that is not finite") {

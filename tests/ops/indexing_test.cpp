@@ -38,17 +38,44 @@ DEVICE_TEST("indexing: gradients add up over repeated indices") {
   }
 }
 
-DEVICE_TEST("embedding: 70000 ids add their gradients in one fixed order") {
-  const Tensor ids = randint(0, 300, {70000});
-  const Tensor dy = normal({70000, 4}, Device::cpu());
-  std::vector<float> expected(size_t{300} * 4);
-  for (int64_t i = 0; i < dy.numel(); ++i) {
-    expected[(ids.data<int64_t>()[i / 4] * 4) + (i % 4)] += dy.data<float>()[i];
-  }
+// Some ids are very common, as in text, and some never come.
+Tensor skewed_ids(int64_t count, int64_t entries) {
+  return (pow(rand({count}, {.dtype = f64}), 6) * static_cast<double>(entries - 1)).to(i64);
+}
 
-  const Tensor table = leaf(normal({300, 4}, device));
-  embedding(ids.to(device), table).backward(dy.to(device));
-  expect_same_bits(table.grad(), tensor(expected, {300, 4}));
+Tensor table_gradient(const Tensor& ids, const Tensor& dy, int64_t entries, DType grad_dtype) {
+  Tensor table = leaf(normal({entries, dy.size(1)}, dy.device(), dy.dtype()));
+  table.set_grad_dtype(grad_dtype);
+  embedding(ids.to(dy.device()), table).backward(dy);
+  return table.grad();
+}
+
+DEVICE_TEST("embedding: every id's gradient is added once, however the ids repeat") {
+  for_each_seed(40, [&] {
+    const int64_t count = any_of(std::array{1, 15, 16, 17, 32, 100, 1024, 1025, 5000});
+    const int64_t entries = any_of(std::array{1, 3, 256, 512, 513});
+    const int64_t width = any_of(std::array{1, 3, 8, 40});
+    const DType dtype = any_of(kFloats);
+    INFO(count, " ids of ", entries, " by ", width, " in ", dtype);
+    const Tensor ids = skewed_ids(count, entries);
+    const Tensor dy =
+        randint(-4, 5, {count, width}, {.dtype = f64});  // Whole numbers add exactly in any order.
+    const Tensor expected = zeros({entries, width}, {.dtype = f64});
+    for (int64_t i = 0; i < dy.numel(); ++i) {
+      expected.data<double>()[(ids.data<int64_t>()[i / width] * width) + (i % width)] += dy.data<double>()[i];
+    }
+    const Tensor given = any_layout(dy.to(dtype).to(device));
+    with_each_kernel(device, [&] { expect_exact(table_gradient(ids, given, entries, dtype), expected); });
+    if (dtype != f64) expect_same_bits(table_gradient(ids, given, entries, f32), expected.to(f32));
+  });
+}
+
+DEVICE_TEST("embedding: 70000 ids add their gradients in one fixed order") {
+  const Tensor ids = skewed_ids(70000, 300);
+  const Tensor dy = normal({70000, 4}, device);
+  const Tensor first = table_gradient(ids, dy, 300, f32);
+  CHECK(error_ratio(first, table_gradient(ids, dy.to(f64).to(Device::cpu()), 300, f64)) < 1e-5);
+  with_each_kernel(device, [&] { expect_same_bits(table_gradient(ids, any_layout(dy), 300, f32), first); });
 }
 
 DEVICE_TEST("indexing: bad indices are refused, and the next call works") {
@@ -66,52 +93,6 @@ DEVICE_TEST("indexing: bad indices are refused, and the next call works") {
   EXPECT_ERROR(index_select(x, 0, ones({1})), "index_select: the index must be i32 or i64");
   EXPECT_ERROR(gather(x, 0, tensor({0})), "gather: the index must have as many axes as x");
   expect_values(index_select(x, 0, integers({1}, device)), {3, 4});
-}
-
-DEVICE_TEST("Routing: sorts by expert, and keeps the tokens' order") {
-  const Routing routing(integers({3, 0, 0, 1, 3, 1}, device).reshape({3, 2}), 5);
-  expect_same_bits(routing.batch_sizes(), integers({2, 2, 0, 2, 0}, device));
-  expect_values(routing.dispatch(floats({10, 20, 30}, {3, 1}, device)), {10, 20, 20, 30, 10, 30});
-  expect_values(routing.combine(floats({1, 2, 3, 4, 5, 6}, {6, 1}, device),
-                                floats({1, 10, 1, 10, 1, 10}, {3, 2}, device)),
-                {15, 32, 46});
-  expect_values(Routing(zeros({0, 2}, {.dtype = i32, .device = device}), 2).batch_sizes(), {0, 0});
-}
-
-DEVICE_TEST("Routing: a routed layer equals each token visiting its experts") {
-  for (const int64_t tokens : {1, 50, 70000}) {
-    const int64_t expert_count = (tokens / 10) + 3;
-    const Tensor x = normal({tokens, 3}, device);
-    const Tensor matrices = normal({expert_count, 3, 2}, device);
-    const Tensor experts = randint(0, expert_count, {tokens, 2}, {.device = device});
-    const Tensor weights = normal({tokens, 2}, device);
-    const Routing routing(experts, expert_count);
-    const Tensor visited = index_select(matrices, 0, experts.reshape({-1})).reshape({tokens, 2, 3, 2});
-    const Tensor answers = sum(visited * x.reshape({tokens, 1, 3, 1}), 2);
-    expect_rounded(routing.combine(gmm(routing.dispatch(x), matrices, routing.batch_sizes()), weights),
-                   sum(answers * weights.unsqueeze(-1), 1));
-  }
-}
-
-DEVICE_TEST("Routing: gradients") {
-  const auto layer = [](const Tensors& in) {
-    const Routing routing(in[0], 3);
-    return routing.combine(gmm(routing.dispatch(in[1]), in[2], routing.batch_sizes()), in[3]);
-  };
-  for (const DType dtype : kFloats) {
-    expect_right_gradients(layer, {randint(0, 3, {5, 2}, {.device = device}), normal({5, 4}, device, dtype),
-                                   normal({3, 4, 2}, device, dtype), normal({5, 2}, device, dtype)});
-  }
-}
-
-DEVICE_TEST("Routing: bad arguments are refused") {
-  const Tensor experts = integers({0, 3}, device).reshape({2, 1});
-  EXPECT_FAULT(Routing(experts, 3), "Routing: experts must be from 0 to 2, but number 1 is 3");
-  const Routing routing(experts, 4);
-  EXPECT_ERROR(routing.dispatch(normal({3, 2}, device)),
-               "dispatch: x must be [2, width] for experts of shape [2,1]");
-  EXPECT_ERROR(routing.combine(normal({2, 2}, device), normal({2}, device)),
-               "combine: weights must be [2,1]");
 }
 
 }  // namespace

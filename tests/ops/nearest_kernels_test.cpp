@@ -1,7 +1,6 @@
 #include "nearest_filter_testing.h"
 
 #ifdef BACKREEL_TESTS_HAVE_CUDA
-#include "captured_graph.h"
 #endif
 
 // Cases aimed at the workings of the GPU's nearest kernels.
@@ -146,12 +145,12 @@ GPU_TEST("nearest kernels: a CUDA graph can capture and replay each [slow]") {
   const Tensor batch_x = even_ids(700, 1, device);
   const Tensor batch_y = even_ids(900, 1, device);
   with_each_kernel(device, [&] {
-    const CapturedGraph graph(device, [&] { return nearest(x, y, batch_x, batch_y); });
+    const Function graph = capture(device, [&](const Tensors&) { return nearest(x, y, batch_x, batch_y); });
     for (const int64_t groups : {3, 200, 1}) {
       x.detach().copy_(normal(x.shape(), device));
       batch_x.detach().copy_(even_ids(700, groups, device));
       batch_y.detach().copy_(even_ids(900, groups, device));
-      expect_same_bits(graph.replay(), reference::nearest(x, y, batch_x, batch_y));
+      expect_same_bits(graph({}), reference::nearest(x, y, batch_x, batch_y));
     }
   });
 }

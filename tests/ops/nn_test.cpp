@@ -41,13 +41,39 @@ void expect_rows_by_definition(int64_t rows, int64_t width, Device device, DType
 
 DEVICE_TEST("row ops: follow their definitions at every width") {
   for (const DType dtype : kFloats) {
-    for (const int64_t width : {1, 2, 5, 32, 33, 1024, 1025, 3000}) {
+    for (const int64_t width : {1, 2, 5, 8, 32, 33, 264, 1024, 1025, 3000, 8200}) {
       expect_rows_by_definition(11, width, device, dtype);
     }
   }
 }
 
-DEVICE_TEST("row ops: 70000 rows [slow]") { expect_rows_by_definition(70000, 12, device, f32); }
+DEVICE_TEST("row ops: 70000 rows, and rows of 70000 [slow]") {
+  for (const int64_t width : {12, 13}) expect_rows_by_definition(70000, width, device, f32);
+  for (const int64_t width : {70000, 70001}) expect_rows_by_definition(3, width, device, bf16);
+}
+
+DEVICE_TEST("row ops: the bits do not depend on the layout") {
+  const Tensor x = normal({9, 264}, device, bf16);
+  const Tensor gain = normal({264}, device, bf16);
+  for_each_seed(8, [&] {
+    expect_same_bits(softmax(any_layout(x), 1), softmax(x, 1));
+    expect_same_bits(rms_norm(any_layout(x), any_layout(gain)), rms_norm(x, gain));
+  });
+}
+
+DEVICE_TEST("rms_norm: adds its gradient to that of a residual path") {
+  for (const DType dtype : kFloats) {
+    for (const auto& [rows, width] : {std::pair{2100, 8}, {70, 1032}, {5, 8200}, {600, 13}}) {
+      const auto with_residual = [](const auto& norm) {
+        return [norm](const Tensors& in) { return cat({norm(in[0], in[1]), in[0]}, 0); };
+      };
+      expect_like_unfused(
+          with_residual([](const Tensor& x, const Tensor& gain) { return rms_norm(x, gain); }),
+          with_residual(plain_rms_norm),
+          {normal({rows, width}, device, dtype), normal({width}, device, dtype)});
+    }
+  }
+}
 
 DEVICE_TEST("row ops: gradients agree with finite differences") {
   const Tensor x = normal({2, 3, 5}, device);

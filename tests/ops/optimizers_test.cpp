@@ -24,14 +24,14 @@ DEVICE_TEST("SGD: momentum and weight decay") {
 
 DEVICE_TEST("AdamW: follows the published rule, in every float type and layout") {
   for (const DType dtype : kFloats) {
-    const Tensor w = leaf(any_layout(normal({5, 7}, device, dtype)));
+    const Tensor w = leaf(any_layout(normal({67, 131}, device, dtype)));
     Tensor expected = w.detach().to(f64).clone();
     Tensor first = zeros_like(expected);
     Tensor second = zeros_like(expected);
     AdamW optimizer({w}, {.beta1 = 0.8, .beta2 = 0.95, .eps = 1e-3, .weight_decay = 0.1});
     for (int step = 1; step <= 6; ++step) {
       const double lr = 0.05 * step;
-      const Tensor grad = normal({5, 7}, device, dtype);
+      const Tensor grad = normal({67, 131}, device, dtype);
       optimizer.set_lr(lr);
       step_with(optimizer, w, grad);
       first = (0.8 * first) + (0.2 * grad.to(f64));
@@ -41,6 +41,34 @@ DEVICE_TEST("AdamW: follows the published rule, in every float type and layout")
       expect_rounded(w, expected);
     }
   }
+}
+
+DEVICE_TEST("optimizers: many parameters of mixed kinds step together as each would alone") {
+  Tensors together;
+  Tensors alone;
+  for (int i = 0; i < 100; ++i) {
+    const int64_t size = any_of(std::array{0, 1, 5, 4095, 4096, 4097, 9002});
+    const Tensor values = normal({size}, i % 10 == 0 ? Device::cpu() : device, any_of(kFloats));
+    together.push_back(leaf(any_layout(values.clone())));
+    alone.push_back(leaf(values));
+    if (element_size(values.dtype()) > 2 || any_bool()) continue;
+    together.back().set_grad_dtype(f32);
+    alone.back().set_grad_dtype(f32);
+  }
+  AdamW optimizer(together, {.lr = 0.1});
+  std::vector<AdamW> singles;
+  for (const Tensor& parameter : alone) singles.emplace_back(Tensors{parameter}, AdamWOptions{.lr = 0.1});
+  for (int step = 0; step < 3; ++step) {
+    optimizer.zero_grad();
+    for (size_t i = 0; i < alone.size(); ++i) {
+      if (any_between(0, 3) == 0) continue;  // So the parameters' step counts differ.
+      const Tensor grad = normal(alone[i].shape(), alone[i].device(), alone[i].dtype());
+      together[i].backward(grad);
+      step_with(singles[i], alone[i], grad);
+    }
+    optimizer.step();
+  }
+  for (size_t i = 0; i < alone.size(); ++i) expect_same_bits(together[i], alone[i]);
 }
 
 DEVICE_TEST("optimizers: masters collect small steps, and follow a write from outside") {

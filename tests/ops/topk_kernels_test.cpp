@@ -3,7 +3,6 @@
 #include "topk_expectations.h"
 
 #ifdef BACKREEL_TESTS_HAVE_CUDA
-#include "captured_graph.h"
 #endif
 
 // Cases aimed at the workings of the GPU's top-k kernels.
@@ -218,11 +217,12 @@ GPU_TEST("top-k kernels: a CUDA graph can capture and replay each [slow]") {
     const Tensor scores = normal({1, 3, length, 1}, device);
     const Tensor ends = full({1, 3}, 50, {.dtype = i32, .device = device});
     with_each_topk_kernel(device, [&] {
-      const CapturedGraph graph(device, [&] { return topk_selector(scores, {}, ends, 30); });
+      const Function graph =
+          capture(device, [&](const Tensors&) { return topk_selector(scores, {}, ends, 30); });
       for (int round = 0; round < 2; ++round) {
         scores.detach().copy_(normal(scores.shape(), device));
         ends.detach().copy_(randint(0, length, {1, 3}, {.dtype = i32, .device = device}));
-        expect_same_bits(graph.replay(), reference::topk_selector(scores, {}, ends, 30));
+        expect_same_bits(graph({}), reference::topk_selector(scores, {}, ends, 30));
       }
     });
   }

@@ -85,6 +85,28 @@ void expect_like_cpu(const Function& function, const Tensors& inputs, Where wher
   expect(report.passed(), "compare_with_cpu:\n" + printed(report), where);
 }
 
+void expect_like_unfused(const Function& fused, const Function& unfused, const Tensors& inputs, Where where) {
+  Tensors narrow;
+  Tensors wide;
+  for (const Tensor& input : inputs) {
+    narrow.push_back(input.detach().set_requires_grad());
+    wide.push_back(input.detach().to(f64).set_requires_grad());
+  }
+  const Tensor actual = fused(narrow);
+  const Tensor expected = unfused(wide);
+  expect_rounded(actual, expected, where);
+  const Tensor dy = randn(actual.shape(), {.dtype = actual.dtype(), .device = actual.device()});
+  actual.backward(dy);
+  expected.backward(dy.to(f64));
+  const auto gradient = [](const Tensor& leaf) {
+    return leaf.grad().defined() ? leaf.grad() : zeros_like(leaf);
+  };
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    INFO("the gradient of input ", i);
+    expect_rounded(gradient(narrow[i]), gradient(wide[i]), where);
+  }
+}
+
 void expect_contains(std::string_view text, std::string_view part, Where where) {
   expect(text.find(part) != std::string_view::npos,
          "expected \"" + std::string(part) + "\" in \"" + std::string(text) + "\"", where);

@@ -34,6 +34,10 @@ void expect_right_gradients(const std::function<Tensor(const Tensors&)>& functio
 void expect_like_cpu(const std::function<Tensor(const Tensors&)>& function, const Tensors& inputs,
                      Where where = Where::current());
 
+// The result and every gradient are within a rounding of what `unfused` gives in f64. All inputs are floats.
+void expect_like_unfused(const Function& fused, const Function& unfused, const Tensors& inputs,
+                         Where where = Where::current());
+
 void expect_contains(std::string_view text, std::string_view part, Where where = Where::current());
 
 // The message of the backreel::Error that the call throws, or a remark that it threw none.

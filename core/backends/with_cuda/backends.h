@@ -1,7 +1,10 @@
 #pragma once
 
+#include <optional>
+
 #include "host_device.h"
 #include "runtime.h"
+#include "span.h"
 
 // The backends of a build with CUDA.
 namespace backreel::detail {
@@ -13,8 +16,24 @@ inline Runtime& runtime(Device device) {
   return device.is_cpu() ? cpu_runtime() : gpu_runtime(Gpu{device.index()});
 }
 
+// Around whatever is queued on a device.
+class Submission {
+ public:
+  [[nodiscard]] explicit Submission(Device device) : access_(access_to(device)), span_(device) {}
+
+ private:
+  static std::optional<StreamAccess> access_to(Device device) {
+    if (device.is_cpu()) return std::nullopt;
+    return std::optional<StreamAccess>(std::in_place, runtime(device));
+  }
+
+  std::optional<StreamAccess> access_;
+  DeviceSpan span_;
+};
+
 template <class Kernel>
 void launch(Device device, const Kernel& kernel) {
+  const Submission submission(device);
   if (device.is_cpu()) {
     kernel.run(Cpu{});
   } else {

@@ -31,7 +31,7 @@ class SGD {
 
  private:
   SGDOptions options_;
-  std::unique_ptr<detail::Parameters> parameters_;
+  std::shared_ptr<detail::Parameters> parameters_;
 };
 
 struct AdamWOptions {
@@ -52,7 +52,7 @@ class AdamW {
 
  private:
   AdamWOptions options_;
-  std::unique_ptr<detail::Parameters> parameters_;
+  std::shared_ptr<detail::Parameters> parameters_;
 };
 
 /// Scales the gradients so that their joint 2-norm is at most `max_norm`, without waiting for the device.

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <backreel/tensor.h>
+
+#include <functional>
+#include <memory>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "generator.h"
+#include "runtime.h"
+
+namespace backreel::detail {
+
+struct Storage;
+
+// A GPU's work, recorded without being run, with all the memory that it touches.
+class Capture {
+ public:
+  using Fill = std::function<void(void* host)>;
+
+  explicit Capture(Device device);
+
+  // Calls `work` once. Other threads that use the GPU wait meanwhile.
+  void record(const std::function<void()>& work);
+  // Throws unless each tensor that the work made is gone, or is held by these handles alone.
+  void check_nothing_escaped(const Tensors& handles) const;
+  void replay();
+
+  // The capture that this thread is recording, or null. The rest is for the work that it records.
+  static Capture* in_progress();
+
+  Device device() const { return device_; }
+  // Memory that no recorded kernel has used, so it can be filled before a replay.
+  Tensor reserve(const Shape& shape, DType dtype);
+  // Bytes that `fill` writes anew before each replay.
+  Tensor refreshed(size_t bytes, Fill fill);
+  // What the host holds now, for every replay.
+  Tensor constant(const Shape& shape, DType dtype, const void* host);
+  Draw next_draw();
+
+ private:
+  class Observer;
+  struct Upload {
+    Tensor destination;
+    std::vector<std::byte> bytes;
+    Fill fill;
+  };
+  struct HostConstant {
+    Tensor tensor;
+    uint64_t version;
+  };
+  template <class T>
+  using ByStorage = std::unordered_map<const Storage*, T>;
+
+  Device device_;
+  PrivatePool pool_;
+  std::unique_ptr<Graph> graph_;
+  ByStorage<std::weak_ptr<Storage>> made_;
+  ByStorage<Tensor> used_, written_;  // Of those that were there before.
+  ByStorage<HostConstant> host_constants_;
+  std::vector<Upload> constants_, refreshed_;
+  const GeneratorState* first_draw_ = nullptr;  // On the GPU.
+  uint64_t draws_ = 0;
+};
+
+// For a call that would need results from the GPU.
+void refuse_waiting_in_capture(const char* op);
+// For a call that changes only the host, and so would not be replayed.
+void refuse_setting_in_capture(const char* op);
+
+// Bytes for a kernel on the device, which `fill` writes now or, in a capture, before each replay.
+Tensor values_from_host(Device device, size_t bytes, Capture::Fill fill);
+
+}  // namespace backreel::detail

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <backreel/profiler.h>
+
+#include <chrono>
+#include <deque>
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "runtime.h"
+
+namespace backreel::detail {
+
+using ProfileClock = std::chrono::steady_clock;
+
+// An op's name, and whether it is its backward.
+using OpKey = std::pair<std::string, bool>;
+
+struct HostCall {
+  OpKey op;
+  int thread;
+  ProfileClock::time_point start;
+  ProfileClock::duration length;
+  ProfileClock::duration own_length;  // Without the spans inside it.
+  int64_t bytes;
+};
+
+// A kernel or a copy on a GPU, which may not have run yet.
+struct QueuedWork {
+  OpKey op;
+  Device device;
+  std::shared_ptr<const Moment> start, end;
+};
+
+// What one profiler has seen. The caller keeps threads apart.
+class ProfileLog {
+ public:
+  void add(const HostCall& call);
+  void add(const QueuedWork& work);
+  void add_cpu_work(const OpKey& op, ProfileClock::duration length);
+
+  // Waits for the GPUs, and sets their timelines by the host's clock.
+  void finish();
+
+  std::vector<OpProfile> ops() const;
+  void write_trace(std::ostream& out) const;
+
+ private:
+  struct Event {
+    const OpProfile* op;
+    int track;  // A thread's number from 0, or -1 minus a GPU's.
+    double start, seconds;
+    int64_t bytes;
+  };
+
+  // Far-apart moments are compared coarsely, so each is placed from the one before it.
+  struct Timeline {
+    std::deque<QueuedWork> queued;
+    std::shared_ptr<const Moment> last;
+    double seconds_at_last = 0;
+
+    double advance_to(const std::shared_ptr<const Moment>& moment);
+  };
+
+  OpProfile& row(const OpKey& op);
+  void keep(const Event& event);
+  void settle_first(Timeline& timeline);
+  double seconds_at(ProfileClock::time_point time) const;
+
+  ProfileClock::time_point start_ = ProfileClock::now();
+  std::map<OpKey, OpProfile> rows_;
+  std::vector<Event> events_;
+  std::map<int, Timeline> timelines_;  // By GPU.
+};
+
+// The logs that spans go to, from now until they are removed.
+void start_logging(ProfileLog& log);
+void stop_logging(ProfileLog& log);
+
+// Starts the profiler that BACKREEL_PROFILE asks for, if any, the first time that it is called.
+void follow_environment();
+// Handlers run in reverse, and CUDA's ends the GPU's use, so that profiler registers again once a GPU has
+// started.
+void report_before_gpu_ends();
+
+}  // namespace backreel::detail

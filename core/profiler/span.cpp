@@ -1,0 +1,146 @@
+#include "span.h"
+
+#include <algorithm>
+#include <mutex>
+#include <optional>
+
+#include "backends.h"
+#include "capture.h"
+#include "copy.h"
+#include "log.h"
+#include "storage_observer.h"
+#include "tensor_impl.h"
+
+namespace backreel::detail {
+namespace {
+
+// Never destroyed, since ops may run while the program ends.
+struct Listeners {
+  std::mutex mutex;
+  std::vector<ProfileLog*> logs;
+
+  static Listeners& all() {
+    static auto* const instance = new Listeners;
+    return *instance;
+  }
+};
+
+// A span that cannot be logged is left out. A broken GPU shows itself at the next call.
+void tell_logs(const auto& event) noexcept try {
+  Listeners& listeners = Listeners::all();
+  const std::scoped_lock lock(listeners.mutex);
+  for (ProfileLog* log : listeners.logs) event(*log);
+} catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+}
+
+int thread_number() {
+  static constinit std::atomic<int> threads = 0;
+  thread_local const int number = threads++;
+  return number;
+}
+
+// Elements that repeat count once.
+int64_t distinct_bytes(const Tensor& tensor) {
+  auto bytes = static_cast<int64_t>(element_size(tensor.dtype()));
+  for (int axis = 0; axis < tensor.dim(); ++axis) {
+    if (tensor.strides()[axis] != 0 || tensor.shape()[axis] == 0) bytes *= tensor.shape()[axis];
+  }
+  return bytes;
+}
+
+class OpenSpan;
+constinit thread_local OpenSpan* innermost = nullptr;
+
+// A kernel's tensors are those whose pointers were taken since the kernel before it.
+class OpenSpan final : public StorageObserver {
+ public:
+  OpenSpan(std::string_view name, Span::Kind kind)
+      : op_(name, kind == Span::Kind::backward), kind_(kind), outer_(std::exchange(innermost, this)) {}
+  OpenSpan(const OpenSpan&) = delete;
+  OpenSpan& operator=(const OpenSpan&) = delete;
+
+  ~OpenSpan() {
+    const ProfileClock::duration length = ProfileClock::now() - start_;
+    innermost = outer_;
+    if (outer_ != nullptr) outer_->inner_length_ += length;
+    tell_logs([&](ProfileLog& log) {
+      log.add(HostCall{op_, thread_number(), start_, length, length - inner_length_, bytes_});
+    });
+  }
+
+  bool is_region() const { return kind_ == Span::Kind::region; }
+
+  void used(const Tensor& tensor) override {
+    if (innermost != this) return;
+    const TensorImpl& impl = TensorImpl::of(tensor);
+    operands_[{impl.storage.get(), impl.offset}] = distinct_bytes(tensor);
+  }
+
+  bool begin_work(Device device) {
+    if (work_) return false;
+    for (const auto& [place, bytes] : operands_) bytes_ += bytes;
+    operands_.clear();
+    if (device.is_cuda() && Capture::in_progress() != nullptr) return false;
+    work_ = Work{device, runtime(device).now(), ProfileClock::now()};
+    if (device.is_cuda()) report_before_gpu_ends();
+    return true;
+  }
+
+  void end_work() noexcept {
+    const std::optional<Work> work = std::exchange(work_, std::nullopt);
+    if (!work) return;
+    const ProfileClock::duration length = ProfileClock::now() - work->submitted;
+    std::shared_ptr<const Moment> end;
+    tell_logs([&](ProfileLog& log) {
+      if (work->device.is_cpu()) return log.add_cpu_work(op_, length);
+      if (!end) end = runtime(work->device).now();
+      log.add(QueuedWork{op_, work->device, work->start, end});
+    });
+  }
+
+ private:
+  struct Work {
+    Device device;
+    std::shared_ptr<const Moment> start;
+    ProfileClock::time_point submitted;
+  };
+
+  OpKey op_;
+  Span::Kind kind_;
+  OpenSpan* outer_;
+  std::map<std::pair<const Storage*, int64_t>, int64_t> operands_;
+  int64_t bytes_ = 0;
+  std::optional<Work> work_;
+  ProfileClock::duration inner_length_{};
+  ProfileClock::time_point start_ = ProfileClock::now();
+};
+
+}  // namespace
+
+void start_logging(ProfileLog& log) {
+  Listeners& listeners = Listeners::all();
+  const std::scoped_lock lock(listeners.mutex);
+  listeners.logs.push_back(&log);
+  ++running_profilers;
+}
+
+void stop_logging(ProfileLog& log) {
+  Listeners& listeners = Listeners::all();
+  const std::scoped_lock lock(listeners.mutex);
+  running_profilers -= static_cast<int>(std::erase(listeners.logs, &log));
+}
+
+bool Span::open(std::string_view name, Kind kind) {
+  follow_environment();
+  if (innermost != nullptr && !innermost->is_region()) return false;
+  new OpenSpan(name, kind);  // `innermost` owns it.
+  return true;
+}
+
+void Span::close() noexcept { delete innermost; }
+
+bool DeviceSpan::open(Device device) { return innermost != nullptr && innermost->begin_work(device); }
+
+void DeviceSpan::close() noexcept { innermost->end_work(); }
+
+}  // namespace backreel::detail

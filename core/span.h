@@ -1,0 +1,57 @@
+#pragma once
+
+#include <backreel/device.h>
+
+#include <atomic>
+#include <string_view>
+
+// What the library tells profilers. With none running, each scope costs one load and one branch.
+namespace backreel::detail {
+
+// It starts at 1, so that the first scope looks at the environment.
+inline constinit std::atomic<int> running_profilers = 1;
+
+// One call of an op. Inside another op's span it does nothing.
+class Span {
+ public:
+  enum class Kind {
+    forward,
+    backward,
+    // Around other spans, and charged only with what they leave.
+    region,
+  };
+
+  [[nodiscard]] explicit Span(std::string_view name, Kind kind = Kind::forward)
+      : is_open_(running_profilers.load(std::memory_order_relaxed) > 0 && open(name, kind)) {}
+  Span(const Span&) = delete;
+  Span& operator=(const Span&) = delete;
+  ~Span() {
+    if (is_open_) close();
+  }
+
+ private:
+  static bool open(std::string_view name, Kind kind);
+  static void close() noexcept;
+
+  bool is_open_;
+};
+
+// Around the submission of a kernel or a copy, which it charges to the thread's innermost span.
+class DeviceSpan {
+ public:
+  [[nodiscard]] explicit DeviceSpan(Device device)
+      : is_open_(running_profilers.load(std::memory_order_relaxed) > 0 && open(device)) {}
+  DeviceSpan(const DeviceSpan&) = delete;
+  DeviceSpan& operator=(const DeviceSpan&) = delete;
+  ~DeviceSpan() {
+    if (is_open_) close();
+  }
+
+ private:
+  static bool open(Device device);
+  static void close() noexcept;
+
+  bool is_open_;
+};
+
+}  // namespace backreel::detail

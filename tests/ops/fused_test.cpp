@@ -1,0 +1,110 @@
+#include "rows/plan.h"
+#include "testing.h"
+
+namespace backreel::testing {
+namespace {
+
+DEVICE_TEST("token_mix: equals its unfused form") {
+  for_each_seed(60, [&] {
+    const bool packed = any_bool();
+    const Shape shape{packed ? 1 : any_between(0, 3), any_between(0, 30),
+                      any_of(std::array{1, 7, 64, 1024, 1032, 8200})};
+    const DType dtype = any_of(kFloats);
+    INFO(shape, " in ", dtype, packed ? ", packed" : "");
+    const Tensor boundaries =
+        packed ? any_index_form(tensor(any_boundaries(shape[1], any_between(1, 40))), device) : Tensor{};
+    expect_like_unfused(
+        [&](const Tensors& in) { return token_mix(in[0], in[1], boundaries); },
+        [&](const Tensors& in) { return in[0] + in[1] * token_shift(in[0], boundaries); },
+        {any_layout(normal(shape, device, dtype)), any_layout(normal({shape[2]}, device, dtype))});
+  });
+}
+
+DEVICE_TEST("token_mix: values, and each gradient by itself") {
+  const Tensor x = floats({1, 2, 4}, {1, 3, 1}, device);
+  const Tensor mu = floats({0.25}, {1}, device);
+  expect_values(token_mix(x, mu), {0.75, 1.75, 3.5});
+  expect_values(token_mix(x, mu, tensor({0, 2, 3})), {0.75, 1.75, 3});
+  const auto mixed = [](const Tensors& in) { return token_mix(in[0], in[1]); };
+  expect_right_gradients(mixed, {leaf(x), mu});
+  expect_right_gradients(mixed, {x, leaf(mu)});
+}
+
+DEVICE_TEST("token_mix: bad arguments are refused") {
+  const Tensor x = normal({1, 2, 4}, device);
+  const Tensor mu = normal({4}, device);
+  EXPECT_ERROR(token_mix(x, normal({2}, device)), "token_mix: mu must match the last axis of x");
+  EXPECT_ERROR(token_mix(x.select(0, 0), mu), "token_mix: x must be [B, T, D]");
+  EXPECT_FAULT(token_mix(x, mu, integers({0, 1, 1, 1, 9}, device)),
+               "token_mix: cu_seqlens must end at the 2 tokens");
+  EXPECT_FAULT(token_mix(x, mu, integers({0, -7, 2}, device)), "token_mix: cu_seqlens must not decrease");
+}
+
+DEVICE_TEST("addmm: equals its unfused form") {
+  for_each_seed(40, [&] {
+    constexpr std::array<int64_t, 5> kSizes{0, 1, 5, 16, 72};
+    const Shape shape{any_between(1, 2), any_of(kSizes), any_of(kSizes)};
+    const int64_t depth = any_of(kSizes);
+    const DType dtype = any_of(kFloats);
+    INFO(shape, " over ", depth, " in ", dtype);
+    const auto input = [&](const Shape& sizes) { return any_layout(normal(sizes, device, dtype)); };
+    const Tensors inputs{input(any_bool() ? shape : Shape{shape[2]}), input({shape[0], shape[1], depth}),
+                         input({depth, shape[2]})};
+    with_each_kernel(device, [&] {
+      expect_like_unfused([](const Tensors& in) { return addmm(in[0], in[1], in[2]); },
+                          [](const Tensors& in) { return in[0] + matmul(in[1], in[2]); }, inputs);
+    });
+  });
+}
+
+DEVICE_TEST("products: add their gradients to earlier ones, and leave the addend and dy alone") {
+  const Tensor x = normal({6, 6}, device);
+  const auto twice = [](const Tensors& in) { return addmm(in[0], matmul(in[0], in[1]), in[1]) * in[0]; };
+  with_each_kernel(device, [&] { expect_right_gradients(twice, {x, normal({6, 6}, device)}); });
+
+  const Tensor w = leaf(x.clone());
+  const Tensor dy = ones_like(x);
+  (matmul(w, w) + w).backward(dy);
+  addmm(w, w, w).backward(dy);
+  expect_same_bits(w, x);
+  expect_same_bits(dy, ones_like(x));
+  expect_rounded(w.grad(), 2 * (sum(x, 1) + sum(x, 0).unsqueeze(1) + 1));
+}
+
+CPU_TEST("addmm: bad arguments are refused") {
+  EXPECT_ERROR(addmm(ones({3}), ones({2, 3}), ones({3, 4})),
+               "addmm: the addend must broadcast to the product, which is [2,4], but is f32[3]");
+  EXPECT_ERROR(addmm(ones({4}), ones({2, 3}), ones({2, 4})), "addmm: a must be [..., m, k] and b [k, n]");
+  EXPECT_ERROR(addmm(ones({4}).to(f64), ones({2, 3}), ones({3, 4})), "a and the addend must have one dtype");
+}
+
+DEVICE_TEST("squared_relu: equals its unfused form") {
+  for (const DType dtype : kFloats) {
+    const Tensor x = any_layout(normal({33, 17}, device, dtype));
+    expect_same_bits(squared_relu(x), square(relu(x)));
+    expect_like_unfused([](const Tensors& in) { return squared_relu(in[0]); },
+                        [](const Tensors& in) { return square(relu(in[0])); }, {x});
+
+    const Tensor edges = leaf(floats({0, -kInf, 0x1p-13, kInf, kNan}, {5}, device, dtype));
+    squared_relu(edges).backward(floats({kInf, kInf, 1, 1, 1}, {5}, device, dtype));
+    expect_values(edges.grad(), {0, 0, 0x1p-12, kInf, kNan});
+  }
+}
+
+CPU_TEST("row plan: every shape gets whole teams, which hold only what fits") {
+  using detail::gpu::rows::Plan;
+  for_each_seed(500, [&] {
+    const int64_t width = any_between(1, 40) << any_between(0, 14);
+    const int bytes = any_of(std::array{2, 4, 8});
+    const Plan plan = Plan::of(any_between(1, 1 << 20), width, bytes, any_bool());
+    CHECK(plan.blocks >= 1);
+    CHECK((plan.team <= 32 ? plan.threads % 32 == 0 : plan.threads == plan.team));
+    CHECK(plan.threads <= 1024);
+    if (plan.access != Plan::Access::streamed_elements) CHECK(width * bytes % 16 == 0);
+    if (plan.access == Plan::Access::held_packs)
+      CHECK(plan.team * detail::gpu::rows::kHeldPacks * 16 >= width * bytes);
+  });
+}
+
+}  // namespace
+}  // namespace backreel::testing
