@@ -1,5 +1,5 @@
 # For each NAME, ops/NAME.cpp defines NAME_benchmark().
-set(ops gmm token_shift topk nearest)
+set(ops gmm token_shift topk nearest step tape)
 
 list(TRANSFORM ops REPLACE ".+" "ops/\\0.cpp" OUTPUT_VARIABLE op_sources)
 list(TRANSFORM ops APPEND "_benchmark()" OUTPUT_VARIABLE op_functions)
@@ -10,12 +10,12 @@ configure_file(all_benchmarks.h.in all_benchmarks.h @ONLY)
 # Everything of the program but main, so that the tests can reach it.
 add_library(benchmarks STATIC
   flags.cpp json.cpp measure.cpp program.cpp selection.cpp table.cpp machines/cpu.cpp
-  ${op_sources} ops/nearest_clouds.cpp)
+  ${op_sources} ops/nearest_clouds.cpp ops/step_batches.cpp ops/step_plain_loss.cpp)
 backreel_strict(benchmarks)
 target_include_directories(benchmarks PUBLIC . ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(benchmarks
   PUBLIC backreel::backreel backreel::reference
-  PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
+  PRIVATE language_model CLI11::CLI11 nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
 # No timed work is in these, and optimising their templates would only slow the build.
 set_source_files_properties(flags.cpp json.cpp PROPERTIES COMPILE_OPTIONS -O0)
 

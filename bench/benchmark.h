@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -32,14 +33,24 @@ struct Case {
   bool operator==(const Case&) const = default;
 };
 
+// The bytes that a pass needs when it has the device to itself.
+struct Memory {
+  std::size_t peak = 0;
+  // Two parts of the peak: the weights with the optimizer's state, and the weights' gradients.
+  std::size_t state = 0, gradients = 0;
+};
+
+inline double in_mib(std::size_t bytes) { return static_cast<double>(bytes) / 0x1p20; }
+
 struct Call {
   std::string name;
   std::function<void()> run;
+  std::optional<Memory> memory = {};
 };
 
-// What one pass gets done, as the numerator of its rate.
+// What one pass gets done, from which its rate follows.
 struct Work {
-  enum class Unit { flop, byte };
+  enum class Unit { flop, byte, op };
   double amount = 0;
   Unit unit = Unit::byte;
 };

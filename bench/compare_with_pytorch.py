@@ -16,12 +16,34 @@ from typing import Any
 
 Json = dict[str, Any]
 
-ROW = "{:<12}{:<35} {:<25}{:<9}{:>11}{:>11}{:>9}{:>8}{:>11}{:>8}  {}"
+ROW = "{:<12}{:<35} {:<25}{:<13}{:>11}{:>11}{:>9}{:>8}{:>11}{:>8}  {}"
 HEADING = ("op", "case", "shape", "pass", "time us", "PyTorch us", "speed-up", "floor", "floor us", "share")
 
 
 def print_row(*cells: str) -> None:
     print(ROW.format(*cells).rstrip(), flush=True)
+
+
+def describe_memory(memory: Json) -> str:
+    return "peak {peak:.1f} MiB: {state:.1f} weights and optimizer, {gradients:.1f} gradients".format(
+        **memory
+    )
+
+
+def print_ways(pytorch: Json) -> None:
+    """PyTorch's ways to do a case, where they have more to tell than the case's rows."""
+    for way in pytorch.get("ways", []):
+        remarks = [way["error"]] if "error" in way else []
+        if "memory_mib" in way:
+            is_least = way["memory_mib"]["peak"] == pytorch["least_peak_mib"]
+            remarks.append(("least " if is_least else "") + describe_memory(way["memory_mib"]))
+        if "compile_seconds" in way:
+            remarks.append(f"compiled in {way['compile_seconds']:.0f} s")
+        if "last_loss" in way:
+            remarks.append(f"last loss {way['last_loss']:.3f}")
+        if remarks:
+            time = f"{way['time_us']:.1f}" if "time_us" in way else "FAILED"
+            print_row("", f"PyTorch, {way['call']}", "", "", "", time, "", "", "", "", "; ".join(remarks))
 
 
 def print_result(result: Json) -> None:
@@ -31,6 +53,10 @@ def print_result(result: Json) -> None:
     if "floor" in pytorch:
         floor_us = pytorch["floor_us"]
         remark = f"{result['time_us'] / floor_us:.3f}x of torch.{pytorch['floor']}, {floor_us:.1f} us"
+    if "memory_mib" in result:
+        remark = f"{describe_memory(result['memory_mib'])} {remark}"
+    if result["rate_unit"] == "us/op" and timed:
+        remark = f"{result['rate']:.2f} us/op, PyTorch {result['rate'] * result['speedup']:.2f}"
     print_row(
         result["op"],
         " ".join([result["case"], result["variant"], result["dtype"], *result["switches"]]),
@@ -99,6 +125,7 @@ def take_turns(command: list[str], comparison: Comparison) -> bool:
                 case "results":
                     for result in body:
                         comparison.add(result, peer.result(result["pass"]))
+                    print_ways(peer.result(body[0]["pass"]))
                     peer.release()
                 case "failure":
                     comparison.add_failure(body)

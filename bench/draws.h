@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "benchmark.h"
 
@@ -25,6 +26,23 @@ inline std::int64_t draw_between(std::int64_t least, std::int64_t most) {
 
 inline double draw_log_uniform(double least, double most) {
   return least * std::pow(most / least, draw_fractions(1)[0]);
+}
+
+// 1, 1/2, 1/3 and so on.
+inline std::vector<double> zipf_weights(std::int64_t count) {
+  std::vector<double> weights;
+  for (std::int64_t rank = 1; rank <= count; ++rank) weights.push_back(1 / static_cast<double>(rank));
+  return weights;
+}
+
+// Positions in `weights`, each drawn as often as its weight says.
+inline Sizes draw_weighted(std::vector<double> weights, std::int64_t count) {
+  std::partial_sum(weights.begin(), weights.end(), weights.begin());
+  Sizes positions;
+  for (const double fraction : draw_fractions(count)) {
+    positions.push_back(std::ranges::lower_bound(weights, fraction * weights.back()) - weights.begin());
+  }
+  return positions;
 }
 
 // The first and last of `length` positions and some drawn ones, in order and without repeats.

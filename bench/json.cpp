@@ -39,8 +39,8 @@ Json describe_results(const Case& c, const Measurement& measurement) {
     Json result = describe_case(c);
     result.update({{"pass", pass.name},
                    {"time_us", pass.microseconds},
-                   {"rate", measurement.rate(pass)},
-                   {"rate_unit", measurement.rate_unit()},
+                   {"rate", measurement.rate(pass).value},
+                   {"rate_unit", measurement.rate(pass).unit},
                    {"floor", measurement.floor().name},
                    {"floor_us", measurement.floor().microseconds},
                    {"share", measurement.share_of_floor(pass)},
@@ -48,6 +48,11 @@ Json describe_results(const Case& c, const Measurement& measurement) {
                    {"rounds", measurement.rounds},
                    {"note", measurement.note},
                    {"group_sizes", measurement.group_sizes}});
+    if (pass.memory) {
+      result["memory_mib"] = {{"peak", in_mib(pass.memory->peak)},
+                              {"state", in_mib(pass.memory->state)},
+                              {"gradients", in_mib(pass.memory->gradients)}};
+    }
     results.push_back(result);
   }
   return results;

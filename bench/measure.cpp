@@ -40,6 +40,13 @@ Medians time_in_turns(const std::vector<Contender>& contenders, const Effort& ef
   return medians;
 }
 
+Rate Measurement::rate(const Timing& pass) const {
+  if (work.unit == Work::Unit::op) return {pass.microseconds / work.amount, "us/op"};
+  const double per_microsecond = work.amount / pass.microseconds;
+  if (work.unit == Work::Unit::flop) return {per_microsecond / 1e6, "TFLOP/s"};
+  return {per_microsecond / 1e3, "GB/s"};
+}
+
 Measurement measure(const Trial& trial, Machine& machine, const Effort& effort, const Contender& peer) {
   std::vector<Contender> contenders;
   for (const auto* calls : {&trial.passes, &trial.floors}) {
@@ -52,7 +59,7 @@ Measurement measure(const Trial& trial, Machine& machine, const Effort& effort, 
   const auto timings_of = [&next](const std::vector<Call>& calls) {
     std::vector<Timing> timings;
     timings.reserve(calls.size());
-    for (const Call& call : calls) timings.push_back({call.name, *next++});
+    for (const Call& call : calls) timings.push_back({call.name, *next++, call.memory});
     return timings;
   };
   return {.passes = timings_of(trial.passes),

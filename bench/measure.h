@@ -24,6 +24,12 @@ Medians time_in_turns(const std::vector<Contender>& contenders, const Effort& ef
 struct Timing {
   std::string name;
   double microseconds = 0;
+  std::optional<Memory> memory;
+};
+
+struct Rate {
+  double value;
+  const char* unit;
 };
 
 struct Measurement {
@@ -35,9 +41,7 @@ struct Measurement {
 
   const Timing& floor() const { return *std::ranges::max_element(floors, {}, &Timing::microseconds); }
   double share_of_floor(const Timing& pass) const { return floor().microseconds / pass.microseconds; }
-  double rate(const Timing& pass) const { return work.amount / pass.microseconds / (in_flop() ? 1e6 : 1e3); }
-  std::string rate_unit() const { return in_flop() ? "TFLOP/s" : "GB/s"; }
-  bool in_flop() const { return work.unit == Work::Unit::flop; }
+  Rate rate(const Timing& pass) const;
 };
 
 // Times a trial's passes and floors, in turns with the peer if there is one.

@@ -32,6 +32,7 @@ void run_case(const Case& c, Machine& machine, const Flags& flags, const Reports
   br::manual_seed(flags.seed);  // A case gets the same data whichever others run.
   const Trial trial = c.benchmark->set_up(c, machine);
   trial.check(trial.answer());
+  br::empty_cache(machine.device());  // A peer may need what the check has used.
   const Measurement measurement = measure(trial, machine, flags.effort, reports.back()->invite(c, trial));
   for (const auto& report : reports) report->add(c, measurement);
 }

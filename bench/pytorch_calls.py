@@ -1,10 +1,13 @@
 """PyTorch's way to do each case that the benchmark announces."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+
+import pytorch_model
 
 Case = dict[str, Any]
 
@@ -12,17 +15,25 @@ Case = dict[str, Any]
 FLOOR = "floor"
 
 # Passes that are backreel's other ways to do a pass, and so are compared with the same calls.
-SAME_WORK_AS = {"direct": "forward"}
+SAME_WORK_AS = {"direct": ["forward"], "checkpointed": ["captured", "eager"]}
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
 
-class Call(NamedTuple):
+@dataclass
+class Call:
     """One way to do a pass. Where there are several, the fastest counts."""
 
     pass_name: str
     name: str
     run: Callable[[], object]
+    # What else there is to report once it has been timed.
+    facts: Callable[[], dict[str, Any]] = dict
+    error: str | None = None
+
+
+def in_one_line(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".splitlines()[:2])
 
 
 def calls_for(case: Case, device: torch.device) -> list[Call]:
@@ -163,4 +174,38 @@ def nearest(case: Case, like: torch.Tensor) -> list[Call]:
     return [*calls, Call("forward", f"addmm, {reduction}", single)] if groups == 1 else calls
 
 
-OPS = {"gmm": gmm, "token_shift": token_shift, "topk": topk, "nearest": nearest}
+def step(case: Case, like: torch.Tensor) -> list[Call]:
+    size = pytorch_model.Size(**case["shape"])
+    batches = pytorch_model.draw_batches(size, like.device)
+
+    def prepare(name: str, *, captured: bool = False, compiled: bool = False) -> Call:
+        pass_name = "captured" if captured else "eager"
+        try:
+            learner = pytorch_model.Learner(size, batches, like, captured=captured, compiled=compiled)
+        except Exception as error:
+            return Call(pass_name, name, lambda: None, error=in_one_line(error))
+        return Call(pass_name, name, learner.step, learner.facts)
+
+    calls = [prepare("eager")]
+    if like.is_cuda:
+        calls += [prepare("graph", captured=True), prepare("compiled + graph", captured=True, compiled=True)]
+    return calls
+
+
+def tape(case: Case, like: torch.Tensor) -> list[Call]:
+    ops, elements = case["shape"].values()
+    x, dy = randn(like, elements).requires_grad_(), randn(like, elements)
+    w = torch.full_like(dy, 1.0001, requires_grad=case["variant"] == "tracked")
+    factor = 1.0001 if case["variant"] == "scalar" else w
+
+    def both() -> None:
+        y = x
+        for _ in range(ops):
+            y = y * factor
+        y.backward(dy)
+        x.grad = w.grad = None
+
+    return [Call("both", "eager", both)]
+
+
+OPS = {"gmm": gmm, "token_shift": token_shift, "topk": topk, "nearest": nearest, "step": step, "tape": tape}

@@ -73,6 +73,10 @@ void add_random_cases(const Benchmark& benchmark, const Selection& selection, br
   }
 }
 
+std::string objection_to(const Case& c) {
+  return c.benchmark->objection == nullptr ? "" : c.benchmark->objection(c);
+}
+
 }  // namespace
 
 std::vector<Case> select_cases(const Selection& selection, br::Device device, std::uint64_t seed) {
@@ -82,8 +86,11 @@ std::vector<Case> select_cases(const Selection& selection, br::Device device, st
     add_fixed_cases(benchmark, selection, device, cases);
     add_random_cases(benchmark, selection, device, seed, cases);
   }
+  // A dtype that is given for all ops is meant for those that have it.
+  if (selection.benchmark == nullptr)
+    std::erase_if(cases, [](const Case& c) { return !objection_to(c).empty(); });
   for (const Case& c : cases) {
-    const std::string objection = c.benchmark->objection == nullptr ? "" : c.benchmark->objection(c);
+    const std::string objection = objection_to(c);
     if (!objection.empty()) throw std::invalid_argument(text(full_label(c), ": ", objection));
   }
   return cases;

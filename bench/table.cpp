@@ -13,6 +13,15 @@ std::string with_three_digits(double value) {
   return value < 10 ? text(std::showpoint, std::setprecision(3), value) : decimal(value, 1);
 }
 
+std::string with_unit(const Rate& rate) { return text(with_three_digits(rate.value), ' ', rate.unit); }
+
+std::string with_memory(const std::string& note, const std::optional<Memory>& memory) {
+  if (!memory) return note;
+  const auto mib = [](std::size_t bytes) { return decimal(in_mib(bytes), 1); };
+  return text(note, note.empty() ? "" : "; ", "peak ", mib(memory->peak), " MiB: ", mib(memory->state),
+              " weights and optimizer, ", mib(memory->gradients), " gradients");
+}
+
 std::string shape_heading(const Benchmark& benchmark) { return joined(benchmark.axes, " x "); }
 
 class Table : public Report {
@@ -29,11 +38,11 @@ class Table : public Report {
              .shape = joined(c.shape, "x"),
              .pass = pass.name,
              .time = decimal(pass.microseconds, 1),
-             .rate = text(with_three_digits(measurement.rate(pass)), ' ', measurement.rate_unit()),
+             .rate = with_unit(measurement.rate(pass)),
              .floor = measurement.floor().name,
              .floor_time = decimal(measurement.floor().microseconds, 1),
              .share = decimal(100 * measurement.share_of_floor(pass), 1) + '%',
-             .note = measurement.note});
+             .note = with_memory(measurement.note, pass.memory)});
     }
   }
 
@@ -66,7 +75,7 @@ class Table : public Report {
   void print(const Row& row) {
     using std::setw;
     std::string line = text(std::left, setw(name_width_ + 2), row.name, setw(shape_width_ + 2), row.shape,
-                            setw(8), row.pass, std::right, setw(11), row.time, setw(18), row.rate, setw(8),
+                            setw(12), row.pass, std::right, setw(11), row.time, setw(18), row.rate, setw(8),
                             row.floor, setw(11), row.floor_time, setw(8), row.share, "  ", row.note);
     line.erase(line.find_last_not_of(' ') + 1);
     out_ << line << '\n' << std::flush;

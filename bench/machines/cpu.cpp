@@ -15,7 +15,9 @@ namespace {
 template <class Body>
 void for_each_piece(std::span<std::byte> bytes, const Body& body) {
   constexpr std::size_t kPieceBytes = std::size_t{256} << 10U;
-#pragma omp parallel for schedule(static) default(shared) if (bytes.size() > kPieceBytes)
+  if (bytes.empty()) return;
+  if (bytes.size() <= kPieceBytes) return body(bytes);
+#pragma omp parallel for schedule(static) default(shared)
   for (std::size_t start = 0; start < bytes.size(); start += kPieceBytes) {
     body(bytes.subspan(start, std::min(kPieceBytes, bytes.size() - start)));
   }
@@ -72,7 +74,9 @@ class CpuMachine : public Machine {
   }
 
   void stream(const Traffic& traffic) override {
-    const auto load = [this](std::span<std::byte> piece) { checksum_ ^= xor_of_words(piece); };
+    const auto load = [this](std::span<std::byte> piece) {
+      checksum_.store(xor_of_words(piece), std::memory_order_relaxed);
+    };
     for_each_piece(bytes_of(traffic.read), load);
     for_each_piece(bytes_of(traffic.also_read), load);
     for_each_piece(bytes_of(traffic.written),

@@ -24,16 +24,9 @@ br::DType db_dtype_of(const Case& c) { return c.has(kF32Grad) ? br::f32 : c.dtyp
 
 // Each row draws its group: all alike, or group g with weight 1 / (g + 1).
 Sizes deal_rows(const GmmShape& shape, bool skewed) {
-  std::vector<double> weights_so_far;
-  double total = 0;
-  for (std::int64_t group = 0; group < shape.groups; ++group) {
-    total += skewed ? 1 / static_cast<double>(group + 1) : 1;
-    weights_so_far.push_back(total);
-  }
+  const std::vector<double> weights = skewed ? zipf_weights(shape.groups) : std::vector(shape.groups, 1.0);
   Sizes sizes(shape.groups);
-  for (const double fraction : draw_fractions(shape.rows)) {
-    ++sizes[std::ranges::lower_bound(weights_so_far, fraction * total) - weights_so_far.begin()];
-  }
+  for (const std::int64_t group : draw_weighted(weights, shape.rows)) ++sizes[group];
   return sizes;
 }
 

@@ -7,6 +7,7 @@
 #include "checking.h"
 #include "measure.h"
 #include "ops/nearest_clouds.h"
+#include "ops/step_batches.h"
 #include "phrases.h"
 #include "selection.h"
 #include "testing.h"
@@ -26,16 +27,16 @@ std::vector<Case> cases_of(const Selection& selection, std::uint64_t seed = 0) {
 
 // Every variant and dtype of every op, with no switch and with all.
 std::vector<Case> small_cases() {
-  const std::map<std::string, Sizes> shapes{{"gmm", {5, 70, 24, 40}},
-                                            {"token_shift", {2, 50, 19}},
-                                            {"topk", {20, 90, 7}},
-                                            {"nearest", {31, 23, 5, 3}}};
+  const std::map<std::string, Sizes> shapes{{"gmm", {5, 70, 24, 40}},        {"token_shift", {2, 50, 19}},
+                                            {"topk", {20, 90, 7}},           {"nearest", {31, 23, 5, 3}},
+                                            {"step", {16, 2, 3, 24, 3, 10}}, {"tape", {50, 7}}};
   std::vector<Case> cases;
   for (const Benchmark& benchmark : all_benchmarks()) {
+    const auto dtypes = benchmark.name == "tape" ? std::vector{f32} : std::vector{bf16, f16, f32};
     for (Case c : cases_of({.benchmark = &benchmark,
                             .shapes = {shapes.at(benchmark.name)},
                             .variants = benchmark.variants,
-                            .dtypes = {bf16, f16, f32}})) {
+                            .dtypes = dtypes})) {
       cases.push_back(c);
       for (const Switch& option : benchmark.switches) c.switches.push_back(option.name);
       if (!c.switches.empty()) cases.push_back(c);
@@ -109,6 +110,30 @@ DEVICE_TEST("bench: nearest's check compares every row with the direct kernel's"
   for (std::int64_t row = 0; row < 40; ++row) {
     CHECK_THROWS_AS(trial.check(with_element_changed(answer, 0, row)), WrongAnswer);
   }
+}
+
+DEVICE_TEST("bench: each pass of step is charged with its own memory, and no other's") {
+  const std::unique_ptr<Machine> machine = machine_for(device);
+  const Benchmark* step = benchmark_named("step");
+  const Trial trial = step->set_up({step, "custom", {64, 2, 8, 128, 1, 4}, "words", bf16, {}}, *machine);
+  constexpr size_t kWeights = (2 * 256 * 64) + 64 + (2 * 64 * (3 + 64 + 8 + (2 * 8 * 128)));
+  for (const Call& pass : trial.passes) {
+    INFO(pass.name);
+    const Memory memory = pass.memory.value_or(Memory{});
+    // A bf16 weight has an f32 master and two f32 averages.
+    CHECK(memory.state >= 14 * kWeights);
+    CHECK(memory.state < 16 * kWeights);
+    CHECK(memory.gradients == 2 * kWeights);
+    CHECK(memory.peak > memory.state + memory.gradients);
+  }
+}
+
+CPU_TEST("bench: step's batches differ, have skewed bytes, and aim at the next byte") {
+  const std::vector<Batch> batches = draw_batches(32, 128, device);
+  const auto& [inputs, targets] = batches.front();
+  expect_exact(inputs.slice(1, 1, 128), targets.slice(1, 0, 127));
+  CHECK(sum(inputs != batches.back().inputs).item<std::int64_t>() > 2000);
+  CHECK(sum(inputs == 0).item<std::int64_t>() > 5 * sum(inputs == 63).item<std::int64_t>());
 }
 
 CPU_TEST("bench: each variant of nearest has data of its own") {

@@ -73,6 +73,8 @@ DEVICE_TEST("bench: each op prints a row for each case and pass, with its floor"
                 "custom skewed bf16 trans-b f32-grad", "TFLOP/s"},
         Example{"token_shift --shape 2x3x4 --dtype f16,f32", 16, "backward", "GB/s    copy"},
         Example{"topk --shape 4x9x2 --variant causal --variant sorted", 2, "4x9x2", "GB/s    read"},
+        Example{"step --shape 8x1x2x8x2x4", device.is_cpu() ? 2 : 3, "weights and optimizer", "TFLOP/s"},
+        Example{"tape --shape 5x3", 3, "custom tracked f32", "us/op"},
         Example{"nearest --shape 9x5x3x2,1x1x1x1", 2, "custom normal f32", "TFLOP/s"},
         Example{"nearest --shape 9x5x3x2 --direct --distances", 2, "custom normal f32 direct distances",
                 "TFLOP/s"}}) {
@@ -87,11 +89,14 @@ DEVICE_TEST("bench: each op prints a row for each case and pass, with its floor"
 
 DEVICE_TEST("bench: the default cases are those sized for the device") {
   const std::string cases = run(text("--list --device ", device)).out;
-  CHECK(line_count(cases) == (device.is_cpu() ? 8 + 4 + 3 + 3 : 14 + 32 + 16 + 37));
+  CHECK(line_count(cases) == (device.is_cpu() ? 8 + 4 + 3 + 3 + 1 + 3 : 14 + 32 + 16 + 37 + 2 + 3));
   expect_contains(cases, device.is_cpu() ? "gmm cpu-wide skewed f32 8x4096x512x1024\n"
                                          : "gmm mixtral skewed bf16 8x16384x4096x14336\n");
   CHECK(run(text("topk --case long --variant normal --dtype f16 --list --device ", device)).out ==
         "topk long normal f16 32768x65536x1024\n");
+  const std::string in_bf16 = run(text("--dtype bf16 --list --device ", device)).out;
+  expect_contains(in_bf16, "words bf16");
+  CHECK(in_bf16.find("tape") == std::string::npos);
 }
 
 CPU_TEST("bench: nearest's grid runs on request, and always beside the direct kernel") {
@@ -136,6 +141,22 @@ CPU_TEST("bench: the JSON file describes the run, and its figures agree with eac
   CHECK(result.at("group_sizes").size() == 3);
   CHECK(sizes_with("7") == result.at("group_sizes"));
   CHECK(sizes_with("8") != result.at("group_sizes"));
+}
+
+CPU_TEST("bench: the JSON file gives a step's memory, and the tape's time for one op") {
+  const TemporaryJson file;
+  const auto first_result = [&](const std::string& arguments) {
+    REQUIRE(run(arguments + " --device cpu --rounds 1 --seconds 0 --json " + file.path()).status == 0);
+    return file.read()["results"][0];
+  };
+  const Json memory = first_result("step --shape 512x1x2x256x1x2").at("memory_mib");
+  CHECK(memory.at("gradients").get<double>() == doctest::Approx(4).epsilon(0.01));
+  CHECK(memory.at("state").get<double>() == doctest::Approx(12).epsilon(0.01));
+  CHECK(memory.at("peak").get<double>() > 16);
+
+  const Json tape = first_result("tape --shape 40x2");
+  CHECK(tape.at("rate").get<double>() * 40 == doctest::Approx(tape.at("time_us").get<double>()));
+  CHECK(!tape.contains("memory_mib"));
 }
 
 CPU_TEST("bench: a wrong answer is reported and not timed, and the next case still runs") {
@@ -194,6 +215,9 @@ CPU_TEST("bench: bad flags get one line that says what is wrong") {
   expect_refusal("topk --shape 4x8x9", "k must not exceed the length");
   expect_refusal("topk --shape 3x8x2 --variant interleaved", "the rows must be a multiple of 4");
   expect_refusal("nearest --shape 9x2x3x4", "every group needs a query and a point");
+  expect_refusal("step --shape 8x1x1x8x2x4", "there must be two experts");
+  expect_refusal("tape --dtype bf16", "the dtype must be f32");
+  expect_refusal("tape --shape 500001x1", "at most 500000 ops");
   expect_refusal("gmm --random 0", "--random must be a whole number from 1");
   expect_refusal("--rounds 0", "--rounds must be a whole number from 1");
   expect_refusal("--seconds nan", "--seconds must be a number from 0");
