@@ -8,12 +8,15 @@ backreel_program(vq_autoencoder vq_autoencoder/main.cpp)
 set(BACKREEL_SHORT_EXAMPLES ${short_examples} vq_autoencoder PARENT_SCOPE)
 
 # Everything of the trainer but main, so that the tests can reach it.
-add_library(language_model STATIC
-  train_language_model/escape.cpp train_language_model/model.cpp train_language_model/progress.cpp
-  train_language_model/text.cpp train_language_model/trainer.cpp)
+set(trainer_sources
+  escape.cpp flags.cpp loss_curve.cpp loss_record.cpp model.cpp output_file.cpp progress.cpp text.cpp trainer.cpp)
+list(TRANSFORM trainer_sources PREPEND train_language_model/)
+add_library(language_model STATIC ${trainer_sources})
 backreel_strict(language_model)
 target_include_directories(language_model PUBLIC train_language_model)
-target_link_libraries(language_model PUBLIC backreel::backreel)
+target_link_libraries(language_model PUBLIC backreel::backreel PRIVATE CLI11::CLI11)
+# Optimising CLI11's templates would only slow the build.
+set_source_files_properties(train_language_model/flags.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 set(own_text_patterns docs/*.md autograd/*.cpp autograd/*.h core/*.cpp core/*.h cuda/*.cu cuda/*.cuh ops/*.cpp ops/*.h)
 list(TRANSFORM own_text_patterns PREPEND ${PROJECT_SOURCE_DIR}/)
@@ -26,4 +29,4 @@ add_custom_command(OUTPUT own_text.cpp
   COMMENT "Gathering the default training text" VERBATIM)
 
 backreel_program(train_language_model train_language_model/main.cpp ${CMAKE_CURRENT_BINARY_DIR}/own_text.cpp)
-target_link_libraries(train_language_model PRIVATE language_model CLI11::CLI11)
+target_link_libraries(train_language_model PRIVATE language_model)

@@ -1,0 +1,97 @@
+#include "flags.h"
+
+#include <CLI/CLI.hpp>
+
+#include <algorithm>
+#include <charconv>
+#include <limits>
+#include <map>
+#include <ostream>
+
+#include "output_file.h"
+
+namespace lm {
+namespace {
+
+// CLI11 alone would read 010 as octal, and clip a number that overflows.
+template <class Integer>
+CLI::Validator whole_number_from(Integer least) {
+  const auto normalise = [least](std::string& text) -> std::string {
+    Integer value = 0;
+    const char* end = text.data() + text.size();
+    const auto [stop, error] = std::from_chars(text.data(), end, value);
+    if (error != std::errc{} || stop != end || value < least) {
+      return "must be a whole number from " + std::to_string(least) + " to " +
+             std::to_string(std::numeric_limits<Integer>::max()) + ", but is '" + text + "'";
+    }
+    text = std::to_string(value);
+    return "";
+  };
+  return {normalise, ""};
+}
+
+void add_file(CLI::App& app, const std::string& flag, std::optional<std::string>& path,
+              const std::string& help) {
+  // Bound directly, CLI11 would take an empty path for none.
+  app.add_option_function<std::string>(
+         flag, [&path](const std::string& given) { path = given; }, help)
+      ->type_name("FILE");
+}
+
+void add_flags(CLI::App& app, Flags& flags) {
+  add_file(app, "--text", flags.text, "What to learn from (default: backreel's own docs and sources)");
+  app.add_option("--size", flags.size, "The model (default: tiny)")->check(CLI::IsMember(named_sizes()));
+  app.add_option("--steps", flags.steps,
+                 "Training steps (default: 600 for tiny, 1500 for small, 100 for large)")
+      ->transform(whole_number_from<std::int64_t>(1));
+  app.add_option("--device", flags.device, "cpu, cuda, cuda:N or auto (default: auto)");
+  app.add_option("--seed", flags.seed, "Fixes the weights, the batches and the sample (default: 0)")
+      ->transform(whole_number_from<std::uint64_t>(0));
+  app.add_flag_callback(
+      "--no-capture", [&flags] { flags.method.capture = false; },
+      "On a GPU, runs each step op by op, not as one graph");
+  app.add_flag_callback(
+      "--recompute", [&flags] { flags.method.checkpoint = true; },
+      "Runs each layer again in backward, to save memory");
+  add_file(app, "--profile", flags.profile,
+           "Prints a table by op and writes a trace for Perfetto; implies --no-capture");
+  add_file(app, "--loss-csv", flags.loss_csv, "Writes each step's loss as a table");
+  add_file(app, "--loss-svg", flags.loss_svg, "Draws each step's loss as a chart");
+}
+
+// Finds now what would otherwise show only when training is over.
+void check_outputs(const Flags& flags) {
+  std::map<std::string, std::string> flag_of_path;
+  if (flags.text) flag_of_path[*flags.text] = "--text";
+  const auto check = [&flag_of_path](const std::string& flag, const std::string& path) {
+    const auto clash = std::ranges::find_if(
+        flag_of_path, [&](const auto& other) { return is_same_file(other.first, path); });
+    if (clash != flag_of_path.end()) {
+      throw std::invalid_argument(flag + " and " + clash->second + " name the same file, '" + path + "'");
+    }
+    require_writable(path);
+    flag_of_path[path] = flag;
+  };
+  if (flags.profile) check("--profile", *flags.profile);
+  if (flags.loss_csv) check("--loss-csv", *flags.loss_csv);
+  if (flags.loss_svg) check("--loss-svg", *flags.loss_svg);
+}
+
+}  // namespace
+
+std::optional<Flags> parse_flags(int argc, const char* const* argv, std::ostream& out) {
+  Flags flags;
+  CLI::App app("Trains a mixture-of-experts language model on the bytes of a text.", "train_language_model");
+  add_flags(app, flags);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::CallForHelp&) {
+    out << app.help();
+    return std::nullopt;
+  }
+  if (flags.profile) flags.method.capture = false;
+  check_outputs(flags);
+  return flags;
+}
+
+}  // namespace lm

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <iosfwd>
+#include <optional>
+#include <string>
+
+#include "trainer.h"
+
+namespace lm {
+
+struct Flags {
+  std::optional<std::string> text;
+  std::string size = "tiny";
+  std::optional<std::int64_t> steps;
+  std::string device = "auto";
+  std::uint64_t seed = 0;
+  Method method;
+  // The files to write.
+  std::optional<std::string> profile, loss_csv, loss_svg;
+};
+
+// Nothing if only help was asked for, which goes to `out`. Throws, with the reason, on a bad flag or on a
+// file that could not be written later. It changes no file.
+std::optional<Flags> parse_flags(int argc, const char* const* argv, std::ostream& out);
+
+}  // namespace lm
