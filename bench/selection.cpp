@@ -11,7 +11,7 @@ namespace bench {
 namespace {
 
 template <class List>
-const List& first_given(const List& preferred, const List& fallback) {
+List first_given(const List& preferred, const List& fallback) {
   return preferred.empty() ? fallback : preferred;
 }
 
@@ -61,7 +61,7 @@ void add_fixed_cases(const Benchmark& benchmark, const Selection& selection, br:
 // The shapes take the variants in turn.
 void add_random_cases(const Benchmark& benchmark, const Selection& selection, br::Device device,
                       std::uint64_t seed, std::vector<Case>& cases) {
-  const Names& variants = first_given(selection.variants, benchmark.default_variants);
+  const Names variants = first_given(selection.variants, benchmark.default_variants);
   const std::vector<br::DType> dtypes = default_dtypes(benchmark, device);
   for (const br::DType dtype : first_given(selection.dtypes, dtypes)) {
     br::manual_seed(seed);
@@ -87,8 +87,9 @@ std::vector<Case> select_cases(const Selection& selection, br::Device device, st
     add_random_cases(benchmark, selection, device, seed, cases);
   }
   // A dtype that is given for all ops is meant for those that have it.
-  if (selection.benchmark == nullptr)
+  if (selection.benchmark == nullptr) {
     std::erase_if(cases, [](const Case& c) { return !objection_to(c).empty(); });
+  }
   for (const Case& c : cases) {
     const std::string objection = objection_to(c);
     if (!objection.empty()) throw std::invalid_argument(text(full_label(c), ": ", objection));
