@@ -25,6 +25,8 @@ backreel_require(Eigen3 VERSION 3.4 TARGET Eigen3::Eigen
 if(BACKREEL_BUILD_EXAMPLES)
   backreel_require(CLI11 VERSION 2.1 TARGET CLI11::CLI11
                    REPOSITORY https://github.com/CLIUtils/CLI11.git TAG v2.4.2 INCLUDE include)
+endif()
+if(BACKREEL_BUILD_EXAMPLES OR BACKREEL_BUILD_TESTS)
   backreel_require(nlohmann_json VERSION 3.10 TARGET nlohmann_json::nlohmann_json
                    REPOSITORY https://github.com/nlohmann/json.git TAG v3.11.3 INCLUDE single_include)
 endif()

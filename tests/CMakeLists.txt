@@ -1,7 +1,8 @@
 file(GLOB test_sources CONFIGURE_DEPENDS core/*_test.cpp autograd/*_test.cpp ops/*_test.cpp cuda/*_test.cpp)
 backreel_program(backreel_tests main.cpp support/expect.cpp support/inputs.cpp ${test_sources})
 target_include_directories(backreel_tests PRIVATE support ${PROJECT_SOURCE_DIR}/cuda)
-target_link_libraries(backreel_tests PRIVATE backreel::reference backreel_kernel_contracts doctest::doctest)
+target_link_libraries(backreel_tests PRIVATE backreel::reference backreel_kernel_contracts doctest::doctest
+                                             nlohmann_json::nlohmann_json)
 # The time goes into the library, so optimising the tests themselves would only slow the build.
 target_compile_options(backreel_tests PRIVATE -O0)
 target_compile_definitions(backreel_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
@@ -29,7 +30,7 @@ if(BACKREEL_BUILD_EXAMPLES)
   file(GLOB example_test_sources CONFIGURE_DEPENDS bench/*_test.cpp examples/*_test.cpp)
   target_sources(backreel_tests PRIVATE ${example_test_sources})
   target_include_directories(backreel_tests PRIVATE ${PROJECT_SOURCE_DIR}/examples)
-  target_link_libraries(backreel_tests PRIVATE benchmarks language_model nlohmann_json::nlohmann_json)
+  target_link_libraries(backreel_tests PRIVATE benchmarks language_model)
   add_dependencies(test_programs backreel_bench train_language_model ${BACKREEL_SHORT_EXAMPLES})
 
   foreach(example IN LISTS BACKREEL_SHORT_EXAMPLES)

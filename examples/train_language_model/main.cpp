@@ -4,10 +4,12 @@
 
 #include <iomanip>
 #include <iostream>
+#include <sstream>
 
 #include "escape.h"
 #include "flags.h"
 #include "loss_record.h"
+#include "output_file.h"
 #include "progress.h"
 #include "trainer.h"
 
@@ -18,6 +20,13 @@ namespace br = backreel;
 void learn(lm::Trainer& trainer, const lm::Size& size, std::vector<double>& losses) {
   lm::Progress progress(std::cout, isatty(STDOUT_FILENO) != 0, size.steps, size.batch * size.length);
   while (std::ssize(losses) < size.steps) progress.add_step(losses.emplace_back(trainer.step()));
+}
+
+void report(const br::Profile& profile, const std::string& trace_path) {
+  std::cout << profile;
+  std::ostringstream trace;
+  profile.write_trace(trace);
+  lm::write_file(trace_path, trace.view());
 }
 
 void run(const lm::Flags& flags) {
@@ -36,7 +45,10 @@ void run(const lm::Flags& flags) {
             << text.size() << " bytes of text\n";
 
   lm::Trainer trainer(model, size, split, flags.method);
+  std::optional<br::Profiler> profiler;
+  if (flags.profile) profiler.emplace();
   lm::record_losses(flags, [&](std::vector<double>& losses) { learn(trainer, size, losses); });
+  if (profiler && flags.profile) report(profiler->stop(), *flags.profile);
   const double loss = trainer.held_out_loss();
   std::cout << "held-out loss " << std::fixed << std::setprecision(3) << loss << '\n' << std::flush;
 

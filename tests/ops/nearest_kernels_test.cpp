@@ -1,8 +1,5 @@
 #include "nearest_filter_testing.h"
 
-#ifdef BACKREEL_TESTS_HAVE_CUDA
-#endif
-
 // Cases aimed at the workings of the GPU's nearest kernels.
 namespace backreel::testing {
 namespace {
@@ -138,6 +135,7 @@ GPU_TEST("nearest kernels: the filter leaves no ordinary query to the direct ker
     }
   }
 }
+#endif
 
 GPU_TEST("nearest kernels: a CUDA graph can capture and replay each [slow]") {
   const Tensor x = normal({700, 30}, device);
@@ -154,7 +152,6 @@ GPU_TEST("nearest kernels: a CUDA graph can capture and replay each [slow]") {
     }
   });
 }
-#endif
 
 GPU_TEST("nearest kernels: scratch memory grows with the rows, not with the pairs [slow]") {
   constexpr int64_t kFeatures = 28;

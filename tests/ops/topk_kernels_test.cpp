@@ -2,9 +2,6 @@
 #include "topk/sample.h"
 #include "topk_expectations.h"
 
-#ifdef BACKREEL_TESTS_HAVE_CUDA
-#endif
-
 // Cases aimed at the workings of the GPU's top-k kernels.
 namespace backreel::testing {
 namespace {
@@ -211,7 +208,6 @@ GPU_TEST("top-k kernels: only the window is read") {
   }
 }
 
-#ifdef BACKREEL_TESTS_HAVE_CUDA
 GPU_TEST("top-k kernels: a CUDA graph can capture and replay each [slow]") {
   for (const int64_t length : {100, 40000}) {
     const Tensor scores = normal({1, 3, length, 1}, device);
@@ -227,7 +223,6 @@ GPU_TEST("top-k kernels: a CUDA graph can capture and replay each [slow]") {
     });
   }
 }
-#endif
 
 GPU_TEST("top-k kernels: scores outside the window have no say") {
   for (const int64_t length : {100, 3000, 20000}) {
