@@ -1,4 +1,4 @@
-#include "sum_so_far.h"
+#include "../../autograd/sum_so_far.h"
 #include "testing.h"
 
 namespace backreel::testing {
