@@ -1,15 +1,16 @@
 #include <backreel/autograd.h>
 
 #include <algorithm>
-#include <unordered_map>
+#include <span>
 #include <utility>
 
 #include "apply.h"
 #include "checks.h"
 #include "copy.h"
 #include "copy_kernel.h"
+#include "pass.h"
+#include "segment.h"
 #include "sum_so_far.h"
-#include "tape.h"
 
 namespace backreel {
 namespace {
@@ -23,9 +24,10 @@ void accumulate(Tensor& total, Tensor addend) {
     total = std::move(addend);
     return;
   }
-  const Tensor& reusable = is_spare(total) ? total : addend;
-  Tensor sum = is_spare(reusable) ? reusable : allocate_like(total, total.shape());
-  map_into(sum, AddFloats{sum.dtype()}, total, addend);
+  const AddFloats add{total.dtype()};
+  if (is_spare(total)) return map_into(total, add, total, addend);
+  Tensor sum = spare_or_new(addend);
+  map_into(sum, add, total, addend);
   total = std::move(sum);
 }
 
@@ -35,62 +37,104 @@ void deliver(Leaf& leaf, Tensor grad) {
   accumulate(leaf.grad, std::move(grad));
 }
 
-}  // namespace
+void send(PendingGrads& pending, const Edge& edge, Tensor grad) {
+  const DType dtype = grad_dtype_at(edge);
+  if (grad.dtype() != dtype) grad = dense(grad, dtype);
+  if (grad.requires_grad()) grad = grad.detach();
+  accumulate(pending.at(edge), std::move(grad));
+}
 
-// The gradients that wait for their records. They live here, not in the records, so that passes can
-// share records.
-class detail::PendingGrads {
+void check_gradient(const Record& record, size_t input, const Tensor& grad) {
+  const Edge& edge = record.inputs[input];
+  const Signature& wanted = signature_at(edge);
+  const DType collected = grad_dtype_at(edge);
+  const TensorImpl& got = TensorImpl::of(grad);
+  if (got.shape == wanted.shape && got.storage->device == wanted.device &&
+      (got.dtype == wanted.dtype || got.dtype == collected)) {
+    return;
+  }
+  check.fail(record.name, " must return a gradient like its input ", input, ", which is ", wanted,
+             collected == wanted.dtype ? "" : message(" and collects ", collected), ", but returned ",
+             about(grad));
+}
+
+// Turns the gradients of a record's outputs into those of its inputs.
+void replay(const Record& record, const Rule& rule, std::span<Tensor> grads, PendingGrads& pending) {
+  Tensors results = Turn{record, rule, grads, pending}.call_rule();
+  check.that(results.size() == record.inputs.size(), record.name,
+             " must return one gradient for each of its ", record.inputs.size(), " inputs, but returned ",
+             results.size());
+
+  // This leaves a gradient that was passed straight through with one owner.
+  for (Tensor& grad : grads) grad = {};
+  for (size_t input = 0; input < results.size(); ++input) {
+    Tensor grad = std::move(results[input]);
+    if (!record.inputs[input].record || !grad.defined()) continue;
+    check_gradient(record, input, grad);
+    send(pending, record.inputs[input], std::move(grad));
+  }
+}
+
+// The rules that a rerun gave for the segment that a pass is in. They belong to the pass, so that a retained
+// tape stays small.
+class Twins {
  public:
-  void add(const Edge& edge, Tensor grad) {
-    const DType dtype = grad_dtype_at(edge);
-    if (grad.dtype() != dtype) grad = dense(grad, dtype);
-    if (grad.requires_grad()) grad = grad.detach();
-    Tensors& grads = by_record_[edge.record.get()];
-    grads.resize(edge.record->outputs.size());
-    accumulate(grads[edge.output], std::move(grad));
+  // Drops the rules on leaving their segment.
+  void move_to(const Place& place) {
+    if (place.segment == segment_) return;
+    rules_.clear();
+    segment_ = place.segment;
   }
 
-  // Empty where none arrived.
-  Tensors take(const Record& record) {
-    auto node = by_record_.extract(&record);
-    return node ? std::move(node.mapped()) : Tensors{};
-  }
-
-  Tensor take_if_plain(const Edge& edge) {
-    const auto found = by_record_.find(edge.record.get());
-    if (found == by_record_.end()) return {};
-    Tensor& sum = found->second[edge.output];
-    const bool plain =
-        sum.defined() && sum.is_contiguous() && sum.dtype() == edge.record->outputs[edge.output].dtype;
-    return plain ? std::exchange(sum, {}) : Tensor{};
+  // A pass goes from the last place to the first, so the later rules are dropped too.
+  Rule take(size_t index) {
+    if (rules_.empty()) rules_ = rerun(*segment_);
+    Rule rule = std::move(rules_[index]);
+    rules_.resize(index);
+    return rule;
   }
 
  private:
-  std::unordered_map<const Record*, Tensors> by_record_;
+  std::shared_ptr<const Segment> segment_;
+  std::vector<Rule> rules_;
 };
 
-bool detail::is_spare(const Tensor& tensor) {
-  return TensorImpl::is_sole_owner(tensor) && tensor.is_contiguous() &&
-         byte_count(tensor) == TensorImpl::of(tensor).storage->bytes;
+void check_runnable(const Records& records) {
+  const Segment* checked = nullptr;
+  for (const auto& record : records) {
+    record->check_runnable();
+    const Segment* segment = record->place.segment.get();
+    if (segment != nullptr && segment != checked) check_unchanged(*segment);
+    checked = segment;
+  }
 }
 
-Tensor detail::take_sum_so_far(const BackwardContext& context, size_t input) {
-  return context.needs(input) ? context.pending_.take_if_plain(context.record_.inputs[input]) : Tensor{};
-}
-
-namespace {
-
-void replay(const Record& record, PendingGrads& pending) {
-  Tensors grads = pending.take(record);
+void run(const Record& record, std::span<Tensor> grads, PendingGrads& pending, Twins& twins) {
+  twins.move_to(record.place);
   if (std::ranges::none_of(grads, &Tensor::defined)) return;
   if (record.leaf) return deliver(*record.leaf, std::move(grads[0]));
+  record.check_runnable();  // An earlier backward function may have written to something.
+  if (!record.place.segment) return replay(record, record.rule, grads, pending);
+  const Rule twin = twins.take(record.place.index);
+  twin.check_unchanged(record.name);
+  replay(record, twin, grads, pending);
+}
 
-  // Assigning drops the outputs' gradients, which leaves those passed straight through with one owner.
-  grads = record.run(grads, pending);
-  for (size_t input = 0; input < grads.size(); ++input) {
-    const Edge& edge = record.inputs[input];
-    Tensor grad = std::move(grads[input]);
-    if (edge.record && grad.defined()) pending.add(edge, std::move(grad));
+void run_pass(const Edge& root, const Tensor& grad_output, const BackwardOptions& options) {
+  check.that(!is_inside_segment(),
+             "a checkpointed function runs twice, so it must not call backward. Return the result from it, "
+             "and call backward outside");
+  Records records = reachable_from(root.record);
+  check_runnable(records);
+
+  const NoGrad no_grad;
+  PendingGrads pending(records);
+  Twins twins;
+  send(pending, root, grad_output);
+  for (size_t position = 0; position < records.size(); ++position) {
+    const std::shared_ptr<Record> record = std::move(records[position]);
+    run(*record, pending.of_record(position), pending, twins);
+    if (!options.retain_tape) record->release();
   }
 }
 
@@ -102,6 +146,16 @@ void check_tracked(const Tensor& result) {
 }
 
 }  // namespace
+
+bool detail::is_spare(const Tensor& tensor) {
+  const TensorImpl& impl = TensorImpl::of(tensor);
+  return TensorImpl::is_sole_owner(tensor) && impl.contiguous &&
+         static_cast<size_t>(impl.elements) * element_size(impl.dtype) == impl.storage->bytes;
+}
+
+Tensor detail::spare_or_new(const Tensor& tensor) {
+  return is_spare(tensor) ? tensor : allocate_like(tensor, tensor.shape());
+}
 
 void Tensor::backward() const { backward(BackwardOptions{}); }
 
@@ -116,18 +170,7 @@ void Tensor::backward(const Tensor& grad_output, const BackwardOptions& options)
   check.alike("grad_output", grad_output, "the result", *this);
   check.that(grad_output.shape() == shape(), "grad_output must have the shape of the result, but they are ",
              about(grad_output), " and ", about(*this));
-
-  const Edge root = impl_->source;
-  const std::vector<std::shared_ptr<Record>> records = reachable_from(root.record);
-  for (const auto& record : records) record->check_runnable();
-
-  const NoGrad no_grad;
-  PendingGrads pending;
-  pending.add(root, grad_output);
-  for (const auto& record : records) {
-    replay(*record, pending);
-    if (!options.retain_tape) record->release();
-  }
+  run_pass(impl_->source, grad_output, options);
 }
 
 }  // namespace backreel

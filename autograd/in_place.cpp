@@ -51,8 +51,8 @@ Tensor& Tensor::copy_(const Tensor& source) {
              "the source must broadcast to the destination, but they are ", about(source), " and ",
              about(*this));
   const bool may_overlap = impl_->storage == source.impl_->storage;
-  copy_into(*this, may_overlap ? copy_of(source) : source);
   mark_written(*this);
+  copy_into(*this, may_overlap ? copy_of(source) : source);
   return *this;
 }
 

@@ -18,14 +18,7 @@ Leaf* existing_leaf(const Checks& check, const Tensor& tensor) {
 Leaf& leaf_of(const Checks& check, const Tensor& tensor) {
   check.floating("the tensor", tensor);
   Edge& source = TensorImpl::of(tensor).source;
-  if (!source.record) {
-    std::shared_ptr<Record> record = Record::make();
-    record->name = "leaf";
-    record->outputs = {Signature::of(tensor)};
-    record->leaf = std::make_unique<Leaf>();
-    record->leaf->grad_dtype = tensor.dtype();
-    source.record = std::move(record);
-  }
+  if (!source.record) source.record = std::make_shared<Record>(tensor);
   check.that(tensor.is_leaf(), "the tensor must be a leaf, but ", about(tensor), " is the result of ",
              source.record->name, ". Call detach() on it first");
   return *source.record->leaf;

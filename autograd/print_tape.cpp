@@ -25,7 +25,7 @@ struct Entry {
 size_t saved_bytes(const Record& record) {
   std::vector<const Storage*> counted;
   size_t bytes = 0;
-  for (const Tensor& tensor : record.saved) {
+  for (const auto& [tensor, version] : record.rule.saved) {
     if (!tensor.defined()) continue;
     const Storage* storage = TensorImpl::of(tensor).storage.get();
     if (std::ranges::find(counted, storage) != counted.end()) continue;
@@ -38,8 +38,8 @@ size_t saved_bytes(const Record& record) {
 std::vector<Entry> entries_behind(const Checks& check, const Tensor& result) {
   check.defined("the result", result);
   if (!result.requires_grad()) return {};
-  std::vector<std::shared_ptr<Record>> records = reachable_from(TensorImpl::of(result).source.record);
-  std::ranges::stable_sort(records, {}, [](const auto& record) { return record->sequence; });
+  Records records = reachable_from(TensorImpl::of(result).source.record);
+  std::ranges::reverse(records);
 
   std::vector<Entry> entries;
   std::unordered_map<const Record*, size_t> numbers;

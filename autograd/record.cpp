@@ -1,11 +1,13 @@
 #include <backreel/autograd.h>
 
 #include <algorithm>
-#include <atomic>
+#include <span>
 #include <utility>
 
 #include "checks.h"
 #include "grad_mode.h"
+#include "record_one.h"
+#include "segment.h"
 #include "tape.h"
 
 namespace backreel {
@@ -13,71 +15,64 @@ namespace {
 
 using namespace detail;
 
-constinit std::atomic<uint64_t> last_sequence = 0;
-
-void watch(Record& record, const Tensor& tensor) {
-  if (!tensor.defined()) return;
-  const std::shared_ptr<Storage>& storage = TensorImpl::of(tensor).storage;
-  record.watches.push_back({storage, storage->version, Signature::of(tensor)});
-}
-
-std::shared_ptr<Record> append_record(std::string_view name, Recording& recording) {
-  std::shared_ptr<Record> record = Record::make();
-  record->name = name;
-  record->sequence = ++last_sequence;
-  record->backward = std::move(recording.backward);
-  record->inputs.reserve(recording.inputs.size());
-  for (const Tensor& input : recording.inputs) {
-    record->inputs.push_back(input.requires_grad() ? TensorImpl::of(input).source : Edge{});
-  }
-  for (const Tensor& output : recording.outputs) record->outputs.push_back(Signature::of(output));
-  record->saved = std::move(recording.saved);
-  for (Tensor& saved : record->saved) {
-    watch(*record, saved);
-    if (saved.requires_grad()) saved = saved.detach();
-  }
-  return record;
-}
-
-}  // namespace
-
-Tensors record(std::string_view name, Recording recording) {
-  for (const Tensor& output : recording.outputs) {
-    Checks("record").that(output.defined(), "every output of ", name,
+// Null if no input is tracked.
+std::shared_ptr<Record> record_of(Call call) {
+  for (const Tensor& output : call.outputs) {
+    Checks("record").that(output.defined(), "every output of ", call.name,
                           " must hold a tensor, but one is undefined");
   }
-  const std::shared_ptr<Record> record =
-      std::ranges::any_of(recording.inputs, is_tracked) ? append_record(name, recording) : nullptr;
+  return std::ranges::any_of(call.inputs, is_tracked) ? std::make_shared<Record>(std::move(call)) : nullptr;
+}
 
-  for (size_t index = 0; index < recording.outputs.size(); ++index) {
-    Tensor& output = recording.outputs[index];
+// Makes the record, or none, the history of the outputs.
+void append(const std::shared_ptr<Record>& record, std::span<Tensor> outputs) {
+  if (record) offer_to_segment(*record);
+  for (size_t index = 0; index < outputs.size(); ++index) {
+    Tensor& output = outputs[index];
     const bool tracked = record && is_floating_point(output.dtype());
-    // A new handle, because the closure may hold the old one, and the old one may be an input.
-    if (tracked || output.requires_grad()) output = output.detach();
+    // Another holder of the handle may be an input, or the rule, which would make a cycle.
+    if (output.requires_grad() || (tracked && !TensorImpl::is_sole_handle(output))) output = output.detach();
     if (tracked) {
       TensorImpl& impl = TensorImpl::of(output);
       impl.requires_grad = true;
       impl.source = {record, index};
     }
   }
-  return std::move(recording.outputs);
+}
+
+}  // namespace
+
+Tensors record(std::string_view name, Recording recording) {
+  auto& [inputs, outputs, saved, backward] = recording;
+  append(record_of({name, inputs, outputs, saved, std::move(backward)}), outputs);
+  return std::move(outputs);
 }
 
 Tensor record(std::string_view name, const Tensors& inputs, Tensor output,
               std::function<Tensors(const Tensor& grad_output)> backward) {
-  Recording recording{.inputs = inputs, .outputs = {std::move(output)}};
+  Call call{.name = name, .inputs = inputs, .outputs = {&output, 1}, .saved = {}, .backward = {}};
   if (backward) {
-    recording.backward = [rule = std::move(backward)](const BackwardContext& context) {
+    call.backward = [rule = std::move(backward)](const BackwardContext& context) {
       return rule(context.grad());
     };
   }
-  Tensor result = record(name, std::move(recording))[0];
-  if (result.requires_grad()) {
-    Record& appended = *TensorImpl::of(result).source.record;
-    for (const Tensor& input : inputs) watch(appended, input);
-    watch(appended, result);
+  const std::shared_ptr<Record> record = record_of(std::move(call));
+  if (record) {
+    for (const Tensor& input : inputs) {
+      if (input.defined()) record->rule.watches.push_back(Watch::on(input));
+    }
+    record->rule.watches.push_back(Watch::on(output));
   }
-  return result;
+  append(record, {&output, 1});
+  return output;
+}
+
+Tensor detail::record_one(std::string_view name, std::initializer_list<Tensor> inputs, Tensor output,
+                          std::initializer_list<Tensor> saved,
+                          std::function<Tensors(const BackwardContext&)> backward) {
+  const std::span<Tensor> outputs(&output, 1);
+  append(record_of({name, inputs, outputs, saved, std::move(backward)}), outputs);
+  return output;
 }
 
 }  // namespace backreel

@@ -14,4 +14,7 @@ Tensor take_sum_so_far(const BackwardContext& context, size_t input);
 // A sum that is not spare must be left as it is.
 bool is_spare(const Tensor& tensor);
 
+// Where to write an elementwise function of a tensor that is not read again.
+Tensor spare_or_new(const Tensor& tensor);
+
 }  // namespace backreel::detail

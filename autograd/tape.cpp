@@ -1,48 +1,38 @@
 #include "tape.h"
 
 #include <algorithm>
-#include <unordered_set>
+#include <atomic>
+#include <queue>
 
 #include "checks.h"
 
-namespace backreel {
-namespace detail {
+namespace backreel::detail {
 namespace {
 
 constexpr Checks check("backward");
 
-// Deleting a record drops its inputs' records, through its edges or through tensors in its closure. Those
-// join a list in place of being deleted then and there, so a long chain needs no deep stack.
-void delete_iteratively(Record* record) {
-  thread_local Record* pending = nullptr;
-  thread_local bool draining = false;
-  record->next_to_delete = pending;
-  pending = record;
-  if (draining) return;
-  draining = true;
-  while (pending != nullptr) {
-    const Record* doomed = pending;
-    pending = doomed->next_to_delete;
-    delete doomed;
-  }
-  draining = false;
+constinit std::atomic<uint64_t> next_leaf_sequence = 0;
+constinit std::atomic<uint64_t> next_call_sequence = uint64_t{1} << 63U;
+
+// All that a record has through which it may own others.
+struct Remains {
+  decltype(Record::inputs) inputs;
+  Rule rule;
+  Place place;
+};
+
+// An input's history is kept by its edge anyway. Any other tensor must not keep its own alive.
+Saved save(const Tensor& tensor, std::span<const Tensor> inputs) {
+  if (!tensor.defined()) return {};
+  const TensorImpl& impl = TensorImpl::of(tensor);
+  const auto is_it = [&](const Tensor& input) { return input.defined() && &TensorImpl::of(input) == &impl; };
+  const bool brings_history = impl.requires_grad && std::ranges::none_of(inputs, is_it);
+  return {brings_history ? tensor.detach() : tensor, impl.storage->version};
 }
 
-void check_gradient(const Record& record, size_t input, const Tensor& grad) {
-  const Edge& edge = record.inputs[input];
-  const Signature& wanted = edge.record->outputs[edge.output];
-  const DType collected = grad_dtype_at(edge);
-  if (grad.shape() == wanted.shape && grad.device() == wanted.device &&
-      (grad.dtype() == wanted.dtype || grad.dtype() == collected)) {
-    return;
-  }
-  check.fail(record.name, " must return a gradient like its input ", input, ", which is ", wanted,
-             collected == wanted.dtype ? "" : message(" and collects ", collected), ", but returned ",
-             about(grad));
-}
-
-void check_index(const Record& record, std::string_view what, size_t index, size_t count) {
-  check.that(index < count, record.name, " asked for ", what, ' ', index, ", but recorded ", count);
+[[noreturn]] void fail_as_modified(std::string_view op, const Signature& signature) {
+  check.fail(op, " saved a tensor (", signature,
+             ") that was modified in place afterwards. Change it after backward, or change a clone()");
 }
 
 }  // namespace
@@ -51,79 +41,120 @@ std::ostream& operator<<(std::ostream& out, const Signature& signature) {
   return out << signature.dtype << signature.shape << ' ' << signature.device;
 }
 
-std::shared_ptr<Record> Record::make() { return {new Record, delete_iteratively}; }
+Watch Watch::on(const Tensor& tensor) {
+  const std::shared_ptr<Storage>& storage = TensorImpl::of(tensor).storage;
+  return {storage, storage->version, Signature::of(tensor)};
+}
+
+bool Watch::changed() const {
+  const std::shared_ptr<Storage> alive = storage.lock();
+  return alive && alive->version != version;
+}
+
+void Rule::check_unchanged(std::string_view op) const {
+  for (const Saved& one : saved) {
+    if (one.changed()) fail_as_modified(op, Signature::of(one.tensor));
+  }
+  for (const Watch& watch : watches) {
+    if (watch.changed()) fail_as_modified(op, watch.signature);
+  }
+}
+
+void Rule::clear() {
+  backward = nullptr;
+  saved.clear();
+  watches.clear();
+}
+
+Record::Record(Call call)
+    : name(call.name),
+      sequence(next_call_sequence++),
+      inputs(call.inputs.size()),
+      outputs(call.outputs.size()),
+      rule{.backward = std::move(call.backward),
+           .saved = decltype(Rule::saved)(call.saved.size()),
+           .watches = {}} {
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (call.inputs[i].requires_grad()) inputs[i] = TensorImpl::of(call.inputs[i]).source;
+  }
+  for (size_t i = 0; i < outputs.size(); ++i) outputs[i] = Signature::of(call.outputs[i]);
+  for (size_t i = 0; i < rule.saved.size(); ++i) rule.saved[i] = save(call.saved[i], call.inputs);
+}
+
+Record::Record(const Tensor& leaf_tensor)
+    : name("leaf"), sequence(next_leaf_sequence++), outputs(1), leaf(std::make_unique<Leaf>()) {
+  outputs[0] = Signature::of(leaf_tensor);
+  leaf->grad_dtype = leaf_tensor.dtype();
+}
+
+// The records that die with this one leave their remains for it to drop, so a long chain needs no deep stack.
+Record::~Record() {
+  if (released || leaf) return;
+  thread_local std::vector<Remains>* left_to_drop = nullptr;
+  if (left_to_drop != nullptr) {
+    left_to_drop->push_back({std::move(inputs), std::move(rule), std::move(place)});
+    return;
+  }
+  std::vector<Remains> remains;
+  left_to_drop = &remains;
+  release();
+  while (!remains.empty()) {
+    const Remains dropped = std::move(remains.back());
+    remains.pop_back();
+  }
+  left_to_drop = nullptr;
+}
 
 void Record::check_runnable() const {
   if (leaf) return;
   check.that(!released, "an earlier backward has already run and freed the record of ", name,
              ". Call detach() on what you carry from step to step, such as a cache, or pass "
              "{.retain_tape = true} to the earlier backward");
-  check.that(backward != nullptr, name,
+  check.that(rule.backward || place.segment, name,
              " has no gradient rule. Call detach() on its input to treat it as constant");
-  for (const Watch& watch : watches) {
-    const std::shared_ptr<Storage> storage = watch.storage.lock();
-    check.that(!storage || storage->version == watch.version, name, " saved a tensor (", watch.signature,
-               ") that was modified in place afterwards. Change it after backward, or change a clone()");
-  }
-}
-
-Tensors Record::run(const Tensors& grads, PendingGrads& pending) const {
-  check_runnable();  // An earlier backward function of this pass may have written to something.
-  Tensors results = backward(BackwardContext(*this, grads, pending));
-  check.that(results.size() == inputs.size(), name, " must return one gradient for each of its ",
-             inputs.size(), " inputs, but returned ", results.size());
-  for (size_t input = 0; input < inputs.size(); ++input) {
-    if (inputs[input].record && results[input].defined()) check_gradient(*this, input, results[input]);
-  }
-  return results;
+  rule.check_unchanged(name);
 }
 
 void Record::release() {
   if (leaf) return;
   released = true;
-  backward = nullptr;
-  saved.clear();
-  watches.clear();
+  rule.clear();
+  place = {};
   inputs.clear();
 }
 
-DType grad_dtype_at(const Edge& edge) {
-  return edge.record->leaf ? edge.record->leaf->grad_dtype : edge.record->outputs[edge.output].dtype;
-}
+// Edges lead to lower numbers, so a record's repeats leave the queue together and need no set to find them.
+// Leaves would crowd the queue until the end, and are sorted apart.
+Records reachable_from(const std::shared_ptr<Record>& root) {
+  using Found = std::pair<uint64_t, const std::shared_ptr<Record>*>;
+  std::priority_queue<Found> calls;
+  std::vector<Found> leaves;
+  const auto find = [&](const std::shared_ptr<Record>& record) {
+    if (record->leaf) {
+      leaves.emplace_back(record->sequence, &record);
+    } else {
+      calls.emplace(record->sequence, &record);
+    }
+  };
+  Records records;
+  const auto append_once = [&](const std::shared_ptr<Record>& record) {
+    const bool is_new = records.empty() || records.back() != record;
+    if (is_new) records.push_back(record);
+    return is_new;
+  };
 
-std::vector<std::shared_ptr<Record>> reachable_from(const std::shared_ptr<Record>& root) {
-  std::vector<std::shared_ptr<Record>> records{root};
-  std::unordered_set<const Record*> seen{root.get()};
-  for (size_t next = 0; next < records.size(); ++next) {
-    for (const Edge& edge : records[next]->inputs) {
-      if (edge.record && seen.insert(edge.record.get()).second) records.push_back(edge.record);
+  find(root);
+  while (!calls.empty()) {
+    const std::shared_ptr<Record>& call = *calls.top().second;
+    calls.pop();
+    if (!append_once(call)) continue;
+    for (const Edge& edge : call->inputs) {
+      if (edge.record) find(edge.record);
     }
   }
-  std::ranges::stable_sort(records, std::greater{}, [](const auto& record) { return record->sequence; });
+  std::ranges::sort(leaves, std::greater{}, &Found::first);
+  for (const Found& leaf : leaves) append_once(*leaf.second);
   return records;
 }
 
-}  // namespace detail
-
-const Tensor& BackwardContext::grad(size_t output) const {
-  detail::check_index(record_, "the gradient of output", output, grads_.size());
-  return grads_[output];
-}
-
-const Tensor& BackwardContext::saved(size_t index) const {
-  detail::check_index(record_, "saved tensor", index, record_.saved.size());
-  return record_.saved[index];
-}
-
-bool BackwardContext::needs(size_t input) const {
-  detail::check_index(record_, "input", input, record_.inputs.size());
-  return record_.inputs[input].record != nullptr;
-}
-
-DType BackwardContext::grad_dtype(size_t input) const {
-  detail::check.that(needs(input), record_.name, " asked for the gradient dtype of input ", input,
-                     ", which needs no gradient");
-  return detail::grad_dtype_at(record_.inputs[input]);
-}
-
-}  // namespace backreel
+}  // namespace backreel::detail

@@ -4,9 +4,11 @@
 
 #include <memory>
 #include <mutex>
+#include <span>
 #include <string>
 #include <vector>
 
+#include "small_array.h"
 #include "tensor_impl.h"
 
 namespace backreel::detail {
@@ -14,19 +16,52 @@ namespace backreel::detail {
 // What is known of a tensor without keeping it alive.
 struct Signature {
   Shape shape;
-  DType dtype;
-  Device device;
+  DType dtype = f32;
+  Device device = Device::cpu();
 
-  static Signature of(const Tensor& tensor) { return {tensor.shape(), tensor.dtype(), tensor.device()}; }
+  static Signature of(const Tensor& tensor) {
+    const TensorImpl& impl = TensorImpl::of(tensor);
+    return {impl.shape, impl.dtype, impl.storage->device};
+  }
+  bool operator==(const Signature&) const = default;
 };
 
 std::ostream& operator<<(std::ostream& out, const Signature& signature);
+
+struct Saved {
+  Tensor tensor;
+  uint64_t version = 0;
+
+  bool changed() const { return tensor.defined() && TensorImpl::of(tensor).storage->version != version; }
+};
 
 // Notices a write to a tensor's memory, without keeping that memory alive.
 struct Watch {
   std::weak_ptr<Storage> storage;
   uint64_t version;
   Signature signature;
+
+  static Watch on(const Tensor& tensor);
+  bool changed() const;
+};
+
+// A backward function, and all that only it needs.
+struct Rule {
+  std::function<Tensors(const BackwardContext&)> backward;
+  SmallArray<Saved, 2> saved;
+  std::vector<Watch> watches;  // On what the closure may hold.
+
+  // Throws unless `backward` would see what forward saw.
+  void check_unchanged(std::string_view op) const;
+  void clear();
+};
+
+struct Segment;
+
+// Where a record lies in the call of a checkpointed function.
+struct Place {
+  std::shared_ptr<const Segment> segment;
+  size_t index = 0;
 };
 
 struct Leaf {
@@ -35,34 +70,48 @@ struct Leaf {
   DType grad_dtype = f32;
 };
 
+// A Recording, wherever its tensors are held.
+struct Call {
+  std::string_view name;
+  std::span<const Tensor> inputs, outputs, saved;
+  std::function<Tensors(const BackwardContext&)> backward;
+};
+
 // One call of an op, or a leaf. Results own their records, and records own those of their inputs.
 struct Record {
   std::string name;
-  // Later calls have higher numbers. Leaves have 0, so they change only after every op has run.
-  uint64_t sequence = 0;
-  std::vector<Edge> inputs;  // Null where no gradient is needed.
-  std::vector<Signature> outputs;
-  Tensors saved;  // Untracked, so that saving an output makes no cycle.
-  std::vector<Watch> watches;
-  std::function<Tensors(const BackwardContext&)> backward;
+  // Unique. Later calls have higher numbers, and leaves the lowest, so they change only after every op has
+  // run.
+  uint64_t sequence;
+  SmallArray<Edge, 2> inputs;  // Null where no gradient is needed.
+  SmallArray<Signature, 1> outputs;
+  Rule rule;
+  Place place;  // In a segment, this stands in for the rule.
   bool released = false;
   std::unique_ptr<Leaf> leaf;
-  Record* next_to_delete = nullptr;
 
-  static std::shared_ptr<Record> make();
+  explicit Record(Call call);
+  explicit Record(const Tensor& leaf_tensor);
+  Record(const Record&) = delete;
+  Record& operator=(const Record&) = delete;
+  ~Record();
 
-  // Throws unless `backward` can run and would see what forward saw.
+  // Throws unless the record can run and would see what forward saw.
   void check_runnable() const;
-  // Calls `backward`, and checks what it returns.
-  Tensors run(const Tensors& grads, PendingGrads& pending) const;
-  // Drops all that only `backward` needed.
+  // Drops all that only running it needed.
   void release();
 };
 
-// The dtype in which gradients are summed at the end of an edge.
-DType grad_dtype_at(const Edge& edge);
+inline const Signature& signature_at(const Edge& edge) { return edge.record->outputs[edge.output]; }
 
-// Every record that `root` depends on, itself included, newest first.
-std::vector<std::shared_ptr<Record>> reachable_from(const std::shared_ptr<Record>& root);
+// The dtype in which gradients are summed at the end of an edge.
+inline DType grad_dtype_at(const Edge& edge) {
+  return edge.record->leaf ? edge.record->leaf->grad_dtype : signature_at(edge).dtype;
+}
+
+using Records = std::vector<std::shared_ptr<Record>>;
+
+// Every record that `root` depends on, itself included, by falling sequence number.
+Records reachable_from(const std::shared_ptr<Record>& root);
 
 }  // namespace backreel::detail

@@ -1,6 +1,6 @@
 #include "apply.h"
 
-#include <algorithm>
+#include "tensor_impl.h"
 
 namespace backreel::detail {
 namespace {
@@ -16,11 +16,22 @@ int64_t broadcast_stride(const Tensor& tensor, size_t back) {
 }  // namespace
 
 Operands line_up(std::span<const Tensor* const> tensors) {
-  const Shape& shape = tensors[0]->shape();
-  Operands operands{.elements = tensors[0]->numel()};
-  operands.sizes[0] = 1;
-  for (size_t i = 0; i < tensors.size(); ++i) operands.data[i] = tensors[i]->raw_data();
+  const TensorImpl& out = TensorImpl::of(*tensors[0]);
+  Operands operands{.elements = out.elements};
+  bool all_dense = true;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const TensorImpl& impl = TensorImpl::of(*tensors[i]);
+    operands.data[i] = tensors[i]->raw_data();
+    all_dense = all_dense && impl.contiguous && impl.elements == out.elements;
+  }
+  if (all_dense) {
+    operands.rank = 1;
+    operands.sizes[0] = out.elements;
+    for (size_t i = 0; i < tensors.size(); ++i) operands.strides[i][0] = 1;
+    return operands;
+  }
 
+  const Shape& shape = out.shape;
   for (size_t back = 0; back < shape.size(); ++back) {
     const int64_t size = shape[shape.size() - 1 - back];
     if (size == 1) continue;
@@ -38,7 +49,6 @@ Operands line_up(std::span<const Tensor* const> tensors) {
       operands.sizes[operands.rank++] = size;
     }
   }
-  operands.rank = std::max<size_t>(operands.rank, 1);
   return operands;
 }
 

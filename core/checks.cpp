@@ -92,6 +92,7 @@ int Checks::axis(int dim, const Tensor& tensor, int extra_axes) const {
 }
 
 Shape Checks::broadcast(const Shape& a, const Shape& b) const {
+  if (a == b) return a;
   const Shape& shorter = a.size() < b.size() ? a : b;
   Shape result = a.size() < b.size() ? b : a;
   size_t axis = result.size() - shorter.size();

@@ -1,11 +1,38 @@
 #pragma once
 
+#include <vector>
+
 #include "random_kernel.h"
 
 namespace backreel::detail {
 
-// For running a function again with the same random numbers.
+// For running a function again with the same random numbers, where no other thread draws meanwhile.
 GeneratorState generator_state();
 void set_generator_state(GeneratorState state);
+
+// What one random tensor takes from the generator.
+struct Draw {
+  GeneratorState state;
+};
+
+// While one lives, it lists the draws of its thread. Where logs nest, only the innermost does.
+class DrawLog {
+ public:
+  // Given draws to repeat, it hands those out in order, and its thread neither advances nor seeds the
+  // generator. Draws past their end are arbitrary, so compare the counts afterwards.
+  [[nodiscard]] explicit DrawLog(const std::vector<Draw>* to_repeat = nullptr);
+  DrawLog(const DrawLog&) = delete;
+  DrawLog& operator=(const DrawLog&) = delete;
+  ~DrawLog();
+
+  bool repeats() const { return to_repeat_ != nullptr; }
+  const std::vector<Draw>& draws() const { return draws_; }
+  Draw next();
+
+ private:
+  DrawLog* outer_;
+  const std::vector<Draw>* to_repeat_;
+  std::vector<Draw> draws_;
+};
 
 }  // namespace backreel::detail

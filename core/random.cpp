@@ -1,6 +1,7 @@
 #include <backreel/random.h>
 
 #include <mutex>
+#include <utility>
 
 #include "apply.h"
 #include "generator.h"
@@ -12,13 +13,18 @@ namespace {
 
 constinit std::mutex generator_mutex;
 constinit GeneratorState generator;
+constinit thread_local DrawLog* innermost_log = nullptr;
+
+Draw take_from_generator() {
+  const std::scoped_lock lock(generator_mutex);
+  const Draw taken{generator};
+  ++generator.draw;
+  return taken;
+}
 
 RandomFill next_draw(const Tensor& out) {
-  const std::scoped_lock lock(generator_mutex);
-  const RandomFill fill{
-      .dtype = out.dtype(), .out = out.raw_data(), .elements = out.numel(), .state = generator};
-  ++generator.draw;
-  return fill;
+  const Draw next = innermost_log != nullptr ? innermost_log->next() : take_from_generator();
+  return {.dtype = out.dtype(), .out = out.raw_data(), .elements = out.numel(), .state = next.state};
 }
 
 template <class Distribution>
@@ -42,8 +48,19 @@ GeneratorState generator_state() {
 }
 
 void set_generator_state(GeneratorState state) {
+  if (innermost_log != nullptr && innermost_log->repeats()) return;
   const std::scoped_lock lock(generator_mutex);
   generator = state;
+}
+
+DrawLog::DrawLog(const std::vector<Draw>* to_repeat)
+    : outer_(std::exchange(innermost_log, this)), to_repeat_(to_repeat) {}
+
+DrawLog::~DrawLog() { innermost_log = outer_; }
+
+Draw DrawLog::next() {
+  if (!repeats()) return draws_.emplace_back(take_from_generator());
+  return draws_.emplace_back(draws_.size() < to_repeat_->size() ? (*to_repeat_)[draws_.size()] : Draw{});
 }
 
 }  // namespace detail

@@ -4,6 +4,7 @@
 #include "checks.h"
 #include "copy.h"
 #include "layout.h"
+#include "storage_observer.h"
 #include "tensor_impl.h"
 
 namespace backreel {
@@ -12,28 +13,33 @@ namespace detail {
 Storage::Storage(Device device, size_t bytes)
     : device(device), bytes(bytes), buffer(runtime(device).allocator(), bytes) {}
 
-TensorImpl& TensorImpl::of(const Tensor& tensor) {
-  Checks("Tensor").that(tensor.defined(), "this call needs a tensor, but the handle is undefined");
-  return *tensor.impl_;
+TensorImpl::TensorImpl(std::shared_ptr<Storage> storage, int64_t offset, const Shape& shape,
+                       const Shape& strides, DType dtype)
+    : storage(std::move(storage)),
+      offset(offset),
+      elements(element_count(shape)),
+      dtype(dtype),
+      contiguous(is_dense(shape, strides)),
+      shape(shape),
+      strides(strides) {}
+
+void TensorImpl::throw_undefined() {
+  Checks("Tensor").fail("this call needs a tensor, but the handle is undefined");
 }
 
-Tensor TensorImpl::make_tensor(TensorImpl impl) {
+Tensor TensorImpl::make_tensor(std::shared_ptr<TensorImpl> impl) {
   Tensor tensor;
-  tensor.impl_ = std::make_shared<TensorImpl>(std::move(impl));
+  tensor.impl_ = std::move(impl);
   return tensor;
-}
-
-bool TensorImpl::is_sole_owner(const Tensor& tensor) {
-  return tensor.impl_.use_count() == 1 && tensor.impl_->storage.use_count() == 1;
 }
 
 Tensor allocate(const Shape& shape, DType dtype, Device device) {
   Checks("allocate").size(shape);
   const size_t bytes = static_cast<size_t>(element_count(shape)) * element_size(dtype);
-  return TensorImpl::make_tensor({.storage = std::make_shared<Storage>(device, bytes),
-                                  .shape = shape,
-                                  .strides = dense_strides(shape),
-                                  .dtype = dtype});
+  auto storage = std::make_shared<Storage>(device, bytes);
+  StorageObserver::tell_all(&StorageObserver::made, storage);
+  return TensorImpl::make_tensor(
+      std::make_shared<TensorImpl>(std::move(storage), 0, shape, dense_strides(shape), dtype));
 }
 
 Tensor allocate_like(const Tensor& like, const Shape& shape) {
@@ -43,11 +49,9 @@ Tensor allocate_like(const Tensor& like, const Shape& shape) {
 Tensor view_of(const Tensor& base, const Shape& shape, const Shape& strides, int64_t shift) {
   const TensorImpl& impl = TensorImpl::of(base);
   // An empty view stays at the start, so that its pointer never leaves the buffer.
-  return TensorImpl::make_tensor({.storage = impl.storage,
-                                  .offset = element_count(shape) == 0 ? 0 : impl.offset + shift,
-                                  .shape = shape,
-                                  .strides = strides,
-                                  .dtype = impl.dtype});
+  const int64_t offset = element_count(shape) == 0 ? 0 : impl.offset + shift;
+  return TensorImpl::make_tensor(
+      std::make_shared<TensorImpl>(impl.storage, offset, shape, strides, impl.dtype));
 }
 
 Tensor narrow(const Tensor& base, int axis, int64_t start, int64_t length) {
@@ -61,20 +65,26 @@ bool repeats_elements(const Tensor& tensor) {
   return false;
 }
 
+void mark_written(const Tensor& tensor) {
+  StorageObserver::tell_all(&StorageObserver::written, tensor);
+  ++TensorImpl::of(tensor).storage->version;
+}
+
 }  // namespace detail
 
 using detail::about;
 using detail::Checks;
+using detail::StorageObserver;
 using detail::TensorImpl;
 
 const Shape& Tensor::shape() const { return TensorImpl::of(*this).shape; }
 const Shape& Tensor::strides() const { return TensorImpl::of(*this).strides; }
 int Tensor::dim() const { return static_cast<int>(shape().size()); }
 int64_t Tensor::size(int dim) const { return shape()[Checks("size").axis(dim, *this)]; }
-int64_t Tensor::numel() const { return detail::element_count(shape()); }
+int64_t Tensor::numel() const { return TensorImpl::of(*this).elements; }
 DType Tensor::dtype() const { return TensorImpl::of(*this).dtype; }
 Device Tensor::device() const { return TensorImpl::of(*this).storage->device; }
-bool Tensor::is_contiguous() const { return detail::is_dense(shape(), strides()); }
+bool Tensor::is_contiguous() const { return TensorImpl::of(*this).contiguous; }
 bool Tensor::requires_grad() const { return defined() && impl_->requires_grad; }
 
 Tensor Tensor::detach() const {
@@ -84,6 +94,7 @@ Tensor Tensor::detach() const {
 
 void* Tensor::raw_data() const {
   const TensorImpl& impl = TensorImpl::of(*this);
+  StorageObserver::tell_all(&StorageObserver::used, *this);
   return impl.storage->buffer.data<std::byte>() + (impl.offset * element_size(impl.dtype));
 }
 

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <memory>
+#include <utility>
 
 #include "allocator.h"
 
@@ -29,19 +30,31 @@ struct Edge {
 };
 
 struct TensorImpl {
+  TensorImpl(std::shared_ptr<Storage> storage, int64_t offset, const Shape& shape, const Shape& strides,
+             DType dtype);
+
   std::shared_ptr<Storage> storage;
-  int64_t offset = 0;  // In elements.
+  int64_t offset;  // In elements.
+  int64_t elements;
+  DType dtype;
+  bool contiguous;
+  bool requires_grad = false;
+  Edge source;
   Shape shape;
   Shape strides;
-  DType dtype = f32;
-  bool requires_grad = false;
-  Edge source = {};
 
   // Throws for an undefined tensor.
-  static TensorImpl& of(const Tensor& tensor);
-  static Tensor make_tensor(TensorImpl impl);
+  static TensorImpl& of(const Tensor& tensor) {
+    if (!tensor.defined()) throw_undefined();
+    return *tensor.impl_;
+  }
+  [[noreturn]] static void throw_undefined();
+  static Tensor make_tensor(std::shared_ptr<TensorImpl> impl);
+  static bool is_sole_handle(const Tensor& tensor) { return tensor.impl_.use_count() == 1; }
   // Whether no other handle or view can see the tensor's memory.
-  static bool is_sole_owner(const Tensor& tensor);
+  static bool is_sole_owner(const Tensor& tensor) {
+    return is_sole_handle(tensor) && tensor.impl_->storage.use_count() == 1;
+  }
 };
 
 // Nothing below is recorded: each result is untracked.
@@ -57,6 +70,7 @@ Tensor narrow(const Tensor& base, int axis, int64_t start, int64_t length);
 // Whether several positions share one element, which makes writing to them ambiguous.
 bool repeats_elements(const Tensor& tensor);
 
-inline void mark_written(const Tensor& tensor) { ++TensorImpl::of(tensor).storage->version; }
+// Call it before the write, which an observer may refuse.
+void mark_written(const Tensor& tensor);
 
 }  // namespace backreel::detail

@@ -5,6 +5,8 @@
 #include "binary_kernel.h"
 #include "checks.h"
 #include "grad_mode.h"
+#include "record_one.h"
+#include "sum_so_far.h"
 #include "sums.h"
 #include "tensor_impl.h"
 
@@ -15,11 +17,11 @@ using namespace detail;
 using Op = Arithmetic::Op;
 
 // One operand's gradient before the broadcast axes are summed, from the output's and the saved operands.
-using Rule = Tensor (*)(const Tensor& grad, const Tensor& a, const Tensor& b);
+using Partial = Tensor (*)(const Tensor& grad, const Tensor& a, const Tensor& b);
 
 struct Gradients {
-  Rule of_a, of_b;
-  // Only those that a needed rule reads.
+  Partial of_a, of_b;
+  // Only those that a needed gradient reads.
   Tensor saved_a = {}, saved_b = {};
 };
 
@@ -27,30 +29,36 @@ Tensor arithmetic(const char* name, Op op, const Tensor& a, const Tensor& b, con
   const Checks check(name);
   op == Op::divide ? check.floating("a", a) : check.numeric("a", a);
   check.alike("a", a, "b", b);
-  const Tensor out = allocate_like(a, check.broadcast(a.shape(), b.shape()));
+  Tensor out = allocate_like(a, check.broadcast(a.shape(), b.shape()));
   map_into(out, Arithmetic{op, a.dtype()}, a, b);
+  if (!is_tracked(a) && !is_tracked(b)) return out;
 
-  const auto backward = [rules = std::array{gradients.of_a, gradients.of_b},
-                         shapes = std::array{a.shape(), b.shape()}](const BackwardContext& context) {
+  const auto backward = [partials =
+                             std::array{gradients.of_a, gradients.of_b}](const BackwardContext& context) {
     Tensors grads(2);
     for (size_t i = 0; i < grads.size(); ++i) {
-      if (context.needs(i)) {
-        grads[i] = sum_to(rules[i](context.grad(), context.saved(0), context.saved(1)), shapes[i],
-                          context.grad_dtype(i));
-      }
+      if (!context.needs(i)) continue;
+      // While the other partial is still to come, a second handle keeps this one from writing over the
+      // gradient.
+      const Tensor still_needed = i == 0 && context.needs(1) ? context.grad() : Tensor{};
+      grads[i] = sum_to(partials[i](context.grad(), context.saved(0), context.saved(1)), context.shape(i),
+                        context.grad_dtype(i));
     }
     return grads;
   };
-  return record(name, {.inputs = {a, b},
-                       .outputs = {out},
-                       .saved = {gradients.saved_a, gradients.saved_b},
-                       .backward = backward})[0];
+  return record_one(name, {a, b}, std::move(out), {gradients.saved_a, gradients.saved_b}, backward);
+}
+
+Tensor scaled(const Tensor& grad, const Tensor& factor) {
+  Tensor product = spare_or_new(grad);
+  map_into(product, Arithmetic{Op::multiply, grad.dtype()}, grad, factor);
+  return product;
 }
 
 Tensor unchanged(const Tensor& grad, const Tensor& /*a*/, const Tensor& /*b*/) { return grad; }
 Tensor negated(const Tensor& grad, const Tensor& /*a*/, const Tensor& /*b*/) { return -grad; }
-Tensor times_a(const Tensor& grad, const Tensor& a, const Tensor& /*b*/) { return grad * a; }
-Tensor times_b(const Tensor& grad, const Tensor& /*a*/, const Tensor& b) { return grad * b; }
+Tensor times_a(const Tensor& grad, const Tensor& a, const Tensor& /*b*/) { return scaled(grad, a); }
+Tensor times_b(const Tensor& grad, const Tensor& /*a*/, const Tensor& b) { return scaled(grad, b); }
 Tensor over_b(const Tensor& grad, const Tensor& /*a*/, const Tensor& b) { return grad / b; }
 
 // Widened, since a / b^2 can overflow f16 where the gradient does not.

@@ -5,6 +5,9 @@
 
 #include "apply.h"
 #include "checks.h"
+#include "grad_mode.h"
+#include "record_one.h"
+#include "sum_so_far.h"
 #include "tensor_impl.h"
 #include "unary_kernel.h"
 
@@ -18,20 +21,21 @@ Tensor apply_unary(const Checks& check, const UnaryFunction& function, const Ten
   const auto [takes, saves] =
       std::visit([]<class F>(const F&) { return std::pair{F::kTakes, F::kSaves}; }, function);
   takes == Takes::numbers ? check.numeric("the input", x) : check.floating("the input", x);
-  const Tensor y = allocate_like(x, x.shape());
+  Tensor y = allocate_like(x, x.shape());
   map_into(y, UnaryValue{function, x.dtype()}, x);
+  if (!is_tracked(x)) return y;
 
   const auto backward = [function](const BackwardContext& context) -> Tensors {
     const Tensor& grad = context.grad();
     const Tensor& saved = context.saved(0);
     const UnaryGradient gradient{function, grad.dtype()};
-    const Tensor dx = allocate_like(grad, grad.shape());
+    const Tensor dx = spare_or_new(grad);
     saved.defined() ? map_into(dx, gradient, grad, saved) : map_into(dx, gradient, grad);
     return {dx};
   };
   Tensor saved;
   if (saves != Saves::nothing) saved = saves == Saves::input ? x : y;
-  return record(check.op(), {.inputs = {x}, .outputs = {y}, .saved = {saved}, .backward = backward})[0];
+  return record_one(check.op(), {x}, std::move(y), {saved}, backward);
 }
 
 Tensor unary_op(const char* op, const UnaryFunction& function, const Tensor& x) {

@@ -5,7 +5,9 @@
 
 #include "checks.h"
 #include "copy.h"
+#include "grad_mode.h"
 #include "layout.h"
+#include "record_one.h"
 #include "sums.h"
 #include "tensor_impl.h"
 
@@ -14,18 +16,22 @@ namespace {
 
 using namespace detail;
 
-// For an op of one input that saves nothing. `rule` maps the output's gradient to the input's.
+// For an op of one input that saves nothing. `rule` maps the output's gradient and the input's shape to the
+// input's gradient.
 template <class Rule>
 Tensor record_view(const Checks& check, const Tensor& input, Tensor output, const Rule& rule) {
-  const auto backward = [rule](const BackwardContext& context) -> Tensors { return {rule(context.grad())}; };
-  return record(check.op(), {.inputs = {input}, .outputs = {std::move(output)}, .backward = backward})[0];
+  if (!is_tracked(input)) return output;
+  const auto backward = [rule](const BackwardContext& context) -> Tensors {
+    return {rule(context.grad(), context.shape(0))};
+  };
+  return record_one(check.op(), {input}, std::move(output), {}, backward);
 }
 
 Tensor reshaped(const Checks& check, const Tensor& x, const Shape& shape) {
   const std::optional<Shape> strides = reshaped_strides(x.shape(), x.strides(), shape);
   Tensor view = strides ? view_of(x, shape, *strides) : view_of(copy_of(x), shape, dense_strides(shape));
   return record_view(check, x, std::move(view),
-                     [from = x.shape()](const Tensor& grad) { return grad.reshape(from); });
+                     [](const Tensor& grad, const Shape& from) { return grad.reshape(from); });
 }
 
 Tensor permuted(const Checks& check, const Tensor& x, const std::vector<int>& axes) {
@@ -38,13 +44,13 @@ Tensor permuted(const Checks& check, const Tensor& x, const std::vector<int>& ax
     strides.push_back(x.strides()[axis]);
   }
   return record_view(check, x, view_of(x, shape, strides),
-                     [inverse](const Tensor& grad) { return grad.permute(inverse); });
+                     [inverse](const Tensor& grad, const Shape& /*from*/) { return grad.permute(inverse); });
 }
 
 // `cut` takes a part from a tensor of x's shape.
 template <class Cut>
 Tensor part_of(const Checks& check, const Tensor& x, Cut cut) {
-  return record_view(check, x, cut(x), [cut, whole = x.shape()](const Tensor& grad) {
+  return record_view(check, x, cut(x), [cut](const Tensor& grad, const Shape& whole) {
     Tensor padded = filled(whole, grad.dtype(), grad.device(), 0);
     copy_into(cut(padded), grad);
     return padded;
@@ -62,7 +68,7 @@ Tensor copied(const Checks& check, const Tensor& x, DType dtype, Device device) 
     const DType collected = context.grad_dtype(0);
     return {grad.dtype() == collected && grad.device() == source ? grad : copy_of(grad, collected, source)};
   };
-  return record(check.op(), {.inputs = {x}, .outputs = {std::move(copy)}, .backward = backward})[0];
+  return record_one(check.op(), {x}, std::move(copy), {}, backward);
 }
 
 }  // namespace
@@ -192,12 +198,10 @@ Tensor Tensor::expand(const Shape& shape) const {
   check.size(resolved);
   const std::optional<Shape> repeating = broadcast_strides(own, strides(), resolved);
   if (!repeating) check.fail("only sizes of 1 can grow, but ", about(*this), " was to become ", shape);
-  const auto backward = [own](const BackwardContext& context) -> Tensors {
-    return {sum_to(context.grad(), own, context.grad_dtype(0))};
+  const auto backward = [](const BackwardContext& context) -> Tensors {
+    return {sum_to(context.grad(), context.shape(0), context.grad_dtype(0))};
   };
-  return record(
-      check.op(),
-      {.inputs = {*this}, .outputs = {view_of(*this, resolved, *repeating)}, .backward = backward})[0];
+  return record_one(check.op(), {*this}, view_of(*this, resolved, *repeating), {}, backward);
 }
 
 }  // namespace backreel

@@ -30,6 +30,8 @@ DEVICE_TEST("record: the general form has saved tensors, several outputs and nee
     CHECK(context.needs(0));
     CHECK_FALSE(context.needs(1));
     CHECK(context.grad_dtype(0) == f32);
+    CHECK(context.shape(0) == Shape{2});
+    EXPECT_ERROR(context.shape(1), "backward: both asked for the shape of input 1, which needs no gradient");
     CHECK_FALSE(context.grad(0).defined());
     EXPECT_ERROR(context.saved(1), "backward: both asked for saved tensor 1, but recorded 1");
     return {context.grad(1) * context.saved(0), {}};
@@ -40,6 +42,13 @@ DEVICE_TEST("record: the general form has saved tensors, several outputs and nee
   sum(outputs[1]).backward();
   expect_values(a.grad(), {3, 4});
   EXPECT_ERROR(record("mine", {a}, Tensor{}, {}), "record: every output of mine must hold a tensor");
+}
+
+DEVICE_TEST("record: a saved result that is no input does not keep its history alive") {
+  const Tensor x = leaf(zeros({1024}, {.device = device}));
+  const size_t before = memory_stats(device).live_bytes;
+  const Tensor y = record("mine", {.inputs = {x}, .outputs = {x}, .saved = {sin(sin(x))}})[0];
+  CHECK(memory_stats(device).live_bytes == before + 4096);
 }
 
 // An identity whose backward does the accumulating itself, and shows what it took.

@@ -153,6 +153,19 @@ DEVICE_TEST("tape 6: a gradient that nobody holds is adopted") {
   CHECK(x.grad().raw_data() == address);
 }
 
+DEVICE_TEST("tape 6: a rule writes over a gradient only when nobody will read it again") {
+  const Tensor x = one_two(device);
+  const Tensor w = leaf(floats({3, 4}, {2}, device));
+  const Tensor dy = floats({5, 6}, {2}, device);
+  (x * w * 2).backward(dy);
+  expect_values(x.grad(), {30, 48});
+  expect_values(w.grad(), {10, 24});
+  (((x * 3) + (w * x.detach())) * 2).backward(dy);
+  expect_values(x.grad(), {60, 84});
+  expect_values(w.grad(), {20, 48});
+  expect_values(dy, {5, 6});
+}
+
 DEVICE_TEST("tape 7: one of two outputs may get no gradient") {
   const Tensor x = leaf(floats({1, 2, 3}, {1, 3, 1}, device));
   const Tensor cache = leaf(floats({9}, {1, 1}, device));

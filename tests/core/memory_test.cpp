@@ -1,7 +1,10 @@
 #include <map>
+#include <string>
+#include <thread>
 #include <utility>
 
 #include "allocator.h"
+#include "storage_observer.h"
 #include "testing.h"
 
 namespace backreel::testing {
@@ -102,6 +105,29 @@ DEVICE_TEST("memory: debug mode poisons and does not cache") {
     expect_values(empty({2}, {.dtype = dtype, .device = device}), {kNan, kNan});
   }
   CHECK(memory_stats(device).cached_bytes == 0);
+}
+
+// Notes each event by its initial.
+class Listener final : public detail::StorageObserver {
+ public:
+  std::string events;
+
+  void made(const std::shared_ptr<detail::Storage>& /*storage*/) override { events += 'm'; }
+  void used(const Tensor& /*tensor*/) override { events += 'u'; }
+  void written(const Tensor& /*tensor*/) override { events += 'w'; }
+};
+
+CPU_TEST("StorageObserver: hears its own thread and scope, and of a write before it happens") {
+  Listener outer;
+  Tensor x = empty({2});
+  {
+    Listener inner;
+    x.zero_();
+    std::thread([] { ones({2}); }).join();
+    CHECK(inner.events == "wu");
+  }
+  x.copy_(empty({2}));
+  CHECK(outer.events == "mwumwuu");
 }
 
 // Marked slow to keep it from the sanitizers, which report a failed allocation as a fault.

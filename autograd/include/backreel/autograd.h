@@ -9,13 +9,9 @@
 
 namespace backreel {
 
-class BackwardContext;
-
 namespace detail {
-class PendingGrads;
-struct Record;
-Tensor take_sum_so_far(const BackwardContext& context, std::size_t input);
-}  // namespace detail
+struct Turn;
+}
 
 /// While one lives, this thread records nothing and may write to tracked tensors in place.
 class NoGrad {
@@ -46,19 +42,17 @@ class BackwardContext {
   const Tensor& saved(std::size_t index) const;
   /// Whether this input's gradient will be used. If not, return an undefined tensor for it.
   bool needs(std::size_t input) const;
+  /// The shape of an input whose gradient is needed.
+  const Shape& shape(std::size_t input) const;
   /// The dtype that a needed gradient is collected in: the input's, unless set_grad_dtype widened it.
   /// A gradient may be returned in either.
   DType grad_dtype(std::size_t input) const;
 
  private:
-  friend struct detail::Record;
-  friend Tensor detail::take_sum_so_far(const BackwardContext& context, std::size_t input);
-  BackwardContext(const detail::Record& record, const Tensors& grads, detail::PendingGrads& pending)
-      : record_(record), grads_(grads), pending_(pending) {}
+  friend struct detail::Turn;
+  explicit BackwardContext(const detail::Turn& turn) : turn_(turn) {}
 
-  const detail::Record& record_;
-  const Tensors& grads_;
-  detail::PendingGrads& pending_;
+  const detail::Turn& turn_;
 };
 
 /// One call of an op, for the general form of `record`. Inputs and saved tensors may be undefined.

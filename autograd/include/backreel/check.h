@@ -3,7 +3,6 @@
 #include <backreel/tensor.h>
 
 #include <cstdint>
-#include <functional>
 #include <iosfwd>
 #include <optional>
 #include <string>
@@ -57,8 +56,6 @@ class CheckReport {
 };
 
 std::ostream& operator<<(std::ostream& out, const CheckReport& report);
-
-using Function = std::function<Tensor(const Tensors&)>;
 
 // Both checks cover the inputs that require grad, or every float input if none does. They leave the
 // inputs and their gradients as they were, and give each call of the function the same random numbers.

@@ -27,7 +27,13 @@ class Shape {
   const std::int64_t* end() const { return sizes_.data() + rank_; }
   void push_back(std::int64_t size);
 
-  bool operator==(const Shape&) const = default;
+  bool operator==(const Shape& other) const {
+    if (rank_ != other.rank_) return false;
+    for (std::size_t axis = 0; axis < rank_; ++axis) {
+      if (sizes_[axis] != other.sizes_[axis]) return false;
+    }
+    return true;
+  }
 
  private:
   std::size_t checked(std::size_t axis) const {

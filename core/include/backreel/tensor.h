@@ -5,6 +5,7 @@
 #include <backreel/shape.h>
 
 #include <cstdint>
+#include <functional>
 #include <iosfwd>
 #include <memory>
 #include <type_traits>
@@ -120,6 +121,8 @@ class Tensor {
 };
 
 using Tensors = std::vector<Tensor>;
+using Function = std::function<Tensor(const Tensors&)>;
+using MultiFunction = std::function<Tensors(const Tensors&)>;
 
 /// Prints dtype, shape, device and values. Of a large tensor only the ends of each axis are shown.
 std::ostream& operator<<(std::ostream& out, const Tensor& tensor);

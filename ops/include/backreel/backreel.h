@@ -4,6 +4,7 @@
 
 #include <backreel/autograd.h>
 #include <backreel/check.h>
+#include <backreel/checkpoint.h>
 #include <backreel/creation.h>
 #include <backreel/device.h>
 #include <backreel/dtype.h>

@@ -1,0 +1,229 @@
+#include <backreel/checkpoint.h>
+
+#include <algorithm>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+
+#include "checks.h"
+#include "generator.h"
+#include "grad_mode.h"
+#include "segment.h"
+#include "storage_observer.h"
+
+namespace backreel {
+namespace detail {
+
+// What a record must share with its twin from a rerun, to run the twin's rule along its own edges.
+struct Outline {
+  std::string name;
+  std::vector<std::optional<Signature>> inputs;  // None where no gradient is needed.
+  std::vector<Signature> outputs;
+  bool has_rule = false;
+
+  bool operator==(const Outline&) const = default;
+};
+
+// What one call of a function did.
+struct Trace {
+  std::vector<Outline> records;
+  std::vector<Watch> reads;  // Of tensors that it did not make, in order of first use.
+  std::vector<Draw> draws;
+};
+
+struct Segment {
+  MultiFunction function;
+  Tensors inputs;
+  Trace forward = {};
+};
+
+namespace {
+
+constexpr Checks check("checkpoint");
+
+Outline outline_of(const Record& record) {
+  Outline outline{.name = record.name,
+                  .inputs = {},
+                  .outputs = {record.outputs.begin(), record.outputs.end()},
+                  .has_rule = record.rule.backward != nullptr};
+  for (const Edge& edge : record.inputs) {
+    outline.inputs.push_back(edge.record ? std::optional(signature_at(edge)) : std::nullopt);
+  }
+  return outline;
+}
+
+// Such as "multiply(f32[2] cpu, untracked) -> f32[2] cpu".
+std::string described(const Outline& outline) {
+  std::string inputs;
+  for (const auto& input : outline.inputs) {
+    inputs += message(inputs.empty() ? "" : ", ", input ? message(*input) : "untracked");
+  }
+  std::string outputs;
+  for (const Signature& output : outline.outputs) outputs += message(outputs.empty() ? "" : ", ", output);
+  return message(outline.name, '(', inputs, ") -> ", outputs,
+                 outline.has_rule ? "" : " with no gradient rule");
+}
+
+std::string described(const Watch& read) { return message("a tensor (", read.signature, ')'); }
+
+// Follows one call of a segment's function on this thread.
+class Tracer : public StorageObserver {
+ public:
+  static constinit inline thread_local Tracer* current = nullptr;
+
+  void made(const std::shared_ptr<Storage>& storage) final { made_.insert(storage); }
+
+  void used(const Tensor& tensor) final {
+    if (is_news(TensorImpl::of(tensor).storage)) trace_.reads.push_back(Watch::on(tensor));
+  }
+
+  void written(const Tensor& tensor) final {
+    check.that(made_.contains(TensorImpl::of(tensor).storage),
+               "the function runs twice, so it may write only to tensors that it made, but it writes to ",
+               about(tensor), ", which existed before. Write to a clone(), or outside the function");
+  }
+
+  void recorded(Record& record) {
+    // A rule may read what forward did not.
+    for (const Saved& saved : record.rule.saved) {
+      if (saved.tensor.defined()) used(saved.tensor);
+    }
+    for (const Watch& watch : record.rule.watches) {
+      if (is_news(watch.storage)) trace_.reads.push_back(watch);
+    }
+    trace_.records.push_back(outline_of(record));
+    take_rule(record, trace_.records.size() - 1);
+  }
+
+  Tensors call(const Segment& segment) {
+    for (const Tensor& input : segment.inputs) {
+      if (input.defined()) used(input);
+    }
+    return segment.function(segment.inputs);
+  }
+
+  Trace take_trace() {
+    trace_.draws = log_.draws();
+    return std::move(trace_);
+  }
+
+ protected:
+  explicit Tracer(const std::vector<Draw>* to_repeat) : log_(to_repeat) { current = this; }
+  ~Tracer() { current = nullptr; }
+
+ private:
+  virtual void take_rule(Record& record, size_t place) = 0;
+
+  // Whether this is the first use of memory that existed before the call.
+  bool is_news(const std::weak_ptr<Storage>& storage) {
+    return !made_.contains(storage) && read_.insert(storage).second;
+  }
+
+  // Weak pointers keep no buffer alive, and stay distinct where addresses would be used again.
+  using StorageSet = std::set<std::weak_ptr<Storage>, std::owner_less<>>;
+  StorageSet made_, read_;
+  DrawLog log_;
+  Trace trace_;
+};
+
+class ForwardTracer final : public Tracer {
+ public:
+  explicit ForwardTracer(std::shared_ptr<const Segment> segment)
+      : Tracer(nullptr), segment_(std::move(segment)) {}
+
+ private:
+  void take_rule(Record& record, size_t place) override {
+    if (record.rule.backward) record.place = {segment_, place};
+    record.rule.clear();
+  }
+
+  std::shared_ptr<const Segment> segment_;
+};
+
+class RerunTracer final : public Tracer {
+ public:
+  explicit RerunTracer(const Trace& forward) : Tracer(&forward.draws) {}
+  std::vector<Rule> take_rules() { return std::move(rules_); }
+
+ private:
+  void take_rule(Record& record, size_t /*place*/) override {
+    rules_.push_back(std::move(record.rule));
+    record.release();
+  }
+
+  std::vector<Rule> rules_;
+};
+
+template <class... Parts>
+[[noreturn]] void fail_as_different(const Parts&... parts) {
+  check.fail("the function must do the same when backward calls it again, but ", parts...,
+             ". Capture by value whatever changes meanwhile");
+}
+
+template <class Step, class Equal>
+void check_same_steps(std::string_view did, const std::vector<Step>& first, const std::vector<Step>& second,
+                      Equal equal) {
+  const auto [was, is] = std::ranges::mismatch(first, second, equal);
+  if (was == first.end() && is == second.end()) return;
+  fail_as_different("where it first ", did, ' ', was == first.end() ? "no more" : described(*was), " it now ",
+                    did, ' ', is == second.end() ? "no more" : "another: " + described(*is));
+}
+
+void check_same(const Trace& first, const Trace& second) {
+  check_same_steps("recorded", first.records, second.records, std::equal_to{});
+  check_same_steps("read", first.reads, second.reads, [](const Watch& a, const Watch& b) {
+    return !a.storage.owner_before(b.storage) && !b.storage.owner_before(a.storage);
+  });
+  if (first.draws.size() != second.draws.size()) {
+    fail_as_different("it first drew ", first.draws.size(), " random tensors and now ", second.draws.size());
+  }
+}
+
+}  // namespace
+
+bool is_inside_segment() { return Tracer::current != nullptr; }
+
+void offer_to_segment(Record& record) {
+  if (Tracer::current != nullptr) Tracer::current->recorded(record);
+}
+
+void check_unchanged(const Segment& segment) {
+  for (const Watch& read : segment.forward.reads) {
+    if (!read.changed()) continue;
+    Checks("backward")
+        .fail("a checkpointed function read ", described(read),
+              " that was modified in place afterwards. Change it after backward, or change a clone()");
+  }
+}
+
+std::vector<Rule> rerun(const Segment& segment) {
+  check_unchanged(segment);
+  const EnableGrad enable_grad;
+  RerunTracer tracer(segment.forward);
+  tracer.call(segment);
+  check_same(segment.forward, tracer.take_trace());
+  return tracer.take_rules();
+}
+
+}  // namespace detail
+
+using namespace detail;
+
+Tensors checkpoint(const MultiFunction& function, const Tensors& inputs) {
+  check.that(function != nullptr, "the function is empty");
+  if (!is_grad_enabled() || is_inside_segment()) return function(inputs);
+
+  const auto segment = std::make_shared<Segment>(Segment{function, inputs});
+  ForwardTracer tracer(segment);
+  Tensors outputs = tracer.call(*segment);
+  segment->forward = tracer.take_trace();
+  return outputs;
+}
+
+Tensor checkpoint(const Function& function, const Tensors& inputs) {
+  check.that(function != nullptr, "the function is empty");
+  return checkpoint([function](const Tensors& given) { return Tensors{function(given)}; }, inputs)[0];
+}
+
+}  // namespace backreel

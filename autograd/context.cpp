@@ -1,0 +1,63 @@
+#include <backreel/autograd.h>
+
+#include <utility>
+
+#include "checks.h"
+#include "pass.h"
+#include "sum_so_far.h"
+
+namespace backreel {
+namespace {
+
+using namespace detail;
+
+constexpr Checks check("backward");
+
+void check_index(const Turn& turn, std::string_view what, size_t index, size_t count) {
+  check.that(index < count, turn.record.name, " asked for ", what, ' ', index, ", but recorded ", count);
+}
+
+const Edge& edge_of(const Turn& turn, size_t input) {
+  check_index(turn, "input", input, turn.record.inputs.size());
+  return turn.record.inputs[input];
+}
+
+const Edge& needed_edge(const Turn& turn, std::string_view what, size_t input) {
+  const Edge& edge = edge_of(turn, input);
+  check.that(edge.record != nullptr, turn.record.name, " asked for the ", what, " of input ", input,
+             ", which needs no gradient");
+  return edge;
+}
+
+}  // namespace
+
+const Tensor& BackwardContext::grad(size_t output) const {
+  check_index(turn_, "the gradient of output", output, turn_.grads.size());
+  return turn_.grads[output];
+}
+
+const Tensor& BackwardContext::saved(size_t index) const {
+  check_index(turn_, "saved tensor", index, turn_.rule.saved.size());
+  return turn_.rule.saved[index].tensor;
+}
+
+bool BackwardContext::needs(size_t input) const { return edge_of(turn_, input).record != nullptr; }
+
+const Shape& BackwardContext::shape(size_t input) const {
+  return signature_at(needed_edge(turn_, "shape", input)).shape;
+}
+
+DType BackwardContext::grad_dtype(size_t input) const {
+  return grad_dtype_at(needed_edge(turn_, "gradient dtype", input));
+}
+
+Tensor detail::take_sum_so_far(const BackwardContext& context, size_t input) {
+  const Turn& turn = Turn::of(context);
+  const Edge& edge = edge_of(turn, input);
+  if (!edge.record) return {};
+  Tensor& sum = turn.pending.at(edge);
+  const bool is_plain = sum.defined() && sum.is_contiguous() && sum.dtype() == signature_at(edge).dtype;
+  return is_plain ? std::exchange(sum, {}) : Tensor{};
+}
+
+}  // namespace backreel

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <backreel/tensor.h>
+
+#include <memory>
+#include <utility>
+
+namespace backreel::detail {
+
+struct Storage;
+
+// While one lives, it is told what its thread does with tensors' memory, and may throw to refuse it.
+// Observers nest as scopes do, and all are told, the innermost first.
+class StorageObserver {
+ public:
+  StorageObserver(const StorageObserver&) = delete;
+  StorageObserver& operator=(const StorageObserver&) = delete;
+
+  virtual void made(const std::shared_ptr<Storage>& /*storage*/) {}
+  // Its pointer is being taken, to read or to write. This must not take the pointer in turn.
+  virtual void used(const Tensor& /*tensor*/) {}
+  // It is about to be written to in place.
+  virtual void written(const Tensor& /*tensor*/) {}
+
+  // Calls `event`, one of those three, on each observer of this thread.
+  template <class Subject>
+  static void tell_all(void (StorageObserver::*event)(const Subject&), const Subject& subject) {
+    for (StorageObserver* observer = innermost; observer != nullptr; observer = observer->outer_) {
+      (observer->*event)(subject);
+    }
+  }
+
+ protected:
+  StorageObserver() : outer_(std::exchange(innermost, this)) {}
+  ~StorageObserver() { innermost = outer_; }
+
+ private:
+  static constinit inline thread_local StorageObserver* innermost = nullptr;
+  StorageObserver* outer_;
+};
+
+}  // namespace backreel::detail
