@@ -1,15 +1,18 @@
 #include <backreel/autograd.h>
+#include <backreel/creation.h>
 
 #include <algorithm>
 #include <span>
 #include <utility>
 
 #include "apply.h"
+#include "captured_grads.h"
 #include "checks.h"
 #include "copy.h"
 #include "copy_kernel.h"
 #include "pass.h"
 #include "segment.h"
+#include "span.h"
 #include "sum_so_far.h"
 
 namespace backreel {
@@ -31,7 +34,9 @@ void accumulate(Tensor& total, Tensor addend) {
   total = std::move(sum);
 }
 
-void deliver(Leaf& leaf, Tensor grad) {
+void deliver(const std::shared_ptr<Record>& record, Tensor grad) {
+  note_grad_use(record, GradUse::read);
+  Leaf& leaf = *record->leaf;
   const std::scoped_lock lock(leaf.mutex);
   if (!leaf.grad.defined() && !is_spare(grad)) grad = copy_of(grad);
   accumulate(leaf.grad, std::move(grad));
@@ -60,6 +65,7 @@ void check_gradient(const Record& record, size_t input, const Tensor& grad) {
 
 // Turns the gradients of a record's outputs into those of its inputs.
 void replay(const Record& record, const Rule& rule, std::span<Tensor> grads, PendingGrads& pending) {
+  const Span span(record.name, Span::Kind::backward);
   Tensors results = Turn{record, rule, grads, pending}.call_rule();
   check.that(results.size() == record.inputs.size(), record.name,
              " must return one gradient for each of its ", record.inputs.size(), " inputs, but returned ",
@@ -109,21 +115,23 @@ void check_runnable(const Records& records) {
   }
 }
 
-void run(const Record& record, std::span<Tensor> grads, PendingGrads& pending, Twins& twins) {
-  twins.move_to(record.place);
+void run(const std::shared_ptr<Record>& record, std::span<Tensor> grads, PendingGrads& pending,
+         Twins& twins) {
+  twins.move_to(record->place);
   if (std::ranges::none_of(grads, &Tensor::defined)) return;
-  if (record.leaf) return deliver(*record.leaf, std::move(grads[0]));
-  record.check_runnable();  // An earlier backward function may have written to something.
-  if (!record.place.segment) return replay(record, record.rule, grads, pending);
-  const Rule twin = twins.take(record.place.index);
-  twin.check_unchanged(record.name);
-  replay(record, twin, grads, pending);
+  if (record->leaf) return deliver(record, std::move(grads[0]));
+  record->check_runnable();  // An earlier backward function may have written to something.
+  if (!record->place.segment) return replay(*record, record->rule, grads, pending);
+  const Rule twin = twins.take(record->place.index);
+  twin.check_unchanged(record->name);
+  replay(*record, twin, grads, pending);
 }
 
 void run_pass(const Edge& root, const Tensor& grad_output, const BackwardOptions& options) {
   check.that(!is_inside_segment(),
              "a checkpointed function runs twice, so it must not call backward. Return the result from it, "
              "and call backward outside");
+  const Span span("backward", Span::Kind::region);
   Records records = reachable_from(root.record);
   check_runnable(records);
 
@@ -133,7 +141,7 @@ void run_pass(const Edge& root, const Tensor& grad_output, const BackwardOptions
   send(pending, root, grad_output);
   for (size_t position = 0; position < records.size(); ++position) {
     const std::shared_ptr<Record> record = std::move(records[position]);
-    run(*record, pending.of_record(position), pending, twins);
+    run(record, pending.of_record(position), pending, twins);
     if (!options.retain_tape) record->release();
   }
 }
@@ -162,7 +170,7 @@ void Tensor::backward() const { backward(BackwardOptions{}); }
 void Tensor::backward(const BackwardOptions& options) const {
   check_tracked(*this);
   check.that(numel() == 1, "without grad_output the result must have one element, but is ", about(*this));
-  backward(filled(shape(), dtype(), device(), 1), options);
+  backward(ones_like(*this), options);
 }
 
 void Tensor::backward(const Tensor& grad_output, const BackwardOptions& options) const {

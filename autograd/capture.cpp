@@ -12,6 +12,7 @@
 #include "copy.h"
 #include "grad_mode.h"
 #include "override.h"
+#include "segment.h"
 #include "span.h"
 
 namespace backreel {
@@ -160,7 +161,8 @@ class CapturedFunction {
   CapturedFunction(Device device, MultiFunction function) : device_(device), function_(std::move(function)) {}
 
   Tensors call(const Tensors& inputs) {
-    if (Capture::in_progress() != nullptr) return function_(inputs);
+    // An outer capture or a checkpoint must see each op.
+    if (Capture::in_progress() != nullptr || is_inside_segment()) return function_(inputs);
     for (size_t i = 0; i < inputs.size(); ++i) {
       check.that(!is_tracked(inputs[i]), "inputs are copied, so no gradient would reach input ", i, " (",
                  about(inputs[i]), "). Let the function close over a parameter, or pass detach()");

@@ -10,6 +10,7 @@
 #include "generator.h"
 #include "grad_mode.h"
 #include "segment.h"
+#include "span.h"
 #include "storage_observer.h"
 
 namespace backreel {
@@ -199,6 +200,7 @@ void check_unchanged(const Segment& segment) {
 
 std::vector<Rule> rerun(const Segment& segment) {
   check_unchanged(segment);
+  const Span span("recompute", Span::Kind::region);
   const EnableGrad enable_grad;
   RerunTracer tracer(segment.forward);
   tracer.call(segment);

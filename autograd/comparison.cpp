@@ -5,6 +5,7 @@
 #include <iomanip>
 #include <span>
 
+#include "capture.h"
 #include "copy.h"
 #include "layout.h"
 #include "tensor_impl.h"
@@ -134,6 +135,7 @@ Mismatches scan(MismatchFinder<T> finder, const Tensor& actual, const Tensor& ex
 void check_comparable(const Checks& check, const Tensor& actual, const Tensor& expected) {
   check.defined("actual", actual);
   check.defined("expected", expected);
+  for (const Tensor* tensor : {&actual, &expected}) refuse_waiting_in_capture(check.op(), tensor->device());
   check.that(actual.shape() == expected.shape(), "shapes must be equal, but actual is ", about(actual),
              " and expected is ", about(expected));
 }

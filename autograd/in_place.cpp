@@ -4,6 +4,7 @@
 #include "copy.h"
 #include "grad_mode.h"
 #include "layout.h"
+#include "span.h"
 #include "tensor_impl.h"
 
 namespace backreel {
@@ -25,6 +26,7 @@ void check_writable(const Checks& check, const Tensor& destination) {
 }
 
 void fill_in_place(const Checks& check, const Tensor& destination, double value) {
+  const Span span(check.op());
   check_writable(check, destination);
   check.holds(destination.dtype(), value);
   mark_written(destination);
@@ -45,6 +47,7 @@ Tensor& Tensor::fill_(double value) {
 
 Tensor& Tensor::copy_(const Tensor& source) {
   constexpr Checks check("copy_");
+  const Span span(check.op());
   check_writable(check, *this);
   check_untracked(check, "the source", source);
   check.that(broadcast_strides(source.shape(), source.strides(), shape()).has_value(),

@@ -1,5 +1,6 @@
 #include <backreel/tensor.h>
 
+#include "captured_grads.h"
 #include "checks.h"
 #include "copy.h"
 #include "tape.h"
@@ -42,6 +43,7 @@ Tensor& Tensor::set_requires_grad(bool on) {
 Tensor Tensor::grad() const {
   Leaf* leaf = existing_leaf(Checks("grad"), *this);
   if (leaf == nullptr) return {};
+  note_grad_use(impl_->source.record, GradUse::read);
   const std::scoped_lock lock(leaf->mutex);
   return leaf->grad;
 }
@@ -49,6 +51,7 @@ Tensor Tensor::grad() const {
 void Tensor::clear_grad() {
   Leaf* leaf = existing_leaf(Checks("clear_grad"), *this);
   if (leaf == nullptr) return;
+  note_grad_use(impl_->source.record, GradUse::drop);
   const std::scoped_lock lock(leaf->mutex);
   leaf->grad = {};
 }
@@ -59,6 +62,7 @@ void Tensor::set_grad_dtype(DType grad_dtype) {
   check.that(grad_dtype == dtype() || (grad_dtype == f32 && element_size(dtype()) == 2),
              "the dtype must be the tensor's own, or f32 for a 16-bit tensor, but is ", grad_dtype, " for ",
              about(*this));
+  note_grad_use(impl_->source.record, GradUse::read);
   const std::scoped_lock lock(leaf.mutex);
   if (leaf.grad.defined()) leaf.grad = dense(leaf.grad, grad_dtype);
   leaf.grad_dtype = grad_dtype;

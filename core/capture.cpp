@@ -124,9 +124,9 @@ Draw Capture::next_draw() {
   return {.state = {.draw = draws_++}, .base = first_draw_};
 }
 
-void refuse_waiting_in_capture(const char* op) {
+void refuse_waiting_in_capture(const char* op, Device device) {
   Checks(op).that(
-      recording == nullptr,
+      recording == nullptr || device.is_cpu(),
       "it waits for the GPU, which runs nothing while a function is being captured. Return the tensor "
       "from the function, and make this call outside it");
 }

@@ -66,7 +66,7 @@ class Capture {
 };
 
 // For a call that would need results from the GPU.
-void refuse_waiting_in_capture(const char* op);
+void refuse_waiting_in_capture(const char* op, Device device);
 // For a call that changes only the host, and so would not be replayed.
 void refuse_setting_in_capture(const char* op);
 

@@ -1,6 +1,7 @@
 #include "copy.h"
 
 #include "apply.h"
+#include "capture.h"
 #include "copy_kernel.h"
 #include "tensor_impl.h"
 
@@ -48,11 +49,20 @@ Tensor dense(const Tensor& tensor, DType dtype, Device device) {
 }
 
 void download(void* host, const Tensor& source) {
-  runtime(source.device()).download(host, source.raw_data(), byte_count(source));
+  refuse_waiting_in_capture("a copy to the CPU", source.device());
+  const void* first = source.raw_data();
+  const Submission submission(source.device());
+  runtime(source.device()).download(host, first, byte_count(source));
 }
 
 void upload(const Tensor& destination, const void* host) {
-  runtime(destination.device()).upload(destination.raw_data(), host, byte_count(destination));
+  Capture* capture = Capture::in_progress();
+  if (capture != nullptr && capture->device() == destination.device()) {
+    return copy_into(destination, capture->constant(destination.shape(), destination.dtype(), host));
+  }
+  void* first = destination.raw_data();
+  const Submission submission(destination.device());
+  runtime(destination.device()).upload(first, host, byte_count(destination));
 }
 
 void fill(const Tensor& destination, double value) {

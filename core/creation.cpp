@@ -9,6 +9,7 @@
 #include "layout.h"
 #include "new_tensor.h"
 #include "sequence_kernel.h"
+#include "span.h"
 #include "tensor_impl.h"
 
 namespace backreel {
@@ -33,6 +34,7 @@ void check_integer_range(const Checks& check, const Tensor& tensor, int64_t leas
 
 Tensor from_host(const void* values, size_t count, DType dtype, const Shape& shape, const Options& options) {
   constexpr Checks check("tensor");
+  const Span span(check.op());
   check.size(shape);
   check.that(element_count(shape) == static_cast<int64_t>(count), "shape ", shape, " needs ",
              element_count(shape), " values, but ", count, " were given");
@@ -55,6 +57,7 @@ Tensor from_host(const void* values, size_t count, DType dtype, const Shape& sha
 namespace {
 
 Tensor constant(const Checks& check, const Shape& shape, double value, const Options& options) {
+  const Span span(check.op());
   Tensor result = new_tensor(check, shape, options);
   check.holds(result.dtype(), value);
   fill(result, value);
@@ -81,6 +84,7 @@ uint64_t step_count(int64_t start, int64_t end, int64_t step) {
 using namespace detail;
 
 Tensor empty(const Shape& shape, const Options& options) {
+  const Span span("empty");
   return new_tensor(Checks("empty"), shape, options);
 }
 
@@ -115,6 +119,7 @@ Tensor ones_like(const Tensor& like) {
 
 Tensor detail::arange(int64_t start, int64_t end, int64_t step, const Options& options) {
   constexpr Checks check("arange");
+  const Span span(check.op());
   check.that(step != 0, "step must not be 0");
   const uint64_t steps = step_count(start, end, step);
   const auto count = static_cast<int64_t>(std::min<uint64_t>(steps, std::numeric_limits<int64_t>::max()));
@@ -128,6 +133,7 @@ Tensor detail::arange(int64_t start, int64_t end, int64_t step, const Options& o
 
 Tensor linspace(double first, double last, int64_t count, const Options& options) {
   constexpr Checks check("linspace");
+  const Span span(check.op());
   Tensor result = new_tensor(check, {count}, options);
   check.floating("the result", result);
   const int64_t intervals = std::max<int64_t>(count - 1, 1);

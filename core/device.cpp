@@ -4,7 +4,9 @@
 #include <ostream>
 
 #include "backends.h"
+#include "capture.h"
 #include "checks.h"
+#include "span.h"
 
 namespace backreel {
 namespace {
@@ -46,7 +48,11 @@ std::ostream& operator<<(std::ostream& out, Device device) {
   return out << (device.is_cpu() ? "cpu" : "cuda:" + std::to_string(device.index()));
 }
 
-void synchronize(Device device) { detail::runtime(device).synchronize(); }
+void synchronize(Device device) {
+  detail::refuse_waiting_in_capture("synchronize", device);
+  const detail::Span span("synchronize");
+  detail::runtime(device).synchronize();
+}
 
 CUstream_st* cuda_stream(Device device) {
   detail::Checks("cuda_stream").that(device.is_cuda(), "the device must be a GPU, but is ", device);

@@ -10,10 +10,8 @@ namespace backreel::detail {
 GeneratorState generator_state();
 void set_generator_state(GeneratorState state);
 
-// What one random tensor takes from the generator.
-struct Draw {
-  GeneratorState state;
-};
+// Advances the generator, and returns the state of the first draw.
+GeneratorState take_draws(uint64_t count);
 
 // While one lives, it lists the draws of its thread. Where logs nest, only the innermost does.
 class DrawLog {

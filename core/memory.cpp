@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "backends.h"
+#include "capture.h"
 
 namespace backreel {
 namespace {
@@ -21,7 +22,11 @@ std::atomic<bool>& debug_flag() {
 
 MemoryStats memory_stats(Device device) { return detail::runtime(device).allocator().stats(); }
 void reset_peak_memory(Device device) { detail::runtime(device).allocator().reset_peak(); }
-void empty_cache(Device device) { detail::runtime(device).allocator().empty_cache(); }
+
+void empty_cache(Device device) {
+  detail::refuse_waiting_in_capture("empty_cache", device);
+  detail::runtime(device).allocator().empty_cache();
+}
 
 void set_memory_debug(bool on) { debug_flag() = on; }
 bool memory_debug() { return debug_flag(); }

@@ -4,6 +4,7 @@
 #include <iomanip>
 #include <ostream>
 
+#include "capture.h"
 #include "checks.h"
 #include "copy.h"
 #include "tensor_impl.h"
@@ -88,6 +89,7 @@ std::ostream& operator<<(std::ostream& out, const Tensor& tensor) {
   std::string text = message(about(tensor), tensor.requires_grad() ? " requires_grad" : "");
   if (!tensor.defined()) return out << text;
   if (tensor.numel() == 0) return out << text + " []";
+  refuse_waiting_in_capture("printing a tensor", tensor.device());
   const Tensor shown = tensor.numel() > kMostShownWhole ? ends_of(tensor) : tensor;
   text += tensor.dim() > 1 ? '\n' : ' ';
   return out << text + NestedList(tensor, shown, static_cast<int>(out.precision())).text();

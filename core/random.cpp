@@ -4,8 +4,10 @@
 #include <utility>
 
 #include "apply.h"
+#include "capture.h"
 #include "generator.h"
 #include "new_tensor.h"
+#include "span.h"
 
 namespace backreel {
 namespace detail {
@@ -16,15 +18,17 @@ constinit GeneratorState generator;
 constinit thread_local DrawLog* innermost_log = nullptr;
 
 Draw take_from_generator() {
-  const std::scoped_lock lock(generator_mutex);
-  const Draw taken{generator};
-  ++generator.draw;
-  return taken;
+  Capture* capture = Capture::in_progress();
+  return capture != nullptr ? capture->next_draw() : Draw{take_draws(1)};
 }
 
-RandomFill next_draw(const Tensor& out) {
+RandomFill next_draw(const Checks& check, const Tensor& out) {
+  if (const Capture* capture = Capture::in_progress()) {
+    check.that(out.device() == capture->device(), "a replay repeats only what is done on ", capture->device(),
+               ", so the numbers must be drawn there, but the result is ", about(out));
+  }
   const Draw next = innermost_log != nullptr ? innermost_log->next() : take_from_generator();
-  return {.dtype = out.dtype(), .out = out.raw_data(), .elements = out.numel(), .state = next.state};
+  return {.dtype = out.dtype(), .out = out.raw_data(), .elements = out.numel(), .draw = next};
 }
 
 template <class Distribution>
@@ -34,9 +38,10 @@ void draw(Device device, const Distribution& distribution) {
 
 template <class Distribution>
 Tensor random_floats(const Checks& check, const Shape& shape, const Options& options) {
+  const Span span(check.op());
   Tensor result = new_tensor(check, shape, options);
   check.floating("the result", result);
-  draw(options.device, Distribution{next_draw(result)});
+  draw(options.device, Distribution{next_draw(check, result)});
   return result;
 }
 
@@ -53,6 +58,11 @@ void set_generator_state(GeneratorState state) {
   generator = state;
 }
 
+GeneratorState take_draws(uint64_t count) {
+  const std::scoped_lock lock(generator_mutex);
+  return std::exchange(generator, {generator.seed, generator.draw + count});
+}
+
 DrawLog::DrawLog(const std::vector<Draw>* to_repeat)
     : outer_(std::exchange(innermost_log, this)), to_repeat_(to_repeat) {}
 
@@ -67,7 +77,10 @@ Draw DrawLog::next() {
 
 using namespace detail;
 
-void manual_seed(uint64_t seed) { set_generator_state({.seed = seed}); }
+void manual_seed(uint64_t seed) {
+  refuse_setting_in_capture("manual_seed");
+  set_generator_state({.seed = seed});
+}
 
 Tensor rand(const Shape& shape, const Options& options) {
   return random_floats<Uniform>(Checks("rand"), shape, options);
@@ -79,11 +92,12 @@ Tensor randn(const Shape& shape, const Options& options) {
 
 Tensor randint(int64_t low, int64_t high, const Shape& shape, const Options& options) {
   constexpr Checks check("randint");
+  const Span span(check.op());
   check.that(low < high, "low must be below high, but they are ", low, " and ", high);
   Tensor result = new_tensor(check, shape, options, i64);
   check_integer_range(check, result, low, high - 1);
   const auto start = static_cast<uint64_t>(low);
-  draw(options.device, UniformIntegers{next_draw(result), start, static_cast<uint64_t>(high) - start});
+  draw(options.device, UniformIntegers{next_draw(check, result), start, static_cast<uint64_t>(high) - start});
   return result;
 }
 

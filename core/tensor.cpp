@@ -1,9 +1,11 @@
 #include <backreel/tensor.h>
 
 #include "backends.h"
+#include "capture.h"
 #include "checks.h"
 #include "copy.h"
 #include "layout.h"
+#include "span.h"
 #include "storage_observer.h"
 #include "tensor_impl.h"
 
@@ -70,6 +72,15 @@ void mark_written(const Tensor& tensor) {
   ++TensorImpl::of(tensor).storage->version;
 }
 
+namespace {
+
+void read(const char* op, const Tensor& tensor, DType dtype, void* host) {
+  refuse_waiting_in_capture(op, tensor.device());
+  const Span span(op);
+  download(host, dense(tensor, dtype));
+}
+
+}  // namespace
 }  // namespace detail
 
 using detail::about;
@@ -104,11 +115,11 @@ void* Tensor::data_as(DType dtype) const {
   return raw_data();
 }
 
-void Tensor::read_all(void* host, DType dtype) const { detail::download(host, detail::dense(*this, dtype)); }
+void Tensor::read_all(void* host, DType dtype) const { detail::read("to_vector", *this, dtype, host); }
 
 void Tensor::read_item(void* host, DType dtype) const {
   Checks("item").that(defined() && numel() == 1, "the tensor must have one element, but is ", about(*this));
-  read_all(host, dtype);
+  detail::read("item", *this, dtype, host);
 }
 
 }  // namespace backreel

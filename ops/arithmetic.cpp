@@ -6,6 +6,7 @@
 #include "checks.h"
 #include "grad_mode.h"
 #include "record_one.h"
+#include "span.h"
 #include "sum_so_far.h"
 #include "sums.h"
 #include "tensor_impl.h"
@@ -27,6 +28,7 @@ struct Gradients {
 
 Tensor arithmetic(const char* name, Op op, const Tensor& a, const Tensor& b, const Gradients& gradients) {
   const Checks check(name);
+  const Span span(name);
   op == Op::divide ? check.floating("a", a) : check.numeric("a", a);
   check.alike("a", a, "b", b);
   Tensor out = allocate_like(a, check.broadcast(a.shape(), b.shape()));

@@ -98,8 +98,9 @@ Tensor operator>=(const Tensor& a, double b) { return kGreaterEqual(a, b); }
 Tensor operator>=(double a, const Tensor& b) { return kLessEqual(b, a); }
 
 Tensor operator~(const Tensor& x) {
+  constexpr Checks check("not");
   const Span span(check.op());
-  check_boolean(Checks("not"), "the input", x);
+  check_boolean(check, "the input", x);
   return x == 0;
 }
 
@@ -120,8 +121,9 @@ Tensor operator|(const Tensor& a, const Tensor& b) {
 }
 
 Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b) {
+  constexpr Checks check("where");
   const Span span(check.op());
-  const Tensor out = choose(Checks("where"), condition, a, b);
+  const Tensor out = choose(check, condition, a, b);
   const auto backward = [a_shape = a.shape(),
                          b_shape = b.shape()](const BackwardContext& context) -> Tensors {
     const Tensor& took_a = context.saved(0);

@@ -7,6 +7,7 @@
 #include "checks.h"
 #include "grad_mode.h"
 #include "record_one.h"
+#include "span.h"
 #include "sum_so_far.h"
 #include "tensor_impl.h"
 #include "unary_kernel.h"
@@ -18,6 +19,7 @@ using namespace detail;
 using namespace detail::unary;
 
 Tensor apply_unary(const Checks& check, const UnaryFunction& function, const Tensor& x) {
+  const Span span(check.op());
   const auto [takes, saves] =
       std::visit([]<class F>(const F&) { return std::pair{F::kTakes, F::kSaves}; }, function);
   takes == Takes::numbers ? check.numeric("the input", x) : check.floating("the input", x);
@@ -69,6 +71,7 @@ Tensor pow(const Tensor& x, double exponent) { return unary_op("pow", Power{{}, 
 
 Tensor squared_relu(const Tensor& x) {
   constexpr Checks check("squared_relu");
+  const Span span(check.op());
   check.floating("the input", x);
   // The gradient comes from the square, which f16's range is too short to hold.
   return x.dtype() == f16 ? square(relu(x)) : apply_unary(check, SquaredRelu{}, x);

@@ -8,6 +8,7 @@
 #include "grad_mode.h"
 #include "layout.h"
 #include "record_one.h"
+#include "span.h"
 #include "sums.h"
 #include "tensor_impl.h"
 
@@ -28,6 +29,7 @@ Tensor record_view(const Checks& check, const Tensor& input, Tensor output, cons
 }
 
 Tensor reshaped(const Checks& check, const Tensor& x, const Shape& shape) {
+  const Span span(check.op());
   const std::optional<Shape> strides = reshaped_strides(x.shape(), x.strides(), shape);
   Tensor view = strides ? view_of(x, shape, *strides) : view_of(copy_of(x), shape, dense_strides(shape));
   return record_view(check, x, std::move(view),
@@ -35,6 +37,7 @@ Tensor reshaped(const Checks& check, const Tensor& x, const Shape& shape) {
 }
 
 Tensor permuted(const Checks& check, const Tensor& x, const std::vector<int>& axes) {
+  const Span span(check.op());
   Shape shape;
   Shape strides;
   std::vector<int> inverse(axes.size());
@@ -50,6 +53,7 @@ Tensor permuted(const Checks& check, const Tensor& x, const std::vector<int>& ax
 // `cut` takes a part from a tensor of x's shape.
 template <class Cut>
 Tensor part_of(const Checks& check, const Tensor& x, Cut cut) {
+  const Span span(check.op());
   return record_view(check, x, cut(x), [cut](const Tensor& grad, const Shape& whole) {
     Tensor padded = filled(whole, grad.dtype(), grad.device(), 0);
     copy_into(cut(padded), grad);
@@ -58,6 +62,7 @@ Tensor part_of(const Checks& check, const Tensor& x, Cut cut) {
 }
 
 Tensor copied(const Checks& check, const Tensor& x, DType dtype, Device device) {
+  const Span span(check.op());
   Tensor copy = copy_of(x, dtype, device);
   // f8 is too coarse to carry a gradient, so a backward through it is refused, not rounded away.
   if (is_floating_point(dtype) && !is_arithmetic_float(dtype)) {
@@ -189,6 +194,7 @@ Tensor Tensor::select(int dim, int64_t index) const {
 
 Tensor Tensor::expand(const Shape& shape) const {
   constexpr Checks check("expand");
+  const Span span(check.op());
   check.defined("the input", *this);
   const Shape& own = this->shape();
   Shape resolved = shape;

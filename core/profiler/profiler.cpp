@@ -96,7 +96,9 @@ Profiler::Profiler() : log_(std::make_shared<ProfileLog>()) { start_logging(*log
 Profiler::~Profiler() { stop_logging(*log_); }
 
 Profile Profiler::stop() {
-  refuse_waiting_in_capture("Profiler::stop");
+  if (const Capture* capture = Capture::in_progress()) {
+    refuse_waiting_in_capture("Profiler::stop", capture->device());
+  }
   stop_logging(*log_);
   log_->finish();
   return Profile(log_);

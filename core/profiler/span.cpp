@@ -49,19 +49,19 @@ int64_t distinct_bytes(const Tensor& tensor) {
 }
 
 class OpenSpan;
-constinit thread_local OpenSpan* innermost = nullptr;
+constinit thread_local OpenSpan* current_span = nullptr;
 
 // A kernel's tensors are those whose pointers were taken since the kernel before it.
 class OpenSpan final : public StorageObserver {
  public:
   OpenSpan(std::string_view name, Span::Kind kind)
-      : op_(name, kind == Span::Kind::backward), kind_(kind), outer_(std::exchange(innermost, this)) {}
+      : op_(name, kind == Span::Kind::backward), kind_(kind), outer_(std::exchange(current_span, this)) {}
   OpenSpan(const OpenSpan&) = delete;
   OpenSpan& operator=(const OpenSpan&) = delete;
 
   ~OpenSpan() {
     const ProfileClock::duration length = ProfileClock::now() - start_;
-    innermost = outer_;
+    current_span = outer_;
     if (outer_ != nullptr) outer_->inner_length_ += length;
     tell_logs([&](ProfileLog& log) {
       log.add(HostCall{op_, thread_number(), start_, length, length - inner_length_, bytes_});
@@ -71,7 +71,7 @@ class OpenSpan final : public StorageObserver {
   bool is_region() const { return kind_ == Span::Kind::region; }
 
   void used(const Tensor& tensor) override {
-    if (innermost != this) return;
+    if (current_span != this) return;
     const TensorImpl& impl = TensorImpl::of(tensor);
     operands_[{impl.storage.get(), impl.offset}] = distinct_bytes(tensor);
   }
@@ -132,15 +132,15 @@ void stop_logging(ProfileLog& log) {
 
 bool Span::open(std::string_view name, Kind kind) {
   follow_environment();
-  if (innermost != nullptr && !innermost->is_region()) return false;
-  new OpenSpan(name, kind);  // `innermost` owns it.
+  if (current_span != nullptr && !current_span->is_region()) return false;
+  new OpenSpan(name, kind);  // `current_span` owns it.
   return true;
 }
 
-void Span::close() noexcept { delete innermost; }
+void Span::close() noexcept { delete current_span; }
 
-bool DeviceSpan::open(Device device) { return innermost != nullptr && innermost->begin_work(device); }
+bool DeviceSpan::open(Device device) { return current_span != nullptr && current_span->begin_work(device); }
 
-void DeviceSpan::close() noexcept { innermost->end_work(); }
+void DeviceSpan::close() noexcept { current_span->end_work(); }
 
 }  // namespace backreel::detail

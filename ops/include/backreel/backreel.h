@@ -3,6 +3,7 @@
 // The whole library. The Eigen reference is apart, in <backreel/reference.h>.
 
 #include <backreel/autograd.h>
+#include <backreel/capture.h>
 #include <backreel/check.h>
 #include <backreel/checkpoint.h>
 #include <backreel/creation.h>
@@ -17,6 +18,7 @@
 #include <backreel/nearest.h>
 #include <backreel/nn.h>
 #include <backreel/optimizers.h>
+#include <backreel/profiler.h>
 #include <backreel/random.h>
 #include <backreel/reductions.h>
 #include <backreel/routing.h>
