@@ -87,6 +87,15 @@ cmp -s first with_flags || fail "the way that a step runs changed the result"
 losses=$(LC_ALL=C awk -F, 'NR > 1 { printf "%.3f\n", $2 }' kept.csv)
 [[ $losses == "$(awk '/^step / { print $4 }' first)" ]] || fail "the table's losses are not those printed"
 grep -q '<polyline' new.svg || fail "the chart has no curve"
+results_of --text text.bin --steps 3 --profile steps.json >profiled
+grep -qE '^AdamW +3 ' profiled || fail "the profile does not count three optimizer steps"
+grep -qF '"name":"gmm backward"' steps.json || fail "the trace has no backward"
+BACKREEL_PROFILE=whole.json results_of --text text.bin --steps 3 --seed 1 --no-capture >profiled
+cmp -s first profiled || fail "profiling changed the result"
+grep -qE '^gmm backward +24 ' err || fail "the variable gave no table"
+grep -qF '"name":"gmm backward"' whole.json || fail "the variable gave no trace"
+BACKREEL_PROFILE=missing/trace results_of --text text.bin --steps 1 >/dev/null
+grep -qF "BACKREEL_PROFILE: cannot write 'missing/trace': No such file" err || fail "a lost trace went unreported"
 if [[ -w /dev/full ]]; then
   ! "$trainer" --text text.bin --steps 1 --loss-csv /dev/full >out 2>err || fail "a failed write was no error"
   grep -qF "cannot write '/dev/full': No space left" err || fail "a failed write did not give its cause"
