@@ -24,9 +24,11 @@ void expect_rows_by_definition(int64_t rows, int64_t width, Device device, DType
   const Tensor gain = any_layout(normal({width}, device, dtype));
   const Tensor targets = any_index_form(randint(0, width, {rows}), device);
   const Tensor wide = x.to(f64);
-  // Scaled, so that small probabilities are held to a relative error too.
-  const auto scale = std::exp2(std::floor(std::log2(static_cast<double>(width))));
-  if (dtype != f16) expect_rounded(softmax(x, 1) * scale, plain_softmax(wide, 1) * scale);
+  // Scaled, so that small probabilities are held to a relative error too. f16 lacks the range for that, and
+  // f64 a more exact sum to compare with.
+  const bool scales = dtype == bf16 || dtype == f32;
+  const double scale = scales ? std::exp2(std::floor(std::log2(static_cast<double>(width)))) : 1;
+  expect_rounded(softmax(x, 1) * scale, plain_softmax(wide, 1) * scale);
   expect_rounded(softmax(x, 0), plain_softmax(wide, 0));
   expect_rounded(log_softmax(x, -1), log(plain_softmax(wide, 1)));
   expect_rounded(rms_norm(x, gain), plain_rms_norm(wide, gain.to(f64)));

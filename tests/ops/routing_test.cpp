@@ -71,7 +71,7 @@ DEVICE_TEST("Routing: is a stable sort at every size") {
       const Routing routing(experts.to(any_bool() ? i32 : i64).to(device), expert_count);
       expect_same_bits(routing.batch_sizes(), tensor(sizes));
       expect_exact(routing.dispatch(arange(tokens, {.dtype = f32, .device = device}).unsqueeze(1)),
-                   tensor(order, {tokens, 1}));
+                   tensor(order, {tokens, 1}).to(f32));
     });
   });
 }
