@@ -15,13 +15,10 @@ CachingAllocator::CachingAllocator(MemorySource& source, std::string device_name
 
 MemoryStats CachingAllocator::stats() const {
   const std::scoped_lock lock(mutex_);
-  return stats_;
+  return {.live_bytes = live_bytes_, .peak_bytes = peak_bytes_, .cached_bytes = cached_bytes_};
 }
 
-void CachingAllocator::reset_peak() {
-  const std::scoped_lock lock(mutex_);
-  stats_.peak_bytes = stats_.live_bytes;
-}
+void CachingAllocator::reset_peak() { peak_bytes_ = live_bytes_.load(); }
 
 void CachingAllocator::empty_cache() {
   const std::scoped_lock lock(mutex_);
@@ -47,36 +44,51 @@ CachingAllocator::Block CachingAllocator::take(size_t bytes) {
   return block;
 }
 
+CachingAllocator::Block CachingAllocator::borrow(void* room, size_t bytes) {
+  count_live(bytes);
+  return {.data = room, .bytes = bytes, .kind = Block::Kind::borrowed};
+}
+
 void CachingAllocator::give_back(const Block& block) noexcept {
   if (block.data == nullptr) return;
+  if (block.kind == Block::Kind::borrowed) {
+    live_bytes_ -= block.bytes;
+    return;
+  }
   PrivatePool* pool = PrivatePool::serving(*this);
   if (pool == nullptr) return give_back_shared(block);
   try {
     pool->free_.emplace(block.bytes, block);
-  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): losing the block is safe, and sharing it
-                                     // is not.
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
+    // Losing the block is safe, and sharing it is not.
   }
 }
 
 CachingAllocator::Block CachingAllocator::take_shared(size_t bytes, bool cacheable) {
-  Block block{.bytes = bytes, .cacheable = cacheable};
+  Block block{.bytes = bytes, .kind = cacheable ? Block::Kind::cached : Block::Kind::uncached};
   const std::scoped_lock lock(mutex_);
   if (cacheable) block.data = reuse(bytes);
   if (block.data == nullptr) block.data = acquire(bytes);
-  stats_.live_bytes += bytes;
-  stats_.peak_bytes = std::max(stats_.peak_bytes, stats_.live_bytes);
+  count_live(bytes);
   return block;
 }
 
 void CachingAllocator::give_back_shared(const Block& block) noexcept {
   const std::scoped_lock lock(mutex_);
-  stats_.live_bytes -= block.bytes;
-  if (!block.cacheable) return source_.release(block.data);
+  live_bytes_ -= block.bytes;
+  if (block.kind == Block::Kind::uncached) return source_.release(block.data);
   try {
     cached_[block.bytes].push_back(block.data);
-    stats_.cached_bytes += block.bytes;
+    cached_bytes_ += block.bytes;
   } catch (const std::bad_alloc&) {
     source_.release(block.data);
+  }
+}
+
+void CachingAllocator::count_live(size_t bytes) {
+  const size_t live = live_bytes_ += bytes;
+  size_t peak = peak_bytes_;
+  while (peak < live && !peak_bytes_.compare_exchange_weak(peak, live)) {
   }
 }
 
@@ -85,17 +97,18 @@ void* CachingAllocator::reuse(size_t bytes) {
   if (found == cached_.end() || found->second.empty()) return nullptr;
   void* data = found->second.back();
   found->second.pop_back();
-  stats_.cached_bytes -= bytes;
+  cached_bytes_ -= bytes;
   return data;
 }
 
 void* CachingAllocator::acquire(size_t bytes) {
-  if (stats_.live_bytes + stats_.cached_bytes + bytes > soft_limit_) release_cached();
+  if (live_bytes_ + cached_bytes_ + bytes > soft_limit_) release_cached();
   if (void* data = source_.acquire(bytes)) return data;
   release_cached();
   if (void* data = source_.acquire(bytes)) return data;
   throw OutOfMemory(message("allocate: ", device_name_, " is out of memory: needed ", bytes, " bytes, with ",
-                            stats_.live_bytes, " live (peak ", stats_.peak_bytes, ") and the cache emptied"));
+                            live_bytes_.load(), " live (peak ", peak_bytes_.load(),
+                            ") and the cache emptied"));
 }
 
 void CachingAllocator::release_cached() {
@@ -103,7 +116,7 @@ void CachingAllocator::release_cached() {
     for (void* block : blocks) source_.release(block);
   }
   cached_.clear();
-  stats_.cached_bytes = 0;
+  cached_bytes_ = 0;
 }
 
 PrivatePool::~PrivatePool() {

@@ -2,6 +2,7 @@
 
 #include <backreel/memory.h>
 
+#include <atomic>
 #include <cstddef>
 #include <mutex>
 #include <string>
@@ -43,15 +44,19 @@ class CachingAllocator {
   friend class PrivatePool;
 
   struct Block {
+    enum class Kind { cached, uncached, borrowed };
+
     void* data = nullptr;
     size_t bytes = 0;
-    bool cacheable = false;
+    Kind kind = Kind::uncached;
   };
 
   Block take(size_t bytes);
+  Block borrow(void* room, size_t bytes);
   void give_back(const Block& block) noexcept;
   Block take_shared(size_t bytes, bool cacheable);
   void give_back_shared(const Block& block) noexcept;
+  void count_live(size_t bytes);
   void* reuse(size_t bytes);
   void* acquire(size_t bytes);
   void release_cached();
@@ -59,8 +64,9 @@ class CachingAllocator {
   MemorySource& source_;
   std::string device_name_;
   size_t soft_limit_;
-  mutable std::mutex mutex_;
-  MemoryStats stats_;
+  std::atomic<size_t> live_bytes_ = 0, peak_bytes_ = 0;
+  mutable std::mutex mutex_;  // For the cache.
+  size_t cached_bytes_ = 0;
   std::unordered_map<size_t, std::vector<void*>> cached_;
 };
 
@@ -91,7 +97,10 @@ class PrivatePool {
 // Owns one block, aligned to at least 64 bytes. An empty buffer has a null pointer.
 class Buffer {
  public:
-  Buffer(CachingAllocator& allocator, size_t bytes) : allocator_(allocator), block_(allocator.take(bytes)) {}
+  // Given `room` that outlives it, the allocator only counts the bytes.
+  Buffer(CachingAllocator& allocator, size_t bytes, void* room = nullptr)
+      : allocator_(allocator),
+        block_(room != nullptr ? allocator.borrow(room, bytes) : allocator.take(bytes)) {}
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
   ~Buffer() { allocator_.give_back(block_); }

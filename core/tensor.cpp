@@ -11,9 +11,38 @@
 
 namespace backreel {
 namespace detail {
+namespace {
 
-Storage::Storage(Device device, size_t bytes)
-    : device(device), bytes(bytes), buffer(runtime(device).allocator(), bytes) {}
+// For a few elements on the CPU, the allocator's lock and lookups would cost more than the op does.
+struct Room {
+  static constexpr size_t kBytes = 256;
+  static constexpr size_t kAlignment = 64;
+
+  void* start() { return &space[-reinterpret_cast<uintptr_t>(space.data()) % kAlignment]; }
+
+  std::array<std::byte, kBytes + kAlignment - 1> space;
+};
+
+struct SmallStorage : Room, Storage {
+  explicit SmallStorage(size_t bytes) : Storage(Device::cpu(), bytes, start()) {}
+};
+
+std::shared_ptr<Storage> new_storage(Device device, size_t bytes) {
+  if (device.is_cpu() && bytes > 0 && bytes <= Room::kBytes && !memory_debug())
+    return std::make_shared<SmallStorage>(bytes);
+  return std::make_shared<Storage>(device, bytes);
+}
+
+void read(const char* op, const Tensor& tensor, DType dtype, void* host) {
+  refuse_waiting_in_capture(op, tensor.device());
+  const Span span(op);
+  download(host, dense(tensor, dtype));
+}
+
+}  // namespace
+
+Storage::Storage(Device device, size_t bytes, void* room)
+    : device(device), bytes(bytes), buffer(runtime(device).allocator(), bytes, room) {}
 
 TensorImpl::TensorImpl(std::shared_ptr<Storage> storage, int64_t offset, const Shape& shape,
                        const Shape& strides, DType dtype)
@@ -38,7 +67,7 @@ Tensor TensorImpl::make_tensor(std::shared_ptr<TensorImpl> impl) {
 Tensor allocate(const Shape& shape, DType dtype, Device device) {
   Checks("allocate").size(shape);
   const size_t bytes = static_cast<size_t>(element_count(shape)) * element_size(dtype);
-  auto storage = std::make_shared<Storage>(device, bytes);
+  std::shared_ptr<Storage> storage = new_storage(device, bytes);
   StorageObserver::tell_all(&StorageObserver::made, storage);
   return TensorImpl::make_tensor(
       std::make_shared<TensorImpl>(std::move(storage), 0, shape, dense_strides(shape), dtype));
@@ -72,15 +101,6 @@ void mark_written(const Tensor& tensor) {
   ++TensorImpl::of(tensor).storage->version;
 }
 
-namespace {
-
-void read(const char* op, const Tensor& tensor, DType dtype, void* host) {
-  refuse_waiting_in_capture(op, tensor.device());
-  const Span span(op);
-  download(host, dense(tensor, dtype));
-}
-
-}  // namespace
 }  // namespace detail
 
 using detail::about;

@@ -14,7 +14,7 @@ struct Record;
 
 // The memory behind a tensor and all its views.
 struct Storage {
-  Storage(Device device, size_t bytes);
+  Storage(Device device, size_t bytes, void* room = nullptr);
 
   Device device;
   size_t bytes;

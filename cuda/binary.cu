@@ -6,6 +6,7 @@ namespace backreel::detail {
 
 template void MapKernel<AddFloats>::run(Gpu) const;
 template void MapKernel<Arithmetic>::run(Gpu) const;
+template void MapKernel<AddProduct>::run(Gpu) const;
 template void MapKernel<Compare>::run(Gpu) const;
 template void MapKernel<Where>::run(Gpu) const;
 

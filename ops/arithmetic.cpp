@@ -26,13 +26,17 @@ struct Gradients {
   Tensor saved_a = {}, saved_b = {};
 };
 
-Tensor arithmetic(const char* name, Op op, const Tensor& a, const Tensor& b, const Gradients& gradients) {
-  const Checks check(name);
-  const Span span(name);
+Tensor evaluate(const Checks& check, Op op, const Tensor& a, const Tensor& b) {
   op == Op::divide ? check.floating("a", a) : check.numeric("a", a);
   check.alike("a", a, "b", b);
   Tensor out = allocate_like(a, check.broadcast(a.shape(), b.shape()));
   map_into(out, Arithmetic{op, a.dtype()}, a, b);
+  return out;
+}
+
+Tensor arithmetic(const char* name, Op op, const Tensor& a, const Tensor& b, const Gradients& gradients) {
+  const Span span(name);
+  Tensor out = evaluate(Checks(name), op, a, b);
   if (!is_tracked(a) && !is_tracked(b)) return out;
 
   const auto backward = [partials =
@@ -40,9 +44,6 @@ Tensor arithmetic(const char* name, Op op, const Tensor& a, const Tensor& b, con
     Tensors grads(2);
     for (size_t i = 0; i < grads.size(); ++i) {
       if (!context.needs(i)) continue;
-      // While the other partial is still to come, a second handle keeps this one from writing over the
-      // gradient.
-      const Tensor still_needed = i == 0 && context.needs(1) ? context.grad() : Tensor{};
       grads[i] = sum_to(partials[i](context.grad(), context.saved(0), context.saved(1)), context.shape(i),
                         context.grad_dtype(i));
     }
@@ -51,16 +52,33 @@ Tensor arithmetic(const char* name, Op op, const Tensor& a, const Tensor& b, con
   return record_one(name, {a, b}, std::move(out), {gradients.saved_a, gradients.saved_b}, backward);
 }
 
-Tensor scaled(const Tensor& grad, const Tensor& factor) {
-  Tensor product = spare_or_new(grad);
-  map_into(product, Arithmetic{Op::multiply, grad.dtype()}, grad, factor);
-  return product;
+Tensor gradient_of_factor(const BackwardContext& context, size_t input) {
+  const Tensor& grad = context.grad();
+  const Tensor& other = context.saved(1 - input);
+  const Shape& shape = context.shape(input);
+  const Tensor earlier = shape == grad.shape() ? take_sum_so_far(context, input) : Tensor{};
+  Tensor out = spare_or_new(earlier.defined() ? earlier : grad);
+  if (earlier.defined()) {
+    map_into(out, AddProduct{grad.dtype()}, earlier, grad, other);
+    return out;
+  }
+  map_into(out, Arithmetic{Op::multiply, grad.dtype()}, grad, other);
+  return sum_to(out, shape, context.grad_dtype(input));
+}
+
+Tensors multiply_backward(const BackwardContext& context) {
+  Tensors grads(2);
+  if (context.needs(1)) {
+    // While a's gradient is still to come, a second handle keeps b's from writing over what both read.
+    const Tensor still_needed = context.needs(0) ? context.grad() : Tensor{};
+    grads[1] = gradient_of_factor(context, 1);
+  }
+  if (context.needs(0)) grads[0] = gradient_of_factor(context, 0);
+  return grads;
 }
 
 Tensor unchanged(const Tensor& grad, const Tensor& /*a*/, const Tensor& /*b*/) { return grad; }
 Tensor negated(const Tensor& grad, const Tensor& /*a*/, const Tensor& /*b*/) { return -grad; }
-Tensor times_a(const Tensor& grad, const Tensor& a, const Tensor& /*b*/) { return scaled(grad, a); }
-Tensor times_b(const Tensor& grad, const Tensor& /*a*/, const Tensor& b) { return scaled(grad, b); }
 Tensor over_b(const Tensor& grad, const Tensor& /*a*/, const Tensor& b) { return grad / b; }
 
 // Widened, since a / b^2 can overflow f16 where the gradient does not.
@@ -88,7 +106,10 @@ Tensor operator-(const Tensor& a, const Tensor& b) {
 }
 
 Tensor operator*(const Tensor& a, const Tensor& b) {
-  return arithmetic("multiply", Op::multiply, a, b, {times_b, times_a, keep_for(b, a), keep_for(a, b)});
+  constexpr Checks check("multiply");
+  const Span span(check.op());
+  return record_one(check.op(), {a, b}, evaluate(check, Op::multiply, a, b), {keep_for(b, a), keep_for(a, b)},
+                    multiply_backward);
 }
 
 Tensor operator/(const Tensor& a, const Tensor& b) {

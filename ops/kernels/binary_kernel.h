@@ -37,6 +37,21 @@ struct Arithmetic {
   }
 };
 
+struct AddProduct {
+  DType dtype;
+
+  template <class T>
+  struct Apply {
+    BACKREEL_HOST_DEVICE T operator()(T addend, T a, T b) const {
+      return convert<T>(widen(addend) + (widen(a) * widen(b)));
+    }
+  };
+
+  void visit(const auto& body) const {
+    visit_float(dtype, [&]<class T>() { body(Apply<T>{}); });
+  }
+};
+
 // A comparison is the set of orderings for which it is true, so one kernel serves all six.
 struct Relation {
   bool less = false, equal = false, greater = false, unordered = false;

@@ -40,8 +40,8 @@ CPU_TEST("tape: a small op makes few heap allocations") {
   CHECK(allocations_per_op([&](const Tensor& y) { return y * constant; }) == 4);
   // The closure holds the number.
   CHECK(allocations_per_op([](const Tensor& y) { return y * 2; }) == 5);
-  // The second gradient is a new tensor.
-  CHECK(allocations_per_op([&](const Tensor& y) { return y * tracked; }) == 6);
+  // The second gradient is added to the sum so far, in place.
+  CHECK(allocations_per_op([&](const Tensor& y) { return y * tracked; }) == 4);
 }
 
 }  // namespace

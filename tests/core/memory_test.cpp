@@ -98,6 +98,22 @@ DEVICE_TEST("memory: the counters follow a tensor's life") {
   CHECK(memory_stats(device).cached_bytes == 0);
 }
 
+CPU_TEST("memory: the smallest tensors are counted, aligned and apart") {
+  const MemoryDebug off(false);
+  const size_t before = memory_stats(device).live_bytes;
+  Tensors tensors;
+  for (int bytes = 1; bytes <= 300; ++bytes) {
+    const size_t earlier = memory_stats(device).live_bytes;
+    tensors.push_back(full({bytes}, bytes % 256, {.dtype = u8}));
+    CHECK(memory_stats(device).live_bytes >= earlier + bytes);
+    CHECK(reinterpret_cast<uintptr_t>(tensors.back().raw_data()) % 64 == 0);
+  }
+  for (const Tensor& x : tensors)
+    expect_values(x, std::vector(x.numel(), static_cast<double>(x.numel() % 256)));
+  tensors.clear();
+  CHECK(memory_stats(device).live_bytes == before);
+}
+
 DEVICE_TEST("memory: debug mode poisons and does not cache") {
   const MemoryDebug on(true);
   empty_cache(device);

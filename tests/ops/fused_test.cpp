@@ -71,6 +71,26 @@ DEVICE_TEST("products: add their gradients to earlier ones, and leave the addend
   expect_rounded(w.grad(), 2 * (sum(x, 1) + sum(x, 0).unsqueeze(1) + 1));
 }
 
+DEVICE_TEST("multiply: adds its gradients to earlier ones, and leaves the factors and dy alone") {
+  const auto chain = [](const Tensors& in) {
+    return ((in[0] * in[0] + in[0]) * in[1] + in[1]) * in[1] * in[0];
+  };
+  for (const Shape& shape : {Shape{3, 5}, Shape{5}})
+    expect_right_gradients(chain, {normal({3, 5}, device), any_layout(normal(shape, device))});
+
+  for (const DType dtype : kFloats) {
+    const Tensor x = leaf(floats({1, 2, -3}, {3}, device, dtype));
+    const Tensor w = leaf(floats({2, -1, 4}, {3}, device, dtype));
+    const Tensor dy = floats({1, 2, 3}, {3}, device, dtype);
+    (x * w * w + x * x + w).backward(dy);
+    expect_values(x.grad(), {6, 10, 30});
+    expect_values(w.grad(), {5, -6, -69});
+    expect_values(x, {1, 2, -3});
+    expect_values(w, {2, -1, 4});
+    expect_values(dy, {1, 2, 3});
+  }
+}
+
 CPU_TEST("addmm: bad arguments are refused") {
   EXPECT_ERROR(addmm(ones({3}), ones({2, 3}), ones({3, 4})),
                "addmm: the addend must broadcast to the product, which is [2,4], but is f32[3]");
