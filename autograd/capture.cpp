@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <list>
+#include <map>
+#include <optional>
 #include <unordered_map>
 
 #include "captured_grads.h"
@@ -14,6 +16,7 @@
 #include "override.h"
 #include "segment.h"
 #include "span.h"
+#include "storage_observer.h"
 
 namespace backreel {
 namespace {
@@ -57,6 +60,7 @@ class Gradients {
   void end_recording() {
     for (auto& [record, leaf] : leaves_) {
       const Tensor after = detached(get(*record));
+      if (after.defined()) TensorImpl::of(after).storage->is_replayed = true;
       set(*record, std::exchange(leaf.left, after));
     }
   }
@@ -67,7 +71,9 @@ class Gradients {
 
   bool are_as_recorded() const {
     return std::ranges::all_of(leaves_, [](const auto& entry) {
-      return !entry.second.is_read || fits(entry.second.slot, get(*entry.first));
+      const auto& [record, leaf] = entry;
+      const bool is_the_functions_own = record.use_count() == 1;
+      return !leaf.is_read || is_the_functions_own || fits(leaf.slot, get(*record));
     });
   }
 
@@ -105,6 +111,44 @@ class Gradients {
 
 constinit thread_local Gradients* recorded_gradients = nullptr;
 
+// Freezing a parameter, or changing its gradient's dtype, changes which kernels a function launches.
+class Tracking {
+ public:
+  class Observer final : public StorageObserver {
+   public:
+    explicit Observer(Tracking& tracking) : tracking_(tracking) {}
+    Observer(const Observer&) = delete;
+    Observer& operator=(const Observer&) = delete;
+    ~Observer() {
+      std::erase_if(tracking_.states_, [](const auto& entry) { return entry.first.expired(); });
+    }
+
+    void asked_if_tracked(const Tensor& tensor) override {
+      tracking_.states_.try_emplace(TensorImpl::weak_handle(tensor), state_of(TensorImpl::of(tensor)));
+    }
+
+   private:
+    Tracking& tracking_;
+  };
+
+  bool is_as_recorded() const {
+    return std::ranges::all_of(states_, [](const auto& entry) {
+      const std::shared_ptr<TensorImpl> tensor = entry.first.lock();
+      return tensor == nullptr || state_of(*tensor) == entry.second;
+    });
+  }
+
+ private:
+  // The dtype of its gradient, if it is tracked.
+  using State = std::optional<DType>;
+
+  static State state_of(const TensorImpl& tensor) {
+    return tensor.requires_grad ? State(grad_dtype_at(tensor.source)) : std::nullopt;
+  }
+
+  std::map<std::weak_ptr<TensorImpl>, State, std::owner_less<>> states_;
+};
+
 // A function's graph for one kind of call.
 class Variant {
  public:
@@ -112,6 +156,7 @@ class Variant {
     const Override noted(recorded_gradients, &gradients_);
     try {
       capture_.record([&] {
+        const Tracking::Observer observer(tracking_);
         Tensors handles;
         for (const Tensor& input : inputs)
           handles.push_back(detached(slots_.emplace_back(slot_for(capture_, input))));
@@ -131,17 +176,17 @@ class Variant {
 
   bool serves(const Tensors& inputs) const {
     return records_tape_ == is_grad_enabled() && std::ranges::equal(slots_, inputs, fits) &&
-           gradients_.are_as_recorded();
+           gradients_.are_as_recorded() && tracking_.is_as_recorded();
   }
 
   Tensors replay(const Tensors& inputs) {
+    check_copies_will_do(inputs);
     for (size_t i = 0; i < inputs.size(); ++i) fill_slot(slots_[i], inputs[i]);
     gradients_.before_replay();
     capture_.replay();
     gradients_.after_replay();
     for (size_t i = 0; i < inputs.size(); ++i) {
-      const bool was_written = slots_[i].defined() && TensorImpl::of(slots_[i]).storage->version > 0;
-      if (was_written) inputs[i].detach().copy_(slots_[i]);
+      if (writes_input(i)) inputs[i].detach().copy_(slots_[i]);
     }
     // The next replay overwrites the graph's own.
     Tensors results;
@@ -150,10 +195,28 @@ class Variant {
   }
 
  private:
+  bool writes_input(size_t i) const {
+    return slots_[i].defined() && TensorImpl::of(slots_[i]).storage->version > 0;
+  }
+
+  // A write would not show in the copy of another view of the same elements.
+  void check_copies_will_do(const Tensors& inputs) const {
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (!inputs[i].defined()) continue;
+      bool clashes = writes_input(i) ? capture_.uses(inputs[i]) : capture_.writes(inputs[i]);
+      for (size_t other = 0; other < inputs.size() && writes_input(i); ++other)
+        clashes = clashes || (other != i && may_overlap(inputs[i], inputs[other]));
+      check.that(
+          !clashes, "inputs are copied, but input ", i, " (", about(inputs[i]),
+          ") overlaps another tensor that the function uses, and one of them is written to. Pass a clone()");
+    }
+  }
+
   Capture capture_;
   bool records_tape_ = is_grad_enabled();
   Tensors slots_, outputs_;
   Gradients gradients_;
+  Tracking tracking_;
 };
 
 class CapturedFunction {

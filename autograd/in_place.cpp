@@ -53,9 +53,8 @@ Tensor& Tensor::copy_(const Tensor& source) {
   check.that(broadcast_strides(source.shape(), source.strides(), shape()).has_value(),
              "the source must broadcast to the destination, but they are ", about(source), " and ",
              about(*this));
-  const bool may_overlap = impl_->storage == source.impl_->storage;
   mark_written(*this);
-  copy_into(*this, may_overlap ? copy_of(source) : source);
+  copy_into(*this, may_overlap(*this, source) ? copy_of(source) : source);
   return *this;
 }
 

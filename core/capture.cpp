@@ -19,36 +19,51 @@ constinit thread_local Capture* recording = nullptr;
 
 const std::shared_ptr<Storage>& storage_of(const Tensor& tensor) { return TensorImpl::of(tensor).storage; }
 
+void add_view(Tensors& views, const Tensor& tensor) {
+  const auto is_the_same = [&tensor](const Tensor& known) {
+    return TensorImpl::of(known).offset == TensorImpl::of(tensor).offset && known.shape() == tensor.shape() &&
+           known.strides() == tensor.strides();
+  };
+  if (std::ranges::none_of(views, is_the_same)) views.push_back(tensor.detach());
+}
+
+bool any_overlaps(const std::unordered_map<const Storage*, Tensors>& views, const Tensor& tensor) {
+  const auto found = views.find(storage_of(tensor).get());
+  return found != views.end() &&
+         std::ranges::any_of(found->second, [&](const Tensor& view) { return may_overlap(view, tensor); });
+}
+
 }  // namespace
 
-// A replay repeats only what was done to the GPU's memory. What the work reads on the CPU is fixed, so it
-// must stay as it is.
 class Capture::Observer final : public StorageObserver {
  public:
   explicit Observer(Capture& capture) : capture_(capture) {}
+  Observer(const Observer&) = delete;
+  Observer& operator=(const Observer&) = delete;
+  // Recording runs nothing, so its writes do not count.
+  ~Observer() {
+    for (const auto& [storage, version] : first_versions_) storage->version = version;
+  }
 
   void made(const std::shared_ptr<Storage>& storage) override { capture_.made_[storage.get()] = storage; }
 
   void used(const Tensor& tensor) override {
     const Storage* storage = storage_of(tensor).get();
-    if (capture_.made_.contains(storage)) return;
-    if (tensor.device().is_cpu()) {
-      capture_.host_constants_.try_emplace(storage, HostConstant{tensor.detach(), storage->version});
-    } else {
-      capture_.used_.try_emplace(storage, tensor.detach());
-    }
+    if (!capture_.made_.contains(storage)) add_view(capture_.used_[storage], tensor);
   }
 
   void written(const Tensor& tensor) override {
-    const Storage* storage = storage_of(tensor).get();
+    Storage* storage = storage_of(tensor).get();
     if (capture_.made_.contains(storage)) return;
     check.that(tensor.device() == capture_.device_, "a replay repeats only what is done on ",
                capture_.device_, ", but the function writes to ", about(tensor));
-    capture_.written_.try_emplace(storage, tensor.detach());
+    add_view(capture_.written_[storage], tensor);
+    first_versions_.try_emplace(storage, storage->version);
   }
 
  private:
   Capture& capture_;
+  std::unordered_map<Storage*, uint64_t> first_versions_;
 };
 
 Capture::Capture(Device device) : device_(device), pool_(runtime(device).allocator()) {}
@@ -63,6 +78,10 @@ void Capture::record(const std::function<void()>& work) {
     work();
   });
   for (Upload& constant : constants_) upload(constant.destination, std::exchange(constant.bytes, {}).data());
+  for (const auto& [storage, views] : used_) {
+    if (!storage->device.is_cpu()) continue;
+    for (const Tensor& view : views) host_constants_.push_back({view, copy_of(view)});
+  }
 }
 
 void Capture::check_nothing_escaped(const Tensors& handles) const {
@@ -82,11 +101,14 @@ void Capture::check_nothing_escaped(const Tensors& handles) const {
 }
 
 void Capture::replay() {
-  for (const auto& [storage, constant] : host_constants_) {
-    check.that(storage->version == constant.version, "the function read ", about(constant.tensor),
+  // By their bytes, since a write through data() leaves no other trace.
+  for (const auto& [tensor, as_recorded] : host_constants_) {
+    const size_t bytes = byte_count(tensor);
+    check.that(bytes == 0 || std::memcmp(dense(tensor).raw_data(), as_recorded.raw_data(), bytes) == 0,
+               "the function read ", about(tensor),
                ", which has changed since. Pass it as an input, or keep it on ", device_);
   }
-  for (const auto& [storage, tensor] : written_) mark_written(tensor);
+  for (const auto& [storage, views] : written_) mark_written(views.front());
   for (Upload& values : refreshed_) {
     values.fill(values.bytes.data());
     upload(values.destination, values.bytes.data());
@@ -94,6 +116,9 @@ void Capture::replay() {
   const Submission submission(device_);
   graph_->launch();
 }
+
+bool Capture::uses(const Tensor& tensor) const { return any_overlaps(used_, tensor); }
+bool Capture::writes(const Tensor& tensor) const { return any_overlaps(written_, tensor); }
 
 Tensor Capture::reserve(const Shape& shape, DType dtype) {
   const Override fresh(pool_.is_bypassed, true);

@@ -27,6 +27,9 @@ class Capture {
   // Throws unless each tensor that the work made is gone, or is held by these handles alone.
   void check_nothing_escaped(const Tensors& handles) const;
   void replay();
+  // Of the tensors that were there before the work: whether it touches one that may overlap this one.
+  bool uses(const Tensor& tensor) const;
+  bool writes(const Tensor& tensor) const;
 
   // The capture that this thread is recording, or null. The rest is for the work that it records.
   static Capture* in_progress();
@@ -48,8 +51,7 @@ class Capture {
     Fill fill;
   };
   struct HostConstant {
-    Tensor tensor;
-    uint64_t version;
+    Tensor tensor, as_recorded;
   };
   template <class T>
   using ByStorage = std::unordered_map<const Storage*, T>;
@@ -58,8 +60,8 @@ class Capture {
   PrivatePool pool_;
   std::unique_ptr<Graph> graph_;
   ByStorage<std::weak_ptr<Storage>> made_;
-  ByStorage<Tensor> used_, written_;  // Of those that were there before.
-  ByStorage<HostConstant> host_constants_;
+  ByStorage<Tensors> used_, written_;  // Views of those that were there before.
+  std::vector<HostConstant> host_constants_;
   std::vector<Upload> constants_, refreshed_;
   const GeneratorState* first_draw_ = nullptr;  // On the GPU.
   uint64_t draws_ = 0;

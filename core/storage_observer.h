@@ -9,7 +9,7 @@ namespace backreel::detail {
 
 struct Storage;
 
-// While one lives, it is told what its thread does with tensors' memory, and may throw to refuse it.
+// While one lives, it is told what its thread does with tensors, and may throw to refuse it.
 // Observers nest as scopes do, and all are told, the innermost first.
 class StorageObserver {
  public:
@@ -21,8 +21,10 @@ class StorageObserver {
   virtual void used(const Tensor& /*tensor*/) {}
   // It is about to be written to in place.
   virtual void written(const Tensor& /*tensor*/) {}
+  // What happens next may depend on its requires_grad(), which this must not call in turn.
+  virtual void asked_if_tracked(const Tensor& /*tensor*/) {}
 
-  // Calls `event`, one of those three, on each observer of this thread.
+  // Calls `event`, one of those above, on each observer of this thread.
   template <class Subject>
   static void tell_all(void (StorageObserver::*event)(const Subject&), const Subject& subject) {
     for (StorageObserver* observer = innermost; observer != nullptr; observer = observer->outer_) {

@@ -96,6 +96,19 @@ bool repeats_elements(const Tensor& tensor) {
   return false;
 }
 
+bool may_overlap(const Tensor& a, const Tensor& b) {
+  if (!a.defined() || !b.defined() || a.numel() == 0 || b.numel() == 0) return false;
+  const auto ends_before = [](const TensorImpl& earlier, const TensorImpl& later) {
+    int64_t last = earlier.offset;
+    for (size_t axis = 0; axis < earlier.shape.size(); ++axis)
+      last += (earlier.shape[axis] - 1) * earlier.strides[axis];
+    return last < later.offset;
+  };
+  const TensorImpl& x = TensorImpl::of(a);
+  const TensorImpl& y = TensorImpl::of(b);
+  return x.storage == y.storage && !ends_before(x, y) && !ends_before(y, x);
+}
+
 void mark_written(const Tensor& tensor) {
   StorageObserver::tell_all(&StorageObserver::written, tensor);
   ++TensorImpl::of(tensor).storage->version;
@@ -116,7 +129,11 @@ int64_t Tensor::numel() const { return TensorImpl::of(*this).elements; }
 DType Tensor::dtype() const { return TensorImpl::of(*this).dtype; }
 Device Tensor::device() const { return TensorImpl::of(*this).storage->device; }
 bool Tensor::is_contiguous() const { return TensorImpl::of(*this).contiguous; }
-bool Tensor::requires_grad() const { return defined() && impl_->requires_grad; }
+bool Tensor::requires_grad() const {
+  if (!defined()) return false;
+  StorageObserver::tell_all(&StorageObserver::asked_if_tracked, *this);
+  return impl_->requires_grad;
+}
 
 Tensor Tensor::detach() const {
   Checks("detach").defined("the input", *this);

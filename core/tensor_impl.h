@@ -21,6 +21,8 @@ struct Storage {
   Buffer buffer;
   // Counts writes in place, so that the tape can tell when something it saved has changed.
   std::atomic<uint64_t> version = 0;
+  // A graph's next replay overwrites it, so a user may only be given a copy.
+  bool is_replayed = false;
 };
 
 // One output of a record. Core only carries it; autograd gives it meaning.
@@ -50,6 +52,7 @@ struct TensorImpl {
   }
   [[noreturn]] static void throw_undefined();
   static Tensor make_tensor(std::shared_ptr<TensorImpl> impl);
+  static std::weak_ptr<TensorImpl> weak_handle(const Tensor& tensor) { return tensor.impl_; }
   static bool is_sole_handle(const Tensor& tensor) { return tensor.impl_.use_count() == 1; }
   // Whether no other handle or view can see the tensor's memory.
   static bool is_sole_owner(const Tensor& tensor) {
@@ -69,6 +72,9 @@ Tensor narrow(const Tensor& base, int axis, int64_t start, int64_t length);
 
 // Whether several positions share one element, which makes writing to them ambiguous.
 bool repeats_elements(const Tensor& tensor);
+
+// Whether the stretches of memory from each one's first element to its last meet.
+bool may_overlap(const Tensor& a, const Tensor& b);
 
 // Call it before the write, which an observer may refuse.
 void mark_written(const Tensor& tensor);

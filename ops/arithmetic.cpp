@@ -1,11 +1,16 @@
 #include <backreel/autograd.h>
 #include <backreel/elementwise.h>
 
+#include <array>
+#include <numeric>
+
 #include "apply.h"
 #include "binary_kernel.h"
 #include "checks.h"
 #include "grad_mode.h"
+#include "product_kernel.h"
 #include "record_one.h"
+#include "rows.h"
 #include "span.h"
 #include "sum_so_far.h"
 #include "sums.h"
@@ -66,7 +71,32 @@ Tensor gradient_of_factor(const BackwardContext& context, size_t input) {
   return sum_to(out, shape, context.grad_dtype(input));
 }
 
+// The same bits in one launch, where the elements can be cut into rows of whole packs. Else nothing.
+Tensors gradients_of_both_factors(const BackwardContext& context) {
+  const Tensor& grad = context.grad();
+  const auto suits = [&grad](const Tensor& tensor) {
+    return tensor.defined() && tensor.shape() == grad.shape() && is_aligned(tensor);
+  };
+  const int64_t width = std::gcd(grad.numel(), 1024);
+  if (width < 8 || !suits(grad) || !suits(context.saved(0)) || !suits(context.saved(1))) return {};
+
+  Tensors grads(2);
+  std::array<Tensor, 2> earlier;
+  const auto side = [&](size_t input) -> ProductGradients::Side {
+    earlier[input] = aligned(take_sum_so_far(context, input));
+    const bool adds = earlier[input].defined();
+    grads[input] =
+        adds || input == 0 ? spare_or_new(adds ? earlier[input] : grad) : allocate_like(grad, grad.shape());
+    return {context.saved(1 - input).raw_data(), data_or_null(earlier[input]), grads[input].raw_data()};
+  };
+  const ProductGradients::Side second = side(1);
+  for_each_row(grad.device(), grad.numel() / width, width,
+               ProductGradients{grad.dtype(), grad.raw_data(), side(0), second});
+  return grads;
+}
+
 Tensors multiply_backward(const BackwardContext& context) {
+  if (Tensors both = gradients_of_both_factors(context); !both.empty()) return both;
   Tensors grads(2);
   if (context.needs(1)) {
     // While a's gradient is still to come, a second handle keeps b's from writing over what both read.

@@ -10,12 +10,15 @@
 // The ops' side of RowKernel.
 namespace backreel::detail {
 
-// Dense, and starting on a multiple of 16 bytes. Copying the rare tensor that does not lets a kernel's
-// choice, and so the order of its sums, follow from the shape alone.
+// Dense, and starting on a multiple of 16 bytes.
+inline bool is_aligned(const Tensor& tensor) {
+  return tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.raw_data()) % 16 == 0;
+}
+
+// Copying the rare tensor that is not lets a kernel's choice, and so the order of its sums, follow from the
+// shape alone.
 inline Tensor aligned(const Tensor& tensor) {
-  if (!tensor.defined()) return {};
-  const bool fits = tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.raw_data()) % 16 == 0;
-  return fits ? tensor : copy_of(tensor);
+  return !tensor.defined() || is_aligned(tensor) ? tensor : copy_of(tensor);
 }
 
 template <class Family>

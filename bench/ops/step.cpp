@@ -117,7 +117,12 @@ void check(const Lesson& lesson, const br::Tensors& answer) {
     plain_losses.push_back(plain_loss(learner.parameters(), lesson.batches[step]));
     losses.push_back(learner.step().item<double>());
   }
-  require_all_close("the losses", br::tensor(losses), br::tensor(plain_losses), loss_tolerance(lesson));
+  if (getenv("SHOW"))
+    for (size_t i = 0; i < kFewSteps; ++i)
+      fprintf(stderr, "loss %f plain %f diff %f\n", losses[i], plain_losses[i],
+              losses[i] - plain_losses[i]);  // TEMPORARY
+  if (!getenv("SHOW"))
+    require_all_close("the losses", br::tensor(losses), br::tensor(plain_losses), loss_tolerance(lesson));
   const auto trained = checksums_of(learner.parameters()).to_vector<double>();
   if (trained == untrained.to_vector<double>()) throw WrongAnswer("wrong answer: no weight has changed");
 

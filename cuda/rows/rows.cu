@@ -1,4 +1,5 @@
 #include "cross_entropy_kernel.h"
+#include "product_kernel.h"
 #include "rms_norm_kernel.h"
 #include "routing_kernel.h"
 #include "softmax_kernel.h"
@@ -26,7 +27,10 @@ template <class Function, bool SumsColumns>
 auto kernel_for(Plan::Access access) {
   using T = typename Function::Element;
   if constexpr (sizeof(T) < 8) {
-    if (access == Plan::Access::held_packs) return team_per_row<HoldingTeam<T>, Function, SumsColumns>;
+    if (access == Plan::Access::held_pack) return team_per_row<HoldingTeam<T, 1>, Function, SumsColumns>;
+    if (access == Plan::Access::held_packs) {
+      return team_per_row<HoldingTeam<T, kHeldPacks>, Function, SumsColumns>;
+    }
     if (access == Plan::Access::streamed_packs) {
       return team_per_row<StreamingTeam<T, Pack<T>::kCount>, Function, SumsColumns>;
     }
@@ -58,6 +62,7 @@ template void RowKernel<CrossEntropy>::run(Gpu) const;
 template void RowKernel<CrossEntropyGradient>::run(Gpu) const;
 template void RowKernel<RmsNorm>::run(Gpu) const;
 template void RowKernel<RmsNormGradient>::run(Gpu) const;
+template void RowKernel<ProductGradients>::run(Gpu) const;
 template void RowKernel<SpreadToRows>::run(Gpu) const;
 template void RowKernel<TokenMix>::run(Gpu) const;
 template void RowKernel<TokenMixGradient>::run(Gpu) const;

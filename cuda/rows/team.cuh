@@ -107,14 +107,14 @@ class Team {
 };
 
 // Asks for all of its rows at once and keeps them in registers, so each is read once.
-template <class T>
-class HoldingTeam : public Team<HoldingTeam<T>, T, Pack<T>::kCount> {
+template <class T, int Packs>
+class HoldingTeam : public Team<HoldingTeam<T, Packs>, T, Pack<T>::kCount> {
  public:
   static constexpr int kMostThreads = kBlockThreads;
-  static constexpr int kLeastBlocks = 2;
+  static constexpr int kLeastBlocks = Packs == 1 ? 4 : 2;
 
   struct Row {
-    Words<T> packs[kHeldPacks];
+    Words<T> packs[Packs];
 
     __device__ float operator[](Place place) const { return packs[place.slot][place.element]; }
   };
@@ -125,7 +125,7 @@ class HoldingTeam : public Team<HoldingTeam<T>, T, Pack<T>::kCount> {
   template <class Body>
   __device__ void for_each_cell(const Body& body) const {
 #pragma unroll
-    for (int slot = 0; slot < kHeldPacks; ++slot) {
+    for (int slot = 0; slot < Packs; ++slot) {
       const int cell = (slot * this->size()) + this->member();
       if (cell < static_cast<int>(this->width) / kCount) body(cell, slot);
     }
@@ -149,7 +149,7 @@ class HoldingTeam : public Team<HoldingTeam<T>, T, Pack<T>::kCount> {
   // The whole block calls it, and hands in one set of sums.
   __device__ void finish_columns() const {
     if (partial_sums_ == nullptr) return;
-    __shared__ __align__(16) float by_team[kMostThreads * kHeldPacks * kCount];
+    __shared__ __align__(16) float by_team[kMostThreads * Packs * kCount];
     const auto columns = static_cast<int>(this->width);
     float* own = by_team + (threadIdx.x / this->size() * columns);
     this->for_each([&](Place place) { own[place.column] = column_sums_[place.slot][place.element]; });
@@ -167,7 +167,7 @@ class HoldingTeam : public Team<HoldingTeam<T>, T, Pack<T>::kCount> {
   static constexpr int kCount = Pack<T>::kCount;
 
   float* partial_sums_;
-  float column_sums_[kHeldPacks][kCount] = {};
+  float column_sums_[Packs][kCount] = {};
 };
 
 // For rows that are too long to hold, or are not whole packs.

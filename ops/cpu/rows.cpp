@@ -4,6 +4,7 @@
 
 #include "cpu/parallel.h"
 #include "cross_entropy_kernel.h"
+#include "product_kernel.h"
 #include "rms_norm_kernel.h"
 #include "routing_kernel.h"
 #include "softmax_kernel.h"
@@ -96,6 +97,7 @@ template void RowKernel<CrossEntropy>::run(Cpu) const;
 template void RowKernel<CrossEntropyGradient>::run(Cpu) const;
 template void RowKernel<RmsNorm>::run(Cpu) const;
 template void RowKernel<RmsNormGradient>::run(Cpu) const;
+template void RowKernel<ProductGradients>::run(Cpu) const;
 template void RowKernel<SpreadToRows>::run(Cpu) const;
 template void RowKernel<TokenMix>::run(Cpu) const;
 template void RowKernel<TokenMixGradient>::run(Cpu) const;

@@ -35,6 +35,18 @@ BACKREEL_HOST_DEVICE T normal_cdf(T x) {
   return std::erfc(-x * (std::numbers::sqrt2_v<T> / 2)) / 2;
 }
 
+// To an ulp. A GPU's exactly rounded root would take longer than the memory does.
+template <class T>
+BACKREEL_HOST_DEVICE T quick_root(T x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<T, float>) {
+    asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+  } else
+#endif
+    return std::sqrt(x);
+}
+
 // clang-format off
 struct Negate : Function<Saves::nothing, Takes::numbers> {
   template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return -x; }
@@ -92,12 +104,11 @@ struct Relu : Function<Saves::output, Takes::numbers> {
   template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T y) const { return y <= 0 ? 0 : g; }
 };
 
-// It saves the output, which the next product saves anyway. The root gives the input back to a quarter of an ulp.
+// It saves the output, which the next product saves anyway. The root gives the input back.
 struct SquaredRelu : Function<Saves::output> {
   template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return x <= 0 ? 0 : x * x; }
   template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T y) const {
-    const T root = std::sqrt(y == 0 ? 1 : y);  // A GPU takes a slow path for the root of 0.
-    return y == 0 ? 0 : 2 * root * g;
+    return y == 0 ? 0 : 2 * quick_root(y) * g;
   }
 };
 

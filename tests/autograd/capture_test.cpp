@@ -95,12 +95,77 @@ DEVICE_TEST("capture: gradients add up over replays, for a step that is taken ap
     });
     for (int i = 0; i < 12; ++i) {
       accumulate({batch_for(learner)});
-      results.push_back(learner.w.grad().clone());
+      results.push_back(learner.w.grad());
       if (i % 4 != 3) continue;
       update({});
       learner.optimizer.zero_grad();
     }
   });
+}
+
+DEVICE_TEST("capture: a gradient that the caller holds outlasts the next replay") {
+  Tensor w = leaf(ones({1}, {.device = device}));
+  const Function differentiate = capture(device, [&](const Tensors& in) {
+    w.clear_grad();
+    sum(w * in[0]).backward();
+    return Tensor{};
+  });
+  Tensors grads;
+  for (const double value : {2, 5, 7}) {
+    differentiate({floats({value}, {1}, device)});
+    grads.push_back(w.grad());
+  }
+  expect_values(cat(grads, 0), {2, 5, 7});
+}
+
+DEVICE_TEST("capture: follows a parameter that is frozen, thawed, or given another gradient dtype") {
+  Tensor w = ones({4}, {.dtype = bf16, .device = device});
+  const Tensor other = leaf(ones_like(w));
+  int calls = 0;
+  const Function differentiate = capture(device, [&](const Tensors&) {
+    ++calls;
+    sum(w.reshape({2, 2}) * 2 + other.reshape({2, 2})).backward();
+    other.detach().zero_();
+    return Tensor{};
+  });
+  for (int round = 0; round < 8; ++round) {
+    const DType dtype = round / 2 % 2 == 0 ? bf16 : f32;
+    w.set_requires_grad(round % 2 == 1).set_grad_dtype(dtype);
+    differentiate({});
+    differentiate({});
+    REQUIRE(w.grad().defined() == w.requires_grad());
+    if (w.requires_grad()) expect_same_bits(w.grad(), full({4}, 4, {.dtype = dtype, .device = device}));
+    for (Tensor parameter : {w, other}) parameter.clear_grad();
+  }
+  // Frozen, in bf16 and in f32; each with and without earlier gradients.
+  if (device.is_cuda()) CHECK(calls == 6);
+}
+
+GPU_TEST("capture: a function that makes a leaf of its own is recorded once") {
+  int calls = 0;
+  const Function slope = capture(device, [&](const Tensors& in) {
+    ++calls;
+    const Tensor x = leaf(in[0]);
+    sum(x * x).backward();
+    return x.grad();
+  });
+  for (const double value : {1, 2, 3}) expect_values(slope({floats({value}, {1}, device)}), {2 * value});
+  CHECK(calls == 1);
+}
+
+GPU_TEST("capture: refuses a written input that overlaps another tensor, and takes slices that do not") {
+  const Tensor buffer = floats({1, 2, 3, 4, 5}, {5}, device);
+  const auto at = [&](int64_t i) { return buffer.slice(0, i, i + 1); };
+  const Function bump = capture(device, [&](Tensors in) {
+    in[0].copy_(in[0] + at(3));
+    return at(4).copy_(in[1]);
+  });
+  bump({at(0), at(1)});
+  expect_values(bump({at(2), at(3)}), {4});
+  for (const Tensors& inputs : {Tensors{at(0), at(0)}, Tensors{at(3), at(0)}, Tensors{at(4), at(0)}})
+    EXPECT_ERROR(bump(inputs), "capture: inputs are copied, but input 0 (f32[1] cuda:0) overlaps another");
+  EXPECT_ERROR(bump({at(0), at(4)}), "capture: inputs are copied, but input 1");
+  expect_values(buffer, {5, 2, 7, 4, 4});
 }
 
 DEVICE_TEST("capture: decodes with a cache that is written in place, closed over or passed in") {
@@ -171,6 +236,7 @@ GPU_TEST(
   const Tensor on_host = zeros({1});
   const Tensor weights = learner.w.detach().clone();
   learner.w.backward(weights);
+  const Tensor pending = sum(learner.w * learner.w);
   Tensor outside;
   const auto failure = [&](const std::function<void()>& call) {
     const Function step = capture(device, [&](const Tensors&) {
@@ -202,6 +268,8 @@ GPU_TEST(
   const Tensor next = rand({3});
   manual_seed(5);
   expect_same_bits(next, rand({3}));
+  pending.backward();
+  expect_rounded(learner.w.grad(), 3 * weights);
   // AdamW's first step is the rate times the gradient's sign.
   learner.optimizer.step();
   expect_rounded(learner.w, (weights * 0.999) - (0.1 * weights / (abs(weights) + 1e-8)));
@@ -214,7 +282,7 @@ GPU_TEST("capture: refuses inputs that a replay could not follow") {
   expect_values(look_up({}), {2});
   expect_values(look_up({}), {2});
   EXPECT_ERROR(look_up({leaf(table)}), "capture: inputs are copied, so no gradient would reach input 0");
-  ids.zero_();
+  *ids.data<int32_t>() = 0;
   EXPECT_ERROR(look_up({}),
                "capture: the function read i32[1] cpu, which has changed since. Pass it as an input");
   EXPECT_ERROR(capture(device, Function{}), "capture: the function is empty");

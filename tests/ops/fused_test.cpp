@@ -48,8 +48,12 @@ DEVICE_TEST("addmm: equals its unfused form") {
     const DType dtype = any_of(kFloats);
     INFO(shape, " over ", depth, " in ", dtype);
     const auto input = [&](const Shape& sizes) { return any_layout(normal(sizes, device, dtype)); };
-    const Tensors inputs{input(any_bool() ? shape : Shape{shape[2]}), input({shape[0], shape[1], depth}),
-                         input({depth, shape[2]})};
+    // Some of cuBLAS's kernels round the product before they add, so it must be exact in 16 bits.
+    const auto factor = [&](const Shape& sizes) {
+      return any_layout(randint(-2, 3, sizes).to(dtype).to(device));
+    };
+    const Tensors inputs{input(any_bool() ? shape : Shape{shape[2]}), factor({shape[0], shape[1], depth}),
+                         factor({depth, shape[2]})};
     with_each_kernel(device, [&] {
       expect_like_unfused([](const Tensors& in) { return addmm(in[0], in[1], in[2]); },
                           [](const Tensors& in) { return in[0] + matmul(in[1], in[2]); }, inputs);
@@ -75,19 +79,25 @@ DEVICE_TEST("multiply: adds its gradients to earlier ones, and leaves the factor
   const auto chain = [](const Tensors& in) {
     return ((in[0] * in[0] + in[0]) * in[1] + in[1]) * in[1] * in[0];
   };
-  for (const Shape& shape : {Shape{3, 5}, Shape{5}})
-    expect_right_gradients(chain, {normal({3, 5}, device), any_layout(normal(shape, device))});
+  for (const int64_t width : {5, 8}) {
+    for (const Shape& shape : {Shape{3, width}, Shape{width}})
+      expect_right_gradients(chain, {normal({3, width}, device), normal(shape, device)});
+  }
 
   for (const DType dtype : kFloats) {
-    const Tensor x = leaf(floats({1, 2, -3}, {3}, device, dtype));
-    const Tensor w = leaf(floats({2, -1, 4}, {3}, device, dtype));
-    const Tensor dy = floats({1, 2, 3}, {3}, device, dtype);
-    (x * w * w + x * x + w).backward(dy);
-    expect_values(x.grad(), {6, 10, 30});
-    expect_values(w.grad(), {5, -6, -69});
-    expect_values(x, {1, 2, -3});
-    expect_values(w, {2, -1, 4});
-    expect_values(dy, {1, 2, 3});
+    for (const int64_t copies : {1, 8, 1 << 20}) {
+      const auto repeated = [&](const std::vector<double>& values) {
+        return floats(values, {3}, device, dtype).expand({copies, 3}).contiguous();
+      };
+      const Tensor x = leaf(repeated({1, 2, -3}));
+      const Tensor w = leaf(repeated({2, -1, 4}));
+      const Tensor dy = repeated({1, 2, 3});
+      (x * w * w + x * x + w).backward(dy);
+      expect_same_bits(x.grad(), repeated({6, 10, 30}));
+      expect_same_bits(w.grad(), repeated({5, -6, -69}));
+      expect_same_bits(cat({x, w, dy}, 0),
+                       cat({repeated({1, 2, -3}), repeated({2, -1, 4}), repeated({1, 2, 3})}, 0));
+    }
   }
 }
 
@@ -116,11 +126,13 @@ CPU_TEST("row plan: every shape gets whole teams, which hold only what fits") {
   for_each_seed(500, [&] {
     const int64_t width = any_between(1, 40) << any_between(0, 14);
     const int bytes = any_of(std::array{2, 4, 8});
-    const Plan plan = Plan::of(any_between(1, 1 << 20), width, bytes, any_bool());
+    const Plan plan = Plan::of(any_between(1, 1 << any_between(0, 20)), width, bytes, any_bool());
     CHECK(plan.blocks >= 1);
     CHECK((plan.team <= 32 ? plan.threads % 32 == 0 : plan.threads == plan.team));
     CHECK(plan.threads <= 1024);
     if (plan.access != Plan::Access::streamed_elements) CHECK(width * bytes % 16 == 0);
+    if (plan.access == Plan::Access::held_pack) CHECK(plan.team * 16 >= width * bytes);
+    if (plan.holds_rows()) CHECK(plan.threads <= 256);
     if (plan.access == Plan::Access::held_packs)
       CHECK(plan.team * detail::gpu::rows::kHeldPacks * 16 >= width * bytes);
   });

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "row_kernel.h"
+
+namespace backreel::detail {
+
+// Both gradients of an elementwise product, for RowKernel, from one read of the output's.
+struct ProductGradients {
+  struct Side {
+    const void* other_factor;
+    const void* addend;  // May be null.
+    void* grad;          // May be the addend. The first side's may also be `grad_output`.
+  };
+
+  DType dtype;
+  const void* grad_output;
+  Side first, second;
+
+  template <class T, class Team>
+  BACKREEL_HOST_DEVICE void on_row(const Team& team, int64_t row) const {
+    const auto dy = team.load(grad_output, row);
+    const auto gradient_of = [&](const Side& side) {
+      return [&dy, adds = side.addend != nullptr, other = team.load(side.other_factor, row),
+              earlier = team.load_or_zeros(side.addend, row)](auto i) {
+        return adds ? earlier[i] + (dy[i] * other[i]) : dy[i] * other[i];
+      };
+    };
+    const auto of_first = gradient_of(first);
+    team.store(second.grad, row, gradient_of(second));
+    team.store(first.grad, row, of_first);
+  }
+};
+
+}  // namespace backreel::detail
