@@ -35,8 +35,7 @@ void launch_untyped(Gpu device, const Grid& grid, const void* kernel, const void
     return attributes[config.numAttrs++].val;
   };
   config.attrs = attributes;
-  static const bool no_early = getenv("NO_EARLY") != nullptr;  // TEMPORARY
-  if (grid.starts_early && kernels_can_wait(device) && !no_early) {
+  if (grid.starts_early && kernels_can_wait(device)) {
     add_attribute(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
         1;
   }

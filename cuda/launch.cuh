@@ -31,10 +31,16 @@ __device__ inline void take_turn() {
 
 __device__ inline int64_t thread_index() { return (int64_t{blockIdx.x} * blockDim.x) + threadIdx.x; }
 
+// Products work from their first row to their last. A kernel that works the other way starts with what the
+// one before it has left in the cache, and ends with what the next one reads first.
+__device__ inline int64_t thread_index_from_last_block() {
+  return (int64_t{gridDim.x - 1 - blockIdx.x} * blockDim.x) + threadIdx.x;
+}
+
 template <class Function>
 __global__ void call_with_index(const __grid_constant__ Function function, int64_t count) {
   take_turn();
-  const int64_t i = thread_index();
+  const int64_t i = thread_index_from_last_block();
   if (i < count) function(i);
 }
 

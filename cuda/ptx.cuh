@@ -168,6 +168,18 @@ __device__ uint32_t round_pair(float first, float second) {
   return pair;
 }
 
+// It keeps a NaN.
+__device__ inline uint32_t relu_of_bf16_pair(uint32_t pair) {
+  asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
+  return pair;
+}
+
+// Before sm_90 bf16 has no plain product.
+__device__ inline uint32_t square_of_bf16_pair(uint32_t pair) {
+  asm("fma.rn.bf16x2 %0, %0, %0, %1;" : "+r"(pair) : "r"(0));
+  return pair;
+}
+
 // a - b, for the two elements of type T in each word.
 template <class T>
 __device__ uint32_t subtract_pairs(uint32_t a, uint32_t b) {

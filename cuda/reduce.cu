@@ -21,7 +21,6 @@ __global__ void __launch_bounds__(ReducePlan::kThreads)
     reduce(const Reducer reducer, const ReducePlan plan, typename Reducer::State* partials) {
   using State = typename Reducer::State;
   __shared__ State states[ReducePlan::kThreads];
-  take_turn();
 
   // Neighbouring threads read neighbouring elements.
   const int thread = threadIdx.x;
@@ -32,9 +31,11 @@ __global__ void __launch_bounds__(ReducePlan::kThreads)
   const int64_t output =
       (blockIdx.x / plan.splits * width) + (plan.inner == 1 ? thread / plan.lanes : thread % width);
 
+  const int64_t first = (output / plan.inner * plan.length * plan.inner) + (output % plan.inner);
+  take_turn();
+
   State state = Reducer::identity();
   if (output < plan.outputs) {
-    const int64_t first = (output / plan.inner * plan.length * plan.inner) + (output % plan.inner);
 #pragma unroll 8
     for (int64_t i = (split * plan.lanes) + lane; i < plan.length; i += plan.splits * plan.lanes) {
       state = reducer.merge(state, reducer.load(first + (i * plan.inner), i));

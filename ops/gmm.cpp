@@ -1,13 +1,17 @@
 #include <backreel/autograd.h>
+#include <backreel/elementwise.h>
 #include <backreel/gmm.h>
 
+#include "apply.h"
 #include "backends.h"
 #include "gmm_kernel.h"
 #include "grad_mode.h"
 #include "index_argument.h"
 #include "matrix_operand.h"
 #include "span.h"
+#include "sum_so_far.h"
 #include "tensor_impl.h"
+#include "unary_kernel.h"
 
 namespace backreel {
 namespace {
@@ -33,6 +37,12 @@ struct PreparedProduct {
     const Tensor out = allocate_out(device);
     launch(device, kernel);
     return out;
+  }
+
+  GmmTraits traits_on(Device device) const {
+    GmmTraits traits;
+    launch(device, GmmQuery{.product = kernel, .traits = &traits});
+    return traits;
   }
 };
 
@@ -99,8 +109,22 @@ class GroupedProducts {
   bool allow_tf32_;
 };
 
+Tensor activate(const Tensor& product, Activation activation) {
+  if (activation == Activation::none) return product;
+  return activation == Activation::relu ? relu(product) : squared_relu(product);
+}
+
+Tensor gradient_before(Activation activation, const Tensor& grad, const Tensor& out) {
+  if (activation == Activation::none) return grad;
+  unary::UnaryFunction function = unary::Relu{};
+  if (activation == Activation::squared_relu) function = unary::SquaredRelu{};
+  const Tensor before = spare_or_new(grad);
+  map_into(before, UnaryGradient{function, grad.dtype()}, grad, out);
+  return before;
+}
+
 Tensors gmm_backward(const BackwardContext& context, const GmmOptions& options) {
-  const Tensor dy = dense(context.grad());
+  const Tensor dy = dense(gradient_before(options.activation, context.grad(), context.saved(3)));
   const Tensor& a = context.saved(0);
   const bool trans_b = options.trans_b;
   const GroupedProducts products(context.saved(2), dy, options.allow_tf32);
@@ -136,22 +160,29 @@ Tensor gmm(const Tensor& a, const Tensor& b, const Tensor& batch_sizes, const Gm
   const Span span(check.op());
   check_arguments(a, b, batch_sizes, options.trans_b);
   const GroupedProducts products(batch_sizes, a, options.allow_tf32);
-  const Tensor out = products.times(a, b, options.trans_b).run(a.device());
-  const auto backward = [options](const BackwardContext& context) { return gmm_backward(context, options); };
-  return record(check.op(), {.inputs = {a, b},
-                             .outputs = {out},
-                             .saved = {keep_for(b, a), keep_for(a, b), batch_sizes},
-                             .backward = backward})[0];
+  PreparedProduct product = products.times(a, b, options.trans_b);
+  const bool fuses = options.activation != Activation::none && product.traits_on(a.device()).activates;
+  GmmOptions in_kernel = options;
+  if (!fuses) in_kernel.activation = Activation::none;
+  product.kernel.finish = {.relu = fuses, .square = in_kernel.activation == Activation::squared_relu};
+  const Tensor out = product.run(a.device());
+
+  const auto backward = [in_kernel](const BackwardContext& context) {
+    return gmm_backward(context, in_kernel);
+  };
+  const Tensor recorded =
+      record(check.op(), {.inputs = {a, b},
+                          .outputs = {out},
+                          .saved = {keep_for(b, a), keep_for(a, b), batch_sizes, fuses ? out : Tensor{}},
+                          .backward = backward})[0];
+  return fuses ? recorded : activate(recorded, options.activation);
 }
 
 std::string_view gmm_kernel_name(const Tensor& a, const Tensor& b, const Tensor& batch_sizes,
                                  const GmmOptions& options) {
   check_arguments(a, b, batch_sizes, options.trans_b);
   const GroupedProducts products(batch_sizes, a, options.allow_tf32);
-  const PreparedProduct forward = products.times(a, b, options.trans_b);
-  std::string_view name;
-  launch(a.device(), GmmKernelName{.product = forward.kernel, .name = &name});
-  return name;
+  return products.times(a, b, options.trans_b).traits_on(a.device()).name;
 }
 
 }  // namespace backreel

@@ -103,7 +103,8 @@ Sizes sample_groups(const Sizes& sizes) {
 
 // The same three products, as if all rows were of one group.
 Call dense_floor(const Operands& in, Machine& machine) {
-  const auto [trans_b, tf32] = in.options;
+  const bool trans_b = in.options.trans_b;
+  const bool tf32 = in.options.allow_tf32;
   const br::Tensor b = trans_b ? in.b.select(0, 0).transpose(0, 1) : in.b.select(0, 0);
   const std::vector<Product> products{
       {in.a, b, b.dtype(), tf32},

@@ -101,10 +101,11 @@ br::Tensors first_steps(const Lesson& lesson) {
 }
 
 // Beyond rounding, a near tie may send a token to another expert: seldom in f32, but in 16 bits for a share
-// of all tokens, whose errors partly cancel.
-br::Tolerance loss_tolerance(const Lesson& lesson) {
+// of all tokens. At random weights their errors cancel. Once experts have learnt, each costs a part of that.
+br::Tolerance loss_tolerance(const Lesson& lesson, double learnt) {
   const auto tokens = static_cast<double>(lesson.size.batch * lesson.size.length);
-  return {.atol = lesson.dtype == br::f32 ? 1e-5 + (0.25 / tokens) : 1e-2 + (0.5 / std::sqrt(tokens))};
+  if (lesson.dtype == br::f32) return {.atol = 1e-5 + (0.25 / tokens)};
+  return {.atol = 1e-2 + (0.5 / std::sqrt(tokens)) + (0.05 * std::abs(learnt))};
 }
 
 // Follows an eager learner with the plain loss, and holds every pass to that learner's bits.
@@ -116,13 +117,10 @@ void check(const Lesson& lesson, const br::Tensors& answer) {
   for (std::size_t step = 0; step < kFewSteps; ++step) {
     plain_losses.push_back(plain_loss(learner.parameters(), lesson.batches[step]));
     losses.push_back(learner.step().item<double>());
+    require_all_close(text("the loss of step ", step), br::tensor({losses[step]}),
+                      br::tensor({plain_losses[step]}),
+                      loss_tolerance(lesson, plain_losses[0] - plain_losses[step]));
   }
-  if (getenv("SHOW"))
-    for (size_t i = 0; i < kFewSteps; ++i)
-      fprintf(stderr, "loss %f plain %f diff %f\n", losses[i], plain_losses[i],
-              losses[i] - plain_losses[i]);  // TEMPORARY
-  if (!getenv("SHOW"))
-    require_all_close("the losses", br::tensor(losses), br::tensor(plain_losses), loss_tolerance(lesson));
   const auto trained = checksums_of(learner.parameters()).to_vector<double>();
   if (trained == untrained.to_vector<double>()) throw WrongAnswer("wrong answer: no weight has changed");
 

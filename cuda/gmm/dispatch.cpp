@@ -31,6 +31,9 @@ void GmmGradientsKernel::run(Gpu device) const {
   db.run(device);
 }
 
-void GmmKernelName::run(Gpu device) const { *name = name_of(choice_for(device, product)); }
+void GmmQuery::run(Gpu device) const {
+  const GmmChoice choice = choice_for(device, product);
+  *traits = {.name = name_of(choice), .activates = choice == GmmChoice::hopper && product.dtype == bf16};
+}
 
 }  // namespace backreel::detail

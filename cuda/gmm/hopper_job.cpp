@@ -16,7 +16,8 @@ Job::Job(Gpu device, const GmmProducts& products)
       schedule(products, clusters),
       ticket_counter(GpuRuntime::of(device).ticket_counter()),
       has_rows(products.by_rows != nullptr),
-      has_depth(products.by_depth != nullptr) {
+      has_depth(products.by_depth != nullptr),
+      finish(products.either().finish) {
   const DType dtype = products.either().dtype;
   const auto ragged_input = [dtype](const Matrices& matrix, int64_t length) {
     return ragged_map(matrix, dtype, length, Rounding::to_tf32);

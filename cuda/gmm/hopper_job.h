@@ -32,6 +32,7 @@ struct Job {
   int group_step = 0;  // 0 where all groups share one matrix, which is then mapped as a batch of one.
   bool has_rows, has_depth;
   bool depth_out_is_f32 = false;
+  GmmKernel::Finish finish;
 
   BACKREEL_HOST_DEVICE const Operands& operands(const Tile& tile) const {
     return tile.split == GmmKernel::Split::rows ? by_rows : by_depth;

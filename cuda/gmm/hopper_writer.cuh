@@ -65,6 +65,7 @@ class Writer {
 
   __device__ __forceinline__ void send_slot() {
     const uint32_t slot = slots_ + (slots_sent_++ % kOutSlots * sizeof(OutSlot));
+    if constexpr (std::is_same_v<T, BFloat16>) activate_slot();
     if (is_sender()) ptx::wait_for_store_sources<kOutSlots - 1>();
     sync_warpgroup(warpgroup_);
     is_f32_ ? fill_with_f32(slot) : fill_with_pairs(slot);
@@ -76,6 +77,16 @@ class Writer {
     // Registers cannot be indexed, so the rest move up.
 #pragma unroll
     for (int i = kSlotWords; i < kHeldWords; ++i) held_[i - kSlotWords] = held_[i];
+  }
+
+  // The sums are rounded already, so this gives the bits of a separate op.
+  __device__ __forceinline__ void activate_slot() {
+    if (!job_.finish.relu) return;
+#pragma unroll
+    for (int i = 0; i < kSlotWords; ++i) held_[i] = ptx::relu_of_bf16_pair(held_[i]);
+    if (!job_.finish.square) return;
+#pragma unroll
+    for (int i = 0; i < kSlotWords; ++i) held_[i] = ptx::square_of_bf16_pair(held_[i]);
   }
 
   __device__ __forceinline__ void fill_with_pairs(uint32_t slot) const {

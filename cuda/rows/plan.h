@@ -40,7 +40,7 @@ struct Plan {
     };
     Plan plan{};
     if (element_bytes < 8 && width * element_bytes % kPackBytes == 0) {
-      static const int64_t kThreadsAtOnce = getenv("FEW") ? atoi(getenv("FEW")) : 1 << 18;  // TEMPORARY
+      constexpr int64_t kThreadsAtOnce = 1 << 18;  // About what a large GPU holds.
       const int64_t packs = width * element_bytes / kPackBytes;
       const bool is_small = packs <= kBlockThreads && rows * packs <= kThreadsAtOnce;
       plan.team = team_for(packs, is_small ? 1 : kHeldPacks);
@@ -53,7 +53,7 @@ struct Plan {
     plan.threads = plan.team > kWarp ? plan.team : kBlockThreads;
 
     // Each team has sums to hand in, so there are only enough to fill a large GPU.
-    static const int64_t kThreadsThatSum = getenv("SUMT") ? atoi(getenv("SUMT")) : 1 << 16;  // TEMPORARY
+    constexpr int64_t kThreadsThatSum = 1 << 16;
     const int64_t summing_threads = plan.access == Access::held_packs ? kThreadsThatSum : 2 * kThreadsThatSum;
     plan.blocks = std::min(divide_up(rows, plan.threads / plan.team),
                            sums_columns ? summing_threads / plan.threads : kMaxBlocks);

@@ -18,8 +18,9 @@ __global__ void __launch_bounds__(Team::kMostThreads, Team::kLeastBlocks)
   Team team(width, team_size, SumsColumns ? partial_sums : nullptr);
   const int size_bits = __ffs(team_size) - 1;
   const int64_t teams = (int64_t{gridDim.x} * blockDim.x) >> size_bits;
+  // From the last row, for the reason given at thread_index_from_last_block.
 #pragma unroll 1
-  for (int64_t row = thread_index() >> size_bits; row < rows; row += teams) function(team, row);
+  for (int64_t row = thread_index() >> size_bits; row < rows; row += teams) function(team, rows - 1 - row);
   if constexpr (SumsColumns) team.finish_columns();
 }
 

@@ -48,7 +48,8 @@ br::Tensor Model::Layer::consult_experts(const br::Tensor& x) const {
   const br::TopK chosen = br::topk(br::matmul(normed, router), 2);
   const br::Routing routing(chosen.indices, router.size(1));
 
-  const br::Tensor hidden = br::squared_relu(br::gmm(routing.dispatch(normed), up, routing.batch_sizes()));
+  const br::Tensor hidden = br::gmm(routing.dispatch(normed), up, routing.batch_sizes(),
+                                    {.activation = br::Activation::squared_relu});
   const br::Tensor answers = br::gmm(hidden, down, routing.batch_sizes());
   return routing.combine(answers, br::softmax(chosen.values, -1), tokens).reshape(x.shape());
 }

@@ -43,6 +43,11 @@ struct GmmKernel {
     depth,
   };
 
+  // What is done to each rounded result, in this order. Only for a kernel whose traits say that it activates.
+  struct Finish {
+    bool relu = false, square = false;
+  };
+
   Split split;
   DType dtype;
   DType out_dtype;  // The same, or f32 when the split is by depth.
@@ -51,6 +56,7 @@ struct GmmKernel {
   Matrices a, b;
   void* out;
   int64_t m, n, k;
+  Finish finish = {};
 
   BACKREEL_HOST_DEVICE Product product(int64_t group, Range rows) const {
     if (split == Split::rows) {
@@ -78,12 +84,17 @@ struct GmmGradientsKernel {
   void run(Gpu) const;
 };
 
-// Asks which kernel a product would take.
-struct GmmKernelName {
-  GmmKernel product;
-  std::string_view* name;
+struct GmmTraits {
+  std::string_view name;
+  bool activates = false;
+};
 
-  void run(Cpu /*cpu*/) const { *name = "cpu"; }
+// Asks which kernel a product would take.
+struct GmmQuery {
+  GmmKernel product;
+  GmmTraits* traits;
+
+  void run(Cpu /*cpu*/) const { *traits = {.name = "cpu"}; }
   void run(Gpu) const;
 };
 

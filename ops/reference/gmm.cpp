@@ -40,6 +40,17 @@ Matrix rows_of(const HostMatrix& values, const Group& group) {
 
 Matrix product(const Matrix& left, const Matrix& right) { return left * right; }
 
+double activate(Activation activation, double y) {
+  if (activation == Activation::none) return y;
+  if (y <= 0) return 0;
+  return activation == Activation::relu ? y : y * y;
+}
+
+double gradient_before(Activation activation, double grad, double y) {
+  if (y <= 0) return 0;
+  return activation == Activation::relu ? grad : 2 * y * grad;
+}
+
 }  // namespace
 
 Tensor gmm(const Tensor& a, const Tensor& b, const Tensor& batch_sizes, const GmmOptions& options) {
@@ -51,6 +62,7 @@ Tensor gmm(const Tensor& a, const Tensor& b, const Tensor& batch_sizes, const Gm
     out.matrix().middleRows(group.first_row, group.rows) =
         product(rows_of(inputs, group), weights_of(weights, group, options.trans_b));
   }
+  out.matrix() = out.matrix().unaryExpr([&](double y) { return activate(options.activation, y); });
   return out.tensor();
 }
 
@@ -68,9 +80,13 @@ GmmGrads gmm_backward(const Tensor& dy, const Tensor& a, const Tensor& b, const 
   const HostMatrix da = HostMatrix::zeros(a.shape());
   const HostMatrix db = HostMatrix::zeros(b.shape());
   for (const Group& group : groups) {
-    const Matrix grad = rows_of(grads, group);
-    da.matrix().middleRows(group.first_row, group.rows) =
-        product(grad, weights_of(weights, group, options.trans_b).transpose());
+    const Matrix w = weights_of(weights, group, options.trans_b);
+    Matrix grad = rows_of(grads, group);
+    if (options.activation != Activation::none) {
+      grad = grad.binaryExpr(product(rows_of(inputs, group), w),
+                             [&](double g, double y) { return gradient_before(options.activation, g, y); });
+    }
+    da.matrix().middleRows(group.first_row, group.rows) = product(grad, w.transpose());
     const Matrix dw = product(rows_of(inputs, group).transpose(), grad);
     db.matrix().middleRows(group.index * b.size(1), b.size(1)) =
         options.trans_b ? Matrix(dw.transpose()) : dw;

@@ -1,3 +1,5 @@
+#include <bit>
+
 #include "rows/plan.h"
 #include "testing.h"
 
@@ -119,6 +121,50 @@ DEVICE_TEST("squared_relu: equals its unfused form") {
     squared_relu(edges).backward(floats({kInf, kInf, 1, 1, 1}, {5}, device, dtype));
     expect_values(edges.grad(), {0, 0, 0x1p-12, kInf, kNan});
   }
+}
+
+// The output and both gradients have the bits that the separate op gives.
+void expect_like_separate_activation(const Tensor& a_values, const Tensor& b_values, const Tensor& sizes,
+                                     const Tensor& dy) {
+  for (const Activation activation : {Activation::relu, Activation::squared_relu}) {
+    with_each_kernel(a_values.device(), [&] {
+      const Tensor a = leaf(a_values);
+      const Tensor b = leaf(b_values);
+      const Tensor product = gmm(a, b, sizes);
+      const Tensor expected = activation == Activation::relu ? relu(product) : squared_relu(product);
+      expected.backward(dy);
+
+      const Tensor fused_a = leaf(a_values);
+      const Tensor fused_b = leaf(b_values);
+      const Tensor out = gmm(fused_a, fused_b, sizes, {.activation = activation});
+      out.backward(dy);
+      expect_same_bits(out, expected);
+      expect_same_bits(fused_a.grad(), a.grad());
+      expect_same_bits(fused_b.grad(), b.grad());
+    });
+  }
+}
+
+DEVICE_TEST("gmm: an activation equals the separate op") {
+  for_each_seed(24, [&] {
+    const DType dtype = any_bool() ? bf16 : any_of(kFloats);
+    const std::vector<int64_t> sizes{any_between(0, 300), 0, any_between(0, 20)};
+    const int64_t rows = sizes[0] + sizes[2];
+    const int64_t k = any_of(std::array{5, 8, 72});
+    const int64_t n = any_of(std::array{8, 136, 264});
+    INFO(rows, " rows, K ", k, ", N ", n, " in ", dtype);
+    expect_like_separate_activation(normal({rows, k}, device, dtype), normal({3, k, n}, device, dtype),
+                                    integers(sizes, device), any_layout(normal({rows, n}, device, dtype)));
+  });
+}
+
+DEVICE_TEST("gmm: an activation treats every bf16 value as the separate op does") {
+  std::vector<float> values;
+  for (uint32_t bits = 0; bits < 1U << 16U; ++bits) values.push_back(std::bit_cast<float>(bits << 16U));
+  const Tensor column = tensor(values).to(bf16).to(device).reshape({-1, 1});
+  const Tensor a = cat({column, zeros_like(column).expand({column.size(0), 7})}, 1);
+  const Tensor b = ones({1, 8, 8}, {.dtype = bf16, .device = device});
+  expect_like_separate_activation(a, b, tensor({a.size(0)}), ones_like(a));
 }
 
 CPU_TEST("row plan: every shape gets whole teams, which hold only what fits") {

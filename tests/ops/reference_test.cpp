@@ -20,6 +20,21 @@ DEVICE_TEST("reference: gmm and its gradients") {
   expect_values(grads.db, {1, 3, 2, 4, 0, 0, 0, 0, 5, 10, 6, 12});
 }
 
+DEVICE_TEST("reference: gmm with an activation") {
+  const Tensor a = floats({1, -2}, {2, 1}, device);
+  const Tensor b = floats({3}, {1, 1, 1}, device);
+  const Tensor dy = floats({5, 7}, {2, 1}, device);
+  const auto expect = [&](Activation activation, double out, double da, double db) {
+    expect_values(reference::gmm(a, b, tensor({2}), {.activation = activation}), {out, 0});
+    const reference::GmmGrads grads =
+        reference::gmm_backward(dy, a, b, tensor({2}), {.activation = activation});
+    expect_values(grads.da, {da, 0});
+    expect_values(grads.db, {db});
+  };
+  expect(Activation::relu, 3, 15, 5);
+  expect(Activation::squared_relu, 9, 90, 30);
+}
+
 DEVICE_TEST("reference: token_shift and its gradients") {
   const Tensor cu_seqlens = integers({0, 2, 3}, device);
   const Tensor cache = floats({10, 20}, {2, 1}, device, f64);

@@ -6,11 +6,16 @@
 
 namespace backreel {
 
+/// An op of that name, applied to a product.
+enum class Activation { none, relu, squared_relu };
+
 struct GmmOptions {
   /// b is [G, N, K], not [G, K, N].
   bool trans_b = false;
   /// Permits, but does not require, rounding f32 inputs to TF32.
   bool allow_tf32 = false;
+  /// Gives the bits of the separate op. The "hopper" kernel applies it to bf16 as it writes the product.
+  Activation activation = Activation::none;
 };
 
 /// Grouped matmul. The rows of a [M, K] are cut into G consecutive groups of `batch_sizes` rows, and group
