@@ -141,7 +141,7 @@ void run_pass(const Edge& root, const Tensor& grad_output, const BackwardOptions
   send(pending, root, grad_output);
   for (size_t position = 0; position < records.size(); ++position) {
     const std::shared_ptr<Record> record = std::move(records[position]);
-    run(record, pending.of_record(position), pending, twins);
+    run(record, pending.start_turn(position), pending, twins);
     if (!options.retain_tape) record->release();
   }
 }

@@ -25,19 +25,28 @@ class PendingGrads {
     grads_.resize(starts_.back());
   }
 
-  std::span<Tensor> of_record(size_t position) {
+  // The gradients of the record whose turn it is now.
+  std::span<Tensor> start_turn(size_t position) {
+    next_ = std::min(position + 1, sequences_.size() - 1);
     return std::span(grads_).subspan(starts_[position], starts_[position + 1] - starts_[position]);
   }
 
-  Tensor& at(const Edge& edge) {
-    const auto found = std::ranges::lower_bound(sequences_, edge.record->sequence, std::greater{});
-    return of_record(found - sequences_.begin())[edge.output];
-  }
+  Tensor& at(const Edge& edge) { return grads_[starts_[position_of(edge.record->sequence)] + edge.output]; }
 
  private:
+  // Most edges lead to the next record, or to one that was just looked for.
+  size_t position_of(uint64_t sequence) {
+    if (sequences_[next_] == sequence) return next_;
+    if (sequences_[found_] != sequence) {
+      found_ = std::ranges::lower_bound(sequences_, sequence, std::greater{}) - sequences_.begin();
+    }
+    return found_;
+  }
+
   std::vector<uint64_t> sequences_;
   std::vector<size_t> starts_;
   Tensors grads_;
+  size_t next_ = 0, found_ = 0;
 };
 
 // What a BackwardContext shows: one record's turn in a pass.

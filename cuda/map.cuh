@@ -66,7 +66,7 @@ struct Mapper<Function, Out (Function::*)(In...) const, std::index_sequence<I...
   template <class T>
   __device__ Pack<T, kRun> load(size_t operand, int64_t offset, int length) const {
     const T* first = static_cast<const T*>(operands.data[operand]) + offset;
-    if (packs[operand] && length == kRun) return *reinterpret_cast<const Pack<T, kRun>*>(first);
+    if (packs[operand] && length == kRun) return load_once<T, kRun>(first);
     Pack<T, kRun> pack;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) pack[i] = first[i < length ? i * operands.strides[operand][0] : 0];

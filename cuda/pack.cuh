@@ -17,12 +17,24 @@ struct alignas(sizeof(T) * Count) Pack {
   __device__ T operator[](int i) const { return elements[i]; }
 };
 
+// The cache drops such a pack first, and so keeps more of what the kernel writes for the next one.
+template <class T, int Count>
+__device__ Pack<T, Count> load_once(const T* first) {
+  if constexpr (sizeof(Pack<T, Count>) == sizeof(uint4)) {
+    return bits_as<Pack<T, Count>>(__ldcs(reinterpret_cast<const uint4*>(first)));
+  } else {
+    return *reinterpret_cast<const Pack<T, Count>*>(first);
+  }
+}
+
 // A whole pack of f32 or 16-bit floats, kept in four registers until an element is wanted.
 template <class T>
 struct Words {
   uint4 bits;
 
   static __device__ Words at(const T* first) { return {*reinterpret_cast<const uint4*>(first)}; }
+
+  static __device__ Words once_at(const T* first) { return {__ldcs(reinterpret_cast<const uint4*>(first))}; }
 
   __device__ float operator[](int i) const {
     const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
@@ -54,7 +66,7 @@ __device__ void store_rounded(T* first, const Pack<Wide<T>, Count>& values) {
 
 template <int Count, class T>
 __device__ Pack<Wide<T>, Count> load_widened(const T* first) {
-  const auto pack = *reinterpret_cast<const Pack<T, Count>*>(first);
+  const auto pack = load_once<T, Count>(first);
   Pack<Wide<T>, Count> values;
 #pragma unroll
   for (int i = 0; i < Count; ++i) values[i] = widen(pack[i]);

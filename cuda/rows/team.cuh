@@ -134,7 +134,7 @@ class HoldingTeam : public Team<HoldingTeam<T, Packs>, T, Pack<T>::kCount> {
   __device__ Row load(const void* matrix, int64_t row) const {
     Row held{};
     const T* first = this->row_start(matrix, row);
-    for_each_cell([&](int cell, int slot) { held.packs[slot] = Words<T>::at(first + (cell * kCount)); });
+    for_each_cell([&](int cell, int slot) { held.packs[slot] = Words<T>::once_at(first + (cell * kCount)); });
     return held;
   }
   __device__ Row load_or_zeros(const void* matrix, int64_t row) const {
