@@ -38,8 +38,9 @@ Tensor slot_for(Capture& capture, const Tensor& tensor) {
 }
 
 void fill_slot(const Tensor& slot, const Tensor& tensor) {
-  if (slot.defined() && TensorImpl::of(slot).storage != TensorImpl::of(tensor).storage)
+  if (slot.defined() && TensorImpl::of(slot).storage != TensorImpl::of(tensor).storage) {
     copy_into(slot, tensor);
+  }
 }
 
 // The gradients of the leaves that a function touches are further inputs and outputs of it.
@@ -158,8 +159,9 @@ class Variant {
       capture_.record([&] {
         const Tracking::Observer observer(tracking_);
         Tensors handles;
-        for (const Tensor& input : inputs)
+        for (const Tensor& input : inputs) {
           handles.push_back(detached(slots_.emplace_back(slot_for(capture_, input))));
+        }
         for (const Tensor& output : function(handles)) outputs_.push_back(detached(output));
       });
     } catch (...) {
@@ -204,8 +206,9 @@ class Variant {
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (!inputs[i].defined()) continue;
       bool clashes = writes_input(i) ? capture_.uses(inputs[i]) : capture_.writes(inputs[i]);
-      for (size_t other = 0; other < inputs.size() && writes_input(i); ++other)
+      for (size_t other = 0; other < inputs.size() && writes_input(i); ++other) {
         clashes = clashes || (other != i && may_overlap(inputs[i], inputs[other]));
+      }
       check.that(
           !clashes, "inputs are copied, but input ", i, " (", about(inputs[i]),
           ") overlaps another tensor that the function uses, and one of them is written to. Pass a clone()");

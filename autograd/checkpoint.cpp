@@ -15,6 +15,7 @@
 
 namespace backreel {
 namespace detail {
+namespace {
 
 // What a record must share with its twin from a rerun, to run the twin's rule along its own edges.
 struct Outline {
@@ -32,6 +33,8 @@ struct Trace {
   std::vector<Watch> reads;  // Of tensors that it did not make, in order of first use.
   std::vector<Draw> draws;
 };
+
+}  // namespace
 
 struct Segment {
   MultiFunction function;

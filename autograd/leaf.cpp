@@ -46,8 +46,9 @@ Tensor Tensor::grad() const {
   note_grad_use(impl_->source.record, GradUse::read);
   const std::scoped_lock lock(leaf->mutex);
   // Copying it only now spares the steps whose gradients nobody looks at.
-  if (leaf->grad.defined() && TensorImpl::of(leaf->grad).storage->is_replayed)
+  if (leaf->grad.defined() && TensorImpl::of(leaf->grad).storage->is_replayed) {
     leaf->grad = copy_of(leaf->grad);
+  }
   return leaf->grad;
 }
 

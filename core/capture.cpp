@@ -74,7 +74,7 @@ void Capture::record(const std::function<void()>& work) {
   graph_ = runtime(device_).record([&] {
     const Override in_progress(recording, this);
     const Override pool(PrivatePool::of_this_thread, &pool_);
-    Observer observer(*this);
+    Observer observer(*this);  // NOLINT(misc-const-correctness): events change it.
     work();
   });
   for (Upload& constant : constants_) upload(constant.destination, std::exchange(constant.bytes, {}).data());
@@ -163,8 +163,9 @@ void refuse_setting_in_capture(const char* op) {
 }
 
 Tensor values_from_host(Device device, size_t bytes, Capture::Fill fill) {
-  if (recording != nullptr && recording->device() == device)
+  if (recording != nullptr && recording->device() == device) {
     return recording->refreshed(bytes, std::move(fill));
+  }
   Tensor values = allocate({static_cast<int64_t>(bytes)}, u8, device);
   std::vector<std::byte> host(bytes);
   fill(host.data());

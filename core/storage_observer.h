@@ -27,6 +27,7 @@ class StorageObserver {
   // Calls `event`, one of those above, on each observer of this thread.
   template <class Subject>
   static void tell_all(void (StorageObserver::*event)(const Subject&), const Subject& subject) {
+    // NOLINTNEXTLINE(misc-const-correctness): it overlooks the call through a pointer to a member.
     for (StorageObserver* observer = innermost; observer != nullptr; observer = observer->outer_) {
       (observer->*event)(subject);
     }

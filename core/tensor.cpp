@@ -23,13 +23,15 @@ struct Room {
   std::array<std::byte, kBytes + kAlignment - 1> space;
 };
 
+// NOLINTNEXTLINE(misc-multiple-inheritance): a member would be made only after the Storage that needs it.
 struct SmallStorage : Room, Storage {
   explicit SmallStorage(size_t bytes) : Storage(Device::cpu(), bytes, start()) {}
 };
 
 std::shared_ptr<Storage> new_storage(Device device, size_t bytes) {
-  if (device.is_cpu() && bytes > 0 && bytes <= Room::kBytes && !memory_debug())
+  if (device.is_cpu() && bytes > 0 && bytes <= Room::kBytes && !memory_debug()) {
     return std::make_shared<SmallStorage>(bytes);
+  }
   return std::make_shared<Storage>(device, bytes);
 }
 
@@ -100,8 +102,9 @@ bool may_overlap(const Tensor& a, const Tensor& b) {
   if (!a.defined() || !b.defined() || a.numel() == 0 || b.numel() == 0) return false;
   const auto ends_before = [](const TensorImpl& earlier, const TensorImpl& later) {
     int64_t last = earlier.offset;
-    for (size_t axis = 0; axis < earlier.shape.size(); ++axis)
+    for (size_t axis = 0; axis < earlier.shape.size(); ++axis) {
       last += (earlier.shape[axis] - 1) * earlier.strides[axis];
+    }
     return last < later.offset;
   };
   const TensorImpl& x = TensorImpl::of(a);

@@ -22,8 +22,9 @@ __device__ void update_run(const Update<Rule>& update, int64_t first) {
   State weights = NarrowFloat<T> ? *state_in(update.master) : State{};
   State averages[2];
 #pragma unroll
-  for (int n = 0; n < 2; ++n)
+  for (int n = 0; n < 2; ++n) {
     averages[n] = update.averages[n] != nullptr ? *state_in(update.averages[n]) : State{};
+  }
 
 #pragma unroll
   for (int i = 0; i < Count; ++i) {
@@ -58,8 +59,9 @@ __global__ void __launch_bounds__(kBlockThreads, 4) update_pieces(const UpdateKe
       update_run<T, Grad, kRun>(update, i);
     }
 #pragma unroll 1
-    for (int64_t i = end_of_runs + threadIdx.x; i < range.end; i += kBlockThreads)
+    for (int64_t i = end_of_runs + threadIdx.x; i < range.end; i += kBlockThreads) {
       update_run<T, Grad, 1>(update, i);
+    }
   });
 }
 

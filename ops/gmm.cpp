@@ -114,12 +114,12 @@ Tensor activate(const Tensor& product, Activation activation) {
   return activation == Activation::relu ? relu(product) : squared_relu(product);
 }
 
-Tensor gradient_before(Activation activation, const Tensor& grad, const Tensor& out) {
+Tensor gradient_before(Activation activation, const Tensor& grad, const Tensor& activated) {
   if (activation == Activation::none) return grad;
   unary::UnaryFunction function = unary::Relu{};
   if (activation == Activation::squared_relu) function = unary::SquaredRelu{};
   const Tensor before = spare_or_new(grad);
-  map_into(before, UnaryGradient{function, grad.dtype()}, grad, out);
+  map_into(before, UnaryGradient{function, grad.dtype()}, grad, activated);
   return before;
 }
 

@@ -20,17 +20,20 @@ class IndexArgument {
   FaultSink sink(const char* pattern) const { return {.slot = fault_slot_, .op = op_, .pattern = pattern}; }
 
   // For indices that must lie in [0, limit). `pattern` takes the highest allowed, a position and its value.
+  // `Indices` may wrap BoundedIndices, to let further values through.
   template <class Indices = BoundedIndices>
   Indices bounded(int64_t limit, const char* pattern) const {
-    Indices indices{BoundedIndices{.values = host_view(), .limit = limit, .out_of_range = sink(pattern)}};
+    const auto reading = [&](IndexView values) {
+      return Indices{BoundedIndices{.values = values, .limit = limit, .out_of_range = sink(pattern)}};
+    };
     const int64_t count = as_given_.numel();
     Checks(op_).that(limit > 0 || count == 0, "there is nothing to index, but the indices are ",
                      about(as_given_));
     if (is_on_host()) {
-      for (int64_t i = 0; i < count; ++i) static_cast<void>(indices[i]);
+      const Indices on_host = reading(host_view());
+      for (int64_t i = 0; i < count; ++i) static_cast<void>(on_host[i]);
     }
-    indices.values = view();
-    return indices;
+    return reading(view());
   }
 
  private:

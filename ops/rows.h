@@ -29,8 +29,9 @@ void for_each_row(Device device, int64_t rows, int64_t width, const Family& fami
 // Over the last axis of a tensor.
 template <class Family>
 void for_each_row(const Tensor& tensor, const Family& family) {
-  if (tensor.numel() > 0)
+  if (tensor.numel() > 0) {
     for_each_row(tensor.device(), tensor.numel() / tensor.size(-1), tensor.size(-1), family);
+  }
 }
 
 // Room for the gradient of an input [width] that every row uses. Undefined if it is not needed.

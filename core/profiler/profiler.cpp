@@ -47,8 +47,9 @@ void report_whole_program() try {
   std::ofstream file(program->trace_path);
   if (file) profile.write_trace(file);
   if (file) file.close();
-  if (!file)
+  if (!file) {
     throw std::system_error(errno, std::generic_category(), "cannot write '" + program->trace_path + "'");
+  }
 } catch (const std::exception& error) {
   std::cerr << "BACKREEL_PROFILE: " << error.what() << '\n';
 }

@@ -15,7 +15,7 @@ constexpr int64_t kStrip = 64;
 
 template <class Reducer>
 void reduce(const Reducer& reducer, int64_t outer, int64_t length, int64_t inner) {
-  using State = typename Reducer::State;
+  using State = Reducer::State;
   const int64_t stretches = std::max<int64_t>(divide_up(length, kStretch), 1);
   const int64_t strips = divide_up(inner, kStrip);
   const int64_t outputs = outer * inner;

@@ -5,12 +5,14 @@
 
 namespace backreel::detail {
 
-struct Targets : BoundedIndices {
+struct Targets {
   // As in PyTorch, a row with this target counts for nothing.
   static constexpr int64_t kIgnored = -100;
 
+  BoundedIndices classes;
+
   BACKREEL_HOST_DEVICE int64_t operator[](int64_t row) const {
-    return values[row] == kIgnored ? int64_t{kIgnored} : BoundedIndices::operator[](row);
+    return classes.values[row] == kIgnored ? int64_t{kIgnored} : classes[row];
   }
 };
 

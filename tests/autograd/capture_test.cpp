@@ -162,8 +162,9 @@ GPU_TEST("capture: refuses a written input that overlaps another tensor, and tak
   });
   bump({at(0), at(1)});
   expect_values(bump({at(2), at(3)}), {4});
-  for (const Tensors& inputs : {Tensors{at(0), at(0)}, Tensors{at(3), at(0)}, Tensors{at(4), at(0)}})
+  for (const Tensors& inputs : {Tensors{at(0), at(0)}, Tensors{at(3), at(0)}, Tensors{at(4), at(0)}}) {
     EXPECT_ERROR(bump(inputs), "capture: inputs are copied, but input 0 (f32[1] cuda:0) overlaps another");
+  }
   EXPECT_ERROR(bump({at(0), at(4)}), "capture: inputs are copied, but input 1");
   expect_values(buffer, {5, 2, 7, 4, 4});
 }

@@ -73,7 +73,7 @@ DEVICE_TEST("checkpoint: only one segment's activations are alive at a time") {
   const Tensor dy = ones_like(y);
   y.backward(dy, {.retain_tape = true});
   CHECK(held() == kCount + 2);
-  CHECK(memory_stats(device).peak_bytes - before <= (2 * kCount + 3) * kBytes);
+  CHECK(memory_stats(device).peak_bytes - before <= ((2 * kCount) + 3) * kBytes);
   y.backward(dy);
   CHECK(held() == 3);
   expect_exact(x.grad(), full(x.shape(), 2));

@@ -108,8 +108,9 @@ CPU_TEST("memory: the smallest tensors are counted, aligned and apart") {
     CHECK(memory_stats(device).live_bytes >= earlier + bytes);
     CHECK(reinterpret_cast<uintptr_t>(tensors.back().raw_data()) % 64 == 0);
   }
-  for (const Tensor& x : tensors)
+  for (const Tensor& x : tensors) {
     expect_values(x, std::vector(x.numel(), static_cast<double>(x.numel() % 256)));
+  }
   tensors.clear();
   CHECK(memory_stats(device).live_bytes == before);
 }

@@ -28,7 +28,8 @@ CPU_TEST("top-k's bar: passes exactly the scores whose keys reach it") {
         const int64_t least_key = Range{0, Bar::kAboveAllKeys}.clamp(rank_key(score, largest) + step);
         uint32_t expected = 0;
         for (uint32_t i = 0; i < 32; ++i) {
-          expected |= (rank_key(scores[i], largest) >= least_key ? 1U : 0U) << i;
+          const int64_t key = rank_key(scores[i], largest);
+          expected |= (key >= least_key ? 1U : 0U) << i;
         }
         INFO("least key ", least_key, ", largest ", largest);
         CHECK(Bar(least_key, largest).passes(scores) == expected);

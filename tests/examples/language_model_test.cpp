@@ -36,8 +36,9 @@ DEVICE_TEST("language model: cached decoding gives the logits of the whole seque
     const Tensor bytes = randint(0, lm::kVocabulary, {3, 12});
     Tensors caches;
     Tensors pieces{model.logits(bytes.slice(1, 0, 4), {.caches = &caches})};
-    for (int64_t t = 4; t < 12; ++t)
+    for (int64_t t = 4; t < 12; ++t) {
       pieces.push_back(model.logits(bytes.slice(1, t, t + 1), {.caches = &caches}));
+    }
     expect_rounded(cat(pieces, 1), model.logits(bytes));
     CHECK(error_ratio(model.logits(bytes.slice(1, 11, 12)), pieces.back()) > 0.1);
   }
@@ -70,8 +71,9 @@ DEVICE_TEST("language model: a hundred steps give the same bits, eager, captured
   };
   const Tensor eager = losses_and_weights({.capture = false});
   for (const bool capture : {false, true}) {
-    for (const bool checkpoint : {false, true})
+    for (const bool checkpoint : {false, true}) {
       expect_same_bits(losses_and_weights({capture, checkpoint}), eager);
+    }
   }
 }
 

@@ -82,8 +82,9 @@ DEVICE_TEST("multiply: adds its gradients to earlier ones, and leaves the factor
     return ((in[0] * in[0] + in[0]) * in[1] + in[1]) * in[1] * in[0];
   };
   for (const int64_t width : {5, 8}) {
-    for (const Shape& shape : {Shape{3, width}, Shape{width}})
+    for (const Shape& shape : {Shape{3, width}, Shape{width}}) {
       expect_right_gradients(chain, {normal({3, width}, device), normal(shape, device)});
+    }
   }
 
   for (const DType dtype : kFloats) {
@@ -159,8 +160,8 @@ DEVICE_TEST("gmm: an activation equals the separate op") {
 }
 
 DEVICE_TEST("gmm: an activation treats every bf16 value as the separate op does") {
-  std::vector<float> values;
-  for (uint32_t bits = 0; bits < 1U << 16U; ++bits) values.push_back(std::bit_cast<float>(bits << 16U));
+  std::vector<float> values(1U << 16U);
+  for (uint32_t bits = 0; bits < values.size(); ++bits) values[bits] = std::bit_cast<float>(bits << 16U);
   const Tensor column = tensor(values).to(bf16).to(device).reshape({-1, 1});
   const Tensor a = cat({column, zeros_like(column).expand({column.size(0), 7})}, 1);
   const Tensor b = ones({1, 8, 8}, {.dtype = bf16, .device = device});

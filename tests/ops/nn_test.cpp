@@ -119,8 +119,10 @@ DEVICE_TEST("row ops: empty tensors") {
 
 DEVICE_TEST("losses: values, and rows that are left out") {
   const Tensor logits = normal({3, 4}, device);
-  expect_rounded(cross_entropy(logits, integers({1, 2, -100}, device)),
-                 cross_entropy(logits.slice(0, 0, 2), tensor({1, 2})));
+  for (const Device place : {Device::cpu(), device}) {
+    expect_rounded(cross_entropy(logits, integers({1, 2, -100}, place)),
+                   cross_entropy(logits.slice(0, 0, 2), tensor({1, 2})));
+  }
   expect_values(mse_loss(floats({300, 0, 1, 1}, {4}, device, f16), floats({0, 20, 1, 1}, {4}, device, f16)),
                 {22592});
 }
