@@ -52,6 +52,8 @@ set(project_arguments ${CMAKE_COMMAND} ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DI
 if(BACKREEL_INSTALL)
   add_test(NAME use_by_find_package COMMAND ${use_from_outside} find_package ${project_arguments})
 endif()
-# This builds the library again. Without CUDA that is quick, and it covers the CPU-only configuration too.
-add_test(NAME use_by_fetch_content COMMAND ${use_from_outside} fetch_content ${project_arguments} -DBACKREEL_CUDA=OFF)
-set_tests_properties(use_by_fetch_content PROPERTIES SKIP_RETURN_CODE 77)
+# This builds the library again. Unoptimised and without CUDA that is quick, and it covers those configurations too.
+add_test(NAME use_by_fetch_content COMMAND ${use_from_outside} fetch_content ${project_arguments} -DBACKREEL_CUDA=OFF
+                                           -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-O0)
+# It is still the longest test, and the cost makes it start first.
+set_tests_properties(use_by_fetch_content PROPERTIES SKIP_RETURN_CODE 77 COST 100)
