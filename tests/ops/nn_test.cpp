@@ -24,10 +24,8 @@ void expect_rows_by_definition(int64_t rows, int64_t width, Device device, DType
   const Tensor gain = any_layout(normal({width}, device, dtype));
   const Tensor targets = any_index_form(randint(0, width, {rows}), device);
   const Tensor wide = x.to(f64);
-  // Scaled, so that small probabilities are held to a relative error too. f16 lacks the range for that, and
-  // f64 a more exact sum to compare with.
-  const bool scales = dtype == bf16 || dtype == f32;
-  const double scale = scales ? std::exp2(std::floor(std::log2(static_cast<double>(width)))) : 1;
+  // Scaled, so that small probabilities are held to a relative error too. f16 lacks the range for that.
+  const double scale = dtype == f16 ? 1 : std::exp2(std::floor(std::log2(static_cast<double>(width))));
   expect_rounded(softmax(x, 1) * scale, plain_softmax(wide, 1) * scale);
   expect_rounded(softmax(x, 0), plain_softmax(wide, 0));
   expect_rounded(log_softmax(x, -1), log(plain_softmax(wide, 1)));
@@ -43,9 +41,15 @@ void expect_rows_by_definition(int64_t rows, int64_t width, Device device, DType
 
 DEVICE_TEST("row ops: follow their definitions at every width") {
   for (const DType dtype : kFloats) {
-    for (const int64_t width : {1, 2, 5, 8, 32, 33, 264, 1024, 1025, 3000, 8200}) {
+    for (const int64_t width : {1, 2, 5, 32, 33, 1024, 1025, 3000}) {
       expect_rows_by_definition(11, width, device, dtype);
     }
+  }
+}
+
+DEVICE_TEST("row ops: follow their definitions in one pack, in an odd count, and in too many to hold") {
+  for (const DType dtype : kFloats) {
+    for (const int64_t width : {8, 264, 8200}) expect_rows_by_definition(11, width, device, dtype);
   }
 }
 
