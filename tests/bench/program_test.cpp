@@ -3,13 +3,11 @@
 
 #include <nlohmann/json.hpp>
 
-#include <filesystem>
-#include <fstream>
 #include <iterator>
-#include <random>
 
 #include "checking.h"
 #include "phrases.h"
+#include "temporary_file.h"
 #include "testing.h"
 
 namespace backreel::testing {
@@ -48,19 +46,7 @@ void expect_refusal(const std::string& command_line, std::string_view complaint)
   expect_contains(outcome.err, complaint);
 }
 
-class TemporaryJson {
- public:
-  TemporaryJson() = default;
-  TemporaryJson(const TemporaryJson&) = delete;
-  TemporaryJson& operator=(const TemporaryJson&) = delete;
-  ~TemporaryJson() { std::remove(path_.c_str()); }
-
-  const std::string& path() const { return path_; }
-  Json read() const { return Json::parse(std::ifstream(path_)); }
-
- private:
-  std::string path_ = std::filesystem::temp_directory_path() / text("backreel_", std::random_device()());
-};
+Json json_in(const TemporaryFile& file) { return Json::parse(file.read()); }
 
 DEVICE_TEST("bench: each op prints a row for each case and pass, with its floor") {
   struct Example {
@@ -109,12 +95,12 @@ CPU_TEST("bench: nearest's grid runs on request, and always beside the direct ke
 }
 
 CPU_TEST("bench: the JSON file describes the run, and its figures agree with each other") {
-  const TemporaryJson file;
+  const TemporaryFile file;
   const std::string command =
       "--device cpu gmm --shape 3x20x5x7 --variant skewed --trans-b --rounds 3 --seconds 0 --json " +
       file.path();
   REQUIRE(run(command + " --seed 7").status == 0);
-  const Json document = file.read();
+  const Json document = json_in(file);
   CHECK(document["device"] == "cpu");
   CHECK(document["seed"] == 7);
   CHECK(document["failures"].empty());
@@ -136,7 +122,7 @@ CPU_TEST("bench: the JSON file describes the run, and its figures agree with eac
 
   const auto sizes_with = [&](const std::string& seed) {
     run(command + " --seed " + seed);
-    return file.read()["results"][0]["group_sizes"];
+    return json_in(file)["results"][0]["group_sizes"];
   };
   CHECK(result.at("group_sizes").size() == 3);
   CHECK(sizes_with("7") == result.at("group_sizes"));
@@ -144,10 +130,10 @@ CPU_TEST("bench: the JSON file describes the run, and its figures agree with eac
 }
 
 CPU_TEST("bench: the JSON file gives a step's memory, and the tape's time for one op") {
-  const TemporaryJson file;
+  const TemporaryFile file;
   const auto first_result = [&](const std::string& arguments) {
     REQUIRE(run(arguments + " --device cpu --rounds 1 --seconds 0 --json " + file.path()).status == 0);
-    return file.read()["results"][0];
+    return json_in(file)["results"][0];
   };
   const Json memory = first_result("step --shape 512x1x2x256x1x2").at("memory_mib");
   CHECK(memory.at("gradients").get<double>() == doctest::Approx(4).epsilon(0.01));
@@ -172,7 +158,7 @@ CPU_TEST("bench: a wrong answer is reported and not timed, and the next case sti
   Benchmark zero;
   zero.name = "zero";
   zero.set_up = set_up;
-  const TemporaryJson file;
+  const TemporaryFile file;
   const Outcome outcome = outcome_of("", [&](const Console& console) {
     const std::vector<Case> cases{{&zero, "wrong", {}, "plain", f32, {}},
                                   {&zero, "right", {}, "plain", f32, {}}};
@@ -183,8 +169,8 @@ CPU_TEST("bench: a wrong answer is reported and not timed, and the next case sti
   expect_contains(outcome.out, "FAILED");
   expect_contains(outcome.err, "zero wrong plain f32");
   expect_contains(outcome.err, "wrong answer in a sample of it");
-  CHECK(file.read()["failures"][0]["case"] == "wrong");
-  CHECK(file.read()["results"][0]["case"] == "right");
+  CHECK(json_in(file)["failures"][0]["case"] == "wrong");
+  CHECK(json_in(file)["results"][0]["case"] == "right");
 }
 
 CPU_TEST("bench: a peer is told each case, and gets a turn in every round") {

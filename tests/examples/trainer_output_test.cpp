@@ -1,10 +1,9 @@
 // The trainer's flags, and the loss curves that it writes.
 #include <algorithm>
-#include <filesystem>
 #include <locale>
-#include <random>
 #include <sstream>
 
+#include "temporary_file.h"
 #include "testing.h"
 #include "train_language_model/loss_curve.h"
 #include "train_language_model/loss_record.h"
@@ -41,21 +40,6 @@ double height_of_tick(const std::string& svg, const std::string& label) {
   REQUIRE(end != std::string::npos);
   return std::stod(svg.substr(svg.rfind("y='", end) + 3)) - 4;
 }
-
-class TemporaryFile {
- public:
-  TemporaryFile() = default;
-  TemporaryFile(const TemporaryFile&) = delete;
-  TemporaryFile& operator=(const TemporaryFile&) = delete;
-  ~TemporaryFile() { std::remove(path_.c_str()); }
-
-  const std::string& path() const { return path_; }
-  std::string read() const { return lm::read_text(path_); }
-
- private:
-  std::string path_ =
-      std::filesystem::temp_directory_path() / ("backreel_" + std::to_string(std::random_device()()));
-};
 
 CPU_TEST("trainer: the flags choose how a step runs") {
   CHECK(method_for({}).capture);
