@@ -55,9 +55,7 @@ Tensors gradients_of(const Tensor& output, const Tensor& grad_output, const Tens
 Trial::Trial(const Checks& check, const Function& function, const Tensors& inputs)
     : check_(check), function_(function) {
   check.that(function != nullptr, "the function is empty");
-  if (const Capture* capture = Capture::in_progress()) {
-    refuse_waiting_in_capture(check.op(), capture->device());
-  }
+  refuse_waiting_in_capture(check.op());
   const bool any_marked = std::ranges::any_of(inputs, &Tensor::requires_grad);
   for (size_t i = 0; i < inputs.size(); ++i) {
     const bool is_float = inputs[i].defined() && is_arithmetic_float(inputs[i].dtype());

@@ -149,11 +149,15 @@ Draw Capture::next_draw() {
   return {.state = {.draw = draws_++}, .base = first_draw_};
 }
 
-void refuse_waiting_in_capture(const char* op, Device device) {
+void refuse_waiting_in_capture(const char* op) {
   Checks(op).that(
-      recording == nullptr || device.is_cpu(),
+      recording == nullptr,
       "it waits for the GPU, which runs nothing while a function is being captured. Return the tensor "
       "from the function, and make this call outside it");
+}
+
+void refuse_waiting_in_capture(const char* op, Device device) {
+  if (device.is_cuda()) refuse_waiting_in_capture(op);
 }
 
 void refuse_setting_in_capture(const char* op) {

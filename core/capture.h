@@ -67,7 +67,8 @@ class Capture {
   uint64_t draws_ = 0;
 };
 
-// For a call that would need results from the GPU.
+// For a call that would need results from the GPU. Given a device, it waits only if that is one.
+void refuse_waiting_in_capture(const char* op);
 void refuse_waiting_in_capture(const char* op, Device device);
 // For a call that changes only the host, and so would not be replayed.
 void refuse_setting_in_capture(const char* op);

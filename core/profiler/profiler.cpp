@@ -97,9 +97,7 @@ Profiler::Profiler() : log_(std::make_shared<ProfileLog>()) { start_logging(*log
 Profiler::~Profiler() { stop_logging(*log_); }
 
 Profile Profiler::stop() {
-  if (const Capture* capture = Capture::in_progress()) {
-    refuse_waiting_in_capture("Profiler::stop", capture->device());
-  }
+  refuse_waiting_in_capture("Profiler::stop");
   stop_logging(*log_);
   log_->finish();
   return Profile(log_);

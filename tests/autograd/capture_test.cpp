@@ -256,6 +256,9 @@ GPU_TEST(
   expect_contains(failure([&] { synchronize(device); }), "synchronize: it waits for the GPU");
   expect_contains(failure([&] { printed(x); }), "printing a tensor: it waits for the GPU");
   expect_contains(failure([&] { assert_close(x, x); }), "assert_close: it waits for the GPU");
+  expect_contains(failure([&] { expect_right_gradients([](const Tensors& in) { return exp(in[0]); }, {x}); }),
+                  "gradcheck: it waits for the GPU");
+  expect_contains(failure([&] { Profiler().stop(); }), "Profiler::stop: it waits for the GPU");
   expect_contains(failure([&] { empty_cache(device); }), "empty_cache: it waits for the GPU");
   expect_contains(failure([&] { learner.optimizer.set_lr(1); }), "set_lr: inside a captured function");
   expect_contains(failure([&] { manual_seed(1); }), "manual_seed: inside a captured function");
