@@ -124,13 +124,13 @@ Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b) {
   constexpr Checks check("where");
   const Span span(check.op());
   const Tensor out = choose(check, condition, a, b);
-  const auto backward = [a_shape = a.shape(),
-                         b_shape = b.shape()](const BackwardContext& context) -> Tensors {
+  const auto backward = [](const BackwardContext& context) -> Tensors {
     const Tensor& took_a = context.saved(0);
-    return {context.needs(0) ? sum_to(where(took_a, context.grad(), 0), a_shape, context.grad_dtype(0))
-                             : Tensor{},
-            context.needs(1) ? sum_to(where(took_a, 0, context.grad()), b_shape, context.grad_dtype(1))
-                             : Tensor{}};
+    return {
+        context.needs(0) ? sum_to(where(took_a, context.grad(), 0), context.shape(0), context.grad_dtype(0))
+                         : Tensor{},
+        context.needs(1) ? sum_to(where(took_a, 0, context.grad()), context.shape(1), context.grad_dtype(1))
+                         : Tensor{}};
   };
   return record("where", {.inputs = {a, b}, .outputs = {out}, .saved = {condition}, .backward = backward})[0];
 }

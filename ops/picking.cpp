@@ -56,9 +56,9 @@ Tensor scatter_add(const Checks& check, const Tensor& picked, int axis, const Te
 Tensor tracked_pick(const Checks& check, const Tensor& table, int axis, const Tensor& index, Indices kind,
                     const Shape& out_shape) {
   const Tensor picked = pick(check, table, axis, index, kind, out_shape);
-  const auto backward = [check, axis, kind,
-                         shape = table.shape()](const BackwardContext& context) -> Tensors {
-    return {scatter_add(check, context.grad(), axis, context.saved(0), kind, shape, context.grad_dtype(0))};
+  const auto backward = [check, axis, kind](const BackwardContext& context) -> Tensors {
+    return {scatter_add(check, context.grad(), axis, context.saved(0), kind, context.shape(0),
+                        context.grad_dtype(0))};
   };
   return record(check.op(),
                 {.inputs = {table}, .outputs = {picked}, .saved = {index}, .backward = backward})[0];

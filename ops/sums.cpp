@@ -44,9 +44,9 @@ Checks checks_for(Kind kind, const Tensor& x) {
 Tensor total(Kind kind, const Checks& check, const Tensor& x, const AxisSplit& split, const Shape& kept,
              const Shape& out_shape) {
   const double divisor = kind == Kind::mean ? static_cast<double>(split.length) : 1;
-  const auto backward = [divisor, kept, shape = x.shape()](const BackwardContext& context) -> Tensors {
+  const auto backward = [divisor, kept](const BackwardContext& context) -> Tensors {
     const Tensor share = divisor == 1 ? context.grad() : context.grad() / divisor;
-    return {share.reshape(kept).expand(shape)};
+    return {share.reshape(kept).expand(context.shape(0))};
   };
   return record(check.op(), {.inputs = {x},
                              .outputs = {sum_over(x, split, out_shape, x.dtype(), divisor)},
