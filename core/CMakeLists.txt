@@ -9,7 +9,7 @@ target_include_directories(backreel_core_headers INTERFACE include . kernels bac
 
 backreel_module(backreel_core
   allocator.cpp apply.cpp capture.cpp checks.cpp copy.cpp creation.cpp device.cpp dtype.cpp fault.cpp layout.cpp
-  memory.cpp print.cpp random.cpp runtime.cpp shape.cpp tensor.cpp
+  memory.cpp message.cpp print.cpp random.cpp runtime.cpp shape.cpp tensor.cpp
   profiler/log.cpp profiler/profiler.cpp profiler/span.cpp
   cpu/kernels.cpp cpu/parallel.cpp cpu/runtime.cpp)
 target_link_libraries(backreel_core PRIVATE backreel_core_headers OpenMP::OpenMP_CXX)

@@ -24,6 +24,10 @@ bool holds_exactly(DType integer_dtype, double value) {
   return in_range && std::trunc(value) == value;
 }
 
+void Checks::fail_with(std::initializer_list<Part> parts) const {
+  throw Error(message(op_, ": ", join(parts)));
+}
+
 void Checks::defined(std::string_view role, const Tensor& tensor) const {
   that(tensor.defined(), role, " must hold a tensor, but is undefined");
 }

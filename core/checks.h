@@ -24,12 +24,12 @@ class Checks {
   constexpr const char* op() const { return op_; }
 
   template <class... Parts>
-  [[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) const {
-    throw Error(message(op_, ": ", parts...));
+  [[noreturn, gnu::always_inline]] void fail(const Parts&... parts) const {
+    fail_with({parts...});
   }
 
   template <class... Parts>
-  void that(bool holds, const Parts&... parts) const {
+  [[gnu::always_inline]] void that(bool holds, const Parts&... parts) const {
     if (!holds) fail(parts...);
   }
 
@@ -58,6 +58,8 @@ class Checks {
   Shape broadcast(const Shape& a, const Shape& b) const;
 
  private:
+  [[noreturn, gnu::cold]] void fail_with(std::initializer_list<Part> parts) const;
+
   const char* op_;
 };
 

@@ -1,23 +1,39 @@
 #pragma once
 
-#include <locale>
+#include <initializer_list>
 #include <sstream>
 #include <string>
 
 namespace backreel::detail {
 
 // A stream whose numbers read the same whatever locale the program has set.
-inline std::ostringstream plain_stream() {
-  std::ostringstream stream;
-  stream.imbue(std::locale::classic());
-  return stream;
-}
+std::ostringstream plain_stream();
+
+// Refers to anything that prints. With its type erased, all messages share one function, where an
+// instantiation for each took a sixth of the library.
+class Part {
+ public:
+  Part(const char* text) : value_(text) {}
+  template <class T>
+  Part(const T& value)
+      : value_(&value),
+        print_([](std::ostream& out, const void* erased) { out << *static_cast<const T*>(erased); }) {}
+  // For std::fixed and its like.
+  using Manipulator = std::ios_base&(std::ios_base&);
+  Part(Manipulator& manipulator);
+
+  void print(std::ostream& out) const;
+
+ private:
+  const void* value_;
+  void (*print_)(std::ostream&, const void*) = nullptr;  // Null for text.
+};
+
+std::string join(std::initializer_list<Part> parts);
 
 template <class... Parts>
-std::string message(const Parts&... parts) {
-  std::ostringstream stream = plain_stream();
-  (stream << ... << parts);
-  return stream.str();
+[[gnu::always_inline]] inline std::string message(const Parts&... parts) {
+  return join({parts...});
 }
 
 }  // namespace backreel::detail
