@@ -5,6 +5,7 @@ project(backreel VERSION 0.1.0 DESCRIPTION "A small C++20/CUDA tensor library wi
 set(BACKREEL_CUDA AUTO CACHE STRING "Build the GPU backend: ON, OFF, or AUTO to follow nvcc's presence")
 option(BACKREEL_BUILD_TESTS "Build the test suite" ${PROJECT_IS_TOP_LEVEL})
 option(BACKREEL_BUILD_EXAMPLES "Build the examples and the benchmark" ${PROJECT_IS_TOP_LEVEL})
+option(BACKREEL_BUILD_TOOLS "Build backreel-check" ${PROJECT_IS_TOP_LEVEL})
 option(BACKREEL_INSTALL "Add the install rules" ${PROJECT_IS_TOP_LEVEL})
 option(BACKREEL_WARNINGS_AS_ERRORS "Fail on any compiler warning" OFF)
 
@@ -33,6 +34,9 @@ if(BACKREEL_INSTALL)
   include(cmake/Install.cmake)
 endif()
 
+if(BACKREEL_BUILD_TOOLS)
+  add_subdirectory(tools)
+endif()
 if(BACKREEL_BUILD_EXAMPLES)
   add_subdirectory(examples)
   add_subdirectory(bench)

@@ -1,7 +1,6 @@
 #include <backreel/check.h>
 
 #include <algorithm>
-#include <cmath>
 
 #include "comparison.h"
 #include "tensor_impl.h"
@@ -13,23 +12,6 @@ namespace {
 using namespace detail;
 
 constexpr Checks check("compare_with_cpu");
-
-// A few roundings' worth: room for a short chain of ops, but well below a 5% fault.
-double precision_of(const Tensor& tensor) {
-  if (!tensor.defined() || !is_arithmetic_float(tensor.dtype())) return 0;
-  switch (tensor.dtype()) {
-    case bf16: return 0.025;
-    case f16: return 0.004;
-    case f32: return 1e-4;
-    default: return 1e-10;
-  }
-}
-
-// The root mean square of the finite elements.
-double typical_size(const Tensor& values) {
-  const double squares = sum_of_finite_squares(values.to_vector<double>());
-  return std::sqrt(squares / static_cast<double>(std::max<int64_t>(values.numel(), 1)));
-}
 
 // A sum's error follows the size of its terms, not of its result, so small elements get an allowance from
 // the typical one. In a stack of matrices each has its own, or a small group's fault would hide beside the
@@ -64,10 +46,10 @@ CheckReport compare_with_cpu(const Function& function, const Tensors& inputs) {
   const Trial trial(check, function, inputs);
   const Trial::Outcome actual = trial.forward_and_backward(inputs);
 
-  double precision = precision_of(actual.output);
+  double precision = precision_of(actual.output.dtype());
   Tensors wide;
   for (const Tensor& input : inputs) {
-    precision = std::max(precision, precision_of(input));
+    if (input.defined()) precision = std::max(precision, precision_of(input.dtype()));
     wide.push_back(widened_copy(input, Device::cpu()));
   }
 

@@ -7,34 +7,21 @@
 
 #include "capture.h"
 #include "copy.h"
-#include "layout.h"
-#include "tensor_impl.h"
+#include "pieces.h"
 
 namespace backreel::detail {
 namespace {
 
 constexpr int64_t kPieceElements = int64_t{1} << 20;
 
-// Cuts both tensors alike into pieces that follow each other in row-major order.
-template <class Visitor>
-void for_each_piece(const Tensor& a, const Tensor& b, const Visitor& visit, int axis = 0) {
-  if (a.numel() <= kPieceElements) return visit(a, b);
-  const auto [outer, length, inner] = split_at(a.shape(), axis);
-  const int64_t step = std::max<int64_t>(kPieceElements / inner, 1);
-  for (int64_t start = 0; start < length; start += step) {
-    const int64_t taken = std::min(step, length - start);
-    for_each_piece(narrow(a, axis, start, taken), narrow(b, axis, start, taken), visit, axis + 1);
-  }
-}
-
 // Calls visit(actual, expected) on every pair of elements, in order, as values of type T.
 // `expected` passes through `expected_dtype` on the way.
 template <class T, class Visitor>
 void for_each_pair(const Tensor& actual, const Tensor& expected, DType expected_dtype, const Visitor& visit) {
-  for_each_piece(actual, expected, [&](const Tensor& actual_piece, const Tensor& expected_piece) {
+  for_each_piece({actual, expected}, kPieceElements, [&](const Tensors& pieces) {
     const auto on_host = [](const Tensor& piece) { return dense(piece, dtype_of<T>(), Device::cpu()); };
-    const Tensor actual_values = on_host(actual_piece);
-    const Tensor expected_values = on_host(dense(expected_piece, expected_dtype));
+    const Tensor actual_values = on_host(pieces[0]);
+    const Tensor expected_values = on_host(dense(pieces[1], expected_dtype));
     const T* next_expected = expected_values.data<T>();
     for (const T value : std::span(actual_values.data<T>(), actual_values.numel())) {
       visit(value, *next_expected++);
@@ -72,15 +59,15 @@ double distance(double a, double b) { return std::abs(a - b); }
 template <class T>
 class MismatchFinder {
  public:
-  MismatchFinder(double atol, double rtol, bool equal_nan)
-      : atol_(atol), rtol_(rtol), equal_nan_(equal_nan) {}
+  MismatchFinder(double atol, double rtol, bool equal_nan, std::span<const double> scales = {})
+      : atol_(atol), rtol_(rtol), equal_nan_(equal_nan), scales_(scales) {}
 
   void compare(T actual, T expected) {
     const int64_t position = compared_++;
     if (actual == expected || (equal_nan_ && std::isnan(actual) && std::isnan(expected))) return;
     const auto error = static_cast<double>(distance(actual, expected));
     if (is_worse(error, found_.max_abs_error)) found_.max_abs_error = error;
-    if (std::isfinite(error) && error <= allowed(expected)) return;
+    if (std::isfinite(error) && error <= allowed(expected, position)) return;
     ++found_.count;
     keep_worst(worst_absolute_, {error, position, actual, expected});
     keep_worst(worst_relative_,
@@ -93,13 +80,14 @@ class MismatchFinder {
     const auto where = [&](const Element& element) {
       return message(std::setprecision(digits), " at index ", index_at(element.position, actual.shape()),
                      " (actual ", element.actual, ", expected ", element.expected, std::setprecision(6),
-                     ", allowed difference ", allowed(element.expected), ")");
+                     ", allowed difference ", allowed(element.expected, element.position), ")");
     };
     found_.description =
         message(found_.count, " of ", compared_, " elements of ", about(actual), " differ",
                 "\n  worst absolute difference ", distance(worst_absolute_.actual, worst_absolute_.expected),
                 where(worst_absolute_), "\n  worst relative difference ", worst_relative_.error,
-                where(worst_relative_), "\n  allowed: ", atol_, " + ", rtol_, " * |expected|");
+                where(worst_relative_), "\n  allowed: ", atol_, scales_.empty() ? "" : " * scale", " + ",
+                rtol_, " * |expected|");
     return found_;
   }
 
@@ -110,7 +98,10 @@ class MismatchFinder {
     T actual{}, expected{};
   };
 
-  double allowed(T expected) const { return atol_ + (rtol_ * std::abs(static_cast<double>(expected))); }
+  double allowed(T expected, int64_t position) const {
+    const double scale = scales_.empty() ? 1 : scales_[std::min<size_t>(position, scales_.size() - 1)];
+    return (atol_ * scale) + (rtol_ * std::abs(static_cast<double>(expected)));
+  }
 
   static void keep_worst(Element& worst, const Element& candidate) {
     if (is_worse(candidate.error, worst.error)) worst = candidate;
@@ -118,6 +109,7 @@ class MismatchFinder {
 
   double atol_, rtol_;
   bool equal_nan_;
+  std::span<const double> scales_;
   int64_t compared_ = 0;
   Mismatches found_;
   Element worst_absolute_, worst_relative_;
@@ -140,8 +132,24 @@ void check_comparable(const Checks& check, const Tensor& actual, const Tensor& e
              " and expected is ", about(expected));
 }
 
+double precision_of(DType dtype) {
+  switch (dtype) {
+    case bf16: return 0.025;
+    case f16: return 0.004;
+    case f32: return 1e-4;
+    case f64: return 1e-10;
+    default: return 0;
+  }
+}
+
+double sum_of_finite_squares(const std::vector<double>& values) {
+  double squares = 0;
+  for (const double value : values) squares += std::isfinite(value) ? value * value : 0;
+  return squares;
+}
+
 Mismatches find_mismatches(const Checks& check, const Tensor& actual, const Tensor& expected,
-                           const Tolerance& tolerance) {
+                           const Tolerance& tolerance, std::span<const double> scales) {
   check_comparable(check, actual, expected);
   const bool floats = is_floating_point(actual.dtype());
   check.that(floats == is_floating_point(expected.dtype()),
@@ -154,7 +162,16 @@ Mismatches find_mismatches(const Checks& check, const Tensor& actual, const Tens
 
   if (!floats) return scan(MismatchFinder<int64_t>(0, 0, false), actual, expected, expected.dtype());
   const double atol = tolerance.atol * static_cast<double>(tolerance.reduce_dim);
-  return scan(MismatchFinder<double>(atol, rtol, tolerance.equal_nan), actual, expected, actual.dtype());
+  return scan(MismatchFinder<double>(atol, rtol, tolerance.equal_nan, scales), actual, expected,
+              actual.dtype());
+}
+
+double typical_size(const Tensor& values) {
+  double squares = 0;
+  for_each_piece({values}, kPieceElements, [&](const Tensors& pieces) {
+    squares += sum_of_finite_squares(pieces[0].to_vector<double>());
+  });
+  return std::sqrt(squares / static_cast<double>(std::max<int64_t>(values.numel(), 1)));
 }
 
 RootMeanSquares root_mean_squares(const Tensor& actual, const Tensor& expected) {

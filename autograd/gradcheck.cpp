@@ -6,6 +6,7 @@
 #include <cmath>
 #include <limits>
 
+#include "comparison.h"
 #include "copy.h"
 #include "tensor_impl.h"
 #include "trial.h"

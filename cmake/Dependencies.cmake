@@ -22,15 +22,14 @@ endfunction()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 backreel_require(Eigen3 VERSION 3.4 TARGET Eigen3::Eigen
                  REPOSITORY https://gitlab.com/libeigen/eigen.git TAG 3.4.0)
-if(BACKREEL_BUILD_EXAMPLES)
+backreel_require(nlohmann_json VERSION 3.10 TARGET nlohmann_json::nlohmann_json
+                 REPOSITORY https://github.com/nlohmann/json.git TAG v3.11.3 INCLUDE single_include)
+if(BACKREEL_BUILD_EXAMPLES OR BACKREEL_BUILD_TOOLS)
   backreel_require(CLI11 VERSION 2.1 TARGET CLI11::CLI11
                    REPOSITORY https://github.com/CLIUtils/CLI11.git TAG v2.4.2 INCLUDE include)
-endif()
-if(BACKREEL_BUILD_EXAMPLES OR BACKREEL_BUILD_TESTS)
-  backreel_require(nlohmann_json VERSION 3.10 TARGET nlohmann_json::nlohmann_json
-                   REPOSITORY https://github.com/nlohmann/json.git TAG v3.11.3 INCLUDE single_include)
 endif()
 if(BACKREEL_BUILD_TESTS)
   backreel_require(doctest VERSION 2.4 TARGET doctest::doctest
                    REPOSITORY https://github.com/doctest/doctest.git TAG v2.4.11)
+  backreel_require(dlpack TARGET dlpack::dlpack REPOSITORY https://github.com/dmlc/dlpack.git TAG v1.1 INCLUDE include)
 endif()

@@ -8,9 +8,19 @@ add_library(backreel_core_headers INTERFACE)
 target_include_directories(backreel_core_headers INTERFACE include . kernels backends/${backends})
 
 backreel_module(backreel_core
-  allocator.cpp apply.cpp capture.cpp checks.cpp copy.cpp creation.cpp device.cpp dtype.cpp fault.cpp layout.cpp
-  memory.cpp message.cpp print.cpp random.cpp runtime.cpp shape.cpp tensor.cpp
+  allocator.cpp apply.cpp blob.cpp capture.cpp checks.cpp copy.cpp creation.cpp device.cpp dtype.cpp fault.cpp
+  layout.cpp memory.cpp message.cpp pieces.cpp print.cpp random.cpp runtime.cpp shape.cpp tensor.cpp
   profiler/log.cpp profiler/profiler.cpp profiler/span.cpp
   cpu/kernels.cpp cpu/parallel.cpp cpu/runtime.cpp)
 target_link_libraries(backreel_core PRIVATE backreel_core_headers OpenMP::OpenMP_CXX)
+
+backreel_module(backreel_files
+  files/elements.cpp files/file_checks.cpp files/input_file.cpp files/json.cpp files/other_formats.cpp
+  files/output_file.cpp files/printable.cpp
+  files/npy.cpp files/npy_dictionary.cpp files/npy_header.cpp
+  files/safetensors_header.cpp files/safetensors_reader.cpp files/safetensors_writer.cpp files/shard_index.cpp)
+target_link_libraries(backreel_files PRIVATE backreel_core_headers nlohmann_json::nlohmann_json)
+# A namespace of its own, so that a user's release of the library cannot replace ours at link time.
+target_compile_definitions(backreel_files PRIVATE nlohmann=backreel_json)
+
 backreel_public_headers(backreel)

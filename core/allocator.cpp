@@ -32,14 +32,15 @@ size_t CachingAllocator::size_class(size_t bytes) {
   return (bytes + step - 1) / step * step;
 }
 
-CachingAllocator::Block CachingAllocator::take(size_t bytes) {
+CachingAllocator::Block CachingAllocator::take(size_t bytes, Fit fit) {
   if (bytes == 0) return {};
   const bool debug = memory_debug();
-  const size_t size = debug ? bytes : size_class(bytes);
+  const bool cacheable = !debug && fit == Fit::size_class;
+  const size_t size = cacheable ? size_class(bytes) : bytes;
   PrivatePool* pool = PrivatePool::serving(*this);
-  if (pool != nullptr && pool->is_bypassed) return take_shared(size, !debug);
+  if (pool != nullptr && pool->is_bypassed) return take_shared(size, cacheable);
   const Block block = pool != nullptr && pool->free_.contains(size) ? pool->free_.extract(size).mapped()
-                                                                    : take_shared(size, !debug);
+                                                                    : take_shared(size, cacheable);
   if (debug) source_.poison(block.data, block.bytes);
   return block;
 }

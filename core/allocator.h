@@ -23,6 +23,10 @@ class MemorySource {
   virtual void poison(void* block, size_t bytes) = 0;
 };
 
+// A size class lets a freed block serve other shapes, but pads it. What is large and stays, such as weights
+// from a file, is better off with an exact block, which is not cached.
+enum class Fit { size_class, exact };
+
 // Keeps freed blocks by size class. A block can be handed out again at once, because each device runs
 // its work in order, on one stream.
 class CachingAllocator {
@@ -51,7 +55,7 @@ class CachingAllocator {
     Kind kind = Kind::uncached;
   };
 
-  Block take(size_t bytes);
+  Block take(size_t bytes, Fit fit);
   Block borrow(void* room, size_t bytes);
   void give_back(const Block& block) noexcept;
   Block take_shared(size_t bytes, bool cacheable);
@@ -94,13 +98,14 @@ class PrivatePool {
   std::unordered_multimap<size_t, CachingAllocator::Block> free_;
 };
 
-// Owns one block, aligned to at least 64 bytes. An empty buffer has a null pointer.
+// Owns one block. One from the allocator is aligned to at least 64 bytes, or is null if it is empty.
 class Buffer {
  public:
-  // Given `room` that outlives it, the allocator only counts the bytes.
-  Buffer(CachingAllocator& allocator, size_t bytes, void* room = nullptr)
-      : allocator_(allocator),
-        block_(room != nullptr ? allocator.borrow(room, bytes) : allocator.take(bytes)) {}
+  Buffer(CachingAllocator& allocator, size_t bytes, Fit fit = Fit::size_class)
+      : allocator_(allocator), block_(allocator.take(bytes, fit)) {}
+  // In `room`, which outlives it. The allocator only counts the bytes.
+  Buffer(CachingAllocator& allocator, size_t bytes, void* room)
+      : allocator_(allocator), block_(allocator.borrow(room, bytes)) {}
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
   ~Buffer() { allocator_.give_back(block_); }

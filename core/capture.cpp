@@ -28,9 +28,12 @@ void add_view(Tensors& views, const Tensor& tensor) {
 }
 
 bool any_overlaps(const std::unordered_map<const Storage*, Tensors>& views, const Tensor& tensor) {
-  const auto found = views.find(storage_of(tensor).get());
-  return found != views.end() &&
-         std::ranges::any_of(found->second, [&](const Tensor& view) { return may_overlap(view, tensor); });
+  const Storage* own = storage_of(tensor).get();
+  return std::ranges::any_of(views, [&](const auto& entry) {
+    const auto& [storage, its_views] = entry;
+    return (storage == own || storage->is_lent || own->is_lent) &&
+           std::ranges::any_of(its_views, [&](const Tensor& view) { return may_overlap(view, tensor); });
+  });
 }
 
 }  // namespace
@@ -77,6 +80,7 @@ void Capture::record(const std::function<void()>& work) {
     Observer observer(*this);  // NOLINT(misc-const-correctness): events change it.
     work();
   });
+  kept_while_recording_.clear();
   for (Upload& constant : constants_) upload(constant.destination, std::exchange(constant.bytes, {}).data());
   for (const auto& [storage, views] : used_) {
     if (!storage->device.is_cpu()) continue;

@@ -13,6 +13,12 @@ int64_t product(const int64_t* first, const int64_t* last) {
 
 }  // namespace
 
+std::string format_shape(std::span<const int64_t> sizes) {
+  std::string list;
+  for (const int64_t size : sizes) list += (list.empty() ? "" : ",") + std::to_string(size);
+  return '[' + list + ']';
+}
+
 int64_t element_count(const Shape& shape) { return product(shape.begin(), shape.end()); }
 
 Shape dense_strides(const Shape& shape) {
@@ -32,6 +38,31 @@ bool is_dense(const Shape& shape, const Shape& strides) {
     expected *= shape[axis];
   }
   return true;
+}
+
+int64_t elements_spanned(const Shape& shape, const Shape& strides) {
+  if (element_count(shape) == 0) return 0;
+  int64_t span = 1;
+  for (size_t axis = 0; axis < shape.size(); ++axis) span += (shape[axis] - 1) * strides[axis];
+  return span;
+}
+
+bool has_nested_axes(const Shape& shape, const Shape& strides) {
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] == 1) continue;
+    Shape inner = shape;
+    for (size_t other = 0; other < shape.size(); ++other) {
+      if (other == axis || strides[other] > strides[axis]) inner[other] = 1;
+    }
+    if (strides[axis] < elements_spanned(inner, strides)) return false;
+  }
+  return true;
+}
+
+Shape reversed(const Shape& shape) {
+  Shape result;
+  for (size_t axis = shape.size(); axis-- > 0;) result.push_back(shape[axis]);
+  return result;
 }
 
 Shape with_size(Shape shape, int axis, int64_t size) {

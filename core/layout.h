@@ -3,14 +3,25 @@
 #include <backreel/shape.h>
 
 #include <optional>
+#include <span>
+#include <string>
 
 // Arithmetic on shapes and strides.
 namespace backreel::detail {
+
+// As in "[2,3]".
+std::string format_shape(std::span<const int64_t> sizes);
 
 int64_t element_count(const Shape& shape);
 Shape dense_strides(const Shape& shape);
 bool is_dense(const Shape& shape, const Shape& strides);
 
+// From the first element to the last, gaps included. No stride is negative.
+int64_t elements_spanned(const Shape& shape, const Shape& strides);
+// Whether each axis steps over all that those of smaller stride span, so that no two positions meet.
+bool has_nested_axes(const Shape& shape, const Shape& strides);
+
+Shape reversed(const Shape& shape);
 Shape with_size(Shape shape, int axis, int64_t size);
 Shape with_axis(const Shape& shape, int axis, int64_t size);
 Shape without_axis(const Shape& shape, int axis);

@@ -20,6 +20,8 @@ class Moment {
   virtual ~Moment() = default;
 
   virtual bool has_passed() const = 0;
+  // Unlike `synchronize`, it leaves a kernel's fault for the next blocking call.
+  virtual void wait() const = 0;
   // Waits for it.
   virtual double seconds_since(const Moment& earlier) const = 0;
 };
@@ -42,6 +44,9 @@ class Runtime : public MemorySource {
   // These two wait for queued work, and throw a fault that it left.
   virtual void download(void* host, const void* source, size_t bytes) = 0;
   virtual void synchronize() = 0;
+
+  // Whether kernels here can use memory that a user points to. The CPU cannot tell.
+  virtual bool can_reach(const void* /*address*/) { return true; }
 
   // All null on the CPU, which has no queue.
   virtual CUstream_st* stream() { return nullptr; }

@@ -3,6 +3,7 @@
 #include <ostream>
 
 #include "checks.h"
+#include "layout.h"
 
 namespace backreel {
 namespace {
@@ -29,9 +30,7 @@ void Shape::throw_no_such_axis(size_t axis) const {
 }
 
 std::ostream& operator<<(std::ostream& out, const Shape& shape) {
-  std::string sizes;
-  for (const int64_t size : shape) sizes += (sizes.empty() ? "" : ",") + std::to_string(size);
-  return out << '[' + sizes + ']';
+  return out << detail::format_shape({shape.begin(), shape.end()});
 }
 
 }  // namespace backreel

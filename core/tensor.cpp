@@ -25,14 +25,14 @@ struct Room {
 
 // NOLINTNEXTLINE(misc-multiple-inheritance): a member would be made only after the Storage that needs it.
 struct SmallStorage : Room, Storage {
-  explicit SmallStorage(size_t bytes) : Storage(Device::cpu(), bytes, start()) {}
+  explicit SmallStorage(size_t bytes) : Storage(Device::cpu(), bytes, start(), bytes) {}
 };
 
-std::shared_ptr<Storage> new_storage(Device device, size_t bytes) {
+std::shared_ptr<Storage> new_storage(Device device, size_t bytes, Fit fit) {
   if (device.is_cpu() && bytes > 0 && bytes <= Room::kBytes && !memory_debug()) {
     return std::make_shared<SmallStorage>(bytes);
   }
-  return std::make_shared<Storage>(device, bytes);
+  return std::make_shared<Storage>(device, bytes, fit);
 }
 
 void read(const char* op, const Tensor& tensor, DType dtype, void* host) {
@@ -43,8 +43,11 @@ void read(const char* op, const Tensor& tensor, DType dtype, void* host) {
 
 }  // namespace
 
-Storage::Storage(Device device, size_t bytes, void* room)
-    : device(device), bytes(bytes), buffer(runtime(device).allocator(), bytes, room) {}
+Storage::Storage(Device device, size_t bytes, Fit fit)
+    : device(device), bytes(bytes), buffer(runtime(device).allocator(), bytes, fit) {}
+
+Storage::Storage(Device device, size_t bytes, void* room, size_t counted_bytes)
+    : device(device), bytes(bytes), buffer(runtime(device).allocator(), counted_bytes, room) {}
 
 TensorImpl::TensorImpl(std::shared_ptr<Storage> storage, int64_t offset, const Shape& shape,
                        const Shape& strides, DType dtype)
@@ -66,10 +69,10 @@ Tensor TensorImpl::make_tensor(std::shared_ptr<TensorImpl> impl) {
   return tensor;
 }
 
-Tensor allocate(const Shape& shape, DType dtype, Device device) {
+Tensor allocate(const Shape& shape, DType dtype, Device device, Fit fit) {
   Checks("allocate").size(shape);
   const size_t bytes = static_cast<size_t>(element_count(shape)) * element_size(dtype);
-  std::shared_ptr<Storage> storage = new_storage(device, bytes);
+  std::shared_ptr<Storage> storage = new_storage(device, bytes, fit);
   StorageObserver::tell_all(&StorageObserver::made, storage);
   return TensorImpl::make_tensor(
       std::make_shared<TensorImpl>(std::move(storage), 0, shape, dense_strides(shape), dtype));
@@ -92,24 +95,22 @@ Tensor narrow(const Tensor& base, int axis, int64_t start, int64_t length) {
 }
 
 bool repeats_elements(const Tensor& tensor) {
-  for (int axis = 0; axis < tensor.dim(); ++axis) {
-    if (tensor.shape()[axis] > 1 && tensor.strides()[axis] == 0) return tensor.numel() > 0;
-  }
-  return false;
+  return !tensor.is_contiguous() && !has_nested_axes(tensor.shape(), tensor.strides());
 }
 
+// By address, since two storages may cover the same memory of a user's.
 bool may_overlap(const Tensor& a, const Tensor& b) {
   if (!a.defined() || !b.defined() || a.numel() == 0 || b.numel() == 0) return false;
-  const auto ends_before = [](const TensorImpl& earlier, const TensorImpl& later) {
-    int64_t last = earlier.offset;
-    for (size_t axis = 0; axis < earlier.shape.size(); ++axis) {
-      last += (earlier.shape[axis] - 1) * earlier.strides[axis];
-    }
-    return last < later.offset;
+  const auto address = [](const TensorImpl& impl, int64_t element) {
+    return reinterpret_cast<uintptr_t>(impl.storage->buffer.data()) +
+           ((impl.offset + element) * element_size(impl.dtype));
+  };
+  const auto ends_before = [&](const TensorImpl& earlier, const TensorImpl& later) {
+    return address(earlier, elements_spanned(earlier.shape, earlier.strides)) <= address(later, 0);
   };
   const TensorImpl& x = TensorImpl::of(a);
   const TensorImpl& y = TensorImpl::of(b);
-  return x.storage == y.storage && !ends_before(x, y) && !ends_before(y, x);
+  return !ends_before(x, y) && !ends_before(y, x);
 }
 
 void mark_written(const Tensor& tensor) {

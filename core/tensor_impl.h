@@ -14,7 +14,9 @@ struct Record;
 
 // The memory behind a tensor and all its views.
 struct Storage {
-  Storage(Device device, size_t bytes, void* room = nullptr);
+  Storage(Device device, size_t bytes, Fit fit);
+  // In memory that outlives it, of which the allocator counts `counted_bytes`.
+  Storage(Device device, size_t bytes, void* room, size_t counted_bytes);
 
   Device device;
   size_t bytes;
@@ -23,6 +25,8 @@ struct Storage {
   std::atomic<uint64_t> version = 0;
   // A graph's next replay overwrites it, so a user may only be given a copy.
   bool is_replayed = false;
+  // It is a user's memory, which other storages may cover too.
+  bool is_lent = false;
 };
 
 // One output of a record. Core only carries it; autograd gives it meaning.
@@ -54,23 +58,24 @@ struct TensorImpl {
   static Tensor make_tensor(std::shared_ptr<TensorImpl> impl);
   static std::weak_ptr<TensorImpl> weak_handle(const Tensor& tensor) { return tensor.impl_; }
   static bool is_sole_handle(const Tensor& tensor) { return tensor.impl_.use_count() == 1; }
-  // Whether no other handle or view can see the tensor's memory.
+  // Whether nothing else can see the tensor's memory.
   static bool is_sole_owner(const Tensor& tensor) {
-    return is_sole_handle(tensor) && tensor.impl_->storage.use_count() == 1;
+    const std::shared_ptr<Storage>& storage = tensor.impl_->storage;
+    return is_sole_handle(tensor) && storage.use_count() == 1 && !storage->is_lent;
   }
 };
 
 // Nothing below is recorded: each result is untracked.
 
 // Dense and uninitialised.
-Tensor allocate(const Shape& shape, DType dtype, Device device);
+Tensor allocate(const Shape& shape, DType dtype, Device device, Fit fit = Fit::size_class);
 Tensor allocate_like(const Tensor& like, const Shape& shape);
 
 // `shift` moves the first element.
 Tensor view_of(const Tensor& base, const Shape& shape, const Shape& strides, int64_t shift = 0);
 Tensor narrow(const Tensor& base, int axis, int64_t start, int64_t length);
 
-// Whether several positions share one element, which makes writing to them ambiguous.
+// Whether several positions may share one element, which makes writing to them ambiguous.
 bool repeats_elements(const Tensor& tensor);
 
 // Whether the stretches of memory from each one's first element to its last meet.

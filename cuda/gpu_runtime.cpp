@@ -54,11 +54,13 @@ class Event final : public Moment {
 
   bool has_passed() const override { return cudaEventQuery(event_) != cudaErrorNotReady; }
 
+  void wait() const override { check_cuda(cudaEventSynchronize(event_), "finish the GPU's work"); }
+
   double seconds_since(const Moment& earlier) const override {
     cudaEvent_t start = static_cast<const Event&>(earlier).event_;
     float milliseconds = 0;
-    check_cuda(cudaEventSynchronize(start), "time the GPU's work");
-    check_cuda(cudaEventSynchronize(event_), "time the GPU's work");
+    earlier.wait();
+    wait();
     check_cuda(cudaEventElapsedTime(&milliseconds, start, event_), "time the GPU's work");
     return milliseconds / 1e3;
   }
@@ -141,6 +143,13 @@ void GpuRuntime::synchronize() {
   if (fetched_fault_->taken == 0) return;
   check_cuda(cudaMemsetAsync(fault_slot_, 0, sizeof(FaultSlot), stream_), "clear a fault");
   throw_fault(fetched_fault_->fault);
+}
+
+bool GpuRuntime::can_reach(const void* address) {
+  stream();
+  cudaPointerAttributes found{};
+  check_cuda(cudaPointerGetAttributes(&found, address), "look up a pointer");
+  return found.devicePointer == address && (found.type != cudaMemoryTypeDevice || found.device == index_);
 }
 
 }  // namespace gpu

@@ -23,6 +23,7 @@ class GpuRuntime final : public Runtime {
   void upload(void* destination, const void* host, size_t bytes) override;
   void download(void* host, const void* source, size_t bytes) override;
   void synchronize() override;
+  bool can_reach(const void* address) override;
 
   // Also makes this GPU the thread's current one, which every use of the stream needs.
   cudaStream_t stream() override;

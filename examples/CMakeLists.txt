@@ -9,7 +9,8 @@ set(BACKREEL_SHORT_EXAMPLES ${short_examples} vq_autoencoder PARENT_SCOPE)
 
 # Everything of the trainer but main, so that the tests can reach it.
 set(trainer_sources
-  escape.cpp flags.cpp loss_curve.cpp loss_record.cpp model.cpp output_file.cpp progress.cpp text.cpp trainer.cpp)
+  flags.cpp loss_curve.cpp loss_record.cpp model.cpp output_file.cpp progress.cpp recipe.cpp run_file.cpp
+  stop_signals.cpp text.cpp trainer.cpp)
 list(TRANSFORM trainer_sources PREPEND train_language_model/)
 add_library(language_model STATIC ${trainer_sources})
 backreel_strict(language_model)

@@ -24,41 +24,37 @@ void check_beta(std::string_view name, double value) {
 
 }  // namespace
 
+void Optimizer::zero_grad() { Parameters::of(*this).clear_grads(); }
+
+double Optimizer::lr() const { return Parameters::of(*this).lr(); }
+
+void Optimizer::set_lr(double lr) { Parameters::of(*this).set_lr(lr); }
+
 SGD::SGD(std::vector<Tensor> parameters, const SGDOptions& options) : options_(options) {
   check_rate(kSgd, "momentum", options.momentum);
   check_rate(kSgd, "weight_decay", options.weight_decay);
-  parameters_ =
-      std::make_shared<Parameters>(kSgd, std::move(parameters), options.momentum > 0 ? 1 : 0, options.lr);
+  std::vector<std::string> averages;
+  if (options.momentum > 0) averages.emplace_back("velocity");
+  parameters_ = std::make_shared<Parameters>(kSgd, std::move(parameters), averages, options.lr);
 }
 
-SGD::SGD(SGD&&) noexcept = default;
-SGD& SGD::operator=(SGD&&) noexcept = default;
-SGD::~SGD() = default;
-
 void SGD::step() {
-  parameters_->step<SgdRule>([options = options_](double lr, int64_t /*step*/) {
+  Parameters::of(*this).step<SgdRule>([options = options_](double lr, int64_t /*step*/) {
     return SgdRule{.lr = lr, .momentum = options.momentum, .weight_decay = options.weight_decay};
   });
 }
-
-void SGD::zero_grad() { parameters_->clear_grads(); }
-
-void SGD::set_lr(double lr) { parameters_->set_lr(lr); }
 
 AdamW::AdamW(std::vector<Tensor> parameters, const AdamWOptions& options) : options_(options) {
   check_rate(kAdamW, "eps", options.eps);
   check_rate(kAdamW, "weight_decay", options.weight_decay);
   check_beta("beta1", options.beta1);
   check_beta("beta2", options.beta2);
-  parameters_ = std::make_shared<Parameters>(kAdamW, std::move(parameters), 2, options.lr);
+  const std::vector<std::string> averages{"mean", "mean_square"};
+  parameters_ = std::make_shared<Parameters>(kAdamW, std::move(parameters), averages, options.lr);
 }
 
-AdamW::AdamW(AdamW&&) noexcept = default;
-AdamW& AdamW::operator=(AdamW&&) noexcept = default;
-AdamW::~AdamW() = default;
-
 void AdamW::step() {
-  parameters_->step<AdamWRule>([options = options_](double lr, int64_t step) {
+  Parameters::of(*this).step<AdamWRule>([options = options_](double lr, int64_t step) {
     const auto steps = static_cast<double>(step);
     return AdamWRule{.beta1 = options.beta1,
                      .beta2 = options.beta2,
@@ -68,10 +64,6 @@ void AdamW::step() {
                      .root_of_unbiasing = 1 / std::sqrt(1 - std::pow(options.beta2, steps))};
   });
 }
-
-void AdamW::zero_grad() { parameters_->clear_grads(); }
-
-void AdamW::set_lr(double lr) { parameters_->set_lr(lr); }
 
 Tensor clip_grad_norm(const std::vector<Tensor>& parameters, double max_norm) {
   constexpr Checks check("clip_grad_norm");

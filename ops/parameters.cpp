@@ -35,8 +35,13 @@ void check_rate(const Checks& check, std::string_view name, double value) {
   check.that(std::isfinite(value) && value >= 0, name, " must be finite and 0 or more, but is ", value);
 }
 
-Parameters::Parameters(const Checks& check, Tensors values, size_t averages_each, double lr)
-    : check_(check), lr_(lr) {
+Parameters& Parameters::of(const Optimizer& optimizer) {
+  Checks("Optimizer").that(optimizer.parameters_ != nullptr, "this one has been moved from");
+  return *optimizer.parameters_;
+}
+
+Parameters::Parameters(const Checks& check, Tensors values, std::vector<std::string> average_names, double lr)
+    : check_(check), average_names_(std::move(average_names)), lr_(lr) {
   const Span span(check.op());
   check_rate(check, "lr", lr);
   check_parameters(check, values);
@@ -49,7 +54,7 @@ Parameters::Parameters(const Checks& check, Tensors values, size_t averages_each
     const auto zeros = [&] { return filled(value.shape(), wide, value.device(), 0); };
     Entry entry;
     if (wide != value.dtype()) entry.master = zeros();
-    for (size_t i = 0; i < averages_each; ++i) entry.averages.push_back(zeros());
+    for (size_t i = 0; i < average_names_.size(); ++i) entry.averages.push_back(zeros());
     entry.value = std::move(value);
     entries_.push_back(std::move(entry));
   }

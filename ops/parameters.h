@@ -1,7 +1,11 @@
 #pragma once
 
+#include <backreel/optimizers.h>
+
 #include <functional>
 #include <memory>
+#include <span>
+#include <string>
 #include <vector>
 
 #include "checks.h"
@@ -14,8 +18,23 @@ void check_parameters(const Checks& check, const Tensors& parameters);
 // An optimizer's parameters, each with the state that it keeps for them. A captured step shares them.
 class Parameters : public std::enable_shared_from_this<Parameters> {
  public:
+  struct Entry {
+    Tensor value;
+    Tensor master;     // For 16-bit values. It starts stale, so the first step fills it.
+    Tensors averages;  // Widened, starting at zero.
+    int64_t steps = 0;
+  };
+
+  // Throws for one that was moved from.
+  static Parameters& of(const Optimizer& optimizer);
+
   // All state is allocated here, so that a step does not run out of memory half-way.
-  Parameters(const Checks& check, Tensors values, size_t averages_each, double lr);
+  Parameters(const Checks& check, Tensors values, std::vector<std::string> average_names, double lr);
+
+  std::span<Entry> entries() { return entries_; }
+  // As a checkpoint stores them.
+  const std::vector<std::string>& average_names() const { return average_names_; }
+  double lr() const { return lr_; }
 
   void clear_grads();
   void set_lr(double lr);
@@ -25,18 +44,12 @@ class Parameters : public std::enable_shared_from_this<Parameters> {
   void step(const std::function<Rule(double lr, int64_t step)>& rule_for);
 
  private:
-  struct Entry {
-    Tensor value;
-    Tensor master;     // For 16-bit values. It starts stale, so the first step fills it.
-    Tensors averages;  // Widened, starting at zero.
-    int64_t steps = 0;
-  };
-
   template <class Rule>
   void update(const std::vector<Entry*>& entries, const std::function<Rule(double, int64_t)>& rule_for);
 
   Checks check_;
   std::vector<Entry> entries_;
+  std::vector<std::string> average_names_;
   double lr_;
 };
 

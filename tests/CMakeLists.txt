@@ -1,8 +1,15 @@
-file(GLOB test_sources CONFIGURE_DEPENDS core/*_test.cpp autograd/*_test.cpp ops/*_test.cpp cuda/*_test.cpp)
+add_library(test_files STATIC support/test_files.cpp)
+backreel_strict(test_files)
+target_include_directories(test_files PUBLIC support)
+target_compile_definitions(test_files PRIVATE BACKREEL_SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/files/samples")
+add_subdirectory(fuzz)
+
+file(GLOB test_sources CONFIGURE_DEPENDS
+  core/*_test.cpp files/*_test.cpp autograd/*_test.cpp ops/*_test.cpp cuda/*_test.cpp)
 backreel_program(backreel_tests main.cpp support/expect.cpp support/inputs.cpp ${test_sources})
-target_include_directories(backreel_tests PRIVATE support ${PROJECT_SOURCE_DIR}/cuda)
+target_include_directories(backreel_tests PRIVATE ${PROJECT_SOURCE_DIR}/cuda)
 target_link_libraries(backreel_tests PRIVATE backreel::reference backreel_kernel_contracts doctest::doctest
-                                             nlohmann_json::nlohmann_json)
+                                             nlohmann_json::nlohmann_json dlpack::dlpack Eigen3::Eigen test_files)
 # The time goes into the library, so optimising the tests themselves would only slow the build.
 target_compile_options(backreel_tests PRIVATE -O0)
 target_compile_definitions(backreel_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
@@ -26,6 +33,20 @@ endforeach()
 set_tests_properties(cuda_quick cuda_debug_memory cuda_slow PROPERTIES
                      SKIP_REGULAR_EXPRESSION "There is no GPU" RESOURCE_LOCK gpu)
 
+if(BACKREEL_BUILD_TOOLS)
+  target_sources(backreel_tests PRIVATE tools/check_test.cpp)
+  target_include_directories(backreel_tests PRIVATE ${PROJECT_SOURCE_DIR}/tools)
+  target_link_libraries(backreel_tests PRIVATE checker)
+
+  backreel_program(copy_tensors files/copy_tensors.cpp)
+  target_compile_options(copy_tensors PRIVATE -O0)
+  add_dependencies(test_programs backreel-check copy_tensors)
+  # Through env, which finds the Python of the moment, and says so where there is none.
+  add_test(NAME exchange_with_python COMMAND env python3 ${CMAKE_CURRENT_SOURCE_DIR}/files/exchange_with_python.py
+                                             $<TARGET_FILE:copy_tensors> $<TARGET_FILE:backreel-check>)
+  set_tests_properties(exchange_with_python PROPERTIES SKIP_REGULAR_EXPRESSION "^Skipped: ;^env: .*python3")
+endif()
+
 if(BACKREEL_BUILD_EXAMPLES)
   file(GLOB example_test_sources CONFIGURE_DEPENDS bench/*_test.cpp examples/*_test.cpp)
   target_sources(backreel_tests PRIVATE ${example_test_sources})
@@ -41,6 +62,8 @@ if(BACKREEL_BUILD_EXAMPLES)
   set_tests_properties(example_vq_autoencoder PROPERTIES ENVIRONMENT OMP_NUM_THREADS=1)
   add_test(NAME trainer_command_line
            COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/examples/trainer_command_line.sh $<TARGET_FILE:train_language_model>)
+  add_test(NAME trainer_checkpoints
+           COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/examples/trainer_checkpoints.sh $<TARGET_FILE:train_language_model>)
   add_test(NAME bench_program COMMAND backreel_bench gmm --case tiny --device cpu)
   add_test(NAME readme_snippet
            COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/examples/readme_snippet.sh ${PROJECT_SOURCE_DIR})

@@ -54,7 +54,7 @@ struct Pass {
 constexpr Pass kEager{"eager", {.capture = false}};
 
 std::vector<Pass> passes_on(br::Device device) {
-  std::vector<Pass> passes{kEager, {"checkpointed", {.capture = true, .checkpoint = true}}};
+  std::vector<Pass> passes{kEager, {"checkpointed", {.capture = true, .recompute = true}}};
   if (device.is_cuda()) passes.insert(passes.begin(), {"captured", {.capture = true}});
   return passes;
 }

@@ -30,12 +30,16 @@ CLI::Validator whole_number_from(Integer least) {
   return {normalise, ""};
 }
 
+// Bound directly, CLI11 would take an empty string for none.
+CLI::Option* add_string(CLI::App& app, const std::string& flag, std::optional<std::string>& value,
+                        const std::string& help) {
+  return app.add_option_function<std::string>(
+      flag, [&value](const std::string& given) { value = given; }, help);
+}
+
 void add_file(CLI::App& app, const std::string& flag, std::optional<std::string>& path,
               const std::string& help) {
-  // Bound directly, CLI11 would take an empty path for none.
-  app.add_option_function<std::string>(
-         flag, [&path](const std::string& given) { path = given; }, help)
-      ->type_name("FILE");
+  add_string(app, flag, path, help)->type_name("FILE");
 }
 
 void add_flags(CLI::App& app, Flags& flags) {
@@ -51,12 +55,26 @@ void add_flags(CLI::App& app, Flags& flags) {
       "--no-capture", [&flags] { flags.method.capture = false; },
       "On a GPU, runs each step op by op, not as one graph");
   app.add_flag_callback(
-      "--recompute", [&flags] { flags.method.checkpoint = true; },
+      "--recompute", [&flags] { flags.method.recompute = true; },
       "Runs each layer again in backward, to save memory");
   add_file(app, "--profile", flags.profile,
            "Prints a table by op and writes a trace for Perfetto; implies --no-capture");
   add_file(app, "--loss-csv", flags.loss_csv, "Writes each step's loss as a table");
   add_file(app, "--loss-svg", flags.loss_svg, "Draws each step's loss as a chart");
+}
+
+void add_checkpoint_flags(CLI::App& app, Flags& flags) {
+  add_file(app, "--checkpoint", flags.checkpoint,
+           "Resumes from it if it exists; saves to it now and then, on Ctrl-C or SIGTERM, and at the end");
+  app.add_option("--save-every", flags.save_every, "Seconds between saves (default: 60)")
+      ->transform(whole_number_from<std::int64_t>(0))
+      ->needs("--checkpoint");
+  add_string(app, "--prompt", flags.prompt,
+             "Trains nothing, and continues this text with the checkpoint's model")
+      ->needs("--checkpoint")
+      ->excludes("--profile", "--loss-csv", "--loss-svg");
+  app.add_option("--sample-bytes", flags.sample_bytes, "How much to generate (default: 400)")
+      ->transform(whole_number_from(0));
 }
 
 // Finds now what would otherwise show only when training is over.
@@ -72,6 +90,10 @@ void check_outputs(const Flags& flags) {
     require_writable(path);
     flag_of_path[path] = flag;
   };
+  if (flags.checkpoint) {
+    check("--checkpoint", *flags.checkpoint);
+    require_writable_folder(*flags.checkpoint);
+  }
   if (flags.profile) check("--profile", *flags.profile);
   if (flags.loss_csv) check("--loss-csv", *flags.loss_csv);
   if (flags.loss_svg) check("--loss-svg", *flags.loss_svg);
@@ -83,6 +105,7 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, std::ostream
   Flags flags;
   CLI::App app("Trains a mixture-of-experts language model on the bytes of a text.", "train_language_model");
   add_flags(app, flags);
+  add_checkpoint_flags(app, flags);
   try {
     app.parse(argc, argv);
   } catch (const CLI::CallForHelp&) {
@@ -90,7 +113,8 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, std::ostream
     return std::nullopt;
   }
   if (flags.profile) flags.method.capture = false;
-  check_outputs(flags);
+  if (flags.prompt == "") throw std::invalid_argument("--prompt must hold one byte at least");
+  if (!flags.prompt) check_outputs(flags);
   return flags;
 }
 

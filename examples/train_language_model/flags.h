@@ -11,11 +11,15 @@ namespace lm {
 
 struct Flags {
   std::optional<std::string> text;
-  std::string size = "tiny";
+  // Where these three are not given, a resumed run keeps its own.
+  std::optional<std::string> size;
   std::optional<std::int64_t> steps;
+  std::optional<std::uint64_t> seed;
   std::string device = "auto";
-  std::uint64_t seed = 0;
   Method method;
+  std::optional<std::string> checkpoint, prompt;
+  std::int64_t save_every = 60;  // Seconds.
+  int sample_bytes = 400;
   // The files to write.
   std::optional<std::string> profile, loss_csv, loss_svg;
 };

@@ -9,27 +9,30 @@ namespace lm {
 Model::Model(const Size& size, br::DType dtype, br::Device device) {
   // A parameter must be a leaf, so its values are scaled and cast before tracking starts.
   const br::Options on_device{.device = device};
-  const auto parameter = [&](const br::Tensor& values) {
-    return parameters_.emplace_back(values.to(dtype).set_requires_grad());
+  const auto parameter = [&](const std::string& name, const br::Tensor& values) {
+    return named_parameters_[name] = parameters_.emplace_back(values.to(dtype).set_requires_grad());
   };
-  const auto gain = [&] { return parameter(br::ones({size.width}, on_device)); };
-  const auto matrix = [&](const br::Shape& shape, double scale = 1) {
+  const auto gain = [&](const std::string& name) {
+    return parameter(name, br::ones({size.width}, on_device));
+  };
+  const auto matrix = [&](const std::string& name, const br::Shape& shape, double scale = 1) {
     const auto fan_in = static_cast<double>(shape[shape.size() - 2]);
-    return parameter(br::randn(shape, on_device) * (scale / std::sqrt(fan_in)));
+    return parameter(name, br::randn(shape, on_device) * (scale / std::sqrt(fan_in)));
   };
 
-  embedding_ = parameter(br::randn({kVocabulary, size.width}, on_device));
+  embedding_ = parameter("embedding", br::randn({kVocabulary, size.width}, on_device));
   for (std::int64_t i = 0; i < size.layers; ++i) {
-    layers_.push_back({.mix_gain = gain(),
-                       .mu = parameter(br::linspace(0, 1, size.width, on_device)),
-                       .mix = matrix({size.width, size.width}, 0.5),
-                       .expert_gain = gain(),
-                       .router = matrix({size.width, size.experts}),
-                       .up = matrix({size.experts, size.width, size.hidden}),
-                       .down = matrix({size.experts, size.hidden, size.width}, 0.5)});
+    const std::string layer = "layers." + std::to_string(i) + ".";
+    layers_.push_back({.mix_gain = gain(layer + "mix_gain"),
+                       .mu = parameter(layer + "mu", br::linspace(0, 1, size.width, on_device)),
+                       .mix = matrix(layer + "mix", {size.width, size.width}, 0.5),
+                       .expert_gain = gain(layer + "expert_gain"),
+                       .router = matrix(layer + "router", {size.width, size.experts}),
+                       .up = matrix(layer + "up", {size.experts, size.width, size.hidden}),
+                       .down = matrix(layer + "down", {size.experts, size.hidden, size.width}, 0.5)});
   }
-  final_gain_ = gain();
-  head_ = matrix({size.width, kVocabulary});
+  final_gain_ = gain("final_gain");
+  head_ = matrix("head", {size.width, kVocabulary});
 }
 
 // mu slides each channel from this token to the one before it, which the cache may have to supply.
@@ -62,7 +65,7 @@ br::Tensor Model::logits(const br::Tensor& bytes, const Pass& pass) const {
     const br::Function layer = [&own = layers_[i], cache](const br::Tensors& in) {
       return own.consult_experts(own.mix_tokens(in[0], cache));
     };
-    x = pass.checkpoint && cache == nullptr ? br::checkpoint(layer, {x}) : layer({x});
+    x = pass.recompute && cache == nullptr ? br::checkpoint(layer, {x}) : layer({x});
   }
   return br::matmul(br::rms_norm(x, final_gain_), head_).to(br::f32);
 }

@@ -21,7 +21,7 @@ struct Pass {
   // continue those of the last call; start with an empty list.
   br::Tensors* caches = nullptr;
   // Without caches: whether backward runs each layer again, in place of keeping its activations.
-  bool checkpoint = false;
+  bool recompute = false;
 };
 
 class Model {
@@ -35,6 +35,7 @@ class Model {
   std::string sample(const std::string& prompt, int count) const;
 
   const br::Tensors& parameters() const { return parameters_; }
+  const br::TensorMap& named_parameters() const { return named_parameters_; }
   br::Device device() const { return head_.device(); }
 
  private:
@@ -48,6 +49,7 @@ class Model {
   };
 
   br::Tensors parameters_;
+  br::TensorMap named_parameters_;
   br::Tensor embedding_, final_gain_, head_;
   std::vector<Layer> layers_;
 };

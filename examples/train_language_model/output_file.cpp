@@ -35,6 +35,10 @@ void require_writable(const std::string& path) {
     return;
   }
   if (errno != ENOENT) refuse(path, errno);
+  require_writable_folder(path);
+}
+
+void require_writable_folder(const std::string& path) {
   const fs::path folder = destination_of(path).parent_path();
   if (access(folder.c_str(), W_OK | X_OK) != 0) refuse(path, errno);
 }

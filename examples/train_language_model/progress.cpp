@@ -8,11 +8,16 @@
 
 namespace lm {
 
-Progress::Progress(std::ostream& out, bool on_terminal, std::int64_t steps, std::int64_t tokens_per_step)
-    : out_(out), on_terminal_(on_terminal), steps_(steps), tokens_per_step_(tokens_per_step) {}
+Progress::Progress(std::ostream& out, bool on_terminal, std::int64_t steps, std::int64_t tokens_per_step,
+                   std::int64_t earlier_steps)
+    : out_(out),
+      on_terminal_(on_terminal),
+      steps_(steps),
+      tokens_per_step_(tokens_per_step),
+      earlier_steps_(earlier_steps) {}
 
 Progress::~Progress() {
-  if (on_terminal_ && steps_shown_ > 0) out_ << '\n' << std::flush;
+  if (on_terminal_ && steps_shown_ > earlier_steps_) out_ << '\n' << std::flush;
 }
 
 void Progress::add_step(double loss) {
@@ -22,7 +27,7 @@ void Progress::add_step(double loss) {
   // A log's lines fall on fixed steps, so that two runs can be compared.
   const bool due =
       on_terminal_ ? seconds >= 0.2 : steps_done_ % std::clamp<std::int64_t>(steps_ / 20, 1, 100) == 0;
-  if (!due && steps_done_ != 1 && steps_done_ != steps_) return;
+  if (!due && steps_done_ != earlier_steps_ + 1 && steps_done_ != steps_) return;
 
   const auto steps = static_cast<double>(steps_done_ - steps_shown_);
   const std::int64_t seconds_left = std::llround(static_cast<double>(steps_ - steps_done_) * seconds / steps);

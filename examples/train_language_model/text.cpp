@@ -35,6 +35,15 @@ std::string read_text(const std::string& path) {
   return text;
 }
 
+std::string printable_lines(std::string_view bytes) {
+  std::string lines;
+  for (std::size_t end = bytes.find('\n'); end != std::string_view::npos; end = bytes.find('\n')) {
+    lines += backreel::printable(bytes.substr(0, end)) + '\n';
+    bytes.remove_prefix(end + 1);
+  }
+  return lines + backreel::printable(bytes);
+}
+
 SplitText split_text(std::string_view text, std::int64_t length) {
   const std::int64_t needed = 10 * (length + 1);
   if (std::ssize(text) < needed) {

@@ -14,6 +14,9 @@ std::string own_text();
 // Any bytes will do. Throws, with the reason, if the file cannot be read or is empty.
 std::string read_text(const std::string& path);
 
+// Line by line, with control characters and whatever is not UTF-8 as \xNN.
+std::string printable_lines(std::string_view bytes);
+
 struct SplitText {
   std::string_view training, held_out;
 };

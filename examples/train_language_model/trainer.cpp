@@ -31,7 +31,7 @@ double finite(double loss, const std::string& which) {
 
 Trainer::Trainer(const Model& model, const Size& size, const SplitText& text, const Method& method)
     : model_(model), size_(size), text_(text), optimizer_(model.parameters(), {.weight_decay = 0.1}) {
-  update_ = [this, pass = Pass{.checkpoint = method.checkpoint}](const br::Tensors& batch) {
+  update_ = [this, pass = Pass{.recompute = method.recompute}](const br::Tensors& batch) {
     const br::Tensor loss = loss_of(batch[0], batch[1], pass);
     loss.backward();
     optimizer_.step();
@@ -47,7 +47,7 @@ br::Tensor Trainer::loss_of(const br::Tensor& inputs, const br::Tensor& targets,
 }
 
 br::Tensor Trainer::learn(const br::Tensor& inputs, const br::Tensor& targets) {
-  optimizer_.set_lr(rate_at(steps_done_++, size_));
+  optimizer_.set_lr(rate_at(state_.step++, size_));
   return update_({inputs, targets});
 }
 
@@ -56,7 +56,7 @@ double Trainer::step() {
   const auto [inputs, targets] = batch_at(text_.training, starts, size_.length);
   const br::Tensor loss = learn(inputs, targets);
   // The only point at which the host waits for the device.
-  return finite(loss.item<double>(), "the loss at step " + std::to_string(steps_done_));
+  return finite(loss.item<double>(), "the loss at step " + std::to_string(state_.step));
 }
 
 double Trainer::held_out_loss() const {

@@ -7,8 +7,8 @@ namespace lm {
 
 // How a step is run. Neither choice changes a bit of the result.
 struct Method {
-  bool capture = true;      // On a GPU, replays the step as one graph.
-  bool checkpoint = false;  // Runs each layer again in backward, to save memory.
+  bool capture = true;     // On a GPU, replays the step as one graph.
+  bool recompute = false;  // Runs each layer again in backward, to save memory.
 };
 
 class Trainer {
@@ -28,6 +28,9 @@ class Trainer {
   // In nats a byte, over windows that do not overlap.
   double held_out_loss() const;
 
+  // To save, or to load into.
+  br::TrainingState& state() { return state_; }
+
  private:
   br::Tensor loss_of(const br::Tensor& inputs, const br::Tensor& targets, const Pass& pass) const;
 
@@ -36,7 +39,7 @@ class Trainer {
   SplitText text_;
   br::AdamW optimizer_;
   br::Function update_;  // From inputs and targets to the loss.
-  std::int64_t steps_done_ = 0;
+  br::TrainingState state_{.parameters = model_.named_parameters(), .optimizers = {&optimizer_}};
 };
 
 }  // namespace lm

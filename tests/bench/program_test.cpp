@@ -7,7 +7,7 @@
 
 #include "checking.h"
 #include "phrases.h"
-#include "temporary_file.h"
+#include "test_files.h"
 #include "testing.h"
 
 namespace backreel::testing {

@@ -1,5 +1,6 @@
+#include "run_file.h"
+#include "test_files.h"
 #include "testing.h"
-#include "trainer.h"
 
 namespace backreel::testing {
 namespace {
@@ -71,10 +72,38 @@ DEVICE_TEST("language model: a hundred steps give the same bits, eager, captured
   };
   const Tensor eager = losses_and_weights({.capture = false});
   for (const bool capture : {false, true}) {
-    for (const bool checkpoint : {false, true}) {
-      expect_same_bits(losses_and_weights({capture, checkpoint}), eager);
+    for (const bool recompute : {false, true}) {
+      expect_same_bits(losses_and_weights({capture, recompute}), eager);
     }
   }
+}
+
+DEVICE_TEST("language model: a run that is saved and resumed ends with the same bits") {
+  const TemporaryFile file;
+  const auto run_to = [&](int64_t last_step, bool resumes) {
+    manual_seed(resumes ? 8 : 7);
+    Lesson lesson(device);
+    lm::RunFile saved(file.path(), {"test", kSize, f32, 7, "own"}, lesson.trainer.state(), {});
+    std::vector<double> losses = resumes ? saved.load() : std::vector<double>{};
+    while (std::ssize(losses) < last_step) losses.push_back(lesson.trainer.step());
+    saved.save(losses);
+    return file.read();
+  };
+  const std::string uninterrupted = run_to(20, false);
+  CHECK(run_to(1, false) != uninterrupted);
+  run_to(9, true);
+  CHECK(run_to(20, true) == uninterrupted);
+}
+
+DEVICE_TEST("language model: weights that are not finite never replace a checkpoint") {
+  const TemporaryFile file("earlier");
+  Lesson lesson(device);
+  lm::RunFile saved(file.path(), {"test", kSize, f32, 7, "own"}, lesson.trainer.state(), {});
+  const double loss = lesson.trainer.step();
+  lesson.model.named_parameters().at("head").detach().select(0, 3).fill_(kInf);
+  CHECK_THROWS_WITH(saved.save({loss}),
+                    "head is not finite after step 1, so it was not saved: training has diverged");
+  CHECK(file.read() == "earlier");
 }
 
 DEVICE_TEST("language model: stops at a loss that is not finite") {

@@ -1,32 +1,7 @@
 #!/usr/bin/env bash
 # Runs the trainer as a user would. Usage: trainer_command_line.sh TRAINER
-set -euo pipefail
-trainer=$1
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
-cd "$work"
-
-fail() {
-  echo "FAILED: $*"
-  cat out err
-  exit 1
-}
-
-# The arguments after the first must get one line that holds the first, and a failing status.
-expect_refusal() {
-  local complaint=$1 status=0
-  shift
-  "$trainer" "$@" >out 2>err || status=$?
-  [[ $status == 1 ]] || fail "$* gave status $status"
-  [[ $(wc -l <err) == 1 && ! -s out ]] || fail "$* did not answer in one line"
-  grep -qF -- "$complaint" err || fail "$* did not say: $complaint"
-}
-
-# What a run prints, without its timings.
-results_of() {
-  "$trainer" "$@" >out 2>err || fail "$* failed"
-  sed -E 's/[0-9]+ tokens.*//' out
-}
+# shellcheck source=tests/examples/trainer_support.sh
+source "$(dirname "${BASH_SOURCE[0]}")/trainer_support.sh"
 
 : >empty.txt
 echo "too short" >short.txt
@@ -50,7 +25,7 @@ cp text.bin text.copy
 ln text.bin hard_link
 ln -s new.csv link_to_new
 ln -s missing/curve link_to_nowhere
-for flag in --loss-csv --loss-svg --profile; do
+for flag in --loss-csv --loss-svg --profile --checkpoint; do
   expect_refusal "cannot write 'missing/curve': No such file" $flag missing/curve
   expect_refusal "$flag and --text name the same file, './text.bin'" --text text.bin $flag ./text.bin
 done
@@ -68,7 +43,7 @@ expect_refusal "too short" --loss-csv kept.csv --loss-svg new.svg --text short.t
 cmp -s text.bin text.copy || fail "a refused run changed the text"
 
 results_of --help >help
-for flag in --text --no-capture --recompute --profile --loss-csv --loss-svg; do
+for flag in --text --no-capture --recompute --profile --loss-csv --loss-svg --checkpoint --prompt; do
   grep -q -- $flag help || fail "the help does not list $flag"
 done
 

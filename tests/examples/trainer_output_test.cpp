@@ -1,9 +1,9 @@
 // The trainer's flags, and the loss curves that it writes.
 #include <algorithm>
-#include <locale>
 #include <sstream>
 
-#include "temporary_file.h"
+#include "foreign_locale.h"
+#include "test_files.h"
 #include "testing.h"
 #include "train_language_model/loss_curve.h"
 #include "train_language_model/loss_record.h"
@@ -43,9 +43,9 @@ double height_of_tick(const std::string& svg, const std::string& label) {
 
 CPU_TEST("trainer: the flags choose how a step runs") {
   CHECK(method_for({}).capture);
-  CHECK(!method_for({}).checkpoint);
+  CHECK(!method_for({}).recompute);
   CHECK(!method_for({"--no-capture"}).capture);
-  CHECK(method_for({"--recompute"}).checkpoint);
+  CHECK(method_for({"--recompute"}).recompute);
   CHECK(method_for({"--recompute"}).capture);
   const TemporaryFile trace;
   CHECK(!method_for({"--profile", trace.path().c_str()}).capture);
@@ -85,17 +85,10 @@ CPU_TEST("trainer: the chart of a long run is small, and keeps a spike of one st
 }
 
 CPU_TEST("trainer: the files do not depend on the locale") {
-  struct Continental : std::numpunct<char> {
-   protected:
-    char do_decimal_point() const override { return ','; }
-    char do_thousands_sep() const override { return '.'; }
-    std::string do_grouping() const override { return "\3"; }
-  };
   const Losses losses(2000, 1.5);
-  const std::locale before = std::locale::global({std::locale::classic(), new Continental});
-  const std::string in_other_locale = lm::loss_csv(losses) + lm::loss_svg(losses);
-  std::locale::global(before);
-  CHECK(in_other_locale == lm::loss_csv(losses) + lm::loss_svg(losses));
+  const std::string in_own_locale = lm::loss_csv(losses) + lm::loss_svg(losses);
+  const ForeignLocale locale;
+  CHECK(in_own_locale == lm::loss_csv(losses) + lm::loss_svg(losses));
 }
 
 CPU_TEST("trainer: a run that diverges still writes its curve, and reports all that went wrong") {

@@ -1,6 +1,5 @@
 #include <regex>
 
-#include "escape.h"
 #include "progress.h"
 #include "testing.h"
 #include "text.h"
@@ -10,7 +9,7 @@ namespace {
 
 CPU_TEST("trainer: control and invalid bytes are escaped") {
   using namespace std::string_view_literals;
-  const auto escaped = [](std::string_view bytes) { return lm::escape(bytes, lm::Newlines::keep); };
+  const auto escaped = [](std::string_view bytes) { return lm::printable_lines(bytes); };
   CHECK(escaped("café € 🙂\n") == "café € 🙂\n");
   CHECK(escaped("\x1b[2J\0\r\x7f"sv) == R"(\x1b[2J\x00\x0d\x7f)");
   CHECK(escaped("\xc2\x9b") == R"(\xc2\x9b)");                  // A control character of two bytes.
@@ -18,7 +17,7 @@ CPU_TEST("trainer: control and invalid bytes are escaped") {
   CHECK(escaped("\xed\xa0\x80") == R"(\xed\xa0\x80)");          // A surrogate.
   CHECK(escaped("\xf4\x90\x80\x80") == R"(\xf4\x90\x80\x80)");  // Past the last code point.
   CHECK(escaped("\xff!\xe2\x82") == R"(\xff!\xe2\x82)");
-  CHECK(lm::escape("\n", lm::Newlines::escape) == R"(\x0a)");
+  CHECK(printable("\n") == R"(\x0a)");
 }
 
 CPU_TEST("trainer: the last tenth of the text is held out") {

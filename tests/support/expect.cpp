@@ -62,6 +62,15 @@ void expect_same_bits(const Tensor& actual, const Tensor& expected, Where where)
          where);
 }
 
+void expect_same_tensors(const std::map<std::string, Tensor>& actual,
+                         const std::map<std::string, Tensor>& expected, Where where) {
+  expect(actual.size() == expected.size(), "the numbers of tensors differ", where);
+  for (const auto& [name, tensor] : expected) {
+    expect(actual.contains(name), "there is no tensor " + name, where);
+    if (actual.contains(name)) expect_same_bits(actual.at(name), tensor, where);
+  }
+}
+
 void expect_rounded(const Tensor& actual, const Tensor& expected, Where where) {
   expect_no_error(
       [&] {

@@ -3,6 +3,7 @@
 #include <backreel/tensor.h>
 
 #include <functional>
+#include <map>
 #include <source_location>
 #include <sstream>
 #include <string>
@@ -22,6 +23,10 @@ void expect_exact(const Tensor& actual, const Tensor& expected, Where where = Wh
 
 // Equal dtypes, shapes and bits.
 void expect_same_bits(const Tensor& actual, const Tensor& expected, Where where = Where::current());
+
+// Equal names, each with the same bits.
+void expect_same_tensors(const std::map<std::string, Tensor>& actual,
+                         const std::map<std::string, Tensor>& expected, Where where = Where::current());
 
 // Within one rounding to the dtype of `actual`, after arithmetic in f32 (f64 for f64) at the data's scale.
 void expect_rounded(const Tensor& actual, const Tensor& expected, Where where = Where::current());

@@ -1,5 +1,6 @@
 #include "inputs.h"
 
+#include <backreel/blob.h>
 #include <backreel/random.h>
 
 #include <doctest/doctest.h>
@@ -19,6 +20,13 @@ Tensor integers(const std::vector<int64_t>& values, Device device) {
 
 Tensor normal(const Shape& shape, Device device, DType dtype) {
   return randn(shape, {.dtype = dtype, .device = device});
+}
+
+Tensor any_bits(const Shape& shape, DType dtype) {
+  Tensor result = empty(shape, {.dtype = dtype});
+  const auto count = static_cast<int64_t>(result.numel() * element_size(dtype));
+  from_blob(result.raw_data(), u8, {count}).copy_(randint(0, dtype == boolean ? 2 : 256, {count}));
+  return result;
 }
 
 Tensor leaf(const Tensor& values) { return values.detach().set_requires_grad(); }

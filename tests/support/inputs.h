@@ -21,6 +21,8 @@ inline constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 Tensor floats(const std::vector<double>& values, const Shape& shape, Device device, DType dtype = f32);
 Tensor integers(const std::vector<int64_t>& values, Device device);
 Tensor normal(const Shape& shape, Device device, DType dtype = f32);
+// On the CPU, with random bytes: so of a float, NaNs of any payload too.
+Tensor any_bits(const Shape& shape, DType dtype);
 // A tracked handle of its own.
 Tensor leaf(const Tensor& values);
 

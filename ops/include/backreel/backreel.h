@@ -1,8 +1,9 @@
 #pragma once
 
-// The whole library. The Eigen reference is apart, in <backreel/reference.h>.
+// The whole library, but for <backreel/reference.h>, <backreel/dlpack.h> and <backreel/eigen.h>.
 
 #include <backreel/autograd.h>
+#include <backreel/blob.h>
 #include <backreel/capture.h>
 #include <backreel/check.h>
 #include <backreel/checkpoint.h>
@@ -11,6 +12,7 @@
 #include <backreel/dtype.h>
 #include <backreel/elementwise.h>
 #include <backreel/error.h>
+#include <backreel/files.h>
 #include <backreel/gmm.h>
 #include <backreel/indexing.h>
 #include <backreel/matmul.h>
@@ -26,3 +28,4 @@
 #include <backreel/tensor.h>
 #include <backreel/token_shift.h>
 #include <backreel/topk.h>
+#include <backreel/training_state.h>

@@ -13,46 +13,55 @@ namespace detail {
 class Parameters;
 }
 
+/// What SGD and AdamW share.
+class Optimizer {
+ public:
+  virtual ~Optimizer() = default;
+
+  virtual void step() = 0;
+  /// Drops the gradients, so that grad() is undefined.
+  void zero_grad();
+  double lr() const;
+  void set_lr(double lr);
+
+ private:
+  friend class SGD;
+  friend class AdamW;
+  friend class detail::Parameters;
+
+  Optimizer() = default;
+  Optimizer(Optimizer&&) noexcept = default;
+  Optimizer& operator=(Optimizer&&) noexcept = default;
+
+  std::shared_ptr<detail::Parameters> parameters_;
+};
+
 struct SGDOptions {
   double lr = 1e-3, momentum = 0, weight_decay = 0;
 };
 
-class SGD {
+class SGD : public Optimizer {
  public:
   explicit SGD(std::vector<Tensor> parameters, const SGDOptions& options = {});
-  SGD(SGD&&) noexcept;
-  SGD& operator=(SGD&&) noexcept;
-  ~SGD();
 
-  void step();
-  /// Drops the gradients, so that grad() is undefined.
-  void zero_grad();
-  void set_lr(double lr);
+  void step() override;
 
  private:
   SGDOptions options_;
-  std::shared_ptr<detail::Parameters> parameters_;
 };
 
 struct AdamWOptions {
   double lr = 1e-3, beta1 = 0.9, beta2 = 0.999, eps = 1e-8, weight_decay = 1e-2;
 };
 
-class AdamW {
+class AdamW : public Optimizer {
  public:
   explicit AdamW(std::vector<Tensor> parameters, const AdamWOptions& options = {});
-  AdamW(AdamW&&) noexcept;
-  AdamW& operator=(AdamW&&) noexcept;
-  ~AdamW();
 
-  void step();
-  /// Drops the gradients, so that grad() is undefined.
-  void zero_grad();
-  void set_lr(double lr);
+  void step() override;
 
  private:
   AdamWOptions options_;
-  std::shared_ptr<detail::Parameters> parameters_;
 };
 
 /// Scales the gradients so that their joint 2-norm is at most `max_norm`, without waiting for the device.

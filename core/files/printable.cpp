@@ -1,17 +1,17 @@
-#include "escape.h"
+#include <backreel/files.h>
 
 #include <array>
 #include <bit>
 
-namespace lm {
+namespace backreel {
 namespace {
 
 // The bytes in the printable character at the start, or 0 if there is none.
-std::size_t printable_length(std::string_view bytes) {
+size_t printable_length(std::string_view bytes) {
   const auto lead = static_cast<unsigned char>(bytes[0]);
   if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
 
-  const auto length = static_cast<std::size_t>(std::countl_one(lead));
+  const auto length = static_cast<size_t>(std::countl_one(lead));
   if (length < 2 || length > 4 || length > bytes.size()) return 0;
   char32_t code = lead & (0x7fU >> length);
   for (const unsigned char byte : bytes.substr(1, length - 1)) {
@@ -26,12 +26,12 @@ std::size_t printable_length(std::string_view bytes) {
 
 }  // namespace
 
-std::string escape(std::string_view bytes, Newlines newlines) {
+std::string printable(std::string_view bytes) {
   constexpr std::string_view kDigits = "0123456789abcdef";
   std::string text;
   while (!bytes.empty()) {
     const auto byte = static_cast<unsigned char>(bytes[0]);
-    const std::size_t length = byte == '\n' && newlines == Newlines::keep ? 1 : printable_length(bytes);
+    const size_t length = printable_length(bytes);
     if (length > 0) {
       text += bytes.substr(0, length);
     } else {
@@ -42,4 +42,4 @@ std::string escape(std::string_view bytes, Newlines newlines) {
   return text;
 }
 
-}  // namespace lm
+}  // namespace backreel

@@ -1,0 +1,93 @@
+#include <backreel/blob.h>
+
+#include "backends.h"
+#include "capture.h"
+#include "checks.h"
+#include "layout.h"
+#include "storage_observer.h"
+#include "tensor_impl.h"
+
+namespace backreel {
+namespace {
+
+using namespace detail;
+
+constexpr Checks check("from_blob");
+
+// Hands a user's memory back at its end.
+struct Loan {
+  Loan(void* data, Device device) : data(data), device(device) {}
+  Loan(const Loan&) = delete;
+  Loan& operator=(const Loan&) = delete;
+  ~Loan() {
+    if (!deleter) return;
+    try {
+      if (const std::unique_ptr<Moment> last_use = runtime(device).now()) last_use->wait();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+      // The GPU is broken or the program is ending, so no kernel is left to use the memory.
+    }
+    deleter(data);
+  }
+
+  void* data;
+  Device device;
+  std::function<void(void*)> deleter;
+};
+
+struct LentStorage : Storage {
+  LentStorage(void* data, Device device, size_t bytes)
+      : Storage(device, bytes, data, 0), loan(std::make_shared<Loan>(data, device)) {
+    is_lent = true;
+  }
+  LentStorage(const LentStorage&) = delete;
+  LentStorage& operator=(const LentStorage&) = delete;
+  ~LentStorage() {
+    if (Capture* capture = Capture::in_progress()) capture->keep_while_recording(std::move(loan));
+  }
+
+  std::shared_ptr<Loan> loan;
+};
+
+Shape checked_strides(const Shape& shape, const std::optional<Shape>& given) {
+  Shape strides = dense_strides(shape);
+  if (!given) return strides;
+  check.that(given->size() == shape.size(), "shape ", shape, " needs ", shape.size(),
+             " strides, but they are ", *given);
+  constexpr int64_t kMostSpan = int64_t{1} << 60;
+  int64_t span = 1;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    // Other libraries leave any value in a stride that is never taken.
+    if (shape[axis] == 1 || element_count(shape) == 0) continue;
+    strides[axis] = (*given)[axis];
+    check.that(strides[axis] >= 0, "strides must not be negative, but are ", *given,
+               ". Make a copy in forward order first");
+    check.that(strides[axis] < (kMostSpan - span) / (shape[axis] - 1), "strides ", *given, " of shape ",
+               shape, " overflow: a tensor spans fewer than 2^60 elements");
+    span += (shape[axis] - 1) * strides[axis];
+  }
+  return strides;
+}
+
+}  // namespace
+
+Tensor from_blob(void* data, DType dtype, const Shape& shape, const BlobOptions& options) {
+  refuse_setting_in_capture(check.op());
+  check.size(shape);
+  const Shape strides = checked_strides(shape, options.strides);
+  const size_t bytes = elements_spanned(shape, strides) * element_size(dtype);
+  if (bytes > 0) {
+    check.that(data != nullptr, "the pointer is null, but the shape is ", shape);
+    check.that(reinterpret_cast<uintptr_t>(data) % element_size(dtype) == 0, "a pointer to ", dtype,
+               " must be aligned to ", element_size(dtype), " bytes, but is ", data);
+    check.that(runtime(options.device).can_reach(data), "the pointer is not to memory of ", options.device);
+  }
+
+  const auto storage = std::make_shared<LentStorage>(data, options.device, bytes);
+  StorageObserver::tell_all<std::shared_ptr<Storage>>(&StorageObserver::made, storage);
+  Tensor result = TensorImpl::make_tensor(std::make_shared<TensorImpl>(storage, 0, shape, strides, dtype));
+  // Last, so that a failure leaves the memory with the caller.
+  storage->loan->deleter = options.deleter;
+  return result;
+}
+
+}  // namespace backreel

@@ -1,0 +1,50 @@
+#include "files/input_file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <cerrno>
+
+#include "cpu/parallel.h"
+
+namespace backreel::detail {
+
+// Without O_NONBLOCK, opening a pipe would wait for a writer.
+InputFile::InputFile(FileChecks check)
+    : check_(std::move(check)), descriptor_(open(check_.path().c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  struct stat status{};
+  check_.call(descriptor_.is_open() && fstat(descriptor_.number(), &status) == 0, "read");
+  check_.that(!S_ISDIR(status.st_mode), "it is a folder, not a file");
+  check_.that(S_ISREG(status.st_mode), "it is a pipe or a device. Copy its contents to a file first");
+  size_ = status.st_size;
+}
+
+// Much of the time goes into the destination's page faults, which threads can take side by side.
+void InputFile::read(uint64_t offset, void* destination, size_t bytes) const {
+  constexpr int64_t kChunkBytes = int64_t{2} << 20;
+  cpu::parallel_for(static_cast<int64_t>(bytes), kChunkBytes, [&](int64_t begin, int64_t end) {
+    while (begin < end) {
+      const ssize_t count = pread(descriptor_.number(), static_cast<std::byte*>(destination) + begin,
+                                  end - begin, static_cast<off_t>(offset + begin));
+      if (count < 0 && errno == EINTR) continue;
+      check_.call(count >= 0, "read");
+      check_.that(count > 0, "it was truncated while it was being read");
+      begin += count;
+    }
+  });
+}
+
+std::string InputFile::read_up_to(uint64_t offset, size_t bytes) const {
+  std::string text(std::min(bytes, size_ - std::min(offset, size_)), '\0');
+  read(offset, text.data(), text.size());
+  return text;
+}
+
+void InputFile::check_header(uint64_t offset, uint64_t bytes) const {
+  check_.that(bytes <= kMostHeaderBytes, "its header would take ", bytes,
+              " bytes, over the limit of 100 MB. It is damaged, or in another format");
+  check_.that(offset + bytes <= size_, "it is truncated: its header ends at byte ", offset + bytes,
+              ", but the file has ", size_);
+}
+
+}  // namespace backreel::detail

@@ -1,0 +1,95 @@
+#include "files/json.h"
+
+#include <nlohmann/json.hpp>
+
+#include <istream>
+#include <set>
+
+#include "files/stretch.h"
+
+namespace backreel::detail {
+namespace {
+
+using Json = nlohmann::json;
+using Kind = JsonValue::Kind;
+using Visitor = std::function<void(JsonPath, const JsonValue&)>;
+
+class Walker final : public Json::json_sax_t {
+ public:
+  Walker(const FileChecks& check, const Visitor& visit) : check_(check), visit_(visit) {}
+
+  bool null() override { return meet({Kind::null}); }
+  bool boolean(bool value) override { return meet({Kind::other, value ? "true" : "false"}); }
+  bool number_integer(int64_t value) override { return meet({Kind::other, std::to_string(value)}); }
+  bool number_unsigned(uint64_t value) override {
+    const Kind kind = std::in_range<int64_t>(value) ? Kind::count : Kind::other;
+    return meet({kind, std::to_string(value), static_cast<int64_t>(value)});
+  }
+  bool number_float(double /*value*/, const std::string& text) override { return meet({Kind::other, text}); }
+  bool string(std::string& text) override { return meet({Kind::string, std::move(text)}); }
+  bool binary(binary_t& /*bytes*/) override { return meet({Kind::other}); }
+
+  bool start_object(size_t /*size*/) override { return enter(Kind::object); }
+  bool start_array(size_t /*size*/) override { return enter(Kind::array); }
+  bool end_object() override { return leave(); }
+  bool end_array() override { return leave(); }
+  bool key(std::string& name) override {
+    if (!keys_.back().insert(name).second) check_.fail("the name ", quote(name), " is repeated");
+    path_.back() = std::move(name);
+    return true;
+  }
+
+  bool parse_error(size_t /*position*/, const std::string& /*token*/, const Json::exception& error) override {
+    // Its message starts with a code, and ends with all the text that it last read.
+    std::string_view cause = error.what();
+    cause.remove_prefix(cause.find("] ") + 2);
+    constexpr size_t kMostBytes = 200;
+    check_.fail("its JSON is not valid: ",
+                printable(cause.substr(0, std::min(cause.find("; last read"), kMostBytes))));
+  }
+
+ private:
+  bool meet(const JsonValue& value) {
+    visit_(path_, value);
+    return true;
+  }
+
+  bool enter(Kind kind) {
+    constexpr size_t kMostDepth = 16;
+    check_.that(path_.size() < kMostDepth, "its JSON is nested more than ", kMostDepth, " levels deep");
+    meet({kind});
+    path_.emplace_back();
+    keys_.emplace_back();
+    return true;
+  }
+
+  bool leave() {
+    path_.pop_back();
+    keys_.pop_back();
+    return true;
+  }
+
+  const FileChecks& check_;
+  const Visitor& visit_;
+  std::vector<std::string> path_;
+  std::vector<std::set<std::string>> keys_;
+};
+
+}  // namespace
+
+void walk_json(const InputFile& file, uint64_t offset, uint64_t bytes, const Visitor& visit) {
+  Stretch stretch(file, offset, bytes);
+  std::istream stream(&stretch);
+  Walker walker(file.check(), visit);
+  Json::sax_parse(stream, &walker);
+}
+
+std::string json_string(const FileChecks& check, const std::string& text) {
+  try {
+    return Json(text).dump();
+  } catch (const Json::type_error&) {
+    check.fail("names and metadata must be UTF-8, but ", quote(text), " is not");
+  }
+}
+
+}  // namespace backreel::detail

@@ -1,0 +1,118 @@
+#include "files/npy_header.h"
+
+#include <algorithm>
+#include <array>
+
+#include "files/npy_dictionary.h"
+#include "files/other_formats.h"
+
+namespace backreel::detail {
+namespace {
+
+struct NpyType {
+  std::string_view code;
+  DType dtype;
+  size_t unsigned_bytes = 0;
+};
+
+// Saving takes the first that has the dtype.
+constexpr auto kTypes = std::to_array<NpyType>({{"b1", boolean},
+                                                {"u1", u8},
+                                                {"i1", i8},
+                                                {"i2", i16},
+                                                {"i4", i32},
+                                                {"i8", i64},
+                                                {"f2", f16},
+                                                {"f4", f32},
+                                                {"f8", f64},
+                                                {"?", boolean},
+                                                {"u2", i32, 2},
+                                                {"u4", i64, 4},
+                                                {"u8", i64, 8}});
+
+constexpr size_t kVersionEnd = kNpyMagic.size() + 2;
+
+constexpr size_t length_bytes(int version) { return version == 1 ? 2 : 4; }
+
+std::string_view without_byte_order(std::string_view descr) {
+  return descr.substr(descr.find_first_of("<>|=") == 0 ? 1 : 0);
+}
+
+// NumPy can append arrays to one file, and then loads the first. Other spare bytes mean that it is damaged.
+void check_length(const InputFile& file, uint64_t end) {
+  file.check().that(end <= file.size(), "it is truncated: its array ends at byte ", end,
+                    ", but the file has ", file.size());
+  file.check().that(end == file.size() || file.read_up_to(end, kNpyMagic.size()) == kNpyMagic,
+                    file.size() - end, " bytes at its end belong to no array");
+}
+
+}  // namespace
+
+NpyHeader read_npy_header(const InputFile& file) {
+  const FileChecks& check = file.check();
+  const std::string start = file.read_up_to(0, kVersionEnd);
+  if (start.empty() || !kNpyMagic.starts_with(start.substr(0, kNpyMagic.size()))) {
+    refuse_known_format(file);
+    check.fail("it is not an npy file, which starts with ", quote(kNpyMagic));
+  }
+  file.check_header(0, kVersionEnd);
+  const int version = static_cast<uint8_t>(start[kVersionEnd - 2]);
+  const int minor = static_cast<uint8_t>(start[kVersionEnd - 1]);
+  check.that(version >= 1 && version <= 3 && minor == 0, "it is in npy format ", version, ".", minor,
+             ", but only 1.0, 2.0 and 3.0 are known");
+  uint32_t length = 0;
+  file.check_header(kVersionEnd, length_bytes(version));
+  file.read(kVersionEnd, &length, length_bytes(version));
+  const uint64_t dictionary_start = kVersionEnd + length_bytes(version);
+  const NpyDictionary given = read_npy_dictionary(file, dictionary_start, length);
+
+  NpyHeader header{.stored = {.stored_dtype = given.descr, .dtype = {}, .shape = given.shape},
+                   .encoding = {.is_big_endian = given.descr.starts_with('>')},
+                   .is_fortran_order = given.fortran_order,
+                   .offset = dictionary_start + length};
+  const auto* type = std::ranges::find(kTypes, without_byte_order(given.descr), &NpyType::code);
+  if (type == kTypes.end()) {
+    header.stored.bytes = file.size() - header.offset;
+    return header;
+  }
+  header.stored.dtype = type->dtype;
+  header.encoding.unsigned_bytes = type->unsigned_bytes;
+  header.stored.bytes = stored_bytes(check, "its array", given.shape, header.encoding.width_for(type->dtype));
+  check_length(file, header.offset + header.stored.bytes);
+  return header;
+}
+
+DType loadable_dtype(const FileChecks& check, const NpyHeader& header) {
+  if (header.stored.dtype) return *header.stored.dtype;
+  const std::string_view code = without_byte_order(header.stored.stored_dtype);
+  check.that(!code.starts_with('O'),
+             "it is an object array, a pickle that could run code. Save an array of numbers instead");
+  const bool may_be_narrow_float = code == "V2" || code == "V1" || code == "f1";
+  check.fail("it has the dtype ", quote(header.stored.stored_dtype), ", which backreel lacks",
+             may_be_narrow_float ? ". If that stands for bf16 or f8, save it as safetensors" : "");
+}
+
+std::string format_npy_header(const FileChecks& check, const Tensor& tensor, const NpyOptions& options) {
+  check.that(options.version >= 1 && options.version <= 3, "the version must be 1, 2 or 3, but is ",
+             options.version);
+  const auto* type = std::ranges::find(kTypes, tensor.dtype(), &NpyType::dtype);
+  check.that(type != kTypes.end(), "the format has no ", tensor.dtype(),
+             ". Use save_safetensors, or convert with to(f32)");
+  char byte_order = options.big_endian ? '>' : '<';
+  if (element_size(tensor.dtype()) == 1) byte_order = '|';
+  std::string sizes;
+  for (const int64_t size : tensor.shape()) sizes += (sizes.empty() ? "" : ", ") + std::to_string(size);
+  std::string dictionary = message("{'descr': '", byte_order, type->code,
+                                   "', 'fortran_order': ", options.fortran_order ? "True" : "False",
+                                   ", 'shape': (", sizes, tensor.dim() == 1 ? "," : "", "), }");
+
+  constexpr size_t kAlignment = 64;
+  const size_t unpadded = kVersionEnd + length_bytes(options.version) + dictionary.size() + 1;
+  dictionary += std::string(-unpadded % kAlignment, ' ') + '\n';
+  const uint32_t length = dictionary.size();
+  return message(kNpyMagic, static_cast<char>(options.version), '\0',
+                 std::string_view(reinterpret_cast<const char*>(&length), length_bytes(options.version)),
+                 dictionary);
+}
+
+}  // namespace backreel::detail

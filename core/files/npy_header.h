@@ -1,0 +1,22 @@
+#pragma once
+
+#include "files/elements.h"
+
+// An npy file is a mark, a version, the header's length, that header as a Python dictionary, and the array.
+namespace backreel::detail {
+
+struct NpyHeader {
+  StoredTensor stored;
+  Encoding encoding;
+  bool is_fortran_order = false;
+  uint64_t offset = 0;
+};
+
+// Throws unless it is well formed and, where we have its dtype, the array is all there.
+NpyHeader read_npy_header(const InputFile& file);
+// Throws, with the remedy, where we lack it.
+DType loadable_dtype(const FileChecks& check, const NpyHeader& header);
+
+std::string format_npy_header(const FileChecks& check, const Tensor& tensor, const NpyOptions& options);
+
+}  // namespace backreel::detail

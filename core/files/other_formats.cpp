@@ -1,0 +1,57 @@
+#include "files/other_formats.h"
+
+#include <cstring>
+
+namespace backreel::detail {
+namespace {
+
+// Protocols 2 to 5 open with their number and an opcode. Older ones have no mark, so the name must tell.
+bool is_pickle(std::string_view start, const std::filesystem::path& path) {
+  if (start.size() > 2 && start[0] == '\x80') return start[1] >= 2 && start[1] <= 5 && start[2] != 0;
+  return path.extension() == ".pkl" || path.extension() == ".pickle";
+}
+
+const char* advice_for(const InputFile& file) {
+  constexpr size_t kEnoughToTell = 400;
+  const std::string start = file.read_up_to(0, kEnoughToTell);
+  const auto holds = [&](std::string_view part) { return start.find(part) != std::string::npos; };
+  const bool is_zip = start.starts_with("PK\x03\x04") || start.starts_with("PK\x05\x06");
+
+  if (start.empty()) return "it is empty";
+  if (starts_like_safetensors(file)) return "it is a safetensors file. Use load_safetensors";
+  if (start.starts_with(kNpyMagic)) return "it is an npy file. Use load_npy";
+  if (start.starts_with("version https://") && holds("oid sha256:")) {
+    return "it is a Git LFS pointer, not the data. Run `git lfs pull` in its repository";
+  }
+  if (is_zip && holds("data.pkl")) {
+    return "it is a pickle from torch.save, which could run code. In Python, torch.load it and save it with "
+           "safetensors.torch.save_file";
+  }
+  if (is_zip) return "it is an npz or another zip archive. Unzip it, and load the npy files inside";
+  if (is_pickle(start, file.check().path())) {
+    return "it is a pickle, which could run code. Load it in Python, and save its arrays as safetensors or "
+           "npy";
+  }
+  if (start.starts_with("\x1f\x8b\x08")) return "it is compressed. Run gunzip on it";
+  if (start.starts_with("GGUF")) return "it is a GGUF file. Look for the model's safetensors files";
+  if (start.starts_with("<") && (holds("<html") || holds("<!DOCTYPE") || holds("<!doctype"))) {
+    return "it is a web page, so the download went wrong. Fetch the raw file";
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+bool starts_like_safetensors(const InputFile& file) {
+  uint64_t length = 0;
+  const std::string start = file.read_up_to(0, sizeof(length) + 1);
+  if (start.size() <= sizeof(length)) return false;
+  std::memcpy(&length, start.data(), sizeof(length));
+  return length <= kMostHeaderBytes && start.back() == '{';
+}
+
+void refuse_known_format(const InputFile& file) {
+  if (const char* advice = advice_for(file)) file.check().fail(advice);
+}
+
+}  // namespace backreel::detail

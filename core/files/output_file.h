@@ -1,0 +1,33 @@
+#pragma once
+
+#include "files/descriptor.h"
+#include "files/file_checks.h"
+
+namespace backreel::detail {
+
+// Tests turn it off, to take the path of file systems that have no unnamed files, such as NFS.
+inline constinit thread_local bool tries_unnamed_files = true;
+
+// New contents for a path, written beside it. The path changes only in `commit`, and all at once.
+class OutputFile {
+ public:
+  explicit OutputFile(FileChecks check);
+  OutputFile(const OutputFile&) = delete;
+  OutputFile& operator=(const OutputFile&) = delete;
+  ~OutputFile();
+
+  void write(const void* source, size_t bytes);
+  void write(std::string_view text) { write(text.data(), text.size()); }
+  // Flushes to the disk, and then renames.
+  void commit();
+
+ private:
+  std::string link_to_descriptor() const;
+
+  FileChecks check_;
+  std::filesystem::path target_, temporary_;
+  Descriptor descriptor_;
+  bool temporary_exists_ = false;
+};
+
+}  // namespace backreel::detail

@@ -1,0 +1,178 @@
+#include "files/safetensors_header.h"
+
+#include <algorithm>
+#include <array>
+#include <tuple>
+
+#include "copy.h"
+#include "files/elements.h"
+#include "files/json.h"
+#include "files/other_formats.h"
+#include "layout.h"
+
+namespace backreel::detail {
+namespace {
+
+using Kind = JsonValue::Kind;
+
+constexpr std::string_view kMetadataKey = "__metadata__";
+// In the order of DType.
+constexpr auto kDTypeNames = std::to_array<std::string_view>(
+    {"BOOL", "U8", "I8", "I16", "I32", "I64", "F8_E4M3", "F8_E5M2", "F16", "BF16", "F32", "F64"});
+
+std::optional<DType> dtype_named(std::string_view name) {
+  const auto* found = std::ranges::find(kDTypeNames, name);
+  if (found == kDTypeNames.end()) return std::nullopt;
+  return static_cast<DType>(found - kDTypeNames.begin());
+}
+
+// A tensor's fields, as far as the header has given them.
+struct Fields {
+  std::optional<std::string> dtype;
+  std::optional<std::vector<int64_t>> shape, offsets;
+};
+
+class Collector {
+ public:
+  explicit Collector(const FileChecks& check) : check_(check) {}
+
+  void meet(JsonPath path, const JsonValue& value) {
+    if (path.empty()) return check_.that(value.kind == Kind::object, "its header is not a JSON object");
+    if (path[0] == kMetadataKey) return meet_metadata(path, value);
+    Fields& fields = tensors[path[0]];
+    if (path.size() == 1) {
+      require(value.kind == Kind::object, path[0], "its entry must be an object");
+    } else if (path[1] == "dtype") {
+      require(value.kind == Kind::string, path[0], "its dtype must be a string");
+      fields.dtype = value.text;
+    } else if (path[1] == "shape" || path[1] == "data_offsets") {
+      meet_list(path, value, path[1] == "shape" ? fields.shape : fields.offsets);
+    }
+  }
+
+  std::map<std::string, Fields> tensors;
+  Metadata metadata;
+
+ private:
+  template <class... Parts>
+  void require(bool holds, const std::string& name, const Parts&... parts) const {
+    if (!holds) check_.fail("tensor ", quote(name), ": ", parts...);
+  }
+
+  void meet_metadata(JsonPath path, const JsonValue& value) {
+    const bool fits = path.size() == 1 ? value.kind == Kind::object || value.kind == Kind::null
+                                       : value.kind == Kind::string;
+    check_.that(fits, "its metadata must map names to strings, with nothing nested");
+    if (path.size() == 2) metadata[path[1]] = value.text;
+  }
+
+  void meet_list(JsonPath path, const JsonValue& value, std::optional<std::vector<int64_t>>& list) const {
+    if (!list) {
+      require(value.kind == Kind::array, path[0], "its ", path[1], " must be a list");
+      list.emplace();
+      return;
+    }
+    require(value.kind != Kind::array && value.kind != Kind::object, path[0], "its ", path[1], " is nested");
+    if (value.kind != Kind::count) {
+      require(false, path[0], quote(value.text), " in its ", path[1],
+              " is negative, overflows or is not a whole number");
+    }
+    require(list->size() < kMostStoredAxes, path[0], "its ", path[1], " has over ", kMostStoredAxes,
+            " entries");
+    list->push_back(value.count);
+  }
+
+  const FileChecks& check_;
+};
+
+SafetensorsHeader::Entry entry_from(const FileChecks& check, const std::string& name, Fields fields,
+                                    uint64_t data_start) {
+  const std::string what = "tensor " + quote(name);
+  if (!fields.dtype || !fields.shape || !fields.offsets || fields.offsets->size() != 2) {
+    check.fail(what, " needs a dtype, a shape and two data_offsets");
+  }
+  const int64_t begin = fields.offsets->front();
+  const int64_t end = fields.offsets->back();
+  check.that(begin <= end, what, " has offsets that run backwards, from ", begin, " to ", end);
+  const auto bytes = static_cast<uint64_t>(end - begin);
+  const std::optional<DType> dtype = dtype_named(*fields.dtype);
+  const uint64_t needed = stored_bytes(check, what, *fields.shape, dtype ? element_size(*dtype) : 0);
+  if (dtype && bytes != needed) {
+    check.fail(what, " is ", *dtype, format_shape(*fields.shape), ", which takes ", needed,
+               " bytes, but its offsets give it ", bytes);
+  }
+  return {{std::move(*fields.dtype), dtype, std::move(*fields.shape), bytes}, data_start + begin};
+}
+
+// The format allows no spare byte, so that a file cannot also be something else.
+void check_tiling(const InputFile& file, const SafetensorsHeader& header, uint64_t data_start) {
+  std::vector<std::tuple<uint64_t, uint64_t, const std::string*>> ranges;
+  ranges.reserve(header.entries.size());
+  for (const auto& [name, entry] : header.entries) {
+    ranges.emplace_back(entry.offset, entry.offset + entry.stored.bytes, &name);
+  }
+  std::ranges::sort(ranges);
+  const FileChecks& check = file.check();
+  uint64_t covered = data_start;
+  std::string_view previous;
+  for (const auto& [begin, end, name] : ranges) {
+    if (end > file.size()) {
+      check.fail("tensor ", quote(*name), " runs past the end, to byte ", end, " of ", file.size(),
+                 ": the file is truncated, or its offsets are wrong");
+    }
+    if (begin < covered)
+      check.fail("the offsets of tensors ", quote(previous), " and ", quote(*name), " overlap");
+    if (begin > covered) check.fail("the offsets leave a gap before tensor ", quote(*name));
+    covered = end;
+    previous = *name;
+  }
+  check.that(covered == file.size(), file.size() - covered, " bytes at its end belong to no tensor");
+}
+
+}  // namespace
+
+SafetensorsHeader read_safetensors_header(const InputFile& file) {
+  if (!starts_like_safetensors(file)) refuse_known_format(file);
+  uint64_t length = 0;
+  file.check_header(0, sizeof(length));
+  file.read(0, &length, sizeof(length));
+  Collector collector(file.check());
+  walk_json(file, sizeof(length), length,
+            [&](JsonPath path, const JsonValue& value) { collector.meet(path, value); });
+
+  const uint64_t data_start = sizeof(length) + length;
+  SafetensorsHeader header{{}, std::move(collector.metadata)};
+  for (auto& [name, fields] : collector.tensors) {
+    header.entries[name] = entry_from(file.check(), name, std::move(fields), data_start);
+  }
+  check_tiling(file, header, data_start);
+  return header;
+}
+
+std::string format_safetensors_header(const FileChecks& check, const NamedTensors& tensors,
+                                      const Metadata& metadata) {
+  std::string members;
+  const auto add = [&](const std::string& key, const std::string& value) {
+    members += (members.empty() ? "" : ",") + json_string(check, key) + ":" + value;
+  };
+  for (const auto& [key, value] : metadata) add(key, json_string(check, value));
+  if (!members.empty()) members = message('"', kMetadataKey, "\":{", members, "}");
+
+  uint64_t offset = 0;
+  for (const auto& [name, tensor] : tensors) {
+    check.that(name != kMetadataKey, "the format keeps the name ", kMetadataKey, " for itself");
+    const uint64_t begin = std::exchange(offset, offset + byte_count(tensor));
+    add(name, message(R"({"dtype":")", kDTypeNames.at(static_cast<size_t>(tensor.dtype())), R"(","shape":)",
+                      tensor.shape(), R"(,"data_offsets":[)", begin, ",", offset, "]}"));
+  }
+
+  // The padding aligns the data, for readers that map the file.
+  std::string json = "{" + members + "}";
+  json.append(-json.size() % sizeof(double), ' ');
+  const uint64_t length = json.size();
+  check.that(length <= kMostHeaderBytes, "the header would take ", length,
+             " bytes, over the limit of 100 MB. Store long metadata as a u8 tensor, or use shards");
+  return std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + json;
+}
+
+}  // namespace backreel::detail

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "files/file_checks.h"
+
+namespace backreel::detail {
+
+// One file, whatever its name.
+void write_safetensors(const FileChecks& check, const TensorMap& tensors, const Metadata& metadata);
+
+}  // namespace backreel::detail

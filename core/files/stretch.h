@@ -1,0 +1,37 @@
+#pragma once
+
+#include <algorithm>
+#include <streambuf>
+
+#include "files/input_file.h"
+
+namespace backreel::detail {
+
+// A header, read a block at a time, so that a bad one fails before the rest of it is in memory.
+class Stretch final : public std::streambuf {
+ public:
+  // Throws unless a header of that length is allowed, and is all there.
+  Stretch(const InputFile& file, uint64_t offset, uint64_t bytes)
+      : file_(file), next_(offset), end_(offset + bytes) {
+    file.check_header(offset, bytes);
+  }
+
+  // Of the next byte, in the file.
+  uint64_t position() const { return next_ - (egptr() - gptr()); }
+
+ protected:
+  int_type underflow() override {
+    constexpr uint64_t kBlockBytes = 65536;
+    block_ = file_.read_up_to(next_, std::min(end_ - next_, kBlockBytes));
+    next_ += block_.size();
+    setg(block_.data(), block_.data(), block_.data() + block_.size());
+    return block_.empty() ? traits_type::eof() : traits_type::to_int_type(block_[0]);
+  }
+
+ private:
+  const InputFile& file_;
+  uint64_t next_, end_;
+  std::string block_;
+};
+
+}  // namespace backreel::detail

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <backreel/tensor.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+// Loaded tensors are dense and untracked. A save takes any device and layout, and replaces the old file only
+// when the new one is whole on the disk.
+namespace backreel {
+
+namespace detail {
+class SafetensorsReader;
+}
+
+using TensorMap = std::map<std::string, Tensor>;
+using Metadata = std::map<std::string, std::string>;
+
+/// What a file says of a tensor.
+struct StoredTensor {
+  /// As the file spells it, such as "BF16".
+  std::string stored_dtype;
+  /// Nothing if backreel lacks it.
+  std::optional<DType> dtype;
+  /// It may have more axes than a Tensor can.
+  std::vector<std::int64_t> shape;
+  std::uint64_t bytes = 0;
+};
+
+/// An open safetensors file, whose header has been checked and whose tensors are read on request.
+class SafetensorsFile {
+ public:
+  /// Takes a file, the index.json of a sharded model, or a folder that holds one of either.
+  explicit SafetensorsFile(const std::filesystem::path& path);
+
+  const std::map<std::string, StoredTensor>& tensors() const;
+  /// Of a sharded model, that of all its shards.
+  const Metadata& metadata() const;
+  Tensor load(const std::string& name, Device device = Device::cpu()) const;
+
+ private:
+  std::shared_ptr<const detail::SafetensorsReader> reader_;
+};
+
+/// Every tensor of what SafetensorsFile opens.
+TensorMap load_safetensors(const std::filesystem::path& path, Device device = Device::cpu());
+
+struct SafetensorsOptions {
+  Metadata metadata = {};
+  /// For a sharded model; the default is 5 GB. A larger tensor gets a shard of its own.
+  std::optional<std::uint64_t> max_shard_bytes = {};
+};
+
+/// A path that ends in "index.json" gives a sharded model, with the shards beside it.
+void save_safetensors(const std::filesystem::path& path, const TensorMap& tensors);
+void save_safetensors(const std::filesystem::path& path, const TensorMap& tensors,
+                      const SafetensorsOptions& options);
+
+/// uint16 becomes i32, and uint32 becomes i64. So does uint64, if every value fits.
+Tensor load_npy(const std::filesystem::path& path, Device device = Device::cpu());
+
+struct NpyOptions {
+  /// 1, 2 or 3.
+  int version = 1;
+  bool big_endian = false;
+  bool fortran_order = false;
+};
+
+/// The format has neither bf16 nor f8.
+void save_npy(const std::filesystem::path& path, const Tensor& tensor);
+void save_npy(const std::filesystem::path& path, const Tensor& tensor, const NpyOptions& options);
+
+/// Makes a name from a file safe to print: control characters and whatever is not UTF-8 become \xNN.
+std::string printable(std::string_view bytes);
+
+}  // namespace backreel

@@ -1,0 +1,116 @@
+#include "recipe.h"
+
+#include <array>
+#include <charconv>
+#include <stdexcept>
+
+namespace lm {
+namespace {
+
+// The hash is FNV-1a, since std::hash may differ between builds.
+std::string fingerprint(const Flags& flags, std::string_view text) {
+  if (!flags.text) return "own";
+  std::uint64_t hash = 0xcbf29ce484222325;
+  for (const unsigned char byte : text) hash = (hash ^ byte) * 0x100000001b3;
+  return std::to_string(text.size()) + " bytes, hash " + std::to_string(hash);
+}
+
+std::string shortest_digits(double value) {
+  std::array<char, 32> digits{};
+  return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr};
+}
+
+// A checkpoint's header, which may be from another program.
+class Stored {
+ public:
+  explicit Stored(const std::string& path) : path_(path), file_(path) {}
+
+  const std::string& text(const std::string& key) const {
+    require(file_.metadata().contains(key), key);
+    return file_.metadata().at(key);
+  }
+
+  template <class Number>
+  Number number(const std::string& key, Number least) const {
+    const std::string& digits = text(key);
+    Number value = 0;
+    const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
+    require(error == std::errc{} && end == digits.data() + digits.size() && value >= least, key);
+    return value;
+  }
+
+  bool has(const std::string& name) const { return file_.tensors().contains(name); }
+
+  const br::StoredTensor& tensor(const std::string& name, std::size_t rank) const {
+    require(has(name) && file_.tensors().at(name).shape.size() == rank && file_.tensors().at(name).bytes > 0,
+            name);
+    return file_.tensors().at(name);
+  }
+
+ private:
+  void require(bool holds, const std::string& what) const {
+    if (holds) return;
+    throw std::runtime_error("'" + path_ +
+                             "' is not a checkpoint that this release of the trainer knows: its '" + what +
+                             "' is missing or wrong");
+  }
+
+  std::string path_;
+  br::SafetensorsFile file_;
+};
+
+}  // namespace
+
+Recipe new_recipe(const Flags& flags, std::string_view text, br::Device device) {
+  const std::string size_name = flags.size.value_or("tiny");
+  Size size = named_sizes().at(size_name);
+  size.steps = flags.steps.value_or(size.steps);
+  return {size_name, size, device.is_cuda() ? br::bf16 : br::f32, flags.seed.value_or(0),
+          fingerprint(flags, text)};
+}
+
+br::Metadata metadata_for(const Recipe& recipe) {
+  return {{"size", recipe.size_name},
+          {"batch", std::to_string(recipe.size.batch)},
+          {"length", std::to_string(recipe.size.length)},
+          {"steps", std::to_string(recipe.size.steps)},
+          {"rate", shortest_digits(recipe.size.rate)},
+          {"seed", std::to_string(recipe.seed)},
+          {"text", recipe.text}};
+}
+
+Recipe stored_recipe(const std::string& checkpoint) {
+  const Stored stored(checkpoint);
+  const br::StoredTensor& up = stored.tensor("layers.0.up", 3);
+  std::int64_t layers = 1;
+  while (stored.has("layers." + std::to_string(layers) + ".up")) ++layers;
+  return {.size_name = stored.text("size"),
+          .size = {.width = up.shape[1],
+                   .layers = layers,
+                   .experts = up.shape[0],
+                   .hidden = up.shape[2],
+                   .batch = stored.number<std::int32_t>("batch", 1),
+                   .length = stored.number<std::int32_t>("length", 1),
+                   .steps = stored.number<std::int64_t>("steps", 1),
+                   .rate = stored.number<double>("rate", 0)},
+          .dtype = up.dtype.value_or(br::f32),
+          .seed = stored.number<std::uint64_t>("seed", 0),
+          .text = stored.text("text")};
+}
+
+Recipe resumed_recipe(const std::string& checkpoint, const Flags& flags, std::string_view text) {
+  Recipe recipe = stored_recipe(checkpoint);
+  const auto require = [&](bool holds, const std::string& start) {
+    if (holds) return;
+    throw std::runtime_error("'" + checkpoint + "' was started " + start +
+                             ". Resume it that way, or name another checkpoint");
+  };
+  require(flags.size.value_or(recipe.size_name) == recipe.size_name, "with --size " + recipe.size_name);
+  require(flags.seed.value_or(recipe.seed) == recipe.seed, "with --seed " + std::to_string(recipe.seed));
+  require(fingerprint(flags, text) == recipe.text,
+          recipe.text == "own" ? "without --text" : "with a --text of " + recipe.text);
+  recipe.size.steps = flags.steps.value_or(recipe.size.steps);
+  return recipe;
+}
+
+}  // namespace lm

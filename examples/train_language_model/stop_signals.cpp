@@ -1,0 +1,44 @@
+#include "stop_signals.h"
+
+#include <atomic>
+#include <csignal>
+#include <cstdlib>
+
+namespace lm {
+namespace {
+
+// Any thread may take the signal.
+std::atomic<int> received = 0;
+
+void handle_both(void (*handler)(int)) {
+  struct sigaction action{};
+  action.sa_handler = handler;
+  action.sa_flags = SA_RESTART;
+  for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
+}
+
+}  // namespace
+
+StopSignals::StopSignals() {
+  // Ctrl-C also ends a `tee` that reads our output, and the next line to it must not end us before the save.
+  std::signal(SIGPIPE, SIG_IGN);
+  handle_both([](int signal) { received = signal; });
+}
+
+StopSignals::~StopSignals() {
+  if (have_come()) return;
+  handle_both(SIG_DFL);
+  std::signal(SIGPIPE, SIG_DFL);
+}
+
+bool StopSignals::have_come() { return received != 0; }
+
+void StopSignals::end_program() {
+  handle_both(SIG_DFL);
+  std::raise(received);
+  // A container's first process is not ended by its own signal.
+  constexpr int kShellsOffset = 128;
+  std::_Exit(kShellsOffset + received);
+}
+
+}  // namespace lm

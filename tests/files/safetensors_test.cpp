@@ -1,0 +1,191 @@
+#include "foreign_locale.h"
+#include "test_files.h"
+#include "testing.h"
+
+namespace backreel::testing {
+namespace {
+
+using namespace std::string_literals;
+
+std::string entry(const std::string& name, const std::string& dtype, const std::string& shape,
+                  const std::string& offsets) {
+  return '"' + name + R"(":{"dtype":")" + dtype + R"(","shape":)" + shape + R"(,"data_offsets":)" + offsets +
+         "}";
+}
+
+std::string file_of(const std::string& entries, size_t data_bytes) {
+  return safetensors_bytes("{" + entries + "}", std::string(data_bytes, '\1'));
+}
+
+DEVICE_TEST("safetensors: a file from Python loads, in every dtype") {
+  const TensorMap loaded = load_safetensors(sample("every_dtype.safetensors"), device);
+  CHECK(loaded.size() == kDTypes.size() + 2);
+  for (const DType dtype : kDTypes) {
+    CHECK(loaded.at(printed(dtype)).device() == device);
+    expect_same_bits(loaded.at(printed(dtype)), arange(6).reshape({2, 3}).to(dtype));
+  }
+  expect_same_bits(loaded.at("scalar"), scalar(-2.5));
+  expect_same_bits(loaded.at("empty"), zeros({0, 3}));
+  CHECK(SafetensorsFile(sample("every_dtype.safetensors")).metadata() == Metadata{{"note", "café \"x\"\n"}});
+}
+
+DEVICE_TEST("safetensors: any bits, layouts, names and metadata come back") {
+  constexpr std::array kNames{"", "a.b/c", "\"\\", "\n\t\x1b", "é€🙂", "dtype", "{"};
+  const TemporaryFolder folder;
+  for_each_seed(60, [&] {
+    TensorMap values;
+    TensorMap laid_out;
+    SafetensorsOptions options;
+    for (int64_t count = any_between(0, 5); count > 0; --count) {
+      const std::string name = any_of(kNames) + std::string(any_between(0, 1), '\0');
+      values[name] = any_bits(any_shape(0, 4, 0, 4), any_of(kDTypes)).to(device);
+      laid_out[name] = any_layout(values[name]);
+      if (any_bool()) options.metadata[name] = any_of(kNames);
+    }
+    if (any_bool()) options.max_shard_bytes = any_between(0, 200);
+    const std::string path = folder / (options.max_shard_bytes ? "index.json" : "one.safetensors");
+    save_safetensors(path, laid_out, options);
+    expect_same_tensors(load_safetensors(path, device), values);
+    CHECK(SafetensorsFile(path).metadata() == options.metadata);
+  });
+}
+
+CPU_TEST("safetensors: the bytes saved are aligned, whatever the locale") {
+  const ForeignLocale locale;
+  const TemporaryFile file;
+  save_safetensors(file.path(), {{"a", ones({1001}, {.dtype = u8})}, {"b", tensor<int16_t>({258})}},
+                   {.metadata = {{"k", "v"}}});
+  const std::string header = R"({"__metadata__":{"k":"v"},)" + entry("b", "I16", "[1]", "[0,2]") + "," +
+                             entry("a", "U8", "[1001]", "[2,1003]") + "}";
+  CHECK(file.read() ==
+        safetensors_bytes(header + std::string(-header.size() % 8, ' '), "\2\1" + std::string(1001, '\1')));
+}
+
+DEVICE_TEST("safetensors: listing loads nothing, and a tensor takes exactly its bytes") {
+  const TemporaryFile saved;
+  save_safetensors(saved.path(),
+                   {{"big", ones({1025, 257}, {.requires_grad = true})}, {"other", ones({999})}});
+  reset_peak_memory(device);
+  const size_t before = memory_stats(device).live_bytes;
+  const SafetensorsFile file(saved.path());
+  const StoredTensor& big = file.tensors().at("big");
+  CHECK((big.stored_dtype == "F32" && big.dtype == f32 && big.shape == std::vector<int64_t>{1025, 257}));
+  CHECK(memory_stats(device).peak_bytes == before);
+
+  save_safetensors(saved.path(), {});  // What is open stays as it was.
+  const Tensor loaded = file.load("big", device);
+  CHECK(memory_stats(device).peak_bytes == before + big.bytes);
+  CHECK(!loaded.requires_grad());
+  expect_same_bits(loaded, ones({1025, 257}));
+  EXPECT_ERROR(file.load("absent"), "it has no tensor 'absent'");
+}
+
+CPU_TEST("safetensors: what a Tensor cannot hold is named, and does not stop the others") {
+  const TemporaryFile saved(file_of(
+      entry("wide", "U32", "[1]", "[0,4]") + "," + entry("new", "F4", "[4]", "[4,6]") + "," +
+          entry("deep", "U8", "[1,1,1,1,1,1,1,1,1]", "[6,7]") + "," + entry("fine", "I16", "[]", "[7,9]"),
+      9));
+  const SafetensorsFile file(saved.path());
+  CHECK((file.tensors().size() == 4 && !file.tensors().at("new").dtype));
+  expect_values(file.load("fine"), {257});
+  EXPECT_ERROR(file.load("wide"), "tensor 'wide' has the dtype 'U32', which backreel lacks");
+  EXPECT_ERROR(file.load("new"), "'F4'");
+  EXPECT_ERROR(load_safetensors(saved.path()), "tensor 'deep' has 9 axes");
+}
+
+CPU_TEST("safetensors: headers from other writers load") {
+  const std::string member =
+      R"( "x" : {"data_offsets":[0,4], "more":{"shape":[-1]}, "shape":[2], "dtype":"I16"})";
+  // A length of 640 starts as a pickle does.
+  for (const size_t length : {131, 640}) {
+    for (const char* start : {"{", R"( {"__metadata__":null,)"}) {
+      std::string header = start + member + "}";
+      header.resize(length, ' ');
+      expect_values(load_safetensors(TemporaryFile(safetensors_bytes(header, "\1\0\2\0"s)).path()).at("x"),
+                    {1, 2});
+    }
+  }
+}
+
+CPU_TEST("safetensors: a bad file is refused, with its name and the cause, before any allocation") {
+  const std::string a = entry("a", "F32", "[1]", "[0,4]");
+  const auto one = [](const std::string& shape, const std::string& offsets) {
+    return file_of(entry("a", "F32", shape, offsets), 4);
+  };
+  std::string long_shape = "[1";
+  for (int i = 0; i < 100'000; ++i) long_shape += ",1";
+  reset_peak_memory(Device::cpu());
+  for (const auto& [bytes, cause] : std::initializer_list<std::pair<std::string, const char*>>{
+           {one("[2]", "[0,4]"), "tensor 'a' is f32[2], which takes 8 bytes, but its offsets give it 4"},
+           {one("[]", "[0,8]"), "which takes 4 bytes"},
+           {one("[1000000000000]", "[0,4000000000000]"), "tensor 'a' runs past the end"},
+           {one("[1]", "[9223372036854775803,9223372036854775807]"), "runs past the end"},
+           {one("[1]", "[18446744073709551612,0]"), "overflows"},
+           {one("[1]", "[4,0]"), "run backwards"},
+           {one("[1]", "[0,4,8]"), "two data_offsets"},
+           {one("[4611686018427387905,1]", "[0,4]"), "the size of tensor 'a' overflows"},
+           {one("[0,4294967296,4294967296]", "[0,0]"), "overflows"},
+           {one("[-1]", "[0,4]"), "'-1' in its shape is negative"},
+           {one("[1.0]", "[0,4]"), "not a whole number"},
+           {one("1", "[0,4]"), "its shape must be a list"},
+           {one(long_shape + "]", "[0,4]"), "its shape has over 64 entries"},
+           {one(std::string(1'000'000, '['), ""), "nested"},
+           {file_of(R"("a":{"more":)" + std::string(1'000'000, '['), 0), "nested more than 16 levels"},
+           {file_of(a + "," + entry("b", "I16", "[2]", "[2,6]"), 6),
+            "the offsets of tensors 'a' and 'b' overlap"},
+           {file_of(a + "," + entry("b", "F32", "[1]", "[0,4]"), 4), "overlap"},
+           {file_of(a + "," + entry("b", "U8", "[1]", "[5,6]"), 6), "a gap before tensor 'b'"},
+           {file_of(a, 6), "2 bytes at its end belong to no tensor"},
+           {file_of(a + "," + entry("\\u0061", "F32", "[1]", "[4,8]"), 8), "the name 'a' is repeated"},
+           {file_of(R"("a":{"shape":[],"shape":[]})", 0), "the name 'shape' is repeated"},
+           {file_of(R"("\u001b[2J\u009b":{"dtype":"F32"})", 0),
+            R"(tensor '\x1b[2J\xc2\x9b' needs a dtype, a shape)"},
+           {file_of(R"("a":{"dtype":4})", 0), "its dtype must be a string"},
+           {file_of(R"("a":[])", 0), "its entry must be an object"},
+           {file_of(R"("__metadata__":{"k":1})", 0), "its metadata must map names to strings"},
+           {file_of("\"\xff\":{}", 0), "its JSON is not valid"},
+           {file_of(a + ",", 4), "its JSON is not valid"},
+           {safetensors_bytes("[]"), "not a JSON object"},
+           {"\x01\xe1\xf5\x05\0\0\0\0{}"s, "100000001 bytes, over the limit of 100 MB"},
+           {std::string(8, '\xff') + "{}", "over the limit of 100 MB"}}) {
+    const TemporaryFile file(bytes);
+    EXPECT_ERROR(load_safetensors(file.path()), cause);
+    EXPECT_ERROR(load_safetensors(file.path()), "load_safetensors: '" + file.path() + "': ");
+  }
+  const std::string good = file_of(a, 4);
+  for (size_t length = 1; length < good.size(); ++length) {
+    EXPECT_ERROR(load_safetensors(TemporaryFile(good.substr(0, length)).path()), "truncated");
+  }
+  CHECK(memory_stats(Device::cpu()).peak_bytes == memory_stats(Device::cpu()).live_bytes);
+}
+
+CPU_TEST("safetensors: a file that shrinks after it was opened is an error") {
+  const TemporaryFile saved(file_of(entry("a", "F32", "[1]", "[0,4]"), 4));
+  const SafetensorsFile file(saved.path());
+  write_bytes(saved.path(), "");
+  EXPECT_ERROR(file.load("a"), "truncated while it was being read");
+}
+
+CPU_TEST("safetensors: what could not be read back is not saved") {
+  const TemporaryFile file("old");
+  const Tensor x = ones({1});
+  EXPECT_ERROR(save_safetensors(file.path(), {{"x", Tensor{}}}), "tensor 'x' is undefined");
+  EXPECT_ERROR(save_safetensors(file.path(), {{"__metadata__", x}}), "keeps the name __metadata__");
+  EXPECT_ERROR(save_safetensors(file.path(), {{"\xff", x}}), R"(must be UTF-8, but '\xff' is not)");
+  EXPECT_ERROR(save_safetensors(file.path(), {}, {.metadata = {{"k", "\xc0"}}}), "must be UTF-8");
+  EXPECT_ERROR(save_safetensors(file.path(), {}, {.max_shard_bytes = 1}), "needs the path of an index");
+  CHECK(file.read() == "old");
+}
+
+GPU_TEST("safetensors: a captured function cannot load or save") {
+  const TemporaryFile file;
+  const Function saves = [&](const Tensors& in) {
+    save_safetensors(file.path(), {{"x", in[0]}});
+    return in[0];
+  };
+  EXPECT_ERROR(capture(device, saves)({ones({2}, {.device = device})}),
+               "save_safetensors: inside a captured");
+}
+
+}  // namespace
+}  // namespace backreel::testing

@@ -1,0 +1,11 @@
+foreach(reader index npy safetensors)
+  if(BACKREEL_FUZZ)
+    backreel_program(fuzz_${reader} ${reader}.cpp)
+    target_link_options(fuzz_${reader} PRIVATE -fsanitize=fuzzer)
+  else()
+    # Only so that clang-tidy finds its flags.
+    add_library(fuzz_${reader} OBJECT EXCLUDE_FROM_ALL ${reader}.cpp)
+    backreel_strict(fuzz_${reader})
+  endif()
+  target_link_libraries(fuzz_${reader} PRIVATE backreel::backreel test_files)
+endforeach()

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "names.h"
+
+namespace checker {
+
+// The names under which a file holds an op's tensors.
+struct Op {
+  struct Result {
+    std::string name;
+    // For a gradient: the optional inputs of which it needs one.
+    std::vector<std::string> needs = {};
+  };
+
+  std::string name;
+  std::vector<std::string> inputs, optional_inputs;
+  std::vector<Result> results;
+
+  std::string usage() const;
+};
+
+// An op's inputs and someone's results.
+class Case {
+ public:
+  // Throws unless the file has all that the op needs and a result, and no other name, which may be a slip.
+  Case(const Op& op, const std::filesystem::path& path);
+
+  // Undefined where the file has none.
+  Tensor operator[](const std::string& name) const;
+  bool has(const std::string& name) const { return tensors_.contains(name); }
+  // Throws unless it is of floats.
+  Tensor floats(const std::string& name) const;
+  const br::Tensors& inputs() const { return inputs_; }
+
+ private:
+  br::TensorMap tensors_;
+  br::Tensors inputs_;
+};
+
+}  // namespace checker

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "case.h"
+#include "flags.h"
+
+namespace checker {
+
+extern const Op kGmm, kTokenShift, kNearest, kTopK, kTopKSelector;
+
+bool check_gmm(const Flags& flags, std::ostream& out);
+bool check_token_shift(const Flags& flags, std::ostream& out);
+bool check_nearest(const Flags& flags, std::ostream& out);
+bool check_topk(const Flags& flags, std::ostream& out);
+bool check_topk_selector(const Flags& flags, std::ostream& out);
+
+bool compare_files(const Flags& flags, std::ostream& out);
+bool list_file(const Flags& flags, std::ostream& out);
+
+}  // namespace checker

@@ -1,0 +1,103 @@
+#include "flags.h"
+
+#include <CLI/CLI.hpp>
+
+#include <cmath>
+#include <map>
+
+#include "commands.h"
+
+namespace checker {
+namespace {
+
+CLI::App& add_command(CLI::App& app, Flags& flags, const std::string& name, Flags::Command command,
+                      const std::string& help) {
+  CLI::App& added = *app.add_subcommand(name, help);
+  added.callback([&flags, command] { flags.command = command; });
+  added.add_option("path", flags.path, "A safetensors file or index, an npy file, or a folder of npy files")
+      ->required();
+  return added;
+}
+
+void add_tolerance(CLI::App& command, Flags& flags) {
+  // TF32 has the digits of f16.
+  static const std::map<std::string, br::DType> kPrecisions{
+      {"bf16", br::bf16}, {"f16", br::f16}, {"tf32", br::f16}, {"f32", br::f32}, {"f64", br::f64}};
+  command
+      .add_option_function<std::string>(
+          "--precision", [&flags](const std::string& name) { flags.precision = kPrecisions.at(name); },
+          "What the results were computed in (default: the narrowest float stored)")
+      ->check(CLI::IsMember(kPrecisions));
+  command.add_option("--rtol", flags.rtol, "Allows atol + rtol * |expected|, in place of the default");
+  command.add_option("--atol", flags.atol, "See --rtol; where one is given, the other defaults to 0");
+}
+
+CLI::App& add_op(CLI::App& app, Flags& flags, const Op& op, Flags::Command command) {
+  CLI::App& added = add_command(app, flags, op.name, command, op.usage());
+  added.group("Ops, judged by the Eigen reference");
+  return added;
+}
+
+void add_choice_flags(CLI::App& command, Flags& flags) {
+  command.add_flag("--strict", flags.strict, "Also fails another valid order or tie");
+}
+
+void add_topk_flags(CLI::App& command, Flags& flags) {
+  add_choice_flags(command, flags);
+  command.add_option("-k,--k", flags.k, "How many were asked for (default: as many as there are)");
+}
+
+void add_commands(CLI::App& app, Flags& flags) {
+  CLI::App& gmm = add_op(app, flags, kGmm, check_gmm);
+  gmm.add_flag("--trans-b", flags.trans_b, "b is [G, N, K]");
+  CLI::App& token_shift = add_op(app, flags, kTokenShift, check_token_shift);
+  CLI::App& nearest = add_op(app, flags, kNearest, check_nearest);
+  add_choice_flags(nearest, flags);
+
+  CLI::App& topk = add_op(app, flags, kTopK, check_topk);
+  add_topk_flags(topk, flags);
+  topk.add_option("--dim", flags.dim, "The axis (default: the last)");
+  topk.add_flag("--smallest", flags.smallest, "The k smallest were asked for");
+  topk.add_flag("--unsorted", flags.unsorted, "They need not come best first");
+  add_topk_flags(add_op(app, flags, kTopKSelector, check_topk_selector), flags);
+
+  CLI::App& compare = add_command(app, flags, "compare", compare_files, "Two files, tensor by tensor");
+  compare.group("Files")
+      ->add_option("expected", flags.expected_path, "The one to compare it with")
+      ->required();
+  compare.add_flag("--strict", flags.strict, "Needs equal dtypes and bits");
+  add_command(app, flags, "list", list_file, "A file's tensors and metadata, without loading it")
+      .group("Files");
+
+  for (CLI::App* command : {&gmm, &token_shift, &nearest, &compare}) add_tolerance(*command, flags);
+}
+
+}  // namespace
+
+std::optional<Flags> parse_flags(const std::vector<std::string>& arguments, std::ostream& out) {
+  Flags flags;
+  CLI::App app("Checks someone's results. Exits with 0 if they agree, 1 for a mismatch, and 2 for bad input.",
+               kChecks.op());
+  add_commands(app, flags);
+  app.require_subcommand(0, 1);
+  app.allow_extras();
+  try {
+    app.parse(std::vector(arguments.rbegin(), arguments.rend()));
+  } catch (const CLI::CallForHelp&) {
+    out << app.help();
+    return std::nullopt;
+  }
+  if (flags.command == nullptr || !app.remaining().empty()) {
+    std::string names;
+    for (const CLI::App* command : app.get_subcommands({})) names += ", " + command->get_name();
+    kChecks.fail(
+        app.remaining().empty() ? "there is no command" : quote(app.remaining()[0]) + " is no command",
+        ". Give one of ", names.substr(2), ", or --help");
+  }
+  for (const double bound : {flags.rtol.value_or(0), flags.atol.value_or(0)}) {
+    kChecks.that(std::isfinite(bound) && bound >= 0, "--rtol and --atol must be finite and 0 or more");
+  }
+  return flags;
+}
+
+}  // namespace checker

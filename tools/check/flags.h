@@ -1,0 +1,33 @@
+#pragma once
+
+#include <backreel/dtype.h>
+
+#include <cstdint>
+#include <iosfwd>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace checker {
+
+struct Flags {
+  // Prints its findings, and returns whether all agreed.
+  using Command = bool (*)(const Flags&, std::ostream&);
+
+  Command command = nullptr;
+  std::string path, expected_path;
+
+  std::optional<backreel::DType> precision;
+  std::optional<double> rtol, atol;
+  bool strict = false;
+
+  bool trans_b = false;
+  std::optional<std::int64_t> k;
+  int dim = -1;
+  bool smallest = false, unsorted = false;
+};
+
+// Nothing if only help was asked for, which goes to `out`. Throws, with the reason, on a bad flag.
+std::optional<Flags> parse_flags(const std::vector<std::string>& arguments, std::ostream& out);
+
+}  // namespace checker

@@ -1,0 +1,5 @@
+#include <iostream>
+
+#include "program.h"
+
+int main(int argc, char** argv) { return checker::run({argv + 1, argv + argc}, std::cout, std::cerr); }

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <span>
+
+#include "verdict.h"
+
+namespace checker {
+
+// One row of a top-k, and what makes an answer to it valid.
+struct RankedRow {
+  std::span<const double> scores;
+  // The candidates.
+  std::int64_t begin, end;
+  // The reference's, padded with -1 where there are too few.
+  std::span<const std::int64_t> best;
+  // Whether an answer must rank them as `best` does.
+  bool is_ranked;
+};
+
+struct Judgement {
+  Choice choice;
+  // For a wrong one, what follows "row N".
+  std::string why = {};
+};
+
+Judgement judge(const RankedRow& row, std::span<const std::int64_t> answer);
+
+}  // namespace checker
