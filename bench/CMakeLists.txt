@@ -34,3 +34,5 @@ endif()
 
 backreel_program(backreel_bench main.cpp)
 target_link_libraries(backreel_bench PRIVATE benchmarks)
+
+backreel_program(measure_loading measure_loading.cpp)

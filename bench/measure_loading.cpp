@@ -1,0 +1,169 @@
+// Times loading 2 GB beside one read of the same file into fresh memory, and finds the memory that it takes
+// beyond the tensors. Usage: measure_loading FOLDER [DEVICE]
+#include <backreel/backreel.h>
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <fstream>
+#include <iostream>
+
+namespace {
+
+namespace br = backreel;
+
+constexpr std::int64_t kElements = 500'000'000;
+
+enum class Format { safetensors, npy, checkpoint };
+
+struct Case {
+  const char* name;
+  Format format;
+  std::int64_t tensors;
+};
+
+struct Figures {
+  double seconds = 0, extra_megabytes = 0;
+};
+
+// A process of its own gives each run fresh memory, and a peak that is its alone.
+Figures in_new_process(const std::function<Figures()>& run) {
+  void* shared = mmap(nullptr, sizeof(Figures), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  const pid_t child = shared == MAP_FAILED ? -1 : fork();
+  if (child == 0) {
+    try {
+      *static_cast<Figures*>(shared) = run();
+      _exit(0);
+    } catch (const std::exception& error) {
+      std::cerr << error.what() << '\n';
+      _exit(1);
+    }
+  }
+  int status = 0;
+  if (child < 0 || waitpid(child, &status, 0) < 0 || status != 0) throw std::runtime_error("a run failed");
+  const Figures figures = *static_cast<Figures*>(shared);
+  munmap(shared, sizeof(Figures));
+  return figures;
+}
+
+double peak_host_bytes() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return 1024.0 * static_cast<double>(usage.ru_maxrss);
+}
+
+double seconds_for(const std::function<void()>& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+br::Tensor values_of(const Case& c, std::int64_t tensor) {
+  const std::int64_t size = kElements / c.tensors;
+  return br::arange(tensor * size, (tensor + 1) * size, {.dtype = br::i32});
+}
+
+Figures save(const Case& c, const std::string& path) {
+  br::TensorMap tensors;
+  for (std::int64_t i = 0; i < c.tensors; ++i) tensors[std::to_string(i)] = values_of(c, i);
+  if (c.format == Format::safetensors) br::save_safetensors(path, tensors);
+  if (c.format == Format::npy) br::save_npy(path, tensors.at("0"));
+  if (c.format == Format::checkpoint) br::save_checkpoint(path, {tensors});
+  return {};
+}
+
+Figures read(const std::string& path) {
+  const auto bytes = static_cast<std::streamsize>(std::filesystem::file_size(path));
+  char* memory = std::allocator<char>().allocate(bytes);
+  return {seconds_for([&] {
+    if (!std::ifstream(path, std::ios::binary).read(memory, bytes))
+      throw std::runtime_error("cannot read " + path);
+  })};
+}
+
+Figures load(const Case& c, const std::string& path, br::Device device) {
+  br::synchronize(device);  // Starts a GPU.
+  const double host_before = peak_host_bytes();
+  br::TrainingState state;
+  const double seconds = seconds_for([&] {
+    if (c.format == Format::safetensors) state.parameters = br::load_safetensors(path, device);
+    if (c.format == Format::npy) state.parameters["0"] = br::load_npy(path, device);
+    if (c.format == Format::checkpoint) {
+      for (std::int64_t i = 0; i < c.tensors; ++i) {
+        state.parameters[std::to_string(i)] = br::empty({kElements / c.tensors}, {br::i32, device});
+      }
+      br::load_checkpoint(path, state);
+    }
+    br::synchronize(device);
+  });
+  // A checkpoint goes into a model's own tensors, so their padding is not the load's.
+  const double own = c.format == Format::checkpoint && device.is_cuda()
+                         ? static_cast<double>(br::memory_stats(device).live_bytes)
+                         : 4.0 * kElements;
+  const double on_gpu = device.is_cuda() ? static_cast<double>(br::memory_stats(device).peak_bytes) : 0;
+  const double extra = peak_host_bytes() - host_before + on_gpu - own;
+  for (const std::int64_t i : {std::int64_t{0}, c.tensors - 1}) {
+    const br::Tensor ends = br::tensor<std::int64_t>({0, (kElements / c.tensors) - 1});
+    const auto found = br::index_select(state.parameters.at(std::to_string(i)), 0, ends);
+    br::assert_close(found, ends + static_cast<double>(i * kElements) / static_cast<double>(c.tensors));
+  }
+  return {seconds, extra / 1e6};
+}
+
+void drop_from_page_cache(const std::string& path) {
+  const int descriptor = open(path.c_str(), O_RDONLY);
+  posix_fadvise(descriptor, 0, 0, POSIX_FADV_DONTNEED);
+  close(descriptor);
+}
+
+void measure(const Case& c, const std::string& path, const std::string& device, bool is_cached) {
+  constexpr std::size_t kRuns = 5;
+  std::vector<double> reads;
+  std::vector<double> loads;
+  double extra = 0;
+  for (std::size_t run = 0; run < kRuns; ++run) {
+    if (!is_cached) drop_from_page_cache(path);
+    reads.push_back(in_new_process([&] { return read(path); }).seconds);
+    if (!is_cached) drop_from_page_cache(path);
+    const Figures figures = in_new_process([&] { return load(c, path, br::Device::parse(device)); });
+    loads.push_back(figures.seconds);
+    extra = std::max(extra, figures.extra_megabytes);
+  }
+  std::ranges::sort(reads);
+  std::ranges::sort(loads);
+  std::printf("%-28s %-6s %8.3f %8.3f %6.2f %9.1f\n", c.name, is_cached ? "cache" : "disk", loads[kRuns / 2],
+              reads[kRuns / 2], loads[kRuns / 2] / reads[kRuns / 2], extra);
+  std::fflush(stdout);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  if (argc < 2 || argc > 3) {
+    std::cerr << "Usage: measure_loading FOLDER [DEVICE]\n";
+    return 2;
+  }
+  const std::string path = std::string(argv[1]) + "/measure_loading." + std::to_string(getpid());
+  int status = 0;
+  try {
+    std::printf("%-28s %-6s %8s %8s %6s %9s\n", "case", "from", "load, s", "read, s", "ratio", "extra MB");
+    for (const Case& c :
+         {Case{"safetensors, 200 tensors", Format::safetensors, 200},
+          Case{"safetensors, 20000 tensors", Format::safetensors, 20'000}, Case{"npy", Format::npy, 1},
+          Case{"checkpoint, 200 tensors", Format::checkpoint, 200}}) {
+      in_new_process([&] { return save(c, path); });
+      for (const bool is_cached : {true, false}) measure(c, path, argc > 2 ? argv[2] : "cpu", is_cached);
+    }
+  } catch (const std::exception& error) {
+    std::cerr << "measure_loading: " << error.what() << '\n';
+    status = 1;
+  }
+  std::remove(path.c_str());
+  return status;
+}
