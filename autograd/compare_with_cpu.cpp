@@ -1,6 +1,7 @@
 #include <backreel/check.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "comparison.h"
 #include "tensor_impl.h"
@@ -12,6 +13,12 @@ namespace {
 using namespace detail;
 
 constexpr Checks check("compare_with_cpu");
+
+// The root mean square of the finite elements.
+double typical_size(const Tensor& values) {
+  const double squares = sum_of_finite_squares(values.to_vector<double>());
+  return std::sqrt(squares / static_cast<double>(std::max<int64_t>(values.numel(), 1)));
+}
 
 // A sum's error follows the size of its terms, not of its result, so small elements get an allowance from
 // the typical one. In a stack of matrices each has its own, or a small group's fault would hide beside the

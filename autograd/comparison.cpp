@@ -142,12 +142,6 @@ double precision_of(DType dtype) {
   }
 }
 
-double sum_of_finite_squares(const std::vector<double>& values) {
-  double squares = 0;
-  for (const double value : values) squares += std::isfinite(value) ? value * value : 0;
-  return squares;
-}
-
 Mismatches find_mismatches(const Checks& check, const Tensor& actual, const Tensor& expected,
                            const Tolerance& tolerance, std::span<const double> scales) {
   check_comparable(check, actual, expected);
@@ -164,14 +158,6 @@ Mismatches find_mismatches(const Checks& check, const Tensor& actual, const Tens
   const double atol = tolerance.atol * static_cast<double>(tolerance.reduce_dim);
   return scan(MismatchFinder<double>(atol, rtol, tolerance.equal_nan, scales), actual, expected,
               actual.dtype());
-}
-
-double typical_size(const Tensor& values) {
-  double squares = 0;
-  for_each_piece({values}, kPieceElements, [&](const Tensors& pieces) {
-    squares += sum_of_finite_squares(pieces[0].to_vector<double>());
-  });
-  return std::sqrt(squares / static_cast<double>(std::max<int64_t>(values.numel(), 1)));
 }
 
 RootMeanSquares root_mean_squares(const Tensor& actual, const Tensor& expected) {

@@ -4,7 +4,6 @@
 
 #include <span>
 #include <string>
-#include <vector>
 
 #include "checks.h"
 
@@ -25,17 +24,11 @@ struct Mismatches {
 // nothing is computed in.
 double precision_of(DType dtype);
 
-// Infinities and NaN are left out, so that they set no scale.
-double sum_of_finite_squares(const std::vector<double>& values);
-
 // The rest read the tensors in pieces, so their scratch memory is bounded.
 
 // `scales` multiply atol: there is none, one for all, or one for each element in row-major order.
 Mismatches find_mismatches(const Checks& check, const Tensor& actual, const Tensor& expected,
                            const Tolerance& tolerance, std::span<const double> scales = {});
-
-// The root mean square of the finite elements.
-double typical_size(const Tensor& values);
 
 struct RootMeanSquares {
   double difference = 0;

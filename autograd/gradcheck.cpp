@@ -6,7 +6,6 @@
 #include <cmath>
 #include <limits>
 
-#include "comparison.h"
 #include "copy.h"
 #include "tensor_impl.h"
 #include "trial.h"

@@ -22,7 +22,8 @@ void check_writable(const Checks& check, const Tensor& destination) {
   check_untracked(check, "the destination", destination);
   check.that(!repeats_elements(destination),
              "each position of the destination must have its own element, but ", about(destination),
-             " is expanded or overlaps itself, with strides ", destination.strides(), ". Write to a clone()");
+             " is expanded or may overlap itself, with strides ", destination.strides(),
+             ". Write to a clone()");
 }
 
 void fill_in_place(const Checks& check, const Tensor& destination, double value) {

@@ -3,6 +3,7 @@
 #include <backreel/random.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "capture.h"
 #include "copy.h"
@@ -91,6 +92,12 @@ void Trial::fail_with_converted_inputs(std::string_view conversion, const Error&
 Tensor widened_copy(const Tensor& input, Device device) {
   if (!input.defined()) return {};
   return copy_of(input, is_floating_point(input.dtype()) ? f64 : input.dtype(), device);
+}
+
+double sum_of_finite_squares(const std::vector<double>& values) {
+  double squares = 0;
+  for (const double value : values) squares += std::isfinite(value) ? value * value : 0;
+  return squares;
 }
 
 }  // namespace backreel::detail

@@ -45,6 +45,9 @@ class Trial {
 // An untracked, dense copy on `device`, in f64 if it holds floats. An undefined input stays undefined.
 Tensor widened_copy(const Tensor& input, Device device);
 
+// Infinities and NaN are left out, so that they set no scale.
+double sum_of_finite_squares(const std::vector<double>& values);
+
 inline std::string gradient_name(size_t input) { return message("grad of input ", input); }
 
 }  // namespace backreel::detail

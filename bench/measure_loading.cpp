@@ -20,7 +20,7 @@ namespace br = backreel;
 
 constexpr std::int64_t kElements = 500'000'000;
 
-enum class Format { safetensors, npy, checkpoint };
+enum class Format { safetensors, npy, fortran_npy, checkpoint };
 
 struct Case {
   const char* name;
@@ -74,6 +74,9 @@ Figures save(const Case& c, const std::string& path) {
   for (std::int64_t i = 0; i < c.tensors; ++i) tensors[std::to_string(i)] = values_of(c, i);
   if (c.format == Format::safetensors) br::save_safetensors(path, tensors);
   if (c.format == Format::npy) br::save_npy(path, tensors.at("0"));
+  if (c.format == Format::fortran_npy) {
+    br::save_npy(path, tensors.at("0").reshape({20'000, -1}), {.fortran_order = true});
+  }
   if (c.format == Format::checkpoint) br::save_checkpoint(path, {tensors});
   return {};
 }
@@ -93,7 +96,9 @@ Figures load(const Case& c, const std::string& path, br::Device device) {
   br::TrainingState state;
   const double seconds = seconds_for([&] {
     if (c.format == Format::safetensors) state.parameters = br::load_safetensors(path, device);
-    if (c.format == Format::npy) state.parameters["0"] = br::load_npy(path, device);
+    if (c.format == Format::npy || c.format == Format::fortran_npy) {
+      state.parameters["0"] = br::load_npy(path, device).reshape({-1});
+    }
     if (c.format == Format::checkpoint) {
       for (std::int64_t i = 0; i < c.tensors; ++i) {
         state.parameters[std::to_string(i)] = br::empty({kElements / c.tensors}, {br::i32, device});
@@ -153,10 +158,10 @@ int main(int argc, char** argv) {
   int status = 0;
   try {
     std::printf("%-28s %-6s %8s %8s %6s %9s\n", "case", "from", "load, s", "read, s", "ratio", "extra MB");
-    for (const Case& c :
-         {Case{"safetensors, 200 tensors", Format::safetensors, 200},
-          Case{"safetensors, 20000 tensors", Format::safetensors, 20'000}, Case{"npy", Format::npy, 1},
-          Case{"checkpoint, 200 tensors", Format::checkpoint, 200}}) {
+    for (const Case& c : {Case{"safetensors, 200 tensors", Format::safetensors, 200},
+                          Case{"safetensors, 20000 tensors", Format::safetensors, 20'000},
+                          Case{"npy", Format::npy, 1}, Case{"npy in Fortran order", Format::fortran_npy, 1},
+                          Case{"checkpoint, 200 tensors", Format::checkpoint, 200}}) {
       in_new_process([&] { return save(c, path); });
       for (const bool is_cached : {true, false}) measure(c, path, argc > 2 ? argv[2] : "cpu", is_cached);
     }

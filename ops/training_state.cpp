@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "files/safetensors_reader.h"
 #include "files/safetensors_writer.h"
@@ -168,8 +169,14 @@ void overwrite(const FileChecks& check, const SafetensorsReader& file, const Ten
     }
     file.check_readable(name);
   }
-  for (const auto& [name, tensor] : destinations) mark_written(tensor);
-  for (const auto& [name, tensor] : destinations) file.read_into(name, tensor);
+  // A tensor that has several names is read once, under the first.
+  TensorMap distinct;
+  std::unordered_set<const TensorImpl*> seen;
+  for (const auto& [name, tensor] : destinations) {
+    if (seen.insert(&TensorImpl::of(tensor)).second) distinct[name] = tensor;
+    mark_written(tensor);
+  }
+  file.read_into(distinct);
 }
 
 }  // namespace
@@ -193,7 +200,7 @@ void load_checkpoint(const std::filesystem::path& path, TrainingState& state) {
              "it has no format version, so it is not a checkpoint. load_parameters takes plain weights");
   const Contents contents(check, state);
   check_match(check, file, contents.all(), kExtraPrefix);
-  for (const auto& [name, number] : contents.numbers) file.read_into(name, number);
+  file.read_into(contents.numbers);
   contents.check_numbers(check);
   TensorMap extras;
   for (const auto& [name, stored] : file.tensors()) {
@@ -205,6 +212,7 @@ void load_checkpoint(const std::filesystem::path& path, TrainingState& state) {
 
   overwrite(check, file, contents.in_place);
   contents.restore_numbers(state);
+  for (auto& [name, parameter] : state.parameters) parameter.clear_grad();
   state.extras = std::move(extras);
   state.metadata = std::move(metadata);
 }

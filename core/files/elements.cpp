@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "copy.h"
+#include "cpu/parallel.h"
 #include "layout.h"
 #include "pieces.h"
 #include "tensor_impl.h"
@@ -28,7 +29,28 @@ void for_each_staged_piece(const Tensor& tensor,
   });
 }
 
-bool is_dense_on_cpu(const Tensor& tensor) { return tensor.device().is_cpu() && tensor.is_contiguous(); }
+// Halves the longest axis until both sides of a tile fit the cache.
+void list_tiles(const Tensor& a, const Tensor& b, std::vector<std::pair<Tensor, Tensor>>& tiles) {
+  constexpr int64_t kTileElements = 16384;
+  if (a.numel() <= kTileElements) {
+    tiles.emplace_back(a, b);
+    return;
+  }
+  const auto axis = static_cast<int>(std::ranges::max_element(a.shape()) - a.shape().begin());
+  const int64_t half = a.size(axis) / 2;
+  list_tiles(narrow(a, axis, 0, half), narrow(b, axis, 0, half), tiles);
+  list_tiles(narrow(a, axis, half, a.size(axis) - half), narrow(b, axis, half, a.size(axis) - half), tiles);
+}
+
+// On the CPU the two differ in their strides, as for Fortran order, and a copy in row order would miss the
+// cache at each element.
+void copy_piece(const Tensor& destination, const Tensor& source) {
+  if (destination.device().is_cuda() || source.device().is_cuda()) return copy_into(destination, source);
+  std::vector<std::pair<Tensor, Tensor>> tiles;
+  list_tiles(destination, source, tiles);
+  cpu::parallel_for(std::ssize(tiles), 1,
+                    [&](int64_t tile, int64_t /*end*/) { copy_into(tiles[tile].first, tiles[tile].second); });
+}
 
 template <size_t Width>
 void reverse_each(std::span<uint8_t> bytes) {
@@ -99,21 +121,14 @@ void read_elements(const InputFile& file, uint64_t offset, const Tensor& destina
   }
   for_each_staged_piece(destination, [&](const Tensor& piece, const Tensor& staged) {
     offset += read_dense(file, offset, staged, encoding);
-    copy_into(piece, staged);
+    copy_piece(piece, staged);
   });
-}
-
-void read_through(const InputFile& file, uint64_t offset, uint64_t bytes) {
-  const Tensor room = allocate({std::min<int64_t>(std::bit_ceil(bytes), kPieceBytes)}, u8, Device::cpu());
-  for (uint64_t done = 0; done < bytes; done += kPieceBytes) {
-    file.read(offset + done, room.raw_data(), std::min(bytes - done, kPieceBytes));
-  }
 }
 
 void write_elements(OutputFile& file, const Tensor& source, bool big_endian) {
   if (is_dense_on_cpu(source) && !big_endian) return file.write(source.raw_data(), byte_count(source));
   for_each_staged_piece(source, [&](const Tensor& piece, const Tensor& staged) {
-    copy_into(staged, piece);
+    copy_piece(staged, piece);
     const std::span bytes(static_cast<uint8_t*>(staged.raw_data()), byte_count(staged));
     if (big_endian) swap_byte_order(bytes, element_size(staged.dtype()));
     file.write(bytes.data(), bytes.size());

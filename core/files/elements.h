@@ -27,9 +27,12 @@ uint64_t stored_bytes(const FileChecks& check, std::string_view what, std::span<
 // Throws if a Tensor cannot have so many axes.
 Shape loadable_shape(const FileChecks& check, std::string_view what, const std::vector<int64_t>& shape);
 
+// Such a tensor needs no scratch memory.
+inline bool is_dense_on_cpu(const Tensor& tensor) {
+  return tensor.device().is_cpu() && tensor.is_contiguous();
+}
+
 void read_elements(const InputFile& file, uint64_t offset, const Tensor& destination, Encoding encoding = {});
-// Reads them and drops them, to find out whether the disk still gives them.
-void read_through(const InputFile& file, uint64_t offset, uint64_t bytes);
 void write_elements(OutputFile& file, const Tensor& source, bool big_endian = false);
 
 }  // namespace backreel::detail

@@ -1,13 +1,27 @@
 #include "files/input_file.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/sendfile.h>
 #include <sys/stat.h>
 
 #include <cerrno>
+#include <memory>
 
 #include "cpu/parallel.h"
 
 namespace backreel::detail {
+namespace {
+
+// Only for those that lie wholly inside, so that they take no more memory. A refusal does no harm.
+void ask_for_huge_pages(void* start, size_t bytes) {
+  constexpr size_t kHugePage = size_t{2} << 20U;
+  if (std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
+    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+}
+
+}  // namespace
 
 // Without O_NONBLOCK, opening a pipe would wait for a writer.
 InputFile::InputFile(FileChecks check)
@@ -21,7 +35,7 @@ InputFile::InputFile(FileChecks check)
 
 // Much of the time goes into the destination's page faults, which threads can take side by side.
 void InputFile::read(uint64_t offset, void* destination, size_t bytes) const {
-  constexpr int64_t kChunkBytes = int64_t{2} << 20;
+  ask_for_huge_pages(destination, bytes);
   cpu::parallel_for(static_cast<int64_t>(bytes), kChunkBytes, [&](int64_t begin, int64_t end) {
     while (begin < end) {
       const ssize_t count = pread(descriptor_.number(), static_cast<std::byte*>(destination) + begin,
@@ -38,6 +52,16 @@ std::string InputFile::read_up_to(uint64_t offset, size_t bytes) const {
   std::string text(std::min(bytes, size_ - std::min(offset, size_)), '\0');
   read(offset, text.data(), text.size());
   return text;
+}
+
+// Sending them to /dev/null copies nothing. Plain reads take whatever that leaves, and say why it failed.
+void InputFile::check_readable(uint64_t offset, uint64_t bytes) const {
+  const Descriptor sink(open("/dev/null", O_WRONLY | O_CLOEXEC));
+  auto next = static_cast<off_t>(offset);
+  const auto end = static_cast<off_t>(offset + bytes);
+  while (next < end && sendfile(sink.number(), descriptor_.number(), &next, end - next) > 0) {
+  }
+  while (next < end) next += std::ssize(read_up_to(next, std::min<size_t>(end - next, kChunkBytes)));
 }
 
 void InputFile::check_header(uint64_t offset, uint64_t bytes) const {

@@ -12,6 +12,9 @@ inline constexpr uint64_t kMostHeaderBytes = 100'000'000;
 // its name.
 class InputFile {
  public:
+  // What one thread reads at a time.
+  static constexpr size_t kChunkBytes = size_t{2} << 20U;
+
   explicit InputFile(FileChecks check);
 
   const FileChecks& check() const { return check_; }
@@ -21,6 +24,8 @@ class InputFile {
   void read(uint64_t offset, void* destination, size_t bytes) const;
   // Fewer where the file ends first.
   std::string read_up_to(uint64_t offset, size_t bytes) const;
+  // Throws unless the disk gives these bytes. It leaves them in the system's cache.
+  void check_readable(uint64_t offset, uint64_t bytes) const;
   // Throws unless a header of that length is allowed, and is all there.
   void check_header(uint64_t offset, uint64_t bytes) const;
 

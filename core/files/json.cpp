@@ -14,6 +14,41 @@ using Json = nlohmann::json;
 using Kind = JsonValue::Kind;
 using Visitor = std::function<void(JsonPath, const JsonValue&)>;
 
+// The parser keeps all that it has read since the last string, to spell it out in an error, and takes a NUL
+// for the end. So this drops padding, and refuses the rest of what would make that slow or lax.
+class JsonText final : public Stretch {
+ public:
+  JsonText(const InputFile& file, uint64_t offset, uint64_t bytes)
+      : Stretch(file, offset, bytes), check_(file.check()) {}
+
+ protected:
+  void screen(std::string& block) override {
+    size_t kept = 0;
+    for (const char next : block) {
+      if (is_in_string_ || next != ' ' || previous_ != ' ') block[kept++] = take(next);
+    }
+    block.resize(kept);
+  }
+
+ private:
+  char take(char next) {
+    constexpr size_t kMostBetweenStrings = 100'000;
+    check_.that(next != '\0', "its JSON is not valid: it holds a NUL byte");
+    const bool is_escaped = previous_ == '\\';
+    if (next == '"' && !is_escaped) is_in_string_ = !is_in_string_;
+    since_string_ = is_in_string_ ? 0 : since_string_ + 1;
+    check_.that(since_string_ <= kMostBetweenStrings, "its JSON runs for over ", kMostBetweenStrings,
+                " bytes without a name");
+    previous_ = is_escaped ? '\0' : next;
+    return next;
+  }
+
+  const FileChecks& check_;
+  char previous_ = 0;
+  bool is_in_string_ = false;
+  size_t since_string_ = 0;
+};
+
 class Walker final : public Json::json_sax_t {
  public:
   Walker(const FileChecks& check, const Visitor& visit) : check_(check), visit_(visit) {}
@@ -78,8 +113,8 @@ class Walker final : public Json::json_sax_t {
 }  // namespace
 
 void walk_json(const InputFile& file, uint64_t offset, uint64_t bytes, const Visitor& visit) {
-  Stretch stretch(file, offset, bytes);
-  std::istream stream(&stretch);
+  JsonText text(file, offset, bytes);
+  std::istream stream(&text);
   Walker walker(file.check(), visit);
   Json::sax_parse(stream, &walker);
 }

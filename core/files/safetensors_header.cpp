@@ -32,28 +32,55 @@ struct Fields {
   std::optional<std::vector<int64_t>> shape, offsets;
 };
 
+SafetensorsHeader::Entry entry_from(const FileChecks& check, const std::string& name, Fields fields,
+                                    uint64_t data_start) {
+  const std::string what = "tensor " + quote(name);
+  if (!fields.dtype || !fields.shape || !fields.offsets || fields.offsets->size() != 2) {
+    check.fail(what, " needs a dtype, a shape and two data_offsets");
+  }
+  const int64_t begin = fields.offsets->front();
+  const int64_t end = fields.offsets->back();
+  check.that(begin <= end, what, " has offsets that run backwards, from ", begin, " to ", end);
+  const auto bytes = static_cast<uint64_t>(end - begin);
+  const std::optional<DType> dtype = dtype_named(*fields.dtype);
+  const uint64_t needed = stored_bytes(check, what, *fields.shape, dtype ? element_size(*dtype) : 0);
+  if (dtype && bytes != needed) {
+    check.fail(what, " is ", *dtype, format_shape(*fields.shape), ", which takes ", needed,
+               " bytes, but its offsets give it ", bytes);
+  }
+  return {{std::move(*fields.dtype), dtype, std::move(*fields.shape), bytes}, data_start + begin};
+}
+
+// Checks each tensor when the next one starts, so that a bad header fails early.
 class Collector {
  public:
-  explicit Collector(const FileChecks& check) : check_(check) {}
+  Collector(const FileChecks& check, uint64_t data_start) : check_(check), data_start_(data_start) {}
 
   void meet(JsonPath path, const JsonValue& value) {
     if (path.empty()) return check_.that(value.kind == Kind::object, "its header is not a JSON object");
     if (path[0] == kMetadataKey) return meet_metadata(path, value);
-    Fields& fields = tensors[path[0]];
     if (path.size() == 1) {
       require(value.kind == Kind::object, path[0], "its entry must be an object");
+      end_tensor();
+      name_ = path[0];
     } else if (path[1] == "dtype") {
       require(value.kind == Kind::string, path[0], "its dtype must be a string");
-      fields.dtype = value.text;
+      fields_.dtype = value.text;
     } else if (path[1] == "shape" || path[1] == "data_offsets") {
-      meet_list(path, value, path[1] == "shape" ? fields.shape : fields.offsets);
+      meet_list(path, value, path[1] == "shape" ? fields_.shape : fields_.offsets);
     }
   }
 
-  std::map<std::string, Fields> tensors;
-  Metadata metadata;
+  SafetensorsHeader finish() {
+    end_tensor();
+    return std::move(header_);
+  }
 
  private:
+  void end_tensor() {
+    if (name_) header_.entries[*name_] = entry_from(check_, *name_, std::exchange(fields_, {}), data_start_);
+  }
+
   template <class... Parts>
   void require(bool holds, const std::string& name, const Parts&... parts) const {
     if (!holds) check_.fail("tensor ", quote(name), ": ", parts...);
@@ -63,7 +90,7 @@ class Collector {
     const bool fits = path.size() == 1 ? value.kind == Kind::object || value.kind == Kind::null
                                        : value.kind == Kind::string;
     check_.that(fits, "its metadata must map names to strings, with nothing nested");
-    if (path.size() == 2) metadata[path[1]] = value.text;
+    if (path.size() == 2) header_.metadata[path[1]] = value.text;
   }
 
   void meet_list(JsonPath path, const JsonValue& value, std::optional<std::vector<int64_t>>& list) const {
@@ -83,26 +110,11 @@ class Collector {
   }
 
   const FileChecks& check_;
+  uint64_t data_start_;
+  SafetensorsHeader header_;
+  std::optional<std::string> name_;
+  Fields fields_;
 };
-
-SafetensorsHeader::Entry entry_from(const FileChecks& check, const std::string& name, Fields fields,
-                                    uint64_t data_start) {
-  const std::string what = "tensor " + quote(name);
-  if (!fields.dtype || !fields.shape || !fields.offsets || fields.offsets->size() != 2) {
-    check.fail(what, " needs a dtype, a shape and two data_offsets");
-  }
-  const int64_t begin = fields.offsets->front();
-  const int64_t end = fields.offsets->back();
-  check.that(begin <= end, what, " has offsets that run backwards, from ", begin, " to ", end);
-  const auto bytes = static_cast<uint64_t>(end - begin);
-  const std::optional<DType> dtype = dtype_named(*fields.dtype);
-  const uint64_t needed = stored_bytes(check, what, *fields.shape, dtype ? element_size(*dtype) : 0);
-  if (dtype && bytes != needed) {
-    check.fail(what, " is ", *dtype, format_shape(*fields.shape), ", which takes ", needed,
-               " bytes, but its offsets give it ", bytes);
-  }
-  return {{std::move(*fields.dtype), dtype, std::move(*fields.shape), bytes}, data_start + begin};
-}
 
 // The format allows no spare byte, so that a file cannot also be something else.
 void check_tiling(const InputFile& file, const SafetensorsHeader& header, uint64_t data_start) {
@@ -136,15 +148,11 @@ SafetensorsHeader read_safetensors_header(const InputFile& file) {
   uint64_t length = 0;
   file.check_header(0, sizeof(length));
   file.read(0, &length, sizeof(length));
-  Collector collector(file.check());
+  const uint64_t data_start = sizeof(length) + length;
+  Collector collector(file.check(), data_start);
   walk_json(file, sizeof(length), length,
             [&](JsonPath path, const JsonValue& value) { collector.meet(path, value); });
-
-  const uint64_t data_start = sizeof(length) + length;
-  SafetensorsHeader header{{}, std::move(collector.metadata)};
-  for (auto& [name, fields] : collector.tensors) {
-    header.entries[name] = entry_from(file.check(), name, std::move(fields), data_start);
-  }
+  SafetensorsHeader header = collector.finish();
   check_tiling(file, header, data_start);
   return header;
 }

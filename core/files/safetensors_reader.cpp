@@ -1,5 +1,9 @@
 #include "files/safetensors_reader.h"
 
+#include <algorithm>
+
+#include "copy.h"
+#include "cpu/parallel.h"
 #include "files/elements.h"
 #include "files/other_formats.h"
 #include "files/shard_index.h"
@@ -25,8 +29,11 @@ fs::path model_at(const FileChecks& check) {
   }
   check.call(error, "list");
   const std::vector<fs::path>& models = indexes.empty() ? files : indexes;
-  check.that(models.size() == 1, "it is a folder with ", files.size(), " safetensors files and ",
-             indexes.size(), " indexes of shards. Name one file");
+  const auto rivals_index = [&](const fs::path& file) {
+    return fs::exists(file.native() + ".index.json", error);
+  };
+  check.that(models.size() == 1 && std::ranges::none_of(files, rivals_index), "it is a folder with ",
+             files.size(), " safetensors files and ", indexes.size(), " indexes of shards. Name one file");
   return models[0];
 }
 
@@ -82,25 +89,47 @@ std::pair<Shape, DType> SafetensorsReader::loadable(const std::string& name) con
 Tensor SafetensorsReader::load(const std::string& name, Device device) const {
   const auto [shape, dtype] = loadable(name);
   Tensor result = allocate(shape, dtype, device, Fit::exact);
-  read_into(name, result);
+  read_into({{name, result}});
   return result;
 }
 
 TensorMap SafetensorsReader::load_all(Device device) const {
   for (const auto& [name, stored] : tensors_) loadable(name);
   TensorMap result;
-  for (const auto& [name, stored] : tensors_) result[name] = load(name, device);
+  for (const auto& [name, stored] : tensors_) {
+    const auto [shape, dtype] = loadable(name);
+    result[name] = allocate(shape, dtype, device, Fit::exact);
+  }
+  read_into(result);
   return result;
 }
 
-void SafetensorsReader::read_into(const std::string& name, const Tensor& destination) const {
-  const auto [file, offset] = places_.at(name);
-  read_elements(*file, offset, destination);
+// In the order of the files, which a disk likes best. Threads share out a large tensor's bytes, and take
+// small tensors whole.
+void SafetensorsReader::read_into(const TensorMap& destinations) const {
+  std::vector<std::pair<Place, const Tensor*>> reads;
+  for (const auto& [name, tensor] : destinations) reads.emplace_back(places_.at(name), &tensor);
+  std::ranges::sort(reads);
+  const auto is_small = [](const auto& read) {
+    return is_dense_on_cpu(*read.second) && byte_count(*read.second) <= InputFile::kChunkBytes;
+  };
+  const auto do_read = [](const auto& read) {
+    read_elements(*read.first.file, read.first.offset, *read.second);
+  };
+  for (auto next = reads.begin(); next != reads.end();) {
+    const auto large = std::find_if_not(next, reads.end(), is_small);
+    constexpr int64_t kTensorsAtOnce = 16;
+    cpu::parallel_for(large - next, kTensorsAtOnce,
+                      [&](int64_t begin, int64_t end) { std::for_each(next + begin, next + end, do_read); });
+    if (large == reads.end()) break;
+    do_read(*large);
+    next = large + 1;
+  }
 }
 
 void SafetensorsReader::check_readable(const std::string& name) const {
   const auto [file, offset] = places_.at(name);
-  read_through(*file, offset, tensors_.at(name).bytes);
+  file->check_readable(offset, tensors_.at(name).bytes);
 }
 
 }  // namespace detail
@@ -110,9 +139,9 @@ using namespace detail;
 SafetensorsFile::SafetensorsFile(const std::filesystem::path& path)
     : reader_(std::make_shared<SafetensorsReader>(FileChecks(Checks("SafetensorsFile"), path))) {}
 
-const std::map<std::string, StoredTensor>& SafetensorsFile::tensors() const { return reader_->tensors(); }
+const std::map<std::string, StoredTensor>& SafetensorsFile::tensors() const& { return reader_->tensors(); }
 
-const Metadata& SafetensorsFile::metadata() const { return reader_->metadata(); }
+const Metadata& SafetensorsFile::metadata() const& { return reader_->metadata(); }
 
 Tensor SafetensorsFile::load(const std::string& name, Device device) const {
   const FileCall call("SafetensorsFile::load");

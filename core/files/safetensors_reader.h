@@ -19,8 +19,8 @@ class SafetensorsReader {
   Tensor load(const std::string& name, Device device) const;
   // Throws before it reads any, unless all can be loaded.
   TensorMap load_all(Device device) const;
-  // The destination has the stored shape and dtype.
-  void read_into(const std::string& name, const Tensor& destination) const;
+  // Each has the shape and dtype that are stored under its name.
+  void read_into(const TensorMap& destinations) const;
   // Throws unless the disk gives all of its bytes.
   void check_readable(const std::string& name) const;
 
@@ -28,6 +28,8 @@ class SafetensorsReader {
   struct Place {
     const InputFile* file;
     uint64_t offset;
+
+    auto operator<=>(const Place&) const = default;
   };
 
   void open_shards(const InputFile& index_file);

@@ -23,7 +23,6 @@ void check_defined(const FileChecks& check, const TensorMap& tensors) {
   }
 }
 
-// There is always one, to carry the metadata.
 std::vector<TensorMap> cut_into_shards(const TensorMap& tensors, uint64_t most_bytes) {
   std::vector<TensorMap> shards(1);
   uint64_t bytes = 0;
@@ -58,28 +57,35 @@ Names shards_in_use(const FileChecks& check) {
   return shards;
 }
 
-// Hugging Face's, unless the old index uses one of those: it must stay whole until the new one replaces it.
-std::vector<std::string> shard_names(const std::string& prefix, size_t count, const Names& in_use) {
+// Hugging Face's, unless one of those is taken: whichever index names it must stay whole.
+std::vector<std::string> shard_names(const fs::path& folder, const std::string& prefix, size_t count) {
+  const auto is_taken = [&](const std::string& name) {
+    std::error_code ignored;
+    return fs::exists(fs::symlink_status(folder / name, ignored));
+  };
   for (int attempt = 1;; ++attempt) {
     std::vector<std::string> names;
     for (size_t number = 1; number <= count; ++number) {
       names.push_back(message(prefix, std::setfill('0'), std::setw(5), number, "-of-", std::setw(5), count,
                               attempt > 1 ? message(".", attempt) : "", ".safetensors"));
     }
-    if (std::ranges::none_of(names, [&](const std::string& name) { return in_use.contains(name); })) {
-      return names;
-    }
+    if (std::ranges::none_of(names, is_taken)) return names;
   }
 }
 
 void write_sharded(const FileChecks& check, const TensorMap& tensors, const SafetensorsOptions& options) {
   check_defined(check, tensors);
+  check.that(!tensors.empty(), "a sharded model needs a tensor, but there is none");
+  std::error_code ignored;
+  check.that(!fs::is_symlink(check.path(), ignored),
+             "it is a link, so its shards would belong in two folders. Save to the path that it leads to");
+  const fs::path folder = check.path().parent_path();
   constexpr uint64_t kDefaultShardBytes = 5'000'000'000;
   const std::vector<TensorMap> shards =
       cut_into_shards(tensors, options.max_shard_bytes.value_or(kDefaultShardBytes));
   const std::string prefix = shard_prefix(check.path());
   const Names old_shards = shards_in_use(check);
-  const std::vector<std::string> names = shard_names(prefix, shards.size(), old_shards);
+  const std::vector<std::string> names = shard_names(folder, prefix, shards.size());
 
   ShardIndex index;
   uint64_t total_bytes = 0;
@@ -92,8 +98,6 @@ void write_sharded(const FileChecks& check, const TensorMap& tensors, const Safe
   OutputFile index_file(check);
   index_file.write(format_shard_index(check, index, total_bytes));
 
-  const fs::path folder = check.path().parent_path();
-  std::error_code ignored;
   size_t written = 0;
   try {
     for (; written < shards.size(); ++written) {
@@ -107,7 +111,8 @@ void write_sharded(const FileChecks& check, const TensorMap& tensors, const Safe
   // A shard of another name may be part of another model too.
   for (const std::string& shard : old_shards) {
     const bool is_own = shard.starts_with(prefix + "0") && shard.ends_with(".safetensors");
-    if (is_own) fs::remove(folder / shard, ignored);
+    // A name that the old index had lost may be in use again.
+    if (is_own && std::ranges::find(names, shard) == names.end()) fs::remove(folder / shard, ignored);
   }
 }
 

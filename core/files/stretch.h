@@ -8,7 +8,7 @@
 namespace backreel::detail {
 
 // A header, read a block at a time, so that a bad one fails before the rest of it is in memory.
-class Stretch final : public std::streambuf {
+class Stretch : public std::streambuf {
  public:
   // Throws unless a header of that length is allowed, and is all there.
   Stretch(const InputFile& file, uint64_t offset, uint64_t bytes)
@@ -20,10 +20,17 @@ class Stretch final : public std::streambuf {
   uint64_t position() const { return next_ - (egptr() - gptr()); }
 
  protected:
+  // Sees each block first, and may shorten it.
+  virtual void screen(std::string& /*block*/) {}
+
   int_type underflow() override {
     constexpr uint64_t kBlockBytes = 65536;
-    block_ = file_.read_up_to(next_, std::min(end_ - next_, kBlockBytes));
-    next_ += block_.size();
+    block_.clear();
+    while (block_.empty() && next_ < end_) {
+      block_ = file_.read_up_to(next_, std::min(end_ - next_, kBlockBytes));
+      next_ += block_.size();
+      screen(block_);
+    }
     setg(block_.data(), block_.data(), block_.data() + block_.size());
     return block_.empty() ? traits_type::eof() : traits_type::to_int_type(block_[0]);
   }

@@ -47,11 +47,18 @@ class Stored {
     return file_.tensors().at(name);
   }
 
+  void require_shape(const std::string& name, const std::vector<std::int64_t>& shape) const {
+    require(tensor(name, shape.size()).shape == shape && tensor(name, shape.size()).dtype, name);
+  }
+
  private:
   void require(bool holds, const std::string& what) const {
     if (holds) return;
-    throw std::runtime_error("'" + path_ +
-                             "' is not a checkpoint that this release of the trainer knows: its '" + what +
+    const auto version = file_.metadata().find("backreel/version");
+    const std::string format =
+        version != file_.metadata().end() ? ", of format version " + version->second + "," : "";
+    throw std::runtime_error("'" + path_ + "'" + format +
+                             " is not a checkpoint that this release of the trainer knows: its '" + what +
                              "' is missing or wrong");
   }
 
@@ -82,8 +89,13 @@ br::Metadata metadata_for(const Recipe& recipe) {
 Recipe stored_recipe(const std::string& checkpoint) {
   const Stored stored(checkpoint);
   const br::StoredTensor& up = stored.tensor("layers.0.up", 3);
-  std::int64_t layers = 1;
-  while (stored.has("layers." + std::to_string(layers) + ".up")) ++layers;
+  // A model is built before the rest is checked, so it must not be far larger than the file.
+  std::int64_t layers = 0;
+  for (std::string layer = "layers.0."; stored.has(layer + "up");
+       layer = "layers." + std::to_string(++layers) + ".") {
+    stored.require_shape(layer + "up", up.shape);
+    stored.require_shape(layer + "mix", {up.shape[1], up.shape[1]});
+  }
   return {.size_name = stored.text("size"),
           .size = {.width = up.shape[1],
                    .layers = layers,

@@ -63,7 +63,7 @@ DEVICE_TEST("from_blob: overlaps are seen between tensors that were wrapped apar
   const Tensor windows = from_blob(memory.data<float>() + 1, {2, 3}, {device, Shape{2, 1}});
   expect_values(windows, {0, 1, 2, 2, 3, 4});
   expect_values(sum(windows, 1), {3, 9});
-  EXPECT_ERROR(windows.detach().zero_(), "overlaps itself");
+  EXPECT_ERROR(windows.detach().zero_(), "may overlap itself");
 }
 
 DEVICE_TEST("from_blob: bad arguments are refused, and the memory stays the caller's") {

@@ -21,6 +21,16 @@ CPU_TEST("eigen: a view of a tensor follows its strides, and writes through") {
   EXPECT_ERROR(eigen_view<float>(x.unsqueeze(0)), "at most 2 axes, but the shape is [1,2,3]");
 }
 
+CPU_TEST("eigen: a view keeps a temporary tensor, and assigning to it copies elements") {
+  const Tensor x = ones({40, 40});
+  const auto doubled = eigen_view<float>(x + x);
+  const Tensor next = x * 7;
+  CHECK(doubled.sum() == 3200);
+  eigen_view<float>(next) = doubled;
+  eigen_view<float>(x) = doubled.transpose() * 2;
+  expect_same_bits(x - next, full({40, 40}, 2));
+}
+
 CPU_TEST("eigen: a view of a matrix or a block follows its strides, and writes through") {
   Eigen::MatrixXf matrix = one_to_six();
   Eigen::Matrix<float, 2, 3, Eigen::RowMajor> row_major = matrix;

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <set>
 #include <thread>
 
 #include "files/output_file.h"
@@ -47,7 +48,7 @@ class SizeLimit {
 };
 
 // Runs `save` again and again in another process, and kills that at a random moment.
-void kill_while_saving(const std::function<void()>& save) {
+void kill_while_saving(const std::function<void()>& save, int64_t most_microseconds) {
   const pid_t saver = fork();
   REQUIRE(saver >= 0);
   if (saver == 0) {
@@ -57,7 +58,7 @@ void kill_while_saving(const std::function<void()>& save) {
       _exit(1);
     }
   }
-  std::this_thread::sleep_for(std::chrono::microseconds(any_between(0, 20'000)));
+  std::this_thread::sleep_for(std::chrono::microseconds(any_between(0, most_microseconds)));
   kill(saver, SIGKILL);
   int status = 0;
   waitpid(saver, &status, 0);
@@ -158,11 +159,15 @@ CPU_TEST("files: a saver that is killed at a hundred random moments leaves a who
         is_sharded ? save_safetensors(path, next, {.max_shard_bytes = 1}) : save_checkpoint(path, {next});
       };
       save();
-      for (int kills = 0; kills < 100; ++kills) {
-        kill_while_saving(save);
+      std::set<double> seen;
+      // A slow disk may need more, before a saver gets through.
+      for (int kills = 0; kills < 100 || (seen.size() < 2 && kills < 300); ++kills) {
+        kill_while_saving(save, kills < 100 ? 20'000 : 1'000'000);
         const TensorMap found = load_safetensors(path);
         expect_same_bits(found.at("a"), found.at("b").select(0, 0).expand({200'000}));
+        seen.insert(found.at("b").select(0, 0).item<double>());
       }
+      CHECK(seen.size() > 1);
     }
   });
 }

@@ -30,7 +30,7 @@ DEVICE_TEST("safetensors: a file from Python loads, in every dtype") {
 }
 
 DEVICE_TEST("safetensors: any bits, layouts, names and metadata come back") {
-  constexpr std::array kNames{"", "a.b/c", "\"\\", "\n\t\x1b", "é€🙂", "dtype", "{"};
+  constexpr std::array kNames{"", "a.b/c", "\"\\", "\n\t\x1b", "é€🙂", "dtype", "\\  {  "};
   const TemporaryFolder folder;
   for_each_seed(60, [&] {
     TensorMap values;
@@ -42,12 +42,20 @@ DEVICE_TEST("safetensors: any bits, layouts, names and metadata come back") {
       laid_out[name] = any_layout(values[name]);
       if (any_bool()) options.metadata[name] = any_of(kNames);
     }
-    if (any_bool()) options.max_shard_bytes = any_between(0, 200);
+    if (any_bool() && !values.empty()) options.max_shard_bytes = any_between(0, 200);
     const std::string path = folder / (options.max_shard_bytes ? "index.json" : "one.safetensors");
     save_safetensors(path, laid_out, options);
     expect_same_tensors(load_safetensors(path, device), values);
     CHECK(SafetensorsFile(path).metadata() == options.metadata);
   });
+}
+
+DEVICE_TEST("safetensors: runs of small tensors between large ones come back") {
+  TensorMap values;
+  for (int i = 100; i < 250; ++i) values[printed(i)] = randn({i % 60 == 0 ? 700'000 : i});
+  const TemporaryFile file;
+  save_safetensors(file.path(), values);
+  expect_same_tensors(load_safetensors(file.path(), device), values);
 }
 
 CPU_TEST("safetensors: the bytes saved are aligned, whatever the locale") {
@@ -93,11 +101,18 @@ CPU_TEST("safetensors: what a Tensor cannot hold is named, and does not stop the
   EXPECT_ERROR(load_safetensors(saved.path()), "tensor 'deep' has 9 axes");
 }
 
+CPU_TEST("safetensors: a temporary file can be listed in a loop") {
+  uint64_t bytes = 0;
+  for (const auto& [name, stored] : SafetensorsFile(sample("every_dtype.safetensors")).tensors())
+    bytes += stored.bytes;
+  CHECK(bytes == 214);
+}
+
 CPU_TEST("safetensors: headers from other writers load") {
   const std::string member =
       R"( "x" : {"data_offsets":[0,4], "more":{"shape":[-1]}, "shape":[2], "dtype":"I16"})";
   // A length of 640 starts as a pickle does.
-  for (const size_t length : {131, 640}) {
+  for (const size_t length : {131, 640, 1'000'000}) {
     for (const char* start : {"{", R"( {"__metadata__":null,)"}) {
       std::string header = start + member + "}";
       header.resize(length, ' ');
@@ -145,6 +160,9 @@ CPU_TEST("safetensors: a bad file is refused, with its name and the cause, befor
            {file_of(R"("__metadata__":{"k":1})", 0), "its metadata must map names to strings"},
            {file_of("\"\xff\":{}", 0), "its JSON is not valid"},
            {file_of(a + ",", 4), "its JSON is not valid"},
+           {file_of(std::string(1'000'000, '\n') + "x", 0), "over 100000 bytes without a name"},
+           {safetensors_bytes("{}\0junk"s), "a NUL byte"},
+           {file_of(R"("first":{},"second":{"shape":0})", 0), "tensor 'first' needs a dtype"},
            {safetensors_bytes("[]"), "not a JSON object"},
            {"\x01\xe1\xf5\x05\0\0\0\0{}"s, "100000001 bytes, over the limit of 100 MB"},
            {std::string(8, '\xff') + "{}", "over the limit of 100 MB"}}) {

@@ -31,9 +31,11 @@ CPU_TEST("shards: a new save leaves the old shards alone until it is whole, and 
   save_safetensors(index, model(1), {.max_shard_bytes = 16});
   const std::string first_names = folder.names();
 
-  fs::create_directory(folder / "m-00002-of-00002.2.safetensors");
-  EXPECT_ERROR(save_safetensors(index, model(5), {.max_shard_bytes = 16}), "it is a folder");
-  fs::remove(folder / "m-00002-of-00002.2.safetensors");
+  TensorMap fails_late = model(5);
+  fails_late["d"] = ones({1});
+  fails_late["__metadata__"] = ones({1});
+  fails_late["A"] = ones({4});
+  EXPECT_ERROR(save_safetensors(index, fails_late, {.max_shard_bytes = 16}), "m-00002-of-00005");
   CHECK(folder.names() == first_names);
   expect_same_tensors(load_safetensors(index), model(1));
 
@@ -53,6 +55,26 @@ CPU_TEST("shards: a save keeps files that are not its own") {
   expect_same_tensors(load_safetensors(folder / "base.safetensors"), model(1));
   expect_same_tensors(load_safetensors(folder / "m.safetensors.index.json"), model(2));
   expect_same_tensors(load_safetensors(folder / "m.index.json"), model(3));
+}
+
+CPU_TEST("shards: a model survives its index being renamed, or linked to") {
+  const TemporaryFolder folder;
+  const std::string index = folder / "m.safetensors.index.json";
+  save_safetensors(index, model(1));
+  fs::rename(index, folder / "best.json");
+  save_safetensors(index, model(2));
+  expect_same_tensors(load_safetensors(folder / "best.json"), model(1));
+
+  fs::create_symlink(index, folder / "link.index.json");
+  EXPECT_ERROR(save_safetensors(folder / "link.index.json", model(3)), "it is a link");
+  EXPECT_ERROR(save_safetensors(index, {}), "needs a tensor");
+  expect_same_tensors(load_safetensors(folder.path()), model(2));
+
+  fs::remove(folder / "m-00001-of-00001.2.safetensors");
+  save_safetensors(index, model(4));
+  expect_same_tensors(load_safetensors(index), model(4));
+  save_safetensors(folder / "m.safetensors", model(5));
+  EXPECT_ERROR(load_safetensors(folder.path()), "Name one file");
 }
 
 CPU_TEST("shards: the index decides what is loaded, and links are followed") {

@@ -72,6 +72,7 @@ DEVICE_TEST("checkpoint files: a resumed run ends with the bits of one that was 
   std::swap(resumed.state.optimizers[0], resumed.state.optimizers[1]);
   // The second time, the step has been captured already.
   for (int round = 0; round < 2; ++round) {
+    sum(resumed.strided).backward();  // Of a step that is abandoned.
     load_checkpoint(file.path(), resumed.state);
     CHECK((resumed.state.step == 5 && resumed.saved_bytes() == file.read()));
     resumed.train_to(12);
@@ -186,6 +187,9 @@ CPU_TEST("checkpoint files: tied weights may have two names") {
   tied.detach().zero_();
   load_checkpoint(file.path(), state);
   expect_values(tied, {1, 1});
+  save_safetensors(file.path(), {{"embedding", full({2}, 3)}, {"head", full({2}, 4)}});
+  load_parameters(file.path(), state.parameters);
+  expect_values(tied, {3, 3});
 }
 
 CPU_TEST("checkpoint files: a state that could not come back is refused") {

@@ -81,6 +81,22 @@ DEVICE_TEST("backreel-check: gmm passes right results at any scale, and fails on
       .expect(kFails, "should be floats of shape [3,24,200]");
 }
 
+DEVICE_TEST("backreel-check: gmm on inputs of one sign fails where a hundredth of the terms is left out") {
+  for (const DType dtype : {bf16, f16, f32}) {
+    const Tensor a = rand({8, 4100}, {dtype, device});
+    const Tensor b = rand({1, 4100, 16}, {dtype, device});
+    const Tensor sizes = tensor({8});
+    const Command right{{"gmm"}, {{"a", a}, {"b", b}, {"batch_sizes", sizes}, {"y", gmm(a, b, sizes)}}};
+    right.expect(kPasses);
+    const auto first_terms = [&](int64_t count) {
+      return reference::gmm(a.slice(1, 0, count), b.slice(1, 0, count), sizes);
+    };
+    right.with({{"y", first_terms(4050).to(dtype)}}).expect(kFails);
+    right.with({{"y", first_terms(4100).to(f32)}}).expect(kPasses);
+    right.with({{"y", first_terms(4096).to(f32)}}).expect(kFails);
+  }
+}
+
 CPU_TEST("backreel-check: a folder of npy files is judged at the precision that it was computed in") {
   const TemporaryFolder folder;
   for (const auto& [name, tensor] : gmm_results(device, bf16).tensors) {
@@ -134,6 +150,7 @@ CPU_TEST("backreel-check: nearest tells a tie from a wrong answer") {
                                              {"dx", tensor<double>({2, -12})},
                                              {"dy", tensor<double>({0, -2, 0, 0, 12})}});
   with_grads.expect(kPasses);
+  with_grads.with({{"indices", {}}}).expect(kRefuses, "to check dx it must also hold indices");
   with_grads.with({{"indices", tensor({0, 4})}}).expect(kFails, "dy: 2 of 5");
   for (const char* name : {"squared_distances", "dx", "dy"}) {
     with_grads.with({{name, spoiled(with_grads.tensors.at(name))}})
@@ -165,6 +182,7 @@ CPU_TEST("backreel-check: topk tells another order or tie from a wrong answer") 
                                                   {"dx", tensor<float>({0, 0, 0, 0, 3, 2})}},
                                                  {"--smallest"});
   with_grads.expect(kPasses);
+  with_grads.with({{"indices", {}}}).expect(kRefuses, "to check dx it must also hold indices");
   with_grads.with({{"indices", tensor({5, 3})}}).expect(kFails, "dx: 2 of 6");
   with_grads.with({{"values", tensor<float>({-1, 1e-30F})}}).expect(kFails, "values: 1 of 2");
   const Command values_alone = base.with({{"values", floats({7, kNan}, {2}, device)}});
@@ -219,6 +237,22 @@ CPU_TEST("backreel-check: two files are compared tensor by tensor") {
   same.with({{"ids", {}}}).expect(kFails, "ids: it is only in");
   same.with({{"\x1b", tiny}}).expect(kFails, R"(\x1b: it is missing from)");
   expect_run({"compare", sample("f32.npy"), sample("f32.npy")}, kPasses, "array");
+}
+
+CPU_TEST("backreel-check: a mask hides no difference between two files, and f8 has its own precision") {
+  const Tensor scores = normal({64, 64}, device);
+  const auto expect_comparison = [](const Tensor& actual, const Tensor& expected, int status) {
+    const TemporaryFile file;
+    save_safetensors(file.path(), {{"x", actual}});
+    Command{{"compare", file.path()}, {{"x", expected}}}.expect(status);
+  };
+  for (const double share : {0.5, 0.97}) {
+    const Tensor mask = (rand({64, 64}) < share).to(f32) * -1e9;
+    expect_comparison((scores * (1 + 1e-6)) + mask, scores + mask, kPasses);
+    expect_comparison((scores * 1.01) + mask, scores + mask, kFails);
+  }
+  expect_comparison(scores, scores.to(f8e5m2), kPasses);
+  expect_comparison(scores * 2, scores.to(f8e5m2), kFails);
 }
 
 CPU_TEST("backreel-check: a listing shows what cannot be loaded too, and escapes names") {

@@ -47,8 +47,10 @@ Case::Case(const Op& op, const std::filesystem::path& path) {
     check.that(is_stored(name), "the input ", name, " is missing", usage);
   check.that(std::ranges::any_of(results, is_stored), "it holds no result to check", usage);
   for (const auto& [name, needs] : op.results) {
-    check.that(!is_stored(name) || needs.empty() || std::ranges::any_of(needs, is_stored), "to check ", name,
-               " it must also hold ", listed(needs, " or "));
+    for (const Op::AnyOf& need : needs) {
+      check.that(!is_stored(name) || std::ranges::any_of(need, is_stored), "to check ", name,
+                 " it must also hold ", listed(need, " or "));
+    }
   }
 
   for (const auto& [name, stored] : source.tensors()) {

@@ -6,10 +6,11 @@ namespace checker {
 
 // The names under which a file holds an op's tensors.
 struct Op {
+  using AnyOf = std::vector<std::string>;
   struct Result {
     std::string name;
-    // For a gradient: the optional inputs of which it needs one.
-    std::vector<std::string> needs = {};
+    // For a gradient: what it follows from.
+    std::vector<AnyOf> needs = {};
   };
 
   std::string name;

@@ -1,10 +1,12 @@
+#include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <ostream>
 
 #include "commands.h"
-#include "comparison.h"
 #include "copy.h"
 #include "layout.h"
+#include "pieces.h"
 #include "source.h"
 #include "table.h"
 #include "verdict.h"
@@ -23,6 +25,25 @@ bool have_same_bits(const Tensor& a, const Tensor& b) {
          (a.numel() == 0 || std::memcmp(a.raw_data(), b.raw_data(), br::detail::byte_count(a)) == 0);
 }
 
+// A scale that large values, such as those of a mask, cannot raise: the size below which a tenth of a sample
+// lies, once zeros and all of the largest size are left out.
+double small_size(const Tensor& values) {
+  constexpr std::int64_t kPiece = 1 << 20;
+  const auto step = static_cast<size_t>(values.numel() / kPiece) | 1U;
+  std::vector<double> sizes;
+  br::detail::for_each_piece({values}, kPiece, [&](const br::Tensors& pieces) {
+    const auto piece = pieces[0].to_vector<double>();
+    for (size_t i = 0; i < piece.size(); i += step) {
+      if (std::isfinite(piece[i]) && piece[i] != 0) sizes.push_back(std::abs(piece[i]));
+    }
+  });
+  if (!sizes.empty()) std::erase(sizes, std::ranges::max(sizes));
+  if (sizes.empty()) return 0;
+  const auto tenth = sizes.begin() + (std::ssize(sizes) / 10);
+  std::ranges::nth_element(sizes, tenth);
+  return *tenth;
+}
+
 // Returns whether they are identical.
 bool compare_tensors(const std::string& name, const Tensor& actual, const Tensor& expected, bool strict,
                      Verdict& verdict) {
@@ -31,7 +52,7 @@ bool compare_tensors(const std::string& name, const Tensor& actual, const Tensor
     verdict.add_exact(name, actual, expected);
     if (!is_identical) verdict.add_failure(name, "its bits differ");
   } else {
-    verdict.add_values(name, actual, expected, {br::detail::typical_size(expected)});
+    verdict.add_similar(name, actual, expected, small_size(expected));
   }
   if (actual.dtype() != expected.dtype()) {
     verdict.remark(name, message("it is ", actual.dtype(), ", beside ", expected.dtype()));

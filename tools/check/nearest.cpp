@@ -85,7 +85,10 @@ Tensor sum_by_point(const Tensor& rows, const Tensor& chosen, const Tensor& y) {
 const Op kNearest{"nearest",
                   {"x", "y"},
                   {"batch_x", "batch_y", "ddistances"},
-                  {{"indices"}, {"squared_distances"}, {"dx", {"ddistances"}}, {"dy", {"ddistances"}}}};
+                  {{"indices"},
+                   {"squared_distances"},
+                   {"dx", {{"ddistances"}, {"indices"}}},
+                   {"dy", {{"ddistances"}, {"indices"}}}}};
 
 bool check_nearest(const Flags& flags, std::ostream& out) {
   const Case given(kNearest, flags.path);
@@ -101,13 +104,13 @@ bool check_nearest(const Flags& flags, std::ostream& out) {
   }
 
   const Pairs pairs(given, chosen);
-  verdict.add_values("squared_distances", given["squared_distances"], pairs.distances());
+  const Tensor distances = pairs.distances();
+  verdict.add_computed("squared_distances", given["squared_distances"], distances, distances);
   if (given.has("dx") || given.has("dy")) {
     const auto [dx, dpoints] = pairs.grads(given.floats("ddistances"));
-    verdict.add_values("dx", given["dx"], dx);
+    verdict.add_computed("dx", given["dx"], dx, dx);
     const Tensor term_sizes = br::sqrt(sum_by_point(br::square(dpoints), chosen, given["y"]));
-    verdict.add_values("dy", given["dy"], sum_by_point(dpoints, chosen, given["y"]),
-                       term_sizes.to_vector<double>());
+    verdict.add_computed("dy", given["dy"], sum_by_point(dpoints, chosen, given["y"]), term_sizes);
   }
   return verdict.print(out);
 }

@@ -14,7 +14,10 @@ Tensor as_rows(const Tensor& cache) { return cache.defined() && cache.dim() == 3
 const Op kTokenShift{"token_shift",
                      {"x"},
                      {"cu_seqlens", "cache", "dy", "dcache_out"},
-                     {{"y"}, {"cache_out"}, {"dx", {"dy", "dcache_out"}}, {"dcache", {"dy", "dcache_out"}}}};
+                     {{"y"},
+                      {"cache_out"},
+                      {"dx", {Op::AnyOf{"dy", "dcache_out"}}},
+                      {"dcache", {Op::AnyOf{"dy", "dcache_out"}}}}};
 
 // Each value is one subtraction, which has no terms to cancel, so it needs no scale but its own.
 bool check_token_shift(const Flags& flags, std::ostream& out) {
@@ -24,15 +27,15 @@ bool check_token_shift(const Flags& flags, std::ostream& out) {
       br::reference::token_shift(x, {.cu_seqlens = given["cu_seqlens"], .cache = given["cache"]});
 
   Verdict verdict(flags, given.inputs());
-  verdict.add_values("y", given["y"], expected.y);
-  verdict.add_values("cache_out", as_rows(given["cache_out"]), expected.cache);
+  verdict.add_computed("y", given["y"], expected.y);
+  verdict.add_exact("cache_out", as_rows(given["cache_out"]), expected.cache);
   if (given.has("dx") || given.has("dcache")) {
     const Tensor dy = given.has("dy") ? given.floats("dy") : br::zeros_like(x);
     kChecks.that(dy.shape() == x.shape(), "dy must have the shape of x, ", x.shape(), ", but is ", about(dy));
     const auto [dx, dcache] =
         br::reference::token_shift_backward(dy, given["dcache_out"], given["cu_seqlens"]);
-    verdict.add_values("dx", given["dx"], dx);
-    verdict.add_values("dcache", as_rows(given["dcache"]), dcache);
+    verdict.add_computed("dx", given["dx"], dx);
+    verdict.add_computed("dcache", as_rows(given["dcache"]), dcache);
   }
   return verdict.print(out);
 }

@@ -74,13 +74,13 @@ void for_each_chosen(const Rows<double>& whole, const Rows<double>& picked, cons
 
 }  // namespace
 
-const Op kTopK{"topk", {"x"}, {"dvalues"}, {{"indices"}, {"values"}, {"dx", {"dvalues"}}}};
+const Op kTopK{"topk", {"x"}, {"dvalues"}, {{"indices"}, {"values"}, {"dx", {{"dvalues"}, {"indices"}}}}};
 
 bool check_topk(const Flags& flags, std::ostream& out) {
   const Case given(kTopK, flags.path);
   const Tensor x = given.floats("x");
   const int axis = kChecks.axis(flags.dim, x);
-  const std::int64_t k = k_of(flags, {given["indices"], given["values"], given["dvalues"]}, x.dim(), axis);
+  const std::int64_t k = k_of(flags, {given["indices"], given["values"]}, x.dim(), axis);
   const br::TopKOptions options{.dim = axis, .largest = !flags.smallest, .sorted = !flags.unsorted};
   const br::TopK expected = br::reference::topk(x, k, options);
   const Rows<double> scores(x, axis);

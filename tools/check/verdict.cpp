@@ -1,6 +1,7 @@
 #include "verdict.h"
 
 #include <algorithm>
+#include <cmath>
 #include <ostream>
 
 #include "comparison.h"
@@ -12,10 +13,22 @@ using br::detail::precision_of;
 
 constexpr br::Tolerance kExact{.rtol = 0, .atol = 0, .equal_nan = true};
 
+// What is allowed of a result's own size: for a narrow float, a step or two. An f32 or f64 result was also
+// summed in its dtype.
+double rounding_of(br::DType dtype) {
+  switch (dtype) {
+    case br::f8e5m2: return 0x1p-2;
+    case br::f8e4m3fn: return 0x1p-3;
+    case br::bf16: return 0x1p-7;
+    case br::f16: return 0x1p-9;
+    default: return precision_of(dtype);
+  }
+}
+
 // As after a cast for npy, which has no bf16.
-bool looks_widened_from_bf16(const Tensor& values) {
-  return br::element_size(values.dtype()) > 2 && br::is_floating_point(values.dtype()) &&
-         br::detail::find_mismatches(kChecks, values, values.to(br::bf16), kExact).count == 0;
+bool looks_widened_from(br::DType narrow, const Tensor& values) {
+  return br::element_size(values.dtype()) > br::element_size(narrow) &&
+         br::detail::find_mismatches(kChecks, values, values.to(narrow), kExact).count == 0;
 }
 
 }  // namespace
@@ -40,27 +53,45 @@ bool Verdict::fits(const std::string& name, const Tensor& actual, const Tensor& 
   return false;
 }
 
-void Verdict::add_values(const std::string& name, const Tensor& actual, const Tensor& expected,
-                         const std::vector<double>& scale) {
+std::optional<br::Tolerance> Verdict::given_tolerance() const {
+  if (!flags_.rtol && !flags_.atol) return std::nullopt;
+  return br::Tolerance{.rtol = flags_.rtol.value_or(0), .atol = flags_.atol.value_or(0), .equal_nan = true};
+}
+
+void Verdict::add_computed(const std::string& name, const Tensor& actual, const Tensor& expected,
+                           const Tensor& scale) {
   if (!fits(name, actual, expected)) return;
-  if (flags_.rtol || flags_.atol) {
-    add(name, actual, expected,
-        {.rtol = flags_.rtol.value_or(0), .atol = flags_.atol.value_or(0), .equal_nan = true}, {});
+  if (const std::optional<br::Tolerance> given = given_tolerance()) {
+    add(name, actual, expected, *given, {});
     return;
   }
-  const double precision =
-      flags_.precision
-          ? precision_of(*flags_.precision)
-          : std::max({inputs_precision_, precision_of(actual.dtype()), precision_of(expected.dtype())});
-  // Below this, f16 loses digits.
-  const double least_scale = actual.dtype() == br::f16 ? 0x1p-14 : 0;
-  std::vector<double> scales = scale;
-  for (double& each : scales) each = each > 0 ? std::max(each, least_scale) : 0;
-  const bool passed =
-      add(name, actual, expected, {.rtol = precision, .atol = precision, .equal_nan = true}, scales);
-  if (!passed && precision < precision_of(br::bf16) && looks_widened_from_bf16(actual)) {
-    remark(name, "bf16 holds all its values. If it was computed in that, pass --precision bf16");
+  const br::DType computed_in = flags_.precision.value_or(actual.dtype());
+  const double rounding = std::max(rounding_of(computed_in), rounding_of(actual.dtype()));
+  const double precision = std::max(precision_of(computed_in), flags_.precision ? 0 : inputs_precision_);
+  // Below this, f16 loses digits. What has no terms must still be zero.
+  const double least_scale = computed_in == br::f16 ? 0x1p-14 : 0;
+  std::vector<double> scales = scale.defined() ? scale.to_vector<double>() : std::vector<double>{0};
+  for (double& each : scales) each = each != 0 ? std::max(least_scale, std::abs(each)) : 0;
+  if (add(name, actual, expected, {.rtol = rounding, .atol = precision, .equal_nan = true}, scales)) return;
+  for (const br::DType narrow : {br::bf16, br::f16}) {
+    if (flags_.precision || !looks_widened_from(narrow, actual)) continue;
+    return remark(
+        name,
+        message(narrow, " holds all its values. If it was computed in that, pass --precision ", narrow));
   }
+}
+
+void Verdict::add_similar(const std::string& name, const Tensor& actual, const Tensor& expected,
+                          double scale) {
+  if (!fits(name, actual, expected)) return;
+  double precision = 0;
+  for (const br::DType dtype : {actual.dtype(), expected.dtype()}) {
+    precision = std::max({precision, precision_of(flags_.precision.value_or(dtype)), rounding_of(dtype)});
+  }
+  add(name, actual, expected,
+      given_tolerance().value_or(
+          br::Tolerance{.rtol = precision, .atol = precision * scale, .equal_nan = true}),
+      {});
 }
 
 void Verdict::add_exact(const std::string& name, const Tensor& actual, const Tensor& expected) {

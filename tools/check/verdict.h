@@ -27,10 +27,14 @@ class Verdict {
   // The inputs' floats set the precision, unless a flag does.
   explicit Verdict(const Flags& flags, const br::Tensors& inputs = {});
 
-  // These three do nothing where `actual` is undefined.
-  // An element passes within precision * (|expected| + scale), for one `scale` or one an element.
-  void add_values(const std::string& name, const Tensor& actual, const Tensor& expected,
-                  const std::vector<double>& scale = {0});
+  // These four do nothing where `actual` is undefined.
+
+  // For an op's result, which may be off by a rounding of its own, and by the precision times `scale`. That
+  // has a size for each element, or is undefined.
+  void add_computed(const std::string& name, const Tensor& actual, const Tensor& expected,
+                    const Tensor& scale = {});
+  // For values of unknown origin, which pass within precision * (|expected| + scale).
+  void add_similar(const std::string& name, const Tensor& actual, const Tensor& expected, double scale);
   // For values that are copied, not computed.
   void add_exact(const std::string& name, const Tensor& actual, const Tensor& expected);
   // Whether `actual` has the shape of `expected`, and is floats where that is. If not, that is a mismatch.
@@ -44,6 +48,8 @@ class Verdict {
   bool print(std::ostream& out) const;
 
  private:
+  // That of the flags, where they give one.
+  std::optional<br::Tolerance> given_tolerance() const;
   // Returns whether it passed.
   bool add(const std::string& name, const Tensor& actual, const Tensor& expected,
            const br::Tolerance& tolerance, const std::vector<double>& scales);

@@ -18,7 +18,7 @@ struct BlobOptions {
 };
 
 /// An untracked tensor over your own memory, which is not copied. If this throws, the memory is still yours.
-/// Your own writes to it escape the tape's check for changed tensors.
+/// The tape's check for changed tensors sees only the writes through this tensor and its views.
 Tensor from_blob(void* data, DType dtype, const Shape& shape, const BlobOptions& options = {});
 
 /// The same, with the dtype of T.

@@ -92,12 +92,14 @@ Managed* lend(const Tensor& tensor) {
 }  // namespace detail::dlpack
 
 /// Shares the elements, without their gradient, until the receiver calls the result's deleter. It waits for a
-/// GPU's queued work, so that any stream may read them.
+/// GPU's queued work, so that any stream may read them. One other than the default stream must have finished
+/// before that call.
 inline DLManagedTensor* to_dlpack(const Tensor& tensor) {
   return detail::dlpack::lend<DLManagedTensor>(tensor);
 }
 
-/// Takes over `managed` and shares its elements. If this throws, it is still yours.
+/// Takes over `managed` and shares its elements, as from_blob would. If this throws, it is still yours. GPU
+/// work that writes them must have finished, or be on the default stream or on cuda_stream().
 inline Tensor from_dlpack(DLManagedTensor* managed) {
   if (managed == nullptr) detail::dlpack::refuse("the pointer is null");
   return detail::dlpack::take(managed);

@@ -10,15 +10,16 @@
 
 #include <sstream>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 namespace backreel {
 
-template <class T>
-using EigenView = Eigen::Map<Eigen::Matrix<T, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>,
-                             Eigen::Unaligned, Eigen::Stride<Eigen::Dynamic, Eigen::Dynamic>>;
-
 namespace detail {
+
+template <class T>
+using StridedMap = Eigen::Map<Eigen::Matrix<T, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>,
+                              Eigen::Unaligned, Eigen::Stride<Eigen::Dynamic, Eigen::Dynamic>>;
 
 inline void require_matrix(const char* op, const Tensor& tensor) {
   if (tensor.dim() <= 2) return;
@@ -35,14 +36,35 @@ Shape shape_of(const Eigen::DenseBase<Derived>& values) {
 
 }  // namespace detail
 
-/// Shares the elements of a CPU tensor, which must outlive the result. T must match the dtype.
+/// An Eigen::Map that keeps its tensor's elements alive. Assigning to it writes them.
+template <class T>
+class EigenView : public detail::StridedMap<T> {
+ public:
+  EigenView(const EigenView&) = default;
+  EigenView& operator=(const EigenView& values) {  // NOLINT(modernize-use-equals-default): the tensor stays.
+    detail::StridedMap<T>::operator=(values);
+    return *this;
+  }
+  using detail::StridedMap<T>::operator=;
+
+ private:
+  template <class Element>
+  friend EigenView<Element> eigen_view(const Tensor& tensor);
+
+  EigenView(const detail::StridedMap<T>& map, Tensor tensor)
+      : detail::StridedMap<T>(map), tensor_(std::move(tensor)) {}
+
+  Tensor tensor_;
+};
+
+/// Shares the elements of a CPU tensor. T must match the dtype.
 template <class T>
 EigenView<T> eigen_view(const Tensor& tensor) {
   detail::require_matrix("eigen_view", tensor);
   if (!tensor.device().is_cpu()) throw Error("eigen_view: the tensor is on a GPU. Copy it with to_eigen");
   const auto size = [&](int axis) { return axis < tensor.dim() ? tensor.shape()[axis] : 1; };
   const auto stride = [&](int axis) { return axis < tensor.dim() ? tensor.strides()[axis] : 1; };
-  return {tensor.data<T>(), size(0), size(1), {stride(0), stride(1)}};
+  return {{tensor.data<T>(), size(0), size(1), {stride(0), stride(1)}}, tensor.detach()};
 }
 
 /// A copy, converted to T, from any device.

@@ -39,9 +39,12 @@ class SafetensorsFile {
   /// Takes a file, the index.json of a sharded model, or a folder that holds one of either.
   explicit SafetensorsFile(const std::filesystem::path& path);
 
-  const std::map<std::string, StoredTensor>& tensors() const;
+  const std::map<std::string, StoredTensor>& tensors() const&;
   /// Of a sharded model, that of all its shards.
-  const Metadata& metadata() const;
+  const Metadata& metadata() const&;
+  /// A temporary gives copies, so that a loop over `SafetensorsFile(path).tensors()` is safe.
+  std::map<std::string, StoredTensor> tensors() const&& { return tensors(); }
+  Metadata metadata() const&& { return metadata(); }
   Tensor load(const std::string& name, Device device = Device::cpu()) const;
 
  private:

@@ -13,7 +13,7 @@ namespace detail {
 class Parameters;
 }
 
-/// What SGD and AdamW share.
+/// What SGD and AdamW share. To checkpoint an optimizer of your own, list its tensors as parameters.
 class Optimizer {
  public:
   virtual ~Optimizer() = default;

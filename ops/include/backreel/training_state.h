@@ -26,8 +26,9 @@ struct TrainingState {
 /// not saved, so call it between steps.
 void save_checkpoint(const std::filesystem::path& path, const TrainingState& state);
 
-/// Also restores the generator and the optimizers' rates. Before it changes anything, it names what is
-/// missing from the file, extra in it, or of another shape or dtype.
+/// Also restores the generator and the optimizers' rates, though not their other options, and drops
+/// gradients. Before it changes anything, it names what is missing from the file, extra in it, or of another
+/// shape or dtype.
 void load_checkpoint(const std::filesystem::path& path, TrainingState& state);
 
 /// The parameters alone, checked likewise, from a checkpoint or any other safetensors file.
