@@ -2,7 +2,6 @@
 # What the trainer's scripts share. They are given the program, and run in a folder of their own.
 set -euo pipefail
 trainer=$(realpath "$1")
-samples=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../files/samples")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
