@@ -8,6 +8,7 @@ option(BACKREEL_BUILD_EXAMPLES "Build the examples and the benchmark" ${PROJECT_
 option(BACKREEL_BUILD_TOOLS "Build backreel-check" ${PROJECT_IS_TOP_LEVEL})
 option(BACKREEL_INSTALL "Add the install rules" ${PROJECT_IS_TOP_LEVEL})
 option(BACKREEL_WARNINGS_AS_ERRORS "Fail on any compiler warning" OFF)
+option(BACKREEL_UNOPTIMIZED_KERNELS "Compile the GPU's kernels quickly, for a build that will not run them" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)

@@ -16,6 +16,9 @@ backreel_cuda_module(backreel_cuda
   nearest/survey.cu nearest/tiled.cu
   topk/dispatch.cpp topk/long_rows.cu topk/plain.cu topk/short_rows.cu
   binary.cu cast.cu creation.cu gather.cu grid.cu optimizers.cu reduce.cu routing.cu rows/rows.cu scatter.cu sort.cu unary.cu)
+if(BACKREEL_UNOPTIMIZED_KERNELS AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+  target_compile_options(backreel_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--Ofast-compile=max>)
+endif()
 
 # wgmma exists on sm_90a alone, so these kernels have one target whatever the others have.
 backreel_cuda_module(backreel_hopper gmm/hopper.cu nearest/hopper_filter.cu)
