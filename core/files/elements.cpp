@@ -1,8 +1,11 @@
 #include "files/elements.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <memory>
 
 #include "copy.h"
 #include "cpu/parallel.h"
@@ -16,6 +19,14 @@ namespace {
 static_assert(std::endian::native == std::endian::little);
 
 constexpr size_t kPieceBytes = size_t{16} << 20U;
+
+// Only for those that lie wholly inside, so that they take no more memory. A refusal does no harm.
+void ask_for_huge_pages(void* start, size_t bytes) {
+  constexpr size_t kHugePage = size_t{2} << 20U;
+  if (std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
+    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+}
 
 // Gives each piece of the tensor, with dense CPU memory of the piece's shape and dtype.
 void for_each_staged_piece(const Tensor& tensor,
@@ -31,7 +42,7 @@ void for_each_staged_piece(const Tensor& tensor,
 
 // Halves the longest axis until both sides of a tile fit the cache.
 void list_tiles(const Tensor& a, const Tensor& b, std::vector<std::pair<Tensor, Tensor>>& tiles) {
-  constexpr int64_t kTileElements = 16384;
+  constexpr int64_t kTileElements = 65536;
   if (a.numel() <= kTileElements) {
     tiles.emplace_back(a, b);
     return;
@@ -48,8 +59,11 @@ void copy_piece(const Tensor& destination, const Tensor& source) {
   if (destination.device().is_cuda() || source.device().is_cuda()) return copy_into(destination, source);
   std::vector<std::pair<Tensor, Tensor>> tiles;
   list_tiles(destination, source, tiles);
-  cpu::parallel_for(std::ssize(tiles), 1,
-                    [&](int64_t tile, int64_t /*end*/) { copy_into(tiles[tile].first, tiles[tile].second); });
+  // Neighbours share pages, and two threads that touch a fresh one together would both clear it.
+  constexpr int64_t kTilesAtOnce = 8;
+  cpu::parallel_for(std::ssize(tiles), kTilesAtOnce, [&](int64_t begin, int64_t end) {
+    for (int64_t tile = begin; tile < end; ++tile) copy_into(tiles[tile].first, tiles[tile].second);
+  });
 }
 
 template <size_t Width>
@@ -115,12 +129,14 @@ Shape loadable_shape(const FileChecks& check, std::string_view what, const std::
 }
 
 void read_elements(const InputFile& file, uint64_t offset, const Tensor& destination, Encoding encoding) {
+  if (destination.device().is_cpu()) ask_for_huge_pages(destination.raw_data(), byte_count(destination));
   if (is_dense_on_cpu(destination)) {
     read_dense(file, offset, destination, encoding);
     return;
   }
   for_each_staged_piece(destination, [&](const Tensor& piece, const Tensor& staged) {
     offset += read_dense(file, offset, staged, encoding);
+    file.prefetch(offset, byte_count(staged));
     copy_piece(piece, staged);
   });
 }

@@ -1,27 +1,14 @@
 #include "files/input_file.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/sendfile.h>
 #include <sys/stat.h>
 
 #include <cerrno>
-#include <memory>
 
 #include "cpu/parallel.h"
 
 namespace backreel::detail {
-namespace {
-
-// Only for those that lie wholly inside, so that they take no more memory. A refusal does no harm.
-void ask_for_huge_pages(void* start, size_t bytes) {
-  constexpr size_t kHugePage = size_t{2} << 20U;
-  if (std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
-    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
-  }
-}
-
-}  // namespace
 
 // Without O_NONBLOCK, opening a pipe would wait for a writer.
 InputFile::InputFile(FileChecks check)
@@ -35,7 +22,6 @@ InputFile::InputFile(FileChecks check)
 
 // Much of the time goes into the destination's page faults, which threads can take side by side.
 void InputFile::read(uint64_t offset, void* destination, size_t bytes) const {
-  ask_for_huge_pages(destination, bytes);
   cpu::parallel_for(static_cast<int64_t>(bytes), kChunkBytes, [&](int64_t begin, int64_t end) {
     while (begin < end) {
       const ssize_t count = pread(descriptor_.number(), static_cast<std::byte*>(destination) + begin,
@@ -46,6 +32,14 @@ void InputFile::read(uint64_t offset, void* destination, size_t bytes) const {
       begin += count;
     }
   });
+}
+
+void InputFile::prefetch(uint64_t offset, size_t bytes) const {
+  // Linux takes only so much from one call.
+  constexpr size_t kStep = size_t{128} << 10U;
+  for (size_t done = 0; done < bytes; done += kStep) {
+    posix_fadvise(descriptor_.number(), static_cast<off_t>(offset + done), kStep, POSIX_FADV_WILLNEED);
+  }
 }
 
 std::string InputFile::read_up_to(uint64_t offset, size_t bytes) const {

@@ -22,6 +22,8 @@ class InputFile {
 
   // Reads all of them, on several threads if they are many.
   void read(uint64_t offset, void* destination, size_t bytes) const;
+  // Asks the disk for them, and does not wait.
+  void prefetch(uint64_t offset, size_t bytes) const;
   // Fewer where the file ends first.
   std::string read_up_to(uint64_t offset, size_t bytes) const;
   // Throws unless the disk gives these bytes. It leaves them in the system's cache.
