@@ -85,8 +85,9 @@ Figures read(const std::string& path) {
   const auto bytes = static_cast<std::streamsize>(std::filesystem::file_size(path));
   char* memory = std::allocator<char>().allocate(bytes);
   return {seconds_for([&] {
-    if (!std::ifstream(path, std::ios::binary).read(memory, bytes))
+    if (!std::ifstream(path, std::ios::binary).read(memory, bytes)) {
       throw std::runtime_error("cannot read " + path);
+    }
   })};
 }
 

@@ -16,7 +16,7 @@ class Part {
   Part(const char* text) : value_(text) {}
   template <class T>
   Part(const T& value)
-      : value_(&value),
+      : value_(static_cast<const void*>(&value)),
         print_([](std::ostream& out, const void* erased) { out << *static_cast<const T*>(erased); }) {}
   // For std::fixed and its like.
   using Manipulator = std::ios_base&(std::ios_base&);

@@ -149,6 +149,8 @@ bool GpuRuntime::can_reach(const void* address) {
   stream();
   cudaPointerAttributes found{};
   check_cuda(cudaPointerGetAttributes(&found, address), "look up a pointer");
+  // Some machines reach plain host memory too, but there it would be a mistake that is merely slow.
+  if (found.type == cudaMemoryTypeUnregistered) return false;
   return found.devicePointer == address && (found.type != cudaMemoryTypeDevice || found.device == index_);
 }
 

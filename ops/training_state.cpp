@@ -29,8 +29,9 @@ constexpr const char* kExtraPrefix = "backreel/extra/";
 void check_names(const FileChecks& check, const TensorMap& parameters) {
   for (const auto& [name, parameter] : parameters) {
     if (!parameter.defined()) check.fail("parameter ", quote(name), " is undefined");
-    if (name.starts_with(kOwnPrefix))
+    if (name.starts_with(kOwnPrefix)) {
       check.fail("the name ", quote(name), " starts as a checkpoint's own do");
+    }
   }
 }
 
@@ -94,8 +95,9 @@ class Contents {
       check.that(name != names_.end(), "optimizer ", position, " has a parameter, ", about(entry.value),
                  ", that is not among the named ones");
       const std::string prefix = kOptimizerPrefix + name->second + "/";
-      if (numbers.contains(prefix + "lr"))
+      if (numbers.contains(prefix + "lr")) {
         check.fail("parameter ", quote(name->second), " has two optimizers");
+      }
       numbers[prefix + "lr"] = tensor({parameters.lr()}, Shape{});
       numbers[prefix + "steps"] = tensor({entry.steps}, Shape{});
       if (entry.master.defined()) in_place[prefix + "master"] = entry.master;

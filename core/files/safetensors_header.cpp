@@ -132,8 +132,9 @@ void check_tiling(const InputFile& file, const SafetensorsHeader& header, uint64
       check.fail("tensor ", quote(*name), " runs past the end, to byte ", end, " of ", file.size(),
                  ": the file is truncated, or its offsets are wrong");
     }
-    if (begin < covered)
+    if (begin < covered) {
       check.fail("the offsets of tensors ", quote(previous), " and ", quote(*name), " overlap");
+    }
     if (begin > covered) check.fail("the offsets leave a gap before tensor ", quote(*name));
     covered = end;
     previous = *name;

@@ -15,6 +15,17 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// A model's folder often has the same weights in other formats, with indexes of their own.
+bool is_index_name(const std::string& name) {
+  if (name == kIndexEnding) return true;
+  const fs::path format = fs::path(name).stem().stem().extension();
+  return name.ends_with(".index.json") && format != ".bin" && format != ".h5" && format != ".msgpack";
+}
+
+bool is_one_of_several_shards(const std::string& name) {
+  return name.find("-of-0") != std::string::npos && name.find("-of-00001.") == std::string::npos;
+}
+
 // The path itself or, of a folder, the one model in it.
 fs::path model_at(const FileChecks& check) {
   std::error_code error;
@@ -24,7 +35,7 @@ fs::path model_at(const FileChecks& check) {
   for (fs::directory_iterator next(check.path(), error), end; next != end; next.increment(error)) {
     const std::string name = next->path().filename();
     if (name.starts_with('.')) continue;
-    if (name == kIndexEnding || name.ends_with(".safetensors.index.json")) indexes.push_back(next->path());
+    if (is_index_name(name)) indexes.push_back(next->path());
     if (name.ends_with(".safetensors")) files.push_back(next->path());
   }
   check.call(error, "list");
@@ -34,6 +45,9 @@ fs::path model_at(const FileChecks& check) {
   };
   check.that(models.size() == 1 && std::ranges::none_of(files, rivals_index), "it is a folder with ",
              files.size(), " safetensors files and ", indexes.size(), " indexes of shards. Name one file");
+  check.that(!indexes.empty() || !is_one_of_several_shards(models[0].filename()),
+             "it is a folder with one shard, ", quote(models[0].filename().native()),
+             ", and neither the others nor their index");
   return models[0];
 }
 

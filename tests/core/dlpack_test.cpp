@@ -16,7 +16,7 @@ struct Foreign {
   std::array<float, 6> values{0, 1, 2, 3, 4, 5};
   std::array<int64_t, 2> shape{2, 2};
   int deletions = 0;
-  DLManagedTensor managed{};
+  DLManagedTensor managed{};  // NOLINT(bugprone-invalid-enum-default-initialization)
 };
 
 DEVICE_TEST("dlpack: a tensor is described as the standard says, and lives until its deleter is called") {
@@ -37,7 +37,7 @@ DEVICE_TEST("dlpack: a tensor is described as the standard says, and lives until
   for (size_t i = 0; i < kDTypes.size(); ++i) {
     managed = to_dlpack(empty({}, {.dtype = kDTypes[i], .device = device}));
     const DLDataType type = managed->dl_tensor.dtype;
-    CHECK((type.code == kCodes[i] && type.bits == 8 * element_size(kDTypes[i]) && type.lanes == 1));
+    CHECK((type.code == kCodes[i] && size_t{type.bits} == 8 * element_size(kDTypes[i]) && type.lanes == 1));
     managed->deleter(managed);
   }
 }

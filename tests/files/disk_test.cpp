@@ -139,16 +139,18 @@ CPU_TEST("files: a full disk leaves the old file whole") {
     }
     CHECK(folder.names() == names);
     expect_values(load_npy(folder / "n"), {1, 1});
-    for (const char* name : {"s", "index.json", "c"})
+    for (const char* name : {"s", "index.json", "c"}) {
       expect_values(load_safetensors(folder / name).at("b"), {1, 1});
+    }
   });
 }
 
 // The tensors are made beforehand, since OpenMP does not work in a forked process.
 CPU_TEST("files: a saver that is killed at a hundred random moments leaves a whole file each time [slow]") {
   std::vector<TensorMap> models;
-  for (const double value : {0, 1, 2})
+  for (const double value : {0, 1, 2}) {
     models.push_back({{"a", full({200'000}, value)}, {"b", full({9}, value)}});
+  }
   with_each_kind_of_temporary([&] {
     for (const bool is_sharded : {false, true}) {
       const TemporaryFolder folder;

@@ -1,3 +1,5 @@
+#include <thread>
+
 #include "foreign_locale.h"
 #include "test_files.h"
 #include "testing.h"
@@ -69,6 +71,19 @@ CPU_TEST("safetensors: the bytes saved are aligned, whatever the locale") {
         safetensors_bytes(header + std::string(-header.size() % 8, ' '), "\2\1" + std::string(1001, '\1')));
 }
 
+GPU_TEST("safetensors: another thread may drop a loaded tensor during a capture") {
+  const TemporaryFile file;
+  save_safetensors(file.path(), {{"x", ones({1025, 1025})}});
+  TensorMap loaded = load_safetensors(file.path(), device);
+  const Function doubled = capture(device, [&](const Tensors& in) {
+    Tensor result = in[0] + in[0];
+    std::thread([&] { loaded.clear(); }).join();
+    return result;
+  });
+  for (const double value : {1, 2, 3}) expect_values(doubled({floats({value}, {1}, device)}), {2 * value});
+  CHECK(loaded.empty());
+}
+
 DEVICE_TEST("safetensors: listing loads nothing, and a tensor takes exactly its bytes") {
   const TemporaryFile saved;
   save_safetensors(saved.path(),
@@ -103,8 +118,9 @@ CPU_TEST("safetensors: what a Tensor cannot hold is named, and does not stop the
 
 CPU_TEST("safetensors: a temporary file can be listed in a loop") {
   uint64_t bytes = 0;
-  for (const auto& [name, stored] : SafetensorsFile(sample("every_dtype.safetensors")).tensors())
+  for (const auto& [name, stored] : SafetensorsFile(sample("every_dtype.safetensors")).tensors()) {
     bytes += stored.bytes;
+  }
   CHECK(bytes == 214);
 }
 

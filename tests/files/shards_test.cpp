@@ -67,6 +67,7 @@ CPU_TEST("shards: a model survives its index being renamed, or linked to") {
 
   fs::create_symlink(index, folder / "link.index.json");
   EXPECT_ERROR(save_safetensors(folder / "link.index.json", model(3)), "it is a link");
+  fs::remove(folder / "link.index.json");
   EXPECT_ERROR(save_safetensors(index, {}), "needs a tensor");
   expect_same_tensors(load_safetensors(folder.path()), model(2));
 
@@ -86,6 +87,18 @@ CPU_TEST("shards: the index decides what is loaded, and links are followed") {
   write_bytes(folder / "index.json", "\xef\xbb\xbf" + index_with("\r\n"
                                                                  R"("b": "parts/..x")"));
   expect_same_tensors(load_safetensors(folder.path()), {{"b", full({2}, 2)}});
+}
+
+CPU_TEST("shards: a folder gives its whole model, or an error") {
+  const TemporaryFolder folder;
+  save_safetensors(folder / "w.index.json", model(1), {.max_shard_bytes = 16});
+  write_bytes(folder / "pytorch_model.bin.index.json", index_with(R"("a": "pytorch_model.bin")"));
+  expect_same_tensors(load_safetensors(folder.path()), model(1));
+
+  fs::remove(folder / "w-00002-of-00002.safetensors");
+  EXPECT_ERROR(load_safetensors(folder.path()), "No such file");
+  fs::remove(folder / "w.index.json");
+  EXPECT_ERROR(load_safetensors(folder.path()), "one shard, 'w-00001-of-00002.safetensors', and neither");
 }
 
 CPU_TEST("shards: a name cannot lead out of the folder") {

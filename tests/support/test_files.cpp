@@ -49,8 +49,9 @@ TemporaryFile::~TemporaryFile() {
 
 std::string TemporaryFolder::names() const {
   std::set<std::string> sorted;
-  for (const fs::directory_entry& entry : fs::directory_iterator(path()))
+  for (const fs::directory_entry& entry : fs::directory_iterator(path())) {
     sorted.insert(entry.path().filename());
+  }
   std::string text;
   for (const std::string& name : sorted) text += (text.empty() ? "" : " ") + name;
   return text;

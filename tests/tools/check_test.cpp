@@ -97,6 +97,16 @@ DEVICE_TEST("backreel-check: gmm on inputs of one sign fails where a hundredth o
   }
 }
 
+CPU_TEST("backreel-check: f16 has a least step however it was summed, and TF32 has none") {
+  const Command tiny = gmm_results(device, f32, 1e-9).with({}, {"--precision", "tf32"});
+  tiny.expect(kPasses);
+  tiny.with({{"da", zeros_like(tiny.tensors.at("da"))}}).expect(kFails, "da: ");
+
+  const Command subnormal = gmm_results(device, f16, 1e-6).with({}, {"--precision", "f32"});
+  subnormal.expect(kPasses);
+  subnormal.with({{"y", zeros_like(subnormal.tensors.at("y"))}}).expect(kFails, "y: ");
+}
+
 CPU_TEST("backreel-check: a folder of npy files is judged at the precision that it was computed in") {
   const TemporaryFolder folder;
   for (const auto& [name, tensor] : gmm_results(device, bf16).tensors) {
@@ -247,9 +257,20 @@ CPU_TEST("backreel-check: a mask hides no difference between two files, and f8 h
     Command{{"compare", file.path()}, {{"x", expected}}}.expect(status);
   };
   for (const double share : {0.5, 0.97}) {
-    const Tensor mask = (rand({64, 64}) < share).to(f32) * -1e9;
-    expect_comparison((scores * (1 + 1e-6)) + mask, scores + mask, kPasses);
-    expect_comparison((scores * 1.01) + mask, scores + mask, kFails);
+    const auto draw_mask = [&](double value) { return (rand({64, 64}) < share).to(f32) * value; };
+    for (const Tensor& mask : {draw_mask(-1e9), draw_mask(-1e4), draw_mask(-100),
+                               draw_mask(-1e9) + draw_mask(-1e9), draw_mask(-1e9) + draw_mask(-1e4)}) {
+      const Tensor is_visible = (mask == 0).to(f32);
+      expect_comparison((scores * (1 + 1e-6)) + mask, scores + mask, kPasses);
+      expect_comparison(scores + (is_visible * 1e-3) + mask, scores + mask, kFails);
+    }
+  }
+  // Rounding follows the typical size, not an element's own.
+  const Tensor noise = normal({64, 64}, device);
+  const Tensor one_hot = (rand({64, 64}) < 0.02).to(f32);
+  expect_comparison(one_hot + (noise * 1e-7), one_hot, kPasses);
+  for (const double scale : {1e-6, 1.0, 1e6}) {
+    expect_comparison(((scores + (noise * 3e-3)) * scale).to(bf16), scores * scale, kPasses);
   }
   expect_comparison(scores, scores.to(f8e5m2), kPasses);
   expect_comparison(scores * 2, scores.to(f8e5m2), kFails);

@@ -43,8 +43,9 @@ Case::Case(const Op& op, const std::filesystem::path& path) {
     check.that(is_among(name, op.inputs) || is_among(name, op.optional_inputs) || is_among(name, results),
                "the name ", quote(name), " is unknown", usage);
   }
-  for (const std::string& name : op.inputs)
+  for (const std::string& name : op.inputs) {
     check.that(is_stored(name), "the input ", name, " is missing", usage);
+  }
   check.that(std::ranges::any_of(results, is_stored), "it holds no result to check", usage);
   for (const auto& [name, needs] : op.results) {
     for (const Op::AnyOf& need : needs) {

@@ -25,9 +25,8 @@ bool have_same_bits(const Tensor& a, const Tensor& b) {
          (a.numel() == 0 || std::memcmp(a.raw_data(), b.raw_data(), br::detail::byte_count(a)) == 0);
 }
 
-// A scale that large values, such as those of a mask, cannot raise: the size below which a tenth of a sample
-// lies, once zeros and all of the largest size are left out.
-double small_size(const Tensor& values) {
+// Of up to about a million of the finite values other than zero, in ascending order.
+std::vector<double> sample_sizes(const Tensor& values) {
   constexpr std::int64_t kPiece = 1 << 20;
   const auto step = static_cast<size_t>(values.numel() / kPiece) | 1U;
   std::vector<double> sizes;
@@ -37,11 +36,21 @@ double small_size(const Tensor& values) {
       if (std::isfinite(piece[i]) && piece[i] != 0) sizes.push_back(std::abs(piece[i]));
     }
   });
-  if (!sizes.empty()) std::erase(sizes, std::ranges::max(sizes));
-  if (sizes.empty()) return 0;
-  const auto tenth = sizes.begin() + (std::ssize(sizes) / 10);
-  std::ranges::nth_element(sizes, tenth);
-  return *tenth;
+  std::ranges::sort(sizes);
+  return sizes;
+}
+
+// The median size, without masks, which would hide every difference among the rest. A mask shows as large
+// sizes that lie close together, and well above all others.
+double typical_size(const Tensor& values) {
+  constexpr double kLeastMask = 64;
+  std::vector<double> sizes = sample_sizes(values);
+  while (!sizes.empty() && sizes.back() >= kLeastMask) {
+    const auto mask = std::ranges::lower_bound(sizes, sizes.back() / 4);
+    if (mask != sizes.begin() && *(mask - 1) > *mask / 4) break;
+    sizes.erase(mask, sizes.end());
+  }
+  return sizes.empty() ? 0 : sizes[(sizes.size() - 1) / 2];
 }
 
 // Returns whether they are identical.
@@ -52,7 +61,7 @@ bool compare_tensors(const std::string& name, const Tensor& actual, const Tensor
     verdict.add_exact(name, actual, expected);
     if (!is_identical) verdict.add_failure(name, "its bits differ");
   } else {
-    verdict.add_similar(name, actual, expected, small_size(expected));
+    verdict.add_similar(name, actual, expected, typical_size(expected));
   }
   if (actual.dtype() != expected.dtype()) {
     verdict.remark(name, message("it is ", actual.dtype(), ", beside ", expected.dtype()));

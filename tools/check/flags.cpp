@@ -20,12 +20,15 @@ CLI::App& add_command(CLI::App& app, Flags& flags, const std::string& name, Flag
 }
 
 void add_tolerance(CLI::App& command, Flags& flags) {
-  // TF32 has the digits of f16.
   static const std::map<std::string, br::DType> kPrecisions{
       {"bf16", br::bf16}, {"f16", br::f16}, {"tf32", br::f16}, {"f32", br::f32}, {"f64", br::f64}};
   command
       .add_option_function<std::string>(
-          "--precision", [&flags](const std::string& name) { flags.precision = kPrecisions.at(name); },
+          "--precision",
+          [&flags](const std::string& name) {
+            flags.precision = kPrecisions.at(name);
+            flags.is_tf32 = name == "tf32";
+          },
           "What the results were computed in (default: the narrowest float stored)")
       ->check(CLI::IsMember(kPrecisions));
   command.add_option("--rtol", flags.rtol, "Allows atol + rtol * |expected|, in place of the default");

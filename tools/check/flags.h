@@ -18,6 +18,7 @@ struct Flags {
   std::string path, expected_path;
 
   std::optional<backreel::DType> precision;
+  bool is_tf32 = false;  // Which has the digits of f16, and the range of f32.
   std::optional<double> rtol, atol;
   bool strict = false;
 

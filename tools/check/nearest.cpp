@@ -75,8 +75,9 @@ Tensor sum_by_point(const Tensor& rows, const Tensor& chosen, const Tensor& y) {
   const auto points = chosen.to_vector<std::int64_t>();
   const auto values = rows.to_vector<double>();
   auto* first = sums.data<double>();
-  for (size_t i = 0; i < values.size(); ++i)
+  for (size_t i = 0; i < values.size(); ++i) {
     first[(points[i / features] * features) + (i % features)] += values[i];
+  }
   return sums;
 }
 

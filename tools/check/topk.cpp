@@ -67,8 +67,8 @@ void for_each_chosen(const Rows<double>& whole, const Rows<double>& picked, cons
                      void (*visit)(double&, double&)) {
   for (std::int64_t row = 0; row < chosen.count(); ++row) {
     const std::span<double> from = whole[row];
-    double* next = picked[row].data();
-    for (const std::int64_t position : chosen[row]) visit(from[position], *next++);
+    const std::span<double> to = picked[row];
+    for (size_t next = 0; const std::int64_t position : chosen[row]) visit(from[position], to[next++]);
   }
 }
 

@@ -39,15 +39,17 @@ void Tally::add(Choice choice, const std::string& why) {
 }
 
 Verdict::Verdict(const Flags& flags, const br::Tensors& inputs) : flags_(flags) {
-  for (const Tensor& input : inputs)
+  for (const Tensor& input : inputs) {
     inputs_precision_ = std::max(inputs_precision_, precision_of(input.dtype()));
+  }
 }
 
 bool Verdict::fits(const std::string& name, const Tensor& actual, const Tensor& expected) {
   if (!actual.defined()) return false;
   const bool needs_floats = br::is_floating_point(expected.dtype());
-  if (actual.shape() == expected.shape() && br::is_floating_point(actual.dtype()) == needs_floats)
+  if (actual.shape() == expected.shape() && br::is_floating_point(actual.dtype()) == needs_floats) {
     return true;
+  }
   add_failure(name, message("it is ", actual.dtype(), actual.shape(), ", but should be ",
                             needs_floats ? "floats" : "integers", " of shape ", expected.shape()));
   return false;
@@ -68,8 +70,9 @@ void Verdict::add_computed(const std::string& name, const Tensor& actual, const 
   const br::DType computed_in = flags_.precision.value_or(actual.dtype());
   const double rounding = std::max(rounding_of(computed_in), rounding_of(actual.dtype()));
   const double precision = std::max(precision_of(computed_in), flags_.precision ? 0 : inputs_precision_);
-  // Below this, f16 loses digits. What has no terms must still be zero.
-  const double least_scale = computed_in == br::f16 ? 0x1p-14 : 0;
+  // Near zero, f16 has steps of 2^-24, and four are allowed. What has no terms must still be zero.
+  const bool went_through_f16 = actual.dtype() == br::f16 || (computed_in == br::f16 && !flags_.is_tf32);
+  const double least_scale = went_through_f16 ? 0x1p-22 / precision : 0;
   std::vector<double> scales = scale.defined() ? scale.to_vector<double>() : std::vector<double>{0};
   for (double& each : scales) each = each != 0 ? std::max(least_scale, std::abs(each)) : 0;
   if (add(name, actual, expected, {.rtol = rounding, .atol = precision, .equal_nan = true}, scales)) return;

@@ -70,10 +70,11 @@ Tensor take(Managed* managed) {
 template <class Managed>
 Managed* lend(const Tensor& tensor) {
   struct Lent {
-    Managed managed{};
+    Managed managed;
     Tensor tensor;
     Shape shape, strides;
   };
+  // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): the device is set below.
   std::unique_ptr<Lent> lent(new Lent{{}, tensor.detach(), tensor.shape(), tensor.strides()});
   const Device device = tensor.device();
   synchronize(device);
