@@ -95,10 +95,11 @@ CPU_TEST("shards: a folder gives its whole model, or an error") {
   write_bytes(folder / "pytorch_model.bin.index.json", index_with(R"("a": "pytorch_model.bin")"));
   expect_same_tensors(load_safetensors(folder.path()), model(1));
 
-  fs::remove(folder / "w-00002-of-00002.safetensors");
+  fs::remove(folder / "w.index-00002-of-00002.safetensors");
   EXPECT_ERROR(load_safetensors(folder.path()), "No such file");
   fs::remove(folder / "w.index.json");
-  EXPECT_ERROR(load_safetensors(folder.path()), "one shard, 'w-00001-of-00002.safetensors', and neither");
+  EXPECT_ERROR(load_safetensors(folder.path()),
+               "one shard, 'w.index-00001-of-00002.safetensors', and neither");
 }
 
 CPU_TEST("shards: a name cannot lead out of the folder") {
