@@ -4,9 +4,21 @@
 #include <cstring>
 #include <utility>
 
+#include "cpu/parallel.h"
 #include "status.h"
 
 namespace backreel::detail::gpu {
+namespace {
+
+// One thread copies far more slowly than the bus does.
+void copy_on_threads(std::byte* destination, const std::byte* source, size_t bytes) {
+  constexpr int64_t kChunkBytes = int64_t{512} << 10U;
+  cpu::parallel_for(static_cast<int64_t>(bytes), kChunkBytes, [&](int64_t begin, int64_t end) {
+    std::memcpy(destination + begin, source + begin, end - begin);
+  });
+}
+
+}  // namespace
 
 UploadRing::UploadRing(cudaStream_t stream) : stream_(stream) {
   for (Half& half : halves_) {
@@ -21,7 +33,7 @@ void UploadRing::upload(void* destination, const void* host, size_t bytes) {
     if (used_ == kHalfBytes) switch_halves();
     const size_t piece = std::min(bytes - done, kHalfBytes - used_);
     std::byte* staged = static_cast<std::byte*>(halves_[0].pinned) + used_;
-    std::memcpy(staged, static_cast<const std::byte*>(host) + done, piece);
+    copy_on_threads(staged, static_cast<const std::byte*>(host) + done, piece);
     check_cuda(cudaMemcpyAsync(static_cast<std::byte*>(destination) + done, staged, piece,
                                cudaMemcpyHostToDevice, stream_),
                "copy to the GPU");

@@ -136,7 +136,8 @@ void read_elements(const InputFile& file, uint64_t offset, const Tensor& destina
   }
   for_each_staged_piece(destination, [&](const Tensor& piece, const Tensor& staged) {
     offset += read_dense(file, offset, staged, encoding);
-    file.prefetch(offset, byte_count(staged));
+    // Far enough ahead that the disk stays busy through a run of small tensors too.
+    file.prefetch(offset + (2 * kPieceBytes), byte_count(staged));
     copy_piece(piece, staged);
   });
 }
