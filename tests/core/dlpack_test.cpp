@@ -33,11 +33,13 @@ DEVICE_TEST("dlpack: a tensor is described as the standard says, and lives until
   CHECK(memory_stats(device).live_bytes == before);
 
   // In the order of kDTypes.
-  constexpr std::array kCodes{6, 1, 0, 0, 0, 0, 10, 12, 2, 4, 2, 2};
+  constexpr std::array<uint8_t, kDTypes.size()> kCodes{6, 1, 0, 0, 0, 0, 10, 12, 2, 4, 2, 2};
   for (size_t i = 0; i < kDTypes.size(); ++i) {
     managed = to_dlpack(empty({}, {.dtype = kDTypes[i], .device = device}));
     const DLDataType type = managed->dl_tensor.dtype;
-    CHECK((type.code == kCodes[i] && size_t{type.bits} == 8 * element_size(kDTypes[i]) && type.lanes == 1));
+    CHECK(type.code == kCodes[i]);
+    CHECK(size_t{type.bits} == 8 * element_size(kDTypes[i]));
+    CHECK(type.lanes == 1);
     managed->deleter(managed);
   }
 }
