@@ -34,12 +34,15 @@ void InputFile::read(uint64_t offset, void* destination, size_t bytes) const {
   });
 }
 
+// Each call makes room in the system's cache before it returns, so threads share them.
 void InputFile::prefetch(uint64_t offset, size_t bytes) const {
   // Linux takes only so much from one call.
-  constexpr size_t kStep = size_t{128} << 10U;
-  for (size_t done = 0; done < bytes; done += kStep) {
-    posix_fadvise(descriptor_.number(), static_cast<off_t>(offset + done), kStep, POSIX_FADV_WILLNEED);
-  }
+  constexpr int64_t kStep = int64_t{128} << 10U;
+  cpu::parallel_for(static_cast<int64_t>(bytes), kChunkBytes, [&](int64_t begin, int64_t end) {
+    for (; begin < end; begin += kStep) {
+      posix_fadvise(descriptor_.number(), static_cast<off_t>(offset + begin), kStep, POSIX_FADV_WILLNEED);
+    }
+  });
 }
 
 std::string InputFile::read_up_to(uint64_t offset, size_t bytes) const {
