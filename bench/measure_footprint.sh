@@ -57,7 +57,10 @@ add_executable(program program.cpp)
 target_link_libraries(program PRIVATE backreel::backreel)
 END
 
-quietly "$cmake" --build "$build_dir" --target backreel backreel_reference
+installed_targets=(backreel backreel_reference)
+has_tools=$(cached BACKREEL_BUILD_TOOLS)
+[[ ${has_tools^^} =~ ^(OFF|NO?|FALSE|0)$ ]] || installed_targets+=(backreel-check)
+quietly "$cmake" --build "$build_dir" --target "${installed_targets[@]}"
 quietly "$cmake" --install "$build_dir" --prefix "$work/installed"
 quietly "$cmake" -S "$work" -B "$work/build" -G "$(cached CMAKE_GENERATOR)" -DCMAKE_PREFIX_PATH="$work/installed" \
   -DCMAKE_CXX_COMPILER="$(cached CMAKE_CXX_COMPILER)" -DCMAKE_CXX_FLAGS=-O2 -DCMAKE_BUILD_TYPE=
