@@ -78,7 +78,7 @@ def draw(document: Json) -> Figure:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path, help="JSON from compare_with_pytorch.py or ./dev bench")
+    parser.add_argument("results", type=Path, help="JSON from compare_with_peers.py or ./dev bench")
     parser.add_argument("chart", type=Path, help="the SVG file to write")
     arguments = parser.parse_args()
     with matplotlib.rc_context(STYLE):

@@ -2,7 +2,7 @@
 """Times PyTorch on the benchmark's cases, in turns with backreel.
 
 All other arguments go to the benchmark, and + starts another set of them:
-  compare_with_pytorch.py --json out.json gmm --variant even + gmm --random 8 + topk
+  compare_with_peers.py --json out.json gmm --variant even + gmm --random 8 + topk
 """
 
 import argparse
@@ -168,4 +168,4 @@ if __name__ == "__main__":
     try:
         sys.exit(main())
     except (OSError, ImportError) as error:
-        sys.exit(f"compare_with_pytorch: {error}")
+        sys.exit(f"compare_with_peers: {error}")
