@@ -1,7 +1,6 @@
 #include "cpu/parallel.h"
 
-#include <exception>
-
+#include "cpu/tasks.h"
 #include "host_device.h"
 
 namespace backreel::detail::cpu {
@@ -10,18 +9,11 @@ void run_chunks(int64_t count, int64_t grain, const void* body, void (*call)(con
   if (count == 0) return;
   if (count <= grain) return call(body, 0, count);
 
-  const int64_t chunks = divide_up(count, grain);
-  std::exception_ptr failure;
-#pragma omp parallel for schedule(guided) default(shared)
-  for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-    try {
-      call(body, chunk * grain, std::min(count, (chunk + 1) * grain));
-    } catch (...) {
-#pragma omp critical(backreel_failure)
-      failure = std::current_exception();
+  share_tasks(divide_up(count, grain), available_threads(), [=](Tasks& chunks) {
+    while (const auto chunk = chunks.next()) {
+      call(body, *chunk * grain, std::min(count, (*chunk + 1) * grain));
     }
-  }
-  if (failure) std::rethrow_exception(failure);
+  });
 }
 
 }  // namespace backreel::detail::cpu

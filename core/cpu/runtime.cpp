@@ -1,5 +1,6 @@
 #include "runtime.h"
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -24,7 +25,13 @@ class CpuRuntime final : public Runtime {
 
   void* acquire(size_t bytes) override {
     void* block = nullptr;
-    return posix_memalign(&block, kCacheLine, bytes) == 0 ? block : nullptr;
+    const bool is_large = bytes >= 2 * kHugePage;
+    if (posix_memalign(&block, is_large ? kHugePage : kCacheLine, bytes) != 0) return nullptr;
+#ifdef MADV_HUGEPAGE
+    // Huge pages are quicker to touch for the first time and to stride through. It is only advice.
+    if (is_large) madvise(block, bytes, MADV_HUGEPAGE);
+#endif
+    return block;
   }
   void release(void* block) noexcept override { std::free(block); }
   void poison(void* block, size_t bytes) override { std::memset(block, 0xff, bytes); }
@@ -37,6 +44,7 @@ class CpuRuntime final : public Runtime {
 
  private:
   static constexpr size_t kCacheLine = 64;
+  static constexpr size_t kHugePage = size_t{2} << 20U;
 };
 
 }  // namespace

@@ -26,6 +26,7 @@
 #include <backreel/routing.h>
 #include <backreel/shape.h>
 #include <backreel/tensor.h>
+#include <backreel/threads.h>
 #include <backreel/token_shift.h>
 #include <backreel/topk.h>
 #include <backreel/training_state.h>

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+namespace backreel::detail::cpu {
+
+// How many processors' time the control groups of this process allow it, rounded up. Empty if they set no
+// limit. `root` is where /proc and /sys are found.
+std::optional<int> processor_quota(const std::string& root = "");
+
+}  // namespace backreel::detail::cpu

@@ -1,0 +1,52 @@
+#include "cpu/scratch.h"
+
+#include <backreel/error.h>
+
+#include "host_device.h"
+#include "message.h"
+#include "runtime.h"
+
+namespace backreel::detail::cpu {
+namespace {
+
+constexpr int64_t kCacheLine = 64;
+
+// Plain values, which a static's destructor can still use after the thread's own have run.
+constinit thread_local char* arena = nullptr;
+constinit thread_local int64_t used = 0;
+
+struct ArenaOwner {
+  ~ArenaOwner() {
+    cpu_runtime().release(arena);
+    arena = nullptr;
+  }
+};
+
+// The system backs only the pages that are touched.
+char* arena_of_this_thread() {
+  if (arena != nullptr) return arena;
+  thread_local const ArenaOwner owner;
+  arena = static_cast<char*>(cpu_runtime().acquire(Scratch::kMostBytes));
+  if (arena == nullptr) {
+    throw OutOfMemory(
+        message("allocate: cpu is out of memory: needed ", Scratch::kMostBytes, " bytes of scratch"));
+  }
+  return arena;
+}
+
+}  // namespace
+
+Scratch::Scratch() : used_before_(used) {}
+Scratch::~Scratch() { used = used_before_; }
+
+void* Scratch::take_bytes(int64_t bytes) {
+  const int64_t offset = used;
+  used += divide_up(bytes, kCacheLine) * kCacheLine;
+  if (used > kMostBytes) {
+    throw Error(message("internal error: a CPU kernel asked for ", used, " bytes of scratch"));
+  }
+  if (memory_debug()) return debug_buffers_.emplace_front(cpu_runtime().allocator(), bytes).data();
+  return arena_of_this_thread() + offset;
+}
+
+}  // namespace backreel::detail::cpu

@@ -1,0 +1,83 @@
+#include "cpu/tasks.h"
+
+#include <backreel/threads.h>
+
+#include <omp.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <exception>
+#include <vector>
+
+namespace backreel::detail::cpu {
+namespace {
+
+// A child process has none of its parent's threads, and GCC's OpenMP would wait for them for ever.
+std::atomic<bool> lost_threads_to_fork = false;
+
+void watch_for_fork() {
+  [[maybe_unused]] static const int status =
+      pthread_atfork(nullptr, nullptr, [] { lost_threads_to_fork = true; });
+}
+
+}  // namespace
+
+std::optional<int64_t> Tasks::next() {
+  Share& own = shares_[own_];
+  if (const std::scoped_lock lock(own.mutex); own.size() > 0) return own.begin++;
+
+  for (size_t step = 1; step < shares_.size(); ++step) {
+    Share& other = shares_[(own_ + step) % shares_.size()];
+    if (other.size() <= 0) continue;  // Or every thread would queue for every lock as the region ends.
+    const std::scoped_lock lock(own.mutex, other.mutex);
+    if (other.size() == 0) continue;
+    own.end = other.end.load();
+    own.begin = other.end = other.begin + (other.size() / 2);
+    return own.begin++;
+  }
+  return std::nullopt;
+}
+
+int64_t Tasks::take_following(int64_t most) {
+  Share& own = shares_[own_];
+  const std::scoped_lock lock(own.mutex);
+  // Half stays, for threads that finish early.
+  const int64_t taken = std::min(most, own.size() / (shares_.size() > 1 ? 2 : 1));
+  own.begin += taken;
+  return taken;
+}
+
+int available_threads() { return lost_threads_to_fork || omp_in_parallel() != 0 ? 1 : num_threads(); }
+
+void run_workers(int64_t count, int threads, const void* worker, void (*call)(const void*, Tasks&)) {
+  if (count == 0) return;
+  if (count == 1 || threads == 1) {
+    Tasks::Share all;
+    all.end = count;
+    Tasks tasks({&all, 1}, 0);
+    return call(worker, tasks);
+  }
+
+  watch_for_fork();
+  std::vector<Tasks::Share> shares(std::min<int64_t>(threads, count));
+  for (int64_t i = 0; i < std::ssize(shares); ++i) {
+    shares[i].begin = count * i / std::ssize(shares);
+    shares[i].end = count * (i + 1) / std::ssize(shares);
+  }
+  std::exception_ptr failure;
+  // Threads with no share still join: OpenMP would end them if the team shrank, and start them again later.
+#pragma omp parallel num_threads(threads) default(shared)
+  if (const auto thread = static_cast<size_t>(omp_get_thread_num()); thread < shares.size()) {
+    try {
+      Tasks tasks(shares, thread);
+      call(worker, tasks);
+    } catch (...) {
+#pragma omp critical(backreel_failure)
+      failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace backreel::detail::cpu
