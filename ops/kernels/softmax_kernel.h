@@ -1,8 +1,7 @@
 #pragma once
 
-#include <cmath>
-
 #include "convert.h"
+#include "elementary.h"
 #include "row_kernel.h"
 
 namespace backreel::detail {
@@ -15,15 +14,18 @@ struct Normaliser {
   template <class Team, class Row>
   static BACKREEL_HOST_DEVICE Normaliser of(const Team& team, const Row& scores) {
     const W peak = team.max([&](auto i) { return scores[i]; });
-    return {peak, static_cast<W>(team.sum([&](auto i) { return std::exp(scores[i] - peak); }))};
+    const auto weight = [&](auto i) { return elementary::exp_of_nonpositive(scores[i] - peak); };
+    return {peak, static_cast<W>(team.sum(weight))};
   }
 
   // These two return a function of the score.
   BACKREEL_HOST_DEVICE auto probability() const {
-    return [top = peak, share = 1 / total](W score) { return std::exp(score - top) * share; };
+    return [top = peak, share = 1 / total](W score) {
+      return elementary::exp_of_nonpositive(score - top) * share;
+    };
   }
   BACKREEL_HOST_DEVICE auto log_probability() const {
-    return [top = peak, log_total = std::log(total)](W score) { return score - top - log_total; };
+    return [top = peak, log_total = elementary::log(total)](W score) { return score - top - log_total; };
   }
 };
 

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <cmath>
-#include <numbers>
 #include <variant>
 
 #include "convert.h"
+#include "elementary.h"
 
 // Each function has its `value`, and its `gradient` from the output's gradient g and the tensor it saves.
 // Both work on the widened element type. To add one, write it here and list it in UnaryFunction.
@@ -18,22 +18,6 @@ struct Function {
   static constexpr Saves kSaves = WhatItSaves;
   static constexpr Takes kTakes = WhatItTakes;
 };
-
-template <class T>
-BACKREEL_HOST_DEVICE T logistic(T x) {
-  return 1 / (1 + std::exp(-x));
-}
-
-template <class T>
-BACKREEL_HOST_DEVICE T logistic_slope(T x) {
-  const T small = std::exp(-std::abs(x));
-  return small / ((1 + small) * (1 + small));
-}
-
-template <class T>
-BACKREEL_HOST_DEVICE T normal_cdf(T x) {
-  return std::erfc(-x * (std::numbers::sqrt2_v<T> / 2)) / 2;
-}
 
 // To an ulp. A GPU's exactly rounded root would take longer than the memory does.
 template <class T>
@@ -69,34 +53,36 @@ struct Sqrt : Function<Saves::output> {
 };
 
 struct Exp : Function<Saves::output> {
-  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return std::exp(x); }
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return elementary::exp(x); }
   template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T y) const { return g * y; }
 };
 
 struct Log : Function<Saves::input> {
-  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return std::log(x); }
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return elementary::log(x); }
   template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const { return g / x; }
 };
 
 struct Sin : Function<Saves::input> {
-  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return std::sin(x); }
-  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const { return g * std::cos(x); }
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return elementary::sin(x); }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const { return g * elementary::cos(x); }
 };
 
 struct Cos : Function<Saves::input> {
-  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return std::cos(x); }
-  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const { return -g * std::sin(x); }
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return elementary::cos(x); }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const { return -g * elementary::sin(x); }
 };
 
 // These two save the input, since near 1 a 16-bit output has lost the digits that the gradient needs.
 struct Tanh : Function<Saves::input> {
-  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return std::tanh(x); }
-  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const { return g * 4 * logistic_slope(2 * x); }
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return elementary::tanh(x); }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const {
+    return g * 4 * elementary::logistic_slope(2 * x);
+  }
 };
 
 struct Sigmoid : Function<Saves::input> {
-  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return logistic(x); }
-  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const { return g * logistic_slope(x); }
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return elementary::logistic(x); }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const { return g * elementary::logistic_slope(x); }
 };
 
 struct Relu : Function<Saves::output, Takes::numbers> {
@@ -113,26 +99,20 @@ struct SquaredRelu : Function<Saves::output> {
 };
 
 struct Silu : Function<Saves::input> {
-  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return x * logistic(x); }
-  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const {
-    const T gate = logistic(x);
-    return g * gate * (1 + (x * (1 - gate)));
-  }
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return elementary::silu(x); }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const { return elementary::silu_gradient(g, x); }
 };
 
 struct Gelu : Function<Saves::input> {
-  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return x * normal_cdf(x); }
-  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const {
-    const T density = std::exp(-x * x / 2) * (std::numbers::inv_sqrtpi_v<T> / std::numbers::sqrt2_v<T>);
-    return g * (normal_cdf(x) + (x * density));
-  }
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return elementary::gelu(x); }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const { return elementary::gelu_gradient(g, x); }
 };
 
 struct Power : Function<Saves::input> {
   double exponent;
-  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return std::pow(x, T(exponent)); }
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return elementary::pow(x, T(exponent)); }
   template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const {
-    return exponent == 0 ? 0 : g * T(exponent) * std::pow(x, T(exponent - 1));
+    return exponent == 0 ? 0 : elementary::times_power(g * T(exponent), x, T(exponent - 1));
   }
 };
 
