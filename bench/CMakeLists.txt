@@ -36,3 +36,12 @@ backreel_program(backreel_bench main.cpp)
 target_link_libraries(backreel_bench PRIVATE benchmarks)
 
 backreel_program(measure_loading measure_loading.cpp)
+
+# compare_with_peers.py builds and loads this. It runs only on the machine that compiled it.
+add_library(eigen_peer MODULE EXCLUDE_FROM_ALL eigen_peer.cpp)
+backreel_strict(eigen_peer)
+backreel_use_eigen(eigen_peer PeerEigen)
+target_link_libraries(eigen_peer PRIVATE OpenMP::OpenMP_CXX)
+# GCC 12 warns falsely inside its own AVX-512 headers.
+target_compile_options(eigen_peer PRIVATE -O3 -march=native -DNDEBUG
+                                          $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)

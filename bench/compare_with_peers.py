@@ -1,5 +1,7 @@
 #!/usr/bin/env python3
-"""Times PyTorch on the benchmark's cases, in turns with backreel.
+"""Times other libraries on the benchmark's cases, in turns with backreel.
+
+The peers are PyTorch and, on the CPU, also NumPy, Eigen and Faiss: those that are installed.
 
 All other arguments go to the benchmark, and + starts another set of them:
   compare_with_peers.py --json out.json gmm --variant even + gmm --random 8 + topk
@@ -12,64 +14,13 @@ import subprocess
 import sys
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
-Json = dict[str, Any]
+import comparison_table
+from peer import Json, Peer, Run
+from peer_loading import load_peers
 
-ROW = "{:<12}{:<35} {:<25}{:<13}{:>11}{:>11}{:>9}{:>8}{:>11}{:>8}  {}"
-HEADING = ("op", "case", "shape", "pass", "time us", "PyTorch us", "speed-up", "floor", "floor us", "share")
-
-
-def print_row(*cells: str) -> None:
-    print(ROW.format(*cells).rstrip(), flush=True)
-
-
-def describe_memory(memory: Json) -> str:
-    return "peak {peak:.1f} MiB: {state:.1f} weights and optimizer, {gradients:.1f} gradients".format(
-        **memory
-    )
-
-
-def print_ways(pytorch: Json) -> None:
-    """PyTorch's ways to do a case, where they have more to tell than the case's rows."""
-    for way in pytorch.get("ways", []):
-        remarks = [way["error"]] if "error" in way else []
-        if "memory_mib" in way:
-            is_least = way["memory_mib"]["peak"] == pytorch["least_peak_mib"]
-            remarks.append(("least " if is_least else "") + describe_memory(way["memory_mib"]))
-        if "compile_seconds" in way:
-            remarks.append(f"compiled in {way['compile_seconds']:.0f} s")
-        if "last_loss" in way:
-            remarks.append(f"last loss {way['last_loss']:.3f}")
-        if remarks:
-            time = f"{way['time_us']:.1f}" if "time_us" in way else "FAILED"
-            print_row("", f"PyTorch, {way['call']}", "", "", "", time, "", "", "", "", "; ".join(remarks))
-
-
-def print_result(result: Json) -> None:
-    pytorch = result["pytorch"]
-    timed = "time_us" in pytorch
-    remark = pytorch.get("error", "")
-    if "floor" in pytorch:
-        floor_us = pytorch["floor_us"]
-        remark = f"{result['time_us'] / floor_us:.3f}x of torch.{pytorch['floor']}, {floor_us:.1f} us"
-    if "memory_mib" in result:
-        remark = f"{describe_memory(result['memory_mib'])} {remark}"
-    if result["rate_unit"] == "us/op" and timed:
-        remark = f"{result['rate']:.2f} us/op, PyTorch {result['rate'] * result['speedup']:.2f}"
-    print_row(
-        result["op"],
-        " ".join([result["case"], result["variant"], result["dtype"], *result["switches"]]),
-        "x".join(map(str, result["shape"].values())),
-        result["pass"],
-        f"{result['time_us']:.1f}",
-        f"{pytorch['time_us']:.1f}" if timed else "FAILED",
-        f"{result['speedup']:.3f}x" if timed else "",
-        result["floor"],
-        f"{result['floor_us']:.1f}",
-        f"{result['share']:.1%}",
-        f"{result['note']} {remark}".strip(),
-    )
+# The benchmark does not get the settings that are made for the peers.
+ORIGINAL_ENVIRONMENT = dict(os.environ)
 
 
 class Comparison:
@@ -82,15 +33,15 @@ class Comparison:
 
     def begin_run(self, run: Json) -> None:
         if any(self._document.get(key) != run[key] for key in ("device", "hardware")):
-            print(f"{run['device']}: {run['hardware']}, PyTorch {run['pytorch_version']}\n")
-            print_row(*HEADING, "note")
+            comparison_table.print_heading(run)
         self._document.update(run)
 
-    def add(self, result: Json, pytorch: Json) -> None:
-        result = {**result, "pytorch": pytorch}
-        if "time_us" in pytorch:
-            result["speedup"] = pytorch["time_us"] / result["time_us"]
-        print_result(result)
+    def add(self, result: Json, peers: dict[str, Json]) -> None:
+        result = {**result, "peers": peers}
+        if timed := [(peer["time_us"], name) for name, peer in peers.items() if "time_us" in peer]:
+            best_time, result["best_peer"] = min(timed)
+            result["speedup"] = best_time / result["time_us"]
+        comparison_table.print_result(result)
         self._document["results"].append(result)
         self._save()
 
@@ -105,30 +56,41 @@ class Comparison:
 
 def take_turns(command: list[str], comparison: Comparison) -> bool:
     """Runs the benchmark as its peer, and returns whether it succeeded."""
-    import pytorch_peer  # It takes seconds, which help and bad flags need not wait for.
+    peers: dict[str, Peer] = {}
+
+    def results_of_peers(pass_name: str) -> dict[str, Json]:
+        return {name: peer.result(pass_name) for name, peer in peers.items() if peer.takes_part()}
 
     pipe = subprocess.PIPE
-    with subprocess.Popen([*command, "--peer"], stdin=pipe, stdout=pipe, text=True) as program:
+    with subprocess.Popen(
+        [*command, "--peer"], stdin=pipe, stdout=pipe, text=True, env=ORIGINAL_ENVIRONMENT
+    ) as program:
         assert program.stdout is not None
         for line in program.stdout:
             message = json.loads(line)
-            body = message["body"]
-            match message["event"]:
+            event, body = message["event"], message["body"]
+            match event:
                 case "run":
-                    peer = pytorch_peer.Peer(body["device"], body["seed"])
-                    comparison.begin_run({**body, "pytorch_version": pytorch_peer.VERSION})
+                    settings = {key: body[key] for key in ("device", "seed", "threads", "cpu_turn_seconds")}
+                    peers, absent = load_peers(
+                        Run(**settings, program=Path(command[0]), process_id=program.pid)
+                    )
+                    versions = {name: peer.version for name, peer in peers.items()}
+                    comparison.begin_run({**body, "peer_versions": versions, "absent_peers": absent})
                 case "case":
-                    peer.set_up(body)
+                    for peer in peers.values():
+                        peer.set_up(body)
                     print(0, file=program.stdin, flush=True)
                 case "turn":
-                    print(peer.take_turn(), file=program.stdin, flush=True)
+                    print(sum(peer.take_turn() for peer in peers.values()), file=program.stdin, flush=True)
                 case "results":
                     for result in body:
-                        comparison.add(result, peer.result(result["pass"]))
-                    print_ways(peer.result(body[0]["pass"]))
-                    peer.release()
+                        comparison.add(result, results_of_peers(result["pass"]))
+                    comparison_table.print_details(results_of_peers(body[0]["pass"]))
                 case "failure":
                     comparison.add_failure(body)
+            if event in ("results", "failure"):
+                for peer in peers.values():
                     peer.release()
     return program.returncode == 0
 
@@ -167,5 +129,5 @@ def main() -> int:
 if __name__ == "__main__":
     try:
         sys.exit(main())
-    except (OSError, ImportError) as error:
+    except OSError as error:
         sys.exit(f"compare_with_peers: {error}")

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Draws saved results as bars: the share of the floor that backreel and PyTorch reach on each case."""
+"""Draws saved results as bars: the share of the floor that backreel and its best peer reach on each case."""
 
 import argparse
 import json
@@ -33,7 +33,15 @@ def labels_of(results: list[Json]) -> list[str]:
     return [", ".join(filter(None, parts)) for parts in zip(*telling, strict=True)]
 
 
-def draw_op(axes: Axes, results: list[Json], pytorch_label: str) -> None:
+def peer_label_of(document: Json) -> str:
+    names = {result["best_peer"] for result in document["results"] if "best_peer" in result}
+    if len(names) != 1:
+        return "the best peer"
+    (name,) = names
+    return f"{name} {document['peer_versions'][name].partition('+')[0]}"
+
+
+def draw_op(axes: Axes, results: list[Json], peer_label: str) -> None:
     rows = range(len(results))
     compared = [(row, result) for row, result in enumerate(results) if "speedup" in result]
     lift = BAR_HEIGHT / 2 if compared else 0
@@ -42,7 +50,7 @@ def draw_op(axes: Axes, results: list[Json], pytorch_label: str) -> None:
     axes.barh([row - lift for row in rows], ours, BAR_HEIGHT, color=OUR_COLOUR, label="backreel")
     if compared:
         below = [row + lift for row, _ in compared]
-        axes.barh(below, theirs, BAR_HEIGHT, color=THEIR_COLOUR, label=pytorch_label)
+        axes.barh(below, theirs, BAR_HEIGHT, color=THEIR_COLOUR, label=peer_label)
         beside_bars = axes.get_yaxis_transform()
         axes.set_title("speed-up", x=1.1, ha="right", loc="right", fontsize=9, color=LINE_COLOUR)
         for row, result in compared:
@@ -69,7 +77,7 @@ def draw(document: Json) -> Figure:
     panels = figure.subplots(len(by_op), squeeze=False, height_ratios=row_counts)[:, 0]
     legend: dict[str, Any] = {}
     for axes, results in zip(panels, by_op.values(), strict=True):
-        draw_op(axes, results, f"PyTorch {document.get('pytorch_version', '').partition('+')[0]}")
+        draw_op(axes, results, peer_label_of(document))
         legend |= {bars.get_label(): bars for bars in axes.containers}
     panels[-1].set_xlabel(f"share of the floor's speed, on {document['hardware']}")
     figure.legend(legend.values(), legend.keys(), loc="outside upper center", ncols=2, frameon=False)

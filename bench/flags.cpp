@@ -78,6 +78,8 @@ void add_common_flags(CLI::App& app, Flags& flags) {
   add_number(app, "--rounds", flags.effort.least_rounds, 1, 1'000'000, "The least rounds to time a case for");
   add_number(app, "--seconds", flags.effort.enough_seconds, 0, 3600,
              "Add rounds until a case's calls have taken this long");
+  add_number(app, "--cpu-turn", flags.effort.cpu_turn_seconds, 0, 60,
+             "On the CPU, the seconds for which a call is repeated in each round");
   app.add_option_function<std::string>(
          "--json", [&flags](const std::string& path) { flags.json_path = path; },
          "Also write the results here")

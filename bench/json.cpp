@@ -1,4 +1,6 @@
 // The reports that programs read. docs/benchmarking.md lists their fields.
+#include <backreel/threads.h>
+
 #include <nlohmann/json.hpp>
 
 #include <cerrno>
@@ -13,8 +15,12 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-Json describe_run(const Machine& machine, std::uint64_t seed) {
-  return {{"device", text(machine.device())}, {"hardware", machine.hardware()}, {"seed", seed}};
+Json describe_run(const Machine& machine, const Flags& flags) {
+  return {{"device", text(machine.device())},
+          {"hardware", machine.hardware()},
+          {"threads", br::num_threads()},
+          {"seed", flags.seed},
+          {"cpu_turn_seconds", flags.effort.cpu_turn_seconds}};
 }
 
 Json describe_case(const Case& c) {
@@ -129,13 +135,13 @@ class Peer : public Report {
 
 }  // namespace
 
-std::unique_ptr<Report> json_report(const std::string& path, const Machine& machine, std::uint64_t seed) {
-  return std::make_unique<JsonFile>(path, describe_run(machine, seed));
+std::unique_ptr<Report> json_report(const std::string& path, const Machine& machine, const Flags& flags) {
+  return std::make_unique<JsonFile>(path, describe_run(machine, flags));
 }
 
 std::unique_ptr<Report> peer_report(std::istream& in, std::ostream& out, const Machine& machine,
-                                    std::uint64_t seed) {
-  return std::make_unique<Peer>(in, out, describe_run(machine, seed));
+                                    const Flags& flags) {
+  return std::make_unique<Peer>(in, out, describe_run(machine, flags));
 }
 
 }  // namespace bench

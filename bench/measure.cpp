@@ -18,9 +18,14 @@ Sizes draw_order(std::int64_t count) {
   return order;
 }
 
+double median_of(std::span<double> times) {
+  std::ranges::sort(times);
+  return times[times.size() / 2];
+}
+
 }  // namespace
 
-Medians time_in_turns(const std::vector<Contender>& contenders, const Effort& effort) {
+Medians time_in_turns(const std::vector<Contender>& contenders, const Effort& effort, double turn_seconds) {
   for (const Contender& contender : contenders) contender();
 
   Medians medians;
@@ -29,15 +34,22 @@ Medians time_in_turns(const std::vector<Contender>& contenders, const Effort& ef
   while (medians.rounds < effort.least_rounds ||
          (medians.rounds < kEnoughRounds && seconds < effort.enough_seconds)) {
     for (const std::int64_t i : draw_order(std::ssize(contenders))) {
-      seconds += samples[i].emplace_back(contenders[i]()) / 1e6;
+      seconds += std::max(samples[i].emplace_back(contenders[i]()) / 1e6, turn_seconds);
     }
     ++medians.rounds;
   }
-  for (std::vector<double>& times : samples) {
-    std::ranges::sort(times);
-    medians.microseconds.push_back(times[times.size() / 2]);
-  }
+  for (std::vector<double>& times : samples) medians.microseconds.push_back(median_of(times));
   return medians;
+}
+
+double time_repeatedly(const Contender& call, double seconds) {
+  // A call too short for the clock must still bring the end nearer.
+  constexpr double kLeastMicroseconds = 1;
+  std::vector<double> times;
+  for (double spent = 0; times.empty() || spent < seconds * 1e6;) {
+    spent += std::max(times.emplace_back(call()), kLeastMicroseconds);
+  }
+  return median_of(std::span(times).subspan(times.size() / 2));
 }
 
 Rate Measurement::rate(const Timing& pass) const {
@@ -48,12 +60,16 @@ Rate Measurement::rate(const Timing& pass) const {
 }
 
 Measurement measure(const Trial& trial, Machine& machine, const Effort& effort, const Contender& peer) {
+  const double turn_seconds = machine.device().is_cpu() ? effort.cpu_turn_seconds : 0;
   std::vector<Contender> contenders;
   for (const auto* calls : {&trial.passes, &trial.floors}) {
-    for (const Call& call : *calls) contenders.emplace_back([&] { return machine.time(call.run); });
+    for (const Call& call : *calls) {
+      const Contender once = [&] { return machine.time(call.run); };
+      contenders.emplace_back([once, turn_seconds] { return time_repeatedly(once, turn_seconds); });
+    }
   }
   if (peer) contenders.push_back(peer);
-  const Medians medians = time_in_turns(contenders, effort);
+  const Medians medians = time_in_turns(contenders, effort, turn_seconds);
 
   auto next = medians.microseconds.begin();
   const auto timings_of = [&next](const std::vector<Call>& calls) {

@@ -8,6 +8,7 @@ namespace bench {
 struct Effort {
   std::int64_t least_rounds = 9;
   double enough_seconds = 0.2;
+  double cpu_turn_seconds = 0.04;
 };
 
 // Runs something once and returns its microseconds.
@@ -19,7 +20,13 @@ struct Medians {
 };
 
 // After one round to warm up, the contenders take turns, so that a warming chip slows them all alike.
-Medians time_in_turns(const std::vector<Contender>& contenders, const Effort& effort);
+// A turn counts towards the effort with at least `turn_seconds`.
+Medians time_in_turns(const std::vector<Contender>& contenders, const Effort& effort,
+                      double turn_seconds = 0);
+
+// Repeats a call until it has taken `seconds`, and returns the median of the later half. The earlier half is
+// a warm-up: a worker thread that has just woken can share the caller's core for milliseconds.
+double time_repeatedly(const Contender& call, double seconds);
 
 struct Timing {
   std::string name;

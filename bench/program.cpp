@@ -22,8 +22,8 @@ void complain(const Console& console, std::string_view problem) {
 Reports open_reports(const std::vector<Case>& cases, const Machine& machine, const Flags& flags,
                      const Console& console) {
   Reports reports;
-  if (flags.json_path) reports.push_back(json_report(*flags.json_path, machine, flags.seed));
-  reports.push_back(flags.peer ? peer_report(console.in, console.out, machine, flags.seed)
+  if (flags.json_path) reports.push_back(json_report(*flags.json_path, machine, flags));
+  reports.push_back(flags.peer ? peer_report(console.in, console.out, machine, flags)
                                : table_report(console.out, machine, cases));
   return reports;
 }

@@ -1,39 +1,13 @@
 """PyTorch's way to do each case that the benchmark announces."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any
 
 import torch
 
 import pytorch_model
-
-Case = dict[str, Any]
-
-# In place of a pass's name: a call that only shows how fast PyTorch moves the data.
-FLOOR = "floor"
-
-# Passes that are backreel's other ways to do a pass, and so are compared with the same calls.
-SAME_WORK_AS = {"direct": ["forward"], "checkpointed": ["captured", "eager"]}
+from peer import FLOOR, Call, Case, in_one_line
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
-
-
-@dataclass
-class Call:
-    """One way to do a pass. Where there are several, the fastest counts."""
-
-    pass_name: str
-    name: str
-    run: Callable[[], object]
-    # What else there is to report once it has been timed.
-    facts: Callable[[], dict[str, Any]] = dict
-    error: str | None = None
-
-
-def in_one_line(error: Exception) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".splitlines()[:2])
 
 
 def calls_for(case: Case, device: torch.device) -> list[Call]:

@@ -3,6 +3,7 @@
 #include <iosfwd>
 #include <memory>
 
+#include "flags.h"
 #include "measure.h"
 
 namespace bench {
@@ -26,10 +27,10 @@ std::unique_ptr<Report> table_report(std::ostream& out, const Machine& machine,
                                      const std::vector<Case>& cases);
 
 // A JSON file, which is whole after every case. Throws at once if it cannot be written.
-std::unique_ptr<Report> json_report(const std::string& path, const Machine& machine, std::uint64_t seed);
+std::unique_ptr<Report> json_report(const std::string& path, const Machine& machine, const Flags& flags);
 
 // Lines of JSON for another program, which times its own version of each case in turns with ours.
 std::unique_ptr<Report> peer_report(std::istream& in, std::ostream& out, const Machine& machine,
-                                    std::uint64_t seed);
+                                    const Flags& flags);
 
 }  // namespace bench

@@ -1,4 +1,5 @@
 #include <backreel/matmul.h>
+#include <backreel/threads.h>
 
 #include <algorithm>
 #include <atomic>
@@ -11,13 +12,13 @@
 namespace bench {
 namespace {
 
-// Calls body(piece) on pieces that cover the bytes, with the threads that the library uses too.
+// Calls body(piece) on pieces that cover the bytes, on as many threads as the library uses.
 template <class Body>
 void for_each_piece(std::span<std::byte> bytes, const Body& body) {
   constexpr std::size_t kPieceBytes = std::size_t{256} << 10U;
   if (bytes.empty()) return;
   if (bytes.size() <= kPieceBytes) return body(bytes);
-#pragma omp parallel for schedule(static) default(shared)
+#pragma omp parallel for schedule(static) default(shared) num_threads(br::num_threads())
   for (std::size_t start = 0; start < bytes.size(); start += kPieceBytes) {
     body(bytes.subspan(start, std::min(kPieceBytes, bytes.size() - start)));
   }
@@ -41,20 +42,14 @@ std::string processor_name() {
   return "CPU";
 }
 
-int thread_count() {
-  int count = 0;
-#pragma omp parallel default(none) reduction(+ : count)
-  ++count;
-  return count;
-}
-
 class CpuMachine : public Machine {
  public:
   CpuMachine() : Machine(br::Device::cpu()) {}
 
   std::string hardware() const override {
-    const int threads = thread_count();
-    return processor_name() + ", " + std::to_string(threads) + (threads == 1 ? " thread" : " threads");
+    const int threads = br::num_threads();
+    return processor_name() + ", " + std::string(br::cpu_vector_level()) + ", " + std::to_string(threads) +
+           (threads == 1 ? " thread" : " threads");
   }
 
   double time(const std::function<void()>& call) override {

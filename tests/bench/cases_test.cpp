@@ -71,7 +71,7 @@ DEVICE_TEST("bench: each check passes the right answer, and rejects one wrong el
       CHECK_THROWS_AS(trial.check(with_element_changed(answer, which, 0)), WrongAnswer);
       CHECK_THROWS_AS(trial.check(with_element_changed(answer, which, -1)), WrongAnswer);
     }
-    CHECK_NOTHROW(measure(trial, *machine, {.least_rounds = 1, .enough_seconds = 0}));
+    CHECK_NOTHROW(measure(trial, *machine, {.least_rounds = 1, .enough_seconds = 0, .cpu_turn_seconds = 0}));
     CHECK_NOTHROW(trial.check(trial.answer()));
   }
 }
@@ -195,6 +195,21 @@ CPU_TEST("bench: contenders take turns after a warm-up, and each gets its median
         std::vector<double>{3, 4});
   CHECK(time_in_turns({[] { return 1e6; }}, {.least_rounds = 2, .enough_seconds = 6.5}).rounds == 7);
   CHECK(time_in_turns({[] { return 0; }}, {}).rounds == 201);
+  CHECK(time_in_turns({[] { return 0; }}, {.least_rounds = 2, .enough_seconds = 6.5}, 1).rounds == 7);
+}
+
+CPU_TEST("bench: a repeated call is timed by the later half of its turn") {
+  const auto time_of = [](const std::vector<double>& scripted, double seconds) {
+    std::size_t calls = 0;
+    const double time = time_repeatedly([&] { return scripted.at(calls++); }, seconds);
+    CHECK(calls == scripted.size());
+    return time;
+  };
+  CHECK(time_of({300, 300, 300, 20, 70, 30}, 1e-3) == 30);
+  CHECK(time_of({900, 200}, 1e-3) == 200);
+  CHECK(time_of({5000}, 1e-3) == 5000);
+  CHECK(time_of({7}, 0) == 7);
+  CHECK(time_repeatedly([] { return 0; }, 1e-3) == 0);
 }
 
 DEVICE_TEST("bench: the dense floor multiplies matrices that lie either way") {

@@ -1,6 +1,8 @@
 // The benchmark's command line, and what it prints and writes.
 #include "program.h"
 
+#include <backreel/threads.h>
+
 #include <nlohmann/json.hpp>
 
 #include <iterator>
@@ -64,7 +66,8 @@ DEVICE_TEST("bench: each op prints a row for each case and pass, with its floor"
         Example{"nearest --shape 9x5x3x2,1x1x1x1", 2, "custom normal f32", "TFLOP/s"},
         Example{"nearest --shape 9x5x3x2 --direct --distances", 2, "custom normal f32 direct distances",
                 "TFLOP/s"}}) {
-    const Outcome outcome = run(text(example.arguments, " --rounds 1 --seconds 0 --device ", device));
+    const Outcome outcome =
+        run(text(example.arguments, " --rounds 1 --seconds 0 --cpu-turn 0 --device ", device));
     INFO(outcome.out, outcome.err);
     CHECK(outcome.status == 0);
     CHECK(line_count(outcome.out) == 3 + example.rows);
@@ -97,7 +100,8 @@ CPU_TEST("bench: nearest's grid runs on request, and always beside the direct ke
 CPU_TEST("bench: the JSON file describes the run, and its figures agree with each other") {
   const TemporaryFile file;
   const std::string command =
-      "--device cpu gmm --shape 3x20x5x7 --variant skewed --trans-b --rounds 3 --seconds 0 --json " +
+      "--device cpu gmm --shape 3x20x5x7 --variant skewed --trans-b --rounds 3 --seconds 0 --cpu-turn 0 "
+      "--json " +
       file.path();
   REQUIRE(run(command + " --seed 7").status == 0);
   const Json document = json_in(file);
@@ -132,7 +136,9 @@ CPU_TEST("bench: the JSON file describes the run, and its figures agree with eac
 CPU_TEST("bench: the JSON file gives a step's memory, and the tape's time for one op") {
   const TemporaryFile file;
   const auto first_result = [&](const std::string& arguments) {
-    REQUIRE(run(arguments + " --device cpu --rounds 1 --seconds 0 --json " + file.path()).status == 0);
+    REQUIRE(
+        run(arguments + " --device cpu --rounds 1 --seconds 0 --cpu-turn 0 --json " + file.path()).status ==
+        0);
     return json_in(file)["results"][0];
   };
   const Json memory = first_result("step --shape 512x1x2x256x1x2").at("memory_mib");
@@ -174,13 +180,16 @@ CPU_TEST("bench: a wrong answer is reported and not timed, and the next case sti
 }
 
 CPU_TEST("bench: a peer is told each case, and gets a turn in every round") {
-  const std::string command = "gmm --shape 1x6x2x2 --variant even --device cpu --rounds 2 --seconds 0 --peer";
+  const std::string command =
+      "gmm --shape 1x6x2x2 --variant even --device cpu --rounds 2 --seconds 0 --cpu-turn 0.001 --peer";
   const Outcome outcome = run(command, "0\n1.5\n1.5\n1.5\n");
   CHECK(outcome.status == 0);
   std::istringstream lines(outcome.out);
   Names events;
   for (std::string line; std::getline(lines, line);) events.push_back(Json::parse(line)["event"]);
   CHECK(joined(events, " ") == "run case turn turn turn results");
+  expect_contains(outcome.out,
+                  text(R"("threads":)", num_threads(), R"(,"seed":0,"cpu_turn_seconds":0.001})"));
   expect_contains(outcome.out, R"("shape":{"groups":1,"rows":6,"k":2,"n":2},"group_sizes":[6]})");
 
   expect_contains(run(command, "0\n").err, "the peer stopped answering");
@@ -207,6 +216,7 @@ CPU_TEST("bench: bad flags get one line that says what is wrong") {
   expect_refusal("gmm --random 0", "--random must be a whole number from 1");
   expect_refusal("--rounds 0", "--rounds must be a whole number from 1");
   expect_refusal("--seconds nan", "--seconds must be a number from 0");
+  expect_refusal("--cpu-turn -1", "--cpu-turn must be a number from 0");
   expect_refusal("--seed -1", "--seed must be a whole number from 0");
   expect_refusal("--device tpu", "cpu, cuda, cuda:N or auto");
   expect_refusal("gmm --case tiny --device cpu --json no/such/folder.json",

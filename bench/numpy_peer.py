@@ -1,0 +1,123 @@
+"""NumPy as a peer: its BLAS for gmm, and argpartition for top-k."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, pairwise
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
+
+from cpu_timer import CpuTimer
+from numpy_data import Array, gmm_arrays, topk_scores
+from peer import FLOOR, Call, Case, Peer, Run
+
+Job = TypeVar("Job")
+# left @ right, and where it goes.
+Product = tuple[Array, Array, Array]
+
+# argpartition returns an index for every score. For this many they stay in the cache.
+BLOCK_SCORES = 1 << 17
+
+
+def multiply(product: Product) -> None:
+    left, right, out = product
+    # matmul does an outer product without BLAS, and dot first clears its output.
+    if left.shape[1] <= 1:
+        np.dot(left, right, out=out)
+    else:
+        np.matmul(left, right, out=out)
+
+
+def multiply_each(products: list[Product]) -> None:
+    for product in products:
+        multiply(product)
+
+
+class NumpyCalls:
+    def __init__(self, run: Run) -> None:
+        self._random = np.random.default_rng(run.seed)
+        self._threads = run.threads
+        self._pool = ThreadPoolExecutor(run.threads)
+        self._blas = ThreadpoolController().select(user_api="blas")
+
+    def version(self) -> str:
+        """With the BLAS and its kernel, on which the speed of gmm depends."""
+        keys = ("internal_api", "version", "architecture")
+        libraries = [" ".join(str(blas[key]) for key in keys if key in blas) for blas in self._blas.info()]
+        return f"{np.__version__} on {', '.join(libraries) or 'an unknown BLAS'}"
+
+    def calls_for(self, case: Case) -> list[Call]:
+        ops = {"gmm": self._gmm, "topk": self._topk}
+        return ops[case["op"]](case) if case["op"] in ops and case["dtype"] == "f32" else []
+
+    def _share_out(self, work: Callable[[Job], None], jobs: Sequence[Job]) -> None:
+        """Each thread takes the next job when it is free. NumPy lets go of the interpreter's lock."""
+        remaining = iter(jobs)
+
+        def work_until_done() -> None:
+            for job in remaining:
+                work(job)
+
+        others = [self._pool.submit(work_until_done) for _ in range(self._threads - 1)]
+        work_until_done()
+        for other in others:
+            other.result()
+
+    def _gmm(self, case: Case) -> list[Call]:
+        a, b, dy, out, da, db = gmm_arrays(case, self._random)
+        trans_b = "trans-b" in case["switches"]
+
+        def products_of(group: int, rows: slice) -> list[Product]:
+            matrix = b[group].T if trans_b else b[group]
+            left, right = (dy[rows], a[rows]) if trans_b else (a[rows], dy[rows])
+            return [(a[rows], matrix, out[rows]), (dy[rows], matrix.T, da[rows]), (left.T, right, db[group])]
+
+        bounds = pairwise([0, *accumulate(case["group_sizes"])])
+        groups = [products_of(group, slice(start, end)) for group, (start, end) in enumerate(bounds)]
+        # In training, dy does not exist until the forward pass is over.
+        forward = [products[0] for products in groups]
+        backward = [product for products in groups for product in products[1:]]
+        dense = products_of(0, slice(None))
+
+        def side_by_side() -> None:
+            with self._blas.limit(limits=1):
+                self._share_out(multiply, forward)
+                self._share_out(multiply, backward)
+
+        return [
+            Call("both", "loop of matmul, on the threads of BLAS", lambda: multiply_each(forward + backward)),
+            Call("both", "matmul, one product a thread", side_by_side),
+            Call(FLOOR, "dense", lambda: multiply_each(dense)),
+        ]
+
+    def _topk(self, case: Case) -> list[Call]:
+        scores, k = topk_scores(case, self._random), case["shape"]["k"]
+        chosen = np.empty_like(scores[:, :k], dtype=np.intp)
+        step = max(1, BLOCK_SCORES // scores[0].size)
+        blocks = [slice(start, start + step) for start in range(0, len(scores), step)]
+
+        def select(rows: slice) -> NDArray[np.intp]:
+            best = np.argpartition(scores[rows], -k, axis=1)[:, -k:]
+            if case["variant"] != "best-first":
+                return best
+            order = np.argsort(np.take_along_axis(scores[rows], best, axis=1), axis=1)[:, ::-1]
+            return np.take_along_axis(best, order, axis=1)
+
+        def fill(rows: slice) -> None:
+            chosen[rows] = select(rows)
+
+        return [
+            Call("forward", "argpartition, one call on one thread", lambda: select(slice(None))),
+            Call(
+                "forward",
+                "argpartition, blocks of rows on all threads",
+                lambda: self._share_out(fill, blocks),
+            ),
+        ]
+
+
+def make_peer(run: Run) -> Peer:
+    calls = NumpyCalls(run)
+    return Peer(calls.version(), calls.calls_for, CpuTimer(run))
