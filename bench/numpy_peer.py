@@ -1,19 +1,16 @@
 """NumPy as a peer: its BLAS for gmm, and argpartition for top-k."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, pairwise
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
 from cpu_timer import CpuTimer
+from job_pool import JobPool
 from numpy_data import Array, gmm_arrays, topk_scores
 from peer import FLOOR, Call, Case, Peer, Run
 
-Job = TypeVar("Job")
 # left @ right, and where it goes.
 Product = tuple[Array, Array, Array]
 
@@ -38,8 +35,7 @@ def multiply_each(products: list[Product]) -> None:
 class NumpyCalls:
     def __init__(self, run: Run) -> None:
         self._random = np.random.default_rng(run.seed)
-        self._threads = run.threads
-        self._pool = ThreadPoolExecutor(run.threads)
+        self._pool = JobPool(run.threads)
         self._blas = ThreadpoolController().select(user_api="blas")
 
     def version(self) -> str:
@@ -51,19 +47,6 @@ class NumpyCalls:
     def calls_for(self, case: Case) -> list[Call]:
         ops = {"gmm": self._gmm, "topk": self._topk}
         return ops[case["op"]](case) if case["op"] in ops and case["dtype"] == "f32" else []
-
-    def _share_out(self, work: Callable[[Job], None], jobs: Sequence[Job]) -> None:
-        """Each thread takes the next job when it is free. NumPy lets go of the interpreter's lock."""
-        remaining = iter(jobs)
-
-        def work_until_done() -> None:
-            for job in remaining:
-                work(job)
-
-        others = [self._pool.submit(work_until_done) for _ in range(self._threads - 1)]
-        work_until_done()
-        for other in others:
-            other.result()
 
     def _gmm(self, case: Case) -> list[Call]:
         a, b, dy, out, da, db = gmm_arrays(case, self._random)
@@ -83,8 +66,8 @@ class NumpyCalls:
 
         def side_by_side() -> None:
             with self._blas.limit(limits=1):
-                self._share_out(multiply, forward)
-                self._share_out(multiply, backward)
+                self._pool.share_out(multiply, forward)
+                self._pool.share_out(multiply, backward)
 
         return [
             Call("both", "loop of matmul, on the threads of BLAS", lambda: multiply_each(forward + backward)),
@@ -113,7 +96,7 @@ class NumpyCalls:
             Call(
                 "forward",
                 "argpartition, blocks of rows on all threads",
-                lambda: self._share_out(fill, blocks),
+                lambda: self._pool.share_out(fill, blocks),
             ),
         ]
 

@@ -7,7 +7,8 @@ from peer import Peer, Run, in_one_line
 
 # Each module has a make_peer. Some take seconds to import, which help and bad flags need not wait for.
 GPU_MODULES = {"PyTorch": "pytorch_peer"}
-CPU_MODULES = {**GPU_MODULES, "NumPy": "numpy_peer", "Eigen": "eigen_peer", "Faiss": "faiss_peer"}
+# PyTorch loads last, or its BLAS would take the place of the one that Faiss was built with.
+CPU_MODULES = {"NumPy": "numpy_peer", "Eigen": "eigen_peer", "Faiss": "faiss_peer", **GPU_MODULES}
 
 
 def prepare_environment(threads: int) -> None:

@@ -9,6 +9,9 @@ from peer import FLOOR, Call, Case, in_one_line
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
+# The sizes of block that nearest tries on the CPU. Which is faster depends on the features and the cache.
+BLOCK_SCORES = (1 << 18, 1 << 20)
+
 
 def calls_for(case: Case, device: torch.device) -> list[Call]:
     """Makes the case's data. All that is prepared here goes untimed."""
@@ -145,7 +148,27 @@ def nearest(case: Case, like: torch.Tensor) -> list[Call]:
 
     reduction = "min" if with_distances else "argmin"
     calls = [Call("forward", f"baddbmm, {reduction}", batched)]
-    return [*calls, Call("forward", f"addmm, {reduction}", single)] if groups == 1 else calls
+    if groups == 1:
+        calls.append(Call("forward", f"addmm, {reduction}", single))
+    if not like.is_cuda:
+        calls += [nearest_in_blocks(x, y, max(1, count // points), with_distances) for count in BLOCK_SCORES]
+    return calls
+
+
+def nearest_in_blocks(x: torch.Tensor, y: torch.Tensor, block_queries: int, with_distances: bool) -> Call:
+    """On the CPU min is faster than argmin, and small blocks of scores stay in the cache."""
+    x, y = x.squeeze(0), y.squeeze(0)
+    add_product = torch.addmm if x.dim() == 2 else torch.baddbmm
+
+    def search() -> object:
+        norms, columns = y.square().sum(-1).unsqueeze(-2), y.mT
+        found = [add_product(norms, block, columns, alpha=-2).min(-1) for block in x.split(block_queries, -2)]
+        indices = torch.cat([block.indices for block in found], -1)
+        if not with_distances:
+            return indices
+        return indices, torch.cat([block.values for block in found], -1) + x.square().sum(-1)
+
+    return Call("forward", f"{add_product.__name__}, min, in blocks of {block_queries} queries", search)
 
 
 def step(case: Case, like: torch.Tensor) -> list[Call]:
