@@ -9,6 +9,7 @@
 
 // The argument reductions and polynomials behind elementary_f32.h. The coefficients are minimax fits of the
 // relative error, and each comment gives the error of the fit.
+// NOLINTBEGIN(modernize-use-std-numbers): a number that lies near a named constant must not become it.
 namespace backreel::detail::elementary {
 
 // The constant term comes first. Taking the terms in pairs halves the chain of dependent steps.
@@ -53,7 +54,7 @@ struct ExpParts {
 inline ExpParts exp_parts(float x) {
   constexpr float kLn2Head = 0x1.63p-1F;  // So short that its multiples are exact.
   constexpr auto kLn2Tail = static_cast<float>(std::numbers::ln2 - kLn2Head);
-  const float rounded = (x * std::numbers::log2e_v<float>)+kFloatRounder;
+  const float rounded = (std::numbers::log2e_v<float> * x) + kFloatRounder;
   const float exponent = rounded - kFloatRounder;
   const float r = x - (exponent * kLn2Head) - (exponent * kLn2Tail);
   const float curve = polynomial(r, 0.49999994F, 0.16666521F, 0.04166839F, 0.008368735F, 0.0013814559F);
@@ -141,3 +142,4 @@ inline float fraction(float x) {
 }
 
 }  // namespace backreel::detail::elementary
+// NOLINTEND(modernize-use-std-numbers)

@@ -1,7 +1,10 @@
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
+#include <functional>
 #include <limits>
+#include <numbers>
 #include <string>
 #include <vector>
 
@@ -14,12 +17,14 @@ namespace {
 using Limits = std::numeric_limits<float>;
 using UnaryOp = std::function<Tensor(const Tensor&)>;
 
+constexpr float kPi = std::numbers::pi_v<float>;
+
 // clang-format off
 constexpr std::array kHardSizes = std::to_array<float>({
     0, 1, 2, Limits::denorm_min(), Limits::min(), Limits::max(), Limits::infinity(), Limits::quiet_NaN(),
     0x1.62e42ep6F, 0x1.62e43p6F, 0x1.9fe368p6F,  // Where exp overflows, and where it reaches zero.
     0x1.474974p0F, 0x1.80ead2p-1F,               // The roots of the slopes of silu and gelu.
-    0x1.921fb6p0F, 0x1.921fb6p1F, 0x1.f9cbe2p7F, 0x1.47d0fep34F, 0x1.f37c8ap95F, 0x1.f37c8ap96F,  // Near k pi / 2.
+    kPi / 2, kPi, 0x1.f9cbe2p7F, 0x1.47d0fep34F, 0x1.f37c8ap95F, 0x1.f37c8ap96F,  // Near k pi / 2.
 });
 // clang-format on
 
