@@ -14,10 +14,12 @@ endfunction()
 function(backreel_library_code target)
   backreel_strict(${target})
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
-  # Exact results need each operation rounded as written, and integers that wrap. A parent project that
-  # sets no build type should still get fast kernels.
+  # Exact results need each operation rounded as written, and integers that wrap. A loop with a condition
+  # is vectorised only if arithmetic cannot trap. A parent project that sets no build type should still get
+  # fast kernels.
   target_compile_options(${target} PRIVATE
-    $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off -fno-fast-math -fno-math-errno -fwrapv -fno-semantic-interposition>
+    $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off -fno-fast-math -fno-math-errno -fno-trapping-math -fwrapv>
+    $<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>
     $<$<CONFIG:>:-O3>)
 endfunction()
 

@@ -12,9 +12,23 @@ target_link_libraries(backreel_ops PRIVATE backreel_autograd_headers backreel_ke
 backreel_public_headers(backreel)
 
 backreel_module(backreel_cpu_kernels
-  cpu/elementwise.cpp cpu/gather.cpp cpu/nearest.cpp cpu/optimizers.cpp cpu/products.cpp cpu/reduce.cpp
-  cpu/routing.cpp cpu/rows.cpp cpu/token_shift.cpp cpu/topk.cpp)
+  cpu/elementwise.cpp cpu/gather.cpp cpu/nearest.cpp cpu/optimizers.cpp cpu/products.cpp
+  cpu/products/plan.cpp cpu/reduce.cpp cpu/routing.cpp cpu/rows.cpp cpu/token_shift.cpp cpu/topk.cpp)
 target_link_libraries(backreel_cpu_kernels PRIVATE backreel_kernel_contracts OpenMP::OpenMP_CXX)
-backreel_use_eigen(backreel_cpu_kernels backreel_kernel_eigen)
+
+include(CheckCXXSymbolExists)
+
+# These are compiled once for each vector level. See core/cpu/simd/level.h.
+set(vector_levels portable)
+check_cxx_symbol_exists(__x86_64__ "" BACKREEL_IS_X86_64)
+if(BACKREEL_IS_X86_64)
+  list(APPEND vector_levels avx2 avx512)
+endif()
+foreach(level ${vector_levels})
+  string(TOUPPER ${level} level_in_capitals)
+  backreel_module(backreel_${level}_kernels cpu/products/multiply.cpp)
+  target_link_libraries(backreel_${level}_kernels PRIVATE backreel_kernel_contracts)
+  target_compile_definitions(backreel_${level}_kernels PRIVATE BACKREEL_FOR_${level_in_capitals})
+endforeach()
 
 add_subdirectory(reference)

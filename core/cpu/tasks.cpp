@@ -43,7 +43,7 @@ int64_t Tasks::take_following(int64_t most) {
   Share& own = shares_[own_];
   const std::scoped_lock lock(own.mutex);
   // Half stays, for threads that finish early.
-  const int64_t taken = std::min(most, own.size() / (shares_.size() > 1 ? 2 : 1));
+  const int64_t taken = std::min(most, shares_.size() > 1 ? (own.size() + 1) / 2 : own.size());
   own.begin += taken;
   return taken;
 }

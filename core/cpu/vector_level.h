@@ -16,15 +16,22 @@ VectorLevel best_vector_level();
 // The level in use. Tests lower it.
 std::atomic<VectorLevel>& vector_level();
 
-// Calls body.operator()<Level>() for the level in use.
+// Tags that pick the overload of a kernel that was compiled for a level.
+template <VectorLevel>
+struct Level {};
+using Portable = Level<VectorLevel::portable>;
+using Avx2 = Level<VectorLevel::avx2>;
+using Avx512 = Level<VectorLevel::avx512>;
+
+// Calls body(tag) with the tag of the level in use.
 template <class Body>
 void visit_vector_level(const Body& body) {
 #ifdef __x86_64__
   const VectorLevel level = vector_level();
-  if (level == VectorLevel::avx512) return body.template operator()<VectorLevel::avx512>();
-  if (level == VectorLevel::avx2) return body.template operator()<VectorLevel::avx2>();
+  if (level == VectorLevel::avx512) return body(Avx512{});
+  if (level == VectorLevel::avx2) return body(Avx2{});
 #endif
-  body.template operator()<VectorLevel::portable>();
+  body(Portable{});
 }
 
 }  // namespace backreel::detail::cpu

@@ -94,7 +94,7 @@ struct GmmQuery {
   GmmKernel product;
   GmmTraits* traits;
 
-  void run(Cpu /*cpu*/) const { *traits = {.name = "cpu"}; }
+  void run(Cpu /*cpu*/) const { *traits = {.name = "cpu", .activates = true}; }
   void run(Gpu) const;
 };
 

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <immintrin.h>
+
+#include "cpu/simd/level.h"
+
+// See portable.h for what these do.
+// NOLINTBEGIN(portability-simd-intrinsics)
+BACKREEL_VECTOR_CODE_BEGIN
+namespace backreel::detail::cpu::avx512 {
+
+constexpr int kRegisters = 32;
+
+// GCC 12 warns of an uninitialised value in its own forms of some conversions that take no mask.
+constexpr __mmask16 kAllLanes = 0xffff;
+
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
+
+inline Words zero_extend(NarrowBits bits) {
+  return Words(_mm512_maskz_cvtepu16_epi32(kAllLanes, __m256i(bits)));
+}
+
+inline NarrowBits shorten(Words words) {
+  return NarrowBits(_mm512_maskz_cvtepi32_epi16(kAllLanes, __m512i(words)));
+}
+
+inline Floats decode_halves(NarrowBits bits) { return _mm512_maskz_cvtph_ps(kAllLanes, __m256i(bits)); }
+
+inline NarrowBits encode_halves(Floats values) {
+  return NarrowBits(_mm512_maskz_cvtps_ph(kAllLanes, values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline void stream(void* to, Words words) { _mm512_stream_si512(static_cast<__m512i*>(to), __m512i(words)); }
+inline void finish_streaming() { _mm_sfence(); }
+
+inline uint32_t lanes_at_least(Ints a, Ints b) { return _mm512_cmpge_epi32_mask(__m512i(a), __m512i(b)); }
+
+inline Ints compress(Ints values, uint32_t chosen) {
+  // The form that zeroes the other lanes waits for its destination on Zen 4.
+  return Ints(_mm512_mask_compress_epi32(__m512i(values), chosen, __m512i(values)));
+}
+
+}  // namespace backreel::detail::cpu::avx512
+BACKREEL_VECTOR_CODE_END
+// NOLINTEND(portability-simd-intrinsics)

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cmath>
+#include <cstring>
+
+#include "cpu/simd/level.h"
+#include "narrow_float.h"
+
+// What each level must supply, here in plain C++ for any processor.
+namespace backreel::detail::cpu::portable {
+
+#ifdef __aarch64__
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
+
+// a * b + c, rounded once where the processor can do that.
+template <class V>
+V multiply_add(V a, V b, V c) {
+#if defined(__FP_FAST_FMA) || defined(__ARM_FEATURE_FMA)
+  for (size_t lane = 0; lane < sizeof(V) / sizeof(c[0]); ++lane) c[lane] = std::fma(a[lane], b[lane], c[lane]);
+  return c;
+#else
+  return (a * b) + c;
+#endif
+}
+
+inline Words zero_extend(NarrowBits bits) { return __builtin_convertvector(bits, Words); }
+// Each word must fit in 16 bits.
+inline NarrowBits shorten(Words words) { return __builtin_convertvector(words, NarrowBits); }
+
+inline Floats decode_halves(NarrowBits bits) {
+  Floats values{};
+  for (int lane = 0; lane < kLanes<float>; ++lane) values[lane] = FormatOf<Half>::decode(bits[lane]);
+  return values;
+}
+
+inline NarrowBits encode_halves(Floats values) {
+  NarrowBits bits{};
+  for (int lane = 0; lane < kLanes<float>; ++lane) bits[lane] = FormatOf<Half>::encode(values[lane]);
+  return bits;
+}
+
+// Stores to an aligned address without reading its cache line first. Other threads may see the values only
+// after finish_streaming().
+inline void stream(void* to, Words words) { std::memcpy(to, &words, sizeof words); }
+inline void finish_streaming() {}
+
+// Bit i says whether a[i] >= b[i].
+inline uint32_t lanes_at_least(Ints a, Ints b) {
+  Ints bits = (a >= b) & Ints{1, 2, 4, 8};
+  bits |= __builtin_shufflevector(bits, bits, 2, 3, 0, 1);
+  return bits[0] | bits[1];
+}
+
+// Moves the chosen lanes to the front, in order. The other lanes are unspecified.
+inline Ints compress(Ints values, uint32_t chosen) {
+  Ints packed{};
+  int count = 0;
+  for (int lane = 0; lane < kLanes<int32_t>; ++lane) {
+    packed[count] = values[lane];
+    count += static_cast<int>((chosen >> lane) & 1U);
+  }
+  return packed;
+}
+
+}  // namespace backreel::detail::cpu::portable

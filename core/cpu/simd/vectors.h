@@ -1,0 +1,165 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <utility>
+
+#include "convert.h"
+
+#ifdef BACKREEL_FOR_AVX512
+#include "cpu/simd/avx512.h"
+#elif defined(BACKREEL_FOR_AVX2)
+#include "cpu/simd/avx2.h"
+#else
+#include "cpu/simd/portable.h"
+#endif
+
+// Loads, stores and shuffles that read the same at every level.
+BACKREEL_VECTOR_CODE_BEGIN
+namespace backreel::detail::cpu::BACKREEL_LEVEL {
+
+template <class T, int Lanes = kLanes<T>>
+Vector<T, Lanes> load(const T* from) {
+  Vector<T, Lanes> values;
+  std::memcpy(&values, from, sizeof values);
+  return values;
+}
+
+template <class V>
+void store(void* to, V values) {
+  std::memcpy(to, &values, sizeof values);
+}
+
+template <class T>
+Vector<T> broadcast(T value) {
+  return value - Vector<T>{};  // Adding would turn -0 into +0, so the compiler would have to do it.
+}
+
+template <class T>
+Vector<T> lane_numbers() {
+  Vector<T> numbers{};
+  for (int lane = 0; lane < kLanes<T>; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+template <class V>
+V lesser(V a, V b) {
+  return a < b ? a : b;
+}
+
+template <class V>
+V greater(V a, V b) {
+  return a > b ? a : b;
+}
+
+// Like widen(), for a vector's worth of floats of any width.
+template <class T>
+Vector<Wide<T>> load_wide(const T* from) {
+  if constexpr (NarrowFloat<T>) {
+    NarrowBits bits;
+    std::memcpy(&bits, from, sizeof bits);
+    return std::is_same_v<T, Half> ? decode_halves(bits) : Floats(zero_extend(bits) << 16);
+  } else {
+    return load(from);
+  }
+}
+
+// For the end of a row: lanes from `count` on are 0, and their memory is not read.
+template <class T>
+[[gnu::noinline]] Vector<Wide<T>> load_wide_part(const T* from, int64_t count) {
+  std::array<T, kLanes<Wide<T>>> padded{};
+  std::copy_n(from, std::clamp<int64_t>(count, 0, padded.size()), padded.begin());
+  return load_wide(padded.data());
+}
+
+template <class T>
+Vector<Wide<T>> load_wide(const T* from, int64_t count) {
+  return count >= kLanes<Wide<T>> ? load_wide(from) : load_wide_part(from, count);
+}
+
+// The elements that convert<T>() gives, bit for bit.
+template <class T>
+auto narrowed(Vector<Wide<T>> values) {
+  if constexpr (NarrowFloat<T>) {
+    const auto bits = Words(values);
+    const auto is_nan = values != values;  // NOLINT(misc-redundant-expression)
+    if constexpr (std::is_same_v<T, Half>) {
+      return encode_halves(Floats(is_nan ? bits | 0x7fffffffU : bits));
+    } else {
+      return shorten((is_nan ? bits | 0x7fffffffU : bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16);
+    }
+  } else {
+    return values;
+  }
+}
+
+template <int... Lane>
+Words joined(NarrowBits low, NarrowBits high, std::integer_sequence<int, Lane...> /*lanes*/) {
+  return Words(__builtin_shufflevector(low, high, Lane...));
+}
+
+inline Words joined(NarrowBits low, NarrowBits high) {
+  return joined(low, high, std::make_integer_sequence<int, kLanes<uint16_t>>());
+}
+
+// Stores the first `count` lanes, or all.
+template <class T>
+void store_narrowed(T* to, Vector<Wide<T>> values, int64_t count) {
+  const auto elements = narrowed<T>(values);
+  if (count >= kLanes<Wide<T>>) return store(to, elements);
+  const auto spilled = elements;
+  std::memcpy(static_cast<void*>(to), &spilled, count * sizeof(T));
+}
+
+template <class T>
+using Square = std::array<Vector<T>, kLanes<T>>;
+
+namespace transposition {
+
+constexpr int kBlockBytes = 16;  // Shuffles are cheapest within such blocks, or between whole ones.
+
+// Within each block, interleaves the first (or second) halves of a and b.
+template <int Block, int Half, class V, int... Lane>
+V interleave(V a, V b, std::integer_sequence<int, Lane...> /*lanes*/) {
+  return __builtin_shufflevector(
+      a, b, ((Lane % 2 * sizeof...(Lane)) + (Lane / Block * Block) + (Half * Block / 2) + (Lane % Block / 2))...);
+}
+
+// The even (or odd) blocks of a, then those of b.
+template <int Block, int Parity, class V, int... Lane>
+V alternate_blocks(V a, V b, std::integer_sequence<int, Lane...> /*lanes*/) {
+  return __builtin_shufflevector(a, b, ((((2 * (Lane / Block)) + Parity) * Block) + (Lane % Block))...);
+}
+
+}  // namespace transposition
+
+template <class T>
+[[gnu::always_inline]] inline void transpose(Square<T>& rows) {
+  using namespace transposition;
+  constexpr int kBlock = kBlockBytes / sizeof(T);
+  constexpr auto kEachLane = std::make_integer_sequence<int, kLanes<T>>();
+#pragma GCC unroll 2
+  for (int step = kBlock / 2; step > 0; step /= 2) {
+#pragma GCC unroll 8
+    for (int pair = 0; pair < kLanes<T> / 2; ++pair) {
+      const int row = pair + (pair / step * step);
+      const Vector<T> first = rows[row];
+      rows[row] = interleave<kBlock, 0>(first, rows[row + step], kEachLane);
+      rows[row + step] = interleave<kBlock, 1>(first, rows[row + step], kEachLane);
+    }
+  }
+#pragma GCC unroll 2
+  for (int step = kBlock; step < kLanes<T>; step *= 2) {
+#pragma GCC unroll 8
+    for (int pair = 0; pair < kLanes<T> / 2; ++pair) {
+      const int row = pair + (pair / step * step);
+      const Vector<T> first = rows[row];
+      rows[row] = alternate_blocks<kBlock, 0>(first, rows[row + step], kEachLane);
+      rows[row + step] = alternate_blocks<kBlock, 1>(first, rows[row + step], kEachLane);
+    }
+  }
+}
+
+}  // namespace backreel::detail::cpu::BACKREEL_LEVEL
+BACKREEL_VECTOR_CODE_END

@@ -1,0 +1,101 @@
+#pragma once
+
+#include "cpu/lookahead.h"
+#include "cpu/simd/vectors.h"
+#include "index_view.h"
+#include "matrix.h"
+
+// Copies of operands in the order and the width that the inner loop reads.
+BACKREEL_VECTOR_CODE_BEGIN
+namespace backreel::detail::cpu::BACKREEL_LEVEL {
+
+// A rectangle of an operand, where it lies.
+template <class T>
+struct Patch {
+  const T* first = nullptr;
+  int64_t stride = 0;
+  bool column_major = false;
+  int64_t rows = 0, columns = 0;
+
+  static Patch of(const Matrices& matrices, int64_t offset, Range rows, Range columns) {
+    if (rows.size() == 0 || columns.size() == 0) return {};
+    return {static_cast<const T*>(matrices.data) + offset + matrices.offset(rows.begin, columns.begin),
+            matrices.leading_stride, matrices.column_major, rows.size(), columns.size()};
+  }
+
+  bool operator==(const Patch&) const = default;
+
+  Lookahead lookahead() const {
+    return column_major ? Lookahead(first, rows, columns, stride) : Lookahead(first, columns, rows, stride);
+  }
+
+  // The rows of the square with this corner, widened. It is 0 outside the patch.
+  [[gnu::always_inline]] void load_square(int64_t row, int64_t column, Square<Wide<T>>& square) const {
+    constexpr int kSide = kLanes<Wide<T>>;
+    const T* corner = column_major ? first + (column * stride) + row : first + (row * stride) + column;
+    if (row + kSide <= rows && column + kSide <= columns) {
+#pragma GCC unroll 16
+      for (int line = 0; line < kSide; ++line) square[line] = load_wide(corner + (line * stride));
+    } else {
+      Square<Wide<T>> part;  // A copy, so that `square` can stay in registers.
+      load_part(corner, rows - row, columns - column, part);
+      square = part;
+    }
+    if (column_major) transpose<Wide<T>>(square);
+  }
+
+ private:
+  [[gnu::noinline]] void load_part(const T* corner, int64_t height, int64_t width, Square<Wide<T>>& part) const {
+    const int64_t lines = std::min<int64_t>(column_major ? width : height, part.size());
+    part = {};
+    for (int64_t line = 0; line < lines; ++line) {
+      part[line] = load_wide(corner + (line * stride), column_major ? height : width);
+    }
+  }
+};
+
+// Where a matrix in scratch keeps its elements. Its columns come in panels of two vectors.
+template <class W>
+struct Panels {
+  static constexpr int64_t kWidth = 2 * kLanes<W>;
+
+  W* first;
+  int64_t row_stride, panel_stride;
+
+  W* at(int64_t row, int64_t column) const {
+    const auto position = static_cast<uint64_t>(column);
+    return first + (row * row_stride) + (position / kWidth * panel_stride) + (position % kWidth);
+  }
+};
+
+// Rows and columns are filled up with 0 to whole vectors, and the target must have room for that.
+template <class T>
+[[gnu::noinline]] void pack(Patch<T> patch, Panels<Wide<T>> target) {
+  constexpr int kSide = kLanes<Wide<T>>;
+  if (!patch.column_major) {
+    for (int64_t row = 0; row < patch.rows; ++row) {
+      const T* from = patch.first + (row * patch.stride);
+      Wide<T>* to = target.at(row, 0);
+      int64_t left = patch.columns;
+      for (; left >= 2 * kSide; left -= 2 * kSide, from += 2 * kSide, to += target.panel_stride) {
+        store(to, load_wide(from));
+        store(to + kSide, load_wide(from + kSide));
+      }
+      if (left > 0) store(to, load_wide(from, left));
+      if (left > kSide) store(to + kSide, load_wide_part(from + kSide, left - kSide));
+    }
+    return;
+  }
+  for (int64_t column = 0; column < patch.columns; column += kSide) {
+    for (int64_t row = 0; row < patch.rows; row += kSide) {
+      Square<Wide<T>> square;
+      patch.load_square(row, column, square);
+      Wide<T>* to = target.at(row, column);
+#pragma GCC unroll 16
+      for (int line = 0; line < kSide; ++line) store(to + (line * target.row_stride), square[line]);
+    }
+  }
+}
+
+}  // namespace backreel::detail::cpu::BACKREEL_LEVEL
+BACKREEL_VECTOR_CODE_END
