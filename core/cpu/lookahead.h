@@ -6,8 +6,16 @@
 
 namespace backreel::detail::cpu {
 
-// Brings memory that is needed next into the second-level cache, a few lines at a time, while a kernel
-// computes. The processor's own prefetcher starts only when the reading does.
+// Into the second-level cache. Any address will do, which is why it is no pointer.
+inline void fetch_line(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+}
+
+// For a loop that reads in order. The processor's own prefetcher stops at the end of each page.
+inline void fetch_ahead_of(const void* reading) { fetch_line(reinterpret_cast<uintptr_t>(reading) + 8192); }
+
+// Fetches memory that is needed next, a few lines at a time, while a kernel computes. The processor's own
+// prefetcher starts only when the reading does.
 class Lookahead {
  public:
   static constexpr int64_t kLineBytes = 64;
@@ -29,7 +37,7 @@ class Lookahead {
 
   void fetch(int64_t lines) {
     for (; lines > 0 && runs_left_ > 0; --lines) {
-      __builtin_prefetch(reinterpret_cast<const void*>(run_ + done_), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+      fetch_line(run_ + done_);
       done_ += kLineBytes;
       if (done_ < run_bytes_) continue;
       run_ += stride_bytes_;
@@ -39,7 +47,7 @@ class Lookahead {
   }
 
  private:
-  uintptr_t run_ = 0;  // It ends up beyond the array, where a pointer may not go.
+  uintptr_t run_ = 0;
   int64_t run_bytes_ = 0, stride_bytes_ = 0, runs_left_ = 0, done_ = 0;
 };
 

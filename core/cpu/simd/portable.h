@@ -57,6 +57,7 @@ inline uint32_t lanes_at_least(Ints a, Ints b) {
 // Moves the chosen lanes to the front, in order. The other lanes are unspecified.
 inline Ints compress(Ints values, uint32_t chosen) {
   Ints packed{};
+  if (chosen == 0) return packed;
   int count = 0;
   for (int lane = 0; lane < kLanes<int32_t>; ++lane) {
     packed[count] = values[lane];

@@ -53,6 +53,36 @@ V greater(V a, V b) {
   return a > b ? a : b;
 }
 
+template <class V>
+constexpr int kLanesIn = sizeof(V) / sizeof(V{}[0]);
+
+// Each lane takes the value of the one whose number differs in this bit.
+template <int Bit, class V, int... Lane>
+V partners(V values, std::integer_sequence<int, Lane...> /*lanes*/) {
+  return __builtin_shufflevector(values, values, (Lane ^ Bit)...);
+}
+
+template <class V, V (*Combine)(V, V), int Bit = kLanesIn<V> / 2>
+auto fold_lanes(V values) {
+  if constexpr (Bit == 0) {
+    return values[0];
+  } else {
+    const V others = partners<Bit>(values, std::make_integer_sequence<int, kLanesIn<V>>());
+    return fold_lanes<V, Combine, Bit / 2>(Combine(values, others));
+  }
+}
+
+template <class V>
+V added(V a, V b) {
+  return a + b;
+}
+
+// clang-format off
+template <class V> auto least_lane(V values) { return fold_lanes<V, lesser<V>>(values); }
+template <class V> auto greatest_lane(V values) { return fold_lanes<V, greater<V>>(values); }
+template <class V> auto sum_of_lanes(V values) { return fold_lanes<V, added<V>>(values); }
+// clang-format on
+
 // Like widen(), for a vector's worth of floats of any width.
 template <class T>
 Vector<Wide<T>> load_wide(const T* from) {

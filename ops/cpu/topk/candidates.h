@@ -1,0 +1,100 @@
+#pragma once
+
+#include <span>
+
+#include "cpu/scratch.h"
+#include "kth.h"
+
+BACKREEL_VECTOR_CODE_BEGIN
+namespace backreel::detail::cpu::BACKREEL_LEVEL {
+
+// The keys that have passed a row's filter, with their positions, in order of position.
+template <class Key>
+struct Candidates {
+  Key* keys;
+  Key* positions;  // To be read as unsigned.
+  Key* work;
+  int64_t count = 0;
+
+  // Each array has room for `most` keys and their padding.
+  Candidates(Scratch& scratch, int64_t most)
+      : keys(scratch.take<Key>(most + (2 * kLanes<Key>))),
+        positions(scratch.take<Key>(most + (2 * kLanes<Key>))),
+        work(scratch.take<Key>(most + (2 * kLanes<Key>))) {}
+
+  // Drops all but the best k, of which there must be at least 1, and gives the worst key that stays.
+  Key keep_best(int64_t k) {
+    pad(keys, count);
+    const Key worst = kth_highest(keys, count, k, work);
+    keep_at_least(worst);
+    if (count > k) drop_last_ties(worst, k);
+    return worst;
+  }
+
+  // The positions, best first. The arrays need room for twice the count, and are left out of order.
+  const Key* sorted_positions() {
+    constexpr int64_t kMostRanked = 32 * kLanes<Key>;
+    return count <= kMostRanked ? sort_by_ranks() : sort_by_digits();
+  }
+
+ private:
+  void keep_at_least(Key bar) {
+    const Candidates all = *this;  // No store can change a copy.
+    int64_t kept = 0;
+    for (int64_t i = 0; i < all.count; i += kLanes<Key>) {
+      const Vector<Key> some = load(all.keys + i);
+      const auto staying = Lanes<Key>::at_least(some, broadcast(bar));
+      staying.store_from(load(all.positions + i), all.positions + kept);
+      staying.store_from(some, all.keys + kept);
+      kept += staying.count();
+    }
+    count = kept;
+  }
+
+  void drop_last_ties(Key worst, int64_t k) {
+    for (int64_t i = count - 1, surplus = count - k; surplus > 0; --i) {
+      const bool is_tie = keys[i] == worst;
+      keys[i] -= is_tie ? 1 : 0;
+      surplus -= is_tie ? 1 : 0;
+    }
+    pad(keys, count);
+    keep_at_least(worst);
+  }
+
+  const Key* sort_by_ranks() {
+    pad(keys, count);
+    std::fill_n(work + count, count, 0);
+    Key* earlier_ties = work + count;  // Equal keys have one rank, and follow each other from there.
+    for (int64_t first = 0; first < count; first += kLanes<Key>) {
+      const Vector<Key> ranks = count_above(keys, count, load(keys + first));
+      for (int64_t lane = 0; lane < std::min<int64_t>(kLanes<Key>, count - first); ++lane) {
+        work[ranks[lane] + earlier_ties[ranks[lane]]++] = positions[first + lane];
+      }
+    }
+    return work;
+  }
+
+  // A stable radix sort on the distance from the best key, whose leading bytes are mostly 0.
+  const Key* sort_by_digits() {
+    using Distance = std::make_unsigned_t<Key>;
+    const int64_t size = count;
+    const auto [least, most] = std::ranges::minmax(std::span(keys, size));
+    const Distance span = Distance(most) - Distance(least);
+    int64_t from = 0;
+    for (size_t shift = 0; shift < 8 * sizeof(Key) && (span >> shift) != 0; shift += 8, from = size - from) {
+      const auto digit = [&](Key key) { return ((Distance(most) - Distance(key)) >> shift) & 0xffU; };
+      std::array<uint32_t, 256> places{};
+      for (int64_t i = from; i < from + size; ++i) ++places[digit(keys[i])];
+      std::exclusive_scan(places.begin(), places.end(), places.begin(), static_cast<uint32_t>(size - from));
+      for (int64_t i = from; i < from + size; ++i) {
+        const uint32_t place = places[digit(keys[i])]++;
+        keys[place] = keys[i];
+        positions[place] = positions[i];
+      }
+    }
+    return positions + from;
+  }
+};
+
+}  // namespace backreel::detail::cpu::BACKREEL_LEVEL
+BACKREEL_VECTOR_CODE_END

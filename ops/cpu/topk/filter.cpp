@@ -1,0 +1,154 @@
+#include <cmath>
+
+#include "candidates.h"
+#include "cpu/lookahead.h"
+#include "selection.h"
+#include "visit_dtype.h"
+
+BACKREEL_VECTOR_CODE_BEGIN
+namespace backreel::detail::cpu::BACKREEL_LEVEL {
+namespace {
+
+// A sample of the row gives a bar that somewhat more than k scores should reach. One pass collects those,
+// and the best k of them are the answer. If too few reach the bar, the whole row is the sample.
+template <class T>
+class Selector {
+ public:
+  explicit Selector(const TopKKernel& kernel)
+      : kernel_(kernel),
+        flip_(kernel.largest ? 0 : -1),
+        most_candidates_((3 * std::min(kernel.k, kernel.length)) + kChunk),
+        candidates_(scratch_, most_candidates_ + kChunk) {}
+
+  void select(TopKKernel::Row row) {
+    const Range window = kernel_.window(row);
+    scores_ = static_cast<const T*>(kernel_.scores) + kernel_.first_score(row) + (window.begin * kernel_.inner);
+    length_ = window.size();
+    k_ = std::min(kernel_.k, length_);
+    const Key* positions = nullptr;
+    if (k_ > 0) {
+      collect(bar_from_sample(std::clamp<int64_t>(length_ / kLeastSample, 1, kMostSkip)));
+      if (candidates_.count < k_) collect(bar_from_sample(1));
+      if (candidates_.count > k_) candidates_.keep_best(k_);
+      positions = kernel_.best_first ? candidates_.sorted_positions() : candidates_.positions;
+    }
+    const TopKKernel::Answers answers = kernel_.answers(row);
+    answers.is_64_bit ? write<int64_t>(answers, window.begin, positions)
+                      : write<int32_t>(answers, window.begin, positions);
+  }
+
+ private:
+  using W = Wide<T>;
+  using Key = KeyOf<T>;
+  static constexpr int64_t kStep = kLanes<Key>;
+  static constexpr int64_t kLine = 64 / sizeof(Key);  // Scores that are sampled together.
+  static constexpr int64_t kChunk = 1024;
+  static constexpr int64_t kLeastSample = 2048;
+  static constexpr int64_t kMostSkip = 16;
+  static constexpr Key kNoBar = kNoKey<Key> + 1;
+
+  // Up to a chunk of scores, next to each other.
+  const T* dense(int64_t position, int64_t count) {
+    if (kernel_.inner == 1) return scores_ + position;
+    for (int64_t i = 0; i < count; ++i) gathered_[i] = scores_[(position + i) * kernel_.inner];
+    return gathered_;
+  }
+
+  // Every `skip`th line is dealt out to groups, and the bar is one of the best groups' best. With no line
+  // skipped, k scores are sure to reach it.
+  Key bar_from_sample(int64_t skip) {
+    int64_t rank = k_;
+    if (skip > 1) {
+      const double expected = static_cast<double>(k_) / static_cast<double>(skip);
+      rank = std::min(k_, std::lround(expected + (3 * std::sqrt(expected)) + 2));
+    }
+    const int64_t groups = divide_up(2 * rank, kLine) * kLine;
+    if (2 * groups * skip > length_) return kNoBar;
+
+    Key* bests = candidates_.work;
+    std::fill_n(bests, groups + kStep, kNoKey<Key>);
+    const Key flip = flip_;
+    const int64_t last = length_ - kLine;
+    for (int64_t position = 0, group = 0; position <= last; position += skip * kLine) {
+      const T* line = dense(position, kLine);
+      for (int64_t i = 0; i < kLine; i += kStep) {
+        store(bests + group + i, greater(load(bests + group + i), keys_of<W>(load_wide(line + i), flip)));
+      }
+      group = group + kLine < groups ? group + kLine : 0;
+    }
+    return kth_highest(bests, groups, rank, bests);
+  }
+
+  void collect(Key bar) {
+    candidates_.count = 0;
+    for (int64_t position = 0; position < length_; position += kChunk) {
+      // A later score that only equals the worst of the best loses the tie.
+      if (candidates_.count > most_candidates_) bar = candidates_.keep_best(k_) + 1;
+      const int64_t count = std::min(kChunk, length_ - position);
+      filter(dense(position, count), position, count, bar);
+    }
+  }
+
+  void filter(const T* scores, int64_t first_position, int64_t count, Key bar) {
+    Key* const keys = candidates_.keys;
+    Key* const positions = candidates_.positions;
+    int64_t found = candidates_.count;
+    const Key flip = flip_;
+    Vector<Key> at = lane_numbers<Key>() + static_cast<Key>(first_position);
+    const auto offer = [&](Vector<Key> some) {
+      const auto passing = Lanes<Key>::at_least(some, broadcast(bar));
+      passing.store_from(some, keys + found);
+      passing.store_from(at, positions + found);
+      found += passing.count();
+      at += static_cast<Key>(kStep);
+    };
+    int64_t i = 0;
+    for (; i + kLine <= count; i += kLine) {
+      fetch_ahead_of(scores + i);
+      for (int64_t j = i; j < i + kLine; j += kStep) offer(keys_of<W>(load_wide(scores + j), flip));
+    }
+    for (; i < count; i += kStep) {
+      const Vector<Key> some = keys_of<W>(load_wide(scores + i, count - i), flip);
+      offer(lane_numbers<Key>() < static_cast<Key>(count - i) ? some : broadcast(kNoKey<Key>));
+    }
+    candidates_.count = found;
+  }
+
+  template <class Index>
+  void write(const TopKKernel::Answers& answers, int64_t first_position, const Key* positions) const {
+    Index* out = static_cast<Index*>(answers.out) + answers.first;
+    const int64_t found = k_;
+    const int64_t slots = kernel_.k;
+    const int64_t stride = answers.stride;
+    for (int64_t slot = 0; slot < found; ++slot) {
+      out[slot * stride] = static_cast<Index>(first_position + std::make_unsigned_t<Key>(positions[slot]));
+    }
+    for (int64_t slot = found; slot < slots; ++slot) out[slot * stride] = -1;
+  }
+
+  const TopKKernel& kernel_;
+  Key flip_;
+  int64_t most_candidates_;
+  Scratch scratch_;
+  Candidates<Key> candidates_;
+  T* gathered_ = scratch_.take<T>(kChunk);
+
+  // The row at hand.
+  const T* scores_ = nullptr;
+  int64_t length_ = 0, k_ = 0;
+};
+
+}  // namespace
+}  // namespace backreel::detail::cpu::BACKREEL_LEVEL
+BACKREEL_VECTOR_CODE_END
+
+namespace backreel::detail::cpu {
+
+void select_by_filter(ThisLevel /*level*/, const TopKKernel& kernel, Range rows) {
+  visit_float(kernel.dtype, [&]<class T>() {
+    BACKREEL_LEVEL::Selector<T> selector(kernel);
+    for (int64_t i = rows.begin; i < rows.end; ++i) selector.select(kernel.row(i));
+  });
+}
+
+}  // namespace backreel::detail::cpu

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <bit>
+#include <limits>
+
+#include "cpu/simd/vectors.h"
+
+// Signed integers that are higher for better scores, and what is done to a vector of them.
+BACKREEL_VECTOR_CODE_BEGIN
+namespace backreel::detail::cpu::BACKREEL_LEVEL {
+
+template <class T>
+using KeyOf = std::conditional_t<sizeof(T) == 8, int64_t, int32_t>;
+
+// Below every score's key. There is room above them all too.
+template <class Key>
+constexpr Key kNoKey = std::numeric_limits<Key>::min();
+
+// In the order of rank_key(). `flip` is 0 to find the largest and -1 for the smallest.
+template <class W>
+Vector<KeyOf<W>> keys_of(Vector<W> scores, KeyOf<W> flip) {
+  using Key = KeyOf<W>;
+  constexpr Key kNanKey = std::bit_cast<Key>(std::numeric_limits<W>::infinity()) + 1;
+  const auto bits = Vector<Key>(scores);
+  const Vector<Key> magnitude = lesser(bits & std::numeric_limits<Key>::max(), broadcast(kNanKey));
+  const Vector<Key> negates = scores < 0;  // Which no NaN is.
+  return ((magnitude ^ negates) - negates) ^ flip;
+}
+
+// Some lanes of a vector of keys.
+template <class Key>
+class Lanes {
+ public:
+  static Lanes at_least(Vector<Key> keys, Vector<Key> bar) {
+    if constexpr (kWords == 1) {
+      return Lanes(lanes_at_least(keys, bar));
+    } else {
+      return Lanes(lanes_at_least(Ints(keys < bar), Ints{}));
+    }
+  }
+
+  int64_t count() const { return __builtin_popcount(words_) / kWords; }
+
+  // Writes a whole vector, which starts with these lanes of `values`.
+  void store_from(Vector<Key> values, Key* to) const { store(to, compress(Ints(values), words_)); }
+
+ private:
+  static constexpr int kWords = sizeof(Key) / sizeof(int32_t);
+
+  explicit Lanes(uint32_t words) : words_(words) {}
+
+  uint32_t words_;  // A bit for each 32 bits of the vector.
+};
+
+// Fills up the last vector of an array, so that loops need no case for its end.
+template <class Key>
+void pad(Key* keys, int64_t count) {
+  store(keys + count, broadcast(kNoKey<Key>));
+}
+
+}  // namespace backreel::detail::cpu::BACKREEL_LEVEL
+BACKREEL_VECTOR_CODE_END

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <numeric>
+
+#include "keys.h"
+
+// The kth highest of an array of keys.
+BACKREEL_VECTOR_CODE_BEGIN
+namespace backreel::detail::cpu::BACKREEL_LEVEL {
+
+// Up to here, comparing all pairs is quicker than any search, whose branches cannot be predicted.
+template <class Key>
+constexpr int64_t kMostKeysCompared = 4 * kLanes<Key>;
+
+// How many of the array's keys are above each lane's.
+template <class Key>
+Vector<Key> count_above(const Key* keys, int64_t count, Vector<Key> own) {
+  Vector<Key> above{};
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < count; ++i) above -= broadcast(keys[i]) > own;
+  return above;
+}
+
+template <class Key>
+Key kth_by_comparing(const Key* keys, int64_t count, int64_t k) {
+  const Vector<Key> none = broadcast(std::numeric_limits<Key>::max());
+  Vector<Key> least = none;
+  for (int64_t i = 0; i < count; i += kLanes<Key>) {
+    const Vector<Key> own = load(keys + i);
+    least = lesser(least, count_above(keys, count, own) < static_cast<Key>(k) ? own : none);
+  }
+  return least_lane(least);
+}
+
+template <class Key>
+int64_t count_at_least(const Key* keys, int64_t count, Key bar) {
+  Vector<Key> counts{};
+  for (int64_t i = 0; i < count; i += kLanes<Key>) counts -= load(keys + i) >= bar;
+  return sum_of_lanes(counts);
+}
+
+// A key whose rank is likely to be near k.
+template <class Key>
+Key likely_pivot(const Key* keys, int64_t count, int64_t k) {
+  constexpr int64_t kSample = 8;
+  std::array<Key, kSample + kLanes<Key>> sample;
+  for (int64_t i = 0; i < kSample; ++i) sample[i] = keys[i * (count / kSample)];
+  pad(sample.data(), kSample);
+  return kth_by_comparing(sample.data(), kSample, 1 + ((k - 1) * kSample / count));
+}
+
+// k counts from 1. `keys` is padded. `work` has as much room, and may be the same array.
+template <class Key>
+[[gnu::noinline]] Key kth_highest(const Key* keys, int64_t count, int64_t k, Key* work) {
+  // After these the range of keys is halved, which no order of the keys can slow down.
+  constexpr int kSampledRounds = 16;
+  Key low = kNoKey<Key> + 1;
+  Key high = std::numeric_limits<Key>::max() - 1;
+  for (int round = 0; count > std::max<int64_t>(kMostKeysCompared<Key>, 8); ++round) {
+    const Key pivot = round < kSampledRounds ? likely_pivot(keys, count, k) : std::midpoint(low, high);
+    const bool is_above = count_at_least<Key>(keys, count, pivot + 1) >= k;
+    if (is_above) {
+      low = pivot + 1;
+    } else {
+      const int64_t passed = count_at_least(keys, count, pivot);
+      if (passed >= k) return pivot;
+      k -= passed;
+      high = pivot - 1;
+    }
+    int64_t kept = 0;
+    for (int64_t i = 0; i < count; i += kLanes<Key>) {
+      const Vector<Key> some = load(keys + i);
+      const auto inside = Lanes<Key>::at_least(some > high ? broadcast(kNoKey<Key>) : some, broadcast(low));
+      inside.store_from(some, work + kept);
+      kept += inside.count();
+    }
+    pad(work, kept);
+    keys = work;
+    count = kept;
+  }
+  return kth_by_comparing(keys, count, k);
+}
+
+}  // namespace backreel::detail::cpu::BACKREEL_LEVEL
+BACKREEL_VECTOR_CODE_END

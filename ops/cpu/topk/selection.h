@@ -1,0 +1,19 @@
+#pragma once
+
+#include "cpu/vector_level.h"
+#include "topk_kernel.h"
+
+// The CPU's two ways to select. Each answers the rows in a range.
+namespace backreel::detail::cpu {
+
+// With more, the filter's candidates would not fit in a thread's scratch memory.
+constexpr int64_t kMostFilteredK = 65536;
+
+void select_by_filter(Portable, const TopKKernel& kernel, Range rows);
+void select_by_filter(Avx2, const TopKKernel& kernel, Range rows);
+void select_by_filter(Avx512, const TopKKernel& kernel, Range rows);
+
+// For any k, with no scratch memory.
+void select_by_radix(const TopKKernel& kernel, Range rows);
+
+}  // namespace backreel::detail::cpu
