@@ -12,8 +12,8 @@ target_link_libraries(backreel_ops PRIVATE backreel_autograd_headers backreel_ke
 backreel_public_headers(backreel)
 
 backreel_module(backreel_cpu_kernels
-  cpu/elementwise.cpp cpu/gather.cpp cpu/nearest.cpp cpu/optimizers.cpp cpu/products.cpp
-  cpu/products/plan.cpp cpu/reduce.cpp cpu/routing.cpp cpu/rows.cpp cpu/token_shift.cpp cpu/topk.cpp
+  cpu/elementwise.cpp cpu/gather.cpp cpu/nearest.cpp cpu/nearest/plan.cpp cpu/optimizers.cpp
+  cpu/products.cpp cpu/products/plan.cpp cpu/reduce.cpp cpu/routing.cpp cpu/rows.cpp cpu/token_shift.cpp cpu/topk.cpp
   cpu/topk/radix.cpp)
 target_link_libraries(backreel_cpu_kernels PRIVATE backreel_kernel_contracts OpenMP::OpenMP_CXX)
 
@@ -27,7 +27,8 @@ if(BACKREEL_IS_X86_64)
 endif()
 foreach(level ${vector_levels})
   string(TOUPPER ${level} level_in_capitals)
-  backreel_module(backreel_${level}_kernels cpu/products/multiply.cpp cpu/topk/filter.cpp)
+  backreel_module(backreel_${level}_kernels
+    cpu/nearest/search.cpp cpu/products/multiply.cpp cpu/topk/filter.cpp)
   target_link_libraries(backreel_${level}_kernels PRIVATE backreel_kernel_contracts)
   target_compile_definitions(backreel_${level}_kernels PRIVATE BACKREEL_FOR_${level_in_capitals})
 endforeach()

@@ -42,6 +42,15 @@ inline NarrowBits encode_halves(Floats values) {
   return NarrowBits(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+inline Ints add_pair_products(Ints a, Ints b, Ints sums) {
+  sums += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  asm("" : "+x"(sums));  // Or GCC puts the additions off, and runs out of registers for the products.
+  return sums;
+}
+
+inline bool can_fuse_pair_products() { return false; }
+inline Ints add_pair_products_fused(Ints a, Ints b, Ints sums) { return add_pair_products(a, b, sums); }
+
 inline void stream(void* to, Words words) { _mm256_stream_si256(static_cast<__m256i*>(to), __m256i(words)); }
 inline void finish_streaming() { _mm_sfence(); }
 

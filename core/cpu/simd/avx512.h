@@ -31,6 +31,20 @@ inline NarrowBits encode_halves(Floats values) {
   return NarrowBits(_mm512_maskz_cvtps_ph(kAllLanes, values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+inline Ints add_pair_products(Ints a, Ints b, Ints sums) {
+  sums += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+  asm("" : "+v"(sums));  // Or GCC puts the additions off, and runs out of registers for the products.
+  return sums;
+}
+
+inline bool can_fuse_pair_products() { return static_cast<bool>(__builtin_cpu_supports("avx512vnni")); }
+
+// As an intrinsic it would need a level of its own.
+inline Ints add_pair_products_fused(Ints a, Ints b, Ints sums) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+
 inline void stream(void* to, Words words) { _mm512_stream_si512(static_cast<__m512i*>(to), __m512i(words)); }
 inline void finish_streaming() { _mm_sfence(); }
 

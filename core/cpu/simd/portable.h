@@ -42,6 +42,16 @@ inline NarrowBits encode_halves(Floats values) {
   return bits;
 }
 
+// Each lane of a and b holds two 16-bit integers. Adds both their products to the lane's sum.
+inline Ints add_pair_products(Ints a, Ints b, Ints sums) {
+  const auto low = [](Ints pairs) { return Ints(Words(pairs) << 16) >> 16; };
+  return sums + (low(a) * low(b)) + ((a >> 16) * (b >> 16));
+}
+
+// The same in one instruction, which only some processors of a level have.
+inline bool can_fuse_pair_products() { return false; }
+inline Ints add_pair_products_fused(Ints a, Ints b, Ints sums) { return add_pair_products(a, b, sums); }
+
 // Stores to an aligned address without reading its cache line first. Other threads may see the values only
 // after finish_streaming().
 inline void stream(void* to, Words words) { std::memcpy(to, &words, sizeof words); }

@@ -124,13 +124,15 @@ auto narrowed(Vector<Wide<T>> values) {
   }
 }
 
-template <int... Lane>
-Words joined(NarrowBits low, NarrowBits high, std::integer_sequence<int, Lane...> /*lanes*/) {
+template <class V, int... Lane>
+Words joined(V low, V high, std::integer_sequence<int, Lane...> /*lanes*/) {
   return Words(__builtin_shufflevector(low, high, Lane...));
 }
 
-inline Words joined(NarrowBits low, NarrowBits high) {
-  return joined(low, high, std::make_integer_sequence<int, kLanes<uint16_t>>());
+// The bits of two half vectors.
+template <class V>
+Words joined(V low, V high) {
+  return joined(low, high, std::make_integer_sequence<int, 2 * kLanesIn<V>>());
 }
 
 // Stores the first `count` lanes, or all.

@@ -1,0 +1,120 @@
+#pragma once
+
+#include <limits>
+
+#include "cloud.h"
+#include "cpu/scratch.h"
+#include "plan.h"
+
+BACKREEL_VECTOR_CODE_BEGIN
+namespace backreel::detail::cpu::BACKREEL_LEVEL {
+
+// Works out every distance. Each must be summed in feature order, so the lanes run across points.
+class DirectSearcher {
+ public:
+  DirectSearcher(SearchPlan& plan, Scratch& scratch)
+      : plan_(plan),
+        features_(plan.kernel().features),
+        x_(plan.kernel().x, plan.kernel().dtype, features_),
+        y_(plan.kernel().y, plan.kernel().dtype, features_),
+        queries_(scratch.take<double>(kQueries * kFeatures)),
+        rows_(scratch.take<double>((kLanes<double> * kFeatures) + kLanes<double>)),
+        by_feature_(scratch.take<double>(kFeatures * kPoints)),
+        sums_(scratch.take<double>(kQueries * kPoints)) {}
+
+  // Queues one of the search's queries. finish() must follow before the next search.
+  void add(const Search& search, int64_t query) {
+    waiting_[count_++] = query;
+    if (count_ == kQueries) finish(search);
+  }
+
+  void finish(const Search& search) {
+    if (count_ == 0) return;
+    std::fill_n(closest_.begin(), count_, Closest{});
+    for (int64_t first = search.points.begin; first < search.points.end; first += kPoints) {
+      const Range points{first, std::min(search.points.end, first + kPoints)};
+      int64_t done = 0;
+      do {
+        const Range features{done, std::min(features_, done + kFeatures)};
+        if (first == search.points.begin || features_ > kFeatures) read_queries(features);
+        read_points(points, features);
+        for (int64_t i = 0; i < count_; ++i) add_terms(i, points, features);
+        done = features.end;
+      } while (done < features_);
+    }
+    for (int64_t i = 0; i < count_; ++i) plan_.answer(search, waiting_[i], closest_[i]);
+    count_ = 0;
+  }
+
+ private:
+  static constexpr int64_t kQueries = SearchPlan::kTaskQueries;
+  static constexpr int64_t kVectors = 8;
+  static constexpr int64_t kPoints = kVectors * kLanes<double>;
+  static constexpr int64_t kFeatures = 256;
+
+  void read_queries(Range features) {
+    for (int64_t i = 0; i < count_; ++i) {
+      x_.read({waiting_[i], waiting_[i] + 1}, features, queries_ + (i * features.size()));
+    }
+  }
+
+  // Lanes with no point get NaN, which never wins.
+  void read_points(Range points, Range features) {
+    constexpr int64_t kSide = kLanes<double>;
+    const int64_t width = features.size();
+    for (int64_t lane = 0; lane < kPoints; lane += kSide) {
+      const Range rows{points.clamp(points.begin + lane), points.clamp(points.begin + lane + kSide)};
+      y_.read(rows, features, rows_);
+      std::fill(rows_ + (rows.size() * width), rows_ + (kSide * (width + 1)),
+                std::numeric_limits<double>::quiet_NaN());
+      for (int64_t f = 0; f < width; f += kSide) {
+        Square<double> square;
+        for (int64_t i = 0; i < kSide; ++i) square[i] = load(rows_ + (i * width) + f);
+        transpose<double>(square);
+        for (int64_t i = 0; i < kSide; ++i) store(by_feature_ + ((f + i) * kPoints) + lane, square[i]);
+      }
+    }
+  }
+
+  void add_terms(int64_t query, Range points, Range features) {
+    double* sums = sums_ + (query * kPoints);
+    std::array<Doubles, kVectors> lanes{};
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kVectors; ++i) {
+      lanes[i] = features.begin > 0 ? load(sums + (i * kLanes<double>)) : Doubles{};
+    }
+    const double* coordinates = queries_ + (query * features.size());
+    for (int64_t f = 0; f < features.size(); ++f) {
+#pragma GCC unroll 8
+      for (int64_t i = 0; i < kVectors; ++i) {
+        const Doubles difference = coordinates[f] - load(by_feature_ + (f * kPoints) + (i * kLanes<double>));
+        lanes[i] += difference * difference;
+      }
+    }
+    Doubles least = broadcast(std::numeric_limits<double>::infinity());
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kVectors; ++i) {
+      store(sums + (i * kLanes<double>), lanes[i]);
+      least = lesser(lanes[i], least);
+    }
+    // Points come in order, so only a shorter distance can win, or anything against NaN.
+    Closest& closest = closest_[query];
+    const double shortest = least_lane(least);
+    if (features.end < features_ || shortest >= closest.distance) return;
+    for (int64_t i = 0; i < points.size(); ++i) {
+      if (sums[i] > shortest) continue;
+      closest.offer(sums[i], points.begin + i);
+    }
+  }
+
+  SearchPlan& plan_;
+  int64_t features_;
+  Cloud x_, y_;
+  double *queries_, *rows_, *by_feature_, *sums_;
+  std::array<int64_t, kQueries> waiting_{};
+  std::array<Closest, kQueries> closest_;
+  int64_t count_ = 0;
+};
+
+}  // namespace backreel::detail::cpu::BACKREEL_LEVEL
+BACKREEL_VECTOR_CODE_END

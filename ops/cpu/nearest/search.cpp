@@ -1,0 +1,26 @@
+#include <optional>
+
+#include "direct.h"
+#include "filter.h"
+#include "plan.h"
+
+namespace backreel::detail::cpu {
+
+void search(ThisLevel /*level*/, SearchPlan& plan, Tasks& tasks) {
+  Scratch scratch;
+  BACKREEL_LEVEL::DirectSearcher direct(plan, scratch);
+  std::optional<BACKREEL_LEVEL::FilteredSearcher> filtered;
+  SearchPlan::Walk walk(plan, tasks);
+  while (const std::optional<Search> next = walk.next()) {
+    if (next->points.size() == 0) continue;  // A small batch has nothing for the last parts.
+    if (plan.filters(*next)) {
+      if (!filtered) filtered.emplace(plan, scratch);
+      filtered->run(*next, direct);
+    } else {
+      for (int64_t query = next->queries.begin; query < next->queries.end; ++query) direct.add(*next, query);
+    }
+    direct.finish(*next);
+  }
+}
+
+}  // namespace backreel::detail::cpu
