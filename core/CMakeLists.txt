@@ -11,8 +11,8 @@ backreel_module(backreel_core
   allocator.cpp apply.cpp blob.cpp capture.cpp checks.cpp copy.cpp creation.cpp device.cpp dtype.cpp fault.cpp
   layout.cpp memory.cpp message.cpp pieces.cpp print.cpp random.cpp runtime.cpp shape.cpp tensor.cpp
   profiler/log.cpp profiler/profiler.cpp profiler/span.cpp
-  cpu/kernels.cpp cpu/parallel.cpp cpu/quota.cpp cpu/runtime.cpp cpu/scratch.cpp cpu/tasks.cpp cpu/threads.cpp
-  cpu/vector_level.cpp)
+  cpu/dense_map.cpp cpu/kernels.cpp cpu/parallel.cpp cpu/quota.cpp cpu/runtime.cpp cpu/scratch.cpp cpu/tasks.cpp
+  cpu/threads.cpp cpu/vector_level.cpp)
 target_link_libraries(backreel_core PRIVATE backreel_core_headers OpenMP::OpenMP_CXX)
 
 backreel_module(backreel_files

@@ -1,56 +1,65 @@
 #pragma once
 
-#include <array>
 #include <utility>
 
+#include "copy_kernel.h"
+#include "cpu/dense_map.h"
 #include "cpu/parallel.h"
+#include "cpu/vectorised.h"
 #include "for_each_kernel.h"
-#include "map_kernel.h"
 
 // The CPU side of MapKernel and ForEachKernel. A source file instantiates them for its families.
 namespace backreel::detail {
 namespace cpu {
 
+// There are hundreds of these. Internal linkage spares each its sections and their long names.
+template <class Function, class Out, class... In, size_t... I>
+static constexpr auto loop_of(Out (Function::*)(In...) const, std::index_sequence<I...> /*inputs*/) {
+  return [](const void* erased, const DenseMap::Arrays& arrays, int64_t length) {
+    constexpr bool kHasF32 = (kIsF32<Out> || ... || kIsF32<In>);
+    vectorised<kHasF32>([function = *static_cast<const Function*>(erased), arrays, length] {
+      BACKREEL_INDEPENDENT_ITERATIONS
+      for (int64_t i = 0; i < length; ++i) {
+        static_cast<Out*>(arrays[0])[i] = function(static_cast<const In*>(arrays[I + 1])[i]...);
+      }
+    });
+  };
+}
+
 template <class Function, class Signature, class Positions>
 struct Mapper;
 
-template <class Function, class Out, class... In, size_t... I>
-struct Mapper<Function, Out (Function::*)(In...) const, std::index_sequence<I...>> {
-  static constexpr size_t kOperands = sizeof...(In) + 1;
+template <class Function, class Out, class... In, class Positions>
+struct Mapper<Function, Out (Function::*)(In...) const, Positions> {
+  static constexpr bool kHasNarrowFloats = (NarrowFloat<Out> || ... || NarrowFloat<In>);
 
-  // The function comes by value, so that the compiler knows that no store changes it.
-  static void map_run(const Operands& operands, Function function, int64_t length, Out* out,
-                      const In*... in) {
-    const std::array<int64_t, kOperands> steps{operands.strides[0][0], operands.strides[I + 1][0]...};
-    if (steps[0] == 1 && ((steps[I + 1] == 1) && ...)) {
-      for (int64_t i = 0; i < length; ++i) out[i] = function(in[i]...);
-    } else {
-      for (int64_t i = 0; i < length; ++i) out[i * steps[0]] = function(in[i * steps[I + 1]]...);
-    }
-  }
-
-  static void map(const Operands& operands, const Function& function) {
-    parallel_for(operands.elements, grain_for(1), [&](int64_t begin, int64_t end) {
-      const int64_t width = operands.sizes[0];
-      int64_t column = begin % width;
-      for (int64_t line = begin / width; begin < end; ++line, column = 0) {
-        const int64_t length = std::min(width - column, end - begin);
-        std::array<int64_t, kOperands> offsets = operands.line_offsets<kOperands>(line);
-        for (size_t i = 0; i < kOperands; ++i) offsets[i] += column * operands.strides[i][0];
-        map_run(operands, function, length, static_cast<Out*>(operands.data[0]) + offsets[0],
-                static_cast<const In*>(operands.data[I + 1]) + offsets[I + 1]...);
-        begin += length;
-      }
-    });
+  static DenseMap map(const Function& function) {
+    return {loop_of(&Function::operator(), Positions{}), &function, 1 + sizeof...(In),
+            DenseMap::DTypes{dtype_of<Out>(), dtype_of<In>()...}};
   }
 };
 
+inline DType widened(DType dtype) { return is_floating_point(dtype) && element_size(dtype) < 4 ? f32 : dtype; }
+
 }  // namespace cpu
 
+// Every family works out narrow floats in f32, so the loops for f32 serve them too.
 template <class Family>
 void MapKernel<Family>::run(Cpu /*cpu*/) const {
-  family.visit([this]<class Function>(const Function& function) {
-    MapperFor<cpu::Mapper, Function>::map(operands, function);
+  Family wide = family;
+  cpu::DenseMap::DTypes stored{};
+  if constexpr (std::is_same_v<Family, Cast>) {
+    stored = {family.to, family.from};
+    if (family.to != family.from) wide = {cpu::widened(family.to), cpu::widened(family.from)};
+  } else {
+    stored.fill(family.dtype);
+    if constexpr (!requires { Family::kKeepsBits; }) wide.dtype = cpu::widened(family.dtype);
+  }
+  wide.visit([&]<class Function>(const Function& function) {
+    using Chosen = MapperFor<cpu::Mapper, Function>;
+    if constexpr (!Chosen::kHasNarrowFloats || requires { Family::kKeepsBits; }) {
+      cpu::map_operands(operands, Chosen::map(function), stored);
+    }
   });
 }
 

@@ -22,6 +22,8 @@ struct Cast {
 };
 
 struct Fill {
+  static constexpr bool kKeepsBits = true;
+
   DType dtype;
   double value;
 

@@ -38,6 +38,8 @@ struct Operands {
 
 // The one elementwise mechanism. `family.visit(body)` calls `body` with a function object whose
 // `Out operator()(In...) const` fixes the element types; each backend applies it to every position.
+// For narrow floats it must give what widening, working in f32 and rounding would, unless the family says
+// kKeepsBits.
 template <class Family>
 struct MapKernel {
   Family family;

@@ -1,35 +1,46 @@
-#include <algorithm>
 #include <cstring>
-#include <vector>
 
-#include "convert.h"
 #include "cpu/parallel.h"
 #include "gather_kernel.h"
 #include "visit_dtype.h"
 
 namespace backreel::detail {
+namespace {
 
-void GatherKernel::run(Cpu /*cpu*/) const {
-  const int64_t run_bytes = picking.run_length() * static_cast<int64_t>(element_size(dtype));
-  cpu::parallel_for_each(picking.runs(), picking.run_length(), [&](int64_t run) {
-    std::memcpy(static_cast<char*>(picked) + (run * run_bytes),
-                static_cast<const char*>(table) + (picking.table_run(run) * run_bytes), run_bytes);
-  });
+// Counters stand in for the divisions of Picking::table_run(), which would cost more than the elements.
+template <class Bits>
+void gather_elements(const GatherKernel kernel, Range elements) {
+  const Picking& picking = kernel.picking;
+  const int64_t inner = picking.inner;
+  int64_t column = elements.begin % inner;
+  int64_t pick = elements.begin / inner % picking.picks;
+  int64_t slab = elements.begin / inner / picking.picks;
+  for (int64_t i = elements.begin; i < elements.end; ++i) {
+    const int64_t row = (slab * picking.indices.limit) + picking.indices[picking.per_element ? i : pick];
+    static_cast<Bits*>(kernel.picked)[i] = static_cast<const Bits*>(kernel.table)[(row * inner) + column];
+    if (++column < inner) continue;
+    column = 0;
+    if (++pick < picking.picks) continue;
+    pick = 0;
+    ++slab;
+  }
 }
 
-// On one thread, which fixes the order of the sums.
-void ScatterAddKernel::run(Cpu /*cpu*/) const {
-  visit_float(dtype, [this]<class T>() {
-    const bool is_narrow = table_dtype != dtype_of<Wide<T>>();
-    std::vector<Wide<T>> wide_table(is_narrow ? picking.outer * picking.indices.limit * picking.inner : 0);
-    Wide<T>* all_sums = is_narrow ? wide_table.data() : static_cast<Wide<T>*>(table);
-    const int64_t length = picking.run_length();
-    for (int64_t run = 0; run < picking.runs(); ++run) {
-      const T* terms = static_cast<const T*>(picked) + (run * length);
-      Wide<T>* sums = all_sums + (picking.table_run(run) * length);
-      for (int64_t i = 0; i < length; ++i) sums[i] += widen(terms[i]);
-    }
-    std::ranges::transform(wide_table, static_cast<T*>(table), convert<T, Wide<T>>);
+}  // namespace
+
+void GatherKernel::run(Cpu /*cpu*/) const {
+  constexpr int64_t kLeastCopiedRun = 8;
+  const int64_t length = picking.run_length();
+  if (length < kLeastCopiedRun) {
+    return visit_bits(dtype, [&]<class Bits>() {
+      cpu::parallel_for(picking.runs() * length, cpu::grain_for(8),
+                        [&](int64_t begin, int64_t end) { gather_elements<Bits>(*this, {begin, end}); });
+    });
+  }
+  const int64_t run_bytes = length * static_cast<int64_t>(element_size(dtype));
+  cpu::parallel_for_each(picking.runs(), length, [&](int64_t run) {
+    std::memcpy(static_cast<char*>(picked) + (run * run_bytes),
+                static_cast<const char*>(table) + (picking.table_run(run) * run_bytes), run_bytes);
   });
 }
 

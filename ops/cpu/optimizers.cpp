@@ -1,15 +1,16 @@
 #include "cpu/parallel.h"
+#include "cpu/vectorised.h"
 #include "optimizer_kernel.h"
 
 namespace backreel::detail {
 namespace {
 
-// The update comes by value, so that the compiler knows that no store changes it.
 template <class T, class Grad, int Averages, class Rule>
-void update_range(const Update<Rule> update, Range range) {
+void update_range(const Update<Rule>& update, Range range) {
   using W = Wide<T>;
   T* parameter = static_cast<T*>(update.parameter);
   const auto* grad = static_cast<const Grad*>(update.grad);
+  BACKREEL_INDEPENDENT_ITERATIONS
   for (int64_t i = range.begin; i < range.end; ++i) {
     W weight = widen(parameter[i]);
     if constexpr (NarrowFloat<T>) weight = current_weight(parameter[i], update.master[i]);
@@ -26,13 +27,18 @@ void update_range(const Update<Rule> update, Range range) {
 
 template <class Rule>
 void UpdateKernel<Rule>::run(Cpu /*cpu*/) const {
-  cpu::parallel_for_each(pieces, 2 * kPiece, [this](int64_t piece) {
+  cpu::parallel_for_each(pieces, kPiece, [this](int64_t piece) {
     const Update<Rule>& update = update_of(piece);
     const Range range = elements_of(update, piece);
     update.visit([&]<class T, class Grad>() {
-      if (update.averages[1] != nullptr) return update_range<T, Grad, 2>(update, range);
-      if (update.averages[0] != nullptr) return update_range<T, Grad, 1>(update, range);
-      update_range<T, Grad, 0>(update, range);
+      cpu::vectorised<cpu::kIsF32<T>>([update, range] {
+        if constexpr (std::is_same_v<Rule, AdamWRule>) {
+          update_range<T, Grad, 2>(update, range);
+        } else {
+          update.averages[0] != nullptr ? update_range<T, Grad, 1>(update, range)
+                                        : update_range<T, Grad, 0>(update, range);
+        }
+      });
     });
   });
 }

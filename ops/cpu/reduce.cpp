@@ -3,50 +3,115 @@
 #include <vector>
 
 #include "cpu/parallel.h"
+#include "cpu/vectorised.h"
 #include "index_view.h"
+#include "lanes.h"
 #include "reduce_kernel.h"
 
 namespace backreel::detail {
 namespace {
 
 // A task reduces one stretch of the axis for a strip of adjacent outputs.
-constexpr int64_t kStretch = 4096;
-constexpr int64_t kStrip = 64;
+constexpr int64_t kStrip = 512;
+constexpr int64_t kLeastStretch = 64;
+constexpr int64_t kMostPartials = 1 << 18;
+
+// These two reduce `count` adjacent elements, the first of which is at `position` along the axis.
+template <class T>
+auto reduce_run(const Sum::Reducer<T>& reducer, int64_t offset, int64_t /*position*/, int64_t count) {
+  using State = Sum::Reducer<T>::State;
+  return cpu::fold_in_lanes(
+      count, State{0}, [&](int64_t i) { return reducer.load(offset + i, 0); },
+      [](State a, State b) { return a + b; });
+}
+
+// Finding the value and then its place are two loops that vectorise.
+template <class T>
+auto reduce_run(const ArgExtreme::Reducer<T>& reducer, int64_t offset, int64_t position, int64_t count) {
+  using W = Wide<T>;
+  constexpr int64_t kBlock = 4096;
+  auto best = reducer.identity();
+  for (int64_t first = 0; first < count; first += kBlock) {
+    const auto length = static_cast<int32_t>(std::min(kBlock, count - first));
+    const T* elements = static_cast<const T*>(reducer.in) + offset + first;
+    const auto value = [elements](int64_t i) { return widen(elements[i]); };
+    const auto larger = [](W a, W b) { return b > a || is_nan(b) ? b : a; };
+    const auto smaller = [](W a, W b) { return b < a || is_nan(b) ? b : a; };
+    const W extreme = reducer.largest ? cpu::fold_in_lanes(length, value(0), value, larger)
+                                      : cpu::fold_in_lanes(length, value(0), value, smaller);
+    int32_t place = length;
+    for (int32_t i = 0; i < length; ++i) {
+      const int32_t match = value(i) == extreme || is_nan(value(i)) ? i : length;
+      place = match < place ? match : place;
+    }
+    best = reducer.merge(best, {extreme, position + first + place});
+  }
+  return best;
+}
+
+template <class Reducer>
+struct Reduction {
+  using State = Reducer::State;
+
+  Reducer reducer;
+  int64_t length, inner;
+  int64_t stretch_length, stretches, strips;
+  State* partials;  // [outputs, stretches], if there are several stretches.
+
+  void run_task(int64_t task) const {
+    const bool is_whole_slab = stretches == 1 && strips == 1;  // Spares short rows the divisions.
+    const int64_t stretch = is_whole_slab ? 0 : task % stretches;
+    const int64_t first_column = is_whole_slab ? 0 : task / stretches % strips * kStrip;
+    const int64_t slab = is_whole_slab ? task : task / stretches / strips;
+    const int64_t columns = std::min(kStrip, inner - first_column);
+    const Range positions{stretch * stretch_length, std::min(length, (stretch + 1) * stretch_length)};
+
+    std::array<State, kStrip> states;
+    if (inner == 1) {
+      states[0] = reduce_run(reducer, (slab * length) + positions.begin, positions.begin, positions.size());
+    } else {
+      std::fill_n(states.begin(), columns, Reducer::identity());
+      for (int64_t position = positions.begin; position < positions.end; ++position) {
+        const int64_t offset = (((slab * length) + position) * inner) + first_column;
+        for (int64_t i = 0; i < columns; ++i) states[i] = reducer.merge(states[i], reducer.load(offset + i, position));
+      }
+    }
+    finish((slab * inner) + first_column, stretch, states.data(), columns);
+  }
+
+  [[gnu::noinline]] void finish(int64_t first_output, int64_t stretch, const State* states, int64_t count) const {
+    for (int64_t i = 0; i < count; ++i) {
+      if (stretches > 1) {
+        partials[((first_output + i) * stretches) + stretch] = states[i];
+      } else {
+        reducer.store(first_output + i, states[i]);
+      }
+    }
+  }
+};
+
+template <class Reducer>
+constexpr bool kReadsF32 = std::is_same_v<Reducer, Sum::Reducer<float>> || std::is_same_v<Reducer, ArgExtreme::Reducer<float>>;
 
 template <class Reducer>
 void reduce(const Reducer& reducer, int64_t outer, int64_t length, int64_t inner) {
   using State = Reducer::State;
-  const int64_t stretches = std::max<int64_t>(divide_up(length, kStretch), 1);
-  const int64_t strips = divide_up(inner, kStrip);
   const int64_t outputs = outer * inner;
+  if (outputs == 0) return;
+  const int64_t strip = std::min(inner, kStrip);
+  const int64_t most_stretches = std::max<int64_t>(kMostPartials / outputs, 1);
+  const int64_t stretch_length = std::max({kLeastStretch, cpu::grain_for(strip), divide_up(length, most_stretches)});
+  const int64_t stretches = std::max<int64_t>(divide_up(length, stretch_length), 1);
+  const int64_t strips = divide_up(inner, kStrip);
   std::vector<State> partials(stretches > 1 ? outputs * stretches : 0);
 
-  const auto run_task = [&](int64_t task) {
-    const int64_t stretch = task % stretches;
-    const int64_t first_column = task / stretches % strips * kStrip;
-    const int64_t slab = task / stretches / strips;
-    const int64_t columns = std::min(kStrip, inner - first_column);
-    const Range positions{stretch * kStretch, std::min(length, (stretch + 1) * kStretch)};
-
-    std::array<State, kStrip> states;  // NOLINT(*-member-init): only `columns` of them are used.
-    std::fill_n(states.begin(), columns, Reducer::identity());
-    for (int64_t position = positions.begin; position < positions.end; ++position) {
-      const int64_t offset = (((slab * length) + position) * inner) + first_column;
-      for (int64_t i = 0; i < columns; ++i) {
-        states[i] = reducer.merge(states[i], reducer.load(offset + i, position));
-      }
-    }
-    for (int64_t i = 0; i < columns; ++i) {
-      const int64_t output = (slab * inner) + first_column + i;
-      if (stretches > 1) {
-        partials[(output * stretches) + stretch] = states[i];
-      } else {
-        reducer.store(output, states[i]);
-      }
-    }
-  };
-  const int64_t task_elements = std::min(length, kStretch) * std::min(inner, kStrip);
-  cpu::parallel_for_each(outer * strips * stretches, task_elements, run_task);
+  const Reduction<Reducer> reduction{reducer, length, inner, stretch_length, stretches, strips, partials.data()};
+  const int64_t grain = cpu::grain_for((std::min(length, stretch_length) * strip) + cpu::kReductionLanes);
+  cpu::parallel_for(outer * strips * stretches, grain, [&](int64_t begin, int64_t end) {
+    cpu::vectorised<kReadsF32<Reducer>>([reduction, begin, end] {
+      for (int64_t task = begin; task < end; ++task) reduction.run_task(task);
+    });
+  });
 
   if (stretches == 1) return;
   cpu::parallel_for_each(outputs, stretches, [&](int64_t output) {

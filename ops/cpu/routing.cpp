@@ -1,11 +1,36 @@
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <vector>
 
 #include "cpu/parallel.h"
+#include "cpu/vectorised.h"
 #include "routing_kernel.h"
 
 namespace backreel::detail {
+namespace {
+
+constexpr int64_t kBlock = 1024;
+
+template <class T>
+void collect_block(const CollectRowsKernel& kernel, int64_t token, int64_t first_column) {
+  const Slots& slots = kernel.slots;
+  const int64_t count = std::min(kBlock, kernel.width - first_column);
+  std::array<Wide<T>, kBlock> sums;
+  std::fill_n(sums.begin(), count, 0);
+  const auto add = [&](const void* matrix, int64_t row, Wide<T> weight) {
+    const T* terms = static_cast<const T*>(matrix) + (row * kernel.width) + first_column;
+    for (int64_t i = 0; i < count; ++i) sums[i] += weight * widen(terms[i]);
+  };
+  for (int64_t slot = token * slots.choices; slot < (token + 1) * slots.choices; ++slot) {
+    add(kernel.rows, slots.row_of[slot], slots.weight<T>(slot));
+  }
+  if (kernel.addend != nullptr) add(kernel.addend, token, 1);
+  T* out = static_cast<T*>(kernel.out) + (token * kernel.width) + first_column;
+  for (int64_t i = 0; i < count; ++i) out[i] = convert<T>(sums[i]);
+}
+
+}  // namespace
 
 // A counting sort.
 void RoutingKernel::run(Cpu /*cpu*/) const {
@@ -19,19 +44,11 @@ void RoutingKernel::run(Cpu /*cpu*/) const {
 void CollectRowsKernel::run(Cpu /*cpu*/) const {
   visit_float(dtype, [this]<class T>() {
     cpu::parallel_for(tokens, cpu::grain_for(width * slots.choices), [this](int64_t begin, int64_t end) {
-      std::vector<Wide<T>> sums(width);
-      for (int64_t token = begin; token < end; ++token) {
-        std::ranges::fill(sums, 0);
-        const auto add = [&](const void* matrix, int64_t row, Wide<T> weight) {
-          const T* terms = static_cast<const T*>(matrix) + (row * width);
-          for (int64_t i = 0; i < std::ssize(sums); ++i) sums[i] += weight * widen(terms[i]);
-        };
-        for (int64_t slot = token * slots.choices; slot < (token + 1) * slots.choices; ++slot) {
-          add(rows, slots.row_of[slot], slots.weight<T>(slot));
+      cpu::vectorised<cpu::kIsF32<T>>([kernel = *this, begin, end] {
+        for (int64_t token = begin; token < end; ++token) {
+          for (int64_t first = 0; first < kernel.width; first += kBlock) collect_block<T>(kernel, token, first);
         }
-        if (addend != nullptr) add(addend, token, 1);
-        std::ranges::transform(sums, static_cast<T*>(out) + (token * width), convert<T, Wide<T>>);
-      }
+      });
     });
   });
 }

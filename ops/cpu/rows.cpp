@@ -1,9 +1,10 @@
 #include <algorithm>
-#include <array>
 #include <vector>
 
 #include "cpu/parallel.h"
+#include "cpu/vectorised.h"
 #include "cross_entropy_kernel.h"
+#include "lanes.h"
 #include "product_kernel.h"
 #include "rms_norm_kernel.h"
 #include "routing_kernel.h"
@@ -44,29 +45,21 @@ struct Solo {
 
   void store(void* matrix, int64_t row, const auto& value) const {
     T* out = static_cast<T*>(matrix) + (row * width);
+    BACKREEL_INDEPENDENT_ITERATIONS
     for (int64_t i = 0; i < width; ++i) out[i] = convert<T>(value(i));
   }
 
   void add_to_columns(const auto& term) const {
     if (column_sums == nullptr) return;
+    BACKREEL_INDEPENDENT_ITERATIONS
     for (int64_t i = 0; i < width; ++i) column_sums[i] += term(i);
   }
 
-  // Four running sums hide the adder's latency.
-  double sum(const auto& term) const {
-    std::array<double, 4> sums{};
-    int64_t i = 0;
-    for (; i + 4 <= width; i += 4) {
-      for (int64_t lane = 0; lane < 4; ++lane) sums[lane] += term(i + lane);
-    }
-    for (; i < width; ++i) sums[0] += term(i);
-    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
-  }
+  double sum(const auto& term) const { return cpu::sum_in_lanes<double>(width, term); }
 
   auto max(const auto& term) const {
-    auto peak = term(0);
-    for (int64_t i = 1; i < width; ++i) peak = std::max(peak, term(i));
-    return peak;
+    using W = Wide<T>;
+    return cpu::fold_in_lanes(width, term(0), term, [](W peak, W other) { return peak < other ? other : peak; });
   }
 };
 
@@ -75,17 +68,19 @@ struct Solo {
 // Each chunk of rows has column sums of its own, so their order does not depend on the threads.
 template <class Family>
 void RowKernel<Family>::run(Cpu cpu) const {
-  constexpr int64_t kMostParts = 64;
+  constexpr int64_t kMostPartialSums = 1 << 20;
+  const int64_t most_parts = std::clamp<int64_t>(kMostPartialSums / std::max<int64_t>(width, 1), 1, 64);
   const bool sums_columns = column_sums().out != nullptr;
-  const int64_t grain = std::max(cpu::grain_for(4 * width), sums_columns ? divide_up(rows, kMostParts) : 1);
+  const int64_t grain = std::max(cpu::grain_for((2 * width) + 64), sums_columns ? divide_up(rows, most_parts) : 1);
   const int64_t parts = divide_up(rows, grain);
   std::vector<double> partial_sums(sums_columns ? parts * width : 0);
   visit([&]<class Typed>(const Typed& function) {
+    using T = Typed::Element;
     cpu::parallel_for(rows, grain, [&](int64_t begin, int64_t end) {
-      const Typed local = function;  // No store can change a copy, so its fields stay in registers.
-      Solo<typename Typed::Element> team{width,
-                                         sums_columns ? &partial_sums[begin / grain * width] : nullptr};
-      for (int64_t row = begin; row < end; ++row) local(team, row);
+      const Solo<T> team{width, sums_columns ? &partial_sums[begin / grain * width] : nullptr};
+      cpu::vectorised<cpu::kIsF32<T>>([function, team, begin, end] {
+        for (int64_t row = begin; row < end; ++row) function(team, row);
+      });
     });
   });
   if (sums_columns) add_up(cpu, f64, partial_sums.data(), parts);

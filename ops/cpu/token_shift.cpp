@@ -2,6 +2,7 @@
 
 #include "convert.h"
 #include "cpu/parallel.h"
+#include "cpu/vectorised.h"
 #include "token_shift_kernel.h"
 #include "visit_dtype.h"
 
@@ -22,8 +23,10 @@ class Shifter {
     const T* current = token_row(token);
     T* out = static_cast<T*>(kernel_.out) + (token * width_);
     if (before == nullptr) {
+      BACKREEL_INDEPENDENT_ITERATIONS
       for (int64_t i = 0; i < width_; ++i) out[i] = convert<T>(0 - widen(current[i]));
     } else {
+      BACKREEL_INDEPENDENT_ITERATIONS
       for (int64_t i = 0; i < width_; ++i) out[i] = convert<T>(widen(before[i]) - widen(current[i]));
     }
   }
@@ -56,7 +59,11 @@ void TokenShiftKernel::run(Cpu /*cpu*/) const {
   visit_float(dtype, [this]<class T>() {
     const Shifter<T> shifter(*this);
     if (out != nullptr) {
-      cpu::parallel_for_each(sequences.tokens, width, [shifter](int64_t i) { shifter.shift_token(i); });
+      cpu::parallel_for(sequences.tokens, cpu::grain_for(width), [&](int64_t begin, int64_t end) {
+        cpu::vectorised([shifter, begin, end] {
+          for (int64_t token = begin; token < end; ++token) shifter.shift_token(token);
+        });
+      });
     }
     if (carry_out != nullptr) {
       cpu::parallel_for_each(sequences.count, width, [shifter](int64_t i) { shifter.carry_sequence(i); });

@@ -79,6 +79,8 @@ struct Compare {
 };
 
 struct Where {
+  static constexpr bool kKeepsBits = true;
+
   DType dtype;
 
   template <class Bits>

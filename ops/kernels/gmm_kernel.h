@@ -94,7 +94,8 @@ struct GmmQuery {
   GmmKernel product;
   GmmTraits* traits;
 
-  void run(Cpu /*cpu*/) const { *traits = {.name = "cpu", .activates = true}; }
+  // The gradient of a fused square comes from the result, for which f16's range is too short.
+  void run(Cpu /*cpu*/) const { *traits = {.name = "cpu", .activates = product.dtype != f16}; }
   void run(Gpu) const;
 };
 

@@ -1,0 +1,153 @@
+#include "cpu/dense_map.h"
+
+#include <algorithm>
+
+#include "convert.h"
+#include "cpu/parallel.h"
+#include "cpu/vectorised.h"
+#include "visit_dtype.h"
+
+namespace backreel::detail::cpu {
+namespace {
+
+constexpr int64_t kBlock = 512;
+// Shorter lines are gathered into blocks, which spares a call for each.
+constexpr int64_t kLeastDirectLine = 32;
+
+template <class To, class From>
+void cast_block(const void* from, void* to, int64_t length) {
+  vectorised([=] {
+    BACKREEL_INDEPENDENT_ITERATIONS
+    for (int64_t i = 0; i < length; ++i) static_cast<To*>(to)[i] = convert<To>(static_cast<const From*>(from)[i]);
+  });
+}
+
+void visit_narrow(DType dtype, const auto& visitor) {
+  visit_among<BFloat16, Half, Float8E4M3, Float8E5M2>(dtype, visitor);
+}
+
+bool converts(DType in_loop, DType stored) {
+  return in_loop != stored && element_size(in_loop) == 4 && element_size(stored) < 4;
+}
+
+// Hands one operand to the loop, a run of elements at a time.
+class Stage {
+ public:
+  void set_up(const Operands& operands, size_t index, DType in_loop, DType stored) {
+    operands_ = &operands;
+    index_ = index;
+    converts_ = converts(in_loop, stored);
+    stored_ = converts_ ? stored : in_loop;
+    is_flat_ = is_flat(operands, index);
+    is_strided_ = !is_flat_ && (operands.strides[index][0] != 1 || operands.sizes[0] < kLeastDirectLine);
+  }
+
+  bool needs_blocks() const { return converts_ || is_strided_; }
+
+  void* input(int64_t begin, int64_t length) {
+    if (is_strided_) visit_bits(stored_, [&]<class Bits>() { move<Bits, true>(begin, length); });
+    if (!converts_) return as_stored(begin);
+    visit_narrow(stored_, [&]<class T>() { cast_block<float, T>(as_stored(begin), wide_.data(), length); });
+    return wide_.data();
+  }
+
+  void* output(int64_t begin) { return converts_ ? wide_.data() : as_stored(begin); }
+
+  void finish_output(int64_t begin, int64_t length) {
+    if (converts_) {
+      visit_narrow(stored_, [&]<class T>() { cast_block<T, float>(wide_.data(), as_stored(begin), length); });
+    }
+    if (is_strided_) visit_bits(stored_, [&]<class Bits>() { move<Bits, false>(begin, length); });
+  }
+
+  // Whether its elements follow each other through all axes.
+  static bool is_flat(const Operands& operands, size_t index) {
+    int64_t step = 1;
+    for (size_t axis = 0; axis < operands.rank; step *= operands.sizes[axis++]) {
+      if (operands.strides[index][axis] != step && operands.sizes[axis] > 1) return false;
+    }
+    return true;
+  }
+
+ private:
+  int64_t offset_of(int64_t line, int64_t column) const {
+    const Operands::Axes& strides = operands_->strides[index_];
+    int64_t offset = column * strides[0];
+    for (size_t axis = 1; axis < operands_->rank; ++axis) {
+      const int64_t rest = axis + 1 < operands_->rank ? line / operands_->sizes[axis] : 0;
+      offset += (line - (rest * operands_->sizes[axis])) * strides[axis];
+      line = rest;
+    }
+    return offset;
+  }
+
+  void* as_stored(int64_t begin) {
+    if (is_strided_) return gathered_.data();
+    const int64_t width = operands_->sizes[0];
+    const int64_t offset = is_flat_ ? begin : offset_of(begin / width, begin % width);
+    return static_cast<char*>(operands_->data[index_]) + (offset * element_size(stored_));
+  }
+
+  // Between the operand and the block.
+  template <class Bits, bool Gathers>
+  void move(int64_t begin, int64_t length) {
+    const int64_t width = operands_->sizes[0];
+    const int64_t step = operands_->strides[index_][0];
+    auto* block = reinterpret_cast<Bits*>(gathered_.data());
+    for (int64_t line = begin / width, column = begin % width; length > 0; ++line, column = 0) {
+      Bits* elements = static_cast<Bits*>(operands_->data[index_]) + offset_of(line, column);
+      const int64_t count = std::min(width - column, length);
+      if constexpr (!Gathers) {
+        for (int64_t i = 0; i < count; ++i) elements[i * step] = block[i];
+      } else if (step == 0) {
+        std::fill_n(block, count, Bits{*elements});
+      } else {
+        for (int64_t i = 0; i < count; ++i) block[i] = elements[i * step];
+      }
+      block += count;
+      length -= count;
+    }
+  }
+
+  const Operands* operands_;
+  size_t index_;
+  DType stored_;
+  bool converts_, is_flat_, is_strided_;
+  alignas(64) std::array<std::byte, kBlock * sizeof(double)> gathered_;
+  alignas(64) std::array<float, kBlock> wide_;
+};
+
+void map_range(const Operands& operands, const DenseMap& map, const DenseMap::DTypes& stored, int64_t begin,
+               int64_t end) {
+  std::array<Stage, Operands::kMaxCount> stages;
+  int64_t longest = end - begin;
+  for (size_t i = 0; i < map.arrays; ++i) {
+    stages[i].set_up(operands, i, map.dtypes[i], stored[i]);
+    if (stages[i].needs_blocks()) longest = kBlock;
+  }
+  const int64_t width = operands.sizes[0];
+  while (begin < end) {
+    int64_t length = std::min(longest, end - begin);
+    if (width >= kLeastDirectLine) length = std::min(length, width - (begin % width));
+    DenseMap::Arrays arrays{stages[0].output(begin)};
+    for (size_t i = 1; i < map.arrays; ++i) arrays[i] = stages[i].input(begin, length);
+    map.loop(map.function, arrays, length);
+    stages[0].finish_output(begin, length);
+    begin += length;
+  }
+}
+
+}  // namespace
+
+void map_operands(const Operands& operands, const DenseMap& map, const DenseMap::DTypes& stored) {
+  bool takes_one_call = operands.elements <= grain_for(1);
+  for (size_t i = 0; i < map.arrays; ++i) {
+    takes_one_call = takes_one_call && !converts(map.dtypes[i], stored[i]) && Stage::is_flat(operands, i);
+  }
+  if (takes_one_call) return map.loop(map.function, operands.data, operands.elements);
+
+  parallel_for(operands.elements, grain_for(1),
+               [&](int64_t begin, int64_t end) { map_range(operands, map, stored, begin, end); });
+}
+
+}  // namespace backreel::detail::cpu

@@ -1,0 +1,90 @@
+#include <algorithm>
+
+#include "convert.h"
+#include "cpu/parallel.h"
+#include "cpu/scratch.h"
+#include "cpu/tasks.h"
+#include "cpu/vectorised.h"
+#include "gather_kernel.h"
+#include "visit_dtype.h"
+
+// A task owns a piece of one slab of the table, and looks through the slab's picks for those that fall in it.
+// So each sum is in order of picks, however the table is cut.
+namespace backreel::detail {
+namespace {
+
+constexpr int64_t kMostColumns = 1 << 16;
+constexpr int64_t kMostWidenedSums = 1 << 20;
+// With shorter runs, looking through the picks again costs more than a thread saves.
+constexpr int64_t kLeastSharedRun = 32;
+
+struct Piece {
+  int64_t slab;
+  Range rows, columns;
+};
+
+template <class T>
+void add_picks(const ScatterAddKernel& kernel, const Piece& piece, Wide<T>* sums, int64_t sums_stride) {
+  const Picking& picking = kernel.picking;
+  const int64_t run = picking.per_element ? 1 : piece.columns.size();
+  for (int64_t pick = 0; pick < picking.picks; ++pick) {
+    const int64_t first = (((piece.slab * picking.picks) + pick) * picking.inner) + piece.columns.begin;
+    for (int64_t column = 0; column < piece.columns.size(); column += run) {
+      const int64_t row = picking.indices[picking.per_element ? first + column : pick];
+      if (row < piece.rows.begin || row >= piece.rows.end) continue;
+      const T* terms = static_cast<const T*>(kernel.picked) + first + column;
+      Wide<T>* to = sums + ((row - piece.rows.begin) * sums_stride) + column;
+      BACKREEL_INDEPENDENT_ITERATIONS
+      for (int64_t i = 0; i < run; ++i) to[i] += widen(terms[i]);
+    }
+  }
+}
+
+template <class T>
+void sum_piece(const ScatterAddKernel& kernel, const Piece& piece) {
+  const int64_t inner = kernel.picking.inner;
+  const int64_t corner = (((piece.slab * kernel.picking.indices.limit) + piece.rows.begin) * inner) + piece.columns.begin;
+  if (!NarrowFloat<T> || kernel.table_dtype == f32) {
+    return add_picks<T>(kernel, piece, static_cast<Wide<T>*>(kernel.table) + corner, inner);
+  }
+  const int64_t width = piece.columns.size();
+  cpu::Scratch scratch;
+  auto* sums = scratch.take<Wide<T>>(piece.rows.size() * width);
+  std::fill_n(sums, piece.rows.size() * width, 0);
+  add_picks<T>(kernel, piece, sums, width);
+  for (int64_t row = 0; row < piece.rows.size(); ++row, sums += width) {
+    T* to = static_cast<T*>(kernel.table) + corner + (row * inner);
+    for (int64_t i = 0; i < width; ++i) to[i] = convert<T>(sums[i]);
+  }
+}
+
+}  // namespace
+
+void ScatterAddKernel::run(Cpu /*cpu*/) const {
+  const int64_t rows = picking.indices.limit;
+  if (picking.runs() == 0 || picking.inner == 0) return;
+  const int64_t columns = std::min(picking.inner, kMostColumns);
+  const int64_t strips = divide_up(picking.inner, columns);
+  int64_t parts = 1;
+  if (picking.run_length() >= kLeastSharedRun) {
+    const int64_t wanted = divide_up(2 * int64_t{cpu::available_threads()}, picking.outer * strips);
+    parts = std::min({wanted, rows, divide_up(picking.picks, cpu::grain_for(columns))});
+  }
+  int64_t piece_rows = divide_up(rows, parts);
+  if (element_size(table_dtype) == 2) piece_rows = std::min(piece_rows, kMostWidenedSums / columns);
+  parts = divide_up(rows, piece_rows);
+
+  const int64_t cost = picking.picks * (columns + 8) / parts;
+  visit_float(dtype, [&]<class T>() {
+    cpu::parallel_for_each(picking.outer * strips * parts, cost, [&](int64_t task) {
+      const int64_t row = task % parts * piece_rows;
+      const int64_t column = task / parts % strips * columns;
+      const Piece piece{task / parts / strips,
+                        {row, std::min(rows, row + piece_rows)},
+                        {column, std::min(picking.inner, column + columns)}};
+      cpu::vectorised<cpu::kIsF32<T>>([kernel = *this, piece] { sum_piece<T>(kernel, piece); });
+    });
+  });
+}
+
+}  // namespace backreel::detail
