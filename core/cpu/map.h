@@ -12,32 +12,31 @@
 namespace backreel::detail {
 namespace cpu {
 
-// There are hundreds of these. Internal linkage spares each its sections and their long names.
-template <class Function, class Out, class... In, size_t... I>
-static constexpr auto loop_of(Out (Function::*)(In...) const, std::index_sequence<I...> /*inputs*/) {
-  return [](const void* erased, const DenseMap::Arrays& arrays, int64_t length) {
-    constexpr bool kHasF32 = (kIsF32<Out> || ... || kIsF32<In>);
-    vectorised<kHasF32>([function = *static_cast<const Function*>(erased), arrays, length] {
-      BACKREEL_INDEPENDENT_ITERATIONS
-      for (int64_t i = 0; i < length; ++i) {
-        static_cast<Out*>(arrays[0])[i] = function(static_cast<const In*>(arrays[I + 1])[i]...);
-      }
-    });
-  };
-}
-
 template <class Function, class Signature, class Positions>
 struct Mapper;
 
-template <class Function, class Out, class... In, class Positions>
-struct Mapper<Function, Out (Function::*)(In...) const, Positions> {
+template <class Function, class Out, class... In, size_t... I>
+struct Mapper<Function, Out (Function::*)(In...) const, std::index_sequence<I...>> {
+  static constexpr bool kHasF32 = (kIsF32<Out> || ... || kIsF32<In>);
   static constexpr bool kHasNarrowFloats = (NarrowFloat<Out> || ... || NarrowFloat<In>);
+  static constexpr size_t kArrays = 1 + sizeof...(In);
+  static constexpr DenseMap::DTypes kDTypes{dtype_of<Out>(), dtype_of<In>()...};
 
-  static DenseMap map(const Function& function) {
-    return {loop_of(&Function::operator(), Positions{}), &function, 1 + sizeof...(In),
-            DenseMap::DTypes{dtype_of<Out>(), dtype_of<In>()...}};
+  static void map(const Function& function, const DenseMap::Arrays& arrays, int64_t length) {
+    BACKREEL_INDEPENDENT_ITERATIONS
+    for (int64_t i = 0; i < length; ++i) {
+      static_cast<Out*>(arrays[0])[i] = function(static_cast<const In*>(arrays[I + 1])[i]...);
+    }
   }
 };
+
+// There are hundreds of these. Internal linkage and `used` spare each a section of its own.
+template <class Function>
+[[gnu::used]] static void dense_loop(const void* erased, const DenseMap::Arrays& arrays, int64_t length) {
+  using Chosen = MapperFor<Mapper, Function>;
+  vectorised<Chosen::kHasF32>(
+      [function = *static_cast<const Function*>(erased), arrays, length] { Chosen::map(function, arrays, length); });
+}
 
 inline DType widened(DType dtype) { return is_floating_point(dtype) && element_size(dtype) < 4 ? f32 : dtype; }
 
@@ -58,7 +57,7 @@ void MapKernel<Family>::run(Cpu /*cpu*/) const {
   wide.visit([&]<class Function>(const Function& function) {
     using Chosen = MapperFor<cpu::Mapper, Function>;
     if constexpr (!Chosen::kHasNarrowFloats || requires { Family::kKeepsBits; }) {
-      cpu::map_operands(operands, Chosen::map(function), stored);
+      cpu::map_operands(operands, {cpu::dense_loop<Function>, &function, Chosen::kArrays, Chosen::kDTypes}, stored);
     }
   });
 }

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <span>
 #include <vector>
 
 #include "cpu/parallel.h"
@@ -49,6 +50,38 @@ auto reduce_run(const ArgExtreme::Reducer<T>& reducer, int64_t offset, int64_t p
   return best;
 }
 
+// These two reduce adjacent columns over some positions. `offset` is of the first element.
+template <class T, class State>
+void reduce_columns(const Sum::Reducer<T>& reducer, int64_t offset, int64_t stride, Range positions,
+                    std::span<State> sums) {
+  for (int64_t position = positions.begin; position < positions.end; ++position, offset += stride) {
+    for (int64_t i = 0; i < std::ssize(sums); ++i) sums[i] += reducer.load(offset + i, position);
+  }
+}
+
+template <class T, class State>
+void reduce_columns(const ArgExtreme::Reducer<T>& reducer, int64_t offset, int64_t stride, Range positions,
+                    std::span<State> bests) {
+  const T* elements = static_cast<const T*>(reducer.in) + offset;
+  const int64_t columns = std::ssize(bests);
+  std::array<Wide<T>, kStrip> values;
+  std::array<int64_t, kStrip> places;
+  for (int64_t i = 0; i < columns; ++i) values[i] = widen(elements[i]);
+  std::fill_n(places.begin(), columns, positions.begin);
+  for (int64_t position = positions.begin + 1; position < positions.end; ++position) {
+    elements += stride;
+    for (int64_t i = 0; i < columns; ++i) {
+      const Wide<T> value = widen(elements[i]);
+      const Wide<T> best = values[i];
+      const int64_t place = places[i];
+      const bool loses = (reducer.largest ? value <= best : value >= best) || is_nan(best);
+      values[i] = loses ? best : value;
+      places[i] = loses ? place : position;
+    }
+  }
+  for (int64_t i = 0; i < columns; ++i) bests[i] = {values[i], places[i]};
+}
+
 template <class Reducer>
 struct Reduction {
   using State = Reducer::State;
@@ -65,16 +98,14 @@ struct Reduction {
     const int64_t slab = is_whole_slab ? task : task / stretches / strips;
     const int64_t columns = std::min(kStrip, inner - first_column);
     const Range positions{stretch * stretch_length, std::min(length, (stretch + 1) * stretch_length)};
+    const int64_t offset = (((slab * length) + positions.begin) * inner) + first_column;
 
     std::array<State, kStrip> states;
     if (inner == 1) {
-      states[0] = reduce_run(reducer, (slab * length) + positions.begin, positions.begin, positions.size());
+      states[0] = reduce_run(reducer, offset, positions.begin, positions.size());
     } else {
       std::fill_n(states.begin(), columns, Reducer::identity());
-      for (int64_t position = positions.begin; position < positions.end; ++position) {
-        const int64_t offset = (((slab * length) + position) * inner) + first_column;
-        for (int64_t i = 0; i < columns; ++i) states[i] = reducer.merge(states[i], reducer.load(offset + i, position));
-      }
+      if (length > 0) reduce_columns(reducer, offset, inner, positions, std::span(states.data(), columns));
     }
     finish((slab * inner) + first_column, stretch, states.data(), columns);
   }

@@ -63,6 +63,14 @@ struct Solo {
   }
 };
 
+template <class Function>
+void run_rows(const Function& function, Range rows, int64_t width, double* column_sums) {
+  using T = Function::Element;
+  cpu::vectorised<cpu::kIsF32<T>>([function, rows, team = Solo<T>{width, column_sums}] {
+    for (int64_t row = rows.begin; row < rows.end; ++row) function(team, row);
+  });
+}
+
 }  // namespace
 
 // Each chunk of rows has column sums of its own, so their order does not depend on the threads.
@@ -74,14 +82,9 @@ void RowKernel<Family>::run(Cpu cpu) const {
   const int64_t grain = std::max(cpu::grain_for((2 * width) + 64), sums_columns ? divide_up(rows, most_parts) : 1);
   const int64_t parts = divide_up(rows, grain);
   std::vector<double> partial_sums(sums_columns ? parts * width : 0);
-  visit([&]<class Typed>(const Typed& function) {
-    using T = Typed::Element;
-    cpu::parallel_for(rows, grain, [&](int64_t begin, int64_t end) {
-      const Solo<T> team{width, sums_columns ? &partial_sums[begin / grain * width] : nullptr};
-      cpu::vectorised<cpu::kIsF32<T>>([function, team, begin, end] {
-        for (int64_t row = begin; row < end; ++row) function(team, row);
-      });
-    });
+  cpu::parallel_for(rows, grain, [&](int64_t begin, int64_t end) {
+    double* sums = sums_columns ? partial_sums.data() + (begin / grain * width) : nullptr;
+    visit([&](const auto& function) { run_rows(function, {begin, end}, width, sums); });
   });
   if (sums_columns) add_up(cpu, f64, partial_sums.data(), parts);
 }
