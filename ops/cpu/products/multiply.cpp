@@ -133,7 +133,8 @@ class Multiplier {
       if (!products_.b.column_major) {
         ahead = b_of(block, {std::min(done + 2 * kLanes<W>, block.product.k), block.product.k}).lookahead();
       }
-      multiply_thin(a_, rows, b_of(block, stretch), sums, ahead);
+      const auto loop = products_.b.column_major ? multiply_thin<T, true> : multiply_thin<T, false>;
+      loop(a_, rows, b_of(block, stretch), sums, ahead);
       for (int64_t i = 0; i < rows * width; i += kLanes<W>) {
         store(totals.first + i, load(totals.first + i) + load(sums.first + i));
       }

@@ -29,27 +29,34 @@ struct Patch {
     return column_major ? Lookahead(first, rows, columns, stride) : Lookahead(first, columns, rows, stride);
   }
 
-  // The rows of the square with this corner, widened. It is 0 outside the patch.
+  // The rows of the square with this corner, widened. It is 0 outside the patch. A test of the order at run
+  // time would keep the square out of registers.
+  template <bool ColumnMajor>
   [[gnu::always_inline]] void load_square(int64_t row, int64_t column, Square<Wide<T>>& square) const {
-    constexpr int kSide = kLanes<Wide<T>>;
-    const T* corner = column_major ? first + (column * stride) + row : first + (row * stride) + column;
-    if (row + kSide <= rows && column + kSide <= columns) {
-#pragma GCC unroll 16
-      for (int line = 0; line < kSide; ++line) square[line] = load_wide(corner + (line * stride));
-    } else {
-      Square<Wide<T>> part;  // A copy, so that `square` can stay in registers.
-      load_part(corner, rows - row, columns - column, part);
-      square = part;
+    const T* corner = ColumnMajor ? first + (column * stride) + row : first + (row * stride) + column;
+    int64_t step = stride;
+    Edge edge;
+    if (row + kSide > rows || column + kSide > columns) [[unlikely]] {
+      copy_edge(corner, stride, ColumnMajor ? columns - column : rows - row,
+                ColumnMajor ? rows - row : columns - column, edge);
+      corner = edge.data();
+      step = kSide;
     }
-    if (column_major) transpose<Wide<T>>(square);
+#pragma GCC unroll 16
+    for (int line = 0; line < kSide; ++line) square[line] = load_wide(corner + (line * step));
+    if constexpr (ColumnMajor) transpose<Wide<T>>(square);
   }
 
  private:
-  [[gnu::noinline]] void load_part(const T* corner, int64_t height, int64_t width, Square<Wide<T>>& part) const {
-    const int64_t lines = std::min<int64_t>(column_major ? width : height, part.size());
-    part = {};
-    for (int64_t line = 0; line < lines; ++line) {
-      part[line] = load_wide(corner + (line * stride), column_major ? height : width);
+  static constexpr int64_t kSide = kLanes<Wide<T>>;
+  using Edge = std::array<T, kSide * kSide>;
+
+  [[gnu::noinline]] static void copy_edge(const T* corner, int64_t stride, int64_t lines, int64_t length, Edge& edge) {
+    edge = {};
+    for (int64_t line = 0; line < std::min(lines, kSide); ++line) {
+      const T* from = corner + (line * stride);
+      T* to = &edge[line * kSide];
+      length >= kSide ? std::memcpy(to, from, kSide * sizeof(T)) : std::memcpy(to, from, length * sizeof(T));
     }
   }
 };
@@ -89,7 +96,7 @@ template <class T>
   for (int64_t column = 0; column < patch.columns; column += kSide) {
     for (int64_t row = 0; row < patch.rows; row += kSide) {
       Square<Wide<T>> square;
-      patch.load_square(row, column, square);
+      patch.template load_square<true>(row, column, square);
       Wide<T>* to = target.at(row, column);
 #pragma GCC unroll 16
       for (int line = 0; line < kSide; ++line) store(to + (line * target.row_stride), square[line]);

@@ -8,7 +8,7 @@ BACKREEL_VECTOR_CODE_BEGIN
 namespace backreel::detail::cpu::BACKREEL_LEVEL {
 
 // sums = a times b, for one stretch. `a` is packed, and filled up with 0 to whole vectors.
-template <class T>
+template <class T, bool ColumnMajor>
 [[gnu::noinline]] void multiply_thin(const Wide<T>* a, int64_t rows, Patch<T> b, Panels<Wide<T>> sums,
                                      Lookahead& ahead) {
   using W = Wide<T>;
@@ -19,7 +19,7 @@ template <class T>
     for (int64_t column = 0; column < b.columns; column += kSide) {
       local.fetch(kSquareLines);
       Square<W> square;
-      b.load_square(done, column, square);
+      b.template load_square<ColumnMajor>(done, column, square);
       W* to = sums.at(0, column);
       const W* factors = a + done;
       for (int64_t row = 0; row < rows; ++row, to += sums.row_stride, factors += kPackedStride) {
