@@ -5,11 +5,12 @@ target_compile_definitions(test_files PRIVATE BACKREEL_SAMPLES="${CMAKE_CURRENT_
 add_subdirectory(fuzz)
 
 file(GLOB test_sources CONFIGURE_DEPENDS
-  core/*_test.cpp files/*_test.cpp autograd/*_test.cpp ops/*_test.cpp cuda/*_test.cpp)
+  core/*_test.cpp files/*_test.cpp autograd/*_test.cpp ops/*_test.cpp cpu/*_test.cpp cuda/*_test.cpp)
 backreel_program(backreel_tests main.cpp support/expect.cpp support/inputs.cpp ${test_sources})
 target_include_directories(backreel_tests PRIVATE ${PROJECT_SOURCE_DIR}/cuda)
 target_link_libraries(backreel_tests PRIVATE backreel::reference backreel_kernel_contracts doctest::doctest
-                                             nlohmann_json::nlohmann_json dlpack::dlpack Eigen3::Eigen test_files)
+                                             nlohmann_json::nlohmann_json dlpack::dlpack Eigen3::Eigen
+                                             OpenMP::OpenMP_CXX test_files)
 # The time goes into the library, so optimising the tests themselves would only slow the build.
 target_compile_options(backreel_tests PRIVATE -O0)
 target_compile_definitions(backreel_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
@@ -30,6 +31,8 @@ foreach(device cpu cuda)
   set_tests_properties(${device}_quick PROPERTIES LABELS quick)
   set_tests_properties(${device}_debug_memory PROPERTIES ENVIRONMENT BACKREEL_DEBUG_MEMORY=1)
 endforeach()
+add_test(NAME cpu_portable COMMAND backreel_tests --test-case=*[cpu] --test-case-exclude=*[slow]*)
+set_tests_properties(cpu_portable PROPERTIES ENVIRONMENT BACKREEL_CPU_VECTOR_LEVEL=portable)
 set_tests_properties(cuda_quick cuda_debug_memory cuda_slow PROPERTIES
                      SKIP_REGULAR_EXPRESSION "There is no GPU" RESOURCE_LOCK gpu)
 
@@ -65,6 +68,7 @@ if(BACKREEL_BUILD_EXAMPLES)
   add_test(NAME trainer_checkpoints
            COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/examples/trainer_checkpoints.sh $<TARGET_FILE:train_language_model>)
   add_test(NAME bench_program COMMAND backreel_bench gmm --case tiny --device cpu)
+  add_test(NAME cpu_settings COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/cpu/settings.sh $<TARGET_FILE:backreel_bench>)
   add_test(NAME readme_snippet
            COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/examples/readme_snippet.sh ${PROJECT_SOURCE_DIR})
 endif()

@@ -18,7 +18,8 @@ template <class To, class From>
 void cast_block(const void* from, void* to, int64_t length) {
   vectorised([=] {
     BACKREEL_INDEPENDENT_ITERATIONS
-    for (int64_t i = 0; i < length; ++i) static_cast<To*>(to)[i] = convert<To>(static_cast<const From*>(from)[i]);
+    for (int64_t i = 0; i < length; ++i)
+      static_cast<To*>(to)[i] = convert<To>(static_cast<const From*>(from)[i]);
   });
 }
 

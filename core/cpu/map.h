@@ -34,11 +34,14 @@ struct Mapper<Function, Out (Function::*)(In...) const, std::index_sequence<I...
 template <class Function>
 [[gnu::used]] static void dense_loop(const void* erased, const DenseMap::Arrays& arrays, int64_t length) {
   using Chosen = MapperFor<Mapper, Function>;
-  vectorised<Chosen::kHasF32>(
-      [function = *static_cast<const Function*>(erased), arrays, length] { Chosen::map(function, arrays, length); });
+  vectorised<Chosen::kHasF32>([function = *static_cast<const Function*>(erased), arrays, length] {
+    Chosen::map(function, arrays, length);
+  });
 }
 
-inline DType widened(DType dtype) { return is_floating_point(dtype) && element_size(dtype) < 4 ? f32 : dtype; }
+inline DType widened(DType dtype) {
+  return is_floating_point(dtype) && element_size(dtype) < 4 ? f32 : dtype;
+}
 
 }  // namespace cpu
 
@@ -57,7 +60,8 @@ void MapKernel<Family>::run(Cpu /*cpu*/) const {
   wide.visit([&]<class Function>(const Function& function) {
     using Chosen = MapperFor<cpu::Mapper, Function>;
     if constexpr (!Chosen::kHasNarrowFloats || requires { Family::kKeepsBits; }) {
-      cpu::map_operands(operands, {cpu::dense_loop<Function>, &function, Chosen::kArrays, Chosen::kDTypes}, stored);
+      cpu::map_operands(operands, {cpu::dense_loop<Function>, &function, Chosen::kArrays, Chosen::kDTypes},
+                        stored);
     }
   });
 }

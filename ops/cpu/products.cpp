@@ -23,7 +23,8 @@ Matrices transposed(Matrices matrices) {
 void MatmulKernel::run(Cpu /*cpu*/) const {
   // Lanes run along the output's rows, so a column is worked out as a row, which is stored the same way.
   if (n == 1 && m > 1) {
-    return MatmulKernel{dtype, out_dtype, transposed(b), transposed(a), addend, out, batch, n, m, k}.run(Cpu{});
+    return MatmulKernel{dtype, out_dtype, transposed(b), transposed(a), addend, out, batch, n, m, k}.run(
+        Cpu{});
   }
   const auto product = [this](int64_t i, int64_t& /*rows_before*/) {
     return Product{i * a.batch_stride, i * b.batch_stride, i * m * n, m, n, k};

@@ -110,7 +110,8 @@ struct Reduction {
     finish((slab * inner) + first_column, stretch, states.data(), columns);
   }
 
-  [[gnu::noinline]] void finish(int64_t first_output, int64_t stretch, const State* states, int64_t count) const {
+  [[gnu::noinline]] void finish(int64_t first_output, int64_t stretch, const State* states,
+                                int64_t count) const {
     for (int64_t i = 0; i < count; ++i) {
       if (stretches > 1) {
         partials[((first_output + i) * stretches) + stretch] = states[i];
@@ -122,7 +123,8 @@ struct Reduction {
 };
 
 template <class Reducer>
-constexpr bool kReadsF32 = std::is_same_v<Reducer, Sum::Reducer<float>> || std::is_same_v<Reducer, ArgExtreme::Reducer<float>>;
+constexpr bool kReadsF32 =
+    std::is_same_v<Reducer, Sum::Reducer<float>> || std::is_same_v<Reducer, ArgExtreme::Reducer<float>>;
 
 template <class Reducer>
 void reduce(const Reducer& reducer, int64_t outer, int64_t length, int64_t inner) {
@@ -131,12 +133,14 @@ void reduce(const Reducer& reducer, int64_t outer, int64_t length, int64_t inner
   if (outputs == 0) return;
   const int64_t strip = std::min(inner, kStrip);
   const int64_t most_stretches = std::max<int64_t>(kMostPartials / outputs, 1);
-  const int64_t stretch_length = std::max({kLeastStretch, cpu::grain_for(strip), divide_up(length, most_stretches)});
+  const int64_t stretch_length =
+      std::max({kLeastStretch, cpu::grain_for(strip), divide_up(length, most_stretches)});
   const int64_t stretches = std::max<int64_t>(divide_up(length, stretch_length), 1);
   const int64_t strips = divide_up(inner, kStrip);
   std::vector<State> partials(stretches > 1 ? outputs * stretches : 0);
 
-  const Reduction<Reducer> reduction{reducer, length, inner, stretch_length, stretches, strips, partials.data()};
+  const Reduction<Reducer> reduction{reducer,   length, inner,          stretch_length,
+                                     stretches, strips, partials.data()};
   const int64_t grain = cpu::grain_for((std::min(length, stretch_length) * strip) + cpu::kReductionLanes);
   cpu::parallel_for(outer * strips * stretches, grain, [&](int64_t begin, int64_t end) {
     cpu::vectorised<kReadsF32<Reducer>>([reduction, begin, end] {

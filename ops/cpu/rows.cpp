@@ -59,7 +59,8 @@ struct Solo {
 
   auto max(const auto& term) const {
     using W = Wide<T>;
-    return cpu::fold_in_lanes(width, term(0), term, [](W peak, W other) { return peak < other ? other : peak; });
+    return cpu::fold_in_lanes(width, term(0), term,
+                              [](W peak, W other) { return peak < other ? other : peak; });
   }
 };
 
@@ -79,7 +80,8 @@ void RowKernel<Family>::run(Cpu cpu) const {
   constexpr int64_t kMostPartialSums = 1 << 20;
   const int64_t most_parts = std::clamp<int64_t>(kMostPartialSums / std::max<int64_t>(width, 1), 1, 64);
   const bool sums_columns = column_sums().out != nullptr;
-  const int64_t grain = std::max(cpu::grain_for((2 * width) + 64), sums_columns ? divide_up(rows, most_parts) : 1);
+  const int64_t grain =
+      std::max(cpu::grain_for((2 * width) + 64), sums_columns ? divide_up(rows, most_parts) : 1);
   const int64_t parts = divide_up(rows, grain);
   std::vector<double> partial_sums(sums_columns ? parts * width : 0);
   cpu::parallel_for(rows, grain, [&](int64_t begin, int64_t end) {

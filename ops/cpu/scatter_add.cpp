@@ -43,7 +43,8 @@ void add_picks(const ScatterAddKernel& kernel, const Piece& piece, Wide<T>* sums
 template <class T>
 void sum_piece(const ScatterAddKernel& kernel, const Piece& piece) {
   const int64_t inner = kernel.picking.inner;
-  const int64_t corner = (((piece.slab * kernel.picking.indices.limit) + piece.rows.begin) * inner) + piece.columns.begin;
+  const int64_t corner =
+      (((piece.slab * kernel.picking.indices.limit) + piece.rows.begin) * inner) + piece.columns.begin;
   if (!NarrowFloat<T> || kernel.table_dtype == f32) {
     return add_picks<T>(kernel, piece, static_cast<Wide<T>*>(kernel.table) + corner, inner);
   }

@@ -4,8 +4,8 @@
 
 namespace backreel::detail {
 
-// Where a GPU op has a tuned kernel and a plain sibling, tests force each over the same cases. `portable` is
-// the best that any supported GPU can run, and `tuned` the best that this one can.
+// Where an op has a tuned kernel and a plain sibling, tests force each over the same cases. `portable` is the
+// best that any supported GPU, or any processor of the vector level, can run. `tuned` is this one's best.
 enum class KernelChoice { automatic, plain, portable, tuned };
 
 inline thread_local KernelChoice kernel_choice = KernelChoice::automatic;

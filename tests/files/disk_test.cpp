@@ -145,7 +145,6 @@ CPU_TEST("files: a full disk leaves the old file whole") {
   });
 }
 
-// The tensors are made beforehand, since OpenMP does not work in a forked process.
 CPU_TEST("files: a saver that is killed at a hundred random moments leaves a whole file each time [slow]") {
   std::vector<TensorMap> models;
   for (const double value : {0, 1, 2}) {

@@ -1,6 +1,7 @@
 #include "nearest_filter_testing.h"
 
-// Cases aimed at the workings of the GPU's nearest kernels.
+// Cases aimed at the workings of the GPU's nearest kernels. Those that are hard for any filter run on the CPU
+// too.
 namespace backreel::testing {
 namespace {
 
@@ -23,7 +24,7 @@ GPU_TEST("nearest kernels: every way through the ring, whole and in pieces") {
   }
 }
 
-GPU_TEST("nearest kernels: nearer points of other batches have no say") {
+DEVICE_TEST("nearest kernels: nearer points of other batches have no say") {
   // Every query is itself a point of the batches before and after its own.
   for (const int64_t size : {15, 16, 100, 128, 300}) {
     const Tensor queries = normal({size, 5}, device);
@@ -33,7 +34,7 @@ GPU_TEST("nearest kernels: nearer points of other batches have no say") {
   }
 }
 
-GPU_TEST("nearest kernels: more candidates than a lane or a query can hold") {
+DEVICE_TEST("nearest kernels: more candidates than a lane or a query can hold") {
   const Override whole(nearest_forcing, {.multiprocessors = 1});
   const Tensor x = normal({40, 6}, device);
   for (const int64_t copies : {3, 30, 100, 200}) {
@@ -45,7 +46,7 @@ GPU_TEST("nearest kernels: more candidates than a lane or a query can hold") {
   }
 }
 
-GPU_TEST("nearest kernels: candidates that f32 puts in the wrong order") {
+DEVICE_TEST("nearest kernels: candidates that f32 puts in the wrong order") {
   // A point's permutations are equally far from the origin. One coordinate then moves by less than f32 can
   // see in the sum. At the outer scales squares underflow or overflow.
   for (const double scale : {1e-23, 1e-20, 1.0, 2.9e18, 1e25}) {
@@ -60,7 +61,7 @@ GPU_TEST("nearest kernels: candidates that f32 puts in the wrong order") {
   }
 }
 
-GPU_TEST("nearest kernels: every point better than the last") {
+DEVICE_TEST("nearest kernels: every point better than the last") {
   const Override whole(nearest_forcing, {.multiprocessors = 1});
   const Tensor steps = arange(6000, {.dtype = f32, .device = device});
   for (const double stride : {1e-6, 1e-4, 1.0}) {
@@ -68,7 +69,7 @@ GPU_TEST("nearest kernels: every point better than the last") {
   }
 }
 
-GPU_TEST("nearest kernels: a point too long to pack can win") {
+DEVICE_TEST("nearest kernels: a point too long to pack can win") {
   const Tensor usual = normal({300, 4}, device);
   for (const double far : {1e3, 4e3, 8e3, 2e4, 1e9}) {
     const Tensor direction = normal({1, 4}, device);

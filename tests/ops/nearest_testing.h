@@ -40,9 +40,8 @@ inline void expect_both_forms_give(const Nearest& expected, const Tensor& x, con
 inline void expect_nearest_like_reference(const Tensor& x, const Tensor& y, const Tensor& batch_x = {},
                                           const Tensor& batch_y = {}) {
   const Nearest expected = expected_nearest(x, y, batch_x, batch_y);
-  with_each_kernel(x.device(), [&] { expect_both_forms_give(expected, x, y, batch_x, batch_y); });
-  // On the CPU this would be the same kernel again.
-  if (x.device().is_cuda()) expect_both_forms_give(expected, x, y, batch_x, batch_y, {.direct = true});
+  with_each_kernel_choice([&] { expect_both_forms_give(expected, x, y, batch_x, batch_y); });
+  expect_both_forms_give(expected, x, y, batch_x, batch_y, {.direct = true});
 }
 
 }  // namespace backreel::testing

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernel_choice.h"
 #include "testing.h"
 #include "topk/plan.h"
 
@@ -10,7 +11,12 @@ namespace backreel::testing {
 inline void with_each_topk_kernel(Device device, const std::function<void()>& body) {
   using detail::gpu::TopKForcing;
   using enum detail::gpu::TopKChoice;
-  if (device.is_cpu()) return body();
+  if (device.is_cpu()) {
+    body();
+    INFO("the plain kernel");
+    const detail::Override forced(detail::kernel_choice, detail::KernelChoice::plain);
+    return body();
+  }
   const std::array<std::pair<std::string_view, TopKForcing>, 7> choices{{
       {"the usual kernel, which for short rows is theirs", {}},
       {"the plain kernel", {plain}},

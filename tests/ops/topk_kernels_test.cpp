@@ -2,7 +2,8 @@
 #include "topk/sample.h"
 #include "topk_expectations.h"
 
-// Cases aimed at the workings of the GPU's top-k kernels.
+// Cases aimed at the workings of the GPU's top-k kernels. Those that are hard for any filter run on the CPU
+// too.
 namespace backreel::testing {
 namespace {
 
@@ -37,7 +38,7 @@ GPU_TEST("top-k kernels: lengths around each size of short row") {
   }
 }
 
-GPU_TEST("top-k kernels: a long row, whole and in bundles of groups") {
+DEVICE_TEST("top-k kernels: a long row, whole and in bundles of groups") {
   for (const int64_t groups : {1, 2, 3, 4}) {
     const Tensor scores = normal({1, 1, 9001, groups}, device, groups % 2 == 0 ? bf16 : f32);
     expect_selection_like_reference(scores, integers({77}, device).unsqueeze(0), {}, 300);
@@ -58,7 +59,7 @@ GPU_TEST("top-k kernels: many long rows [slow]") {
   }
 }
 
-GPU_TEST("top-k kernels: any short rows [slow]") {
+DEVICE_TEST("top-k kernels: any short rows [slow]") {
   for_each_seed(150, [&] {
     const int64_t length = any_between(1, int64_t{1} << any_between(3, 12));
     const int64_t rows = any_between(1, 20);
@@ -71,7 +72,7 @@ GPU_TEST("top-k kernels: any short rows [slow]") {
   });
 }
 
-GPU_TEST("top-k kernels: any long rows [slow]") {
+DEVICE_TEST("top-k kernels: any long rows [slow]") {
   for_each_seed(100, [&] {
     const int64_t length = any_between(4097, int64_t{1} << any_between(13, 17));
     const int64_t rows = any_between(1, 3);
@@ -85,14 +86,14 @@ GPU_TEST("top-k kernels: any long rows [slow]") {
   });
 }
 
-GPU_TEST("top-k kernels: k up to the length [slow]") {
+DEVICE_TEST("top-k kernels: k up to the length [slow]") {
   const Tensor rows = normal({2, 40000}, device);
   for (const int64_t k : {1, 4096, 9000, 13900, 16000, 39999, 40000}) expect_every_search_right(rows, k);
   expect_every_search_right(rows.slice(1, 0, 23000), 22999);
   expect_every_search_right(rows.slice(1, 0, 4096), 4096);
 }
 
-GPU_TEST("top-k kernels: sorted output around each size at which the sort changes [slow]") {
+DEVICE_TEST("top-k kernels: sorted output around each size at which the sort changes [slow]") {
   for (const int64_t size : {8, 16, 96, 128, 256, 512, 2048, 4096, 8192, 32768}) {
     for (const int64_t k : {size - 1, size, size + 1}) {
       const Tensor rows = any_scores({5, k + any_between(0, 3)}, device, any_of(kFloats));
@@ -101,7 +102,7 @@ GPU_TEST("top-k kernels: sorted output around each size at which the sort change
   }
 }
 
-GPU_TEST("top-k kernels: rows that fill the buffer again and again") {
+DEVICE_TEST("top-k kernels: rows that fill the buffer again and again") {
   constexpr int64_t kLength = 20000;
   const Tensor rising = positions(kLength, device);
   const Tensor steps = (rising / 5000).to(i32).to(f32);
@@ -113,7 +114,7 @@ GPU_TEST("top-k kernels: rows that fill the buffer again and again") {
   expect_selection_like_reference(rows.transpose(0, 1).reshape({1, 1, kLength, -1}), {}, {}, 500);
 }
 
-GPU_TEST("top-k kernels: periodic rows [slow]") {
+DEVICE_TEST("top-k kernels: periodic rows [slow]") {
   for_each_seed(24, [&] {
     const int64_t length = any_bool() ? 65536 : any_between(30000, 70000);
     const int64_t period = any_bool() ? int64_t{1} << any_between(1, 12) : any_between(2, 3000);
@@ -124,7 +125,7 @@ GPU_TEST("top-k kernels: periodic rows [slow]") {
   });
 }
 
-GPU_TEST("top-k kernels: all winners in one run [slow]") {
+DEVICE_TEST("top-k kernels: all winners in one run [slow]") {
   for_each_seed(24, [&] {
     const int64_t length = any_between(30000, 140000);
     const int64_t k = any_between(1, 2048);
@@ -167,7 +168,7 @@ GPU_TEST("top-k kernels: just too few scores pass the bar, or just enough [slow]
   for (const int64_t k : {ones - 1, ones, ones + 1, ones + 2}) expect_every_search_right(row, k);
 }
 
-GPU_TEST("top-k kernels: rows of equal or similar neighbours [slow]") {
+DEVICE_TEST("top-k kernels: rows of equal or similar neighbours [slow]") {
   for_each_seed(16, [&] {
     const int64_t step = any_between(2, 300);
     const int64_t steps = any_between(20000, 140000) / step;
@@ -178,7 +179,7 @@ GPU_TEST("top-k kernels: rows of equal or similar neighbours [slow]") {
 }
 
 // Only the window exists, so in debug memory mode compute-sanitizer sees any read outside it.
-GPU_TEST("top-k kernels: only the window is read") {
+DEVICE_TEST("top-k kernels: only the window is read") {
   constexpr int64_t kBegin = 67;
   constexpr int64_t kWinners = 40;
   for (const Shape& shape : {Shape{101, 1}, Shape{3001, 1}, Shape{9001, 1}, Shape{9001, 3}, Shape{9001, 4}}) {
@@ -224,7 +225,7 @@ GPU_TEST("top-k kernels: a CUDA graph can capture and replay each [slow]") {
   }
 }
 
-GPU_TEST("top-k kernels: scores outside the window have no say") {
+DEVICE_TEST("top-k kernels: scores outside the window have no say") {
   for (const int64_t length : {100, 3000, 20000}) {
     const Tensor inside = normal({1, 1, length, 1}, device);
     const Tensor expected = reference::topk_selector(inside, {}, {}, 40);

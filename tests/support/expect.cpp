@@ -131,8 +131,11 @@ std::string error_from(const std::function<void()>& call) {
 }
 
 void with_each_kernel(Device device, const std::function<void()>& body) {
+  device.is_cpu() ? body() : with_each_kernel_choice(body);
+}
+
+void with_each_kernel_choice(const std::function<void()>& body) {
   using detail::KernelChoice;
-  if (device.is_cpu()) return body();
   constexpr std::array<std::pair<KernelChoice, std::string_view>, 3> kChoices{
       {{KernelChoice::plain, "plain"}, {KernelChoice::portable, "portable"}, {KernelChoice::tuned, "tuned"}}};
   for (const auto& choice_and_name : kChoices) {

@@ -51,6 +51,9 @@ std::string error_from(const std::function<void()>& call);
 // Calls the body once for each kernel that an op can choose on the device.
 void with_each_kernel(Device device, const std::function<void()>& body);
 
+// The same, for an op that has a choice on the CPU too.
+void with_each_kernel_choice(const std::function<void()>& body);
+
 // Calls the body with the plain kernels.
 Tensor with_plain_kernels(const std::function<Tensor()>& body);
 

@@ -17,7 +17,8 @@
   BACKREEL_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define BACKREEL_TARGET_END BACKREEL_PRAGMA(clang attribute pop)
 #else
-#define BACKREEL_TARGET_BEGIN(features) BACKREEL_PRAGMA(GCC push_options) BACKREEL_PRAGMA(GCC target(features))
+#define BACKREEL_TARGET_BEGIN(features) \
+  BACKREEL_PRAGMA(GCC push_options) BACKREEL_PRAGMA(GCC target(features))
 #define BACKREEL_TARGET_END BACKREEL_PRAGMA(GCC pop_options)
 #endif
 

@@ -19,7 +19,8 @@ constexpr int kRegisters = 16;
 template <class V>
 V multiply_add(V a, V b, V c) {
 #if defined(__FP_FAST_FMA) || defined(__ARM_FEATURE_FMA)
-  for (size_t lane = 0; lane < sizeof(V) / sizeof(c[0]); ++lane) c[lane] = std::fma(a[lane], b[lane], c[lane]);
+  for (size_t lane = 0; lane < sizeof(V) / sizeof(c[0]); ++lane)
+    c[lane] = std::fma(a[lane], b[lane], c[lane]);
   return c;
 #else
   return (a * b) + c;

@@ -32,7 +32,8 @@ class Cloud {
 
   // Into a dense [rows, features].
   void read(Range rows, Range features, double* to) const {
-    if (features.size() == features_) return widen_(data_, rows.begin * features_, rows.size() * features_, to);
+    if (features.size() == features_)
+      return widen_(data_, rows.begin * features_, rows.size() * features_, to);
     for (int64_t row = rows.begin; row < rows.end; ++row, to += features.size()) {
       widen_(data_, (row * features_) + features.begin, features.size(), to);
     }
@@ -44,8 +45,8 @@ class Cloud {
   void (*widen_)(const void* data, int64_t offset, int64_t count, double* to) = nullptr;
 };
 
-// The contract's terms in another order. Both rows are filled up with 0 to `padded` features, a multiple of two
-// vectors.
+// The contract's terms in another order. Both rows are filled up with 0 to `padded` features, a multiple of
+// two vectors.
 inline double estimate_distance(const double* a, const double* b, int64_t padded) {
   std::array<Doubles, 2> sums{};
   for (int64_t f = 0; f < padded; f += 2 * kLanes<double>) {

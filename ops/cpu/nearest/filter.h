@@ -84,11 +84,13 @@ class FilteredSearcher {
 
   void pack_queries(const Search& search) {
     const int64_t count = search.queries.size();
-    std::fill_n(packed_queries_ + ((count - 1) / kStripQueries * kStripQueries * pairs_), kStripQueries * pairs_, 0);
+    std::fill_n(packed_queries_ + ((count - 1) / kStripQueries * kStripQueries * pairs_),
+                kStripQueries * pairs_, 0);
     for (int64_t i = 0; i < count; ++i) {
       const int64_t row = search.queries.begin + i;
       const int64_t lane = i % kStripQueries;
-      const auto packed = packer_.pack(x_, row, -1, packed_queries_ + ((i - lane) * pairs_) + lane, kStripQueries);
+      const auto packed =
+          packer_.pack(x_, row, -1, packed_queries_ + ((i - lane) * pairs_) + lane, kStripQueries);
       queries_[i] = {.row = row,
                      .packed = packed,
                      .patience = 32 + (search.points.size() / 8),
@@ -103,7 +105,8 @@ class FilteredSearcher {
       if (count < kPanelPoints) std::fill_n(panel + kPanelPoints, pairs_ * kPanelPoints, 0);
       std::fill_n(panel, kPanelPoints, IntegerBound::kLeftOut);
       for (int64_t lane = 0; lane < count; ++lane) {
-        const auto packed = packer_.pack(y_, section.begin + first + lane, 1, panel + kPanelPoints + lane, kPanelPoints);
+        const auto packed =
+            packer_.pack(y_, section.begin + first + lane, 1, panel + kPanelPoints + lane, kPanelPoints);
         if (!is_nan(packed.length)) panel[lane] = packed.square / 2;
       }
     }

@@ -8,7 +8,9 @@
 BACKREEL_VECTOR_CODE_BEGIN
 namespace backreel::detail::cpu::BACKREEL_LEVEL {
 
-constexpr int64_t padded_features(int64_t features) { return divide_up(features, kLanes<float>) * kLanes<float>; }
+constexpr int64_t padded_features(int64_t features) {
+  return divide_up(features, kLanes<float>) * kLanes<float>;
+}
 
 // Room for a row in f64, with the zeros after it that estimate_distance() needs.
 inline double* take_padded_row(Scratch& scratch, int64_t features) {
@@ -75,7 +77,8 @@ class Packer {
 
   // A median of medians, which a few outliers cannot move.
   void find_centre(const Cloud& y, Range points) {
-    for (int64_t i = 0; i < kCentreSample; ++i) y.read(sampled(points, i, kCentreSample), sample_ + (i * features_));
+    for (int64_t i = 0; i < kCentreSample; ++i)
+      y.read(sampled(points, i, kCentreSample), sample_ + (i * features_));
     for (int64_t f = 0; f < features_; ++f) {
       std::array<double, kCentreSample> values{};
       for (int64_t i = 0; i < kCentreSample; ++i) {

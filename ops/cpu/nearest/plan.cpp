@@ -20,8 +20,8 @@ constexpr int64_t kLeastFilteredPairs = 8192;
 SearchPlan::SearchPlan(const NearestKernel& kernel)
     : kernel_(kernel),
       tasks_in_part_(divide_up(kernel.batch_x.rows, kTaskQueries)),
-      most_tasks_joined_(std::clamp<int64_t>(kPackedQueryBytes / kTaskQueries / ((2 * kernel.features) + 2), 1,
-                                             kMostTasksJoined)) {
+      most_tasks_joined_(std::clamp<int64_t>(kPackedQueryBytes / kTaskQueries / ((2 * kernel.features) + 2),
+                                             1, kMostTasksJoined)) {
   const int64_t points = kernel.batch_y.rows;
   const double pairs = static_cast<double>(kernel.batch_x.rows) * static_cast<double>(points);
   if (pairs * static_cast<double>(kernel.features + 1) < kDifferencesWorthSharing) return;

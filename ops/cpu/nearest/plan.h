@@ -16,8 +16,8 @@ struct Search {
   int64_t part;
 };
 
-// Cuts a call into tasks by queries. Where those are too few for the threads, it also cuts each batch's points
-// into parts.
+// Cuts a call into tasks by queries. Where those are too few for the threads, it also cuts each batch's
+// points into parts.
 class SearchPlan {
  public:
   static constexpr int64_t kTaskQueries = 48;

@@ -21,8 +21,8 @@ struct StripScores {
 // `queries` is [pairs, kStripQueries], negated. Each panel is [1 + pairs, kPanelPoints], and starts with the
 // halves of the squared lengths.
 template <Ints (*AddProducts)(Ints, Ints, Ints)>
-[[gnu::noinline]] void score_strip(const int32_t* queries, const int32_t* panel, int64_t pairs, int64_t points,
-                                   StripScores& scores) {
+[[gnu::noinline]] void score_strip(const int32_t* queries, const int32_t* panel, int64_t pairs,
+                                   int64_t points, StripScores& scores) {
   constexpr int64_t kStep = kLanes<int32_t>;
   scores.least.fill(broadcast(std::numeric_limits<int32_t>::max()));
   for (int64_t first = 0; first < points; first += kPanelPoints) {

@@ -73,7 +73,7 @@ class Multiplier {
       const Range stretch = stretch_at(block, done);
       const Patch<T> b = b_of(block, stretch);
       // A line apart, panels do not compete for the same sets of the cache while they are filled.
-      const int64_t panel_rows = (divide_up(b.rows, kLanes<W>) * kLanes<W>) + 1;
+      const int64_t panel_rows = (divide_up(b.rows, kLanes<W>) * kLanes<W>)+1;
       const Panels<W> packed_b{b_, kWidth, panel_rows * kWidth};
       if (std::exchange(in_b_, b) != b) pack(b, packed_b);
       multiply_stretch(block, stretch, packed_b);
@@ -126,7 +126,8 @@ class Multiplier {
     const Panels<W> sums{sums_ + (rows * width), width, kWidth};
     std::fill_n(totals.first, rows * width, W{0});
     Lookahead ahead;
-    if (products_.b.column_major && upcoming_) ahead = b_of(*upcoming_, {0, upcoming_->product.k}).lookahead();
+    if (products_.b.column_major && upcoming_)
+      ahead = b_of(*upcoming_, {0, upcoming_->product.k}).lookahead();
     for (int64_t done = 0; done < block.product.k; done += kStretch) {
       const Range stretch = stretch_at(block, done);
       pack(a_of(block, block.rows.begin, stretch), {a_, kPackedStride, kWidth});

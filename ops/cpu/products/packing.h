@@ -51,7 +51,8 @@ struct Patch {
   static constexpr int64_t kSide = kLanes<Wide<T>>;
   using Edge = std::array<T, kSide * kSide>;
 
-  [[gnu::noinline]] static void copy_edge(const T* corner, int64_t stride, int64_t lines, int64_t length, Edge& edge) {
+  [[gnu::noinline]] static void copy_edge(const T* corner, int64_t stride, int64_t lines, int64_t length,
+                                          Edge& edge) {
     edge = {};
     for (int64_t line = 0; line < std::min(lines, kSide); ++line) {
       const T* from = corner + (line * stride);

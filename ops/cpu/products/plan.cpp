@@ -71,7 +71,8 @@ Block ProductPlan::Walk::block_of(int64_t task) {
   const int64_t width = plan_.columns_of(product);
   const int64_t row = (task - place_.tasks.begin) % tasks_down * kTaskRows;
   const int64_t column = (task - place_.tasks.begin) / tasks_down * width;
-  return {product, {row, std::min(product.m, row + kTaskRows)}, {column, std::min(product.n, column + width)}};
+  return {
+      product, {row, std::min(product.m, row + kTaskRows)}, {column, std::min(product.n, column + width)}};
 }
 
 std::optional<Block> ProductPlan::Walk::next() {

@@ -26,7 +26,8 @@ template <class W, int Rows, int Vectors>
     for (int row = 0; row < Rows; ++row) {
       const Vector<W> factor = broadcast(a[row * kPackedStride]);
 #pragma GCC unroll 2
-      for (int i = 0; i < Vectors; ++i) tile[row][i] = multiply_add(factor, load(b + (i * kStep)), tile[row][i]);
+      for (int i = 0; i < Vectors; ++i)
+        tile[row][i] = multiply_add(factor, load(b + (i * kStep)), tile[row][i]);
     }
   }
 #pragma GCC unroll 16

@@ -22,7 +22,8 @@ class Selector {
 
   void select(TopKKernel::Row row) {
     const Range window = kernel_.window(row);
-    scores_ = static_cast<const T*>(kernel_.scores) + kernel_.first_score(row) + (window.begin * kernel_.inner);
+    scores_ =
+        static_cast<const T*>(kernel_.scores) + kernel_.first_score(row) + (window.begin * kernel_.inner);
     length_ = window.size();
     k_ = std::min(kernel_.k, length_);
     const Key* positions = nullptr;

@@ -1,0 +1,77 @@
+#include <numeric>
+
+#include "../ops/gmm_expectations.h"
+#include "cpu_testing.h"
+
+// Cases aimed at the edges of the CPU's tiles, stretches and blocks.
+namespace backreel::testing {
+namespace {
+
+CPU_TEST("gmm on the CPU: every count of rows in a tile, thin or not") {
+  std::vector<int64_t> sizes(27);
+  std::iota(sizes.begin(), sizes.end(), 0);
+  with_each_vector_level([&] {
+    for (const DType dtype : kFloats) expect_right_on_random_data(sizes, 19, 35, device, dtype);
+  });
+}
+
+CPU_TEST("gmm on the CPU: depths and widths around a vector, a panel and a stretch [slow]") {
+  constexpr std::array kEdges{1,  2,  3,  4,  5,   7,   8,   9,   15,  16, 17,
+                              31, 32, 33, 48, 127, 129, 255, 256, 257, 513};
+  with_each_vector_level([&] {
+    for (const int64_t edge : kEdges) {
+      expect_right_on_random_data({2, 49, 9}, edge, any_of(kEdges), device, any_of(kFloats));
+      expect_right_on_random_data({1, edge}, any_of(kEdges), edge, device, any_of(kFloats));
+    }
+  });
+}
+
+CPU_TEST("gmm on the CPU: more rows than a block, and more columns than a thin block [slow]") {
+  with_each_vector_level([&] {
+    with_each_thread_count([&] {
+      expect_right_on_random_data({1057, 2200}, 260, 20, device, any_of(kFloats));
+      expect_right_on_random_data({8, 1, 3}, 40, 2100, device, any_of(kFloats));
+    });
+  });
+}
+
+CPU_TEST("gmm on the CPU: an output that is streamed past the cache [slow]") {
+  with_each_vector_level([&] {
+    // With the odd width, most rows are not aligned.
+    for (const auto& [dtype, n] :
+         {std::pair{f32, 1024}, {f32, 1031}, {bf16, 2048}, {f16, 2051}, {f64, 512}}) {
+      const Tensor a = whole_numbers({8200, 1}, device, dtype);
+      const Tensor b = whole_numbers({1, 1, n}, device, dtype);
+      const Tensor differences = gmm(a, b, integers({8200}, device)) != a * b.select(0, 0);
+      expect_values(sum(differences), {0});
+    }
+  });
+}
+
+CPU_TEST("matmul on the CPU: a row's result does not depend on the rows beside it") {
+  with_each_vector_level([&] {
+    const Tensor a = normal({30, 700}, device);
+    const Tensor b = normal({700, 45}, device);
+    const Tensor whole = matmul(a, b);
+    for (const Tensor& same_b : {b, b.transpose(0, 1).contiguous().transpose(0, 1)}) {
+      for (const int64_t rows : {1, 8, 9}) {
+        expect_same_bits(matmul(a.slice(0, 30 - rows, 30), same_b), whole.slice(0, 30 - rows, 30));
+      }
+    }
+  });
+}
+
+CPU_TEST("matmul on the CPU: results are rounded to 16 bits as a cast rounds them") {
+  with_each_vector_level([&] {
+    for (const DType dtype : {bf16, f16}) {
+      // Any bits, so also NaN, overflow and subnormals.
+      const Tensor a = any_bits({150, 1}, dtype);
+      const Tensor b = any_bits({1, 150}, dtype);
+      const Tensor products = a.to(f64) * b.to(f64);
+      expect_exact(matmul(a, b), products.to(f32).to(dtype));
+    }
+  });
+}
+
+}  // namespace
+}  // namespace backreel::testing

@@ -1,0 +1,54 @@
+#include "cpu/quota.h"
+
+#include "test_files.h"
+#include "testing.h"
+
+namespace backreel::testing {
+namespace {
+
+// The quota of a process that is in `groups`, given these files under /sys/fs/cgroup. 0 for none.
+int quota_with(const std::string& groups, const std::map<std::string, std::string>& files) {
+  const TemporaryFolder root;
+  const auto write = [&](const std::filesystem::path& path, const std::string& text) {
+    std::filesystem::create_directories(path.parent_path());
+    write_bytes(path, text);
+  };
+  write(root / "proc/self/cgroup", groups);
+  for (const auto& [name, text] : files) write(root / ("sys/fs/cgroup/" + name), text);
+  return detail::cpu::processor_quota(root.path()).value_or(0);
+}
+
+CPU_TEST("quota: version 2 of control groups, rounded up") {
+  CHECK(quota_with("0::/\n", {{"cpu.max", "400000 100000\n"}}) == 4);
+  CHECK(quota_with("0::/\n", {{"cpu.max", "150000 100000\n"}}) == 2);
+  CHECK(quota_with("0::/\n", {{"cpu.max", "1000 100000\n"}}) == 1);
+  CHECK(quota_with("0::/\n", {{"cpu.max", "max 100000\n"}}) == 0);
+}
+
+CPU_TEST("quota: version 1 of control groups") {
+  const std::string groups = "5:cpuset:/other\n4:cpu,cpuacct:/job\n0::/\n";
+  const auto with_time = [&](const std::string& time) {
+    return quota_with(groups, {{"cpu,cpuacct/job/cpu.cfs_quota_us", time},
+                               {"cpu,cpuacct/job/cpu.cfs_period_us", "50000\n"},
+                               {"cpuset/other/cpu.max", "1 1\n"}});
+  };
+  CHECK(with_time("150000\n") == 3);
+  CHECK(with_time("-1\n") == 0);
+}
+
+CPU_TEST("quota: the tightest limit on the way to the top holds") {
+  CHECK(quota_with("0::/a/b\n", {{"a/cpu.max", "2 1"}, {"a/b/cpu.max", "8 1"}}) == 2);
+  CHECK(quota_with("0::/a/b\n", {{"a/cpu.max", "max 1"}, {"a/b/cpu.max", "8 1"}, {"c/cpu.max", "1 1"}}) == 8);
+  CHECK(quota_with("0::/not/mounted/here\n", {{"cpu.max", "3 1"}}) == 3);
+}
+
+CPU_TEST("quota: files that are missing or make no sense set no limit") {
+  CHECK(!detail::cpu::processor_quota("/no/such/folder"));
+  for (const std::string text : {"", "5", "5 0", "five 1", "nan 1", "1e300 1e-300"}) {
+    CHECK(quota_with("0::/\n", {{"cpu.max", text}}) == 0);
+  }
+  CHECK(quota_with("nonsense", {{"cpu.max", "3 1"}}) == 0);
+}
+
+}  // namespace
+}  // namespace backreel::testing

@@ -1,0 +1,107 @@
+#include "cpu_testing.h"
+
+// Every case is large enough to be shared between threads, and fits no vector evenly.
+namespace backreel::testing {
+namespace {
+
+using Settings = void (*)(const std::function<void()>&);
+
+// The output, and the gradient of each input.
+Tensors differentiated(const Function& function, const Tensors& values) {
+  Tensors inputs;
+  for (const Tensor& value : values) inputs.push_back(leaf(value));
+  const Tensor out = function(inputs);
+  manual_seed(1);
+  out.backward(normal(out.shape(), Device::cpu(), out.dtype()));
+  Tensors results{out};
+  for (const Tensor& input : inputs) results.push_back(input.grad());
+  return results;
+}
+
+void expect_same_bits_with(Settings settings, const std::function<Tensors()>& compute,
+                           Where where = Where::current()) {
+  const Tensors expected = compute();
+  settings([&] {
+    const Tensors results = compute();
+    for (size_t i = 0; i < results.size(); ++i) expect_same_bits(results[i], expected[i], where);
+  });
+}
+
+void expect_same_bits_always(const std::function<Tensors()>& compute, Where where = Where::current()) {
+  expect_same_bits_with(with_each_thread_count, compute, where);
+  expect_same_bits_with(with_each_vector_level, compute, where);
+}
+
+CPU_TEST("same bits: products, at any number of threads") {
+  for (const DType dtype : {f32, bf16, f64}) {
+    const Tensor sizes = integers({3, 0, 390, 1, 17}, device);
+    const Tensors inputs{normal({411, 301}, device, dtype), normal({5, 301, 293}, device, dtype)};
+    const std::array<Function, 4> functions{
+        [&](const Tensors& in) { return gmm(in[0], in[1], sizes, {.activation = Activation::relu}); },
+        [](const Tensors& in) { return matmul(in[0].slice(0, 0, 30), in[1].select(0, 0)); },
+        [](const Tensors& in) { return matmul(in[0].slice(0, 0, 2), in[1].select(0, 1)); },
+        [](const Tensors& in) { return matmul(in[0], in[1].select(0, 0).select(1, 0)); }};
+    for (const Function& function : functions) {
+      expect_same_bits_with(with_each_thread_count, [&] { return differentiated(function, inputs); });
+    }
+  }
+}
+
+CPU_TEST("same bits: the supporting ops, at any number of threads and at any vector level") {
+  for (const DType dtype : {f32, bf16}) {
+    const Tensors inputs{normal({301, 251}, device, dtype), normal({251}, device, dtype)};
+    const Tensor classes = randint(0, 251, {301});
+    const Tensor picks = randint(0, 301, {900});
+    const Tensor picks_by_row = randint(0, 251, {301, 90});
+    const Routing routing(randint(0, 5, {301, 2}), 5);
+    const std::vector<std::function<Tensor(const Tensor&, const Tensor&)>> functions{
+        [](auto x, auto row) { return gelu(x) * tanh(row) + silu(x) + log(exp(x) + 1) + sin(x); },
+        [](auto x, auto row) { return sum(x * row); },
+        [](auto x, auto row) { return sum(x * row, 0); },
+        [](auto x, auto row) { return mean(x * row, 1); },
+        [](auto x, auto row) { return gather(x * row, 0, argmax(x, 0, true)); },
+        [](auto x, auto row) { return softmax(x + row, 1); },
+        [](auto x, auto row) { return rms_norm(x, row); },
+        [](auto x, auto row) { return token_mix(x.unsqueeze(0), row); },
+        [](auto x, auto row) { return token_shift(x.unsqueeze(0) * row); },
+        [&](auto x, auto row) { return cross_entropy(x + row, classes); },
+        [&](auto x, auto row) { return embedding(picks, x * row); },
+        [&](auto x, auto row) { return gather(x * row, 1, picks_by_row); },
+        [&](auto x, auto row) { return routing.combine(routing.dispatch(x * row), x.slice(1, 0, 2)); }};
+    for (size_t i = 0; i < functions.size(); ++i) {
+      INFO(dtype, ", function ", i);
+      const Function function = [&](const Tensors& in) { return functions[i](in[0], in[1]); };
+      expect_same_bits_always([&] { return differentiated(function, inputs); });
+    }
+  }
+}
+
+CPU_TEST("same bits: the optimizers, at any number of threads and at any vector level") {
+  const Tensor start = normal({50'001}, device);
+  expect_same_bits_always([&] {
+    const Tensors weights{leaf(start.clone()), leaf(start.to(bf16))};
+    AdamW adam(weights);
+    SGD sgd(weights, {.momentum = 0.9});
+    for (int step = 0; step < 2; ++step) {
+      for (const Tensor& weight : weights) sum(sin(weight)).backward();
+      clip_grad_norm(weights, 1);
+      adam.step();
+      sgd.step();
+    }
+    return weights;
+  });
+}
+
+CPU_TEST("same bits: top-k and nearest, at any number of threads and at any vector level") {
+  const Tensor x = normal({700, 33}, device, bf16);
+  const Tensor y = normal({8000, 33}, device, bf16);
+  expect_same_bits_always([&] {
+    const Nearest many = nearest_with_distances(x, y);
+    const Nearest few = nearest_with_distances(x.slice(0, 0, 3), y);
+    return Tensors{many.indices,          many.squared_distances, few.indices,
+                   few.squared_distances, topk(y, 7).indices,     topk(y, 300, {.dim = 0}).indices};
+  });
+}
+
+}  // namespace
+}  // namespace backreel::testing

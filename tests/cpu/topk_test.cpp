@@ -1,0 +1,64 @@
+#include <numeric>
+
+#include "../../ops/cpu/topk/selection.h"
+#include "../ops/topk_expectations.h"
+#include "cpu_testing.h"
+
+// Cases aimed at the workings of the CPU's filter.
+namespace backreel::testing {
+namespace {
+
+CPU_TEST("top-k on the CPU: every short length, at each vector level") {
+  with_each_vector_level([&] {
+    for (int64_t length = 1; length <= 140; length += length < 70 ? 1 : 7) {
+      expect_topk_like_reference(any_scores({3, length}, device, any_of(kFloats)), any_between(1, length),
+                                 {.largest = any_bool(), .sorted = any_bool()});
+    }
+  });
+}
+
+CPU_TEST("top-k on the CPU: rows whose sampled lines are the best or the worst") {
+  // The sample is the first 16 of every 256 scores, or 8 of 128 in f64.
+  const Tensor is_sampled = cat({ones({128, 16}), zeros({128, 240})}, 1).reshape({-1});
+  with_each_vector_level([&] {
+    for (const DType dtype : {f32, f64}) {
+      const Tensor rows = (normal({32768}, device) + (20 * is_sampled)).to(dtype);
+      for (const bool largest : {true, false}) expect_topk_like_reference(rows, 1000, {.largest = largest});
+    }
+  });
+}
+
+CPU_TEST("top-k on the CPU: orders that mislead every sampled pivot") {
+  // Whichever keys are sampled next get the lowest value left, so each round rules out very few.
+  constexpr int64_t kLength = 1000;
+  std::vector<int64_t> left(kLength);
+  std::iota(left.begin(), left.end(), 0);
+  std::vector<double> scores(kLength);
+  double next = 0;
+  for (int round = 0; round < 40; ++round, ++next) {
+    const int64_t step = std::ssize(left) / 8;
+    for (int64_t i = 7; i >= 0; --i) {
+      scores[left[i * step]] = next;
+      left.erase(left.begin() + (i * step));
+    }
+  }
+  for (const int64_t position : left) scores[position] = next++;
+  const Tensor row = floats(scores, {kLength}, device);
+  with_each_vector_level([&] {
+    for (const DType dtype : {f32, f64}) {
+      for (const int64_t k : {300, 500}) expect_topk_like_reference(row.to(dtype), k, {});
+    }
+  });
+}
+
+CPU_TEST("top-k on the CPU: the largest k that is filtered, and the next [slow]") {
+  for (const DType dtype : {bf16, f64}) {
+    const Tensor rising = arange(400'000, {.dtype = f32}) + (100 * normal({400'000}, device));
+    for (const int64_t k : {detail::cpu::kMostFilteredK, detail::cpu::kMostFilteredK + 1}) {
+      expect_topk_like_reference(rising.to(dtype), k, {});
+    }
+  }
+}
+
+}  // namespace
+}  // namespace backreel::testing
