@@ -13,8 +13,8 @@ backreel_public_headers(backreel)
 
 backreel_module(backreel_cpu_kernels
   cpu/elementwise.cpp cpu/gather.cpp cpu/nearest.cpp cpu/nearest/plan.cpp cpu/optimizers.cpp
-  cpu/products.cpp cpu/products/plan.cpp cpu/reduce.cpp cpu/routing.cpp cpu/rows.cpp cpu/scatter_add.cpp cpu/token_shift.cpp cpu/topk.cpp
-  cpu/topk/radix.cpp)
+  cpu/products.cpp cpu/products/plan.cpp cpu/reduce.cpp cpu/routing.cpp cpu/rows.cpp
+  cpu/scatter_add.cpp cpu/token_shift.cpp cpu/topk.cpp cpu/topk/radix.cpp)
 target_link_libraries(backreel_cpu_kernels PRIVATE backreel_kernel_contracts OpenMP::OpenMP_CXX)
 
 include(CheckCXXSymbolExists)

@@ -12,19 +12,15 @@ namespace {
 
 constexpr int64_t kBlock = 512;
 // Shorter lines are gathered into blocks, which spares a call for each.
-constexpr int64_t kLeastDirectLine = 32;
+constexpr int64_t kLeastDirectLine = 128;
+constexpr int64_t kLeastCopied = 8;  // For fewer elements a call costs more than a loop.
 
 template <class To, class From>
-void cast_block(const void* from, void* to, int64_t length) {
-  vectorised([=] {
+void conversion_loop(const void* /*function*/, const DenseMap::Arrays& arrays, int64_t length) {
+  vectorised([to = static_cast<To*>(arrays[0]), from = static_cast<const From*>(arrays[1]), length] {
     BACKREEL_INDEPENDENT_ITERATIONS
-    for (int64_t i = 0; i < length; ++i)
-      static_cast<To*>(to)[i] = convert<To>(static_cast<const From*>(from)[i]);
+    for (int64_t i = 0; i < length; ++i) to[i] = convert<To>(from[i]);
   });
-}
-
-void visit_narrow(DType dtype, const auto& visitor) {
-  visit_among<BFloat16, Half, Float8E4M3, Float8E5M2>(dtype, visitor);
 }
 
 bool converts(DType in_loop, DType stored) {
@@ -38,6 +34,7 @@ class Stage {
     operands_ = &operands;
     index_ = index;
     converts_ = converts(in_loop, stored);
+    if (converts_) convert_ = (index == 0 ? conversion(stored, f32) : conversion(f32, stored)).loop;
     stored_ = converts_ ? stored : in_loop;
     is_flat_ = is_flat(operands, index);
     is_strided_ = !is_flat_ && (operands.strides[index][0] != 1 || operands.sizes[0] < kLeastDirectLine);
@@ -48,16 +45,14 @@ class Stage {
   void* input(int64_t begin, int64_t length) {
     if (is_strided_) visit_bits(stored_, [&]<class Bits>() { move<Bits, true>(begin, length); });
     if (!converts_) return as_stored(begin);
-    visit_narrow(stored_, [&]<class T>() { cast_block<float, T>(as_stored(begin), wide_.data(), length); });
+    convert_(nullptr, {wide_.data(), as_stored(begin)}, length);
     return wide_.data();
   }
 
   void* output(int64_t begin) { return converts_ ? wide_.data() : as_stored(begin); }
 
   void finish_output(int64_t begin, int64_t length) {
-    if (converts_) {
-      visit_narrow(stored_, [&]<class T>() { cast_block<T, float>(wide_.data(), as_stored(begin), length); });
-    }
+    if (converts_) convert_(nullptr, {as_stored(begin), wide_.data()}, length);
     if (is_strided_) visit_bits(stored_, [&]<class Bits>() { move<Bits, false>(begin, length); });
   }
 
@@ -72,14 +67,7 @@ class Stage {
 
  private:
   int64_t offset_of(int64_t line, int64_t column) const {
-    const Operands::Axes& strides = operands_->strides[index_];
-    int64_t offset = column * strides[0];
-    for (size_t axis = 1; axis < operands_->rank; ++axis) {
-      const int64_t rest = axis + 1 < operands_->rank ? line / operands_->sizes[axis] : 0;
-      offset += (line - (rest * operands_->sizes[axis])) * strides[axis];
-      line = rest;
-    }
-    return offset;
+    return operands_->line_offsets<1>(line, index_)[0] + (column * operands_->strides[index_][0]);
   }
 
   void* as_stored(int64_t begin) {
@@ -102,6 +90,8 @@ class Stage {
         for (int64_t i = 0; i < count; ++i) elements[i * step] = block[i];
       } else if (step == 0) {
         std::fill_n(block, count, Bits{*elements});
+      } else if (step == 1 && count >= kLeastCopied) {
+        std::copy_n(elements, count, block);
       } else {
         for (int64_t i = 0; i < count; ++i) block[i] = elements[i * step];
       }
@@ -113,6 +103,7 @@ class Stage {
   const Operands* operands_;
   size_t index_;
   DType stored_;
+  decltype(DenseMap::loop) convert_;
   bool converts_, is_flat_, is_strided_;
   alignas(64) std::array<std::byte, kBlock * sizeof(double)> gathered_;
   alignas(64) std::array<float, kBlock> wide_;
@@ -139,6 +130,14 @@ void map_range(const Operands& operands, const DenseMap& map, const DenseMap::DT
 }
 
 }  // namespace
+
+DenseMap conversion(DType to, DType from) {
+  DenseMap map{nullptr, nullptr, 2, {to, from}};
+  visit_among<BFloat16, Half, Float8E4M3, Float8E5M2>(to == f32 ? from : to, [&]<class T>() {
+    map.loop = to == f32 ? conversion_loop<float, T> : conversion_loop<T, float>;
+  });
+  return map;
+}
 
 void map_operands(const Operands& operands, const DenseMap& map, const DenseMap::DTypes& stored) {
   bool takes_one_call = operands.elements <= grain_for(1);

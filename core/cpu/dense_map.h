@@ -17,7 +17,10 @@ struct DenseMap {
   DTypes dtypes;
 };
 
-// Applies it to operands of any layout, by way of small dense blocks. An operand that the loop takes in 32
+// Between f32 and a narrow float, either way.
+DenseMap conversion(DType to, DType from);
+
+// Applies a map to operands of any layout, by way of small dense blocks. An operand that the loop takes in 32
 // bits is converted from or to f32 if `stored` says that it is a narrow float.
 void map_operands(const Operands& operands, const DenseMap& map, const DenseMap::DTypes& stored);
 

@@ -53,6 +53,9 @@ void MapKernel<Family>::run(Cpu /*cpu*/) const {
   if constexpr (std::is_same_v<Family, Cast>) {
     stored = {family.to, family.from};
     if (family.to != family.from) wide = {cpu::widened(family.to), cpu::widened(family.from)};
+    if (family.to != family.from && wide.to == wide.from && (family.to == f32 || family.from == f32)) {
+      return cpu::map_operands(operands, cpu::conversion(family.to, family.from), stored);
+    }
   } else {
     stored.fill(family.dtype);
     if constexpr (!requires { Family::kKeepsBits; }) wide.dtype = cpu::widened(family.dtype);
@@ -62,6 +65,8 @@ void MapKernel<Family>::run(Cpu /*cpu*/) const {
     if constexpr (!Chosen::kHasNarrowFloats || requires { Family::kKeepsBits; }) {
       cpu::map_operands(operands, {cpu::dense_loop<Function>, &function, Chosen::kArrays, Chosen::kDTypes},
                         stored);
+    } else {
+      throw_unhandled_dtype(stored[0]);
     }
   });
 }

@@ -35,6 +35,7 @@ double least_quota(const std::string& mount, std::string path) {
 
 std::optional<int> processor_quota(const std::string& root) {
   std::ifstream groups(root + "/proc/self/cgroup");
+  const std::string mounts = root + "/sys/fs/cgroup/";
   double least = kUnlimited;
   std::string id;
   std::string controllers;
@@ -43,7 +44,7 @@ std::optional<int> processor_quota(const std::string& root) {
          std::getline(groups, path)) {
     // Version 2 lists no controllers, and is mounted at the top.
     if (controllers.empty() || ("," + controllers + ",").find(",cpu,") != std::string::npos) {
-      least = std::min(least, least_quota(root + "/sys/fs/cgroup/" += controllers, path));
+      least = std::min(least, least_quota(mounts + controllers, path));
     }
   }
   return least < kUnlimited ? std::optional(static_cast<int>(std::ceil(least))) : std::nullopt;

@@ -22,7 +22,7 @@ struct ArenaOwner {
   }
 };
 
-// The system backs only the pages that are touched.
+// The system backs only the pages that are touched, which may be of 2 MB each.
 char* arena_of_this_thread() {
   if (arena != nullptr) return arena;
   thread_local const ArenaOwner owner;

@@ -7,7 +7,7 @@ namespace backreel::detail::cpu {
 // The instruction sets that kernels are compiled for. Each includes those before it.
 enum class VectorLevel { portable, avx2, avx512 };
 
-// What the compiler may use at each level, and what best_vector_level() asks the processor for.
+// What the compiler may use at each level.
 #define BACKREEL_AVX2_FEATURES "avx2,fma,f16c,bmi,bmi2,popcnt"
 #define BACKREEL_AVX512_FEATURES "avx2,fma,f16c,bmi,bmi2,popcnt,avx512f,avx512bw,avx512dq,avx512vl"
 

@@ -22,14 +22,14 @@ struct Operands {
   std::array<void*, kMaxCount> data{};    // The output comes first.
   std::array<Axes, kMaxCount> strides{};  // In elements.
 
-  // Where each of the first Count operands starts its `line`th run along axis 0.
+  // Where each of Count operands from `first` on starts its `line`th run along axis 0.
   template <size_t Count>
-  BACKREEL_HOST_DEVICE std::array<int64_t, Count> line_offsets(int64_t line) const {
+  BACKREEL_HOST_DEVICE std::array<int64_t, Count> line_offsets(int64_t line, size_t first = 0) const {
     std::array<int64_t, Count> offsets{};
     for (size_t axis = 1; axis < rank; ++axis) {
       const int64_t rest = axis + 1 < rank ? line / sizes[axis] : 0;
       const int64_t position = line - (rest * sizes[axis]);
-      for (size_t i = 0; i < Count; ++i) offsets[i] += position * strides[i][axis];
+      for (size_t i = 0; i < Count; ++i) offsets[i] += position * strides[first + i][axis];
       line = rest;
     }
     return offsets;
@@ -38,8 +38,8 @@ struct Operands {
 
 // The one elementwise mechanism. `family.visit(body)` calls `body` with a function object whose
 // `Out operator()(In...) const` fixes the element types; each backend applies it to every position.
-// For narrow floats it must give what widening, working in f32 and rounding would, unless the family says
-// kKeepsBits.
+// For narrow floats it must give what widening, working in f32 and rounding would, apart from a NaN's
+// payload, unless the family says kKeepsBits.
 template <class Family>
 struct MapKernel {
   Family family;

@@ -23,20 +23,31 @@ struct Piece {
   Range rows, columns;
 };
 
+bool has_narrow_table(const ScatterAddKernel& kernel) { return element_size(kernel.table_dtype) == 2; }
+
 template <class T>
 void add_picks(const ScatterAddKernel& kernel, const Piece& piece, Wide<T>* sums, int64_t sums_stride) {
   const Picking& picking = kernel.picking;
-  const int64_t run = picking.per_element ? 1 : piece.columns.size();
-  for (int64_t pick = 0; pick < picking.picks; ++pick) {
-    const int64_t first = (((piece.slab * picking.picks) + pick) * picking.inner) + piece.columns.begin;
-    for (int64_t column = 0; column < piece.columns.size(); column += run) {
-      const int64_t row = picking.indices[picking.per_element ? first + column : pick];
-      if (row < piece.rows.begin || row >= piece.rows.end) continue;
-      const T* terms = static_cast<const T*>(kernel.picked) + first + column;
-      Wide<T>* to = sums + ((row - piece.rows.begin) * sums_stride) + column;
-      BACKREEL_INDEPENDENT_ITERATIONS
-      for (int64_t i = 0; i < run; ++i) to[i] += widen(terms[i]);
+  const int64_t width = piece.columns.size();
+  // Unsigned, so that one comparison says whether it is in the piece.
+  const auto row_of = [&](int64_t i) { return static_cast<uint64_t>(picking.indices[i] - piece.rows.begin); };
+  const auto rows = static_cast<uint64_t>(piece.rows.size());
+  const auto* terms = static_cast<const T*>(kernel.picked);
+  const int64_t first = (piece.slab * picking.picks * picking.inner) + piece.columns.begin;
+  if (picking.per_element) {
+    for (int64_t pick = 0, at = first; pick < picking.picks; ++pick, at += picking.inner) {
+      for (int64_t i = 0; i < width; ++i) {
+        if (const uint64_t row = row_of(at + i); row < rows)
+          sums[(row * sums_stride) + i] += widen(terms[at + i]);
+      }
     }
+    return;
+  }
+  for (int64_t pick = 0, at = first; pick < picking.picks; ++pick, at += picking.inner) {
+    const uint64_t row = row_of(pick);
+    if (row >= rows) continue;
+    BACKREEL_INDEPENDENT_ITERATIONS
+    for (int64_t i = 0; i < width; ++i) sums[(row * sums_stride) + i] += widen(terms[at + i]);
   }
 }
 
@@ -45,7 +56,7 @@ void sum_piece(const ScatterAddKernel& kernel, const Piece& piece) {
   const int64_t inner = kernel.picking.inner;
   const int64_t corner =
       (((piece.slab * kernel.picking.indices.limit) + piece.rows.begin) * inner) + piece.columns.begin;
-  if (!NarrowFloat<T> || kernel.table_dtype == f32) {
+  if (!NarrowFloat<T> || !has_narrow_table(kernel)) {
     return add_picks<T>(kernel, piece, static_cast<Wide<T>*>(kernel.table) + corner, inner);
   }
   const int64_t width = piece.columns.size();
@@ -64,7 +75,10 @@ void sum_piece(const ScatterAddKernel& kernel, const Piece& piece) {
 void ScatterAddKernel::run(Cpu /*cpu*/) const {
   const int64_t rows = picking.indices.limit;
   if (picking.runs() == 0 || picking.inner == 0) return;
-  const int64_t columns = std::min(picking.inner, kMostColumns);
+  // Where each column has indices of its own, strips need no second look through the picks.
+  const int64_t widest =
+      picking.per_element ? std::clamp<int64_t>(kMostWidenedSums / rows, 1, 256) : kMostColumns;
+  const int64_t columns = std::min(picking.inner, widest);
   const int64_t strips = divide_up(picking.inner, columns);
   int64_t parts = 1;
   if (picking.run_length() >= kLeastSharedRun) {
@@ -72,7 +86,7 @@ void ScatterAddKernel::run(Cpu /*cpu*/) const {
     parts = std::min({wanted, rows, divide_up(picking.picks, cpu::grain_for(columns))});
   }
   int64_t piece_rows = divide_up(rows, parts);
-  if (element_size(table_dtype) == 2) piece_rows = std::min(piece_rows, kMostWidenedSums / columns);
+  if (has_narrow_table(*this)) piece_rows = std::min(piece_rows, kMostWidenedSums / columns);
   parts = divide_up(rows, piece_rows);
 
   const int64_t cost = picking.picks * (columns + 8) / parts;

@@ -1,4 +1,5 @@
 #include "cpu/parallel.h"
+#include "cpu/tasks.h"
 #include "kernel_choice.h"
 #include "topk/selection.h"
 
@@ -7,7 +8,11 @@ namespace backreel::detail {
 void TopKKernel::run(Cpu /*cpu*/) const {
   constexpr int64_t kElementsARowCosts = 128;
   const bool filters = kernel_choice != KernelChoice::plain && std::min(k, length) <= cpu::kMostFilteredK;
-  cpu::parallel_for(rows(), cpu::grain_for(length + kElementsARowCosts), [&](int64_t begin, int64_t end) {
+  int64_t grain = cpu::grain_for(length + kElementsARowCosts);
+  // Rows that share cache lines are best read together.
+  const int64_t rows_for_each_thread = rows() / cpu::available_threads();
+  grain = std::max(grain, std::min({inner, cpu::kBundledRows, rows_for_each_thread}));
+  cpu::parallel_for(rows(), grain, [&](int64_t begin, int64_t end) {
     if (!filters) return cpu::select_by_radix(*this, {begin, end});
     cpu::visit_vector_level([&](auto level) { select_by_filter(level, *this, {begin, end}); });
   });

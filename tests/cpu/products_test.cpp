@@ -57,6 +57,7 @@ CPU_TEST("matmul on the CPU: a row's result does not depend on the rows beside i
       for (const int64_t rows : {1, 8, 9}) {
         expect_same_bits(matmul(a.slice(0, 30 - rows, 30), same_b), whole.slice(0, 30 - rows, 30));
       }
+      expect_same_bits(matmul(a.slice(0, 0, 2), same_b.slice(1, 0, 2)), whole.slice(0, 0, 2).slice(1, 0, 2));
     }
   });
 }

@@ -1,5 +1,9 @@
 #include <numeric>
 
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
 #include "../../ops/cpu/topk/selection.h"
 #include "../ops/topk_expectations.h"
 #include "cpu_testing.h"
@@ -50,6 +54,29 @@ CPU_TEST("top-k on the CPU: orders that mislead every sampled pivot") {
     }
   });
 }
+
+CPU_TEST("top-k on the CPU: interleaved rows, in bundles and too long for one [slow]") {
+  with_each_thread_count([&] {
+    for (const Shape& shape : {Shape{3, 50, 37}, Shape{1, 40'000, 9}, Shape{1, 270'000, 2}}) {
+      expect_topk_like_reference(any_scores(shape, device, any_of(kFloats)), 20, {.dim = 1});
+    }
+  });
+}
+
+#ifdef __x86_64__
+// Linking a program with -ffast-math can do this to every thread.
+CPU_TEST("top-k on the CPU: subnormals keep their rank where the processor reads them as 0") {
+  const Tensor scores = floats({-1e-40, 0, -1, 1e-40}, {4}, device);
+  constexpr unsigned kSubnormalsAreZero = 0x40;
+  with_each_vector_level([&] {
+    const unsigned usual = _mm_getcsr();
+    _mm_setcsr(usual | kSubnormalsAreZero);
+    const Tensor order = topk(scores, 4).indices;
+    _mm_setcsr(usual);
+    expect_values(order, {3, 1, 0, 2});
+  });
+}
+#endif
 
 CPU_TEST("top-k on the CPU: the largest k that is filtered, and the next [slow]") {
   for (const DType dtype : {bf16, f64}) {

@@ -53,6 +53,8 @@ class FilteredSearcher {
   static constexpr int64_t kSectionBytes = 4 << 20;
   static constexpr int32_t kGivenUp = std::numeric_limits<int32_t>::min();  // A bar under every score.
 
+  static_assert(SearchPlan::kTaskQueries % kStripQueries == 0 && kMostStripPoints % kPanelPoints == 0);
+
   struct Query {
     int64_t row;
     Packer::Packed packed;

@@ -32,6 +32,8 @@ class Multiplier {
   static constexpr int64_t kMostColumns = ProductPlan::kMostColumnBytes / sizeof(W);
   // Whole tiles, and whole squares to transpose.
   static constexpr int64_t kPackedRows = 48;
+  static_assert(kPackedRows % kTileRows == 0 && kPackedRows % kLanes<W> == 0);
+  static_assert(ProductPlan::kTaskRows % kTileRows == 0 && ProductPlan::kColumnStep % kWidth == 0);
 
   static Range stretch_at(const Block& block, int64_t done) {
     return {done, std::min(block.product.k, done + kStretch)};
@@ -73,7 +75,7 @@ class Multiplier {
       const Range stretch = stretch_at(block, done);
       const Patch<T> b = b_of(block, stretch);
       // A line apart, panels do not compete for the same sets of the cache while they are filled.
-      const int64_t panel_rows = (divide_up(b.rows, kLanes<W>) * kLanes<W>)+1;
+      const int64_t panel_rows = 1 + (kLanes<W> * divide_up(b.rows, kLanes<W>));
       const Panels<W> packed_b{b_, kWidth, panel_rows * kWidth};
       if (std::exchange(in_b_, b) != b) pack(b, packed_b);
       multiply_stretch(block, stretch, packed_b);
@@ -134,8 +136,7 @@ class Multiplier {
       if (!products_.b.column_major) {
         ahead = b_of(block, {std::min(done + 2 * kLanes<W>, block.product.k), block.product.k}).lookahead();
       }
-      const auto loop = products_.b.column_major ? multiply_thin<T, true> : multiply_thin<T, false>;
-      loop(a_, rows, b_of(block, stretch), sums, ahead);
+      multiply_thin(a_, rows, b_of(block, stretch), sums, ahead);
       for (int64_t i = 0; i < rows * width; i += kLanes<W>) {
         store(totals.first + i, load(totals.first + i) + load(sums.first + i));
       }

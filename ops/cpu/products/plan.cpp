@@ -9,6 +9,7 @@ namespace {
 constexpr double kMultiplicationsWorthSharing = 1 << 19;
 // An element of an operand or of the output costs about as much as this many multiplications.
 constexpr double kElementCost = 8;
+constexpr int64_t kThinBlockElements = 1 << 14;
 constexpr int64_t kLeastTasksPerThread = 2;
 constexpr int64_t kStreamedBytes = int64_t{32} << 20;
 
@@ -43,7 +44,10 @@ bool ProductPlan::is_thin(const Product& product) const { return product.m <= kM
 int64_t ProductPlan::columns_of(const Product& product) const {
   int64_t most = most_columns_;
   // A thin product waits for memory, which is quickest when read in long runs.
-  if (is_thin(product)) most = products_.b.column_major ? kColumnStep : 4 * most;
+  if (is_thin(product)) most *= 4;
+  if (is_thin(product) && products_.b.column_major) {
+    most = std::clamp(kThinBlockElements / (product.k + 1), kColumnStep, most);
+  }
   return divide_up(divide_up(product.n, divide_up(product.n, most)), kColumnStep) * kColumnStep;
 }
 

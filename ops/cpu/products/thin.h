@@ -7,10 +7,9 @@
 BACKREEL_VECTOR_CODE_BEGIN
 namespace backreel::detail::cpu::BACKREEL_LEVEL {
 
-// sums = a times b, for one stretch. `a` is packed, and filled up with 0 to whole vectors.
 template <class T, bool ColumnMajor>
-[[gnu::noinline]] void multiply_thin(const Wide<T>* a, int64_t rows, Patch<T> b, Panels<Wide<T>> sums,
-                                     Lookahead& ahead) {
+[[gnu::noinline]] void multiply_by_squares(const Wide<T>* a, int64_t rows, Patch<T> b, Panels<Wide<T>> sums,
+                                           Lookahead& ahead) {
   using W = Wide<T>;
   constexpr int kSide = kLanes<W>;
   constexpr int64_t kSquareLines = divide_up(kSide * kSide * sizeof(T), Lookahead::kLineBytes);
@@ -31,6 +30,34 @@ template <class T, bool ColumnMajor>
     }
   }
   ahead = local;
+}
+
+template <class T>
+[[gnu::noinline]] void multiply_by_elements(const Wide<T>* a, int64_t rows, Patch<T> b,
+                                            Panels<Wide<T>> sums) {
+  using W = Wide<T>;
+  const int64_t row_step = b.column_major ? 1 : b.stride;
+  const int64_t column_step = b.column_major ? b.stride : 1;
+  for (int64_t row = 0; row < rows; ++row, a += kPackedStride) {
+    store(sums.at(row, (b.columns - 1) / kLanes<W> * kLanes<W>), Vector<W>{});
+    for (int64_t column = 0; column < b.columns; ++column) {
+      const T* factors = b.first + (column * column_step);
+      Vector<W> sum{};  // So that it is rounded as the other loops' sums are.
+      for (int64_t i = 0; i < b.rows; ++i) {
+        sum = multiply_add(broadcast(a[i]), broadcast(widen(factors[i * row_step])), sum);
+      }
+      *sums.at(row, column) = sum[0];
+    }
+  }
+}
+
+// sums = a times b, for one stretch. `a` is packed, and filled up with 0 to whole vectors.
+template <class T>
+void multiply_thin(const Wide<T>* a, int64_t rows, Patch<T> b, Panels<Wide<T>> sums, Lookahead& ahead) {
+  // Squares of such a b would be mostly padding.
+  const int64_t shorter_side = b.column_major ? std::min(b.rows, b.columns) : b.columns;
+  if (rows * shorter_side <= 4) return multiply_by_elements(a, rows, b, sums);
+  (b.column_major ? multiply_by_squares<T, true> : multiply_by_squares<T, false>)(a, rows, b, sums, ahead);
 }
 
 }  // namespace backreel::detail::cpu::BACKREEL_LEVEL

@@ -2,6 +2,7 @@
 
 #include "candidates.h"
 #include "cpu/lookahead.h"
+#include "row_reader.h"
 #include "selection.h"
 #include "visit_dtype.h"
 
@@ -14,16 +15,18 @@ namespace {
 template <class T>
 class Selector {
  public:
-  explicit Selector(const TopKKernel& kernel)
+  Selector(const TopKKernel& kernel, Range rows)
       : kernel_(kernel),
         flip_(kernel.largest ? 0 : -1),
         most_candidates_((3 * std::min(kernel.k, kernel.length)) + kChunk),
-        candidates_(scratch_, most_candidates_ + kChunk) {}
+        candidates_(scratch_, most_candidates_ + kChunk),
+        reader_(kernel, rows.end, scratch_) {}
 
-  void select(TopKKernel::Row row) {
+  // Rows must come in order.
+  void select(int64_t index) {
+    const TopKKernel::Row row = kernel_.row(index);
     const Range window = kernel_.window(row);
-    scores_ =
-        static_cast<const T*>(kernel_.scores) + kernel_.first_score(row) + (window.begin * kernel_.inner);
+    reader_.start(index, row, window);
     length_ = window.size();
     k_ = std::min(kernel_.k, length_);
     const Key* positions = nullptr;
@@ -43,17 +46,10 @@ class Selector {
   using Key = KeyOf<T>;
   static constexpr int64_t kStep = kLanes<Key>;
   static constexpr int64_t kLine = 64 / sizeof(Key);  // Scores that are sampled together.
-  static constexpr int64_t kChunk = 1024;
+  static constexpr int64_t kChunk = RowReader<T>::kMostAtOnce;
   static constexpr int64_t kLeastSample = 2048;
   static constexpr int64_t kMostSkip = 16;
   static constexpr Key kNoBar = kNoKey<Key> + 1;
-
-  // Up to a chunk of scores, next to each other.
-  const T* dense(int64_t position, int64_t count) {
-    if (kernel_.inner == 1) return scores_ + position;
-    for (int64_t i = 0; i < count; ++i) gathered_[i] = scores_[(position + i) * kernel_.inner];
-    return gathered_;
-  }
 
   // Every `skip`th line is dealt out to groups, and the bar is one of the best groups' best. With no line
   // skipped, k scores are sure to reach it.
@@ -71,7 +67,7 @@ class Selector {
     const Key flip = flip_;
     const int64_t last = length_ - kLine;
     for (int64_t position = 0, group = 0; position <= last; position += skip * kLine) {
-      const T* line = dense(position, kLine);
+      const T* line = reader_.dense(position, kLine);
       for (int64_t i = 0; i < kLine; i += kStep) {
         store(bests + group + i, greater(load(bests + group + i), keys_of<W>(load_wide(line + i), flip)));
       }
@@ -86,7 +82,7 @@ class Selector {
       // A later score that only equals the worst of the best loses the tie.
       if (candidates_.count > most_candidates_) bar = candidates_.keep_best(k_) + 1;
       const int64_t count = std::min(kChunk, length_ - position);
-      filter(dense(position, count), position, count, bar);
+      filter(reader_.dense(position, count), position, count, bar);
     }
   }
 
@@ -132,10 +128,9 @@ class Selector {
   int64_t most_candidates_;
   Scratch scratch_;
   Candidates<Key> candidates_;
-  T* gathered_ = scratch_.take<T>(kChunk);
+  RowReader<T> reader_;
 
-  // The row at hand.
-  const T* scores_ = nullptr;
+  // Of the row at hand.
   int64_t length_ = 0, k_ = 0;
 };
 
@@ -147,8 +142,8 @@ namespace backreel::detail::cpu {
 
 void select_by_filter(ThisLevel /*level*/, const TopKKernel& kernel, Range rows) {
   visit_float(kernel.dtype, [&]<class T>() {
-    BACKREEL_LEVEL::Selector<T> selector(kernel);
-    for (int64_t i = rows.begin; i < rows.end; ++i) selector.select(kernel.row(i));
+    BACKREEL_LEVEL::Selector<T> selector(kernel, rows);
+    for (int64_t i = rows.begin; i < rows.end; ++i) selector.select(i);
   });
 }
 

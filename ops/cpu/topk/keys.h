@@ -23,7 +23,8 @@ Vector<KeyOf<W>> keys_of(Vector<W> scores, KeyOf<W> flip) {
   constexpr Key kNanKey = std::bit_cast<Key>(std::numeric_limits<W>::infinity()) + 1;
   const auto bits = Vector<Key>(scores);
   const Vector<Key> magnitude = lesser(bits & std::numeric_limits<Key>::max(), broadcast(kNanKey));
-  const Vector<Key> negates = scores < 0;  // Which no NaN is.
+  // Negative and not NaN. A comparison of floats would miss subnormals where the program has turned them off.
+  const Vector<Key> negates = bits < (kNoKey<Key> | kNanKey);
   return ((magnitude ^ negates) - negates) ^ flip;
 }
 

@@ -8,71 +8,98 @@
 namespace backreel::detail::cpu {
 namespace {
 
-// The keys of one row, for any dtype.
+// The keys of one row, for any dtype, in the high bits of 64.
 struct RowKeys {
   const void* scores;
   int64_t first, stride;
   bool largest;
-  uint64_t (*read)(const void* scores, int64_t offset, bool largest);
+  void (*read)(const RowKeys& row, Range positions, uint64_t* to);
 
-  uint64_t operator[](int64_t position) const { return read(scores, first + (position * stride), largest); }
+  uint64_t operator[](int64_t position) const {
+    uint64_t key = 0;
+    read(*this, {position, position + 1}, &key);
+    return key;
+  }
+
+  // Calls visit(position, key) in order.
+  void for_each(Range positions, const auto& visit) const {
+    std::array<uint64_t, 256> block;
+    for (int64_t begin = positions.begin; begin < positions.end; begin += block.size()) {
+      const Range some{begin, std::min(positions.end, begin + std::ssize(block))};
+      read(*this, some, block.data());
+      for (int64_t i = 0; i < some.size(); ++i) visit(begin + i, block[i]);
+    }
+  }
 };
 
 template <class T>
-uint64_t read_key(const void* scores, int64_t offset, bool largest) {
-  return rank_key(static_cast<const T*>(scores)[offset], largest);
+void read_keys(const RowKeys& row, Range positions, uint64_t* to) {
+  const T* scores = static_cast<const T*>(row.scores) + row.first;
+  for (int64_t position = positions.begin; position < positions.end; ++position) {
+    *to++ = uint64_t{rank_key(scores[position * row.stride], row.largest)} << (64 - (8 * sizeof(T)));
+  }
 }
 
 struct Threshold {
   uint64_t key;
-  int64_t ties;  // How many scores with just that key are among the best.
+  int64_t ties;  // At most this many scores with just that key are among the best.
 };
 
-// Each pass over the window fixes one more byte of the kth best key.
-Threshold find_threshold(const RowKeys& keys, int64_t key_bytes, Range window, int64_t k) {
+// Each pass over the window fixes more bits of the kth best key, until all keys that start so are wanted.
+Threshold find_threshold(const RowKeys& keys, int64_t key_bits, Range window, int64_t k) {
+  constexpr int kDigitBits = 12;
   Threshold found{0, k};
-  for (int64_t shift = 8 * (key_bytes - 1); shift >= 0; shift -= 8) {
-    std::array<int64_t, 256> counts{};
-    for (int64_t position = window.begin; position < window.end; ++position) {
-      const uint64_t digit = (keys[position] ^ found.key) >> shift;
-      if (digit < counts.size()) ++counts[digit];
-    }
-    uint64_t digit = counts.size() - 1;
+  for (int fixed = 0; fixed < key_bits; fixed += kDigitBits) {
+    const int shift = std::max(64 - fixed - kDigitBits, 0);
+    const uint64_t digits = uint64_t{1} << (64 - fixed - shift);
+    std::array<uint32_t, 1U << kDigitBits> counts{};
+    keys.for_each(window, [&](int64_t /*position*/, uint64_t key) {
+      if (const uint64_t digit = (key ^ found.key) >> shift; digit < digits) ++counts[digit];
+    });
+    uint64_t digit = digits - 1;
     for (; counts[digit] < found.ties; --digit) found.ties -= counts[digit];
     found.key |= digit << shift;
+    if (counts[digit] == found.ties) break;
   }
   return found;
 }
 
-template <class Index>
+// A position takes 32 bits. While it is sorted, any bits above those hold the start of its key.
+template <class Slot>
 void sort_best_first(const TopKKernel::Answers& answers, int64_t k, const RowKeys& keys) {
-  const auto slot = [&](int64_t i) -> Index& {
-    return static_cast<Index*>(answers.out)[answers.first + (i * answers.stride)];
+  constexpr auto kKeyBits = static_cast<Slot>(~uint64_t{0} << 32U);
+  const auto slot_at = [&](int64_t i) -> Slot& {
+    return static_cast<Slot*>(answers.out)[answers.first + (i * answers.stride)];
   };
-  auto slots = std::views::iota(uint32_t{0}, static_cast<uint32_t>(k)) | std::views::transform(slot);
-  std::ranges::sort(slots, [&](Index a, Index b) { return std::pair(keys[a], b) > std::pair(keys[b], a); });
+  auto slots = std::views::iota(uint32_t{0}, static_cast<uint32_t>(k)) | std::views::transform(slot_at);
+  for (Slot& slot : slots) slot |= keys[slot] & kKeyBits;
+  std::ranges::sort(slots, [&](Slot a, Slot b) {
+    if (((a ^ b) & kKeyBits) != 0) return a > b;
+    return std::pair(keys[a & ~kKeyBits], b) > std::pair(keys[b & ~kKeyBits], a);
+  });
+  for (Slot& slot : slots) slot &= ~kKeyBits;
 }
 
 void select_row(const TopKKernel& kernel, TopKKernel::Row row, const RowKeys& keys) {
   const Range window = kernel.window(row);
   const int64_t k = std::min(kernel.k, window.size());
   const TopKKernel::Answers answers = kernel.answers(row);
-  Threshold threshold = find_threshold(keys, element_size(kernel.dtype), window, k);
+  Threshold threshold = find_threshold(keys, 8 * element_size(kernel.dtype), window, k);
   int64_t slot = 0;
-  for (int64_t position = window.begin; slot < k; ++position) {
-    const uint64_t key = keys[position];
+  keys.for_each(window, [&](int64_t position, uint64_t key) {
     if (key > threshold.key || (key == threshold.key && threshold.ties-- > 0)) answers.set(slot++, position);
-  }
+  });
   while (slot < kernel.k) answers.set(slot++, -1);
   if (!kernel.best_first) return;
-  answers.is_64_bit ? sort_best_first<int64_t>(answers, k, keys) : sort_best_first<int32_t>(answers, k, keys);
+  answers.is_64_bit ? sort_best_first<uint64_t>(answers, k, keys)
+                    : sort_best_first<uint32_t>(answers, k, keys);
 }
 
 }  // namespace
 
 void select_by_radix(const TopKKernel& kernel, Range rows) {
   RowKeys keys{kernel.scores, 0, kernel.inner, kernel.largest, nullptr};
-  visit_float(kernel.dtype, [&]<class T>() { keys.read = read_key<T>; });
+  visit_float(kernel.dtype, [&]<class T>() { keys.read = read_keys<T>; });
   for (int64_t i = rows.begin; i < rows.end; ++i) {
     keys.first = kernel.first_score(kernel.row(i));
     select_row(kernel, kernel.row(i), keys);

@@ -9,6 +9,9 @@ namespace backreel::detail::cpu {
 // With more, the filter's candidates would not fit in a thread's scratch memory.
 constexpr int64_t kMostFilteredK = 65536;
 
+// Up to this many rows whose scores are interleaved are copied apart in one pass.
+constexpr int64_t kBundledRows = 16;
+
 void select_by_filter(Portable, const TopKKernel& kernel, Range rows);
 void select_by_filter(Avx2, const TopKKernel& kernel, Range rows);
 void select_by_filter(Avx512, const TopKKernel& kernel, Range rows);
