@@ -46,8 +46,9 @@ void CollectRowsKernel::run(Cpu /*cpu*/) const {
     cpu::parallel_for(tokens, cpu::grain_for(width * slots.choices), [this](int64_t begin, int64_t end) {
       cpu::vectorised<cpu::kIsF32<T>>([kernel = *this, begin, end] {
         for (int64_t token = begin; token < end; ++token) {
-          for (int64_t first = 0; first < kernel.width; first += kBlock)
+          for (int64_t first = 0; first < kernel.width; first += kBlock) {
             collect_block<T>(kernel, token, first);
+          }
         }
       });
     });

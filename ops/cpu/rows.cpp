@@ -65,9 +65,9 @@ struct Solo {
 };
 
 template <class Function>
-void run_rows(const Function& function, Range rows, int64_t width, double* column_sums) {
+void run_rows(const Function& function, Range rows, Solo<typename Function::Element> team) {
   using T = Function::Element;
-  cpu::vectorised<cpu::kIsF32<T>>([function, rows, team = Solo<T>{width, column_sums}] {
+  cpu::vectorised<cpu::kIsF32<T>>([function, rows, team] {
     for (int64_t row = rows.begin; row < rows.end; ++row) function(team, row);
   });
 }
@@ -86,7 +86,7 @@ void RowKernel<Family>::run(Cpu cpu) const {
   std::vector<double> partial_sums(sums_columns ? parts * width : 0);
   cpu::parallel_for(rows, grain, [&](int64_t begin, int64_t end) {
     double* sums = sums_columns ? partial_sums.data() + (begin / grain * width) : nullptr;
-    visit([&](const auto& function) { run_rows(function, {begin, end}, width, sums); });
+    visit([&](const auto& function) { run_rows(function, {begin, end}, {width, sums}); });
   });
   if (sums_columns) add_up(cpu, f64, partial_sums.data(), parts);
 }

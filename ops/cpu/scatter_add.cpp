@@ -37,8 +37,9 @@ void add_picks(const ScatterAddKernel& kernel, const Piece& piece, Wide<T>* sums
   if (picking.per_element) {
     for (int64_t pick = 0, at = first; pick < picking.picks; ++pick, at += picking.inner) {
       for (int64_t i = 0; i < width; ++i) {
-        if (const uint64_t row = row_of(at + i); row < rows)
+        if (const uint64_t row = row_of(at + i); row < rows) {
           sums[(row * sums_stride) + i] += widen(terms[at + i]);
+        }
       }
     }
     return;

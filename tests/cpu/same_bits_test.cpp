@@ -54,20 +54,21 @@ CPU_TEST("same bits: the supporting ops, at any number of threads and at any vec
     const Tensor picks = randint(0, 301, {900});
     const Tensor picks_by_row = randint(0, 251, {301, 90});
     const Routing routing(randint(0, 5, {301, 2}), 5);
-    const std::vector<std::function<Tensor(const Tensor&, const Tensor&)>> functions{
-        [](auto x, auto row) { return gelu(x) * tanh(row) + silu(x) + log(exp(x) + 1) + sin(x); },
-        [](auto x, auto row) { return sum(x * row); },
-        [](auto x, auto row) { return sum(x * row, 0); },
-        [](auto x, auto row) { return mean(x * row, 1); },
-        [](auto x, auto row) { return gather(x * row, 0, argmax(x, 0, true)); },
-        [](auto x, auto row) { return softmax(x + row, 1); },
-        [](auto x, auto row) { return rms_norm(x, row); },
-        [](auto x, auto row) { return token_mix(x.unsqueeze(0), row); },
-        [](auto x, auto row) { return token_shift(x.unsqueeze(0) * row); },
-        [&](auto x, auto row) { return cross_entropy(x + row, classes); },
-        [&](auto x, auto row) { return embedding(picks, x * row); },
-        [&](auto x, auto row) { return gather(x * row, 1, picks_by_row); },
-        [&](auto x, auto row) { return routing.combine(routing.dispatch(x * row), x.slice(1, 0, 2)); }};
+    using In = const Tensor&;
+    const std::vector<std::function<Tensor(In, In)>> functions{
+        [](In x, In row) { return gelu(x) * tanh(row) + silu(x) + log(exp(x) + 1) + sin(x); },
+        [](In x, In row) { return sum(x * row); },
+        [](In x, In row) { return sum(x * row, 0); },
+        [](In x, In row) { return mean(x * row, 1); },
+        [](In x, In row) { return gather(x * row, 0, argmax(x, 0, true)); },
+        [](In x, In row) { return softmax(x + row, 1); },
+        [](In x, In row) { return rms_norm(x, row); },
+        [](In x, In row) { return token_mix(x.unsqueeze(0), row); },
+        [](In x, In row) { return token_shift(x.unsqueeze(0) * row); },
+        [&](In x, In row) { return cross_entropy(x + row, classes); },
+        [&](In x, In row) { return embedding(picks, x * row); },
+        [&](In x, In row) { return gather(x * row, 1, picks_by_row); },
+        [&](In x, In row) { return routing.combine(routing.dispatch(x * row), x.slice(1, 0, 2)); }};
     for (size_t i = 0; i < functions.size(); ++i) {
       INFO(dtype, ", function ", i);
       const Function function = [&](const Tensors& in) { return functions[i](in[0], in[1]); };

@@ -37,7 +37,7 @@ inline Ints add_pair_products(Ints a, Ints b, Ints sums) {
   return sums;
 }
 
-inline bool can_fuse_pair_products() { return static_cast<bool>(__builtin_cpu_supports("avx512vnni")); }
+inline bool can_fuse_pair_products() { return __builtin_cpu_supports("avx512vnni"); }
 
 // As an intrinsic it would need a level of its own.
 inline Ints add_pair_products_fused(Ints a, Ints b, Ints sums) {

@@ -24,17 +24,14 @@
 
 #ifdef BACKREEL_FOR_AVX512
 #define BACKREEL_LEVEL avx512
-#define BACKREEL_VECTOR_BYTES 64
 #define BACKREEL_VECTOR_CODE_BEGIN BACKREEL_TARGET_BEGIN(BACKREEL_AVX512_FEATURES)
 #define BACKREEL_VECTOR_CODE_END BACKREEL_TARGET_END
 #elif defined(BACKREEL_FOR_AVX2)
 #define BACKREEL_LEVEL avx2
-#define BACKREEL_VECTOR_BYTES 32
 #define BACKREEL_VECTOR_CODE_BEGIN BACKREEL_TARGET_BEGIN(BACKREEL_AVX2_FEATURES)
 #define BACKREEL_VECTOR_CODE_END BACKREEL_TARGET_END
 #else
 #define BACKREEL_LEVEL portable
-#define BACKREEL_VECTOR_BYTES 16
 #define BACKREEL_VECTOR_CODE_BEGIN
 #define BACKREEL_VECTOR_CODE_END
 #endif
@@ -45,8 +42,11 @@ using ThisLevel = Level<VectorLevel::BACKREEL_LEVEL>;
 
 namespace BACKREEL_LEVEL {
 
+// 16, 32 or 64.
+constexpr int64_t kVectorBytes = int64_t{16} << static_cast<int>(VectorLevel::BACKREEL_LEVEL);
+
 template <class T>
-constexpr int kLanes = BACKREEL_VECTOR_BYTES / sizeof(T);
+constexpr int64_t kLanes = kVectorBytes / sizeof(T);
 
 template <class T, int Lanes>
 struct VectorOf {

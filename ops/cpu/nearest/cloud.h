@@ -32,8 +32,9 @@ class Cloud {
 
   // Into a dense [rows, features].
   void read(Range rows, Range features, double* to) const {
-    if (features.size() == features_)
+    if (features.size() == features_) {
       return widen_(data_, rows.begin * features_, rows.size() * features_, to);
+    }
     for (int64_t row = rows.begin; row < rows.end; ++row, to += features.size()) {
       widen_(data_, (row * features_) + features.begin, features.size(), to);
     }

@@ -77,8 +77,9 @@ class Packer {
 
   // A median of medians, which a few outliers cannot move.
   void find_centre(const Cloud& y, Range points) {
-    for (int64_t i = 0; i < kCentreSample; ++i)
+    for (int64_t i = 0; i < kCentreSample; ++i) {
       y.read(sampled(points, i, kCentreSample), sample_ + (i * features_));
+    }
     for (int64_t f = 0; f < features_; ++f) {
       std::array<double, kCentreSample> values{};
       for (int64_t i = 0; i < kCentreSample; ++i) {

@@ -21,7 +21,7 @@ class Multiplier {
     ProductPlan::Walk walk(plan_, tasks);
     while (const std::optional<Block> block = walk.next()) {
       upcoming_ = walk.upcoming();
-      plan_.is_thin(block->product) ? multiply_thin_block(*block) : multiply_block(*block);
+      ProductPlan::is_thin(block->product) ? multiply_thin_block(*block) : multiply_block(*block);
     }
     if (plan_.streams()) finish_streaming();
   }
@@ -127,14 +127,17 @@ class Multiplier {
     const Panels<W> totals{sums_, width, kWidth};
     const Panels<W> sums{sums_ + (rows * width), width, kWidth};
     std::fill_n(totals.first, rows * width, W{0});
+    // By columns, a block of b is one run of memory, and the next block is fetched. By rows, the next rows
+    // are.
     Lookahead ahead;
-    if (products_.b.column_major && upcoming_)
+    if (products_.b.column_major && upcoming_) {
       ahead = b_of(*upcoming_, {0, upcoming_->product.k}).lookahead();
+    }
     for (int64_t done = 0; done < block.product.k; done += kStretch) {
       const Range stretch = stretch_at(block, done);
       pack(a_of(block, block.rows.begin, stretch), {a_, kPackedStride, kWidth});
       if (!products_.b.column_major) {
-        ahead = b_of(block, {std::min(done + 2 * kLanes<W>, block.product.k), block.product.k}).lookahead();
+        ahead = b_of(block, {std::min(done + (2 * kLanes<W>), block.product.k), block.product.k}).lookahead();
       }
       multiply_thin(a_, rows, b_of(block, stretch), sums, ahead);
       for (int64_t i = 0; i < rows * width; i += kLanes<W>) {

@@ -79,7 +79,7 @@ struct Panels {
 // Rows and columns are filled up with 0 to whole vectors, and the target must have room for that.
 template <class T>
 [[gnu::noinline]] void pack(Patch<T> patch, Panels<Wide<T>> target) {
-  constexpr int kSide = kLanes<Wide<T>>;
+  constexpr int64_t kSide = kLanes<Wide<T>>;
   if (!patch.column_major) {
     for (int64_t row = 0; row < patch.rows; ++row) {
       const T* from = patch.first + (row * patch.stride);

@@ -38,8 +38,6 @@ ProductPlan::ProductPlan(const Products& products)
   }
 }
 
-bool ProductPlan::is_thin(const Product& product) const { return product.m <= kMostThinRows; }
-
 // The width of a product's blocks, which are about equal.
 int64_t ProductPlan::columns_of(const Product& product) const {
   int64_t most = most_columns_;

@@ -48,7 +48,7 @@ class ProductPlan {
   // Whether the output is too large for a cache to keep until it is read.
   bool streams() const { return streams_; }
 
-  bool is_thin(const Product& product) const;
+  static bool is_thin(const Product& product) { return product.m <= kMostThinRows; }
 
   // One thread's way through the plan.
   class Walk {

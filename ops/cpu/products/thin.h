@@ -11,7 +11,7 @@ template <class T, bool ColumnMajor>
 [[gnu::noinline]] void multiply_by_squares(const Wide<T>* a, int64_t rows, Patch<T> b, Panels<Wide<T>> sums,
                                            Lookahead& ahead) {
   using W = Wide<T>;
-  constexpr int kSide = kLanes<W>;
+  constexpr int64_t kSide = kLanes<W>;
   constexpr int64_t kSquareLines = divide_up(kSide * kSide * sizeof(T), Lookahead::kLineBytes);
   Lookahead local = ahead;  // No store can change a copy.
   for (int64_t done = 0; done < b.rows; done += kSide) {

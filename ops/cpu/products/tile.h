@@ -26,8 +26,9 @@ template <class W, int Rows, int Vectors>
     for (int row = 0; row < Rows; ++row) {
       const Vector<W> factor = broadcast(a[row * kPackedStride]);
 #pragma GCC unroll 2
-      for (int i = 0; i < Vectors; ++i)
+      for (int i = 0; i < Vectors; ++i) {
         tile[row][i] = multiply_add(factor, load(b + (i * kStep)), tile[row][i]);
+      }
     }
   }
 #pragma GCC unroll 16
@@ -44,7 +45,7 @@ template <class W, int Rows, int Vectors>
 // third of a tile, which the caller ignores.
 template <class W>
 auto tile_loop(int64_t rows, int64_t columns) {
-  constexpr int kThird = kTileRows / 3;
+  constexpr int64_t kThird = kTileRows / 3;
   const bool is_narrow = columns <= kLanes<W>;
   if (rows > 2 * kThird) return is_narrow ? multiply_tile<W, kTileRows, 1> : multiply_tile<W, kTileRows, 2>;
   if (rows > kThird) return is_narrow ? multiply_tile<W, 2 * kThird, 1> : multiply_tile<W, 2 * kThird, 2>;

@@ -46,7 +46,7 @@ class Lanes {
   void store_from(Vector<Key> values, Key* to) const { store(to, compress(Ints(values), words_)); }
 
  private:
-  static constexpr int kWords = sizeof(Key) / sizeof(int32_t);
+  static constexpr int kWords = sizeof(Key) / 4;
 
   explicit Lanes(uint32_t words) : words_(words) {}
 

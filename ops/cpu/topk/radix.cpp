@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <ranges>
+#include <utility>
 
 #include "selection.h"
 #include "visit_dtype.h"
@@ -57,9 +58,9 @@ Threshold find_threshold(const RowKeys& keys, int64_t key_bits, Range window, in
       if (const uint64_t digit = (key ^ found.key) >> shift; digit < digits) ++counts[digit];
     });
     uint64_t digit = digits - 1;
-    for (; counts[digit] < found.ties; --digit) found.ties -= counts[digit];
+    for (; std::cmp_less(counts[digit], found.ties); --digit) found.ties -= counts[digit];
     found.key |= digit << shift;
-    if (counts[digit] == found.ties) break;
+    if (std::cmp_equal(counts[digit], found.ties)) break;
   }
   return found;
 }
