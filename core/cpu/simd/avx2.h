@@ -51,6 +51,18 @@ inline Ints add_pair_products(Ints a, Ints b, Ints sums) {
 inline bool can_fuse_pair_products() { return false; }
 inline Ints add_pair_products_fused(Ints a, Ints b, Ints sums) { return add_pair_products(a, b, sums); }
 
+inline __m256i first_lanes(int64_t count) {
+  return __m256i(Ints{0, 1, 2, 3, 4, 5, 6, 7} < static_cast<int32_t>(count));
+}
+
+inline Words load_first(const void* from, int64_t count) {
+  return Words(_mm256_maskload_epi32(static_cast<const int*>(from), first_lanes(count)));
+}
+
+inline void store_first(void* to, Words words, int64_t count) {
+  _mm256_maskstore_epi32(static_cast<int*>(to), first_lanes(count), __m256i(words));
+}
+
 inline void stream(void* to, Words words) { _mm256_stream_si256(static_cast<__m256i*>(to), __m256i(words)); }
 inline void finish_streaming() { _mm_sfence(); }
 

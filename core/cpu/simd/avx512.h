@@ -45,6 +45,14 @@ inline Ints add_pair_products_fused(Ints a, Ints b, Ints sums) {
   return sums;
 }
 
+inline Words load_first(const void* from, int64_t count) {
+  return Words(_mm512_maskz_loadu_epi32((1U << count) - 1, from));
+}
+
+inline void store_first(void* to, Words words, int64_t count) {
+  _mm512_mask_storeu_epi32(to, (1U << count) - 1, __m512i(words));
+}
+
 inline void stream(void* to, Words words) { _mm512_stream_si512(static_cast<__m512i*>(to), __m512i(words)); }
 inline void finish_streaming() { _mm_sfence(); }
 

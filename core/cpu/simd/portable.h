@@ -53,6 +53,14 @@ inline Ints add_pair_products(Ints a, Ints b, Ints sums) {
 inline bool can_fuse_pair_products() { return false; }
 inline Ints add_pair_products_fused(Ints a, Ints b, Ints sums) { return add_pair_products(a, b, sums); }
 
+// These two touch only the first `count` words of memory, from 0 to a vector's. The other lanes load as 0.
+inline Words load_first(const void* from, int64_t count) {
+  Words words{};
+  std::memcpy(&words, from, 4 * count);
+  return words;
+}
+inline void store_first(void* to, Words words, int64_t count) { std::memcpy(to, &words, 4 * count); }
+
 // Stores to an aligned address without reading its cache line first. Other threads may see the values only
 // after finish_streaming().
 inline void stream(void* to, Words words) { std::memcpy(to, &words, sizeof words); }

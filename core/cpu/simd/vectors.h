@@ -95,17 +95,22 @@ Vector<Wide<T>> load_wide(const T* from) {
   }
 }
 
-// For the end of a row: lanes from `count` on are 0, and their memory is not read.
-template <class T>
-[[gnu::noinline]] Vector<Wide<T>> load_wide_part(const T* from, int64_t count) {
-  std::array<T, kLanes<Wide<T>>> padded{};
-  std::copy_n(from, std::clamp<int64_t>(count, 0, padded.size()), padded.begin());
+template <NarrowFloat T>
+[[gnu::noinline]] Floats load_wide_padded(const T* from, int64_t count) {
+  std::array<T, kLanes<float>> padded{};
+  std::copy_n(from, count, padded.begin());
   return load_wide(padded.data());
 }
 
+// For the end of a row: lanes from `count` on are 0, and their memory is not read.
 template <class T>
 Vector<Wide<T>> load_wide(const T* from, int64_t count) {
-  return count >= kLanes<Wide<T>> ? load_wide(from) : load_wide_part(from, count);
+  if (count >= kLanes<Wide<T>>) return load_wide(from);
+  if constexpr (NarrowFloat<T>) {
+    return load_wide_padded(from, count);
+  } else {
+    return Vector<T>(load_first(from, count * sizeof(T) / 4));
+  }
 }
 
 // The elements that convert<T>() gives, bit for bit.
@@ -140,8 +145,12 @@ template <class T>
 void store_narrowed(T* to, Vector<Wide<T>> values, int64_t count) {
   const auto elements = narrowed<T>(values);
   if (count >= kLanes<Wide<T>>) return store(to, elements);
-  const auto spilled = elements;
-  std::memcpy(static_cast<void*>(to), &spilled, count * sizeof(T));
+  if constexpr (NarrowFloat<T>) {
+    const auto spilled = elements;
+    std::memcpy(static_cast<void*>(to), &spilled, count * sizeof(T));
+  } else {
+    store_first(to, Words(elements), count * sizeof(T) / 4);
+  }
 }
 
 template <class T>

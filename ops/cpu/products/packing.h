@@ -55,9 +55,7 @@ struct Patch {
                                           Edge& edge) {
     edge = {};
     for (int64_t line = 0; line < std::min(lines, kSide); ++line) {
-      const T* from = corner + (line * stride);
-      T* to = &edge[line * kSide];
-      length >= kSide ? std::memcpy(to, from, kSide * sizeof(T)) : std::memcpy(to, from, length * sizeof(T));
+      store(&edge[line * kSide], narrowed<T>(load_wide(corner + (line * stride), length)));
     }
   }
 };
@@ -90,7 +88,7 @@ template <class T>
         store(to + kSide, load_wide(from + kSide));
       }
       if (left > 0) store(to, load_wide(from, left));
-      if (left > kSide) store(to + kSide, load_wide_part(from + kSide, left - kSide));
+      if (left > kSide) store(to + kSide, load_wide(from + kSide, left - kSide));
     }
     return;
   }
