@@ -35,7 +35,7 @@ class ProductPlan {
   static constexpr int64_t kColumnStep = 32;
 
   static constexpr int64_t kMostRows = 44 * kTaskRows;
-  static constexpr int64_t kMostColumnBytes = 1024;
+  static constexpr int64_t kMostColumnBytes = 1536;
 
   // A product with so few rows uses each element of b too seldom to repay copying it.
   static constexpr int64_t kMostThinRows = 8;
