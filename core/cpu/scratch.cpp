@@ -22,22 +22,28 @@ struct ArenaOwner {
   }
 };
 
+char* acquire(int64_t bytes) {
+  void* block = cpu_runtime().acquire(bytes);
+  if (block != nullptr || bytes == 0) return static_cast<char*>(block);
+  throw OutOfMemory(message("allocate: cpu is out of memory: needed ", bytes, " bytes of scratch"));
+}
+
 // The system backs only the pages that are touched, which may be of 2 MB each.
 char* arena_of_this_thread() {
   if (arena != nullptr) return arena;
   thread_local const ArenaOwner owner;
-  arena = static_cast<char*>(cpu_runtime().acquire(Scratch::kMostBytes));
-  if (arena == nullptr) {
-    throw OutOfMemory(
-        message("allocate: cpu is out of memory: needed ", Scratch::kMostBytes, " bytes of scratch"));
-  }
+  arena = acquire(Scratch::kMostBytes);
   return arena;
 }
 
 }  // namespace
 
 Scratch::Scratch() : used_before_(used) {}
-Scratch::~Scratch() { used = used_before_; }
+
+Scratch::~Scratch() {
+  used = used_before_;
+  for (void* block : debug_blocks_) cpu_runtime().release(block);
+}
 
 void* Scratch::take_bytes(int64_t bytes) {
   const int64_t offset = used;
@@ -45,8 +51,13 @@ void* Scratch::take_bytes(int64_t bytes) {
   if (used > kMostBytes) {
     throw Error(message("internal error: a CPU kernel asked for ", used, " bytes of scratch"));
   }
-  if (memory_debug()) return debug_buffers_.emplace_front(cpu_runtime().allocator(), bytes).data();
-  return arena_of_this_thread() + offset;
+  if (!memory_debug()) return arena_of_this_thread() + offset;
+
+  // Poisoned, and of the exact size, so that a sanitizer sees an overrun.
+  void*& block = debug_blocks_.emplace_front();
+  block = acquire(bytes);
+  if (bytes > 0) cpu_runtime().poison(block, bytes);
+  return block;
 }
 
 }  // namespace backreel::detail::cpu

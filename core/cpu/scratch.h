@@ -4,8 +4,6 @@
 #include <cstdint>
 #include <forward_list>
 
-#include "allocator.h"
-
 namespace backreel::detail::cpu {
 
 // A kernel's working memory on one thread, until the end of a scope. A thread gets the same addresses every
@@ -30,7 +28,7 @@ class Scratch {
   void* take_bytes(int64_t bytes);
 
   int64_t used_before_;
-  std::forward_list<Buffer> debug_buffers_;
+  std::forward_list<void*> debug_blocks_;
 };
 
 }  // namespace backreel::detail::cpu
