@@ -77,7 +77,7 @@ void run_rows(const Function& function, Range rows, Solo<typename Function::Elem
 // Each chunk of rows has column sums of its own, so their order does not depend on the threads.
 template <class Family>
 void RowKernel<Family>::run(Cpu cpu) const {
-  constexpr int64_t kMostPartialSums = 1 << 20;
+  constexpr int64_t kMostPartialSums = 1 << 19;
   const int64_t most_parts = std::clamp<int64_t>(kMostPartialSums / std::max<int64_t>(width, 1), 1, 64);
   const bool sums_columns = column_sums().out != nullptr;
   const int64_t grain =
