@@ -163,9 +163,9 @@ constexpr int kBlockBytes = 16;  // Shuffles are cheapest within such blocks, or
 // Within each block, interleaves the first (or second) halves of a and b.
 template <int Block, int Half, class V, int... Lane>
 V interleave(V a, V b, std::integer_sequence<int, Lane...> /*lanes*/) {
-  return __builtin_shufflevector(
-      a, b,
-      ((Lane % 2 * sizeof...(Lane)) + (Lane / Block * Block) + (Half * Block / 2) + (Lane % Block / 2))...);
+  return __builtin_shufflevector(a, b,
+                                 ((Lane % 2 * int{sizeof...(Lane)}) + (Lane / Block * Block) +
+                                  (Half * Block / 2) + (Lane % Block / 2))...);
 }
 
 // The even (or odd) blocks of a, then those of b.
