@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <functional>
 
 #include "convert.h"
+#include "cpu/lookahead.h"
 #include "cpu/parallel.h"
 #include "cpu/vectorised.h"
 #include "token_shift_kernel.h"
@@ -26,8 +28,7 @@ class Shifter {
       BACKREEL_INDEPENDENT_ITERATIONS
       for (int64_t i = 0; i < width_; ++i) out[i] = convert<T>(0 - widen(current[i]));
     } else {
-      BACKREEL_INDEPENDENT_ITERATIONS
-      for (int64_t i = 0; i < width_; ++i) out[i] = convert<T>(widen(before[i]) - widen(current[i]));
+      subtract(before, current, out);
     }
   }
 
@@ -40,6 +41,28 @@ class Shifter {
   }
 
  private:
+  // In blocks, because a loop that also fetches would not be vectorised.
+  void subtract(const T* before, const T* current, T* out) const {
+    constexpr int64_t kLine = cpu::Lookahead::kLineBytes / sizeof(T);
+    constexpr int64_t kBlock = 4 * kLine;
+    const auto subtract_range = [&](int64_t first, int64_t count) {
+      BACKREEL_INDEPENDENT_ITERATIONS
+      for (int64_t i = 0; i < count; ++i) {
+        out[first + i] = convert<T>(widen(before[first + i]) - widen(current[first + i]));
+      }
+    };
+    const T* unread = std::max(before, current, std::less());
+    int64_t first = 0;
+    for (; first + kBlock <= width_; first += kBlock) {
+      for (int64_t i = 0; i < kBlock; i += kLine) {
+        cpu::fetch_ahead_of(unread + first + i);
+        cpu::fetch_ahead_of(out + first + i);
+      }
+      subtract_range(first, kBlock);
+    }
+    subtract_range(first, width_ - first);
+  }
+
   const T* token_row(int64_t token) const { return static_cast<const T*>(kernel_.in) + (token * width_); }
 
   // Null for zeros.
