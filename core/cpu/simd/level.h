@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "cpu/vector_level.h"
 
@@ -62,6 +63,21 @@ using Ints = Vector<int32_t>;
 using Words = Vector<uint32_t>;
 // The bits of as many 16-bit floats as Floats has lanes.
 using NarrowBits = Vector<uint16_t, kLanes<float>>;
+
+// A vector of the lanes with these numbers, which count through a and then b. GCC 11 lacks the builtin.
+#if __has_builtin(__builtin_shufflevector)
+#define BACKREEL_SHUFFLE __builtin_shufflevector
+#else
+#define BACKREEL_SHUFFLE shuffle_by_lanes
+BACKREEL_VECTOR_CODE_BEGIN
+template <class V, class... Number>
+[[gnu::always_inline]] inline auto shuffle_by_lanes(V a, V b, Number... lanes) {
+  using T = std::remove_reference_t<decltype(a[0])>;
+  constexpr int kCount = sizeof(V) / sizeof(T);
+  return Vector<T, sizeof...(lanes)>{(lanes < kCount ? a : b)[lanes % kCount]...};
+}
+BACKREEL_VECTOR_CODE_END
+#endif
 
 }  // namespace BACKREEL_LEVEL
 }  // namespace backreel::detail::cpu

@@ -69,7 +69,7 @@ inline void finish_streaming() {}
 // Bit i says whether a[i] >= b[i].
 inline uint32_t lanes_at_least(Ints a, Ints b) {
   Ints bits = (a >= b) & Ints{1, 2, 4, 8};
-  bits |= __builtin_shufflevector(bits, bits, 2, 3, 0, 1);
+  bits |= BACKREEL_SHUFFLE(bits, bits, 2, 3, 0, 1);
   return bits[0] | bits[1];
 }
 

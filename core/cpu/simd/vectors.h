@@ -59,7 +59,7 @@ constexpr int kLanesIn = sizeof(V) / sizeof(V{}[0]);
 // Each lane takes the value of the one whose number differs in this bit.
 template <int Bit, class V, int... Lane>
 V partners(V values, std::integer_sequence<int, Lane...> /*lanes*/) {
-  return __builtin_shufflevector(values, values, (Lane ^ Bit)...);
+  return BACKREEL_SHUFFLE(values, values, (Lane ^ Bit)...);
 }
 
 template <class V, V (*Combine)(V, V), int Bit = kLanesIn<V> / 2>
@@ -79,7 +79,6 @@ V added(V a, V b) {
 
 // clang-format off
 template <class V> auto least_lane(V values) { return fold_lanes<V, lesser<V>>(values); }
-template <class V> auto greatest_lane(V values) { return fold_lanes<V, greater<V>>(values); }
 template <class V> auto sum_of_lanes(V values) { return fold_lanes<V, added<V>>(values); }
 // clang-format on
 
@@ -131,7 +130,7 @@ auto narrowed(Vector<Wide<T>> values) {
 
 template <class V, int... Lane>
 Words joined(V low, V high, std::integer_sequence<int, Lane...> /*lanes*/) {
-  return Words(__builtin_shufflevector(low, high, Lane...));
+  return Words(BACKREEL_SHUFFLE(low, high, Lane...));
 }
 
 // The bits of two half vectors.
@@ -163,15 +162,15 @@ constexpr int kBlockBytes = 16;  // Shuffles are cheapest within such blocks, or
 // Within each block, interleaves the first (or second) halves of a and b.
 template <int Block, int Half, class V, int... Lane>
 V interleave(V a, V b, std::integer_sequence<int, Lane...> /*lanes*/) {
-  return __builtin_shufflevector(a, b,
-                                 ((Lane % 2 * int{sizeof...(Lane)}) + (Lane / Block * Block) +
-                                  (Half * Block / 2) + (Lane % Block / 2))...);
+  return BACKREEL_SHUFFLE(a, b,
+                          ((Lane % 2 * int{sizeof...(Lane)}) + (Lane / Block * Block) + (Half * Block / 2) +
+                           (Lane % Block / 2))...);
 }
 
 // The even (or odd) blocks of a, then those of b.
 template <int Block, int Parity, class V, int... Lane>
 V alternate_blocks(V a, V b, std::integer_sequence<int, Lane...> /*lanes*/) {
-  return __builtin_shufflevector(a, b, ((((2 * (Lane / Block)) + Parity) * Block) + (Lane % Block))...);
+  return BACKREEL_SHUFFLE(a, b, ((((2 * (Lane / Block)) + Parity) * Block) + (Lane % Block))...);
 }
 
 }  // namespace transposition
