@@ -11,6 +11,7 @@
 #include "copy.h"
 #include "copy_kernel.h"
 #include "pass.h"
+#include "pass_watcher.h"
 #include "segment.h"
 #include "span.h"
 #include "sum_so_far.h"
@@ -21,18 +22,6 @@ namespace {
 using namespace detail;
 
 constexpr Checks check("backward");
-
-void accumulate(Tensor& total, Tensor addend) {
-  if (!total.defined()) {
-    total = std::move(addend);
-    return;
-  }
-  const AddFloats add{total.dtype()};
-  if (is_spare(total)) return map_into(total, add, total, addend);
-  Tensor sum = spare_or_new(addend);
-  map_into(sum, add, total, addend);
-  total = std::move(sum);
-}
 
 void deliver(const std::shared_ptr<Record>& record, Tensor grad) {
   note_grad_use(record, GradUse::read);
@@ -127,25 +116,6 @@ void run(const std::shared_ptr<Record>& record, std::span<Tensor> grads, Pending
   replay(*record, twin, grads, pending);
 }
 
-void run_pass(const Edge& root, const Tensor& grad_output, const BackwardOptions& options) {
-  check.that(!is_inside_segment(),
-             "a checkpointed function runs twice, so it must not call backward. Return the result from it, "
-             "and call backward outside");
-  const Span span("backward", Span::Kind::region);
-  Records records = reachable_from(root.record);
-  check_runnable(records);
-
-  const NoGrad no_grad;
-  PendingGrads pending(records);
-  Twins twins;
-  send(pending, root, grad_output);
-  for (size_t position = 0; position < records.size(); ++position) {
-    const std::shared_ptr<Record> record = std::move(records[position]);
-    run(record, pending.start_turn(position), pending, twins);
-    if (!options.retain_tape) record->release();
-  }
-}
-
 void check_tracked(const Tensor& result) {
   check.defined("the result", result);
   check.that(result.requires_grad(), about(result),
@@ -155,6 +125,29 @@ void check_tracked(const Tensor& result) {
 
 }  // namespace
 
+void detail::run_pass(const Tensor& result, const Tensor& grad_output, const BackwardOptions& options,
+                      PassWatcher* watcher) {
+  check.that(!is_inside_segment(),
+             "a checkpointed function runs twice, so it must not call backward. Return the result from it, "
+             "and call backward outside");
+  const Span span("backward", Span::Kind::region);
+  const Edge& root = TensorImpl::of(result).source;
+  Records records = reachable_from(root.record);
+  check_runnable(records);
+
+  const NoGrad no_grad;
+  PendingGrads pending(records);
+  Twins twins;
+  send(pending, root, grad_output);
+  if (watcher != nullptr) watcher->begin(records);
+  for (size_t position = 0; position < records.size(); ++position) {
+    if (watcher != nullptr) watcher->before_turn(position, pending);
+    const std::shared_ptr<Record> record = std::move(records[position]);
+    run(record, pending.start_turn(position), pending, twins);
+    if (!options.retain_tape) record->release();
+  }
+}
+
 bool detail::is_spare(const Tensor& tensor) {
   const TensorImpl& impl = TensorImpl::of(tensor);
   return TensorImpl::is_sole_owner(tensor) && impl.contiguous &&
@@ -163,6 +156,18 @@ bool detail::is_spare(const Tensor& tensor) {
 
 Tensor detail::spare_or_new(const Tensor& tensor) {
   return is_spare(tensor) ? tensor : allocate_like(tensor, tensor.shape());
+}
+
+void detail::accumulate(Tensor& total, Tensor addend) {
+  if (!total.defined()) {
+    total = std::move(addend);
+    return;
+  }
+  const AddFloats add{total.dtype()};
+  if (is_spare(total)) return map_into(total, add, total, addend);
+  Tensor sum = spare_or_new(addend);
+  map_into(sum, add, total, addend);
+  total = std::move(sum);
 }
 
 void Tensor::backward() const { backward(BackwardOptions{}); }
@@ -178,7 +183,7 @@ void Tensor::backward(const Tensor& grad_output, const BackwardOptions& options)
   check.alike("grad_output", grad_output, "the result", *this);
   check.that(grad_output.shape() == shape(), "grad_output must have the shape of the result, but they are ",
              about(grad_output), " and ", about(*this));
-  run_pass(impl_->source, grad_output, options);
+  run_pass(*this, grad_output, options);
 }
 
 }  // namespace backreel

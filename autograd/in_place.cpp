@@ -1,6 +1,5 @@
-#include <backreel/tensor.h>
+#include "in_place.h"
 
-#include "checks.h"
 #include "copy.h"
 #include "grad_mode.h"
 #include "layout.h"
@@ -18,14 +17,6 @@ void check_untracked(const Checks& check, std::string_view role, const Tensor& t
              about(tensor), " requires grad. Use NoGrad or detach()");
 }
 
-void check_writable(const Checks& check, const Tensor& destination) {
-  check_untracked(check, "the destination", destination);
-  check.that(!repeats_elements(destination),
-             "each position of the destination must have its own element, but ", about(destination),
-             " is expanded or may overlap itself, with strides ", destination.strides(),
-             ". Write to a clone()");
-}
-
 void fill_in_place(const Checks& check, const Tensor& destination, double value) {
   const Span span(check.op());
   check_writable(check, destination);
@@ -35,6 +26,14 @@ void fill_in_place(const Checks& check, const Tensor& destination, double value)
 }
 
 }  // namespace
+
+void detail::check_writable(const Checks& check, const Tensor& destination) {
+  check_untracked(check, "the destination", destination);
+  check.that(!repeats_elements(destination),
+             "each position of the destination must have its own element, but ", about(destination),
+             " is expanded or may overlap itself, with strides ", destination.strides(),
+             ". Write to a clone()");
+}
 
 Tensor& Tensor::zero_() {
   fill_in_place(Checks("zero_"), *this, 0);

@@ -3,6 +3,7 @@
 #include "captured_grads.h"
 #include "checks.h"
 #include "copy.h"
+#include "pass_watcher.h"
 #include "tape.h"
 
 namespace backreel {
@@ -52,12 +53,15 @@ Tensor Tensor::grad() const {
   return leaf->grad;
 }
 
+void detail::replace_grad(const Tensor& leaf, Tensor grad) {
+  const std::shared_ptr<Record>& record = TensorImpl::of(leaf).source.record;
+  note_grad_use(record, GradUse::drop);
+  const std::scoped_lock lock(record->leaf->mutex);
+  record->leaf->grad = std::move(grad);
+}
+
 void Tensor::clear_grad() {
-  Leaf* leaf = existing_leaf(Checks("clear_grad"), *this);
-  if (leaf == nullptr) return;
-  note_grad_use(impl_->source.record, GradUse::drop);
-  const std::scoped_lock lock(leaf->mutex);
-  leaf->grad = {};
+  if (existing_leaf(Checks("clear_grad"), *this) != nullptr) replace_grad(*this, {});
 }
 
 void Tensor::set_grad_dtype(DType grad_dtype) {

@@ -17,4 +17,7 @@ bool is_spare(const Tensor& tensor);
 // Where to write an elementwise function of a tensor that is not read again.
 Tensor spare_or_new(const Tensor& tensor);
 
+// Adds to a sum, which may be undefined, in the memory of either where that is spare.
+void accumulate(Tensor& total, Tensor addend);
+
 }  // namespace backreel::detail

@@ -15,7 +15,7 @@ backreel_strict(benchmarks)
 target_include_directories(benchmarks PUBLIC . ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(benchmarks
   PUBLIC backreel::backreel backreel::reference
-  PRIVATE language_model CLI11::CLI11 nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
+  PRIVATE language_model backreel_world_of_one CLI11::CLI11 nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
 # No timed work is in these, and optimising their templates would only slow the build.
 set_source_files_properties(flags.cpp json.cpp PROPERTIES COMPILE_OPTIONS -O0)
 

@@ -112,6 +112,7 @@ void Capture::replay() {
                "the function read ", about(tensor),
                ", which has changed since. Pass it as an input, or keep it on ", device_);
   }
+  for (const auto& guard : guards_) guard();
   for (const auto& [storage, views] : written_) mark_written(views.front());
   for (Upload& values : refreshed_) {
     values.fill(values.bytes.data());

@@ -42,6 +42,8 @@ class Capture {
   // What the host holds now, for every replay.
   Tensor constant(const Shape& shape, DType dtype, const void* host);
   Draw next_draw();
+  // It is called before each replay has changed anything, and throws to prevent it.
+  void guard_replays(std::function<void()> guard) { guards_.push_back(std::move(guard)); }
   // For an object whose destructor waits for the GPU.
   void keep_while_recording(std::shared_ptr<void> object) {
     kept_while_recording_.push_back(std::move(object));
@@ -67,6 +69,7 @@ class Capture {
   ByStorage<Tensors> used_, written_;  // Views of those that were there before.
   std::vector<HostConstant> host_constants_;
   std::vector<Upload> constants_, refreshed_;
+  std::vector<std::function<void()>> guards_;
   std::vector<std::shared_ptr<void>> kept_while_recording_;
   const GeneratorState* first_draw_ = nullptr;  // On the GPU.
   uint64_t draws_ = 0;

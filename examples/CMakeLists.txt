@@ -7,14 +7,15 @@ target_link_libraries(gradient_table PRIVATE backreel::reference)
 backreel_program(vq_autoencoder vq_autoencoder/main.cpp)
 set(BACKREEL_SHORT_EXAMPLES ${short_examples} vq_autoencoder PARENT_SCOPE)
 
-# Everything of the trainer but main, so that the tests can reach it.
+# Everything of the trainer but main, so that the tests can reach it. Each program links a world after it:
+# with MPI, or of one.
 set(trainer_sources
-  flags.cpp loss_curve.cpp loss_record.cpp model.cpp output_file.cpp progress.cpp recipe.cpp run_file.cpp
-  stop_signals.cpp text.cpp trainer.cpp)
+  flags.cpp loss_curve.cpp loss_record.cpp model.cpp output_file.cpp progress.cpp ranks.cpp recipe.cpp
+  run_file.cpp stop_signals.cpp text.cpp trainer.cpp)
 list(TRANSFORM trainer_sources PREPEND train_language_model/)
 add_library(language_model STATIC ${trainer_sources})
 backreel_strict(language_model)
-target_include_directories(language_model PUBLIC train_language_model)
+target_include_directories(language_model PUBLIC train_language_model ${PROJECT_SOURCE_DIR}/distributed/include)
 target_link_libraries(language_model PUBLIC backreel::backreel PRIVATE CLI11::CLI11)
 # Optimising CLI11's templates would only slow the build.
 set_source_files_properties(train_language_model/flags.cpp PROPERTIES COMPILE_OPTIONS -O0)
@@ -29,5 +30,6 @@ add_custom_command(OUTPUT own_text.cpp
   DEPENDS ${own_text_files} train_language_model/gather_own_text.cmake
   COMMENT "Gathering the default training text" VERBATIM)
 
-backreel_program(train_language_model train_language_model/main.cpp ${CMAKE_CURRENT_BINARY_DIR}/own_text.cpp)
-target_link_libraries(train_language_model PRIVATE language_model)
+backreel_program(train_language_model train_language_model/main.cpp train_language_model/setup.cpp
+                 ${CMAKE_CURRENT_BINARY_DIR}/own_text.cpp)
+target_link_libraries(train_language_model PRIVATE language_model backreel_best_world)

@@ -54,7 +54,7 @@ if(BACKREEL_BUILD_EXAMPLES)
   file(GLOB example_test_sources CONFIGURE_DEPENDS bench/*_test.cpp examples/*_test.cpp)
   target_sources(backreel_tests PRIVATE ${example_test_sources})
   target_include_directories(backreel_tests PRIVATE ${PROJECT_SOURCE_DIR}/examples)
-  target_link_libraries(backreel_tests PRIVATE benchmarks language_model)
+  target_link_libraries(backreel_tests PRIVATE benchmarks language_model backreel_world_of_one)
   add_dependencies(test_programs backreel_bench train_language_model ${BACKREEL_SHORT_EXAMPLES})
 
   foreach(example IN LISTS BACKREEL_SHORT_EXAMPLES)

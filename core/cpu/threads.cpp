@@ -1,3 +1,5 @@
+#include "cpu/threads.h"
+
 #include <backreel/threads.h>
 
 #include <omp.h>
@@ -19,19 +21,29 @@ constexpr int kMostThreads = 4096;
 std::atomic<int> chosen_count = 0;
 
 // OpenMP knows the affinity mask, but not the quota.
-int default_limit() {
+int limit_among(const detail::cpu::Neighbours& neighbours) {
   const char* setting = std::getenv("OMP_NUM_THREADS");
   if (setting != nullptr && *setting != '\0') return std::numeric_limits<int>::max();
-  const int processors = omp_get_num_procs();
-  return std::min(processors, detail::cpu::processor_quota().value_or(processors));
+  int limit = omp_get_num_procs() / neighbours.on_processors;
+  if (const auto quota = detail::cpu::processor_quota())
+    limit = std::min(limit, *quota / neighbours.in_quota);
+  return std::max(limit, 1);
+}
+
+std::atomic<int>& default_limit() {
+  static std::atomic<int> limit = limit_among({});
+  return limit;
 }
 
 }  // namespace
 
+void detail::cpu::share_threads_with(const Neighbours& neighbours) {
+  default_limit() = std::min(default_limit().load(), limit_among(neighbours));
+}
+
 int num_threads() {
   if (const int chosen = chosen_count; chosen > 0) return chosen;
-  static const int limit = default_limit();
-  return std::min(omp_get_max_threads(), limit);
+  return std::min(omp_get_max_threads(), default_limit().load());
 }
 
 void set_num_threads(int count) {

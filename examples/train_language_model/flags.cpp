@@ -48,6 +48,9 @@ void add_flags(CLI::App& app, Flags& flags) {
   app.add_option("--steps", flags.steps,
                  "Training steps (default: 600 for tiny, 1500 for small, 100 for large)")
       ->transform(whole_number_from<std::int64_t>(1));
+  app.add_option("--batch", flags.batch,
+                 "Sequences a step, which the ranks split (default: 32 for small, else 16)")
+      ->transform(whole_number_from<std::int32_t>(1));
   app.add_option("--device", flags.device, "cpu, cuda, cuda:N or auto (default: auto)");
   app.add_option("--seed", flags.seed, "Fixes the weights, the batches and the sample (default: 0)")
       ->transform(whole_number_from<std::uint64_t>(0));
@@ -77,7 +80,8 @@ void add_checkpoint_flags(CLI::App& app, Flags& flags) {
       ->transform(whole_number_from(0));
 }
 
-// Finds now what would otherwise show only when training is over.
+}  // namespace
+
 void check_outputs(const Flags& flags) {
   std::map<std::string, std::string> flag_of_path;
   if (flags.text) flag_of_path[*flags.text] = "--text";
@@ -99,8 +103,6 @@ void check_outputs(const Flags& flags) {
   if (flags.loss_svg) check("--loss-svg", *flags.loss_svg);
 }
 
-}  // namespace
-
 std::optional<Flags> parse_flags(int argc, const char* const* argv, std::ostream& out) {
   Flags flags;
   CLI::App app("Trains a mixture-of-experts language model on the bytes of a text.", "train_language_model");
@@ -114,7 +116,6 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, std::ostream
   }
   if (flags.profile) flags.method.capture = false;
   if (flags.prompt == "") throw std::invalid_argument("--prompt must hold one byte at least");
-  if (!flags.prompt) check_outputs(flags);
   return flags;
 }
 

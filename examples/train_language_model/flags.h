@@ -11,9 +11,10 @@ namespace lm {
 
 struct Flags {
   std::optional<std::string> text;
-  // Where these three are not given, a resumed run keeps its own.
+  // Where these four are not given, a resumed run keeps its own.
   std::optional<std::string> size;
   std::optional<std::int64_t> steps;
+  std::optional<std::int32_t> batch;
   std::optional<std::uint64_t> seed;
   std::string device = "auto";
   Method method;
@@ -24,8 +25,10 @@ struct Flags {
   std::optional<std::string> profile, loss_csv, loss_svg;
 };
 
-// Nothing if only help was asked for, which goes to `out`. Throws, with the reason, on a bad flag or on a
-// file that could not be written later. It changes no file.
+// Nothing if only help was asked for, which goes to `out`. Throws, with the reason, on a bad flag.
 std::optional<Flags> parse_flags(int argc, const char* const* argv, std::ostream& out);
+
+// Throws for a file that could not be written when training is over. It changes no file.
+void check_outputs(const Flags& flags);
 
 }  // namespace lm

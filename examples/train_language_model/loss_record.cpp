@@ -9,11 +9,13 @@ namespace lm {
 
 void record_losses(const Flags& flags, const std::function<void(std::vector<double>& losses)>& train) {
   std::string problems;
-  const auto attempt = [&problems](const auto& task) {
+  bool is_shared = false;
+  const auto attempt = [&](const auto& task) {
     try {
       task();
     } catch (const std::exception& error) {
       problems += (problems.empty() ? "" : "; ") + std::string(error.what());
+      if (dynamic_cast<const SharedError*>(&error) != nullptr) is_shared = true;
     }
   };
   std::vector<double> losses;
@@ -23,6 +25,7 @@ void record_losses(const Flags& flags, const std::function<void(std::vector<doub
     if (flags.loss_csv) attempt([&] { write_file(*flags.loss_csv, loss_csv(losses)); });
     if (flags.loss_svg) attempt([&] { write_file(*flags.loss_svg, loss_svg(losses)); });
   }
+  if (is_shared) throw SharedError(problems);
   if (!problems.empty()) throw std::runtime_error(problems);
 }
 

@@ -2,6 +2,7 @@
 // To read it as a tutorial, take model.cpp first and trainer.cpp next.
 #include <unistd.h>
 
+#include <cstdlib>
 #include <iomanip>
 #include <iostream>
 #include <sstream>
@@ -10,21 +11,28 @@
 #include "output_file.h"
 #include "progress.h"
 #include "run_file.h"
+#include "setup.h"
 #include "stop_signals.h"
 
 namespace {
 
 namespace br = backreel;
 
+// Open MPI gives each rank a terminal, wherever its own output goes.
+bool writes_to_terminal() {
+  return isatty(STDOUT_FILENO) != 0 && std::getenv("OMPI_COMM_WORLD_RANK") == nullptr;
+}
+
 void learn(lm::Trainer& trainer, const lm::Size& size, std::optional<lm::RunFile>& file,
-           std::vector<double>& losses) {
-  lm::Progress progress(std::cout, isatty(STDOUT_FILENO) != 0, size.steps, size.batch * size.length,
+           std::vector<double>& losses, const br::Communicator& ranks) {
+  lm::Progress progress(std::cout, writes_to_terminal(), size.steps, size.batch * size.length,
                         std::ssize(losses));
-  while (std::ssize(losses) < size.steps && !lm::StopSignals::have_come()) {
+  const bool saves = ranks.rank() == 0;
+  while (std::ssize(losses) < size.steps && !lm::StopSignals::have_come(ranks)) {
     progress.add_step(losses.emplace_back(trainer.step()));
-    if (file) file->save_if_due(losses, std::cerr);
+    if (file && saves) file->save_if_due(losses, std::cerr);
   }
-  if (file) file->save(losses);
+  if (file && saves) file->save(losses);
 }
 
 void report(const br::Profile& profile, const std::string& trace_path) {
@@ -34,34 +42,37 @@ void report(const br::Profile& profile, const std::string& trace_path) {
   lm::write_file(trace_path, trace.view());
 }
 
-void describe(const lm::Recipe& recipe, const lm::Model& model, std::string_view text) {
+void describe(const lm::Setup& setup, const lm::Model& model, const br::Communicator& ranks) {
   std::int64_t weights = 0;
   for (const br::Tensor& parameter : model.parameters()) weights += parameter.numel();
-  std::cout << br::printable(recipe.size_name) << " model, " << weights << " weights in " << recipe.dtype
-            << " on " << model.device() << ", " << text.size() << " bytes of text\n";
+  std::cout << br::printable(setup.recipe.size_name) << " model, " << weights << " weights in "
+            << setup.recipe.dtype << " on " << model.device() << ", " << setup.text.size()
+            << " bytes of text\n";
+  if (ranks.size() == 1) return;
+  std::cout << ranks.size() << " ranks split a batch of " << setup.recipe.size.batch << '\n';
 }
 
 void print_sample(const lm::Model& model, const std::string& prompt, const lm::Flags& flags) {
   std::cout << lm::printable_lines(prompt + model.sample(prompt, flags.sample_bytes)) << '\n';
 }
 
-void train(const lm::Flags& flags, br::Device device) {
-  const std::string text = flags.text ? lm::read_text(*flags.text) : lm::own_text();
-  const bool resumes = flags.checkpoint && std::filesystem::exists(*flags.checkpoint);
-  const lm::Recipe recipe =
-      resumes ? lm::resumed_recipe(*flags.checkpoint, flags, text) : lm::new_recipe(flags, text, device);
-  const lm::SplitText split = lm::split_text(text, recipe.size.length);
+void train(const lm::Flags& flags, const br::Communicator& ranks) {
+  const lm::Setup setup = lm::set_up(flags, ranks);
+  const lm::Recipe& recipe = setup.recipe;
+  const lm::SplitText split = lm::split_text(setup.text, recipe.size.length);
 
   br::manual_seed(recipe.seed);
-  const lm::Model model(recipe.size, recipe.dtype, device);
-  lm::Trainer trainer(model, recipe.size, split, flags.method);
+  const lm::Model model(recipe.size, recipe.dtype, setup.device);
+  lm::Trainer trainer(model, recipe.size, split, flags.method, ranks);
   std::optional<lm::RunFile> file;
   if (flags.checkpoint) {
     file.emplace(*flags.checkpoint, recipe, trainer.state(), std::chrono::seconds(flags.save_every));
   }
-  const std::vector<double> earlier_losses = file && resumes ? file->load() : std::vector<double>{};
-  describe(recipe, model, text);
-  if (resumes) std::cout << "resuming after step " << earlier_losses.size() << '\n';
+  const std::vector<double> earlier_losses =
+      lm::on_all_or_none(ranks, [&] { return file && setup.resumes ? file->load() : std::vector<double>{}; });
+  lm::require_same_past(earlier_losses, ranks);
+  describe(setup, model, ranks);
+  if (setup.resumes) std::cout << "resuming after step " << earlier_losses.size() << '\n';
 
   std::optional<lm::StopSignals> signals;
   if (file) signals.emplace();
@@ -69,24 +80,28 @@ void train(const lm::Flags& flags, br::Device device) {
   if (flags.profile) profiler.emplace();
   lm::record_losses(flags, [&](std::vector<double>& losses) {
     losses = earlier_losses;
-    learn(trainer, recipe.size, file, losses);
+    learn(trainer, recipe.size, file, losses, ranks);
   });
   if (profiler && flags.profile) report(profiler->stop(), *flags.profile);
+  // The launcher kills all ranks when one ends, so none may end while the first is writing.
+  ranks.barrier();
   signals.reset();
-  if (lm::StopSignals::have_come()) {
+  if (lm::StopSignals::have_come(ranks)) {
     std::cout << "stopped after step " << trainer.state().step << "; the same command resumes\n"
               << std::flush;
+    ranks.barrier();
     lm::StopSignals::end_program();
   }
 
   const double loss = trainer.held_out_loss();
+  if (ranks.rank() != 0) return;
   std::cout << "held-out loss " << std::fixed << std::setprecision(3) << loss << "\nsample:\n" << std::flush;
   constexpr int kPromptBytes = 16;
   print_sample(model, std::string(split.held_out.substr(0, kPromptBytes)), flags);
 }
 
-void generate(const std::string& checkpoint, const std::string& prompt, const lm::Flags& flags,
-              br::Device device) {
+void generate(const std::string& checkpoint, const std::string& prompt, const lm::Flags& flags) {
+  const br::Device device = br::Device::parse(flags.device);
   const lm::Recipe recipe = lm::stored_recipe(checkpoint);
   const lm::Model model(recipe.size, recipe.dtype, device);
   br::load_parameters(checkpoint, model.named_parameters());
@@ -94,20 +109,40 @@ void generate(const std::string& checkpoint, const std::string& prompt, const lm
   print_sample(model, prompt, flags);
 }
 
-void run(const lm::Flags& flags) {
-  const br::Device device = br::Device::parse(flags.device);
-  if (flags.prompt && flags.checkpoint) return generate(*flags.checkpoint, *flags.prompt, flags, device);
-  train(flags, device);
+// The first rank alone prints and writes.
+void run(int argc, char** argv, const br::Communicator& ranks) {
+  const bool is_first = ranks.rank() == 0;
+  if (!is_first) std::cout.setstate(std::ios::failbit);
+  std::optional<lm::Flags> flags =
+      lm::on_all_or_none(ranks, [&] { return lm::parse_flags(argc, argv, std::cout); });
+  if (!flags) return;
+  if (!is_first) flags->profile = flags->loss_csv = flags->loss_svg = std::nullopt;
+  if (!flags->prompt || !flags->checkpoint) return train(*flags, ranks);
+  if (is_first) generate(*flags->checkpoint, *flags->prompt, *flags);
+}
+
+// In one write, so that the lines of several ranks do not mix.
+void complain(const std::exception& error, int rank) {
+  const std::string who = rank == 0 ? "" : "rank " + std::to_string(rank) + ": ";
+  std::cerr << "train_language_model: " + who + br::printable(error.what()) + '\n';
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
+  int rank = 0;
   try {
-    if (const std::optional<lm::Flags> flags = lm::parse_flags(argc, argv, std::cout)) run(*flags);
-    return 0;
+    const br::Communicator ranks = br::Communicator::world();
+    rank = ranks.rank();
+    try {
+      run(argc, argv, ranks);
+      return 0;
+    } catch (const lm::SharedError& error) {
+      if (rank == error.reporter()) complain(error, rank);
+      ranks.barrier();
+    }
   } catch (const std::exception& error) {
-    std::cerr << "train_language_model: " << br::printable(error.what()) << '\n';
-    return 1;
+    complain(error, rank);
   }
+  return 1;
 }

@@ -7,12 +7,9 @@
 namespace lm {
 namespace {
 
-// The hash is FNV-1a, since std::hash may differ between builds.
 std::string fingerprint(const Flags& flags, std::string_view text) {
   if (!flags.text) return "own";
-  std::uint64_t hash = 0xcbf29ce484222325;
-  for (const unsigned char byte : text) hash = (hash ^ byte) * 0x100000001b3;
-  return std::to_string(text.size()) + " bytes, hash " + std::to_string(hash);
+  return std::to_string(text.size()) + " bytes, hash " + std::to_string(hash_of(text));
 }
 
 std::string shortest_digits(double value) {
@@ -72,6 +69,7 @@ Recipe new_recipe(const Flags& flags, std::string_view text, br::Device device) 
   const std::string size_name = flags.size.value_or("tiny");
   Size size = named_sizes().at(size_name);
   size.steps = flags.steps.value_or(size.steps);
+  size.batch = flags.batch.value_or(size.batch);
   return {size_name, size, device.is_cuda() ? br::bf16 : br::f32, flags.seed.value_or(0),
           fingerprint(flags, text)};
 }
@@ -122,6 +120,7 @@ Recipe resumed_recipe(const std::string& checkpoint, const Flags& flags, std::st
   require(fingerprint(flags, text) == recipe.text,
           recipe.text == "own" ? "without --text" : "with a --text of " + recipe.text);
   recipe.size.steps = flags.steps.value_or(recipe.size.steps);
+  recipe.size.batch = flags.batch.value_or(recipe.size.batch);
   return recipe;
 }
 

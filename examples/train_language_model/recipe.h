@@ -20,7 +20,7 @@ Recipe new_recipe(const Flags& flags, std::string_view text, br::Device device);
 br::Metadata metadata_for(const Recipe& recipe);
 Recipe stored_recipe(const std::string& checkpoint);
 
-// The stored one, with --steps if that is given. Throws if another flag asks for another run.
+// The stored one, with --steps and --batch if they are given. Throws if another flag asks for another run.
 Recipe resumed_recipe(const std::string& checkpoint, const Flags& flags, std::string_view text);
 
 }  // namespace lm

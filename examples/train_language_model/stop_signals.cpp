@@ -1,5 +1,7 @@
 #include "stop_signals.h"
 
+#include <backreel/creation.h>
+
 #include <atomic>
 #include <csignal>
 #include <cstdlib>
@@ -26,12 +28,18 @@ StopSignals::StopSignals() {
 }
 
 StopSignals::~StopSignals() {
-  if (have_come()) return;
+  if (received != 0) return;
   handle_both(SIG_DFL);
   std::signal(SIGPIPE, SIG_DFL);
 }
 
-bool StopSignals::have_come() { return received != 0; }
+bool StopSignals::have_come(const backreel::Communicator& ranks) {
+  const backreel::Tensor highest = backreel::tensor(std::vector{received.load()});
+  ranks.all_reduce(highest, backreel::ReduceOp::max);
+  const int signal = highest.item<int>();
+  if (signal != 0) received = signal;
+  return signal != 0;
+}
 
 void StopSignals::end_program() {
   handle_both(SIG_DFL);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <backreel/distributed.h>
+
 namespace lm {
 
 // While one lives, Ctrl-C and SIGTERM only ask the program to stop. A repeat changes nothing, since job
@@ -11,7 +13,8 @@ class StopSignals {
   StopSignals& operator=(const StopSignals&) = delete;
   ~StopSignals();
 
-  static bool have_come();
+  // To any of the ranks, which ask together, and so stop after the same step.
+  static bool have_come(const backreel::Communicator& ranks);
   // Ends the program by the signal that came, so that a shell or a job manager sees why.
   [[noreturn]] static void end_program();
 };

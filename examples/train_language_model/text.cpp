@@ -44,6 +44,12 @@ std::string printable_lines(std::string_view bytes) {
   return lines + backreel::printable(bytes);
 }
 
+std::uint64_t hash_of(std::string_view bytes) {
+  std::uint64_t hash = 0xcbf29ce484222325;
+  for (const unsigned char byte : bytes) hash = (hash ^ byte) * 0x100000001b3;
+  return hash;
+}
+
 SplitText split_text(std::string_view text, std::int64_t length) {
   const std::int64_t needed = 10 * (length + 1);
   if (std::ssize(text) < needed) {

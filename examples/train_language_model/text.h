@@ -17,6 +17,9 @@ std::string read_text(const std::string& path);
 // Line by line, with control characters and whatever is not UTF-8 as \xNN.
 std::string printable_lines(std::string_view bytes);
 
+// FNV-1a, since std::hash may differ between builds.
+std::uint64_t hash_of(std::string_view bytes);
+
 struct SplitText {
   std::string_view training, held_out;
 };

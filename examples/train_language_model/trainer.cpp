@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <stdexcept>
 #include <utility>
 
 namespace lm {
@@ -23,17 +22,24 @@ std::pair<br::Tensor, br::Tensor> batch_at(std::string_view text, const br::Tens
 }
 
 double finite(double loss, const std::string& which) {
-  if (!std::isfinite(loss)) throw std::runtime_error(which + " is not finite: training has diverged");
+  if (!std::isfinite(loss)) throw SharedError(which + " is not finite: training has diverged");
   return loss;
 }
 
 }  // namespace
 
-Trainer::Trainer(const Model& model, const Size& size, const SplitText& text, const Method& method)
-    : model_(model), size_(size), text_(text), optimizer_(model.parameters(), {.weight_decay = 0.1}) {
+Trainer::Trainer(const Model& model, const Size& size, const SplitText& text, const Method& method,
+                 const br::Communicator& ranks)
+    : model_(model),
+      size_(size),
+      text_(text),
+      ranks_(ranks),
+      share_(share_of(size.batch, ranks)),
+      parallel_(ranks, model.parameters(), {.share = static_cast<double>(share_.count())}),
+      optimizer_(model.parameters(), {.weight_decay = 0.1}) {
   update_ = [this, pass = Pass{.recompute = method.recompute}](const br::Tensors& batch) {
     const br::Tensor loss = loss_of(batch[0], batch[1], pass);
-    loss.backward();
+    parallel_.backward(loss);
     optimizer_.step();
     optimizer_.zero_grad();
     return loss.detach();
@@ -51,25 +57,34 @@ br::Tensor Trainer::learn(const br::Tensor& inputs, const br::Tensor& targets) {
   return update_({inputs, targets});
 }
 
+double Trainer::sum_over_ranks(double own) const {
+  const br::Tensor sum = br::tensor(std::vector{own});
+  ranks_.all_reduce(sum);
+  return sum.item<double>();
+}
+
+// Every rank draws the whole batch, so a run does not depend on their number, and nor does its checkpoint.
 double Trainer::step() {
   const br::Tensor starts = br::randint(0, std::ssize(text_.training) - size_.length, {size_.batch});
-  const auto [inputs, targets] = batch_at(text_.training, starts, size_.length);
-  const br::Tensor loss = learn(inputs, targets);
+  const auto [inputs, targets] =
+      batch_at(text_.training, starts.slice(0, share_.begin, share_.end), size_.length);
   // The only point at which the host waits for the device.
-  return finite(loss.item<double>(), "the loss at step " + std::to_string(state_.step));
+  const auto loss = learn(inputs, targets).item<double>();
+  const double weight = static_cast<double>(share_.count()) / static_cast<double>(size_.batch);
+  return finite(sum_over_ranks(weight * loss), "the loss at step " + std::to_string(state_.step));
 }
 
 double Trainer::held_out_loss() const {
   const br::NoGrad no_grad;
   const std::int64_t windows = (std::ssize(text_.held_out) - 1) / size_.length;
   double total = 0;
-  for (std::int64_t first = 0; first < windows; first += size_.batch) {
+  for (std::int64_t first = share_.begin; first < windows; first += size_.batch) {
     const br::Tensor starts =
-        br::arange(first, std::min(first + size_.batch, windows)) * static_cast<double>(size_.length);
+        br::arange(first, std::min(first + share_.count(), windows)) * static_cast<double>(size_.length);
     const auto [inputs, targets] = batch_at(text_.held_out, starts, size_.length);
     total += loss_of(inputs, targets, {}).item<double>() * static_cast<double>(starts.numel());
   }
-  return finite(total / static_cast<double>(windows), "the held-out loss");
+  return finite(sum_over_ranks(total) / static_cast<double>(windows), "the held-out loss");
 }
 
 }  // namespace lm

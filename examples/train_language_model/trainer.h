@@ -1,6 +1,7 @@
 #pragma once
 
 #include "model.h"
+#include "ranks.h"
 #include "text.h"
 
 namespace lm {
@@ -13,13 +14,15 @@ struct Method {
 
 class Trainer {
  public:
-  // The model and the text must outlive the trainer.
-  Trainer(const Model& model, const Size& size, const SplitText& text, const Method& method = {});
+  // The model and the text must outlive the trainer. The ranks split each batch, and make every call
+  // together.
+  Trainer(const Model& model, const Size& size, const SplitText& text, const Method& method = {},
+          const br::Communicator& ranks = br::Communicator::self());
   Trainer(const Trainer&) = delete;
   Trainer& operator=(const Trainer&) = delete;
 
-  // Learns from bytes and the bytes after them, both [batch, length]. Returns the loss without waiting for
-  // it.
+  // Learns from bytes and the bytes after them, both [this rank's share, length]. Returns their loss without
+  // waiting for it.
   br::Tensor learn(const br::Tensor& inputs, const br::Tensor& targets);
 
   // Learns from one batch of random windows, and returns its loss. Throws if that is not finite.
@@ -33,10 +36,14 @@ class Trainer {
 
  private:
   br::Tensor loss_of(const br::Tensor& inputs, const br::Tensor& targets, const Pass& pass) const;
+  double sum_over_ranks(double own) const;
 
   const Model& model_;
   Size size_;
   SplitText text_;
+  br::Communicator ranks_;
+  Share share_;
+  br::DataParallel parallel_;
   br::AdamW optimizer_;
   br::Function update_;  // From inputs and targets to the loss.
   br::TrainingState state_{.parameters = model_.named_parameters(), .optimizers = {&optimizer_}};

@@ -1,0 +1,44 @@
+# Nothing here is built unless a library below is wanted.
+function(backreel_distributed_module target)
+  add_library(${target} OBJECT EXCLUDE_FROM_ALL ${ARGN})
+  backreel_library_code(${target})
+  target_include_directories(${target} PRIVATE . include ${PROJECT_SOURCE_DIR}/ops ${PROJECT_SOURCE_DIR}/ops/include)
+  target_link_libraries(${target} PRIVATE backreel_autograd_headers)
+endfunction()
+
+backreel_distributed_module(backreel_ranks
+  communicator.cpp data_parallel.cpp exchange.cpp gpus.cpp group.cpp launcher.cpp lone_network.cpp replica.cpp)
+backreel_distributed_module(backreel_no_mpi mpi/absent.cpp)
+backreel_distributed_module(backreel_no_nccl nccl/absent.cpp)
+
+# The same API with a world of one only, so that the project's own programs need no MPI. It is not installed.
+add_library(backreel_world_of_one STATIC EXCLUDE_FROM_ALL
+  $<TARGET_OBJECTS:backreel_ranks> $<TARGET_OBJECTS:backreel_no_mpi> $<TARGET_OBJECTS:backreel_no_nccl>)
+target_include_directories(backreel_world_of_one PUBLIC include)
+target_link_libraries(backreel_world_of_one PUBLIC backreel)
+
+if(NOT BACKREEL_WITH_MPI)
+  add_library(backreel_best_world ALIAS backreel_world_of_one)
+  return()
+endif()
+
+backreel_distributed_module(backreel_mpi
+  mpi/cpu_collectives.cpp mpi/fold.cpp mpi/job.cpp mpi/mpi_network.cpp mpi/reductions.cpp)
+target_link_libraries(backreel_mpi PRIVATE MPI::MPI_CXX)
+
+add_library(backreel_distributed STATIC $<TARGET_OBJECTS:backreel_ranks> $<TARGET_OBJECTS:backreel_mpi>)
+add_library(backreel::distributed ALIAS backreel_distributed)
+add_library(backreel_best_world ALIAS backreel_distributed)
+set_target_properties(backreel_distributed PROPERTIES EXPORT_NAME distributed)
+target_link_libraries(backreel_distributed PUBLIC backreel MPI::MPI_CXX)
+backreel_public_headers(backreel_distributed)
+
+if(BACKREEL_WITH_NCCL)
+  backreel_distributed_module(backreel_nccl nccl/gpu_collectives.cpp)
+  target_include_directories(backreel_nccl PRIVATE ${PROJECT_SOURCE_DIR}/cuda)
+  target_link_libraries(backreel_nccl PRIVATE NCCL::nccl CUDA::cudart_static)
+  target_sources(backreel_distributed PRIVATE $<TARGET_OBJECTS:backreel_nccl>)
+  target_link_libraries(backreel_distributed PRIVATE NCCL::nccl CUDA::cudart_static)
+else()
+  target_sources(backreel_distributed PRIVATE $<TARGET_OBJECTS:backreel_no_nccl>)
+endif()

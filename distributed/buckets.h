@@ -1,0 +1,39 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace backreel::detail {
+
+// The turn of a gradient that nobody has.
+constexpr int64_t kNever = -1;
+
+// Positions in the list of parameters.
+using Bucket = std::vector<size_t>;
+
+// Takes the gradients in the order of the turns at which they are finished, and closes a bucket as soon as
+// it holds `bucket_bytes`.
+inline std::vector<Bucket> plan_buckets(std::span<const int64_t> turns, std::span<const size_t> bytes,
+                                        size_t bucket_bytes) {
+  std::vector<std::pair<int64_t, size_t>> order;
+  for (size_t i = 0; i < turns.size(); ++i) {
+    if (turns[i] != kNever) order.emplace_back(turns[i], i);
+  }
+  std::ranges::sort(order);
+
+  std::vector<Bucket> buckets;
+  size_t held = bucket_bytes;
+  for (const auto& [turn, i] : order) {
+    if (held >= bucket_bytes) {
+      buckets.emplace_back();
+      held = 0;
+    }
+    buckets.back().push_back(i);
+    held += bytes[i];
+  }
+  return buckets;
+}
+
+}  // namespace backreel::detail

@@ -1,0 +1,116 @@
+#include "exchange.h"
+
+#include <backreel/elementwise.h>
+
+#include <unordered_map>
+
+#include "copy.h"
+#include "flat.h"
+#include "span.h"
+#include "sum_so_far.h"
+
+namespace backreel::detail {
+namespace {
+
+constexpr const char* kSpanName = "gradient exchange";
+
+const Edge& edge_to(const Tensor& parameter) { return TensorImpl::of(parameter).source; }
+
+}  // namespace
+
+Exchange::Exchange(const Checks& check, Replica& replica, bool has_work)
+    : check_(check),
+      replica_(replica),
+      has_work_(has_work),
+      gradients_(replica.parameters().size()),
+      has_term_(replica.parameters().size()) {}
+
+// A gradient is finished once the last record with an edge to it has run.
+void Exchange::find_turns(const Records& records) {
+  std::unordered_map<const Record*, Gradient*> by_leaf;
+  for (size_t i = 0; i < gradients_.size(); ++i) {
+    const Tensor& parameter = replica_.parameters()[i];
+    if (parameter.requires_grad()) by_leaf[edge_to(parameter).record.get()] = &gradients_[i];
+  }
+  const auto find = [&](const std::shared_ptr<Record>& record, size_t turn) {
+    if (!record || !record->leaf) return;
+    const auto found = by_leaf.find(record.get());
+    if (found != by_leaf.end()) *found->second = {.turn = static_cast<int64_t>(turn), .is_in_pass = true};
+  };
+  if (!records.empty()) find(records[0], 0);  // The loss may be a parameter itself.
+  for (size_t position = 0; position < records.size(); ++position) {
+    for (const Edge& edge : records[position]->inputs) find(edge.record, position + 1);
+  }
+}
+
+// The ranks' tapes may differ. Each gradient's latest turn on any rank gives an order that all share.
+void Exchange::begin(const Records& records) {
+  const Span span(kSpanName);
+  find_turns(records);
+  std::vector<int64_t> latest(gradients_.size(), kNever);
+  std::vector<size_t> bytes(gradients_.size());
+  for (size_t i = 0; i < gradients_.size(); ++i) {
+    const Tensor& parameter = replica_.parameters()[i];
+    if (!parameter.requires_grad()) continue;
+    if (gradients_[i].is_in_pass || parameter.grad().defined()) latest[i] = gradients_[i].turn;
+    bytes[i] = parameter.numel() * element_size(grad_dtype_at(edge_to(parameter)));
+  }
+  latest.push_back(has_work_ ? 1 : 0);
+
+  Collectives& collectives = replica_.meet(check_);
+  replica_.group().network().keep_largest(latest);
+  check_.that(latest.back() == 1,
+              "no rank's loss is tracked: no input requires grad, or it was made under NoGrad");
+  latest.pop_back();
+  part_.emplace(replica_.group(), collectives);
+
+  buckets_ = plan_buckets(latest, bytes, replica_.bucket_bytes());
+  for (const Bucket& bucket : buckets_) {
+    int64_t& departure = departures_.emplace_back(0);
+    for (const size_t i : bucket) departure = std::max(departure, gradients_[i].turn);
+  }
+}
+
+// Leaves take the last turns, so all buckets have left before one of them could get its gradient.
+void Exchange::before_turn(size_t position, PendingGrads& pending) {
+  while (sent_ < buckets_.size() && std::cmp_less_equal(departures_[sent_], position)) {
+    send(buckets_[sent_++], &pending);
+  }
+  part_->collectives().advance();
+}
+
+void Exchange::send(const Bucket& bucket, PendingGrads* pending) {
+  const Span span(kSpanName);
+  Tensors terms;
+  for (const size_t i : bucket) terms.push_back(flat(gradients_[i].sum = own_term(i, pending)));
+  part_->send_bucket(terms);
+}
+
+// In memory that the sum over the ranks may overwrite.
+Tensor Exchange::own_term(size_t index, PendingGrads* pending) {
+  const Tensor& parameter = replica_.parameters()[index];
+  Tensor term;
+  if (const Tensor earlier = parameter.grad(); earlier.defined()) term = earlier * replica_.weight();
+  if (gradients_[index].is_in_pass) {
+    Tensor fresh = std::exchange(pending->at(edge_to(parameter)), {});
+    if (fresh.defined()) accumulate(term, std::move(fresh));
+  }
+  if (!term.defined())
+    return filled(parameter.shape(), grad_dtype_at(edge_to(parameter)), parameter.device(), 0);
+  has_term_[index] = 1;
+  return is_spare(term) ? term : copy_of(term);
+}
+
+void Exchange::end() {
+  const Span span(kSpanName);
+  while (sent_ < buckets_.size()) send(buckets_[sent_++], nullptr);
+  part_->collectives().finish();
+  // Only now is it known whether some rule has returned no gradient.
+  replica_.group().network().keep_largest(has_term_);
+  part_->end();
+  for (size_t i = 0; i < gradients_.size(); ++i) {
+    if (has_term_[i] != 0) replace_grad(replica_.parameters()[i], std::move(gradients_[i].sum));
+  }
+}
+
+}  // namespace backreel::detail

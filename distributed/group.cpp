@@ -1,0 +1,142 @@
+#include "group.h"
+
+#include <algorithm>
+#include <sstream>
+
+#include "capture.h"
+#include "gpus.h"
+
+namespace backreel::detail {
+namespace {
+
+// FNV-1a, since std::hash may differ between the ranks' builds.
+uint64_t hash_of(std::string_view text) {
+  uint64_t hash = 0xcbf29ce484222325;
+  for (const unsigned char byte : text) hash = (hash ^ byte) * 0x100000001b3;
+  return hash;
+}
+
+std::string next_line(std::istream& text) {
+  std::string line;
+  std::getline(text, line);
+  return line;
+}
+
+}  // namespace
+
+std::string outline(const Tensor& tensor) {
+  return message(tensor.dtype(), tensor.shape(), tensor.device().is_cpu() ? " on the CPU" : " on a GPU");
+}
+
+Group::Group(std::unique_ptr<Network> network)
+    : network_(std::move(network)), gpu_shortage_(find_gpu_shortage(*network_)) {}
+
+Group& Group::of(const Communicator& communicator) {
+  Checks("Communicator").that(communicator.group_ != nullptr, "this one has been moved from");
+  return *communicator.group_;
+}
+
+Device Group::device() const {
+  Checks("Communicator::device").that(gpu_shortage_.empty(), gpu_shortage_);
+  return device_for(seat());
+}
+
+Collectives& Group::meet(const Checks& check, std::string call, Device device) {
+  Capture* capture = Capture::in_progress();
+  if (capture != nullptr && capture->device() != device) refuse_setting_in_capture(check.op());
+  if (device.is_cuda() && gpu_in_use_) {
+    check.that(device == *gpu_in_use_, "a rank uses one GPU, and this one has used ", *gpu_in_use_,
+               ", but the tensor is on ", device);
+  }
+
+  // A call from inside a backward function shares its queue with the buckets.
+  if (buckets_under_way_ > 0)
+    call += message(" with ", buckets_under_way_, " buckets of gradients under way");
+  // NCCL needs all ranks to record together, and then to replay the graphs that they recorded together.
+  compare_calls(check, capture != nullptr ? call + ", recording a graph" : call);
+  if (capture != nullptr) {
+    capture->guard_replays([group = shared_from_this(), check,
+                            replay = message(call, ", replaying the graph from call ", meetings_)] {
+      group->compare_calls(check, replay);
+    });
+  }
+
+  Collectives& collectives = network_->collectives(check, device);
+  if (device.is_cuda()) gpu_in_use_ = device;
+  return collectives;
+}
+
+void Group::check_whole(const Checks& check) const {
+  check.that(state_ != State::broken,
+             "an earlier call failed half-way, and the other ranks are still waiting in it. End the program");
+  check.that(state_ != State::deserted, "rank ", deserter_, " has ended without making this call");
+  check.that(state_ != State::left, "MPI has been finalized");
+}
+
+// The largest hash and the largest complement show whether all are equal.
+bool Group::all_have(uint64_t hash) {
+  const auto own = static_cast<int64_t>(hash);
+  Ballot ballot{own, ~own, -1};
+  network_->keep_largest(ballot);
+  if (ballot[2] >= 0) {
+    state_ = State::deserted;
+    deserter_ = static_cast<int>(ballot[2]);
+  }
+  return ballot[0] == ~ballot[1];
+}
+
+std::optional<Group::Ballot> Group::leave() {
+  if (state_ != State::whole) return std::nullopt;
+  state_ = State::left;
+  return Ballot{0, 0, seat().rank};
+}
+
+void Group::compare_calls(const Checks& check, const std::string& call) {
+  check_whole(check);
+  ++meetings_;
+  const bool is_common = all_have(hash_of(call));
+  check_whole(check);
+  if (is_common) return;
+  const std::vector<std::string> calls = network_->gather(call);
+  const auto other = std::ranges::find_if(calls, [&](const std::string& its) { return its != calls[0]; });
+  check.fail("every rank must make the same call, but rank 0 is at ", calls[0], ", and rank ",
+             other - calls.begin(), " at ", *other);
+}
+
+std::optional<Group::Difference> Group::first_difference(const std::vector<std::string>& lines) {
+  std::string text;
+  for (const std::string& line : lines) text.append(line).push_back('\n');
+  if (all_have(hash_of(text))) return std::nullopt;
+
+  std::vector<std::istringstream> lists;
+  for (const std::string& its : network_->gather(text)) lists.emplace_back(its);
+  for (size_t position = 0;; ++position) {
+    const std::string first = next_line(lists[0]);
+    for (int rank = 1; rank < seat().size; ++rank) {
+      const std::string its = next_line(lists[rank]);
+      if (its != first) return Difference{position, rank, first, its};
+    }
+  }
+}
+
+Group::Part::~Part() {
+  group_.buckets_under_way_ -= buckets_;
+  if (has_ended_) return;
+  // A lone rank keeps nobody waiting, and can go on.
+  if (group_.seat().size == 1) {
+    try {
+      collectives_.finish();
+      return;
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the error that is on its way says more.
+    }
+  }
+  group_.state_ = State::broken;
+}
+
+void Group::Part::send_bucket(const Tensors& gradients) {
+  collectives_.start_sums(gradients);
+  ++buckets_;
+  ++group_.buckets_under_way_;
+}
+
+}  // namespace backreel::detail

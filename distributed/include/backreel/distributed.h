@@ -1,0 +1,83 @@
+#pragma once
+
+#include <backreel/tensor.h>
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+
+// Training in several processes, called ranks. Link backreel::distributed.
+namespace backreel {
+
+namespace detail {
+class Group;
+class Replica;
+}  // namespace detail
+
+enum class ReduceOp { sum, mean, min, max };
+
+/// A cheap, shared handle to some ranks, of which this process is one. CPU tensors travel by MPI. GPU tensors
+/// travel by NCCL, in the order of the GPU's other work and without waiting for it.
+///
+/// Every rank must make the same collective calls in the same order, from one thread at a time. Where the
+/// calls or their tensors differ, every rank throws, and nothing has changed.
+class Communicator {
+ public:
+  /// All ranks that mpirun or srun started, or without them a world of one. The first call is collective.
+  /// It starts MPI unless you have, and then also ends it.
+  static Communicator world();
+  /// This process alone, with neither MPI nor NCCL.
+  static Communicator self();
+
+  int rank() const;
+  int size() const;
+  /// Counts the job's ranks on this machine, from 0.
+  int local_rank() const;
+  /// The GPU of the local rank, or the CPU where there is none. Throws if two ranks would share a GPU.
+  Device device() const;
+
+  // Collective calls.
+
+  /// Returns once every rank has called it. It does not wait for a GPU.
+  void barrier() const;
+  /// Overwrites the tensor with the root's.
+  void broadcast(const Tensor& tensor, int root = 0) const;
+  /// Overwrites each element with its result over all ranks, which has the same bits on each.
+  /// 16-bit floats are summed in f32, integers wrap around, and NaN wins.
+  void all_reduce(const Tensor& tensor, ReduceOp op = ReduceOp::sum) const;
+  /// Every rank's tensor, stacked along a new first axis. It has no gradient rule.
+  Tensor all_gather(const Tensor& tensor) const;
+
+ private:
+  friend class detail::Group;
+  explicit Communicator(std::shared_ptr<detail::Group> group);
+
+  std::shared_ptr<detail::Group> group_;
+};
+
+struct DataParallelOptions {
+  /// This rank's part of each batch, in any unit. The average weights each rank by it.
+  double share = 1;
+  /// Gradients leave once this many bytes of them are finished. By default 1 MiB, or on a GPU 25 MiB.
+  std::optional<std::size_t> bucket_bytes = {};
+};
+
+/// Averages the gradients of a model that each rank has a copy of. All its calls are collective.
+class DataParallel {
+ public:
+  /// Overwrites the parameters with the first rank's. They must be leaves on one device. Throws, naming the
+  /// first difference, unless every rank has the same number, shapes and dtypes.
+  DataParallel(const Communicator& ranks, Tensors parameters, const DataParallelOptions& options = {});
+
+  /// In place of loss.backward(). Afterwards each gradient is the average over the ranks of this pass's, plus
+  /// any from before. One that a rank lacks counts as zero, and one that all lack stays undefined.
+  /// Gradients travel while the pass goes on. Other leaves get the gradient of the average loss.
+  void backward(const Tensor& loss, const BackwardOptions& options = {});
+  /// The same average, of the gradients that are there already.
+  void average_gradients();
+
+ private:
+  std::shared_ptr<detail::Replica> replica_;
+};
+
+}  // namespace backreel

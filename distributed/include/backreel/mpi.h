@@ -1,0 +1,13 @@
+#pragma once
+
+#include <backreel/distributed.h>
+
+#include <mpi.h>
+
+namespace backreel {
+
+/// The ranks of a communicator of your own. The call is collective. Its messages cannot meet yours, and you
+/// may free yours at once. Starting and finalizing MPI stay with you.
+Communicator from_mpi(MPI_Comm communicator);
+
+}  // namespace backreel

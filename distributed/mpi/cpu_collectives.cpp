@@ -1,0 +1,83 @@
+#include "mpi/cpu_collectives.h"
+
+#include <map>
+
+#include "copy.h"
+#include "flat.h"
+#include "mpi/status.h"
+
+namespace backreel::detail::mpi {
+namespace {
+
+// MPI counts in an int. Pieces far below that limit also keep the buffers small, and let stages overlap.
+constexpr size_t kPieceBytes = size_t{8} << 20U;
+// Below this, copying a message costs less than sending it alone.
+constexpr size_t kLeastMessageBytes = size_t{32} << 10U;
+
+int count_of(const Tensor& piece) { return static_cast<int>(byte_count(piece)); }
+
+}  // namespace
+
+CpuCollectives::CpuCollectives(MPI_Comm original, const Seat& seat)
+    : comm_(private_copy(original)), seat_(seat), reductions_(original, seat) {}
+
+void CpuCollectives::broadcast(const Tensor& tensor, int root) {
+  for (const Tensor& piece : cut(tensor, kPieceBytes)) {
+    check_mpi(MPI_Bcast(piece.raw_data(), count_of(piece), MPI_BYTE, root, comm_), "broadcast a tensor");
+  }
+}
+
+void CpuCollectives::all_reduce(const Tensor& tensor, ReduceOp op) {
+  add(tensor, op);
+  finish();
+}
+
+void CpuCollectives::all_gather(const Tensor& all, const Tensor& own) {
+  if (byte_count(all) <= kPieceBytes) {
+    return check_mpi(MPI_Allgather(own.raw_data(), count_of(own), MPI_BYTE, all.raw_data(), count_of(own),
+                                   MPI_BYTE, comm_),
+                     "gather tensors");
+  }
+  // MPI's offsets are ints too.
+  const auto row = [&](int rank) { return narrow(all, 0, rank * own.numel(), own.numel()); };
+  copy_into(row(seat_.rank), own);
+  for (int rank = 0; rank < seat_.size; ++rank) broadcast(row(rank), rank);
+}
+
+void CpuCollectives::start_sums(const Tensors& tensors) {
+  std::map<DType, Tensors> small;
+  for (const Tensor& tensor : tensors) {
+    if (byte_count(tensor) < kLeastMessageBytes * seat_.size) {
+      small[tensor.dtype()].push_back(tensor);
+    } else {
+      add(tensor, ReduceOp::sum);
+    }
+  }
+  for (const auto& [dtype, its_tensors] : small) add_together(its_tensors);
+  advance();
+}
+
+void CpuCollectives::finish() {
+  reductions_.finish();
+  for (const auto& [tensor, place] : std::exchange(to_unpack_, {})) copy_into(tensor, place);
+}
+
+void CpuCollectives::add(const Tensor& tensor, ReduceOp op) {
+  for (Tensor& piece : cut(tensor, kPieceBytes)) reductions_.add(std::move(piece), op);
+}
+
+void CpuCollectives::add_together(const Tensors& tensors) {
+  if (tensors.size() == 1) return add(tensors[0], ReduceOp::sum);
+  int64_t elements = 0;
+  for (const Tensor& tensor : tensors) elements += tensor.numel();
+  const Tensor pack = allocate_like(tensors[0], {elements});
+  for (int64_t start = 0; const Tensor& tensor : tensors) {
+    const Tensor place = narrow(pack, 0, start, tensor.numel());
+    copy_into(place, tensor);
+    to_unpack_.emplace_back(tensor, place);
+    start += tensor.numel();
+  }
+  add(pack, ReduceOp::sum);
+}
+
+}  // namespace backreel::detail::mpi

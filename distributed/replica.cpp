@@ -1,0 +1,86 @@
+#include "replica.h"
+
+#include <cmath>
+
+#include "in_place.h"
+#include "parameters.h"
+#include "tape.h"
+
+namespace backreel::detail {
+namespace {
+
+// A call to NCCL takes tens of microseconds, in which its links could have carried megabytes.
+constexpr size_t default_bucket_bytes(Device device) { return size_t{device.is_cpu() ? 1U : 25U} << 20U; }
+
+// Each rank adds up the same numbers in the same order, and so gets the same total.
+double weight_of(const Checks& check, const Communicator& ranks, double share) {
+  const Tensor own = allocate({}, f64, Device::cpu());
+  *own.data<double>() = share;
+  double total = 0;
+  for (int rank = 0; const double its : ranks.all_gather(own).to_vector<double>()) {
+    total += its;
+    check.that(its > 0 && std::isfinite(total), "share must be finite and above 0, but is ", its, " on rank ",
+               rank++);
+  }
+  return share / total;
+}
+
+}  // namespace
+
+Replica::Replica(const Checks& check, const Communicator& ranks, Tensors parameters,
+                 const DataParallelOptions& options)
+    : ranks_(ranks), parameters_(std::move(parameters)) {
+  // A list that is empty on some ranks only is one more difference.
+  if (!parameters_.empty()) check_parameters(check, parameters_);
+  for (const Tensor& parameter : parameters_) {
+    check.same_device("the first parameter", parameters_[0], "each other", parameter);
+    check_writable(check, parameter.detach());
+  }
+  group().meet(check, "DataParallel()", Device::cpu());
+  first_meeting_ = group().meetings();
+  compare_parameters(check);
+  check_parameters(check, parameters_);
+
+  bucket_bytes_ = options.bucket_bytes.value_or(default_bucket_bytes(device()));
+  if (const auto found = group().first_difference({std::to_string(bucket_bytes_)})) {
+    check.fail("every rank must have the same bucket_bytes, but rank 0 has ", found->first_ranks,
+               " and rank ", found->rank, " has ", found->its_own);
+  }
+  weight_ = weight_of(check, ranks_, options.share);
+  for (const Tensor& parameter : parameters_) ranks_.broadcast(parameter.detach());
+}
+
+Collectives& Replica::meet(const Checks& check) {
+  Collectives& collectives =
+      group().meet(check, message("an exchange for the DataParallel from call ", first_meeting_), device());
+  compare_parameters(check);
+  return collectives;
+}
+
+void Replica::compare_parameters(const Checks& check) {
+  trackings_.resize(parameters_.size());
+  outlines_.resize(parameters_.size());
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    const Tensor& parameter = parameters_[i];
+    Tracking now;
+    if (parameter.requires_grad()) now = grad_dtype_at(TensorImpl::of(parameter).source);
+    if (now == trackings_[i] && !outlines_[i].empty()) continue;
+    trackings_[i] = now;
+    outlines_[i] = outline(parameter);
+    if (now != parameter.dtype())
+      outlines_[i] += now ? message(" with a gradient in ", *now) : " (untracked)";
+  }
+
+  const std::optional<Group::Difference> found = group().first_difference(outlines_);
+  if (!found) return;
+  const std::vector<std::string> counts = group().network().gather(std::to_string(parameters_.size()));
+  const auto or_missing = [](const std::string& outline) { return outline.empty() ? "missing" : outline; };
+  check.fail("every rank must have the same parameters, but parameter ", found->position, " is ",
+             or_missing(found->first_ranks), " for rank 0, and ", or_missing(found->its_own), " for rank ",
+             found->rank,
+             counts[0] == counts[found->rank]
+                 ? ""
+                 : message(". They have ", counts[0], " and ", counts[found->rank], " parameters"));
+}
+
+}  // namespace backreel::detail
