@@ -36,6 +36,9 @@ backreel_program(backreel_bench main.cpp)
 target_link_libraries(backreel_bench PRIVATE benchmarks)
 
 backreel_program(measure_loading measure_loading.cpp)
+backreel_program(measure_data_parallel measure_data_parallel.cpp ops/step_batches.cpp)
+target_include_directories(measure_data_parallel PRIVATE .)
+target_link_libraries(measure_data_parallel PRIVATE language_model backreel_best_world)
 
 # compare_with_peers.py builds and loads this. It runs only on the machine that compiled it.
 add_library(eigen_peer MODULE EXCLUDE_FROM_ALL eigen_peer.cpp)

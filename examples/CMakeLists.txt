@@ -6,6 +6,8 @@ endforeach()
 target_link_libraries(gradient_table PRIVATE backreel::reference)
 backreel_program(vq_autoencoder vq_autoencoder/main.cpp)
 set(BACKREEL_SHORT_EXAMPLES ${short_examples} vq_autoencoder PARENT_SCOPE)
+backreel_program(data_parallel data_parallel.cpp)
+target_link_libraries(data_parallel PRIVATE backreel_best_world)
 
 # Everything of the trainer but main, so that the tests can reach it. Each program links a world after it:
 # with MPI, or of one.

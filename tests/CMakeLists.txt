@@ -4,16 +4,20 @@ target_include_directories(test_files PUBLIC support)
 target_compile_definitions(test_files PRIVATE BACKREEL_SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/files/samples")
 add_subdirectory(fuzz)
 
-file(GLOB test_sources CONFIGURE_DEPENDS
-  core/*_test.cpp files/*_test.cpp autograd/*_test.cpp ops/*_test.cpp cpu/*_test.cpp cuda/*_test.cpp)
-backreel_program(backreel_tests main.cpp support/expect.cpp support/inputs.cpp ${test_sources})
-target_include_directories(backreel_tests PRIVATE ${PROJECT_SOURCE_DIR}/cuda)
-target_link_libraries(backreel_tests PRIVATE backreel::reference backreel_kernel_contracts doctest::doctest
-                                             nlohmann_json::nlohmann_json dlpack::dlpack Eigen3::Eigen
-                                             OpenMP::OpenMP_CXX test_files)
+add_library(test_support STATIC support/expect.cpp support/inputs.cpp)
+backreel_strict(test_support)
+target_link_libraries(test_support PUBLIC backreel::reference backreel_kernel_contracts doctest::doctest test_files)
 # The time goes into the library, so optimising the tests themselves would only slow the build.
-target_compile_options(backreel_tests PRIVATE -O0)
-target_compile_definitions(backreel_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+target_compile_options(test_support PUBLIC -O0)
+target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+
+file(GLOB test_sources CONFIGURE_DEPENDS
+  core/*_test.cpp files/*_test.cpp autograd/*_test.cpp ops/*_test.cpp cpu/*_test.cpp cuda/*_test.cpp
+  distributed/world_of_one_test.cpp)
+backreel_program(backreel_tests main.cpp ${test_sources})
+target_include_directories(backreel_tests PRIVATE ${PROJECT_SOURCE_DIR}/cuda ${PROJECT_SOURCE_DIR}/distributed)
+target_link_libraries(backreel_tests PRIVATE test_support backreel_world_of_one nlohmann_json::nlohmann_json
+                                             dlpack::dlpack Eigen3::Eigen OpenMP::OpenMP_CXX)
 if(BACKREEL_WITH_CUDA)
   target_compile_definitions(backreel_tests PRIVATE BACKREEL_TESTS_HAVE_CUDA)
   target_link_libraries(backreel_tests PRIVATE CUDA::cudart_static)
@@ -72,6 +76,8 @@ if(BACKREEL_BUILD_EXAMPLES)
   add_test(NAME readme_snippet
            COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/examples/readme_snippet.sh ${PROJECT_SOURCE_DIR})
 endif()
+
+add_subdirectory(distributed)
 
 set(use_from_outside bash ${CMAKE_CURRENT_SOURCE_DIR}/package/use_from_outside.sh)
 set(project_arguments ${CMAKE_COMMAND} ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR}

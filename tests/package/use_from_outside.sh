@@ -15,7 +15,7 @@ else
   command -v git >/dev/null || { echo "Skipped: there is no git."; exit 77; }
   # A repository of today's sources, committed or not.
   git init --quiet --initial-branch main "$work/repository"
-  cp -r "$source_dir"/{CMakeLists.txt,LICENSE,autograd,cmake,core,cuda,ops} "$work/repository"
+  cp -r "$source_dir"/{CMakeLists.txt,LICENSE,autograd,cmake,core,cuda,distributed,ops} "$work/repository"
   git -C "$work/repository" add .
   git -C "$work/repository" -c user.name=test -c user.email=test@example.invalid -c commit.gpgsign=false \
     commit --quiet --no-verify --message sources
@@ -26,3 +26,5 @@ fi
 "$cmake" --build "$work/build" --parallel "$(nproc)"
 "$work/build/train"
 "$work/build/compare"
+if [[ -e $work/build/together ]]; then "$work/build/together"; fi
+! ldd "$work/build/train" | grep -E 'mpi|nccl' || { echo "FAILED: the main library brings MPI or NCCL"; exit 1; }
