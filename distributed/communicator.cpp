@@ -27,11 +27,11 @@ void overwrite(const Checks& check, Group& group, std::string_view how, const Te
                const std::function<void(Collectives&, const Tensor& values)>& call) {
   const Span span(check.op());
   check_writable(check, tensor);
+  mark_written(tensor);
   const Tensor values = dense(tensor);
   Collectives& collectives =
       group.meet(check, message(check.op(), '(', outline(tensor), ", ", how, ')'), tensor.device());
   Group::Part part(group, collectives);
-  mark_written(tensor);
   call(collectives, flat(values));
   part.end();
   if (!tensor.is_contiguous()) copy_into(tensor, values);

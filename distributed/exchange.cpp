@@ -62,7 +62,7 @@ void Exchange::begin(const Records& records) {
   check_.that(latest.back() == 1,
               "no rank's loss is tracked: no input requires grad, or it was made under NoGrad");
   latest.pop_back();
-  part_.emplace(replica_.group(), collectives);
+  part_ = std::make_unique<Group::Part>(replica_.group(), collectives);
 
   buckets_ = plan_buckets(latest, bytes, replica_.bucket_bytes());
   for (const Bucket& bucket : buckets_) {
@@ -95,8 +95,9 @@ Tensor Exchange::own_term(size_t index, PendingGrads* pending) {
     Tensor fresh = std::exchange(pending->at(edge_to(parameter)), {});
     if (fresh.defined()) accumulate(term, std::move(fresh));
   }
-  if (!term.defined())
+  if (!term.defined()) {
     return filled(parameter.shape(), grad_dtype_at(edge_to(parameter)), parameter.device(), 0);
+  }
   has_term_[index] = 1;
   return is_spare(term) ? term : copy_of(term);
 }

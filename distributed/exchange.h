@@ -1,6 +1,6 @@
 #pragma once
 
-#include <optional>
+#include <memory>
 
 #include "buckets.h"
 #include "pass_watcher.h"
@@ -40,7 +40,7 @@ class Exchange final : public PassWatcher {
   std::vector<Bucket> buckets_;
   std::vector<int64_t> departures_;  // The turn before which each bucket is full.
   size_t sent_ = 0;
-  std::optional<Group::Part> part_;
+  std::unique_ptr<Group::Part> part_;  // From `begin` on.
 };
 
 }  // namespace backreel::detail

@@ -50,8 +50,9 @@ Collectives& Group::meet(const Checks& check, std::string call, Device device) {
   }
 
   // A call from inside a backward function shares its queue with the buckets.
-  if (buckets_under_way_ > 0)
+  if (buckets_under_way_ > 0) {
     call += message(" with ", buckets_under_way_, " buckets of gradients under way");
+  }
   // NCCL needs all ranks to record together, and then to replay the graphs that they recorded together.
   compare_calls(check, capture != nullptr ? call + ", recording a graph" : call);
   if (capture != nullptr) {

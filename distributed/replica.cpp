@@ -1,5 +1,7 @@
 #include "replica.h"
 
+#include <backreel/creation.h>
+
 #include <cmath>
 
 #include "in_place.h"
@@ -14,22 +16,21 @@ constexpr size_t default_bucket_bytes(Device device) { return size_t{device.is_c
 
 // Each rank adds up the same numbers in the same order, and so gets the same total.
 double weight_of(const Checks& check, const Communicator& ranks, double share) {
-  const Tensor own = allocate({}, f64, Device::cpu());
-  *own.data<double>() = share;
+  const std::vector<double> shares = ranks.all_gather(tensor(std::vector{share})).to_vector<double>();
   double total = 0;
-  for (int rank = 0; const double its : ranks.all_gather(own).to_vector<double>()) {
-    total += its;
-    check.that(its > 0 && std::isfinite(total), "share must be finite and above 0, but is ", its, " on rank ",
-               rank++);
+  for (size_t rank = 0; rank < shares.size(); ++rank) {
+    total += shares[rank];
+    check.that(shares[rank] > 0 && std::isfinite(total), "share must be finite and above 0, but is ",
+               shares[rank], " on rank ", rank);
   }
   return share / total;
 }
 
 }  // namespace
 
-Replica::Replica(const Checks& check, const Communicator& ranks, Tensors parameters,
+Replica::Replica(const Checks& check, Communicator ranks, Tensors parameters,
                  const DataParallelOptions& options)
-    : ranks_(ranks), parameters_(std::move(parameters)) {
+    : ranks_(std::move(ranks)), parameters_(std::move(parameters)) {
   // A list that is empty on some ranks only is one more difference.
   if (!parameters_.empty()) check_parameters(check, parameters_);
   for (const Tensor& parameter : parameters_) {
@@ -67,8 +68,9 @@ void Replica::compare_parameters(const Checks& check) {
     if (now == trackings_[i] && !outlines_[i].empty()) continue;
     trackings_[i] = now;
     outlines_[i] = outline(parameter);
-    if (now != parameter.dtype())
+    if (now != parameter.dtype()) {
       outlines_[i] += now ? message(" with a gradient in ", *now) : " (untracked)";
+    }
   }
 
   const std::optional<Group::Difference> found = group().first_difference(outlines_);

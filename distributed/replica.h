@@ -10,8 +10,7 @@ namespace backreel::detail {
 class Replica {
  public:
   // Collective.
-  Replica(const Checks& check, const Communicator& ranks, Tensors parameters,
-          const DataParallelOptions& options);
+  Replica(const Checks& check, Communicator ranks, Tensors parameters, const DataParallelOptions& options);
 
   Group& group() const { return Group::of(ranks_); }
   const Tensors& parameters() const { return parameters_; }

@@ -25,8 +25,9 @@ int limit_among(const detail::cpu::Neighbours& neighbours) {
   const char* setting = std::getenv("OMP_NUM_THREADS");
   if (setting != nullptr && *setting != '\0') return std::numeric_limits<int>::max();
   int limit = omp_get_num_procs() / neighbours.on_processors;
-  if (const auto quota = detail::cpu::processor_quota())
+  if (const auto quota = detail::cpu::processor_quota()) {
     limit = std::min(limit, *quota / neighbours.in_quota);
+  }
   return std::max(limit, 1);
 }
 

@@ -45,10 +45,12 @@ set(tests $<TARGET_FILE:backreel_ranks_tests>)
 foreach(device cpu cuda)
   set(quick ${tests} --test-case=*[${device}] --test-case-exclude=*[slow]*)
   add_ranks_test(${device}_1_rank COMMAND ${MPIEXEC_EXECUTABLE} -n 1 ${quick})
-  add_ranks_test(${device}_2_ranks COMMAND ${MPIEXEC_EXECUTABLE} -n 2 ${tests} --test-case=*[${device}])
+  add_ranks_test(${device}_2_ranks COMMAND ${MPIEXEC_EXECUTABLE} -n 2 ${quick})
+  add_ranks_test(${device}_2_ranks_slow COMMAND ${MPIEXEC_EXECUTABLE} -n 2 ${tests} "--test-case=*[slow] [${device}]")
   add_ranks_test(${device}_3_ranks COMMAND ${MPIEXEC_EXECUTABLE} -n 3 ${quick}
                  ENVIRONMENT OMPI_MCA_btl=self,tcp BACKREEL_DEBUG_MEMORY=1)
 endforeach()
+set_tests_properties(cpu_2_ranks_slow PROPERTIES RESOURCE_LOCK much_memory)
 add_ranks_test(ranks_ending_badly
                COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/endings.sh ${MPIEXEC_EXECUTABLE} $<TARGET_FILE:end_badly>)
 if(BACKREEL_BUILD_EXAMPLES)

@@ -13,8 +13,9 @@ namespace {
 // Small whole numbers, which every dtype holds, and which differ from rank to rank.
 Tensor pattern(int64_t length, int rank) {
   std::vector<double> values(length);
-  for (int64_t i = 0; i < length; ++i)
+  for (int64_t i = 0; i < length; ++i) {
     values[i] = static_cast<double>(((i * (rank + 2)) + (i / 11) + rank) % 7);
+  }
   return tensor(values);
 }
 

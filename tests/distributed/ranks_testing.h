@@ -18,8 +18,9 @@ inline void run_on_ranks(Device device, void (*body)(const Communicator&, Device
 inline void expect_same_on_all(const Communicator& ranks, const Tensor& tensor,
                                Where where = Where::current()) {
   const Tensor all = ranks.all_gather(tensor.detach());
-  for (int rank = 0; rank < ranks.size(); ++rank)
+  for (int rank = 0; rank < ranks.size(); ++rank) {
     expect_same_bits(all.select(0, rank), tensor.detach(), where);
+  }
 }
 
 // How many reductions this process has asked of MPI or of NCCL.

@@ -20,7 +20,7 @@ enum class ReduceOp { sum, mean, min, max };
 /// travel by NCCL, in the order of the GPU's other work and without waiting for it.
 ///
 /// Every rank must make the same collective calls in the same order, from one thread at a time. Where the
-/// calls or their tensors differ, every rank throws, and nothing has changed.
+/// calls or their tensors differ, every rank throws, and no element has changed.
 class Communicator {
  public:
   /// All ranks that mpirun or srun started, or without them a world of one. The first call is collective.
