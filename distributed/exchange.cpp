@@ -2,8 +2,6 @@
 
 #include <backreel/elementwise.h>
 
-#include <unordered_map>
-
 #include "copy.h"
 #include "flat.h"
 #include "span.h"
@@ -18,9 +16,10 @@ const Edge& edge_to(const Tensor& parameter) { return TensorImpl::of(parameter).
 
 }  // namespace
 
-Exchange::Exchange(const Checks& check, Replica& replica, bool has_work)
+Exchange::Exchange(const Checks& check, Replica& replica, double seed, bool has_work)
     : check_(check),
       replica_(replica),
+      seed_(seed),
       has_work_(has_work),
       gradients_(replica.parameters().size()),
       has_term_(replica.parameters().size()) {}
@@ -29,8 +28,7 @@ Exchange::Exchange(const Checks& check, Replica& replica, bool has_work)
 void Exchange::find_turns(const Records& records) {
   std::unordered_map<const Record*, Gradient*> by_leaf;
   for (size_t i = 0; i < gradients_.size(); ++i) {
-    const Tensor& parameter = replica_.parameters()[i];
-    if (parameter.requires_grad()) by_leaf[edge_to(parameter).record.get()] = &gradients_[i];
+    by_leaf[edge_to(replica_.parameters()[i]).record.get()] = &gradients_[i];
   }
   const auto find = [&](const std::shared_ptr<Record>& record, size_t turn) {
     if (!record || !record->leaf) return;
@@ -39,8 +37,18 @@ void Exchange::find_turns(const Records& records) {
   };
   if (!records.empty()) find(records[0], 0);  // The loss may be a parameter itself.
   for (size_t position = 0; position < records.size(); ++position) {
-    for (const Edge& edge : records[position]->inputs) find(edge.record, position + 1);
+    const std::shared_ptr<Record>& record = records[position];
+    for (const Edge& edge : record->inputs) find(edge.record, position + 1);
+    if (record->leaf && !by_leaf.contains(record.get())) other_leaves_[position] = {record};
   }
+}
+
+void Exchange::check_left_alone(size_t index) const {
+  const Tensor& parameter = replica_.parameters()[index];
+  check_.that(!gradients_[index].is_in_pass && !parameter.grad().defined(), "parameter ", index, " (",
+              about(parameter),
+              ") is untracked but has a gradient, which an optimizer would apply unaveraged. Freeze it "
+              "between steps, and call clear_grad()");
 }
 
 // The ranks' tapes may differ. Each gradient's latest turn on any rank gives an order that all share.
@@ -51,7 +59,10 @@ void Exchange::begin(const Records& records) {
   std::vector<size_t> bytes(gradients_.size());
   for (size_t i = 0; i < gradients_.size(); ++i) {
     const Tensor& parameter = replica_.parameters()[i];
-    if (!parameter.requires_grad()) continue;
+    if (!parameter.requires_grad()) {
+      check_left_alone(i);
+      continue;
+    }
     if (gradients_[i].is_in_pass || parameter.grad().defined()) latest[i] = gradients_[i].turn;
     bytes[i] = parameter.numel() * element_size(grad_dtype_at(edge_to(parameter)));
   }
@@ -77,6 +88,11 @@ void Exchange::before_turn(size_t position, PendingGrads& pending) {
     send(buckets_[sent_++], &pending);
   }
   part_->collectives().advance();
+
+  const auto other = other_leaves_.find(position);
+  if (other == other_leaves_.end() || seed_ == 1) return;
+  Tensor& grad = pending.at(other->second);
+  if (grad.defined()) grad = grad / seed_;
 }
 
 void Exchange::send(const Bucket& bucket, PendingGrads* pending) {
@@ -89,11 +105,14 @@ void Exchange::send(const Bucket& bucket, PendingGrads* pending) {
 // In memory that the sum over the ranks may overwrite.
 Tensor Exchange::own_term(size_t index, PendingGrads* pending) {
   const Tensor& parameter = replica_.parameters()[index];
+  const double weight = replica_.weight();
+  const Tensor earlier = parameter.grad();
+  Tensor fresh = gradients_[index].is_in_pass ? std::exchange(pending->at(edge_to(parameter)), {}) : Tensor{};
   Tensor term;
-  if (const Tensor earlier = parameter.grad(); earlier.defined()) term = earlier * replica_.weight();
-  if (gradients_[index].is_in_pass) {
-    Tensor fresh = std::exchange(pending->at(edge_to(parameter)), {});
-    if (fresh.defined()) accumulate(term, std::move(fresh));
+  // A rank without a share may have NaN from a mean over nothing.
+  if (weight > 0 && earlier.defined()) term = earlier * weight;
+  if (weight > 0 && fresh.defined()) {
+    accumulate(term, seed_ == weight ? std::move(fresh) : fresh * (weight / seed_));
   }
   if (!term.defined()) {
     return filled(parameter.shape(), grad_dtype_at(edge_to(parameter)), parameter.device(), 0);
@@ -105,6 +124,7 @@ Tensor Exchange::own_term(size_t index, PendingGrads* pending) {
 void Exchange::end() {
   const Span span(kSpanName);
   while (sent_ < buckets_.size()) send(buckets_[sent_++], nullptr);
+  part_->meet_again(check_, "the end of an exchange");
   part_->collectives().finish();
   // Only now is it known whether some rule has returned no gradient.
   replica_.group().network().keep_largest(has_term_);

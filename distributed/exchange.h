@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <unordered_map>
 
 #include "buckets.h"
 #include "pass_watcher.h"
@@ -8,12 +9,13 @@
 
 namespace backreel::detail {
 
-// One averaging of a replica's gradients. The pass that it watches must be that of the weighted loss, so that
-// the ranks need only add, in place. No parameter's gradient changes before `end`.
+// One averaging of a replica's gradients. No parameter's gradient changes before `end`.
 class Exchange final : public PassWatcher {
  public:
-  // `has_work` is false for a rank whose loss is untracked.
-  Exchange(const Checks& check, Replica& replica, bool has_work);
+  // `seed` is the factor by which the pass's gradients come scaled. Where that is the rank's weight, the
+  // ranks add them up in place, and no kernel of ours touches them. `has_work` is false for an untracked
+  // loss.
+  Exchange(const Checks& check, Replica& replica, double seed, bool has_work);
 
   // Collective. Without a pass, there are no records.
   void begin(const Records& records) override;
@@ -29,13 +31,16 @@ class Exchange final : public PassWatcher {
   };
 
   void find_turns(const Records& records);
+  void check_left_alone(size_t index) const;
   void send(const Bucket& bucket, PendingGrads* pending);
   Tensor own_term(size_t index, PendingGrads* pending);
 
   Checks check_;
   Replica& replica_;
+  double seed_;
   bool has_work_;
   std::vector<Gradient> gradients_;
+  std::unordered_map<size_t, Edge> other_leaves_;  // By their turns.
   std::vector<int64_t> has_term_;
   std::vector<Bucket> buckets_;
   std::vector<int64_t> departures_;  // The turn before which each bucket is full.

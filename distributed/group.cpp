@@ -49,9 +49,11 @@ Collectives& Group::meet(const Checks& check, std::string call, Device device) {
                ", but the tensor is on ", device);
   }
 
-  // A call from inside a backward function shares its queue with the buckets.
-  if (buckets_under_way_ > 0) {
-    call += message(" with ", buckets_under_way_, " buckets of gradients under way");
+  check.that(capture == nullptr || !network_->needs_connecting(),
+             "the first call for a GPU connects the ranks' GPUs, which cannot be captured. Make one before");
+
+  if (device.is_cuda() && gpu_buckets_under_way_ > 0) {
+    call += message(" behind ", gpu_buckets_under_way_, " buckets of gradients");
   }
   // NCCL needs all ranks to record together, and then to replay the graphs that they recorded together.
   compare_calls(check, capture != nullptr ? call + ", recording a graph" : call);
@@ -121,7 +123,7 @@ std::optional<Group::Difference> Group::first_difference(const std::vector<std::
 }
 
 Group::Part::~Part() {
-  group_.buckets_under_way_ -= buckets_;
+  group_.gpu_buckets_under_way_ -= gpu_buckets_;
   if (has_ended_) return;
   // A lone rank keeps nobody waiting, and can go on.
   if (group_.seat().size == 1) {
@@ -136,8 +138,9 @@ Group::Part::~Part() {
 
 void Group::Part::send_bucket(const Tensors& gradients) {
   collectives_.start_sums(gradients);
-  ++buckets_;
-  ++group_.buckets_under_way_;
+  if (gradients[0].device().is_cpu()) return;
+  ++gpu_buckets_;
+  ++group_.gpu_buckets_under_way_;
 }
 
 }  // namespace backreel::detail

@@ -51,12 +51,14 @@ class Group : public std::enable_shared_from_this<Group> {
 
     Collectives& collectives() const { return collectives_; }
     void send_bucket(const Tensors& gradients);
+    // Finds a rank that has made a further call meanwhile. A replay makes none, so it does not repeat this.
+    void meet_again(const Checks& check, const std::string& point) { group_.compare_calls(check, point); }
     void end() { has_ended_ = true; }
 
    private:
     Group& group_;
     Collectives& collectives_;
-    int buckets_ = 0;
+    int gpu_buckets_ = 0;
     bool has_ended_ = false;
   };
 
@@ -77,7 +79,8 @@ class Group : public std::enable_shared_from_this<Group> {
   State state_ = State::whole;
   int deserter_ = 0;
   int64_t meetings_ = 0;
-  int buckets_under_way_ = 0;
+  // On a GPU, a call from inside a backward function shares their queue, so its place in it must agree too.
+  int gpu_buckets_under_way_ = 0;
 };
 
 }  // namespace backreel::detail

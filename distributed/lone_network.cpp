@@ -18,6 +18,7 @@ class LoneNetwork final : public Network {
   const Seat& seat() const override { return seat_; }
   void keep_largest(std::span<int64_t> /*values*/) override {}
   std::vector<std::string> gather(const std::string& own) override { return {own}; }
+  bool needs_connecting() const override { return false; }
   Collectives& collectives(const Checks& /*check*/, Device /*device*/) override { return collectives_; }
 
  private:

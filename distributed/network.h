@@ -44,7 +44,9 @@ class Network {
   virtual void keep_largest(std::span<int64_t> values) = 0;
   virtual std::vector<std::string> gather(const std::string& own) = 0;  // A zero byte ends a text.
 
-  // The first call for a GPU is collective, and later ones must name the same GPU.
+  // Whether the next call for a GPU's collectives must connect the GPUs, which is collective.
+  virtual bool needs_connecting() const = 0;
+  // All calls for a GPU must name the same one.
   virtual Collectives& collectives(const Checks& check, Device device) = 0;
 };
 

@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "capture.h"
 #include "in_place.h"
 #include "parameters.h"
 #include "tape.h"
@@ -13,18 +14,6 @@ namespace {
 
 // A call to NCCL takes tens of microseconds, in which its links could have carried megabytes.
 constexpr size_t default_bucket_bytes(Device device) { return size_t{device.is_cpu() ? 1U : 25U} << 20U; }
-
-// Each rank adds up the same numbers in the same order, and so gets the same total.
-double weight_of(const Checks& check, const Communicator& ranks, double share) {
-  const std::vector<double> shares = ranks.all_gather(tensor(std::vector{share})).to_vector<double>();
-  double total = 0;
-  for (size_t rank = 0; rank < shares.size(); ++rank) {
-    total += shares[rank];
-    check.that(shares[rank] > 0 && std::isfinite(total), "share must be finite and above 0, but is ",
-               shares[rank], " on rank ", rank);
-  }
-  return share / total;
-}
 
 }  // namespace
 
@@ -47,14 +36,36 @@ Replica::Replica(const Checks& check, Communicator ranks, Tensors parameters,
     check.fail("every rank must have the same bucket_bytes, but rank 0 has ", found->first_ranks,
                " and rank ", found->rank, " has ", found->its_own);
   }
-  weight_ = weight_of(check, ranks_, options.share);
+  set_share(check, options.share);
   for (const Tensor& parameter : parameters_) ranks_.broadcast(parameter.detach());
+}
+
+// Each rank adds up the same numbers in the same order, and so gets the same total.
+void Replica::set_share(const Checks& check, double share) {
+  refuse_setting_in_capture(check.op());
+  const std::vector<double> shares = ranks_.all_gather(tensor(std::vector{share})).to_vector<double>();
+  double total = 0;
+  for (size_t rank = 0; rank < shares.size(); ++rank) {
+    total += shares[rank];
+    check.that(shares[rank] >= 0 && std::isfinite(total), "share must be finite and 0 or more, but is ",
+               shares[rank], " on rank ", rank);
+  }
+  check.that(total > 0, "some rank's share must be above 0");
+  weights_ = shares;
+  for (double& weight : weights_) weight /= total;
 }
 
 Collectives& Replica::meet(const Checks& check) {
   Collectives& collectives =
       group().meet(check, message("an exchange for the DataParallel from call ", first_meeting_), device());
   compare_parameters(check);
+  if (Capture* capture = Capture::in_progress()) {
+    capture->guard_replays([self = shared_from_this(), check, recorded = weights_] {
+      check.that(self->weights_ == recorded,
+                 "the shares have changed since this function was captured. Capture it again, or keep them "
+                 "and scale the loss");
+    });
+  }
   return collectives;
 }
 

@@ -7,7 +7,7 @@
 namespace backreel::detail {
 
 // One rank's copy of a model, as a DataParallel knows it.
-class Replica {
+class Replica : public std::enable_shared_from_this<Replica> {
  public:
   // Collective.
   Replica(const Checks& check, Communicator ranks, Tensors parameters, const DataParallelOptions& options);
@@ -16,9 +16,11 @@ class Replica {
   const Tensors& parameters() const { return parameters_; }
   Device device() const { return parameters_[0].device(); }
   // Its share, over the sum of all.
-  double weight() const { return weight_; }
+  double weight() const { return weights_[ranks_.rank()]; }
   size_t bucket_bytes() const { return bucket_bytes_; }
 
+  // Collective.
+  void set_share(const Checks& check, double share);
   // Collective. Parameters can be frozen, or get another gradient dtype, at any time, so this compares them
   // again.
   Collectives& meet(const Checks& check);
@@ -32,7 +34,7 @@ class Replica {
   Communicator ranks_;
   Tensors parameters_;
   int64_t first_meeting_ = 0;  // Tells this model from others.
-  double weight_ = 1;
+  std::vector<double> weights_;
   size_t bucket_bytes_ = 0;
   std::vector<Tracking> trackings_;
   std::vector<std::string> outlines_;  // Of the parameters, when they were tracked like that.

@@ -16,10 +16,14 @@ constexpr size_t kLeastMessageBytes = size_t{32} << 10U;
 
 int count_of(const Tensor& piece) { return static_cast<int>(byte_count(piece)); }
 
+void add(Reductions& queue, const Tensor& tensor, ReduceOp op) {
+  for (const Tensor& piece : cut(tensor, kPieceBytes)) queue.add(piece, op);
+}
+
 }  // namespace
 
 CpuCollectives::CpuCollectives(MPI_Comm original, const Seat& seat)
-    : comm_(private_copy(original)), seat_(seat), reductions_(original, seat) {}
+    : comm_(private_copy(original)), seat_(seat), all_reduces_(original, seat), sums_(original, seat) {}
 
 void CpuCollectives::broadcast(const Tensor& tensor, int root) {
   for (const Tensor& piece : cut(tensor, kPieceBytes)) {
@@ -28,8 +32,8 @@ void CpuCollectives::broadcast(const Tensor& tensor, int root) {
 }
 
 void CpuCollectives::all_reduce(const Tensor& tensor, ReduceOp op) {
-  add(tensor, op);
-  finish();
+  add(all_reduces_, tensor, op);
+  all_reduces_.finish();
 }
 
 void CpuCollectives::all_gather(const Tensor& all, const Tensor& own) {
@@ -50,7 +54,7 @@ void CpuCollectives::start_sums(const Tensors& tensors) {
     if (byte_count(tensor) < kLeastMessageBytes * seat_.size) {
       small[tensor.dtype()].push_back(tensor);
     } else {
-      add(tensor, ReduceOp::sum);
+      add(sums_, tensor, ReduceOp::sum);
     }
   }
   for (const auto& [dtype, its_tensors] : small) add_together(its_tensors);
@@ -58,16 +62,12 @@ void CpuCollectives::start_sums(const Tensors& tensors) {
 }
 
 void CpuCollectives::finish() {
-  reductions_.finish();
+  sums_.finish();
   for (const auto& [tensor, place] : std::exchange(to_unpack_, {})) copy_into(tensor, place);
 }
 
-void CpuCollectives::add(const Tensor& tensor, ReduceOp op) {
-  for (Tensor& piece : cut(tensor, kPieceBytes)) reductions_.add(std::move(piece), op);
-}
-
 void CpuCollectives::add_together(const Tensors& tensors) {
-  if (tensors.size() == 1) return add(tensors[0], ReduceOp::sum);
+  if (tensors.size() == 1) return add(sums_, tensors[0], ReduceOp::sum);
   int64_t elements = 0;
   for (const Tensor& tensor : tensors) elements += tensor.numel();
   const Tensor pack = allocate_like(tensors[0], {elements});
@@ -77,7 +77,7 @@ void CpuCollectives::add_together(const Tensors& tensors) {
     to_unpack_.emplace_back(tensor, place);
     start += tensor.numel();
   }
-  add(pack, ReduceOp::sum);
+  add(sums_, pack, ReduceOp::sum);
 }
 
 }  // namespace backreel::detail::mpi

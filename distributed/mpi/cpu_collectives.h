@@ -12,16 +12,16 @@ class CpuCollectives final : public Collectives {
   void all_reduce(const Tensor& tensor, ReduceOp op) override;
   void all_gather(const Tensor& all, const Tensor& own) override;
   void start_sums(const Tensors& tensors) override;
-  void advance() override { reductions_.advance(); }
+  void advance() override { sums_.advance(); }
   void finish() override;
 
  private:
-  void add(const Tensor& tensor, ReduceOp op);
   void add_together(const Tensors& tensors);
 
   MPI_Comm comm_;
   Seat seat_;
-  Reductions reductions_;
+  // Apart, since a backward function may ask for one when the ranks have started different numbers of sums.
+  Reductions all_reduces_, sums_;
   std::vector<std::pair<Tensor, Tensor>> to_unpack_;  // A tensor, and the place in a pack that has its sum.
 };
 

@@ -65,7 +65,8 @@ MPI_Request MpiNetwork::start_to_keep_largest(std::span<int64_t> values) {
 // A blocking all-reduce would not match that of a rank which is leaving.
 void MpiNetwork::keep_largest(std::span<int64_t> values) {
   MPI_Request request = start_to_keep_largest(values);
-  check_mpi(MPI_Wait(&request, MPI_STATUS_IGNORE), "reach the other ranks");
+  // A rank that waits for the slowest can meanwhile do its part of the sums.
+  while (!has_ended(request)) cpu_.advance();
 }
 
 std::vector<std::string> MpiNetwork::gather(const std::string& own) {

@@ -14,6 +14,7 @@ class MpiNetwork final : public Network {
   const Seat& seat() const override { return seat_; }
   void keep_largest(std::span<int64_t> values) override;
   std::vector<std::string> gather(const std::string& own) override;
+  bool needs_connecting() const override { return !gpu_; }
   Collectives& collectives(const Checks& check, Device device) override;
 
   // Whether it has the same ranks, in the same order.

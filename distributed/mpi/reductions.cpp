@@ -2,19 +2,13 @@
 
 #include "mpi/fold.h"
 #include "mpi/status.h"
-#include "tensor_impl.h"
+#include "runtime.h"
 
 namespace backreel::detail::mpi {
 namespace {
 
 // Each holds a buffer about as large as its values.
 constexpr size_t kMostScatters = 8;
-
-bool has_ended(MPI_Request& request) {
-  int ended = 0;
-  check_mpi(MPI_Test(&request, &ended, MPI_STATUS_IGNORE), "reduce a tensor");
-  return ended != 0;
-}
 
 // The vectors keep their memory, which MPI may be reading.
 template <class Queue>
@@ -29,7 +23,9 @@ auto& move_first(Queue& from, Queue& to) {
 Reductions::Reductions(MPI_Comm original, const Seat& seat)
     : scatters_(private_copy(original)), gathers_(private_copy(original)), seat_(seat) {}
 
-void Reductions::add(Tensor values, ReduceOp op) { waiting_.push_back({std::move(values), op}); }
+void Reductions::add(const Tensor& values, ReduceOp op) {
+  waiting_.push_back({values, static_cast<std::byte*>(values.raw_data()), op});
+}
 
 void Reductions::advance() {
   while (!waiting_.empty() && scattering_.size() < kMostScatters) scatter(move_first(waiting_, scattering_));
@@ -57,23 +53,23 @@ void Reductions::scatter(Reduction& r) {
     r.received_starts.push_back(received);
     received += r.received_counts.emplace_back(rank == seat_.rank ? 0 : own_count);
   }
-  r.received = allocate({std::max(received, 1)}, u8, Device::cpu());
-  check_mpi(MPI_Ialltoallv(r.values.raw_data(), r.sent_counts.data(), r.starts.data(), MPI_BYTE,
-                           r.received.raw_data(), r.received_counts.data(), r.received_starts.data(),
-                           MPI_BYTE, scatters_, &r.request),
-            "reduce a tensor");
+  r.received = std::make_unique<Buffer>(cpu_runtime().allocator(), std::max(received, 1));
+  check_mpi(
+      MPI_Ialltoallv(r.data, r.sent_counts.data(), r.starts.data(), MPI_BYTE, r.received->data(),
+                     r.received_counts.data(), r.received_starts.data(), MPI_BYTE, scatters_, &r.request),
+      "reduce a tensor");
 }
 
 void Reductions::fold_and_gather(Reduction& r) {
-  void* own = static_cast<std::byte*>(r.values.raw_data()) + r.starts[seat_.rank];
+  void* own = r.data + r.starts[seat_.rank];
   std::vector<const void*> rows(seat_.size);
   for (int rank = 0; rank < seat_.size; ++rank) {
-    rows[rank] = rank == seat_.rank ? own : r.received.data<uint8_t>() + r.received_starts[rank];
+    rows[rank] = rank == seat_.rank ? own : r.received->data<std::byte>() + r.received_starts[rank];
   }
   fold(own, rows, r.counts[seat_.rank] / element_size(r.values.dtype()), r.values.dtype(), r.op);
   r.received = {};
-  check_mpi(MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_BYTE, r.values.raw_data(), r.counts.data(), r.starts.data(),
-                            MPI_BYTE, gathers_, &r.request),
+  check_mpi(MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_BYTE, r.data, r.counts.data(), r.starts.data(), MPI_BYTE,
+                            gathers_, &r.request),
             "reduce a tensor");
 }
 

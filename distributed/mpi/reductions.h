@@ -4,6 +4,7 @@
 
 #include <deque>
 
+#include "allocator.h"
 #include "network.h"
 
 namespace backreel::detail::mpi {
@@ -16,15 +17,17 @@ class Reductions {
   Reductions(MPI_Comm original, const Seat& seat);
 
   // The tensor is flat, and its bytes can be counted in an int.
-  void add(Tensor values, ReduceOp op);
+  void add(const Tensor& values, ReduceOp op);
   void advance();
   void finish();
 
  private:
   struct Reduction {
     Tensor values;
+    // The work may go on inside a checkpointed function, which must not see tensors being read or made.
+    std::byte* data;
     ReduceOp op;
-    Tensor received = {};
+    std::unique_ptr<Buffer> received = {};
     // In bytes, by rank. MPI reads them until the request ends.
     std::vector<int> counts = {}, starts = {}, sent_counts = {}, received_counts = {}, received_starts = {};
     MPI_Request request = MPI_REQUEST_NULL;

@@ -162,6 +162,10 @@ std::string gpu_identity(Device gpu) {
 }
 
 std::unique_ptr<Collectives> connect_gpus(const Checks& /*check*/, Network& network, Device gpu) {
+  // Else NCCL would set up links and buffers at their first use, which may be in a capture. Some of that is
+  // done on the default stream, which a capture of ours forbids.
+  for (const char* variable : {"NCCL_RUNTIME_CONNECT", "NCCL_GRAPH_REGISTER"}) setenv(variable, "0", 0);
+
   // Only the first rank's numbers are not the least there are, so they are the largest.
   std::array<int64_t, sizeof(ncclUniqueId) / sizeof(int64_t)> words{};
   words.fill(std::numeric_limits<int64_t>::min());

@@ -215,7 +215,17 @@ RANKS_TEST("from_mpi: adopts a part of the world, in its order") {
   EXPECT_ERROR(from_mpi(MPI_COMM_NULL), "MPI_COMM_NULL");
 }
 
+GPU_RANKS_TEST("collectives: cannot connect the GPUs in a capture [several]") {
+  MPI_Comm rotated = MPI_COMM_NULL;
+  MPI_Comm_split(MPI_COMM_WORLD, 0, (ranks.rank() + 1) % ranks.size(), &rotated);
+  const Communicator fresh = from_mpi(rotated);
+  MPI_Comm_free(&rotated);
+  const Function gather = [&](const Tensors& inputs) { return fresh.all_gather(inputs[0]); };
+  EXPECT_ERROR(capture(device, gather)({ones({1})}), "cannot be captured. Make one before");
+}
+
 GPU_RANKS_TEST("collectives: are replayed by a captured function") {
+  ranks.broadcast(zeros({}, {.device = device}));
   const MultiFunction function = capture(device, [&](const Tensors& inputs) -> Tensors {
     const Tensor from_last = inputs[0] + 1;
     ranks.broadcast(from_last, ranks.size() - 1);
@@ -233,6 +243,7 @@ GPU_RANKS_TEST("collectives: are replayed by a captured function") {
 }
 
 GPU_RANKS_TEST("collectives: a rank that records or replays another graph is an error [several]") {
+  ranks.broadcast(zeros({}, {.device = device}));
   const Function function =
       capture(device, [&](const Tensors& inputs) { return reduced(ranks, sum(inputs[0]), ReduceOp::sum); });
   const Tensor x = ones({3});

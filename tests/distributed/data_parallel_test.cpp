@@ -58,7 +58,7 @@ RANKS_TEST("DataParallel: weights by share, in any dtype and with any bucket siz
     }
     CHECK(parameters[5].grad().dtype() == bf16);
     CHECK(parameters[6].grad().dtype() == f32);
-    expect_gradient(input, number / total);
+    expect_gradient(input, 1);
   }
 }
 
@@ -165,16 +165,69 @@ CPU_RANKS_TEST("DataParallel: a bucket arrives while backward goes on") {
   CHECK(has_arrived);
 }
 
-RANKS_TEST("DataParallel: a backward function may make collective calls of its own") {
+RANKS_TEST("DataParallel: backward may make collective calls of its own, in a checkpoint too") {
   const Tensor first_layer = parameter({3}, device);
-  const Tensor last_layer = parameter({50000}, device);
-  DataParallel parallel(ranks, {first_layer, last_layer}, {.bucket_bytes = 1});
-  const Tensor count = ones({}, {.device = device});
-  const Tensor early = sum(probed(first_layer, [&] { ranks.all_reduce(count); }));
+  const Tensor last_layer = parameter({1 << 20}, device);
+  DataParallel parallel(ranks, {first_layer, last_layer});
+  const Function count_ranks = [&](const Tensors& inputs) {
+    const Tensor count = ones({}, {.device = device});
+    ranks.all_reduce(count);
+    return inputs[0] * count;
+  };
+  const Tensor early = sum(checkpoint(count_ranks, {first_layer}));
   parallel.backward(early + line(last_layer, ranks.rank() + 1));
-  expect_values(count, {static_cast<double>(ranks.size())});
-  expect_gradient(first_layer, 1);
+  expect_gradient(first_layer, ranks.size());
   expect_gradient(last_layer, mean_number(ranks));
+}
+
+CPU_RANKS_TEST("DataParallel: such a call may come when the ranks have sent different buckets") {
+  const Tensor on_first = parameter({3}, device);
+  const Tensor on_all = parameter({3}, device);
+  DataParallel parallel(ranks, {on_first, on_all}, {.bucket_bytes = 1});
+  const Tensor count = ones({});
+  // The other ranks have nothing to wait for, and send its zeros at once.
+  const Tensor earliest = sum(on_all);
+  const Tensor input = ranks.rank() == 0 ? earliest + sum(on_first) : earliest;
+  parallel.backward(probed(input * 2.0, [&] { ranks.all_reduce(count); }));
+  expect_values(count, {static_cast<double>(ranks.size())});
+  expect_gradient(on_first, 2.0 / ranks.size());
+}
+
+RANKS_TEST("DataParallel: backward is a plain one and an average, for other leaves and 16-bit losses too") {
+  const double number = ranks.rank() + 1;
+  for (const DType dtype : kFloats) {
+    const Tensor x = parameter({3}, device);
+    const Tensor y = parameter({3}, device);
+    DataParallel of_x(ranks, {x});
+    DataParallel of_y(ranks, {y});
+    of_x.backward(line(x + y, number).to(dtype));
+    expect_gradient(x, mean_number(ranks));
+    expect_gradient(y, number);
+    of_y.average_gradients();
+    expect_gradient(y, mean_number(ranks));
+  }
+}
+
+RANKS_TEST("DataParallel: a 16-bit parameter's average is rounded once, if a GPU collects it in f32") {
+  Tensor x = parameter({ranks.size()}, device, bf16);
+  if (device.is_cuda()) x.set_grad_dtype(f32);
+  DataParallel parallel(ranks, {x}, {.share = ranks.rank() == 0 && ranks.size() == 3 ? 2.0 : 1.0});
+  // With three ranks the terms are 256, 1 and 1, and 256 + 1 would round back to 256.
+  parallel.backward(line(x, ranks.rank() == 0 ? 512 : 4));
+  if (ranks.size() <= 3) expect_values(x.grad().select(0, -1), {ranks.size() == 1 ? 512.0 : 258.0});
+}
+
+RANKS_TEST("DataParallel: shares may change, and a rank without one adds nothing [several]") {
+  Tensor x = parameter({3}, device);
+  DataParallel parallel(ranks, {x});
+  const bool is_last = ranks.rank() == ranks.size() - 1;
+  const Function pass = capture(device, [&](const Tensors&) { return parallel.backward(sum(x)), Tensor{}; });
+  pass({});
+  x.clear_grad();
+  parallel.set_share(is_last ? 5 : 0);
+  if (device.is_cuda()) EXPECT_ERROR(pass({}), "the shares have changed");
+  parallel.backward(line(x, is_last ? 7 : kNan));
+  expect_gradient(x, 7);
 }
 
 RANKS_TEST("DataParallel: a captured step accumulates and skips parameters as an eager one does") {
@@ -221,7 +274,7 @@ RANKS_TEST("DataParallel: names the first difference between the ranks [several]
   expect_contains(error_if_last_has({}), "They have 2 and 0 parameters");
   expect_contains(error_if_last_has({a, b.detach()}), "(untracked)" + for_last);
   EXPECT_ERROR(DataParallel(ranks, {a}, {.bucket_bytes = is_last ? 5 : 6}), "rank 0 has 6 and rank");
-  EXPECT_ERROR(DataParallel(ranks, {a}, {.share = is_last ? 0.0 : 1.0}), "above 0, but is 0 on rank");
+  EXPECT_ERROR(DataParallel(ranks, {a}, {.share = is_last ? -1.0 : 1.0}), "or more, but is -1 on rank");
   expect_same_bits(a.detach(), own_values);
 
   DataParallel parallel(ranks, {a, b});
@@ -241,9 +294,10 @@ RANKS_TEST("DataParallel: refuses bad arguments, and can go on") {
   EXPECT_ERROR(DataParallel(ranks, {x, x}), "repeats parameter 0");
   EXPECT_ERROR(DataParallel(ranks, {x * 2.0}), "not a leaf");
   EXPECT_ERROR(DataParallel(ranks, {x, Tensor{}}), "parameter 1 is undefined");
-  for (const double share : {0.0, -1.0, kNan, kInf}) {
-    EXPECT_ERROR(DataParallel(ranks, {x}, {.share = share}), "share must be finite and above 0");
+  for (const double share : {-1.0, kNan, kInf}) {
+    EXPECT_ERROR(DataParallel(ranks, {x}, {.share = share}), "share must be finite and 0 or more");
   }
+  EXPECT_ERROR(DataParallel(ranks, {x}, {.share = 0}), "some rank's share must be above 0");
   if (device.is_cuda()) EXPECT_ERROR(DataParallel(ranks, {x, parameter({2}, Device::cpu())}), "device");
 
   DataParallel parallel(ranks, {x});
@@ -255,6 +309,8 @@ RANKS_TEST("DataParallel: refuses bad arguments, and can go on") {
   EXPECT_ERROR(parallel.backward(loss), "an earlier backward has already run");
   parallel.average_gradients();
   expect_gradient(x, 3);
+  Tensor(x).set_requires_grad(false);
+  EXPECT_ERROR(parallel.average_gradients(), "is untracked but has a gradient");
 }
 
 RANKS_TEST(

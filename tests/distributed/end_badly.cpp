@@ -20,6 +20,7 @@ void train(const br::Communicator& ranks, std::string_view failure) {
     const auto backward = [&](const br::Tensor& grad) {
       if (fails && failure == "throws_in_backward") throw std::runtime_error("no luck");
       if (fails && failure == "is_killed") std::raise(SIGKILL);
+      if (fails && failure == "makes_another_call") ranks.barrier();
       return br::Tensors{grad};
     };
     const br::Tensor early = br::sum(br::record("trap", {first_layer}, first_layer.detach(), backward));

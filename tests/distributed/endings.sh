@@ -22,6 +22,7 @@ for ending in returns_0 finalizes; do
   expect_failure 3 throws $ending "rank 2 has ended without making this call"
   expect_failure 2 throws_in_backward $ending "failed half-way"
 done
+expect_failure 2 makes_another_call returns_0 "at the end of an exchange, and rank 1 at barrier()"
 expect_failure 2 throws returns_3
 expect_failure 2 throws terminates
 expect_failure 3 is_killed returns_0

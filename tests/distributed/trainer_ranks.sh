@@ -12,7 +12,9 @@ expect_close() { awk "BEGIN { exit !($1 - $2 < $3 && $2 - $1 < $3) }" || fail "$
 
 # The arguments after the first are for mpirun, and must get one line that holds the first.
 expect_one_complaint() {
-  ! timeout 30 "$mpirun" "${@:2}" >out 2>err || fail "${*:2} did not fail"
+  local status=0
+  timeout 30 "$mpirun" "${@:2}" >out 2>err || status=$?
+  [[ $status == 1 ]] || fail "${*:2} gave status $status"
   [[ $(grep -c '^train_language_model: ' err) == 1 && ! -s out ]] || fail "${*:2} did not complain once"
   grep -qF -- "$1" err || fail "${*:2} did not say: $1"
 }

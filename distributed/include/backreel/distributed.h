@@ -69,12 +69,14 @@ class DataParallel {
   /// first difference, unless every rank has the same number, shapes and dtypes.
   DataParallel(const Communicator& ranks, Tensors parameters, const DataParallelOptions& options = {});
 
-  /// In place of loss.backward(). Afterwards each gradient is the average over the ranks of this pass's, plus
-  /// any from before. One that a rank lacks counts as zero, and one that all lack stays undefined.
-  /// Gradients travel while the pass goes on. Other leaves get the gradient of the average loss.
+  /// loss.backward() and average_gradients() in one, so that gradients travel while the pass goes on.
+  /// The loss may be untracked on some ranks.
   void backward(const Tensor& loss, const BackwardOptions& options = {});
-  /// The same average, of the gradients that are there already.
+  /// Replaces each gradient with its weighted average over the ranks. One that a rank lacks counts as zero,
+  /// and one that all lack stays undefined. GPUs add in the gradient's dtype: see Tensor::set_grad_dtype.
   void average_gradients();
+  /// For batches whose parts change. A rank with a share of 0 adds nothing.
+  void set_share(double share);
 
  private:
   std::shared_ptr<detail::Replica> replica_;
