@@ -17,7 +17,9 @@ double mean_number(const Communicator& ranks) { return (ranks.size() + 1) / 2.0;
 
 void expect_gradient(const Tensor& x, double value, Where where = Where::current()) {
   REQUIRE(x.grad().defined());
-  expect_rounded(x.grad(), full(x.shape(), value, {.dtype = f64}), where);
+  // It has come through an f32 loss, and is no finer than that.
+  expect_rounded(x.dtype() == f64 ? x.grad().to(f32) : x.grad(), full(x.shape(), value, {.dtype = f64}),
+                 where);
 }
 
 // Passes x through, and calls `probe` when backward comes by.
