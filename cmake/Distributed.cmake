@@ -1,11 +1,11 @@
 # Decides BACKREEL_WITH_MPI and BACKREEL_WITH_NCCL.
 
 # Looks for a package as the option BACKREEL_<package> asks.
-macro(backreel_find_optional package)
+macro(backreel_find_optional package version)
   if(BACKREEL_${package} STREQUAL "AUTO")
-    find_package(${package} QUIET ${ARGN})
+    find_package(${package} ${version} QUIET ${ARGN})
   elseif(BACKREEL_${package})
-    find_package(${package} REQUIRED ${ARGN})
+    find_package(${package} ${version} REQUIRED ${ARGN})
   endif()
   if(BACKREEL_${package} AND ${package}_FOUND)
     set(BACKREEL_WITH_${package} ON)
