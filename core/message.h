@@ -10,7 +10,7 @@ namespace backreel::detail {
 std::ostringstream plain_stream();
 
 // Refers to anything that prints. With its type erased, all messages share one function, where an
-// instantiation for each took a sixth of the library.
+// instantiation for each would take a sixth of the library.
 class Part {
  public:
   Part(const char* text) : value_(text) {}

@@ -14,7 +14,7 @@ constexpr int kWarps = kThreads / kWarpThreads;
 constexpr int kMostKeys = 512;
 
 inline bool takes(int64_t count, int64_t key_limit) {
-  return count <= 128 * kThreads && key_limit <= kMostKeys && takes_tuned_kernel(true);
+  return count <= 128 * kThreads && key_limit <= kMostKeys && may_take_tuned_kernel();
 }
 
 struct Counts {

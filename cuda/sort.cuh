@@ -2,6 +2,7 @@
 
 #include "index_view.h"
 #include "launch.cuh"
+#include "range.h"
 
 namespace backreel::detail::gpu {
 

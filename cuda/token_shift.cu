@@ -207,7 +207,7 @@ void TokenShiftKernel::run(Gpu device) const {
     };
     const bool has_packs = width % Pack<T>::kCount == 0 && is_aligned(in) && is_aligned(carry_in) &&
                            is_aligned(out) && is_aligned(carry_out);
-    if (has_packs && takes_tuned_kernel(true)) {
+    if (has_packs && may_take_tuned_kernel()) {
       launch_with.template operator()<Pack<std::conditional_t<NarrowFloat<T>, Pair<T>, T>>>();
     } else {
       launch_with.template operator()<T>();

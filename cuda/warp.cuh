@@ -55,11 +55,6 @@ __device__ uint32_t max_of_lanes(uint32_t value) {
   }
 }
 
-// Of a sum over threads, or over teams of them: the part from those before this one, and the whole.
-struct Totals {
-  uint32_t earlier, all;
-};
-
 template <class T>
 __device__ T from_lane(T value, int lane) {
   return __shfl_sync(kWholeWarp, value, lane);

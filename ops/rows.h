@@ -10,9 +10,9 @@
 // The ops' side of RowKernel.
 namespace backreel::detail {
 
-// Dense, and starting on a multiple of 16 bytes.
+// As RowKernel needs it.
 inline bool is_aligned(const Tensor& tensor) {
-  return tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.raw_data()) % 16 == 0;
+  return tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.raw_data()) % kMatrixAlignment == 0;
 }
 
 // Copying the rare tensor that is not lets a kernel's choice, and so the order of its sums, follow from the

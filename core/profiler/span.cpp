@@ -6,7 +6,6 @@
 
 #include "backends.h"
 #include "capture.h"
-#include "copy.h"
 #include "log.h"
 #include "storage_observer.h"
 #include "tensor_impl.h"

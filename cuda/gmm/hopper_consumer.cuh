@@ -46,8 +46,7 @@ class Consumer {
   static constexpr int kSliceDepth = kSide / ptx::kSlicesPerBox;
 
   __device__ __forceinline__ void multiply(const Tile& tile, ptx::WgmmaSums& sums) {
-    // Tensor cores round toward zero as they add, which would shrink a very long sum by whole percents.
-    constexpr int kLongestRun = 256 * kSide;
+    constexpr int kLongestRun = kStepsInTensorCoreRun * kSide;
     sum_in_runs<kLongestRun>(from_lane(tile.depth_end - tile.depth_begin, 0), sums, [&](int run) {
       const int rows = from_lane(tile.rows, 0);
       if (from_lane(tile.split == GmmKernel::Split::rows, 0)) {

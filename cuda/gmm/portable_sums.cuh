@@ -2,6 +2,7 @@
 
 #include "convert.h"
 #include "portable_ring.cuh"
+#include "runs.cuh"
 
 // The two ways in which a warp of the portable kernel sums its quarter of a tile.
 namespace backreel::detail::gpu::portable {
@@ -20,8 +21,7 @@ using Staged = Out[kWarpTile][kWarpTile + 8];
 template <class T>
 struct TensorCoreSums {
   using Element = T;
-  // Tensor cores round toward zero as they add, which would shrink a very long sum by whole percents.
-  static constexpr int kLongestRun = 256 * kStepDepth<T>;
+  static constexpr int kLongestRun = kStepsInTensorCoreRun * kStepDepth<T>;
 
   float values[kSumsPerThread] = {};
 

@@ -4,6 +4,9 @@
 
 namespace backreel::detail::gpu {
 
+// Tensor cores round toward zero as they add, which would shrink a very long sum by whole percents.
+constexpr int kStepsInTensorCoreRun = 256;
+
 // A long sum loses accuracy, so it is cut into runs, whose totals wait in local memory. `sum_run(length)`
 // sets `sums` to those of the next run. An empty sum is one run of length 0.
 template <int LongestRun, class Depth, int Count, class SumRun>

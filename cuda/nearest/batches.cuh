@@ -4,7 +4,7 @@
 #include "nearest_kernel.h"
 
 // Batch ids, as the GPU's kernels check and search them.
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::search {
 
 // By all threads of the grid.
 __device__ inline void check_ids(const BatchIds& batch) {
@@ -62,4 +62,4 @@ __device__ inline Range find_candidates(const NearestKernel& kernel, int64_t que
   return range;
 }
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::search

@@ -3,7 +3,7 @@
 #include "scores.cuh"
 
 // The queries of one of the filter's blocks, and which tiles of points they need.
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::search {
 
 // By the whole block. Each scoring warp fills in its own queries.
 __device__ inline void describe_queries(const FilterJob& job, int first_query, int warp, RingHeader& header) {
@@ -16,7 +16,7 @@ __device__ inline void describe_queries(const FilterJob& job, int first_query, i
   const float radius = state.is_filtered() ? job.frames[Frame::of_batch_at(state.first_point)].radius : 0;
   if (describes) {
     header.queries[place].points =
-        state.is_filtered() ? Span{state.first_point, state.end_point} : Span{job.point_count, 0};
+        state.is_filtered() ? PointRange{state.first_point, state.end_point} : PointRange{job.point_count, 0};
   }
   // Loading can start while the radius is on its way.
   __syncthreads();
@@ -29,11 +29,11 @@ __device__ inline void describe_queries(const FilterJob& job, int first_query, i
 
 // The smallest span of tiles that holds the points of these queries.
 template <int Count>
-__device__ Span tiles_of_any(const BlockQuery* queries) {
-  Span points = queries[lane_index() % Count].points;
+__device__ PointRange tiles_of_any(const BlockQuery* queries) {
+  PointRange points = queries[lane_index() % Count].points;
 #pragma unroll
   for (int done = kWarpThreads; done < Count; done += kWarpThreads) {
-    const Span more = queries[done + lane_index()].points;
+    const PointRange more = queries[done + lane_index()].points;
     points = {min(points.begin, more.begin), max(points.end, more.end)};
   }
   const int end = __reduce_max_sync(kWholeWarp, points.end);
@@ -42,9 +42,9 @@ __device__ Span tiles_of_any(const BlockQuery* queries) {
 }
 
 // The tiles that lie wholly in the batch of each of a warp's queries.
-__device__ inline Span tiles_of_all(const BlockQuery* queries, int point_count) {
+__device__ inline PointRange tiles_of_all(const BlockQuery* queries, int point_count) {
   const BlockQuery& query = queries[lane_index() % kWarpQueries];
-  const Span points = query.is_idle() ? Span{0, point_count} : query.points;
+  const PointRange points = query.is_idle() ? PointRange{0, point_count} : query.points;
   return {(__reduce_max_sync(kWholeWarp, points.begin) + kPackedTileRows - 1) / kPackedTileRows,
           __reduce_min_sync(kWholeWarp, points.end) / kPackedTileRows};
 }
@@ -54,4 +54,4 @@ __device__ inline int own_place(int warp, int q) {
   return (warp * kWarpQueries) + (q * kWarpQueries / kLaneQueries) + (lane_index() / kQueryLanes);
 }
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::search

@@ -5,7 +5,7 @@
 
 #include "packing.h"
 
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::search {
 
 // How far the filter can be wrong, as derived in docs/exact-nearest.md. A score is the tensor cores' estimate
 // of a squared distance, and all lengths are those of packed rows.
@@ -70,4 +70,4 @@ BACKREEL_HOST_DEVICE bool is_surely_less(float first, float second, int features
   return fmaf(first, 1 + (0x1p-22F * static_cast<float>(features + 4)), 0x1p-120F) < second;
 }
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::search

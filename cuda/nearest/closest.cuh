@@ -3,7 +3,7 @@
 #include "nearest_kernel.h"
 #include "warp.cuh"
 
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::search {
 
 // The best among each `lanes` adjacent lanes.
 __device__ inline Closest closest_among(Closest closest, int lanes) {
@@ -15,4 +15,4 @@ __device__ inline Closest closest_among(Closest closest, int lanes) {
   return closest;
 }
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::search

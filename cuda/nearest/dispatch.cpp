@@ -6,6 +6,7 @@ namespace backreel::detail {
 namespace {
 
 using namespace gpu;
+using namespace gpu::search;
 
 void search_with_filter(Gpu device, const NearestKernel& kernel,
                         void (*launch_filter)(Gpu, const FilterJob&)) {

@@ -4,7 +4,7 @@
 #include "warp.cuh"
 
 // The squared distance of two rows: exactly, or quickly.
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::search {
 
 // A term of the distance that defines the answer. The intrinsic is never fused with the addition that
 // follows, whatever the compiler's flags.
@@ -83,4 +83,4 @@ __device__ float estimate_distance(const Row<T>& x, const Row<T>& y, int feature
   return reduce_lanes<kEstimateLanes>(share, [](float a, float b) { return a + b; });
 }
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::search

@@ -7,7 +7,7 @@
 
 // The third step of a filtered search. A block takes some queries past a piece of their points, and
 // lists the points whose scores are under the bar. An `Engine` copies to shared memory and multiplies.
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::search {
 
 // Takes a tile's stages from the ring, and scores a warp's queries against them. Few features leave so little
 // to do for a tile that counting its stages would show, hence `IsShallow`.
@@ -44,14 +44,15 @@ __device__ void pass_tiles(const FilterJob& job, PointRing& ring, int tiles) {
 
 // Most tiles hold nothing under any bar, and cost only their least scores.
 template <class Engine, bool IsShallow>
-__device__ __forceinline__ void sweep(const FilterJob& job, RingHeader& header, int warp, Span tiles,
+__device__ __forceinline__ void sweep(const FilterJob& job, RingHeader& header, int warp, PointRange tiles,
                                       Shortlist (&lists)[kLaneQueries],
                                       Sightings (&sightings)[kLaneQueries]) {
   const int first_warp = warp & -Engine::kWarps;
-  const Span wanted = tiles_of_any<Engine::kWarps * kWarpQueries>(&header.queries[first_warp * kWarpQueries]);
+  const PointRange wanted =
+      tiles_of_any<Engine::kWarps * kWarpQueries>(&header.queries[first_warp * kWarpQueries]);
   const int begin = min(max(wanted.begin, tiles.begin), tiles.end);
   const int end = max(min(wanted.end, tiles.end), begin);
-  const Span common = tiles_of_all(&header.queries[warp * kWarpQueries], job.point_count);
+  const PointRange common = tiles_of_all(&header.queries[warp * kWarpQueries], job.point_count);
   PointRing ring(header, job.plan.ring);
   // The shuffle keeps the compiler from working this out again for every tile.
   const uint32_t own_queries = from_lane(ring.place_of_query(first_warp * kWarpQueries), 0);
@@ -99,7 +100,7 @@ __global__ void __launch_bounds__(kFilterThreads, 1) filter(const __grid_constan
 
   if (loads) load_kept_queries<Engine>(job, header, first_query_tile);
   describe_queries(job, first_query, warp, header);
-  const Span tiles =
+  const PointRange tiles =
       tiles_of_any<kMostBlockQueries>(header.queries).piece(blockIdx.x % job.plan.pieces, job.plan.pieces);
   if (loads) return load_tiles<Engine>(job, header, first_query_tile, tiles);
 
@@ -135,4 +136,4 @@ void launch_filter(Gpu device, const FilterJob& job) {
               is_shallow ? filter<Engine, true> : filter<Engine, false>, job);
 }
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::search

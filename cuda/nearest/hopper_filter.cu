@@ -4,7 +4,7 @@
 #include "hopper/wgmma.cuh"
 #include "launchers.h"
 
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::search {
 namespace {
 
 // Four warpgroups share the tensor cores, so that some multiply while the others look at their scores.
@@ -38,4 +38,4 @@ struct HopperEngine {
 
 void launch_hopper_filter(Gpu device, const FilterJob& job) { launch_filter<HopperEngine>(device, job); }
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::search

@@ -6,7 +6,7 @@
 #include "packing.h"
 
 // What the kernels of a filtered search hand each other. All pointers are to scratch memory.
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::search {
 
 // How a batch is packed. Filtered batches start kLeastFilteredPoints apart or more, which numbers the frames.
 struct Frame {
@@ -107,4 +107,4 @@ struct FilterJob {
   }
 };
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::search

@@ -3,7 +3,7 @@
 #include "job.h"
 #include "nearest_kernel.h"
 
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::search {
 
 void launch_plain_nearest(Gpu device, const NearestKernel& kernel);
 void launch_tiled_nearest(Gpu device, const NearestKernel& kernel);
@@ -16,4 +16,4 @@ void launch_hopper_filter(Gpu device, const FilterJob& job);
 void launch_settle(Gpu device, const NearestKernel& kernel, const FilterJob& job);
 void launch_leftover_search(Gpu device, const NearestKernel& kernel, const Leftovers& leftovers);
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::search

@@ -5,7 +5,7 @@
 #include "warp.cuh"
 
 // Writing and reading the list of Leftovers.
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::search {
 
 constexpr int kMarksPerWord = 32;
 
@@ -50,4 +50,4 @@ __device__ inline int list_leftovers(const Leftovers& leftovers, int64_t tile_in
   return min(leftovers.section_counts[tile.section] - tile.rank, Leftovers::kTileQueries);
 }
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::search

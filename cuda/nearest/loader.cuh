@@ -3,7 +3,7 @@
 #include "ring.cuh"
 
 // The warp that fills the filter's shared memory.
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::search {
 
 // Its first job, which needs nothing from the others.
 template <class Engine>
@@ -16,7 +16,7 @@ __device__ void load_kept_queries(const FilterJob& job, RingHeader& header, int 
 }
 
 template <class Engine>
-__device__ void load_tiles(const FilterJob& job, RingHeader& header, int first_query_tile, Span tiles) {
+__device__ void load_tiles(const FilterJob& job, RingHeader& header, int first_query_tile, PointRange tiles) {
   if (!Engine::takes_part_in_loading()) return;
   const RingShape shape = job.plan.ring;
   const int slices = job.packed_x.slices;
@@ -36,4 +36,4 @@ __device__ void load_tiles(const FilterJob& job, RingHeader& header, int first_q
   Engine::finish_loading();
 }
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::search

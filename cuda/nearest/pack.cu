@@ -3,14 +3,14 @@
 
 #include <bit>
 
-#include "hopper/barrier.cuh"
 #include "launch.cuh"
 #include "launchers.h"
+#include "ptx.cuh"
 #include "rows.cuh"
 #include "visit_dtype.h"
 #include "warp.cuh"
 
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::search {
 namespace {
 
 // A squared length is stored as high * kHighWeight + low * kLowWeight, which keeps 22 bits and fits f16.
@@ -146,4 +146,4 @@ void launch_pack(Gpu device, const NearestKernel& kernel, const FilterJob& job) 
   launch_with_lanes<4>(device, kernel, job);
 }
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::search

@@ -8,7 +8,7 @@
 // The form in which the filter reads x and y: moved to their batch's centre, scaled, and rounded to f16.
 // A query is stored times -2, and the last four columns hold squared lengths and their weights, so that the
 // dot product of a query and a point is their squared distance.
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::search {
 
 constexpr int kLengthColumns = 4;
 // The features that move as one.
@@ -46,4 +46,4 @@ struct PackedRows {
   }
 };
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::search

@@ -7,7 +7,7 @@
 #include "launchers.h"
 #include "visit_dtype.h"
 
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::search {
 namespace {
 
 template <class T>
@@ -43,4 +43,4 @@ void launch_plain_nearest(Gpu device, const NearestKernel& kernel) {
               [&]<class T>() { launch_grid(device, grid, nearest_by_lanes<T>, kernel, lane_bits); });
 }
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::search

@@ -10,7 +10,7 @@
 #include "nearest_kernel.h"
 
 // Which kernels take a search, and how they divide it. No value in device memory has a say.
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::search {
 
 enum class NearestChoice { plain, tiled, portable_filter, hopper_filter };
 
@@ -100,4 +100,4 @@ inline FilterPlan plan_filter(int64_t queries, int64_t points, int slices, const
           .slots = count_slots(queries, points)};
 }
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::search

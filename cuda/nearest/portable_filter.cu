@@ -2,7 +2,7 @@
 #include "filter.cuh"
 #include "launchers.h"
 
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::search {
 namespace {
 
 struct PortableEngine {
@@ -52,4 +52,4 @@ struct PortableEngine {
 
 void launch_portable_filter(Gpu device, const FilterJob& job) { launch_filter<PortableEngine>(device, job); }
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::search

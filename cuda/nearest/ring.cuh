@@ -4,7 +4,7 @@
 #include "job.h"
 #include "warp.cuh"
 
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::search {
 
 // A warp scores so many queries, and one more warp loads for all.
 constexpr int kWarpQueries = 16;
@@ -12,10 +12,10 @@ constexpr int kScoringWarps = kMostBlockQueries / kWarpQueries;
 constexpr int kFilterThreads = (kScoringWarps + 1) * kWarpThreads;
 
 // Rows of y, or tiles of them.
-struct alignas(8) Span {
+struct alignas(8) PointRange {
   int begin, end;
 
-  __device__ Span piece(int index, int pieces) const {
+  __device__ PointRange piece(int index, int pieces) const {
     const int size = (end - begin + pieces - 1) / pieces;
     return {min(begin + (index * size), end), min(begin + ((index + 1) * size), end)};
   }
@@ -23,7 +23,7 @@ struct alignas(8) Span {
 
 // What does not change during a sweep. Registers are too few to hold it.
 struct alignas(16) BlockQuery {
-  Span points;  // If there are none, they change no minimum of `begin` and no maximum of `end`.
+  PointRange points;  // If there are none, they change no minimum of `begin` and no maximum of `end`.
   float length, radius;
 
   __device__ bool is_idle() const { return points.end == 0; }
@@ -94,4 +94,4 @@ class PointRing {
   bool was_filled_ = false;
 };
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::search

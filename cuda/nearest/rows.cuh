@@ -5,7 +5,7 @@
 #include "packing.h"
 #include "ptx.cuh"
 
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::search {
 
 template <class T>
 struct Octet {
@@ -64,4 +64,4 @@ class Row {
   bool has_whole_packs_;
 };
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::search

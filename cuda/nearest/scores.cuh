@@ -3,7 +3,7 @@
 #include "ring.cuh"
 
 // A lane's scores for one tile of points, as the tensor cores leave them in its registers.
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::search {
 
 // Four adjacent lanes share each query, and a lane has a share of two.
 constexpr int kQueryLanes = 4;
@@ -37,7 +37,7 @@ __device__ uint32_t mask_under(float bar, Sums& sums, int q) {
 
 // Makes the points of other batches lose.
 template <class Sums>
-__device__ void hide_strangers(Sums& sums, int q, int tile, Span batch) {
+__device__ void hide_strangers(Sums& sums, int q, int tile, PointRange batch) {
   const int first = point_of(tile, 0) - batch.begin;
   const unsigned size = batch.end - batch.begin;
 #pragma unroll
@@ -58,4 +58,4 @@ __device__ float least_score_of(Sums& sums, int q) {
   return __int_as_float(least);
 }
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::search

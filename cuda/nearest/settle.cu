@@ -4,12 +4,12 @@
 #include <type_traits>
 
 #include "distances.cuh"
-#include "hopper/barrier.cuh"
 #include "launchers.h"
 #include "leftovers.cuh"
+#include "ptx.cuh"
 #include "visit_dtype.h"
 
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::search {
 namespace {
 
 constexpr int kSettleThreads = 128;
@@ -175,4 +175,4 @@ void launch_settle(Gpu device, const NearestKernel& kernel, const FilterJob& job
       kernel.dtype, [&]<class T>() { launch_grid(device, grid, settle<T>, kernel, job, warp_queries); });
 }
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::search

@@ -4,7 +4,7 @@
 
 #include "scores.cuh"
 
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::search {
 
 // The points of one tile that a lane found under the bar.
 struct Sighting {
@@ -117,4 +117,4 @@ class Shortlist {
   int count_ = 0;
 };
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::search

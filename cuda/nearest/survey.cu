@@ -1,11 +1,11 @@
 // The first step of a filtered search: it checks the ids, finds each row's batch, and chooses the frames.
 #include "batches.cuh"
-#include "hopper/barrier.cuh"
 #include "launchers.h"
 #include "leftovers.cuh"
+#include "ptx.cuh"
 #include "visit_dtype.h"
 
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::search {
 namespace {
 
 constexpr int kSurveyThreads = 128;
@@ -121,4 +121,4 @@ void launch_survey(Gpu device, const NearestKernel& kernel, const FilterJob& job
       kernel.dtype, [&]<class T>() { launch_grid(device, grid, survey<T>, kernel, job, point_blocks); });
 }
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::search

@@ -2,13 +2,13 @@
 #include "batches.cuh"
 #include "closest.cuh"
 #include "distances.cuh"
-#include "hopper/barrier.cuh"
 #include "launchers.h"
 #include "leftovers.cuh"
 #include "plan.h"
+#include "ptx.cuh"
 #include "visit_dtype.h"
 
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::search {
 namespace {
 
 // A block takes kTile queries past kTile points at a time, and a thread holds the sums of
@@ -232,4 +232,4 @@ void launch_leftover_search(Gpu device, const NearestKernel& kernel, const Lefto
   launch_tiles(device, kernel, leftovers);
 }
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::search

@@ -7,6 +7,8 @@
 #include "token_mix_kernel.h"
 
 namespace backreel::detail {
+
+static_assert(kMatrixAlignment % gpu::kPackBytes == 0);
 namespace gpu::rows {
 namespace {
 

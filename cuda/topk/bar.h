@@ -7,7 +7,7 @@
 
 #include "narrow_float.h"
 
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::selection {
 
 // Tells which scores have a rank_key<float> of `least_key` or more, by one float comparison each.
 class Bar {
@@ -48,4 +48,4 @@ class Bar {
   uint32_t keep_, flip_;
 };
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::selection

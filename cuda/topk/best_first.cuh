@@ -4,7 +4,7 @@
 
 // Puts winners in order of rank, by a bitonic network in which every exchange moves the better item down.
 // Slots past the end then act as worst of all, so the count need not be a power of two.
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::selection {
 
 // Threads that work together: several blocks, one, or some lanes of a warp.
 struct Team {
@@ -145,4 +145,4 @@ __device__ void list_best_first(Ranked<uint32_t>* room, int count, const MakeIte
   for (int i = team.member; i < count; i += team.size) list(i, slots.get(i).position());
 }
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::selection

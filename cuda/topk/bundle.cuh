@@ -3,7 +3,7 @@
 #include "best_first.cuh"
 #include "candidates.cuh"
 
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::selection {
 
 // Pads the answers to k. The candidates are spent afterwards.
 template <int Threads>
@@ -95,4 +95,4 @@ class Bundle {
   int count_ = 0;
 };
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::selection

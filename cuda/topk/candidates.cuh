@@ -4,7 +4,7 @@
 #include "radix_select.cuh"
 
 // What a block of the long-row kernel keeps in shared memory. The whole block calls each function here.
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::selection {
 
 struct alignas(8) Candidate {
   float score;
@@ -68,4 +68,4 @@ __device__ __noinline__ int64_t keep_best(Candidates candidates, int k) {
   return (int64_t{cut.prefix} + (cut.ties < cut.equal ? 1 : 0)) << cut.ignored_bits;
 }
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::selection

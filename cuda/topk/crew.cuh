@@ -6,7 +6,7 @@
 #include "warp.cuh"
 
 // The blocks that share a row in the plain kernel: one, or several that wait for each other.
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::selection {
 
 struct LoneBlock {
   static constexpr bool kIsAlone = true;
@@ -71,4 +71,4 @@ class Crew {
   uint32_t arrivals_ = 0;
 };
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::selection

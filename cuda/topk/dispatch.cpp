@@ -6,6 +6,7 @@ namespace backreel::detail {
 
 void TopKKernel::run(Gpu device) const {
   using namespace gpu;
+  using namespace gpu::selection;
   const TopKPlan plan = plan_topk(*this, GpuRuntime::of(device).traits(), kernel_choice, topk_forcing);
   switch (plan.choice) {
     case TopKChoice::short_rows: return launch_short_rows_topk(device, *this);

@@ -4,8 +4,9 @@
 #include "guess.cuh"
 #include "masks.cuh"
 #include "tile.cuh"
+#include "totals.h"
 
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::selection {
 
 // One read of one piece of a bundle's window, which turns the scores that pass a bar into candidates. The
 // block takes a batch at a time, a tile for each warp.
@@ -145,4 +146,4 @@ class Filter {
   int turn_ = 0;
 };
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::selection

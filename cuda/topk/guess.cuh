@@ -5,7 +5,7 @@
 #include "tile.cuh"
 
 // How a block guesses the first bar of each of its rows.
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::selection {
 
 // Into the room for the candidates: the first scores of all groups, then the second ones, and so on.
 template <class T, int Threads, int Width>
@@ -79,4 +79,4 @@ __device__ uint32_t guess_least_key(const Sample& sample, const Bundle<Threads, 
   return own_key;
 }
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::selection

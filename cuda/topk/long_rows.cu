@@ -7,7 +7,7 @@
 // A block guesses a bar from a sample, reads its scores once, and keeps those that pass. If k or more pass,
 // the winners are among them. If not, it reads the window again with no bar. docs/exact-topk.md has the
 // argument.
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::selection {
 namespace {
 
 template <class T, int Threads, int Width>
@@ -52,4 +52,4 @@ void launch_long_rows_topk(Gpu device, const TopKKernel& kernel, const LongRowsP
       kernel.dtype, [&]<class T>() { launch_grid(device, grid, kernel_for<T>(plan), kernel, plan, lists); });
 }
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::selection

@@ -8,7 +8,7 @@
 #include "gpu_traits.h"
 #include "topk_kernel.h"
 
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::selection {
 
 // The shape of a launch of the long-row kernel. A block takes one piece of a bundle, which is `width`
 // adjacent groups of one query. Its shared memory holds a workspace, the candidates of each row, and a tile
@@ -126,4 +126,4 @@ inline LongRowsPlan split(LongRowsPlan plan, int pieces) {
   return plan;
 }
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::selection

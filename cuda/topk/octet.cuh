@@ -3,11 +3,12 @@
 #include <cstdint>
 
 #include "masks.cuh"
+#include "totals.h"
 #include "warp.cuh"
 
 // Eight adjacent lanes, an octet, hold a run of up to 256 consecutive scores of one row. They take turns
 // with packs of four, so that one load covers a cache line.
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::selection {
 
 constexpr int kOctetLanes = 8;
 constexpr int kPackScores = 4;
@@ -81,4 +82,4 @@ class Numbering {
   int count_;
 };
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::selection

@@ -2,10 +2,11 @@
 
 #include "bundle.cuh"
 #include "ptx.cuh"
+#include "totals.h"
 
 // How the blocks that share a bundle bring their candidates together. None waits for another: each leaves its
 // own in global memory, and the last to end collects them all.
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::selection {
 
 struct PieceLists {
   // By bundle, row and piece.
@@ -90,4 +91,4 @@ class Pieces {
   int bundle_index_;
 };
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::selection

@@ -6,7 +6,7 @@
 #include "visit_dtype.h"
 
 // A radix select straight from global memory. It reads a window several times, but takes any dtype and any k.
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::selection {
 namespace {
 
 constexpr int kWideThreads = 512;
@@ -152,4 +152,4 @@ void launch_plain_topk(Gpu device, const TopKKernel& kernel, int pieces) {
   });
 }
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::selection

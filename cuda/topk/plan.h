@@ -8,7 +8,7 @@
 #include "long_rows_plan.h"
 
 // Which kernel takes a top-k search. No value in device memory has a say.
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::selection {
 
 enum class TopKChoice { short_rows, long_rows, split_rows, plain, split_plain };
 
@@ -62,4 +62,4 @@ inline TopKPlan plan_topk(const TopKKernel& kernel, const GpuTraits& gpu, Kernel
   return {plan->pieces > 1 ? split_rows : long_rows, *plan};
 }
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::selection

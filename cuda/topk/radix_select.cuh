@@ -5,9 +5,10 @@
 #include "crew.cuh"
 #include "masks.cuh"
 #include "pack.cuh"
+#include "totals.h"
 #include "warp.cuh"
 
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::selection {
 
 // The winners are the keys above `prefix` in their leading bits, and the first `ties` that equal it there.
 // A search starts from {0, the bits of a key, k, the number of items}.
@@ -222,4 +223,4 @@ class RadixSelect {
   Cut<Key> cut_;
 };
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::selection

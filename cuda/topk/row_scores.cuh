@@ -3,7 +3,7 @@
 #include "octet.cuh"
 #include "topk_kernel.h"
 
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::selection {
 
 // Reads a short row of f32, bf16 or f16 scores as f32, which keeps their order. All that follows a read is
 // thus the same code for every dtype.
@@ -99,4 +99,4 @@ class RowScores {
   const std::byte* first_;
 };
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::selection

@@ -3,9 +3,9 @@
 #include <cmath>
 #include <cstdint>
 
-#include "index_view.h"
+#include "range.h"
 
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::selection {
 
 // The scores of a window from which a bar is guessed. Speed depends on them, and the answer does not.
 class Sample {
@@ -61,4 +61,4 @@ class Sample {
   uint32_t window_size_, origin_, runs_, size_, stratum_;
 };
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::selection

@@ -7,7 +7,7 @@
 
 // A warp, or part of one, holds a row in its registers and closes in on the k-th best key by counting the
 // keys that reach a probe. No warp waits for another.
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::selection {
 namespace {
 
 constexpr int kThreads = 64;
@@ -250,4 +250,4 @@ void launch_short_rows_topk(Gpu device, const TopKKernel& kernel) {
   if (!fits) throw_cuda_error(cudaErrorInvalidConfiguration, "hold so long a row in a warp");
 }
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::selection

@@ -10,7 +10,7 @@
 
 // A warp's scores on their way through shared memory. They arrive in the order that suits global memory, and
 // each lane then takes a run: 32 consecutive scores of one of `Width` rows, named by the bits of a mask.
-namespace backreel::detail::gpu {
+namespace backreel::detail::gpu::selection {
 
 // Fills a tile with elements of the unsigned type `Bits`. The rows stay interleaved, as in global memory.
 // Tiles at a window's ends, and those with gaps in memory, are rare: their code stays out of the caller's
@@ -195,4 +195,4 @@ class Tile {
   BundleScores<T> scores_;
 };
 
-}  // namespace backreel::detail::gpu
+}  // namespace backreel::detail::gpu::selection

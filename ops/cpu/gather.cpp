@@ -2,6 +2,7 @@
 
 #include "cpu/parallel.h"
 #include "gather_kernel.h"
+#include "range.h"
 #include "visit_dtype.h"
 
 namespace backreel::detail {

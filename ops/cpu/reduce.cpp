@@ -5,8 +5,8 @@
 
 #include "cpu/parallel.h"
 #include "cpu/vectorised.h"
-#include "index_view.h"
 #include "lanes.h"
+#include "range.h"
 #include "reduce_kernel.h"
 
 namespace backreel::detail {

@@ -6,6 +6,7 @@
 #include "cpu/tasks.h"
 #include "cpu/vectorised.h"
 #include "gather_kernel.h"
+#include "range.h"
 #include "visit_dtype.h"
 
 // A task owns a piece of one slab of the table, and looks through the slab's picks for those that fall in it.

@@ -7,7 +7,7 @@ namespace backreel::detail {
 
 void TopKKernel::run(Cpu /*cpu*/) const {
   constexpr int64_t kElementsARowCosts = 128;
-  const bool filters = kernel_choice != KernelChoice::plain && std::min(k, length) <= cpu::kMostFilteredK;
+  const bool filters = may_take_tuned_kernel() && std::min(k, length) <= cpu::kMostFilteredK;
   int64_t grain = cpu::grain_for(length + kElementsARowCosts);
   // Rows that share cache lines are best read together.
   const int64_t rows_for_each_thread = rows() / cpu::available_threads();

@@ -7,6 +7,7 @@
 
 #include "index_view.h"
 #include "matrix.h"
+#include "range.h"
 
 namespace backreel::detail {
 

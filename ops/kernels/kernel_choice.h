@@ -10,9 +10,6 @@ enum class KernelChoice { automatic, plain, portable, tuned };
 
 inline thread_local KernelChoice kernel_choice = KernelChoice::automatic;
 
-// For an op that would take its tuned kernel if `pays_off`.
-inline bool takes_tuned_kernel(bool pays_off) {
-  return kernel_choice == KernelChoice::automatic ? pays_off : kernel_choice != KernelChoice::plain;
-}
+inline bool may_take_tuned_kernel() { return kernel_choice != KernelChoice::plain; }
 
 }  // namespace backreel::detail

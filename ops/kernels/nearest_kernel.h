@@ -6,6 +6,7 @@
 
 #include "convert.h"
 #include "index_view.h"
+#include "range.h"
 
 namespace backreel::detail {
 

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "convert.h"
-#include "index_view.h"
+#include "range.h"
 
 namespace backreel::detail {
 

@@ -7,6 +7,8 @@
 
 namespace backreel::detail {
 
+constexpr size_t kMatrixAlignment = 16;
+
 // Where the sums over all rows of what `add_to_columns` was given go. They are rounded once.
 struct ColumnSums {
   DType dtype = f32;
@@ -16,8 +18,8 @@ struct ColumnSums {
 template <class Family>
 concept SumsColumns = requires(Family family) { family.column_sums; };
 
-// For ops that work on whole rows of dense matrices, which start on multiples of 16 bytes. A family has a
-// float `dtype`, on_row<T>(team, row) for the element type T, and perhaps `column_sums`.
+// For ops that work on whole rows of dense matrices, which start on multiples of kMatrixAlignment. A family
+// has a float `dtype`, on_row<T>(team, row) for the element type T, and perhaps `column_sums`.
 //
 // A team is the threads that share a row: one on the CPU, up to a block on the GPU. Its calls hand `f` a
 // place in the row, which converts to the column.

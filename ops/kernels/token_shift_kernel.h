@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "index_view.h"
+#include "range.h"
 
 namespace backreel::detail {
 

@@ -4,6 +4,7 @@
 
 #include "convert.h"
 #include "index_view.h"
+#include "range.h"
 
 namespace backreel::detail {
 

@@ -6,6 +6,7 @@ namespace backreel::testing {
 namespace {
 
 using namespace detail::gpu;
+using namespace detail::gpu::search;
 using detail::KernelChoice;
 using detail::NearestKernel;
 using enum NearestChoice;

@@ -11,8 +11,8 @@ namespace {
 
 using detail::Range;
 using detail::rank_key;
-using detail::gpu::Bar;
-using detail::gpu::Sample;
+using detail::gpu::selection::Bar;
+using detail::gpu::selection::Sample;
 
 CPU_TEST("top-k's bar: passes exactly the scores whose keys reach it") {
   // Zero, the subnormals' ends, the least normal, 1 and its neighbours, the largest, infinity and NaNs.

@@ -6,6 +6,7 @@ namespace backreel::testing {
 namespace {
 
 using namespace detail::gpu;
+using namespace detail::gpu::selection;
 using detail::KernelChoice;
 using detail::TopKKernel;
 using enum TopKChoice;

@@ -4,7 +4,7 @@
 namespace backreel::testing {
 namespace {
 
-using namespace detail::gpu;
+using namespace detail::gpu::search;
 using detail::Override;
 
 Tensor lengths(const Tensor& rows) { return sqrt(sum(square(rows), 1)); }

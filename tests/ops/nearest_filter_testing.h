@@ -28,10 +28,11 @@ std::vector<T> download(const T* source, int64_t count) {
 }
 
 // Searches, and calls `inspect` once the kernels are done.
-inline void inspect_search(const std::function<void(const detail::gpu::FilterJob&)>& inspect, const Tensor& x,
-                           const Tensor& y, const Tensor& batch_x = {}, const Tensor& batch_y = {}) {
+inline void inspect_search(const std::function<void(const detail::gpu::search::FilterJob&)>& inspect,
+                           const Tensor& x, const Tensor& y, const Tensor& batch_x = {},
+                           const Tensor& batch_y = {}) {
   bool was_filtered = false;
-  const detail::Override watched(detail::gpu::nearest_forcing.inspect, {[&](const auto& job) {
+  const detail::Override watched(detail::gpu::search::nearest_forcing.inspect, {[&](const auto& job) {
                                    was_filtered = true;
                                    synchronize(x.device());
                                    inspect(job);

@@ -88,7 +88,7 @@ void for_each_seed_and_dtype(Device device, int gpu_seeds, const std::function<v
     const DType dtype = kNarrowFloats[turn++ % kNarrowFloats.size()];
     CAPTURE(dtype);
     // A large GPU would give each block of the filter a single tile.
-    const detail::Override forced(detail::gpu::nearest_forcing,
+    const detail::Override forced(detail::gpu::search::nearest_forcing,
                                   {.multiprocessors = any_of(std::array{1, 4, 100})});
     property(dtype);
   });

@@ -6,7 +6,7 @@ namespace backreel::testing {
 namespace {
 
 using detail::Override;
-using detail::gpu::nearest_forcing;
+using detail::gpu::search::nearest_forcing;
 
 // One slice, one stage a tile, several stages a tile, and queries too deep to keep.
 constexpr std::array kRingFeatures{12, 13, 64, 200, 340, 700};
@@ -118,7 +118,7 @@ GPU_TEST("nearest kernels: bad ids in a large search are named, and the next cal
 #ifdef BACKREEL_TESTS_HAVE_CUDA
 // A filter that lost every candidate would still give right answers, through the leftovers.
 GPU_TEST("nearest kernels: the filter leaves no ordinary query to the direct kernel") {
-  const auto expect_no_leftovers = [](const detail::gpu::FilterJob& job) {
+  const auto expect_no_leftovers = [](const detail::gpu::search::FilterJob& job) {
     CHECK(download(job.leftovers.tile_count, 1)[0] == 0);
   };
   const Tensor batch_x = ids_of_batches({100, 0, 7, 163}, device);

@@ -9,8 +9,8 @@ namespace backreel::testing {
 
 // Calls the body once for each kernel, and for the long-row kernel also with a sample that fails.
 inline void with_each_topk_kernel(Device device, const std::function<void()>& body) {
-  using detail::gpu::TopKForcing;
-  using enum detail::gpu::TopKChoice;
+  using detail::gpu::selection::TopKForcing;
+  using enum detail::gpu::selection::TopKChoice;
   if (device.is_cpu()) {
     body();
     INFO("the plain kernel");
@@ -28,7 +28,7 @@ inline void with_each_topk_kernel(Device device, const std::function<void()>& bo
   }};
   for (const auto& choice : choices) {
     INFO(choice.first);
-    const detail::Override forced(detail::gpu::topk_forcing, choice.second);
+    const detail::Override forced(detail::gpu::selection::topk_forcing, choice.second);
     body();
   }
 }

@@ -17,7 +17,7 @@ constexpr int64_t kSampledLength = 65536;
 
 // 1 where the sample of a whole, aligned row of that length looks. Every plan has room for it.
 Tensor sampled_positions(Device device) {
-  const detail::gpu::Sample sample({0, kSampledLength}, 0, 2048);
+  const detail::gpu::selection::Sample sample({0, kSampledLength}, 0, 2048);
   std::vector<double> is_sampled(kSampledLength);
   for (int i = 0; i < sample.size(); ++i) is_sampled[sample.position(i)] = 1;
   return floats(is_sampled, {kSampledLength}, device);

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <limits>
 
-// Which points the CPU's filter may pass over. docs/exact-nearest.md has the proof.
+// Which points the CPU's filter may pass over. docs/cpu.md has the proof.
 namespace backreel::detail::cpu {
 
 struct IntegerBound {

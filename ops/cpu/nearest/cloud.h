@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cpu/simd/vectors.h"
-#include "index_view.h"
+#include "range.h"
 #include "visit_dtype.h"
 
 BACKREEL_VECTOR_CODE_BEGIN

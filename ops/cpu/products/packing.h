@@ -2,8 +2,8 @@
 
 #include "cpu/lookahead.h"
 #include "cpu/simd/vectors.h"
-#include "index_view.h"
 #include "matrix.h"
+#include "range.h"
 
 // Copies of operands in the order and the width that the inner loop reads.
 BACKREEL_VECTOR_CODE_BEGIN
