@@ -10,12 +10,15 @@ function(backreel_cuda_module target)
 endfunction()
 
 backreel_cuda_module(backreel_cuda
-  cublas.cpp gpu_runtime.cpp graph.cpp status.cpp upload_ring.cpp hopper/tensor_map.cpp
+  cublas.cpp gpu_code.cu gpu_runtime.cpp graph.cpp grid.cpp status.cpp upload_ring.cpp hopper/tensor_map.cpp
   gmm/dispatch.cpp gmm/hopper_job.cpp gmm/plain.cu gmm/portable.cu token_shift.cu
   nearest/dispatch.cpp nearest/pack.cu nearest/plain.cu nearest/portable_filter.cu nearest/settle.cu
   nearest/survey.cu nearest/tiled.cu
   topk/dispatch.cpp topk/long_rows.cu topk/plain.cu topk/short_rows.cu
-  binary.cu cast.cu creation.cu gather.cu grid.cu optimizers.cu reduce.cu routing.cu rows/rows.cu scatter.cu sort.cu unary.cu)
+  binary.cu cast.cu creation.cu cumsum.cu gather.cu optimizers.cu reduce.cu routing.cu
+  rows/rows.cu scatter.cu sort.cu unary.cu)
+list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
+set_source_files_properties(gpu_code.cu PROPERTIES COMPILE_DEFINITIONS BACKREEL_ARCHITECTURES="${architectures}")
 if(BACKREEL_UNOPTIMIZED_KERNELS AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
   target_compile_options(backreel_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--Ofast-compile=max>)
 endif()

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "backends.h"
+#include "gpu_code.h"
 #include "message.h"
 #include "per_gpu.h"
 #include "status.h"
@@ -72,7 +73,10 @@ class Event final : public Moment {
 }  // namespace
 
 GpuRuntime& GpuRuntime::of(Gpu device) {
-  return once_per_gpu(device, [device] { return new GpuRuntime(device.index); });
+  return once_per_gpu(device, [device] {
+    architecture_of_code_for(device);  // So that the first call fails, whichever kernels it needs.
+    return new GpuRuntime(device.index);
+  });
 }
 
 GpuRuntime::GpuRuntime(int index)

@@ -10,9 +10,6 @@ void throw_cuda_error(cudaError_t status, const char* action) {
   cudaGetLastError();  // Clears it, or the next unrelated check would find it.
   const std::string text = message("cuda: could not ", action, ": ", cudaGetErrorString(status));
   if (status == cudaErrorMemoryAllocation) throw OutOfMemory(text);
-  if (status == cudaErrorNoKernelImageForDevice) {
-    throw Error(text + ". The GPU needs compute capability 8.0 or later, within CMAKE_CUDA_ARCHITECTURES");
-  }
   throw Error(text);
 }
 

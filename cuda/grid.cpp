@@ -1,5 +1,6 @@
 #include "grid.h"
 
+#include "gpu_code.h"
 #include "gpu_runtime.h"
 #include "per_gpu.h"
 #include "status.h"
@@ -7,15 +8,9 @@
 namespace backreel::detail::gpu {
 namespace {
 
-__global__ void sample_of_portable_code() {}
-
 // Code that the driver compiled from sm_80's PTX cannot wait for the previous kernel, on any GPU.
 bool kernels_can_wait(Gpu device) {
-  return once_per_gpu(device, [] {
-    cudaFuncAttributes attributes{};
-    check_cuda(cudaFuncGetAttributes(&attributes, sample_of_portable_code), "inspect a kernel");
-    return new bool(attributes.ptxVersion >= 90);
-  });
+  return once_per_gpu(device, [device] { return new bool(architecture_of_code_for(device) >= 90); });
 }
 
 }  // namespace
