@@ -34,8 +34,9 @@ class Differences {
     const NoGrad no_grad;
     const Tensor& values = inputs_[input];
     std::vector<double> slopes = grad.to_vector<double>();
+    const int64_t step = values.is_contiguous() ? 1 : 2;  // See with_gaps.
     for (size_t i = 0; i < slopes.size(); ++i) {
-      slopes[i] = expected_slope(view_of(values, {}, {}, static_cast<int64_t>(i)), slopes[i]);
+      slopes[i] = expected_slope(view_of(values, {}, {}, static_cast<int64_t>(i) * step), slopes[i]);
     }
     return tensor(slopes, values.shape());
   }
@@ -82,6 +83,13 @@ class Differences {
   double noise_ = estimate_noise();
 };
 
+// A strided input stays strided.
+Tensor in_f64(const Tensor& input) {
+  if (!input.defined()) return {};
+  const Tensor copy = widened_copy(input, input.device());
+  return copy.dtype() == f64 && !input.is_contiguous() ? with_gaps(copy) : copy;
+}
+
 }  // namespace
 
 CheckReport gradcheck(const Function& function, const Tensors& inputs) {
@@ -90,7 +98,7 @@ CheckReport gradcheck(const Function& function, const Tensors& inputs) {
   Tensors wide;
   bool widened = false;
   for (const Tensor& input : inputs) {
-    wide.push_back(input.defined() ? widened_copy(input, input.device()) : input);
+    wide.push_back(in_f64(input));
     widened = widened || (input.defined() && input.dtype() != wide.back().dtype());
   }
 
@@ -105,11 +113,17 @@ CheckReport gradcheck(const Function& function, const Tensors& inputs) {
              about(outcome.output));
 
   const Differences differences(trial, wide, outcome);
+  const Tensors from_strided = trial.forward_and_backward(wide, with_gaps(outcome.grad_output)).grads;
+  const Tolerance tolerance{.rtol = kRtol, .atol = differences.noise()};
   CheckReport report;
   for (size_t i = 0; i < outcome.grads.size(); ++i) {
     const size_t input = trial.checked()[i];
-    report.add(gradient_name(input), outcome.grads[i], differences.expected_slopes(input, outcome.grads[i]),
-               {.rtol = kRtol, .atol = differences.noise()});
+    const Tensor expected = differences.expected_slopes(input, outcome.grads[i]);
+    CheckReport both;
+    both.add(gradient_name(input), outcome.grads[i], expected, tolerance);
+    const bool is_right_if_dense = both.passed();
+    both.add(gradient_name(input) + ", from a strided gradient", from_strided[i], expected, tolerance);
+    report.add(both.rows()[is_right_if_dense && !both.passed() ? 1 : 0]);
   }
   return report;
 }

@@ -4,6 +4,7 @@
 #include "checks.h"
 #include "copy.h"
 #include "pass_watcher.h"
+#include "span.h"
 #include "tape.h"
 
 namespace backreel {
@@ -58,6 +59,16 @@ void detail::replace_grad(const Tensor& leaf, Tensor grad) {
   note_grad_use(record, GradUse::drop);
   const std::scoped_lock lock(record->leaf->mutex);
   record->leaf->grad = std::move(grad);
+}
+
+void Tensor::set_grad(const Tensor& grad) {
+  constexpr Checks check("set_grad");
+  const Span span(check.op());
+  const DType grad_dtype = leaf_of(check, *this).grad_dtype;
+  check.same_device("the tensor", *this, "its gradient", grad);
+  check.that(grad.shape() == shape() && (grad.dtype() == dtype() || grad.dtype() == grad_dtype),
+             "the gradient must be ", grad_dtype, shape(), ", but is ", about(grad));
+  replace_grad(*this, copy_of(grad, grad_dtype, device()));
 }
 
 void Tensor::clear_grad() {

@@ -8,6 +8,7 @@
 #include "capture.h"
 #include "copy.h"
 #include "grad_mode.h"
+#include "layout.h"
 #include "tape.h"
 
 namespace backreel::detail {
@@ -78,7 +79,7 @@ Trial::Outcome Trial::forward_and_backward(Tensors inputs, const Tensor& grad_ou
   Outcome outcome{.output = output.detach(), .grad_output = {}, .grads = {}};
   if (!is_floating_point(output.dtype())) return outcome;
 
-  outcome.grad_output = grad_output.defined() ? dense(grad_output, output.dtype(), output.device())
+  outcome.grad_output = grad_output.defined() ? grad_output.to(output.device()).to(output.dtype())
                                               : random_weights_like(output);
   outcome.grads = gradients_of(output, outcome.grad_output, leaves);
   return outcome;
@@ -86,12 +87,21 @@ Trial::Outcome Trial::forward_and_backward(Tensors inputs, const Tensor& grad_ou
 
 void Trial::fail_with_converted_inputs(std::string_view conversion, const Error& error) const {
   check_.fail("the function failed with its inputs ", conversion,
-              " (pass the tensors that it captures as inputs too): ", error.what());
+              " (it must take those, and get every tensor that it uses as an input): ", error.what());
 }
 
 Tensor widened_copy(const Tensor& input, Device device) {
   if (!input.defined()) return {};
   return copy_of(input, is_floating_point(input.dtype()) ? f64 : input.dtype(), device);
+}
+
+Tensor with_gaps(const Tensor& values) {
+  Shape strides = dense_strides(values.shape());
+  for (size_t axis = 0; axis < strides.size(); ++axis) strides[axis] *= 2;
+  const Tensor room = filled({2 * values.numel()}, values.dtype(), values.device(), std::nan(""));
+  Tensor spread = view_of(room, values.shape(), strides);
+  copy_into(spread, values);
+  return spread;
 }
 
 double sum_of_finite_squares(const std::vector<double>& values) {

@@ -29,7 +29,7 @@ void Checks::fail_with(std::initializer_list<Part> parts) const {
 }
 
 void Checks::defined(std::string_view role, const Tensor& tensor) const {
-  that(tensor.defined(), role, " must hold a tensor, but is undefined");
+  that(tensor.defined(), role, " must hold a tensor, but is undefined", kWhyUndefined);
 }
 
 void Checks::floating(std::string_view role, const Tensor& tensor) const {
@@ -53,14 +53,14 @@ void Checks::same_device(std::string_view role, const Tensor& tensor, std::strin
   defined(role, tensor);
   defined(other_role, other);
   that(tensor.device() == other.device(), role, " and ", other_role, " must be on one device, but are ",
-       about(tensor), " and ", about(other));
+       about(tensor), " and ", about(other), "; move one with to()");
 }
 
 void Checks::alike(std::string_view role, const Tensor& tensor, std::string_view other_role,
                    const Tensor& other) const {
   same_device(role, tensor, other_role, other);
   that(tensor.dtype() == other.dtype(), role, " and ", other_role, " must have one dtype, but are ",
-       about(tensor), " and ", about(other));
+       about(tensor), " and ", about(other), "; convert one with to()");
 }
 
 void Checks::size(const Shape& shape) const {

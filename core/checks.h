@@ -16,6 +16,10 @@ struct About {
 std::ostream& operator<<(std::ostream& out, About about);
 inline About about(const Tensor& tensor) { return {tensor}; }
 
+// Ends a complaint about an undefined tensor, with the usual cause.
+inline constexpr const char* kWhyUndefined =
+    " (as grad() is before backward, after zero_grad, and for a result of an op)";
+
 // Checks arguments in the name of one op. A `role` is the argument's name.
 class Checks {
  public:
@@ -66,5 +70,8 @@ class Checks {
 constexpr bool is_arithmetic_float(DType dtype) { return dtype >= f16; }
 constexpr bool is_integer(DType dtype) { return dtype != boolean && !is_floating_point(dtype); }
 bool holds_exactly(DType integer_dtype, double value);
+
+// The dtype that sums and optimizer state of this float dtype are kept in.
+constexpr DType wide_dtype(DType dtype) { return dtype == f64 ? f64 : f32; }
 
 }  // namespace backreel::detail

@@ -66,7 +66,7 @@ Tensor constant(const Checks& check, const Shape& shape, double value, const Opt
 
 Options options_like(const char* op, const Tensor& like) {
   Checks(op).defined("the input", like);
-  return {.dtype = like.dtype(), .device = like.device()};
+  return like.options();
 }
 
 // In unsigned arithmetic, where the distance between any two i64 fits.
@@ -82,6 +82,8 @@ uint64_t step_count(int64_t start, int64_t end, int64_t step) {
 }  // namespace detail
 
 using namespace detail;
+
+Options Tensor::options() const { return {.dtype = dtype(), .device = device()}; }
 
 Tensor empty(const Shape& shape, const Options& options) {
   const Span span("empty");

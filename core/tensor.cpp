@@ -60,7 +60,7 @@ TensorImpl::TensorImpl(std::shared_ptr<Storage> storage, int64_t offset, const S
       strides(strides) {}
 
 void TensorImpl::throw_undefined() {
-  Checks("Tensor").fail("this call needs a tensor, but the handle is undefined");
+  Checks("Tensor").fail("this call needs a tensor, but the handle is undefined", kWhyUndefined);
 }
 
 Tensor TensorImpl::make_tensor(std::shared_ptr<TensorImpl> impl) {
@@ -139,10 +139,7 @@ bool Tensor::requires_grad() const {
   return impl_->requires_grad;
 }
 
-Tensor Tensor::detach() const {
-  Checks("detach").defined("the input", *this);
-  return detail::view_of(*this, shape(), strides());
-}
+Tensor Tensor::detach() const { return defined() ? detail::view_of(*this, shape(), strides()) : Tensor{}; }
 
 void* Tensor::raw_data() const {
   const TensorImpl& impl = TensorImpl::of(*this);

@@ -11,6 +11,7 @@
 #include "product_kernel.h"
 #include "record_one.h"
 #include "rows.h"
+#include "scalar_beside.h"
 #include "span.h"
 #include "sum_so_far.h"
 #include "sums.h"
@@ -152,6 +153,16 @@ Tensor maximum(const Tensor& a, const Tensor& b) {
 
 Tensor minimum(const Tensor& a, const Tensor& b) {
   return arithmetic("minimum", Op::minimum, a, b, {unless_b_is_less, unless_a_is_less, a, b});
+}
+
+Tensor maximum(const Tensor& a, double b) {
+  const Span span("maximum");
+  return maximum(a, scalar_beside(Checks("maximum"), a, b));
+}
+
+Tensor minimum(const Tensor& a, double b) {
+  const Span span("minimum");
+  return minimum(a, scalar_beside(Checks("minimum"), a, b));
 }
 
 }  // namespace backreel

@@ -14,7 +14,12 @@ using namespace detail;
 
 void check_joinable(const Checks& check, const Tensors& tensors) {
   check.that(!tensors.empty(), "there must be a tensor to join, but the list is empty");
-  for (const Tensor& tensor : tensors) check.alike("the first tensor", tensors[0], "each other", tensor);
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    check.that(tensors[i].defined(), "tensors[", i, "] is undefined");
+    check.that(tensors[i].dtype() == tensors[0].dtype() && tensors[i].device() == tensors[0].device(),
+               "all must have the same dtype and device, but tensors[0] is ", about(tensors[0]),
+               " and tensors[", i, "] is ", about(tensors[i]));
+  }
 }
 
 Tensor join(const Checks& check, const Tensors& tensors, int axis) {
@@ -46,14 +51,14 @@ Tensor join(const Checks& check, const Tensors& tensors, int axis) {
 
 }  // namespace
 
-Tensor cat(const std::vector<Tensor>& tensors, int dim) {
+Tensor cat(const Tensors& tensors, int dim) {
   constexpr Checks check("cat");
   const Span span(check.op());
   check_joinable(check, tensors);
   return join(check, tensors, check.axis(dim, tensors[0]));
 }
 
-Tensor stack(const std::vector<Tensor>& tensors, int dim) {
+Tensor stack(const Tensors& tensors, int dim) {
   constexpr Checks check("stack");
   const Span span(check.op());
   check_joinable(check, tensors);

@@ -150,8 +150,10 @@ void check_arguments(const Tensor& a, const Tensor& b, const Tensor& batch_sizes
   check.rank("batch_sizes", batch_sizes, 1, "[G]");
   check.that(b.size(0) == batch_sizes.numel(), "b has ", b.size(0), " groups but batch_sizes has ",
              batch_sizes.numel(), " entries (b: ", about(b), ")");
+  const char* remedy = trans_b ? "; it would fit without trans_b" : "; it would fit with {.trans_b = true}";
   check.that(a.size(1) == b.size(trans_b ? 2 : 1), "a must be [M, K] and b ",
-             trans_b ? "[G, N, K]" : "[G, K, N]", " with one K, but they are ", about(a), " and ", about(b));
+             trans_b ? "[G, N, K]" : "[G, K, N]", " with one K, but they are ", about(a), " and ", about(b),
+             a.size(1) == b.size(trans_b ? 1 : 2) ? remedy : "");
 }
 
 }  // namespace

@@ -5,7 +5,6 @@
 #include "layout.h"
 #include "picking.h"
 #include "span.h"
-#include "sums.h"
 
 namespace backreel {
 
@@ -23,6 +22,8 @@ Tensor embedding(const Tensor& ids, const Tensor& table) {
   constexpr Checks check("embedding");
   const Span span(check.op());
   check.defined("ids", ids);
+  check.that(!is_floating_point(ids.dtype()), "ids must be i32 or i64, but are ", about(ids),
+             "; the order is (ids, table)");
   check.rank("the table", table, 2, "[entries, width]");
   return tracked_pick(check, table, 0, ids, Indices::per_slice,
                       with_axis(ids.shape(), ids.dim(), table.size(1)));

@@ -7,6 +7,7 @@
 #include "binary_kernel.h"
 #include "checks.h"
 #include "copy.h"
+#include "scalar_beside.h"
 #include "span.h"
 #include "sums.h"
 #include "tensor_impl.h"
@@ -67,13 +68,6 @@ Tensor choose(const Checks& check, const Tensor& condition, const Tensor& a, con
   Tensor out = allocate_like(a, check.broadcast(condition.shape(), check.broadcast(a.shape(), b.shape())));
   map_into(out, Where{a.dtype()}, condition, a, b);
   return out;
-}
-
-Tensor scalar_beside(const Tensor& other, double value) {
-  constexpr Checks check("where");
-  check.defined("the tensor beside the scalar", other);
-  check.holds(other.dtype(), value);
-  return filled({}, other.dtype(), other.device(), value);
 }
 
 }  // namespace
@@ -137,11 +131,11 @@ Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b) {
 
 Tensor where(const Tensor& condition, const Tensor& a, double b) {
   const Span span("where");
-  return where(condition, a, scalar_beside(a, b));
+  return where(condition, a, scalar_beside(Checks("where"), a, b));
 }
 Tensor where(const Tensor& condition, double a, const Tensor& b) {
   const Span span("where");
-  return where(condition, scalar_beside(b, a), b);
+  return where(condition, scalar_beside(Checks("where"), b, a), b);
 }
 
 }  // namespace backreel

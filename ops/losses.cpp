@@ -8,7 +8,6 @@
 #include "index_argument.h"
 #include "rows.h"
 #include "span.h"
-#include "sums.h"
 #include "tensor_impl.h"
 
 namespace backreel {
@@ -34,20 +33,24 @@ struct Classification {
 Tensors cross_entropy_backward(const BackwardContext& context) {
   const Classification inputs(context.saved(0), context.saved(1));
   const Tensor& logits = inputs.logits;
+  const Tensor& count = context.saved(3);
+  const Tensor& grad_loss = context.grad();
   const Tensor grad = allocate_like(logits, logits.shape());
-  for_each_row(logits, CrossEntropyGradient{.dtype = logits.dtype(),
-                                            .logits = logits.raw_data(),
-                                            .targets = inputs.targets,
-                                            .normalisers = context.saved(2).raw_data(),
-                                            .totals = context.saved(3).data<double>(),
-                                            .grad_loss = context.grad().raw_data(),
-                                            .grad_logits = grad.raw_data()});
+  for_each_row(logits,
+               CrossEntropyGradient{.dtype = logits.dtype(),
+                                    .logits = logits.raw_data(),
+                                    .targets = inputs.targets,
+                                    .normalisers = context.saved(2).raw_data(),
+                                    .count = count.defined() ? count.data<double>() : nullptr,
+                                    .grad_loss = grad_loss.raw_data(),
+                                    .grad_loss_stride = grad_loss.dim() == 1 ? grad_loss.strides()[0] : 0,
+                                    .grad_logits = grad.raw_data()});
   return {grad};
 }
 
 }  // namespace
 
-Tensor cross_entropy(const Tensor& logits, const Tensor& targets) {
+Tensor cross_entropy(const Tensor& logits, const Tensor& targets, const LossOptions& options) {
   const Checks& check = kCrossEntropy;
   const Span span(check.op());
   check.floating("logits", logits);
@@ -63,15 +66,17 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets) {
                                     .targets = inputs.targets,
                                     .terms = terms.data<double>(),
                                     .normalisers = normalisers.raw_data()});
-  const Tensor totals = sum(terms, 0);
-  const Tensor loss = (totals.select(0, 0) / totals.select(0, 1)).to(logits.dtype());
+  const Tensor totals = options.reduction == Reduction::none ? terms : sum(terms, 0);
+  const Tensor count = options.reduction == Reduction::mean ? totals.select(0, 1) : Tensor{};
+  const Tensor total = totals.select(-1, 0);
+  const Tensor loss = dense(count.defined() ? total / count : total, logits.dtype());
   return record(check.op(), {.inputs = {logits},
                              .outputs = {loss},
-                             .saved = {logits, targets, normalisers, totals},
+                             .saved = {logits, targets, normalisers, count},
                              .backward = cross_entropy_backward})[0];
 }
 
-Tensor mse_loss(const Tensor& prediction, const Tensor& target) {
+Tensor mse_loss(const Tensor& prediction, const Tensor& target, const LossOptions& options) {
   constexpr Checks check("mse_loss");
   const Span span(check.op());
   check.floating("prediction", prediction);
@@ -80,7 +85,10 @@ Tensor mse_loss(const Tensor& prediction, const Tensor& target) {
   check.that(prediction.shape() == target.shape(), "shapes must be equal, but prediction is ",
              about(prediction), " and target is ", about(target));
   const DType wide = wide_dtype(prediction.dtype());
-  return mean(square(prediction.to(wide) - target.to(wide))).to(prediction.dtype());
+  Tensor loss = square(prediction.to(wide) - target.to(wide));
+  if (options.reduction != Reduction::none)
+    loss = options.reduction == Reduction::mean ? mean(loss) : sum(loss);
+  return loss.to(prediction.dtype());
 }
 
 }  // namespace backreel

@@ -8,7 +8,6 @@
 #include "nearest_kernel.h"
 #include "picking.h"
 #include "span.h"
-#include "sums.h"
 #include "tensor_impl.h"
 
 namespace backreel {
@@ -107,10 +106,6 @@ Tensors distance_gradients(const Checks& check, const BackwardContext& context) 
 }
 
 }  // namespace
-
-Tensor nearest(const Tensor& x, const Tensor& y, const Tensor& batch_x, const Tensor& batch_y) {
-  return nearest(x, y, batch_x, batch_y, {});
-}
 
 Tensor nearest(const Tensor& x, const Tensor& y, const Tensor& batch_x, const Tensor& batch_y,
                const NearestOptions& options) {

@@ -30,7 +30,7 @@ double Optimizer::lr() const { return Parameters::of(*this).lr(); }
 
 void Optimizer::set_lr(double lr) { Parameters::of(*this).set_lr(lr); }
 
-SGD::SGD(std::vector<Tensor> parameters, const SGDOptions& options) : options_(options) {
+SGD::SGD(Tensors parameters, const SGDOptions& options) : options_(options) {
   check_rate(kSgd, "momentum", options.momentum);
   check_rate(kSgd, "weight_decay", options.weight_decay);
   std::vector<std::string> averages;
@@ -44,7 +44,7 @@ void SGD::step() {
   });
 }
 
-AdamW::AdamW(std::vector<Tensor> parameters, const AdamWOptions& options) : options_(options) {
+AdamW::AdamW(Tensors parameters, const AdamWOptions& options) : options_(options) {
   check_rate(kAdamW, "eps", options.eps);
   check_rate(kAdamW, "weight_decay", options.weight_decay);
   check_beta("beta1", options.beta1);
@@ -65,7 +65,7 @@ void AdamW::step() {
   });
 }
 
-Tensor clip_grad_norm(const std::vector<Tensor>& parameters, double max_norm) {
+Tensor clip_grad_norm(const Tensors& parameters, double max_norm) {
   constexpr Checks check("clip_grad_norm");
   const Span span(check.op());
   check_parameters(check, parameters);

@@ -16,11 +16,12 @@ Picking picking_of(const Shape& table_shape, int axis, const Tensor& index, cons
                    Indices kind) {
   const auto [outer, length, inner] = split_at(table_shape, axis);
   const bool per_element = kind != Indices::per_slice;
-  return {.outer = outer,
-          .picks = per_element ? index.size(axis) : index.numel(),
-          .inner = inner,
-          .indices = argument.bounded(length, "indices must be from 0 to {}, but number {} is {}"),
-          .per_element = per_element};
+  return {
+      .outer = outer,
+      .picks = per_element ? index.size(axis) : index.numel(),
+      .inner = inner,
+      .indices = argument.bounded(length, "indices must be from 0 to {}, but the one at position {} is {}"),
+      .per_element = per_element};
 }
 
 }  // namespace

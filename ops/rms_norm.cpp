@@ -18,8 +18,9 @@ Tensor rms_norm(const Tensor& x, const Tensor& gain, double eps) {
   const Span span(check.op());
   check.floating("x", x);
   check.alike("x", x, "gain", gain);
-  check.that(x.dim() > 0 && gain.shape() == Shape{x.size(-1)},
-             "gain must match the last axis of x, but they are ", about(gain), " and ", about(x));
+  check.that(x.dim() > 0, "x must have an axis, but is ", about(x));
+  check.that(gain.shape() == Shape{x.size(-1)}, "gain must be [", x.size(-1), "] for x ", about(x),
+             ", but is ", about(gain));
   check.that(eps >= 0, "eps must be 0 or more, but is ", eps);
 
   const Tensor dense_x = aligned(x);

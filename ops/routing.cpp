@@ -89,7 +89,7 @@ Routing::Routing(const Tensor& experts, int64_t expert_count) {
   const Device device = experts.device();
   const IndexArgument argument(check, "experts", experts, device);
   const BoundedIndices ids =
-      argument.bounded(expert_count, "experts must be from 0 to {}, but number {} is {}");
+      argument.bounded(expert_count, "experts must be from 0 to {}, but the one at position {} is {}");
 
   check.size({expert_count});
   batch_sizes_ = allocate({expert_count}, i64, device);

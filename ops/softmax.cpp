@@ -1,8 +1,11 @@
 #include <backreel/autograd.h>
+#include <backreel/elementwise.h>
 #include <backreel/nn.h>
+#include <backreel/reductions.h>
+
+#include <limits>
 
 #include "checks.h"
-#include "copy.h"
 #include "rows.h"
 #include "softmax_kernel.h"
 #include "span.h"
@@ -40,5 +43,19 @@ Tensor along(const Checks& check, const Tensor& x, int dim, bool take_log) {
 
 Tensor softmax(const Tensor& x, int dim) { return along(Checks("softmax"), x, dim, false); }
 Tensor log_softmax(const Tensor& x, int dim) { return along(Checks("log_softmax"), x, dim, true); }
+
+Tensor logsumexp(const Tensor& x, int dim, bool keepdim) {
+  constexpr Checks check("logsumexp");
+  const Span span(check.op());
+  check.floating("the input", x);
+  const int axis = check.axis(dim, x);
+  const Tensor wide = x.to(wide_dtype(x.dtype()));
+  if (x.size(axis) == 0) return log(sum(wide, axis, keepdim)).to(x.dtype());
+  // Taking an infinite peak from itself would give NaN.
+  const Tensor peak = max(wide.detach(), axis, true).values;
+  const Tensor shift = where(abs(peak) < std::numeric_limits<double>::infinity(), peak, 0);
+  const Tensor result = (log(sum(exp(wide - shift), axis, true)) + shift).to(x.dtype());
+  return keepdim ? result : result.squeeze(axis);
+}
 
 }  // namespace backreel

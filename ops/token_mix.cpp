@@ -34,8 +34,8 @@ Tensor token_mix(const Tensor& x, const Tensor& mu, const Tensor& cu_seqlens) {
   const Span span(check.op());
   check_sequences(check, x, cu_seqlens);
   check.alike("x", x, "mu", mu);
-  check.that(mu.shape() == Shape{x.size(2)}, "mu must match the last axis of x, but they are ", about(mu),
-             " and ", about(x));
+  check.that(mu.shape() == Shape{x.size(2)}, "mu must be [", x.size(2), "] for x ", about(x), ", but is ",
+             about(mu));
 
   const Tensor dense_x = aligned(x);
   const Tensor dense_mu = aligned(mu);

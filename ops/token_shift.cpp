@@ -23,7 +23,7 @@ void check_arguments(const Tensor& x, const Tensor& cu_seqlens, const Tensor& ca
   const Shape flat{sequences, x.size(2)};
   const Shape one_token{sequences, 1, x.size(2)};
   check.that(cache.shape() == flat || cache.shape() == one_token, "cache must be ", flat, " or ", one_token,
-             ", but is ", about(cache));
+             ", a row for each sequence, but is ", about(cache));
 }
 
 // The arguments are those of TokenShiftKernel. The outputs are dense, or undefined if not wanted.

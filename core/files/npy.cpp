@@ -27,8 +27,6 @@ Tensor load_npy(const std::filesystem::path& path, Device device) {
   return result;
 }
 
-void save_npy(const std::filesystem::path& path, const Tensor& tensor) { save_npy(path, tensor, {}); }
-
 void save_npy(const std::filesystem::path& path, const Tensor& tensor, const NpyOptions& options) {
   const FileCall call("save_npy");
   const FileChecks check = call.checks_for(path);

@@ -137,10 +137,6 @@ void write_safetensors(const FileChecks& check, const TensorMap& tensors, const 
 
 using namespace detail;
 
-void save_safetensors(const std::filesystem::path& path, const TensorMap& tensors) {
-  save_safetensors(path, tensors, {});
-}
-
 void save_safetensors(const std::filesystem::path& path, const TensorMap& tensors,
                       const SafetensorsOptions& options) {
   const FileCall call("save_safetensors");

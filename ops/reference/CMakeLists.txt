@@ -1,9 +1,7 @@
-add_library(backreel_reference STATIC gmm.cpp nearest.cpp token_shift.cpp topk.cpp)
-add_library(backreel::reference ALIAS backreel_reference)
-set_target_properties(backreel_reference PROPERTIES EXPORT_NAME reference)
+backreel_library(backreel_reference gmm.cpp nearest.cpp token_shift.cpp topk.cpp)
 backreel_library_code(backreel_reference)
 backreel_use_eigen(backreel_reference backreel_reference_eigen)
-# For core's error messages. The kernels' folders stay out of sight.
+# For core's error messages.
 target_include_directories(backreel_reference PRIVATE ${PROJECT_SOURCE_DIR}/core)
 target_link_libraries(backreel_reference PUBLIC backreel)
 backreel_public_headers(backreel_reference)

@@ -2,10 +2,13 @@
 
 #include <backreel/tensor.h>
 
+#include <concepts>
 #include <cstddef>
 #include <functional>
 #include <iosfwd>
 #include <string_view>
+#include <type_traits>
+#include <utility>
 
 namespace backreel {
 
@@ -28,17 +31,27 @@ class NoGrad {
 /// False under NoGrad, and inside a backward function.
 bool is_grad_enabled();
 
-/// Makes `output` a differentiable function of `inputs`, in place of any history it had, and returns it.
+/// Returns `output` as a differentiable function of `inputs`, in place of any history it had.
 /// `backward` maps its gradient to one per input, where an undefined tensor stands for zero.
 /// The tape cannot see what the closure holds, so it counts every input and the output as saved.
 Tensor record(std::string_view name, const Tensors& inputs, Tensor output,
               std::function<Tensors(const Tensor& grad_output)> backward);
 
+/// The same for an op of one input, whose `backward` returns that input's gradient alone.
+template <class Backward>
+  requires std::same_as<std::invoke_result_t<Backward&, const Tensor&>, Tensor>
+Tensor record(std::string_view name, const Tensors& inputs, Tensor output, Backward backward) {
+  return record(
+      name, inputs, std::move(output),
+      [rule = std::move(backward)](const Tensor& grad_output) mutable { return Tensors{rule(grad_output)}; });
+}
+
 /// What the general form of `record` hands to a backward function. Indices follow the Recording.
 class BackwardContext {
  public:
-  /// May be strided. Undefined for an output that no gradient reached; at least one is defined.
+  /// An output's gradient, which may be strided. Undefined if none reached it; at least one is defined.
   const Tensor& grad(std::size_t output = 0) const;
+  /// One of the tensors that the Recording saved.
   const Tensor& saved(std::size_t index) const;
   /// Whether this input's gradient will be used. If not, return an undefined tensor for it.
   bool needs(std::size_t input) const;

@@ -27,14 +27,16 @@ void assert_close(const Tensor& actual, const Tensor& expected, const Tolerance&
 
 /// Throws unless dtypes, shapes and values are equal.
 void assert_equal(const Tensor& actual, const Tensor& expected, bool equal_nan = false);
+/// It takes no tolerance: use assert_close.
 void assert_equal(const Tensor&, const Tensor&, double) = delete;
 
 /// rms(actual - expected) / (rms(expected) + 1e-8).
 double error_ratio(const Tensor& actual, const Tensor& expected);
 
-/// Named comparisons. Prints as a table.
+/// Named comparisons.
 class CheckReport {
  public:
+  /// One comparison.
   struct Row {
     std::string name;
     Shape shape;
@@ -47,6 +49,7 @@ class CheckReport {
   void add(std::string name, const Tensor& actual, const Tensor& expected, const Tolerance& tolerance = {});
   /// Adds a row that you have judged yourself.
   void add(Row row) { rows_.push_back(std::move(row)); }
+  /// In the order in which they were added.
   const std::vector<Row>& rows() const { return rows_; }
   /// Whether there is a row, and none has a mismatch.
   bool passed() const;
@@ -55,16 +58,18 @@ class CheckReport {
   std::vector<Row> rows_;
 };
 
+/// Prints a table, with a line for each row.
 std::ostream& operator<<(std::ostream& out, const CheckReport& report);
 
 // Both checks cover the inputs that require grad, or every float input if none does. They leave the
 // inputs and their gradients as they were, and give each call of the function the same random numbers.
 
-/// Compares backward with finite differences, on f64 copies of the float inputs on their own device.
-/// It calls the function twice for each element, so keep the inputs small.
+/// Compares backward with finite differences, on f64 copies of the float inputs on their own device. It also
+/// tries a strided gradient. It calls the function twice for each element, so keep the inputs small.
 [[nodiscard]] CheckReport gradcheck(const Function& function, const Tensors& inputs);
 
-/// Compares the output and gradients with those from the same function on the CPU, in f64.
+/// Compares the output and gradients with those from the same function on the CPU, in f64. It cannot see a
+/// fault that both runs share.
 [[nodiscard]] CheckReport compare_with_cpu(const Function& function, const Tensors& inputs);
 
 }  // namespace backreel

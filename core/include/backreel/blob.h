@@ -7,6 +7,7 @@
 
 namespace backreel {
 
+/// Describes the memory that `from_blob` is given.
 struct BlobOptions {
   /// Where the memory is.
   Device device = Device::cpu();

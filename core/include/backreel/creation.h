@@ -15,14 +15,17 @@ struct Options {
   /// f32, or the type of the values given.
   std::optional<DType> dtype = {};
   Device device = Device::cpu();
+  /// Makes it a tracked leaf.
   bool requires_grad = false;
 };
 
 /// Uninitialised, for a kernel of your own to fill.
 Tensor empty(const Shape& shape, const Options& options = {});
+/// Filled with 0.
 Tensor zeros(const Shape& shape, const Options& options = {});
+/// Filled with 1.
 Tensor ones(const Shape& shape, const Options& options = {});
-/// An integer dtype refuses a value that it cannot hold exactly.
+/// Filled with `value`. An integer dtype refuses a value that it cannot hold exactly.
 Tensor full(const Shape& shape, double value, const Options& options = {});
 /// A tensor of no dimensions.
 Tensor scalar(double value, const Options& options = {});

@@ -7,9 +7,10 @@ struct CUstream_st;  // What cudaStream_t points to; naming it here keeps CUDA's
 
 namespace backreel {
 
-/// Where a tensor's elements live. Prints as "cpu" or "cuda:0".
+/// Where a tensor's elements live.
 class Device {
  public:
+  /// The host, which is always there.
   static constexpr Device cpu() { return Device(kCpuIndex); }
   /// Throws, saying why, where there is no such GPU.
   static Device cuda(int index = 0);
@@ -18,6 +19,7 @@ class Device {
   /// Takes "cpu", "cuda", "cuda:1" or "auto".
   static Device parse(std::string_view name);
 
+  /// The kind of device.
   constexpr bool is_cpu() const { return index_ == kCpuIndex; }
   constexpr bool is_cuda() const { return !is_cpu(); }
   /// The GPU's number; -1 for the CPU.
@@ -32,9 +34,10 @@ class Device {
   int index_;
 };
 
+/// Prints as "cpu" or "cuda:0".
 std::ostream& operator<<(std::ostream& out, Device device);
 
-/// 0 without a driver, and in a CPU-only build.
+/// How many GPUs there are: 0 without a driver, and in a CPU-only build.
 int cuda_device_count();
 
 /// Waits for the device's queued work, and throws if a kernel found a bad index meanwhile.

@@ -9,11 +9,11 @@
 
 namespace backreel {
 
-/// The two f8 types are for storage, comparison and casts; arithmetic takes the other floats.
+/// The type of a tensor's elements. The two f8 types are for storage, comparison and casts.
 enum class DType { boolean, u8, i8, i16, i32, i64, f8e4m3fn, f8e5m2, f16, bf16, f32, f64 };
 using enum DType;
 
-/// The enumerator's spelling, such as "bf16".
+/// The enumerator's spelling, such as "bf16", which is also how it prints.
 std::string_view dtype_name(DType dtype);
 std::ostream& operator<<(std::ostream& out, DType dtype);
 
@@ -31,6 +31,7 @@ constexpr std::size_t element_size(DType dtype) {
   }
 }
 
+/// True for the six float types, f8 included.
 constexpr bool is_floating_point(DType dtype) { return dtype >= f8e4m3fn; }
 
 // Host element types for the narrow floats, laid out as CUDA's. They round to nearest, ties to even.

@@ -19,7 +19,9 @@ namespace detail {
 class SafetensorsReader;
 }
 
+/// Tensors by name.
 using TensorMap = std::map<std::string, Tensor>;
+/// The texts in a safetensors file's header, by key.
 using Metadata = std::map<std::string, std::string>;
 
 /// What a file says of a tensor.
@@ -39,12 +41,14 @@ class SafetensorsFile {
   /// Takes a file, the index.json of a sharded model, or a folder that holds one of either.
   explicit SafetensorsFile(const std::filesystem::path& path);
 
+  /// What the header says of each tensor.
   const std::map<std::string, StoredTensor>& tensors() const&;
   /// Of a sharded model, that of all its shards.
   const Metadata& metadata() const&;
   /// A temporary gives copies, so that a loop over `SafetensorsFile(path).tensors()` is safe.
   std::map<std::string, StoredTensor> tensors() const&& { return tensors(); }
   Metadata metadata() const&& { return metadata(); }
+  /// Reads one tensor.
   Tensor load(const std::string& name, Device device = Device::cpu()) const;
 
  private:
@@ -54,20 +58,21 @@ class SafetensorsFile {
 /// Every tensor of what SafetensorsFile opens.
 TensorMap load_safetensors(const std::filesystem::path& path, Device device = Device::cpu());
 
+/// How `save_safetensors` writes.
 struct SafetensorsOptions {
   Metadata metadata = {};
   /// For a sharded model; the default is 5 GB. A larger tensor gets a shard of its own.
   std::optional<std::uint64_t> max_shard_bytes = {};
 };
 
-/// A path that ends in "index.json" gives a sharded model, with the shards beside it.
-void save_safetensors(const std::filesystem::path& path, const TensorMap& tensors);
+/// Writes one file. A path that ends in "index.json" gives a sharded model, with the shards beside it.
 void save_safetensors(const std::filesystem::path& path, const TensorMap& tensors,
-                      const SafetensorsOptions& options);
+                      const SafetensorsOptions& options = {});
 
-/// uint16 becomes i32, and uint32 becomes i64. So does uint64, if every value fits.
+/// Reads a NumPy array. uint16 becomes i32, and uint32 becomes i64. So does uint64, if every value fits.
 Tensor load_npy(const std::filesystem::path& path, Device device = Device::cpu());
 
+/// How `save_npy` writes.
 struct NpyOptions {
   /// 1, 2 or 3.
   int version = 1;
@@ -75,9 +80,8 @@ struct NpyOptions {
   bool fortran_order = false;
 };
 
-/// The format has neither bf16 nor f8.
-void save_npy(const std::filesystem::path& path, const Tensor& tensor);
-void save_npy(const std::filesystem::path& path, const Tensor& tensor, const NpyOptions& options);
+/// Writes a NumPy array. The format has neither bf16 nor f8.
+void save_npy(const std::filesystem::path& path, const Tensor& tensor, const NpyOptions& options = {});
 
 /// Makes a name from a file safe to print: control characters and whatever is not UTF-8 become \xNN.
 std::string printable(std::string_view bytes);

@@ -13,6 +13,7 @@ struct MemoryStats {
   std::size_t cached_bytes = 0;  ///< Freed, and kept for reuse.
 };
 
+/// What the device's allocator holds now. It does not wait for a GPU.
 MemoryStats memory_stats(Device device);
 
 /// Lowers the peak to what is live now.
@@ -24,6 +25,7 @@ void empty_cache(Device device);
 /// In debug mode every buffer is fresh from the system, exactly sized and filled with NaN, so that stray
 /// and uninitialised reads show. BACKREEL_DEBUG_MEMORY=1 turns it on from the start.
 void set_memory_debug(bool on);
+/// Whether debug mode is on.
 bool memory_debug();
 
 }  // namespace backreel

@@ -24,7 +24,7 @@ struct OpProfile {
   std::int64_t bytes = 0;
 };
 
-/// What a Profiler saw. Prints as a table.
+/// What a Profiler saw.
 class Profile {
  public:
   /// Most device time first.
@@ -40,6 +40,7 @@ class Profile {
   std::vector<OpProfile> ops_;
 };
 
+/// Prints a table, with a row for each op.
 std::ostream& operator<<(std::ostream& out, const Profile& profile);
 
 /// Times the ops of all threads, from when it is made until `stop` or its end.

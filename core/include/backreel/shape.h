@@ -9,22 +9,28 @@
 
 namespace backreel {
 
-/// The sizes or strides of a tensor, stored inline. Prints as "[2,3]".
+/// The sizes or strides of a tensor, stored inline.
 class Shape {
  public:
+  /// The most axes that a tensor can have.
   static constexpr std::size_t kMaxRank = 8;
 
   /// A scalar's shape.
   Shape() = default;
+  /// Throws for more than kMaxRank entries.
   Shape(std::initializer_list<std::int64_t> sizes);
   Shape(const std::vector<std::int64_t>& sizes);
 
+  /// The number of axes.
   std::size_t size() const { return rank_; }
   bool empty() const { return rank_ == 0; }
+  /// Throws past the last axis.
   std::int64_t operator[](std::size_t axis) const { return sizes_[checked(axis)]; }
   std::int64_t& operator[](std::size_t axis) { return sizes_[checked(axis)]; }
+  /// The entries, outermost first.
   const std::int64_t* begin() const { return sizes_.data(); }
   const std::int64_t* end() const { return sizes_.data() + rank_; }
+  /// Adds a last axis.
   void push_back(std::int64_t size);
 
   bool operator==(const Shape& other) const {
@@ -46,6 +52,7 @@ class Shape {
   std::size_t rank_ = 0;
 };
 
+/// Prints as "[2,3]".
 std::ostream& operator<<(std::ostream& out, const Shape& shape);
 
 }  // namespace backreel

@@ -1,5 +1,9 @@
 #pragma once
 
+#if __cplusplus < 202002L
+#error "backreel needs C++20: pass -std=c++20, to nvcc too"
+#endif
+
 #include <backreel/device.h>
 #include <backreel/dtype.h>
 #include <backreel/shape.h>
@@ -7,6 +11,7 @@
 #include <cstdint>
 #include <functional>
 #include <iosfwd>
+#include <limits>
 #include <memory>
 #include <type_traits>
 #include <vector>
@@ -23,44 +28,71 @@ using Carrier = std::conditional_t<std::is_unsigned_v<T> && (sizeof(T) > 1), std
 
 }  // namespace detail
 
+struct Options;
+
+/// How a backward pass runs.
 struct BackwardOptions {
   /// Keeps the records and what they saved, so that backward can run over them again.
   bool retain_tape = false;
 };
 
 /// A cheap, shared handle to a strided array. A default-constructed one means "none".
-/// Negative dims count from the end, everywhere.
+/// Wherever a call takes a dim, a negative one counts from the end.
 class Tensor {
  public:
   Tensor() = default;
+  Tensor(const Tensor&) = default;
+  Tensor(Tensor&&) noexcept = default;
+  /// Points the handle elsewhere. `x.select(0, i) = y` and `x.grad() = g` would change nothing, so they do
+  /// not compile: use copy_ and set_grad.
+  Tensor& operator=(const Tensor&) & = default;
+  Tensor& operator=(Tensor&&) & noexcept = default;
+  ~Tensor() = default;
 
+  /// False for "none", of which all else but detach and requires_grad throws.
   bool defined() const { return impl_ != nullptr; }
+  /// The size of each axis.
   const Shape& shape() const;
-  /// In elements.
+  /// The step along each axis, in elements.
   const Shape& strides() const;
+  /// The number of axes.
   int dim() const;
+  /// The size of one axis.
   std::int64_t size(int dim) const;
+  /// The number of elements.
   std::int64_t numel() const;
+  /// The type of the elements.
   DType dtype() const;
+  /// Where the elements are.
   Device device() const;
+  /// The dtype and device, for making an untracked tensor like this one: `zeros({n}, x.options())`.
+  Options options() const;
   /// Whether the elements lie in row-major order with no gaps.
   bool is_contiguous() const;
 
   // Differentiable copies. All but clone return this tensor where it already fits.
 
+  /// On another device.
   Tensor to(Device device) const;
+  /// In another dtype. A cast to an integer ends the gradient.
   Tensor to(DType dtype) const;
+  /// In row-major order with no gaps.
   Tensor contiguous() const;
+  /// With contiguous elements of its own.
   Tensor clone() const;
 
   // Differentiable views, which share this tensor's elements.
 
-  /// One entry may be -1. Copies where the strides allow no view.
+  /// The same elements in row-major order. One size may be -1. Copies where the strides allow no view.
   Tensor reshape(const Shape& shape) const;
+  /// Swaps two axes.
   Tensor transpose(int dim0, int dim1) const;
+  /// Axis i of the result is axis dims[i] of this tensor.
   Tensor permute(const std::vector<int>& dims) const;
-  /// Negative bounds count from the end, and bounds past either end are clipped.
-  Tensor slice(int dim, std::int64_t start, std::int64_t end) const;
+  /// Positions [start, end) along `dim`. Negative bounds count from the end, and both are clipped to the
+  /// axis.
+  Tensor slice(int dim, std::int64_t start,
+               std::int64_t end = std::numeric_limits<std::int64_t>::max()) const;
   /// One position along `dim`, with that axis removed.
   Tensor select(int dim, std::int64_t index) const;
   /// Repeats axes of size 1 and adds leading axes. -1 keeps a size.
@@ -69,6 +101,7 @@ class Tensor {
   Tensor squeeze() const;
   /// Removes `dim` if its size is 1.
   Tensor squeeze(int dim) const;
+  /// Adds an axis of size 1, which becomes axis `dim`.
   Tensor unsqueeze(int dim) const;
 
   // Elements.
@@ -83,29 +116,40 @@ class Tensor {
   /// Writes through this and raw_data escape the tape's check for changed tensors.
   template <class T>
   T* data() const;
+  /// The same address, whatever the dtype.
   void* raw_data() const;
 
   // Gradients.
 
+  /// Whether it is tracked: ops on it are recorded.
   bool requires_grad() const;
   /// False only for a tracked result of an op.
   bool is_leaf() const;
+  /// Starts or stops tracking a float leaf.
   Tensor& set_requires_grad(bool on = true);
-  /// A leaf's gradient: undefined until a backward reaches it, then the sum over all passes.
+  /// A leaf's gradient: undefined until a backward reaches it, then the sum over all passes. Results keep
+  /// none.
   Tensor grad() const;
+  /// Replaces a leaf's gradient with an untracked copy of `grad`, which has the leaf's shape and device.
+  void set_grad(const Tensor& grad);
+  /// Drops a leaf's gradient, so that grad() is undefined.
   void clear_grad();
   /// Lets a 16-bit leaf collect its gradient in f32.
   void set_grad_dtype(DType dtype);
-  /// For a tensor of one element, such as a loss.
+  /// Adds to the gradient of each leaf behind a tensor of one element, such as a loss.
   void backward() const;
   void backward(const BackwardOptions& options) const;
+  /// The same for any shape, from the gradient of this tensor.
   void backward(const Tensor& grad_output, const BackwardOptions& options = {}) const;
-  /// The same elements, cut off from the tape.
+  /// The same elements, cut off from the tape. "None" stays none, so the first cache of a stream needs no
+  /// case.
   Tensor detach() const;
 
   // Writes in place. While recording they refuse tracked tensors: use NoGrad.
 
+  /// Sets every element to 0.
   Tensor& zero_();
+  /// Sets every element. An integer dtype refuses a value that it cannot hold exactly.
   Tensor& fill_(double value);
   /// Broadcasts, converts and moves `source` as needed.
   Tensor& copy_(const Tensor& source);
@@ -120,8 +164,11 @@ class Tensor {
   std::shared_ptr<detail::TensorImpl> impl_;
 };
 
+/// Inputs, parameters or gradients, in order.
 using Tensors = std::vector<Tensor>;
+/// What the checks, `checkpoint` and `capture` take.
 using Function = std::function<Tensor(const Tensors&)>;
+/// The same, with several results.
 using MultiFunction = std::function<Tensors(const Tensors&)>;
 
 /// Prints dtype, shape, device and values. Of a large tensor only the ends of each axis are shown.

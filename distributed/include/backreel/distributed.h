@@ -14,6 +14,7 @@ class Group;
 class Replica;
 }  // namespace detail
 
+/// How `all_reduce` combines the ranks' elements.
 enum class ReduceOp { sum, mean, min, max };
 
 /// A cheap, shared handle to some ranks, of which this process is one. CPU tensors travel by MPI. GPU tensors
@@ -29,7 +30,9 @@ class Communicator {
   /// This process alone, with neither MPI nor NCCL.
   static Communicator self();
 
+  /// This process's number among these ranks, from 0.
   int rank() const;
+  /// How many ranks there are.
   int size() const;
   /// Counts the job's ranks on this machine, from 0.
   int local_rank() const;
@@ -55,6 +58,7 @@ class Communicator {
   std::shared_ptr<detail::Group> group_;
 };
 
+/// How `DataParallel` weights and sends gradients.
 struct DataParallelOptions {
   /// This rank's part of each batch, in any unit. The average weights each rank by it.
   double share = 1;

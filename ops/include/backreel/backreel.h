@@ -1,6 +1,7 @@
 #pragma once
 
-// The whole library, but for <backreel/reference.h>, <backreel/dlpack.h> and <backreel/eigen.h>.
+// The whole library, but for the headers that need another one: reference.h, distributed.h, mpi.h, dlpack.h
+// and eigen.h.
 
 #include <backreel/autograd.h>
 #include <backreel/blob.h>
@@ -8,6 +9,7 @@
 #include <backreel/check.h>
 #include <backreel/checkpoint.h>
 #include <backreel/creation.h>
+#include <backreel/cumsum.h>
 #include <backreel/device.h>
 #include <backreel/dtype.h>
 #include <backreel/elementwise.h>
@@ -30,3 +32,4 @@
 #include <backreel/token_shift.h>
 #include <backreel/topk.h>
 #include <backreel/training_state.h>
+#include <backreel/version.h>

@@ -9,6 +9,7 @@ namespace backreel {
 /// An op of that name, applied to a product.
 enum class Activation { none, relu, squared_relu };
 
+/// How `gmm` reads b, and what it does to the product.
 struct GmmOptions {
   /// b is [G, N, K], not [G, K, N].
   bool trans_b = false;

@@ -7,9 +7,9 @@
 namespace backreel {
 
 /// Joins tensors along an existing axis.
-Tensor cat(const std::vector<Tensor>& tensors, int dim);
+Tensor cat(const Tensors& tensors, int dim = 0);
 /// Joins tensors of one shape along a new axis.
-Tensor stack(const std::vector<Tensor>& tensors, int dim = 0);
+Tensor stack(const Tensors& tensors, int dim = 0);
 
 /// The slices of `x` along `dim` that the 1-D index names.
 Tensor index_select(const Tensor& x, int dim, const Tensor& index);

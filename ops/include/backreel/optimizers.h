@@ -3,7 +3,6 @@
 #include <backreel/tensor.h>
 
 #include <memory>
-#include <vector>
 
 // Optimizers refuse a parameter that is untracked, repeated or not a leaf, and skip one that has no gradient.
 // They keep f32 masters of 16-bit parameters, and refresh one whose parameter was written from outside.
@@ -13,15 +12,19 @@ namespace detail {
 class Parameters;
 }
 
-/// What SGD and AdamW share. To checkpoint an optimizer of your own, list its tensors as parameters.
+/// What SGD and AdamW share. An optimizer of your own does not derive from it: to checkpoint one, list its
+/// tensors as parameters.
 class Optimizer {
  public:
   virtual ~Optimizer() = default;
 
+  /// Updates each parameter in place, from its gradient.
   virtual void step() = 0;
   /// Drops the gradients, so that grad() is undefined.
   void zero_grad();
+  /// The learning rate.
   double lr() const;
+  /// For the steps from now on, captured ones too.
   void set_lr(double lr);
 
  private:
@@ -36,13 +39,15 @@ class Optimizer {
   std::shared_ptr<detail::Parameters> parameters_;
 };
 
+/// As PyTorch's, with the decay added to the gradient.
 struct SGDOptions {
   double lr = 1e-3, momentum = 0, weight_decay = 0;
 };
 
+/// Gradient descent, with momentum.
 class SGD : public Optimizer {
  public:
-  explicit SGD(std::vector<Tensor> parameters, const SGDOptions& options = {});
+  explicit SGD(Tensors parameters, const SGDOptions& options = {});
 
   void step() override;
 
@@ -50,13 +55,15 @@ class SGD : public Optimizer {
   SGDOptions options_;
 };
 
+/// As PyTorch's.
 struct AdamWOptions {
   double lr = 1e-3, beta1 = 0.9, beta2 = 0.999, eps = 1e-8, weight_decay = 1e-2;
 };
 
+/// Adam, with weight decay that is applied to the parameter itself.
 class AdamW : public Optimizer {
  public:
-  explicit AdamW(std::vector<Tensor> parameters, const AdamWOptions& options = {});
+  explicit AdamW(Tensors parameters, const AdamWOptions& options = {});
 
   void step() override;
 
@@ -66,6 +73,6 @@ class AdamW : public Optimizer {
 
 /// Scales the gradients so that their joint 2-norm is at most `max_norm`, without waiting for the device.
 /// Returns the norm from before, as an f64 scalar on the parameters' device.
-Tensor clip_grad_norm(const std::vector<Tensor>& parameters, double max_norm);
+Tensor clip_grad_norm(const Tensors& parameters, double max_norm);
 
 }  // namespace backreel

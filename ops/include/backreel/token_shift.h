@@ -12,12 +12,15 @@ Tensor token_shift(const Tensor& x, const Tensor& cu_seqlens = {});
 /// the previous one, at 1.
 Tensor token_mix(const Tensor& x, const Tensor& mu, const Tensor& cu_seqlens = {});
 
+/// Where the sequences lie, and what came before them.
 struct ShiftOptions {
+  /// As for token_shift.
   Tensor cu_seqlens = {};
   /// What stands before each sequence: [sequences, D] or [sequences, 1, D].
   Tensor cache = {};
 };
 
+/// What `token_shift_cached` gives.
 struct Shifted {
   /// `cache` is [sequences, D]: each sequence's last token, or its old cache if it is empty.
   Tensor y, cache;

@@ -12,6 +12,7 @@ namespace backreel {
 /// an undefined one leaves that side open.
 Tensor topk_selector(const Tensor& scores, const Tensor& starts, const Tensor& ends, std::int64_t k);
 
+/// Which elements `topk` takes, and in what order.
 struct TopKOptions {
   int dim = -1;
   bool largest = true;
@@ -19,6 +20,7 @@ struct TopKOptions {
   bool sorted = true;
 };
 
+/// What `topk` gives: x's shape, with k along the axis.
 struct TopK {
   Tensor values, indices;
 };

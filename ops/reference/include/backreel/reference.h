@@ -13,16 +13,21 @@
 // kernels. Link the CMake target backreel::reference.
 namespace backreel::reference {
 
+/// As backreel::gmm.
 Tensor gmm(const Tensor& a, const Tensor& b, const Tensor& batch_sizes, const GmmOptions& options = {});
 
+/// The gradients of a and b.
 struct GmmGrads {
   Tensor da, db;
 };
+/// Those gradients, from the result's.
 GmmGrads gmm_backward(const Tensor& dy, const Tensor& a, const Tensor& b, const Tensor& batch_sizes,
                       const GmmOptions& options = {});
 
+/// As backreel::token_shift_cached.
 Shifted token_shift(const Tensor& x, const ShiftOptions& options = {});
 
+/// The gradients of x and of the cache that was passed in.
 struct ShiftGrads {
   /// `dcache` is [sequences, D].
   Tensor dx, dcache;
@@ -31,11 +36,14 @@ struct ShiftGrads {
 ShiftGrads token_shift_backward(const Tensor& dy, const Tensor& dcache_out = {},
                                 const Tensor& cu_seqlens = {});
 
+/// As backreel::nearest.
 Tensor nearest(const Tensor& x, const Tensor& y, const Tensor& batch_x = {}, const Tensor& batch_y = {});
 
+/// As backreel::nearest_with_distances.
 Nearest nearest_with_distances(const Tensor& x, const Tensor& y, const Tensor& batch_x = {},
                                const Tensor& batch_y = {});
 
+/// The gradients of x and y.
 struct NearestGrads {
   Tensor dx, dy;
 };
@@ -43,8 +51,10 @@ struct NearestGrads {
 NearestGrads nearest_backward(const Tensor& ddistances, const Tensor& x, const Tensor& y,
                               const Tensor& batch_x = {}, const Tensor& batch_y = {});
 
+/// As backreel::topk_selector.
 Tensor topk_selector(const Tensor& scores, const Tensor& starts, const Tensor& ends, std::int64_t k);
 
+/// As backreel::topk.
 TopK topk(const Tensor& x, std::int64_t k, const TopKOptions& options = {});
 
 }  // namespace backreel::reference
