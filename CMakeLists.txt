@@ -1,6 +1,17 @@
 cmake_minimum_required(VERSION 3.22...4.1)
-project(backreel VERSION 0.1.0 DESCRIPTION "A small C++20/CUDA tensor library with tape-based autograd"
+
+file(STRINGS core/include/backreel/version.h version REGEX "^#define")
+list(TRANSFORM version REPLACE "[^0-9]" "")
+list(JOIN version . version)
+project(backreel VERSION ${version} DESCRIPTION "A small C++20/CUDA tensor library with tape-based autograd"
         LANGUAGES CXX)
+
+set(oldest_GNU 11)
+set(oldest_Clang 16)
+if(CMAKE_CXX_COMPILER_VERSION VERSION_LESS "${oldest_${CMAKE_CXX_COMPILER_ID}}")
+  message(FATAL_ERROR "backreel needs g++ ${oldest_GNU} or Clang ${oldest_Clang}, or later, but ${CMAKE_CXX_COMPILER} "
+                      "is ${CMAKE_CXX_COMPILER_VERSION}. Name another in CXX, with a fresh build folder.")
+endif()
 
 set(BACKREEL_CUDA AUTO CACHE STRING "Build the GPU backend: ON, OFF, or AUTO to follow nvcc's presence")
 set(BACKREEL_MPI AUTO CACHE STRING "Build backreel::distributed: ON, OFF, or AUTO to follow MPI's presence")
@@ -9,6 +20,9 @@ option(BACKREEL_BUILD_TESTS "Build the test suite" ${PROJECT_IS_TOP_LEVEL})
 option(BACKREEL_BUILD_EXAMPLES "Build the examples and the benchmark" ${PROJECT_IS_TOP_LEVEL})
 option(BACKREEL_BUILD_TOOLS "Build backreel-check" ${PROJECT_IS_TOP_LEVEL})
 option(BACKREEL_INSTALL "Add the install rules" ${PROJECT_IS_TOP_LEVEL})
+if(PROJECT_IS_TOP_LEVEL)
+  option(BUILD_SHARED_LIBS "Build shared libraries, not static ones" OFF)
+endif()
 option(BACKREEL_WARNINGS_AS_ERRORS "Fail on any compiler warning" OFF)
 option(BACKREEL_UNOPTIMIZED_KERNELS "Compile the GPU's kernels quickly, for a build that will not run them" OFF)
 
@@ -22,11 +36,13 @@ include(cmake/Dependencies.cmake)
 include(cmake/Distributed.cmake)
 include(cmake/Targets.cmake)
 
-add_library(backreel STATIC)
-add_library(backreel::backreel ALIAS backreel)
+backreel_library(backreel)
 target_compile_features(backreel PUBLIC cxx_std_20)
+if(CMAKE_VERSION VERSION_LESS 3.25.2 AND NOT PROJECT_IS_TOP_LEVEL)
+  # For a parent's own kernels, as in backreel-config.cmake.
+  target_compile_options(backreel INTERFACE $<BUILD_INTERFACE:$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>>)
+endif()
 target_link_libraries(backreel PRIVATE OpenMP::OpenMP_CXX)
-set_target_properties(backreel PROPERTIES LINKER_LANGUAGE CXX)
 
 add_subdirectory(core)
 add_subdirectory(autograd)
@@ -37,6 +53,7 @@ endif()
 add_subdirectory(distributed)
 if(BACKREEL_INSTALL)
   include(cmake/Install.cmake)
+  include(cmake/PkgConfig.cmake)
 endif()
 
 if(BACKREEL_BUILD_TOOLS)
@@ -52,4 +69,7 @@ if(BACKREEL_BUILD_TESTS)
 endif()
 if(PROJECT_IS_TOP_LEVEL)
   include(cmake/Snippet.cmake)
+  if(BACKREEL_INSTALL)
+    include(cmake/Archive.cmake)
+  endif()
 endif()

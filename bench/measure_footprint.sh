@@ -57,18 +57,18 @@ add_executable(program program.cpp)
 target_link_libraries(program PRIVATE backreel::backreel)
 END
 
-installed_targets=(backreel backreel_reference)
-has_tools=$(cached BACKREEL_BUILD_TOOLS)
-[[ ${has_tools^^} =~ ^(OFF|NO?|FALSE|0)$ ]] || installed_targets+=(backreel-check)
-quietly "$cmake" --build "$build_dir" --target "${installed_targets[@]}"
+quietly "$cmake" --build "$build_dir" --target backreel_installed
 quietly "$cmake" --install "$build_dir" --prefix "$work/installed"
 quietly "$cmake" -S "$work" -B "$work/build" -G "$(cached CMAKE_GENERATOR)" -DCMAKE_PREFIX_PATH="$work/installed" \
   -DCMAKE_CXX_COMPILER="$(cached CMAKE_CXX_COMPILER)" -DCMAKE_CXX_FLAGS=-O2 -DCMAKE_BUILD_TYPE=
+
+library=$build_dir/libbackreel.a
+[[ -e $library ]] || library=$build_dir/libbackreel.so
 
 # A compiler cache would answer all builds but the first.
 compile=$(CCACHE_DISABLE=1 median_seconds 5 "$cmake" --build "$work/build" --clean-first)
 start_up=$(median_seconds 21 "$work/build/program")
 printf '%-46s %8s %s\n' \
   "compile and link a ten-line program at -O2" "$compile" "s, median of 5" \
-  "library size, without NVIDIA's libraries" "$(megabytes "$build_dir/libbackreel.a")" "MB" \
+  "library size, without NVIDIA's libraries" "$(megabytes "$library")" "MB" \
   "start, one CPU backward, exit" "$start_up" "s, median of 21"

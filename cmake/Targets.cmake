@@ -1,3 +1,6 @@
+# All that `cmake --install` needs.
+add_custom_target(backreel_installed)
+
 # The language and warnings for all of the project's own code.
 function(backreel_strict target)
   set_target_properties(${target} PROPERTIES CXX_STANDARD 20 CXX_STANDARD_REQUIRED ON CXX_EXTENSIONS OFF
@@ -21,6 +24,27 @@ function(backreel_library_code target)
     $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off -fno-fast-math -fno-math-errno -fno-trapping-math -fwrapv>
     $<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>
     $<$<CONFIG:>:-O3>)
+endfunction()
+
+# An installed target finds backreel's shared libraries from its own place, and others where it was linked with them.
+function(backreel_relocatable target folder)
+  file(RELATIVE_PATH to_libraries ${folder} ${CMAKE_INSTALL_FULL_LIBDIR})
+  set_target_properties(${target} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  if(BUILD_SHARED_LIBS)
+    set_property(TARGET ${target} APPEND PROPERTY INSTALL_RPATH $ORIGIN/${to_libraries})
+  endif()
+  add_dependencies(backreel_installed ${target})
+endfunction()
+
+# A library for users: backreel_NAME is backreel::NAME to them. Releases keep the API but not the ABI, so each minor
+# one has a soname of its own.
+function(backreel_library target)
+  string(REPLACE backreel_ "" name ${target})
+  add_library(${target} ${ARGN})
+  add_library(backreel::${name} ALIAS ${target})
+  set_target_properties(${target} PROPERTIES EXPORT_NAME ${name} LINKER_LANGUAGE CXX VERSION ${PROJECT_VERSION}
+                                             SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+  backreel_relocatable(${target} ${CMAKE_INSTALL_FULL_LIBDIR})
 endfunction()
 
 # Offers this folder's include/ to users of `library`, and installs it.
@@ -50,4 +74,11 @@ function(backreel_program target)
   add_executable(${target} ${ARGN})
   backreel_strict(${target})
   target_link_libraries(${target} PRIVATE backreel::backreel)
+endfunction()
+
+function(backreel_install_program target)
+  if(BACKREEL_INSTALL)
+    backreel_relocatable(${target} ${CMAKE_INSTALL_FULL_BINDIR})
+    install(TARGETS ${target})
+  endif()
 endfunction()

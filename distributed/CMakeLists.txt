@@ -26,10 +26,8 @@ backreel_distributed_module(backreel_mpi
   mpi/cpu_collectives.cpp mpi/fold.cpp mpi/job.cpp mpi/mpi_network.cpp mpi/reductions.cpp)
 target_link_libraries(backreel_mpi PRIVATE MPI::MPI_CXX)
 
-add_library(backreel_distributed STATIC $<TARGET_OBJECTS:backreel_ranks> $<TARGET_OBJECTS:backreel_mpi>)
-add_library(backreel::distributed ALIAS backreel_distributed)
+backreel_library(backreel_distributed $<TARGET_OBJECTS:backreel_ranks> $<TARGET_OBJECTS:backreel_mpi>)
 add_library(backreel_best_world ALIAS backreel_distributed)
-set_target_properties(backreel_distributed PROPERTIES EXPORT_NAME distributed)
 target_link_libraries(backreel_distributed PUBLIC backreel MPI::MPI_CXX)
 backreel_public_headers(backreel_distributed)
 

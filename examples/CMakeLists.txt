@@ -1,10 +1,15 @@
 # Each checks its own result, and exits with 1 if it is wrong.
-set(short_examples custom_op gradient_table kmeans sparse_attention stream_in_chunks train_in_20_lines)
+set(short_examples custom_op gated_moe gradient_table kmeans sparse_attention stream_in_chunks train_in_20_lines)
 foreach(example IN LISTS short_examples)
   backreel_program(${example} ${example}.cpp)
 endforeach()
 target_link_libraries(gradient_table PRIVATE backreel::reference)
 backreel_program(vq_autoencoder vq_autoencoder/main.cpp)
+if(BACKREEL_WITH_CUDA)
+  backreel_program(own_kernel own_kernel.cu)
+  set_target_properties(own_kernel PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON)
+  list(APPEND short_examples own_kernel)
+endif()
 set(BACKREEL_SHORT_EXAMPLES ${short_examples} vq_autoencoder PARENT_SCOPE)
 backreel_program(data_parallel data_parallel.cpp)
 target_link_libraries(data_parallel PRIVATE backreel_best_world)
@@ -35,3 +40,4 @@ add_custom_command(OUTPUT own_text.cpp
 backreel_program(train_language_model train_language_model/main.cpp train_language_model/setup.cpp
                  ${CMAKE_CURRENT_BINARY_DIR}/own_text.cpp)
 target_link_libraries(train_language_model PRIVATE language_model backreel_best_world)
+backreel_install_program(train_language_model)

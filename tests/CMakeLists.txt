@@ -80,15 +80,20 @@ if(BACKREEL_BUILD_EXAMPLES)
 endif()
 
 add_subdirectory(distributed)
+add_subdirectory(manual)
 
-set(use_from_outside bash ${CMAKE_CURRENT_SOURCE_DIR}/package/use_from_outside.sh)
-set(project_arguments ${CMAKE_COMMAND} ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR}
-                      -G ${CMAKE_GENERATOR} -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER})
+# The ways that build the library again are left to ./dev check-all.
 if(BACKREEL_INSTALL)
-  add_test(NAME use_by_find_package COMMAND ${use_from_outside} find_package ${project_arguments})
+  add_dependencies(test_programs backreel_installed)
+  set(ways find_package pkg_config)
+  if(PROJECT_IS_TOP_LEVEL AND BACKREEL_BUILD_EXAMPLES AND BACKREEL_BUILD_TOOLS)
+    list(APPEND ways archive)
+  endif()
+  foreach(way IN LISTS ways)
+    add_test(NAME use_by_${way} COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/package/use_from_outside.sh ${way}
+             ${CMAKE_COMMAND} ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR} -G ${CMAKE_GENERATOR})
+    # Each writes the build's list of installed files.
+    set_tests_properties(use_by_${way} PROPERTIES SKIP_RETURN_CODE 77 RESOURCE_LOCK install
+                                                  ENVIRONMENT "CXX=${CMAKE_CXX_COMPILER};CUDACXX=${CMAKE_CUDA_COMPILER}")
+  endforeach()
 endif()
-# This builds the library again. Unoptimised and without CUDA that is quick, and it covers those configurations too.
-add_test(NAME use_by_fetch_content COMMAND ${use_from_outside} fetch_content ${project_arguments} -DBACKREEL_CUDA=OFF
-                                           -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-O0)
-# It is still the longest test, and the cost makes it start first.
-set_tests_properties(use_by_fetch_content PROPERTIES SKIP_RETURN_CODE 77 COST 100)

@@ -10,6 +10,4 @@ set_source_files_properties(check/flags.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 backreel_program(backreel-check check/main.cpp)
 target_link_libraries(backreel-check PRIVATE checker)
-if(BACKREEL_INSTALL)
-  install(TARGETS backreel-check)
-endif()
+backreel_install_program(backreel-check)
