@@ -12,13 +12,18 @@ target_compile_options(test_support PUBLIC -O0)
 target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
 
 file(GLOB test_sources CONFIGURE_DEPENDS
-  core/*_test.cpp files/*_test.cpp autograd/*_test.cpp ops/*_test.cpp cpu/*_test.cpp cuda/*_test.cpp
-  distributed/world_of_one_test.cpp)
+  api/*_test.cpp core/*_test.cpp files/*_test.cpp autograd/*_test.cpp ops/*_test.cpp cpu/*_test.cpp cuda/*_test.cpp
+  stress/*.cpp distributed/world_of_one_test.cpp)
 backreel_program(backreel_tests main.cpp ${test_sources})
 target_include_directories(backreel_tests PRIVATE ${PROJECT_SOURCE_DIR}/cuda ${PROJECT_SOURCE_DIR}/distributed)
 target_link_libraries(backreel_tests PRIVATE test_support backreel_world_of_one nlohmann_json::nlohmann_json
                                              dlpack::dlpack Eigen3::Eigen OpenMP::OpenMP_CXX)
 target_precompile_headers(backreel_tests PRIVATE support/standard_headers.h)
+if(BACKREEL_WITH_MPI)
+  # Its header alone, for the one declaration that needs it.
+  target_include_directories(backreel_tests SYSTEM PRIVATE ${MPI_CXX_INCLUDE_DIRS})
+  target_compile_definitions(backreel_tests PRIVATE ${MPI_CXX_COMPILE_DEFINITIONS})
+endif()
 if(BACKREEL_WITH_CUDA)
   target_compile_definitions(backreel_tests PRIVATE BACKREEL_TESTS_HAVE_CUDA)
   target_link_libraries(backreel_tests PRIVATE CUDA::cudart_static)
