@@ -1,36 +1,17 @@
-#include <cstdlib>
-#include <new>
-
+#include "host_heap.h"
 #include "testing.h"
-
-// AddressSanitizer has an operator new of its own, whose checks would be lost.
-#ifndef __SANITIZE_ADDRESS__
-
-namespace {
-
-thread_local size_t allocations = 0;
-
-}  // namespace
-
-void* operator new(size_t bytes) {
-  ++allocations;
-  if (void* block = std::malloc(std::max<size_t>(bytes, 1))) return block;
-  throw std::bad_alloc();
-}
-void operator delete(void* block) noexcept { std::free(block); }
-void operator delete(void* block, size_t /*bytes*/) noexcept { std::free(block); }
 
 namespace backreel::testing {
 namespace {
 
 // For forward and backward together. The division drops what a pass allocates once.
-size_t allocations_per_op(const std::function<Tensor(const Tensor&)>& op) {
-  constexpr size_t kLength = 1000;
+int64_t allocations_per_op(const std::function<Tensor(const Tensor&)>& op) {
+  constexpr int64_t kLength = 1000;
   Tensor y = leaf(ones({16}));
-  const size_t before = allocations;
-  for (size_t i = 0; i < kLength; ++i) y = op(y);
+  const int64_t before = host_heap::allocations();
+  for (int64_t i = 0; i < kLength; ++i) y = op(y);
   sum(y).backward();
-  return (allocations - before) / kLength;
+  return (host_heap::allocations() - before) / kLength;
 }
 
 // A result takes two, its record one, and the list of gradients one.
@@ -46,5 +27,3 @@ CPU_TEST("tape: a small op makes few heap allocations") {
 
 }  // namespace
 }  // namespace backreel::testing
-
-#endif
