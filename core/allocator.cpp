@@ -34,6 +34,7 @@ size_t CachingAllocator::size_class(size_t bytes) {
 
 CachingAllocator::Block CachingAllocator::take(size_t bytes, Fit fit) {
   if (bytes == 0) return {};
+  if (before_each_block != nullptr) before_each_block();
   const bool debug = memory_debug();
   const bool cacheable = !debug && fit == Fit::size_class;
   const size_t size = cacheable ? size_class(bytes) : bytes;

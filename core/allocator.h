@@ -27,6 +27,9 @@ class MemorySource {
 // from a file, is better off with an exact block, which is not cached.
 enum class Fit { size_class, exact };
 
+// For tests, which throw from it. It is called before any block is taken, a CPU kernel's scratch included.
+inline void (*before_each_block)() = nullptr;
+
 // Keeps freed blocks by size class. A block can be handed out again at once, because each device runs
 // its work in order, on one stream.
 class CachingAllocator {

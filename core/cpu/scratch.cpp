@@ -46,6 +46,7 @@ Scratch::~Scratch() {
 }
 
 void* Scratch::take_bytes(int64_t bytes) {
+  if (before_each_block != nullptr) before_each_block();
   const int64_t offset = used;
   used += divide_up(bytes, kCacheLine) * kCacheLine;
   if (used > kMostBytes) {
