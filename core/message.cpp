@@ -7,6 +7,7 @@ namespace backreel::detail {
 std::ostringstream plain_stream() {
   std::ostringstream stream;
   stream.imbue(std::locale::classic());
+  stream.exceptions(std::ios::badbit);  // Or it would swallow a bad_alloc, and cut its text short.
   return stream;
 }
 
