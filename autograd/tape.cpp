@@ -92,7 +92,11 @@ Record::~Record() {
   if (released || leaf) return;
   thread_local std::vector<Remains>* left_to_drop = nullptr;
   if (left_to_drop != nullptr) {
-    left_to_drop->push_back({std::move(inputs), std::move(rule), std::move(place)});
+    try {
+      left_to_drop->push_back({std::move(inputs), std::move(rule), std::move(place)});
+    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
+      // They have been dropped here instead, which takes only stack.
+    }
     return;
   }
   std::vector<Remains> remains;

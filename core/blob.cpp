@@ -14,6 +14,12 @@ using namespace detail;
 
 constexpr Checks check("from_blob");
 
+void wait_for_queued_work(Runtime& runtime) try {
+  if (const std::unique_ptr<Moment> last_use = runtime.now()) last_use->wait();
+} catch (const std::bad_alloc&) {
+  runtime.synchronize();  // It needs no memory, but takes a kernel's fault from the next blocking call.
+}
+
 // Hands a user's memory back at its end.
 struct Loan {
   Loan(void* data, Device device) : data(data), device(device) {}
@@ -22,8 +28,8 @@ struct Loan {
   ~Loan() {
     if (!deleter) return;
     try {
-      if (const std::unique_ptr<Moment> last_use = runtime(device).now()) last_use->wait();
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+      wait_for_queued_work(runtime(device));
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
       // The GPU is broken or the program is ending, so no kernel is left to use the memory.
     }
     deleter(data);
