@@ -70,25 +70,45 @@ void Parameters::set_lr(double lr) {
   lr_ = lr;
 }
 
+std::vector<std::vector<Parameters::Entry*>> Parameters::with_grads_by_device() {
+  std::vector<std::vector<Entry*>> groups;
+  for (Entry& entry : entries_) {
+    if (!entry.value.grad().defined()) continue;
+    const auto device_of = [](const std::vector<Entry*>& group) { return group.front()->value.device(); };
+    const auto found = std::ranges::find(groups, entry.value.device(), device_of);
+    (found != groups.end() ? *found : groups.emplace_back()).push_back(&entry);
+  }
+  return groups;
+}
+
+// All that can fail comes before the first write, on any device, so a step that throws has changed nothing.
 template <class Rule>
 void Parameters::step(const std::function<Rule(double, int64_t)>& rule_for) {
   const Span span(check_.op());
-  std::vector<Entry*> waiting;
-  for (Entry& entry : entries_) {
-    if (entry.value.grad().defined()) waiting.push_back(&entry);
+  std::vector<int64_t> steps_before(entries_.size());
+  std::ranges::transform(entries_, steps_before.begin(), &Entry::steps);
+  std::vector<Pending> pending;
+  try {
+    for (const auto& entries : with_grads_by_device()) pending.push_back(prepare(entries, rule_for));
+    for (const Pending& one : pending) {
+      for (const Entry* entry : one.entries) mark_written(entry->value);
+    }
+  } catch (...) {
+    for (size_t i = 0; i < entries_.size(); ++i) entries_[i].steps = steps_before[i];
+    throw;
   }
-  while (!waiting.empty()) {
-    const Device device = waiting.front()->value.device();
-    const auto elsewhere = [device](const Entry* entry) { return entry->value.device() != device; };
-    const auto here = std::ranges::stable_partition(waiting, elsewhere);
-    update({here.begin(), here.end()}, rule_for);
-    waiting.erase(here.begin(), here.end());
+  for (const auto& [entries, weights, table, pieces] : pending) {
+    const auto* updates = static_cast<const Update<Rule>*>(table.raw_data());
+    launch(table.device(), UpdateKernel<Rule>{updates, std::ssize(entries), pieces});
+    for (size_t i = 0; i < entries.size(); ++i) {
+      if (!entries[i]->value.is_contiguous()) copy_into(entries[i]->value, weights[i]);
+    }
   }
 }
 
 template <class Rule>
-void Parameters::update(const std::vector<Entry*>& entries,
-                        const std::function<Rule(double, int64_t)>& rule_for) {
+Parameters::Pending Parameters::prepare(const std::vector<Entry*>& entries,
+                                        const std::function<Rule(double, int64_t)>& rule_for) {
   std::vector<Update<Rule>> updates;
   Tensors weights;
   int64_t pieces = 0;
@@ -107,7 +127,6 @@ void Parameters::update(const std::vector<Entry*>& entries,
     std::ranges::transform(entry->averages, update.averages.begin(), &Tensor::raw_data);
     updates.push_back(update);
     pieces += divide_up(update.elements, UpdateKernel<Rule>::kPiece);
-    mark_written(entry->value);
   }
 
   // The host works out each step's rules, in a replay too, so the two have the same bits.
@@ -116,13 +135,8 @@ void Parameters::update(const std::vector<Entry*>& entries,
     for (size_t i = 0; i < updates.size(); ++i) updates[i].rule = rule_for(self->lr_, ++entries[i]->steps);
     std::memcpy(table, updates.data(), bytes);
   };
-  const Device device = weights.front().device();
-  const Tensor table = values_from_host(device, bytes, take_step);
-  launch(device,
-         UpdateKernel<Rule>{static_cast<const Update<Rule>*>(table.raw_data()), std::ssize(updates), pieces});
-  for (size_t i = 0; i < entries.size(); ++i) {
-    if (!entries[i]->value.is_contiguous()) copy_into(entries[i]->value, weights[i]);
-  }
+  Tensor table = values_from_host(weights.front().device(), bytes, take_step);
+  return {entries, std::move(weights), std::move(table), pieces};
 }
 
 template void Parameters::step(const std::function<SgdRule(double, int64_t)>&);

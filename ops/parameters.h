@@ -44,8 +44,18 @@ class Parameters : public std::enable_shared_from_this<Parameters> {
   void step(const std::function<Rule(double lr, int64_t step)>& rule_for);
 
  private:
+  // One device's part of a step, ready to launch.
+  struct Pending {
+    std::vector<Entry*> entries;
+    Tensors weights;  // Their values, or dense copies of them.
+    Tensor table;     // An Update for each.
+    int64_t pieces;
+  };
+
+  std::vector<std::vector<Entry*>> with_grads_by_device();
+  // Outside a capture, it also counts the entries' step.
   template <class Rule>
-  void update(const std::vector<Entry*>& entries, const std::function<Rule(double, int64_t)>& rule_for);
+  Pending prepare(const std::vector<Entry*>& entries, const std::function<Rule(double, int64_t)>& rule_for);
 
   Checks check_;
   std::vector<Entry> entries_;

@@ -21,6 +21,19 @@ void watch_for_fork() {
       pthread_atfork(nullptr, nullptr, [] { lost_threads_to_fork = true; });
 }
 
+// None if there is no memory for them. One thread can still do the work, and so a kernel that needs no
+// scratch cannot fail half-way through a series of writes in place.
+std::vector<Tasks::Share> deal_shares(int64_t count, int threads) try {
+  std::vector<Tasks::Share> shares(std::min<int64_t>(threads, count));
+  for (int64_t i = 0; i < std::ssize(shares); ++i) {
+    shares[i].begin = count * i / std::ssize(shares);
+    shares[i].end = count * (i + 1) / std::ssize(shares);
+  }
+  return shares;
+} catch (const std::bad_alloc&) {
+  return {};
+}
+
 }  // namespace
 
 std::optional<int64_t> Tasks::next() {
@@ -52,7 +65,9 @@ int available_threads() { return lost_threads_to_fork || omp_in_parallel() != 0 
 
 void run_workers(int64_t count, int threads, const void* worker, void (*call)(const void*, Tasks&)) {
   if (count == 0) return;
-  if (count == 1 || threads == 1) {
+  std::vector<Tasks::Share> shares;
+  if (count > 1 && threads > 1) shares = deal_shares(count, threads);
+  if (shares.empty()) {
     Tasks::Share all;
     all.end = count;
     Tasks tasks({&all, 1}, 0);
@@ -60,11 +75,6 @@ void run_workers(int64_t count, int threads, const void* worker, void (*call)(co
   }
 
   watch_for_fork();
-  std::vector<Tasks::Share> shares(std::min<int64_t>(threads, count));
-  for (int64_t i = 0; i < std::ssize(shares); ++i) {
-    shares[i].begin = count * i / std::ssize(shares);
-    shares[i].end = count * (i + 1) / std::ssize(shares);
-  }
   std::exception_ptr failure;
   // Threads with no share still join: OpenMP would end them if the team shrank, and start them again later.
 #pragma omp parallel num_threads(threads) default(shared)
