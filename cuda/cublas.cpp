@@ -99,6 +99,8 @@ class Description {
     int found = 0;
     const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(handle, &product_, &b_, &a_, &out_, &out_,
                                                                  &preference_, 1, &best, &found);
+    // The older interface may sum in another order, and the bits must not depend on free memory.
+    if (status == CUBLAS_STATUS_ALLOC_FAILED) check_cublas(status);
     if (status != CUBLAS_STATUS_SUCCESS || found == 0) return false;
     const Scratch<std::byte> workspace(device, static_cast<int64_t>(best.workspaceSize));
     check_cublas(cublasLtMatmul(handle, &product_, factor(kernel_.dtype, true), kernel_.b.data, &b_,
