@@ -57,12 +57,17 @@ class Gradients {
     set(*record, detached(slot));
   }
 
-  // Recording runs nothing, so each leaf gets back what it had.
-  void end_recording() {
+  // Recording runs nothing, so each leaf gets back what it had. This follows a failure too, and so must not
+  // allocate.
+  void restore_leaves() {
+    for (auto& [record, leaf] : leaves_) set(*record, std::exchange(leaf.left, get(*record)));
+  }
+
+  // Takes over the gradients that the function left, with handles that nobody else holds.
+  void adopt_left() {
     for (auto& [record, leaf] : leaves_) {
-      const Tensor after = detached(get(*record));
-      if (after.defined()) TensorImpl::of(after).storage->is_replayed = true;
-      set(*record, std::exchange(leaf.left, after));
+      leaf.left = detached(leaf.left);
+      if (leaf.left.defined()) TensorImpl::of(leaf.left).storage->is_replayed = true;
     }
   }
 
@@ -165,10 +170,11 @@ class Variant {
         for (const Tensor& output : function(handles)) outputs_.push_back(detached(output));
       });
     } catch (...) {
-      gradients_.end_recording();
+      gradients_.restore_leaves();
       throw;
     }
-    gradients_.end_recording();
+    gradients_.restore_leaves();
+    gradients_.adopt_left();
 
     Tensors handles = slots_;
     handles.insert(handles.end(), outputs_.begin(), outputs_.end());
@@ -182,6 +188,7 @@ class Variant {
   }
 
   Tensors replay(const Tensors& inputs) {
+    const Span span("replay");
     check_copies_will_do(inputs);
     for (size_t i = 0; i < inputs.size(); ++i) fill_slot(slots_[i], inputs[i]);
     gradients_.before_replay();
@@ -233,25 +240,28 @@ class CapturedFunction {
       check.that(!is_tracked(inputs[i]), "inputs are copied, so no gradient would reach input ", i, " (",
                  about(inputs[i]), "). Let the function close over a parameter, or pass detach()");
     }
-    Variant& variant = variant_for(inputs);
-    const Span span("replay");
-    return variant.replay(inputs);
+    const auto found =
+        std::ranges::find_if(variants_, [&](const Variant& known) { return known.serves(inputs); });
+    if (found == variants_.end()) return record_and_replay(inputs);
+    variants_.splice(variants_.begin(), variants_, found);
+    return found->replay(inputs);
   }
 
  private:
   // Each holds memory for all that its function makes.
   static constexpr size_t kMostVariants = 8;
 
-  Variant& variant_for(const Tensors& inputs) {
-    const auto found =
-        std::ranges::find_if(variants_, [&](const Variant& known) { return known.serves(inputs); });
-    if (found != variants_.end()) {
-      variants_.splice(variants_.begin(), variants_, found);
-      return *found;
+  // The graph is kept only once it has run, so a call that fails gives its memory back.
+  Tensors record_and_replay(const Tensors& inputs) {
+    std::list<Variant> recorded;
+    {
+      const Span span("capture");
+      if (variants_.size() == kMostVariants) variants_.pop_back();
+      recorded.emplace_front(device_, function_, inputs);
     }
-    const Span span("capture");
-    if (variants_.size() == kMostVariants) variants_.pop_back();
-    return variants_.emplace_front(device_, function_, inputs);
+    Tensors results = recorded.front().replay(inputs);
+    variants_.splice(variants_.begin(), recorded);
+    return results;
   }
 
   Device device_;

@@ -61,8 +61,9 @@ void CachingAllocator::give_back(const Block& block) noexcept {
   if (pool == nullptr) return give_back_shared(block);
   try {
     pool->free_.emplace(block.bytes, block);
-  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
-    // Losing the block is safe, and sharing it is not.
+  } catch (const std::bad_alloc&) {
+    pool->has_lost_block = true;
+    give_back_shared(block);
   }
 }
 

@@ -89,6 +89,8 @@ class PrivatePool {
   static constinit inline thread_local PrivatePool* of_this_thread = nullptr;
   // For a block that no recorded work may have written to, poison included.
   bool is_bypassed = false;
+  // The host had no room to list a freed block, which went to the shared cache. The graph must not run.
+  bool has_lost_block = false;
 
  private:
   friend class CachingAllocator;

@@ -79,6 +79,7 @@ void Capture::record(const std::function<void()>& work) {
     const Override pool(PrivatePool::of_this_thread, &pool_);
     Observer observer(*this);  // NOLINT(misc-const-correctness): events change it.
     work();
+    if (pool_.has_lost_block) throw std::bad_alloc();
   });
   kept_while_recording_.clear();
   for (Upload& constant : constants_) upload(constant.destination, std::exchange(constant.bytes, {}).data());
