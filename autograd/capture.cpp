@@ -89,10 +89,19 @@ class Gradients {
     }
   }
 
-  void after_replay() const {
+  // New handles on what a replay leaves, for `after_replay` to give away.
+  Tensors handles_on_left() const {
+    Tensors handles;
+    handles.reserve(leaves_.size());
+    for (const auto& [record, leaf] : leaves_) handles.push_back(detached(leaf.left));
+    return handles;
+  }
+
+  void after_replay(Tensors handles) const {
+    auto handle = handles.begin();
     for (const auto& [record, leaf] : leaves_) {
       if (leaf.left.defined()) mark_written(leaf.left);
-      set(*record, detached(leaf.left));
+      set(*record, std::move(*handle++));
     }
   }
 
@@ -190,16 +199,21 @@ class Variant {
   Tensors replay(const Tensors& inputs) {
     const Span span("replay");
     check_copies_will_do(inputs);
+    // Allocating comes first, so that a call which runs out of memory has not taken its step.
+    Tensors grads = gradients_.handles_on_left();
+    Tensors results;
+    for (const Tensor& output : outputs_) {
+      results.push_back(output.defined() ? allocate_like(output, output.shape()) : Tensor{});
+    }
     for (size_t i = 0; i < inputs.size(); ++i) fill_slot(slots_[i], inputs[i]);
     gradients_.before_replay();
     capture_.replay();
-    gradients_.after_replay();
+    gradients_.after_replay(std::move(grads));
     for (size_t i = 0; i < inputs.size(); ++i) {
-      if (writes_input(i)) inputs[i].detach().copy_(slots_[i]);
+      if (writes_input(i)) Tensor(inputs[i]).copy_(slots_[i]);
     }
     // The next replay overwrites the graph's own.
-    Tensors results;
-    for (const Tensor& output : outputs_) results.push_back(output.defined() ? copy_of(output) : Tensor{});
+    for (size_t i = 0; i < results.size(); ++i) fill_slot(results[i], outputs_[i]);
     return results;
   }
 
