@@ -1,0 +1,36 @@
+#include "program.h"
+
+#include <backreel/indexing.h>
+#include <backreel/random.h>
+
+#include "inputs.h"
+#include "program_builder.h"
+
+namespace backreel::testing {
+
+Tensor Program::operator()(const Tensors& given_leaves) const {
+  Tensors values(value_count);
+  for (size_t i = 0; i < given_leaves.size(); ++i) values[leaf_numbers[i]] = given_leaves[i];
+  for (const Step& step : steps) step(values);
+  Tensors results;
+  for (const size_t number : result_numbers) {
+    results.push_back(values[number].reshape({values[number].numel()}));
+  }
+  return cat(results, 0);
+}
+
+Program random_program(uint64_t seed, ProgramSize size) {
+  manual_seed(seed);
+  ProgramBuilder builder(seed, size);
+  const int64_t draws = any_between(5, 15);
+  for (int64_t i = 0; i < draws; ++i) builder.draw_step();
+  return builder.finish();
+}
+
+std::vector<std::string> names_of_step_kinds() {
+  std::vector<std::string> names;
+  for (const StepKind& kind : step_kinds()) names.push_back(kind.name);
+  return names;
+}
+
+}  // namespace backreel::testing
