@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "allocator.h"
+#include "memory_debug.h"
 #include "storage_observer.h"
 #include "testing.h"
 
@@ -12,17 +13,6 @@ namespace {
 
 using detail::Buffer;
 using detail::CachingAllocator;
-
-class MemoryDebug {
- public:
-  explicit MemoryDebug(bool on) { set_memory_debug(on); }
-  MemoryDebug(const MemoryDebug&) = delete;
-  MemoryDebug& operator=(const MemoryDebug&) = delete;
-  ~MemoryDebug() { set_memory_debug(was_on_); }
-
- private:
-  bool was_on_ = memory_debug();
-};
 
 // A device with 4096 bytes.
 class SmallDevice : public detail::MemorySource {

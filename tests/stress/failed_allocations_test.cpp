@@ -1,0 +1,209 @@
+#include <string>
+#include <vector>
+
+#include "../cpu/cpu_testing.h"
+#include "memory_debug.h"
+#include "shortage.h"
+#include "small_trainer.h"
+
+namespace backreel::testing {
+namespace {
+
+using enum Shortage::Of;
+using enum Shortage::Lasts;
+using enum Shortage::Outcome;
+
+constexpr BatchShape kShape{.tokens = 24, .sequences = 3, .experts = 4};
+constexpr BatchShape kOtherShape{.tokens = 9, .sequences = 2, .experts = 3};
+
+struct Holdings {
+  size_t device_bytes, cpu_bytes;
+  int64_t host_allocations;
+
+  static Holdings on(Device device) {
+    // The lists of a cache are on the heap. A GPU's stay as they are, since refilling it takes too long.
+    empty_cache(Device::cpu());
+    return {memory_stats(device).live_bytes, memory_stats(Device::cpu()).live_bytes,
+            host_heap::live_allocations()};
+  }
+};
+
+void require_same(const Holdings& after, const Holdings& before) {
+  REQUIRE(after.device_bytes == before.device_bytes);
+  REQUIRE(after.cpu_bytes == before.cpu_bytes);
+  REQUIRE(after.host_allocations == before.host_allocations);
+}
+
+// A trainer that has taken some steps, and the batch for its next.
+class Run {
+ public:
+  Run(const SmallTrainer::Setup& setup, const std::vector<BatchShape>& earlier, const BatchShape& next)
+      : trainer_(setup) {
+    for (const BatchShape& shape : earlier) trainer_.step(trainer_.draw_batch(shape));
+    batch_ = trainer_.draw_batch(next);
+  }
+
+  void step() { results_ = trainer_.step(batch_); }
+  void zero_grad() { trainer_.zero_grad(); }
+
+  // Of the step's results and the weights, which also show a wrong average or count of steps.
+  std::string bits() const {
+    std::string all;
+    for (const Tensors* tensors : {&results_, &trainer_.parameters()}) {
+      for (const Tensor& tensor : *tensors) {
+        const Tensor dense = tensor.detach().to(Device::cpu()).contiguous();
+        all.append(static_cast<const char*>(dense.raw_data()), dense.numel() * element_size(dense.dtype()));
+      }
+    }
+    return all;
+  }
+
+ private:
+  SmallTrainer trainer_;
+  Tensors batch_, results_;
+};
+
+struct Scenario {
+  SmallTrainer::Setup setup;
+  std::vector<BatchShape> earlier = {};
+  BatchShape shape = kShape;
+
+  Run start() const { return {setup, earlier, shape}; }
+};
+
+struct Tally {
+  int64_t thrown = 0, absorbed = 0;
+};
+
+// Fails each allocation of the scenario's step in turn, each time on a new trainer.
+Tally fail_each_allocation(const Shortage& shortage, const Scenario& scenario) {
+  const Device device = scenario.setup.device;
+  INFO(printed(scenario.setup.dtype), ", after ", scenario.earlier.size(), " steps");
+  // A GPU would spend minutes in cudaMalloc.
+  const MemoryDebug debug(memory_debug() && device.is_cpu());
+  const CpuSettings settings;
+  set_num_threads(2);
+
+  // This also makes all that the library makes once and keeps.
+  Run untroubled = scenario.start();
+  untroubled.step();
+  const std::string expected = untroubled.bits();
+
+  Tally tally;
+  for (int64_t granted = 0;; ++granted) {
+    INFO("failing after ", granted, " allocations");
+    Run run = scenario.start();
+    const Holdings before = Holdings::on(device);
+    const Shortage::Outcome outcome = shortage.strike(granted, [&run] { run.step(); });
+    if (outcome == thrown) {
+      run.zero_grad();
+      require_same(Holdings::on(device), before);
+      run.step();
+    }
+    const bool has_same_bits = run.bits() == expected;
+    REQUIRE(has_same_bits);
+    if (outcome == never_reached) return tally;
+    ++(outcome == thrown ? tally.thrown : tally.absorbed);
+  }
+}
+
+// `least` shows that the shortage reached the step at all.
+void fail_each_block(const Scenario& scenario, int64_t least = 50) {
+  const Tally tally = fail_each_allocation({blocks, one_allocation}, scenario);
+  CHECK(tally.thrown >= least);
+  CHECK(tally.absorbed == 0);
+}
+
+void fail_each_new(Shortage::Lasts lasts, const Scenario& scenario, int64_t least = 500) {
+  CHECK(fail_each_allocation({heap, lasts}, scenario).thrown >= least);
+}
+
+DEVICE_TEST("failed allocations: a step can be repeated after any block is refused") {
+  for (const DType dtype : {f32, bf16}) {
+    fail_each_block({.setup = {device, dtype}});
+    fail_each_block({.setup = {device, dtype}, .earlier = {kOtherShape}});
+  }
+}
+
+CPU_TEST("failed allocations: so can a step whose kernels take their scratch on several threads") {
+  fail_each_block({.setup = {.device = device, .width = 64}, .shape = {160, 3, 4}});
+}
+
+DEVICE_TEST("failed allocations: a step can be repeated after any operator new fails") {
+  fail_each_new(to_the_end, {.setup = {device, bf16}});
+  fail_each_new(one_allocation, {.setup = {device, f32}, .earlier = {kOtherShape}});
+}
+
+DEVICE_TEST("failed allocations: the same with the other dtypes, steps and lengths of shortage [slow]") {
+  for (const Shortage::Lasts lasts : {one_allocation, to_the_end}) {
+    fail_each_new(lasts, {.setup = {device, f32}});
+    fail_each_new(lasts, {.setup = {device, bf16}, .earlier = {kOtherShape}});
+  }
+}
+
+GPU_TEST("failed allocations: a refused block leaves no trace of a recording") {
+  fail_each_block({.setup = {device, bf16, true}});
+  fail_each_block({.setup = {device, f32, true}, .earlier = {kOtherShape}});
+}
+
+GPU_TEST("failed allocations: nor does a failed operator new [slow]") {
+  fail_each_new(to_the_end, {.setup = {device, bf16, true}});
+  fail_each_new(one_allocation, {.setup = {device, f32, true}, .earlier = {kOtherShape}});
+}
+
+// A replay allocates little but its three results.
+GPU_TEST("failed allocations: a replay that throws has not run") {
+  const Scenario replay{.setup = {device, bf16, true}, .earlier = {kShape}};
+  fail_each_block(replay, 3);
+  for (const Shortage::Lasts lasts : {one_allocation, to_the_end}) fail_each_new(lasts, replay, 3);
+}
+
+CPU_TEST("failed allocations: a failed optimizer step leaves a waiting tape valid") {
+  const Tensor weights = leaf(ones({3}));
+  SGD optimizer({weights});
+  for (int64_t granted = 0;; ++granted) {
+    optimizer.zero_grad();
+    const Tensor loss = sum(weights * weights);
+    loss.backward({.retain_tape = true});
+    if (Shortage(heap, to_the_end).strike(granted, [&] { optimizer.step(); }) != thrown) break;
+    loss.backward();
+    expect_values(weights.grad(), {4, 4, 4});
+  }
+  expect_rounded(weights, full({3}, 0.998));
+}
+
+GPU_TEST("failed allocations: an optimizer steps on all its devices or on none") {
+  for (int64_t granted = 0;; ++granted) {
+    const Tensors weights{leaf(ones({3})), leaf(ones({3}, {.device = device}))};
+    AdamW optimizer(weights, {.lr = 0.25, .weight_decay = 0});
+    for (const Tensor& one : weights) sum(one).backward();
+    const auto outcome = Shortage(heap, to_the_end).strike(granted, [&] { optimizer.step(); });
+    if (outcome == thrown) optimizer.step();
+    for (const Tensor& one : weights) expect_rounded(one, full({3}, 0.75));
+    if (outcome == never_reached) break;
+  }
+}
+
+CPU_TEST("failed allocations: a tape is dropped without any memory") {
+  const Tensor weights = leaf(ones({3}));
+  const Holdings before = Holdings::on(device);
+  Tensor y = weights;
+  for (int i = 0; i < 100; ++i) y = exp(weights) * y;
+  CHECK(Shortage(heap, to_the_end).strike(0, [&y] { y = {}; }) != thrown);
+  require_same(Holdings::on(device), before);
+}
+
+CPU_TEST("failed allocations: an error's message is never cut short") {
+  const Tensor x = ones({2, 3});
+  const auto misuse = [&x] { matmul(x, x); };
+  const std::string whole = error_from(misuse);
+  for (int64_t granted = 0;; ++granted) {
+    std::string said;
+    const auto outcome = Shortage(heap, one_allocation).strike(granted, [&] { said = error_from(misuse); });
+    if (outcome != thrown) CHECK(said == whole);
+    if (outcome == never_reached) break;
+  }
+}
+
+}  // namespace
+}  // namespace backreel::testing
