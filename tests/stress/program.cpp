@@ -14,7 +14,9 @@ Tensor Program::operator()(const Tensors& given_leaves) const {
   for (const Step& step : steps) step(values);
   Tensors results;
   for (const size_t number : result_numbers) {
-    results.push_back(values[number].reshape({values[number].numel()}));
+    const Tensor& result = values[number];
+    const bool transposes = result.dim() > 1 && number % 2 == 1;
+    results.push_back((transposes ? result.transpose(0, -1) : result).reshape({result.numel()}));
   }
   return cat(results, 0);
 }

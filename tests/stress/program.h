@@ -24,7 +24,8 @@ struct Program {
   // As code, a line a step.
   std::string text;
 
-  // All the results, flattened and joined.
+  // All the results, flattened and joined. Those of odd number are transposed first, so their gradients start
+  // out strided.
   Tensor operator()(const Tensors& given_leaves) const;
 };
 

@@ -135,9 +135,14 @@ void ProgramBuilder::draw_steps_in_checkpoint() {
 Program ProgramBuilder::finish() {
   program_.value_count = samples_.size();
   program_.result_numbers = unused_;
+  // Some values on the way are results too, so that a rule often finds a gradient waiting at its input.
+  for (size_t number = 0; number < samples_.size(); ++number) {
+    const bool is_leaf = std::ranges::count(program_.leaf_numbers, number) > 0;
+    if (!is_leaf && one_in(4)) program_.result_numbers.push_back(number);
+  }
   std::vector<std::string> names;
-  names.reserve(unused_.size());
-  for (const size_t number : unused_) names.push_back(spelled(Value{number, {}}));
+  names.reserve(program_.result_numbers.size());
+  for (const size_t number : program_.result_numbers) names.push_back(spelled(Value{number, {}}));
   write_line("return " + listed(names));
   return program_;
 }
