@@ -5,11 +5,9 @@
 #include <span>
 #include <utility>
 
-#include "apply.h"
 #include "captured_grads.h"
 #include "checks.h"
 #include "copy.h"
-#include "copy_kernel.h"
 #include "pass.h"
 #include "pass_watcher.h"
 #include "segment.h"
@@ -146,28 +144,6 @@ void detail::run_pass(const Tensor& result, const Tensor& grad_output, const Bac
     run(record, pending.start_turn(position), pending, twins);
     if (!options.retain_tape) record->release();
   }
-}
-
-bool detail::is_spare(const Tensor& tensor) {
-  const TensorImpl& impl = TensorImpl::of(tensor);
-  return TensorImpl::is_sole_owner(tensor) && impl.contiguous &&
-         static_cast<size_t>(impl.elements) * element_size(impl.dtype) == impl.storage->bytes;
-}
-
-Tensor detail::spare_or_new(const Tensor& tensor) {
-  return is_spare(tensor) ? tensor : allocate_like(tensor, tensor.shape());
-}
-
-void detail::accumulate(Tensor& total, Tensor addend) {
-  if (!total.defined()) {
-    total = std::move(addend);
-    return;
-  }
-  const AddFloats add{total.dtype()};
-  if (is_spare(total)) return map_into(total, add, total, addend);
-  Tensor sum = spare_or_new(addend);
-  map_into(sum, add, total, addend);
-  total = std::move(sum);
 }
 
 void Tensor::backward() const { backward(BackwardOptions{}); }

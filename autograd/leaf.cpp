@@ -3,7 +3,6 @@
 #include "captured_grads.h"
 #include "checks.h"
 #include "copy.h"
-#include "pass_watcher.h"
 #include "span.h"
 #include "tape.h"
 

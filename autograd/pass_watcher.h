@@ -18,7 +18,4 @@ class PassWatcher {
 void run_pass(const Tensor& result, const Tensor& grad_output, const BackwardOptions& options,
               PassWatcher* watcher = nullptr);
 
-// Puts a gradient that nobody else holds in the place of a leaf's own.
-void replace_grad(const Tensor& leaf, Tensor grad);
-
 }  // namespace backreel::detail

@@ -114,4 +114,7 @@ using Records = std::vector<std::shared_ptr<Record>>;
 // Every record that `root` depends on, itself included, by falling sequence number.
 Records reachable_from(const std::shared_ptr<Record>& root);
 
+// Puts a gradient that nobody else holds in the place of a leaf's own.
+void replace_grad(const Tensor& leaf, Tensor grad);
+
 }  // namespace backreel::detail

@@ -36,6 +36,8 @@ backreel_program(backreel_bench main.cpp)
 target_link_libraries(backreel_bench PRIVATE benchmarks)
 
 backreel_program(measure_loading measure_loading.cpp)
+backreel_program(measure_scaling measure_scaling.cpp)
+target_link_libraries(measure_scaling PRIVATE benchmarks)
 backreel_program(measure_data_parallel measure_data_parallel.cpp ops/step_batches.cpp)
 target_include_directories(measure_data_parallel PRIVATE .)
 target_link_libraries(measure_data_parallel PRIVATE language_model backreel_best_world)

@@ -8,7 +8,6 @@
 #include "optimizer_kernel.h"
 #include "parameters.h"
 #include "span.h"
-#include "sums.h"
 
 namespace backreel {
 namespace {

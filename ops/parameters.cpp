@@ -10,7 +10,6 @@
 #include "copy.h"
 #include "optimizer_kernel.h"
 #include "span.h"
-#include "sums.h"
 #include "tensor_impl.h"
 
 namespace backreel::detail {

@@ -14,7 +14,7 @@ target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS
 file(GLOB test_sources CONFIGURE_DEPENDS
   api/*_test.cpp core/*_test.cpp files/*_test.cpp autograd/*_test.cpp ops/*_test.cpp cpu/*_test.cpp cuda/*_test.cpp
   stress/*.cpp distributed/world_of_one_test.cpp)
-backreel_program(backreel_tests main.cpp ${test_sources})
+backreel_program(backreel_tests main.cpp support/host_heap.cpp ${test_sources})
 target_include_directories(backreel_tests PRIVATE ${PROJECT_SOURCE_DIR}/cuda ${PROJECT_SOURCE_DIR}/distributed)
 target_link_libraries(backreel_tests PRIVATE test_support backreel_world_of_one nlohmann_json::nlohmann_json
                                              dlpack::dlpack Eigen3::Eigen OpenMP::OpenMP_CXX)
@@ -32,12 +32,12 @@ endif()
 add_custom_target(test_programs)
 add_dependencies(test_programs backreel_tests)
 
-# On each device: the quick subset, the same with poisoned and uncached buffers, and the rest.
+# On each device: the quick subset, the same with poisoned and uncached buffers, and the rest but for the soak.
 foreach(device cpu cuda)
   set(quick --test-case=*[${device}] --test-case-exclude=*[slow]*)
   add_test(NAME ${device}_quick COMMAND backreel_tests ${quick})
   add_test(NAME ${device}_debug_memory COMMAND backreel_tests ${quick})
-  add_test(NAME ${device}_slow COMMAND backreel_tests "--test-case=*[slow] [${device}]")
+  add_test(NAME ${device}_slow COMMAND backreel_tests "--test-case=*[slow] [${device}]" --test-case-exclude=soak*)
   set_tests_properties(${device}_quick PROPERTIES LABELS quick)
   set_tests_properties(${device}_debug_memory PROPERTIES ENVIRONMENT BACKREEL_DEBUG_MEMORY=1)
 endforeach()
@@ -84,6 +84,8 @@ if(BACKREEL_BUILD_EXAMPLES)
            COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/examples/readme_snippet.sh ${PROJECT_SOURCE_DIR})
 endif()
 
+add_test(NAME faults_fit_the_sources COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/faults/plant_faults.sh)
+
 add_subdirectory(distributed)
 add_subdirectory(manual)
 
@@ -98,7 +100,7 @@ if(BACKREEL_INSTALL)
     add_test(NAME use_by_${way} COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/package/use_from_outside.sh ${way}
              ${CMAKE_COMMAND} ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR} -G ${CMAKE_GENERATOR})
     # Each writes the build's list of installed files.
-    set_tests_properties(use_by_${way} PROPERTIES SKIP_RETURN_CODE 77 RESOURCE_LOCK install
+    set_tests_properties(use_by_${way} PROPERTIES SKIP_RETURN_CODE 77 RESOURCE_LOCK install LABELS package
                                                   ENVIRONMENT "CXX=${CMAKE_CXX_COMPILER};CUDACXX=${CMAKE_CUDA_COMPILER}")
   endforeach()
 endif()

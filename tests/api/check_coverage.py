@@ -2,6 +2,7 @@
 """Fails if the tests in this folder leave a public declaration unused. Usage: check_coverage.py CLANG BUILD_DIR"""
 
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -22,8 +23,8 @@ def flags_of(build_dir):
 
 def namespaces_in(clang, flags):
     """Clang's tree of each piece of namespace backreel, with all the tests as one file."""
-    headers = sorted(FOLDER.parent.parent.glob("*/**/include/backreel/*.h"))
-    files = [path for path in headers if "build" not in path.parts] + sorted(FOLDER.glob("*_test.cpp"))
+    folders = [Path(flag[2:], "backreel") for flag in flags if flag.startswith("-I")]
+    files = [path for folder in folders for path in folder.glob("*.h")] + list(FOLDER.glob("*_test.cpp"))
     dump = ["-Xclang", "-ast-dump=json", "-Xclang", "-ast-dump-filter=backreel"]
     command = [clang, "-std=c++20", "-w", "-fsyntax-only", *flags, *dump, "-xc++", "-"]
     source = "".join(f'#include "{path}"\n' for path in files)
@@ -62,7 +63,10 @@ def main():
     clang, build_dir = sys.argv[1:]
     trees = [tree for tree in namespaces_in(clang, flags_of(Path(build_dir))) if tree.get("name") == "backreel"]
     declarations = [found for tree in trees for found in declarations_in(tree, "backreel")]
-    unused = [name for name, used in declarations if not used]
+    # Clang does not mark a field that only a designator names.
+    tests = "".join(path.read_text() for path in FOLDER.glob("*_test.cpp"))
+    designated = set(re.findall(r"\.(\w+) = ", tests))
+    unused = [name for name, used in declarations if not used and name.split()[0].split("::")[-1] not in designated]
     for name in unused:
         print(f"no test in {FOLDER.name}/ uses {name}")
     print(f"{len(declarations) - len(unused)} of {len(declarations)} public declarations are used")

@@ -191,7 +191,8 @@ DEVICE_TEST("capture: a bad index in a replay raises the usual error, and the ne
   const Tensor table = floats({1, 2}, {2, 1}, device);
   const Function look_up = capture(device, [&](const Tensors& in) { return embedding(in[0], table); });
   expect_values(look_up({tensor({1, 0})}), {2, 1});
-  EXPECT_FAULT(look_up({tensor({1, 5})}), "embedding: indices must be from 0 to 1, but number 1 is 5");
+  EXPECT_FAULT(look_up({tensor({1, 5})}),
+               "embedding: indices must be from 0 to 1, but the one at position 1 is 5");
   expect_values(look_up({tensor({0, 0})}), {1, 1});
 }
 

@@ -153,9 +153,37 @@ DEVICE_TEST("both checks: leave inputs, gradients and the generator alone") {
 DEVICE_TEST("both checks: explain a tensor that was captured, not passed") {
   const Tensor captured = normal({2}, device);
   const auto function = [&](const Tensors& in) { return in[0] * captured; };
-  EXPECT_ERROR(gradcheck(function, {captured}), "pass the tensors that it captures as inputs too");
-  EXPECT_ERROR(compare_with_cpu(function, {captured}), "pass the tensors that it captures as inputs too");
+  EXPECT_ERROR(gradcheck(function, {captured}), "get every tensor that it uses as an input");
+  EXPECT_ERROR(compare_with_cpu(function, {captured}), "get every tensor that it uses as an input");
   EXPECT_ERROR(gradcheck(function, {tensor({1})}), "gradcheck: at least one input must be a float tensor");
+}
+
+// x * x, by loops that ignore the strides of whatever is not made contiguous first.
+Tensor square_by_pointers(const Tensor& x, bool minds_input, bool minds_gradient) {
+  const Tensor in = minds_input ? x.detach().contiguous() : x.detach();
+  const auto times_input = [in](const Tensor& factor) {
+    Tensor out = empty_like(in);
+    for (int64_t i = 0; i < in.numel(); ++i)
+      out.data<double>()[i] = in.data<double>()[i] * factor.data<double>()[i];
+    return out;
+  };
+  return record("square", {x}, times_input(in),
+                [=](const Tensor& dy) { return 2 * times_input(minds_gradient ? dy.contiguous() : dy); });
+}
+
+CPU_TEST("gradcheck: fails a kernel that ignores the strides of an input or of the gradient") {
+  const auto check = [](const Tensor& x, bool minds_input, bool minds_gradient) {
+    return gradcheck(
+        [=](const Tensors& in) { return square_by_pointers(in[0], minds_input, minds_gradient); }, {x});
+  };
+  const Tensor x = normal({3, 4}, device);
+  CHECK(check(x.transpose(0, 1), true, true).passed());
+  CHECK(check(x, false, true).passed());
+  CHECK_FALSE(check(x.transpose(0, 1), false, true).passed());
+  const CheckReport report = check(x, true, false);
+  CHECK_FALSE(report.passed());
+  REQUIRE(report.rows().size() == 1);
+  CHECK(report.rows()[0].name == "grad of input 0, from a strided gradient");
 }
 
 }  // namespace

@@ -31,7 +31,7 @@ GPU_TEST("Device: ops refuse mixed devices") {
   const Tensor host = ones({2, 2});
   EXPECT_ERROR(here + host, "add: a and b must be on one device, but are f32[2,2] cuda:0 and f32[2,2] cpu");
   EXPECT_ERROR(matmul(host, here), "matmul: a and b must be on one device");
-  EXPECT_ERROR(cat({here, host}, 0), "must be on one device");
+  EXPECT_ERROR(cat({here, host}, 0), "must have the same dtype and device");
   EXPECT_ERROR(where(host > 0, here, here), "where: the condition and a must be on one device");
   EXPECT_ERROR(nearest(here, host), "nearest: x and y must be on one device");
   EXPECT_ERROR(gmm(here, host.unsqueeze(0), tensor({2})), "gmm: a and b must be on one device");
@@ -46,7 +46,8 @@ GPU_TEST("Device: the next blocking call reports the first fault, once") {
   const Tensor x = arange(4, {.device = device});
   const Tensor spoiled = index_select(x, 0, integers({9}, device));
   embedding(integers({-1}, device), x.unsqueeze(1));
-  EXPECT_ERROR(spoiled.item<int>(), "index_select: indices must be from 0 to 3, but number 0 is 9");
+  EXPECT_ERROR(spoiled.item<int>(),
+               "index_select: indices must be from 0 to 3, but the one at position 0 is 9");
   expect_values(x + 1, {1, 2, 3, 4});
 }
 

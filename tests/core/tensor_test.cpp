@@ -33,7 +33,7 @@ CPU_TEST("tensor: an undefined one is refused by name") {
   EXPECT_ERROR(ones({1}) + none, "add: b must hold a tensor");
   EXPECT_ERROR(relu(none), "relu: the input must hold a tensor");
   EXPECT_ERROR(sum(none, 0), "sum: the input must hold a tensor");
-  EXPECT_ERROR(cat({ones({1}), none}, 0), "cat: each other must hold a tensor");
+  EXPECT_ERROR(cat({ones({1}), none}, 0), "cat: tensors[1] is undefined");
 }
 
 CPU_TEST("Shape: compares, iterates and has a limit") {

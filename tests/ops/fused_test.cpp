@@ -35,7 +35,7 @@ DEVICE_TEST("token_mix: values, and each gradient by itself") {
 DEVICE_TEST("token_mix: bad arguments are refused") {
   const Tensor x = normal({1, 2, 4}, device);
   const Tensor mu = normal({4}, device);
-  EXPECT_ERROR(token_mix(x, normal({2}, device)), "token_mix: mu must match the last axis of x");
+  EXPECT_ERROR(token_mix(x, normal({2}, device)), "token_mix: mu must be [4] for x f32[1,2,4]");
   EXPECT_ERROR(token_mix(x.select(0, 0), mu), "token_mix: x must be [B, T, D]");
   EXPECT_FAULT(token_mix(x, mu, integers({0, 1, 1, 1, 9}, device)),
                "token_mix: cu_seqlens must end at the 2 tokens");

@@ -81,9 +81,9 @@ DEVICE_TEST("embedding: 70000 ids add their gradients in one fixed order") {
 DEVICE_TEST("indexing: bad indices are refused, and the next call works") {
   const Tensor x = leaf(floats({1, 2, 3, 4}, {2, 2}, device));
   EXPECT_ERROR(index_select(x, 0, tensor({0, 2})),
-               "index_select: indices must be from 0 to 1, but number 1 is 2");
+               "index_select: indices must be from 0 to 1, but the one at position 1 is 2");
   EXPECT_FAULT(embedding(integers({0, -1}, device), x),
-               "embedding: indices must be from 0 to 1, but number 1 is -1");
+               "embedding: indices must be from 0 to 1, but the one at position 1 is -1");
   EXPECT_FAULT(gather(x, 1, integers({0, 1 << 30}, device).unsqueeze(1)),
                "gather: indices must be from 0 to 1");
   EXPECT_FAULT(index_add(x, 0, integers({0, 7}, device), x), "index_add: indices must be from 0 to 1");

@@ -137,9 +137,55 @@ DEVICE_TEST("row ops: bad arguments are refused") {
                "cross_entropy: targets must be from 0 to 2, but targets[1] is 3");
   EXPECT_ERROR(cross_entropy(x, tensor({-1, 0})), "but targets[0] is -1");
   EXPECT_ERROR(cross_entropy(x, tensor({0})), "cross_entropy: targets must be [n] for logits f32[2,3]");
-  EXPECT_ERROR(rms_norm(x, normal({2}, device)), "rms_norm: gain must match the last axis of x");
+  EXPECT_ERROR(rms_norm(x, normal({2}, device)), "rms_norm: gain must be [3] for x f32[2,3]");
   EXPECT_ERROR(softmax(x, 2), "softmax: dim must be from -2 to 1");
   EXPECT_ERROR(mse_loss(x, x.select(0, 0)), "mse_loss: shapes must be equal");
+}
+
+DEVICE_TEST("cross_entropy: the sum and the terms, with a row left out") {
+  const Tensor logits = floats({0, 0, 5, 1, 0, std::log(3.0)}, {3, 2}, device, f64);
+  const Tensor targets = integers({1, -100, 0}, device);
+  expect_rounded(cross_entropy(logits, targets, {.reduction = Reduction::none}),
+                 floats({std::log(2.0), 0, std::log(4.0)}, {3}, device, f64));
+  expect_rounded(cross_entropy(logits, targets, {.reduction = Reduction::sum}),
+                 scalar(std::log(8.0), {.dtype = f64}));
+  expect_values(cross_entropy(logits, integers({-100, -100, -100}, device), {.reduction = Reduction::sum}),
+                {0});
+  CHECK(
+      cross_entropy(logits.slice(0, 0, 0), targets.slice(0, 0, 0), {.reduction = Reduction::none}).shape() ==
+      Shape{0});
+}
+
+DEVICE_TEST("losses: every reduction has right gradients") {
+  const Tensor targets = integers({4, 0, -100, 2}, device);
+  for (const Reduction reduction : {Reduction::mean, Reduction::sum, Reduction::none}) {
+    for (const DType dtype : kFloats) {
+      expect_right_gradients([&](const Tensors& in) { return cross_entropy(in[0], in[1], {reduction}); },
+                             {normal({4, 5}, device, dtype), targets});
+      expect_right_gradients([&](const Tensors& in) { return mse_loss(in[0], in[1], {reduction}); },
+                             {normal({2, 3}, device, dtype), normal({2, 3}, device, dtype)});
+    }
+  }
+}
+
+DEVICE_TEST("logsumexp: as its formula, along any axis") {
+  for_each_seed(20, [&] {
+    const Tensor x = any_layout(normal(any_shape(1, 3, 1, 9), device, any_of(kFloats)));
+    const auto dim = static_cast<int>(any_between(-x.dim(), x.dim() - 1));
+    const bool keepdim = any_bool();
+    expect_like_unfused([=](const Tensors& in) { return logsumexp(in[0], dim, keepdim); },
+                        [=](const Tensors& in) { return log(sum(exp(in[0]), dim, keepdim)); }, {x});
+  });
+}
+
+DEVICE_TEST("logsumexp: huge, infinite and no scores") {
+  const Tensor x = leaf(floats({1e30, 0, -kInf, -5000, -kInf, -kInf, kInf, 1, kNan, 1}, {5, 2}, device));
+  const Tensor y = logsumexp(x, 1);
+  expect_exact(y, floats({1e30, -5000, -kInf, kInf, kNan}, {5}, device));
+  sum(y).backward();
+  expect_values(x.grad().slice(0, 0, 2), {1, 0, 0, 1});
+  expect_values(logsumexp(zeros({2, 0}, {.device = device}), 1), {-kInf, -kInf});
+  EXPECT_ERROR(logsumexp(integers({1}, device), 0), "logsumexp: the input must be f16, bf16, f32 or f64");
 }
 
 }  // namespace

@@ -44,7 +44,7 @@ DEVICE_TEST("Routing: gradients") {
 
 DEVICE_TEST("Routing: bad arguments are refused") {
   const Tensor experts = integers({0, 3}, device).reshape({2, 1});
-  EXPECT_FAULT(Routing(experts, 3), "Routing: experts must be from 0 to 2, but number 1 is 3");
+  EXPECT_FAULT(Routing(experts, 3), "Routing: experts must be from 0 to 2, but the one at position 1 is 3");
   const Routing routing(experts, 4);
   EXPECT_ERROR(routing.dispatch(normal({3, 2}, device)),
                "dispatch: x must be [2, width] for experts of shape [2,1]");

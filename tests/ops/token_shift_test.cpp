@@ -196,7 +196,7 @@ DEVICE_TEST("token_shift: bad arguments are refused") {
   EXPECT_ERROR(token_shift(x.select(0, 0)), "token_shift: x must be [B, T, D], but is f32[4,3]");
   EXPECT_ERROR(token_shift({}), "token_shift: x must hold a tensor");
   EXPECT_ERROR(token_shift_cached(x, {.cache = normal({1, 3}, device)}),
-               "token_shift: cache must be [2,3] or [2,1,3], but is f32[1,3]");
+               "token_shift: cache must be [2,3] or [2,1,3], a row for each sequence, but is f32[1,3]");
   EXPECT_ERROR(token_shift_cached(x, {.cache = normal({2, 3}, device, f16)}),
                "token_shift: x and cache must have one dtype");
 }

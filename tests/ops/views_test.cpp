@@ -82,7 +82,7 @@ CPU_TEST("views, cat and stack: bad arguments are refused") {
   EXPECT_ERROR(x.expand({4, 3}), "expand: only sizes of 1 can grow");
   EXPECT_ERROR(cat({}, 0), "cat: there must be a tensor to join");
   EXPECT_ERROR(cat({x, zeros({2, 2})}, 0), "cat: shapes may differ only along axis 0");
-  EXPECT_ERROR(cat({x, x.to(f16)}, 0), "must have one dtype");
+  EXPECT_ERROR(cat({x, x.to(f16)}, 0), "must have the same dtype and device");
   EXPECT_ERROR(stack({x, zeros({3, 3})}), "stack: shapes must be equal");
 }
 

@@ -70,6 +70,7 @@ by_find_package() {
 
   if grep -rq 'backreel_WITH_CUDA ON' moved --include backreel-config.cmake; then
     cp "$source_dir/examples/own_kernel.cu" .
+    echo 'int main() {}' >mine.cpp
     build_with 'enable_language(CUDA)'
     build/own_kernel
   fi

@@ -110,6 +110,20 @@ void draw_log_softmax(ProgramBuilder& b) {
   STEP(log_softmax(x, axis), x, axis);
 }
 
+void draw_logsumexp(ProgramBuilder& b) {
+  const Value x = b.of_rank(1);
+  const int axis = any_axis(x.dim());
+  const bool keepdim = any_bool();
+  require(x.size(axis) > 0);
+  STEP(logsumexp(x, axis, keepdim), x, axis, keepdim);
+}
+
+void draw_cumsum(ProgramBuilder& b) {
+  const Value x = b.of_rank(1);
+  const int axis = any_axis(x.dim());
+  STEP(cumsum(x, axis), x, axis);
+}
+
 void draw_rms_norm(ProgramBuilder& b) {
   const Value x = b.of_rank(1);
   const Value gain = b.of_shape({x.size(-1)});
@@ -122,7 +136,8 @@ void draw_cross_entropy(ProgramBuilder& b) {
   require(logits.numel() > 0);
   const Tensor targets = any_indices(logits.size(1), {logits.size(0)});
   targets.slice(0, 1, any_between(1, 2)).fill_(-100);
-  STEP(cross_entropy(logits, targets), logits, targets);
+  const auto reduction = static_cast<int>(any_between(0, 2));
+  STEP(cross_entropy(logits, targets, {Reduction(reduction)}), logits, targets, reduction);
 }
 
 void draw_mse_loss(ProgramBuilder& b) {
@@ -256,6 +271,8 @@ StepKinds op_steps() {
           {"addmm", draw_addmm},
           {"softmax", draw_softmax},
           {"log_softmax", draw_log_softmax},
+          {"logsumexp", draw_logsumexp},
+          {"cumsum", draw_cumsum},
           {"rms_norm", draw_rms_norm},
           {"cross_entropy", draw_cross_entropy},
           {"mse_loss", draw_mse_loss},

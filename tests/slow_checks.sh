@@ -1,0 +1,132 @@
+# shellcheck shell=bash disable=SC2154
+# The checks of `./dev check-all`, which reads this file. Each is a function named check_NAME.
+
+slow_checks=(levels arm threads soak scaling faults ptx shared subprojects compilers debian)
+
+use_preset() {
+  preset=$1
+  build_dir=$root/build/$1
+}
+
+run_tests() { "$build_dir/tests/backreel_tests" "$@"; }
+
+has_gpu() { nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU'; }
+
+skip() {
+  echo "dev: skipping $*"
+  skipped+=("$*")
+}
+
+# The quick tests, and each way of using the installed library.
+test_preset() {
+  local preset build_dir
+  use_preset "$1"
+  configure
+  build test_programs
+  ctest --test-dir "$build_dir" --output-on-failure --no-tests=error --label-regex 'quick|package'
+}
+
+# The CPU's tests at each vector level that this processor has.
+check_levels() {
+  local level levels=(portable)
+  grep -qw avx2 /proc/cpuinfo && levels+=(avx2)
+  grep -qw avx512bw /proc/cpuinfo && levels+=(avx512)
+  configure
+  build backreel_tests
+  for level in "${levels[@]}"; do
+    echo "== vector level $level, of this processor's: ${levels[*]}"
+    BACKREEL_CPU_VECTOR_LEVEL=$level run_tests --test-case='*[cpu]' --test-case-exclude='soak*'
+  done
+}
+
+# Emulated arithmetic is a hundred times slower, which rules out the slow tests.
+check_arm() {
+  local preset build_dir
+  use_preset aarch64
+  install_requirements g++-aarch64-linux-gnu qemu-user
+  configure
+  build backreel_tests
+  qemu-aarch64 -L /usr/aarch64-linux-gnu "$build_dir/tests/backreel_tests" --test-case-exclude='*[slow]*' \
+    --test-case='gmm*,matmul*,token_shift*,nearest*,topk*,top-k*,same bits*,elementary*'
+}
+
+# ThreadSanitizer cannot see how GCC's OpenMP orders its own threads, so each of the test's threads works alone.
+check_threads() {
+  local preset build_dir
+  use_preset tsan
+  configure
+  build backreel_tests
+  OMP_NUM_THREADS=1 TSAN_OPTIONS=halt_on_error=1 run_tests --source-file='*stress/threads_test.cpp'
+}
+
+check_soak() {
+  configure
+  build backreel_tests
+  run_tests --test-case='soak*'
+}
+
+check_scaling() {
+  configure
+  build measure_scaling
+  "$build_dir/bench/measure_scaling"
+}
+
+check_faults() {
+  install_requirements
+  bash "$root/tests/faults/plant_faults.sh" "$root/build/faults-cpu" cpu
+  has_gpu || { skip "the faults in GPU kernels" && return; }
+  bash "$root/tests/faults/plant_faults.sh" "$root/build/faults-cuda" cuda
+}
+
+# What a GPU newer than the build gets. With the driver's compiler off, that build has no code for any GPU.
+check_ptx() {
+  has_gpu || { skip "ptx, which needs a GPU" && return; }
+  local preset build_dir complaint
+  use_preset ptx
+  configure
+  build backreel_tests
+  run_tests --test-case='*[cuda]' --test-case-exclude='*[slow]*'
+  complaint=$(CUDA_DISABLE_PTX_JIT=1 CUDA_CACHE_DISABLE=1 run_tests --test-case='cumsum*[cuda]') || true
+  grep -m 1 -e -DCMAKE_CUDA_ARCHITECTURES= <<<"$complaint" || fail "with no code for the GPU, it said: $complaint"
+}
+
+check_shared() { test_preset shared; }
+
+# Unoptimised and without CUDA the library builds quickly, which also covers that configuration.
+check_subprojects() {
+  local way
+  install_requirements git
+  for way in fetch_content add_subdirectory; do
+    bash "$root/tests/package/use_from_outside.sh" $way cmake "$root" "" -G Ninja -DBACKREEL_CUDA=OFF \
+      -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-O0
+  done
+}
+
+# GCC with CUDA is what ./dev test builds.
+check_compilers() {
+  test_preset cpu
+  install_requirements clang-22 libomp-22-dev
+  test_preset clang-cpu
+  command -v nvcc >/dev/null || [[ -x /usr/local/cuda/bin/nvcc ]] || { skip "Clang with CUDA" && return; }
+  test_preset clang
+}
+
+check_debian() {
+  ((EUID == 0)) || { skip "debian, which needs root" && return; }
+  install_missing debootstrap git
+  bash "$root/tests/package/use_on_bare_debian.sh" "$root"
+}
+
+run_slow_checks() {
+  local check skipped=()
+  (($# > 0)) || set -- "${slow_checks[@]}"
+  for check; do
+    [[ " ${slow_checks[*]} " == *" $check "* ]] || fail "check-all knows ${slow_checks[*]}, but not '$check'"
+  done
+  for check; do
+    echo "== $check"
+    "check_$check"
+  done
+  echo "dev: passed: $*"
+  for check in "${skipped[@]}"; do echo "dev: skipped: $check"; done
+}
