@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154
+# shellcheck shell=bash disable=SC2034,SC2154 # It shares preset, build_dir and root with dev.
 # The checks of `./dev check-all`, which reads this file. Each is a function named check_NAME.
 
 slow_checks=(levels arm threads soak scaling faults ptx shared subprojects compilers debian)

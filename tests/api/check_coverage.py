@@ -1,11 +1,15 @@
 #!/usr/bin/env python3
-"""Fails if the tests in this folder leave a public declaration unused. Usage: check_coverage.py CLANG BUILD_DIR"""
+"""Fails if the tests in this folder leave a public declaration unused.
+
+Usage: check_coverage.py CLANG BUILD_DIR
+"""
 
 import json
 import re
 import shlex
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parent
@@ -14,14 +18,14 @@ OTHERS = {"FieldDecl", "EnumConstantDecl", "TypeAliasDecl", "VarDecl"}
 SCOPES = {"NamespaceDecl", "CXXRecordDecl", "EnumDecl"}
 
 
-def flags_of(build_dir):
+def flags_of(build_dir: Path) -> list[str]:
     commands = json.loads((build_dir / "compile_commands.json").read_text())
     words = next(shlex.split(entry["command"]) for entry in commands if Path(entry["file"]).parent == FOLDER)
     pairs = zip(["", *words], words, strict=False)
     return [word for last, word in pairs if word.startswith(("-I", "-D", "-isystem")) or last == "-isystem"]
 
 
-def namespaces_in(clang, flags):
+def namespaces_in(clang: str, flags: list[str]) -> Iterator[dict]:
     """Clang's tree of each piece of namespace backreel, with all the tests as one file."""
     folders = [Path(flag[2:], "backreel") for flag in flags if flag.startswith("-I")]
     files = [path for folder in folders for path in folder.glob("*.h")] + list(FOLDER.glob("*_test.cpp"))
@@ -35,11 +39,11 @@ def namespaces_in(clang, flags):
         yield tree
 
 
-def is_used(node):
+def is_used(node: dict) -> bool:
     return node.get("isUsed", False) or node.get("isReferenced", False)
 
 
-def declarations_in(scope, prefix):
+def declarations_in(scope: dict, prefix: str) -> Iterator[tuple[str, bool]]:
     """Yields each public declaration, and whether it is used."""
     is_public = scope.get("tagUsed") != "class"
     for node in scope.get("inner", []):
@@ -55,18 +59,24 @@ def declarations_in(scope, prefix):
             # A member that is defined outside its class has been seen inside.
             if forms and not forms[0].get("explicitlyDeleted") and "previousDecl" not in node:
                 yield f"{name} {forms[0]['type']['qualType']}", any(map(is_used, forms))
-        elif kind in FUNCTIONS | OTHERS and not (node.get("explicitlyDeleted") or node.get("explicitlyDefaulted")):
+        elif kind in FUNCTIONS | OTHERS and not (
+            node.get("explicitlyDeleted") or node.get("explicitlyDefaulted")
+        ):
             yield f"{name} {node['type']['qualType']}", is_used(node)
 
 
-def main():
+def main() -> int:
     clang, build_dir = sys.argv[1:]
-    trees = [tree for tree in namespaces_in(clang, flags_of(Path(build_dir))) if tree.get("name") == "backreel"]
+    trees = [
+        tree for tree in namespaces_in(clang, flags_of(Path(build_dir))) if tree.get("name") == "backreel"
+    ]
     declarations = [found for tree in trees for found in declarations_in(tree, "backreel")]
     # Clang does not mark a field that only a designator names.
     tests = "".join(path.read_text() for path in FOLDER.glob("*_test.cpp"))
     designated = set(re.findall(r"\.(\w+) = ", tests))
-    unused = [name for name, used in declarations if not used and name.split()[0].split("::")[-1] not in designated]
+    unused = [
+        name for name, used in declarations if not used and name.split()[0].split("::")[-1] not in designated
+    ]
     for name in unused:
         print(f"no test in {FOLDER.name}/ uses {name}")
     print(f"{len(declarations) - len(unused)} of {len(declarations)} public declarations are used")

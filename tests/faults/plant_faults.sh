@@ -28,7 +28,7 @@ work=$1 device=$2 chosen=("${@:3}")
 mkdir -p "$work/source"
 tar -C "$root" -c CMakeLists.txt README.md LICENSE autograd bench cmake core cuda distributed docs examples ops tests tools |
   tar -C "$work/source" -x
-cmake -S "$work/source" -B "$work/build" -G Ninja --log-level=WARNING -DBACKREEL_CUDA=$with_cuda -DBACKREEL_MPI=OFF \
+cmake -S "$work/source" -B "$work/build" -G Ninja --log-level=WARNING -DBACKREEL_CUDA="$with_cuda" -DBACKREEL_MPI=OFF \
   -DCMAKE_CUDA_ARCHITECTURES=native -DBACKREEL_BUILD_EXAMPLES=OFF -DBACKREEL_BUILD_TOOLS=OFF --no-warn-unused-cli >/dev/null
 
 build() {
