@@ -96,8 +96,8 @@ Tensor widened_copy(const Tensor& input, Device device) {
 }
 
 Tensor with_gaps(const Tensor& values) {
-  Shape strides = dense_strides(values.shape());
-  for (size_t axis = 0; axis < strides.size(); ++axis) strides[axis] *= 2;
+  Shape strides;
+  for (const int64_t stride : dense_strides(values.shape())) strides.push_back(2 * stride);
   const Tensor room = filled({2 * values.numel()}, values.dtype(), values.device(), std::nan(""));
   Tensor spread = view_of(room, values.shape(), strides);
   copy_into(spread, values);

@@ -7,6 +7,10 @@ function(backreel_strict target)
                                              CXX_SCAN_FOR_MODULES OFF)
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wpedantic>
                                            $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra>)
+  # doctest names its tests with __COUNTER__, libstdc++ 12's stable_sort calls what it has deprecated, and
+  # `omp simd` is only a hint.
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wno-unknown-warning-option
+                                           -Wno-c2y-extensions -Wno-deprecated-declarations -Wno-pass-failed>)
   if(BACKREEL_WARNINGS_AS_ERRORS)
     target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Werror>
                                              $<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>)

@@ -1,5 +1,7 @@
 #include "grid.h"
 
+#include <array>
+
 #include "gpu_code.h"
 #include "gpu_runtime.h"
 #include "per_gpu.h"
@@ -24,12 +26,12 @@ void launch_untyped(Gpu device, const Grid& grid, const void* kernel, const void
   config.dynamicSmemBytes = grid.shared_bytes;
   GpuRuntime& runtime = GpuRuntime::of(device);
   config.stream = runtime.stream();
-  cudaLaunchAttribute attributes[2] = {};
+  std::array<cudaLaunchAttribute, 2> attributes{};
   const auto add_attribute = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
     attributes[config.numAttrs].id = id;
     return attributes[config.numAttrs++].val;
   };
-  config.attrs = attributes;
+  config.attrs = attributes.data();
   if (grid.starts_early && kernels_can_wait(device)) {
     add_attribute(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
         1;

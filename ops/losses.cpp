@@ -86,8 +86,8 @@ Tensor mse_loss(const Tensor& prediction, const Tensor& target, const LossOption
              about(prediction), " and target is ", about(target));
   const DType wide = wide_dtype(prediction.dtype());
   Tensor loss = square(prediction.to(wide) - target.to(wide));
-  if (options.reduction != Reduction::none)
-    loss = options.reduction == Reduction::mean ? mean(loss) : sum(loss);
+  if (options.reduction == Reduction::mean) loss = mean(loss);
+  if (options.reduction == Reduction::sum) loss = sum(loss);
   return loss.to(prediction.dtype());
 }
 

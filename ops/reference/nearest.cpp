@@ -77,7 +77,8 @@ NearestGrads nearest_backward(const Tensor& ddistances, const Tensor& x, const T
 
   const HostMatrix dx = HostMatrix::zeros({queries.rows(), queries.cols()});
   const HostMatrix dy = HostMatrix::zeros({points.rows(), points.cols()});
-  for (int64_t query = 0; query < queries.rows(); ++query) {
+  // Without features a matrix has no memory, and Eigen would step through a null pointer.
+  for (int64_t query = 0; query < queries.rows() && queries.cols() > 0; ++query) {
     dx.matrix().row(query) = 2 * weights[query] * (queries.row(query) - points.row(chosen[query]));
     dy.matrix().row(chosen[query]) -= dx.matrix().row(query);
   }

@@ -163,8 +163,9 @@ Tensor square_by_pointers(const Tensor& x, bool minds_input, bool minds_gradient
   const Tensor in = minds_input ? x.detach().contiguous() : x.detach();
   const auto times_input = [in](const Tensor& factor) {
     Tensor out = empty_like(in);
-    for (int64_t i = 0; i < in.numel(); ++i)
+    for (int64_t i = 0; i < in.numel(); ++i) {
       out.data<double>()[i] = in.data<double>()[i] * factor.data<double>()[i];
+    }
     return out;
   };
   return record("square", {x}, times_input(in),

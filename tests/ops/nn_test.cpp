@@ -143,12 +143,13 @@ DEVICE_TEST("row ops: bad arguments are refused") {
 }
 
 DEVICE_TEST("cross_entropy: the sum and the terms, with a row left out") {
-  const Tensor logits = floats({0, 0, 5, 1, 0, std::log(3.0)}, {3, 2}, device, f64);
+  const Tensor logits =
+      floats({std::log(2.0 / 3), std::log(1.0 / 3), 5, 1, 0, std::log(3.0)}, {3, 2}, device, f64);
   const Tensor targets = integers({1, -100, 0}, device);
   expect_rounded(cross_entropy(logits, targets, {.reduction = Reduction::none}),
-                 floats({std::log(2.0), 0, std::log(4.0)}, {3}, device, f64));
+                 floats({std::log(3.0), 0, std::log(4.0)}, {3}, device, f64));
   expect_rounded(cross_entropy(logits, targets, {.reduction = Reduction::sum}),
-                 scalar(std::log(8.0), {.dtype = f64}));
+                 scalar(std::log(12.0), {.dtype = f64}));
   expect_values(cross_entropy(logits, integers({-100, -100, -100}, device), {.reduction = Reduction::sum}),
                 {0});
   CHECK(
