@@ -56,7 +56,11 @@ inline void store_first(void* to, Words words, int64_t count) {
 inline void stream(void* to, Words words) { _mm512_stream_si512(static_cast<__m512i*>(to), __m512i(words)); }
 inline void finish_streaming() { _mm_sfence(); }
 
-inline uint32_t lanes_at_least(Ints a, Ints b) { return _mm512_cmpge_epi32_mask(__m512i(a), __m512i(b)); }
+inline uint32_t lanes_at_least(Ints a, Ints b) {
+  __mmask16 lanes = _mm512_cmpge_epi32_mask(__m512i(a), __m512i(b));
+  asm("" : "+k"(lanes));  // Or GCC 12 widens it for free, and if it spills it, stores 16 bits and loads 32.
+  return lanes;
+}
 
 inline Ints compress(Ints values, uint32_t chosen) {
   // The form that zeroes the other lanes waits for its destination on Zen 4.
