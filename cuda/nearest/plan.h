@@ -68,11 +68,11 @@ inline RingShape shape_ring(int query_tiles, int slices, int shared_bytes) {
 }
 
 // The number that fills the GPU's last round of blocks best, given what each block costs to start and end.
-// Queries that a block cannot keep are read again for each tile. That takes a third longer unless those of
-// all running blocks stay in the cache, which more pieces bring about: their blocks share queries.
+// Queries that a block cannot keep are read again for each tile. That takes three quarters longer unless
+// those of all running blocks stay in the cache, which more pieces bring about: their blocks share queries.
 inline int count_pieces(int64_t query_blocks, int64_t tiles, int slices, const RingShape& ring,
                         int multiprocessors) {
-  constexpr int64_t kCachedBytes = 12 << 20;
+  constexpr int64_t kCachedBytes = 26 << 20;  // A block reaches about half of an H100's cache directly.
   const int64_t overhead_tiles = 4 + (80 / (slices + 1));
   const int64_t reread_bytes = int64_t{ring.staged_query_tiles()} * slices * kSliceBytes;
   const auto cost = [&](int pieces) {
@@ -80,7 +80,7 @@ inline int count_pieces(int64_t query_blocks, int64_t tiles, int slices, const R
         std::min(query_blocks, divide_up(multiprocessors, pieces)) * reread_bytes <= kCachedBytes;
     const int64_t own_tiles = divide_up(tiles, pieces);
     return divide_up(query_blocks * pieces, multiprocessors) *
-           (own_tiles + (is_cached ? 0 : own_tiles / 3) + overhead_tiles);
+           (own_tiles + (is_cached ? 0 : own_tiles * 3 / 4) + overhead_tiles);
   };
   int best = 1;
   for (int pieces = 2; pieces <= std::min(tiles, divide_up(8 * int64_t{multiprocessors}, query_blocks));

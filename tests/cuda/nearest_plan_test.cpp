@@ -82,8 +82,8 @@ CPU_TEST("nearest plan: points are split only to fill the GPU") {
 
 CPU_TEST(
     "nearest plan: and so that queries which are read again stay in the cache, where the points are many") {
-  CHECK(plan_filter(132 * int64_t{kMostBlockQueries}, 100'000, 64, kH100).pieces > 4);
-  CHECK(plan_filter(132 * int64_t{kMostBlockQueries}, 1000, 64, kH100).pieces == 1);
+  CHECK(plan_filter(132 * int64_t{kMostBlockQueries}, 100'000, 64, kH100).pieces > 2);
+  CHECK(plan_filter(132 * int64_t{kMostBlockQueries}, 256, 64, kH100).pieces == 1);
 }
 
 }  // namespace
