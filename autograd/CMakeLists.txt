@@ -7,4 +7,5 @@ backreel_module(backreel_autograd
   capture.cpp checkpoint.cpp
   check.cpp compare_with_cpu.cpp comparison.cpp gradcheck.cpp trial.cpp)
 target_link_libraries(backreel_autograd PRIVATE backreel_autograd_headers)
+backreel_keep_small(print_tape.cpp)
 backreel_public_headers(backreel)

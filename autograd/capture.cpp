@@ -13,6 +13,7 @@
 #include "checks.h"
 #include "copy.h"
 #include "grad_mode.h"
+#include "in_place.h"
 #include "override.h"
 #include "segment.h"
 #include "span.h"
@@ -24,8 +25,6 @@ namespace {
 using namespace detail;
 
 constexpr Checks check("capture");
-
-Tensor detached(const Tensor& tensor) { return tensor.defined() ? tensor.detach() : Tensor{}; }
 
 // Whether `slot` can stand in for the tensor. Either may be undefined.
 bool fits(const Tensor& slot, const Tensor& tensor) {
@@ -54,7 +53,7 @@ class Gradients {
     const bool is_read = use == GradUse::read;
     const Tensor slot = is_read ? slot_for(capture, before) : Tensor{};
     leaves_[record] = {.is_read = is_read, .slot = slot, .left = before};
-    set(*record, detached(slot));
+    set(*record, slot.detach());
   }
 
   // Recording runs nothing, so each leaf gets back what it had. This follows a failure too, and so must not
@@ -66,7 +65,7 @@ class Gradients {
   // Takes over the gradients that the function left, with handles that nobody else holds.
   void adopt_left() {
     for (auto& [record, leaf] : leaves_) {
-      leaf.left = detached(leaf.left);
+      leaf.left = leaf.left.detach();
       if (leaf.left.defined()) TensorImpl::of(leaf.left).storage->is_replayed = true;
     }
   }
@@ -93,7 +92,7 @@ class Gradients {
   Tensors handles_on_left() const {
     Tensors handles;
     handles.reserve(leaves_.size());
-    for (const auto& [record, leaf] : leaves_) handles.push_back(detached(leaf.left));
+    for (const auto& [record, leaf] : leaves_) handles.push_back(leaf.left.detach());
     return handles;
   }
 
@@ -174,9 +173,9 @@ class Variant {
         const Tracking::Observer observer(tracking_);
         Tensors handles;
         for (const Tensor& input : inputs) {
-          handles.push_back(detached(slots_.emplace_back(slot_for(capture_, input))));
+          handles.push_back(slots_.emplace_back(slot_for(capture_, input)).detach());
         }
-        for (const Tensor& output : function(handles)) outputs_.push_back(detached(output));
+        for (const Tensor& output : function(handles)) outputs_.push_back(output.detach());
       });
     } catch (...) {
       gradients_.restore_leaves();
@@ -226,6 +225,7 @@ class Variant {
   void check_copies_will_do(const Tensors& inputs) const {
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (!inputs[i].defined()) continue;
+      if (writes_input(i)) check_writable(check, inputs[i]);
       bool clashes = writes_input(i) ? capture_.uses(inputs[i]) : capture_.writes(inputs[i]);
       for (size_t other = 0; other < inputs.size() && writes_input(i); ++other) {
         clashes = clashes || (other != i && may_overlap(inputs[i], inputs[other]));

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "comparison.h"
+#include "copy.h"
 #include "tensor_impl.h"
 #include "trial.h"
 
@@ -13,6 +14,11 @@ namespace {
 using namespace detail;
 
 constexpr Checks check("compare_with_cpu");
+
+Tensor on_cpu_in_f64(const Tensor& input) {
+  if (!input.defined()) return {};
+  return copy_of(input, is_floating_point(input.dtype()) ? f64 : input.dtype(), Device::cpu());
+}
 
 // The root mean square of the finite elements.
 double typical_size(const Tensor& values) {
@@ -57,7 +63,7 @@ CheckReport compare_with_cpu(const Function& function, const Tensors& inputs) {
   Tensors wide;
   for (const Tensor& input : inputs) {
     if (input.defined()) precision = std::max(precision, precision_of(input.dtype()));
-    wide.push_back(widened_copy(input, Device::cpu()));
+    wide.push_back(on_cpu_in_f64(input));
   }
 
   Trial::Outcome expected;

@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "copy.h"
+#include "layout.h"
 #include "tensor_impl.h"
 #include "trial.h"
 
@@ -19,6 +20,38 @@ constexpr Checks check("gradcheck");
 constexpr double kRelativeStep = 1e-6;
 constexpr double kShorter = 16;
 constexpr double kRtol = 1e-4;
+
+// At a row-major position.
+Tensor element_of(const Tensor& values, int64_t position) {
+  int64_t offset = 0;
+  for (int axis = values.dim() - 1; axis >= 0; --axis) {
+    offset += position % values.size(axis) * values.strides()[axis];
+    position /= values.size(axis);
+  }
+  return view_of(values, {}, {}, offset);
+}
+
+// A copy with NaN in its gaps, which a kernel that ignores strides will read.
+Tensor f64_copy_with(const Shape& strides, const Tensor& values) {
+  const Tensor room = filled({elements_spanned(values.shape(), strides)}, f64, values.device(), std::nan(""));
+  Tensor copy = view_of(room, values.shape(), strides);
+  copy_into(copy, values);
+  return copy;
+}
+
+// The same, with a gap after each element.
+Tensor f64_copy_with_gaps(const Tensor& values) {
+  Shape strides;
+  for (const int64_t stride : dense_strides(values.shape())) strides.push_back(2 * stride);
+  return f64_copy_with(strides, values);
+}
+
+// Floats keep their strides, unless that would let a step in one element move another.
+Tensor in_f64(const Tensor& input) {
+  if (!input.defined()) return {};
+  if (!is_floating_point(input.dtype())) return copy_of(input);
+  return repeats_elements(input) ? f64_copy_with_gaps(input) : f64_copy_with(input.strides(), input);
+}
 
 // Slopes of the scalar sum(output * grad_output), whose gradient is what backward computed.
 class Differences {
@@ -34,9 +67,8 @@ class Differences {
     const NoGrad no_grad;
     const Tensor& values = inputs_[input];
     std::vector<double> slopes = grad.to_vector<double>();
-    const int64_t step = values.is_contiguous() ? 1 : 2;  // See with_gaps.
     for (size_t i = 0; i < slopes.size(); ++i) {
-      slopes[i] = expected_slope(view_of(values, {}, {}, static_cast<int64_t>(i) * step), slopes[i]);
+      slopes[i] = expected_slope(element_of(values, static_cast<int64_t>(i)), slopes[i]);
     }
     return tensor(slopes, values.shape());
   }
@@ -83,11 +115,10 @@ class Differences {
   double noise_ = estimate_noise();
 };
 
-// A strided input stays strided.
-Tensor in_f64(const Tensor& input) {
-  if (!input.defined()) return {};
-  const Tensor copy = widened_copy(input, input.device());
-  return copy.dtype() == f64 && !input.is_contiguous() ? with_gaps(copy) : copy;
+Tensors grads_from_strided(const Trial& trial, const Tensors& inputs, const Tensor& grad_output) try {
+  return trial.forward_and_backward(inputs, f64_copy_with_gaps(grad_output)).grads;
+} catch (const Error& error) {
+  check.fail("backward failed on a strided gradient, as sum sends (take contiguous() of it): ", error.what());
 }
 
 }  // namespace
@@ -113,7 +144,7 @@ CheckReport gradcheck(const Function& function, const Tensors& inputs) {
              about(outcome.output));
 
   const Differences differences(trial, wide, outcome);
-  const Tensors from_strided = trial.forward_and_backward(wide, with_gaps(outcome.grad_output)).grads;
+  const Tensors from_strided = grads_from_strided(trial, wide, outcome.grad_output);
   const Tolerance tolerance{.rtol = kRtol, .atol = differences.noise()};
   CheckReport report;
   for (size_t i = 0; i < outcome.grads.size(); ++i) {

@@ -64,6 +64,7 @@ void Tensor::set_grad(const Tensor& grad) {
   constexpr Checks check("set_grad");
   const Span span(check.op());
   const DType grad_dtype = leaf_of(check, *this).grad_dtype;
+  check.that(grad.defined(), "the gradient is undefined; to drop one, call clear_grad()");
   check.same_device("the tensor", *this, "its gradient", grad);
   check.that(grad.shape() == shape() && (grad.dtype() == dtype() || grad.dtype() == grad_dtype),
              "the gradient must be ", grad_dtype, shape(), ", but is ", about(grad));

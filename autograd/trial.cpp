@@ -6,9 +6,7 @@
 #include <cmath>
 
 #include "capture.h"
-#include "copy.h"
 #include "grad_mode.h"
-#include "layout.h"
 #include "tape.h"
 
 namespace backreel::detail {
@@ -88,20 +86,6 @@ Trial::Outcome Trial::forward_and_backward(Tensors inputs, const Tensor& grad_ou
 void Trial::fail_with_converted_inputs(std::string_view conversion, const Error& error) const {
   check_.fail("the function failed with its inputs ", conversion,
               " (it must take those, and get every tensor that it uses as an input): ", error.what());
-}
-
-Tensor widened_copy(const Tensor& input, Device device) {
-  if (!input.defined()) return {};
-  return copy_of(input, is_floating_point(input.dtype()) ? f64 : input.dtype(), device);
-}
-
-Tensor with_gaps(const Tensor& values) {
-  Shape strides;
-  for (const int64_t stride : dense_strides(values.shape())) strides.push_back(2 * stride);
-  const Tensor room = filled({2 * values.numel()}, values.dtype(), values.device(), std::nan(""));
-  Tensor spread = view_of(room, values.shape(), strides);
-  copy_into(spread, values);
-  return spread;
 }
 
 double sum_of_finite_squares(const std::vector<double>& values) {

@@ -42,12 +42,6 @@ class Trial {
   std::vector<size_t> checked_;
 };
 
-// An untracked, dense copy on `device`, in f64 if it holds floats. An undefined input stays undefined.
-Tensor widened_copy(const Tensor& input, Device device);
-
-// A copy of floats with a NaN after each element, which a kernel that ignores strides will read.
-Tensor with_gaps(const Tensor& values);
-
 // Infinities and NaN are left out, so that they set no scale.
 double sum_of_finite_squares(const std::vector<double>& values);
 

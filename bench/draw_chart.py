@@ -84,13 +84,47 @@ def draw(document: Json) -> Figure:
     return figure
 
 
+def time_label_of(microseconds: float) -> str:
+    return f"{microseconds / 1000:.3g} ms" if microseconds >= 1000 else f"{microseconds:.3g} us"
+
+
+def draw_headline(document: Json) -> Figure:
+    """A compact chart of each case's first pass: backreel's time as a part of the best peer's."""
+    first_passes: dict[str, Json] = {}
+    for result in document["results"]:
+        shape = " x ".join(map(str, result["shape"].values()))
+        size = result["case"] if result["op"] == "step" else shape
+        first_passes.setdefault(f"{result['op']}, {result['dtype']} {size}", result)
+    if not first_passes:
+        raise ValueError("there are no results to draw")
+    figure = Figure(figsize=(7.5, 0.5 + 0.28 * len(first_passes)), layout="constrained")
+    axes = figure.subplots()
+    rows = range(len(first_passes))
+    axes.barh(rows, 1, 2 * BAR_HEIGHT, color=THEIR_COLOUR, label=peer_label_of(document))
+    parts = [1 / result["speedup"] for result in first_passes.values()]
+    axes.barh(rows, parts, 2 * BAR_HEIGHT, color=OUR_COLOUR, label="backreel")
+    for row, result in zip(rows, first_passes.values(), strict=True):
+        ours, speedup = result["time_us"], result["speedup"]
+        label = f"{speedup:.3g}x: {time_label_of(ours)} against {time_label_of(ours * speedup)}"
+        axes.text(1.03 * max(1, *parts), row, label, va="center")
+    axes.set_yticks(rows, list(first_passes))
+    axes.set(xlim=(0, max(1, *parts)), ylim=(len(rows) - 0.5, -0.5), xticks=[])
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    axes.set_xlabel(f"time on {document['hardware']}; shorter is faster")
+    figure.legend(loc="outside upper center", ncols=2, frameon=False, reverse=True)
+    return figure
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, help="JSON from compare_with_peers.py or ./dev bench")
     parser.add_argument("chart", type=Path, help="the SVG file to write")
+    parser.add_argument("--headline", action="store_true", help="draw times beside the peer's, compactly")
     arguments = parser.parse_args()
     with matplotlib.rc_context(STYLE):
-        draw(json.loads(arguments.results.read_bytes())).savefig(arguments.chart, metadata={"Date": None})
+        figure = (draw_headline if arguments.headline else draw)(json.loads(arguments.results.read_bytes()))
+        figure.savefig(arguments.chart, metadata={"Date": None})
 
 
 if __name__ == "__main__":

@@ -1,9 +1,7 @@
 # Writes and installs a .pc file for each library. They find the others from their own place, so an install can move.
 
 set(pc_dir ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
-file(RELATIVE_PATH prefix_from_pc_dir ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_PREFIX})
-file(RELATIVE_PATH includes_from_prefix ${CMAKE_INSTALL_PREFIX} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
-string(REGEX REPLACE "/$" "" prefix_from_pc_dir ${prefix_from_pc_dir})
+file(RELATIVE_PATH includes_from_libraries ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 
 # STATIC_NEEDS go into Libs, not Libs.private: an install has one kind of library, so --static is no choice.
 function(backreel_pkg_config target pc_description)

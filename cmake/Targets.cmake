@@ -21,6 +21,10 @@ endfunction()
 function(backreel_library_code target)
   backreel_strict(${target})
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  # The headers mark no exports, so a parent project's visibility must not apply.
+  foreach(visibility CXX_VISIBILITY_PRESET CUDA_VISIBILITY_PRESET VISIBILITY_INLINES_HIDDEN)
+    set_property(TARGET ${target} PROPERTY ${visibility})
+  endforeach()
   # Exact results need each operation rounded as written, and integers that wrap. A loop with a condition
   # is vectorised only if arithmetic cannot trap. A parent project that sets no build type should still get
   # fast kernels.
@@ -65,6 +69,11 @@ function(backreel_module target)
   add_library(${target} OBJECT ${ARGN})
   backreel_library_code(${target})
   target_sources(backreel PRIVATE $<TARGET_OBJECTS:${target}>)
+endfunction()
+
+# For sources of this folder whose speed does not matter.
+function(backreel_keep_small)
+  set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
 endfunction()
 
 # Eigen's templates are compiled for one instruction set. Under a namespace of its own, our copy cannot be

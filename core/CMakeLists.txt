@@ -14,6 +14,7 @@ backreel_module(backreel_core
   cpu/dense_map.cpp cpu/kernels.cpp cpu/parallel.cpp cpu/quota.cpp cpu/runtime.cpp cpu/scratch.cpp cpu/tasks.cpp
   cpu/threads.cpp cpu/vector_level.cpp)
 target_link_libraries(backreel_core PRIVATE backreel_core_headers OpenMP::OpenMP_CXX)
+backreel_keep_small(print.cpp profiler/profiler.cpp)
 
 backreel_module(backreel_files
   files/elements.cpp files/file_checks.cpp files/input_file.cpp files/json.cpp files/other_formats.cpp

@@ -9,6 +9,7 @@ backreel_module(backreel_ops
   training_state.cpp unary.cpp views.cpp)
 target_include_directories(backreel_ops PRIVATE include)
 target_link_libraries(backreel_ops PRIVATE backreel_autograd_headers backreel_kernel_contracts)
+backreel_keep_small(training_state.cpp)
 backreel_public_headers(backreel)
 
 backreel_module(backreel_cpu_kernels

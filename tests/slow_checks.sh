@@ -8,7 +8,11 @@ use_preset() {
   build_dir=$root/build/$1
 }
 
-run_tests() { "$build_dir/tests/backreel_tests" "$@"; }
+# doctest succeeds when its filters match nothing.
+run_tests() {
+  "${emulator[@]}" "$build_dir/tests/backreel_tests" "$@" | tee "$build_dir/last_tests.log" || return
+  ! grep -q 'test cases: *0 |' "$build_dir/last_tests.log" || fail "no test matches $*"
+}
 
 has_gpu() { nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU'; }
 
@@ -21,6 +25,7 @@ skip() {
 test_preset() {
   local preset build_dir
   use_preset "$1"
+  install_missing pkg-config
   configure
   build test_programs
   ctest --test-dir "$build_dir" --output-on-failure --no-tests=error --label-regex 'quick|package'
@@ -41,12 +46,12 @@ check_levels() {
 
 # Emulated arithmetic is a hundred times slower, which rules out the slow tests.
 check_arm() {
-  local preset build_dir
+  local preset build_dir emulator=(qemu-aarch64 -L /usr/aarch64-linux-gnu)
   use_preset aarch64
   install_requirements g++-aarch64-linux-gnu qemu-user
   configure
   build backreel_tests
-  qemu-aarch64 -L /usr/aarch64-linux-gnu "$build_dir/tests/backreel_tests" --test-case-exclude='*[slow]*' \
+  run_tests --test-case-exclude='*[slow]*' \
     --test-case='gmm*,matmul*,token_shift*,nearest*,topk*,top-k*,same bits*,elementary*'
 }
 
@@ -63,12 +68,15 @@ check_soak() {
   configure
   build backreel_tests
   run_tests --test-case='soak*'
+  has_gpu || skip "the soak on a GPU"
 }
 
 check_scaling() {
   configure
   build measure_scaling
-  "$build_dir/bench/measure_scaling"
+  "$build_dir/bench/measure_scaling" --device cpu
+  has_gpu || { skip "scaling on a GPU" && return; }
+  "$build_dir/bench/measure_scaling" --device cuda
 }
 
 check_faults() {
@@ -92,14 +100,14 @@ check_ptx() {
 
 check_shared() { test_preset shared; }
 
-# Unoptimised and without CUDA the library builds quickly, which also covers that configuration.
+# Unoptimised the library builds quickly. The second parent wants shared libraries and hides its own symbols, and gets
+# CUDA where there is nvcc.
 check_subprojects() {
-  local way
+  local use=(bash "$root/tests/package/use_from_outside.sh") quickly=(-G Ninja -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-O0)
   install_requirements git
-  for way in fetch_content add_subdirectory; do
-    bash "$root/tests/package/use_from_outside.sh" $way cmake "$root" "" -G Ninja -DBACKREEL_CUDA=OFF \
-      -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-O0
-  done
+  "${use[@]}" fetch_content cmake "$root" "" "${quickly[@]}" -DBACKREEL_CUDA=OFF
+  "${use[@]}" add_subdirectory cmake "$root" "" "${quickly[@]}" -DBUILD_SHARED_LIBS=ON -DCMAKE_CXX_VISIBILITY_PRESET=hidden \
+    -DBACKREEL_UNOPTIMIZED_KERNELS=ON -DCMAKE_CUDA_ARCHITECTURES=80 -DCMAKE_CUDA_FLAGS_DEBUG=
 }
 
 # GCC with CUDA is what ./dev test builds.
@@ -118,7 +126,7 @@ check_debian() {
 }
 
 run_slow_checks() {
-  local check skipped=()
+  local check skipped=() emulator=()
   (($# > 0)) || set -- "${slow_checks[@]}"
   for check; do
     [[ " ${slow_checks[*]} " == *" $check "* ]] || fail "check-all knows ${slow_checks[*]}, but not '$check'"
@@ -127,6 +135,6 @@ run_slow_checks() {
     echo "== $check"
     "check_$check"
   done
-  echo "dev: passed: $*"
+  echo "dev: no failure in: $*"
   for check in "${skipped[@]}"; do echo "dev: skipped: $check"; done
 }

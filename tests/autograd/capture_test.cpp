@@ -153,6 +153,16 @@ GPU_TEST("capture: a function that makes a leaf of its own is recorded once") {
   CHECK(calls == 1);
 }
 
+GPU_TEST("capture: refuses an expanded input that it would write to, before it has run") {
+  Tensor count = zeros({1}, {.device = device});
+  const Function step = capture(device, Function([&](const Tensors& in) {
+                                  count.copy_(count + 1);
+                                  return Tensor(in[0]).zero_();
+                                }));
+  EXPECT_ERROR(step({ones({1}, {.device = device}).expand({2})}), "is expanded or may overlap itself");
+  expect_values(count, {0});
+}
+
 GPU_TEST("capture: refuses a written input that overlaps another tensor, and takes slices that do not") {
   const Tensor buffer = floats({1, 2, 3, 4, 5}, {5}, device);
   const auto at = [&](int64_t i) { return buffer.slice(0, i, i + 1); };

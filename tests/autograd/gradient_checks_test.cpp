@@ -187,5 +187,25 @@ CPU_TEST("gradcheck: fails a kernel that ignores the strides of an input or of t
   CHECK(report.rows()[0].name == "grad of input 0, from a strided gradient");
 }
 
+CPU_TEST("gradcheck: keeps an input's strides, and says when it is a strided gradient that an op refuses") {
+  const Tensor pitched = normal({3, 6}, device).slice(1, 1, 5);
+  const auto minds_pitch = [&](const Tensors& in) {
+    CHECK(in[0].strides() == pitched.strides());
+    return exp(in[0]);
+  };
+  CHECK(gradcheck(minds_pitch, {pitched}).passed());
+  CHECK(gradcheck([](const Tensors& in) { return exp(in[0]); }, {pitched.slice(0, 0, 1).expand({2, 4})})
+            .passed());
+
+  const auto refuses = [](const Tensors& in) {
+    return record("picky", in, in[0].detach(), [](const Tensor& dy) -> const Tensor& {
+      if (!dy.is_contiguous()) throw Error("picky: dy has gaps");
+      return dy;  // NOLINT(bugprone-return-const-ref-from-parameter): `record` must take that too.
+    });
+  };
+  EXPECT_ERROR(gradcheck(refuses, {pitched}),
+               "on a strided gradient, as sum sends (take contiguous() of it): picky");
+}
+
 }  // namespace
 }  // namespace backreel::testing

@@ -45,7 +45,7 @@ DEVICE_TEST("set_grad: what does not fit is refused, and the gradient stays") {
   sum(w).backward();
   EXPECT_ERROR(w.set_grad(floats({1}, {1}, device)), "set_grad: the gradient must be f32[2], but is f32[1]");
   EXPECT_ERROR(w.set_grad(w.to(f64)), "set_grad: the gradient must be f32[2], but is f64[2]");
-  EXPECT_ERROR(w.set_grad({}), "set_grad: its gradient must hold a tensor");
+  EXPECT_ERROR(w.set_grad({}), "set_grad: the gradient is undefined; to drop one, call clear_grad()");
   EXPECT_ERROR((w * 2).set_grad(w), "set_grad: the tensor must be a leaf");
   expect_values(w.grad(), {1, 1});
 }

@@ -38,6 +38,21 @@ DEVICE_TEST("indexing: gradients add up over repeated indices") {
   }
 }
 
+DEVICE_TEST("indexing: gradients of rows that are cut into strips") {
+  for (const int64_t width : {257, 700, 65537}) {
+    const Tensor dy = randint(-4, 5, {3, width}, {.dtype = f32, .device = device});
+    const auto expect_sums = [&](const Function& pick, const Tensor& rows) {
+      const Tensor x = leaf(zeros({2, width}, {.device = device}));
+      pick({x}).backward(dy);
+      expect_exact(x.grad(), stack({sum(where(rows == 0, dy, 0), 0), sum(where(rows == 1, dy, 0), 0)}));
+    };
+    const Tensor by_element = randint(0, 2, {3, width}, {.device = device});
+    expect_sums([&](const Tensors& in) { return gather(in[0], 0, by_element); }, by_element);
+    const Tensor by_row = integers({1, 0, 1}, device);
+    expect_sums([&](const Tensors& in) { return index_select(in[0], 0, by_row); }, by_row.unsqueeze(1));
+  }
+}
+
 // Some ids are very common, as in text, and some never come.
 Tensor skewed_ids(int64_t count, int64_t entries) {
   return (pow(rand({count}, {.dtype = f64}), 6) * static_cast<double>(entries - 1)).to(i64);

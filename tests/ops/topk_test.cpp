@@ -1,3 +1,4 @@
+#include <bit>
 #include <numeric>
 
 #include "topk_expectations.h"
@@ -169,6 +170,26 @@ DEVICE_TEST("top-k: bad arguments are refused") {
   EXPECT_ERROR(topk(scores, 6, {.dim = 2}), "topk: k must be from 0 to 5 for dim 2 of f32[1,2,5,1]");
   EXPECT_ERROR(topk(scores, -1), "topk: k must be from 0 to 1");
   EXPECT_ERROR(topk(scores, 1, {.dim = 4}), "topk: dim must be from -4 to 3");
+}
+
+// The first two are 2^bits floats apart, and the others lie between them.
+template <class Float, class Bits>
+Tensor scores_spanning(int bits, int64_t count) {
+  std::vector<Float> scores;
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t steps = i < 2 ? i << bits : any_between(0, int64_t{1} << bits);
+    scores.push_back(std::bit_cast<Float>(static_cast<Bits>(std::bit_cast<Bits>(Float{1}) + steps)));
+  }
+  return tensor(scores);
+}
+
+DEVICE_TEST("topk: a long sorted result is in order, however many bits its scores differ in") {
+  constexpr int64_t kCount = 600;
+  for (int bits = 0; bits < 62; bits += 4) {
+    if (bits < 30)
+      expect_topk_like_reference(scores_spanning<float, int32_t>(bits, kCount).to(device), kCount, {});
+    expect_topk_like_reference(scores_spanning<double, int64_t>(bits, kCount).to(device), kCount, {});
+  }
 }
 
 }  // namespace

@@ -93,7 +93,7 @@ by_pkg_config() {
   # shellcheck disable=SC2046 # Each flag is a word.
   "${CXX:-c++}" -std=c++20 "$source_dir/examples/gradient_table.cpp" -o table $(pkg-config --cflags --libs backreel-reference)
   ./table
-  if pkg-config --exists backreel-distributed; then
+  if [[ -e moved/include/backreel/distributed.h ]]; then
     # shellcheck disable=SC2046
     mpicxx -std=c++20 "$source_dir/examples/data_parallel.cpp" -o ranks $(pkg-config --cflags --libs backreel-distributed)
     ./ranks

@@ -39,7 +39,7 @@ Tensor record(std::string_view name, const Tensors& inputs, Tensor output,
 
 /// The same for an op of one input, whose `backward` returns that input's gradient alone.
 template <class Backward>
-  requires std::same_as<std::invoke_result_t<Backward&, const Tensor&>, Tensor>
+  requires std::same_as<std::remove_cvref_t<std::invoke_result_t<Backward&, const Tensor&>>, Tensor>
 Tensor record(std::string_view name, const Tensors& inputs, Tensor output, Backward backward) {
   return record(
       name, inputs, std::move(output),

@@ -9,9 +9,6 @@ Tensor softmax(const Tensor& x, int dim);
 /// The logarithm of that, without underflow.
 Tensor log_softmax(const Tensor& x, int dim);
 
-/// log(sum(exp(x))) along `dim`, without overflow.
-Tensor logsumexp(const Tensor& x, int dim, bool keepdim = false);
-
 /// x / sqrt(mean(x^2) + eps) * gain, over the last axis. `gain` is [width].
 Tensor rms_norm(const Tensor& x, const Tensor& gain, double eps = 1e-5);
 
