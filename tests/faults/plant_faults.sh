@@ -24,12 +24,13 @@ done
 (($# > 0)) || exit 0
 
 work=$1 device=$2 chosen=("${@:3}")
-[[ $device == cuda ]] && with_cuda=ON || with_cuda=OFF
+backend=(-DBACKREEL_CUDA=OFF)
+[[ $device != cuda ]] || backend=(-DBACKREEL_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=native)
 mkdir -p "$work/source"
 tar -C "$root" -c CMakeLists.txt README.md LICENSE autograd bench cmake core cuda distributed docs examples ops tests tools |
   tar -C "$work/source" -x
-cmake -S "$work/source" -B "$work/build" -G Ninja --log-level=WARNING -DBACKREEL_CUDA="$with_cuda" -DBACKREEL_MPI=OFF \
-  -DCMAKE_CUDA_ARCHITECTURES=native -DBACKREEL_BUILD_EXAMPLES=OFF -DBACKREEL_BUILD_TOOLS=OFF --no-warn-unused-cli >/dev/null
+cmake -S "$work/source" -B "$work/build" -G Ninja --log-level=WARNING "${backend[@]}" -DBACKREEL_MPI=OFF \
+  -DBACKREEL_BUILD_EXAMPLES=OFF -DBACKREEL_BUILD_TOOLS=OFF >/dev/null
 
 build() {
   cmake --build "$work/build" --target backreel_tests --parallel "$(nproc)" >"$work/log" || fail "$(<"$work/log")"

@@ -94,6 +94,7 @@ by_pkg_config() {
   "${CXX:-c++}" -std=c++20 "$source_dir/examples/gradient_table.cpp" -o table $(pkg-config --cflags --libs backreel-reference)
   ./table
   if [[ -e moved/include/backreel/distributed.h ]]; then
+    export OMPI_CXX=${CXX:-c++} MPICH_CXX=${CXX:-c++}
     # shellcheck disable=SC2046
     mpicxx -std=c++20 "$source_dir/examples/data_parallel.cpp" -o ranks $(pkg-config --cflags --libs backreel-distributed)
     ./ranks
