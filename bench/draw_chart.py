@@ -85,7 +85,7 @@ def draw(document: Json) -> Figure:
 
 
 def time_label_of(microseconds: float) -> str:
-    return f"{microseconds / 1000:.3g} ms" if microseconds >= 1000 else f"{microseconds:.3g} us"
+    return f"{microseconds / 1000:#.3g} ms" if microseconds >= 1000 else f"{microseconds:.3g} us"
 
 
 def draw_headline(document: Json) -> Figure:
@@ -105,7 +105,7 @@ def draw_headline(document: Json) -> Figure:
     axes.barh(rows, parts, 2 * BAR_HEIGHT, color=OUR_COLOUR, label="backreel")
     for row, result in zip(rows, first_passes.values(), strict=True):
         ours, speedup = result["time_us"], result["speedup"]
-        label = f"{speedup:.3g}x: {time_label_of(ours)} against {time_label_of(ours * speedup)}"
+        label = f"{speedup:#.3g}x: {time_label_of(ours)} against {time_label_of(ours * speedup)}"
         axes.text(1.03 * max(1, *parts), row, label, va="center")
     axes.set_yticks(rows, list(first_passes))
     axes.set(xlim=(0, max(1, *parts)), ylim=(len(rows) - 0.5, -0.5), xticks=[])
