@@ -1,5 +1,6 @@
 #include "sum_so_far.h"
 
+#include <atomic>
 #include <utility>
 
 #include "apply.h"
@@ -12,8 +13,12 @@ bool is_spare(const Tensor& tensor) {
   const TensorImpl& impl = TensorImpl::of(tensor);
   const bool spare = TensorImpl::is_sole_owner(tensor) && impl.contiguous &&
                      static_cast<size_t>(impl.elements) * element_size(impl.dtype) == impl.storage->bytes;
-  // Reading a count orders nothing. Changing both puts another thread's last reads before our write.
-  if (spare) static_cast<void>(std::pair{tensor, impl.storage});
+  // Reading a count orders nothing, and another thread's last reads must come before our write.
+#ifdef __SANITIZE_THREAD__
+  if (spare) static_cast<void>(std::pair{tensor, impl.storage});  // It cannot see a fence.
+#else
+  std::atomic_thread_fence(std::memory_order_acquire);
+#endif
   return spare;
 }
 
