@@ -58,7 +58,7 @@ if(BACKREEL_BUILD_TOOLS)
   # Through env, which finds the Python of the moment, and says so where there is none.
   add_test(NAME exchange_with_python COMMAND env python3 ${CMAKE_CURRENT_SOURCE_DIR}/files/exchange_with_python.py
                                              $<TARGET_FILE:copy_tensors> $<TARGET_FILE:backreel-check>)
-  set_tests_properties(exchange_with_python PROPERTIES SKIP_REGULAR_EXPRESSION "^Skipped: ;^env: .*python3")
+  set_tests_properties(exchange_with_python PROPERTIES SKIP_REGULAR_EXPRESSION "^Skipped: ;env: .*python3")
 endif()
 
 if(BACKREEL_BUILD_EXAMPLES)
