@@ -186,8 +186,9 @@ Tensor scores_spanning(int bits, int64_t count) {
 DEVICE_TEST("topk: a long sorted result is in order, however many bits its scores differ in") {
   constexpr int64_t kCount = 600;
   for (int bits = 0; bits < 62; bits += 4) {
-    if (bits < 30)
+    if (bits < 30) {
       expect_topk_like_reference(scores_spanning<float, int32_t>(bits, kCount).to(device), kCount, {});
+    }
     expect_topk_like_reference(scores_spanning<double, int64_t>(bits, kCount).to(device), kCount, {});
   }
 }
