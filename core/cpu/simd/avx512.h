@@ -57,6 +57,7 @@ inline void stream(void* to, Words words) { _mm512_stream_si512(static_cast<__m5
 inline void finish_streaming() { _mm_sfence(); }
 
 inline uint32_t lanes_at_least(Ints a, Ints b) {
+  // NOLINTNEXTLINE(misc-const-correctness): the asm writes it.
   __mmask16 lanes = _mm512_cmpge_epi32_mask(__m512i(a), __m512i(b));
   asm("" : "+k"(lanes));  // Or GCC 12 widens it for free, and if it spills it, stores 16 bits and loads 32.
   return lanes;
