@@ -34,7 +34,8 @@ SGD::SGD(Tensors parameters, const SGDOptions& options) : options_(options) {
   check_rate(kSgd, "weight_decay", options.weight_decay);
   std::vector<std::string> averages;
   if (options.momentum > 0) averages.emplace_back("velocity");
-  parameters_ = std::make_shared<Parameters>(kSgd, std::move(parameters), averages, options.lr);
+  const Parameters::NamedOptions named{{"momentum", options.momentum}, {"weight_decay", options.weight_decay}};
+  parameters_ = std::make_shared<Parameters>(kSgd, std::move(parameters), averages, options.lr, named);
 }
 
 void SGD::step() {
@@ -49,7 +50,11 @@ AdamW::AdamW(Tensors parameters, const AdamWOptions& options) : options_(options
   check_beta("beta1", options.beta1);
   check_beta("beta2", options.beta2);
   const std::vector<std::string> averages{"mean", "mean_square"};
-  parameters_ = std::make_shared<Parameters>(kAdamW, std::move(parameters), averages, options.lr);
+  const Parameters::NamedOptions named{{"beta1", options.beta1},
+                                       {"beta2", options.beta2},
+                                       {"eps", options.eps},
+                                       {"weight_decay", options.weight_decay}};
+  parameters_ = std::make_shared<Parameters>(kAdamW, std::move(parameters), averages, options.lr, named);
 }
 
 void AdamW::step() {

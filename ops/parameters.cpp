@@ -39,8 +39,9 @@ Parameters& Parameters::of(const Optimizer& optimizer) {
   return *optimizer.parameters_;
 }
 
-Parameters::Parameters(const Checks& check, Tensors values, std::vector<std::string> average_names, double lr)
-    : check_(check), average_names_(std::move(average_names)), lr_(lr) {
+Parameters::Parameters(const Checks& check, Tensors values, std::vector<std::string> average_names, double lr,
+                       NamedOptions options)
+    : check_(check), average_names_(std::move(average_names)), options_(std::move(options)), lr_(lr) {
   const Span span(check.op());
   check_rate(check, "lr", lr);
   check_parameters(check, values);

@@ -3,6 +3,7 @@
 #include <backreel/optimizers.h>
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -25,15 +26,20 @@ class Parameters : public std::enable_shared_from_this<Parameters> {
     int64_t steps = 0;
   };
 
+  // All but the rate, under the names of their fields.
+  using NamedOptions = std::map<std::string, double>;
+
   // Throws for one that was moved from.
   static Parameters& of(const Optimizer& optimizer);
 
   // All state is allocated here, so that a step does not run out of memory half-way.
-  Parameters(const Checks& check, Tensors values, std::vector<std::string> average_names, double lr);
+  Parameters(const Checks& check, Tensors values, std::vector<std::string> average_names, double lr,
+             NamedOptions options);
 
   std::span<Entry> entries() { return entries_; }
   // As a checkpoint stores them.
   const std::vector<std::string>& average_names() const { return average_names_; }
+  const NamedOptions& options() const { return options_; }
   double lr() const { return lr_; }
 
   void clear_grads();
@@ -60,6 +66,7 @@ class Parameters : public std::enable_shared_from_this<Parameters> {
   Checks check_;
   std::vector<Entry> entries_;
   std::vector<std::string> average_names_;
+  NamedOptions options_;
   double lr_;
 };
 
