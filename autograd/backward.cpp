@@ -7,6 +7,7 @@
 
 #include "captured_grads.h"
 #include "checks.h"
+#include "claim.h"
 #include "copy.h"
 #include "pass.h"
 #include "pass_watcher.h"
@@ -22,29 +23,26 @@ using namespace detail;
 constexpr Checks check("backward");
 
 void deliver(const std::shared_ptr<Record>& record, Tensor grad) {
-  note_grad_use(record, GradUse::read);
+  note_grad_use(record, GradUse::add);
   Leaf& leaf = *record->leaf;
   const std::scoped_lock lock(leaf.mutex);
-  if (!leaf.grad.defined() && !is_spare(grad)) grad = copy_of(grad);
-  accumulate(leaf.grad, std::move(grad));
+  leaf.grad.add(std::move(grad), leaf.grad_dtype);
 }
 
-void send(PendingGrads& pending, const Edge& edge, Tensor grad) {
-  const DType dtype = grad_dtype_at(edge);
-  if (grad.dtype() != dtype) grad = dense(grad, dtype);
+void send(PendingGrads& pending, const Edge& edge, Tensor grad, DType sum_dtype) {
   if (grad.requires_grad()) grad = grad.detach();
-  accumulate(pending.at(edge), std::move(grad));
+  accumulate(pending.at(edge), std::move(grad), sum_dtype);
 }
 
-void check_gradient(const Record& record, size_t input, const Tensor& grad) {
+void check_gradient(const Record& record, size_t input, const Tensor& grad, DType sum_dtype) {
   const Edge& edge = record.inputs[input];
   const Signature& wanted = signature_at(edge);
-  const DType collected = grad_dtype_at(edge);
   const TensorImpl& got = TensorImpl::of(grad);
   if (got.shape == wanted.shape && got.storage->device == wanted.device &&
-      (got.dtype == wanted.dtype || got.dtype == collected)) {
+      (got.dtype == wanted.dtype || got.dtype == sum_dtype)) {
     return;
   }
+  const DType collected = grad_dtype_at(edge);
   check.fail(record.name, " must return a gradient like its input ", input, ", which is ", wanted,
              collected == wanted.dtype ? "" : message(" and collects ", collected), ", but returned ",
              about(grad));
@@ -53,6 +51,11 @@ void check_gradient(const Record& record, size_t input, const Tensor& grad) {
 // Turns the gradients of a record's outputs into those of its inputs.
 void replay(const Record& record, const Rule& rule, std::span<Tensor> grads, PendingGrads& pending) {
   const Span span(record.name, Span::Kind::backward);
+  for (size_t i = 0; i < grads.size(); ++i) {
+    const DType dtype = record.outputs[i].dtype;
+    if (is_16_bit_float(dtype) && grads[i].defined() && grads[i].dtype() != dtype)
+      grads[i] = dense(grads[i], dtype);
+  }
   Tensors results = Turn{record, rule, grads, pending}.call_rule();
   check.that(results.size() == record.inputs.size(), record.name,
              " must return one gradient for each of its ", record.inputs.size(), " inputs, but returned ",
@@ -62,9 +65,11 @@ void replay(const Record& record, const Rule& rule, std::span<Tensor> grads, Pen
   for (Tensor& grad : grads) grad = {};
   for (size_t input = 0; input < results.size(); ++input) {
     Tensor grad = std::move(results[input]);
-    if (!record.inputs[input].record || !grad.defined()) continue;
-    check_gradient(record, input, grad);
-    send(pending, record.inputs[input], std::move(grad));
+    const Edge& edge = record.inputs[input];
+    if (!edge.record || !grad.defined()) continue;
+    const DType sum_dtype = pending.sum_dtype(edge);
+    check_gradient(record, input, grad, sum_dtype);
+    send(pending, edge, std::move(grad), sum_dtype);
   }
 }
 
@@ -92,22 +97,12 @@ class Twins {
   std::vector<Rule> rules_;
 };
 
-void check_runnable(const Records& records) {
-  const Segment* checked = nullptr;
-  for (const auto& record : records) {
-    record->check_runnable();
-    const Segment* segment = record->place.segment.get();
-    if (segment != nullptr && segment != checked) check_unchanged(*segment);
-    checked = segment;
-  }
-}
-
 void run(const std::shared_ptr<Record>& record, std::span<Tensor> grads, PendingGrads& pending,
          Twins& twins) {
   twins.move_to(record->place);
   if (std::ranges::none_of(grads, &Tensor::defined)) return;
   if (record->leaf) return deliver(record, std::move(grads[0]));
-  record->check_runnable();  // An earlier backward function may have written to something.
+  record->rule.check_unchanged(record->name);  // An earlier backward function may have written to something.
   if (!record->place.segment) return replay(*record, record->rule, grads, pending);
   const Rule twin = twins.take(record->place.index);
   twin.check_unchanged(record->name);
@@ -130,19 +125,18 @@ void detail::run_pass(const Tensor& result, const Tensor& grad_output, const Bac
              "and call backward outside");
   const Span span("backward", Span::Kind::region);
   const Edge& root = TensorImpl::of(result).source;
-  Records records = reachable_from(root.record);
-  check_runnable(records);
+  Claim claim(root.record, options.retain_tape);
+  const Records& records = claim.records();
 
   const NoGrad no_grad;
   PendingGrads pending(records);
   Twins twins;
-  send(pending, root, grad_output);
+  send(pending, root, grad_output, grad_output.dtype());
   if (watcher != nullptr) watcher->begin(records);
   for (size_t position = 0; position < records.size(); ++position) {
     if (watcher != nullptr) watcher->before_turn(position, pending);
-    const std::shared_ptr<Record> record = std::move(records[position]);
-    run(record, pending.start_turn(position), pending, twins);
-    if (!options.retain_tape) record->release();
+    run(records[position], pending.start_turn(position), pending, twins);
+    claim.end_turn(position);
   }
 }
 
@@ -156,6 +150,7 @@ void Tensor::backward(const BackwardOptions& options) const {
 
 void Tensor::backward(const Tensor& grad_output, const BackwardOptions& options) const {
   check_tracked(*this);
+  if (are_mixed_scalars(grad_output, *this)) return backward(dense(grad_output, dtype()), options);
   check.alike("grad_output", grad_output, "the result", *this);
   check.that(grad_output.shape() == shape(), "grad_output must have the shape of the result, but they are ",
              about(grad_output), " and ", about(*this));

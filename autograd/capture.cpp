@@ -7,7 +7,7 @@
 #include <list>
 #include <map>
 #include <optional>
-#include <unordered_map>
+#include <utility>
 
 #include "captured_grads.h"
 #include "checks.h"
@@ -18,6 +18,7 @@
 #include "segment.h"
 #include "span.h"
 #include "storage_observer.h"
+#include "sum_so_far.h"
 
 namespace backreel {
 namespace {
@@ -32,98 +33,84 @@ bool fits(const Tensor& slot, const Tensor& tensor) {
   return slot.shape() == tensor.shape() && slot.dtype() == tensor.dtype();
 }
 
-Tensor slot_for(Capture& capture, const Tensor& tensor) {
-  return tensor.defined() ? capture.reserve(tensor.shape(), tensor.dtype()) : Tensor{};
-}
-
-void fill_slot(const Tensor& slot, const Tensor& tensor) {
-  if (slot.defined() && TensorImpl::of(slot).storage != TensorImpl::of(tensor).storage) {
-    copy_into(slot, tensor);
-  }
-}
-
-// The gradients of the leaves that a function touches are further inputs and outputs of it.
-class Gradients {
+// The function's copies of its inputs.
+class InputSlots {
  public:
-  void note(const std::shared_ptr<Record>& record, GradUse use, Capture& capture) {
-    if (leaves_.contains(record)) return;
-    check.that(record->outputs[0].device == capture.device(), "a replay repeats only what is done on ",
-               capture.device(), ", but the function uses the gradient of ", record->outputs[0]);
-    const Tensor before = get(*record);
-    const bool is_read = use == GradUse::read;
-    const Tensor slot = is_read ? slot_for(capture, before) : Tensor{};
-    leaves_[record] = {.is_read = is_read, .slot = slot, .left = before};
-    set(*record, slot.detach());
-  }
-
-  // Recording runs nothing, so each leaf gets back what it had. This follows a failure too, and so must not
-  // allocate.
-  void restore_leaves() {
-    for (auto& [record, leaf] : leaves_) set(*record, std::exchange(leaf.left, get(*record)));
-  }
-
-  // Takes over the gradients that the function left, with handles that nobody else holds.
-  void adopt_left() {
-    for (auto& [record, leaf] : leaves_) {
-      leaf.left = leaf.left.detach();
-      if (leaf.left.defined()) TensorImpl::of(leaf.left).storage->is_replayed = true;
-    }
-  }
-
-  void list_handles(Tensors& handles) const {
-    for (const auto& [record, leaf] : leaves_) handles.insert(handles.end(), {leaf.slot, leaf.left});
-  }
-
-  bool are_as_recorded() const {
-    return std::ranges::all_of(leaves_, [](const auto& entry) {
-      const auto& [record, leaf] = entry;
-      const bool is_the_functions_own = record.use_count() == 1;
-      return !leaf.is_read || is_the_functions_own || fits(leaf.slot, get(*record));
-    });
-  }
-
-  void before_replay() const {
-    for (const auto& [record, leaf] : leaves_) {
-      if (leaf.slot.defined()) fill_slot(leaf.slot, get(*record));
-    }
-  }
-
-  // New handles on what a replay leaves, for `after_replay` to give away.
-  Tensors handles_on_left() const {
+  // `allocate` takes a shape and a dtype. It returns the handles to call the function with.
+  Tensors make(const Tensors& inputs, const auto& allocate) {
     Tensors handles;
-    handles.reserve(leaves_.size());
-    for (const auto& [record, leaf] : leaves_) handles.push_back(leaf.left.detach());
+    for (const Tensor& input : inputs) {
+      handles.push_back(
+          slots_.emplace_back(input.defined() ? allocate(input.shape(), input.dtype()) : Tensor{}).detach());
+    }
     return handles;
   }
 
-  void after_replay(Tensors handles) const {
-    auto handle = handles.begin();
-    for (const auto& [record, leaf] : leaves_) {
-      if (leaf.left.defined()) mark_written(leaf.left);
-      set(*record, std::move(*handle++));
+  const Tensors& tensors() const { return slots_; }
+
+  void copy_in(const Tensors& inputs) const {
+    for (size_t i = 0; i < inputs.size(); ++i) fill_slot(slots_[i], inputs[i]);
+  }
+
+  void copy_back(const Tensors& inputs) const {
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (is_written(i)) Tensor(inputs[i]).copy_(slots_[i]);
+    }
+  }
+
+  // A write would not show in the copy of another view of the same elements.
+  void check_copies_will_do(const Tensors& inputs, const Footprint& footprint) const {
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (!inputs[i].defined()) continue;
+      if (is_written(i)) check_writable(check, inputs[i]);
+      bool clashes = is_written(i) ? footprint.uses(inputs[i]) : footprint.writes(inputs[i]);
+      for (size_t other = 0; other < inputs.size() && is_written(i); ++other) {
+        clashes = clashes || (other != i && may_overlap(inputs[i], inputs[other]));
+      }
+      check.that(
+          !clashes, "inputs are copied, but input ", i, " (", about(inputs[i]),
+          ") overlaps another tensor that the function uses, and one of them is written to. Pass a clone()");
     }
   }
 
  private:
-  struct Use {
-    bool is_read = false;  // Else the function drops the earlier gradient unseen.
-    Tensor slot;           // For the earlier gradient, if there was one.
-    Tensor left;           // What the function leaves. While recording, what it found.
-  };
-
-  static Tensor get(const Record& record) {
-    const std::scoped_lock lock(record.leaf->mutex);
-    return record.leaf->grad;
-  }
-  static void set(const Record& record, Tensor grad) {
-    const std::scoped_lock lock(record.leaf->mutex);
-    record.leaf->grad = std::move(grad);
+  bool is_written(size_t i) const {
+    return slots_[i].defined() && TensorImpl::of(slots_[i]).storage->version > 0;
   }
 
-  std::unordered_map<std::shared_ptr<Record>, Use> leaves_;
+  Tensors slots_;
 };
 
-constinit thread_local Gradients* recorded_gradients = nullptr;
+// With no graph to replay, the CPU calls the function every time, but under the same rules.
+Tensors run_on_cpu(const MultiFunction& function, const Tensors& inputs) {
+  Footprint footprint;
+  CapturedGrads grads;
+  InputSlots slots;
+  Tensors handles;
+  {
+    const CpuCapture capture(footprint);
+    handles = slots.make(
+        inputs, [](const Shape& shape, DType dtype) { return allocate(shape, dtype, Device::cpu()); });
+  }
+  slots.copy_in(inputs);
+  Tensors outputs;
+  {
+    const Override noted(CapturedGrads::of_this_thread, &grads);
+    const CpuCapture capture(footprint);
+    for (const Tensor& output : function(handles)) outputs.push_back(output.detach());
+  }
+
+  handles = slots.tensors();
+  handles.insert(handles.end(), outputs.begin(), outputs.end());
+  grads.list_handles_of_leaves(handles);
+  footprint.check_nothing_escaped(std::exchange(handles, {}));
+  slots.check_copies_will_do(inputs, footprint);
+  slots.copy_back(inputs);
+  for (Tensor& output : outputs) {
+    if (output.defined() && !is_spare(output)) output = copy_of(output);
+  }
+  return outputs;
+}
 
 // Freezing a parameter, or changing its gradient's dtype, changes which kernels a function launches.
 class Tracking {
@@ -167,79 +154,55 @@ class Tracking {
 class Variant {
  public:
   Variant(Device device, const MultiFunction& function, const Tensors& inputs) : capture_(device) {
-    const Override noted(recorded_gradients, &gradients_);
+    const Override noted(CapturedGrads::of_this_thread, &grads_);
     try {
       capture_.record([&] {
         const Tracking::Observer observer(tracking_);
-        Tensors handles;
-        for (const Tensor& input : inputs) {
-          handles.push_back(slots_.emplace_back(slot_for(capture_, input)).detach());
-        }
+        const Tensors handles = slots_.make(
+            inputs, [this](const Shape& shape, DType dtype) { return capture_.reserve(shape, dtype); });
         for (const Tensor& output : function(handles)) outputs_.push_back(output.detach());
       });
     } catch (...) {
-      gradients_.restore_leaves();
+      grads_.restore_leaves();
       throw;
     }
-    gradients_.restore_leaves();
-    gradients_.adopt_left();
+    grads_.restore_leaves();
 
-    Tensors handles = slots_;
+    Tensors handles = slots_.tensors();
     handles.insert(handles.end(), outputs_.begin(), outputs_.end());
-    gradients_.list_handles(handles);
-    capture_.check_nothing_escaped(handles);
+    grads_.adopt_left(handles);
+    capture_.check_nothing_escaped(std::move(handles));
   }
 
   bool serves(const Tensors& inputs) const {
-    return records_tape_ == is_grad_enabled() && std::ranges::equal(slots_, inputs, fits) &&
-           gradients_.are_as_recorded() && tracking_.is_as_recorded();
+    return records_tape_ == is_grad_enabled() && std::ranges::equal(slots_.tensors(), inputs, fits) &&
+           grads_.are_as_recorded() && tracking_.is_as_recorded();
   }
 
   Tensors replay(const Tensors& inputs) {
     const Span span("replay");
-    check_copies_will_do(inputs);
+    slots_.check_copies_will_do(inputs, capture_.footprint());
     // Allocating comes first, so that a call which runs out of memory has not taken its step.
-    Tensors grads = gradients_.handles_on_left();
     Tensors results;
     for (const Tensor& output : outputs_) {
       results.push_back(output.defined() ? allocate_like(output, output.shape()) : Tensor{});
     }
-    for (size_t i = 0; i < inputs.size(); ++i) fill_slot(slots_[i], inputs[i]);
-    gradients_.before_replay();
+    slots_.copy_in(inputs);
+    std::vector<LeafGradient> left = grads_.before_replay();
     capture_.replay();
-    gradients_.after_replay(std::move(grads));
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      if (writes_input(i)) Tensor(inputs[i]).copy_(slots_[i]);
-    }
+    grads_.after_replay(std::move(left));
+    slots_.copy_back(inputs);
     // The next replay overwrites the graph's own.
     for (size_t i = 0; i < results.size(); ++i) fill_slot(results[i], outputs_[i]);
     return results;
   }
 
  private:
-  bool writes_input(size_t i) const {
-    return slots_[i].defined() && TensorImpl::of(slots_[i]).storage->version > 0;
-  }
-
-  // A write would not show in the copy of another view of the same elements.
-  void check_copies_will_do(const Tensors& inputs) const {
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      if (!inputs[i].defined()) continue;
-      if (writes_input(i)) check_writable(check, inputs[i]);
-      bool clashes = writes_input(i) ? capture_.uses(inputs[i]) : capture_.writes(inputs[i]);
-      for (size_t other = 0; other < inputs.size() && writes_input(i); ++other) {
-        clashes = clashes || (other != i && may_overlap(inputs[i], inputs[other]));
-      }
-      check.that(
-          !clashes, "inputs are copied, but input ", i, " (", about(inputs[i]),
-          ") overlaps another tensor that the function uses, and one of them is written to. Pass a clone()");
-    }
-  }
-
   Capture capture_;
   bool records_tape_ = is_grad_enabled();
-  Tensors slots_, outputs_;
-  Gradients gradients_;
+  InputSlots slots_;
+  Tensors outputs_;
+  CapturedGrads grads_;
   Tracking tracking_;
 };
 
@@ -249,11 +212,14 @@ class CapturedFunction {
 
   Tensors call(const Tensors& inputs) {
     // An outer capture or a checkpoint must see each op.
-    if (Capture::in_progress() != nullptr || is_inside_segment()) return function_(inputs);
+    if (Capture::in_progress() != nullptr || CpuCapture::is_in_progress() || is_inside_segment()) {
+      return function_(inputs);
+    }
     for (size_t i = 0; i < inputs.size(); ++i) {
       check.that(!is_tracked(inputs[i]), "inputs are copied, so no gradient would reach input ", i, " (",
                  about(inputs[i]), "). Let the function close over a parameter, or pass detach()");
     }
+    if (device_.is_cpu()) return run_on_cpu(function_, inputs);
     const auto found =
         std::ranges::find_if(variants_, [&](const Variant& known) { return known.serves(inputs); });
     if (found == variants_.end()) return record_and_replay(inputs);
@@ -285,13 +251,8 @@ class CapturedFunction {
 
 }  // namespace
 
-void detail::note_grad_use(const std::shared_ptr<Record>& leaf, GradUse use) {
-  if (Capture* capture = Capture::in_progress()) recorded_gradients->note(leaf, use, *capture);
-}
-
 MultiFunction capture(Device device, MultiFunction function) {
   check.that(function != nullptr, "the function is empty");
-  if (device.is_cpu()) return function;
   return [captured = std::make_shared<CapturedFunction>(device, std::move(function))](const Tensors& inputs) {
     return captured->call(inputs);
   };
@@ -299,7 +260,6 @@ MultiFunction capture(Device device, MultiFunction function) {
 
 Function capture(Device device, Function function) {
   check.that(function != nullptr, "the function is empty");
-  if (device.is_cpu()) return function;
   MultiFunction listed = [function = std::move(function)](const Tensors& inputs) {
     return Tensors{function(inputs)};
   };

@@ -6,7 +6,10 @@
 #include <string>
 #include <utility>
 
+#include "backends.h"
 #include "checks.h"
+#include "copy.h"
+#include "fingerprint_kernel.h"
 #include "generator.h"
 #include "grad_mode.h"
 #include "segment.h"
@@ -32,6 +35,7 @@ struct Trace {
   std::vector<Outline> records;
   std::vector<Watch> reads;  // Of tensors that it did not make, in order of first use.
   std::vector<Draw> draws;
+  size_t numbers = 0;  // A hash of those that its ops were given.
 };
 
 }  // namespace
@@ -40,6 +44,7 @@ struct Segment {
   MultiFunction function;
   Tensors inputs;
   Trace forward = {};
+  Tensors fingerprints = {};  // Of the tracked outputs.
 };
 
 namespace {
@@ -86,6 +91,10 @@ class Tracer : public StorageObserver {
     check.that(made_.contains(TensorImpl::of(tensor).storage),
                "the function runs twice, so it may write only to tensors that it made, but it writes to ",
                about(tensor), ", which existed before. Write to a clone(), or outside the function");
+  }
+
+  void given(const std::string_view& bytes) final {
+    trace_.numbers = (31 * trace_.numbers) + std::hash<std::string_view>{}(bytes);
   }
 
   void recorded(Record& record) {
@@ -153,6 +162,7 @@ class RerunTracer final : public Tracer {
  private:
   void take_rule(Record& record, size_t /*place*/) override {
     rules_.push_back(std::move(record.rule));
+    record.spent = true;
     record.release();
   }
 
@@ -182,6 +192,40 @@ void check_same(const Trace& first, const Trace& second) {
   if (first.draws.size() != second.draws.size()) {
     fail_as_different("it first drew ", first.draws.size(), " random tensors and now ", second.draws.size());
   }
+  if (first.numbers != second.numbers) fail_as_different("it now gives its ops other numbers");
+}
+
+// Comparing outputs catches what no trace shows, such as a number that goes to a user's own kernel. Given
+// `earlier` hashes, it raises a fault unless they fit.
+Tensor fingerprint(const Tensor& output, const Tensor& earlier = {}) {
+  const auto bytes = static_cast<int64_t>(byte_count(output));
+  const Shape pieces{divide_up(bytes, FingerprintKernel::kPieceBytes)};
+  if (earlier.defined() && (earlier.shape() != pieces || earlier.device() != output.device())) {
+    fail_as_different("it now returns another tensor (", about(output), ')');
+  }
+  Tensor hashes = earlier.defined() ? earlier : allocate(pieces, i64, output.device());
+  if (bytes == 0) return hashes;
+  const bool is_aligned = reinterpret_cast<uintptr_t>(output.raw_data()) % FingerprintKernel::kAlignment == 0;
+  const Tensor values = is_aligned ? dense(output) : copy_of(output);
+  launch(
+      output.device(),
+      FingerprintKernel{.data = values.raw_data(),
+                        .bytes = bytes,
+                        .hashes = static_cast<uint64_t*>(hashes.raw_data()),
+                        .compares = earlier.defined(),
+                        .differs = {runtime(output.device()).fault_slot(), check.op(),
+                                    "the function must do the same when backward calls it again, but it now "
+                                    "returns other values. Capture by value whatever changes meanwhile"}});
+  return hashes;
+}
+
+void check_same_outputs(const Tensors& fingerprints, const Tensors& outputs) {
+  if (outputs.size() != fingerprints.size()) fail_as_different("it now returns ", outputs.size(), " tensors");
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (!fingerprints[i].defined()) continue;
+    if (!outputs[i].requires_grad()) fail_as_different("its output ", i, " is now untracked");
+    fingerprint(outputs[i], fingerprints[i]);
+  }
 }
 
 }  // namespace
@@ -206,8 +250,9 @@ std::vector<Rule> rerun(const Segment& segment) {
   const Span span("recompute", Span::Kind::region);
   const EnableGrad enable_grad;
   RerunTracer tracer(segment.forward);
-  tracer.call(segment);
+  const Tensors outputs = tracer.call(segment);
   check_same(segment.forward, tracer.take_trace());
+  check_same_outputs(segment.fingerprints, outputs);
   return tracer.take_rules();
 }
 
@@ -223,6 +268,10 @@ Tensors checkpoint(const MultiFunction& function, const Tensors& inputs) {
   ForwardTracer tracer(segment);
   Tensors outputs = tracer.call(*segment);
   segment->forward = tracer.take_trace();
+  const Span span(check.op());
+  for (const Tensor& output : outputs) {
+    segment->fingerprints.push_back(output.requires_grad() ? fingerprint(output) : Tensor{});
+  }
   return outputs;
 }
 

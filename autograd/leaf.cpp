@@ -46,14 +46,22 @@ Tensor Tensor::grad() const {
   if (leaf == nullptr) return {};
   note_grad_use(impl_->source.record, GradUse::read);
   const std::scoped_lock lock(leaf->mutex);
+  const Tensor& shown = leaf->grad.show(leaf->grad_dtype);
   // Copying it only now spares the steps whose gradients nobody looks at.
-  if (leaf->grad.defined() && TensorImpl::of(leaf->grad).storage->is_replayed) {
-    leaf->grad = copy_of(leaf->grad);
-  }
-  return leaf->grad;
+  if (shown.defined() && TensorImpl::of(shown).storage->is_replayed) leaf->grad.shown = copy_of(shown);
+  return shown;
 }
 
-void detail::replace_grad(const Tensor& leaf, Tensor grad) {
+LeafGradient detail::grad_to_add_to(const Tensor& leaf) {
+  const std::shared_ptr<Record>& record = TensorImpl::of(leaf).source.record;
+  note_grad_use(record, GradUse::add);
+  const std::scoped_lock lock(record->leaf->mutex);
+  LeafGradient& grad = record->leaf->grad;
+  if (grad.is_long_sum()) grad.widen();
+  return grad;
+}
+
+void detail::replace_grad(const Tensor& leaf, LeafGradient grad) {
   const std::shared_ptr<Record>& record = TensorImpl::of(leaf).source.record;
   note_grad_use(record, GradUse::drop);
   const std::scoped_lock lock(record->leaf->mutex);
@@ -68,7 +76,7 @@ void Tensor::set_grad(const Tensor& grad) {
   check.same_device("the tensor", *this, "its gradient", grad);
   check.that(grad.shape() == shape() && (grad.dtype() == dtype() || grad.dtype() == grad_dtype),
              "the gradient must be ", grad_dtype, shape(), ", but is ", about(grad));
-  replace_grad(*this, copy_of(grad, grad_dtype, device()));
+  replace_grad(*this, {.shown = copy_of(grad, grad_dtype, device())});
 }
 
 void Tensor::clear_grad() {
@@ -78,12 +86,15 @@ void Tensor::clear_grad() {
 void Tensor::set_grad_dtype(DType grad_dtype) {
   constexpr Checks check("set_grad_dtype");
   Leaf& leaf = leaf_of(check, *this);
-  check.that(grad_dtype == dtype() || (grad_dtype == f32 && element_size(dtype()) == 2),
+  check.that(grad_dtype == dtype() || (grad_dtype == f32 && is_16_bit_float(dtype())),
              "the dtype must be the tensor's own, or f32 for a 16-bit tensor, but is ", grad_dtype, " for ",
              about(*this));
   note_grad_use(impl_->source.record, GradUse::read);
   const std::scoped_lock lock(leaf.mutex);
-  if (leaf.grad.defined()) leaf.grad = dense(leaf.grad, grad_dtype);
+  if (leaf.grad.defined() && grad_dtype != leaf.grad_dtype) {
+    leaf.grad.widen();
+    leaf.grad = {.shown = dense(leaf.grad.wide, grad_dtype)};
+  }
   leaf.grad_dtype = grad_dtype;
 }
 

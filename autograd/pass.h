@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "checks.h"
 #include "tape.h"
 
 namespace backreel::detail {
@@ -18,11 +19,14 @@ class PendingGrads {
     sequences_.reserve(records.size());
     starts_.reserve(records.size() + 1);
     starts_.push_back(0);
+    bool has_16_bits = false;
     for (const auto& record : records) {
       sequences_.push_back(record->sequence);
       starts_.push_back(starts_.back() + record->outputs.size());
+      for (const Signature& output : record->outputs) has_16_bits |= is_16_bit_float(output.dtype);
     }
     grads_.resize(starts_.back());
+    if (has_16_bits) count_terms(records);
   }
 
   // The gradients of the record whose turn it is now.
@@ -31,9 +35,26 @@ class PendingGrads {
     return std::span(grads_).subspan(starts_[position], starts_[position + 1] - starts_[position]);
   }
 
-  Tensor& at(const Edge& edge) { return grads_[starts_[position_of(edge.record->sequence)] + edge.output]; }
+  Tensor& at(const Edge& edge) { return grads_[slot_of(edge)]; }
+
+  // Two terms are rounded only once anyway, so it takes a third to make a 16-bit sum an f32 one.
+  DType sum_dtype(const Edge& edge) {
+    const DType dtype = grad_dtype_at(edge);
+    return is_16_bit_float(dtype) && terms_[slot_of(edge)] > 2 ? f32 : dtype;
+  }
 
  private:
+  void count_terms(const Records& records) {
+    terms_.resize(grads_.size());
+    for (const auto& record : records) {
+      for (const Edge& edge : record->inputs) {
+        if (edge.record && is_16_bit_float(signature_at(edge).dtype)) ++terms_[slot_of(edge)];
+      }
+    }
+  }
+
+  size_t slot_of(const Edge& edge) { return starts_[position_of(edge.record->sequence)] + edge.output; }
+
   // Most edges lead to the next record, or to one that was just looked for.
   size_t position_of(uint64_t sequence) {
     if (sequences_[next_] == sequence) return next_;
@@ -46,6 +67,7 @@ class PendingGrads {
   std::vector<uint64_t> sequences_;
   std::vector<size_t> starts_;
   Tensors grads_;
+  std::vector<size_t> terms_;  // How many edges lead to each 16-bit output.
   size_t next_ = 0, found_ = 0;
 };
 

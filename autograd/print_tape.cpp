@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "checks.h"
+#include "claim.h"
 #include "table.h"
 #include "tape.h"
 
@@ -38,6 +39,7 @@ size_t saved_bytes(const Record& record) {
 std::vector<Entry> entries_behind(const Checks& check, const Tensor& result) {
   check.defined("the result", result);
   if (!result.requires_grad()) return {};
+  const auto lock = lock_tapes();
   Records records = reachable_from(TensorImpl::of(result).source.record);
   std::ranges::reverse(records);
 
@@ -46,11 +48,12 @@ std::vector<Entry> entries_behind(const Checks& check, const Tensor& result) {
   for (const auto& record : records) {
     numbers[record.get()] = entries.size();
     Entry& entry = entries.emplace_back();
-    entry.name = record->name + (record->released ? " (freed)" : "");
-    entry.saved_bytes = saved_bytes(*record);
+    entry.name = record->name + (record->spent ? " (freed)" : "");
     for (const Signature& output : record->outputs) {
       entry.outputs += message(entry.outputs.empty() ? "" : ", ", output);
     }
+    if (record->spent) continue;
+    entry.saved_bytes = saved_bytes(*record);
     for (const Edge& edge : record->inputs) {
       if (edge.record) entry.inputs.push_back(numbers.at(edge.record.get()));
     }

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "apply.h"
+#include "copy.h"
 #include "copy_kernel.h"
 #include "tensor_impl.h"
 
@@ -26,15 +27,20 @@ Tensor spare_or_new(const Tensor& tensor) {
   return is_spare(tensor) ? tensor : allocate_like(tensor, tensor.shape());
 }
 
-void accumulate(Tensor& total, Tensor addend) {
+void add_into(const Tensor& out, const Tensor& total, const Tensor& addend) {
+  if (addend.dtype() == total.dtype()) return map_into(out, AddFloats{total.dtype()}, total, addend);
+  map_into(out, UpdateWideSum{UpdateWideSum::By::adding, addend.dtype()}, total, addend);
+}
+
+void accumulate(Tensor& total, Tensor addend, DType dtype) {
   if (!total.defined()) {
     total = std::move(addend);
     return;
   }
-  const AddFloats add{total.dtype()};
-  if (is_spare(total)) return map_into(total, add, total, addend);
-  Tensor sum = spare_or_new(addend);
-  map_into(sum, add, total, addend);
+  if (total.dtype() != dtype) total = copy_of(total, dtype, total.device());
+  if (is_spare(total)) return add_into(total, total, addend);
+  Tensor sum = addend.dtype() == dtype ? spare_or_new(addend) : allocate_like(total, total.shape());
+  add_into(sum, total, addend);
   total = std::move(sum);
 }
 

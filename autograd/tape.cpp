@@ -89,7 +89,7 @@ Record::Record(const Tensor& leaf_tensor)
 
 // The records that die with this one leave their remains for it to drop, so a long chain needs no deep stack.
 Record::~Record() {
-  if (released || leaf) return;
+  if (inputs.size() == 0) return;
   thread_local std::vector<Remains>* left_to_drop = nullptr;
   if (left_to_drop != nullptr) {
     try {
@@ -111,7 +111,7 @@ Record::~Record() {
 
 void Record::check_runnable() const {
   if (leaf) return;
-  check.that(!released, "an earlier backward has already run and freed the record of ", name,
+  check.that(!spent, "an earlier backward has already run and freed the record of ", name,
              ". Call detach() on what you carry from step to step, such as a cache, or pass "
              "{.retain_tape = true} to the earlier backward");
   check.that(rule.backward || place.segment, name,
@@ -120,8 +120,6 @@ void Record::check_runnable() const {
 }
 
 void Record::release() {
-  if (leaf) return;
-  released = true;
   rule.clear();
   place = {};
   inputs.clear();
@@ -151,7 +149,7 @@ Records reachable_from(const std::shared_ptr<Record>& root) {
   while (!calls.empty()) {
     const std::shared_ptr<Record>& call = *calls.top().second;
     calls.pop();
-    if (!append_once(call)) continue;
+    if (!append_once(call) || call->spent) continue;
     for (const Edge& edge : call->inputs) {
       if (edge.record) find(edge.record);
     }

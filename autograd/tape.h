@@ -2,12 +2,14 @@
 
 #include <backreel/autograd.h>
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "leaf_gradient.h"
 #include "small_array.h"
 #include "tensor_impl.h"
 
@@ -66,8 +68,15 @@ struct Place {
 
 struct Leaf {
   std::mutex mutex;  // Threads with tapes of their own may share a leaf.
-  Tensor grad;
+  LeafGradient grad;
   DType grad_dtype = f32;
+};
+
+// Where the elements of a view lie in a dense gradient of the tensor behind it, through any views between.
+struct Window {
+  Edge base;
+  Shape strides;
+  int64_t offset = 0;
 };
 
 // A Recording, wherever its tensors are held.
@@ -87,8 +96,11 @@ struct Record {
   SmallArray<Signature, 1> outputs;
   Rule rule;
   Place place;  // In a segment, this stands in for the rule.
-  bool released = false;
+  // A pass that frees it has taken it, so its inputs and rule may be gone. See Claim.
+  bool spent = false;
+  std::atomic<int> retaining_passes = 0;
   std::unique_ptr<Leaf> leaf;
+  std::unique_ptr<const Window> window;  // Of a view.
 
   explicit Record(Call call);
   explicit Record(const Tensor& leaf_tensor);
@@ -111,10 +123,12 @@ inline DType grad_dtype_at(const Edge& edge) {
 
 using Records = std::vector<std::shared_ptr<Record>>;
 
-// Every record that `root` depends on, itself included, by falling sequence number.
+// Every record that `root` depends on, itself included, by falling sequence number. It stops at spent ones.
 Records reachable_from(const std::shared_ptr<Record>& root);
 
+// For code that goes on to add to a leaf's gradient. A long sum comes in f32 alone.
+LeafGradient grad_to_add_to(const Tensor& leaf);
 // Puts a gradient that nobody else holds in the place of a leaf's own.
-void replace_grad(const Tensor& leaf, Tensor grad);
+void replace_grad(const Tensor& leaf, LeafGradient grad);
 
 }  // namespace backreel::detail

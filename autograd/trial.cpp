@@ -31,7 +31,7 @@ Tensor twin_leaf(const Tensor& input) {
 
 // Takes the gradients that one backward gives these leaves. Every leaf, captured ones too, keeps what it had.
 Tensors gradients_of(const Tensor& output, const Tensor& grad_output, const Tensors& leaves) {
-  std::vector<std::pair<Leaf*, Tensor>> earlier;
+  std::vector<std::pair<Leaf*, LeafGradient>> earlier;
   if (output.requires_grad()) {
     for (const auto& record : reachable_from(TensorImpl::of(output).source.record)) {
       if (!record->leaf) continue;

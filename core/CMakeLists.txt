@@ -9,9 +9,9 @@ target_include_directories(backreel_core_headers INTERFACE include . kernels bac
 
 backreel_module(backreel_core
   allocator.cpp apply.cpp blob.cpp capture.cpp checks.cpp copy.cpp creation.cpp device.cpp dtype.cpp fault.cpp
-  layout.cpp memory.cpp message.cpp pieces.cpp print.cpp random.cpp runtime.cpp shape.cpp tensor.cpp
+  footprint.cpp layout.cpp memory.cpp message.cpp overlap.cpp pieces.cpp print.cpp random.cpp runtime.cpp shape.cpp tensor.cpp
   profiler/log.cpp profiler/profiler.cpp profiler/span.cpp
-  cpu/dense_map.cpp cpu/kernels.cpp cpu/parallel.cpp cpu/quota.cpp cpu/runtime.cpp cpu/scratch.cpp cpu/tasks.cpp
+  cpu/dense_map.cpp cpu/fingerprint.cpp cpu/kernels.cpp cpu/parallel.cpp cpu/quota.cpp cpu/runtime.cpp cpu/scratch.cpp cpu/tasks.cpp
   cpu/threads.cpp cpu/vector_level.cpp)
 target_link_libraries(backreel_core PRIVATE backreel_core_headers OpenMP::OpenMP_CXX)
 backreel_keep_small(print.cpp profiler/profiler.cpp)

@@ -1,13 +1,11 @@
 #include "capture.h"
 
-#include <algorithm>
 #include <cstring>
 
 #include "backends.h"
 #include "checks.h"
 #include "copy.h"
 #include "override.h"
-#include "storage_observer.h"
 #include "tensor_impl.h"
 
 namespace backreel::detail {
@@ -16,31 +14,13 @@ namespace {
 constexpr Checks check("capture");
 
 constinit thread_local Capture* recording = nullptr;
-
-const std::shared_ptr<Storage>& storage_of(const Tensor& tensor) { return TensorImpl::of(tensor).storage; }
-
-void add_view(Tensors& views, const Tensor& tensor) {
-  const auto is_the_same = [&tensor](const Tensor& known) {
-    return TensorImpl::of(known).offset == TensorImpl::of(tensor).offset && known.shape() == tensor.shape() &&
-           known.strides() == tensor.strides();
-  };
-  if (std::ranges::none_of(views, is_the_same)) views.push_back(tensor.detach());
-}
-
-bool any_overlaps(const std::unordered_map<const Storage*, Tensors>& views, const Tensor& tensor) {
-  const Storage* own = storage_of(tensor).get();
-  return std::ranges::any_of(views, [&](const auto& entry) {
-    const auto& [storage, its_views] = entry;
-    return (storage == own || storage->is_lent || own->is_lent) &&
-           std::ranges::any_of(its_views, [&](const Tensor& view) { return may_overlap(view, tensor); });
-  });
-}
+constinit thread_local bool runs_on_cpu = false;
 
 }  // namespace
 
-class Capture::Observer final : public StorageObserver {
+class Capture::Observer final : public Footprint::Observer {
  public:
-  explicit Observer(Capture& capture) : capture_(capture) {}
+  explicit Observer(Capture& capture) : Footprint::Observer(capture.footprint_), capture_(capture) {}
   Observer(const Observer&) = delete;
   Observer& operator=(const Observer&) = delete;
   // Recording runs nothing, so its writes do not count.
@@ -48,19 +28,12 @@ class Capture::Observer final : public StorageObserver {
     for (const auto& [storage, version] : first_versions_) storage->version = version;
   }
 
-  void made(const std::shared_ptr<Storage>& storage) override { capture_.made_[storage.get()] = storage; }
-
-  void used(const Tensor& tensor) override {
-    const Storage* storage = storage_of(tensor).get();
-    if (!capture_.made_.contains(storage)) add_view(capture_.used_[storage], tensor);
-  }
-
   void written(const Tensor& tensor) override {
-    Storage* storage = storage_of(tensor).get();
-    if (capture_.made_.contains(storage)) return;
+    if (capture_.footprint_.has_made(tensor)) return;
     check.that(tensor.device() == capture_.device_, "a replay repeats only what is done on ",
                capture_.device_, ", but the function writes to ", about(tensor));
-    add_view(capture_.written_[storage], tensor);
+    Footprint::Observer::written(tensor);
+    Storage* storage = TensorImpl::of(tensor).storage.get();
     first_versions_.try_emplace(storage, storage->version);
   }
 
@@ -83,26 +56,17 @@ void Capture::record(const std::function<void()>& work) {
   });
   kept_while_recording_.clear();
   for (Upload& constant : constants_) upload(constant.destination, std::exchange(constant.bytes, {}).data());
-  for (const auto& [storage, views] : used_) {
+  for (const auto& [storage, views] : footprint_.used()) {
     if (!storage->device.is_cpu()) continue;
     for (const Tensor& view : views) host_constants_.push_back({view, copy_of(view)});
   }
 }
 
-void Capture::check_nothing_escaped(const Tensors& handles) const {
-  ByStorage<int64_t> owners;
-  for (const Tensor& handle : handles) {
-    if (handle.defined()) ++owners[storage_of(handle).get()];
-  }
+void Capture::check_nothing_escaped(Tensors handles) const {
   for (const auto* uploads : {&constants_, &refreshed_}) {
-    for (const Upload& own : *uploads) ++owners[storage_of(own.destination).get()];
+    for (const Upload& own : *uploads) handles.push_back(own.destination);
   }
-  for (const auto& [address, storage] : made_) {
-    check.that(
-        storage.use_count() <= owners[address],
-        "the function stored a tensor in a variable outside it, which a replay would not do again. Return "
-        "the tensor, or copy_ it into one that is made before the first call");
-  }
+  footprint_.check_nothing_escaped(handles);
 }
 
 void Capture::replay() {
@@ -114,7 +78,7 @@ void Capture::replay() {
                ", which has changed since. Pass it as an input, or keep it on ", device_);
   }
   for (const auto& guard : guards_) guard();
-  for (const auto& [storage, views] : written_) mark_written(views.front());
+  for (const auto& [storage, views] : footprint_.written()) mark_written(views.front());
   for (Upload& values : refreshed_) {
     values.fill(values.bytes.data());
     upload(values.destination, values.bytes.data());
@@ -122,9 +86,6 @@ void Capture::replay() {
   const Submission submission(device_);
   graph_->launch();
 }
-
-bool Capture::uses(const Tensor& tensor) const { return any_overlaps(used_, tensor); }
-bool Capture::writes(const Tensor& tensor) const { return any_overlaps(written_, tensor); }
 
 Tensor Capture::reserve(const Shape& shape, DType dtype) {
   const Override fresh(pool_.is_bypassed, true);
@@ -155,20 +116,24 @@ Draw Capture::next_draw() {
   return {.state = {.draw = draws_++}, .base = first_draw_};
 }
 
+CpuCapture::CpuCapture(Footprint& footprint) : Observer(footprint) { runs_on_cpu = true; }
+CpuCapture::~CpuCapture() { runs_on_cpu = false; }
+bool CpuCapture::is_in_progress() { return runs_on_cpu; }
+
 void refuse_waiting_in_capture(const char* op) {
   Checks(op).that(
-      recording == nullptr,
+      recording == nullptr && !runs_on_cpu,
       "it waits for the GPU, which runs nothing while a function is being captured. Return the tensor "
       "from the function, and make this call outside it");
 }
 
 void refuse_waiting_in_capture(const char* op, Device device) {
-  if (device.is_cuda()) refuse_waiting_in_capture(op);
+  if (device.is_cuda() || runs_on_cpu) refuse_waiting_in_capture(op);
 }
 
 void refuse_setting_in_capture(const char* op) {
   Checks(op).that(
-      recording == nullptr,
+      recording == nullptr && !runs_on_cpu,
       "inside a captured function it would take effect only once. Make this call between replays");
 }
 

@@ -5,15 +5,13 @@
 #include <functional>
 #include <memory>
 #include <string_view>
-#include <unordered_map>
 #include <vector>
 
+#include "footprint.h"
 #include "generator.h"
 #include "runtime.h"
 
 namespace backreel::detail {
-
-struct Storage;
 
 // A GPU's work, recorded without being run, with all the memory that it touches.
 class Capture {
@@ -25,11 +23,9 @@ class Capture {
   // Calls `work` once. Other threads that use the GPU wait meanwhile.
   void record(const std::function<void()>& work);
   // Throws unless each tensor that the work made is gone, or is held by these handles alone.
-  void check_nothing_escaped(const Tensors& handles) const;
+  void check_nothing_escaped(Tensors handles) const;
   void replay();
-  // Of the tensors that were there before the work: whether it touches one that may overlap this one.
-  bool uses(const Tensor& tensor) const;
-  bool writes(const Tensor& tensor) const;
+  const Footprint& footprint() const { return footprint_; }
 
   // The capture that this thread is recording, or null. The rest is for the work that it records.
   static Capture* in_progress();
@@ -59,14 +55,11 @@ class Capture {
   struct HostConstant {
     Tensor tensor, as_recorded;
   };
-  template <class T>
-  using ByStorage = std::unordered_map<const Storage*, T>;
 
   Device device_;
   PrivatePool pool_;
   std::unique_ptr<Graph> graph_;
-  ByStorage<std::weak_ptr<Storage>> made_;
-  ByStorage<Tensors> used_, written_;  // Views of those that were there before.
+  Footprint footprint_;
   std::vector<HostConstant> host_constants_;
   std::vector<Upload> constants_, refreshed_;
   std::vector<std::function<void()>> guards_;
@@ -75,7 +68,17 @@ class Capture {
   uint64_t draws_ = 0;
 };
 
-// For a call that would need results from the GPU. Given a device, it waits only if that is one.
+// While one lives, its thread runs a captured function on the CPU, which refuses what a GPU would.
+class CpuCapture final : public Footprint::Observer {
+ public:
+  [[nodiscard]] explicit CpuCapture(Footprint& footprint);
+  ~CpuCapture();
+
+  static bool is_in_progress();
+};
+
+// For a call that would need results from the GPU. Given a device, it waits only if that is a GPU, or the CPU
+// in a function that was captured for it.
 void refuse_waiting_in_capture(const char* op);
 void refuse_waiting_in_capture(const char* op, Device device);
 // For a call that changes only the host, and so would not be replayed.

@@ -24,6 +24,11 @@ bool holds_exactly(DType integer_dtype, double value) {
   return in_range && std::trunc(value) == value;
 }
 
+bool are_mixed_scalars(const Tensor& a, const Tensor& b) {
+  const auto is_float_scalar = [](const Tensor& x) { return x.dim() == 0 && is_arithmetic_float(x.dtype()); };
+  return a.defined() && b.defined() && a.dtype() != b.dtype() && is_float_scalar(a) && is_float_scalar(b);
+}
+
 void Checks::fail_with(std::initializer_list<Part> parts) const {
   throw Error(message(op_, ": ", join(parts)));
 }
@@ -61,6 +66,12 @@ void Checks::alike(std::string_view role, const Tensor& tensor, std::string_view
   same_device(role, tensor, other_role, other);
   that(tensor.dtype() == other.dtype(), role, " and ", other_role, " must have one dtype, but are ",
        about(tensor), " and ", about(other), "; convert one with to()");
+}
+
+void Checks::parameter(std::string_view data_role, const Tensor& data, std::string_view role,
+                       const Tensor& parameter) const {
+  same_device(data_role, data, role, parameter);
+  if (!is_16_bit_float(data.dtype()) || parameter.dtype() != f32) alike(data_role, data, role, parameter);
 }
 
 void Checks::size(const Shape& shape) const {

@@ -49,6 +49,9 @@ class Checks {
   // The same dtype and device.
   void alike(std::string_view role, const Tensor& tensor, std::string_view other_role,
              const Tensor& other) const;
+  // The same for a gain, a bias or other weights of `data`, but these may also be f32 beside 16 bits.
+  void parameter(std::string_view data_role, const Tensor& data, std::string_view role,
+                 const Tensor& parameter) const;
   // No negative size, and no overflow in counting elements or bytes.
   void size(const Shape& shape) const;
   // An integer dtype must hold the value exactly.
@@ -68,8 +71,13 @@ class Checks {
 };
 
 constexpr bool is_arithmetic_float(DType dtype) { return dtype >= f16; }
+constexpr bool is_16_bit_float(DType dtype) { return dtype == f16 || dtype == bf16; }
 constexpr bool is_integer(DType dtype) { return dtype != boolean && !is_floating_point(dtype); }
 bool holds_exactly(DType integer_dtype, double value);
+
+// Floats of no axes and of two dtypes, which are the one case of promotion: a loss is f32, and what is added
+// to it may not be.
+bool are_mixed_scalars(const Tensor& a, const Tensor& b);
 
 // The dtype that sums and optimizer state of this float dtype are kept in.
 constexpr DType wide_dtype(DType dtype) { return dtype == f64 ? f64 : f32; }

@@ -3,6 +3,7 @@
 #include "apply.h"
 #include "capture.h"
 #include "copy_kernel.h"
+#include "storage_observer.h"
 #include "tensor_impl.h"
 
 namespace backreel::detail {
@@ -56,6 +57,8 @@ void download(void* host, const Tensor& source) {
 }
 
 void upload(const Tensor& destination, const void* host) {
+  StorageObserver::tell_all(&StorageObserver::given,
+                            std::string_view(static_cast<const char*>(host), byte_count(destination)));
   Capture* capture = Capture::in_progress();
   if (capture != nullptr && capture->device() == destination.device()) {
     return copy_into(destination, capture->constant(destination.shape(), destination.dtype(), host));
@@ -66,6 +69,7 @@ void upload(const Tensor& destination, const void* host) {
 }
 
 void fill(const Tensor& destination, double value) {
+  tell_numbers(value);
   map_into(destination, Fill{.dtype = destination.dtype(), .value = value});
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <span>
 
 #include "apply.h"
 #include "copy.h"
@@ -45,7 +46,8 @@ Tensor from_host(const void* values, size_t count, DType dtype, const Shape& sha
     const Tensor given = allocate(shape, dtype, Device::cpu());
     upload(given, values);
     if (is_integer(result.dtype()) && (result.dtype() != i64 || is_floating_point(dtype))) {
-      for (const double value : given.to_vector<double>()) {
+      const Tensor wide = dense(given, f64);
+      for (const double value : std::span(wide.data<double>(), count)) {
         check.that(holds_exactly(result.dtype(), std::trunc(value)), result.dtype(), " cannot hold ", value);
       }
     }

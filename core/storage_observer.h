@@ -3,6 +3,7 @@
 #include <backreel/tensor.h>
 
 #include <memory>
+#include <string_view>
 #include <utility>
 
 namespace backreel::detail {
@@ -23,6 +24,8 @@ class StorageObserver {
   virtual void written(const Tensor& /*tensor*/) {}
   // What happens next may depend on its requires_grad(), which this must not call in turn.
   virtual void asked_if_tracked(const Tensor& /*tensor*/) {}
+  // An op was given a number from the host, which its result or its gradient depends on.
+  virtual void given(const std::string_view& /*bytes*/) {}
 
   // Calls `event`, one of those above, on each observer of this thread.
   template <class Subject>
@@ -41,5 +44,13 @@ class StorageObserver {
   static constinit inline thread_local StorageObserver* innermost = nullptr;
   StorageObserver* outer_;
 };
+
+// Each must have no padding.
+template <class... Numbers>
+void tell_numbers(const Numbers&... numbers) {
+  (StorageObserver::tell_all(&StorageObserver::given,
+                             std::string_view(reinterpret_cast<const char*>(&numbers), sizeof(numbers))),
+   ...);
+}
 
 }  // namespace backreel::detail

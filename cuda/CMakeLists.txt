@@ -15,7 +15,7 @@ backreel_cuda_module(backreel_cuda
   nearest/dispatch.cpp nearest/pack.cu nearest/plain.cu nearest/portable_filter.cu nearest/settle.cu
   nearest/survey.cu nearest/tiled.cu
   topk/dispatch.cpp topk/long_rows.cu topk/plain.cu topk/short_rows.cu
-  binary.cu cast.cu creation.cu cumsum.cu gather.cu optimizers.cu reduce.cu routing.cu
+  binary.cu cast.cu creation.cu clipping.cu cumsum.cu fingerprint.cu gather.cu optimizers.cu reduce.cu routing.cu
   rows/rows.cu scatter.cu sort.cu unary.cu)
 list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
 set_source_files_properties(gpu_code.cu PROPERTIES COMPILE_DEFINITIONS BACKREEL_ARCHITECTURES="${architectures}")

@@ -1,14 +1,52 @@
 #include "launch.cuh"
 #include "optimizer_kernel.h"
-#include "pack.cuh"
+#include "tensor_list.cuh"
+#include "warp.cuh"
 
 namespace backreel::detail {
 namespace {
 
 using namespace gpu;
 
-// The f32 state then moves in whole packs.
-constexpr int kRun = kPackBytes / sizeof(float);
+template <class T, class Grad, class Rule>
+__device__ bool has_runs(const Update<Rule>& update) {
+  return is_aligned(update.parameter, kListRun * sizeof(T)) &&
+         is_aligned(update.grad, kListRun * sizeof(Grad));
+}
+
+// The compiler drops the loads that the rule does not look at. The others stay in the cache for the update.
+template <class T, class Grad, int Count, class Rule>
+__device__ bool takes_run(const Update<Rule>& update, int64_t first) {
+  using State = Pack<Wide<T>, Count>;
+  const auto weights = static_cast<const Pack<T, Count>*>(update.parameter)[first / Count];
+  const auto grads = static_cast<const Pack<Grad, Count>*>(update.grad)[first / Count];
+  const auto* averages = static_cast<const State*>(update.averages[0]);
+  const State earlier = averages != nullptr ? averages[first / Count] : State{};
+  bool takes = true;
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    takes &= update.rule.template takes<T>(widen(weights[i]), Wide<T>{widen(grads[i])}, earlier[i]);
+  }
+  return takes;
+}
+
+// A warp takes one piece, with many loads in flight.
+template <class Rule>
+__global__ void __launch_bounds__(kBlockThreads, 4) check_pieces(const CheckUpdatesKernel<Rule> kernel) {
+  take_turn();
+  const int64_t piece = thread_index_from_last_block() / kWarpThreads;
+  if (piece >= kernel.pieces) return;
+  Update<Rule>& listed = kernel.entry_of(piece);
+  const Update<Rule> update = listed;
+  bool takes = true;
+  update.visit([&]<class T, class Grad>() {
+    for_each_run<kWarpThreads, 8>(
+        kernel.elements_of(update, piece), has_runs<T, Grad>(update),
+        [&]<int Count>(int64_t first) { takes &= takes_run<T, Grad, Count>(update, first); });
+  });
+  if (!takes) atomicMin(kernel.refusal, static_cast<Refusal>(update.position));
+  if (piece == update.first_piece && lane_index() == 0) listed.rule.start(*update.steps + 1);
+}
 
 template <class T, class Grad, int Count, class Rule>
 __device__ void update_run(const Update<Rule>& update, int64_t first) {
@@ -29,7 +67,7 @@ __device__ void update_run(const Update<Rule>& update, int64_t first) {
 #pragma unroll
   for (int i = 0; i < Count; ++i) {
     if constexpr (NarrowFloat<T>) {
-      weights[i] = current_weight(stored[i], weights[i]);
+      weights[i] = unless_stale(weights[i], stored[i]);
     } else {
       weights[i] = stored[i];
     }
@@ -48,30 +86,35 @@ __device__ void update_run(const Update<Rule>& update, int64_t first) {
 template <class Rule>
 __global__ void __launch_bounds__(kBlockThreads, 4) update_pieces(const UpdateKernel<Rule> kernel) {
   take_turn();
-  const Update<Rule> update = kernel.update_of(blockIdx.x);
-  const Range range = kernel.elements_of(update, blockIdx.x);
+  const Refusal refusal = *kernel.refusal;
+  const Update<Rule> update = kernel.entry_of(blockIdx.x);
+  if (refusal != kNoRefusal) {
+    if (thread_index() == 0) kernel.refused.raise(static_cast<int64_t>(refusal));
+    return;
+  }
+  if (blockIdx.x == update.first_piece && threadIdx.x == 0) ++*update.steps;
   update.visit([&]<class T, class Grad>() {
-    const bool has_runs =
-        is_aligned(update.parameter, kRun * sizeof(T)) && is_aligned(update.grad, kRun * sizeof(Grad));
-    const int64_t end_of_runs = has_runs ? range.end / kRun * kRun : range.begin;
-#pragma unroll 1
-    for (int64_t i = range.begin + (threadIdx.x * kRun); i < end_of_runs; i += kBlockThreads * kRun) {
-      update_run<T, Grad, kRun>(update, i);
-    }
-#pragma unroll 1
-    for (int64_t i = end_of_runs + threadIdx.x; i < range.end; i += kBlockThreads) {
-      update_run<T, Grad, 1>(update, i);
-    }
+    for_each_run<kBlockThreads, 1>(
+        kernel.elements_of(update, blockIdx.x), has_runs<T, Grad>(update),
+        [&]<int Count>(int64_t first) { update_run<T, Grad, Count>(update, first); });
   });
 }
 
 }  // namespace
 
 template <class Rule>
-void UpdateKernel<Rule>::run(Gpu device) const {
-  launch_grid(device, {.blocks = pieces, .starts_early = true}, update_pieces<Rule>, *this);
+void CheckUpdatesKernel<Rule>::run(Gpu device) const {
+  const int64_t blocks = divide_up(this->pieces * kWarpThreads, kBlockThreads);
+  launch_grid(device, {.blocks = blocks, .starts_early = true}, check_pieces<Rule>, *this);
 }
 
+template <class Rule>
+void UpdateKernel<Rule>::run(Gpu device) const {
+  launch_grid(device, {.blocks = this->pieces, .starts_early = true}, update_pieces<Rule>, *this);
+}
+
+template void CheckUpdatesKernel<SgdRule>::run(Gpu) const;
+template void CheckUpdatesKernel<AdamWRule>::run(Gpu) const;
 template void UpdateKernel<SgdRule>::run(Gpu) const;
 template void UpdateKernel<AdamWRule>::run(Gpu) const;
 

@@ -1,4 +1,3 @@
-#include "any_float.h"
 #include "divisor.h"
 #include "gather_kernel.h"
 #include "pack.cuh"
@@ -21,8 +20,12 @@ struct PlaceDistinctRuns {
   __device__ void operator()(int64_t i) const {
     const int64_t length = kernel.picking.run_length();
     const int64_t destination = (kernel.picking.table_run(i / length) * length) + (i % length);
-    store_float(kernel.table_dtype, kernel.table, destination,
-                widen(static_cast<const T*>(kernel.picked)[i]));
+    const T term = static_cast<const T*>(kernel.picked)[i];
+    if (NarrowFloat<T> && kernel.table_dtype == kernel.dtype) {
+      static_cast<T*>(kernel.table)[destination] = term;
+    } else {
+      static_cast<Wide<T>*>(kernel.table)[destination] += widen(term);
+    }
   }
 };
 
@@ -51,10 +54,11 @@ struct Chunks {
     return position >= 0 && position < runs.count ? static_cast<int64_t>(runs.keys[position]) : -1;
   }
 
-  __device__ void finish(int64_t destination, int64_t cell, const Sums& sums) const {
-    const int64_t offset = ((destination * cells) + cell) * Count;
-    table_is_wide ? store_rounded(static_cast<Wide<T>*>(table) + offset, sums)
-                  : store_rounded(static_cast<T*>(table) + offset, sums);
+  __device__ void finish(int64_t destination, int64_t cell, Sums sums) const {
+    const int64_t at = (destination * cells) + cell;
+    if (!table_is_wide) return store_rounded(static_cast<T*>(table) + (at * Count), sums);
+    add(sums, static_cast<const Sums*>(table)[at]);
+    static_cast<Sums*>(table)[at] = sums;
   }
 
   static __device__ void add(Sums& sums, const auto& terms) {
@@ -126,13 +130,12 @@ StableSort sort_by_destination(Gpu device, const Picking& picking) {
 void ScatterAddKernel::run(Gpu device) const {
   const int64_t length = picking.run_length();
   if (distinct) {
-    return visit_float(dtype, [&]<class T>() {
-      launch_for_each(device, picking.runs() * length, PlaceDistinctRuns<T>{*this});
-    });
+    return visit(
+        [&]<class T>() { launch_for_each(device, picking.runs() * length, PlaceDistinctRuns<T>{*this}); });
   }
   const StableSort by_destination = sort_by_destination(device, picking);
   const bool has_packs = length * element_size(dtype) % kPackBytes == 0 && is_aligned(picked);
-  visit_cells(dtype, has_packs, [&]<class T, int Count>() {
+  const auto sum_chunks = [&]<class T, int Count>() {
     const int64_t cells = length / Count;
     const int64_t threads = divide_up(picking.runs(), kChunk) * cells;
     const Scratch<Pack<Wide<T>, Count>> parts(device, 2 * threads);
@@ -146,7 +149,8 @@ void ScatterAddKernel::run(Gpu device) const {
                                   .begun = parts.data() + threads};
     launch_for_each(device, threads, SumChunks<T, Count>{chunks});
     launch_for_each(device, threads - cells, JoinChunks<T, Count>{chunks});
-  });
+  };
+  dtype == i64 ? sum_chunks.template operator()<int64_t, 1>() : visit_cells(dtype, has_packs, sum_chunks);
 }
 
 }  // namespace backreel::detail

@@ -56,23 +56,31 @@ void Exchange::begin(const Records& records) {
   const Span span(kSpanName);
   find_turns(records);
   std::vector<int64_t> latest(gradients_.size(), kNever);
-  std::vector<size_t> bytes(gradients_.size());
+  std::vector<int64_t> terms(gradients_.size());
   for (size_t i = 0; i < gradients_.size(); ++i) {
     const Tensor& parameter = replica_.parameters()[i];
     if (!parameter.requires_grad()) {
       check_left_alone(i);
       continue;
     }
-    if (gradients_[i].is_in_pass || parameter.grad().defined()) latest[i] = gradients_[i].turn;
-    bytes[i] = parameter.numel() * element_size(grad_dtype_at(edge_to(parameter)));
+    const LeafGradient earlier = grad_to_add_to(parameter);
+    if (gradients_[i].is_in_pass || earlier.defined()) latest[i] = gradients_[i].turn;
+    terms[i] = (earlier.is_long_sum() ? 2 : int{earlier.defined()}) + int{gradients_[i].is_in_pass};
   }
+  latest.insert(latest.end(), terms.begin(), terms.end());
   latest.push_back(has_work_ ? 1 : 0);
 
   Collectives& collectives = replica_.meet(check_);
   replica_.group().network().keep_largest(latest);
   check_.that(latest.back() == 1,
               "no rank's loss is tracked: no input requires grad, or it was made under NoGrad");
-  latest.pop_back();
+  std::vector<size_t> bytes(gradients_.size());
+  for (size_t i = 0; i < gradients_.size(); ++i) {
+    const Tensor& parameter = replica_.parameters()[i];
+    gradients_[i].terms = latest[gradients_.size() + i];
+    if (parameter.requires_grad()) bytes[i] = parameter.numel() * element_size(sum_dtype(i));
+  }
+  latest.resize(gradients_.size());
   part_ = std::make_unique<Group::Part>(replica_.group(), collectives);
 
   buckets_ = plan_buckets(latest, bytes, replica_.bucket_bytes());
@@ -80,6 +88,12 @@ void Exchange::begin(const Records& records) {
     int64_t& departure = departures_.emplace_back(0);
     for (const size_t i : bucket) departure = std::max(departure, gradients_[i].turn);
   }
+}
+
+// As in a leaf, a third term makes a 16-bit sum an f32 one.
+DType Exchange::sum_dtype(size_t index) const {
+  const DType dtype = grad_dtype_at(edge_to(replica_.parameters()[index]));
+  return gradients_[index].terms > 2 ? wide_dtype(dtype) : dtype;
 }
 
 // Leaves take the last turns, so all buckets have left before one of them could get its gradient.
@@ -106,17 +120,19 @@ void Exchange::send(const Bucket& bucket, PendingGrads* pending) {
 Tensor Exchange::own_term(size_t index, PendingGrads* pending) {
   const Tensor& parameter = replica_.parameters()[index];
   const double weight = replica_.weight();
-  const Tensor earlier = parameter.grad();
+  const DType dtype = sum_dtype(index);
+  const LeafGradient earlier = grad_to_add_to(parameter);
   Tensor fresh = gradients_[index].is_in_pass ? std::exchange(pending->at(edge_to(parameter)), {}) : Tensor{};
   Tensor term;
   // A rank without a share may have NaN from a mean over nothing.
-  if (weight > 0 && earlier.defined()) term = earlier * weight;
+  if (weight > 0 && earlier.defined()) {
+    term = (earlier.wide.defined() ? earlier.wide : earlier.shown).to(dtype) * weight;
+  }
   if (weight > 0 && fresh.defined()) {
-    accumulate(term, seed_ == weight ? std::move(fresh) : fresh * (weight / seed_));
+    fresh = fresh.to(dtype);
+    accumulate(term, seed_ == weight ? std::move(fresh) : fresh * (weight / seed_), dtype);
   }
-  if (!term.defined()) {
-    return filled(parameter.shape(), grad_dtype_at(edge_to(parameter)), parameter.device(), 0);
-  }
+  if (!term.defined()) return filled(parameter.shape(), dtype, parameter.device(), 0);
   has_term_[index] = 1;
   return is_spare(term) ? term : copy_of(term);
 }
@@ -130,7 +146,12 @@ void Exchange::end() {
   replica_.group().network().keep_largest(has_term_);
   part_->end();
   for (size_t i = 0; i < gradients_.size(); ++i) {
-    if (has_term_[i] != 0) replace_grad(replica_.parameters()[i], std::move(gradients_[i].sum));
+    if (has_term_[i] == 0) continue;
+    const Tensor& parameter = replica_.parameters()[i];
+    const DType dtype = grad_dtype_at(edge_to(parameter));
+    LeafGradient grad{.has_two_terms = is_16_bit_float(sum_dtype(i)) && gradients_[i].terms == 2};
+    (sum_dtype(i) == dtype ? grad.shown : grad.wide) = std::move(gradients_[i].sum);
+    replace_grad(parameter, std::move(grad));
   }
 }
 

@@ -27,11 +27,13 @@ class Exchange final : public PassWatcher {
     // The pass has finished it before this turn.
     int64_t turn = 0;
     bool is_in_pass = false;
+    int64_t terms = 0;  // The most on any rank, of this pass and earlier ones. Two of those stand for more.
     Tensor sum = {};
   };
 
   void find_turns(const Records& records);
   void check_left_alone(size_t index) const;
+  DType sum_dtype(size_t index) const;
   void send(const Bucket& bucket, PendingGrads* pending);
   Tensor own_term(size_t index, PendingGrads* pending);
 

@@ -4,7 +4,7 @@ target_link_libraries(backreel_kernel_contracts INTERFACE backreel_core_headers)
 
 backreel_module(backreel_ops
   gmm.cpp nearest.cpp token_mix.cpp token_shift.cpp topk.cpp
-  arithmetic.cpp cat.cpp cumsum.cpp extremes.cpp index_argument.cpp indexing.cpp logic.cpp losses.cpp matmul.cpp
+  arithmetic.cpp cat.cpp clipping.cpp cumsum.cpp extremes.cpp index_argument.cpp indexing.cpp logic.cpp losses.cpp matmul.cpp
   optimizers.cpp parameters.cpp picking.cpp rms_norm.cpp routing.cpp softmax.cpp sums.cpp
   training_state.cpp unary.cpp views.cpp)
 target_include_directories(backreel_ops PRIVATE include)
@@ -13,7 +13,7 @@ backreel_keep_small(training_state.cpp)
 backreel_public_headers(backreel)
 
 backreel_module(backreel_cpu_kernels
-  cpu/cumsum.cpp cpu/elementwise.cpp cpu/gather.cpp cpu/nearest.cpp cpu/nearest/plan.cpp cpu/optimizers.cpp
+  cpu/clipping.cpp cpu/cumsum.cpp cpu/elementwise.cpp cpu/gather.cpp cpu/nearest.cpp cpu/nearest/plan.cpp cpu/optimizers.cpp
   cpu/products.cpp cpu/products/plan.cpp cpu/reduce.cpp cpu/routing.cpp cpu/rows.cpp
   cpu/scatter_add.cpp cpu/token_shift.cpp cpu/topk.cpp cpu/topk/radix.cpp)
 target_link_libraries(backreel_cpu_kernels PRIVATE backreel_kernel_contracts OpenMP::OpenMP_CXX)

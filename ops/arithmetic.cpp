@@ -12,6 +12,7 @@
 #include "record_one.h"
 #include "rows.h"
 #include "scalar_beside.h"
+#include "scaled_gradient.h"
 #include "span.h"
 #include "sum_so_far.h"
 #include "sums.h"
@@ -22,6 +23,7 @@ namespace {
 
 using namespace detail;
 using Op = Arithmetic::Op;
+using By = ScaleGradient::By;
 
 // One operand's gradient before the broadcast axes are summed, from the output's and the saved operands.
 using Partial = Tensor (*)(const Tensor& grad, const Tensor& a, const Tensor& b);
@@ -65,10 +67,10 @@ Tensor gradient_of_factor(const BackwardContext& context, size_t input) {
   const Tensor earlier = shape == grad.shape() ? take_sum_so_far(context, input) : Tensor{};
   Tensor out = spare_or_new(earlier.defined() ? earlier : grad);
   if (earlier.defined()) {
-    map_into(out, AddProduct{grad.dtype()}, earlier, grad, other);
+    map_into(out, AddScaledGradient{grad.dtype()}, earlier, grad, other);
     return out;
   }
-  map_into(out, Arithmetic{Op::multiply, grad.dtype()}, grad, other);
+  map_into(out, ScaleGradient{By::factor, grad.dtype()}, grad, other);
   return sum_to(out, shape, context.grad_dtype(input));
 }
 
@@ -110,13 +112,15 @@ Tensors multiply_backward(const BackwardContext& context) {
 
 Tensor unchanged(const Tensor& grad, const Tensor& /*a*/, const Tensor& /*b*/) { return grad; }
 Tensor negated(const Tensor& grad, const Tensor& /*a*/, const Tensor& /*b*/) { return -grad; }
-Tensor over_b(const Tensor& grad, const Tensor& /*a*/, const Tensor& b) { return grad / b; }
+Tensor over_b(const Tensor& grad, const Tensor& /*a*/, const Tensor& b) {
+  return scaled_gradient(grad, By::divisor, b);
+}
 
 // Widened, since a / b^2 can overflow f16 where the gradient does not.
 Tensor of_divisor(const Tensor& grad, const Tensor& a, const Tensor& b) {
   const DType wide = wide_dtype(grad.dtype());
   const Tensor divisor = b.to(wide);
-  return (-grad.to(wide) * (a.to(wide) / divisor / divisor)).to(grad.dtype());
+  return scaled_gradient(-grad.to(wide), By::factor, a.to(wide) / divisor / divisor).to(grad.dtype());
 }
 
 Tensor unless_a_is_less(const Tensor& grad, const Tensor& a, const Tensor& b) {
@@ -129,14 +133,17 @@ Tensor unless_b_is_less(const Tensor& grad, const Tensor& a, const Tensor& b) {
 }  // namespace
 
 Tensor operator+(const Tensor& a, const Tensor& b) {
+  if (are_mixed_scalars(a, b)) return promoted(a, b) + promoted(b, a);
   return arithmetic("add", Op::add, a, b, {unchanged, unchanged});
 }
 
 Tensor operator-(const Tensor& a, const Tensor& b) {
+  if (are_mixed_scalars(a, b)) return promoted(a, b) - promoted(b, a);
   return arithmetic("subtract", Op::subtract, a, b, {unchanged, negated});
 }
 
 Tensor operator*(const Tensor& a, const Tensor& b) {
+  if (are_mixed_scalars(a, b)) return promoted(a, b) * promoted(b, a);
   constexpr Checks check("multiply");
   const Span span(check.op());
   return record_one(check.op(), {a, b}, evaluate(check, Op::multiply, a, b), {keep_for(b, a), keep_for(a, b)},
@@ -144,14 +151,17 @@ Tensor operator*(const Tensor& a, const Tensor& b) {
 }
 
 Tensor operator/(const Tensor& a, const Tensor& b) {
+  if (are_mixed_scalars(a, b)) return promoted(a, b) / promoted(b, a);
   return arithmetic("divide", Op::divide, a, b, {over_b, of_divisor, keep_for(b, a), b});
 }
 
 Tensor maximum(const Tensor& a, const Tensor& b) {
+  if (are_mixed_scalars(a, b)) return maximum(promoted(a, b), promoted(b, a));
   return arithmetic("maximum", Op::maximum, a, b, {unless_a_is_less, unless_b_is_less, a, b});
 }
 
 Tensor minimum(const Tensor& a, const Tensor& b) {
+  if (are_mixed_scalars(a, b)) return minimum(promoted(a, b), promoted(b, a));
   return arithmetic("minimum", Op::minimum, a, b, {unless_b_is_less, unless_a_is_less, a, b});
 }
 

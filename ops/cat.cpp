@@ -4,6 +4,7 @@
 #include "checks.h"
 #include "copy.h"
 #include "layout.h"
+#include "scalar_beside.h"
 #include "span.h"
 #include "tensor_impl.h"
 
@@ -20,6 +21,16 @@ void check_joinable(const Checks& check, const Tensors& tensors) {
                "all must have the same dtype and device, but tensors[0] is ", about(tensors[0]),
                " and tensors[", i, "] is ", about(tensors[i]));
   }
+}
+
+Tensors with_scalars_promoted(Tensors tensors) {
+  for (const Tensor& other : tensors) {
+    if (are_mixed_scalars(tensors[0], other)) tensors[0] = promoted(tensors[0], other);
+  }
+  for (Tensor& tensor : tensors) {
+    if (are_mixed_scalars(tensor, tensors[0])) tensor = promoted(tensor, tensors[0]);
+  }
+  return tensors;
 }
 
 Tensor join(const Checks& check, const Tensors& tensors, int axis) {
@@ -61,13 +72,13 @@ Tensor cat(const Tensors& tensors, int dim) {
 Tensor stack(const Tensors& tensors, int dim) {
   constexpr Checks check("stack");
   const Span span(check.op());
-  check_joinable(check, tensors);
+  Tensors slices = with_scalars_promoted(tensors);
+  check_joinable(check, slices);
   const int axis = check.axis(dim, tensors[0], 1);
-  Tensors slices;
-  for (const Tensor& tensor : tensors) {
-    check.that(tensor.shape() == tensors[0].shape(), "shapes must be equal, but there are ",
-               about(tensors[0]), " and ", about(tensor));
-    slices.push_back(tensor.unsqueeze(axis));
+  for (Tensor& slice : slices) {
+    check.that(slice.shape() == tensors[0].shape(), "shapes must be equal, but there are ", about(tensors[0]),
+               " and ", about(slice));
+    slice = slice.unsqueeze(axis);
   }
   return join(check, slices, axis);
 }

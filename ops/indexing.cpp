@@ -2,6 +2,7 @@
 #include <backreel/elementwise.h>
 #include <backreel/indexing.h>
 
+#include "copy.h"
 #include "layout.h"
 #include "picking.h"
 #include "span.h"
@@ -48,7 +49,7 @@ Tensor gather(const Tensor& x, int dim, const Tensor& index) {
 Tensor index_add(const Tensor& x, int dim, const Tensor& index, const Tensor& source) {
   static constexpr Checks check("index_add");
   const Span span(check.op());
-  check.floating("x", x);
+  check.numeric("x", x);
   check.alike("x", x, "source", source);
   const int axis = check.axis(dim, x);
   check.rank("the index", index, 1, "1-D");
@@ -56,9 +57,10 @@ Tensor index_add(const Tensor& x, int dim, const Tensor& index, const Tensor& so
   check.that(source.shape() == slices, "source must be ", slices, " for ", about(x), " and ", index.numel(),
              " indices, but is ", about(source));
 
-  const Tensor sums =
-      scatter_add(check, source, axis, index, Indices::per_slice, x.shape(), wide_dtype(x.dtype()));
-  const Tensor out = (x.detach().to(sums.dtype()) + sums).to(x.dtype());
+  const DType wide = is_integer(x.dtype()) ? i64 : wide_dtype(x.dtype());
+  const Tensor terms = wide == i64 ? dense(source, i64) : source;
+  const Tensor sums = scatter_add(check, terms, axis, index, Indices::per_slice, x.shape(), wide);
+  const Tensor out = dense(x.detach().to(wide) + sums, x.dtype());
   const auto backward = [axis, slices](const BackwardContext& context) -> Tensors {
     if (!context.needs(1)) return {context.grad(), {}};
     return {context.grad(), pick(check, context.grad(), axis, context.saved(0), Indices::per_slice, slices)};

@@ -23,6 +23,7 @@ struct Comparison {
 
   Tensor operator()(const Tensor& a, const Tensor& b) const {
     const Span span(check.op());
+    if (are_mixed_scalars(a, b)) return (*this)(promoted(a.detach(), b), promoted(b.detach(), a));
     check.alike("a", a, "b", b);
     Tensor out = allocate(check.broadcast(a.shape(), b.shape()), boolean, a.device());
     map_into(out, Compare{relation, a.dtype()}, a, b);
@@ -117,6 +118,7 @@ Tensor operator|(const Tensor& a, const Tensor& b) {
 Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b) {
   constexpr Checks check("where");
   const Span span(check.op());
+  if (are_mixed_scalars(a, b)) return where(condition, promoted(a, b), promoted(b, a));
   const Tensor out = choose(check, condition, a, b);
   const auto backward = [](const BackwardContext& context) -> Tensors {
     const Tensor& took_a = context.saved(0);

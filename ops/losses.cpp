@@ -3,6 +3,8 @@
 #include <backreel/nn.h>
 #include <backreel/reductions.h>
 
+#include <cmath>
+
 #include "copy.h"
 #include "cross_entropy_kernel.h"
 #include "index_argument.h"
@@ -16,6 +18,11 @@ namespace {
 using namespace detail;
 
 constexpr Checks kCrossEntropy("cross_entropy");
+
+// A total soon overflows f16, and bf16 is too coarse to show a loss falling.
+DType loss_dtype(const Tensor& input, const LossOptions& options) {
+  return options.reduction == Reduction::none ? input.dtype() : wide_dtype(input.dtype());
+}
 
 // The kernels' view of the arguments, with the tensors that keep it valid.
 struct Classification {
@@ -34,7 +41,7 @@ Tensors cross_entropy_backward(const BackwardContext& context) {
   const Classification inputs(context.saved(0), context.saved(1));
   const Tensor& logits = inputs.logits;
   const Tensor& count = context.saved(3);
-  const Tensor& grad_loss = context.grad();
+  const Tensor grad_loss = context.grad().to(wide_dtype(logits.dtype()));
   const Tensor grad = allocate_like(logits, logits.shape());
   for_each_row(logits,
                CrossEntropyGradient{.dtype = logits.dtype(),
@@ -67,9 +74,10 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, const LossOpti
                                     .terms = terms.data<double>(),
                                     .normalisers = normalisers.raw_data()});
   const Tensor totals = options.reduction == Reduction::none ? terms : sum(terms, 0);
-  const Tensor count = options.reduction == Reduction::mean ? totals.select(0, 1) : Tensor{};
+  const Tensor count =
+      options.reduction == Reduction::mean ? clamp(totals.select(0, 1), 1, HUGE_VAL) : Tensor{};
   const Tensor total = totals.select(-1, 0);
-  const Tensor loss = dense(count.defined() ? total / count : total, logits.dtype());
+  const Tensor loss = dense(count.defined() ? total / count : total, loss_dtype(logits, options));
   return record(check.op(), {.inputs = {logits},
                              .outputs = {loss},
                              .saved = {logits, targets, normalisers, count},
@@ -86,9 +94,10 @@ Tensor mse_loss(const Tensor& prediction, const Tensor& target, const LossOption
              about(prediction), " and target is ", about(target));
   const DType wide = wide_dtype(prediction.dtype());
   Tensor loss = square(prediction.to(wide) - target.to(wide));
-  if (options.reduction == Reduction::mean) loss = mean(loss);
-  if (options.reduction == Reduction::sum) loss = sum(loss);
-  return loss.to(prediction.dtype());
+  if (options.reduction != Reduction::none) {
+    loss = options.reduction == Reduction::mean && loss.numel() > 0 ? mean(loss) : sum(loss);
+  }
+  return loss.to(loss_dtype(prediction, options));
 }
 
 }  // namespace backreel

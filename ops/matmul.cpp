@@ -1,6 +1,9 @@
 #include <backreel/autograd.h>
 #include <backreel/matmul.h>
 
+#include <array>
+#include <vector>
+
 #include "backends.h"
 #include "checks.h"
 #include "grad_mode.h"
@@ -46,20 +49,23 @@ Tensor multiply(const Tensor& a, const Tensor& b, DType out_dtype, const Tensor&
 Tensors product_gradients(const BackwardContext& context) {
   const Tensor& dy = context.grad();
   const auto gradient = [&](size_t input, const Tensor& left, const Tensor& right) {
-    return multiply(left, right, context.grad_dtype(input), take_sum_so_far(context, input));
+    const DType dtype = sum_dtype(context, input);
+    return multiply(left, right, dtype, take_sum_so_far(context, input, dtype));
   };
-  Tensors grads{{}, {}, dy};
+  Tensors grads(3);
   if (context.needs(0)) grads[0] = gradient(0, dy, context.saved(1).transpose(-1, -2));
   if (context.needs(1)) grads[1] = gradient(1, context.saved(0).transpose(-1, -2), dy);
+  if (context.needs(2)) grads[2] = dy.to(context.grad_dtype(2));
   return grads;
 }
 
+// An f32 addend beside 16 bits is added before the one rounding.
 Tensor tracked_multiply(const Tensor& a, const Tensor& b, const Tensor& addend = {}) {
-  return record(addend.defined() ? kAddmm.op() : check.op(),
-                {.inputs = {a, b, addend},
-                 .outputs = {multiply(a, b, a.dtype(), dense(addend))},
-                 .saved = {keep_for(b, a), keep_for(a, b)},
-                 .backward = product_gradients})[0];
+  const Tensor out = multiply(a, b, addend.defined() ? addend.dtype() : a.dtype(), dense(addend));
+  return record(addend.defined() ? kAddmm.op() : check.op(), {.inputs = {a, b, addend},
+                                                              .outputs = {out.to(a.dtype())},
+                                                              .saved = {keep_for(b, a), keep_for(a, b)},
+                                                              .backward = product_gradients})[0];
 }
 
 Shape batch_axes(const Tensor& matrices) {
@@ -72,13 +78,56 @@ Shape with_matrix(Shape batch, int64_t rows, int64_t columns) {
   return batch;
 }
 
+// Broadcasts without repeating an operand: a batch axis that only a has joins its rows, and one that only b
+// has joins its columns. The products then also sum the gradients over those axes.
+Tensor multiply_folded(const Tensor& a, const Tensor& b, const Shape& batch) {
+  const int rank = static_cast<int>(batch.size());
+  const auto at_full_rank = [rank](Tensor x) {
+    while (x.dim() < rank + 2) x = x.unsqueeze(0);
+    return x;
+  };
+  const Tensor left = at_full_rank(a);
+  const Tensor right = at_full_rank(b);
+
+  // The axes in the order of the result's three.
+  std::array<std::vector<int>, 3> groups;
+  for (int axis = 0; axis < rank; ++axis) {
+    groups[left.size(axis) == right.size(axis) ? 0 : (right.size(axis) == 1 ? 1 : 2)].push_back(axis);
+  }
+  groups[1].push_back(rank);
+  groups[2].push_back(rank + 1);
+  const Shape shape = with_matrix(batch, a.size(-2), b.size(-1));
+  std::array<int64_t, 3> sizes{1, 1, 1};
+  std::vector<int> order;
+  std::vector<int> inverse(rank + 2);
+  Shape unfolded;
+  for (size_t group = 0; group < groups.size(); ++group) {
+    for (const int axis : groups[group]) {
+      sizes[group] *= shape[axis];
+      inverse[axis] = static_cast<int>(order.size());
+      order.push_back(axis);
+      unfolded.push_back(shape[axis]);
+    }
+  }
+
+  // That order suits each operand, whose k stands where the other's m or n does.
+  const auto [count, rows, columns] = sizes;
+  const Tensor folded_left = left.permute(order).reshape({count, rows, a.size(-1)});
+  const Tensor folded_right = right.permute(order).reshape({count, a.size(-1), columns});
+  return tracked_multiply(folded_left, folded_right).reshape(unfolded).permute(inverse).contiguous();
+}
+
 Tensor multiply_matrices(const Tensor& a, const Tensor& b) {
   if (a.dim() == 2 && b.dim() == 2) return tracked_multiply(a, b);
   const Shape batch = check.broadcast(batch_axes(a), batch_axes(b));
   const Shape shape = with_matrix(batch, a.size(-2), b.size(-1));
+  check.size(shape);
   const int64_t count = element_count(batch);
   // One tall product, whose gradient for b needs no sum over the batch.
   if (b.dim() == 2) return tracked_multiply(a.reshape({count * a.size(-2), a.size(-1)}), b).reshape(shape);
+  // Folding may copy the operands and the result, which pays once their repeats would be larger.
+  const double repeated = static_cast<double>(count) * a.size(-1) * (a.size(-2) + b.size(-1));
+  if (repeated > 2.0 * (a.numel() + b.numel() + element_count(shape))) return multiply_folded(a, b, batch);
   const auto stacked = [&](const Tensor& x) {
     return x.expand(with_matrix(batch, x.size(-2), x.size(-1))).reshape({count, x.size(-2), x.size(-1)});
   };
@@ -105,7 +154,7 @@ Tensor addmm(const Tensor& addend, const Tensor& a, const Tensor& b) {
   const Span span(kAddmm.op());
   kAddmm.floating("a", a);
   kAddmm.alike("a", a, "b", b);
-  kAddmm.alike("a", a, "the addend", addend);
+  kAddmm.parameter("a", a, "the addend", addend);
   kAddmm.that(a.dim() >= 2 && b.dim() == 2 && a.size(-1) == b.size(0),
               "a must be [..., m, k] and b [k, n], but they are ", about(a), " and ", about(b));
   const Shape shape = with_size(a.shape(), a.dim() - 1, b.size(1));

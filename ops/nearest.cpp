@@ -7,6 +7,7 @@
 #include "index_argument.h"
 #include "nearest_kernel.h"
 #include "picking.h"
+#include "scaled_gradient.h"
 #include "span.h"
 #include "tensor_impl.h"
 
@@ -94,7 +95,8 @@ Tensors distance_gradients(const Checks& check, const BackwardContext& context) 
   const DType wide = wide_dtype(x.dtype());
   const Tensor neighbours = pick(check, y, 0, indices, Indices::per_slice, x.shape());
   const Tensor weights = 2 * (x.dim() == 1 ? context.grad() : context.grad().unsqueeze(1));
-  const Tensor dx = weights * (x.to(wide) - neighbours.to(wide));
+  const Tensor dx =
+      scaled_gradient(weights.expand(x.shape()), ScaleGradient::By::factor, x.to(wide) - neighbours.to(wide));
 
   Tensors grads(2);
   if (context.needs(0)) grads[0] = dx.to(context.grad_dtype(0));

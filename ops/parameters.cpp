@@ -9,6 +9,7 @@
 #include "capture.h"
 #include "copy.h"
 #include "optimizer_kernel.h"
+#include "overlap.h"
 #include "span.h"
 #include "tensor_impl.h"
 
@@ -39,13 +40,13 @@ Parameters& Parameters::of(const Optimizer& optimizer) {
   return *optimizer.parameters_;
 }
 
-Parameters::Parameters(const Checks& check, Tensors values, std::vector<std::string> average_names, double lr,
-                       NamedOptions options)
+Parameters::Parameters(const Checks& check, const Tensors& values, std::vector<std::string> average_names,
+                       double lr, NamedOptions options)
     : check_(check), average_names_(std::move(average_names)), options_(std::move(options)), lr_(lr) {
   const Span span(check.op());
   check_rate(check, "lr", lr);
   check_parameters(check, values);
-  for (Tensor& value : values) {
+  for (const Tensor& value : values) {
     check.that(value.requires_grad(), "parameter ", entries_.size(), " (", about(value),
                ") is not tracked. Call set_requires_grad() on it, or leave it out");
     check.that(!repeats_elements(value), "parameter ", entries_.size(), " (", about(value),
@@ -55,8 +56,14 @@ Parameters::Parameters(const Checks& check, Tensors values, std::vector<std::str
     Entry entry;
     if (wide != value.dtype()) entry.master = zeros();
     for (size_t i = 0; i < average_names_.size(); ++i) entry.averages.push_back(zeros());
-    entry.value = std::move(value);
+    entry.steps = filled({}, i64, value.device(), 0);
+    entry.value = value;
     entries_.push_back(std::move(entry));
+  }
+  if (const auto shared = find_shared_elements(values)) {
+    const auto [first, second] = *shared;
+    check.fail("parameter ", second, " (", about(values[second]), ") shares memory with parameter ", first,
+               ", which would be updated twice. List one leaf, and take views of it in the model");
   }
 }
 
@@ -81,34 +88,55 @@ std::vector<std::vector<Parameters::Entry*>> Parameters::with_grads_by_device() 
   return groups;
 }
 
+template <class Rule>
+struct Parameters::Pending {
+  std::vector<Entry*> entries;
+  Tensors weights;  // Their values, or dense copies of them.
+  Tensor table;     // A Refusal, and then an Update for each.
+  int64_t pieces;
+
+  Refusal* refusal() const { return static_cast<Refusal*>(table.raw_data()); }
+  TensorList<Update<Rule>> updates() const {
+    return {reinterpret_cast<Update<Rule>*>(refusal() + 1), std::ssize(entries), pieces};
+  }
+};
+
 // All that can fail comes before the first write, on any device, so a step that throws has changed nothing.
 template <class Rule>
-void Parameters::step(const std::function<Rule(double, int64_t)>& rule_for) {
+void Parameters::step(const std::function<Rule(double)>& rule_for) {
   const Span span(check_.op());
-  std::vector<int64_t> steps_before(entries_.size());
-  std::ranges::transform(entries_, steps_before.begin(), &Entry::steps);
-  std::vector<Pending> pending;
-  try {
-    for (const auto& entries : with_grads_by_device()) pending.push_back(prepare(entries, rule_for));
-    for (const Pending& one : pending) {
-      for (const Entry* entry : one.entries) mark_written(entry->value);
-    }
-  } catch (...) {
-    for (size_t i = 0; i < entries_.size(); ++i) entries_[i].steps = steps_before[i];
-    throw;
+  const auto refused_on = [this](Device device) {
+    return FaultSink{
+        runtime(device).fault_slot(), check_.op(),
+        "the gradient of parameter {} is infinite, NaN or so large that it would overflow, so the "
+        "step changed nothing"};
+  };
+  std::vector<Pending<Rule>> pending;
+  for (const auto& entries : with_grads_by_device()) pending.push_back(prepare(entries, rule_for));
+  for (const Pending<Rule>& one : pending) {
+    const Device device = one.table.device();
+    launch(device, CheckUpdatesKernel<Rule>{one.updates(), one.refusal()});
+    // A lone GPU reports a refusal itself, but one device cannot stop another.
+    if (device.is_cuda() && pending.size() == 1) break;
+    const Tensor verdict = dense(narrow(one.table, 0, 0, sizeof(Refusal)), u8, Device::cpu());
+    const Refusal refusal = *static_cast<const Refusal*>(verdict.raw_data());
+    if (refusal != kNoRefusal) refused_on(device).raise(static_cast<int64_t>(refusal));
   }
-  for (const auto& [entries, weights, table, pieces] : pending) {
-    const auto* updates = static_cast<const Update<Rule>*>(table.raw_data());
-    launch(table.device(), UpdateKernel<Rule>{updates, std::ssize(entries), pieces});
-    for (size_t i = 0; i < entries.size(); ++i) {
-      if (!entries[i]->value.is_contiguous()) copy_into(entries[i]->value, weights[i]);
+  for (const Pending<Rule>& one : pending) {
+    for (const Entry* entry : one.entries) mark_written(entry->value);
+  }
+  for (const Pending<Rule>& one : pending) {
+    const Device device = one.table.device();
+    launch(device, UpdateKernel<Rule>{one.updates(), one.refusal(), refused_on(device)});
+    for (size_t i = 0; i < one.entries.size(); ++i) {
+      if (!one.entries[i]->value.is_contiguous()) copy_into(one.entries[i]->value, one.weights[i]);
     }
   }
 }
 
 template <class Rule>
-Parameters::Pending Parameters::prepare(const std::vector<Entry*>& entries,
-                                        const std::function<Rule(double, int64_t)>& rule_for) {
+Parameters::Pending<Rule> Parameters::prepare(const std::vector<Entry*>& entries,
+                                              const std::function<Rule(double)>& rule_for) {
   std::vector<Update<Rule>> updates;
   Tensors weights;
   int64_t pieces = 0;
@@ -119,6 +147,8 @@ Parameters::Pending Parameters::prepare(const std::vector<Entry*>& entries,
                         .grad_dtype = grad.dtype(),
                         .elements = dense_value.numel(),
                         .first_piece = pieces,
+                        .position = entry - entries_.data(),
+                        .steps = entry->steps.data<int64_t>(),
                         .parameter = dense_value.raw_data(),
                         .grad = grad.raw_data(),
                         .master = static_cast<float*>(data_or_null(entry->master)),
@@ -126,20 +156,22 @@ Parameters::Pending Parameters::prepare(const std::vector<Entry*>& entries,
                         .rule = {}};
     std::ranges::transform(entry->averages, update.averages.begin(), &Tensor::raw_data);
     updates.push_back(update);
-    pieces += divide_up(update.elements, UpdateKernel<Rule>::kPiece);
+    pieces += pieces_for(update.elements);
   }
 
-  // The host works out each step's rules, in a replay too, so the two have the same bits.
+  // A replay calls this too, and so follows the rate.
   const size_t bytes = updates.size() * sizeof(Update<Rule>);
-  const auto take_step = [self = shared_from_this(), entries, rule_for, updates, bytes](void* table) mutable {
-    for (size_t i = 0; i < updates.size(); ++i) updates[i].rule = rule_for(self->lr_, ++entries[i]->steps);
-    std::memcpy(table, updates.data(), bytes);
+  const auto fill_table = [self = shared_from_this(), rule_for, updates, bytes](void* table) mutable {
+    const Rule rule = rule_for(self->lr_);
+    for (Update<Rule>& update : updates) update.rule = rule;
+    std::memcpy(table, &kNoRefusal, sizeof(Refusal));
+    std::memcpy(static_cast<std::byte*>(table) + sizeof(Refusal), updates.data(), bytes);
   };
-  Tensor table = values_from_host(weights.front().device(), bytes, take_step);
+  Tensor table = values_from_host(weights.front().device(), sizeof(Refusal) + bytes, fill_table);
   return {entries, std::move(weights), std::move(table), pieces};
 }
 
-template void Parameters::step(const std::function<SgdRule(double, int64_t)>&);
-template void Parameters::step(const std::function<AdamWRule(double, int64_t)>&);
+template void Parameters::step(const std::function<SgdRule(double)>&);
+template void Parameters::step(const std::function<AdamWRule(double)>&);
 
 }  // namespace backreel::detail

@@ -23,7 +23,7 @@ class Parameters : public std::enable_shared_from_this<Parameters> {
     Tensor value;
     Tensor master;     // For 16-bit values. It starts stale, so the first step fills it.
     Tensors averages;  // Widened, starting at zero.
-    int64_t steps = 0;
+    Tensor steps;      // An i64 scalar on the same device, which alone knows whether a step was refused.
   };
 
   // All but the rate, under the names of their fields.
@@ -33,7 +33,7 @@ class Parameters : public std::enable_shared_from_this<Parameters> {
   static Parameters& of(const Optimizer& optimizer);
 
   // All state is allocated here, so that a step does not run out of memory half-way.
-  Parameters(const Checks& check, Tensors values, std::vector<std::string> average_names, double lr,
+  Parameters(const Checks& check, const Tensors& values, std::vector<std::string> average_names, double lr,
              NamedOptions options);
 
   std::span<Entry> entries() { return entries_; }
@@ -45,23 +45,18 @@ class Parameters : public std::enable_shared_from_this<Parameters> {
   void clear_grads();
   void set_lr(double lr);
 
-  // Updates each parameter that has a gradient. `rule_for` takes the rate and the parameter's step, from 1.
+  // Updates each parameter that has a gradient. `rule_for` takes the rate.
   template <class Rule>
-  void step(const std::function<Rule(double lr, int64_t step)>& rule_for);
+  void step(const std::function<Rule(double lr)>& rule_for);
 
  private:
   // One device's part of a step, ready to launch.
-  struct Pending {
-    std::vector<Entry*> entries;
-    Tensors weights;  // Their values, or dense copies of them.
-    Tensor table;     // An Update for each.
-    int64_t pieces;
-  };
+  template <class Rule>
+  struct Pending;
 
   std::vector<std::vector<Entry*>> with_grads_by_device();
-  // Outside a capture, it also counts the entries' step.
   template <class Rule>
-  Pending prepare(const std::vector<Entry*>& entries, const std::function<Rule(double, int64_t)>& rule_for);
+  Pending<Rule> prepare(const std::vector<Entry*>& entries, const std::function<Rule(double)>& rule_for);
 
   Checks check_;
   std::vector<Entry> entries_;

@@ -7,6 +7,7 @@
 #include "gather_kernel.h"
 #include "index_argument.h"
 #include "layout.h"
+#include "sum_so_far.h"
 #include "tensor_impl.h"
 
 namespace backreel::detail {
@@ -22,6 +23,22 @@ Picking picking_of(const Shape& table_shape, int axis, const Tensor& index, cons
       .inner = inner,
       .indices = argument.bounded(length, "indices must be from 0 to {}, but the one at position {} is {}"),
       .per_element = per_element};
+}
+
+// Adds to a table of the widened dtype, or fills one of 16 bits that holds zeros.
+Tensor scatter_into(Tensor table, const Checks& check, const Tensor& picked, int axis, const Tensor& index,
+                    Indices kind) {
+  const IndexArgument argument(check, "the index", index, picked.device());
+  const Picking picking = picking_of(table.shape(), axis, index, argument, kind);
+  if (picked.numel() == 0) return table;
+  const Tensor source = dense(picked);
+  launch(picked.device(), ScatterAddKernel{.dtype = picked.dtype(),
+                                           .picking = picking,
+                                           .picked = source.raw_data(),
+                                           .table_dtype = table.dtype(),
+                                           .table = table.raw_data(),
+                                           .distinct = kind == Indices::distinct_per_element});
+  return table;
 }
 
 }  // namespace
@@ -40,26 +57,19 @@ Tensor pick(const Checks& check, const Tensor& table, int axis, const Tensor& in
 
 Tensor scatter_add(const Checks& check, const Tensor& picked, int axis, const Tensor& index, Indices kind,
                    const Shape& table_shape, DType table_dtype) {
-  const IndexArgument argument(check, "the index", index, picked.device());
-  const Picking picking = picking_of(table_shape, axis, index, argument, kind);
-  Tensor table = filled(table_shape, table_dtype, picked.device(), 0);
-  if (picked.numel() == 0) return table;
-  const Tensor source = dense(picked);
-  launch(picked.device(), ScatterAddKernel{.dtype = picked.dtype(),
-                                           .picking = picking,
-                                           .picked = source.raw_data(),
-                                           .table_dtype = table_dtype,
-                                           .table = table.raw_data(),
-                                           .distinct = kind == Indices::distinct_per_element});
-  return table;
+  return scatter_into(filled(table_shape, table_dtype, picked.device(), 0), check, picked, axis, index, kind);
 }
 
 Tensor tracked_pick(const Checks& check, const Tensor& table, int axis, const Tensor& index, Indices kind,
                     const Shape& out_shape) {
   const Tensor picked = pick(check, table, axis, index, kind, out_shape);
   const auto backward = [check, axis, kind](const BackwardContext& context) -> Tensors {
-    return {scatter_add(check, context.grad(), axis, context.saved(0), kind, context.shape(0),
-                        context.grad_dtype(0))};
+    // Adding in place keeps many lookups in one table from costing its size each. A sum in 16 bits has only
+    // two.
+    const DType dtype = sum_dtype(context, 0);
+    Tensor sum = is_16_bit_float(dtype) ? Tensor{} : take_spare_sum(context, 0);
+    if (!sum.defined()) sum = filled(context.shape(0), dtype, context.grad().device(), 0);
+    return {scatter_into(std::move(sum), check, context.grad(), axis, context.saved(0), kind)};
   };
   return record(check.op(),
                 {.inputs = {table}, .outputs = {picked}, .saved = {index}, .backward = backward})[0];

@@ -17,7 +17,7 @@ Tensor rms_norm(const Tensor& x, const Tensor& gain, double eps) {
   constexpr Checks check("rms_norm");
   const Span span(check.op());
   check.floating("x", x);
-  check.alike("x", x, "gain", gain);
+  check.parameter("x", x, "gain", gain);
   check.that(x.dim() > 0, "x must have an axis, but is ", about(x));
   check.that(gain.shape() == Shape{x.size(-1)}, "gain must be [", x.size(-1), "] for x ", about(x),
              ", but is ", about(gain));
@@ -26,7 +26,8 @@ Tensor rms_norm(const Tensor& x, const Tensor& gain, double eps) {
   const Tensor dense_x = aligned(x);
   const Tensor dense_gain = aligned(gain);
   const Tensor out = allocate_like(x, x.shape());
-  for_each_row(x, RmsNorm{{x.dtype(), dense_x.raw_data(), dense_gain.raw_data(), eps}, out.raw_data()});
+  for_each_row(
+      x, RmsNorm{{x.dtype(), gain.dtype(), dense_x.raw_data(), dense_gain.raw_data(), eps}, out.raw_data()});
 
   const auto backward = [eps](const BackwardContext& context) -> Tensors {
     const Tensor in = aligned(context.saved(0));
@@ -35,7 +36,7 @@ Tensor rms_norm(const Tensor& x, const Tensor& gain, double eps) {
     const Tensor earlier = aligned(take_sum_so_far(context, 0));
     const Tensor dx = context.needs(0) ? allocate_like(in, in.shape()) : Tensor{};
     const Tensor d_gain = gradient_by_column(context, 1, in);
-    for_each_row(in, RmsNormGradient{{in.dtype(), in.raw_data(), gains.raw_data(), eps},
+    for_each_row(in, RmsNormGradient{{in.dtype(), gains.dtype(), in.raw_data(), gains.raw_data(), eps},
                                      dy.raw_data(),
                                      data_or_null(earlier),
                                      data_or_null(dx),

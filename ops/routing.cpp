@@ -22,19 +22,24 @@ struct Spreading {
   Tensor weights = {}, rows = {}, earlier_rows = {}, dots = {};
 };
 
+Slots slots_of(const Tensor& row_of_slot, const Tensor& dense_weights) {
+  return {row_of_slot.data<int64_t>(), row_of_slot.size(1), data_or_null(dense_weights),
+          dense_weights.defined() && dense_weights.dtype() == f32};
+}
+
 void spread(const Tensor& row_of_slot, const Tensor& tokens, const Spreading& spreading) {
   const Tensor source = aligned(tokens);
   const Tensor weights = dense(spreading.weights);
   const Tensor earlier_rows = aligned(spreading.earlier_rows);
   if (source.numel() == 0 && spreading.dots.defined()) fill(spreading.dots, 0);
-  for_each_row(
-      source.device(), row_of_slot.numel(), source.size(1),
-      SpreadToRows{.dtype = source.dtype(),
-                   .slots = {row_of_slot.data<int64_t>(), row_of_slot.size(1), data_or_null(weights)},
-                   .tokens = source.raw_data(),
-                   .rows = data_or_null(spreading.rows),
-                   .earlier_rows = data_or_null(earlier_rows),
-                   .dots = data_or_null(spreading.dots)});
+  for_each_row(source.device(), row_of_slot.numel(), source.size(1),
+               SpreadToRows{.dtype = source.dtype(),
+                            .slots = slots_of(row_of_slot, weights),
+                            .tokens = source.raw_data(),
+                            .rows = data_or_null(spreading.rows),
+                            .earlier_rows = data_or_null(earlier_rows),
+                            .dots = data_or_null(spreading.dots),
+                            .dots_dtype = spreading.dots.defined() ? spreading.dots.dtype() : f32});
 }
 
 Tensor collect(const Tensor& row_of_slot, const Tensor& rows, const Tensor& weights, const Tensor& addend) {
@@ -44,8 +49,7 @@ Tensor collect(const Tensor& row_of_slot, const Tensor& rows, const Tensor& weig
   Tensor out = allocate_like(rows, {row_of_slot.size(0), rows.size(1)});
   if (out.numel() == 0) return out;
   launch(out.device(), CollectRowsKernel{.dtype = out.dtype(),
-                                         .slots = {row_of_slot.data<int64_t>(), row_of_slot.size(1),
-                                                   data_or_null(dense_weights)},
+                                         .slots = slots_of(row_of_slot, dense_weights),
                                          .tokens = out.size(0),
                                          .width = out.size(1),
                                          .rows = source.raw_data(),
@@ -65,7 +69,8 @@ Tensors combine_backward(const BackwardContext& context) {
       .weights = context.saved(1),
       .rows = context.needs(0) ? allocate_like(dy, {row_of_slot.numel(), dy.size(1)}) : Tensor{},
       .earlier_rows = context.saved(2),
-      .dots = context.needs(1) ? allocate_like(dy, row_of_slot.shape()) : Tensor{}};
+      .dots =
+          context.needs(1) ? allocate(row_of_slot.shape(), context.grad_dtype(1), dy.device()) : Tensor{}};
   if (context.needs(0) || context.needs(1)) spread(row_of_slot, dy, spreading);
   return {spreading.rows, spreading.dots, dy};
 }
@@ -117,7 +122,7 @@ Tensor Routing::combine(const Tensor& y, const Tensor& weights, const Tensor& re
   constexpr Checks check("combine");
   const Span span(check.op());
   check_rows(check, "y", y, row_of_slot_.numel(), row_of_slot_);
-  check.alike("y", y, "weights", weights);
+  check.parameter("y", y, "weights", weights);
   check.that(weights.shape() == row_of_slot_.shape(), "weights must be ", row_of_slot_.shape(),
              " like the experts, but are ", about(weights));
   const Shape shape{row_of_slot_.size(0), y.size(1)};

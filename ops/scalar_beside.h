@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "checks.h"
 #include "copy.h"
 
@@ -10,6 +12,11 @@ inline Tensor scalar_beside(const Checks& check, const Tensor& other, double val
   check.defined("the tensor beside the scalar", other);
   check.holds(other.dtype(), value);
   return filled({}, other.dtype(), other.device(), value);
+}
+
+// One of two mixed scalars, in a dtype that holds both.
+inline Tensor promoted(const Tensor& scalar, const Tensor& other) {
+  return scalar.to(std::max(wide_dtype(scalar.dtype()), wide_dtype(other.dtype())));
 }
 
 }  // namespace backreel::detail

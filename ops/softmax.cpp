@@ -53,8 +53,11 @@ Tensor logsumexp(const Tensor& x, int dim, bool keepdim) {
   if (x.size(axis) == 0) return log(sum(wide, axis, keepdim)).to(x.dtype());
   // Taking an infinite peak from itself would give NaN.
   const Tensor peak = max(wide.detach(), axis, true).values;
-  const Tensor shift = where(abs(peak) < std::numeric_limits<double>::infinity(), peak, 0);
-  const Tensor result = (log(sum(exp(wide - shift), axis, true)) + shift).to(x.dtype());
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  const Tensor shift = where(abs(peak) < kInfinity, peak, 0);
+  const Tensor total = log(sum(exp(wide - shift), axis, true)) + shift;
+  // No gradient reaches a row that is all -inf.
+  const Tensor result = where(peak == -kInfinity, peak, total).to(x.dtype());
   return keepdim ? result : result.squeeze(axis);
 }
 

@@ -21,10 +21,11 @@ Tensors token_mix_backward(const BackwardContext& context) {
   const SequencesArgument argument(check, dy, context.saved(2));
   const Tensor dx = context.needs(0) ? allocate_like(dy, dy.shape()) : Tensor{};
   const Tensor d_mu = gradient_by_column(context, 1, dy);
-  for_each_row(dy, TokenMixGradient{{dy.dtype(), argument.sequences(), data_or_null(x), mu.raw_data()},
-                                    dy.raw_data(),
-                                    data_or_null(dx),
-                                    column_sums_in(d_mu)});
+  for_each_row(
+      dy, TokenMixGradient{{dy.dtype(), mu.dtype(), argument.sequences(), data_or_null(x), mu.raw_data()},
+                           dy.raw_data(),
+                           data_or_null(dx),
+                           column_sums_in(d_mu)});
   return {dx, d_mu};
 }
 
@@ -33,7 +34,7 @@ Tensors token_mix_backward(const BackwardContext& context) {
 Tensor token_mix(const Tensor& x, const Tensor& mu, const Tensor& cu_seqlens) {
   const Span span(check.op());
   check_sequences(check, x, cu_seqlens);
-  check.alike("x", x, "mu", mu);
+  check.parameter("x", x, "mu", mu);
   check.that(mu.shape() == Shape{x.size(2)}, "mu must be [", x.size(2), "] for x ", about(x), ", but is ",
              about(mu));
 
@@ -41,8 +42,9 @@ Tensor token_mix(const Tensor& x, const Tensor& mu, const Tensor& cu_seqlens) {
   const Tensor dense_mu = aligned(mu);
   const SequencesArgument argument(check, x, cu_seqlens);
   const Tensor out = allocate_like(x, x.shape());
-  for_each_row(x, TokenMix{{x.dtype(), argument.sequences(), dense_x.raw_data(), dense_mu.raw_data()},
-                           out.raw_data()});
+  for_each_row(
+      x, TokenMix{{x.dtype(), mu.dtype(), argument.sequences(), dense_x.raw_data(), dense_mu.raw_data()},
+                  out.raw_data()});
   return record(check.op(), {.inputs = {x, mu},
                              .outputs = {out},
                              .saved = {keep_for(mu, x), mu, cu_seqlens},

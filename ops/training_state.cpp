@@ -66,7 +66,7 @@ class Contents {
   void restore_numbers(TrainingState& state) const {
     for (const Owner& owner : owners_) {
       owner.parameters->set_lr(numbers.at(owner.prefix + "lr").item<double>());
-      owner.entry->steps = numbers.at(owner.prefix + "steps").item<int64_t>();
+      owner.entry->steps.copy_(numbers.at(owner.prefix + "steps"));
     }
     const auto* generator = numbers.at(kGeneratorKey).data<int64_t>();
     set_generator_state({static_cast<uint64_t>(generator[0]), static_cast<uint64_t>(generator[1])});
@@ -99,7 +99,7 @@ class Contents {
         check.fail("parameter ", quote(name->second), " has two optimizers");
       }
       numbers[prefix + "lr"] = tensor({parameters.lr()}, Shape{});
-      numbers[prefix + "steps"] = tensor({entry.steps}, Shape{});
+      numbers[prefix + "steps"] = entry.steps.to(Device::cpu()).clone();
       if (entry.master.defined()) in_place[prefix + "master"] = entry.master;
       for (size_t i = 0; i < entry.averages.size(); ++i) {
         in_place[prefix + parameters.average_names()[i]] = entry.averages[i];

@@ -8,6 +8,7 @@
 #include "grad_mode.h"
 #include "record_one.h"
 #include "span.h"
+#include "storage_observer.h"
 #include "sum_so_far.h"
 #include "tensor_impl.h"
 #include "unary_kernel.h"
@@ -20,8 +21,11 @@ using namespace detail::unary;
 
 Tensor apply_unary(const Checks& check, const UnaryFunction& function, const Tensor& x) {
   const Span span(check.op());
-  const auto [takes, saves] =
-      std::visit([]<class F>(const F&) { return std::pair{F::kTakes, F::kSaves}; }, function);
+  const auto look_at = []<class F>(const F& chosen) {
+    if constexpr (!std::is_empty_v<F>) tell_numbers(chosen);
+    return std::pair{F::kTakes, F::kSaves};
+  };
+  const auto [takes, saves] = std::visit(look_at, function);
   takes == Takes::numbers ? check.numeric("the input", x) : check.floating("the input", x);
   Tensor y = allocate_like(x, x.shape());
   map_into(y, UnaryValue{function, x.dtype()}, x);

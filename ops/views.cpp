@@ -9,7 +9,10 @@
 #include "layout.h"
 #include "record_one.h"
 #include "span.h"
+#include "storage_observer.h"
+#include "sum_so_far.h"
 #include "sums.h"
+#include "tape.h"
 #include "tensor_impl.h"
 
 namespace backreel {
@@ -17,48 +20,82 @@ namespace {
 
 using namespace detail;
 
-// For an op of one input that saves nothing. `rule` maps the output's gradient and the input's shape to the
-// input's gradient.
-template <class Rule>
-Tensor record_view(const Checks& check, const Tensor& input, Tensor output, const Rule& rule) {
-  if (!is_tracked(input)) return output;
-  const auto backward = [rule](const BackwardContext& context) -> Tensors {
-    return {rule(context.grad(), context.shape(0))};
-  };
-  return record_one(check.op(), {input}, std::move(output), {}, backward);
+Window window_of(const Tensor& tracked) {
+  const Edge& source = TensorImpl::of(tracked).source;
+  return source.record->window ? *source.record->window : Window{source, dense_strides(tracked.shape())};
+}
+
+void set_window(const Tensor& tracked, Window window) {
+  TensorImpl::of(tracked).source.record->window = std::make_unique<Window>(std::move(window));
 }
 
 Tensor reshaped(const Checks& check, const Tensor& x, const Shape& shape) {
   const Span span(check.op());
   const std::optional<Shape> strides = reshaped_strides(x.shape(), x.strides(), shape);
   Tensor view = strides ? view_of(x, shape, *strides) : view_of(copy_of(x), shape, dense_strides(shape));
-  return record_view(check, x, std::move(view),
-                     [](const Tensor& grad, const Shape& from) { return grad.reshape(from); });
+  if (!is_tracked(x)) return view;
+
+  view = record_one(check.op(), {x}, std::move(view), {}, [](const BackwardContext& context) -> Tensors {
+    return {context.grad().reshape(context.shape(0))};
+  });
+  Window window = window_of(x);
+  if (const std::optional<Shape> in_base = reshaped_strides(x.shape(), window.strides, shape)) {
+    set_window(view, {std::move(window.base), *in_base, window.offset});
+  }
+  return view;
 }
 
 Tensor permuted(const Checks& check, const Tensor& x, const std::vector<int>& axes) {
   const Span span(check.op());
-  Shape shape;
-  Shape strides;
+  const auto in_order = [&axes](const Shape& entries) {
+    Shape result;
+    for (const int axis : axes) result.push_back(entries[axis]);
+    return result;
+  };
+  for (const int axis : axes) tell_numbers(axis);
+  Tensor view = view_of(x, in_order(x.shape()), in_order(x.strides()));
+  if (!is_tracked(x)) return view;
+
   std::vector<int> inverse(axes.size());
-  for (const int axis : axes) {
-    inverse[axis] = static_cast<int>(shape.size());
-    shape.push_back(x.shape()[axis]);
-    strides.push_back(x.strides()[axis]);
-  }
-  return record_view(check, x, view_of(x, shape, strides),
-                     [inverse](const Tensor& grad, const Shape& /*from*/) { return grad.permute(inverse); });
+  for (int i = 0; i < x.dim(); ++i) inverse[axes[i]] = i;
+  view = record_one(
+      check.op(), {x}, std::move(view), {},
+      [inverse](const BackwardContext& context) -> Tensors { return {context.grad().permute(inverse)}; });
+  Window window = window_of(x);
+  set_window(view, {std::move(window.base), in_order(window.strides), window.offset});
+  return view;
 }
 
-// `cut` takes a part from a tensor of x's shape.
-template <class Cut>
-Tensor part_of(const Checks& check, const Tensor& x, Cut cut) {
+// The positions from `first` on along an axis, which `shape` may lack. The gradient is added straight into
+// the sum of the tensor behind all views, so that many parts cost no more than their own elements.
+Tensor part_of(const Checks& check, const Tensor& x, int axis, int64_t first, const Shape& shape) {
   const Span span(check.op());
-  return record_view(check, x, cut(x), [cut](const Tensor& grad, const Shape& whole) {
-    Tensor padded = filled(whole, grad.dtype(), grad.device(), 0);
-    copy_into(cut(padded), grad);
-    return padded;
-  });
+  const auto kept = [&](const Shape& strides) {
+    return shape.size() == strides.size() ? strides : without_axis(strides, axis);
+  };
+  tell_numbers(axis, first);
+  Tensor view = view_of(x, shape, kept(x.strides()), first * x.strides()[axis]);
+  if (!is_tracked(x)) return view;
+
+  const Window whole = window_of(x);
+  Window window{whole.base, kept(whole.strides), whole.offset + (first * whole.strides[axis])};
+  const auto backward = [strides = window.strides,
+                         offset = window.offset](const BackwardContext& context) -> Tensors {
+    const Tensor& grad = context.grad();
+    const Tensor earlier = take_spare_sum(context, 0);
+    const Tensor sum =
+        earlier.defined() ? earlier : filled(context.shape(0), sum_dtype(context, 0), grad.device(), 0);
+    const Tensor part = view_of(sum, grad.shape(), strides, offset);
+    earlier.defined() ? add_into(part, part, grad) : copy_into(part, grad);
+    return {sum};
+  };
+  // A record takes nothing from its input but the edge.
+  const Tensor base = x.detach();
+  TensorImpl::of(base).requires_grad = true;
+  TensorImpl::of(base).source = window.base;
+  view = record_one(check.op(), {base}, std::move(view), {}, backward);
+  set_window(view, std::move(window));
+  return view;
 }
 
 Tensor copied(const Checks& check, const Tensor& x, DType dtype, Device device) {
@@ -70,7 +107,7 @@ Tensor copied(const Checks& check, const Tensor& x, DType dtype, Device device) 
   }
   const auto backward = [source = x.device()](const BackwardContext& context) -> Tensors {
     const Tensor& grad = context.grad();
-    const DType collected = context.grad_dtype(0);
+    const DType collected = grad.dtype() == f32 ? sum_dtype(context, 0) : context.grad_dtype(0);
     return {grad.dtype() == collected && grad.device() == source ? grad : copy_of(grad, collected, source)};
   };
   return record_one(check.op(), {x}, std::move(copy), {}, backward);
@@ -176,7 +213,7 @@ Tensor Tensor::slice(int dim, int64_t start, int64_t end) const {
   };
   const int64_t first = clip(start);
   const int64_t length = std::max<int64_t>(clip(end) - first, 0);
-  return part_of(check, *this, [=](const Tensor& whole) { return narrow(whole, axis, first, length); });
+  return part_of(check, *this, axis, first, with_size(shape(), axis, length));
 }
 
 Tensor Tensor::select(int dim, int64_t index) const {
@@ -185,11 +222,7 @@ Tensor Tensor::select(int dim, int64_t index) const {
   const int64_t extent = size(axis);
   check.that(index >= -extent && index < extent, "the index must lie within axis ", axis, " of ",
              about(*this), ", but is ", index);
-  const int64_t position = index < 0 ? index + extent : index;
-  return part_of(check, *this, [=](const Tensor& whole) {
-    return view_of(whole, without_axis(whole.shape(), axis), without_axis(whole.strides(), axis),
-                   position * whole.strides()[axis]);
-  });
+  return part_of(check, *this, axis, index < 0 ? index + extent : index, without_axis(shape(), axis));
 }
 
 Tensor Tensor::expand(const Shape& shape) const {

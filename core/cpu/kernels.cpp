@@ -8,6 +8,7 @@ namespace backreel::detail {
 template void MapKernel<Cast>::run(Cpu) const;
 template void MapKernel<Fill>::run(Cpu) const;
 template void MapKernel<AddFloats>::run(Cpu) const;
+template void MapKernel<UpdateWideSum>::run(Cpu) const;
 
 template void ForEachKernel<Arange>::run(Cpu) const;
 template void ForEachKernel<Linspace>::run(Cpu) const;

@@ -62,6 +62,7 @@ void MapKernel<Family>::run(Cpu /*cpu*/) const {
   }
   wide.visit([&]<class Function>(const Function& function) {
     using Chosen = MapperFor<cpu::Mapper, Function>;
+    if constexpr (requires { Family::kKeepsBits; }) stored = Chosen::kDTypes;
     if constexpr (!Chosen::kHasNarrowFloats || requires { Family::kKeepsBits; }) {
       cpu::map_operands(operands, {cpu::dense_loop<Function>, &function, Chosen::kArrays, Chosen::kDTypes},
                         stored);

@@ -50,4 +50,10 @@ BACKREEL_HOST_DEVICE Wide<T> widen(T value) {
   return convert<Wide<T>>(value);
 }
 
+// An f32 original counts only while it rounds to its 16-bit copy. Else the copy was written from outside.
+template <NarrowFloat T>
+BACKREEL_HOST_DEVICE float unless_stale(float original, T copy) {
+  return convert<T>(original).bits == copy.bits ? original : widen(copy);
+}
+
 }  // namespace backreel::detail

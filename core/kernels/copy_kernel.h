@@ -51,4 +51,26 @@ struct AddFloats {
   }
 };
 
+// From an f32 sum and a 16-bit float to the new sum.
+struct UpdateWideSum {
+  static constexpr bool kKeepsBits = true;
+
+  enum class By { adding, refreshing };
+  By by;
+  DType dtype;
+
+  template <By Chosen, class T>
+  struct Function {
+    BACKREEL_HOST_DEVICE float operator()(float sum, T value) const {
+      return Chosen == By::adding ? sum + widen(value) : unless_stale(sum, value);
+    }
+  };
+
+  void visit(const auto& body) const {
+    visit_among<BFloat16, Half>(dtype, [&]<class T>() {
+      by == By::adding ? body(Function<By::adding, T>{}) : body(Function<By::refreshing, T>{});
+    });
+  }
+};
+
 }  // namespace backreel::detail

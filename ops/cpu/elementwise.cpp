@@ -7,7 +7,8 @@ namespace backreel::detail {
 template void MapKernel<UnaryValue>::run(Cpu) const;
 template void MapKernel<UnaryGradient>::run(Cpu) const;
 template void MapKernel<Arithmetic>::run(Cpu) const;
-template void MapKernel<AddProduct>::run(Cpu) const;
+template void MapKernel<ScaleGradient>::run(Cpu) const;
+template void MapKernel<AddScaledGradient>::run(Cpu) const;
 template void MapKernel<Compare>::run(Cpu) const;
 template void MapKernel<Where>::run(Cpu) const;
 

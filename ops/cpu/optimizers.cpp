@@ -1,3 +1,7 @@
+#include <atomic>
+#include <span>
+#include <utility>
+
 #include "cpu/parallel.h"
 #include "cpu/vectorised.h"
 #include "optimizer_kernel.h"
@@ -13,7 +17,7 @@ void update_range(const Update<Rule>& update, Range range) {
   BACKREEL_INDEPENDENT_ITERATIONS
   for (int64_t i = range.begin; i < range.end; ++i) {
     W weight = widen(parameter[i]);
-    if constexpr (NarrowFloat<T>) weight = current_weight(parameter[i], update.master[i]);
+    if constexpr (NarrowFloat<T>) weight = unless_stale(update.master[i], parameter[i]);
     std::array<W, 2> averages{};
     for (int n = 0; n < Averages; ++n) averages[n] = static_cast<W*>(update.averages[n])[i];
     weight = update.rule(weight, widen(grad[i]), averages[0], averages[1]);
@@ -23,13 +27,46 @@ void update_range(const Update<Rule>& update, Range range) {
   }
 }
 
+template <class T, class Grad, class Rule>
+bool takes_range(const Update<Rule>& update, Range range) {
+  const auto* parameter = static_cast<const T*>(update.parameter);
+  const auto* grad = static_cast<const Grad*>(update.grad);
+  const auto* average = static_cast<const Wide<T>*>(update.averages[0]);
+  int refused = 0;
+  for (int64_t i = range.begin; i < range.end; ++i) {
+    const Wide<T> earlier = average != nullptr ? average[i] : 0;
+    refused |= update.rule.template takes<T>(widen(parameter[i]), Wide<T>{widen(grad[i])}, earlier) ? 0 : 1;
+  }
+  return refused == 0;
+}
+
 }  // namespace
 
 template <class Rule>
+void CheckUpdatesKernel<Rule>::run(Cpu /*cpu*/) const {
+  for (Update<Rule>& update : std::span(this->entries, this->count)) update.rule.start(*update.steps + 1);
+  cpu::parallel_for_each(this->pieces, kListPiece / 4, [this](int64_t piece) {
+    const Update<Rule>& update = this->entry_of(piece);
+    const Range range = this->elements_of(update, piece);
+    bool takes = false;
+    update.visit([&]<class T, class Grad>() {
+      cpu::vectorised<cpu::kIsF32<T>>(
+          [update, range, &takes] { takes = takes_range<T, Grad>(update, range); });
+    });
+    if (takes) return;
+    const std::atomic_ref first(*refusal);
+    Refusal seen = first;
+    while (std::cmp_less(update.position, seen) && !first.compare_exchange_weak(seen, update.position)) {
+    }
+  });
+}
+
+template <class Rule>
 void UpdateKernel<Rule>::run(Cpu /*cpu*/) const {
-  cpu::parallel_for_each(pieces, kPiece, [this](int64_t piece) {
-    const Update<Rule>& update = update_of(piece);
-    const Range range = elements_of(update, piece);
+  cpu::parallel_for_each(this->pieces, kListPiece, [this](int64_t piece) {
+    const Update<Rule>& update = this->entry_of(piece);
+    const Range range = this->elements_of(update, piece);
+    if (piece == update.first_piece) ++*update.steps;
     update.visit([&]<class T, class Grad>() {
       cpu::vectorised<cpu::kIsF32<T>>([update, range] {
         if constexpr (std::is_same_v<Rule, AdamWRule>) {
@@ -43,6 +80,8 @@ void UpdateKernel<Rule>::run(Cpu /*cpu*/) const {
   });
 }
 
+template void CheckUpdatesKernel<SgdRule>::run(Cpu) const;
+template void CheckUpdatesKernel<AdamWRule>::run(Cpu) const;
 template void UpdateKernel<SgdRule>::run(Cpu) const;
 template void UpdateKernel<AdamWRule>::run(Cpu) const;
 

@@ -92,7 +92,7 @@ void ScatterAddKernel::run(Cpu /*cpu*/) const {
   parts = divide_up(rows, piece_rows);
 
   const int64_t cost = picking.picks * (columns + 8) / parts;
-  visit_float(dtype, [&]<class T>() {
+  visit([&]<class T>() {
     cpu::parallel_for_each(picking.outer * strips * parts, cost, [&](int64_t task) {
       const int64_t row = task % parts * piece_rows;
       const int64_t column = task / parts % strips * columns;

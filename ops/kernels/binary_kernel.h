@@ -1,5 +1,6 @@
 #pragma once
 
+#include "chain_rule.h"
 #include "convert.h"
 #include "map_kernel.h"
 #include "visit_dtype.h"
@@ -37,13 +38,34 @@ struct Arithmetic {
   }
 };
 
-struct AddProduct {
+// A gradient times a factor, or over a divisor.
+struct ScaleGradient {
+  enum class By { factor, divisor };
+  By by;
+  DType dtype;
+
+  template <By Chosen, class T>
+  struct Apply {
+    BACKREEL_HOST_DEVICE T operator()(T grad, T other) const {
+      const Wide<T> g = widen(grad);
+      return convert<T>(unless_zero(g, Chosen == By::factor ? g * widen(other) : g / widen(other)));
+    }
+  };
+
+  void visit(const auto& body) const {
+    visit_float(dtype, [&]<class T>() {
+      by == By::factor ? body(Apply<By::factor, T>{}) : body(Apply<By::divisor, T>{});
+    });
+  }
+};
+
+struct AddScaledGradient {
   DType dtype;
 
   template <class T>
   struct Apply {
-    BACKREEL_HOST_DEVICE T operator()(T addend, T a, T b) const {
-      return convert<T>(widen(addend) + (widen(a) * widen(b)));
+    BACKREEL_HOST_DEVICE T operator()(T addend, T grad, T factor) const {
+      return convert<T>(widen(addend) + unless_zero(widen(grad), widen(grad) * widen(factor)));
     }
   };
 

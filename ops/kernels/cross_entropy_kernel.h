@@ -41,21 +41,23 @@ struct CrossEntropyGradient {
   const void* logits;
   Targets targets;
   const void* normalisers;
-  const double* count;  // What a mean was divided by, or null.
-  const void* grad_loss;
+  const double* count;       // What a mean was divided by, or null.
+  const void* grad_loss;     // Widened.
   int64_t grad_loss_stride;  // 0 where all rows share one.
   void* grad_logits;
 
   template <class T, class Team>
   BACKREEL_HOST_DEVICE void on_row(const Team& team, int64_t row) const {
     const auto scores = team.load(logits, row);
-    const auto probability = static_cast<const Normaliser<Wide<T>>*>(normalisers)[row].probability();
-    const Wide<T> grad = widen(static_cast<const T*>(grad_loss)[row * grad_loss_stride]);
+    const auto normaliser = static_cast<const Normaliser<Wide<T>>*>(normalisers)[row];
+    const auto probability = normaliser.probability();
+    const Wide<T> grad = static_cast<const Wide<T>*>(grad_loss)[row * grad_loss_stride];
     const auto weight = static_cast<Wide<T>>(grad / (count != nullptr ? *count : 1));
     const int64_t target = targets[row];
+    const bool counts = target != Targets::kIgnored && !normaliser.is_all_masked();
     team.store(grad_logits, row, [&](auto i) {
       const Wide<T> excess = probability(scores[i]) - (int64_t{i} == target ? 1 : 0);
-      return target == Targets::kIgnored ? 0 : excess * weight;
+      return counts ? excess * weight : 0;
     });
   }
 };

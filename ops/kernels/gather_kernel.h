@@ -3,6 +3,7 @@
 #include <backreel/dtype.h>
 
 #include "index_view.h"
+#include "visit_dtype.h"
 
 namespace backreel::detail {
 
@@ -36,12 +37,14 @@ struct GatherKernel {
 
 // The transpose of a gather. Terms are widened, and added in an order that follows from the indices alone.
 struct ScatterAddKernel {
-  DType dtype;
+  DType dtype;  // A float, or i64.
   Picking picking;
   const void* picked;
   DType table_dtype;  // The same, or the widened one.
-  void* table;        // Zeros.
+  void* table;        // It is added to. In 16 bits it must hold zeros.
   bool distinct;      // A promise that no two runs have one destination.
+
+  void visit(const auto& body) const { visit_among<float, BFloat16, Half, double, int64_t>(dtype, body); }
 
   void run(Cpu) const;
   void run(Gpu) const;

@@ -4,17 +4,25 @@
 #include <cmath>
 
 #include "convert.h"
-#include "range.h"
+#include "fault.h"
+#include "tensor_list.h"
 
+// A step is two launches over all of a device's parameters. The first looks for a gradient that would ruin
+// one, and the second updates all of them or none. The host cannot know which, so the device counts the
+// steps.
 namespace backreel::detail {
 
-// One dense parameter's step. A rule is called as rule(weight, gradient, averages...) on widened values,
-// updates the running averages, and returns the new weight.
+// One dense parameter's step. On widened values, a rule has
+//   start(step)                      which works out what depends on the step's number, from 1;
+//   takes<T>(weight, grad, average)  which says whether the step leaves an element sound;
+//   rule(weight, grad, averages...)  which updates the running averages, and returns the new weight.
 template <class Rule>
 struct Update {
   DType dtype, grad_dtype;
   int64_t elements;
   int64_t first_piece;
+  int64_t position;  // Among the optimizer's parameters.
+  int64_t* steps;
   void* parameter;
   const void* grad;
   float* master;                  // For a 16-bit parameter, in which a small step would round to nothing.
@@ -32,34 +40,43 @@ struct Update {
   }
 };
 
-// A master that no longer rounds to its parameter is stale: the parameter was written from outside.
-template <NarrowFloat T>
-BACKREEL_HOST_DEVICE float current_weight(T stored, float master) {
-  return convert<T>(master).bits == stored.bits ? master : widen(stored);
-}
+// The position of the first parameter whose gradient is refused.
+using Refusal = unsigned long long;  // NOLINT(google-runtime-int): atomicMin takes no other.
+constexpr Refusal kNoRefusal = ~Refusal{0};
 
-// All of a device's parameters in one launch, cut into pieces that are numbered through.
+// It also starts each rule.
 template <class Rule>
-struct UpdateKernel {
-  static constexpr int64_t kPiece = 4096;
-
-  const Update<Rule>* updates;  // In the device's memory.
-  int64_t count, pieces;
-
-  BACKREEL_HOST_DEVICE const Update<Rule>& update_of(int64_t piece) const {
-    return updates[partition_point(1, count, [&](int64_t i) { return updates[i].first_piece <= piece; }) - 1];
-  }
-  static BACKREEL_HOST_DEVICE Range elements_of(const Update<Rule>& update, int64_t piece) {
-    const int64_t begin = (piece - update.first_piece) * kPiece;
-    return {begin, std::min(begin + kPiece, int64_t{update.elements})};
-  }
+struct CheckUpdatesKernel : TensorList<Update<Rule>> {
+  Refusal* refusal;  // It holds kNoRefusal before.
 
   void run(Cpu) const;
   void run(Gpu) const;
 };
 
+template <class Rule>
+struct UpdateKernel : TensorList<Update<Rule>> {
+  const Refusal* refusal;  // On the CPU the host has already seen that there is none.
+  FaultSink refused;
+
+  void run(Cpu) const;
+  void run(Gpu) const;
+};
+
+template <class W>
+BACKREEL_HOST_DEVICE bool is_finite(W value) {
+  return std::abs(value) <= std::numeric_limits<W>::max();
+}
+
 struct SgdRule {
   double lr, momentum, weight_decay;
+
+  BACKREEL_HOST_DEVICE void start(int64_t /*step*/) {}
+
+  template <class T, class W>
+  BACKREEL_HOST_DEVICE bool takes(W weight, W grad, W velocity) const {
+    const W stored = widen(convert<T>((*this)(weight, grad, velocity, velocity)));
+    return is_finite(velocity) && (is_finite(stored) || !is_finite(weight));
+  }
 
   template <class W>
   BACKREEL_HOST_DEVICE W operator()(W weight, W grad, W& velocity, W& /*unused*/) const {
@@ -70,17 +87,30 @@ struct SgdRule {
 };
 
 struct AdamWRule {
-  double beta1, beta2, eps;
-  double decay_factor;       // 1 - lr * weight_decay
-  double step_size;          // lr / (1 - beta1^step)
-  double root_of_unbiasing;  // 1 / sqrt(1 - beta2^step)
+  double lr, beta1, beta2, eps;
+  double decay;  // lr * weight_decay
+  double step_size = 0, root_of_unbiasing = 0;
 
+  BACKREEL_HOST_DEVICE void start(int64_t step) {
+    step_size = lr / (1 - std::pow(beta1, static_cast<double>(step)));
+    root_of_unbiasing = 1 / std::sqrt(1 - std::pow(beta2, static_cast<double>(step)));
+  }
+
+  // An infinite mean square would freeze the weight for good. Otherwise a step is about the rate.
+  template <class T, class W>
+  BACKREEL_HOST_DEVICE bool takes(W /*weight*/, W grad, W /*mean*/) const {
+    return is_finite(2 * grad * grad);
+  }
+
+  // The decay alone is often less than the weight's last place, so it joins the update before that is
+  // rounded.
   template <class W>
   BACKREEL_HOST_DEVICE W operator()(W weight, W grad, W& mean, W& mean_square) const {
     mean = (W(beta1) * mean) + (W(1 - beta1) * grad);
     mean_square = (W(beta2) * mean_square) + (W(1 - beta2) * grad * grad);
-    return (weight * W(decay_factor)) -
-           (W(step_size) * mean / ((std::sqrt(mean_square) * W(root_of_unbiasing)) + W(eps)));
+    const W spread = (std::sqrt(mean_square) * W(root_of_unbiasing)) + W(eps);
+    const W update = W(step_size) * mean / spread;
+    return weight - ((is_finite(weight) ? W(decay) * weight : 0) + (spread == 0 ? 0 : update));
   }
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "chain_rule.h"
 #include "row_kernel.h"
 
 namespace backreel::detail {
@@ -22,7 +23,8 @@ struct ProductGradients {
     const auto gradient_of = [&](const Side& side) {
       return [&dy, adds = side.addend != nullptr, other = team.load(side.other_factor, row),
               earlier = team.load_or_zeros(side.addend, row)](auto i) {
-        return adds ? earlier[i] + (dy[i] * other[i]) : dy[i] * other[i];
+        const auto own = unless_zero(dy[i], dy[i] * other[i]);
+        return adds ? earlier[i] + own : own;
       };
     };
     const auto of_first = gradient_of(first);

@@ -8,7 +8,7 @@
 namespace backreel::detail {
 
 struct RmsNormInputs {
-  DType dtype;
+  DType dtype, parameter_dtype;
   const void* x;
   const void* gain;
   double eps;
@@ -24,10 +24,10 @@ struct RmsNormInputs {
 struct RmsNorm : RmsNormInputs {
   void* out;
 
-  template <class T, class Team>
+  template <class T, class Parameter, class Team>
   BACKREEL_HOST_DEVICE void on_row(const Team& team, int64_t row) const {
     const auto in = team.load(x, row);
-    const auto gains = team.load(gain, 0);
+    const auto gains = load_parameter<T, Parameter>(team, gain);
     const Wide<T> scale = inverse_rms<T>(team, in);
     team.store(out, row, [&](auto i) { return in[i] * scale * gains[i]; });
   }
@@ -39,11 +39,11 @@ struct RmsNormGradient : RmsNormInputs {
   void* grad_x;
   ColumnSums column_sums;  // The gain's gradient.
 
-  template <class T, class Team>
+  template <class T, class Parameter, class Team>
   BACKREEL_HOST_DEVICE void on_row(Team& team, int64_t row) const {
     const auto in = team.load(x, row);
     const auto dy = team.load(grad_output, row);
-    const auto gains = team.load(gain, 0);
+    const auto gains = load_parameter<T, Parameter>(team, gain);
     const auto earlier = team.load_or_zeros(addend, row);
     const Wide<T> scale = inverse_rms<T>(team, in);
     const auto normed = [&](auto i) { return in[i] * scale; };

@@ -22,11 +22,14 @@ struct RoutingKernel {
 struct Slots {
   const int64_t* row_of;
   int64_t choices;
-  const void* weights;  // Null for ones.
+  const void* weights;   // Null for ones.
+  bool weights_are_f32;  // Else of the rows' dtype.
 
   template <class T>
   BACKREEL_HOST_DEVICE Wide<T> weight(int64_t slot) const {
-    return weights == nullptr ? 1 : widen(static_cast<const T*>(weights)[slot]);
+    if (weights == nullptr) return 1;
+    if (NarrowFloat<T> && weights_are_f32) return static_cast<const float*>(weights)[slot];
+    return widen(static_cast<const T*>(weights)[slot]);
   }
 };
 
@@ -38,6 +41,7 @@ struct SpreadToRows {
   void* rows;                // May be null.
   const void* earlier_rows;  // Unless null, `dots` gets the product of each slot's row here with its token.
   void* dots;
+  DType dots_dtype;
 
   template <class T, class Team>
   BACKREEL_HOST_DEVICE void on_row(const Team& team, int64_t slot) const {
@@ -48,7 +52,7 @@ struct SpreadToRows {
     if (rows != nullptr) team.store(rows, row, [&](auto i) { return token[i] * weight; });
     if (earlier_rows == nullptr) return;
     const double dot = team.sum([&](auto i) { return token[i] * earlier[i]; });
-    if (team.is_leader()) static_cast<T*>(dots)[slot] = convert<T>(dot);
+    if (team.is_leader()) store_float(dots_dtype, dots, slot, dot);
   }
 };
 

@@ -18,6 +18,29 @@ struct ColumnSums {
 template <class Family>
 concept SumsColumns = requires(Family family) { family.column_sums; };
 
+// Such a family has a vector, like a gain, that may be f32 beside 16-bit rows. It has on_row<T, Parameter>.
+template <class Family>
+concept HasParameter = requires(Family family) { family.parameter_dtype; };
+
+// An f32 vector beside 16-bit rows would not fit a team's registers, and stays in the cache anyway.
+struct WideVector {
+  const void* elements;
+
+  template <class Place>
+  BACKREEL_HOST_DEVICE float operator[](Place place) const {
+    return static_cast<const float*>(__builtin_assume_aligned(elements, kMatrixAlignment))[int64_t{place}];
+  }
+};
+
+template <class T, class Parameter, class Team>
+BACKREEL_HOST_DEVICE auto load_parameter(const Team& team, const void* vector) {
+  if constexpr (std::is_same_v<T, Parameter>) {
+    return team.load(vector, 0);
+  } else {
+    return WideVector{vector};
+  }
+}
+
 // For ops that work on whole rows of dense matrices, which start on multiples of kMatrixAlignment. A family
 // has a float `dtype`, on_row<T>(team, row) for the element type T, and perhaps `column_sums`.
 //
@@ -34,20 +57,29 @@ struct RowKernel {
   Family family;
   int64_t rows, width;
 
-  template <class T>
+  template <class T, class Parameter = T>
   struct Function {
     using Element = T;
     Family family;
 
     template <class Team>
     BACKREEL_HOST_DEVICE void operator()(Team& team, int64_t row) const {
-      family.template on_row<T>(team, row);
+      if constexpr (HasParameter<Family>) {
+        family.template on_row<T, Parameter>(team, row);
+      } else {
+        family.template on_row<T>(team, row);
+      }
     }
   };
 
   // Calls `body` with the function for the family's dtype.
   void visit(const auto& body) const {
-    visit_float(family.dtype, [&]<class T>() { body(Function<T>{family}); });
+    visit_float(family.dtype, [&]<class T>() {
+      if constexpr (HasParameter<Family> && NarrowFloat<T>) {
+        if (family.parameter_dtype == f32) return body(Function<T, float>{family});
+      }
+      body(Function<T>{family});
+    });
   }
 
   ColumnSums column_sums() const {

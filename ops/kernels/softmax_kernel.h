@@ -1,5 +1,7 @@
 #pragma once
 
+#include <limits>
+
 #include "convert.h"
 #include "elementary.h"
 #include "row_kernel.h"
@@ -11,12 +13,20 @@ template <class W>
 struct Normaliser {
   W peak, total;
 
+  static constexpr W kInfinity = std::numeric_limits<W>::infinity();
+
+  // A row that is all -inf gets an infinite total, and so probabilities of 0.
   template <class Team, class Row>
   static BACKREEL_HOST_DEVICE Normaliser of(const Team& team, const Row& scores) {
-    const W peak = team.max([&](auto i) { return scores[i]; });
+    const W highest = team.max([&](auto i) { return scores[i]; });
+    const W peak = highest == -kInfinity ? 0 : highest;
     const auto weight = [&](auto i) { return elementary::exp_of_nonpositive(scores[i] - peak); };
-    return {peak, static_cast<W>(team.sum(weight))};
+    const auto total = static_cast<W>(team.sum(weight));
+    return {peak, highest == -kInfinity ? total + kInfinity : total};
   }
+
+  // Then the row's gradient is zero.
+  BACKREEL_HOST_DEVICE bool is_all_masked() const { return total == kInfinity; }
 
   // These two return a function of the score.
   BACKREEL_HOST_DEVICE auto probability() const {
@@ -56,8 +66,11 @@ struct SoftmaxGradient {
   BACKREEL_HOST_DEVICE void on_row(const Team& team, int64_t row) const {
     const auto scores = team.load(in, row);
     const auto dy = team.load(grad_output, row);
-    const auto probability = Normaliser<Wide<T>>::of(team, scores).probability();
-    if (take_log) {
+    const auto normaliser = Normaliser<Wide<T>>::of(team, scores);
+    const auto probability = normaliser.probability();
+    if (normaliser.is_all_masked()) {
+      team.store(grad_input, row, [](auto /*i*/) { return Wide<T>{0}; });
+    } else if (take_log) {
       const auto total = static_cast<Wide<T>>(team.sum([&](auto i) { return dy[i]; }));
       team.store(grad_input, row, [&](auto i) { return dy[i] - (probability(scores[i]) * total); });
     } else {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "chain_rule.h"
 #include "row_kernel.h"
 #include "token_shift_kernel.h"
 
@@ -7,7 +8,7 @@
 namespace backreel::detail {
 
 struct TokenMixInputs {
-  DType dtype;
+  DType dtype, parameter_dtype;
   Sequences sequences;
   const void* x;
   const void* mu;
@@ -24,10 +25,10 @@ struct TokenMixInputs {
 struct TokenMix : TokenMixInputs {
   void* out;
 
-  template <class T, class Team>
+  template <class T, class Parameter, class Team>
   BACKREEL_HOST_DEVICE void on_row(const Team& team, int64_t token) const {
     const auto own = team.load(x, token);
-    const auto share = team.load(mu, 0);
+    const auto share = load_parameter<T, Parameter>(team, mu);
     const auto previous = neighbour(team, x, token, -1);
     team.store(out, token, [&](auto i) { return own[i] + (share[i] * (previous[i] - own[i])); });
 
@@ -41,15 +42,18 @@ struct TokenMixGradient : TokenMixInputs {
   void* grad_x;            // May be null.
   ColumnSums column_sums;  // The gradient of mu, for which alone x is needed.
 
-  template <class T, class Team>
+  template <class T, class Parameter, class Team>
   BACKREEL_HOST_DEVICE void on_row(Team& team, int64_t token) const {
     const auto dy = team.load(grad_output, token);
     const auto own = team.load_or_zeros(x, token);
-    const auto share = team.load(mu, 0);
+    const auto share = load_parameter<T, Parameter>(team, mu);
     const auto next = neighbour(team, grad_output, token, 1);
-    team.add_to_columns([&](auto i) { return own[i] * (next[i] - dy[i]); });
+    const auto change_times = [&](auto i, auto factor) {
+      return unless_zero(next[i] - dy[i], factor * (next[i] - dy[i]));
+    };
+    team.add_to_columns([&](auto i) { return change_times(i, own[i]); });
     if (grad_x == nullptr) return;
-    team.store(grad_x, token, [&](auto i) { return dy[i] + (share[i] * (next[i] - dy[i])); });
+    team.store(grad_x, token, [&](auto i) { return dy[i] + change_times(i, share[i]); });
   }
 };
 

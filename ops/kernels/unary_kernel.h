@@ -1,5 +1,6 @@
 #pragma once
 
+#include "chain_rule.h"
 #include "map_kernel.h"
 #include "unary_functions.h"
 #include "visit_dtype.h"
@@ -38,7 +39,7 @@ struct UnaryGradient {
   struct Apply {
     F function;
     BACKREEL_HOST_DEVICE T operator()(T grad, Saved... saved) const {
-      return convert<T>(function.gradient(widen(grad), widen(saved)...));
+      return convert<T>(unless_zero(widen(grad), function.gradient(widen(grad), widen(saved)...)));
     }
   };
 

@@ -51,8 +51,8 @@ TEST_CASE("API: capture and activation checkpoints [cpu]") {
   const br::Function one = [](const br::Tensors& in) { return in[0] + 1; };
   const br::MultiFunction two = [](const br::Tensors& in) { return br::Tensors{in[0], in[0] + 2}; };
   const br::Tensor x = two_leaves();
-  CHECK(values(br::capture(br::Device::cpu(), one)({x})) == Values{2, 3});
-  CHECK(values(br::capture(br::Device::cpu(), two)({x})[1]) == Values{3, 4});
+  CHECK(values(br::capture(br::Device::cpu(), one)({x.detach()})) == Values{2, 3});
+  CHECK(values(br::capture(br::Device::cpu(), two)({x.detach()})[1]) == Values{3, 4});
   CHECK(values(br::checkpoint(one, {x})) == Values{2, 3});
   CHECK(values(br::checkpoint(two, {x})[1]) == Values{3, 4});
 }

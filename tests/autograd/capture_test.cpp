@@ -290,6 +290,54 @@ GPU_TEST(
   expect_rounded(learner.w, (weights * 0.999) - (0.1 * weights / (abs(weights) + 1e-8)));
 }
 
+DEVICE_TEST("capture: both devices refuse the same functions, with the same errors") {
+  Learner learner(device, f32);
+  const Tensor x = batch_for(learner);
+  Tensor outside;
+  const auto failure = [&](const std::function<void(Tensors&)>& call, const Tensors& inputs = {}) {
+    const Function step = capture(device, [&](Tensors in) {
+      call(in);
+      return Tensor{};
+    });
+    return error_from([&] { step(inputs); });
+  };
+  expect_contains(failure([&](Tensors&) { sum(x).item<float>(); }), "item: it waits for the GPU");
+  expect_contains(failure([&](Tensors&) { x.to_vector<float>(); }), "to_vector: it waits for the GPU");
+  expect_contains(failure([&](Tensors&) { printed(x); }), "printing a tensor: it waits for the GPU");
+  expect_contains(failure([&](Tensors&) { synchronize(device); }), "synchronize: it waits for the GPU");
+  expect_contains(failure([&](Tensors&) { empty_cache(device); }), "empty_cache: it waits for the GPU");
+  expect_contains(failure([&](Tensors&) { assert_equal(x, x); }), "assert_equal: it waits for the GPU");
+  expect_contains(failure([&](Tensors&) { learner.optimizer.set_lr(1); }),
+                  "set_lr: inside a captured function");
+  expect_contains(failure([&](Tensors&) { manual_seed(1); }), "manual_seed: inside a captured function");
+  expect_contains(failure([&](Tensors&) { load_npy("none.npy"); }), "load_npy: inside a captured function");
+
+  const std::string kept = "capture: the function stored a tensor in a variable outside it";
+  expect_contains(failure([&](Tensors&) { outside = x * 2; }), kept);
+  expect_contains(failure([&](Tensors& in) { outside = in[0].select(0, 0); }, {x}), kept);
+  const auto keep_gradient = [&](Tensors&) {
+    sum(learner.w).backward();
+    outside = learner.w.grad();
+  };
+  expect_contains(failure(keep_gradient), kept);
+
+  expect_contains(failure([](Tensors&) {}, {learner.w}), "so no gradient would reach input 0");
+  expect_contains(failure([](Tensors& in) { in[0].zero_(); }, {x, x}), "overlaps another tensor");
+  expect_contains(failure([&](Tensors&) { x.detach().zero_(); }, {x}), "overlaps another tensor");
+  expect_contains(failure([](Tensors& in) { in[0].zero_(); }, {x.expand({2, 4, 8})}), "is expanded");
+}
+
+DEVICE_TEST("capture: results are untracked copies, and host values of any dtype may be made inside") {
+  const Tensor w = leaf(floats({1}, {1}, device));
+  const MultiFunction step = capture(device, [&](const Tensors&) {
+    return Tensors{w, w * 2, tensor({3.0}, {.dtype = i32, .device = device})};
+  });
+  const Tensors results = step({});
+  w.detach().zero_();
+  CHECK_FALSE((results[0].requires_grad() || results[1].requires_grad()));
+  for (int i = 0; i < 3; ++i) expect_values(results[i], {i + 1.0});
+}
+
 GPU_TEST("capture: refuses inputs that a replay could not follow") {
   const Tensor table = floats({1, 2}, {2, 1}, device);
   Tensor ids = tensor({1});

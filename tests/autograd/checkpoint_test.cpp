@@ -216,6 +216,44 @@ DEVICE_TEST("checkpoint: a function that does something else the second time is 
   CHECK_FALSE(x.grad().defined());
 }
 
+DEVICE_TEST("checkpoint: a number that changes before backward is refused, even where the output hides it") {
+  using Use = Tensor (*)(const Tensor& x, int i);
+  const std::vector<Use> uses{[](const Tensor& x, int i) { return x * i; },
+                              [](const Tensor& x, int i) { return x * full({}, i, x.options()); },
+                              [](const Tensor& x, int i) { return x * tensor({i}, x.options()); },
+                              [](const Tensor& x, int i) { return x.select(0, i); },
+                              [](const Tensor& x, int i) { return x.transpose(0, i); },
+                              [](const Tensor& x, int i) { return sum(x, i); }};
+  for (const Use use : uses) {
+    const Tensor x = leaf(zeros({2, 2}, {.device = device}));
+    int i = 0;
+    const Tensor y = checkpoint([&](const Tensors& in) { return use(in[0], i); }, {x});
+    ++i;
+    EXPECT_ERROR(sum(y).backward(), "checkpoint: the function must do the same when backward calls it again");
+    CHECK_FALSE(x.grad().defined());
+  }
+}
+
+DEVICE_TEST("checkpoint: a change that only the output shows is refused, down to one element") {
+  for (const int64_t size : {1, 2048, 5001}) {
+    const Tensor x = leaf(ones({size + 1}, {.dtype = bf16, .device = device}));
+    for (const int64_t position : {int64_t{0}, size / 2, size - 1}) {
+      // This stands for a kernel of the user's own: the checkpoint does not see another thread's ops.
+      double value = 2;
+      const auto function = [&](const Tensors& in) {
+        const Tensor y = in[0].detach().clone().slice(0, 1);
+        std::thread([&] { y.select(0, position).fill_(value); }).join();
+        return record("mine", {in[0]}, y, [](const Tensor&) { return Tensor{}; });
+      };
+      const Tensor loss = sum(checkpoint(function, {x}));
+      loss.backward({.retain_tape = true});
+      synchronize(device);
+      value = 3;
+      EXPECT_FAULT(loss.backward(), "but it now returns other values");
+    }
+  }
+}
+
 CPU_TEST("checkpoint: misuse is refused") {
   const Tensor x = one_two(device);
   const auto differentiating = [](const Tensors& in) {

@@ -219,6 +219,15 @@ RANKS_TEST("DataParallel: a 16-bit parameter's average is rounded once, if a GPU
   if (ranks.size() <= 3) expect_values(x.grad().select(0, -1), {ranks.size() == 1 ? 512.0 : 258.0});
 }
 
+RANKS_TEST("DataParallel: many passes add up in f32, also where the ranks differ in what came before") {
+  const Tensor x = parameter({3}, device, bf16);
+  DataParallel parallel(ranks, {x});
+  const Tensor dy = full({3}, 128.0 * ranks.size(), x.options());
+  for (int pass = 0; pass < 2 && ranks.rank() == 0; ++pass) x.backward(dy);
+  for (int pass = 0; pass < 20; ++pass) parallel.backward(sum(x.to(f32)) * 0.5);
+  expect_same_bits(x.grad(), full({3}, 266, x.options()));
+}
+
 RANKS_TEST("DataParallel: shares may change, and a rank without one adds nothing [several]") {
   Tensor x = parameter({3}, device);
   DataParallel parallel(ranks, {x});

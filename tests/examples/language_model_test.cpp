@@ -106,10 +106,12 @@ DEVICE_TEST("language model: weights that are not finite never replace a checkpo
   CHECK(file.read() == "earlier");
 }
 
-DEVICE_TEST("language model: stops at a loss that is not finite") {
+DEVICE_TEST("language model: stops at a step that diverges, with the weights from before it") {
   Lesson lesson(device);
   lesson.model.parameters().front().detach().fill_(kNan);
-  CHECK_THROWS_WITH(lesson.trainer.step(), "the loss at step 1 is not finite: training has diverged");
+  const Tensor head = lesson.model.parameters().back().detach().clone();
+  EXPECT_ERROR(lesson.trainer.step(), "AdamW: the gradient of parameter 0 is infinite, NaN or so large");
+  expect_same_bits(lesson.model.parameters().back(), head);
 }
 
 }  // namespace

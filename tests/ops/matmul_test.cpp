@@ -62,5 +62,27 @@ CPU_TEST("matmul: bad arguments are refused") {
   EXPECT_ERROR(matmul(ones({1}), ones({1}).to(f64)), "matmul: a and b must have one dtype");
 }
 
+DEVICE_TEST("matmul: a broadcast operand is not repeated in memory, forward or backward") {
+  const std::vector<std::pair<Shape, Shape>> cases{{{64, 64}, {100, 64, 1}},
+                                                   {{2, 50, 1, 32}, {2, 1, 32, 128}},
+                                                   {{50, 2, 1, 32}, {2, 32, 128}},
+                                                   {{20, 1, 3, 2, 256}, {20, 3, 256, 1}}};
+  for (const auto& [left, right] : cases) {
+    const Tensor a = leaf(normal(left, device, f64));
+    const Tensor b = leaf(normal(right, device, f64));
+    const size_t before = memory_stats(device).live_bytes;
+    reset_peak_memory(device);
+    const Tensor product = matmul(a, b);
+    sum(product).backward();
+    // A GPU's peak has cuBLAS's workspace.
+    const auto bytes = static_cast<size_t>(8 * (a.numel() + b.numel() + product.numel()));
+    if (device.is_cpu()) CHECK(memory_stats(device).peak_bytes - before < 4 * bytes);
+    CHECK(product.is_contiguous());
+    expect_like_unfused([](const Tensors& in) { return matmul(in[0], in[1]); },
+                        [](const Tensors& in) { return sum(in[0].unsqueeze(-1) * in[1].unsqueeze(-3), -2); },
+                        {any_layout(a.detach()), any_layout(b.detach())});
+  }
+}
+
 }  // namespace
 }  // namespace backreel::testing

@@ -118,7 +118,7 @@ DEVICE_TEST("row ops: empty tensors") {
   sum(rms_norm(normal({0, 3}, device), gain)).backward();
   expect_values(gain.grad(), {0, 0, 0});
   CHECK(softmax(normal({3, 0}, device), 1).shape() == Shape{3, 0});
-  expect_values(cross_entropy(normal({0, 3}, device), integers({}, device)), {kNan});
+  expect_values(cross_entropy(normal({0, 3}, device), integers({}, device)), {0});
 }
 
 DEVICE_TEST("losses: values, and rows that are left out") {
@@ -128,7 +128,7 @@ DEVICE_TEST("losses: values, and rows that are left out") {
                    cross_entropy(logits.slice(0, 0, 2), tensor({1, 2})));
   }
   expect_values(mse_loss(floats({300, 0, 1, 1}, {4}, device, f16), floats({0, 20, 1, 1}, {4}, device, f16)),
-                {22592});
+                {22600});
 }
 
 DEVICE_TEST("row ops: bad arguments are refused") {

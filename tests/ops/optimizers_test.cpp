@@ -104,6 +104,138 @@ DEVICE_TEST("clip_grad_norm: scales all gradients together") {
   expect_rounded(parameters[1].grad(), tensor({0.0, -4.0}));
 }
 
+DEVICE_TEST("clip_grad_norm: matches f64 for any sizes and dtypes, in next to no memory") {
+  Tensors parameters;
+  Tensors expected;
+  Tensor squares = scalar(0, {.dtype = f64, .device = device});
+  for (const int64_t size : {0, 1, 4095, 4096, 4097, 9002, 300'000}) {
+    for (const DType dtype : kFloats) {
+      const Tensor grad = normal({size}, device, dtype);
+      parameters.push_back(leaf(grad));
+      parameters.back().backward(grad);
+      squares = squares + sum(square(expected.emplace_back(grad.to(f64))));
+    }
+  }
+  const size_t before = memory_stats(device).live_bytes;
+  reset_peak_memory(device);
+  const Tensor norm = clip_grad_norm(parameters, 500);
+  CHECK(memory_stats(device).peak_bytes - before < 30'000);
+  expect_rounded(norm, sqrt(squares));
+  for (size_t i = 0; i < parameters.size(); ++i)
+    expect_rounded(parameters[i].grad(), expected[i] * (500 / norm));
+}
+
+DEVICE_TEST("clip_grad_norm: is right at any scale, and makes no NaN") {
+  const auto clipped = [&](const std::vector<double>& values, DType dtype, double max_norm) {
+    const Tensor w = leaf(zeros({2}, {.dtype = dtype, .device = device}));
+    w.backward(floats(values, {2}, device, dtype));
+    const Tensor norm = clip_grad_norm({w}, max_norm);
+    return cat({norm.reshape({1}), w.grad().to(f64)});
+  };
+  for (const DType dtype : kFloats) {
+    expect_values(clipped({kInf, 0.5}, dtype, 1), {kInf, kInf, 0.5});
+    expect_values(clipped({kNan, 0.5}, dtype, 1), {kNan, kNan, 0.5});
+    expect_values(clipped({0, 0}, dtype, 0), {0, 0, 0});
+  }
+  expect_values(clipped({0x3p-30, 0x4p-30}, f32, 0x6p-30), {0x5p-30, 0x3p-30, 0x4p-30});
+  expect_values(clipped({0x3p120, 0x4p120}, f32, 0x5p-40), {0x5p120, 0x3p-40, 0x4p-40});
+  expect_values(clipped({0x3p700, 0x4p700}, f64, 5), {0x5p700, 3, 4});
+  expect_values(clip_grad_norm({leaf(ones({1}, {.device = device}))}, 1), {0});
+}
+
+// A run with a refused step in its middle must end as one without it.
+template <class Optimizer>
+void expect_refused(Device device, DType dtype, double bad, const auto& options, bool is_captured) {
+  INFO(bad, " in ", printed(dtype));
+  std::array<Tensors, 2> runs;
+  for (const bool has_bad_step : {false, true}) {
+    manual_seed(1);
+    Tensors& weights = runs[has_bad_step ? 1 : 0];
+    weights = {leaf(normal({7}, device, dtype)), leaf(normal({0}, device, dtype)),
+               leaf(normal({101, 99}, device, dtype).transpose(0, 1)), leaf(normal({5000}, device, dtype))};
+    Optimizer optimizer(weights, options);
+    Function step = [&](const Tensors& grads) {
+      optimizer.zero_grad();
+      for (size_t i = 0; i < grads.size(); ++i) weights[i].backward(grads[i]);
+      optimizer.step();
+      return Tensor{};
+    };
+    if (is_captured) step = capture(device, step);
+    for (int round = 0; round < 3; ++round) {
+      Tensors grads;
+      for (const Tensor& weight : weights) grads.push_back(normal(weight.shape(), device, dtype));
+      step(grads);
+      if (!has_bad_step || round != 1) continue;
+      grads[2].select(0, 98).select(0, 100).fill_(bad);
+      grads[3].select(0, 0).fill_(bad);
+      EXPECT_FAULT(step(grads), ": the gradient of parameter 2 is infinite, NaN or so large");
+    }
+  }
+  for (size_t i = 0; i < runs[0].size(); ++i) expect_same_bits(runs[1][i], runs[0][i]);
+}
+
+DEVICE_TEST("optimizers: a gradient that would ruin a weight is refused, and the step changes nothing") {
+  for (const bool is_captured : {false, true}) {
+    for (const DType dtype : kFloats) {
+      for (const double bad : {kInf, -kInf, kNan}) {
+        expect_refused<AdamW>(device, dtype, bad, AdamWOptions{.lr = 0.1}, is_captured);
+        expect_refused<SGD>(device, dtype, bad, SGDOptions{.lr = 0.1, .momentum = bad > 0 ? 0.9 : 0},
+                            is_captured);
+      }
+      expect_refused<AdamW>(device, dtype, dtype == f64 ? 1e160 : 1e21, AdamWOptions{.lr = 0.1}, is_captured);
+    }
+    expect_refused<SGD>(device, f16, 60'000, SGDOptions{.lr = 2}, is_captured);
+  }
+}
+
+GPU_TEST("optimizers: a refusal on one device stops the step on all") {
+  for (const size_t bad : {0, 1}) {
+    const Tensors weights{leaf(ones({3}, {.device = device})), leaf(ones({3}))};
+    AdamW optimizer(weights);
+    for (size_t i = 0; i < 2; ++i) weights[i].backward(full({3}, i == bad ? kInf : 1, weights[i].options()));
+    EXPECT_ERROR(optimizer.step(), "AdamW: the gradient of parameter " + printed(bad));
+    for (const Tensor& weight : weights) expect_values(weight, {1, 1, 1});
+  }
+}
+
+DEVICE_TEST("AdamW: takes a large gradient, a masked weight, and an eps of 0") {
+  const Tensor w = leaf(floats({1, -kInf, 1}, {3}, device));
+  AdamW optimizer({w}, {.lr = 0.5, .eps = 0, .weight_decay = 0.5});
+  step_with(optimizer, w, floats({1e18, 0, 0}, {3}, device));
+  expect_rounded(w, tensor({0.25, -kInf, 0.75}));
+}
+
+DEVICE_TEST("AdamW: a decay below the weight's last place is right on average") {
+  constexpr int kSteps = 100;
+  for (const double lr : {1e-6, 5e-6}) {
+    const Tensor start = rand({20'000}, {.device = device}) + 1;
+    const Tensors w{leaf(start.clone()), leaf(start.clone())};
+    AdamW with({w[0]}, {.lr = lr, .weight_decay = 0.01});
+    AdamW without({w[1]}, {.lr = lr, .weight_decay = 0});
+    for (int step = 0; step < kSteps; ++step) {
+      const Tensor grad = normal(start.shape(), device);
+      step_with(with, w[0], grad);
+      step_with(without, w[1], grad);
+    }
+    const auto lost = mean(((w[1] - w[0]) / start).to(f64)).item<double>();
+    CHECK(std::abs((lost / (kSteps * lr * 0.01)) - 1) < 0.03);
+  }
+}
+
+DEVICE_TEST("optimizers: parameters that share memory are refused, and ones that interleave are not") {
+  const Tensor whole = zeros({4, 6}, {.dtype = bf16, .device = device});
+  const Tensor other = leaf(zeros_like(whole));
+  const auto columns = [&](int64_t begin, int64_t end) { return leaf(whole.slice(1, begin, end)); };
+  EXPECT_ERROR(AdamW({leaf(whole), other, leaf(whole.transpose(0, 1))}), "shares memory with parameter 0");
+  EXPECT_ERROR(SGD({columns(0, 2), other, columns(4, 6), columns(2, 5)}), "SGD: parameter 3 (bf16[4,3] ");
+  EXPECT_ERROR(SGD({columns(0, 2), other, columns(4, 6), columns(2, 5)}), "shares memory with parameter 2");
+  const Tensors apart{columns(0, 2), columns(2, 2), columns(2, 6)};
+  SGD optimizer(apart, {.lr = 1});
+  for (const Tensor& part : apart) sum(part).backward();
+  optimizer.step();
+  expect_exact(whole, -ones({4, 6}));
+}
+
 CPU_TEST("optimizers: bad parameters are refused with the remedy") {
   const Tensor w = leaf(ones({2}));
   EXPECT_ERROR(AdamW({ones({2})}),

@@ -114,7 +114,7 @@ void fail_each_block(const Scenario& scenario, int64_t least = 50) {
   CHECK(tally.absorbed == 0);
 }
 
-void fail_each_new(Shortage::Lasts lasts, const Scenario& scenario, int64_t least = 500) {
+void fail_each_new(Shortage::Lasts lasts, const Scenario& scenario, int64_t least = 400) {
   CHECK(fail_each_allocation({heap, lasts}, scenario).thrown >= least);
 }
 

@@ -137,14 +137,14 @@ void draw_cross_entropy(ProgramBuilder& b) {
   const Tensor targets = any_indices(logits.size(1), {logits.size(0)});
   targets.slice(0, 1, any_between(1, 2)).fill_(-100);
   const auto reduction = static_cast<int>(any_between(0, 2));
-  STEP(cross_entropy(logits, targets, {Reduction(reduction)}), logits, targets, reduction);
+  STEP(cross_entropy(logits, targets, {Reduction(reduction)}).to(logits.dtype()), logits, targets, reduction);
 }
 
 void draw_mse_loss(ProgramBuilder& b) {
   const Value x = b.any();
   require(x.numel() > 0);
   const Value y = b.of_shape(x.shape());
-  STEP(mse_loss(x, y), x, y);
+  STEP(mse_loss(x, y).to(x.dtype()), x, y);
 }
 
 void draw_gmm(ProgramBuilder& b) {

@@ -5,7 +5,7 @@
 namespace backreel {
 
 /// Makes a function that does what `function` does on `device`, with one launch for all its kernels. It may
-/// run backward and an optimizer's step. On the CPU it is `function` itself.
+/// run backward and an optimizer's step. On the CPU every call runs it, and refuses what a GPU would.
 ///
 /// On a GPU the first call records a CUDA graph, and every call replays it with copies of that call's inputs,
 /// the optimizers' current rates and steps, and fresh random numbers. Inputs of other shapes get another

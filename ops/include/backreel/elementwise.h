@@ -2,9 +2,9 @@
 
 #include <backreel/tensor.h>
 
-// Two tensors must have one dtype and device, and their shapes broadcast. A double beside an integer
-// tensor must be a whole number that the dtype holds, except in comparisons, and beside i64
-// it must be below 2^53 in size. Integers wrap around.
+// Two tensors must have one dtype and device, and their shapes broadcast. Only floats of no axes may differ
+// in dtype, and combine in the wider. A double beside an integer tensor must be a whole number that the dtype
+// holds, except in comparisons, and beside i64 it must be below 2^53 in size. Integers wrap around.
 namespace backreel {
 
 // For floats and integers.

@@ -13,7 +13,7 @@ Tensor stack(const Tensors& tensors, int dim = 0);
 
 /// The slices of `x` along `dim` that the 1-D index names.
 Tensor index_select(const Tensor& x, int dim, const Tensor& index);
-/// A copy of `x` with slice i of `source` added to its slice index[i].
+/// A copy of `x` with slice i of `source` added to its slice index[i]. Integers wrap around.
 Tensor index_add(const Tensor& x, int dim, const Tensor& index, const Tensor& source);
 /// For dim 1: out[i][j] = x[i][index[i][j]]. The result has the shape of the index.
 Tensor gather(const Tensor& x, int dim, const Tensor& index);

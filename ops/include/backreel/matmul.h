@@ -9,7 +9,7 @@ namespace backreel {
 Tensor matmul(const Tensor& a, const Tensor& b);
 
 /// addend + matmul(a, b) in one pass, for a [..., m, k] and b [k, n]. The addend, such as a residual or a
-/// bias, broadcasts to the product.
+/// bias, broadcasts to the product, and may be f32 beside 16-bit factors.
 Tensor addmm(const Tensor& addend, const Tensor& a, const Tensor& b);
 
 }  // namespace backreel

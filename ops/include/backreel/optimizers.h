@@ -4,8 +4,9 @@
 
 #include <memory>
 
-// Optimizers refuse a parameter that is untracked, repeated or not a leaf, and skip one that has no gradient.
-// They keep f32 masters of 16-bit parameters, and refresh one whose parameter was written from outside.
+// Optimizers refuse a parameter that is untracked, is not a leaf or shares memory with another, and skip one
+// that has no gradient. They keep f32 masters of 16-bit parameters, and refresh one whose parameter was
+// written from outside.
 namespace backreel {
 
 namespace detail {
@@ -18,7 +19,8 @@ class Optimizer {
  public:
   virtual ~Optimizer() = default;
 
-  /// Updates each parameter in place, from its gradient.
+  /// Updates each parameter in place, from its gradient. If one is not finite or would overflow, it changes
+  /// nothing and throws: on a GPU, at the next blocking call.
   virtual void step() = 0;
   /// Drops the gradients, so that grad() is undefined.
   void zero_grad();
@@ -47,7 +49,7 @@ struct SGDOptions {
 /// Gradient descent, with momentum.
 class SGD : public Optimizer {
  public:
-  explicit SGD(Tensors parameters, const SGDOptions& options = {});
+  explicit SGD(const Tensors& parameters, const SGDOptions& options = {});
 
   void step() override;
 
@@ -63,7 +65,7 @@ struct AdamWOptions {
 /// Adam, with weight decay that is applied to the parameter itself.
 class AdamW : public Optimizer {
  public:
-  explicit AdamW(Tensors parameters, const AdamWOptions& options = {});
+  explicit AdamW(const Tensors& parameters, const AdamWOptions& options = {});
 
   void step() override;
 
@@ -72,7 +74,8 @@ class AdamW : public Optimizer {
 };
 
 /// Scales the gradients so that their joint 2-norm is at most `max_norm`, without waiting for the device.
-/// Returns the norm from before, as an f64 scalar on the parameters' device.
+/// Returns the norm from before, as an f64 scalar on the parameters' device. If that is not finite, the
+/// gradients stay as they are.
 Tensor clip_grad_norm(const Tensors& parameters, double max_norm);
 
 }  // namespace backreel

@@ -20,7 +20,7 @@ class Routing {
   Tensor dispatch(const Tensor& x) const;
 
   /// Sums each token's rows of y [tokens * choices, width], scaled by weights [tokens, choices].
-  /// A residual [tokens, width] is added in the same pass.
+  /// A residual [tokens, width] is added in the same pass. The weights may be f32 beside 16-bit y.
   Tensor combine(const Tensor& y, const Tensor& weights, const Tensor& residual = {}) const;
 
  private:

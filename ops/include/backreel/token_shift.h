@@ -9,7 +9,7 @@ namespace backreel {
 Tensor token_shift(const Tensor& x, const Tensor& cu_seqlens = {});
 
 /// x + mu * token_shift(x, cu_seqlens) in one pass, for mu [D]. Each channel slides from this token, at 0, to
-/// the previous one, at 1.
+/// the previous one, at 1. mu may be f32 beside 16-bit x.
 Tensor token_mix(const Tensor& x, const Tensor& mu, const Tensor& cu_seqlens = {});
 
 /// Where the sequences lie, and what came before them.

@@ -1,0 +1,71 @@
+#include "clipping_kernel.h"
+#include "launch.cuh"
+#include "tensor_list.cuh"
+#include "warp.cuh"
+
+// In both kernels a warp takes one piece.
+namespace backreel::detail {
+namespace {
+
+using namespace gpu;
+
+struct SumPieces {
+  SumSquaresKernel kernel;
+
+  template <class T>
+  static __device__ double sum(const ListedGradient& grad, Range range, double scale) {
+    double total = 0;
+    const bool has_runs = is_aligned(grad.data, kListRun * sizeof(T));
+    for_each_run<kWarpThreads, 8>(range, has_runs, [&]<int Count>(int64_t first) {
+      const auto values = static_cast<const Pack<T, Count>*>(grad.data)[first / Count];
+#pragma unroll
+      for (int i = 0; i < Count; ++i) {
+        const double value = widen(values[i]) * scale;
+        total = fma(value, value, total);
+      }
+    });
+    return reduce_lanes<kWarpThreads>(total, [](double a, double b) { return a + b; });
+  }
+
+  __device__ void operator()(int64_t i) const {
+    const int64_t piece = i / kWarpThreads;
+    const ListedGradient grad = kernel.entry_of(piece);
+    grad.visit([&]<class T>() {
+      const Squares squares =
+          Squares::by([&](double scale) { return sum<T>(grad, kernel.elements_of(grad, piece), scale); });
+      if (lane_index() == 0) kernel.by_piece[piece] = squares;
+    });
+  }
+};
+
+struct ScalePieces {
+  ClipKernel kernel;
+
+  __device__ void operator()(int64_t i) const {
+    if (i == 0) *kernel.norm = kernel.total->norm();
+    const double factor = kernel.factor();
+    if (factor == 1) return;
+    const int64_t piece = i / kWarpThreads;
+    const ListedGradient grad = kernel.entry_of(piece);
+    grad.visit([&]<class T>() {
+      const bool has_runs = is_aligned(grad.data, kListRun * sizeof(T));
+      for_each_run<kWarpThreads, 4>(kernel.elements_of(grad, piece), has_runs, [&]<int Count>(int64_t first) {
+        T* run = static_cast<T*>(grad.data) + first;
+        auto values = load_widened<Count>(run);
+#pragma unroll
+        for (int n = 0; n < Count; ++n) values[n] = static_cast<Wide<T>>(values[n] * factor);
+        store_rounded(run, values);
+      });
+    });
+  }
+};
+
+}  // namespace
+
+void SumSquaresKernel::run(Gpu device) const {
+  launch_for_each(device, pieces * kWarpThreads, SumPieces{*this});
+}
+
+void ClipKernel::run(Gpu device) const { launch_for_each(device, pieces * kWarpThreads, ScalePieces{*this}); }
+
+}  // namespace backreel::detail

@@ -1,0 +1,53 @@
+#include <backreel/optimizers.h>
+#include <backreel/reductions.h>
+
+#include <cstring>
+
+#include "backends.h"
+#include "capture.h"
+#include "clipping_kernel.h"
+#include "copy.h"
+#include "parameters.h"
+#include "span.h"
+#include "tensor_impl.h"
+
+namespace backreel {
+
+using namespace detail;
+
+Tensor clip_grad_norm(const Tensors& parameters, double max_norm) {
+  constexpr Checks check("clip_grad_norm");
+  const Span span(check.op());
+  check_parameters(check, parameters);
+  check.that(max_norm >= 0, "max_norm must be 0 or more, but is ", max_norm);
+
+  const Device device = parameters[0].device();
+  Tensors grads;
+  std::vector<ListedGradient> listed;
+  int64_t pieces = 0;
+  for (const Tensor& parameter : parameters) {
+    check.same_device("the first parameter", parameters[0], "each other", parameter);
+    Tensor grad = parameter.grad();
+    if (!grad.defined()) continue;
+    listed.push_back({grad.dtype(), grad.numel(), pieces, grad.raw_data()});
+    pieces += pieces_for(grad.numel());
+    grads.push_back(std::move(grad));
+  }
+  if (grads.empty()) return filled({}, f64, device, 0);
+
+  const size_t bytes = listed.size() * sizeof(ListedGradient);
+  const Tensor table = values_from_host(
+      device, bytes, [listed, bytes](void* host) { std::memcpy(host, listed.data(), bytes); });
+  const TensorList<const ListedGradient> list{static_cast<const ListedGradient*>(table.raw_data()),
+                                              std::ssize(listed), pieces};
+  const Tensor by_piece = allocate({pieces, 2}, f64, device);
+  launch(device, SumSquaresKernel{list, static_cast<Squares*>(by_piece.raw_data())});
+  const Tensor total = sum(by_piece, 0);
+  Tensor norm = allocate({}, f64, device);
+  for (const Tensor& grad : grads) mark_written(grad);
+  launch(device,
+         ClipKernel{list, static_cast<const Squares*>(total.raw_data()), max_norm, norm.data<double>()});
+  return norm;
+}
+
+}  // namespace backreel

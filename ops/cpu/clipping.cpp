@@ -1,0 +1,44 @@
+#include "clipping_kernel.h"
+#include "cpu/parallel.h"
+#include "cpu/vectorised.h"
+#include "lanes.h"
+
+namespace backreel::detail {
+
+void SumSquaresKernel::run(Cpu /*cpu*/) const {
+  cpu::parallel_for_each(pieces, kListPiece, [this](int64_t piece) {
+    const ListedGradient& grad = entry_of(piece);
+    const Range range = elements_of(grad, piece);
+    grad.visit([&]<class T>() {
+      by_piece[piece] = Squares::by([&](double scale) {
+        double total = 0;
+        cpu::vectorised<!std::is_same_v<T, double>>(
+            [first = static_cast<const T*>(grad.data) + range.begin, range, scale, &total] {
+              total = cpu::sum_in_lanes<double>(range.size(), [&](int64_t i) {
+                const double value = widen(first[i]) * scale;
+                return value * value;
+              });
+            });
+        return total;
+      });
+    });
+  });
+}
+
+void ClipKernel::run(Cpu /*cpu*/) const {
+  *norm = total->norm();
+  const double scale = factor();
+  if (scale == 1) return;
+  cpu::parallel_for_each(pieces, kListPiece, [this, scale](int64_t piece) {
+    const ListedGradient& grad = entry_of(piece);
+    grad.visit([&]<class T>() {
+      cpu::vectorised<!std::is_same_v<T, double>>(
+          [values = static_cast<T*>(grad.data), range = elements_of(grad, piece), scale] {
+            for (int64_t i = range.begin; i < range.end; ++i)
+              values[i] = convert<T>(widen(values[i]) * scale);
+          });
+    });
+  });
+}
+
+}  // namespace backreel::detail
