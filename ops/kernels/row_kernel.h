@@ -74,12 +74,13 @@ struct RowKernel {
 
   // Calls `body` with the function for the family's dtype.
   void visit(const auto& body) const {
-    visit_float(family.dtype, [&]<class T>() {
-      if constexpr (HasParameter<Family> && NarrowFloat<T>) {
-        if (family.parameter_dtype == f32) return body(Function<T, float>{family});
+    if constexpr (HasParameter<Family>) {
+      if (family.parameter_dtype != family.dtype) {
+        return visit_among<BFloat16, Half>(family.dtype,
+                                           [&]<class T>() { body(Function<T, float>{family}); });
       }
-      body(Function<T>{family});
-    });
+    }
+    visit_float(family.dtype, [&]<class T>() { body(Function<T>{family}); });
   }
 
   ColumnSums column_sums() const {
