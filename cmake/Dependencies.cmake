@@ -20,6 +20,8 @@ function(backreel_require package)
 endfunction()
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
+list(APPEND CMAKE_MODULE_PATH ${CMAKE_CURRENT_LIST_DIR})
+find_package(LibZip REQUIRED)
 backreel_require(Eigen3 VERSION 3.4 TARGET Eigen3::Eigen
                  REPOSITORY https://gitlab.com/libeigen/eigen.git TAG 3.4.0)
 backreel_require(nlohmann_json VERSION 3.10 TARGET nlohmann_json::nlohmann_json

@@ -12,6 +12,7 @@ if(BACKREEL_WITH_MPI)
   install(FILES cmake/FindNCCL.cmake DESTINATION ${package_dir})
 endif()
 
+install(FILES cmake/FindLibZip.cmake DESTINATION ${package_dir})
 configure_file(cmake/backreel-config.cmake.in backreel-config.cmake @ONLY)
 write_basic_package_version_file(backreel-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/backreel-config.cmake ${PROJECT_BINARY_DIR}/backreel-config-version.cmake

@@ -23,7 +23,11 @@ if(BACKREEL_WITH_CUDA)
   set(cuda_needs VARIABLE cudalibdir=${CUDAToolkit_LIBRARY_DIR}
       STATIC_NEEDS -L\${cudalibdir} -Wl,-rpath,\${cudalibdir} -lcudart_static -lcublas -lcublasLt -ldl -lrt)
 endif()
-backreel_pkg_config(backreel "${PROJECT_DESCRIPTION}" STATIC_NEEDS ${OpenMP_CXX_FLAGS} -pthread ${cuda_needs})
+set(zip_needs "")
+if(NOT BUILD_SHARED_LIBS)
+  set(zip_needs REQUIRES libzip)
+endif()
+backreel_pkg_config(backreel "${PROJECT_DESCRIPTION}" ${zip_needs} STATIC_NEEDS ${OpenMP_CXX_FLAGS} -pthread ${cuda_needs})
 backreel_pkg_config(backreel_reference "backreel's headline ops in plain Eigen" REQUIRES "backreel = ${PROJECT_VERSION}")
 
 if(BACKREEL_WITH_MPI)

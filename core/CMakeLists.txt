@@ -19,9 +19,10 @@ backreel_keep_small(print.cpp profiler/profiler.cpp)
 backreel_module(backreel_files
   files/elements.cpp files/file_checks.cpp files/input_file.cpp files/json.cpp files/other_formats.cpp
   files/output_file.cpp files/printable.cpp
-  files/npy.cpp files/npy_dictionary.cpp files/npy_header.cpp
+  files/npy.cpp files/npy_dictionary.cpp files/npy_header.cpp files/npz.cpp files/zip_archive.cpp
   files/safetensors_header.cpp files/safetensors_reader.cpp files/safetensors_writer.cpp files/shard_index.cpp)
-target_link_libraries(backreel_files PRIVATE backreel_core_headers nlohmann_json::nlohmann_json)
+target_link_libraries(backreel_files PRIVATE backreel_core_headers nlohmann_json::nlohmann_json LibZip::zip)
+target_link_libraries(backreel PRIVATE LibZip::zip)
 # A namespace of its own, so that a user's release of the library cannot replace ours at link time.
 target_compile_definitions(backreel_files PRIVATE nlohmann=backreel_json)
 

@@ -91,7 +91,7 @@ void widen_in_place(const FileChecks& check, const Tensor& host) {
 }
 
 // Returns the bytes that it took from the file.
-size_t read_dense(const InputFile& file, uint64_t offset, const Tensor& host, Encoding encoding) {
+size_t read_dense(const Input& file, uint64_t offset, const Tensor& host, Encoding encoding) {
   const size_t width = encoding.width_for(host.dtype());
   const std::span bytes(static_cast<uint8_t*>(host.raw_data()), host.numel() * width);
   file.read(offset, bytes.data(), bytes.size());
@@ -128,7 +128,7 @@ Shape loadable_shape(const FileChecks& check, std::string_view what, const std::
   return shape;
 }
 
-void read_elements(const InputFile& file, uint64_t offset, const Tensor& destination, Encoding encoding) {
+void read_elements(const Input& file, uint64_t offset, const Tensor& destination, Encoding encoding) {
   if (destination.device().is_cpu()) ask_for_huge_pages(destination.raw_data(), byte_count(destination));
   if (is_dense_on_cpu(destination)) {
     read_dense(file, offset, destination, encoding);

@@ -32,7 +32,7 @@ inline bool is_dense_on_cpu(const Tensor& tensor) {
   return tensor.device().is_cpu() && tensor.is_contiguous();
 }
 
-void read_elements(const InputFile& file, uint64_t offset, const Tensor& destination, Encoding encoding = {});
+void read_elements(const Input& file, uint64_t offset, const Tensor& destination, Encoding encoding = {});
 void write_elements(OutputFile& file, const Tensor& source, bool big_endian = false);
 
 }  // namespace backreel::detail

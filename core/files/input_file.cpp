@@ -12,7 +12,8 @@ namespace backreel::detail {
 
 // Without O_NONBLOCK, opening a pipe would wait for a writer.
 InputFile::InputFile(FileChecks check)
-    : check_(std::move(check)), descriptor_(open(check_.path().c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+    : Input(std::move(check), 0),
+      descriptor_(open(check_.path().c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
   struct stat status{};
   check_.call(descriptor_.is_open() && fstat(descriptor_.number(), &status) == 0, "read");
   check_.that(!S_ISDIR(status.st_mode), "it is a folder, not a file");
@@ -45,7 +46,7 @@ void InputFile::prefetch(uint64_t offset, size_t bytes) const {
   });
 }
 
-std::string InputFile::read_up_to(uint64_t offset, size_t bytes) const {
+std::string Input::read_up_to(uint64_t offset, size_t bytes) const {
   std::string text(std::min(bytes, size_ - std::min(offset, size_)), '\0');
   read(offset, text.data(), text.size());
   return text;
@@ -61,7 +62,7 @@ void InputFile::check_readable(uint64_t offset, uint64_t bytes) const {
   while (next < end) next += std::ssize(read_up_to(next, std::min<size_t>(end - next, kChunkBytes)));
 }
 
-void InputFile::check_header(uint64_t offset, uint64_t bytes) const {
+void Input::check_header(uint64_t offset, uint64_t bytes) const {
   check_.that(bytes <= kMostHeaderBytes, "its header would take ", bytes,
               " bytes, over the limit of 100 MB. It is damaged, or in another format");
   check_.that(offset + bytes <= size_, "it is truncated: its header ends at byte ", offset + bytes,

@@ -8,33 +8,47 @@ namespace backreel::detail {
 // As in Python's safetensors. It bounds what a file can make us parse.
 inline constexpr uint64_t kMostHeaderBytes = 100'000'000;
 
-// A regular file, read by position, so that threads can share it. It stays the same file if a save replaces
-// its name.
-class InputFile {
+// Bytes that are read by position: a file, or a member of an archive.
+class Input {
  public:
   // What one thread reads at a time.
   static constexpr size_t kChunkBytes = size_t{2} << 20U;
 
-  explicit InputFile(FileChecks check);
+  virtual ~Input() = default;
 
   const FileChecks& check() const { return check_; }
   uint64_t size() const { return size_; }
 
-  // Reads all of them, on several threads if they are many.
-  void read(uint64_t offset, void* destination, size_t bytes) const;
+  // Reads all of them.
+  virtual void read(uint64_t offset, void* destination, size_t bytes) const = 0;
   // Asks the disk for them, and does not wait.
-  void prefetch(uint64_t offset, size_t bytes) const;
-  // Fewer where the file ends first.
+  virtual void prefetch(uint64_t /*offset*/, size_t /*bytes*/) const {}
+  // Fewer where it ends first.
   std::string read_up_to(uint64_t offset, size_t bytes) const;
-  // Throws unless the disk gives these bytes. It leaves them in the system's cache.
-  void check_readable(uint64_t offset, uint64_t bytes) const;
   // Throws unless a header of that length is allowed, and is all there.
   void check_header(uint64_t offset, uint64_t bytes) const;
 
- private:
+ protected:
+  Input(FileChecks check, uint64_t size) : check_(std::move(check)), size_(size) {}
+  Input(Input&&) = default;
+
   FileChecks check_;
+  uint64_t size_;
+};
+
+// A regular file, which threads can share. It stays the same file if a save replaces its name.
+class InputFile final : public Input {
+ public:
+  explicit InputFile(FileChecks check);
+
+  // On several threads if they are many.
+  void read(uint64_t offset, void* destination, size_t bytes) const override;
+  void prefetch(uint64_t offset, size_t bytes) const override;
+  // Throws unless the disk gives these bytes. It leaves them in the system's cache.
+  void check_readable(uint64_t offset, uint64_t bytes) const;
+
+ private:
   Descriptor descriptor_;
-  uint64_t size_ = 0;
 };
 
 }  // namespace backreel::detail

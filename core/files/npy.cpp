@@ -1,6 +1,5 @@
-#include <backreel/files.h>
+#include "files/npy.h"
 
-#include "files/npy_header.h"
 #include "layout.h"
 #include "tensor_impl.h"
 
@@ -16,15 +15,23 @@ Tensor in_stored_order(const Tensor& tensor, bool is_fortran_order) {
 
 }  // namespace
 
-Tensor load_npy(const std::filesystem::path& path, Device device) {
-  const FileCall call("load_npy");
-  const InputFile file(call.checks_for(path));
-  const NpyHeader header = read_npy_header(file);
-  const DType dtype = loadable_dtype(file.check(), header);
-  const Shape shape = loadable_shape(file.check(), "its array", header.stored.shape);
-  Tensor result = allocate(shape, dtype, device, Fit::exact);
+NpyHeader detail::read_loadable_npy_header(const Input& file) {
+  NpyHeader header = read_npy_header(file);
+  loadable_dtype(file.check(), header);
+  loadable_shape(file.check(), "its array", header.stored.shape);
+  return header;
+}
+
+Tensor detail::read_npy(const Input& file, Device device) {
+  const NpyHeader header = read_loadable_npy_header(file);
+  Tensor result = allocate(header.stored.shape, loadable_dtype(file.check(), header), device, Fit::exact);
   read_elements(file, header.offset, in_stored_order(result, header.is_fortran_order), header.encoding);
   return result;
+}
+
+Tensor load_npy(const std::filesystem::path& path, Device device) {
+  const FileCall call("load_npy");
+  return read_npy(InputFile(call.checks_for(path)), device);
 }
 
 void save_npy(const std::filesystem::path& path, const Tensor& tensor, const NpyOptions& options) {

@@ -10,7 +10,7 @@ namespace {
 
 class Parser {
  public:
-  Parser(const InputFile& file, uint64_t offset, uint64_t bytes)
+  Parser(const Input& file, uint64_t offset, uint64_t bytes)
       : check_(file.check()), text_(file, offset, bytes) {}
 
   NpyDictionary dictionary() {
@@ -110,7 +110,7 @@ class Parser {
 
 }  // namespace
 
-NpyDictionary read_npy_dictionary(const InputFile& file, uint64_t offset, uint64_t bytes) {
+NpyDictionary read_npy_dictionary(const Input& file, uint64_t offset, uint64_t bytes) {
   return Parser(file, offset, bytes).dictionary();
 }
 

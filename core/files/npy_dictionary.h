@@ -11,6 +11,6 @@ struct NpyDictionary {
 };
 
 // Reads as much of Python's syntax as a plain array's header needs. It does not recurse.
-NpyDictionary read_npy_dictionary(const InputFile& file, uint64_t offset, uint64_t bytes);
+NpyDictionary read_npy_dictionary(const Input& file, uint64_t offset, uint64_t bytes);
 
 }  // namespace backreel::detail

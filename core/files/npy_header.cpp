@@ -39,7 +39,7 @@ std::string_view without_byte_order(std::string_view descr) {
 }
 
 // NumPy can append arrays to one file, and then loads the first. Other spare bytes mean that it is damaged.
-void check_length(const InputFile& file, uint64_t end) {
+void check_length(const Input& file, uint64_t end) {
   file.check().that(end <= file.size(), "it is truncated: its array ends at byte ", end,
                     ", but the file has ", file.size());
   file.check().that(end == file.size() || file.read_up_to(end, kNpyMagic.size()) == kNpyMagic,
@@ -48,7 +48,7 @@ void check_length(const InputFile& file, uint64_t end) {
 
 }  // namespace
 
-NpyHeader read_npy_header(const InputFile& file) {
+NpyHeader read_npy_header(const Input& file) {
   const FileChecks& check = file.check();
   const std::string start = file.read_up_to(0, kVersionEnd);
   if (start.empty() || !kNpyMagic.starts_with(start.substr(0, kNpyMagic.size()))) {

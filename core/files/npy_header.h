@@ -13,7 +13,7 @@ struct NpyHeader {
 };
 
 // Throws unless it is well formed and, where we have its dtype, the array is all there.
-NpyHeader read_npy_header(const InputFile& file);
+NpyHeader read_npy_header(const Input& file);
 // Throws, with the remedy, where we lack it.
 DType loadable_dtype(const FileChecks& check, const NpyHeader& header);
 

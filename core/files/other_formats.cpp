@@ -11,11 +11,11 @@ bool is_pickle(std::string_view start, const std::filesystem::path& path) {
   return path.extension() == ".pkl" || path.extension() == ".pickle";
 }
 
-const char* advice_for(const InputFile& file) {
+const char* advice_for(const Input& file) {
   constexpr size_t kEnoughToTell = 400;
   const std::string start = file.read_up_to(0, kEnoughToTell);
   const auto holds = [&](std::string_view part) { return start.find(part) != std::string::npos; };
-  const bool is_zip = start.starts_with("PK\x03\x04") || start.starts_with("PK\x05\x06");
+  const bool is_zip = starts_like_zip(file);
 
   if (start.empty()) return "it is empty";
   if (starts_like_safetensors(file)) return "it is a safetensors file. Use load_safetensors";
@@ -23,11 +23,8 @@ const char* advice_for(const InputFile& file) {
   if (start.starts_with("version https://") && holds("oid sha256:")) {
     return "it is a Git LFS pointer, not the data. Run `git lfs pull` in its repository";
   }
-  if (is_zip && holds("data.pkl")) {
-    return "it is a pickle from torch.save, which could run code. In Python, torch.load it and save it with "
-           "safetensors.torch.save_file";
-  }
-  if (is_zip) return "it is an npz or another zip archive. Unzip it, and load the npy files inside";
+  if (is_zip && holds("data.pkl")) return kTorchAdvice;
+  if (is_zip) return "it is an npz or another zip archive. Unzip it, or use load_npz";
   if (is_pickle(start, file.check().path())) {
     return "it is a pickle, which could run code. Load it in Python, and save its arrays as safetensors or "
            "npy";
@@ -42,7 +39,12 @@ const char* advice_for(const InputFile& file) {
 
 }  // namespace
 
-bool starts_like_safetensors(const InputFile& file) {
+bool starts_like_zip(const Input& file) {
+  const std::string start = file.read_up_to(0, 4);
+  return start == "PK\x03\x04" || start == "PK\x05\x06";
+}
+
+bool starts_like_safetensors(const Input& file) {
   uint64_t length = 0;
   const std::string start = file.read_up_to(0, sizeof(length) + 1);
   if (start.size() <= sizeof(length)) return false;
@@ -50,7 +52,7 @@ bool starts_like_safetensors(const InputFile& file) {
   return length <= kMostHeaderBytes && start.back() == '{';
 }
 
-void refuse_known_format(const InputFile& file) {
+void refuse_known_format(const Input& file) {
   if (const char* advice = advice_for(file)) file.check().fail(advice);
 }
 

@@ -5,12 +5,16 @@
 namespace backreel::detail {
 
 inline constexpr std::string_view kNpyMagic = "\x93NUMPY";
+inline constexpr const char* kTorchAdvice =
+    "it is a pickle from torch.save, which could run code. In Python, torch.load it and save it with "
+    "safetensors.torch.save_file";
 
+bool starts_like_zip(const Input& file);
 // Whether it starts with a length that is allowed, and then a JSON object.
-bool starts_like_safetensors(const InputFile& file);
+bool starts_like_safetensors(const Input& file);
 
 // For a file that is not what was asked for: if it is something that gets given by mistake, throws with the
 // remedy.
-void refuse_known_format(const InputFile& file);
+void refuse_known_format(const Input& file);
 
 }  // namespace backreel::detail

@@ -11,7 +11,7 @@ namespace backreel::detail {
 class Stretch : public std::streambuf {
  public:
   // Throws unless a header of that length is allowed, and is all there.
-  Stretch(const InputFile& file, uint64_t offset, uint64_t bytes)
+  Stretch(const Input& file, uint64_t offset, uint64_t bytes)
       : file_(file), next_(offset), end_(offset + bytes) {
     file.check_header(offset, bytes);
   }
@@ -36,7 +36,7 @@ class Stretch : public std::streambuf {
   }
 
  private:
-  const InputFile& file_;
+  const Input& file_;
   uint64_t next_, end_;
   std::string block_;
 };

@@ -36,6 +36,11 @@ TEST_CASE("API: safetensors and npy [cpu]") {
   CHECK(values(br::load_npy(folder / "b")) == Values{1, 2});
 }
 
+TEST_CASE("API: npz [cpu]") {
+  const br::TensorMap arrays = br::load_npz(backreel::testing::sample("stored.npz"), br::Device::cpu());
+  CHECK(values(arrays.at("wide")) == Values{65535});
+}
+
 TEST_CASE("API: checkpoint files [cpu]") {
   const backreel::testing::TemporaryFolder folder;
   const br::Tensor w = br::ones({1}, {.requires_grad = true});

@@ -1,4 +1,4 @@
-foreach(reader index npy safetensors)
+foreach(reader index npy npz safetensors)
   if(BACKREEL_FUZZ)
     backreel_program(fuzz_${reader} ${reader}.cpp)
     target_link_options(fuzz_${reader} PRIVATE -fsanitize=fuzzer)

@@ -72,6 +72,9 @@ void save_safetensors(const std::filesystem::path& path, const TensorMap& tensor
 /// Reads a NumPy array. uint16 becomes i32, and uint32 becomes i64. So does uint64, if every value fits.
 Tensor load_npy(const std::filesystem::path& path, Device device = Device::cpu());
 
+/// Every array that np.savez or np.savez_compressed wrote, by its name, each as `load_npy` gives it.
+TensorMap load_npz(const std::filesystem::path& path, Device device = Device::cpu());
+
 /// How `save_npy` writes.
 struct NpyOptions {
   /// 1, 2 or 3.

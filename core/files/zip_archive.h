@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+
+#include "files/input_file.h"
+
+struct zip;
+
+// The library's only use of libzip.
+namespace backreel::detail {
+
+class ZipArchive {
+ public:
+  // Throws unless it is a zip archive whose members can be as large as it says.
+  explicit ZipArchive(const InputFile& file);
+
+  // Of its members, by their numbers.
+  const std::vector<std::string>& names() const { return names_; }
+  // For one thread, and within the archive's life. Reading it in order is fast, and its last byte comes only
+  // if its CRC is right.
+  std::unique_ptr<Input> open(size_t member) const;
+
+ private:
+  FileChecks check_;
+  std::unique_ptr<zip, void (*)(zip*)> archive_;
+  std::vector<std::string> names_;
+  std::vector<uint64_t> sizes_;
+};
+
+}  // namespace backreel::detail
