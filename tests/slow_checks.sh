@@ -44,15 +44,31 @@ check_levels() {
   done
 }
 
+# Unpacks Arm's libzip, with what it needs beyond the cross compiler's C library. The system's packages stay as they are.
+unpack_arm_libzip() {
+  local deb sysroot=$1 apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o "Dir::Cache=$1/apt"
+    -o "Dir::State=$1/apt" -o Dir::State::Status=/dev/null -o Debug::NoLocking=1)
+  [[ ! -e $sysroot/usr/include/zip.h ]] || return 0
+  mkdir -p "$sysroot"/apt/{archives,lists}/partial
+  "${apt[@]}" update || true
+  "${apt[@]}" install --yes --download-only --no-install-recommends libzip-dev || return
+  for deb in "$sysroot"/apt/archives/*.deb; do
+    [[ ${deb##*/} == lib@(c6|gcc)* ]] || dpkg-deb --extract "$deb" "$sysroot"
+  done
+}
+
 # Emulated arithmetic is a hundred times slower, which rules out the slow tests.
 check_arm() {
   local preset build_dir emulator=(qemu-aarch64 -L /usr/aarch64-linux-gnu)
   use_preset aarch64
   install_requirements g++-aarch64-linux-gnu qemu-user
+  local sysroot=$build_dir/sysroot
+  unpack_arm_libzip "$sysroot" || { skip "arm, which needs libzip-dev for arm64 from apt's sources" && return; }
+  emulator+=(-E "LD_LIBRARY_PATH=$sysroot/usr/lib/aarch64-linux-gnu:$sysroot/lib/aarch64-linux-gnu")
   configure
   build backreel_tests
   run_tests --test-case-exclude='*[slow]*' \
-    --test-case='gmm*,matmul*,token_shift*,nearest*,topk*,top-k*,same bits*,elementary*'
+    --test-case='gmm*,matmul*,token_shift*,nearest*,topk*,top-k*,same bits*,elementary*,checksums: they*'
 }
 
 # ThreadSanitizer cannot see how GCC's OpenMP orders its own threads, so each of the test's threads works alone.

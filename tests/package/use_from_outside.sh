@@ -42,6 +42,12 @@ run_snippet() {
   ! ldd "$1" | grep -E 'mpi|nccl' || fail "the main library brings MPI or NCCL"
 }
 
+# The one call that needs libzip.
+write_npz_reader() {
+  printf '%s\n' '#include <backreel/files.h>' \
+    'int main(int, char** argv) { return backreel::load_npz(argv[1]).size() != 4; }' >mine.cpp
+}
+
 install_and_move() {
   "$cmake" --install "$build_dir" --prefix "$work/installed" >/dev/null
   mv installed moved
@@ -62,6 +68,9 @@ by_find_package() {
   cp "$source_dir/examples/gradient_table.cpp" mine.cpp
   build_with backreel::reference
   build/mine
+  write_npz_reader
+  "$cmake" --build build
+  build/mine "$source_dir/tests/files/samples/stored.npz"
   if [[ -e moved/include/backreel/distributed.h ]]; then
     cp "$source_dir/examples/data_parallel.cpp" mine.cpp
     build_with backreel::distributed
@@ -93,6 +102,10 @@ by_pkg_config() {
   # shellcheck disable=SC2046 # Each flag is a word.
   "${CXX:-c++}" -std=c++20 "$source_dir/examples/gradient_table.cpp" -o table $(pkg-config --cflags --libs backreel-reference)
   ./table
+  write_npz_reader
+  # shellcheck disable=SC2046
+  "${CXX:-c++}" -std=c++20 mine.cpp -o mine $(pkg-config --cflags --libs backreel)
+  ./mine "$source_dir/tests/files/samples/stored.npz"
   if [[ -e moved/include/backreel/distributed.h ]]; then
     export OMPI_CXX=${CXX:-c++} MPICH_CXX=${CXX:-c++}
     # shellcheck disable=SC2046
