@@ -1,5 +1,6 @@
 // Times loading 2 GB beside one read of the same file into fresh memory, and finds the memory that it takes
-// beyond the tensors. Usage: measure_loading FOLDER [DEVICE]
+// beyond the tensors. Then it times saving a checkpoint with and without checksums.
+// Usage: measure_loading FOLDER [DEVICE]
 #include <backreel/backreel.h>
 
 #include <fcntl.h>
@@ -19,14 +20,20 @@ namespace {
 namespace br = backreel;
 
 constexpr std::int64_t kElements = 500'000'000;
+constexpr std::size_t kRuns = 5;
 
-enum class Format { safetensors, npy, fortran_npy, checkpoint };
+enum class Format { safetensors, npy, fortran_npy, checkpoint, checkpoint_v1 };
 
 struct Case {
   const char* name;
   Format format;
   std::int64_t tensors;
+
+  bool is_checkpoint() const { return format == Format::checkpoint || format == Format::checkpoint_v1; }
 };
+
+constexpr Case kCheckpoint{"checkpoint, 200 tensors", Format::checkpoint, 200};
+constexpr Case kCheckpointV1{"the same, with no checksums", Format::checkpoint_v1, 200};
 
 struct Figures {
   double seconds = 0, extra_megabytes = 0;
@@ -69,16 +76,23 @@ br::Tensor values_of(const Case& c, std::int64_t tensor) {
   return br::arange(tensor * size, (tensor + 1) * size, {.dtype = br::i32});
 }
 
-Figures save(const Case& c, const std::string& path) {
+Figures save(const Case& c, const std::string& path, br::Device device) {
   br::TensorMap tensors;
-  for (std::int64_t i = 0; i < c.tensors; ++i) tensors[std::to_string(i)] = values_of(c, i);
-  if (c.format == Format::safetensors) br::save_safetensors(path, tensors);
-  if (c.format == Format::npy) br::save_npy(path, tensors.at("0"));
-  if (c.format == Format::fortran_npy) {
-    br::save_npy(path, tensors.at("0").reshape({20'000, -1}), {.fortran_order = true});
-  }
-  if (c.format == Format::checkpoint) br::save_checkpoint(path, {tensors});
-  return {};
+  for (std::int64_t i = 0; i < c.tensors; ++i) tensors[std::to_string(i)] = values_of(c, i).to(device);
+  br::synchronize(device);
+  return {seconds_for([&] {
+    if (c.format == Format::safetensors) br::save_safetensors(path, tensors);
+    if (c.format == Format::npy) br::save_npy(path, tensors.at("0"));
+    if (c.format == Format::fortran_npy) {
+      br::save_npy(path, tensors.at("0").reshape({20'000, -1}), {.fortran_order = true});
+    }
+    if (c.format == Format::checkpoint) br::save_checkpoint(path, {tensors});
+    if (c.format == Format::checkpoint_v1) {
+      tensors["backreel/step"] = br::zeros({}, {.dtype = br::i64});
+      tensors["backreel/generator"] = br::zeros({2}, {.dtype = br::i64});
+      br::save_safetensors(path, tensors, {.metadata = {{"backreel/version", "1"}}});
+    }
+  })};
 }
 
 Figures read(const std::string& path) {
@@ -100,7 +114,7 @@ Figures load(const Case& c, const std::string& path, br::Device device) {
     if (c.format == Format::npy || c.format == Format::fortran_npy) {
       state.parameters["0"] = br::load_npy(path, device).reshape({-1});
     }
-    if (c.format == Format::checkpoint) {
+    if (c.is_checkpoint()) {
       for (std::int64_t i = 0; i < c.tensors; ++i) {
         state.parameters[std::to_string(i)] = br::empty({kElements / c.tensors}, {br::i32, device});
       }
@@ -109,7 +123,7 @@ Figures load(const Case& c, const std::string& path, br::Device device) {
     br::synchronize(device);
   });
   // A checkpoint goes into a model's own tensors, so their padding is not the load's.
-  const double own = c.format == Format::checkpoint && device.is_cuda()
+  const double own = c.is_checkpoint() && device.is_cuda()
                          ? static_cast<double>(br::memory_stats(device).live_bytes)
                          : 4.0 * kElements;
   const double on_gpu = device.is_cuda() ? static_cast<double>(br::memory_stats(device).peak_bytes) : 0;
@@ -122,6 +136,11 @@ Figures load(const Case& c, const std::string& path, br::Device device) {
   return {seconds, extra / 1e6};
 }
 
+double median(std::vector<double> times) {
+  std::ranges::sort(times);
+  return times[times.size() / 2];
+}
+
 void drop_from_page_cache(const std::string& path) {
   const int descriptor = open(path.c_str(), O_RDONLY);
   posix_fadvise(descriptor, 0, 0, POSIX_FADV_DONTNEED);
@@ -129,7 +148,6 @@ void drop_from_page_cache(const std::string& path) {
 }
 
 void measure(const Case& c, const std::string& path, const std::string& device, bool is_cached) {
-  constexpr std::size_t kRuns = 5;
   std::vector<double> reads;
   std::vector<double> loads;
   double extra = 0;
@@ -141,11 +159,24 @@ void measure(const Case& c, const std::string& path, const std::string& device, 
     loads.push_back(figures.seconds);
     extra = std::max(extra, figures.extra_megabytes);
   }
-  std::ranges::sort(reads);
-  std::ranges::sort(loads);
-  std::printf("%-28s %-6s %8.3f %8.3f %6.2f %9.1f\n", c.name, is_cached ? "cache" : "disk", loads[kRuns / 2],
-              reads[kRuns / 2], loads[kRuns / 2] / reads[kRuns / 2], extra);
+  std::printf("%-28s %-6s %8.3f %8.3f %6.2f %9.1f\n", c.name, is_cached ? "cache" : "disk", median(loads),
+              median(reads), median(loads) / median(reads), extra);
   std::fflush(stdout);
+}
+
+void measure_saving(const std::string& path, const std::string& device) {
+  const auto seconds_of = [&](const Case& c) {
+    std::remove(path.c_str());
+    return in_new_process([&] { return save(c, path, br::Device::parse(device)); }).seconds;
+  };
+  std::vector<double> with;
+  std::vector<double> without;
+  for (std::size_t run = 0; run < kRuns; ++run) {
+    with.push_back(seconds_of(kCheckpoint));
+    without.push_back(seconds_of(kCheckpointV1));
+  }
+  std::printf("\nsaving a checkpoint takes %.3f s, and %.3f s with no checksums: a ratio of %.2f\n",
+              median(with), median(without), median(with) / median(without));
 }
 
 }  // namespace
@@ -156,16 +187,18 @@ int main(int argc, char** argv) {
     return 2;
   }
   const std::string path = std::string(argv[1]) + "/measure_loading." + std::to_string(getpid());
+  const std::string device = argc > 2 ? argv[2] : "cpu";
   int status = 0;
   try {
     std::printf("%-28s %-6s %8s %8s %6s %9s\n", "case", "from", "load, s", "read, s", "ratio", "extra MB");
-    for (const Case& c : {Case{"safetensors, 200 tensors", Format::safetensors, 200},
-                          Case{"safetensors, 20000 tensors", Format::safetensors, 20'000},
-                          Case{"npy", Format::npy, 1}, Case{"npy in Fortran order", Format::fortran_npy, 1},
-                          Case{"checkpoint, 200 tensors", Format::checkpoint, 200}}) {
-      in_new_process([&] { return save(c, path); });
-      for (const bool is_cached : {true, false}) measure(c, path, argc > 2 ? argv[2] : "cpu", is_cached);
+    for (const Case& c :
+         {Case{"safetensors, 200 tensors", Format::safetensors, 200},
+          Case{"safetensors, 20000 tensors", Format::safetensors, 20'000}, Case{"npy", Format::npy, 1},
+          Case{"npy in Fortran order", Format::fortran_npy, 1}, kCheckpoint, kCheckpointV1}) {
+      in_new_process([&] { return save(c, path, br::Device::cpu()); });
+      for (const bool is_cached : {true, false}) measure(c, path, device, is_cached);
     }
+    measure_saving(path, device);
   } catch (const std::exception& error) {
     std::cerr << "measure_loading: " << error.what() << '\n';
     status = 1;

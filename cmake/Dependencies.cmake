@@ -1,14 +1,22 @@
 include(FetchContent)
 
 # Makes `target` available: from an installed package, or else from a pinned release. All of these are
-# header-only, so their own build scripts are not run.
+# header-only, so their own build scripts are not run. HEADER finds one that distributions install without a CMake package.
 function(backreel_require package)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "VERSION;TARGET;REPOSITORY;TAG;INCLUDE" "")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "VERSION;TARGET;REPOSITORY;TAG;INCLUDE;HEADER" "")
   if(NOT TARGET ${arg_TARGET})
     find_package(${package} ${arg_VERSION} QUIET NO_MODULE)
   endif()
   if(TARGET ${arg_TARGET})
     return()
+  endif()
+  if(arg_HEADER)
+    find_path(${package}_INCLUDE_DIR ${arg_HEADER})
+    if(${package}_INCLUDE_DIR)
+      add_library(${arg_TARGET} INTERFACE IMPORTED)
+      target_include_directories(${arg_TARGET} INTERFACE ${${package}_INCLUDE_DIR})
+      return()
+    endif()
   endif()
   message(STATUS "backreel: ${package} is not installed, so fetching ${arg_TAG}")
   string(TOLOWER backreel_${package} name)
@@ -26,6 +34,8 @@ backreel_require(Eigen3 VERSION 3.4 TARGET Eigen3::Eigen
                  REPOSITORY https://gitlab.com/libeigen/eigen.git TAG 3.4.0)
 backreel_require(nlohmann_json VERSION 3.10 TARGET nlohmann_json::nlohmann_json
                  REPOSITORY https://github.com/nlohmann/json.git TAG v3.11.3 INCLUDE single_include)
+backreel_require(xxHash VERSION 0.8 TARGET xxHash::xxhash HEADER xxhash.h
+                 REPOSITORY https://github.com/Cyan4973/xxHash.git TAG v0.8.2)
 if(BACKREEL_BUILD_EXAMPLES OR BACKREEL_BUILD_TOOLS)
   backreel_require(CLI11 VERSION 2.1 TARGET CLI11::CLI11
                    REPOSITORY https://github.com/CLIUtils/CLI11.git TAG v2.4.2 INCLUDE include)

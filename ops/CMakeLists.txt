@@ -6,10 +6,10 @@ backreel_module(backreel_ops
   gmm.cpp nearest.cpp token_mix.cpp token_shift.cpp topk.cpp
   arithmetic.cpp cat.cpp clipping.cpp cumsum.cpp extremes.cpp index_argument.cpp indexing.cpp logic.cpp losses.cpp matmul.cpp
   optimizers.cpp parameters.cpp picking.cpp rms_norm.cpp routing.cpp softmax.cpp sums.cpp
-  training_state.cpp unary.cpp views.cpp)
+  load_in_place.cpp tied_parameters.cpp training_state.cpp unary.cpp views.cpp)
 target_include_directories(backreel_ops PRIVATE include)
 target_link_libraries(backreel_ops PRIVATE backreel_autograd_headers backreel_kernel_contracts)
-backreel_keep_small(training_state.cpp)
+backreel_keep_small(tied_parameters.cpp training_state.cpp)
 backreel_public_headers(backreel)
 
 backreel_module(backreel_cpu_kernels

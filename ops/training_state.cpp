@@ -2,13 +2,16 @@
 #include <backreel/training_state.h>
 
 #include <algorithm>
+#include <array>
+#include <charconv>
 #include <cmath>
+#include <set>
 #include <unordered_map>
-#include <unordered_set>
 
-#include "files/safetensors_reader.h"
+#include "copy.h"
 #include "files/safetensors_writer.h"
 #include "generator.h"
+#include "load_in_place.h"
 #include "parameters.h"
 #include "tensor_impl.h"
 
@@ -18,9 +21,7 @@ namespace {
 
 using namespace detail;
 
-constexpr std::string_view kVersion = "1";
-constexpr const char* kOwnPrefix = "backreel/";
-constexpr const char* kVersionKey = "backreel/version";
+constexpr const char* kVersion = kChecksummedVersion;
 constexpr const char* kStepKey = "backreel/step";
 constexpr const char* kGeneratorKey = "backreel/generator";
 constexpr const char* kOptimizerPrefix = "backreel/optimizer/";
@@ -33,6 +34,16 @@ void check_names(const FileChecks& check, const TensorMap& parameters) {
       check.fail("the name ", quote(name), " starts as a checkpoint's own do");
     }
   }
+}
+
+// The shortest that tell it from every other number.
+std::string digits_of(double value) {
+  std::array<char, 32> digits{};
+  return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr};
+}
+
+bool is_changed(const ResumeOptions& options, const std::string& name) {
+  return std::ranges::find(options.changed_options, name) != options.changed_options.end();
 }
 
 // A state's tensors by their names in the file. Its numbers are copied into small CPU tensors.
@@ -52,6 +63,49 @@ class Contents {
     }
   }
 
+  // Those that the file has. Version 1 has no options but the rate, so the others are not asked of it.
+  void read_numbers(const SafetensorsReader& file) {
+    TensorMap found = numbers;
+    std::erase_if(found, [&](const auto& number) {
+      const auto stored = file.tensors().find(number.first);
+      return stored == file.tensors().end() || !fits(stored->second, number.second);
+    });
+    file.verify(found);
+    file.read_into(found);
+    for (const Owner& owner : owners_) {
+      for (const auto& [option, value] : owner.parameters->options()) {
+        if (!file.tensors().contains(owner.prefix + option)) numbers.erase(owner.prefix + option);
+      }
+    }
+  }
+
+  void check_options(const FileChecks& check, const ResumeOptions& options) const {
+    std::set<std::string> named;
+    std::string differences;
+    for (const Owner& owner : owners_) {
+      for (const auto& [option, value] : owner.parameters->options()) {
+        const auto found = numbers.find(owner.prefix + option);
+        const double stored = found != numbers.end() ? found->second.item<double>() : value;
+        if (stored == value || is_changed(options, option) || !named.insert(option).second) continue;
+        differences += message("; ", option, " of ", quote(owner.name), " is ", digits_of(stored),
+                               " in the file and ", digits_of(value), " here");
+      }
+    }
+    check.that(differences.empty(), "its optimizer had other options, so nothing was loaded", differences,
+               ". Use the file's, or ask for the change by naming them in changed_options");
+  }
+
+  // SGD has a velocity only with momentum, so a change of that may add or drop one.
+  std::set<std::string> optional_names(const ResumeOptions& options) const {
+    std::set<std::string> names;
+    for (const Owner& owner : owners_) {
+      if (owner.parameters->options().contains("momentum") && is_changed(options, "momentum")) {
+        names.insert(owner.prefix + "velocity");
+      }
+    }
+    return names;
+  }
+
   // Throws unless `numbers` can be restored.
   void check_numbers(const FileChecks& check) const {
     for (const Owner& owner : owners_) {
@@ -63,10 +117,12 @@ class Contents {
     }
   }
 
-  void restore_numbers(TrainingState& state) const {
+  void restore_numbers(TrainingState& state, const ResumeOptions& options) const {
     for (const Owner& owner : owners_) {
-      owner.parameters->set_lr(numbers.at(owner.prefix + "lr").item<double>());
-      owner.entry->steps.copy_(numbers.at(owner.prefix + "steps"));
+      if (!is_changed(options, "lr")) {
+        owner.parameters->set_lr(numbers.at(owner.prefix + "lr").item<double>());
+      }
+      copy_into(owner.entry->steps, numbers.at(owner.prefix + "steps"));
     }
     const auto* generator = numbers.at(kGeneratorKey).data<int64_t>();
     set_generator_state({static_cast<uint64_t>(generator[0]), static_cast<uint64_t>(generator[1])});
@@ -83,7 +139,7 @@ class Contents {
 
  private:
   struct Owner {
-    std::string prefix;
+    std::string name, prefix;
     Parameters* parameters;
     Parameters::Entry* entry;
   };
@@ -99,12 +155,15 @@ class Contents {
         check.fail("parameter ", quote(name->second), " has two optimizers");
       }
       numbers[prefix + "lr"] = tensor({parameters.lr()}, Shape{});
-      numbers[prefix + "steps"] = entry.steps.to(Device::cpu()).clone();
+      for (const auto& [option, value] : parameters.options()) {
+        numbers[prefix + option] = tensor({value}, Shape{});
+      }
+      numbers[prefix + "steps"] = copy_of(entry.steps, i64, Device::cpu());
       if (entry.master.defined()) in_place[prefix + "master"] = entry.master;
       for (size_t i = 0; i < entry.averages.size(); ++i) {
         in_place[prefix + parameters.average_names()[i]] = entry.averages[i];
       }
-      owners_.push_back({prefix, &parameters, &entry});
+      owners_.push_back({name->second, prefix, &parameters, &entry});
     }
   }
 
@@ -116,69 +175,10 @@ class Contents {
 bool check_version(const FileChecks& check, const SafetensorsReader& file) {
   const auto version = file.metadata().find(kVersionKey);
   if (version == file.metadata().end()) return false;
-  check.that(version->second == kVersion, "it is a checkpoint of format version ", quote(version->second),
-             ", but this release reads up to version ", kVersion, ". Use a newer release of backreel");
+  check.that(version->second == "1" || version->second == kVersion, "it is a checkpoint of format version ",
+             quote(version->second), ", but this release reads up to version ", kVersion,
+             ". Use a newer release of backreel");
   return true;
-}
-
-// Names the first few of one kind of difference.
-std::string summary(const char* kind, const std::vector<std::string>& items) {
-  constexpr size_t kMostNamed = 8;
-  std::string text;
-  for (size_t i = 0; i < std::min(items.size(), kMostNamed); ++i) {
-    text += (i == 0 ? message("; ", kind, ": ") : ", ") + items[i];
-  }
-  return items.size() > kMostNamed ? message(text, " and ", items.size() - kMostNamed, " more") : text;
-}
-
-// Tensors of the file whose names start with `ignored_prefix` are not extra.
-void check_match(const FileChecks& check, const SafetensorsReader& file, const TensorMap& wanted,
-                 const char* ignored_prefix) {
-  std::vector<std::string> missing;
-  std::vector<std::string> extra;
-  std::vector<std::string> different;
-  // The user's own names come first, since the state that belongs to them differs only because they do.
-  for (const bool is_own : {false, true}) {
-    for (const auto& [name, tensor] : wanted) {
-      if (name.starts_with(kOwnPrefix) != is_own) continue;
-      const auto found = file.tensors().find(name);
-      if (found == file.tensors().end()) {
-        missing.push_back(quote(name));
-      } else if (const StoredTensor& stored = found->second;
-                 stored.dtype != tensor.dtype() || !std::ranges::equal(stored.shape, tensor.shape())) {
-        different.push_back(message(quote(name), " (", describe(stored), " in the file, ", tensor.dtype(),
-                                    tensor.shape(), " here)"));
-      }
-    }
-    for (const auto& [name, stored] : file.tensors()) {
-      const bool is_extra = !wanted.contains(name) && !name.starts_with(ignored_prefix);
-      if (is_extra && name.starts_with(kOwnPrefix) == is_own) extra.push_back(quote(name));
-    }
-  }
-  const std::string differences = summary("missing from the file", missing) +
-                                  summary("extra in the file", extra) +
-                                  summary("of another shape or dtype", different);
-  check.that(differences.empty(), "it does not fit, so nothing was loaded", differences);
-}
-
-// Holding all the new values at once could take more memory than there is. So a first pass proves that the
-// disk gives them, and a second puts them in place.
-void overwrite(const FileChecks& check, const SafetensorsReader& file, const TensorMap& destinations) {
-  for (const auto& [name, tensor] : destinations) {
-    if (repeats_elements(tensor) || !tensor.is_leaf()) {
-      check.fail("parameter ", quote(name),
-                 " is expanded or the result of an op, so it cannot be written to");
-    }
-    file.check_readable(name);
-  }
-  // A tensor that has several names is read once, under the first.
-  TensorMap distinct;
-  std::unordered_set<const TensorImpl*> seen;
-  for (const auto& [name, tensor] : destinations) {
-    if (seen.insert(&TensorImpl::of(tensor)).second) distinct[name] = tensor;
-    mark_written(tensor);
-  }
-  file.read_into(distinct);
 }
 
 }  // namespace
@@ -194,15 +194,27 @@ void save_checkpoint(const std::filesystem::path& path, const TrainingState& sta
   write_safetensors(check, tensors, metadata);
 }
 
-void load_checkpoint(const std::filesystem::path& path, TrainingState& state) {
+void load_checkpoint(const std::filesystem::path& path, TrainingState& state, const ResumeOptions& options) {
   const FileCall call("load_checkpoint");
   const FileChecks check = call.checks_for(path);
   const SafetensorsReader file(check);
   check.that(check_version(check, file),
              "it has no format version, so it is not a checkpoint. load_parameters takes plain weights");
-  const Contents contents(check, state);
-  check_match(check, file, contents.all(), kExtraPrefix);
-  file.read_into(contents.numbers);
+  Contents contents(check, state);
+  contents.read_numbers(file);
+  contents.check_options(check, options);
+  const std::set<std::string> optional = contents.optional_names(options);
+  TensorMap wanted = contents.all();
+  Tensors restarted;
+  for (const std::string& name : optional) {
+    if (wanted.contains(name) && !file.tensors().contains(name)) {
+      restarted.push_back(wanted.extract(name).mapped());
+    }
+  }
+  const auto may_be_extra = [&](const std::string& name) {
+    return name.starts_with(kExtraPrefix) || optional.contains(name);
+  };
+  check_fit(check, file, wanted, {.may_be_extra = may_be_extra});
   contents.check_numbers(check);
   TensorMap extras;
   for (const auto& [name, stored] : file.tensors()) {
@@ -212,21 +224,30 @@ void load_checkpoint(const std::filesystem::path& path, TrainingState& state) {
   Metadata metadata = file.metadata();
   metadata.erase(kVersionKey);
 
-  overwrite(check, file, contents.in_place);
-  contents.restore_numbers(state);
-  for (auto& [name, parameter] : state.parameters) parameter.clear_grad();
+  load_in_place(check, file, contents.in_place);
+  for (const Tensor& velocity : restarted) fill(velocity, 0);
+  contents.restore_numbers(state, options);
+  for (auto& [name, parameter] : state.parameters) {
+    if (parameter.is_leaf()) parameter.clear_grad();
+  }
   state.extras = std::move(extras);
   state.metadata = std::move(metadata);
 }
 
-void load_parameters(const std::filesystem::path& path, const TensorMap& parameters) {
+std::vector<std::string> load_parameters(const std::filesystem::path& path, const TensorMap& parameters) {
   const FileCall call("load_parameters");
   const FileChecks check = call.checks_for(path);
   const SafetensorsReader file(check);
   check_version(check, file);
   check_names(check, parameters);
-  check_match(check, file, parameters, kOwnPrefix);
-  overwrite(check, file, parameters);
+  check_fit(check, file, parameters,
+            {.may_be_extra = [](const std::string& /*name*/) { return true; }, .converts_floats = true});
+  std::vector<std::string> unused;
+  for (const auto& [name, stored] : file.tensors()) {
+    if (!parameters.contains(name) && !name.starts_with(kOwnPrefix)) unused.push_back(name);
+  }
+  load_in_place(check, file, parameters);
+  return unused;
 }
 
 }  // namespace backreel

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
 #include <memory>
 
 #include "copy.h"
@@ -16,25 +15,12 @@
 namespace backreel::detail {
 namespace {
 
-static_assert(std::endian::native == std::endian::little);
-
 constexpr size_t kPieceBytes = size_t{16} << 20U;
 
-// Only for those that lie wholly inside, so that they take no more memory. A refusal does no harm.
-void ask_for_huge_pages(void* start, size_t bytes) {
-  constexpr size_t kHugePage = size_t{2} << 20U;
-  if (std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
-    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
-  }
-}
-
-// Gives each piece of the tensor, with dense CPU memory of the piece's shape and dtype.
-void for_each_staged_piece(const Tensor& tensor,
-                           const std::function<void(const Tensor& piece, const Tensor& staged)>& visit) {
-  const int64_t most = std::min<int64_t>(kPieceBytes / element_size(tensor.dtype()), tensor.numel());
+void for_each_staged_piece(const Tensor& tensor, DType dtype, const PieceVisitor& visit) {
+  const int64_t most = std::min<int64_t>(kPieceBytes / element_size(dtype), tensor.numel());
   // A power of two, so that the allocator's cache ends up with few such blocks.
-  const Tensor room =
-      allocate({static_cast<int64_t>(std::bit_ceil<uint64_t>(most))}, tensor.dtype(), Device::cpu());
+  const Tensor room = allocate({static_cast<int64_t>(std::bit_ceil<uint64_t>(most))}, dtype, Device::cpu());
   for_each_piece({tensor}, most, [&](const Tensors& pieces) {
     visit(pieces[0], view_of(room, pieces[0].shape(), dense_strides(pieces[0].shape())));
   });
@@ -66,44 +52,19 @@ void copy_piece(const Tensor& destination, const Tensor& source) {
   });
 }
 
-template <size_t Width>
-void reverse_each(std::span<uint8_t> bytes) {
-  for (size_t at = 0; at < bytes.size(); at += Width) std::reverse(&bytes[at], &bytes[at] + Width);
+void for_each_copied_piece(const Tensor& source, const std::function<void(const Tensor& staged)>& visit) {
+  for_each_staged_piece(source, source.dtype(), [&](const Tensor& piece, const Tensor& staged) {
+    copy_piece(staged, piece);
+    visit(staged);
+  });
 }
 
-void swap_byte_order(std::span<uint8_t> bytes, size_t width) {
-  if (width == 2) reverse_each<2>(bytes);
-  if (width == 4) reverse_each<4>(bytes);
-  if (width == 8) reverse_each<8>(bytes);
-}
-
-// The narrow values lie at the start of the wide ones' memory, so it works from the end.
-template <class Unsigned, class Signed>
-void widen_in_place(const FileChecks& check, const Tensor& host) {
-  auto* wide = host.data<Signed>();
-  for (int64_t i = host.numel(); i-- > 0;) {
-    Unsigned value = 0;
-    std::memcpy(&value, reinterpret_cast<const std::byte*>(wide) + (i * sizeof(Unsigned)), sizeof(value));
-    check.that(std::in_range<Signed>(value), "it holds the uint64 value ", value,
-               ", which no dtype can hold exactly. Save its view('int64') to keep the bits");
-    wide[i] = static_cast<Signed>(value);
-  }
-}
-
-// Returns the bytes that it took from the file.
-size_t read_dense(const Input& file, uint64_t offset, const Tensor& host, Encoding encoding) {
-  const size_t width = encoding.width_for(host.dtype());
-  const std::span bytes(static_cast<uint8_t*>(host.raw_data()), host.numel() * width);
-  file.read(offset, bytes.data(), bytes.size());
-  if (encoding.is_big_endian) swap_byte_order(bytes, width);
-  if (encoding.unsigned_bytes == 2) widen_in_place<uint16_t, int32_t>(file.check(), host);
-  if (encoding.unsigned_bytes == 4) widen_in_place<uint32_t, int64_t>(file.check(), host);
-  if (encoding.unsigned_bytes == 8) widen_in_place<uint64_t, int64_t>(file.check(), host);
-  // NumPy takes any byte but 0 as true, and C++ leaves such a bool undefined.
-  if (host.dtype() == boolean) {
-    for (uint8_t& byte : bytes) byte = std::min<uint8_t>(byte, 1);
-  }
-  return bytes.size();
+// From the array's element number `first`.
+void read_dense(const Input& file, uint64_t offset, uint64_t first, const Tensor& host, Encoding encoding) {
+  const uint64_t begin = first * encoding.bits();
+  const uint64_t end = begin + (host.numel() * encoding.bits());
+  file.read(offset + (begin / 8), host.raw_data(), ((end + 7) / 8) - (begin / 8));
+  decode(file.check(), host, encoding, begin % 8 != 0);
 }
 
 }  // namespace
@@ -128,27 +89,67 @@ Shape loadable_shape(const FileChecks& check, std::string_view what, const std::
   return shape;
 }
 
-void read_elements(const Input& file, uint64_t offset, const Tensor& destination, Encoding encoding) {
-  if (destination.device().is_cpu()) ask_for_huge_pages(destination.raw_data(), byte_count(destination));
-  if (is_dense_on_cpu(destination)) {
-    read_dense(file, offset, destination, encoding);
-    return;
+std::string_view bytes_of(const Tensor& host) {
+  return {static_cast<const char*>(host.raw_data()), byte_count(host)};
+}
+
+// Only for those that lie wholly inside, so that they take no more memory.
+void ask_for_huge_pages(const Tensor& tensor) {
+  constexpr size_t kHugePage = size_t{2} << 20U;
+  void* start = tensor.raw_data();
+  size_t bytes = byte_count(tensor);
+  if (std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
+    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
   }
-  for_each_staged_piece(destination, [&](const Tensor& piece, const Tensor& staged) {
-    offset += read_dense(file, offset, staged, encoding);
+}
+
+Tensor without_repeats(const Tensor& tensor, const Shape& strides) {
+  Tensor result = tensor;
+  for (int axis = 0; axis < tensor.dim(); ++axis) {
+    if (strides[axis] == 0 && tensor.size(axis) > 1) result = narrow(result, axis, 0, 1);
+  }
+  return result;
+}
+
+void read_pieces(const Input& file, uint64_t offset, const Tensor& tensor, Encoding encoding,
+                 const PieceVisitor& visit) {
+  uint64_t done = 0;
+  for_each_staged_piece(tensor, encoding.dtype, [&](const Tensor& piece, const Tensor& staged) {
+    read_dense(file, offset, done, staged, encoding);
+    done += staged.numel();
     // Far enough ahead that the disk stays busy through a run of small tensors too.
-    file.prefetch(offset + (2 * kPieceBytes), byte_count(staged));
-    copy_piece(piece, staged);
+    file.prefetch(offset + (done * encoding.bits() / 8) + (2 * kPieceBytes), byte_count(staged));
+    visit(piece, staged);
   });
 }
 
+void read_elements(const Input& file, uint64_t offset, const Tensor& destination, Encoding encoding) {
+  if (destination.device().is_cpu() && !repeats_elements(destination)) ask_for_huge_pages(destination);
+  if (is_dense_on_cpu(destination) && destination.dtype() == encoding.dtype) {
+    return read_dense(file, offset, 0, destination, encoding);
+  }
+  read_pieces(file, offset, destination, encoding, [](const Tensor& piece, const Tensor& staged) {
+    copy_piece(without_repeats(piece, piece.strides()), without_repeats(staged, piece.strides()));
+  });
+}
+
+void copy_bytes(const Tensor& source, const std::function<void(std::string_view)>& visit) {
+  if (!is_dense_on_cpu(source)) {
+    return for_each_copied_piece(source, [&](const Tensor& staged) { visit(bytes_of(staged)); });
+  }
+  // Small enough to stay in the core's cache, which pays for the copy.
+  constexpr size_t kSliceBytes = size_t{512} << 10U;
+  std::string copy;
+  for (size_t done = 0; done < byte_count(source); done += kSliceBytes) {
+    visit(copy = bytes_of(source).substr(done, kSliceBytes));
+  }
+}
+
 void write_elements(OutputFile& file, const Tensor& source, bool big_endian) {
-  if (is_dense_on_cpu(source) && !big_endian) return file.write(source.raw_data(), byte_count(source));
-  for_each_staged_piece(source, [&](const Tensor& piece, const Tensor& staged) {
-    copy_piece(staged, piece);
-    const std::span bytes(static_cast<uint8_t*>(staged.raw_data()), byte_count(staged));
-    if (big_endian) swap_byte_order(bytes, element_size(staged.dtype()));
-    file.write(bytes.data(), bytes.size());
+  if (is_dense_on_cpu(source) && !big_endian) return file.write(bytes_of(source));
+  for_each_copied_piece(source, [&](const Tensor& staged) {
+    if (big_endian) swap_byte_order(staged.raw_data(), staged.numel(), element_size(staged.dtype()));
+    file.write(bytes_of(staged));
   });
 }
 

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <functional>
 #include <span>
 
+#include "files/encoding.h"
 #include "files/input_file.h"
 #include "files/output_file.h"
 
@@ -11,15 +13,6 @@ namespace backreel::detail {
 
 // NumPy's limit, which bounds what a header can make us hold.
 inline constexpr size_t kMostStoredAxes = 64;
-
-// How they differ from those in memory.
-struct Encoding {
-  bool is_big_endian = false;
-  // If not 0, they are unsigned integers of this width, for a signed dtype that is at least as wide.
-  size_t unsigned_bytes = 0;
-
-  size_t width_for(DType dtype) const { return unsigned_bytes != 0 ? unsigned_bytes : element_size(dtype); }
-};
 
 // Throws if the count overflows. `what` names the tensor.
 uint64_t stored_bytes(const FileChecks& check, std::string_view what, std::span<const int64_t> shape,
@@ -32,7 +25,26 @@ inline bool is_dense_on_cpu(const Tensor& tensor) {
   return tensor.device().is_cpu() && tensor.is_contiguous();
 }
 
-void read_elements(const Input& file, uint64_t offset, const Tensor& destination, Encoding encoding = {});
+// Of such a tensor.
+std::string_view bytes_of(const Tensor& host);
+
+// The view that keeps one element of each axis whose entry in `strides` is 0.
+Tensor without_repeats(const Tensor& tensor, const Shape& strides);
+
+// Is given a piece of a tensor, and dense CPU memory of the piece's shape.
+using PieceVisitor = std::function<void(const Tensor& piece, const Tensor& staged)>;
+
+// Gives each piece of `tensor` with the stored values that belong there, and does not write to it.
+void read_pieces(const Input& file, uint64_t offset, const Tensor& tensor, Encoding encoding,
+                 const PieceVisitor& visit);
+// Converts them if the destination has another dtype.
+void read_elements(const Input& file, uint64_t offset, const Tensor& destination, Encoding encoding);
+
+// Gives the bytes that a file would hold, a piece at a time, each in a copy that no other thread can change.
+void copy_bytes(const Tensor& source, const std::function<void(std::string_view)>& visit);
 void write_elements(OutputFile& file, const Tensor& source, bool big_endian = false);
+
+// For a CPU tensor that is about to be filled. A refusal does no harm.
+void ask_for_huge_pages(const Tensor& tensor);
 
 }  // namespace backreel::detail

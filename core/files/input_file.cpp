@@ -7,8 +7,11 @@
 #include <cerrno>
 
 #include "cpu/parallel.h"
+#include "cpu/tasks.h"
 
 namespace backreel::detail {
+
+int Input::threads_for(uint64_t bytes) { return bytes > kChunkBytes ? cpu::available_threads() : 1; }
 
 // Without O_NONBLOCK, opening a pipe would wait for a writer.
 InputFile::InputFile(FileChecks check)

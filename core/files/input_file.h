@@ -14,6 +14,9 @@ class Input {
   // What one thread reads at a time.
   static constexpr size_t kChunkBytes = size_t{2} << 20U;
 
+  // For reading so many bytes in all.
+  static int threads_for(uint64_t bytes);
+
   virtual ~Input() = default;
 
   const FileChecks& check() const { return check_; }

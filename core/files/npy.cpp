@@ -24,7 +24,7 @@ NpyHeader detail::read_loadable_npy_header(const Input& file) {
 
 Tensor detail::read_npy(const Input& file, Device device) {
   const NpyHeader header = read_loadable_npy_header(file);
-  Tensor result = allocate(header.stored.shape, loadable_dtype(file.check(), header), device, Fit::exact);
+  Tensor result = allocate(header.stored.shape, header.encoding.dtype, device, Fit::exact);
   read_elements(file, header.offset, in_stored_order(result, header.is_fortran_order), header.encoding);
   return result;
 }

@@ -12,7 +12,7 @@ namespace {
 struct NpyType {
   std::string_view code;
   DType dtype;
-  size_t unsigned_bytes = 0;
+  Element element = Element::plain;
 };
 
 // Saving takes the first that has the dtype.
@@ -26,9 +26,9 @@ constexpr auto kTypes = std::to_array<NpyType>({{"b1", boolean},
                                                 {"f4", f32},
                                                 {"f8", f64},
                                                 {"?", boolean},
-                                                {"u2", i32, 2},
-                                                {"u4", i64, 4},
-                                                {"u8", i64, 8}});
+                                                {"u2", i32, Element::u16},
+                                                {"u4", i64, Element::u32},
+                                                {"u8", i64, Element::u64}});
 
 constexpr size_t kVersionEnd = kNpyMagic.size() + 2;
 
@@ -38,12 +38,14 @@ std::string_view without_byte_order(std::string_view descr) {
   return descr.substr(descr.find_first_of("<>|=") == 0 ? 1 : 0);
 }
 
-// NumPy can append arrays to one file, and then loads the first. Other spare bytes mean that it is damaged.
+// NumPy can append arrays to one file. Other spare bytes mean that it is damaged.
 void check_length(const Input& file, uint64_t end) {
   file.check().that(end <= file.size(), "it is truncated: its array ends at byte ", end,
                     ", but the file has ", file.size());
-  file.check().that(end == file.size() || file.read_up_to(end, kNpyMagic.size()) == kNpyMagic,
-                    file.size() - end, " bytes at its end belong to no array");
+  if (end == file.size()) return;
+  file.check().that(file.read_up_to(end, kNpyMagic.size()) != kNpyMagic,
+                    "it holds several arrays, one after another. Save them with np.savez, and use load_npz");
+  file.check().fail(file.size() - end, " bytes at its end belong to no array");
 }
 
 }  // namespace
@@ -67,7 +69,7 @@ NpyHeader read_npy_header(const Input& file) {
   const NpyDictionary given = read_npy_dictionary(file, dictionary_start, length);
 
   NpyHeader header{.stored = {.stored_dtype = given.descr, .dtype = {}, .shape = given.shape},
-                   .encoding = {.is_big_endian = given.descr.starts_with('>')},
+                   .encoding = {},
                    .is_fortran_order = given.fortran_order,
                    .offset = dictionary_start + length};
   const auto* type = std::ranges::find(kTypes, without_byte_order(given.descr), &NpyType::code);
@@ -76,8 +78,8 @@ NpyHeader read_npy_header(const Input& file) {
     return header;
   }
   header.stored.dtype = type->dtype;
-  header.encoding.unsigned_bytes = type->unsigned_bytes;
-  header.stored.bytes = stored_bytes(check, "its array", given.shape, header.encoding.width_for(type->dtype));
+  header.encoding = {type->dtype, type->element, given.descr.starts_with('>')};
+  header.stored.bytes = stored_bytes(check, "its array", given.shape, header.encoding.bits() / 8);
   check_length(file, header.offset + header.stored.bytes);
   return header;
 }

@@ -12,18 +12,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// As with an ordinary write, a link stays and what it leads to is replaced. That may not exist yet.
-fs::path without_links(const FileChecks& check) {
-  constexpr int kMostLinks = 40;
-  std::error_code error;
-  fs::path place = fs::absolute(check.path(), error);
-  check.call(error, "write");
-  for (int links = 0; links < kMostLinks && fs::is_symlink(place, error); ++links) {
-    place = place.parent_path() / fs::read_symlink(place, error);
-  }
-  return place;
-}
-
 // Those of the file that is there, if any. A rename would replace what a write could not.
 std::optional<mode_t> permissions_to_keep(const FileChecks& check, const fs::path& target) {
   struct stat status{};
@@ -44,6 +32,17 @@ std::string unused_name(const FileChecks& check) {
 }
 
 }  // namespace
+
+fs::path without_links(const FileChecks& check) {
+  constexpr int kMostLinks = 40;
+  std::error_code error;
+  fs::path place = fs::absolute(check.path(), error);
+  check.call(error, "write");
+  for (int links = 0; links < kMostLinks && fs::is_symlink(place, error); ++links) {
+    place = place.parent_path() / fs::read_symlink(place, error);
+  }
+  return place;
+}
 
 // A file with no name vanishes with its process, so a kill leaves nothing to clear away.
 OutputFile::OutputFile(FileChecks check)
@@ -78,6 +77,14 @@ void OutputFile::write(const void* source, size_t bytes) {
     if (count < 0 && errno == EINTR) continue;
     check_.call(count >= 0, "write");
     done += count;
+  }
+  // So that the disk works while the rest is prepared, not only in `commit`. It does not wait.
+  constexpr uint64_t kWritebackBytes = uint64_t{16} << 20U;
+  written_ += bytes;
+  if (const uint64_t end = written_ / kWritebackBytes * kWritebackBytes; end > handed_to_disk_) {
+    sync_file_range(descriptor_.number(), static_cast<off_t>(handed_to_disk_),
+                    static_cast<off_t>(end - handed_to_disk_), SYNC_FILE_RANGE_WRITE);
+    handed_to_disk_ = end;
   }
 }
 

@@ -8,6 +8,9 @@ namespace backreel::detail {
 // Tests turn it off, to take the path of file systems that have no unnamed files, such as NFS.
 inline constinit thread_local bool tries_unnamed_files = true;
 
+// As with an ordinary write, a link stays and what it leads to is replaced. That may not exist yet.
+std::filesystem::path without_links(const FileChecks& check);
+
 // New contents for a path, written beside it. The path changes only in `commit`, and all at once.
 class OutputFile {
  public:
@@ -27,6 +30,7 @@ class OutputFile {
   FileChecks check_;
   std::filesystem::path target_, temporary_;
   Descriptor descriptor_;
+  uint64_t written_ = 0, handed_to_disk_ = 0;
   bool temporary_exists_ = false;
 };
 

@@ -5,10 +5,10 @@
 #include <tuple>
 
 #include "copy.h"
+#include "files/checksums.h"
 #include "files/elements.h"
 #include "files/json.h"
 #include "files/other_formats.h"
-#include "layout.h"
 
 namespace backreel::detail {
 namespace {
@@ -16,15 +16,41 @@ namespace {
 using Kind = JsonValue::Kind;
 
 constexpr std::string_view kMetadataKey = "__metadata__";
-// In the order of DType.
-constexpr auto kDTypeNames = std::to_array<std::string_view>(
-    {"BOOL", "U8", "I8", "I16", "I32", "I64", "F8_E4M3", "F8_E5M2", "F16", "BF16", "F32", "F64"});
 
-std::optional<DType> dtype_named(std::string_view name) {
-  const auto* found = std::ranges::find(kDTypeNames, name);
-  if (found == kDTypeNames.end()) return std::nullopt;
-  return static_cast<DType>(found - kDTypeNames.begin());
-}
+struct StoredType {
+  std::string_view name;
+  Encoding encoding;
+  // If not 0, the bits of an element that has no counterpart. Such a tensor loads as its parts.
+  size_t opaque_bits = 0;
+
+  size_t bits() const { return opaque_bits != 0 ? opaque_bits : encoding.bits(); }
+};
+
+// Saving takes the first that has the dtype.
+constexpr auto kTypes = std::to_array<StoredType>({
+    {"BOOL", {boolean}},
+    {"U8", {u8}},
+    {"I8", {i8}},
+    {"I16", {i16}},
+    {"I32", {i32}},
+    {"I64", {i64}},
+    {"F8_E4M3", {f8e4m3fn}},
+    {"F8_E5M2", {f8e5m2}},
+    {"F16", {f16}},
+    {"BF16", {bf16}},
+    {"F32", {f32}},
+    {"F64", {f64}},
+    {"U16", {i32, Element::u16}},
+    {"U32", {i64, Element::u32}},
+    {"U64", {i64, Element::u64}},
+    {"F8_E8M0", {bf16, Element::f8e8m0}},
+    {"F8_E4M3FNUZ", {bf16, Element::f8e4m3fnuz}},
+    {"F8_E5M2FNUZ", {bf16, Element::f8e5m2fnuz}},
+    {"F4", {f8e4m3fn, Element::f4e2m1}},
+    {"F6_E2M3", {u8}, 6},
+    {"F6_E3M2", {u8}, 6},
+    {"C64", {f32}, 64},
+});
 
 // A tensor's fields, as far as the header has given them.
 struct Fields {
@@ -42,13 +68,27 @@ SafetensorsHeader::Entry entry_from(const FileChecks& check, const std::string& 
   const int64_t end = fields.offsets->back();
   check.that(begin <= end, what, " has offsets that run backwards, from ", begin, " to ", end);
   const auto bytes = static_cast<uint64_t>(end - begin);
-  const std::optional<DType> dtype = dtype_named(*fields.dtype);
-  const uint64_t needed = stored_bytes(check, what, *fields.shape, dtype ? element_size(*dtype) : 0);
-  if (dtype && bytes != needed) {
-    check.fail(what, " is ", *dtype, format_shape(*fields.shape), ", which takes ", needed,
+  const uint64_t elements = stored_bytes(check, what, *fields.shape, 1);
+  const auto* type = std::ranges::find(kTypes, *fields.dtype, &StoredType::name);
+  SafetensorsHeader::Entry entry{{std::move(*fields.dtype), std::nullopt, std::move(*fields.shape), bytes},
+                                 data_start + begin,
+                                 std::nullopt};
+  if (type == kTypes.end()) return entry;
+  entry.encoding = type->encoding;
+  if (type->opaque_bits == 0) entry.stored.dtype = type->encoding.dtype;
+  // By groups of 8, since the count of bits could overflow.
+  const uint64_t last_bits = elements % 8 * type->bits();
+  const uint64_t needed = (elements / 8 * type->bits()) + (last_bits / 8);
+  if (last_bits % 8 != 0) check.fail(what, " is ", describe(entry.stored), ", which ends inside a byte");
+  if (bytes != needed) {
+    check.fail(what, " is ", describe(entry.stored), ", which takes ", needed,
                " bytes, but its offsets give it ", bytes);
   }
-  return {{std::move(*fields.dtype), dtype, std::move(*fields.shape), bytes}, data_start + begin};
+  return entry;
+}
+
+std::string_view name_of(DType dtype) {
+  return std::ranges::find(kTypes, dtype, [](const StoredType& type) { return type.encoding.dtype; })->name;
 }
 
 // Checks each tensor when the next one starts, so that a bad header fails early.
@@ -155,7 +195,15 @@ SafetensorsHeader read_safetensors_header(const InputFile& file) {
             [&](JsonPath path, const JsonValue& value) { collector.meet(path, value); });
   SafetensorsHeader header = collector.finish();
   check_tiling(file, header, data_start);
+  adopt_checksums(file, header);
   return header;
+}
+
+StoredTensor as_stored(const Tensor& tensor) {
+  return {std::string(name_of(tensor.dtype())),
+          tensor.dtype(),
+          {tensor.shape().begin(), tensor.shape().end()},
+          byte_count(tensor)};
 }
 
 std::string format_safetensors_header(const FileChecks& check, const NamedTensors& tensors,
@@ -171,8 +219,8 @@ std::string format_safetensors_header(const FileChecks& check, const NamedTensor
   for (const auto& [name, tensor] : tensors) {
     check.that(name != kMetadataKey, "the format keeps the name ", kMetadataKey, " for itself");
     const uint64_t begin = std::exchange(offset, offset + byte_count(tensor));
-    add(name, message(R"({"dtype":")", kDTypeNames.at(static_cast<size_t>(tensor.dtype())), R"(","shape":)",
-                      tensor.shape(), R"(,"data_offsets":[)", begin, ",", offset, "]}"));
+    add(name, message(R"({"dtype":")", name_of(tensor.dtype()), R"(","shape":)", tensor.shape(),
+                      R"(,"data_offsets":[)", begin, ",", offset, "]}"));
   }
 
   // The padding aligns the data, for readers that map the file.

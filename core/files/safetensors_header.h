@@ -1,5 +1,6 @@
 #pragma once
 
+#include "files/encoding.h"
 #include "files/input_file.h"
 
 // A safetensors file is 8 bytes that give the header's length, that header in JSON, and the tensors' bytes.
@@ -8,15 +9,21 @@ namespace backreel::detail {
 struct SafetensorsHeader {
   struct Entry {
     StoredTensor stored;
-    uint64_t offset = 0;  // From the start of the file.
+    uint64_t offset = 0;               // From the start of the file.
+    std::optional<Encoding> encoding;  // Nothing if the dtype is unknown.
+    std::optional<uint64_t> checksum = {};
   };
 
   std::map<std::string, Entry> entries;
   Metadata metadata;
 };
 
-// Throws unless it is well formed, and its tensors fill the rest of the file exactly.
+// Throws unless it is well formed, its tensors fill the rest of the file exactly, and it matches its checksum
+// if it has one.
 SafetensorsHeader read_safetensors_header(const InputFile& file);
+
+// As the header would describe it.
+StoredTensor as_stored(const Tensor& tensor);
 
 using NamedTensors = std::vector<std::pair<std::string, Tensor>>;
 

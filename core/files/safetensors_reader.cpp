@@ -1,10 +1,9 @@
 #include "files/safetensors_reader.h"
 
 #include <algorithm>
+#include <array>
 
-#include "copy.h"
-#include "cpu/parallel.h"
-#include "files/elements.h"
+#include "cpu/tasks.h"
 #include "files/other_formats.h"
 #include "files/shard_index.h"
 #include "tensor_impl.h"
@@ -85,7 +84,15 @@ void SafetensorsReader::open_shards(const InputFile& index_file) {
 void SafetensorsReader::add(const std::string& name, const InputFile& file,
                             const SafetensorsHeader::Entry& entry) {
   tensors_[name] = entry.stored;
-  places_[name] = {&file, entry.offset};
+  places_[name] = {&file, entry.offset, entry.stored.bytes, entry.encoding, entry.checksum};
+  has_checksums_ = has_checksums_ || entry.checksum.has_value();
+}
+
+Encoding SafetensorsReader::encoding_of(const std::string& name) const {
+  const std::optional<Encoding>& encoding = places_.at(name).encoding;
+  if (encoding) return *encoding;
+  check_.fail("tensor ", quote(name), " has the dtype ", quote(tensors_.at(name).stored_dtype),
+              ", which this release does not know. SafetensorsFile loads the others by name");
 }
 
 std::pair<Shape, DType> SafetensorsReader::loadable(const std::string& name) const {
@@ -93,18 +100,20 @@ std::pair<Shape, DType> SafetensorsReader::loadable(const std::string& name) con
   const auto found = tensors_.find(name);
   check_.that(found != tensors_.end(), "it has no ", what);
   const StoredTensor& stored = found->second;
-  if (!stored.dtype) {
-    check_.fail(what, " has the dtype ", quote(stored.stored_dtype),
-                ", which backreel lacks. SafetensorsFile loads the others by name");
-  }
-  return {loadable_shape(check_, what, stored.shape), *stored.dtype};
+  const DType dtype = encoding_of(name).dtype;
+  std::vector<int64_t> shape = stored.shape;
+  // Packed elements come as their bytes, and complex ones as pairs.
+  if (!stored.dtype && dtype == u8) shape = {static_cast<int64_t>(stored.bytes)};
+  if (!stored.dtype && dtype == f32) shape.push_back(2);
+  return {loadable_shape(check_, what, shape), dtype};
 }
 
 Tensor SafetensorsReader::load(const std::string& name, Device device) const {
   const auto [shape, dtype] = loadable(name);
-  Tensor result = allocate(shape, dtype, device, Fit::exact);
-  read_into({{name, result}});
-  return result;
+  const TensorMap result{{name, allocate(shape, dtype, device, Fit::exact)}};
+  verify(result);
+  read_into(result);
+  return result.at(name);
 }
 
 TensorMap SafetensorsReader::load_all(Device device) const {
@@ -114,36 +123,79 @@ TensorMap SafetensorsReader::load_all(Device device) const {
     const auto [shape, dtype] = loadable(name);
     result[name] = allocate(shape, dtype, device, Fit::exact);
   }
+  verify(result);
   read_into(result);
   return result;
 }
 
-// In the order of the files, which a disk likes best. Threads share out a large tensor's bytes, and take
-// small tensors whole.
-void SafetensorsReader::read_into(const TensorMap& destinations) const {
-  std::vector<std::pair<Place, const Tensor*>> reads;
-  for (const auto& [name, tensor] : destinations) reads.emplace_back(places_.at(name), &tensor);
-  std::ranges::sort(reads);
-  const auto is_small = [](const auto& read) {
-    return is_dense_on_cpu(*read.second) && byte_count(*read.second) <= InputFile::kChunkBytes;
-  };
-  const auto do_read = [](const auto& read) {
-    read_elements(*read.first.file, read.first.offset, *read.second);
-  };
-  for (auto next = reads.begin(); next != reads.end();) {
-    const auto large = std::find_if_not(next, reads.end(), is_small);
-    constexpr int64_t kTensorsAtOnce = 16;
-    cpu::parallel_for(large - next, kTensorsAtOnce,
-                      [&](int64_t begin, int64_t end) { std::for_each(next + begin, next + end, do_read); });
-    if (large == reads.end()) break;
-    do_read(*large);
-    next = large + 1;
+std::vector<SafetensorsReader::Placed> SafetensorsReader::in_file_order(const TensorMap& tensors) const {
+  std::vector<Placed> result;
+  for (const auto& named : tensors) result.emplace_back(&places_.at(named.first), &named);
+  std::ranges::sort(result, {},
+                    [](const Placed& one) { return std::pair(one.first->file, one.first->offset); });
+  return result;
+}
+
+void SafetensorsReader::verify(const TensorMap& tensors) const {
+  if (!has_checksums_) return;
+  std::vector<Placed> checked = in_file_order(tensors);
+  std::erase_if(checked, [](const Placed& one) { return !one.first->checksum; });
+  std::vector<FileRange> ranges(checked.size());
+  std::ranges::transform(checked, ranges.begin(), [](const Placed& one) { return one.first->range(); });
+  const std::vector<uint64_t> found = checksums_of(ranges);
+  for (size_t i = 0; i < checked.size(); ++i) {
+    const auto [place, named] = checked[i];
+    if (found[i] != place->checksum) fail_checksum(place->file->check(), "tensor " + quote(named->first));
   }
 }
 
-void SafetensorsReader::check_readable(const std::string& name) const {
-  const auto [file, offset] = places_.at(name);
-  file->check_readable(offset, tensors_.at(name).bytes);
+void SafetensorsReader::check_readable(const TensorMap& tensors) const {
+  for (const auto& [place, named] : in_file_order(tensors)) {
+    if (!place->checksum) place->file->check_readable(place->offset, place->bytes);
+  }
+}
+
+// Bytes that need no more than reading are cut into chunks, which all threads share with no pause between
+// tensors.
+void SafetensorsReader::read_into(const TensorMap& destinations) const {
+  std::vector<std::pair<FileRange, std::byte*>> chunks;
+  uint64_t total_bytes = 0;
+  for (const auto& [place, named] : in_file_order(destinations)) {
+    const auto& [name, tensor] = *named;
+    const Encoding encoding = encoding_of(name);
+    const bool is_verbatim = encoding.element == Element::plain && encoding.dtype != boolean;
+    if (!is_verbatim || !is_dense_on_cpu(tensor) || tensor.dtype() != encoding.dtype) {
+      read_elements(*place->file, place->offset, tensor, encoding);
+      continue;
+    }
+    ask_for_huge_pages(tensor);
+    total_bytes += place->bytes;
+    for (uint64_t done = 0; done < place->bytes; done += Input::kChunkBytes) {
+      const uint64_t bytes = std::min<uint64_t>(place->bytes - done, Input::kChunkBytes);
+      chunks.emplace_back(FileRange{place->file, place->offset + done, bytes},
+                          static_cast<std::byte*>(tensor.raw_data()) + done);
+    }
+  }
+  cpu::share_tasks(std::ssize(chunks), Input::threads_for(total_bytes), [&](cpu::Tasks& tasks) {
+    while (const auto task = tasks.next()) {
+      const auto& [range, destination] = chunks[*task];
+      range.file->read(range.offset, destination, range.bytes);
+    }
+  });
+}
+
+void SafetensorsReader::for_each_piece(const std::string& name, const Tensor& tensor,
+                                       const PieceVisitor& visit) const {
+  const Place& place = places_.at(name);
+  read_pieces(*place.file, place.offset, tensor, encoding_of(name), visit);
+}
+
+bool SafetensorsReader::stores_alike(const std::string& name, const std::string& other) const {
+  const auto checksum_at = [](const Place& place) {
+    return place.checksum ? *place.checksum : checksums_of(std::array{place.range()})[0];
+  };
+  return tensors_.at(name).stored_dtype == tensors_.at(other).stored_dtype &&
+         checksum_at(places_.at(name)) == checksum_at(places_.at(other));
 }
 
 }  // namespace detail

@@ -2,7 +2,8 @@
 
 #include <list>
 
-#include "files/safetensors_header.h"
+#include "files/checksums.h"
+#include "files/elements.h"
 
 namespace backreel::detail {
 
@@ -19,19 +20,35 @@ class SafetensorsReader {
   Tensor load(const std::string& name, Device device) const;
   // Throws before it reads any, unless all can be loaded.
   TensorMap load_all(Device device) const;
-  // Each has the shape and dtype that are stored under its name.
+
+  // The rest take tensors of the shapes that are stored under their names.
+
+  // Throws unless those that have checksums match them.
+  void verify(const TensorMap& tensors) const;
+  // Throws unless the disk gives all the bytes of those that have none.
+  void check_readable(const TensorMap& tensors) const;
+  // Converts where the dtypes differ. It does not verify.
   void read_into(const TensorMap& destinations) const;
-  // Throws unless the disk gives all of its bytes.
-  void check_readable(const std::string& name) const;
+  // Gives each piece of `tensor` with the stored values that belong there.
+  void for_each_piece(const std::string& name, const Tensor& tensor, const PieceVisitor& visit) const;
+  // Whether the two have the same dtype and bytes.
+  bool stores_alike(const std::string& name, const std::string& other) const;
 
  private:
   struct Place {
     const InputFile* file;
-    uint64_t offset;
+    uint64_t offset, bytes;
+    std::optional<Encoding> encoding;
+    std::optional<uint64_t> checksum;
 
-    auto operator<=>(const Place&) const = default;
+    FileRange range() const { return {file, offset, bytes}; }
   };
+  using Placed = std::pair<const Place*, const TensorMap::value_type*>;
 
+  // Which a disk likes best.
+  std::vector<Placed> in_file_order(const TensorMap& tensors) const;
+  // Throws for a dtype that is unknown.
+  Encoding encoding_of(const std::string& name) const;
   void open_shards(const InputFile& index_file);
   void add(const std::string& name, const InputFile& file, const SafetensorsHeader::Entry& entry);
   // Throws unless there is such a tensor, and a Tensor can hold it.
@@ -42,6 +59,7 @@ class SafetensorsReader {
   std::map<std::string, StoredTensor> tensors_;
   std::map<std::string, Place> places_;
   Metadata metadata_;
+  bool has_checksums_ = false;
 };
 
 }  // namespace backreel::detail

@@ -5,9 +5,12 @@
 #include <set>
 
 #include "copy.h"
+#include "files/checksums.h"
 #include "files/elements.h"
+#include "files/path_lock.h"
 #include "files/safetensors_header.h"
 #include "files/shard_index.h"
+#include "tensor_impl.h"
 
 namespace backreel {
 namespace detail {
@@ -21,6 +24,7 @@ void check_defined(const FileChecks& check, const TensorMap& tensors) {
   for (const auto& [name, tensor] : tensors) {
     if (!tensor.defined()) check.fail("tensor ", quote(name), " is undefined");
   }
+  check.that(!tensors.contains(kChecksumsName), "the name ", kChecksumsName, " is a checkpoint's own");
 }
 
 std::vector<TensorMap> cut_into_shards(const TensorMap& tensors, uint64_t most_bytes) {
@@ -79,6 +83,8 @@ void write_sharded(const FileChecks& check, const TensorMap& tensors, const Safe
   std::error_code ignored;
   check.that(!fs::is_symlink(check.path(), ignored),
              "it is a link, so its shards would belong in two folders. Save to the path that it leads to");
+  // Two savers would choose the same names for their shards, and remove each other's.
+  const PathLock turn(check, PathLock::Purpose::save);
   const fs::path folder = check.path().parent_path();
   constexpr uint64_t kDefaultShardBytes = 5'000'000'000;
   const std::vector<TensorMap> shards =
@@ -116,6 +122,33 @@ void write_sharded(const FileChecks& check, const TensorMap& tensors, const Safe
   }
 }
 
+// The checksums come last, in a tensor of their own, so one pass writes the file.
+void write_with_checksums(const FileChecks& check, OutputFile& file, const NamedTensors& tensors,
+                          const Metadata& metadata) {
+  const auto count = std::ssize(tensors) + 1;
+  NamedTensors all = tensors;
+  all.emplace_back(kChecksumsName, allocate({count, sizeof(uint64_t)}, u8, Device::cpu()));
+  file.write(format_safetensors_header(check, all, metadata));
+  std::map<std::string, StoredTensor> stored;
+  std::map<std::string, uint64_t> by_name;
+  for (const auto& [name, tensor] : tensors) {
+    Checksum checksum;
+    // From a copy, so that the file gets the bytes that were hashed even if another thread is writing to
+    // them.
+    copy_bytes(tensor, [&](std::string_view bytes) {
+      checksum.add(bytes.data(), bytes.size());
+      file.write(bytes);
+    });
+    by_name[name] = checksum.finish();
+    stored[name] = as_stored(tensor);
+  }
+  std::vector<uint64_t> checksums;
+  checksums.reserve(count);
+  for (const auto& [name, checksum] : by_name) checksums.push_back(checksum);
+  checksums.push_back(header_checksum(stored, metadata));
+  file.write(checksums.data(), std::span(checksums).size_bytes());
+}
+
 }  // namespace
 
 void write_safetensors(const FileChecks& check, const TensorMap& tensors, const Metadata& metadata) {
@@ -128,8 +161,13 @@ void write_safetensors(const FileChecks& check, const TensorMap& tensors, const 
     }
   }
   OutputFile file(check);
-  file.write(format_safetensors_header(check, ordered, metadata));
-  for (const auto& [name, tensor] : ordered) write_elements(file, tensor);
+  if (needs_checksums(metadata)) {
+    write_with_checksums(check, file, ordered, metadata);
+  } else {
+    file.write(format_safetensors_header(check, ordered, metadata));
+    for (const auto& [name, tensor] : ordered) write_elements(file, tensor);
+  }
+  // Each download has waited for its GPU, so a fault that a kernel left has been thrown by now.
   file.commit();
 }
 
@@ -141,10 +179,13 @@ void save_safetensors(const std::filesystem::path& path, const TensorMap& tensor
                       const SafetensorsOptions& options) {
   const FileCall call("save_safetensors");
   const FileChecks check = call.checks_for(path);
-  if (path.native().ends_with(kIndexEnding)) return write_sharded(check, tensors, options);
+  SafetensorsOptions completed = options;
+  // transformers can refuse a file that does not say whose layout it has.
+  completed.metadata.emplace("format", "pt");
+  if (path.native().ends_with(kIndexEnding)) return write_sharded(check, tensors, completed);
   check.that(!options.max_shard_bytes,
              "max_shard_bytes needs the path of an index, such as model.safetensors.index.json");
-  write_safetensors(check, tensors, options.metadata);
+  write_safetensors(check, tensors, completed.metadata);
 }
 
 }  // namespace backreel

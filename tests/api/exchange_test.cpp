@@ -56,6 +56,19 @@ TEST_CASE("API: checkpoint files [cpu]") {
   CHECK(values(copy) == Values{1});
 }
 
+TEST_CASE("API: claiming a checkpoint, and resuming with other options [cpu]") {
+  const backreel::testing::TemporaryFolder folder;
+  const br::FileLock lock(folder / "run");
+  const br::Tensor w = br::ones({1}, {.requires_grad = true});
+  br::SGD optimizer({w});
+  br::TrainingState state{{{"w", w}}, {&optimizer}};
+  br::save_checkpoint(folder / "run", state);
+  optimizer.set_lr(0.5);
+  br::load_checkpoint(folder / "run", state, br::ResumeOptions{.changed_options = {"lr"}});
+  CHECK(optimizer.lr() == 0.5);
+  CHECK(br::load_parameters(folder / "run", {}) == std::vector<std::string>{"w"});
+}
+
 TEST_CASE("API: pointers and DLPack [cpu]") {
   std::array<float, 3> memory{1, 2, 3};
   bool released = false;

@@ -185,5 +185,36 @@ CPU_TEST("files: savers that race leave one's whole file") {
   expect_same_bits(found, found.select(0, 0).expand({5000}));
 }
 
+CPU_TEST("files: savers that race for one index leave one's whole model, and nothing else") {
+  const TemporaryFolder folder;
+  const auto save_often = [&](double value) {
+    const Tensor x = full({1}, value);
+    for (int i = 0; i < 10; ++i) {
+      save_safetensors(folder / "index.json", {{"a", x}, {"b", x}, {"c", x}}, {.max_shard_bytes = 1});
+    }
+  };
+  std::thread other(save_often, 1);
+  save_often(2);
+  other.join();
+  const TensorMap found = load_safetensors(folder.path());
+  expect_same_tensors(found, {{"a", found.at("a")}, {"b", found.at("a")}, {"c", found.at("a")}});
+  CHECK(std::distance(fs::directory_iterator(folder.path()), {}) == 4);
+}
+
+CPU_TEST("files: a lock keeps out a second one by any name, outlasts saves, and leaves nothing") {
+  const TemporaryFolder folder;
+  fs::create_symlink("index.json", folder / "link");
+  {
+    const FileLock lock(folder / "index.json");
+    const FileLock another(folder / "other");
+    save_safetensors(folder / "index.json", {{"a", ones({1})}});
+    for (const char* name : {"index.json", "./index.json", "link"}) {
+      EXPECT_ERROR(FileLock(folder / name), "it is in use by another run");
+    }
+  }
+  CHECK(folder.names() == "index-00001-of-00001.safetensors index.json link");
+  CHECK_NOTHROW(const FileLock again(folder / "link"));
+}
+
 }  // namespace
 }  // namespace backreel::testing

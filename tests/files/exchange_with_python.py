@@ -22,7 +22,8 @@ except ImportError as error:
     sys.exit(0)
 
 COPY_TENSORS, CHECK = (Path(argument).resolve() for argument in sys.argv[1:])
-MANUAL = Path(__file__).resolve().parents[2] / "docs" / "backreel-check.md"
+HERE = Path(__file__).resolve().parent
+MANUAL = HERE.parents[1] / "docs" / "backreel-check.md"
 SHAPES = [(), (0,), (7,), (3, 0, 2), (2, 3, 50)]
 SHARED_DTYPES = ["?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8"]
 NARROW_FLOATS = [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
@@ -85,6 +86,32 @@ def exchange_safetensors() -> None:
     assert index["metadata"]["total_size"] == sum(array.nbytes for array in arrays.values())
 
 
+def load_other_dtypes() -> None:
+    """Every code of each float that backreel lacks."""
+    codes = np.arange(256, dtype="u1")
+    nibbles = np.stack([codes & 15, codes >> 4], axis=1)
+    arrays = {
+        "F8_E8M0": codes.view(ml_dtypes.float8_e8m0fnu),
+        "F8_E4M3FNUZ": codes.view(ml_dtypes.float8_e4m3fnuz),
+        "F8_E5M2FNUZ": codes.view(ml_dtypes.float8_e5m2fnuz),
+        "F4": nibbles.view(ml_dtypes.float4_e2m1fn),
+    }
+    for dtype, array in arrays.items():
+        header = json.dumps({"x": {"dtype": dtype, "shape": array.shape, "data_offsets": [0, 256]}}).encode()
+        Path("theirs").write_bytes(len(header).to_bytes(8, "little") + header + codes.tobytes())
+        assert contents("theirs")["x"]["dtype"] == dtype
+        subprocess.run([COPY_TENSORS, "theirs", "ours", "values"], check=True)
+        expect_values(safetensors.numpy.load_file("values")["x"], array)
+
+
+def open_checkpoint() -> None:
+    sample = HERE / "samples" / "trainer_v2.safetensors"
+    subprocess.run([COPY_TENSORS, sample, "ours", "values"], check=True)
+    tensors = safetensors.numpy.load_file("ours")
+    assert tensors["backreel/step"] == 201
+    assert tensors["backreel/checksums"].shape == (len(tensors), 8)
+
+
 def run_manual() -> None:
     """Each Python block that needs no PyTorch, and then the commands in the shell block after it."""
     pairs = re.findall(r"```python\n([^`]*)```\s*```sh\n([^`]*)```", MANUAL.read_text(encoding="utf-8"))
@@ -100,4 +127,6 @@ with tempfile.TemporaryDirectory() as folder:
     os.chdir(folder)
     exchange_npy()
     exchange_safetensors()
+    load_other_dtypes()
+    open_checkpoint()
     run_manual()

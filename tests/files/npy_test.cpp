@@ -85,8 +85,6 @@ CPU_TEST("npy: headers from other writers load") {
                            "{ 'descr' : '=u1' ,\n 'fortran_order' : True , 'shape' : ( 1L, 2L, ) }  \n"}) {
     expect_same_bits(load_bytes(npy_bytes(text, "\x05\x06")), tensor<uint8_t>({5, 6}, {1, 2}));
   }
-  const std::string first_of_two = read_bytes(sample("bool.npy")) + read_bytes(sample("f32.npy"));
-  expect_values(load_bytes(first_of_two), {1, 0, 1});
 }
 
 CPU_TEST("npy: the locale changes nothing") {
@@ -119,6 +117,7 @@ CPU_TEST("npy: a bad header is refused, with the file and the cause") {
            {npy_bytes("{'descr': '<f4', 'shape': ()}", four), "needs descr, fortran_order and shape"},
            {npy_bytes("{'fortran_order': 0}"), "True or False"},
            {npy_bytes(header("'<f4'", "()") + "x", four), "expected nothing more"},
+           {good + good, "several arrays, one after another"},
            {good + "\r", "1 bytes at its end belong to no array"},
            {"\x93NUMPY\x04"s + good.substr(7), "npy format 4.0"},
            {good.substr(0, 8) + "\xff\xff\xff\xff", "over the limit of 100 MB"},

@@ -91,21 +91,21 @@ CPU_TEST("npz: a bad archive is refused, with the file and the cause, before any
 }
 
 CPU_TEST("npz: a flipped bit never gives other values") {
-  const TemporaryFile file;
+  const TensorMap expected = sample_arrays();
   for (const char* name : {"stored.npz", "compressed_zip64.npz"}) {
-    const std::string good = read_bytes(sample(name));
-    for (size_t at = 0; at < good.size(); ++at) {
-      std::string bytes = good;
-      bytes[at] = static_cast<char>(bytes[at] ^ (1 << (at % 8)));
-      write_bytes(file.path(), bytes);
-      CAPTURE(at);
-      TensorMap loaded = sample_arrays();
+    const TemporaryFile file(read_bytes(sample(name)));
+    const size_t bits = 8 * file.read().size();
+    for (size_t bit = 0; bit < bits; bit += 7) {
+      CAPTURE(bit);
+      flip_bit(file.path(), bit);
+      TensorMap loaded = expected;
       error_from([&] { loaded = load_npz(file.path()); });
-      CHECK(loaded.size() == 4);
+      CHECK(loaded.size() == expected.size());
       // A zip archive's CRCs leave out the names.
-      for (const auto& [array, values] : sample_arrays()) {
+      for (const auto& [array, values] : expected) {
         if (loaded.contains(array)) expect_same_bits(loaded.at(array), values);
       }
+      flip_bit(file.path(), bit);
     }
   }
 }

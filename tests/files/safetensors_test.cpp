@@ -48,6 +48,7 @@ DEVICE_TEST("safetensors: any bits, layouts, names and metadata come back") {
     const std::string path = folder / (options.max_shard_bytes ? "index.json" : "one.safetensors");
     save_safetensors(path, laid_out, options);
     expect_same_tensors(load_safetensors(path, device), values);
+    options.metadata["format"] = "pt";
     CHECK(SafetensorsFile(path).metadata() == options.metadata);
   });
 }
@@ -65,7 +66,8 @@ CPU_TEST("safetensors: the bytes saved are aligned, whatever the locale") {
   const TemporaryFile file;
   save_safetensors(file.path(), {{"a", ones({1001}, {.dtype = u8})}, {"b", tensor<int16_t>({258})}},
                    {.metadata = {{"k", "v"}}});
-  const std::string header = R"({"__metadata__":{"k":"v"},)" + entry("b", "I16", "[1]", "[0,2]") + "," +
+  const std::string header = R"({"__metadata__":{"format":"pt","k":"v"},)" +
+                             entry("b", "I16", "[1]", "[0,2]") + "," +
                              entry("a", "U8", "[1001]", "[2,1003]") + "}";
   CHECK(file.read() ==
         safetensors_bytes(header + std::string(-header.size() % 8, ' '), "\2\1" + std::string(1001, '\1')));
@@ -103,16 +105,56 @@ DEVICE_TEST("safetensors: listing loads nothing, and a tensor takes exactly its 
   EXPECT_ERROR(file.load("absent"), "it has no tensor 'absent'");
 }
 
+CPU_TEST("safetensors: a file says that its format is pt, unless it is given another") {
+  const TemporaryFile file(safetensors_bytes(R"({"__metadata__":{"format":"pt"}})"));
+  save_safetensors(file.path(), load_safetensors(file.path()));
+  CHECK(SafetensorsFile(file.path()).metadata() == Metadata{{"format", "pt"}});
+  save_safetensors(file.path(), {}, {.metadata = {{"format", "mlx"}}});
+  CHECK(SafetensorsFile(file.path()).metadata() == Metadata{{"format", "mlx"}});
+}
+
+DEVICE_TEST("safetensors: the dtypes that backreel lacks load in their documented forms") {
+  const auto expect_load = [&](const char* stored, const char* shape, const std::string& bytes,
+                               const Tensor& values, DType dtype) {
+    CAPTURE(stored);
+    const std::string header = "{" + entry("x", stored, shape, "[0," + printed(bytes.size()) + "]") + "}";
+    const Tensor loaded =
+        load_safetensors(TemporaryFile(safetensors_bytes(header, bytes)).path(), device).at("x");
+    CHECK((loaded.dtype() == dtype && loaded.shape() == values.shape()));
+    expect_values(loaded, values.to_vector<double>());
+  };
+  expect_load("U16", "[2]", "\xff\xff\1\0"s, tensor({65535, 1}), i32);
+  expect_load("U32", "[1]", "\xff\xff\xff\xff", tensor({4294967295.0}), i64);
+  expect_load("U64", "[1]", "\0\0\0\0\0\0\0\x40"s, tensor({0x1p62}), i64);
+  expect_load("F8_E8M0", "[4]", "\0\x7f\xfe\xff"s, tensor({0x1p-127, 1.0, 0x1p127, kNan}), bf16);
+  expect_load("F8_E4M3FNUZ", "[4]", "\1\x40\xff\x80", tensor({0x1p-10, 1.0, -240.0, kNan}), bf16);
+  expect_load("F8_E5M2FNUZ", "[4]", "\1\x40\xff\x80", tensor({0x1p-17, 1.0, -57344.0, kNan}), bf16);
+  expect_load("F4", "[2,5]", "\x10\x32\x54\x76\xf9",
+              floats({0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.5, -6}, {2, 5}, Device::cpu()), f8e4m3fn);
+  expect_load("F6_E2M3", "[2,2]", "\1\2\3", tensor({1, 2, 3}), u8);
+  expect_load("C64", "[1]", "\0\0\x80\x3f\0\0\0\xc0"s, floats({1, -2}, {1, 2}, Device::cpu()), f32);
+}
+
+DEVICE_TEST("safetensors: F4 is read in pieces that may start inside a byte [slow]") {
+  constexpr int64_t kRow = (1 << 23) + 1;
+  const TemporaryFile file(
+      safetensors_bytes("{" + entry("x", "F4", printed(Shape{2, kRow}), printed(Shape{0, kRow})) + "}",
+                        std::string(kRow, '\x42')));
+  const Tensor loaded = zeros({2, kRow}, {.dtype = bf16, .device = device});
+  load_parameters(file.path(), {{"x", loaded}});
+  expect_exact(loaded.reshape({kRow, 2}), tensor({1.0F, 2.0F}).expand({kRow, 2}));
+}
+
 CPU_TEST("safetensors: what a Tensor cannot hold is named, and does not stop the others") {
   const TemporaryFile saved(file_of(
-      entry("wide", "U32", "[1]", "[0,4]") + "," + entry("new", "F4", "[4]", "[4,6]") + "," +
+      entry("wide", "U31", "[1]", "[0,4]") + "," + entry("new", "F3", "[4]", "[4,6]") + "," +
           entry("deep", "U8", "[1,1,1,1,1,1,1,1,1]", "[6,7]") + "," + entry("fine", "I16", "[]", "[7,9]"),
       9));
   const SafetensorsFile file(saved.path());
   CHECK((file.tensors().size() == 4 && !file.tensors().at("new").dtype));
   expect_values(file.load("fine"), {257});
-  EXPECT_ERROR(file.load("wide"), "tensor 'wide' has the dtype 'U32', which backreel lacks");
-  EXPECT_ERROR(file.load("new"), "'F4'");
+  EXPECT_ERROR(file.load("wide"), "tensor 'wide' has the dtype 'U31', which this release does not know");
+  EXPECT_ERROR(file.load("new"), "'F3'");
   EXPECT_ERROR(load_safetensors(saved.path()), "tensor 'deep' has 9 axes");
 }
 
@@ -148,6 +190,8 @@ CPU_TEST("safetensors: a bad file is refused, with its name and the cause, befor
   reset_peak_memory(Device::cpu());
   for (const auto& [bytes, cause] : std::initializer_list<std::pair<std::string, const char*>>{
            {one("[2]", "[0,4]"), "tensor 'a' is f32[2], which takes 8 bytes, but its offsets give it 4"},
+           {file_of(entry("a", "F4", "[3]", "[0,2]"), 2), "which ends inside a byte"},
+           {file_of(entry("a", "U16", "[2]", "[0,8]"), 8), "which takes 4 bytes"},
            {one("[]", "[0,8]"), "which takes 4 bytes"},
            {one("[1000000000000]", "[0,4000000000000]"), "tensor 'a' runs past the end"},
            {one("[1]", "[9223372036854775803,9223372036854775807]"), "runs past the end"},

@@ -81,15 +81,15 @@ DEVICE_TEST("checkpoint files: a resumed run ends with the bits of one that was 
   }
 }
 
-// This file is never written again.
-DEVICE_TEST("checkpoint files: version 1 opens, whole") {
+// These files are never written again.
+void expect_whole_sample(const std::string& name, Device device) {
   const Tensor weight = leaf(zeros({2}, {.dtype = bf16, .device = device}));
   const Tensor bias = leaf(zeros({}, {.dtype = f64, .device = device}));
   const Tensor seen = zeros({1}, {.dtype = i32, .device = device});
   AdamW adam({weight}, {.beta1 = 0.5, .beta2 = 0.5, .eps = 0, .weight_decay = 0});
   SGD sgd({bias}, {.momentum = 0.5});
   TrainingState state{{{"weight", weight}, {"bias", bias}, {"seen", seen}}, {&adam, &sgd}};
-  load_checkpoint(sample("checkpoint_v1.safetensors"), state);
+  load_checkpoint(sample(name), state);
   const Tensor first_draw = randint(0, 1000000, {4});
 
   CHECK((state.step == 7 && adam.lr() == 0.25 && sgd.lr() == 0.5));
@@ -110,6 +110,73 @@ DEVICE_TEST("checkpoint files: version 1 opens, whole") {
   expect_values(bias, {3 - (0.5 * 3)});
   const double moved = 0.25 / std::sqrt(0.75);
   expect_exact(weight, tensor({1 + 0x1p-8 - moved, -2 + moved}));
+}
+
+DEVICE_TEST("checkpoint files: version 1 opens, whole") {
+  expect_whole_sample("checkpoint_v1.safetensors", device);
+}
+
+DEVICE_TEST("checkpoint files: version 2 opens, whole") {
+  expect_whole_sample("checkpoint_v2.safetensors", device);
+}
+
+DEVICE_TEST("checkpoint files: an optimizer with other options is refused, unless the change is asked for") {
+  const Tensor w = leaf(ones({2}, {.device = device}));
+  const TemporaryFile file;
+  AdamW first({w}, {.lr = 0.25});
+  save_checkpoint(file.path(), {{{"w", w}}, {&first}});
+  w.detach().zero_();
+  const auto resume = [&](const AdamWOptions& options, const std::vector<std::string>& changed = {}) {
+    AdamW optimizer({w}, options);
+    TrainingState state{{{"w", w}}, {&optimizer}};
+    load_checkpoint(file.path(), state, {changed});
+    return optimizer.lr();
+  };
+  EXPECT_ERROR(
+      resume({.beta1 = 0.8, .weight_decay = 0}),
+      "beta1 of 'w' is 0.9 in the file and 0.8 here; weight_decay of 'w' is 0.01 in the file and 0 here");
+  EXPECT_ERROR(resume({.beta2 = 0.99900001}, {"beta1"}), "is 0.999 in the file and 0.99900001 here");
+  EXPECT_ERROR(resume({.eps = 1e-6}), "eps of 'w' is 1e-08 in the file");
+  expect_values(w, {0, 0});
+  CHECK(resume({.lr = 0.5, .beta2 = 0.95}, {"beta2"}) == 0.25);
+  CHECK(resume({.lr = 0.5}, {"lr"}) == 0.5);
+  expect_values(w, {1, 1});
+}
+
+DEVICE_TEST("checkpoint files: momentum can be turned on and off") {
+  const Tensor w = leaf(zeros({1}, {.device = device}));
+  const TemporaryFile file;
+  SGD plain({w}, {.lr = 1});
+  SGD heavy({w}, {.lr = 1, .momentum = 0.5});
+  TrainingState with_plain{{{"w", w}}, {&plain}};
+  TrainingState with_heavy{{{"w", w}}, {&heavy}};
+  const auto step = [&](SGD& optimizer) {
+    sum(w).backward();
+    optimizer.step();
+  };
+  save_checkpoint(file.path(), with_plain);
+  step(heavy);  // Its velocity must not outlast the load.
+  EXPECT_ERROR(load_checkpoint(file.path(), with_heavy), "momentum of 'w' is 0 in the file and 0.5 here");
+  load_checkpoint(file.path(), with_heavy, {{"momentum"}});
+  step(heavy);
+  expect_values(w, {-1});
+  save_checkpoint(file.path(), with_heavy);
+  load_checkpoint(file.path(), with_plain, {{"momentum"}});
+  step(plain);
+  expect_values(w, {-2});
+}
+
+GPU_TEST("checkpoint files: a fault that a kernel left is thrown before the old file is replaced") {
+  const TemporaryFile file("old");
+  const Tensor bad_index = integers({5}, device);
+  for (const int64_t size : {0, 2}) {
+    const TensorMap tensors{{"cpu", ones({2})}, {"gpu", ones({size}, {.device = device})}};
+    index_select(ones({2}, {.device = device}), 0, bad_index);
+    EXPECT_ERROR(save_checkpoint(file.path(), {tensors}), "index_select");
+    index_select(ones({2}, {.device = device}), 0, bad_index);
+    EXPECT_ERROR(save_safetensors(file.path(), tensors), "index_select");
+  }
+  CHECK(file.read() == "old");
 }
 
 DEVICE_TEST("checkpoint files: a refused load names the cause and changes nothing") {
@@ -140,10 +207,10 @@ DEVICE_TEST("checkpoint files: a refused load names the cause and changes nothin
   expect_refusal(edited(good, [](TensorMap&, Metadata& metadata) { metadata.clear(); }), "not a checkpoint");
   const std::string newer = edited(good, [](TensorMap& tensors, Metadata& metadata) {
     tensors.clear();
-    metadata["backreel/version"] = "2";
+    metadata["backreel/version"] = "3";
   });
-  expect_refusal(newer, "format version '2', but this release reads up to version 1");
-  EXPECT_ERROR(load_parameters(TemporaryFile(newer).path(), {}), "format version '2'");
+  expect_refusal(newer, "format version '3', but this release reads up to version 2");
+  EXPECT_ERROR(load_parameters(TemporaryFile(newer).path(), {}), "format version '3'");
 }
 
 CPU_TEST("checkpoint files: one error names every kind of difference, and the first few of each") {
@@ -187,9 +254,10 @@ CPU_TEST("checkpoint files: tied weights may have two names") {
   tied.detach().zero_();
   load_checkpoint(file.path(), state);
   expect_values(tied, {1, 1});
-  save_safetensors(file.path(), {{"embedding", full({2}, 3)}, {"head", full({2}, 4)}});
-  load_parameters(file.path(), state.parameters);
-  expect_values(tied, {3, 3});
+  const std::string untied =
+      edited(file.read(), [](TensorMap& tensors, Metadata&) { tensors["head"].fill_(4); });
+  EXPECT_ERROR(load_checkpoint(TemporaryFile(untied).path(), state), "'embedding' and 'head' share memory");
+  expect_values(tied, {1, 1});
 }
 
 CPU_TEST("checkpoint files: a state that could not come back is refused") {
@@ -206,13 +274,6 @@ CPU_TEST("checkpoint files: a state that could not come back is refused") {
   EXPECT_ERROR(save({{{"backreel/step", x}}}), "starts as a checkpoint's own do");
   EXPECT_ERROR(save({.parameters = {}, .metadata = {{"backreel/version", "2"}}}), "is a checkpoint's own");
   CHECK(!std::filesystem::exists(file.path()));
-
-  save({{{"a", zeros({2})}, {"x", x}}});
-  for (const Tensor& unwritable : {ones({1}).expand({2}), x * 2}) {
-    EXPECT_ERROR(load_parameters(file.path(), {{"a", x}, {"x", unwritable}}),
-                 "'x' is expanded or the result of an op");
-    expect_values(x, {1, 1});
-  }
 }
 
 }  // namespace

@@ -57,7 +57,9 @@ inline void try_safetensors(const std::string& path) {
   }
   save_safetensors(scratch() / "copy", tensors, {file->metadata()});
   const SafetensorsFile copy(scratch() / "copy");
-  require(copy.metadata() == file->metadata(), "the metadata did not come back");
+  Metadata expected = file->metadata();
+  expected.emplace("format", "pt");
+  require(copy.metadata() == expected, "the metadata did not come back");
   for (const auto& [name, tensor] : tensors) require_same(copy.load(name), tensor);
 }
 

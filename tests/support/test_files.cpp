@@ -27,6 +27,13 @@ void write_bytes(const fs::path& path, std::string_view bytes) {
   std::ofstream(path, std::ios::binary) << bytes;
 }
 
+void flip_bit(const fs::path& path, size_t bit) {
+  std::fstream file(path, std::ios::in | std::ios::out | std::ios::binary);
+  const auto at = static_cast<std::streamoff>(bit / 8);
+  const int byte = file.seekg(at).get();
+  file.seekp(at).put(static_cast<char>(byte ^ (1 << (bit % 8))));
+}
+
 fs::path sample(const std::string& name) { return fs::path(BACKREEL_SAMPLES) / name; }
 
 std::string safetensors_bytes(const std::string& header, const std::string& data) {

@@ -8,6 +8,8 @@ namespace backreel::testing {
 
 std::string read_bytes(const std::filesystem::path& path);
 void write_bytes(const std::filesystem::path& path, std::string_view bytes);
+// In place, which is far quicker than writing the file again.
+void flip_bit(const std::filesystem::path& path, size_t bit);
 
 // One of those in tests/files/samples.
 std::filesystem::path sample(const std::string& name);

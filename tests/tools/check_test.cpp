@@ -278,11 +278,11 @@ CPU_TEST("backreel-check: a mask hides no difference between two files, and f8 h
 
 CPU_TEST("backreel-check: a listing shows what cannot be loaded too, and escapes names") {
   const TemporaryFile file(safetensors_bytes(
-      R"({"__metadata__":{"k\n":"\u001b"},"a\u0007":{"dtype":"U16","shape":[2],"data_offsets":[0,4]}})",
+      R"({"__metadata__":{"k\n":"\u001b"},"a\u0007":{"dtype":"X16","shape":[2],"data_offsets":[0,4]}})",
       "1234"));
   expect_run({"list", file.path()}, kPasses,
-             "a\\x07   U16        -         [2]    4\n1 tensors, 4 bytes\nmetadata k\\x0a: \\x1b\n");
-  expect_run({"compare", file.path(), file.path()}, kFails, "cannot compare 'U16'[2]");
+             "a\\x07   X16        -         [2]    4\n1 tensors, 4 bytes\nmetadata k\\x0a: \\x1b\n");
+  expect_run({"compare", file.path(), file.path()}, kFails, "cannot compare 'X16'[2]");
   expect_run({"list", sample("i16_fortran_big_endian.npy")}, kPasses, ">i2        i16       [2,3,4]  48");
 }
 

@@ -16,8 +16,9 @@
 namespace backreel {
 
 namespace detail {
+class PathLock;
 class SafetensorsReader;
-}
+}  // namespace detail
 
 /// Tensors by name.
 using TensorMap = std::map<std::string, Tensor>;
@@ -28,7 +29,7 @@ using Metadata = std::map<std::string, std::string>;
 struct StoredTensor {
   /// As the file spells it, such as "BF16".
   std::string stored_dtype;
-  /// Nothing if backreel lacks it.
+  /// The one that holds its elements exactly, such as i32 for "U16". Nothing if there is none.
   std::optional<DType> dtype;
   /// It may have more axes than a Tensor can.
   std::vector<std::int64_t> shape;
@@ -48,7 +49,7 @@ class SafetensorsFile {
   /// A temporary gives copies, so that a loop over `SafetensorsFile(path).tensors()` is safe.
   std::map<std::string, StoredTensor> tensors() const&& { return tensors(); }
   Metadata metadata() const&& { return metadata(); }
-  /// Reads one tensor.
+  /// Reads one tensor, and checks it if it has a checksum.
   Tensor load(const std::string& name, Device device = Device::cpu()) const;
 
  private:
@@ -60,6 +61,7 @@ TensorMap load_safetensors(const std::filesystem::path& path, Device device = De
 
 /// How `save_safetensors` writes.
 struct SafetensorsOptions {
+  /// Unless it has a "format", the file also gets "format": "pt", which Hugging Face transformers asks for.
   Metadata metadata = {};
   /// For a sharded model; the default is 5 GB. A larger tensor gets a shard of its own.
   std::optional<std::uint64_t> max_shard_bytes = {};
@@ -85,6 +87,17 @@ struct NpyOptions {
 
 /// Writes a NumPy array. The format has neither bf16 nor f8.
 void save_npy(const std::filesystem::path& path, const Tensor& tensor, const NpyOptions& options = {});
+
+/// Claims a path, such as a run's checkpoint, until the last copy of this or the process ends. The file need
+/// not exist, and loads and saves pay no heed to it.
+class FileLock {
+ public:
+  /// Throws if another FileLock, of any process, has the path.
+  [[nodiscard]] explicit FileLock(const std::filesystem::path& path);
+
+ private:
+  std::shared_ptr<const detail::PathLock> lock_;
+};
 
 /// Makes a name from a file safe to print: control characters and whatever is not UTF-8 become \xNN.
 std::string printable(std::string_view bytes);

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <string>
 #include <vector>
 
 // Checkpoints on disk. To trade time for memory within a step, see <backreel/checkpoint.h>.
@@ -22,16 +23,25 @@ struct TrainingState {
   Metadata metadata = {};
 };
 
-/// Writes one safetensors file, which replaces the old one only when it is whole on the disk. Gradients are
-/// not saved, so call it between steps.
+/// Writes one safetensors file with checksums, which replaces the old one only when it is whole on the disk.
+/// Gradients are not saved, so call it between steps.
 void save_checkpoint(const std::filesystem::path& path, const TrainingState& state);
 
-/// Also restores the generator and the optimizers' rates, though not their other options, and drops
-/// gradients. Before it changes anything, it names what is missing from the file, extra in it, or of another
-/// shape or dtype.
-void load_checkpoint(const std::filesystem::path& path, TrainingState& state);
+/// How `load_checkpoint` resumes.
+struct ResumeOptions {
+  /// The optimizers' options, such as "weight_decay" or "lr", that stay as they are now, whatever the file
+  /// has.
+  std::vector<std::string> changed_options = {};
+};
 
-/// The parameters alone, checked likewise, from a checkpoint or any other safetensors file.
-void load_parameters(const std::filesystem::path& path, const TensorMap& parameters);
+/// Also restores the generator and the optimizers' rates, and drops gradients. Before it changes anything, it
+/// names what is damaged, missing from the file, extra in it, or of another shape or dtype, and any other
+/// option of an optimizer that differs.
+void load_checkpoint(const std::filesystem::path& path, TrainingState& state,
+                     const ResumeOptions& options = {});
+
+/// The parameters alone, from a checkpoint or any other safetensors file. It converts floats to each
+/// parameter's dtype, and returns the file's names that went unused. The rest is checked as above.
+std::vector<std::string> load_parameters(const std::filesystem::path& path, const TensorMap& parameters);
 
 }  // namespace backreel

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <functional>
+
+#include "files/safetensors_reader.h"
+
+namespace backreel::detail {
+
+// The start of the names that a checkpoint keeps for itself.
+inline constexpr const char* kOwnPrefix = "backreel/";
+
+struct LoadRules {
+  // Whether a tensor of the file may go unused.
+  std::function<bool(const std::string& name)> may_be_extra;
+  bool converts_floats = false;
+};
+
+bool fits(const StoredTensor& stored, const Tensor& tensor, bool converts_floats = false);
+
+// Throws unless the file fits them, with one error that names each kind of difference.
+void check_fit(const FileChecks& check, const SafetensorsReader& file, const TensorMap& wanted,
+               const LoadRules& rules);
+
+// After `check_fit`. Whatever is wrong with the file's values is refused before the first write.
+void load_in_place(const FileChecks& check, const SafetensorsReader& file, const TensorMap& destinations);
+
+}  // namespace backreel::detail

@@ -1,0 +1,162 @@
+#include "tied_parameters.h"
+
+#include <backreel/blob.h>
+
+#include <algorithm>
+#include <array>
+
+#include "copy.h"
+#include "layout.h"
+#include "pieces.h"
+#include "tensor_impl.h"
+
+namespace backreel::detail {
+namespace {
+
+// By address, since two storages may cover the same memory of a user's.
+uintptr_t begin_of(const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.raw_data()); }
+
+uintptr_t end_of(const Tensor& tensor) {
+  return begin_of(tensor) +
+         (elements_spanned(tensor.shape(), tensor.strides()) * element_size(tensor.dtype()));
+}
+
+bool is_same_view(const Tensor& a, const Tensor& b) {
+  return begin_of(a) == begin_of(b) && a.dtype() == b.dtype() && a.shape() == b.shape() &&
+         a.strides() == b.strides();
+}
+
+// Zeroed CPU memory that is laid out as a group's is, to try a load on.
+class Replica {
+ public:
+  explicit Replica(const TensorMap& group) {
+    uintptr_t end = 0;
+    for (const auto& [name, tensor] : group) {
+      begin_ = std::min(begin_, begin_of(tensor) / sizeof(int64_t) * sizeof(int64_t));
+      end = std::max(end, end_of(tensor));
+    }
+    words_.resize(((end - begin_) / sizeof(int64_t)) + 1);
+  }
+
+  Tensor view(const Tensor& tensor) { return view(tensor, tensor.dtype()); }
+  // As signed integers, of which -1 sets every bit.
+  Tensor bits(const Tensor& tensor) {
+    const auto as_wide = [&](DType dtype) { return element_size(dtype) == element_size(tensor.dtype()); };
+    return view(tensor, *std::ranges::find_if(kIntegers, as_wide));
+  }
+
+ private:
+  static constexpr std::array kIntegers{i8, i16, i32, i64};
+
+  Tensor view(const Tensor& tensor, DType dtype) {
+    std::byte* first = reinterpret_cast<std::byte*>(words_.data()) + (begin_of(tensor) - begin_);
+    return from_blob(first, dtype, tensor.shape(), {.strides = tensor.strides()});
+  }
+
+  uintptr_t begin_ = UINTPTR_MAX;
+  std::vector<int64_t> words_;
+};
+
+bool has_every_bit_set(const Tensor& tensor) {
+  constexpr int64_t kPieceElements = 1 << 20;
+  bool result = true;
+  for_each_piece({tensor}, kPieceElements, [&](const Tensors& pieces) {
+    result = result && bytes_of(dense(pieces[0])).find_first_not_of('\xff') == std::string_view::npos;
+  });
+  return result;
+}
+
+[[noreturn]] void fail_to_agree(const FileChecks& check, const TensorMap& group, const std::string& name) {
+  for (const auto& [other, tensor] : group) {
+    if (other == name || !may_overlap(tensor, group.at(name))) continue;
+    check.fail("parameters ", quote(name), " and ", quote(other),
+               " share memory, but the file gives them different values. Untie them, or load only one");
+  }
+  check.fail("parameter ", quote(name),
+             " is expanded, but the file's values differ where its elements repeat. Load into a clone()");
+}
+
+// Loads them all, and then looks for one that has lost its values to another.
+void try_load(const FileChecks& check, const SafetensorsReader& file, const TensorMap& group) {
+  Replica replica(group);
+  for (const auto& [name, tensor] : group) file.read_into({{name, replica.view(tensor)}});
+  for (const auto& member : group) {
+    const auto compare = [&](const Tensor& piece, const Tensor& stored) {
+      const bool agrees = bytes_of(dense(piece)) == bytes_of(dense(stored, piece.dtype()));
+      if (!agrees) fail_to_agree(check, group, member.first);
+    };
+    file.for_each_piece(member.first, replica.view(member.second), compare);
+  }
+}
+
+}  // namespace
+
+TiedParameters::TiedParameters(const SafetensorsReader& file, const TensorMap& parameters) : file_(file) {
+  std::multimap<std::pair<int, uintptr_t>, const TensorMap::value_type*> by_address;
+  for (const auto& named : parameters) {
+    const Tensor& tensor = named.second;
+    if (tensor.numel() > 0) by_address.emplace(std::pair(tensor.device().index(), begin_of(tensor)), &named);
+  }
+  std::pair<int, uintptr_t> end;
+  for (const auto& [begin, named] : by_address) {
+    if (groups_.empty() || begin >= end) {
+      groups_.emplace_back();
+      end = begin;
+    }
+    groups_.back().insert(*named);
+    end.second = std::max(end.second, end_of(named->second));
+  }
+  std::erase_if(groups_, [](const TensorMap& group) {
+    return group.size() == 1 && !repeats_elements(group.begin()->second);
+  });
+}
+
+std::set<std::string> TiedParameters::filled_by_others() const {
+  std::set<std::string> names;
+  for (const TensorMap& group : groups_) {
+    Tensors given;
+    for (const auto& [name, tensor] : group) {
+      if (file_.tensors().contains(name)) given.push_back(tensor);
+    }
+    std::optional<Replica> marks;
+    const auto is_covered = [&](const Tensor& tensor) {
+      if (std::ranges::any_of(given, [&](const Tensor& other) { return is_same_view(tensor, other); })) {
+        return true;
+      }
+      if (!marks) {
+        marks.emplace(group);
+        for (const Tensor& other : given) fill(without_repeats(marks->bits(other), other.strides()), -1);
+      }
+      return has_every_bit_set(marks->bits(tensor));
+    };
+    for (const auto& [name, tensor] : group) {
+      if (!file_.tensors().contains(name) && is_covered(tensor)) names.insert(name);
+    }
+  }
+  return names;
+}
+
+std::set<std::string> TiedParameters::check_agreement(const FileChecks& check) const {
+  std::set<std::string> repeated;
+  for (const TensorMap& group : groups_) {
+    // The usual tie is one tensor that was saved twice, which needs no trial.
+    TensorMap distinct;
+    for (const auto& member : group) {
+      if (!file_.tensors().contains(member.first)) continue;
+      const bool repeats = std::ranges::any_of(distinct, [&](const auto& other) {
+        return is_same_view(member.second, other.second) && file_.stores_alike(member.first, other.first);
+      });
+      if (repeats) {
+        repeated.insert(member.first);
+      } else {
+        distinct.insert(member);
+      }
+    }
+    const bool may_clash =
+        distinct.size() > 1 || (distinct.size() == 1 && repeats_elements(distinct.begin()->second));
+    if (may_clash) try_load(check, file_, distinct);
+  }
+  return repeated;
+}
+
+}  // namespace backreel::detail
