@@ -72,6 +72,10 @@ void add_checkpoint_flags(CLI::App& app, Flags& flags) {
   app.add_option("--save-every", flags.save_every, "Seconds between saves (default: 60)")
       ->transform(whole_number_from<std::int64_t>(0))
       ->needs("--checkpoint");
+  app.add_option("--change", flags.changes, "Lets a resumed run differ in these, such as steps,batch")
+      ->delimiter(',')
+      ->check(CLI::IsMember({"steps", "batch", "text"}))
+      ->needs("--checkpoint");
   add_string(app, "--prompt", flags.prompt,
              "Trains nothing, and continues this text with the checkpoint's model")
       ->needs("--checkpoint")

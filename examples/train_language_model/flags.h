@@ -4,6 +4,7 @@
 #include <iosfwd>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "trainer.h"
 
@@ -19,6 +20,8 @@ struct Flags {
   std::string device = "auto";
   Method method;
   std::optional<std::string> checkpoint, prompt;
+  // Which of "steps", "batch" and "text" may differ from the checkpoint's.
+  std::vector<std::string> changes;
   std::int64_t save_every = 60;  // Seconds.
   int sample_bytes = 400;
   // The files to write.

@@ -57,7 +57,7 @@ void print_sample(const lm::Model& model, const std::string& prompt, const lm::F
 }
 
 void train(const lm::Flags& flags, const br::Communicator& ranks) {
-  const lm::Setup setup = lm::set_up(flags, ranks);
+  lm::Setup setup = lm::set_up(flags, ranks);
   const lm::Recipe& recipe = setup.recipe;
   const lm::SplitText split = lm::split_text(setup.text, recipe.size.length);
 
@@ -83,6 +83,7 @@ void train(const lm::Flags& flags, const br::Communicator& ranks) {
     learn(trainer, recipe.size, file, losses, ranks);
   });
   if (profiler && flags.profile) report(profiler->stop(), *flags.profile);
+  setup.lock.reset();  // An end by a signal would leave its file behind.
   // The launcher kills all ranks when one ends, so none may end while the first is writing.
   ranks.barrier();
   signals.reset();

@@ -1,15 +1,17 @@
 #include "recipe.h"
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <stdexcept>
+#include <utility>
 
 namespace lm {
 namespace {
 
 std::string fingerprint(const Flags& flags, std::string_view text) {
-  if (!flags.text) return "own";
-  return std::to_string(text.size()) + " bytes, hash " + std::to_string(hash_of(text));
+  return (flags.text ? "" : "own, ") + std::to_string(text.size()) + " bytes, hash " +
+         std::to_string(hash_of(text));
 }
 
 std::string shortest_digits(double value) {
@@ -110,17 +112,27 @@ Recipe stored_recipe(const std::string& checkpoint) {
 
 Recipe resumed_recipe(const std::string& checkpoint, const Flags& flags, std::string_view text) {
   Recipe recipe = stored_recipe(checkpoint);
-  const auto require = [&](bool holds, const std::string& start) {
-    if (holds) return;
-    throw std::runtime_error("'" + checkpoint + "' was started " + start +
-                             ". Resume it that way, or name another checkpoint");
+  const auto require = [&](bool holds, const std::string& start, const std::string& change = "") {
+    if (holds || std::ranges::find(flags.changes, change) != flags.changes.end()) return;
+    throw std::runtime_error("'" + checkpoint + "' was started " + start + ". Resume it that way, " +
+                             (change.empty() ? "or name another checkpoint"
+                                             : "name another checkpoint, or add --change " + change));
   };
   require(flags.size.value_or(recipe.size_name) == recipe.size_name, "with --size " + recipe.size_name);
   require(flags.seed.value_or(recipe.seed) == recipe.seed, "with --seed " + std::to_string(recipe.seed));
-  require(fingerprint(flags, text) == recipe.text,
-          recipe.text == "own" ? "without --text" : "with a --text of " + recipe.text);
-  recipe.size.steps = flags.steps.value_or(recipe.size.steps);
-  recipe.size.batch = flags.batch.value_or(recipe.size.batch);
+
+  const std::string stored_text = std::exchange(recipe.text, fingerprint(flags, text));
+  const std::string on_own_text = flags.text ? "without --text" : "on the default text of another build";
+  // Format 1 has no hash of the default text.
+  require(recipe.text == stored_text || (stored_text == "own" && !flags.text),
+          stored_text.starts_with("own") ? on_own_text : "with a --text of " + stored_text, "text");
+
+  const auto take = [&](std::int64_t& stored, std::optional<std::int64_t> given, const std::string& name) {
+    require(given.value_or(stored) == stored, "with --" + name + " " + std::to_string(stored), name);
+    stored = given.value_or(stored);
+  };
+  take(recipe.size.steps, flags.steps, "steps");
+  take(recipe.size.batch, flags.batch, "batch");
   return recipe;
 }
 

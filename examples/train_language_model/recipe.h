@@ -10,7 +10,7 @@ struct Recipe {
   Size size;
   br::DType dtype;
   std::uint64_t seed;
-  // The length and a hash of --text, or "own" for the default, which changes from one build to the next.
+  // Its length and hash. That of the default, which changes from one build to the next, starts with "own".
   std::string text;
 };
 
@@ -20,7 +20,7 @@ Recipe new_recipe(const Flags& flags, std::string_view text, br::Device device);
 br::Metadata metadata_for(const Recipe& recipe);
 Recipe stored_recipe(const std::string& checkpoint);
 
-// The stored one, with --steps and --batch if they are given. Throws if another flag asks for another run.
+// The stored one, with what --change names. Throws if anything else asks for another run.
 Recipe resumed_recipe(const std::string& checkpoint, const Flags& flags, std::string_view text);
 
 }  // namespace lm

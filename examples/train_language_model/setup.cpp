@@ -15,7 +15,11 @@ br::Device device_for(const Flags& flags, const br::Communicator& ranks) {
 }
 
 Setup own_setup(const Flags& flags, const br::Communicator& ranks) {
-  if (ranks.rank() == 0) check_outputs(flags);
+  std::optional<br::FileLock> lock;
+  if (ranks.rank() == 0) {
+    check_outputs(flags);
+    if (flags.checkpoint) lock.emplace(*flags.checkpoint);
+  }
   const br::Device device = device_for(flags, ranks);
   std::string text = flags.text ? read_text(*flags.text) : own_text();
   const bool resumes = flags.checkpoint && std::filesystem::exists(*flags.checkpoint);
@@ -27,7 +31,7 @@ Setup own_setup(const Flags& flags, const br::Communicator& ranks) {
                              " ranks and the batch has " + std::to_string(recipe.size.batch) +
                              ". Raise --batch, or start fewer ranks");
   }
-  return {device, std::move(text), resumes, recipe};
+  return {device, std::move(text), resumes, recipe, std::move(lock)};
 }
 
 void require_same(const br::Communicator& ranks, std::string_view value, const std::string& complaint) {

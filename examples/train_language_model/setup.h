@@ -10,6 +10,8 @@ struct Setup {
   std::string text;
   bool resumes;
   Recipe recipe;
+  // The first rank's, on the checkpoint.
+  std::optional<br::FileLock> lock;
 };
 
 // Collective. Throws a SharedError, with the reason, unless every rank can go on, and with the same run.

@@ -1,11 +1,16 @@
 #include "text.h"
 
+#include <unistd.h>
+
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstdio>
+#include <filesystem>
 #include <memory>
 #include <stdexcept>
 #include <system_error>
+#include <utility>
 
 namespace lm {
 namespace {
@@ -17,22 +22,33 @@ struct CloseFile {
 }  // namespace
 
 // Through stdio, which tells a failed read from the end of the file, and why it failed.
-std::string read_text(const std::string& path) {
+std::string read_text(const std::string& path) try {
   const auto failure = [&] {
     const int cause = errno;
     return std::system_error(cause, std::generic_category(), "cannot read '" + path + "'");
   };
   const std::unique_ptr<std::FILE, CloseFile> file(std::fopen(path.c_str(), "rb"));
   if (!file) throw failure();
+  // A pipe or a device has no size, and may have no end.
+  constexpr std::size_t kMostStreamed = std::size_t{1} << 30U;
+  const std::size_t size = std::filesystem::is_regular_file(path) ? std::filesystem::file_size(path) : 0;
+  if (std::cmp_greater(size, sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))) throw std::bad_alloc();
   std::string text;
+  text.reserve(size);
   std::array<char, 65536> block{};
   while (std::feof(file.get()) == 0) {
     const std::size_t count = std::fread(block.data(), 1, block.size(), file.get());
     if (std::ferror(file.get()) != 0) throw failure();
+    if (text.size() + count > std::max(size, kMostStreamed)) {
+      throw std::runtime_error("'" + path +
+                               "' has not ended after 1 GiB. Save a longer text to a file first");
+    }
     text.append(block.data(), count);
   }
   if (text.empty()) throw std::runtime_error("'" + path + "' is empty");
   return text;
+} catch (const std::bad_alloc&) {
+  throw std::runtime_error("'" + path + "' does not fit in memory. Train on a part of it");
 }
 
 std::string printable_lines(std::string_view bytes) {

@@ -11,7 +11,7 @@ namespace lm {
 // The project's docs and sources, gathered when this program was built.
 std::string own_text();
 
-// Any bytes will do. Throws, with the reason, if the file cannot be read or is empty.
+// Any bytes will do. Throws, with the reason, if the file cannot be read, is empty, or is too long.
 std::string read_text(const std::string& path);
 
 // Line by line, with control characters and whatever is not UTF-8 as \xNN.

@@ -29,8 +29,9 @@ expect_close "$(held_out)" "$alone" 0.01 "two ranks end at another loss"
 for _ in {1..40}; do printf 'the cat sat on the mat; '; done >text
 cp "$samples/trainer_v1.safetensors" whole
 cp whole shared
-results_of --text text --device cpu --checkpoint whole --steps 230 --batch 5 --loss-csv whole.csv >/dev/null
-on_ranks 3 --text text --checkpoint shared --steps 230 --batch 5 --loss-csv shared.csv || fail "three ranks failed"
+changes=(--steps 230 --batch 5 --change "steps,batch")
+results_of --text text --device cpu --checkpoint whole "${changes[@]}" --loss-csv whole.csv >/dev/null
+on_ranks 3 --text text --checkpoint shared "${changes[@]}" --loss-csv shared.csv || fail "three ranks failed"
 grep -q '^3 ranks split a batch of 5$' out || fail "--batch was not taken"
 worst=$(paste -d, whole.csv shared.csv | awk -F, 'NR > 1 { d = $2 - $4; if (d * d > w) w = d * d } END { print sqrt(w) }')
 expect_close "$worst" 0 0.001 "uneven shares gave other losses"
@@ -41,7 +42,7 @@ interrupt() {
   cp shared before
   # shellcheck disable=SC2016
   timeout 60 "$mpirun" -n "$ranks" bash -c 'echo $$ >"pid.$OMPI_COMM_WORLD_RANK"; exec "$@"' - "$trainer" \
-    --device cpu --text text --checkpoint shared --steps 10000000 --save-every 0 >out 2>err &
+    --device cpu --text text --checkpoint shared --steps 10000000 --change steps --save-every 0 >out 2>err &
   while cmp -s shared before && kill -0 $! 2>/dev/null; do sleep 0.01; done
   kill -s "$signal" "$(<"pid.$victim")"
   SECONDS=0
@@ -56,7 +57,7 @@ interrupt 3 TERM 2
 grep -q '^3 ranks split a batch of 5$' out || fail "the checkpoint forgot its batch"
 step=$(sed -n 's/^stopped after step \([0-9]*\).*/\1/p' out)
 [[ $step ]] || fail "TERM to one rank did not stop all in order"
-results_of --device cpu --text text --checkpoint shared --steps $((step + 1)) >resumed
+results_of --device cpu --text text --checkpoint shared --steps $((step + 1)) --change steps >resumed
 grep -q "^resuming after step $step\$" resumed || fail "one process did not resume where three stopped"
 
 on_ranks 2 --checkpoint shared --prompt "the c" || fail "generating failed"
@@ -69,7 +70,7 @@ expect_one_complaint "cannot write 'missing/curve'" -n 2 "${cpu[@]}" --loss-csv 
 # As on two machines whose files differ.
 expect_one_complaint "rank 1: cannot read 'missing'" -n 1 "${cpu[@]}" --text text : -n 1 "${cpu[@]}" --text missing
 expect_one_complaint "rank 1 has another text" -n 1 "${cpu[@]}" --text text : -n 1 "${cpu[@]}" --text "$prose"
-cpu+=(--text text --steps 10000000 --checkpoint)
+cpu+=(--text text --steps 10000000 --change steps --checkpoint)
 expect_one_complaint "rank 1 does not find the checkpoint" -n 1 "${cpu[@]}" shared : -n 1 "${cpu[@]}" elsewhere
 expect_one_complaint "rank 1 does not find the checkpoint" -n 1 "${cpu[@]}" shared : -n 1 "${cpu[@]}" whole
 

@@ -12,6 +12,9 @@ expect_refusal "cannot read 'missing.txt': No such file" --text missing.txt
 expect_refusal "cannot read 'two\\x0alines'" --text $'two\nlines'
 expect_refusal "cannot read '.': Is a directory" --text .
 expect_refusal "'empty.txt' is empty" --text empty.txt
+expect_refusal "'/dev/zero' has not ended after 1 GiB" --text /dev/zero
+truncate --size 8T huge.txt
+expect_refusal "'huge.txt' does not fit in memory" --text huge.txt
 expect_refusal "needs 650 bytes, but it has 10" --text short.txt
 expect_refusal "--frobnicate" --frobnicate
 expect_refusal "huge" --size huge
@@ -43,7 +46,7 @@ expect_refusal "too short" --loss-csv kept.csv --loss-svg new.svg --text short.t
 cmp -s text.bin text.copy || fail "a refused run changed the text"
 
 results_of --help >help
-for flag in --text --no-capture --recompute --profile --loss-csv --loss-svg --checkpoint --prompt; do
+for flag in --text --no-capture --recompute --profile --loss-csv --loss-svg --checkpoint --change --prompt; do
   grep -q -- $flag help || fail "the help does not list $flag"
 done
 
