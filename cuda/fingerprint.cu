@@ -7,43 +7,48 @@ namespace {
 
 using namespace gpu;
 
+// A small output then spreads over more multiprocessors.
+constexpr int kThreads = 64;
+
 // Each step can be undone, so no change to one word leaves the sum as it was.
 __device__ uint64_t scrambled(uint64_t word, int position) {
   const uint64_t spread = (word + (0x9e3779b97f4a7c15 * (position + 1))) * 0xd6e8feb86659fd93;
-  return (spread ^ (spread >> 32)) * 0xd6e8feb86659fd93;
+  return spread ^ (spread >> 32);
 }
 
 // A warp takes one piece.
-struct HashPieces {
-  FingerprintKernel kernel;
-
-  __device__ void operator()(int64_t i) const {
-    constexpr int64_t kPiece = FingerprintKernel::kPieceBytes;
-    const int64_t piece = i / kWarpThreads;
-    const char* first = static_cast<const char*>(kernel.data) + (piece * kPiece);
-    const int64_t left = kernel.bytes - (piece * kPiece);
-    uint64_t hash = 0;
-    if (left >= kPiece) {
+__global__ void __launch_bounds__(kThreads) hash_pieces(const FingerprintKernel kernel) {
+  constexpr int64_t kPiece = FingerprintKernel::kPieceBytes;
+  take_turn();
+  const int64_t piece = thread_index_from_last_block() / kWarpThreads;
+  const int64_t left = kernel.bytes - (piece * kPiece);
+  if (left <= 0) return;
+  const char* first = static_cast<const char*>(kernel.data) + (piece * kPiece);
+  const uint64_t earlier = kernel.compares ? kernel.hashes[piece] : 0;
+  uint64_t hash = 0;
+  if (left >= kPiece) {
 #pragma unroll
-      for (int step = 0; step < static_cast<int>(kPiece / sizeof(ulonglong2) / kWarpThreads); ++step) {
-        const int at = (step * kWarpThreads) + lane_index();
-        const ulonglong2 words = reinterpret_cast<const ulonglong2*>(first)[at];
-        hash += scrambled(words.x, 2 * at) + scrambled(words.y, (2 * at) + 1);
-      }
-    } else {
-      for (int at = lane_index(); at < left / 2; at += kWarpThreads) {
-        hash += scrambled(reinterpret_cast<const uint16_t*>(first)[at], at);
-      }
+    for (int step = 0; step < static_cast<int>(kPiece / sizeof(ulonglong2) / kWarpThreads); ++step) {
+      const int at = (step * kWarpThreads) + lane_index();
+      const ulonglong2 words = reinterpret_cast<const ulonglong2*>(first)[at];
+      hash += scrambled(words.x, 2 * at) + scrambled(words.y, (2 * at) + 1);
     }
-    hash = reduce_lanes<kWarpThreads>(hash, [](uint64_t a, uint64_t b) { return a + b; });
-    if (lane_index() == 0) kernel.finish(piece, hash);
+  } else {
+    for (int at = lane_index(); at < left / 2; at += kWarpThreads) {
+      hash += scrambled(reinterpret_cast<const uint16_t*>(first)[at], at);
+    }
   }
-};
+  hash = reduce_lanes<kWarpThreads>(hash, [](uint64_t a, uint64_t b) { return a + b; });
+  if (lane_index() > 0) return;
+  if (!kernel.compares) kernel.hashes[piece] = hash;
+  if (kernel.compares && hash != earlier) kernel.differs.raise(0);
+}
 
 }  // namespace
 
 void FingerprintKernel::run(Gpu device) const {
-  launch_for_each(device, divide_up(bytes, kPieceBytes) * kWarpThreads, HashPieces{*this});
+  const int64_t blocks = divide_up(divide_up(bytes, kPieceBytes) * kWarpThreads, kThreads);
+  launch_grid(device, {.blocks = blocks, .threads = kThreads, .starts_early = true}, hash_pieces, *this);
 }
 
 }  // namespace backreel::detail

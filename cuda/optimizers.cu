@@ -30,14 +30,18 @@ __device__ bool takes_run(const Update<Rule>& update, int64_t first) {
   return takes;
 }
 
-// A warp takes one piece, with many loads in flight.
+// A warp takes one piece, with many loads in flight. Further threads start a rule each.
 template <class Rule>
 __global__ void __launch_bounds__(kBlockThreads, 4) check_pieces(const CheckUpdatesKernel<Rule> kernel) {
+  const int64_t thread = thread_index_from_last_block();
+  const int64_t piece = thread / kWarpThreads;
+  // The table comes from a copy, never from the previous kernel, so the search need not wait for that.
+  const Update<Rule> update = kernel.entry_of(piece);
   take_turn();
-  const int64_t piece = thread_index_from_last_block() / kWarpThreads;
-  if (piece >= kernel.pieces) return;
-  Update<Rule>& listed = kernel.entry_of(piece);
-  const Update<Rule> update = listed;
+  if (const int64_t spare = thread - (kernel.pieces * kWarpThreads); spare >= 0) {
+    if (spare < kernel.count) kernel.entries[spare].rule.start(*kernel.entries[spare].steps + 1);
+    return;
+  }
   bool takes = true;
   update.visit([&]<class T, class Grad>() {
     for_each_run<kWarpThreads, 8>(
@@ -45,7 +49,6 @@ __global__ void __launch_bounds__(kBlockThreads, 4) check_pieces(const CheckUpda
         [&]<int Count>(int64_t first) { takes &= takes_run<T, Grad, Count>(update, first); });
   });
   if (!takes) atomicMin(kernel.refusal, static_cast<Refusal>(update.position));
-  if (piece == update.first_piece && lane_index() == 0) listed.rule.start(*update.steps + 1);
 }
 
 template <class T, class Grad, int Count, class Rule>
@@ -104,7 +107,7 @@ __global__ void __launch_bounds__(kBlockThreads, 4) update_pieces(const UpdateKe
 
 template <class Rule>
 void CheckUpdatesKernel<Rule>::run(Gpu device) const {
-  const int64_t blocks = divide_up(this->pieces * kWarpThreads, kBlockThreads);
+  const int64_t blocks = divide_up((this->pieces * kWarpThreads) + this->count, kBlockThreads);
   launch_grid(device, {.blocks = blocks, .starts_early = true}, check_pieces<Rule>, *this);
 }
 

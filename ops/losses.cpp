@@ -3,12 +3,11 @@
 #include <backreel/nn.h>
 #include <backreel/reductions.h>
 
-#include <cmath>
-
 #include "copy.h"
 #include "cross_entropy_kernel.h"
 #include "index_argument.h"
 #include "rows.h"
+#include "scaled_gradient.h"
 #include "span.h"
 #include "tensor_impl.h"
 
@@ -75,9 +74,11 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, const LossOpti
                                     .normalisers = normalisers.raw_data()});
   const Tensor totals = options.reduction == Reduction::none ? terms : sum(terms, 0);
   const Tensor count =
-      options.reduction == Reduction::mean ? clamp(totals.select(0, 1), 1, HUGE_VAL) : Tensor{};
+      options.reduction == Reduction::mean ? totals.select(0, 1) : Tensor{};
   const Tensor total = totals.select(-1, 0);
-  const Tensor loss = dense(count.defined() ? total / count : total, loss_dtype(logits, options));
+  // Where no row counts the total is zero, and this division keeps it so.
+  const Tensor reduced = count.defined() ? scaled_gradient(total, ScaleGradient::By::divisor, count) : total;
+  const Tensor loss = dense(reduced, loss_dtype(logits, options));
   return record(check.op(), {.inputs = {logits},
                              .outputs = {loss},
                              .saved = {logits, targets, normalisers, count},

@@ -18,11 +18,6 @@ struct FingerprintKernel {
   bool compares;  // With `hashes`, and does not write them.
   FaultSink differs;
 
-  BACKREEL_HOST_DEVICE void finish(int64_t piece, uint64_t hash) const {
-    if (!compares) hashes[piece] = hash;
-    if (hashes[piece] != hash) differs.raise(0);
-  }
-
   void run(Cpu) const;
   void run(Gpu) const;
 };
