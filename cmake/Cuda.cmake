@@ -5,15 +5,25 @@ if(NOT BACKREEL_CUDA)
   return()
 endif()
 
-# This also looks in /usr/local/cuda, which is often missing from PATH. Before 12.1, PTX has no st.async.
+# The check that builds with an old nvcc may have to take one from before this.
+if(NOT DEFINED BACKREEL_OLDEST_CUDA)
+  set(BACKREEL_OLDEST_CUDA 12.5)
+endif()
+
+# This also looks in /usr/local/cuda, which is often missing from PATH.
 if(BACKREEL_CUDA STREQUAL "AUTO")
-  find_package(CUDAToolkit 12.1 QUIET)
-  if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
-    message(STATUS "backreel: no CUDA Toolkit 12.1 or later with nvcc, so this build is CPU-only")
+  find_package(CUDAToolkit ${BACKREEL_OLDEST_CUDA} QUIET)
+  if(CUDAToolkit_VERSION AND CUDAToolkit_VERSION VERSION_LESS BACKREEL_OLDEST_CUDA)
+    message(WARNING "backreel: this build is CPU-only, because the GPU backend needs CUDA ${BACKREEL_OLDEST_CUDA} or "
+                    "later, but ${CUDAToolkit_NVCC_EXECUTABLE} is of ${CUDAToolkit_VERSION}. Delete ${CMAKE_BINARY_DIR} "
+                    "and put a newer nvcc first in PATH, or pass -DBACKREEL_CUDA=OFF.")
+    return()
+  elseif(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
+    message(STATUS "backreel: no CUDA Toolkit with nvcc, so this build is CPU-only")
     return()
   endif()
 else()
-  find_package(CUDAToolkit 12.1 REQUIRED)
+  find_package(CUDAToolkit ${BACKREEL_OLDEST_CUDA} REQUIRED)
 endif()
 
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})

@@ -4,10 +4,11 @@
 
 #include <atomic>
 #include <cstddef>
-#include <mutex>
 #include <string>
 #include <unordered_map>
 #include <vector>
+
+#include "fork.h"
 
 namespace backreel::detail {
 
@@ -72,7 +73,7 @@ class CachingAllocator {
   std::string device_name_;
   size_t soft_limit_;
   std::atomic<size_t> live_bytes_ = 0, peak_bytes_ = 0;
-  mutable std::mutex mutex_;  // For the cache.
+  mutable ForkSafeMutex mutex_;  // For the cache.
   size_t cached_bytes_ = 0;
   std::unordered_map<size_t, std::vector<void*>> cached_;
 };

@@ -6,14 +6,15 @@
 #include "backends.h"
 #include "capture.h"
 #include "checks.h"
+#include "fork.h"
+#include "own_kernels.h"
 #include "span.h"
 
 namespace backreel {
 namespace {
 
 const detail::GpuCensus& gpus() {
-  static const detail::GpuCensus census = detail::find_gpus();
-  return census;
+  return detail::made_once([] { return detail::find_gpus(); });
 }
 
 }  // namespace
@@ -56,7 +57,10 @@ void synchronize(Device device) {
 
 CUstream_st* cuda_stream(Device device) {
   detail::Checks("cuda_stream").that(device.is_cuda(), "the device must be a GPU, but is ", device);
-  return detail::runtime(device).stream();
+  detail::Runtime& runtime = detail::runtime(device);
+  runtime.make_current();
+  detail::note_cuda_stream_call();
+  return runtime.stream();
 }
 
 }  // namespace backreel

@@ -6,16 +6,16 @@
 
 #include "backends.h"
 #include "capture.h"
+#include "fork.h"
 
 namespace backreel {
 namespace {
 
 std::atomic<bool>& debug_flag() {
-  static std::atomic<bool> flag = [] {
+  return detail::made_once([] {
     const char* setting = std::getenv("BACKREEL_DEBUG_MEMORY");
-    return setting != nullptr && *setting != '\0' && std::string_view(setting) != "0";
-  }();
-  return flag;
+    return std::atomic<bool>(setting != nullptr && *setting != '\0' && std::string_view(setting) != "0");
+  });
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 
 #include "apply.h"
 #include "capture.h"
+#include "fork.h"
 #include "generator.h"
 #include "new_tensor.h"
 #include "span.h"
@@ -13,7 +14,7 @@ namespace backreel {
 namespace detail {
 namespace {
 
-constinit std::mutex generator_mutex;
+constinit ForkSafeMutex generator_mutex;
 constinit GeneratorState generator;
 constinit thread_local DrawLog* innermost_log = nullptr;
 

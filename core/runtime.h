@@ -48,6 +48,9 @@ class Runtime : public MemorySource {
   // Whether kernels here can use memory that a user points to. The CPU cannot tell.
   virtual bool can_reach(const void* /*address*/) { return true; }
 
+  // For a user's own calls, so it stays current.
+  virtual void make_current() {}
+
   // All null on the CPU, which has no queue.
   virtual CUstream_st* stream() { return nullptr; }
   virtual FaultSlot* fault_slot() { return nullptr; }

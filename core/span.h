@@ -1,6 +1,6 @@
 #pragma once
 
-#include <backreel/device.h>
+#include <backreel/tensor.h>
 
 #include <atomic>
 #include <string_view>
@@ -10,6 +10,9 @@ namespace backreel::detail {
 
 // It starts at 1, so that the first scope looks at the environment.
 inline constinit std::atomic<int> running_profilers = 1;
+
+// How deep this thread is inside the library's calls, whether or not a profiler runs.
+inline constinit thread_local int open_spans = 0;
 
 // One call of an op. Inside another op's span it does nothing.
 class Span {
@@ -22,10 +25,13 @@ class Span {
   };
 
   [[nodiscard]] explicit Span(std::string_view name, Kind kind = Kind::forward)
-      : is_open_(running_profilers.load(std::memory_order_relaxed) > 0 && open(name, kind)) {}
+      : is_open_(running_profilers.load(std::memory_order_relaxed) > 0 && open(name, kind)) {
+    ++open_spans;
+  }
   Span(const Span&) = delete;
   Span& operator=(const Span&) = delete;
   ~Span() {
+    --open_spans;
     if (is_open_) close();
   }
 
@@ -53,5 +59,8 @@ class DeviceSpan {
 
   bool is_open_;
 };
+
+// Before a kernel that is given a whole tensor, but reads or writes at most so many of its elements.
+void touches_only(const Tensor& tensor, int64_t elements);
 
 }  // namespace backreel::detail

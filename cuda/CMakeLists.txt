@@ -10,7 +10,7 @@ function(backreel_cuda_module target)
 endfunction()
 
 backreel_cuda_module(backreel_cuda
-  cublas.cpp gpu_code.cu gpu_runtime.cpp graph.cpp grid.cpp status.cpp upload_ring.cpp hopper/tensor_map.cpp
+  cublas.cpp driver.cpp gpu_code.cu gpu_runtime.cpp graph.cpp grid.cpp status.cpp upload_ring.cpp hopper/tensor_map.cpp
   gmm/dispatch.cpp gmm/hopper_job.cpp gmm/plain.cu gmm/portable.cu token_shift.cu
   nearest/dispatch.cpp nearest/pack.cu nearest/plain.cu nearest/portable_filter.cu nearest/settle.cu
   nearest/survey.cu nearest/tiled.cu

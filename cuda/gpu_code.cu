@@ -12,7 +12,6 @@ __global__ void sample_of_portable_code() {}
 }  // namespace
 
 int architecture_of_code_for(Gpu device) {
-  check_cuda(cudaSetDevice(device.index), "start the GPU");
   cudaFuncAttributes attributes{};
   const cudaError_t status = cudaFuncGetAttributes(&attributes, sample_of_portable_code);
   // There is none, or only PTX that the driver will not compile.

@@ -10,6 +10,7 @@
 namespace backreel::detail::gpu {
 
 // The architecture that the portable kernels which this GPU runs were compiled for. Throws if there are none.
+// The GPU must be current.
 int architecture_of_code_for(Gpu device);
 
 inline std::string why_no_code(Gpu device, int architecture, std::string_view built_for) {

@@ -5,6 +5,7 @@
 #include "backends.h"
 #include "gpu_code.h"
 #include "message.h"
+#include "own_kernels.h"
 #include "per_gpu.h"
 #include "status.h"
 
@@ -12,11 +13,9 @@ namespace backreel::detail {
 namespace gpu {
 namespace {
 
-// A blocking stream, so that a user's kernel on the default stream stays in order with ours.
-cudaStream_t create_stream(int index) {
-  check_cuda(cudaSetDevice(index), "start the GPU");
+cudaStream_t create_stream(unsigned flags) {
   cudaStream_t stream = nullptr;
-  check_cuda(cudaStreamCreate(&stream), "create a stream");
+  check_cuda(cudaStreamCreateWithFlags(&stream, flags), "create a stream");
   return stream;
 }
 
@@ -30,7 +29,9 @@ GpuTraits traits_of(int index) {
   return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount, index),
           .compute_capability = (10 * attribute(cudaDevAttrComputeCapabilityMajor, index)) +
                                 attribute(cudaDevAttrComputeCapabilityMinor, index),
-          .shared_bytes_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index)};
+          .shared_bytes_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
+          .f32_to_f64_ratio = attribute(cudaDevAttrSingleToDoublePrecisionPerfRatio, index),
+          .access_window_bytes = attribute(cudaDevAttrMaxAccessPolicyWindowSize, index)};
 }
 
 template <class T>
@@ -43,23 +44,32 @@ T* new_zeroed(cudaStream_t stream, size_t count = 1) {
 
 class Event final : public Moment {
  public:
-  explicit Event(cudaStream_t stream) {
+  Event(const GpuContext& context, cudaStream_t stream) : context_(context) {
+    const DeviceGuard guard(context_);
     check_cuda(cudaEventCreate(&event_), "create an event");
     check_cuda(cudaEventRecord(event_, stream), "record an event");
   }
   Event(const Event&) = delete;
   Event& operator=(const Event&) = delete;
   ~Event() override {
+    const DeviceGuard guard(context_);
     if (cudaEventDestroy(event_) != cudaSuccess) cudaGetLastError();
   }
 
-  bool has_passed() const override { return cudaEventQuery(event_) != cudaErrorNotReady; }
+  bool has_passed() const override {
+    const DeviceGuard guard(context_);
+    return cudaEventQuery(event_) != cudaErrorNotReady;
+  }
 
-  void wait() const override { check_cuda(cudaEventSynchronize(event_), "finish the GPU's work"); }
+  void wait() const override {
+    const DeviceGuard guard(context_);
+    check_cuda(cudaEventSynchronize(event_), "finish the GPU's work");
+  }
 
   double seconds_since(const Moment& earlier) const override {
     cudaEvent_t start = static_cast<const Event&>(earlier).event_;
     float milliseconds = 0;
+    const DeviceGuard guard(context_);
     earlier.wait();
     wait();
     check_cuda(cudaEventElapsedTime(&milliseconds, start, event_), "time the GPU's work");
@@ -67,6 +77,7 @@ class Event final : public Moment {
   }
 
  private:
+  const GpuContext& context_;
   cudaEvent_t event_ = nullptr;
 };
 
@@ -74,6 +85,7 @@ class Event final : public Moment {
 
 GpuRuntime& GpuRuntime::of(Gpu device) {
   return once_per_gpu(device, [device] {
+    const DeviceGuard guard(gpu_context(device));
     architecture_of_code_for(device);  // So that the first call fails, whichever kernels it needs.
     return new GpuRuntime(device.index);
   });
@@ -82,7 +94,9 @@ GpuRuntime& GpuRuntime::of(Gpu device) {
 GpuRuntime::GpuRuntime(int index)
     : Runtime(message("cuda:", index), std::numeric_limits<size_t>::max()),
       index_(index),
-      stream_(create_stream(index)),
+      context_(gpu_context(Gpu{index})),
+      stream_(create_stream(cudaStreamDefault)),
+      capture_stream_(create_stream(cudaStreamNonBlocking)),
       traits_(traits_of(index)),
       uploads_(stream_),
       fault_slot_(new_zeroed<FaultSlot>(stream_)),
@@ -93,18 +107,21 @@ GpuRuntime::GpuRuntime(int index)
   fetched_fault_ = static_cast<FaultSlot*>(slot);
 }
 
+void GpuRuntime::make_current() { check_cuda(cudaSetDevice(index_), "select the GPU"); }
+
 cudaStream_t GpuRuntime::stream() {
-  check_cuda(cudaSetDevice(index_), "select the GPU");
-  return stream_;
+  if (recording != this) return stream_;
+  note_launch();
+  return capture_stream_;
 }
 
 std::unique_ptr<Moment> GpuRuntime::now() {
   const StreamAccess access(*this);
-  return std::make_unique<Event>(stream());
+  return std::make_unique<Event>(context_, stream());
 }
 
 void* GpuRuntime::acquire(size_t bytes) {
-  stream();
+  const DeviceGuard guard(context_);
   void* block = nullptr;
   const cudaError_t status = cudaMalloc(&block, bytes);
   if (status == cudaErrorMemoryAllocation) {
@@ -117,20 +134,23 @@ void* GpuRuntime::acquire(size_t bytes) {
 
 // It fails only on a broken GPU or after the program's end, when the memory is gone anyway.
 void GpuRuntime::release(void* block) noexcept {
-  if (cudaSetDevice(index_) != cudaSuccess || cudaFree(block) != cudaSuccess) cudaGetLastError();
+  const DeviceGuard guard(context_);
+  if (cudaFree(block) != cudaSuccess) cudaGetLastError();
 }
 
 void GpuRuntime::poison(void* block, size_t bytes) {
   const StreamAccess access(*this);
+  const DeviceGuard guard(context_);
   check_cuda(cudaMemsetAsync(block, 0xff, bytes, stream()), "poison a buffer");
 }
 
 void GpuRuntime::upload(void* destination, const void* host, size_t bytes) {
-  stream();
+  const DeviceGuard guard(context_);
   uploads_.upload(destination, host, bytes);
 }
 
 void GpuRuntime::download(void* host, const void* source, size_t bytes) {
+  const DeviceGuard guard(context_);
   if (bytes > 0) {
     check_cuda(cudaMemcpyAsync(host, source, bytes, cudaMemcpyDeviceToHost, stream()), "copy from the GPU");
   }
@@ -139,18 +159,19 @@ void GpuRuntime::download(void* host, const void* source, size_t bytes) {
 
 void GpuRuntime::synchronize() {
   const StreamAccess access(*this);
+  const DeviceGuard guard(context_);
   const std::scoped_lock lock(fault_mutex_);
   check_cuda(
       cudaMemcpyAsync(fetched_fault_, fault_slot_, sizeof(FaultSlot), cudaMemcpyDeviceToHost, stream()),
       "finish the GPU's work");
-  check_cuda(cudaStreamSynchronize(stream_), "finish the GPU's work");
+  check_cuda(cudaStreamSynchronize(stream()), "finish the GPU's work");
   if (fetched_fault_->taken == 0) return;
   check_cuda(cudaMemsetAsync(fault_slot_, 0, sizeof(FaultSlot), stream_), "clear a fault");
   throw_fault(fetched_fault_->fault);
 }
 
 bool GpuRuntime::can_reach(const void* address) {
-  stream();
+  const DeviceGuard guard(context_);
   cudaPointerAttributes found{};
   check_cuda(cudaPointerGetAttributes(&found, address), "look up a pointer");
   // Some machines reach plain host memory too, but there it would be a mistake that is merely slow.
@@ -159,18 +180,6 @@ bool GpuRuntime::can_reach(const void* address) {
 }
 
 }  // namespace gpu
-
-GpuCensus find_gpus() {
-  int count = 0;
-  const cudaError_t status = cudaGetDeviceCount(&count);
-  if (status == cudaSuccess) return {.count = count, .why_none = "the driver lists no device"};
-  cudaGetLastError();
-  if (status == cudaErrorInsufficientDriver) {
-    return {.count = 0,
-            .why_none = message("no NVIDIA driver for CUDA ", CUDART_VERSION / 1000, " was found")};
-  }
-  return {.count = 0, .why_none = cudaGetErrorString(status)};
-}
 
 Runtime& gpu_runtime(Gpu gpu) { return gpu::GpuRuntime::of(gpu); }
 

@@ -4,6 +4,7 @@
 
 #include <mutex>
 
+#include "device_guard.h"
 #include "gpu_traits.h"
 #include "host_device.h"
 #include "runtime.h"
@@ -25,7 +26,9 @@ class GpuRuntime final : public Runtime {
   void synchronize() override;
   bool can_reach(const void* address) override;
 
-  // Also makes this GPU the thread's current one, which every use of the stream needs.
+  void make_current() override;
+
+  // On a thread that is recording, the one that is captured. Use it inside a Submission.
   cudaStream_t stream() override;
   FaultSlot* fault_slot() override { return fault_slot_; }
   std::unique_ptr<Moment> now() override;
@@ -41,8 +44,14 @@ class GpuRuntime final : public Runtime {
  private:
   explicit GpuRuntime(int index);
 
+  static constinit inline thread_local GpuRuntime* recording = nullptr;
+
   int index_;
+  const GpuContext& context_;
+  // It is blocking, so that a user's work on the legacy default stream stays in order with ours.
   cudaStream_t stream_;
+  // Capturing a blocking stream would make the legacy default stream fail on every thread.
+  cudaStream_t capture_stream_;
   GpuTraits traits_;
   UploadRing uploads_;
   FaultSlot* fault_slot_;

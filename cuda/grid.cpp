@@ -1,5 +1,6 @@
 #include "grid.h"
 
+#include <algorithm>
 #include <array>
 
 #include "gpu_code.h"
@@ -26,7 +27,7 @@ void launch_untyped(Gpu device, const Grid& grid, const void* kernel, const void
   config.dynamicSmemBytes = grid.shared_bytes;
   GpuRuntime& runtime = GpuRuntime::of(device);
   config.stream = runtime.stream();
-  std::array<cudaLaunchAttribute, 2> attributes{};
+  std::array<cudaLaunchAttribute, 3> attributes{};
   const auto add_attribute = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
     attributes[config.numAttrs].id = id;
     return attributes[config.numAttrs++].val;
@@ -37,6 +38,15 @@ void launch_untyped(Gpu device, const Grid& grid, const void* kernel, const void
         1;
   }
   if (grid.runs_at_once) add_attribute(cudaLaunchAttributeCooperative).cooperative = 1;
+  if (const size_t bytes = std::min<size_t>(grid.read_once_bytes, runtime.traits().access_window_bytes);
+      bytes > 0) {
+    add_attribute(cudaLaunchAttributeAccessPolicyWindow).accessPolicyWindow = {
+        .base_ptr = const_cast<void*>(grid.read_once),
+        .num_bytes = bytes,
+        .hitRatio = 1,
+        .hitProp = cudaAccessPropertyStreaming,
+        .missProp = cudaAccessPropertyStreaming};
+  }
   if (grid.shared_bytes > kSharedBytesWithoutAsking) {
     // Always the most: the limit belongs to the kernel, which another thread may launch with another size.
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,

@@ -22,6 +22,9 @@ struct Grid {
   bool starts_early = false;
   // Blocks that wait for each other need that. The launch fails if the GPU cannot hold them all.
   bool runs_at_once = false;
+  // Memory that the L2 cache should drop before all else, as far as the GPU's largest window reaches.
+  const void* read_once = nullptr;
+  size_t read_once_bytes = 0;
 };
 
 // `arguments` holds the address of each.

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <vector>
 
+#include "driver.h"
 #include "host_device.h"
 
 namespace backreel::detail::gpu {
@@ -18,6 +19,7 @@ auto& once_per_gpu(Gpu device, const Create& create) {
     std::mutex mutex;
     std::atomic<decltype(create())> value = nullptr;
   };
+  refuse_gpus_after_fork();
   static auto* const slots = new std::vector<Slot>(cuda_device_count());
   Slot& slot = (*slots)[device.index];
   if (slot.value == nullptr) {

@@ -22,13 +22,10 @@ __device__ inline void copy_async(uint32_t destination, const void* source, int 
                : "memory");
 }
 
-// As copy_async, for 16 bytes that will not be read again, so the L2 cache may drop them before all others.
-__device__ inline void copy_async_once(uint32_t destination, const void* source) {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
-               "l"(policy)
-               : "memory");
+// As copy_async, for all 16 bytes. It takes no cache hint, for which ptxas before 13.4 can emit an illegal
+// instruction: Grid::read_once has the same effect.
+__device__ inline void copy_async(uint32_t destination, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source) : "memory");
 }
 
 // As copy_async, for 4 or 8 bytes.
@@ -72,7 +69,8 @@ __device__ inline void arrive_and_wait(unsigned* counter, unsigned total) {
   } while (arrived < total);
 }
 
-// A kernel launched with `starts_early` must call this before it touches global memory.
+// A kernel launched with `starts_early` must call this before it touches global memory. It must not read
+// through the non-coherent cache, which is for memory that nothing writes while the kernel lives.
 __device__ inline void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -84,6 +84,15 @@ if(BACKREEL_BUILD_EXAMPLES)
            COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/examples/readme_snippet.sh ${PROJECT_SOURCE_DIR})
 endif()
 
+add_test(NAME old_nvcc COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/cuda/old_nvcc.sh ${CMAKE_COMMAND} ${PROJECT_SOURCE_DIR}
+                               -G ${CMAKE_GENERATOR})
+# ptxas before 13.4 miscompiles a cp.async with any cache hint. And a read through the non-coherent cache may be
+# stale, or be moved ahead of the wait, in a kernel that starts while the one before it writes.
+add_test(NAME unsafe_instructions COMMAND grep -rnE "__ldg|__restrict|[.]nc[. ]|createpolicy|cache_hint"
+                                          ${PROJECT_SOURCE_DIR}/cuda ${PROJECT_SOURCE_DIR}/core/kernels
+                                          ${PROJECT_SOURCE_DIR}/ops/kernels)
+set_tests_properties(unsafe_instructions PROPERTIES PASS_REGULAR_EXPRESSION "^\n?$")
+
 add_test(NAME faults_fit_the_sources COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/faults/plant_faults.sh)
 
 add_subdirectory(distributed)

@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2034,SC2154 # It shares preset, build_dir and root with dev.
 # The checks of `./dev check-all`, which reads this file. Each is a function named check_NAME.
 
-slow_checks=(levels arm threads soak scaling faults ptx shared subprojects compilers debian)
+slow_checks=(levels arm threads soak scaling faults ptx oldest_cuda shared subprojects compilers debian)
 
 use_preset() {
   preset=$1
@@ -112,6 +112,21 @@ check_ptx() {
   run_tests --test-case='*[cuda]' --test-case-exclude='*[slow]*'
   complaint=$(CUDA_DISABLE_PTX_JIT=1 CUDA_CACHE_DISABLE=1 run_tests --test-case='cumsum*[cuda]') || true
   grep -m 1 -e -DCMAKE_CUDA_ARCHITECTURES= <<<"$complaint" || fail "with no code for the GPU, it said: $complaint"
+}
+
+# The oldest toolkit that the manual promises. A mirror that lacks it gives the one before, which is no easier.
+check_oldest_cuda() {
+  command -v micromamba >/dev/null || { skip "oldest_cuda, which needs micromamba" && return; }
+  [[ $HOSTTYPE == x86_64 ]] || { skip "oldest_cuda, which needs x86-64" && return; }
+  local preset build_dir toolkit=$root/build/oldest-cuda-toolkit
+  [[ -x $toolkit/bin/nvcc ]] || micromamba create --yes --quiet --prefix "$toolkit" --channel conda-forge \
+    'cuda-version<12.6' cuda-nvcc-impl cuda-cudart-static cuda-driver-dev libcublas-dev
+  "$toolkit/bin/nvcc" --version | grep release
+  use_preset oldest-cuda
+  configure
+  build backreel_tests
+  has_gpu || { skip "running what the oldest CUDA built" && return; }
+  run_tests --test-case='*[cuda]' --test-case-exclude='*[slow]*'
 }
 
 check_shared() { test_preset shared; }

@@ -6,6 +6,8 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "fork.h"
+
 namespace backreel::detail {
 namespace {
 
@@ -50,8 +52,7 @@ class CpuRuntime final : public Runtime {
 }  // namespace
 
 Runtime& cpu_runtime() {
-  static Runtime* const instance = new CpuRuntime;
-  return *instance;
+  return *made_once([] { return new CpuRuntime; });
 }
 
 }  // namespace backreel::detail

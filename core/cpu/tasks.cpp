@@ -3,23 +3,22 @@
 #include <backreel/threads.h>
 
 #include <omp.h>
-#include <pthread.h>
 
 #include <algorithm>
 #include <atomic>
 #include <exception>
+#include <limits>
 #include <vector>
+
+#include "fork.h"
 
 namespace backreel::detail::cpu {
 namespace {
 
 // A child process has none of its parent's threads, and GCC's OpenMP would wait for them for ever.
-std::atomic<bool> lost_threads_to_fork = false;
+constinit std::atomic<int> fork_depth_of_threads = std::numeric_limits<int>::max();
 
-void watch_for_fork() {
-  [[maybe_unused]] static const int status =
-      pthread_atfork(nullptr, nullptr, [] { lost_threads_to_fork = true; });
-}
+bool lost_threads_to_fork() { return fork_depth_of_threads < fork_depth(); }
 
 // None if there is no memory for them. One thread can still do the work, and so a kernel that needs no
 // scratch cannot fail half-way through a series of writes in place.
@@ -61,7 +60,7 @@ int64_t Tasks::take_following(int64_t most) {
   return taken;
 }
 
-int available_threads() { return lost_threads_to_fork || omp_in_parallel() != 0 ? 1 : num_threads(); }
+int available_threads() { return lost_threads_to_fork() || omp_in_parallel() != 0 ? 1 : num_threads(); }
 
 void run_workers(int64_t count, int threads, const void* worker, void (*call)(const void*, Tasks&)) {
   if (count == 0) return;
@@ -74,7 +73,7 @@ void run_workers(int64_t count, int threads, const void* worker, void (*call)(co
     return call(worker, tasks);
   }
 
-  watch_for_fork();
+  fork_depth_of_threads.store(fork_depth(), std::memory_order_relaxed);
   std::exception_ptr failure;
   // Threads with no share still join: OpenMP would end them if the team shrank, and start them again later.
 #pragma omp parallel num_threads(threads) default(shared)

@@ -11,6 +11,7 @@
 
 #include "checks.h"
 #include "cpu/quota.h"
+#include "fork.h"
 
 namespace backreel {
 namespace {
@@ -32,8 +33,7 @@ int limit_among(const detail::cpu::Neighbours& neighbours) {
 }
 
 std::atomic<int>& default_limit() {
-  static std::atomic<int> limit = limit_among({});
-  return limit;
+  return detail::made_once([] { return std::atomic<int>(limit_among({})); });
 }
 
 }  // namespace

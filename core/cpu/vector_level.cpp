@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "checks.h"
+#include "fork.h"
 
 namespace backreel {
 namespace detail::cpu {
@@ -39,8 +40,7 @@ VectorLevel best_vector_level() {
 }
 
 std::atomic<VectorLevel>& vector_level() {
-  static std::atomic<VectorLevel> level = initial_level();
-  return level;
+  return made_once([] { return std::atomic<VectorLevel>(initial_level()); });
 }
 
 }  // namespace detail::cpu

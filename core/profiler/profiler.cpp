@@ -8,6 +8,7 @@
 #include <system_error>
 
 #include "capture.h"
+#include "fork.h"
 #include "log.h"
 #include "message.h"
 #include "span.h"
@@ -35,12 +36,13 @@ TableRow row_of(const OpProfile& op) {
 struct WholeProgram {
   std::string trace_path;  // Empty for none.
   Profiler profiler = {};
+  int process = fork_depth();  // A child must not write over its parent's trace.
 };
 constinit std::atomic<WholeProgram*> whole_program = nullptr;
 
 void report_whole_program() try {
   WholeProgram* program = whole_program.exchange(nullptr);
-  if (program == nullptr) return;
+  if (program == nullptr || program->process != fork_depth()) return;
   const Profile profile = program->profiler.stop();
   std::cerr << profile;
   if (program->trace_path.empty()) return;
@@ -57,7 +59,7 @@ void report_whole_program() try {
 }  // namespace
 
 void detail::follow_environment() {
-  [[maybe_unused]] static const bool done = [] {
+  made_once([] {
     const char* variable = std::getenv("BACKREEL_PROFILE");
     const std::string setting = variable == nullptr ? "" : variable;
     if (!setting.empty() && setting != "0") {
@@ -66,12 +68,11 @@ void detail::follow_environment() {
     }
     --running_profilers;
     return true;
-  }();
+  });
 }
 
 void detail::report_before_gpu_ends() {
-  [[maybe_unused]] static const bool done =
-      whole_program != nullptr && std::atexit(report_whole_program) == 0;
+  made_once([] { return whole_program != nullptr && std::atexit(report_whole_program) == 0; });
 }
 
 Profile::Profile(std::shared_ptr<const ProfileLog> log) : log_(std::move(log)), ops_(log_->ops()) {}

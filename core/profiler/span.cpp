@@ -1,11 +1,13 @@
 #include "span.h"
 
 #include <algorithm>
+#include <limits>
 #include <mutex>
 #include <optional>
 
 #include "backends.h"
 #include "capture.h"
+#include "fork.h"
 #include "log.h"
 #include "storage_observer.h"
 #include "tensor_impl.h"
@@ -15,12 +17,11 @@ namespace {
 
 // Never destroyed, since ops may run while the program ends.
 struct Listeners {
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   std::vector<ProfileLog*> logs;
 
   static Listeners& all() {
-    static auto* const instance = new Listeners;
-    return *instance;
+    return *made_once([] { return new Listeners; });
   }
 };
 
@@ -71,13 +72,16 @@ class OpenSpan final : public StorageObserver {
 
   void used(const Tensor& tensor) override {
     if (current_span != this) return;
-    const TensorImpl& impl = TensorImpl::of(tensor);
-    operands_[{impl.storage.get(), impl.offset}] = distinct_bytes(tensor);
+    operand(tensor).bytes = distinct_bytes(tensor);
+  }
+
+  void touches_only(const Tensor& tensor, int64_t elements) {
+    operand(tensor).most_bytes = elements * static_cast<int64_t>(element_size(tensor.dtype()));
   }
 
   bool begin_work(Device device) {
     if (work_) return false;
-    for (const auto& [place, bytes] : operands_) bytes_ += bytes;
+    for (const auto& [place, operand] : operands_) bytes_ += std::min(operand.bytes, operand.most_bytes);
     operands_.clear();
     if (device.is_cuda() && Capture::in_progress() != nullptr) return false;
     work_ = Work{device, runtime(device).now(), ProfileClock::now()};
@@ -104,10 +108,20 @@ class OpenSpan final : public StorageObserver {
     ProfileClock::time_point submitted;
   };
 
+  struct Operand {
+    int64_t bytes = 0;
+    int64_t most_bytes = std::numeric_limits<int64_t>::max();
+  };
+
+  Operand& operand(const Tensor& tensor) {
+    const TensorImpl& impl = TensorImpl::of(tensor);
+    return operands_[{impl.storage.get(), impl.offset}];
+  }
+
   OpKey op_;
   Span::Kind kind_;
   OpenSpan* outer_;
-  std::map<std::pair<const Storage*, int64_t>, int64_t> operands_;
+  std::map<std::pair<const Storage*, int64_t>, Operand> operands_;
   int64_t bytes_ = 0;
   std::optional<Work> work_;
   ProfileClock::duration inner_length_{};
@@ -137,6 +151,10 @@ bool Span::open(std::string_view name, Kind kind) {
 }
 
 void Span::close() noexcept { delete current_span; }
+
+void touches_only(const Tensor& tensor, int64_t elements) {
+  if (current_span != nullptr) current_span->touches_only(tensor, elements);
+}
 
 bool DeviceSpan::open(Device device) { return current_span != nullptr && current_span->begin_work(device); }
 

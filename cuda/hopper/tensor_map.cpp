@@ -2,28 +2,13 @@
 
 #include <backreel/error.h>
 
-#include <cudaTypedefs.h>
-#include <cuda_runtime_api.h>
+#include <cuda.h>
 
+#include "driver.h"
 #include "message.h"
-#include "status.h"
 
 namespace backreel::detail::gpu {
 namespace {
-
-// Linking to the driver would keep a program from starting on a machine that has none.
-PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-  constexpr const char* kName = "cuTensorMapEncodeTiled";
-  void* function = nullptr;
-#if CUDART_VERSION >= 12050
-  const cudaError_t status = cudaGetDriverEntryPointByVersion(kName, &function, 12000, cudaEnableDefault);
-#else
-  const cudaError_t status = cudaGetDriverEntryPoint(kName, &function, cudaEnableDefault);
-#endif
-  check_cuda(status == cudaSuccess && function == nullptr ? cudaErrorSymbolNotFound : status,
-             "find the driver's tensor maps");
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
 
 CUtensorMapDataType element_type(DType dtype, Rounding rounding) {
   if (dtype != f32) return CU_TENSOR_MAP_DATA_TYPE_UINT16;
@@ -33,7 +18,7 @@ CUtensorMapDataType element_type(DType dtype, Rounding rounding) {
 // The first axis has no stride, and the others' are in bytes.
 TensorMap encode(const void* data, DType dtype, Rounding rounding, const std::array<int64_t, 4>& sizes,
                  const std::array<int64_t, 3>& strides) {
-  static const auto encoder = find_encoder();
+  static auto* const encoder = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const auto side = static_cast<uint32_t>(kBoxLineBytes / element_size(dtype));
   const std::array<uint32_t, 4> box{side, side, 1, 1};
   const std::array<uint32_t, 4> steps{1, 1, 1, 1};

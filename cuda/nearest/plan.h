@@ -32,8 +32,10 @@ constexpr int64_t kMostFilteredFeatures = int64_t{1} << 17;
 inline NearestChoice choose_nearest(const NearestKernel& kernel, const GpuTraits& gpu, KernelChoice forced) {
   const int64_t queries = kernel.batch_x.rows;
   const int64_t points = kernel.batch_y.rows;
+  // The direct kernels work in f64. The limits below were measured on an H100, which has half its f32 rate.
+  const int slowdown = std::max(gpu.f32_to_f64_ratio / 2, 1);
   // Tiles would be mostly empty, or would leave most of the GPU idle.
-  const bool is_tiny = points <= kDirectTile / 4 || (points <= 256 && queries * points <= 100'000);
+  const bool is_tiny = points <= kDirectTile / 4 || (points <= 256 && queries * points <= 100'000 / slowdown);
   if (queries == 0 || forced == KernelChoice::plain || (forced == KernelChoice::automatic && is_tiny)) {
     return NearestChoice::plain;
   }
@@ -46,7 +48,7 @@ inline NearestChoice choose_nearest(const NearestKernel& kernel, const GpuTraits
   const int64_t tiles = divide_up(queries, kDirectTile) * divide_up(points / batches, kDirectTile);
   // Below one round of tiles with 150 features the filter's four more launches save little, and on data that
   // defeats it they would more than double the time.
-  const bool pays_off = divide_up(tiles, gpu.multiprocessors) > 150 / (kernel.features + 8);
+  const bool pays_off = divide_up(tiles, gpu.multiprocessors) > 150 / ((kernel.features * slowdown) + 8);
   if (forced == KernelChoice::automatic && !pays_off) return NearestChoice::tiled;
   return gpu.compute_capability == 90 && forced != KernelChoice::portable ? NearestChoice::hopper_filter
                                                                           : NearestChoice::portable_filter;

@@ -47,7 +47,12 @@ void launch_long_rows_topk(Gpu device, const TopKKernel& kernel, const LongRowsP
   const Scratch<Candidate> candidates(device, plan.lists() * plan.most_winners);
   const Scratch<int> counts(device, plan.lists());
   const PieceLists lists{candidates.data(), counts.data(), GpuRuntime::of(device).arrival_counters()};
-  const Grid grid{plan.blocks(), plan.threads, static_cast<size_t>(plan.shared_bytes())};
+  const int64_t scores_spanned = ((kernel.outer - 1) * kernel.outer_stride) + (kernel.length * kernel.inner);
+  const Grid grid{.blocks = plan.blocks(),
+                  .threads = plan.threads,
+                  .shared_bytes = static_cast<size_t>(plan.shared_bytes()),
+                  .read_once = kernel.scores,
+                  .read_once_bytes = scores_spanned * element_size(kernel.dtype)};
   visit_among<float, BFloat16, Half>(
       kernel.dtype, [&]<class T>() { launch_grid(device, grid, kernel_for<T>(plan), kernel, plan, lists); });
 }

@@ -73,7 +73,7 @@ class RowScores {
     for (int run = 0; run < Runs; ++run) {
 #pragma unroll
       for (int bit = 0; bit < Count; ++bit) {
-        loaded[run][bit] = has_bit(wanted[run], bit) ? __ldg(address) : 0;
+        loaded[run][bit] = has_bit(wanted[run], bit) ? __ldca(address) : 0;
         const int next = bit + 1 < Count ? offset_of_bit(bit + 1) : RunStride;
         address += (next - offset_of_bit(bit)) * kernel_.inner;
       }

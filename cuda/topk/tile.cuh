@@ -34,7 +34,7 @@ class TileCopies {
     asm("" : "+l"(source));
 #pragma unroll
     for (int turn = 0; turn < kElements; turn += kWarpThreads * kPack) {
-      ptx::copy_async_once(tile + place(own) + place(turn), source + turn);
+      ptx::copy_async(tile + place(own) + place(turn), source + turn);
     }
   }
 
@@ -42,7 +42,7 @@ class TileCopies {
   __device__ __noinline__ static void part(uint32_t tile, const Bits* source, int begin, int end) {
 #pragma unroll 1
     for (int element = lane_index() * kPack; element + kPack <= end; element += kWarpThreads * kPack) {
-      if (element >= begin) ptx::copy_async_once(tile + place(element), source + element);
+      if (element >= begin) ptx::copy_async(tile + place(element), source + element);
     }
     // What is left is part of a pack at either end.
     const int head_end = min((begin + kPack - 1) & -kPack, end);
@@ -90,7 +90,7 @@ class TileCopies {
       if constexpr (sizeof(Bits) == 4) {
         ptx::copy_small_async<4>(single.destination, single.source);
       } else {
-        loaded[i] = __ldg(single.source);
+        loaded[i] = __ldca(single.source);
       }
     }
 #pragma unroll

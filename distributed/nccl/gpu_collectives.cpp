@@ -53,7 +53,7 @@ class GpuCollectives final : public Collectives {
  public:
   GpuCollectives(Device device, const Seat& seat, const ncclUniqueId& id)
       : device_(device), ranks_(seat.size) {
-    cuda_stream(device);
+    const DeviceGuard guard(gpu_context(Gpu{device.index()}));
     // Every rank waits for the slowest, so NCCL's few blocks should not queue behind a kernel's many.
     int most_urgent = 0;
     check_cuda(cudaDeviceGetStreamPriorityRange(nullptr, &most_urgent), "create a stream");
@@ -90,7 +90,7 @@ class GpuCollectives final : public Collectives {
   void finish() override {
     if (std::exchange(is_forked_, false)) {
       const Submission submission(device_);
-      follow(cuda_stream(device_), stream_);
+      follow(runtime(device_).stream(), stream_);
     }
     in_use_.clear();
   }
@@ -130,7 +130,7 @@ class GpuCollectives final : public Collectives {
 
   void start(const std::function<ncclResult_t()>& call) {
     const Submission submission(device_);
-    follow(stream_, cuda_stream(device_));
+    follow(stream_, runtime(device_).stream());
     is_forked_ = true;
     check_nccl(call(), "send a tensor");
   }
@@ -162,9 +162,10 @@ std::string gpu_identity(Device gpu) {
 }
 
 std::unique_ptr<Collectives> connect_gpus(const Checks& /*check*/, Network& network, Device gpu) {
-  // Else NCCL would set up links and buffers at their first use, which may be in a capture. Some of that is
-  // done on the default stream, which a capture of ours forbids.
+  // Else NCCL would set up links and buffers at their first use, which may be in a capture.
   for (const char* variable : {"NCCL_RUNTIME_CONNECT", "NCCL_GRAPH_REGISTER"}) setenv(variable, "0", 0);
+  // A switch that reduces, on NVLink or on the network, promises no order of its sums.
+  for (const char* variable : {"NCCL_NVLS_ENABLE", "NCCL_COLLNET_ENABLE"}) setenv(variable, "0", 0);
 
   // Only the first rank's numbers are not the least there are, so they are the largest.
   std::array<int64_t, sizeof(ncclUniqueId) / sizeof(int64_t)> words{};

@@ -1,5 +1,9 @@
 #include <backreel/dlpack.h>
 
+#ifdef BACKREEL_TESTS_HAVE_CUDA
+#include <cuda_runtime_api.h>
+#endif
+
 #include "testing.h"
 
 namespace backreel::testing {
@@ -52,6 +56,32 @@ DEVICE_TEST("dlpack: any tensor comes back over the same memory") {
     expect_same_bits(back, values);
   });
 }
+
+CPU_TEST("dlpack: managed memory belongs to the GPU that it names") {
+  Foreign foreign;
+  foreign.managed.dl_tensor.device = {kDLCUDAManaged, cuda_device_count()};
+  EXPECT_ERROR(from_dlpack(&foreign.managed), "Device::cuda: ");
+}
+
+#ifdef BACKREEL_TESTS_HAVE_CUDA
+GPU_TEST("dlpack: managed memory is shared with a GPU") {
+  void* memory = nullptr;
+  REQUIRE(cudaMallocManaged(&memory, 6 * sizeof(float)) == cudaSuccess);
+  Foreign foreign;
+  std::ranges::copy(foreign.values, static_cast<float*>(memory));
+  foreign.managed.dl_tensor.data = memory;
+  foreign.managed.dl_tensor.device = {kDLCUDAManaged, 0};
+  {
+    Tensor shared = from_dlpack(&foreign.managed);
+    CHECK(shared.device() == device);
+    expect_values(shared * 2, {4, 6, 8, 10});
+    shared.fill_(7);
+  }
+  CHECK(foreign.deletions == 1);
+  CHECK(static_cast<float*>(memory)[5] == 7);
+  CHECK(cudaFree(memory) == cudaSuccess);
+}
+#endif
 
 CPU_TEST("dlpack: another library's tensor is shared, and handed back once") {
   Foreign foreign;

@@ -35,6 +35,19 @@ CPU_TEST("nearest plan: small problems are direct, and large ones filtered") {
   }
 }
 
+CPU_TEST("nearest plan: a card with little f64 filters searches that an H100 takes directly") {
+  GpuTraits slow = kH100;
+  slow.f32_to_f64_ratio = 64;
+  CHECK(choice_for(search(1024, 512, 64)) == tiled);
+  CHECK(choice_for(search(1024, 512, 64), slow) == hopper_filter);
+  CHECK(choice_for(search(300, 256, 768)) == plain);
+  CHECK(choice_for(search(300, 256, 768), kA100) == plain);
+  CHECK(choice_for(search(300, 256, 768), kL4) == portable_filter);
+  // Five launches still cost more than these do.
+  CHECK(choice_for(search(30, 100, 8), kL4) == plain);
+  CHECK(choice_for(search(256, 512, 3), kL4) == tiled);
+}
+
 CPU_TEST("nearest plan: batch ids halve the work that is expected") {
   NearestKernel kernel = search(3000, 3000, 8);
   CHECK(choice_for(kernel) == hopper_filter);

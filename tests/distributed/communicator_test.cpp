@@ -256,5 +256,15 @@ GPU_RANKS_TEST("collectives: a rank that records or replays another graph is an 
   expect_values(function({x}), {3.0 * ranks.size()});
 }
 
+GPU_RANKS_TEST(
+    "all_reduce: NCCL is told to leave no sum to a switch, and gives the same bits again [several]") {
+  const Tensor x = randn({1 << 20}, {.device = device});
+  expect_same_bits(reduced(ranks, x.clone(), ReduceOp::sum), reduced(ranks, x.clone(), ReduceOp::sum));
+  for (const char* variable : {"NCCL_NVLS_ENABLE", "NCCL_COLLNET_ENABLE"}) {
+    const char* setting = std::getenv(variable);
+    CHECK(std::string(setting != nullptr ? setting : "unset") == "0");
+  }
+}
+
 }  // namespace
 }  // namespace backreel::testing

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "device_guard.h"
 #include "host_device.h"
 #include "runtime.h"
 #include "span.h"
@@ -11,6 +12,7 @@ namespace backreel::detail {
 
 GpuCensus find_gpus();
 Runtime& gpu_runtime(Gpu gpu);
+const GpuContext& gpu_context(Gpu gpu);
 
 inline Runtime& runtime(Device device) {
   return device.is_cpu() ? cpu_runtime() : gpu_runtime(Gpu{device.index()});
@@ -19,15 +21,22 @@ inline Runtime& runtime(Device device) {
 // Around whatever is queued on a device.
 class Submission {
  public:
-  [[nodiscard]] explicit Submission(Device device) : access_(access_to(device)), span_(device) {}
+  [[nodiscard]] explicit Submission(Device device) : gpu_(access_to(device)), span_(device) {}
 
  private:
-  static std::optional<StreamAccess> access_to(Device device) {
+  struct GpuAccess {
+    explicit GpuAccess(Gpu gpu) : stream(gpu_runtime(gpu)), device(gpu_context(gpu)) {}
+
+    StreamAccess stream;
+    DeviceGuard device;
+  };
+
+  static std::optional<GpuAccess> access_to(Device device) {
     if (device.is_cpu()) return std::nullopt;
-    return std::optional<StreamAccess>(std::in_place, runtime(device));
+    return std::optional<GpuAccess>(std::in_place, Gpu{device.index()});
   }
 
-  std::optional<StreamAccess> access_;
+  std::optional<GpuAccess> gpu_;
   DeviceSpan span_;
 };
 

@@ -43,7 +43,8 @@ int cuda_device_count();
 /// Waits for the device's queued work, and throws if a kernel found a bad index meanwhile.
 void synchronize(Device device);
 
-/// The cudaStream_t that runs all of a GPU's work, for kernels of your own. Makes that GPU current.
+/// The cudaStream_t that runs all of a GPU's work, for kernels of your own. Makes that GPU current, which no
+/// other call does. Ask for it at each launch: while a function is being captured, it is another.
 CUstream_st* cuda_stream(Device device);
 
 }  // namespace backreel

@@ -43,7 +43,9 @@ inline DType dtype_from(DLDataType type) {
 }
 
 inline Device device_from(DLDevice device) {
-  if (device.device_type == kDLCUDA) return Device::cuda(device.device_id);
+  if (device.device_type == kDLCUDA || device.device_type == kDLCUDAManaged) {
+    return Device::cuda(device.device_id);
+  }
   if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) return Device::cpu();
   refuse("the memory must be the CPU's or a CUDA GPU's, but DLPack's device type is " +
          std::to_string(device.device_type));

@@ -1,0 +1,48 @@
+#include "own_kernels.h"
+
+#include "checks.h"
+#include "override.h"
+#include "span.h"
+#include "storage_observer.h"
+
+namespace backreel::detail {
+namespace {
+
+struct AddressWatch final : StorageObserver {
+  explicit AddressWatch(Device device) : device(device) {}
+
+  bool is_outside_ops() const { return open_spans == outer_spans; }
+
+  void used(const Tensor& tensor) override {
+    if (is_outside_ops() && tensor.device() == device && tensor.numel() > 0) has_loose_address = true;
+  }
+
+  Device device;
+  int outer_spans = open_spans;
+  bool has_loose_address = false;
+  bool has_stream = false;
+};
+
+constinit thread_local AddressWatch* watch = nullptr;
+
+}  // namespace
+
+void watch_own_kernels(Device device, const std::function<void()>& work) {
+  AddressWatch seen(device);
+  const Override on_this_thread(watch, &seen);
+  work();
+  Checks("capture").that(seen.has_stream || !seen.has_loose_address,
+                         "the function takes the address of a tensor on ", device,
+                         ", but does not call cuda_stream(), so a replay would lack its own kernels. Call "
+                         "cuda_stream() inside the function, and launch on what it returns there");
+}
+
+void note_cuda_stream_call() {
+  if (watch != nullptr) watch->has_stream = true;
+}
+
+void note_launch() {
+  if (watch != nullptr && watch->is_outside_ops()) watch->has_loose_address = false;
+}
+
+}  // namespace backreel::detail
