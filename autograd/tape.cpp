@@ -27,7 +27,7 @@ Saved save(const Tensor& tensor, std::span<const Tensor> inputs) {
   const TensorImpl& impl = TensorImpl::of(tensor);
   const auto is_it = [&](const Tensor& input) { return input.defined() && &TensorImpl::of(input) == &impl; };
   const bool brings_history = impl.requires_grad && std::ranges::none_of(inputs, is_it);
-  return {brings_history ? tensor.detach() : tensor, impl.storage->version};
+  return {brings_history ? tensor.detach() : tensor, StorageVersion(impl)};
 }
 
 [[noreturn]] void fail_as_modified(std::string_view op, const Signature& signature) {
@@ -42,13 +42,13 @@ std::ostream& operator<<(std::ostream& out, const Signature& signature) {
 }
 
 Watch Watch::on(const Tensor& tensor) {
-  const std::shared_ptr<Storage>& storage = TensorImpl::of(tensor).storage;
-  return {storage, storage->version, Signature::of(tensor)};
+  const TensorImpl& impl = TensorImpl::of(tensor);
+  return {impl.storage, StorageVersion(impl), Signature::of(tensor)};
 }
 
 bool Watch::changed() const {
   const std::shared_ptr<Storage> alive = storage.lock();
-  return alive && alive->version != version;
+  return alive && version.is_stale(*alive);
 }
 
 void Rule::check_unchanged(std::string_view op) const {

@@ -11,6 +11,7 @@
 
 #include "leaf_gradient.h"
 #include "small_array.h"
+#include "storage_version.h"
 #include "tensor_impl.h"
 
 namespace backreel::detail {
@@ -32,15 +33,17 @@ std::ostream& operator<<(std::ostream& out, const Signature& signature);
 
 struct Saved {
   Tensor tensor;
-  uint64_t version = 0;
+  StorageVersion version;
 
-  bool changed() const { return tensor.defined() && TensorImpl::of(tensor).storage->version != version; }
+  bool changed() const {
+    return tensor.defined() && version.is_stale(*TensorImpl::of(tensor).storage, &TensorImpl::of(tensor));
+  }
 };
 
 // Notices a write to a tensor's memory, without keeping that memory alive.
 struct Watch {
   std::weak_ptr<Storage> storage;
-  uint64_t version;
+  StorageVersion version;
   Signature signature;
 
   static Watch on(const Tensor& tensor);

@@ -9,7 +9,7 @@ target_include_directories(backreel_core_headers INTERFACE include . kernels bac
 
 backreel_module(backreel_core
   allocator.cpp apply.cpp blob.cpp capture.cpp checks.cpp copy.cpp creation.cpp device.cpp dtype.cpp fault.cpp
-  fork.cpp own_kernels.cpp
+  fork.cpp integer_range.cpp own_kernels.cpp storage_version.cpp
   footprint.cpp layout.cpp memory.cpp message.cpp overlap.cpp pieces.cpp print.cpp random.cpp runtime.cpp shape.cpp tensor.cpp
   profiler/log.cpp profiler/profiler.cpp profiler/span.cpp
   cpu/dense_map.cpp cpu/fingerprint.cpp cpu/kernels.cpp cpu/parallel.cpp cpu/quota.cpp cpu/runtime.cpp cpu/scratch.cpp cpu/tasks.cpp

@@ -4,18 +4,20 @@
 
 #include <algorithm>
 #include <bit>
+#include <limits>
 #include <utility>
 
 #include "message.h"
 
 namespace backreel::detail {
 
-CachingAllocator::CachingAllocator(MemorySource& source, std::string device_name, size_t soft_limit)
-    : source_(source), device_name_(std::move(device_name)), soft_limit_(soft_limit) {}
+CachingAllocator::CachingAllocator(MemorySource& source, std::string device_name,
+                                   std::optional<size_t> memory_limit)
+    : source_(source), device_name_(std::move(device_name)), memory_limit_(memory_limit) {}
 
 MemoryStats CachingAllocator::stats() const {
   const std::scoped_lock lock(mutex_);
-  return {.live_bytes = live_bytes_, .peak_bytes = peak_bytes_, .cached_bytes = cached_bytes_};
+  return {.live_bytes = live_bytes_, .peak_bytes = peak_bytes_, .cached_bytes = cached_bytes_ + spare_bytes_};
 }
 
 void CachingAllocator::reset_peak() { peak_bytes_ = live_bytes_.load(); }
@@ -23,6 +25,7 @@ void CachingAllocator::reset_peak() { peak_bytes_ = live_bytes_.load(); }
 void CachingAllocator::empty_cache() {
   const std::scoped_lock lock(mutex_);
   release_cached();
+  most_live_bytes_ = 0;
 }
 
 // Eight classes to a doubling let changing shapes share blocks. The cap keeps a huge tensor from
@@ -71,8 +74,10 @@ CachingAllocator::Block CachingAllocator::take_shared(size_t bytes, bool cacheab
   Block block{.bytes = bytes, .kind = cacheable ? Block::Kind::cached : Block::Kind::uncached};
   const std::scoped_lock lock(mutex_);
   if (cacheable) block.data = reuse(bytes);
+  if (cacheable && block.data == nullptr && is_crowded(bytes)) reuse_nearby(block);
   if (block.data == nullptr) block.data = acquire(bytes);
   count_live(bytes);
+  most_live_bytes_ = std::max(most_live_bytes_, live_bytes_.load());
   return block;
 }
 
@@ -80,9 +85,10 @@ void CachingAllocator::give_back_shared(const Block& block) noexcept {
   const std::scoped_lock lock(mutex_);
   live_bytes_ -= block.bytes;
   if (block.kind == Block::Kind::uncached) return source_.release(block.data);
+  spare_bytes_ -= block.spare_bytes;
   try {
-    cached_[block.bytes].push_back(block.data);
-    cached_bytes_ += block.bytes;
+    cached_[block.bytes + block.spare_bytes].push_back(block.data);
+    cached_bytes_ += block.bytes + block.spare_bytes;
   } catch (const std::bad_alloc&) {
     source_.release(block.data);
   }
@@ -104,8 +110,37 @@ void* CachingAllocator::reuse(size_t bytes) {
   return data;
 }
 
+// Whether a new block would take the memory held well past the most that has been in use.
+bool CachingAllocator::is_crowded(size_t bytes) const {
+  if (!memory_limit_) return false;
+  const size_t needed = std::max(most_live_bytes_, live_bytes_ + bytes);
+  return held_bytes() + bytes > std::min(needed + (needed / 2), most_held(needed));
+}
+
+// Takes a block of up to twice the size. Failing that it frees one of half the size or more, whose users the
+// new block will serve too. Blocks thus only ever give way to larger ones, so any loop settles on a set of
+// them, where dropping the oldest could go on for ever.
+void CachingAllocator::reuse_nearby(Block& block) {
+  for (size_t size = size_class(block.bytes + 1); size <= 2 * block.bytes; size = size_class(size + 1)) {
+    block.data = reuse(size);
+    if (block.data == nullptr) continue;
+    block.spare_bytes = size - block.bytes;
+    spare_bytes_ += block.spare_bytes;
+    return;
+  }
+  for (size_t size = size_class(block.bytes / 2); size < block.bytes; size = size_class(size + 1)) {
+    if (void* smaller = reuse(size)) return source_.release(smaller);
+  }
+}
+
+// Half of the memory, or where tensors need nearly that or more, a part of what they leave.
+size_t CachingAllocator::most_held(size_t needed) const {
+  const size_t limit = memory_limit_.value_or(std::numeric_limits<size_t>::max());
+  return std::max(limit / 2, limit - ((limit - std::min(needed, limit)) / 4 * 3));
+}
+
 void* CachingAllocator::acquire(size_t bytes) {
-  if (live_bytes_ + cached_bytes_ + bytes > soft_limit_) release_cached();
+  if (held_bytes() + bytes > most_held(std::max(most_live_bytes_, live_bytes_ + bytes))) release_cached();
   if (void* data = source_.acquire(bytes)) return data;
   release_cached();
   if (void* data = source_.acquire(bytes)) return data;

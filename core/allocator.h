@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -35,8 +36,9 @@ inline void (*before_each_block)() = nullptr;
 // its work in order, on one stream.
 class CachingAllocator {
  public:
-  // The cache is emptied before it would take the memory held past `soft_limit`.
-  CachingAllocator(MemorySource& source, std::string device_name, size_t soft_limit);
+  // A GPU refuses a request that it has no room for. A host promises more than it has and kills the process
+  // later, so it gives its `memory_limit`, and the cache then stays near the size of what is in use.
+  CachingAllocator(MemorySource& source, std::string device_name, std::optional<size_t> memory_limit);
   CachingAllocator(const CachingAllocator&) = delete;
   CachingAllocator& operator=(const CachingAllocator&) = delete;
   ~CachingAllocator() { empty_cache(); }
@@ -57,6 +59,7 @@ class CachingAllocator {
     void* data = nullptr;
     size_t bytes = 0;
     Kind kind = Kind::uncached;
+    size_t spare_bytes = 0;  // Past `bytes`, in a block of a larger class.
   };
 
   Block take(size_t bytes, Fit fit);
@@ -66,15 +69,20 @@ class CachingAllocator {
   void give_back_shared(const Block& block) noexcept;
   void count_live(size_t bytes);
   void* reuse(size_t bytes);
+  bool is_crowded(size_t bytes) const;
+  void reuse_nearby(Block& block);
+  size_t held_bytes() const { return live_bytes_ + spare_bytes_ + cached_bytes_; }
+  size_t most_held(size_t needed) const;
   void* acquire(size_t bytes);
   void release_cached();
 
   MemorySource& source_;
   std::string device_name_;
-  size_t soft_limit_;
+  std::optional<size_t> memory_limit_;
   std::atomic<size_t> live_bytes_ = 0, peak_bytes_ = 0;
   mutable ForkSafeMutex mutex_;  // For the cache.
-  size_t cached_bytes_ = 0;
+  size_t cached_bytes_ = 0, spare_bytes_ = 0;
+  size_t most_live_bytes_ = 0;  // Since the user last emptied the cache.
   std::unordered_map<size_t, std::vector<void*>> cached_;
 };
 

@@ -3,6 +3,7 @@
 #include "apply.h"
 #include "capture.h"
 #include "copy_kernel.h"
+#include "integer_range.h"
 #include "storage_observer.h"
 #include "tensor_impl.h"
 
@@ -26,12 +27,17 @@ void copy_into(const Tensor& destination, const Tensor& source) {
       destination.shape() == source.shape()) {
     return transfer(destination, dense(source));
   }
+  check_cast(source, destination.dtype());
   Tensor local = source;
   if (!same_device) {
     local = allocate(source.shape(), source.dtype(), destination.device());
     transfer(local, dense(source));
   }
-  map_into(destination, Cast{.to = destination.dtype(), .from = source.dtype()}, local);
+  wrap_into(destination, local);
+}
+
+void wrap_into(const Tensor& destination, const Tensor& source) {
+  map_into(destination, Cast{.to = destination.dtype(), .from = source.dtype()}, source);
 }
 
 Tensor copy_of(const Tensor& source, DType dtype, Device device) {

@@ -2,11 +2,14 @@
 
 #include <backreel/tensor.h>
 
-// Moving and filling elements. Nothing here is recorded, checked or counted as a write.
+// Moving and filling elements. Nothing here is recorded or counted as a write, and no argument is checked.
 namespace backreel::detail {
 
-// Broadcasts, converts and crosses devices as needed. The two must not overlap.
+// Broadcasts, converts and crosses devices as needed. The two must not overlap. An integer that does not fit
+// is an error, here and in all that converts below.
 void copy_into(const Tensor& destination, const Tensor& source);
+// The same on one device, for the result of integer arithmetic, which wraps around.
+void wrap_into(const Tensor& destination, const Tensor& source);
 
 // Always a new, dense tensor.
 Tensor copy_of(const Tensor& source, DType dtype, Device device);

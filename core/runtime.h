@@ -59,8 +59,8 @@ class Runtime : public MemorySource {
   virtual std::unique_ptr<Graph> record(const std::function<void()>& /*work*/) { return nullptr; }
 
  protected:
-  Runtime(std::string device_name, size_t soft_limit)
-      : allocator_(*this, std::move(device_name), soft_limit) {}
+  Runtime(std::string device_name, std::optional<size_t> memory_limit)
+      : allocator_(*this, std::move(device_name), memory_limit) {}
 
  private:
   friend class StreamAccess;

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <string_view>
 
-// What the library tells profilers. With none running, each scope costs one load and one branch.
+// What the library tells profilers. With none running, each scope costs a few instructions.
 namespace backreel::detail {
 
 // It starts at 1, so that the first scope looks at the environment.

@@ -4,6 +4,7 @@
 #include "capture.h"
 #include "checks.h"
 #include "copy.h"
+#include "integer_range.h"
 #include "layout.h"
 #include "span.h"
 #include "storage_observer.h"
@@ -35,10 +36,11 @@ std::shared_ptr<Storage> new_storage(Device device, size_t bytes, Fit fit) {
   return std::make_shared<Storage>(device, bytes, fit);
 }
 
-void read(const char* op, const Tensor& tensor, DType dtype, void* host) {
+void read(const char* op, const Tensor& tensor, HostType type, void* host) {
   refuse_waiting_in_capture(op, tensor.device());
   const Span span(op);
-  download(host, dense(tensor, dtype));
+  if (is_integer(type.dtype)) return read_integers(Checks(op), tensor, type, host);
+  download(host, dense(tensor, type.dtype));
 }
 
 }  // namespace
@@ -153,11 +155,13 @@ void* Tensor::data_as(DType dtype) const {
   return raw_data();
 }
 
-void Tensor::read_all(void* host, DType dtype) const { detail::read("to_vector", *this, dtype, host); }
+void Tensor::read_all(void* host, detail::HostType type) const {
+  detail::read("to_vector", *this, type, host);
+}
 
-void Tensor::read_item(void* host, DType dtype) const {
+void Tensor::read_item(void* host, detail::HostType type) const {
   Checks("item").that(defined() && numel() == 1, "the tensor must have one element, but is ", about(*this));
-  detail::read("item", *this, dtype, host);
+  detail::read("item", *this, type, host);
 }
 
 }  // namespace backreel

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "allocator.h"
 
@@ -27,6 +28,9 @@ struct Storage {
   bool is_replayed = false;
   // It is a user's memory, which other storages may cover too.
   bool is_lent = false;
+  // For writes that are not counted: see storage_version.h.
+  std::atomic<bool> was_watched = false, is_exposed = false;
+  std::vector<uint64_t> block_hashes;  // From the moment that it was exposed, if it was watched before.
 };
 
 // One output of a record. Core only carries it; autograd gives it meaning.

@@ -1,7 +1,5 @@
 #include "gpu_runtime.h"
 
-#include <limits>
-
 #include "backends.h"
 #include "gpu_code.h"
 #include "message.h"
@@ -92,7 +90,7 @@ GpuRuntime& GpuRuntime::of(Gpu device) {
 }
 
 GpuRuntime::GpuRuntime(int index)
-    : Runtime(message("cuda:", index), std::numeric_limits<size_t>::max()),
+    : Runtime(message("cuda:", index), std::nullopt),
       index_(index),
       context_(gpu_context(Gpu{index})),
       stream_(create_stream(cudaStreamDefault)),

@@ -32,6 +32,7 @@ Tensor scatter_into(Tensor table, const Checks& check, const Tensor& picked, int
   const Picking picking = picking_of(table.shape(), axis, index, argument, kind);
   if (picked.numel() == 0) return table;
   const Tensor source = dense(picked);
+  touches_only(table, picked.numel());
   launch(picked.device(), ScatterAddKernel{.dtype = picked.dtype(),
                                            .picking = picking,
                                            .picked = source.raw_data(),
@@ -51,6 +52,7 @@ Tensor pick(const Checks& check, const Tensor& table, int axis, const Tensor& in
   Tensor picked = allocate_like(table, out_shape);
   if (picked.numel() == 0) return picked;
   const Tensor source = dense(table);
+  touches_only(source, picked.numel());
   launch(table.device(), GatherKernel{table.dtype(), picking, source.raw_data(), picked.raw_data()});
   return picked;
 }

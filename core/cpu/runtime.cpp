@@ -3,18 +3,20 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 
+#include "cpu/quota.h"
 #include "fork.h"
 
 namespace backreel::detail {
 namespace {
 
-// The system promises more memory than it has and kills the process later, so the cache cannot wait for
-// a failed request before it lets go.
-size_t half_of_physical_memory() {
-  return static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * static_cast<size_t>(sysconf(_SC_PAGESIZE)) / 2;
+size_t usable_memory() {
+  const auto physical =
+      static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  return std::min(physical, cpu::memory_quota().value_or(physical));
 }
 
 void copy_bytes(void* destination, const void* source, size_t bytes) {
@@ -23,7 +25,7 @@ void copy_bytes(void* destination, const void* source, size_t bytes) {
 
 class CpuRuntime final : public Runtime {
  public:
-  CpuRuntime() : Runtime("cpu", half_of_physical_memory()) {}
+  CpuRuntime() : Runtime("cpu", usable_memory()) {}
 
   void* acquire(size_t bytes) override {
     void* block = nullptr;

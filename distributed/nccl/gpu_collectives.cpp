@@ -80,7 +80,7 @@ class GpuCollectives final : public Collectives {
   void all_reduce(const Tensor& tensor, ReduceOp op) override {
     for (const Tensor& piece : cut(tensor, kPieceBytes)) {
       const Tensor result = reduced(dense(piece, carrier_of(piece.dtype())), op);
-      if (result.raw_data() != piece.raw_data()) copy_into(piece, result);
+      if (result.raw_data() != piece.raw_data()) wrap_into(piece, result);
     }
   }
 

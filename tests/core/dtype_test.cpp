@@ -52,7 +52,6 @@ DEVICE_TEST("casts: overflow, infinity and NaN") {
   expect_values(cast({3.4e38, -kInf, kNan}, bf16), {kInf, -kInf, kNan});
   expect_values(cast({-2.9, 2.9, 1e9, -kInf, kNan}, i8), {-2, 2, 127, -128, 0});
   expect_values(cast({0, -0.0, 0.25, kNan}, boolean), {0, 0, 1, 1});
-  expect_values(integers({257, -1}, device).to(u8), {1, 255});
   for (const Format& format : kFormats) CHECK(std::signbit(cast({-0.0}, format.dtype).item<float>()));
 }
 

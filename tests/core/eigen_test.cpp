@@ -37,10 +37,15 @@ CPU_TEST("eigen: a view of a matrix or a block follows its strides, and writes t
   const Tensor expected = tensor<float>({1, 2, 3, 4, 5, 6}, {2, 3});
   expect_same_bits(tensor_view(matrix), expected);
   expect_same_bits(tensor_view(row_major), expected);
-  expect_same_bits(tensor_view(matrix.transpose()), expected.transpose(0, 1));
-  expect_same_bits(tensor_view(matrix.row(1)), expected.select(0, 1));
-  expect_same_bits(tensor_view(row_major.col(2)), expected.select(1, 2));
-  tensor_view(matrix.block(0, 1, 2, 2)).zero_();
+  auto transposed = matrix.transpose();
+  auto row = matrix.row(1);
+  auto column = row_major.col(2);
+  auto block = matrix.block(0, 1, 2, 2);
+  expect_same_bits(tensor_view(transposed), expected.transpose(0, 1));
+  expect_same_bits(tensor_view(row), expected.select(0, 1));
+  expect_same_bits(tensor_view(column), expected.select(1, 2));
+  expect_same_bits(tensor_view(Eigen::Map<Eigen::VectorXf>(row_major.data(), 6)), expected.reshape({6}));
+  tensor_view(block).zero_();
   CHECK(matrix.sum() == 5);
 }
 
@@ -52,6 +57,30 @@ DEVICE_TEST("eigen: copies cross devices and dtypes") {
   CHECK((to_eigen<float>(x) == one_to_six().transpose() * 2));
   expect_same_bits(from_eigen(Eigen::Array3i(1, 2, 3) > 1), tensor({false, true, true}));
   if (device.is_cuda()) EXPECT_ERROR(eigen_view<float>(x), "on a GPU. Copy it with to_eigen");
+}
+
+template <class Values>
+constexpr bool kHasView = requires { tensor_view(std::declval<Values>()); };
+
+CPU_TEST("eigen: a view of a temporary, or of a part of one, does not compile") {
+  CHECK(kHasView<Eigen::MatrixXf&>);
+  CHECK_FALSE(kHasView<Eigen::MatrixXf>);
+  CHECK_FALSE(kHasView<decltype(one_to_six().transpose())>);
+  CHECK_FALSE(kHasView<decltype(one_to_six().block(0, 0, 1, 2))>);
+  CHECK_FALSE(kHasView<decltype(one_to_six().row(0))>);
+  CHECK_FALSE(kHasView<decltype(one_to_six().diagonal())>);
+  CHECK_FALSE(kHasView<decltype(one_to_six().array())>);
+  CHECK_FALSE(kHasView<decltype(one_to_six().reshaped(3, 2))>);
+  CHECK_FALSE(kHasView<Eigen::Ref<Eigen::MatrixXf>>);
+  CHECK_FALSE(kHasView<EigenView<float>>);
+}
+
+DEVICE_TEST("eigen: copies refuse a value outside an integer type's range") {
+  const Tensor x = tensor<double>({1.9, -2, 3, 3e9}, {2, 2}, {.device = device});
+  EXPECT_ERROR(to_eigen<int>(x), "3000000000 is outside");
+  CHECK((to_eigen<int64_t>(x.transpose(0, 1)) == Eigen::Matrix<int64_t, 2, 2>{{1, 3}, {-2, 3'000'000'000}}));
+  CHECK(to_eigen<uint32_t>(x.select(0, 1))(1, 0) == 3'000'000'000U);
+  EXPECT_ERROR(from_eigen(Eigen::Vector<uint64_t, 2>(1, UINT64_MAX)), "i64 cannot hold 18446744073709551615");
 }
 
 }  // namespace

@@ -1,3 +1,4 @@
+#include <list>
 #include <map>
 #include <string>
 #include <thread>
@@ -40,7 +41,7 @@ class SmallDevice : public detail::MemorySource {
 CPU_TEST("allocator: empties its cache before it gives up") {
   const MemoryDebug off(false);
   SmallDevice source;
-  CachingAllocator allocator(source, "small", SIZE_MAX);
+  CachingAllocator allocator(source, "small", std::nullopt);
   const Buffer kept(allocator, 1024);
   CHECK(Buffer(allocator, 2048).data() != nullptr);
   CHECK(source.held() == 3072);
@@ -51,13 +52,62 @@ CPU_TEST("allocator: empties its cache before it gives up") {
   CHECK(allocator.stats().live_bytes == 1024);
 }
 
-CPU_TEST("allocator: keeps its cache under the soft limit") {
+CPU_TEST("allocator: keeps its cache under the memory limit") {
   const MemoryDebug off(false);
   SmallDevice source;
   CachingAllocator allocator(source, "small", 2000);
-  CHECK(Buffer(allocator, 1024).data() != nullptr);
+  CHECK(Buffer(allocator, 640).data() != nullptr);
   const Buffer larger(allocator, 1536);
   CHECK(source.held() == 1536);
+}
+
+// It has no memory, and counts the requests.
+class CountingSource : public detail::MemorySource {
+ public:
+  void* acquire(size_t /*bytes*/) override { return ++requests, this; }
+  void release(void* /*block*/) noexcept override {}
+  void poison(void* /*block*/, size_t /*bytes*/) override {}
+
+  int requests = 0;
+};
+
+// Layers keep activations of several widths, which backward frees as it makes their gradients.
+void take_step(CachingAllocator& allocator, size_t length) {
+  std::list<Buffer> kept;
+  constexpr std::array<size_t, 4> kRowBytes{1024, 4096, 3072, 1024};
+  for (size_t i = 0; i < 24; ++i) kept.emplace_back(allocator, length * kRowBytes[i % 4]);
+  kept.emplace_back(allocator, length * 20'000);
+  for (size_t i = 0; !kept.empty(); kept.pop_back())
+    Buffer(allocator, length * kRowBytes[i++ % 4] * 2).data();
+}
+
+CPU_TEST(
+    "allocator: lengths that vary hold about twice what the longest needs, and blocks are still reused") {
+  const MemoryDebug off(false);
+  for (const int64_t longest : {400, 4000}) {
+    CountingSource source;
+    CachingAllocator allocator(source, "host", size_t{1} << 40U);
+    for (int step = 0; step < 300; ++step) take_step(allocator, any_between(1, longest));
+    const int requests = source.requests;
+    for (int step = 0; step < 300; ++step) take_step(allocator, any_between(1, longest));
+    CHECK(source.requests - requests < 150);  // Of 15,000 blocks.
+    const MemoryStats stats = allocator.stats();
+    CHECK(stats.live_bytes == 0);
+    CHECK(stats.cached_bytes < stats.peak_bytes * 5 / 2);
+  }
+}
+
+CPU_TEST("allocator: a steady loop asks for nothing after its first steps, even in most of the memory") {
+  const MemoryDebug off(false);
+  for (const size_t limit : {size_t{1} << 40U, size_t{120'000'000}}) {
+    CountingSource source;
+    CachingAllocator allocator(source, "host", limit);
+    for (int step = 0; step < 2; ++step) take_step(allocator, 1000);
+    const int requests = source.requests;
+    for (int step = 0; step < 5; ++step) take_step(allocator, 1000);
+    CHECK(source.requests == requests);
+    CHECK(allocator.stats().peak_bytes > 60'000'000);
+  }
 }
 
 CPU_TEST("allocator: a size class wastes at most an eighth") {

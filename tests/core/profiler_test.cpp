@@ -41,6 +41,33 @@ DEVICE_TEST("profiler: counts calls and bytes by op, and backward under its op's
   expect_contains(printed(profile), "\nexp backward ");
 }
 
+DEVICE_TEST("profiler: an op that picks is credited with what it picks, however large the table") {
+  for (const int64_t rows : {100, 1000}) {
+    const Tensor table = leaf(normal({rows, 8}, device));
+    const Tensor ids = integers({3, 1, 3}, device);
+    const Tensor cells = ids.reshape({3, 1}).expand({3, 8}).contiguous();
+    Profiler profiler;
+    const Tensor picked = embedding(ids, table);
+    index_select(table, 0, ids);
+    gather(table, 0, cells);
+    topk(table, 3, {.dim = 0});
+    exp(table.slice(0, 5, 8));
+    picked.backward(ones_like(picked));
+    const Profile profile = profiler.stop();
+
+    constexpr int64_t kPicked = int64_t{3} * 8 * 4;
+    constexpr int64_t kIds = int64_t{3} * 8;
+    const int64_t whole = rows * 8 * 4;
+    CHECK(row_of(profile, "embedding").bytes == kIds + (2 * kPicked));
+    CHECK(row_of(profile, "index_select").bytes == kIds + (2 * kPicked));
+    CHECK(row_of(profile, "gather").bytes == (8 * kIds) + (2 * kPicked));
+    CHECK(row_of(profile, "topk").bytes == whole + (2 * 8 * kIds) + (2 * kPicked));
+    CHECK(row_of(profile, "exp").bytes == 2 * kPicked);
+    // The gradient is filled with zeros once.
+    CHECK(row_of(profile, "embedding", true).bytes <= whole + kIds + (2 * kPicked));
+  }
+}
+
 DEVICE_TEST("profiler: sees every thread, nests, and outlasts an error") {
   const Tensor x = normal({4}, device);
   Profiler outer;

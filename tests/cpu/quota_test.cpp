@@ -6,8 +6,11 @@
 namespace backreel::testing {
 namespace {
 
-// The quota of a process that is in `groups`, given these files under /sys/fs/cgroup. 0 for none.
-int quota_with(const std::string& groups, const std::map<std::string, std::string>& files) {
+using Files = std::map<std::string, std::string>;
+
+// A quota of a process that is in `groups`, given these files under /sys/fs/cgroup. 0 for none.
+template <auto Quota = detail::cpu::processor_quota>
+auto quota_with(const std::string& groups, const Files& files) {
   const TemporaryFolder root;
   const auto write = [&](const std::filesystem::path& path, const std::string& text) {
     std::filesystem::create_directories(path.parent_path());
@@ -15,7 +18,7 @@ int quota_with(const std::string& groups, const std::map<std::string, std::strin
   };
   write(root / "proc/self/cgroup", groups);
   for (const auto& [name, text] : files) write(root / ("sys/fs/cgroup/" + name), text);
-  return detail::cpu::processor_quota(root.path()).value_or(0);
+  return Quota(root.path()).value_or(0);
 }
 
 CPU_TEST("quota: version 2 of control groups, rounded up") {
@@ -48,6 +51,17 @@ CPU_TEST("quota: files that are missing or make no sense set no limit") {
     CHECK(quota_with("0::/\n", {{"cpu.max", text}}) == 0);
   }
   CHECK(quota_with("nonsense", {{"cpu.max", "3 1"}}) == 0);
+}
+
+CPU_TEST("quota: memory, in either version") {
+  const auto bytes = quota_with<detail::cpu::memory_quota>;
+  CHECK(bytes("0::/\n", {{"memory.max", "8589934592\n"}, {"memory.high", "max\n"}}) == size_t{8} << 30U);
+  CHECK(bytes("0::/a/b\n", {{"a/memory.high", "4096\n"}, {"a/b/memory.max", "8192\n"}}) == 4096);
+  CHECK(bytes("0::/\n", {{"memory.max", "max\n"}}) == 0);
+  const std::string groups = "5:memory:/job\n4:cpu:/other\n";
+  CHECK(bytes(groups, {{"memory/job/memory.limit_in_bytes", "4096\n"}, {"cpu/other/memory.max", "1"}}) ==
+        4096);
+  CHECK(bytes(groups, {{"memory/job/memory.limit_in_bytes", "9223372036854771712\n"}}) == 0);
 }
 
 }  // namespace

@@ -19,8 +19,13 @@ struct BlobOptions {
 };
 
 /// An untracked tensor over your own memory, which is not copied. If this throws, the memory is still yours.
-/// The tape's check for changed tensors sees only the writes through this tensor and its views.
+/// On a GPU, the tape's check for changed tensors sees only the writes through this tensor and its views.
 Tensor from_blob(void* data, DType dtype, const Shape& shape, const BlobOptions& options = {});
+
+namespace detail {
+// The program is about to get a pointer to write through, so the tape must check CPU elements themselves.
+void expose(const Tensor& tensor);
+}  // namespace detail
 
 /// The same, with the dtype of T.
 template <class T>

@@ -5,6 +5,7 @@
 #include <concepts>
 #include <cstdint>
 #include <initializer_list>
+#include <limits>
 #include <optional>
 #include <vector>
 
@@ -42,19 +43,29 @@ namespace detail {
 Tensor from_host(const void* values, std::size_t count, DType dtype, const Shape& shape,
                  const Options& options);
 Tensor arange(std::int64_t start, std::int64_t end, std::int64_t step, const Options& options);
+[[noreturn]] void refuse_beyond_i64(const char* op, std::uint64_t value);
+
+template <std::integral T>
+std::int64_t as_i64(const char* op, T value) {
+  if constexpr (std::numeric_limits<T>::digits == 64) {
+    if (value > T{std::numeric_limits<std::int64_t>::max()}) refuse_beyond_i64(op, value);
+  }
+  return static_cast<std::int64_t>(value);
+}
 }  // namespace detail
 
 /// start, start + step, ... up to but not including end. The default dtype is i64. For fractions use
 /// linspace.
 Tensor arange(std::integral auto end, const Options& options = {}) {
-  return detail::arange(0, end, 1, options);
+  return detail::arange(0, detail::as_i64("arange", end), 1, options);
 }
 Tensor arange(std::integral auto start, std::integral auto end, const Options& options = {}) {
-  return detail::arange(start, end, 1, options);
+  return detail::arange(detail::as_i64("arange", start), detail::as_i64("arange", end), 1, options);
 }
 Tensor arange(std::integral auto start, std::integral auto end, std::integral auto step,
               const Options& options = {}) {
-  return detail::arange(start, end, step, options);
+  return detail::arange(detail::as_i64("arange", start), detail::as_i64("arange", end),
+                        detail::as_i64("arange", step), options);
 }
 
 /// A copy of `values`, taken in row-major order. An integer dtype refuses values beyond its range.
@@ -63,10 +74,17 @@ Tensor tensor(const std::vector<T>& values, const Shape& shape, const Options& o
   if constexpr (std::is_same_v<T, bool>) {
     const std::vector<std::uint8_t> bytes(values.begin(), values.end());
     return detail::from_host(bytes.data(), bytes.size(), boolean, shape, options);
-  } else if constexpr (std::is_same_v<detail::Carrier<T>, T>) {
-    return detail::from_host(values.data(), values.size(), dtype_of<T>(), shape, options);
+  } else if constexpr (std::is_unsigned_v<T> && sizeof(T) > 1) {
+    // These have no dtype of their own.
+    if (options.dtype && (is_floating_point(*options.dtype) || options.dtype == boolean)) {
+      return tensor(std::vector<double>(values.begin(), values.end()), shape, options);
+    }
+    std::vector<std::int64_t> widened;
+    widened.reserve(values.size());
+    for (const T value : values) widened.push_back(detail::as_i64("tensor", value));
+    return tensor(widened, shape, options);
   } else {
-    return tensor(std::vector<detail::Carrier<T>>(values.begin(), values.end()), shape, options);
+    return detail::from_host(values.data(), values.size(), dtype_of<T>(), shape, options);
   }
 }
 

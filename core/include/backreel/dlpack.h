@@ -80,6 +80,7 @@ Managed* lend(const Tensor& tensor) {
   std::unique_ptr<Lent> lent(new Lent{{}, tensor.detach(), tensor.shape(), tensor.strides()});
   const Device device = tensor.device();
   synchronize(device);
+  expose(tensor);
   DLTensor& described = lent->managed.dl_tensor;
   described.data = tensor.raw_data();
   described.device = device.is_cpu() ? DLDevice{kDLCPU, 0} : DLDevice{kDLCUDA, device.index()};

@@ -29,6 +29,25 @@ inline void require_matrix(const char* op, const Tensor& tensor) {
   throw Error(cause.str());
 }
 
+inline Eigen::Index size_or_one(const Tensor& tensor, int axis) {
+  return axis < tensor.dim() ? tensor.shape()[axis] : 1;
+}
+
+template <class T>
+StridedMap<T> map_over(const Tensor& tensor) {
+  const auto stride = [&](int axis) { return axis < tensor.dim() ? tensor.strides()[axis] : 1; };
+  return {tensor.data<T>(), size_or_one(tensor, 0), size_or_one(tensor, 1), {stride(0), stride(1)}};
+}
+
+template <class Values>
+inline constexpr bool kIsMap = false;
+template <class Plain, int Alignment, class Strides>
+inline constexpr bool kIsMap<Eigen::Map<Plain, Alignment, Strides>> = true;
+
+// A temporary that may own its elements, or refer to another that does.
+template <class Values>
+concept MayDangle = !std::is_lvalue_reference_v<Values> && !kIsMap<std::remove_cv_t<Values>>;
+
 template <class Derived>
 Shape shape_of(const Eigen::DenseBase<Derived>& values) {
   return Derived::IsVectorAtCompileTime ? Shape{values.size()} : Shape{values.rows(), values.cols()};
@@ -57,39 +76,51 @@ class EigenView : public detail::StridedMap<T> {
   Tensor tensor_;
 };
 
-/// Shares the elements of a CPU tensor. T must match the dtype.
+/// Shares the elements of a CPU tensor. T must match the dtype. If you change one that an op has saved,
+/// backward throws.
 template <class T>
 EigenView<T> eigen_view(const Tensor& tensor) {
   detail::require_matrix("eigen_view", tensor);
   if (!tensor.device().is_cpu()) throw Error("eigen_view: the tensor is on a GPU. Copy it with to_eigen");
-  const auto size = [&](int axis) { return axis < tensor.dim() ? tensor.shape()[axis] : 1; };
-  const auto stride = [&](int axis) { return axis < tensor.dim() ? tensor.strides()[axis] : 1; };
-  return {{tensor.data<T>(), size(0), size(1), {stride(0), stride(1)}}, tensor.detach()};
+  const detail::StridedMap<T> map = detail::map_over<T>(tensor);
+  detail::expose(tensor);
+  return {map, tensor.detach()};
 }
 
-/// A copy, converted to T, from any device.
+/// A copy, converted to T as by to_vector, from any device.
 template <class T>
 Eigen::Matrix<T, Eigen::Dynamic, Eigen::Dynamic> to_eigen(const Tensor& tensor) {
   detail::require_matrix("to_eigen", tensor);
-  return eigen_view<T>(tensor.detach().to(Device::cpu()).to(dtype_of<T>()));
+  if constexpr (detail::Integer<T>) {
+    std::vector<T> values = tensor.to_vector<T>();
+    const Eigen::Index columns = detail::size_or_one(tensor, 1);
+    return detail::StridedMap<T>(values.data(), detail::size_or_one(tensor, 0), columns, {columns, 1});
+  } else {
+    return detail::map_over<T>(tensor.detach().to(Device::cpu()).to(dtype_of<T>()));
+  }
 }
 
-/// Shares the elements of a matrix, an array or a block of one. They must outlive the result and its views.
+/// A block or a transpose has the same type whether or not its matrix is a temporary, so none is taken
+/// without a name.
+template <detail::MayDangle Values>
+Tensor tensor_view(Values&& values) = delete;  // Slice tensor_view(matrix), or copy with from_eigen.
+
+/// Shares the elements of a named matrix, array or block, or of a Map. They must outlive the result and its
+/// views.
 template <class Values>
 Tensor tensor_view(Values&& values) {
   using Plain = std::remove_cvref_t<Values>;
-  static_assert(
-      std::is_lvalue_reference_v<Values> || !std::is_base_of_v<Eigen::PlainObjectBase<Plain>, Plain>,
-      "a temporary matrix is gone before its view; copy it with from_eigen");
   const Shape strides = Plain::IsVectorAtCompileTime ? Shape{values.innerStride()}
                                                      : Shape{values.rowStride(), values.colStride()};
-  return from_blob(values.data(), detail::shape_of(values), {.strides = strides});
+  Tensor view = from_blob(values.data(), detail::shape_of(values), {.strides = strides});
+  detail::expose(view);
+  return view;
 }
 
 /// A copy of any dense expression. The default dtype is that of its elements.
 template <class Derived>
 Tensor from_eigen(const Eigen::DenseBase<Derived>& values, const Options& options = {}) {
-  std::vector<detail::Carrier<typename Derived::Scalar>> in_row_order;
+  std::vector<typename Derived::Scalar> in_row_order;
   in_row_order.reserve(values.size());
   const auto& evaluated = values.derived().eval();
   for (Eigen::Index row = 0; row < values.rows(); ++row) {

@@ -22,9 +22,23 @@ namespace detail {
 
 struct TensorImpl;
 
-// Unsigned types wider than a byte have no dtype, so their values travel as i64.
 template <class T>
-using Carrier = std::conditional_t<std::is_unsigned_v<T> && (sizeof(T) > 1), std::int64_t, T>;
+concept Integer = std::is_integral_v<T> && !std::is_same_v<T, bool>;
+
+// An element type of the host's. An unsigned one is named by the signed dtype of its size.
+struct HostType {
+  DType dtype;
+  bool is_unsigned = false;
+
+  template <class T>
+  static constexpr HostType of() {
+    if constexpr (Integer<T>) {
+      return {dtype_of<std::make_signed_t<T>>(), std::is_unsigned_v<T>};
+    } else {
+      return {dtype_of<T>()};
+    }
+  }
+};
 
 }  // namespace detail
 
@@ -74,7 +88,8 @@ class Tensor {
 
   /// On another device.
   Tensor to(Device device) const;
-  /// In another dtype. A cast to an integer ends the gradient.
+  /// In another dtype. A cast to an integer ends the gradient. A float saturates, and an integer that does
+  /// not fit is an error.
   Tensor to(DType dtype) const;
   /// In row-major order with no gaps.
   Tensor contiguous() const;
@@ -106,10 +121,11 @@ class Tensor {
 
   // Elements.
 
-  /// Row-major, converted to T, from any device.
+  /// Row-major, converted to T, from any device. An integer type drops a fraction, and refuses a value
+  /// outside its range, or NaN.
   template <class T>
   std::vector<T> to_vector() const;
-  /// The only element, converted to T.
+  /// The only element, converted in the same way.
   template <class T>
   T item() const;
   /// The first element, on the tensor's device. T must match the dtype.
@@ -151,14 +167,14 @@ class Tensor {
   Tensor& zero_();
   /// Sets every element. An integer dtype refuses a value that it cannot hold exactly.
   Tensor& fill_(double value);
-  /// Broadcasts, converts and moves `source` as needed.
+  /// Broadcasts, moves and converts `source` as needed, as `to` does.
   Tensor& copy_(const Tensor& source);
 
  private:
   friend struct detail::TensorImpl;
 
-  void read_all(void* host, DType dtype) const;
-  void read_item(void* host, DType dtype) const;
+  void read_all(void* host, detail::HostType type) const;
+  void read_item(void* host, detail::HostType type) const;
   void* data_as(DType dtype) const;
 
   std::shared_ptr<detail::TensorImpl> impl_;
@@ -176,24 +192,21 @@ std::ostream& operator<<(std::ostream& out, const Tensor& tensor);
 
 template <class T>
 std::vector<T> Tensor::to_vector() const {
-  using Element = detail::Carrier<T>;
-  const auto count = static_cast<std::size_t>(numel());
-  if constexpr (std::is_same_v<Element, T> && !std::is_same_v<T, bool>) {
-    std::vector<T> values(count);
-    read_all(values.data(), dtype_of<T>());
-    return values;
+  if constexpr (std::is_same_v<T, bool>) {
+    const std::vector<std::uint8_t> bytes = detach().to(boolean).to_vector<std::uint8_t>();
+    return std::vector<bool>(bytes.begin(), bytes.end());
   } else {
-    std::vector<std::int64_t> values(count);
-    (std::is_same_v<T, bool> ? detach().to(boolean) : *this).read_all(values.data(), i64);
-    return std::vector<T>(values.begin(), values.end());
+    std::vector<T> values(static_cast<std::size_t>(numel()));
+    read_all(values.data(), detail::HostType::of<T>());
+    return values;
   }
 }
 
 template <class T>
 T Tensor::item() const {
-  detail::Carrier<T> value{};
-  read_item(&value, dtype_of<detail::Carrier<T>>());
-  return static_cast<T>(value);
+  T value{};
+  read_item(&value, detail::HostType::of<T>());
+  return value;
 }
 
 template <class T>

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "fault.h"
+#include "for_each_kernel.h"
+#include "visit_dtype.h"
+
+namespace backreel::detail {
+
+// Raises a fault for an integer outside [least, most].
+struct RangeCheck {
+  DType dtype;
+  const void* values;
+  int64_t least, most;
+  FaultSink outside;
+
+  template <class T>
+  struct Function;
+  void visit(const auto& body) const {
+    visit_among<int64_t, int32_t, int16_t, int8_t, uint8_t>(dtype,
+                                                            [&]<class T>() { body(Function<T>{*this}); });
+  }
+};
+
+template <class T>
+struct RangeCheck::Function : RangeCheck {
+  BACKREEL_HOST_DEVICE void operator()(int64_t i) const {
+    const T value = static_cast<const T*>(values)[i];
+    if (value < least || value > most) outside.raise(value, least, most);
+  }
+};
+
+}  // namespace backreel::detail

@@ -1,0 +1,167 @@
+#include "storage_version.h"
+
+#include <backreel/blob.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "cpu/parallel.h"
+#include "fork.h"
+#include "host_device.h"
+
+namespace backreel::detail {
+namespace {
+
+constexpr int64_t kBlockBytes = 1024;
+constexpr int64_t kBlocksPerTask = 256;
+// Lent memory may be a whole data set, and hashing all of that would cost more than the op that reads it.
+constexpr int64_t kSampleBytes = int64_t{64} << 10;
+
+uint64_t mix(uint64_t value) {
+  const __uint128_t product = __uint128_t{value} * 0x9e3779b97f4a7c15U;
+  return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64U);
+}
+
+// Each byte is read at the speed of memory, which std::hash is far from.
+uint64_t hash_bytes(const Storage& storage, int64_t start, int64_t count) {
+  using Words = std::array<uint64_t, 4>;
+  constexpr int64_t kStep = sizeof(Words);
+  const std::byte* bytes = storage.buffer.data<std::byte>() + start;
+  Words lanes{1, 2, 3, mix(start + 4)};
+  const auto absorb = [&](int64_t from, int64_t length) {
+    Words words{};
+    std::memcpy(words.data(), bytes + from, length);
+    for (size_t i = 0; i < lanes.size(); ++i) lanes[i] = mix(lanes[i] ^ words[i]);
+  };
+  const int64_t whole = count / kStep * kStep;
+  for (int64_t done = 0; done < whole; done += kStep) absorb(done, kStep);
+  if (whole < count) absorb(whole, count - whole);
+  return mix(mix(mix(mix(lanes[0]) ^ lanes[1]) ^ lanes[2]) ^ lanes[3]);
+}
+
+uint64_t hash_block(const Storage& storage, int64_t block) {
+  const int64_t start = block * kBlockBytes;
+  return hash_bytes(storage, start, std::min(kBlockBytes, static_cast<int64_t>(storage.bytes) - start));
+}
+
+// Where elements lie in a storage, as runs of adjacent bytes. Repeated elements count once.
+class Footprint {
+ public:
+  explicit Footprint(const Storage& storage) : run_bytes_(static_cast<int64_t>(storage.bytes)) {}
+
+  explicit Footprint(const TensorImpl& tensor)
+      : run_bytes_(static_cast<int64_t>(element_size(tensor.dtype))) {
+    start_ = tensor.offset * run_bytes_;
+    std::vector<Axis> axes;
+    for (size_t i = 0; i < tensor.shape.size(); ++i) {
+      if (tensor.strides[i] != 0) axes.push_back({tensor.shape[i], tensor.strides[i] * run_bytes_});
+    }
+    std::ranges::sort(axes, {}, &Axis::step);
+    for (const Axis& axis : axes) {
+      if (axis.step == run_bytes_) {
+        run_bytes_ *= axis.size;
+      } else {
+        axes_.push_back(axis);
+        runs_ *= axis.size;
+      }
+    }
+    if (tensor.elements == 0) runs_ = 0;
+  }
+
+  int64_t bytes() const { return runs_ * run_bytes_; }
+
+  // Adds up term(start, bytes) over pieces of up to a block: all of them, or one in each `stride`.
+  template <class Term>
+  uint64_t sum(int64_t stride, const Term& term) const {
+    const int64_t run_pieces = divide_up(run_bytes_, kBlockBytes);
+    std::atomic<uint64_t> total = 0;
+    cpu::parallel_for(divide_up(runs_ * run_pieces, stride), kBlocksPerTask, [&](int64_t begin, int64_t end) {
+      uint64_t own = 0;
+      for (int64_t piece = begin * stride; piece < end * stride; piece += stride) {
+        const int64_t in_run = piece % run_pieces * kBlockBytes;
+        own += term(start_of(piece / run_pieces) + in_run, std::min(kBlockBytes, run_bytes_ - in_run));
+      }
+      total += own;
+    });
+    return total;
+  }
+
+ private:
+  struct Axis {
+    int64_t size, step;
+  };
+
+  int64_t start_of(int64_t run) const {
+    int64_t start = start_;
+    for (const Axis& axis : axes_) {
+      start += run % axis.size * axis.step;
+      run /= axis.size;
+    }
+    return start;
+  }
+
+  int64_t start_ = 0, run_bytes_, runs_ = 1;
+  std::vector<Axis> axes_;
+};
+
+uint64_t hash_elements(const Storage& storage, const Footprint& footprint, int64_t stride) {
+  return footprint.sum(stride,
+                       [&](int64_t start, int64_t bytes) { return hash_bytes(storage, start, bytes); });
+}
+
+bool changed_since_exposed(const Storage& storage, const Footprint& footprint) {
+  const auto count_changed_blocks = [&](int64_t start, int64_t bytes) {
+    uint64_t count = 0;
+    for (int64_t block = start / kBlockBytes; block * kBlockBytes < start + bytes; ++block) {
+      count += hash_block(storage, block) != storage.block_hashes[block] ? 1 : 0;
+    }
+    return count;
+  };
+  return !storage.block_hashes.empty() && footprint.sum(1, count_changed_blocks) > 0;
+}
+
+}  // namespace
+
+struct StorageVersion::Fingerprint {
+  Footprint footprint;
+  int64_t stride;
+  uint64_t hash;
+};
+
+void StorageVersion::take_fingerprint(const TensorImpl& tensor) {
+  const Storage& storage = *tensor.storage;
+  if (!storage.device.is_cpu()) return;
+  const Footprint footprint(tensor);
+  const bool takes_all = storage.is_exposed || tensor.requires_grad;
+  const int64_t stride = takes_all ? 1 : std::max<int64_t>(divide_up(footprint.bytes(), kSampleBytes), 1);
+  fingerprint_ = std::make_shared<Fingerprint>(
+      Fingerprint{footprint, stride, hash_elements(storage, footprint, stride)});
+}
+
+bool StorageVersion::differs(const Storage& storage, const TensorImpl* tensor) const {
+  if (!fingerprint_) {
+    return changed_since_exposed(storage, tensor != nullptr ? Footprint(*tensor) : Footprint(storage));
+  }
+  const auto& [footprint, stride, hash] = *fingerprint_;
+  return hash_elements(storage, footprint, stride) != hash ||
+         (stride > 1 && storage.is_exposed && changed_since_exposed(storage, footprint));
+}
+
+// It stays exposed, since a block or a Map that was made from a view can outlive it.
+void expose(const Tensor& tensor) {
+  static constinit ForkSafeMutex mutex;
+  Storage& storage = *TensorImpl::of(tensor).storage;
+  if (!storage.device.is_cpu() || storage.is_exposed) return;
+  const std::scoped_lock lock(mutex);
+  if (storage.is_exposed) return;
+  if (storage.was_watched) {
+    storage.block_hashes.resize(divide_up(static_cast<int64_t>(storage.bytes), kBlockBytes));
+    cpu::parallel_for_each(std::ssize(storage.block_hashes), kBlockBytes / 16, [&storage](int64_t block) {
+      storage.block_hashes[block] = hash_block(storage, block);
+    });
+  }
+  storage.is_exposed = true;
+}
+
+}  // namespace backreel::detail
