@@ -38,7 +38,7 @@ bool fits(From value) {
     return std::in_range<To>(value);
   } else {
     // Both limits are powers of two, or zero, and so exact.
-    constexpr double kEnd = 2.0 * static_cast<double>((kBoundsOf<To>.most / 2) + 1);
+    constexpr double kEnd = 2.0 * static_cast<double>(uint64_t{1} << (std::numeric_limits<To>::digits - 1));
     return std::trunc(value) >= static_cast<double>(kBoundsOf<To>.least) && value < kEnd;
   }
 }

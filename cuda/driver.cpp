@@ -80,8 +80,9 @@ GpuCensus find_gpus() {
   int driver_version = 0;
   cudaDriverGetVersion(&driver_version);
   cudaGetLastError();
-  if (driver_version == 0 || status == cudaErrorStubLibrary)
+  if (driver_version == 0 || status == cudaErrorStubLibrary) {
     return {.why_none = "no NVIDIA driver was found"};
+  }
   if (status == cudaSuccess || status == cudaErrorNoDevice) return {.why_none = "the driver lists no device"};
 
   // Whoever has a driver expects the GPU, and Device::best() would say nothing.

@@ -77,8 +77,9 @@ void take_step(CachingAllocator& allocator, size_t length) {
   constexpr std::array<size_t, 4> kRowBytes{1024, 4096, 3072, 1024};
   for (size_t i = 0; i < 24; ++i) kept.emplace_back(allocator, length * kRowBytes[i % 4]);
   kept.emplace_back(allocator, length * 20'000);
-  for (size_t i = 0; !kept.empty(); kept.pop_back())
+  for (size_t i = 0; !kept.empty(); kept.pop_back()) {
     Buffer(allocator, length * kRowBytes[i++ % 4] * 2).data();
+  }
 }
 
 CPU_TEST(

@@ -61,7 +61,7 @@ DEVICE_TEST("profiler: an op that picks is credited with what it picks, however 
     CHECK(row_of(profile, "embedding").bytes == kIds + (2 * kPicked));
     CHECK(row_of(profile, "index_select").bytes == kIds + (2 * kPicked));
     CHECK(row_of(profile, "gather").bytes == (8 * kIds) + (2 * kPicked));
-    CHECK(row_of(profile, "topk").bytes == whole + (2 * 8 * kIds) + (2 * kPicked));
+    CHECK(row_of(profile, "topk").bytes == whole + (16 * kIds) + (2 * kPicked));
     CHECK(row_of(profile, "exp").bytes == 2 * kPicked);
     // The gradient is filled with zeros once.
     CHECK(row_of(profile, "embedding", true).bytes <= whole + kIds + (2 * kPicked));

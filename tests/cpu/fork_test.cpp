@@ -35,7 +35,7 @@ CPU_TEST("fork: waits for a lock that another thread holds, and for those that i
     const std::scoped_lock lock(outer);
     is_held.count_down();
     std::this_thread::sleep_for(20ms);
-    const std::lock_guard nested(inner);
+    const std::scoped_lock nested(inner);
     is_finished = true;
   });
   is_held.wait();
