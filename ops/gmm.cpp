@@ -59,7 +59,11 @@ class GroupedProducts {
         allow_tf32_(allow_tf32) {
     if (sizes_.is_on_host()) {
       int64_t total = 0;
-      for (int64_t group = 0; group < groups_.count; ++group) total = Groups::add(total, groups_.size(group));
+      most_with_rows_ = 0;
+      for (int64_t group = 0; group < groups_.count; ++group) {
+        total = Groups::add(total, groups_.size(group));
+        most_with_rows_ += groups_.size(group) > 0 ? 1 : 0;
+      }
       groups_.check_total(total);
     }
     groups_.sizes = sizes_.view();
@@ -70,6 +74,7 @@ class GroupedProducts {
     const int64_t n = matrices.size(transpose_matrices ? 1 : 2);
     const MatrixOperand left(rows, Order::row_major);
     const MatrixOperand right(matrices);
+    touches_only(matrices, most_with_rows_ * n * rows.size(1));
     check.size({groups_.rows, n});
     return {left, right, Shape{groups_.rows, n},
             GmmKernel{.split = GmmKernel::Split::rows,
@@ -107,6 +112,7 @@ class GroupedProducts {
   IndexArgument sizes_;
   Groups groups_;
   bool allow_tf32_;
+  int64_t most_with_rows_ = std::min(groups_.count, groups_.rows);
 };
 
 Tensor activate(const Tensor& product, Activation activation) {

@@ -70,6 +70,13 @@ Tensor topk_selector(const Tensor& scores, const Tensor& starts, const Tensor& e
   if (out.numel() == 0) return out;
   const Tensor readable_scores = outer_stride(scores, 2) ? scores : dense(scores);
   TopKKernel search = search_of(readable_scores, 2, k, out);
+  if (running_profilers > 0 && window_starts.is_on_host() && window_ends.is_on_host()) {
+    search.starts = window_starts.host_view();
+    search.ends = window_ends.host_view();
+    int64_t read = 0;
+    for (int64_t row = 0; row < search.rows(); ++row) read += search.window(search.row(row)).size();
+    touches_only(readable_scores, read);
+  }
   search.starts = window_starts.view();
   search.ends = window_ends.view();
   search.k_is_last_axis = true;

@@ -68,6 +68,21 @@ DEVICE_TEST("profiler: an op that picks is credited with what it picks, however 
   }
 }
 
+DEVICE_TEST("profiler: empty groups and scores outside the windows are not credited") {
+  const Tensor a = normal({3, 8}, device);
+  const Tensor b = normal({4, 8, 8}, device);
+  const Tensor scores = normal({1, 2, 1000, 1}, device);
+  Profiler profiler;
+  gmm(a, b, tensor({0, 3, 0, 0}));
+  topk_selector(scores, tensor({0, 5}, {1, 2}), tensor({10, 25}, {1, 2}), 2);
+  const Profile profile = profiler.stop();
+  // The rest is the index arguments, which a GPU also uploads.
+  CHECK(row_of(profile, "gmm").bytes >= (24 + 64 + 24) * 4);
+  CHECK(row_of(profile, "gmm").bytes <= ((24 + 64 + 24) * 4) + 64);
+  CHECK(row_of(profile, "topk_selector").bytes >= (30 + 4) * 4);
+  CHECK(row_of(profile, "topk_selector").bytes <= ((30 + 4) * 4) + 64);
+}
+
 DEVICE_TEST("profiler: sees every thread, nests, and outlasts an error") {
   const Tensor x = normal({4}, device);
   Profiler outer;
