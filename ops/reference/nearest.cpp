@@ -1,19 +1,17 @@
 #include <backreel/reference.h>
 
 #include <algorithm>
-#include <cmath>
-#include <span>
 
+#include "exhaustive_search.h"
 #include "host_values.h"
 
 namespace backreel::reference {
 namespace {
 
-// Column-major, so that one feature of many points is one vector.
-Eigen::MatrixXd points_of(const Checks& check, std::string_view role, const Tensor& points) {
+HostMatrix points_of(const Checks& check, std::string_view role, const Tensor& points) {
   check.that(points.defined() && (points.dim() == 1 || points.dim() == 2), role,
              " must be [rows, F] or [rows], but is ", about(points));
-  return HostMatrix(points.dim() == 1 ? points.detach().unsqueeze(1) : points).matrix();
+  return HostMatrix(points.dim() == 1 ? points.detach().unsqueeze(1) : points);
 }
 
 std::vector<int64_t> ids_of(const Checks& check, std::string_view role, const Tensor& batch, int64_t rows) {
@@ -25,31 +23,20 @@ std::vector<int64_t> ids_of(const Checks& check, std::string_view role, const Te
 
 Nearest search(const Checks& check, const Tensor& x, const Tensor& y, const Tensor& batch_x,
                const Tensor& batch_y) {
-  const Eigen::MatrixXd queries = points_of(check, "x", x);
-  const Eigen::MatrixXd points = points_of(check, "y", y);
-  check.that(queries.cols() == points.cols(), "x and y must have one F, but are ", about(x), " and ",
+  const Tensor queries = points_of(check, "x", x).tensor();
+  const Tensor points = points_of(check, "y", y).tensor();
+  check.that(queries.size(1) == points.size(1), "x and y must have one F, but are ", about(x), " and ",
              about(y));
-  const std::vector<int64_t> query_ids = ids_of(check, "batch_x", batch_x, queries.rows());
-  const std::vector<int64_t> point_ids = ids_of(check, "batch_y", batch_y, points.rows());
+  const std::vector<int64_t> query_ids = ids_of(check, "batch_x", batch_x, queries.size(0));
+  const std::vector<int64_t> point_ids = ids_of(check, "batch_y", batch_y, points.size(0));
 
-  std::vector<int64_t> answers;
-  std::vector<double> least_distances;
-  for (int64_t query = 0; query < queries.rows(); ++query) {
-    const auto [begin, end] = std::ranges::equal_range(point_ids, query_ids[query]);
-    check.that(begin != end, "id ", query_ids[query], " of batch_x has no row in y");
-    const int64_t first = begin - point_ids.begin();
-    Eigen::ArrayXd distances = Eigen::ArrayXd::Zero(end - begin);
-    for (int64_t feature = 0; feature < points.cols(); ++feature) {
-      distances +=
-          (queries(query, feature) - points.col(feature).segment(first, distances.size()).array()).square();
-    }
-    const auto is_nearer = [](double a, double b) { return a < b || (std::isnan(b) && !std::isnan(a)); };
-    const std::span all(distances.data(), distances.size());
-    const auto least = std::ranges::min_element(all, is_nearer);
-    answers.push_back(first + (least - all.begin()));
-    least_distances.push_back(*least);
+  std::vector<Candidates> candidates;
+  for (const int64_t id : query_ids) {
+    const auto [begin, end] = std::ranges::equal_range(point_ids, id);
+    check.that(begin != end, "id ", id, " of batch_x has no row in y");
+    candidates.push_back({begin - point_ids.begin(), end - point_ids.begin()});
   }
-  return {.squared_distances = tensor(least_distances), .indices = tensor(answers)};
+  return exhaustive_search(queries, points, candidates);
 }
 
 }  // namespace
@@ -72,8 +59,8 @@ NearestGrads nearest_backward(const Tensor& ddistances, const Tensor& x, const T
   check.that(ddistances.defined() && ddistances.shape() == one_for_each_query, "ddistances must be ",
              one_for_each_query, ", but is ", about(ddistances));
   const std::vector<double> weights = ddistances.to_vector<double>();
-  const Eigen::MatrixXd queries = points_of(check, "x", x);
-  const Eigen::MatrixXd points = points_of(check, "y", y);
+  const Matrix queries = points_of(check, "x", x).matrix();
+  const Matrix points = points_of(check, "y", y).matrix();
 
   const HostMatrix dx = HostMatrix::zeros({queries.rows(), queries.cols()});
   const HostMatrix dy = HostMatrix::zeros({points.rows(), points.cols()});

@@ -71,6 +71,43 @@ DEVICE_TEST("reference: nearest and top-k") {
   expect_values(reference::topk(scores, 4).indices, {2, 0, 4, 5});
 }
 
+CPU_TEST("reference: nearest is the first least of sums in feature order, in batches of any size") {
+  for_each_seed(10, [&] {
+    const int64_t features = any_between(0, 9);
+    // Few distinct values make ties, and thirds make the order of a sum matter.
+    const auto points = [&](int64_t rows) { return randint(0, 4, {rows, features}).to(f64) / 3; };
+    const auto ids = [](int64_t rows, int64_t batch_size) {
+      std::vector<int64_t> values(rows);
+      for (int64_t row = 0; row < rows; ++row) values[row] = row / batch_size;
+      return values;
+    };
+    const int64_t queries_each = any_between(1, 90);
+    const int64_t points_each = any_between(1, 30);
+    const Tensor x = points(3 * queries_each);
+    const Tensor y = points(3 * points_each);
+    const std::vector<double> queries = x.to_vector<double>();
+    const std::vector<double> candidates = y.to_vector<double>();
+    std::vector<double> least(x.size(0), kInf);
+    std::vector<double> indices(x.size(0));
+    for (int64_t i = 0; i < x.size(0); ++i) {
+      for (int64_t j = i / queries_each * points_each; j < ((i / queries_each) + 1) * points_each; ++j) {
+        double distance = 0;
+        for (int64_t f = 0; f < features; ++f) {
+          const double difference = queries[(i * features) + f] - candidates[(j * features) + f];
+          const double squared = difference * difference;
+          distance += squared;
+        }
+        if (distance < least[i]) indices[i] = static_cast<double>(j);
+        least[i] = std::min(least[i], distance);
+      }
+    }
+    const Nearest found = reference::nearest_with_distances(x, y, tensor(ids(x.size(0), queries_each)),
+                                                            tensor(ids(y.size(0), points_each)));
+    expect_values(found.indices, indices);
+    expect_values(found.squared_distances, least);
+  });
+}
+
 CPU_TEST("reference: bad arguments are refused") {
   const Tensor a = ones({4, 2});
   EXPECT_ERROR(reference::gmm(a, ones({2, 2, 2}), tensor({5, -1})),

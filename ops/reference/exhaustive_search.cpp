@@ -1,0 +1,112 @@
+#include "exhaustive_search.h"
+
+#include <backreel/creation.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+#include <vector>
+
+#include "cpu/parallel.h"
+#include "cpu/vectorised.h"
+
+namespace backreel::reference {
+namespace {
+
+// A tile's distances stay in registers, and a task's queries in the cache while the points pass by.
+constexpr int64_t kTileQueries = 4;
+constexpr int64_t kPanelPoints = 8;
+constexpr int64_t kTaskQueries = 64;
+
+using Tile = std::array<std::array<double, kPanelPoints>, kTileQueries>;
+
+// As [panel, feature, point], so that one feature of a panel's points is one vector.
+std::vector<double> in_panels(const Tensor& points) {
+  const int64_t rows = points.size(0);
+  const int64_t features = points.size(1);
+  const auto* values = points.data<double>();
+  std::vector<double> panels((rows + kPanelPoints - 1) / kPanelPoints * kPanelPoints * features);
+  for (int64_t row = 0; row < rows; ++row) {
+    const int64_t lane = row % kPanelPoints;
+    for (int64_t feature = 0; feature < features; ++feature) {
+      panels[((row - lane) * features) + (feature * kPanelPoints) + lane] =
+          values[(row * features) + feature];
+    }
+  }
+  return panels;
+}
+
+Tile squared_distances(const std::array<const double*, kTileQueries>& queries, const double* panel,
+                       int64_t features) {
+  Tile sums{};
+  for (int64_t feature = 0; feature < features; ++feature) {
+#pragma GCC unroll 4
+    for (int64_t query = 0; query < kTileQueries; ++query) {
+      const double value = queries[query][feature];
+#pragma omp simd
+      for (int64_t lane = 0; lane < kPanelPoints; ++lane) {
+        const double difference = value - panel[(feature * kPanelPoints) + lane];
+        sums[query][lane] += difference * difference;
+      }
+    }
+  }
+  return sums;
+}
+
+struct Search {
+  const double *queries, *panels;
+  int64_t features;
+  double* least;
+  int64_t* answers;
+
+  // For the queries from `begin` to `end`, which share their candidates.
+  void run(int64_t begin, int64_t end, Candidates candidates) const {
+    std::fill(least + begin, least + end, std::numeric_limits<double>::quiet_NaN());
+    std::fill(answers + begin, answers + end, candidates.begin);
+    for (int64_t point = candidates.begin / kPanelPoints * kPanelPoints; point < candidates.end;
+         point += kPanelPoints) {
+      for (int64_t query = begin; query < end; query += kTileQueries) {
+        std::array<const double*, kTileQueries> rows{};
+        for (int64_t i = 0; i < kTileQueries; ++i) {
+          rows[i] = queries + (std::min(query + i, end - 1) * features);
+        }
+        const Tile tile = squared_distances(rows, panels + (point * features), features);
+        for (int64_t i = 0; i < std::min(kTileQueries, end - query); ++i) {
+          keep_nearest(query + i, tile[i], point, candidates);
+        }
+      }
+    }
+  }
+
+  void keep_nearest(int64_t query, const Tile::value_type& distances, int64_t first_point,
+                    Candidates candidates) const {
+    for (int64_t point = first_point; const double distance : distances) {
+      const bool is_nearer = !(distance >= least[query]) && !std::isnan(distance);
+      if (is_nearer && point >= candidates.begin && point < candidates.end) {
+        least[query] = distance;
+        answers[query] = point;
+      }
+      ++point;
+    }
+  }
+};
+
+}  // namespace
+
+Nearest exhaustive_search(const Tensor& queries, const Tensor& points,
+                          std::span<const Candidates> candidates) {
+  const std::vector<double> panels = in_panels(points);
+  std::vector<double> least(candidates.size());
+  std::vector<int64_t> answers(candidates.size());
+  const Search search{queries.data<double>(), panels.data(), points.size(1), least.data(), answers.data()};
+  detail::cpu::parallel_for(std::ssize(candidates), kTaskQueries, [&](int64_t first, int64_t last) {
+    for (int64_t begin = first, end = first; begin < last; begin = end) {
+      while (end < last && candidates[end] == candidates[begin]) ++end;
+      detail::cpu::vectorised([=] { search.run(begin, end, candidates[begin]); });
+    }
+  });
+  return {.squared_distances = tensor(least), .indices = tensor(answers)};
+}
+
+}  // namespace backreel::reference
