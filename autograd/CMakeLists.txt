@@ -6,7 +6,8 @@ backreel_module(backreel_autograd
   backward.cpp claim.cpp context.cpp grad_mode.cpp in_place.cpp leaf.cpp leaf_gradient.cpp print_tape.cpp record.cpp
   sum_so_far.cpp tape.cpp
   capture.cpp captured_grads.cpp checkpoint.cpp
-  check.cpp compare_with_cpu.cpp comparison.cpp gradcheck.cpp trial.cpp)
+  check.cpp compare_with_cpu.cpp comparison.cpp finite_differences.cpp gradcheck.cpp magnitudes.cpp
+  simulated_rounding.cpp trial.cpp)
 target_link_libraries(backreel_autograd PRIVATE backreel_autograd_headers)
 backreel_keep_small(print_tape.cpp)
 backreel_public_headers(backreel)

@@ -11,6 +11,15 @@ namespace backreel {
 
 using namespace detail;
 
+bool detail::is_empty(const CheckReport::Row& row) { return std::ranges::count(row.shape, 0) > 0; }
+
+const char* detail::result_of(const CheckReport::Row& row) {
+  constexpr double kFarOff = 0.25;
+  if (row.mismatches > 0) return "FAILED";
+  if (is_empty(row)) return "empty";
+  return row.error_ratio > kFarOff ? "allowed, but far off" : "ok";
+}
+
 void assert_close(const Tensor& actual, const Tensor& expected, const Tolerance& tolerance) {
   constexpr Checks check("assert_close");
   const Mismatches mismatches = find_mismatches(check, actual, expected, tolerance);
@@ -29,22 +38,18 @@ void assert_equal(const Tensor& actual, const Tensor& expected, bool equal_nan) 
 
 double error_ratio(const Tensor& actual, const Tensor& expected) {
   check_comparable(Checks("error_ratio"), actual, expected);
-  const RootMeanSquares rms = root_mean_squares(actual, expected);
-  return rms.difference / (rms.expected + 1e-8);
+  return relative_rms_error(actual, expected);
 }
 
 void CheckReport::add(std::string name, const Tensor& actual, const Tensor& expected,
                       const Tolerance& tolerance) {
   const Mismatches mismatches = find_mismatches(Checks("CheckReport::add"), actual, expected, tolerance);
-  rows_.push_back({.name = std::move(name),
-                   .shape = actual.shape(),
-                   .mismatches = mismatches.count,
-                   .max_abs_error = mismatches.max_abs_error,
-                   .error_ratio = error_ratio(actual, expected)});
+  rows_.push_back(row_of(std::move(name), actual, expected, mismatches, tolerance.equal_nan));
 }
 
 bool CheckReport::passed() const {
-  return !rows_.empty() && std::ranges::all_of(rows_, [](const Row& row) { return row.mismatches == 0; });
+  return !std::ranges::all_of(rows_, is_empty) &&
+         std::ranges::all_of(rows_, [](const Row& row) { return row.mismatches == 0; });
 }
 
 std::ostream& operator<<(std::ostream& out, const CheckReport& report) {
@@ -52,7 +57,7 @@ std::ostream& operator<<(std::ostream& out, const CheckReport& report) {
   std::vector<TableRow> rows{{"tensor", "shape", "max abs error", "error ratio", "mismatches", "result"}};
   for (const CheckReport::Row& row : report.rows()) {
     rows.push_back({row.name, message(row.shape), figure(row.max_abs_error), figure(row.error_ratio),
-                    message(row.mismatches), row.mismatches == 0 ? "ok" : "FAILED"});
+                    message(row.mismatches), result_of(row)});
   }
   return out << format_table(rows);
 }

@@ -5,6 +5,8 @@
 
 #include "comparison.h"
 #include "copy.h"
+#include "magnitudes.h"
+#include "simulated_rounding.h"
 #include "tensor_impl.h"
 #include "trial.h"
 
@@ -14,43 +16,136 @@ namespace {
 using namespace detail;
 
 constexpr Checks check("compare_with_cpu");
+constexpr int kSamples = 32;
+constexpr int kF64Samples = 4;
+// In standard deviations. There are many elements, and each may lie where a float's steps are widest.
+constexpr double kBiasDeviations = 6;
+constexpr double kDeviations = 9;
 
 Tensor on_cpu_in_f64(const Tensor& input) {
   if (!input.defined()) return {};
   return copy_of(input, is_floating_point(input.dtype()) ? f64 : input.dtype(), Device::cpu());
 }
 
-// The root mean square of the finite elements.
-double typical_size(const Tensor& values) {
-  const double squares = sum_of_finite_squares(values.to_vector<double>());
-  return std::sqrt(squares / static_cast<double>(std::max<int64_t>(values.numel(), 1)));
+// In a stack of matrices each is judged by its own size, or a small group's fault would hide beside the large
+// groups.
+int64_t parts_of(const Tensor& values) {
+  constexpr int64_t kEnoughToBeTypical = 16;
+  const bool is_stack = values.dim() >= 3 && values.numel() >= kEnoughToBeTypical * values.size(0);
+  return is_stack ? std::max<int64_t>(values.size(0), 1) : 1;
 }
 
-// A sum's error follows the size of its terms, not of its result, so small elements get an allowance from
-// the typical one. In a stack of matrices each has its own, or a small group's fault would hide beside the
-// large groups.
-CheckReport::Row judge(std::string name, const Tensor& actual, const Tensor& expected, double precision) {
-  constexpr int64_t kEnoughToBeTypical = 16;
-  constexpr double kLeastShareOfWhole = 1.0 / 32;
-  check_comparable(check, actual, expected);
-  const double typical = typical_size(expected);
-  // Where even that is rounding noise, the true answer is zero and sets no scale.
-  const double overall = typical > 0 && typical < 1e-14 ? 1 : typical;
-  const auto mismatches_within = [&](const Tensor& values, const Tensor& wanted, double scale) {
-    return find_mismatches(check, values, wanted, {.rtol = precision, .atol = precision * scale});
-  };
-  const Mismatches whole = mismatches_within(actual, expected, overall);
-  CheckReport::Row row{std::move(name), actual.shape(), whole.count, whole.max_abs_error,
-                       error_ratio(actual, expected)};
-  if (actual.dim() < 3 || actual.numel() < kEnoughToBeTypical * actual.size(0)) return row;
-
-  row.mismatches = 0;
-  for (int64_t i = 0; i < actual.size(0); ++i) {
-    const Tensor wanted = narrow(expected, 0, i, 1);
-    const double scale = std::max(typical_size(wanted), overall * kLeastShareOfWhole);
-    row.mismatches += mismatches_within(narrow(actual, 0, i, 1), wanted, scale).count;
+// The output or one gradient. Nothing that is allowed depends on `actual`.
+class Comparison {
+ public:
+  Comparison(std::string name, Tensor actual, Tensor expected, double precision)
+      : name_(std::move(name)),
+        actual_(std::move(actual)),
+        expected_(std::move(expected)),
+        precision_(precision) {
+    constexpr double kQuantile = 2.0 / 3;  // Of normal values, that is their rms.
+    constexpr double kLeastShareOfWhole = 1.0 / 32;
+    check_comparable(check, actual_, expected_);
+    values_ = expected_.to_vector<double>();
+    bias_variances_.resize(parts_of(expected_));
+    const double overall = Magnitudes(expected_, kQuantile).typical();
+    for (int64_t part = 0; part < parts(); ++part) {
+      Magnitudes magnitudes(parts() == 1 ? expected_ : narrow(expected_, 0, part, 1), kQuantile);
+      magnitudes.raise_typical_to(overall * kLeastShareOfWhole);
+      for (int64_t i = part * part_size(); i < (part + 1) * part_size(); ++i) {
+        allowed_.push_back(magnitudes.allowance(precision, values_[i]));
+      }
+    }
+    variances_.resize(values_.size());
   }
-  return row;
+
+  // What the f64 function gave under one simulated rounding.
+  void add_sample(const Tensor& sample) {
+    if (sample.shape() != expected_.shape()) return;
+    const std::vector<double> values = sample.to_vector<double>();
+    for (size_t i = 0; i < values.size(); ++i) add_square(variances_[i], values[i] - values_[i]);
+    for (int64_t part = 0; part < parts(); ++part) add_square(bias_variances_[part], bias_of(values, part));
+  }
+
+  // What it gave when rounded as little as f64 is. If that changes most values, they are only rounding, of a
+  // true zero, and narrower arithmetic has `magnification` times as much.
+  void add_f64_sample(const Tensor& sample, double magnification) {
+    if (sample.shape() != expected_.shape()) return;
+    const std::vector<double> values = sample.to_vector<double>();
+    int64_t changed = 0;
+    int64_t kept = 0;
+    double largest = 0;
+    for (size_t i = 0; i < values.size(); ++i) {
+      const double deviation = std::abs(values[i] - values_[i]);
+      if (!std::isfinite(deviation) || (values[i] == 0 && values_[i] == 0)) continue;
+      ++(deviation > 1e-3 * std::abs(values_[i]) ? changed : kept);
+      largest = std::max(largest, deviation);
+    }
+    if (changed > kept) noise_of_zero_ = std::max(noise_of_zero_, 16 * magnification * largest);
+  }
+
+  // Rounding may move single elements by more than a fault would, but not all of them one way. So it excuses
+  // only a part whose bias it explains too.
+  CheckReport::Row judge() const {
+    const std::vector<double> values = actual_.to_vector<double>();
+    std::vector<bool> is_excused;
+    for (int64_t part = 0; part < parts(); ++part) {
+      const double limit = std::max(precision_, kBiasDeviations * std::sqrt(bias_variances_[part]));
+      is_excused.push_back(std::abs(bias_of(values, part)) <= limit);
+    }
+    const auto atol = [&](int64_t i, double /*expected*/) {
+      return allowed_[i] + noise_of_zero_ +
+             (is_excused[i / part_size()] ? kDeviations * std::sqrt(variances_[i]) : 0);
+    };
+    return row_of(name_, actual_, expected_,
+                  find_mismatches_beyond(check, actual_, expected_, {.atol = atol}));
+  }
+
+ private:
+  int64_t parts() const { return std::ssize(bias_variances_); }
+  int64_t part_size() const { return expected_.numel() / parts(); }
+
+  static void add_square(double& variance, double deviation) {
+    if (std::isfinite(deviation * deviation)) variance += deviation * deviation / kSamples;
+  }
+
+  // By what share the values are too large, in a weighted least-squares fit.
+  double bias_of(const std::vector<double>& values, int64_t part) const {
+    double products = 0;
+    double squares = 0;
+    for (int64_t i = part * part_size(); i < (part + 1) * part_size(); ++i) {
+      const double size = values_[i] / allowed_[i];
+      const double error = (values[i] - values_[i]) / allowed_[i];
+      if (!std::isfinite(size * error)) continue;
+      products += size * error;
+      squares += size * size;
+    }
+    return squares > 0 ? products / squares : 0;
+  }
+
+  std::string name_;
+  Tensor actual_, expected_;
+  double precision_, noise_of_zero_ = 0;
+  std::vector<double> values_, allowed_, variances_;  // For each expected element.
+  std::vector<double> bias_variances_;                // For each part.
+};
+
+CheckReport report_of(const std::vector<Comparison>& comparisons) {
+  CheckReport report;
+  for (const Comparison& comparison : comparisons) report.add(comparison.judge());
+  return report;
+}
+
+// The output and then the gradients, or nothing if the function refuses the rounded values.
+Tensors rounded_results(const Trial& trial, Tensors inputs, const Tensor& grad_output, DType dtype,
+                        int sample) try {
+  SimulatedRounding rounding(dtype, sample);
+  for (Tensor& input : inputs) input = rounding.nudged(input);
+  Trial::Outcome outcome = trial.forward_and_backward(inputs, rounding.nudged(grad_output));
+  outcome.grads.insert(outcome.grads.begin(), outcome.output);
+  return outcome.grads;
+} catch (const Error&) {
+  return {};
 }
 
 }  // namespace
@@ -59,10 +154,10 @@ CheckReport compare_with_cpu(const Function& function, const Tensors& inputs) {
   const Trial trial(check, function, inputs);
   const Trial::Outcome actual = trial.forward_and_backward(inputs);
 
-  double precision = precision_of(actual.output.dtype());
+  DType narrowest = actual.output.dtype();
   Tensors wide;
   for (const Tensor& input : inputs) {
-    if (input.defined()) precision = std::max(precision, precision_of(input.dtype()));
+    if (input.defined() && precision_of(input.dtype()) > precision_of(narrowest)) narrowest = input.dtype();
     wide.push_back(on_cpu_in_f64(input));
   }
 
@@ -73,12 +168,26 @@ CheckReport compare_with_cpu(const Function& function, const Tensors& inputs) {
     trial.fail_with_converted_inputs("on the CPU in f64", error);
   }
 
-  CheckReport report;
-  report.add(judge("output", actual.output, expected.output, precision));
+  const double precision = precision_of(narrowest);
+  std::vector<Comparison> comparisons{{"output", actual.output, expected.output, precision}};
   for (size_t i = 0; i < actual.grads.size(); ++i) {
-    report.add(judge(gradient_name(trial.checked()[i]), actual.grads[i], expected.grads[i], precision));
+    comparisons.emplace_back(gradient_name(trial.checked()[i]), actual.grads[i], expected.grads[i],
+                             precision);
   }
-  return report;
+  CheckReport report = report_of(comparisons);
+  if (report.passed() || !is_arithmetic_float(narrowest)) return report;
+
+  // The function may magnify rounding, so measure how much.
+  for (int sample = 0; sample < kSamples; ++sample) {
+    const Tensors results = rounded_results(trial, wide, actual.grad_output, narrowest, sample);
+    for (size_t i = 0; i < results.size(); ++i) comparisons[i].add_sample(results[i]);
+  }
+  const double magnification = narrowest == f64 ? 1 : 0x1p29;
+  for (int sample = 0; sample < kF64Samples; ++sample) {
+    const Tensors results = rounded_results(trial, wide, actual.grad_output, f64, sample);
+    for (size_t i = 0; i < results.size(); ++i) comparisons[i].add_f64_sample(results[i], magnification);
+  }
+  return report_of(comparisons);
 }
 
 }  // namespace backreel

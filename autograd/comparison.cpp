@@ -7,6 +7,7 @@
 
 #include "capture.h"
 #include "copy.h"
+#include "magnitudes.h"
 #include "pieces.h"
 
 namespace backreel::detail {
@@ -14,17 +15,20 @@ namespace {
 
 constexpr int64_t kPieceElements = int64_t{1} << 20;
 
-// Calls visit(actual, expected) on every pair of elements, in order, as values of type T.
-// `expected` passes through `expected_dtype` on the way.
+// Calls visit(actual, expected, rounded) on every element, in order, as values of type T. `rounded` is
+// `expected` after passing through `rounded_to`.
 template <class T, class Visitor>
-void for_each_pair(const Tensor& actual, const Tensor& expected, DType expected_dtype, const Visitor& visit) {
+void for_each_element(const Tensor& actual, const Tensor& expected, DType rounded_to, const Visitor& visit) {
   for_each_piece({actual, expected}, kPieceElements, [&](const Tensors& pieces) {
     const auto on_host = [](const Tensor& piece) { return dense(piece, dtype_of<T>(), Device::cpu()); };
     const Tensor actual_values = on_host(pieces[0]);
-    const Tensor expected_values = on_host(dense(pieces[1], expected_dtype));
+    const Tensor expected_values = on_host(pieces[1]);
+    const Tensor rounded_values =
+        rounded_to == expected.dtype() ? expected_values : on_host(dense(expected_values, rounded_to));
     const T* next_expected = expected_values.data<T>();
+    const T* next_rounded = rounded_values.data<T>();
     for (const T value : std::span(actual_values.data<T>(), actual_values.numel())) {
-      visit(value, *next_expected++);
+      visit(value, *next_expected++, *next_rounded++);
     }
   });
 }
@@ -35,6 +39,25 @@ double default_rtol(DType dtype) {
     case f32: return 1.3e-6;
     case bf16: return 0.016;
     default: return 1e-3;
+  }
+}
+
+// The share of the expected values' size that the default atol allows. The errors of a sum grow with the root
+// of its length, and the limit keeps a fault of a few percent in sight however long it is.
+double default_share(DType dtype, int64_t reduce_dim) {
+  const double of_sums = std::min(1e-4 * std::sqrt(static_cast<double>(reduce_dim)), 0.01);
+  if (dtype == bf16) return std::max(of_sums, 0x1p-8);
+  return dtype == f16 ? std::max(of_sums, 0x1p-11) : of_sums;
+}
+
+double subnormal_step(DType dtype) {
+  switch (dtype) {
+    case f8e4m3fn: return 0x1p-9;
+    case f8e5m2: return 0x1p-16;
+    case f16: return 0x1p-24;
+    case bf16: return 0x1p-133;
+    case f32: return 0x1p-149;
+    default: return 0;
   }
 }
 
@@ -59,35 +82,12 @@ double distance(double a, double b) { return std::abs(a - b); }
 template <class T>
 class MismatchFinder {
  public:
-  MismatchFinder(double atol, double rtol, bool equal_nan, std::span<const double> scales = {})
-      : atol_(atol), rtol_(rtol), equal_nan_(equal_nan), scales_(scales) {}
+  explicit MismatchFinder(const Allowance& allowance, double subnormal_step = 0)
+      : allowance_(allowance), subnormal_step_(subnormal_step) {}
 
-  void compare(T actual, T expected) {
-    const int64_t position = compared_++;
-    if (actual == expected || (equal_nan_ && std::isnan(actual) && std::isnan(expected))) return;
-    const auto error = static_cast<double>(distance(actual, expected));
-    if (is_worse(error, found_.max_abs_error)) found_.max_abs_error = error;
-    if (std::isfinite(error) && error <= allowed(expected, position)) return;
-    ++found_.count;
-    keep_worst(worst_absolute_, {error, position, actual, expected});
-    keep_worst(worst_relative_,
-               {error / std::abs(static_cast<double>(expected)), position, actual, expected});
-  }
-
-  Mismatches result(const Tensor& actual) {
-    if (found_.count == 0) return found_;
-    const int digits = actual.dtype() == f64 ? 17 : 9;
-    const auto where = [&](const Element& element) {
-      return message(std::setprecision(digits), " at index ", index_at(element.position, actual.shape()),
-                     " (actual ", element.actual, ", expected ", element.expected, std::setprecision(6),
-                     ", allowed difference ", allowed(element.expected, element.position), ")");
-    };
-    found_.description =
-        message(found_.count, " of ", compared_, " elements of ", about(actual), " differ",
-                "\n  worst absolute difference ", distance(worst_absolute_.actual, worst_absolute_.expected),
-                where(worst_absolute_), "\n  worst relative difference ", worst_relative_.error,
-                where(worst_relative_), "\n  allowed: ", atol_, scales_.empty() ? "" : " * scale", " + ",
-                rtol_, " * |expected|");
+  Mismatches scan(const Tensor& actual, const Tensor& expected, DType rounded_to) {
+    for_each_element<T>(actual, expected, rounded_to, [&](T a, T e, T rounded) { compare(a, e, rounded); });
+    if (found_.count > 0) found_.description = describe(actual);
     return found_;
   }
 
@@ -96,30 +96,72 @@ class MismatchFinder {
     double error = -1;
     int64_t position = 0;
     T actual{}, expected{};
+    double allowed = 0;
   };
 
-  double allowed(T expected, int64_t position) const {
-    const double scale = scales_.empty() ? 1 : scales_[std::min<size_t>(position, scales_.size() - 1)];
-    return (atol_ * scale) + (rtol_ * std::abs(static_cast<double>(expected)));
+  void compare(T actual, T unrounded, T rounded) {
+    const int64_t position = compared_++;
+    // An overflow would turn both into the same infinity or NaN.
+    const bool overflows = std::isfinite(unrounded) && !std::isfinite(rounded);
+    const T expected = overflows ? unrounded : rounded;
+    if (actual == expected || (allowance_.equal_nan && std::isnan(actual) && std::isnan(expected))) return;
+    const auto error = static_cast<double>(distance(actual, expected));
+    if (is_worse(error, found_.max_abs_error)) found_.max_abs_error = error;
+    const double size = std::abs(static_cast<double>(expected));
+    const double allowed = allowance_.atol(position, static_cast<double>(expected)) +
+                           (allowance_.rtol * size) + (unrounded == 0 ? 0 : subnormal_step_);
+    if (std::isfinite(error) && error <= allowed) return;
+    ++found_.count;
+    overflows_ += overflows ? 1 : 0;
+    keep_worst(worst_absolute_, {error, position, actual, expected, allowed});
+    keep_worst(worst_relative_, {error / size, position, actual, expected, allowed});
+  }
+
+  std::string describe(const Tensor& actual) const {
+    const int digits = actual.dtype() == f64 ? 17 : 9;
+    const auto where = [&](const Element& element) {
+      return message(std::setprecision(digits), " at index ", index_at(element.position, actual.shape()),
+                     " (actual ", element.actual, ", expected ", element.expected, std::setprecision(6),
+                     ", allowed difference ", element.allowed, ")");
+    };
+    return message(
+        found_.count, " of ", compared_, " elements of ", about(actual), " differ",
+        "\n  worst absolute difference ", distance(worst_absolute_.actual, worst_absolute_.expected),
+        where(worst_absolute_), "\n  worst relative difference ", worst_relative_.error,
+        where(worst_relative_), "\n  allowed: ", allowance_.formula,
+        allowance_.rtol == 0 ? "" : message(" + ", allowance_.rtol, " * |expected|"),
+        overflows_ == 0
+            ? ""
+            : message("\n  in ", overflows_, " of them, what is expected overflows ", actual.dtype()));
   }
 
   static void keep_worst(Element& worst, const Element& candidate) {
     if (is_worse(candidate.error, worst.error)) worst = candidate;
   }
 
-  double atol_, rtol_;
-  bool equal_nan_;
-  std::span<const double> scales_;
-  int64_t compared_ = 0;
+  const Allowance& allowance_;
+  double subnormal_step_;
+  int64_t compared_ = 0, overflows_ = 0;
   Mismatches found_;
   Element worst_absolute_, worst_relative_;
 };
 
-template <class T>
-Mismatches scan(MismatchFinder<T> finder, const Tensor& actual, const Tensor& expected,
-                DType expected_dtype) {
-  for_each_pair<T>(actual, expected, expected_dtype, [&](T a, T e) { finder.compare(a, e); });
-  return finder.result(actual);
+Allowance fixed_allowance(double atol, double rtol, bool equal_nan) {
+  return {rtol, [atol](int64_t /*position*/, double /*expected*/) { return atol; }, message(atol), equal_nan};
+}
+
+// Returns whether they are floats.
+bool check_same_kind(const Checks& check, const Tensor& actual, const Tensor& expected) {
+  check_comparable(check, actual, expected);
+  const bool floats = is_floating_point(actual.dtype());
+  check.that(floats == is_floating_point(expected.dtype()),
+             "both must be floats or both integers, but actual is ", about(actual), " and expected is ",
+             about(expected));
+  return floats;
+}
+
+Mismatches unequal_integers(const Tensor& actual, const Tensor& expected) {
+  return MismatchFinder<int64_t>(fixed_allowance(0, 0, false)).scan(actual, expected, expected.dtype());
 }
 
 }  // namespace
@@ -143,33 +185,70 @@ double precision_of(DType dtype) {
 }
 
 Mismatches find_mismatches(const Checks& check, const Tensor& actual, const Tensor& expected,
-                           const Tolerance& tolerance, std::span<const double> scales) {
-  check_comparable(check, actual, expected);
-  const bool floats = is_floating_point(actual.dtype());
-  check.that(floats == is_floating_point(expected.dtype()),
-             "both must be floats or both integers, but actual is ", about(actual), " and expected is ",
-             about(expected));
+                           const Tolerance& tolerance) {
+  const bool floats = check_same_kind(check, actual, expected);
   const double rtol = tolerance.rtol.value_or(default_rtol(actual.dtype()));
-  check.that(rtol >= 0 && tolerance.atol >= 0 && tolerance.reduce_dim >= 0,
-             "rtol, atol and reduce_dim must be 0 or more, but are ", rtol, ", ", tolerance.atol, " and ",
-             tolerance.reduce_dim);
+  check.that(rtol >= 0 && tolerance.atol.value_or(0) >= 0 && tolerance.reduce_dim >= 0,
+             "rtol, atol and reduce_dim must be 0 or more, but are ", rtol, ", ", tolerance.atol.value_or(0),
+             " and ", tolerance.reduce_dim);
+  if (!floats) return unequal_integers(actual, expected);
+  if (tolerance.atol) {
+    const double atol = *tolerance.atol * static_cast<double>(tolerance.reduce_dim);
+    return MismatchFinder<double>(fixed_allowance(atol, rtol, tolerance.equal_nan))
+        .scan(actual, expected, actual.dtype());
+  }
 
-  if (!floats) return scan(MismatchFinder<int64_t>(0, 0, false), actual, expected, expected.dtype());
-  const double atol = tolerance.atol * static_cast<double>(tolerance.reduce_dim);
-  return scan(MismatchFinder<double>(atol, rtol, tolerance.equal_nan, scales), actual, expected,
-              actual.dtype());
+  // A high quantile, since the share is small, and gradients often have long tails.
+  const Magnitudes magnitudes(expected, 0.9);
+  const double share = default_share(actual.dtype(), tolerance.reduce_dim);
+  const auto atol = [&](int64_t /*position*/, double value) { return magnitudes.allowance(share, value); };
+  Mismatches found = find_mismatches_beyond(check, actual, expected,
+                                            {rtol, atol, magnitudes.formula(share), tolerance.equal_nan});
+  if (found.count > 0) {
+    found.description +=
+        "\n  the default atol follows the expected values. If they are zero, or left over from far larger "
+        "terms, give an atol of those terms' rounding";
+  }
+  return found;
 }
 
-RootMeanSquares root_mean_squares(const Tensor& actual, const Tensor& expected) {
-  double squared_differences = 0;
-  double squared_expected = 0;
-  for_each_pair<double>(actual, expected, expected.dtype(), [&](double a, double e) {
-    squared_differences += (a - e) * (a - e);
+Mismatches find_mismatches_beyond(const Checks& check, const Tensor& actual, const Tensor& expected,
+                                  const Allowance& allowance) {
+  if (!check_same_kind(check, actual, expected)) return unequal_integers(actual, expected);
+  constexpr double kFewestSteps = 8;
+  const double step = subnormal_step(actual.dtype());
+  const double largest = Magnitudes(expected).largest();
+  if (largest == 0 || largest >= kFewestSteps * step) {
+    return MismatchFinder<double>(allowance, step).scan(actual, expected, actual.dtype());
+  }
+  Mismatches found = MismatchFinder<double>(allowance).scan(actual, expected, expected.dtype());
+  if (found.count > 0) {
+    found.description += message("\n  all that is expected underflows ", actual.dtype(), ": the largest is ",
+                                 largest, ". Scale the data up, or use a wider dtype");
+  }
+  return found;
+}
+
+double relative_rms_error(const Tensor& actual, const Tensor& expected, bool equal_nan) {
+  // The square of any double is within a long double's range.
+  long double squared_errors = 0;
+  long double squared_expected = 0;
+  const auto add = [&](long double a, long double e, double /*rounded*/) {
+    if ((std::isinf(e) && a == e) || (equal_nan && std::isnan(a) && std::isnan(e))) return;
+    squared_errors += (a - e) * (a - e);
     squared_expected += e * e;
-  });
-  const auto count = static_cast<double>(std::max<int64_t>(actual.numel(), 1));
-  return {.difference = std::sqrt(squared_differences / count),
-          .expected = std::sqrt(squared_expected / count)};
+  };
+  for_each_element<double>(actual, expected, expected.dtype(), add);
+  return squared_errors == 0 ? 0 : static_cast<double>(std::sqrt(squared_errors / squared_expected));
+}
+
+CheckReport::Row row_of(std::string name, const Tensor& actual, const Tensor& expected,
+                        const Mismatches& mismatches, bool equal_nan) {
+  return {.name = std::move(name),
+          .shape = actual.shape(),
+          .mismatches = mismatches.count,
+          .max_abs_error = mismatches.max_abs_error,
+          .error_ratio = relative_rms_error(actual, expected, equal_nan)};
 }
 
 }  // namespace backreel::detail

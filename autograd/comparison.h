@@ -2,7 +2,7 @@
 
 #include <backreel/check.h>
 
-#include <span>
+#include <functional>
 #include <string>
 
 #include "checks.h"
@@ -26,14 +26,31 @@ double precision_of(DType dtype);
 
 // The rest read the tensors in pieces, so their scratch memory is bounded.
 
-// `scales` multiply atol: there is none, one for all, or one for each element in row-major order.
+// By the rule of assert_close.
 Mismatches find_mismatches(const Checks& check, const Tensor& actual, const Tensor& expected,
-                           const Tolerance& tolerance, std::span<const double> scales = {});
+                           const Tolerance& tolerance);
 
-struct RootMeanSquares {
-  double difference = 0;
-  double expected = 0;
+// A tolerance that a check works out from the data.
+struct Allowance {
+  double rtol = 0;
+  // For an element at a row-major position.
+  std::function<double(int64_t position, double expected)> atol;
+  // How a failure describes `atol`.
+  std::string formula = {};
+  bool equal_nan = false;
 };
-RootMeanSquares root_mean_squares(const Tensor& actual, const Tensor& expected);
+
+// Beyond the allowance, a subnormal may be one step off. But where all that is expected underflows, zeros
+// would pass, so then that step is not allowed, and `expected` is not rounded.
+Mismatches find_mismatches_beyond(const Checks& check, const Tensor& actual, const Tensor& expected,
+                                  const Allowance& allowance);
+
+double relative_rms_error(const Tensor& actual, const Tensor& expected, bool equal_nan = false);
+
+CheckReport::Row row_of(std::string name, const Tensor& actual, const Tensor& expected,
+                        const Mismatches& mismatches, bool equal_nan = false);
+bool is_empty(const CheckReport::Row& row);
+// The last column of a report.
+const char* result_of(const CheckReport::Row& row);
 
 }  // namespace backreel::detail

@@ -1,12 +1,10 @@
-#include <backreel/autograd.h>
 #include <backreel/check.h>
-#include <backreel/creation.h>
 
-#include <algorithm>
 #include <cmath>
-#include <limits>
 
+#include "comparison.h"
 #include "copy.h"
+#include "finite_differences.h"
 #include "layout.h"
 #include "tensor_impl.h"
 #include "trial.h"
@@ -17,19 +15,6 @@ namespace {
 using namespace detail;
 
 constexpr Checks check("gradcheck");
-constexpr double kRelativeStep = 1e-6;
-constexpr double kShorter = 16;
-constexpr double kRtol = 1e-4;
-
-// At a row-major position.
-Tensor element_of(const Tensor& values, int64_t position) {
-  int64_t offset = 0;
-  for (int axis = values.dim() - 1; axis >= 0; --axis) {
-    offset += position % values.size(axis) * values.strides()[axis];
-    position /= values.size(axis);
-  }
-  return view_of(values, {}, {}, offset);
-}
 
 // A copy with NaN in its gaps, which a kernel that ignores strides will read.
 Tensor f64_copy_with(const Shape& strides, const Tensor& values) {
@@ -52,68 +37,6 @@ Tensor in_f64(const Tensor& input) {
   if (!is_floating_point(input.dtype())) return copy_of(input);
   return repeats_elements(input) ? f64_copy_with_gaps(input) : f64_copy_with(input.strides(), input);
 }
-
-// Slopes of the scalar sum(output * grad_output), whose gradient is what backward computed.
-class Differences {
- public:
-  Differences(const Trial& trial, const Tensors& inputs, const Trial::Outcome& outcome)
-      : trial_(trial),
-        inputs_(inputs),
-        output_(outcome.output.to_vector<double>()),
-        weights_(outcome.grad_output.to_vector<double>()) {}
-
-  // What each element of `grad` should have been.
-  Tensor expected_slopes(size_t input, const Tensor& grad) const {
-    const NoGrad no_grad;
-    const Tensor& values = inputs_[input];
-    std::vector<double> slopes = grad.to_vector<double>();
-    for (size_t i = 0; i < slopes.size(); ++i) {
-      slopes[i] = expected_slope(element_of(values, static_cast<int64_t>(i)), slopes[i]);
-    }
-    return tensor(slopes, values.shape());
-  }
-
-  // How far rounding in the outputs can move a slope.
-  double noise() const { return noise_; }
-
- private:
-  double estimate_noise() const {
-    const double squares = sum_of_finite_squares(output_);
-    return 1e-8 + (16 * std::numeric_limits<double>::epsilon() * std::sqrt(squares) / kRelativeStep);
-  }
-
-  // The central difference. Where backward disagrees there may be a kink, at which any slope between the left
-  // and the right one is a gradient. A shorter step keeps mere curvature from passing for one.
-  double expected_slope(const Tensor& element, double claimed) const {
-    const auto centre = element.item<double>();
-    const double step = kRelativeStep * std::max(1.0, std::abs(centre));
-    const double central = (slope(element, centre, -step) + slope(element, centre, step)) / 2;
-    if (!std::isfinite(central + claimed)) return std::numeric_limits<double>::quiet_NaN();
-    if (std::abs(claimed - central) <= noise_ + (kRtol * std::abs(central))) return central;
-    const double left = slope(element, centre, -step / kShorter);
-    const double right = slope(element, centre, step / kShorter);
-    return std::clamp(claimed, std::min(left, right), std::max(left, right));
-  }
-
-  double slope(const Tensor& element, double centre, double step) const {
-    const double moved = centre + step;
-    fill(element, moved);
-    const std::vector<double> output = trial_.forward(inputs_).to_vector<double>();
-    fill(element, centre);
-    check.that(output.size() == output_.size(), "the function's result must keep its size, but went from ",
-               output_.size(), " to ", output.size(), " elements");
-    double rise = 0;
-    for (size_t i = 0; i < output.size(); ++i) {
-      if (output[i] != output_[i]) rise += weights_[i] * (output[i] - output_[i]);
-    }
-    return rise / (moved - centre);
-  }
-
-  const Trial& trial_;
-  const Tensors& inputs_;
-  std::vector<double> output_, weights_;
-  double noise_ = estimate_noise();
-};
 
 Tensors grads_from_strided(const Trial& trial, const Tensors& inputs, const Tensor& grad_output) try {
   return trial.forward_and_backward(inputs, f64_copy_with_gaps(grad_output)).grads;
@@ -143,18 +66,23 @@ CheckReport gradcheck(const Function& function, const Tensors& inputs) {
   check.that(outcome.output.dtype() == f64, "for f64 inputs the function must return f64, but returned ",
              about(outcome.output));
 
-  const Differences differences(trial, wide, outcome);
+  const FiniteDifferences differences(check, trial, wide, outcome);
   const Tensors from_strided = grads_from_strided(trial, wide, outcome.grad_output);
-  const Tolerance tolerance{.rtol = kRtol, .atol = differences.noise()};
   CheckReport report;
   for (size_t i = 0; i < outcome.grads.size(); ++i) {
     const size_t input = trial.checked()[i];
-    const Tensor expected = differences.expected_slopes(input, outcome.grads[i]);
-    CheckReport both;
-    both.add(gradient_name(input), outcome.grads[i], expected, tolerance);
-    const bool is_right_if_dense = both.passed();
-    both.add(gradient_name(input) + ", from a strided gradient", from_strided[i], expected, tolerance);
-    report.add(both.rows()[is_right_if_dense && !both.passed() ? 1 : 0]);
+    const FiniteDifferences::Slopes expected = differences.slopes(i);
+    const Allowance allowance{
+        .rtol = FiniteDifferences::kRtol,
+        .atol = [&](int64_t position, double /*expected*/) { return expected.errors[position]; }};
+    const auto judge = [&](std::string name, const Tensor& grad) {
+      return row_of(std::move(name), grad, expected.values,
+                    find_mismatches_beyond(check, grad, expected.values, allowance));
+    };
+    const CheckReport::Row from_dense = judge(gradient_name(input), outcome.grads[i]);
+    const CheckReport::Row strided =
+        judge(gradient_name(input) + ", from a strided gradient", from_strided[i]);
+    report.add(from_dense.mismatches == 0 && strided.mismatches > 0 ? strided : from_dense);
   }
   return report;
 }

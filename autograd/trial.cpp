@@ -3,7 +3,6 @@
 #include <backreel/random.h>
 
 #include <algorithm>
-#include <cmath>
 
 #include "capture.h"
 #include "grad_mode.h"
@@ -86,12 +85,6 @@ Trial::Outcome Trial::forward_and_backward(Tensors inputs, const Tensor& grad_ou
 void Trial::fail_with_converted_inputs(std::string_view conversion, const Error& error) const {
   check_.fail("the function failed with its inputs ", conversion,
               " (it must take those, and get every tensor that it uses as an input): ", error.what());
-}
-
-double sum_of_finite_squares(const std::vector<double>& values) {
-  double squares = 0;
-  for (const double value : values) squares += std::isfinite(value) ? value * value : 0;
-  return squares;
 }
 
 }  // namespace backreel::detail

@@ -42,9 +42,6 @@ class Trial {
   std::vector<size_t> checked_;
 };
 
-// Infinities and NaN are left out, so that they set no scale.
-double sum_of_finite_squares(const std::vector<double>& values);
-
 inline std::string gradient_name(size_t input) { return message("grad of input ", input); }
 
 }  // namespace backreel::detail

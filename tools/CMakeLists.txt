@@ -1,12 +1,13 @@
 # Everything of the program but main, so that the tests can reach it.
 add_library(checker STATIC
-  check/case.cpp check/files.cpp check/flags.cpp check/gmm.cpp check/nearest.cpp check/program.cpp
-  check/ranking.cpp check/source.cpp check/token_shift.cpp check/topk.cpp check/verdict.cpp)
+  check/bias.cpp check/case.cpp check/files.cpp check/flags.cpp check/gmm.cpp check/json.cpp check/nearest.cpp
+  check/program.cpp check/ranking.cpp check/source.cpp check/token_shift.cpp check/topk.cpp check/verdict.cpp)
 backreel_strict(checker)
 # It lists npy files and words its findings with the library's own internals.
-target_link_libraries(checker PRIVATE backreel::reference backreel_autograd_headers CLI11::CLI11)
-# The time goes into the library, and optimising CLI11's templates would only slow the build.
-set_source_files_properties(check/flags.cpp PROPERTIES COMPILE_OPTIONS -O0)
+target_link_libraries(checker PRIVATE backreel::reference backreel_autograd_headers CLI11::CLI11
+                                      nlohmann_json::nlohmann_json)
+# The time goes into the library, and optimising these templates would only slow the build.
+set_source_files_properties(check/flags.cpp check/json.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 backreel_program(backreel-check check/main.cpp)
 target_link_libraries(backreel-check PRIVATE checker)

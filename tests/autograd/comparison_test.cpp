@@ -23,12 +23,36 @@ DEVICE_TEST("assert_close: the default rtol follows the dtype") {
   CHECK_FALSE(passes(f8e4m3fn, 16, 17.1));
 }
 
-CPU_TEST("assert_close: atol grows with reduce_dim") {
-  CHECK(is_close(scalar(0.9e-4), scalar(0)));
-  CHECK_FALSE(is_close(scalar(1.1e-4), scalar(0)));
-  CHECK(is_close(scalar(0.9e-2), scalar(0), {.reduce_dim = 100}));
+CPU_TEST("assert_close: a given atol grows with reduce_dim, whatever the size of the values") {
+  CHECK(is_close(scalar(0.9e-4), scalar(0), {.atol = 1e-4}));
+  CHECK_FALSE(is_close(scalar(1.1e-4), scalar(0), {.atol = 1e-4}));
+  CHECK(is_close(scalar(0.9e-2), scalar(0), {.atol = 1e-4, .reduce_dim = 100}));
+  CHECK(is_close(scalar(1031), scalar(1024), {.rtol = 0x1p-10, .atol = 2, .reduce_dim = 3}));
+  CHECK_FALSE(is_close(scalar(1031.001), scalar(1024), {.rtol = 0x1p-10, .atol = 2, .reduce_dim = 3}));
   CHECK(is_close(scalar(1.4), scalar(1), {.rtol = 0.5}));
   EXPECT_ERROR(assert_close(scalar(0), scalar(0), {.atol = -1}), "must be 0 or more");
+}
+
+CPU_TEST("assert_close: a zero takes its allowance from the other values, and alone has none") {
+  CHECK(is_close(tensor({1e-7, 1.0}), tensor({0.0, 1.0})));
+  CHECK(is_close(zeros({3}), zeros({3})));
+  EXPECT_ERROR(assert_close(full({3}, 1e-9), zeros({3})),
+               "If they are zero, or left over from far larger terms, give an atol");
+}
+
+DEVICE_TEST("assert_close: rounding what is expected hides neither overflow nor underflow") {
+  const Tensor huge = floats({1, 1e5}, {2}, device, f64);
+  for (const Tolerance& tolerance : {Tolerance{.equal_nan = true}, Tolerance{.atol = 1, .equal_nan = true}}) {
+    EXPECT_ERROR(assert_close(huge.to(f16), huge, tolerance), "what is expected overflows f16");
+    EXPECT_ERROR(assert_close(huge.to(f8e4m3fn), huge, tolerance), "overflows f8e4m3fn");
+    EXPECT_ERROR(assert_close((huge * 1e35).to(f32), huge * 1e35, tolerance), "overflows f32");
+  }
+  CHECK(is_close(floats({65504}, {1}, device, f16), tensor({65530.0})));
+
+  const Tensor tiny = floats({1e-8, -2e-8}, {2}, device, f64);
+  EXPECT_ERROR(assert_close(tiny.to(f16), tiny), "all that is expected underflows f16");
+  CHECK(is_close(tiny.to(f16), tiny, {.atol = 0}));
+  CHECK(is_close(floats({1, 0}, {2}, device, f16), tensor({1.0, 1e-8})));
 }
 
 DEVICE_TEST("assert_close: NaN and infinity") {
@@ -82,7 +106,12 @@ DEVICE_TEST("error_ratio: measures a planted fault") {
   CHECK(error_ratio(expected, expected) == 0);
   CHECK(error_ratio(expected * 1.05, expected.to(Device::cpu())) == doctest::Approx(0.05));
   CHECK(error_ratio(zeros_like(expected), expected) == doctest::Approx(1));
-  CHECK(error_ratio(ones({4}), zeros({4})) == doctest::Approx(1e8));
+  for (const double scale : {1e-300, 1e-12, 1e300}) {
+    CHECK(error_ratio(expected * (1.05 * scale), expected * scale) == doctest::Approx(0.05));
+  }
+  CHECK(error_ratio(full({4}, 1e-20), zeros({4})) == kInf);
+  CHECK(error_ratio(zeros({4}), zeros({4})) == 0);
+  CHECK(error_ratio(tensor({-kInf, 3.0}), tensor({-kInf, 2.0})) == 0.5);
   CHECK_FALSE(error_ratio(scalar(kNan), scalar(1)) < kInf);
 }
 
@@ -97,6 +126,19 @@ CPU_TEST("CheckReport: prints a row for each comparison") {
         "tensor  shape  max abs error  error ratio  mismatches  result\n"
         "y       [2]    0.00e+00       0.00e+00     0           ok\n"
         "dx      [2]    2.00e+00       1.41e+00     1           FAILED\n");
+}
+
+CPU_TEST("CheckReport: does not say ok of nothing, or of what only a wide tolerance passes") {
+  CheckReport report;
+  report.add("none", ones({0, 2}), ones({0, 2}));
+  CHECK_FALSE(report.passed());
+  report.add("zeros", zeros({2}), ones({2}), {.atol = 1});
+  CHECK(report.passed());
+  expect_contains(printed(report), "0           empty\n");
+  expect_contains(printed(report), "0           allowed, but far off\n");
+  const auto twice = [](const Tensors& in) { return in[0] * 2; };
+  CHECK_FALSE(gradcheck(twice, {ones({0})}).passed());
+  CHECK_FALSE(compare_with_cpu(twice, {ones({0})}).passed());
 }
 
 }  // namespace

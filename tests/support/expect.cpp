@@ -4,6 +4,7 @@
 
 #include <doctest/doctest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
@@ -43,6 +44,19 @@ double finite_root_mean_square(const Tensor& values) {
   return values.numel() == 0 ? 0 : std::sqrt(squares / static_cast<double>(values.numel()));
 }
 
+// Where the right value is beyond a dtype's range, an op must overflow, which assert_close would refuse.
+Tensor rounded_like(const Tensor& actual, const Tensor& expected) {
+  const bool are_floats = is_floating_point(actual.dtype()) && is_floating_point(expected.dtype());
+  return are_floats ? expected.detach().to(actual.dtype()) : expected;
+}
+
+// Random shapes may be empty, and then there is nothing to pass.
+void expect_no_mismatch(const CheckReport& report, const std::string& check, Where where) {
+  const auto agrees = [](const CheckReport::Row& row) { return row.mismatches == 0; };
+  expect(!report.rows().empty() && std::ranges::all_of(report.rows(), agrees),
+         check + ":\n" + printed(report), where);
+}
+
 }  // namespace
 
 void expect_values(const Tensor& actual, const std::vector<double>& expected, Where where) {
@@ -50,7 +64,11 @@ void expect_values(const Tensor& actual, const std::vector<double>& expected, Wh
 }
 
 void expect_exact(const Tensor& actual, const Tensor& expected, Where where) {
-  expect_no_error([&] { assert_close(actual, expected, {.rtol = 0, .atol = 0, .equal_nan = true}); }, where);
+  expect_no_error(
+      [&] {
+        assert_close(actual, rounded_like(actual, expected), {.rtol = 0, .atol = 0, .equal_nan = true});
+      },
+      where);
 }
 
 void expect_same_bits(const Tensor& actual, const Tensor& expected, Where where) {
@@ -77,21 +95,19 @@ void expect_rounded(const Tensor& actual, const Tensor& expected, Where where) {
         // The floor of 1 covers a lone sum of unit-scale terms that happens to cancel.
         const double scale = std::max(finite_root_mean_square(expected), 1.0);
         const double arithmetic = 256 * epsilon_of(actual.dtype() == f64 ? f64 : f32) * scale;
-        assert_close(actual, expected,
+        assert_close(actual, rounded_like(actual, expected),
                      {.rtol = epsilon_of(actual.dtype()), .atol = arithmetic, .equal_nan = true});
       },
       where);
 }
 
 void expect_right_gradients(const Function& function, const Tensors& inputs, Where where) {
-  const CheckReport report = gradcheck(function, inputs);
-  expect(report.passed(), "gradcheck:\n" + printed(report), where);
+  expect_no_mismatch(gradcheck(function, inputs), "gradcheck", where);
   expect_like_cpu(function, inputs, where);
 }
 
 void expect_like_cpu(const Function& function, const Tensors& inputs, Where where) {
-  const CheckReport report = compare_with_cpu(function, inputs);
-  expect(report.passed(), "compare_with_cpu:\n" + printed(report), where);
+  expect_no_mismatch(compare_with_cpu(function, inputs), "compare_with_cpu", where);
 }
 
 void expect_like_unfused(const Function& fused, const Function& unfused, const Tensors& inputs, Where where) {

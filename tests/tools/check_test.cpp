@@ -1,65 +1,7 @@
-#include <algorithm>
+#include "check_testing.h"
 
-#include "check/program.h"
-#include "test_files.h"
-#include "testing.h"
-
-namespace backreel::testing {
+namespace backreel::testing::checking {
 namespace {
-
-using Arguments = std::vector<std::string>;
-
-constexpr int kPasses = 0;
-constexpr int kFails = 1;
-constexpr int kRefuses = 2;
-
-void expect_run(const Arguments& arguments, int status, const std::string& says = "",
-                Where where = Where::current()) {
-  std::ostringstream out;
-  const int actual = checker::run(arguments, out, out);
-  expect_contains("status " + printed(actual) + "\n" + out.str(), "status " + printed(status) + "\n", where);
-  expect_contains(out.str(), says, where);
-}
-
-// A command on a file of these tensors, of which `changes` replace some or, where undefined, remove them.
-struct Command {
-  Arguments arguments;
-  TensorMap tensors;
-
-  Command with(const TensorMap& changes, const Arguments& flags = {}) const {
-    Command changed = *this;
-    changed.arguments.insert(changed.arguments.end(), flags.begin(), flags.end());
-    for (const auto& [name, tensor] : changes) changed.tensors[name] = tensor;
-    std::erase_if(changed.tensors, [](const auto& entry) { return !entry.second.defined(); });
-    return changed;
-  }
-
-  void expect(int status, const std::string& says = "", Where where = Where::current()) const {
-    const TemporaryFile file;
-    save_safetensors(file.path(), tensors);
-    expect_run(with({}, {file.path()}).arguments, status, says, where);
-  }
-};
-
-// A copy with its last element a tenth larger, and moved by `shift`.
-Tensor spoiled(const Tensor& values, double shift = 0) {
-  Tensor copy = values.detach().clone();
-  Tensor last = copy.reshape({-1}).select(0, -1);
-  last.copy_(last * 1.1 + shift);
-  return copy;
-}
-
-Command gmm_results(Device device, DType dtype, double scale = 1, bool trans_b = false) {
-  const Tensor a = leaf(normal({70, 200}, device, dtype) * scale);
-  const Tensor b = leaf(normal(trans_b ? Shape{3, 24, 200} : Shape{3, 200, 24}, device, dtype));
-  const Tensor sizes = tensor({69, 1, 0});
-  const Tensor dy = normal({70, 24}, device, dtype) * scale;
-  const Tensor y = gmm(a, b, sizes, {.trans_b = trans_b});
-  y.backward(dy);
-  return {
-      {"gmm"},
-      {{"a", a}, {"b", b}, {"batch_sizes", sizes}, {"dy", dy}, {"y", y}, {"da", a.grad()}, {"db", b.grad()}}};
-}
 
 DEVICE_TEST("backreel-check: gmm passes right results at any scale, and fails one wrong element") {
   for (const DType dtype : kFloats) {
@@ -102,7 +44,9 @@ CPU_TEST("backreel-check: f16 has a least step however it was summed, and TF32 h
   tiny.expect(kPasses);
   tiny.with({{"da", zeros_like(tiny.tensors.at("da"))}}).expect(kFails, "da: ");
 
-  const Command subnormal = gmm_results(device, f16, 1e-6).with({}, {"--precision", "f32"});
+  const Command underflowing = gmm_results(device, f16, 1e-6).with({}, {"--precision", "f32"});
+  underflowing.expect(kFails, "all that is expected underflows f16");
+  const Command subnormal = underflowing.with({{"db", {}}});
   subnormal.expect(kPasses);
   subnormal.with({{"y", zeros_like(subnormal.tensors.at("y"))}}).expect(kFails, "y: ");
 }
@@ -251,11 +195,6 @@ CPU_TEST("backreel-check: two files are compared tensor by tensor") {
 
 CPU_TEST("backreel-check: a mask hides no difference between two files, and f8 has its own precision") {
   const Tensor scores = normal({64, 64}, device);
-  const auto expect_comparison = [](const Tensor& actual, const Tensor& expected, int status) {
-    const TemporaryFile file;
-    save_safetensors(file.path(), {{"x", actual}});
-    Command{{"compare", file.path()}, {{"x", expected}}}.expect(status);
-  };
   for (const double share : {0.5, 0.97}) {
     const auto draw_mask = [&](double value) { return (rand({64, 64}) < share).to(f32) * value; };
     for (const Tensor& mask : {draw_mask(-1e9), draw_mask(-1e4), draw_mask(-100),
@@ -286,6 +225,14 @@ CPU_TEST("backreel-check: a listing shows what cannot be loaded too, and escapes
   expect_run({"list", sample("i16_fortran_big_endian.npy")}, kPasses, ">i2        i16       [2,3,4]  48");
 }
 
+CPU_TEST("backreel-check: an npz file is read as its arrays") {
+  TensorMap arrays = load_npz(sample("stored.npz"));
+  const Command same{{"compare", sample("stored.npz"), "--strict"}, arrays};
+  same.expect(kPasses, "identical: " + printed(arrays.size()) + " of");
+  same.with({{arrays.begin()->first, ones({7, 7})}}).expect(kFails, "of shape [7,7]");
+  expect_run({"gmm", sample("stored.npz")}, kRefuses, "is unknown");
+}
+
 CPU_TEST("backreel-check: bad input is never a pass") {
   const Command right = gmm_results(device, f32);
   right.with({{"dB", ones({})}})
@@ -299,10 +246,10 @@ CPU_TEST("backreel-check: bad input is never a pass") {
   expect_run({}, kRefuses, "there is no command");
   expect_run({"softmax", "x"}, kRefuses, "'softmax' is no command. Give one of gmm, token_shift");
   expect_run({"gmm"}, kRefuses, "path is required");
-  expect_run({"list", sample("mistake.npz")}, kRefuses, "Unzip it");
+  expect_run({"list", sample("mistake.pkl")}, kRefuses, "it is a pickle");
   expect_run({"list", TemporaryFolder().path()}, kRefuses, "holds neither");
   expect_run({"topk", "--help"}, kPasses, "--unsorted");
 }
 
 }  // namespace
-}  // namespace backreel::testing
+}  // namespace backreel::testing::checking

@@ -39,6 +39,10 @@ Case::Case(const Op& op, const std::filesystem::path& path) {
   const Names results = result_names(op);
   const std::string usage = message(". ", op.name, " ", op.usage());
 
+  Names wanted = results;
+  wanted.insert(wanted.end(), op.optional_inputs.begin(), op.optional_inputs.end());
+  source.refuse_unread_tensors(wanted);
+  unread_ = source.unread();
   for (const auto& [name, stored] : source.tensors()) {
     check.that(is_among(name, op.inputs) || is_among(name, op.optional_inputs) || is_among(name, results),
                "the name ", quote(name), " is unknown", usage);

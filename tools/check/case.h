@@ -32,10 +32,13 @@ class Case {
   // Throws unless it is of floats.
   Tensor floats(const std::string& name) const;
   const br::Tensors& inputs() const { return inputs_; }
+  // The unrelated files in its folder.
+  const std::vector<std::string>& unread() const { return unread_; }
 
  private:
   br::TensorMap tensors_;
   br::Tensors inputs_;
+  std::vector<std::string> unread_;
 };
 
 }  // namespace checker

@@ -10,12 +10,19 @@
 namespace checker {
 namespace {
 
+void add_json_flag(CLI::App& app, Flags& flags) {
+  app.add_flag("--json", flags.json, "Prints one JSON object, also for bad input");
+}
+
 CLI::App& add_command(CLI::App& app, Flags& flags, const std::string& name, Flags::Command command,
                       const std::string& help) {
   CLI::App& added = *app.add_subcommand(name, help);
   added.callback([&flags, command] { flags.command = command; });
-  added.add_option("path", flags.path, "A safetensors file or index, an npy file, or a folder of npy files")
+  added
+      .add_option("path", flags.path,
+                  "A safetensors file or index, an npy or npz file, or a folder of npy files")
       ->required();
+  add_json_flag(added, flags);
   return added;
 }
 
@@ -81,6 +88,7 @@ std::optional<Flags> parse_flags(const std::vector<std::string>& arguments, std:
   Flags flags;
   CLI::App app("Checks someone's results. Exits with 0 if they agree, 1 for a mismatch, and 2 for bad input.",
                kChecks.op());
+  add_json_flag(app, flags);
   add_commands(app, flags);
   app.require_subcommand(0, 1);
   app.allow_extras();

@@ -21,6 +21,7 @@ struct Flags {
   bool is_tf32 = false;  // Which has the digits of f16, and the range of f32.
   std::optional<double> rtol, atol;
   bool strict = false;
+  bool json = false;
 
   bool trans_b = false;
   std::optional<std::int64_t> k;

@@ -24,18 +24,18 @@ bool check_gmm(const Flags& flags, std::ostream& out) {
   const Tensor sizes = given["batch_sizes"];
   const br::GmmOptions options{.trans_b = flags.trans_b};
 
-  Verdict verdict(flags, given.inputs());
+  Verdict verdict(flags, given);
   if (given.has("y")) {
     const Tensor y = br::reference::gmm(a, b, sizes, options);
-    verdict.add_computed("y", given["y"], y,
-                         term_sizes(br::reference::gmm(squared(a), squared(b), sizes, options)));
+    verdict.add_sums("y", given["y"], y,
+                     term_sizes(br::reference::gmm(squared(a), squared(b), sizes, options)));
   }
   if (given.has("da") || given.has("db")) {
     const Tensor dy = given.floats("dy");
     const auto [da, db] = br::reference::gmm_backward(dy, a, b, sizes, options);
     const auto squares = br::reference::gmm_backward(squared(dy), squared(a), squared(b), sizes, options);
-    verdict.add_computed("da", given["da"], da, term_sizes(squares.da));
-    verdict.add_computed("db", given["db"], db, term_sizes(squares.db));
+    verdict.add_sums("da", given["da"], da, term_sizes(squares.da));
+    verdict.add_sums("db", given["db"], db, term_sizes(squares.db));
   }
   return verdict.print(out);
 }

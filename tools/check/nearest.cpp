@@ -95,7 +95,7 @@ bool check_nearest(const Flags& flags, std::ostream& out) {
   const Case given(kNearest, flags.path);
   const br::Nearest expected = br::reference::nearest_with_distances(given.floats("x"), given.floats("y"),
                                                                      given["batch_x"], given["batch_y"]);
-  Verdict verdict(flags, given.inputs());
+  Verdict verdict(flags, given);
   // Where their choice is valid, what follows from it must follow from theirs.
   Tensor chosen = expected.indices;
   if (verdict.fits("indices", given["indices"], expected.indices)) {
@@ -111,7 +111,7 @@ bool check_nearest(const Flags& flags, std::ostream& out) {
     const auto [dx, dpoints] = pairs.grads(given.floats("ddistances"));
     verdict.add_computed("dx", given["dx"], dx, dx);
     const Tensor term_sizes = br::sqrt(sum_by_point(br::square(dpoints), chosen, given["y"]));
-    verdict.add_computed("dy", given["dy"], sum_by_point(dpoints, chosen, given["y"]), term_sizes);
+    verdict.add_sums("dy", given["dy"], sum_by_point(dpoints, chosen, given["y"]), term_sizes);
   }
   return verdict.print(out);
 }

@@ -1,8 +1,10 @@
 #include "program.h"
 
+#include <algorithm>
 #include <ostream>
 
 #include "commands.h"
+#include "json.h"
 
 namespace checker {
 
@@ -15,6 +17,8 @@ int run(const std::vector<std::string>& arguments, std::ostream& out, std::ostre
   } catch (const std::exception& error) {
     const std::string cause = br::printable(error.what());
     errors << (cause.starts_with(kChecks.op()) ? "" : message(kChecks.op(), ": ")) << cause << '\n';
+    // From the arguments, since they may be what could not be parsed.
+    if (std::ranges::count(arguments, "--json") > 0) print_json_error(out, cause);
     return 2;
   }
 }

@@ -4,8 +4,11 @@
 
 namespace checker {
 
+bool is_loadable(const br::StoredTensor& stored);
+std::string quoted_list(const std::vector<std::string>& names);
+
 // Named tensors on disk, loaded on request. In a folder of npy files each goes by its file's name, and that
-// of a single npy file is "array".
+// of a single npy file is "array". An npz file is loaded whole.
 class Source {
  public:
   explicit Source(const std::filesystem::path& path);
@@ -16,9 +19,20 @@ class Source {
   br::Metadata metadata() const { return safetensors_ ? safetensors_->metadata() : br::Metadata{}; }
   Tensor load(const std::string& name) const;
 
+  // The names of what else its folder holds, apart from hidden files.
+  const std::vector<std::string>& unread() const { return unread_; }
+  // Throws if one of those may hold a tensor: it is no script, text or picture, or it is named after one of
+  // the `wanted` tensors that is missing.
+  void refuse_unread_tensors(const std::vector<std::string>& wanted = {}) const;
+
  private:
+  void list_folder();
+
+  br::detail::FileChecks check_;
+  std::vector<std::string> unread_;
   std::optional<br::SafetensorsFile> safetensors_;
   std::map<std::string, std::filesystem::path> npy_files_;
+  br::TensorMap unzipped_;
   std::map<std::string, br::StoredTensor> arrays_;
 };
 

@@ -26,7 +26,7 @@ bool check_token_shift(const Flags& flags, std::ostream& out) {
   const br::Shifted expected =
       br::reference::token_shift(x, {.cu_seqlens = given["cu_seqlens"], .cache = given["cache"]});
 
-  Verdict verdict(flags, given.inputs());
+  Verdict verdict(flags, given);
   verdict.add_computed("y", given["y"], expected.y);
   verdict.add_exact("cache_out", as_rows(given["cache_out"]), expected.cache);
   if (given.has("dx") || given.has("dcache")) {

@@ -56,9 +56,13 @@ Tally judge_rows(const Rows<double>& scores, const Rows<std::int64_t>& theirs, c
 
 // From the flag, or else from the first of these tensors that there is.
 std::int64_t k_of(const Flags& flags, const br::Tensors& results, int rank, int axis) {
-  if (flags.k) return *flags.k;
+  if (flags.k) {
+    kChecks.that(*flags.k > 0, "-k must be 1 or more, but is ", *flags.k);
+    return *flags.k;
+  }
   const Tensor& result = *std::ranges::find_if(results, &Tensor::defined);
   kChecks.that(result.dim() == rank, "the results must have ", rank, " axes, but one is ", about(result));
+  kChecks.that(result.size(axis) > 0, "there is nothing to judge: the results are ", about(result));
   return result.size(axis);
 }
 
@@ -85,7 +89,7 @@ bool check_topk(const Flags& flags, std::ostream& out) {
   const br::TopK expected = br::reference::topk(x, k, options);
   const Rows<double> scores(x, axis);
 
-  Verdict verdict(flags);
+  Verdict verdict(flags, given);
   // Where their choice is valid, what follows from it must follow from theirs.
   Rows<std::int64_t> chosen(expected.indices, axis);
   if (verdict.fits("indices", given["indices"], expected.indices)) {
@@ -126,7 +130,7 @@ bool check_topk_selector(const Flags& flags, std::ostream& out) {
   const std::int64_t k = k_of(flags, {given["indices"]}, 4, 3);
   const Tensor expected = br::reference::topk_selector(scores, given["starts"], given["ends"], k);
 
-  Verdict verdict(flags);
+  Verdict verdict(flags, given);
   if (verdict.fits("indices", given["indices"], expected)) {
     const std::int64_t length = scores.size(2);
     const auto bounds = [&](const char* name, std::int64_t open) {

@@ -2,13 +2,20 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iomanip>
 #include <ostream>
 
-#include "comparison.h"
+#include "bias.h"
+#include "json.h"
+#include "magnitudes.h"
+#include "source.h"
 
 namespace checker {
 namespace {
 
+using br::detail::find_mismatches;
+using br::detail::find_mismatches_beyond;
+using br::detail::Mismatches;
 using br::detail::precision_of;
 
 constexpr br::Tolerance kExact{.rtol = 0, .atol = 0, .equal_nan = true};
@@ -28,7 +35,7 @@ double rounding_of(br::DType dtype) {
 // As after a cast for npy, which has no bf16.
 bool looks_widened_from(br::DType narrow, const Tensor& values) {
   return br::element_size(values.dtype()) > br::element_size(narrow) &&
-         br::detail::find_mismatches(kChecks, values, values.to(narrow), kExact).count == 0;
+         find_mismatches(kChecks, values, values.to(narrow), kExact).count == 0;
 }
 
 }  // namespace
@@ -38,8 +45,9 @@ void Tally::add(Choice choice, const std::string& why) {
   ++rows[static_cast<size_t>(choice)];
 }
 
-Verdict::Verdict(const Flags& flags, const br::Tensors& inputs) : flags_(flags) {
-  for (const Tensor& input : inputs) {
+Verdict::Verdict(const Flags& flags, const Case& given) : flags_(flags) {
+  remark_unread(given.unread());
+  for (const Tensor& input : given.inputs()) {
     inputs_precision_ = std::max(inputs_precision_, precision_of(input.dtype()));
   }
 }
@@ -60,55 +68,93 @@ std::optional<br::Tolerance> Verdict::given_tolerance() const {
   return br::Tolerance{.rtol = flags_.rtol.value_or(0), .atol = flags_.atol.value_or(0), .equal_nan = true};
 }
 
-void Verdict::add_computed(const std::string& name, const Tensor& actual, const Tensor& expected,
-                           const Tensor& scale) {
-  if (!fits(name, actual, expected)) return;
+Mismatches Verdict::mismatches_of_computed(const Tensor& actual, const Tensor& expected,
+                                           const Tensor& scale) const {
   if (const std::optional<br::Tolerance> given = given_tolerance()) {
-    add(name, actual, expected, *given, {});
-    return;
+    return find_mismatches(kChecks, actual, expected, *given);
   }
   const br::DType computed_in = flags_.precision.value_or(actual.dtype());
   const double rounding = std::max(rounding_of(computed_in), rounding_of(actual.dtype()));
   const double precision = std::max(precision_of(computed_in), flags_.precision ? 0 : inputs_precision_);
   // Near zero, f16 has steps of 2^-24, and four are allowed. What has no terms must still be zero.
   const bool went_through_f16 = actual.dtype() == br::f16 || (computed_in == br::f16 && !flags_.is_tf32);
-  const double least_scale = went_through_f16 ? 0x1p-22 / precision : 0;
-  std::vector<double> scales = scale.defined() ? scale.to_vector<double>() : std::vector<double>{0};
-  for (double& each : scales) each = each != 0 ? std::max(least_scale, std::abs(each)) : 0;
-  if (add(name, actual, expected, {.rtol = rounding, .atol = precision, .equal_nan = true}, scales)) return;
+  const double least =
+      went_through_f16 && br::detail::Magnitudes(expected).largest() >= 0x1p-21 ? 0x1p-22 : 0;
+  const std::vector<double> scales = scale.defined() ? scale.to_vector<double>() : std::vector<double>{};
+  const auto atol = [&](std::int64_t position, double /*expected*/) {
+    const double size = scales.empty() ? 0 : std::abs(scales[position]);
+    return size != 0 && std::isfinite(size) ? std::max(least, precision * size) : 0;
+  };
+  return find_mismatches_beyond(kChecks, actual, expected,
+                                {rounding, atol, message(precision, " * scale"), true});
+}
+
+void Verdict::add_computed(const std::string& name, const Tensor& actual, const Tensor& expected,
+                           const Tensor& scale) {
+  if (fits(name, actual, expected)) {
+    add_result(name, actual, expected, mismatches_of_computed(actual, expected, scale));
+  }
+}
+
+void Verdict::add_sums(const std::string& name, const Tensor& actual, const Tensor& expected,
+                       const Tensor& scale) {
+  if (!fits(name, actual, expected)) return;
+  Mismatches found = mismatches_of_computed(actual, expected, scale);
+  // TF32 truncates its inputs, which is a bias of its own.
+  if (found.count == 0 && !given_tolerance() && !flags_.is_tf32) {
+    const br::DType computed_in = flags_.precision.value_or(actual.dtype());
+    const bool was_widened = br::element_size(computed_in) < br::element_size(actual.dtype()) &&
+                             looks_widened_from(computed_in, actual);
+    if (const auto bias = find_bias(actual, expected, scale, was_widened ? computed_in : actual.dtype())) {
+      found.count = bias->sums;
+      found.description =
+          message(bias->sums, " sums of terms of one sign are too ", bias->share < 0 ? "small" : "large",
+                  " by ", std::setprecision(2), std::abs(bias->share),
+                  " of their size on average, which rounding to nearest does not explain");
+    }
+  }
+  add_result(name, actual, expected, found);
+}
+
+void Verdict::add_result(const std::string& name, const Tensor& actual, const Tensor& expected,
+                         const Mismatches& found) {
+  add(name, actual, expected, found);
+  if (found.count == 0 || flags_.precision || given_tolerance()) return;
   for (const br::DType narrow : {br::bf16, br::f16}) {
-    if (flags_.precision || !looks_widened_from(narrow, actual)) continue;
+    if (!looks_widened_from(narrow, actual)) continue;
     return remark(
         name,
         message(narrow, " holds all its values. If it was computed in that, pass --precision ", narrow));
   }
 }
 
-void Verdict::add_similar(const std::string& name, const Tensor& actual, const Tensor& expected,
-                          double scale) {
+void Verdict::add_similar(const std::string& name, const Tensor& actual, const Tensor& expected) {
   if (!fits(name, actual, expected)) return;
+  if (const std::optional<br::Tolerance> given = given_tolerance()) {
+    return add(name, actual, expected, find_mismatches(kChecks, actual, expected, *given));
+  }
   double precision = 0;
   for (const br::DType dtype : {actual.dtype(), expected.dtype()}) {
     precision = std::max({precision, precision_of(flags_.precision.value_or(dtype)), rounding_of(dtype)});
   }
+  const br::detail::Magnitudes magnitudes(expected);
+  const auto atol = [&](std::int64_t /*position*/, double value) {
+    return magnitudes.allowance(precision, value);
+  };
   add(name, actual, expected,
-      given_tolerance().value_or(
-          br::Tolerance{.rtol = precision, .atol = precision * scale, .equal_nan = true}),
-      {});
+      find_mismatches_beyond(kChecks, actual, expected, {0, atol, magnitudes.formula(precision), true}));
 }
 
 void Verdict::add_exact(const std::string& name, const Tensor& actual, const Tensor& expected) {
-  if (fits(name, actual, expected)) add(name, actual, expected, kExact, {});
+  if (fits(name, actual, expected)) {
+    add(name, actual, expected, find_mismatches(kChecks, actual, expected, kExact));
+  }
 }
 
-bool Verdict::add(const std::string& name, const Tensor& actual, const Tensor& expected,
-                  const br::Tolerance& tolerance, const std::vector<double>& scales) {
-  const br::detail::Mismatches found =
-      br::detail::find_mismatches(kChecks, actual, expected, tolerance, scales);
-  report_.add({br::printable(name), actual.shape(), found.count, found.max_abs_error,
-               br::error_ratio(actual, expected)});
+void Verdict::add(const std::string& name, const Tensor& actual, const Tensor& expected,
+                  const Mismatches& found) {
+  rows_.push_back(br::detail::row_of(name, actual, expected, found, true));
   if (found.count > 0) remark(name, found.description);
-  return found.count == 0;
 }
 
 void Verdict::add_choices(const std::string& name, const br::Shape& shape, const Tally& tally) {
@@ -127,7 +173,7 @@ void Verdict::add_choices(const std::string& name, const br::Shape& shape, const
     remark(name, rows(choice) + finding + (flags_.strict ? ", which --strict refuses" : ", which is valid"));
     if (flags_.strict) mismatches += tally.count(choice);
   }
-  report_.add({br::printable(name), shape, mismatches});
+  rows_.push_back({name, shape, mismatches});
 }
 
 void Verdict::add_failure(const std::string& name, const std::string& cause) {
@@ -135,15 +181,28 @@ void Verdict::add_failure(const std::string& name, const std::string& cause) {
   remark(name, cause);
 }
 
-void Verdict::remark(const std::string& name, const std::string& text) {
-  remarks_ += br::printable(name) + ": " + text + '\n';
+void Verdict::remark(const std::string& name, const std::string& text) { remarks_.push_back({name, text}); }
+
+void Verdict::remark_unread(const std::vector<std::string>& files) {
+  if (!files.empty()) remark("not read", quoted_list(files));
 }
 
 bool Verdict::print(std::ostream& out) const {
-  const bool has_rows = !report_.rows().empty();
-  const bool passed = !has_failure_ && (!has_rows || report_.passed());
-  if (has_rows) out << report_;
-  out << remarks_ << (passed ? "PASSED\n" : "FAILED\n");
+  kChecks.that(has_failure_ || !std::ranges::all_of(rows_, br::detail::is_empty),
+               "there is nothing to judge: ", rows_.empty() ? "there is no tensor" : "every result is empty");
+  br::CheckReport report;
+  for (br::CheckReport::Row row : rows_) {
+    row.name = br::printable(row.name);
+    report.add(row);
+  }
+  const bool passed = !has_failure_ && report.passed();
+  if (flags_.json) {
+    print_json_verdict(out, passed, rows_, remarks_);
+    return passed;
+  }
+  if (!rows_.empty()) out << report;
+  for (const auto& [name, text] : remarks_) out << br::printable(name) << ": " << text << '\n';
+  out << (passed ? "PASSED\n" : "FAILED\n");
   return passed;
 }
 

@@ -4,6 +4,8 @@
 
 #include <array>
 
+#include "case.h"
+#include "comparison.h"
 #include "flags.h"
 #include "names.h"
 
@@ -21,20 +23,27 @@ struct Tally {
   std::int64_t count(Choice choice) const { return rows[static_cast<std::size_t>(choice)]; }
 };
 
+struct Remark {
+  std::string name, text;
+};
+
 // Gathers findings: a table with a row for each tensor, and remarks below it.
 class Verdict {
  public:
+  explicit Verdict(const Flags& flags) : flags_(flags) {}
   // The inputs' floats set the precision, unless a flag does.
-  explicit Verdict(const Flags& flags, const br::Tensors& inputs = {});
+  Verdict(const Flags& flags, const Case& given);
 
-  // These four do nothing where `actual` is undefined.
+  // These five do nothing where `actual` is undefined.
 
   // For an op's result, which may be off by a rounding of its own, and by the precision times `scale`. That
   // has a size for each element, or is undefined.
   void add_computed(const std::string& name, const Tensor& actual, const Tensor& expected,
                     const Tensor& scale = {});
-  // For values of unknown origin, which pass within precision * (|expected| + scale).
-  void add_similar(const std::string& name, const Tensor& actual, const Tensor& expected, double scale);
+  // The same for sums, whose scale is the root of their squared terms. They must also be right on average.
+  void add_sums(const std::string& name, const Tensor& actual, const Tensor& expected, const Tensor& scale);
+  // For values of unknown origin, which pass within precision * (|expected| + their typical size).
+  void add_similar(const std::string& name, const Tensor& actual, const Tensor& expected);
   // For values that are copied, not computed.
   void add_exact(const std::string& name, const Tensor& actual, const Tensor& expected);
   // Whether `actual` has the shape of `expected`, and is floats where that is. If not, that is a mismatch.
@@ -43,21 +52,26 @@ class Verdict {
   void add_choices(const std::string& name, const br::Shape& shape, const Tally& tally);
   void add_failure(const std::string& name, const std::string& cause);
   void remark(const std::string& name, const std::string& text);
+  void remark_unread(const std::vector<std::string>& files);
 
-  // Returns whether all agreed.
+  // Returns whether all agreed. Throws if there was nothing to judge.
   bool print(std::ostream& out) const;
 
  private:
   // That of the flags, where they give one.
   std::optional<br::Tolerance> given_tolerance() const;
-  // Returns whether it passed.
-  bool add(const std::string& name, const Tensor& actual, const Tensor& expected,
-           const br::Tolerance& tolerance, const std::vector<double>& scales);
+  void add(const std::string& name, const Tensor& actual, const Tensor& expected,
+           const br::detail::Mismatches& found);
+  br::detail::Mismatches mismatches_of_computed(const Tensor& actual, const Tensor& expected,
+                                                const Tensor& scale) const;
+  // The same, with a hint at the precision.
+  void add_result(const std::string& name, const Tensor& actual, const Tensor& expected,
+                  const br::detail::Mismatches& found);
 
   const Flags& flags_;
   double inputs_precision_ = 0;
-  br::CheckReport report_;
-  std::string remarks_;
+  std::vector<br::CheckReport::Row> rows_;
+  std::vector<Remark> remarks_;
   bool has_failure_ = false;
 };
 

@@ -15,14 +15,15 @@ namespace backreel {
 struct Tolerance {
   /// By the dtype of `actual`: f8 and f16 1e-3, bf16 0.016, f32 1.3e-6, f64 1e-7.
   std::optional<double> rtol = {};
-  double atol = 1e-4;
-  /// The length of the sums that made the result.
+  /// By default it follows the size of the expected values, so it is 0 where they are all 0.
+  std::optional<double> atol = {};
+  /// The length of the sums that made the result. A default atol grows only with its root, and to a limit.
   std::int64_t reduce_dim = 1;
   bool equal_nan = false;
 };
 
 /// Throws unless the shapes are equal and every element passes, after rounding `expected` to the dtype of
-/// `actual`. Integers are compared exactly. The tensors may be on different devices.
+/// `actual`, unless it would overflow. Integers are compared exactly. The devices may differ.
 void assert_close(const Tensor& actual, const Tensor& expected, const Tolerance& tolerance = {});
 
 /// Throws unless dtypes, shapes and values are equal.
@@ -30,7 +31,7 @@ void assert_equal(const Tensor& actual, const Tensor& expected, bool equal_nan =
 /// It takes no tolerance: use assert_close.
 void assert_equal(const Tensor&, const Tensor&, double) = delete;
 
-/// rms(actual - expected) / (rms(expected) + 1e-8).
+/// rms(actual - expected) / rms(expected), and 0 if they are equal. Equal infinities are left out.
 double error_ratio(const Tensor& actual, const Tensor& expected);
 
 /// Named comparisons.
@@ -51,7 +52,7 @@ class CheckReport {
   void add(Row row) { rows_.push_back(std::move(row)); }
   /// In the order in which they were added.
   const std::vector<Row>& rows() const { return rows_; }
-  /// Whether there is a row, and none has a mismatch.
+  /// Whether any element was compared, and no row has a mismatch.
   bool passed() const;
 
  private:
@@ -65,11 +66,11 @@ std::ostream& operator<<(std::ostream& out, const CheckReport& report);
 // inputs and their gradients as they were, and give each call of the function the same random numbers.
 
 /// Compares backward with finite differences, on f64 copies of the float inputs on their own device. It also
-/// tries a strided gradient. It calls the function twice for each element, so keep the inputs small.
+/// tries a strided gradient. It calls the function at least twice for each element, so keep the inputs small.
 [[nodiscard]] CheckReport gradcheck(const Function& function, const Tensors& inputs);
 
-/// Compares the output and gradients with those from the same function on the CPU, in f64. It cannot see a
-/// fault that both runs share.
+/// Compares the output and gradients with those from the same function on the CPU, in f64, allowing for
+/// what rounding does to that function. It cannot see a fault that both runs share.
 [[nodiscard]] CheckReport compare_with_cpu(const Function& function, const Tensors& inputs);
 
 }  // namespace backreel

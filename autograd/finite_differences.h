@@ -1,0 +1,53 @@
+#pragma once
+
+#include <vector>
+
+#include "trial.h"
+
+namespace backreel::detail {
+
+// Slopes of the scalar sum(output * grad_output), whose gradient is what backward computed.
+class FiniteDifferences {
+ public:
+  // What a gradient may differ by, beyond a slope's own error.
+  static constexpr double kRtol = 1e-4;
+
+  // The inputs are f64, and are written to while slopes are taken.
+  FiniteDifferences(const Checks& check, const Trial& trial, const Tensors& inputs,
+                    const Trial::Outcome& outcome);
+
+  struct Slopes {
+    Tensor values;
+    std::vector<double> errors;  // How far rounding and curvature may have moved each.
+  };
+  // What each element should have been, in the gradient of this one of the checked inputs.
+  Slopes slopes(size_t checked) const;
+
+  // The one-sided slopes over one step.
+  struct Secants {
+    double step = 0, left = 0, right = 0;
+    // What the rounding of the outputs that moved can add to a rise.
+    double noise = 0;
+
+    double central() const { return (left + right) / 2; }
+  };
+  struct Estimate {
+    double slope = 0, error = 0;
+  };
+
+ private:
+  Estimate estimate(const Tensor& element, double typical, double claimed) const;
+  Secants secants(const Tensor& element, double centre, double step) const;
+  // Empty if the function refuses a long step.
+  std::vector<double> output_at(const Tensor& element, double centre, double moved) const;
+
+  Checks check_;
+  const Trial& trial_;
+  const Tensors& inputs_;
+  std::vector<double> output_, weights_;
+  Tensors grads_;
+  std::vector<Tensors> rescaled_grads_;
+  double largest_output_ = 0, ordinary_output_ = 0;  // The second is without masks.
+};
+
+}  // namespace backreel::detail

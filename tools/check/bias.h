@@ -1,0 +1,21 @@
+#pragma once
+
+#include <optional>
+
+#include "names.h"
+
+namespace checker {
+
+struct Bias {
+  std::int64_t sums;
+  // Their mean error, as a share of their size.
+  double share;
+};
+
+// Where a sum's terms share one sign, a lost one can be smaller than a step of the result, but it moves many
+// sums one way, and rounding does not. `scale` is the root of each sum's squared terms. Each matrix of a
+// stack is judged by itself.
+std::optional<Bias> find_bias(const Tensor& actual, const Tensor& expected, const Tensor& scale,
+                              br::DType rounded_to);
+
+}  // namespace checker
