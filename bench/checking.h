@@ -25,8 +25,10 @@ inline void require_all_close(const std::string& what, const br::Tensor& actual,
                               const br::Tolerance& tolerance) {
   // Outside the try, since a fault of the device is not a wrong answer.
   const br::Tensor on_host = actual.to(br::Device::cpu());
+  // An exact result must overflow where the right one does, which assert_close would refuse.
+  const br::Tensor wanted = tolerance.rtol == 0 ? expected.to(actual.dtype()) : expected;
   try {
-    br::assert_close(on_host, expected, tolerance);
+    br::assert_close(on_host, wanted, tolerance);
   } catch (const br::Error& mismatch) {
     throw WrongAnswer("wrong answer in " + what + ": " + mismatch.what());
   }
