@@ -5,7 +5,7 @@
 namespace backreel::detail {
 namespace {
 
-constinit std::mutex tapes_mutex;
+constinit ForkSafeMutex tapes_mutex;
 
 void check_runnable(const Records& records) {
   const Segment* checked = nullptr;
@@ -19,7 +19,7 @@ void check_runnable(const Records& records) {
 
 }  // namespace
 
-std::unique_lock<std::mutex> lock_tapes() { return std::unique_lock(tapes_mutex); }
+std::unique_lock<ForkSafeMutex> lock_tapes() { return std::unique_lock(tapes_mutex); }
 
 Claim::Claim(const std::shared_ptr<Record>& root, bool retains) : retains_(retains) {
   const auto lock = lock_tapes();

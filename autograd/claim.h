@@ -7,7 +7,7 @@
 namespace backreel::detail {
 
 // While it is held, no pass starts, so no record that is not spent yet will be freed.
-[[nodiscard]] std::unique_lock<std::mutex> lock_tapes();
+[[nodiscard]] std::unique_lock<ForkSafeMutex> lock_tapes();
 
 // The records of one backward pass. It takes all of them or none, so of two threads that would free the same
 // record, one runs its whole pass and the other throws before it has changed anything.

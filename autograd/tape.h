@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "fork.h"
 #include "leaf_gradient.h"
 #include "small_array.h"
 #include "storage_version.h"
@@ -70,7 +71,7 @@ struct Place {
 };
 
 struct Leaf {
-  std::mutex mutex;  // Threads with tapes of their own may share a leaf.
+  ForkSafeMutex mutex;  // Threads with tapes of their own may share a leaf.
   LeafGradient grad;
   DType grad_dtype = f32;
 };

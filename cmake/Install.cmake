@@ -17,5 +17,5 @@ configure_file(cmake/backreel-config.cmake.in backreel-config.cmake @ONLY)
 write_basic_package_version_file(backreel-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/backreel-config.cmake ${PROJECT_BINARY_DIR}/backreel-config-version.cmake
         DESTINATION ${package_dir})
-install(FILES CONTRIBUTING.md LICENSE README.md DESTINATION ${CMAKE_INSTALL_DATADIR}/doc/backreel)
+install(FILES CHANGELOG.md CONTRIBUTING.md LICENSE README.md DESTINATION ${CMAKE_INSTALL_DATADIR}/doc/backreel)
 install(DIRECTORY docs DESTINATION ${CMAKE_INSTALL_DATADIR}/doc/backreel)

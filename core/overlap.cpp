@@ -1,76 +1,72 @@
 #include "overlap.h"
 
 #include <algorithm>
-#include <span>
-#include <vector>
+#include <map>
 
 #include "layout.h"
 
 namespace backreel::detail {
 namespace {
 
-constexpr size_t kUnit = 2;
+constexpr size_t kUnitBytes = 2;
 
-// From a tensor's first element to its last, in units.
-struct Extent {
-  uintptr_t begin, end;
-  size_t position;
-};
-
-// Whether `holds` is true of any unit of the tensor's elements, the first of which is at `unit`.
-bool any_unit(const Tensor& tensor, uintptr_t unit, const auto& holds, int axis = 0) {
-  const size_t units = element_size(tensor.dtype()) / kUnit;
+// Whether `holds` is true of the address of any unit of the elements from `address` on.
+bool any_unit(const Tensor& tensor, uintptr_t address, const auto& holds, int axis = 0) {
+  const size_t bytes = element_size(tensor.dtype());
   const bool is_element = axis == tensor.dim();
-  const size_t count = is_element ? units : tensor.shape()[axis];
-  for (size_t i = 0; i < count; ++i) {
-    if (is_element ? holds(unit + i)
-                   : any_unit(tensor, unit + (i * units * tensor.strides()[axis]), holds, axis + 1)) {
-      return true;
-    }
+  const size_t count = is_element ? bytes / kUnitBytes : tensor.shape()[axis];
+  const size_t step = is_element ? kUnitBytes : bytes * tensor.strides()[axis];
+  for (size_t i = 0; i < count; ++i, address += step) {
+    if (is_element ? holds(address) : any_unit(tensor, address, holds, axis + 1)) return true;
   }
   return false;
 }
 
-// Marks the elements of tensors whose extents meet, one tensor after another.
-std::optional<std::pair<size_t, size_t>> find_among(const Tensors& tensors, std::span<const Extent> extents,
-                                                    uintptr_t end) {
-  std::vector<bool> taken(end - extents[0].begin);
-  for (const Extent& extent : extents) {
-    const Tensor& tensor = tensors[extent.position];
-    uintptr_t clash = 0;
-    const auto is_taken = [&](uintptr_t unit) -> bool { return taken[(clash = unit) - extents[0].begin]; };
-    if (!any_unit(tensor, extent.begin, is_taken)) {
-      any_unit(tensor, extent.begin,
-               [&](uintptr_t unit) { return !(taken[unit - extents[0].begin] = true); });
-      continue;
-    }
-    const auto owner = std::ranges::find_if(extents, [&](const Extent& other) {
-      return any_unit(tensors[other.position], other.begin,
-                      [clash](uintptr_t unit) { return unit == clash; });
-    });
-    return std::minmax(owner->position, extent.position);
+// Marks the elements of one tensor after another. None repeats its own.
+std::optional<std::pair<size_t, size_t>> find_in(const MemoryGroup& group, const Tensors& tensors) {
+  const auto any_unit_of = [&](size_t position, const auto& holds) {
+    return any_unit(tensors[position], address_of(tensors[position]), holds);
+  };
+  std::vector<bool> taken((group.end - group.begin) / kUnitBytes);
+  uintptr_t last = 0;
+  const auto was_taken = [&](uintptr_t address) {
+    last = address;
+    auto mark = taken[(address - group.begin) / kUnitBytes];
+    mark.flip();
+    return !mark;
+  };
+  for (const size_t position : group.positions) {
+    if (!any_unit_of(position, was_taken)) continue;
+    const auto owns_it = [&](size_t other) {
+      return any_unit_of(other, [last](uintptr_t unit) { return unit == last; });
+    };
+    return std::minmax(*std::ranges::find_if(group.positions, owns_it), position);
   }
   return std::nullopt;
 }
 
 }  // namespace
 
-// The host and the GPUs share one address space.
-std::optional<std::pair<size_t, size_t>> find_shared_elements(const Tensors& tensors) {
-  std::vector<Extent> extents;
+std::vector<MemoryGroup> group_by_memory(const Tensors& tensors) {
+  std::multimap<uintptr_t, size_t> by_address;
   for (size_t i = 0; i < tensors.size(); ++i) {
-    const Tensor& tensor = tensors[i];
-    const uintptr_t begin = reinterpret_cast<uintptr_t>(tensor.raw_data()) / kUnit;
-    const size_t units =
-        elements_spanned(tensor.shape(), tensor.strides()) * element_size(tensor.dtype()) / kUnit;
-    if (units > 0) extents.push_back({begin, begin + units, i});
+    if (tensors[i].numel() > 0) by_address.emplace(address_of(tensors[i]), i);
   }
-  std::ranges::sort(extents, {}, &Extent::begin);
-  for (auto first = extents.begin(), last = first; first != extents.end(); first = last) {
-    uintptr_t end = first->end;
-    for (++last; last != extents.end() && last->begin < end; ++last) end = std::max(end, last->end);
-    if (last - first == 1) continue;
-    if (const auto shared = find_among(tensors, {first, last}, end)) return shared;
+  std::vector<MemoryGroup> groups;
+  for (const auto& [begin, position] : by_address) {
+    if (groups.empty() || begin >= groups.back().end) groups.push_back({begin, begin, {}});
+    const Tensor& tensor = tensors[position];
+    const size_t bytes = elements_spanned(tensor.shape(), tensor.strides()) * element_size(tensor.dtype());
+    groups.back().end = std::max(groups.back().end, begin + bytes);
+    groups.back().positions.push_back(position);
+  }
+  return groups;
+}
+
+std::optional<std::pair<size_t, size_t>> find_shared_elements(const Tensors& tensors) {
+  for (const MemoryGroup& group : group_by_memory(tensors)) {
+    if (group.positions.size() == 1) continue;
+    if (const auto shared = find_in(group, tensors)) return shared;
   }
   return std::nullopt;
 }

@@ -3,9 +3,8 @@
 #include <backreel/blob.h>
 
 #include <algorithm>
-#include <array>
-#include <cstring>
 
+#include "cpu/hash.h"
 #include "cpu/parallel.h"
 #include "fork.h"
 #include "host_device.h"
@@ -18,26 +17,9 @@ constexpr int64_t kBlocksPerTask = 256;
 // Lent memory may be a whole data set, and hashing all of that would cost more than the op that reads it.
 constexpr int64_t kSampleBytes = int64_t{64} << 10;
 
-uint64_t mix(uint64_t value) {
-  const __uint128_t product = __uint128_t{value} * 0x9e3779b97f4a7c15U;
-  return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64U);
-}
-
-// Each byte is read at the speed of memory, which std::hash is far from.
+// The factor follows the place, so that a sum of these notices two pieces that were swapped.
 uint64_t hash_bytes(const Storage& storage, int64_t start, int64_t count) {
-  using Words = std::array<uint64_t, 4>;
-  constexpr int64_t kStep = sizeof(Words);
-  const std::byte* bytes = storage.buffer.data<std::byte>() + start;
-  Words lanes{1, 2, 3, mix(start + 4)};
-  const auto absorb = [&](int64_t from, int64_t length) {
-    Words words{};
-    std::memcpy(words.data(), bytes + from, length);
-    for (size_t i = 0; i < lanes.size(); ++i) lanes[i] = mix(lanes[i] ^ words[i]);
-  };
-  const int64_t whole = count / kStep * kStep;
-  for (int64_t done = 0; done < whole; done += kStep) absorb(done, kStep);
-  if (whole < count) absorb(whole, count - whole);
-  return mix(mix(mix(mix(lanes[0]) ^ lanes[1]) ^ lanes[2]) ^ lanes[3]);
+  return xxh3(storage.buffer.data<std::byte>() + start, count) * ((2 * static_cast<uint64_t>(start)) + 1);
 }
 
 uint64_t hash_block(const Storage& storage, int64_t block) {
@@ -46,12 +28,11 @@ uint64_t hash_block(const Storage& storage, int64_t block) {
 }
 
 // Where elements lie in a storage, as runs of adjacent bytes. Repeated elements count once.
-class Footprint {
+class ByteRuns {
  public:
-  explicit Footprint(const Storage& storage) : run_bytes_(static_cast<int64_t>(storage.bytes)) {}
+  explicit ByteRuns(const Storage& storage) : run_bytes_(static_cast<int64_t>(storage.bytes)) {}
 
-  explicit Footprint(const TensorImpl& tensor)
-      : run_bytes_(static_cast<int64_t>(element_size(tensor.dtype))) {
+  explicit ByteRuns(const TensorImpl& tensor) : run_bytes_(static_cast<int64_t>(element_size(tensor.dtype))) {
     start_ = tensor.offset * run_bytes_;
     std::vector<Axis> axes;
     for (size_t i = 0; i < tensor.shape.size(); ++i) {
@@ -105,12 +86,11 @@ class Footprint {
   std::vector<Axis> axes_;
 };
 
-uint64_t hash_elements(const Storage& storage, const Footprint& footprint, int64_t stride) {
-  return footprint.sum(stride,
-                       [&](int64_t start, int64_t bytes) { return hash_bytes(storage, start, bytes); });
+uint64_t hash_elements(const Storage& storage, const ByteRuns& runs, int64_t stride) {
+  return runs.sum(stride, [&](int64_t start, int64_t bytes) { return hash_bytes(storage, start, bytes); });
 }
 
-bool changed_since_exposed(const Storage& storage, const Footprint& footprint) {
+bool changed_since_exposed(const Storage& storage, const ByteRuns& runs) {
   const auto count_changed_blocks = [&](int64_t start, int64_t bytes) {
     uint64_t count = 0;
     for (int64_t block = start / kBlockBytes; block * kBlockBytes < start + bytes; ++block) {
@@ -118,13 +98,13 @@ bool changed_since_exposed(const Storage& storage, const Footprint& footprint) {
     }
     return count;
   };
-  return !storage.block_hashes.empty() && footprint.sum(1, count_changed_blocks) > 0;
+  return !storage.block_hashes.empty() && runs.sum(1, count_changed_blocks) > 0;
 }
 
 }  // namespace
 
 struct StorageVersion::Fingerprint {
-  Footprint footprint;
+  ByteRuns runs;
   int64_t stride;
   uint64_t hash;
 };
@@ -132,20 +112,20 @@ struct StorageVersion::Fingerprint {
 void StorageVersion::take_fingerprint(const TensorImpl& tensor) {
   const Storage& storage = *tensor.storage;
   if (!storage.device.is_cpu()) return;
-  const Footprint footprint(tensor);
+  const ByteRuns runs(tensor);
   const bool takes_all = storage.is_exposed || tensor.requires_grad;
-  const int64_t stride = takes_all ? 1 : std::max<int64_t>(divide_up(footprint.bytes(), kSampleBytes), 1);
-  fingerprint_ = std::make_shared<Fingerprint>(
-      Fingerprint{footprint, stride, hash_elements(storage, footprint, stride)});
+  const int64_t stride = takes_all ? 1 : std::max<int64_t>(divide_up(runs.bytes(), kSampleBytes), 1);
+  fingerprint_ =
+      std::make_shared<Fingerprint>(Fingerprint{runs, stride, hash_elements(storage, runs, stride)});
 }
 
 bool StorageVersion::differs(const Storage& storage, const TensorImpl* tensor) const {
   if (!fingerprint_) {
-    return changed_since_exposed(storage, tensor != nullptr ? Footprint(*tensor) : Footprint(storage));
+    return changed_since_exposed(storage, tensor != nullptr ? ByteRuns(*tensor) : ByteRuns(storage));
   }
-  const auto& [footprint, stride, hash] = *fingerprint_;
-  return hash_elements(storage, footprint, stride) != hash ||
-         (stride > 1 && storage.is_exposed && changed_since_exposed(storage, footprint));
+  const auto& [runs, stride, hash] = *fingerprint_;
+  return hash_elements(storage, runs, stride) != hash ||
+         (stride > 1 && storage.is_exposed && changed_since_exposed(storage, runs));
 }
 
 // It stays exposed, since a block or a Map that was made from a view can outlive it.

@@ -90,10 +90,11 @@ void Exchange::begin(const Records& records) {
   }
 }
 
-// As in a leaf, a third term makes a 16-bit sum an f32 one.
+// As in a leaf, a third term makes a 16-bit sum an f32 one. So does a third GPU, since NCCL rounds at each.
 DType Exchange::sum_dtype(size_t index) const {
   const DType dtype = grad_dtype_at(edge_to(replica_.parameters()[index]));
-  return gradients_[index].terms > 2 ? wide_dtype(dtype) : dtype;
+  const bool has_third_gpu = replica_.device().is_cuda() && replica_.group().seat().size > 2;
+  return gradients_[index].terms > 2 || has_third_gpu ? wide_dtype(dtype) : dtype;
 }
 
 // Leaves take the last turns, so all buckets have left before one of them could get its gradient.
@@ -149,8 +150,14 @@ void Exchange::end() {
     if (has_term_[i] == 0) continue;
     const Tensor& parameter = replica_.parameters()[i];
     const DType dtype = grad_dtype_at(edge_to(parameter));
-    LeafGradient grad{.has_two_terms = is_16_bit_float(sum_dtype(i)) && gradients_[i].terms == 2};
-    (sum_dtype(i) == dtype ? grad.shown : grad.wide) = std::move(gradients_[i].sum);
+    const bool is_narrow = is_16_bit_float(dtype);
+    LeafGradient grad{.has_two_terms = is_narrow && gradients_[i].terms == 2};
+    const Tensor sum = std::move(gradients_[i].sum);
+    if (is_narrow && gradients_[i].terms > 2) {
+      grad.wide = sum;
+    } else {
+      grad.shown = dense(sum, dtype);
+    }
     replace_grad(parameter, std::move(grad));
   }
 }

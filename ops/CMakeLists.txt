@@ -18,11 +18,8 @@ backreel_module(backreel_cpu_kernels
   cpu/scatter_add.cpp cpu/token_shift.cpp cpu/topk.cpp cpu/topk/radix.cpp)
 target_link_libraries(backreel_cpu_kernels PRIVATE backreel_kernel_contracts OpenMP::OpenMP_CXX)
 
-include(CheckCXXSymbolExists)
-
 # These are compiled once for each vector level. See core/cpu/simd/level.h.
 set(vector_levels portable)
-check_cxx_symbol_exists(__x86_64__ "" BACKREEL_IS_X86_64)
 if(BACKREEL_IS_X86_64)
   list(APPEND vector_levels avx2 avx512)
 endif()

@@ -2,10 +2,13 @@
 #include <backreel/elementwise.h>
 #include <backreel/indexing.h>
 
+#include <utility>
+
 #include "copy.h"
 #include "layout.h"
 #include "picking.h"
 #include "span.h"
+#include "tensor_impl.h"
 
 namespace backreel {
 
@@ -60,7 +63,11 @@ Tensor index_add(const Tensor& x, int dim, const Tensor& index, const Tensor& so
   const DType wide = is_integer(x.dtype()) ? i64 : wide_dtype(x.dtype());
   const Tensor terms = wide == i64 ? dense(source, i64) : source;
   const Tensor sums = scatter_add(check, terms, axis, index, Indices::per_slice, x.shape(), wide);
-  const Tensor out = dense(x.detach().to(wide) + sums, x.dtype());
+  Tensor out = x.detach().to(wide) + sums;
+  if (wide != x.dtype()) {
+    const Tensor unrounded = std::exchange(out, allocate_like(x, x.shape()));
+    wrap_into(out, unrounded);
+  }
   const auto backward = [axis, slices](const BackwardContext& context) -> Tensors {
     if (!context.needs(1)) return {context.grad(), {}};
     return {context.grad(), pick(check, context.grad(), axis, context.saved(0), Indices::per_slice, slices)};

@@ -6,23 +6,21 @@
 #include <array>
 
 #include "copy.h"
-#include "layout.h"
+#include "overlap.h"
 #include "pieces.h"
 #include "tensor_impl.h"
 
 namespace backreel::detail {
 namespace {
 
-// By address, since two storages may cover the same memory of a user's.
-uintptr_t begin_of(const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.raw_data()); }
-
-uintptr_t end_of(const Tensor& tensor) {
-  return begin_of(tensor) +
-         (elements_spanned(tensor.shape(), tensor.strides()) * element_size(tensor.dtype()));
+Tensors values_of(const TensorMap& tensors) {
+  Tensors values;
+  for (const auto& [name, tensor] : tensors) values.push_back(tensor);
+  return values;
 }
 
 bool is_same_view(const Tensor& a, const Tensor& b) {
-  return begin_of(a) == begin_of(b) && a.dtype() == b.dtype() && a.shape() == b.shape() &&
+  return address_of(a) == address_of(b) && a.dtype() == b.dtype() && a.shape() == b.shape() &&
          a.strides() == b.strides();
 }
 
@@ -30,12 +28,9 @@ bool is_same_view(const Tensor& a, const Tensor& b) {
 class Replica {
  public:
   explicit Replica(const TensorMap& group) {
-    uintptr_t end = 0;
-    for (const auto& [name, tensor] : group) {
-      begin_ = std::min(begin_, begin_of(tensor) / sizeof(int64_t) * sizeof(int64_t));
-      end = std::max(end, end_of(tensor));
-    }
-    words_.resize(((end - begin_) / sizeof(int64_t)) + 1);
+    const std::vector<MemoryGroup> parts = group_by_memory(values_of(group));
+    begin_ = parts.front().begin / sizeof(int64_t) * sizeof(int64_t);
+    words_.resize(((parts.back().end - begin_) / sizeof(int64_t)) + 1);
   }
 
   Tensor view(const Tensor& tensor) { return view(tensor, tensor.dtype()); }
@@ -49,11 +44,11 @@ class Replica {
   static constexpr std::array kIntegers{i8, i16, i32, i64};
 
   Tensor view(const Tensor& tensor, DType dtype) {
-    std::byte* first = reinterpret_cast<std::byte*>(words_.data()) + (begin_of(tensor) - begin_);
+    std::byte* first = reinterpret_cast<std::byte*>(words_.data()) + (address_of(tensor) - begin_);
     return from_blob(first, dtype, tensor.shape(), {.strides = tensor.strides()});
   }
 
-  uintptr_t begin_ = UINTPTR_MAX;
+  uintptr_t begin_;
   std::vector<int64_t> words_;
 };
 
@@ -92,23 +87,12 @@ void try_load(const FileChecks& check, const SafetensorsReader& file, const Tens
 }  // namespace
 
 TiedParameters::TiedParameters(const SafetensorsReader& file, const TensorMap& parameters) : file_(file) {
-  std::multimap<std::pair<int, uintptr_t>, const TensorMap::value_type*> by_address;
-  for (const auto& named : parameters) {
-    const Tensor& tensor = named.second;
-    if (tensor.numel() > 0) by_address.emplace(std::pair(tensor.device().index(), begin_of(tensor)), &named);
+  const std::vector<TensorMap::value_type> named(parameters.begin(), parameters.end());
+  for (const MemoryGroup& group : group_by_memory(values_of(parameters))) {
+    if (group.positions.size() == 1 && !repeats_elements(named[group.positions[0]].second)) continue;
+    groups_.emplace_back();
+    for (const size_t position : group.positions) groups_.back().insert(named[position]);
   }
-  std::pair<int, uintptr_t> end;
-  for (const auto& [begin, named] : by_address) {
-    if (groups_.empty() || begin >= end) {
-      groups_.emplace_back();
-      end = begin;
-    }
-    groups_.back().insert(*named);
-    end.second = std::max(end.second, end_of(named->second));
-  }
-  std::erase_if(groups_, [](const TensorMap& group) {
-    return group.size() == 1 && !repeats_elements(group.begin()->second);
-  });
 }
 
 std::set<std::string> TiedParameters::filled_by_others() const {

@@ -89,10 +89,12 @@ check_soak() {
 
 check_scaling() {
   configure
-  build measure_scaling
-  "$build_dir/bench/measure_scaling" --device cpu
+  local program
+  for program in measure_scaling measure_growth measure_checking; do build $program; done
+  "$build_dir/bench/measure_checking" "$build_dir"
+  for program in measure_scaling measure_growth; do "$build_dir/bench/$program" --device cpu; done
   has_gpu || { skip "scaling on a GPU" && return; }
-  "$build_dir/bench/measure_scaling" --device cuda
+  for program in measure_scaling measure_growth; do "$build_dir/bench/$program" --device cuda; done
 }
 
 check_faults() {

@@ -1,15 +1,17 @@
-#include <functional>
-#include <string_view>
+#include <algorithm>
 
+#include "cpu/hash.h"
 #include "cpu/parallel.h"
 #include "fingerprint_kernel.h"
 
 namespace backreel::detail {
 
 void FingerprintKernel::run(Cpu /*cpu*/) const {
-  const std::string_view all(static_cast<const char*>(data), bytes);
-  cpu::parallel_for_each(divide_up(bytes, kPieceBytes), kPieceBytes / 4, [&](int64_t piece) {
-    finish(piece, std::hash<std::string_view>{}(all.substr(piece * kPieceBytes, kPieceBytes)));
+  cpu::parallel_for_each(divide_up(bytes, kPieceBytes), kPieceBytes / 8, [this](int64_t piece) {
+    const int64_t start = piece * kPieceBytes;
+    const uint64_t hash = xxh3(static_cast<const char*>(data) + start, std::min(kPieceBytes, bytes - start));
+    if (!compares) hashes[piece] = hash;
+    if (hashes[piece] != hash) differs.raise(0);
   });
 }
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "cpu/hash.h"
 #include "cpu/parallel.h"
 #include "cpu/tasks.h"
-#include "files/hash.h"
 
 namespace backreel::detail {
 namespace {

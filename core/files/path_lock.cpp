@@ -6,7 +6,7 @@
 
 #include <cerrno>
 
-#include "files/hash.h"
+#include "cpu/hash.h"
 #include "files/output_file.h"
 
 namespace backreel {

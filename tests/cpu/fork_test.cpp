@@ -67,10 +67,11 @@ CPU_TEST("fork: a thread may fork while it holds a lock itself") {
 
 // Slow, because a sanitizer's own allocator can be locked in a child.
 CPU_TEST("fork: children train while threads of their parent do [slow]") {
-  const auto train = [] {
+  const Tensor shared = leaf(ones({16}));
+  const auto train = [&shared] {
     const Tensor weight = leaf(ones({16, 16}));
     AdamW optimizer({weight});
-    sum(matmul(rand({16, 16}) + 1, weight)).backward();
+    sum(matmul(rand({16, 16}) + shared, weight)).backward();
     optimizer.step();
     return max(weight).item<float>() < 1;
   };

@@ -210,9 +210,8 @@ RANKS_TEST("DataParallel: backward is a plain one and an average, for other leav
   }
 }
 
-RANKS_TEST("DataParallel: a 16-bit parameter's average is rounded once, if a GPU collects it in f32") {
-  Tensor x = parameter({ranks.size()}, device, bf16);
-  if (device.is_cuda()) x.set_grad_dtype(f32);
+RANKS_TEST("DataParallel: a 16-bit parameter's average is rounded once") {
+  const Tensor x = parameter({ranks.size()}, device, bf16);
   DataParallel parallel(ranks, {x}, {.share = ranks.rank() == 0 && ranks.size() == 3 ? 2.0 : 1.0});
   // With three ranks the terms are 256, 1 and 1, and 256 + 1 would round back to 256.
   parallel.backward(line(x, ranks.rank() == 0 ? 512 : 4));

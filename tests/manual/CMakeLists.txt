@@ -1,4 +1,4 @@
-set(patterns README.md CONTRIBUTING.md docs/*.md)
+set(patterns README.md CHANGELOG.md CONTRIBUTING.md docs/*.md)
 list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/)
 file(GLOB pages CONFIGURE_DEPENDS ${patterns})
 

@@ -61,12 +61,17 @@ CheckReport compared(const Outcome& actual, const Outcome& expected, double prec
   return report;
 }
 
+// A program's tensors may all be empty, and then its report has nothing to pass.
+bool agrees(const CheckReport& report) {
+  return std::ranges::all_of(report.rows(), [](const CheckReport::Row& row) { return row.mismatches == 0; });
+}
+
 // False if the program magnifies rounding, or lies near a kink or a jump. The nudge is far larger than f32's
 // rounding and goes both ways, so it crosses any edge that rounding could, on whichever side that lies.
 bool is_well_conditioned(const Program& program, const Outcome& expected) {
   constexpr double kNudge = 4e-6;
   return std::ranges::all_of(std::array{kNudge, -kNudge}, [&](double nudge) {
-    return compared(on_cpu_in_f64(program, nudge), expected, kF32Precision / 2).passed();
+    return agrees(compared(on_cpu_in_f64(program, nudge), expected, kF32Precision / 2));
   });
 }
 
@@ -122,7 +127,7 @@ void for_each_program(int count, ProgramSize size, const Property& property) {
 void check_finite_differences(Device device, int count) {
   for_each_program(count, kSmall, [&](const Program& program, const Outcome& /*expected*/) {
     const CheckReport report = gradcheck(program, leaves_in_any_layout(program, device, f64));
-    CHECK_MESSAGE(report.passed(), printed(report));
+    CHECK_MESSAGE(agrees(report), printed(report));
   });
 }
 
@@ -132,7 +137,7 @@ void check_against_cpu(Device device, int count, ProgramSize size) {
     for (const DType dtype : {f64, f32}) {
       const Outcome actual = forward_and_backward(program, leaves_in_any_layout(program, device, dtype));
       const CheckReport report = compared(actual, expected, dtype == f64 ? kF64Precision : kF32Precision);
-      CHECK_MESSAGE(report.passed(), "in ", printed(dtype), ":\n", printed(report));
+      CHECK_MESSAGE(agrees(report), "in ", printed(dtype), ":\n", printed(report));
     }
   });
 }

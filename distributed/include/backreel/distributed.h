@@ -77,7 +77,7 @@ class DataParallel {
   /// The loss may be untracked on some ranks.
   void backward(const Tensor& loss, const BackwardOptions& options = {});
   /// Replaces each gradient with its weighted average over the ranks. One that a rank lacks counts as zero,
-  /// and one that all lack stays undefined. GPUs add in the gradient's dtype: see Tensor::set_grad_dtype.
+  /// and one that all lack stays undefined. 16-bit gradients are added in f32.
   void average_gradients();
   /// For batches whose parts change. A rank with a share of 0 adds nothing.
   void set_share(double share);

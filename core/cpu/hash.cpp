@@ -1,4 +1,4 @@
-#include "files/hash.h"
+#include "cpu/hash.h"
 
 #include <xxhash.h>
 
