@@ -4,9 +4,11 @@
 #include <backreel/capture.h>
 
 #include <algorithm>
+#include <cstring>
 #include <list>
 #include <map>
 #include <optional>
+#include <set>
 #include <utility>
 
 #include "captured_grads.h"
@@ -36,6 +38,19 @@ bool fits(const Tensor& slot, const Tensor& tensor) {
 // The function's copies of its inputs.
 class InputSlots {
  public:
+  // A user's own code may write to a slot whose address it takes.
+  class Observer final : public StorageObserver {
+   public:
+    explicit Observer(InputSlots& slots) : slots_(slots) {}
+
+    void used(const Tensor& tensor) override {
+      if (is_in_users_code()) slots_.addressed_.insert(TensorImpl::of(tensor).storage.get());
+    }
+
+   private:
+    InputSlots& slots_;
+  };
+
   // `allocate` takes a shape and a dtype. It returns the handles to call the function with.
   Tensors make(const Tensors& inputs, const auto& allocate) {
     Tensors handles;
@@ -54,7 +69,11 @@ class InputSlots {
 
   void copy_back(const Tensors& inputs) const {
     for (size_t i = 0; i < inputs.size(); ++i) {
-      if (is_written(i)) Tensor(inputs[i]).copy_(slots_[i]);
+      if (is_written(i)) {
+        Tensor(inputs[i]).copy_(slots_[i]);
+      } else if (may_have_changed(i, inputs[i])) {
+        copy_into(inputs[i], slots_[i]);  // As with any write through an address, the tape is not told.
+      }
     }
   }
 
@@ -78,7 +97,16 @@ class InputSlots {
     return slots_[i].defined() && TensorImpl::of(slots_[i]).storage->version > 0;
   }
 
+  // The CPU compares, since its memory may be read-only or shared with other threads.
+  bool may_have_changed(size_t i, const Tensor& input) const {
+    if (!input.defined() || !addressed_.contains(TensorImpl::of(slots_[i]).storage.get())) return false;
+    if (input.device() != slots_[i].device() || repeats_elements(input) || input.numel() == 0) return false;
+    return input.device().is_cuda() ||
+           std::memcmp(dense(input).raw_data(), slots_[i].raw_data(), byte_count(input)) != 0;
+  }
+
   Tensors slots_;
+  std::set<const Storage*> addressed_;
 };
 
 // With no graph to replay, the CPU calls the function every time, but under the same rules.
@@ -96,7 +124,9 @@ Tensors run_on_cpu(const MultiFunction& function, const Tensors& inputs) {
   Tensors outputs;
   {
     const Override noted(CapturedGrads::of_this_thread, &grads);
+    const Override users_code(open_spans, 0);
     const CpuCapture capture(footprint);
+    const InputSlots::Observer addresses(slots);
     for (const Tensor& output : function(handles)) outputs.push_back(output.detach());
   }
 
@@ -158,6 +188,7 @@ class Variant {
     try {
       capture_.record([&] {
         const Tracking::Observer observer(tracking_);
+        const InputSlots::Observer addresses(slots_);
         const Tensors handles = slots_.make(
             inputs, [this](const Shape& shape, DType dtype) { return capture_.reserve(shape, dtype); });
         for (const Tensor& output : function(handles)) outputs_.push_back(output.detach());

@@ -1,17 +1,20 @@
 #include <backreel/checkpoint.h>
 
 #include <algorithm>
+#include <bit>
+#include <map>
 #include <optional>
-#include <set>
 #include <string>
 #include <utility>
 
 #include "backends.h"
 #include "checks.h"
 #include "copy.h"
+#include "cpu/hash.h"
 #include "fingerprint_kernel.h"
 #include "generator.h"
 #include "grad_mode.h"
+#include "override.h"
 #include "segment.h"
 #include "span.h"
 #include "storage_observer.h"
@@ -35,7 +38,9 @@ struct Trace {
   std::vector<Outline> records;
   std::vector<Watch> reads;  // Of tensors that it did not make, in order of first use.
   std::vector<Draw> draws;
-  size_t numbers = 0;  // A hash of those that its ops were given.
+  uint64_t calls = 0;  // A hash of its ops' names and numbers, and of the views that they were given.
+  // It took a tensor's address, or wrapped memory, so the rest does not tell what it computed.
+  bool has_own_code = false;
 };
 
 }  // namespace
@@ -44,7 +49,7 @@ struct Segment {
   MultiFunction function;
   Tensors inputs;
   Trace forward = {};
-  Tensors fingerprints = {};  // Of the tracked outputs.
+  Tensors fingerprints = {};  // Of the tracked outputs, if the function has code of its own.
 };
 
 namespace {
@@ -81,29 +86,32 @@ class Tracer : public StorageObserver {
  public:
   static constinit inline thread_local Tracer* current = nullptr;
 
-  void made(const std::shared_ptr<Storage>& storage) final { made_.insert(storage); }
+  void made(const std::shared_ptr<Storage>& storage) final {
+    known_.try_emplace(storage, Known{known_.size(), true});
+    trace_.has_own_code |= storage->is_lent;
+  }
 
   void used(const Tensor& tensor) final {
-    if (is_news(TensorImpl::of(tensor).storage)) trace_.reads.push_back(Watch::on(tensor));
+    trace_.has_own_code |= is_in_users_code();
+    note(tensor);
   }
 
   void written(const Tensor& tensor) final {
-    check.that(made_.contains(TensorImpl::of(tensor).storage),
+    const auto found = known_.find(TensorImpl::of(tensor).storage);
+    check.that(found != known_.end() && found->second.is_made,
                "the function runs twice, so it may write only to tensors that it made, but it writes to ",
                about(tensor), ", which existed before. Write to a clone(), or outside the function");
   }
 
-  void given(const std::string_view& bytes) final {
-    trace_.numbers = (31 * trace_.numbers) + std::hash<std::string_view>{}(bytes);
-  }
+  void given(const std::string_view& bytes) final { add_to_calls(xxh3(bytes.data(), bytes.size())); }
 
   void recorded(Record& record) {
     // A rule may read what forward did not.
     for (const Saved& saved : record.rule.saved) {
-      if (saved.tensor.defined()) used(saved.tensor);
+      if (saved.tensor.defined()) note(saved.tensor);
     }
     for (const Watch& watch : record.rule.watches) {
-      if (is_news(watch.storage)) trace_.reads.push_back(watch);
+      if (known_.try_emplace(watch.storage, Known{known_.size()}).second) trace_.reads.push_back(watch);
     }
     trace_.records.push_back(outline_of(record));
     take_rule(record, trace_.records.size() - 1);
@@ -111,8 +119,9 @@ class Tracer : public StorageObserver {
 
   Tensors call(const Segment& segment) {
     for (const Tensor& input : segment.inputs) {
-      if (input.defined()) used(input);
+      if (input.defined()) note(input);
     }
+    const Override users_code(open_spans, 0);
     return segment.function(segment.inputs);
   }
 
@@ -128,14 +137,29 @@ class Tracer : public StorageObserver {
  private:
   virtual void take_rule(Record& record, size_t place) = 0;
 
-  // Whether this is the first use of memory that existed before the call.
-  bool is_news(const std::weak_ptr<Storage>& storage) {
-    return !made_.contains(storage) && read_.insert(storage).second;
+  void add_to_calls(uint64_t value) {
+    trace_.calls = std::rotl((trace_.calls ^ value) * 0x9e3779b97f4a7c15U, 29);
   }
 
+  void note(const Tensor& tensor) {
+    const TensorImpl& view = TensorImpl::of(tensor);
+    const auto [entry, is_new] = known_.try_emplace(view.storage, Known{known_.size()});
+    if (is_new) trace_.reads.push_back(Watch::on(tensor));
+    for (const uint64_t value :
+         {entry->second.number, static_cast<size_t>(view.offset), static_cast<size_t>(view.dtype)}) {
+      add_to_calls(value);
+    }
+    for (const Shape* entries : {&view.shape, &view.strides}) {
+      for (const int64_t value : *entries) add_to_calls(value);
+    }
+  }
+
+  struct Known {
+    size_t number;  // In order of appearance, and so the same in both calls.
+    bool is_made = false;
+  };
   // Weak pointers keep no buffer alive, and stay distinct where addresses would be used again.
-  using StorageSet = std::set<std::weak_ptr<Storage>, std::owner_less<>>;
-  StorageSet made_, read_;
+  std::map<std::weak_ptr<Storage>, Known, std::owner_less<>> known_;
   DrawLog log_;
   Trace trace_;
 };
@@ -192,10 +216,10 @@ void check_same(const Trace& first, const Trace& second) {
   if (first.draws.size() != second.draws.size()) {
     fail_as_different("it first drew ", first.draws.size(), " random tensors and now ", second.draws.size());
   }
-  if (first.numbers != second.numbers) fail_as_different("it now gives its ops other numbers");
+  if (first.calls != second.calls) fail_as_different("it now calls other ops, or gives them other arguments");
 }
 
-// Comparing outputs catches what no trace shows, such as a number that goes to a user's own kernel. Given
+// Comparing outputs catches what no trace shows: a number that goes to a user's own code. Given
 // `earlier` hashes, it raises a fault unless they fit.
 Tensor fingerprint(const Tensor& output, const Tensor& earlier = {}) {
   const auto bytes = static_cast<int64_t>(byte_count(output));
@@ -252,7 +276,7 @@ std::vector<Rule> rerun(const Segment& segment) {
   RerunTracer tracer(segment.forward);
   const Tensors outputs = tracer.call(segment);
   check_same(segment.forward, tracer.take_trace());
-  check_same_outputs(segment.fingerprints, outputs);
+  if (segment.forward.has_own_code) check_same_outputs(segment.fingerprints, outputs);
   return tracer.take_rules();
 }
 
@@ -268,6 +292,7 @@ Tensors checkpoint(const MultiFunction& function, const Tensors& inputs) {
   ForwardTracer tracer(segment);
   Tensors outputs = tracer.call(*segment);
   segment->forward = tracer.take_trace();
+  if (!segment->forward.has_own_code) return outputs;
   const Span span(check.op());
   for (const Tensor& output : outputs) {
     segment->fingerprints.push_back(output.requires_grad() ? fingerprint(output) : Tensor{});

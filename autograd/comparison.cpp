@@ -43,11 +43,15 @@ double default_rtol(DType dtype) {
 }
 
 // The share of the expected values' size that the default atol allows. The errors of a sum grow with the root
-// of its length, and the limit keeps a fault of a few percent in sight however long it is.
+// of its length, and the limits keep a small fault in sight however long it is.
 double default_share(DType dtype, int64_t reduce_dim) {
-  const double of_sums = std::min(1e-4 * std::sqrt(static_cast<double>(reduce_dim)), 0.01);
-  if (dtype == bf16) return std::max(of_sums, 0x1p-8);
-  return dtype == f16 ? std::max(of_sums, 0x1p-11) : of_sums;
+  const double root = std::sqrt(static_cast<double>(reduce_dim));
+  switch (dtype) {
+    case f64: return 1e-7;
+    case f32: return std::clamp(1e-6 * root, 1e-4, 1e-3);
+    case bf16: return std::clamp(1e-4 * root, 0x1p-8, 0.01);
+    default: return std::clamp(1e-4 * root, 0x1p-11, 0.01);
+  }
 }
 
 double subnormal_step(DType dtype) {
@@ -200,10 +204,17 @@ Mismatches find_mismatches(const Checks& check, const Tensor& actual, const Tens
 
   // A high quantile, since the share is small, and gradients often have long tails.
   const Magnitudes magnitudes(expected, 0.9);
-  const double share = default_share(actual.dtype(), tolerance.reduce_dim);
-  const auto atol = [&](int64_t /*position*/, double value) { return magnitudes.allowance(share, value); };
-  Mismatches found = find_mismatches_beyond(check, actual, expected,
-                                            {rtol, atol, magnitudes.formula(share), tolerance.equal_nan});
+  const double share = default_share(expected.dtype() == f32 && actual.dtype() == f64 ? f32 : actual.dtype(),
+                                     tolerance.reduce_dim);
+  // A given rtol takes the place of the element's own share.
+  const double own = tolerance.rtol ? share : 0;
+  const auto atol = [&](int64_t /*position*/, double value) {
+    return magnitudes.allowance(share, value) - (own * std::abs(value));
+  };
+  const std::string formula = tolerance.rtol ? message(share, " * the typical size of ", magnitudes.typical())
+                                             : magnitudes.formula(share);
+  Mismatches found =
+      find_mismatches_beyond(check, actual, expected, {rtol, atol, formula, tolerance.equal_nan});
   if (found.count > 0) {
     found.description +=
         "\n  the default atol follows the expected values. If they are zero, or left over from far larger "

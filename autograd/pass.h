@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "checks.h"
+#include "override.h"
+#include "span.h"
 #include "tape.h"
 
 namespace backreel::detail {
@@ -79,7 +81,11 @@ struct Turn {
   PendingGrads& pending;
 
   static const Turn& of(const BackwardContext& context) { return context.turn_; }
-  Tensors call_rule() const { return rule.backward(BackwardContext(*this)); }
+  Tensors call_rule() const {
+    if (!rule.is_users) return rule.backward(BackwardContext(*this));
+    const Override users_code(open_spans, 0);
+    return rule.backward(BackwardContext(*this));
+  }
 };
 
 }  // namespace backreel::detail

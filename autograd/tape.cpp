@@ -5,6 +5,7 @@
 #include <queue>
 
 #include "checks.h"
+#include "span.h"
 
 namespace backreel::detail {
 namespace {
@@ -73,7 +74,8 @@ Record::Record(Call call)
       outputs(call.outputs.size()),
       rule{.backward = std::move(call.backward),
            .saved = decltype(Rule::saved)(call.saved.size()),
-           .watches = {}} {
+           .watches = {},
+           .is_users = is_in_users_code()} {
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (call.inputs[i].requires_grad()) inputs[i] = TensorImpl::of(call.inputs[i]).source;
   }

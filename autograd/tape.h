@@ -56,6 +56,7 @@ struct Rule {
   std::function<Tensors(const BackwardContext&)> backward;
   SmallArray<Saved, 2> saved;
   std::vector<Watch> watches;  // On what the closure may hold.
+  bool is_users = false;
 
   // Throws unless `backward` would see what forward saw.
   void check_unchanged(std::string_view op) const;

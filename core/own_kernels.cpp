@@ -11,14 +11,11 @@ namespace {
 struct AddressWatch final : StorageObserver {
   explicit AddressWatch(Device device) : device(device) {}
 
-  bool is_outside_ops() const { return open_spans == outer_spans; }
-
   void used(const Tensor& tensor) override {
-    if (is_outside_ops() && tensor.device() == device && tensor.numel() > 0) has_loose_address = true;
+    if (is_in_users_code() && tensor.device() == device && tensor.numel() > 0) has_loose_address = true;
   }
 
   Device device;
-  int outer_spans = open_spans;
   bool has_loose_address = false;
   bool has_stream = false;
 };
@@ -30,6 +27,7 @@ constinit thread_local AddressWatch* watch = nullptr;
 void watch_own_kernels(Device device, const std::function<void()>& work) {
   AddressWatch seen(device);
   const Override on_this_thread(watch, &seen);
+  const Override users_code(open_spans, 0);
   work();
   Checks("capture").that(seen.has_stream || !seen.has_loose_address,
                          "the function takes the address of a tensor on ", device,
@@ -42,7 +40,7 @@ void note_cuda_stream_call() {
 }
 
 void note_launch() {
-  if (watch != nullptr && watch->is_outside_ops()) watch->has_loose_address = false;
+  if (watch != nullptr && is_in_users_code()) watch->has_loose_address = false;
 }
 
 }  // namespace backreel::detail

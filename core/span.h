@@ -5,14 +5,18 @@
 #include <atomic>
 #include <string_view>
 
+#include "storage_observer.h"
+
 // What the library tells profilers. With none running, each scope costs a few instructions.
 namespace backreel::detail {
 
 // It starts at 1, so that the first scope looks at the environment.
 inline constinit std::atomic<int> running_profilers = 1;
 
-// How deep this thread is inside the library's calls, whether or not a profiler runs.
+// How deep this thread is inside the library's calls, whether or not a profiler runs. It is set to 0 around a
+// user's function that the library calls.
 inline constinit thread_local int open_spans = 0;
+inline bool is_in_users_code() { return open_spans == 0; }
 
 // One call of an op. Inside another op's span it does nothing.
 class Span {
@@ -27,6 +31,7 @@ class Span {
   [[nodiscard]] explicit Span(std::string_view name, Kind kind = Kind::forward)
       : is_open_(running_profilers.load(std::memory_order_relaxed) > 0 && open(name, kind)) {
     ++open_spans;
+    StorageObserver::tell_all(&StorageObserver::given, name);
   }
   Span(const Span&) = delete;
   Span& operator=(const Span&) = delete;

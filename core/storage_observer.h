@@ -24,7 +24,7 @@ class StorageObserver {
   virtual void written(const Tensor& /*tensor*/) {}
   // What happens next may depend on its requires_grad(), which this must not call in turn.
   virtual void asked_if_tracked(const Tensor& /*tensor*/) {}
-  // An op was given a number from the host, which its result or its gradient depends on.
+  // An op's name, or an argument other than a tensor or a shape. Each op tells of all that it depends on.
   virtual void given(const std::string_view& /*bytes*/) {}
 
   // Calls `event`, one of those above, on each observer of this thread.

@@ -130,7 +130,11 @@ using detail::TensorImpl;
 const Shape& Tensor::shape() const { return TensorImpl::of(*this).shape; }
 const Shape& Tensor::strides() const { return TensorImpl::of(*this).strides; }
 int Tensor::dim() const { return static_cast<int>(shape().size()); }
-int64_t Tensor::size(int dim) const { return shape()[Checks("size").axis(dim, *this)]; }
+int64_t Tensor::size(int dim) const {
+  // Checks::axis would tell a checkpoint of it, but this is no op.
+  if (!defined() || dim < -this->dim() || dim >= this->dim()) Checks("size").axis(dim, *this);
+  return shape()[dim < 0 ? dim + this->dim() : dim];
+}
 int64_t Tensor::numel() const { return TensorImpl::of(*this).elements; }
 DType Tensor::dtype() const { return TensorImpl::of(*this).dtype; }
 Device Tensor::device() const { return TensorImpl::of(*this).storage->device; }

@@ -167,6 +167,7 @@ void check_arguments(const Tensor& a, const Tensor& b, const Tensor& batch_sizes
 Tensor gmm(const Tensor& a, const Tensor& b, const Tensor& batch_sizes, const GmmOptions& options) {
   const Span span(check.op());
   check_arguments(a, b, batch_sizes, options.trans_b);
+  tell_numbers(options.trans_b, options.allow_tf32, options.activation);
   const GroupedProducts products(batch_sizes, a, options.allow_tf32);
   PreparedProduct product = products.times(a, b, options.trans_b);
   const bool fuses = options.activation != Activation::none && product.traits_on(a.device()).activates;

@@ -66,15 +66,14 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, const LossOpti
 
   const Classification inputs(logits, targets);
   const Tensor terms = allocate({logits.size(0), 2}, f64, logits.device());
-  const Tensor normalisers = allocate(terms.shape(), wide_dtype(logits.dtype()), logits.device());
+  const Tensor normalisers = allocate({logits.size(0), 3}, wide_dtype(logits.dtype()), logits.device());
   for_each_row(logits, CrossEntropy{.dtype = logits.dtype(),
                                     .logits = inputs.logits.raw_data(),
                                     .targets = inputs.targets,
                                     .terms = terms.data<double>(),
                                     .normalisers = normalisers.raw_data()});
   const Tensor totals = options.reduction == Reduction::none ? terms : sum(terms, 0);
-  const Tensor count =
-      options.reduction == Reduction::mean ? totals.select(0, 1) : Tensor{};
+  const Tensor count = options.reduction == Reduction::mean ? totals.select(0, 1) : Tensor{};
   const Tensor total = totals.select(-1, 0);
   // Where no row counts the total is zero, and this division keeps it so.
   const Tensor reduced = count.defined() ? scaled_gradient(total, ScaleGradient::By::divisor, count) : total;

@@ -10,7 +10,6 @@
 #include "layout.h"
 #include "reduce_kernel.h"
 #include "span.h"
-#include "storage_observer.h"
 #include "tensor_impl.h"
 
 namespace backreel {
@@ -64,7 +63,6 @@ Tensor total_along(Kind kind, const Tensor& x, int dim, bool keepdim) {
   const Checks check = checks_for(kind, x);
   const Span span(check.op());
   const int axis = check.axis(dim, x);
-  tell_numbers(axis);
   const Shape kept = with_size(x.shape(), axis, 1);
   return total(kind, check, x, split_at(x.shape(), axis), kept, keepdim ? kept : without_axis(kept, axis));
 }

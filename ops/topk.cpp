@@ -94,6 +94,7 @@ TopK topk(const Tensor& x, int64_t k, const TopKOptions& options) {
   check.that(x.size(axis) <= TopKKernel::kMaxLength, "the axis must be shorter than 2^32, but x is ",
              about(x));
 
+  tell_numbers(options.largest, options.sorted);
   const Tensor indices = allocate(with_size(x.shape(), axis, k), i64, x.device());
   const Tensor dense_x = x.contiguous();
   if (indices.numel() > 0) {

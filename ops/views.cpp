@@ -52,7 +52,6 @@ Tensor permuted(const Checks& check, const Tensor& x, const std::vector<int>& ax
     for (const int axis : axes) result.push_back(entries[axis]);
     return result;
   };
-  for (const int axis : axes) tell_numbers(axis);
   Tensor view = view_of(x, in_order(x.shape()), in_order(x.strides()));
   if (!is_tracked(x)) return view;
 
@@ -73,7 +72,7 @@ Tensor part_of(const Checks& check, const Tensor& x, int axis, int64_t first, co
   const auto kept = [&](const Shape& strides) {
     return shape.size() == strides.size() ? strides : without_axis(strides, axis);
   };
-  tell_numbers(axis, first);
+  tell_numbers(first);
   Tensor view = view_of(x, shape, kept(x.strides()), first * x.strides()[axis]);
   if (!is_tracked(x)) return view;
 

@@ -25,7 +25,7 @@ struct CrossEntropy {
 
   template <class T, class Team>
   BACKREEL_HOST_DEVICE void on_row(const Team& team, int64_t row) const {
-    const auto normaliser = Normaliser<Wide<T>>::of(team, team.load(logits, row));
+    const auto normaliser = Normaliser<Wide<T>>::of(team, team.load(logits, row), true);
     if (!team.is_leader()) return;
     const int64_t target = targets[row];
     const bool counts = target != Targets::kIgnored;
@@ -54,9 +54,13 @@ struct CrossEntropyGradient {
     const Wide<T> grad = static_cast<const Wide<T>*>(grad_loss)[row * grad_loss_stride];
     const auto weight = static_cast<Wide<T>>(grad / (count != nullptr ? *count : 1));
     const int64_t target = targets[row];
-    const bool counts = target != Targets::kIgnored && !normaliser.is_all_masked();
+    const bool counts = target != Targets::kIgnored && weight != 0 && !normaliser.is_all_masked();
+    // Near 1, the target's probability has lost the digits of its distance from there.
+    const Wide<T> at_target = counts ? widen(static_cast<const T*>(logits)[(row * team.width) + target]) : 0;
+    const Wide<T> shortfall = at_target == normaliser.peak ? normaliser.doubt() : 1 - probability(at_target);
     team.store(grad_logits, row, [&](auto i) {
-      const Wide<T> excess = probability(scores[i]) - (int64_t{i} == target ? 1 : 0);
+      const Wide<T> p = probability(scores[i]);
+      const Wide<T> excess = int64_t{i} == target ? -shortfall : p;
       return counts ? excess * weight : 0;
     });
   }

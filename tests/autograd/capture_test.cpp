@@ -338,6 +338,13 @@ DEVICE_TEST("capture: results are untracked copies, and host values of any dtype
   for (int i = 0; i < 3; ++i) expect_values(results[i], {i + 1.0});
 }
 
+CPU_TEST("capture: a write through an input's address reaches the input") {
+  const Function bump = capture(device, [](const Tensors& in) { return ++in[0].data<float>()[1], Tensor{}; });
+  const Tensor x = zeros({2, 2});
+  bump({x.select(1, 0)});
+  expect_values(x, {0, 0, 1, 0});
+}
+
 GPU_TEST("capture: refuses inputs that a replay could not follow") {
   const Tensor table = floats({1, 2}, {2, 1}, device);
   Tensor ids = tensor({1});

@@ -218,12 +218,24 @@ DEVICE_TEST("checkpoint: a function that does something else the second time is 
 
 DEVICE_TEST("checkpoint: a number that changes before backward is refused, even where the output hides it") {
   using Use = Tensor (*)(const Tensor& x, int i);
-  const std::vector<Use> uses{[](const Tensor& x, int i) { return x * i; },
-                              [](const Tensor& x, int i) { return x * full({}, i, x.options()); },
-                              [](const Tensor& x, int i) { return x * tensor({i}, x.options()); },
-                              [](const Tensor& x, int i) { return x.select(0, i); },
-                              [](const Tensor& x, int i) { return x.transpose(0, i); },
-                              [](const Tensor& x, int i) { return sum(x, i); }};
+  const std::vector<Use> uses{
+      [](const Tensor& x, int i) { return x * i; },
+      [](const Tensor& x, int i) { return x * full({}, i, x.options()); },
+      [](const Tensor& x, int i) { return x * tensor({i}, x.options()); },
+      [](const Tensor& x, int i) { return x.select(0, i); },
+      [](const Tensor& x, int i) { return x.transpose(0, i); },
+      [](const Tensor& x, int i) { return sum(x, i); },
+      [](const Tensor& x, int i) { return cumsum(x, i); },
+      [](const Tensor& x, int i) { return max(x, i).values; },
+      [](const Tensor& x, int i) { return x * arange(i, i + 2, x.options()); },
+      [](const Tensor& x, int i) { return x * linspace(0, i, 2, x.options()); },
+      [](const Tensor& x, int i) { return x * randint(i, 9, {2}, x.options()); },
+      [](const Tensor& x, int i) { return x * (i == 0 ? sin(x.detach()) : cos(x.detach())); },
+      [](const Tensor& x, int i) { return x * Tensors{zeros_like(x), ones_like(x)}[i]; },
+      [](const Tensor& x, int i) { return rms_norm(x, ones({2}, x.options()), i + 1); },
+      [](const Tensor& x, int i) { return topk(x, 1, {.largest = i == 0}).values; },
+      [](const Tensor& x, int i) { return gmm(x, x.unsqueeze(0), tensor({2}), {.trans_b = i == 0}); },
+      [](const Tensor& x, int i) { return cross_entropy(x, tensor({0, 1}), {Reduction(i)}); }};
   for (const Use use : uses) {
     const Tensor x = leaf(zeros({2, 2}, {.device = device}));
     int i = 0;
@@ -238,10 +250,11 @@ DEVICE_TEST("checkpoint: a change that only the output shows is refused, down to
   for (const int64_t size : {1, 2048, 5001}) {
     const Tensor x = leaf(ones({size + 1}, {.dtype = bf16, .device = device}));
     for (const int64_t position : {int64_t{0}, size / 2, size - 1}) {
-      // This stands for a kernel of the user's own: the checkpoint does not see another thread's ops.
+      // This stands for a user's kernel: it takes an address, and another thread's ops are not seen.
       double value = 2;
       const auto function = [&](const Tensors& in) {
         const Tensor y = in[0].detach().clone().slice(0, 1);
+        CHECK(y.raw_data() != nullptr);
         std::thread([&] { y.select(0, position).fill_(value); }).join();
         return record("mine", {in[0]}, y, [](const Tensor&) { return Tensor{}; });
       };

@@ -33,6 +33,17 @@ CPU_TEST("assert_close: a given atol grows with reduce_dim, whatever the size of
   EXPECT_ERROR(assert_close(scalar(0), scalar(0), {.atol = -1}), "must be 0 or more");
 }
 
+CPU_TEST("assert_close: the default is as strict as the dtype, also for long sums of one sign") {
+  const Tensor sums = (rand({64}, {.dtype = f64}) * 50) + 8192;
+  const Tolerance long_sum{.reduce_dim = 16384};
+  CHECK(is_close((sums * (1 + 1e-5)).to(f32), sums, long_sum));
+  CHECK_FALSE(is_close((sums * (127.0 / 128)).to(f32), sums, long_sum));
+  CHECK_FALSE(is_close(sums.to(bf16).to(f32), sums, long_sum));
+  CHECK_FALSE(is_close(tensor({1e6 + 1}), tensor({1e6})));
+  CHECK(is_close(tensor({1e6 + 1}), tensor({1e6F})));
+  CHECK_FALSE(is_close(tensor({1000.15F}), tensor({1000.0F}), {.rtol = 1e-12}));
+}
+
 CPU_TEST("assert_close: a zero takes its allowance from the other values, and alone has none") {
   CHECK(is_close(tensor({1e-7, 1.0}), tensor({0.0, 1.0})));
   CHECK(is_close(zeros({3}), zeros({3})));

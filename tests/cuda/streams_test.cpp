@@ -24,6 +24,9 @@ CPU_TEST("streams: an address that is taken outside any op needs a call of cuda_
     optimizer.zero_grad();
   }));
   EXPECT_ERROR(watch_own_kernels(device, [&] { weight.data<float>(), exp(weight); }), kLacksStream);
+  const auto own_rule = [](const Tensor& dy) { return dy.raw_data(), dy * 2; };
+  EXPECT_ERROR(watch_own_kernels(device, [&] { sum(record("mine", {weight}, weight, own_rule)).backward(); }),
+               kLacksStream);
   CHECK_NOTHROW(watch_own_kernels(device, [&] { detail::note_cuda_stream_call(), weight.data<float>(); }));
 }
 
@@ -85,6 +88,18 @@ GPU_TEST("streams: a user's work is replayed from cuda_stream, and refused on a 
     EXPECT_ERROR(keeps({x}), kLacksStream);
   }
   expect_values(asks({x}), {2, 2});
+}
+
+GPU_TEST("streams: a user's work in place reaches a captured function's input") {
+  const Function clear = capture(device, [&](const Tensors& in) {
+    CHECK(cudaMemsetAsync(in[0].raw_data(), 0, sizeof(float), cuda_stream(device)) == cudaSuccess);
+    return Tensor{};
+  });
+  for (int call = 0; call < 2; ++call) {
+    const Tensor x = ones({2}, {.device = device});
+    clear({x});
+    expect_values(x, {0, 1});
+  }
 }
 
 #endif

@@ -81,6 +81,13 @@ DEVICE_TEST("masking: a row that is all -inf has probabilities and gradients of 
   expect_values(softmax(floats({-kInf, kNan}, {2}, device), 0), {kNan, kNan});
 }
 
+DEVICE_TEST("masking: a term of a loss that is masked afterwards sends no gradient") {
+  const Tensor logits = leaf(floats({0, 0, kInf, 0}, {2, 2}, device));
+  const Tensor terms = cross_entropy(logits, tensor({0, 0}), {.reduction = Reduction::none});
+  sum(where(tensor({true, false}).to(device), terms, 0)).backward();
+  expect_values(logits.grad(), {-0.5, 0.5, 0, 0});
+}
+
 DEVICE_TEST("masking: a mean loss over nothing is zero") {
   for (const DType dtype : kFloats) {
     const Tensor logits = leaf(normal({2, 5}, device, dtype));

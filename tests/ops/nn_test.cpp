@@ -131,6 +131,26 @@ DEVICE_TEST("losses: values, and rows that are left out") {
                 {22600});
 }
 
+DEVICE_TEST("row ops: a confident row keeps the digits of its loss and gradients") {
+  const Tensor targets = randint(0, 16, {32, 1});
+  const Tensor is_target = (targets == arange(16)).to(f32).to(device);
+  const std::vector<Function> functions{
+      [](const Tensors& in) { return softmax(in[0], 1); },
+      [&](const Tensors& in) { return gather(log_softmax(in[0], 1), 1, targets); },
+      [&](const Tensors& in) { return cross_entropy(in[0], targets.squeeze(1)); }};
+  for (const double margin : {10, 16, 40}) {
+    const Tensor logits = normal({32, 16}, device) + (is_target * margin);
+    for (const Function& function : functions) {
+      for (const DType dtype : {bf16, f32}) expect_like_cpu(function, {logits.to(dtype)});
+    }
+  }
+  const Tensor sure = leaf(floats({0, -30}, {1, 2}, device));
+  const Tensor loss = cross_entropy(sure, tensor({0}));
+  loss.backward();
+  expect_rounded(cat({loss.reshape({1}), sure.grad().reshape({2})}) * std::exp(30.0),
+                 tensor({1.0, -1.0, 1.0}));
+}
+
 DEVICE_TEST("row ops: bad arguments are refused") {
   const Tensor x = normal({2, 3}, device);
   EXPECT_FAULT(cross_entropy(x, integers({0, 3}, device)),
