@@ -51,10 +51,9 @@ void check_gradient(const Record& record, size_t input, const Tensor& grad, DTyp
 // Turns the gradients of a record's outputs into those of its inputs.
 void replay(const Record& record, const Rule& rule, std::span<Tensor> grads, PendingGrads& pending) {
   const Span span(record.name, Span::Kind::backward);
-  for (size_t i = 0; i < grads.size(); ++i) {
+  for (size_t i = 0; record.has_16_bit_output && i < grads.size(); ++i) {
     const DType dtype = record.outputs[i].dtype;
-    if (is_16_bit_float(dtype) && grads[i].defined() && grads[i].dtype() != dtype)
-      grads[i] = dense(grads[i], dtype);
+    if (grads[i].defined() && grads[i].dtype() != dtype) grads[i] = dense(grads[i], dtype);
   }
   Tensors results = Turn{record, rule, grads, pending}.call_rule();
   check.that(results.size() == record.inputs.size(), record.name,

@@ -34,6 +34,8 @@ class Claim {
   }
 
  private:
+  void hand_back();
+
   Records records_;
   bool retains_;
 };

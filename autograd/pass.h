@@ -25,7 +25,7 @@ class PendingGrads {
     for (const auto& record : records) {
       sequences_.push_back(record->sequence);
       starts_.push_back(starts_.back() + record->outputs.size());
-      for (const Signature& output : record->outputs) has_16_bits |= is_16_bit_float(output.dtype);
+      has_16_bits |= record->has_16_bit_output;
     }
     grads_.resize(starts_.back());
     if (has_16_bits) count_terms(records);

@@ -52,6 +52,11 @@ bool Watch::changed() const {
   return alive && version.is_stale(*alive);
 }
 
+Rule::Rule(Call& call)
+    : backward(std::move(call.backward)), saved(call.saved.size()), is_users(is_in_users_code()) {
+  for (size_t i = 0; i < saved.size(); ++i) saved[i] = save(call.saved[i], call.inputs);
+}
+
 void Rule::check_unchanged(std::string_view op) const {
   for (const Saved& one : saved) {
     if (one.changed()) fail_as_modified(op, Signature::of(one.tensor));
@@ -68,23 +73,26 @@ void Rule::clear() {
 }
 
 Record::Record(Call call)
-    : name(call.name),
-      sequence(next_call_sequence++),
+    : sequence(next_call_sequence++),
       inputs(call.inputs.size()),
       outputs(call.outputs.size()),
-      rule{.backward = std::move(call.backward),
-           .saved = decltype(Rule::saved)(call.saved.size()),
-           .watches = {},
-           .is_users = is_in_users_code()} {
+      rule(call),
+      name(call.name) {
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (call.inputs[i].requires_grad()) inputs[i] = TensorImpl::of(call.inputs[i]).source;
   }
-  for (size_t i = 0; i < outputs.size(); ++i) outputs[i] = Signature::of(call.outputs[i]);
-  for (size_t i = 0; i < rule.saved.size(); ++i) rule.saved[i] = save(call.saved[i], call.inputs);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    outputs[i] = Signature::of(call.outputs[i]);
+    has_16_bit_output |= is_16_bit_float(outputs[i].dtype);
+  }
 }
 
 Record::Record(const Tensor& leaf_tensor)
-    : name("leaf"), sequence(next_leaf_sequence++), outputs(1), leaf(std::make_unique<Leaf>()) {
+    : sequence(next_leaf_sequence++),
+      has_16_bit_output(is_16_bit_float(leaf_tensor.dtype())),
+      leaf(std::make_unique<Leaf>()),
+      outputs(1),
+      name("leaf") {
   outputs[0] = Signature::of(leaf_tensor);
   leaf->grad_dtype = leaf_tensor.dtype();
 }
@@ -112,7 +120,6 @@ Record::~Record() {
 }
 
 void Record::check_runnable() const {
-  if (leaf) return;
   check.that(!spent, "an earlier backward has already run and freed the record of ", name,
              ". Call detach() on what you carry from step to step, such as a cache, or pass "
              "{.retain_tape = true} to the earlier backward");

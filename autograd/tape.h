@@ -51,12 +51,22 @@ struct Watch {
   bool changed() const;
 };
 
+// A Recording, wherever its tensors are held.
+struct Call {
+  std::string_view name;
+  std::span<const Tensor> inputs, outputs, saved;
+  std::function<Tensors(const BackwardContext&)> backward;
+};
+
 // A backward function, and all that only it needs.
 struct Rule {
   std::function<Tensors(const BackwardContext&)> backward;
   SmallArray<Saved, 2> saved;
   std::vector<Watch> watches;  // On what the closure may hold.
   bool is_users = false;
+
+  Rule() = default;
+  explicit Rule(Call& call);  // Takes the call's function.
 
   // Throws unless `backward` would see what forward saw.
   void check_unchanged(std::string_view op) const;
@@ -84,28 +94,24 @@ struct Window {
   int64_t offset = 0;
 };
 
-// A Recording, wherever its tensors are held.
-struct Call {
-  std::string_view name;
-  std::span<const Tensor> inputs, outputs, saved;
-  std::function<Tensors(const BackwardContext&)> backward;
-};
-
 // One call of an op, or a leaf. Results own their records, and records own those of their inputs.
 struct Record {
-  std::string name;
+  // What each walk over the tape reads comes first, to share a cache line.
+
   // Unique. Later calls have higher numbers, and leaves the lowest, so they change only after every op has
   // run.
   uint64_t sequence;
+  // A pass that frees it has taken it, so its inputs and rule may be gone. See Claim.
+  bool spent = false;
+  bool has_16_bit_output = false;
+  std::atomic<int> retaining_passes = 0;
+  std::unique_ptr<Leaf> leaf;
   SmallArray<Edge, 2> inputs;  // Null where no gradient is needed.
   SmallArray<Signature, 1> outputs;
   Rule rule;
-  Place place;  // In a segment, this stands in for the rule.
-  // A pass that frees it has taken it, so its inputs and rule may be gone. See Claim.
-  bool spent = false;
-  std::atomic<int> retaining_passes = 0;
-  std::unique_ptr<Leaf> leaf;
+  Place place;                           // In a segment, this stands in for the rule.
   std::unique_ptr<const Window> window;  // Of a view.
+  std::string name;
 
   explicit Record(Call call);
   explicit Record(const Tensor& leaf_tensor);

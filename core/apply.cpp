@@ -17,11 +17,12 @@ int64_t broadcast_stride(const Tensor& tensor, size_t back) {
 
 Operands line_up(std::span<const Tensor* const> tensors) {
   const TensorImpl& out = TensorImpl::of(*tensors[0]);
-  Operands operands{.elements = out.elements};
+  Operands operands;
+  operands.elements = out.elements;
   bool all_dense = true;
   for (size_t i = 0; i < tensors.size(); ++i) {
     const TensorImpl& impl = TensorImpl::of(*tensors[i]);
-    operands.data[i] = tensors[i]->raw_data();
+    operands.data[i] = TensorImpl::data_of(*tensors[i]);
     all_dense = all_dense && impl.contiguous && impl.elements == out.elements;
   }
   if (all_dense) {

@@ -30,10 +30,8 @@ class StorageObserver {
   // Calls `event`, one of those above, on each observer of this thread.
   template <class Subject>
   static void tell_all(void (StorageObserver::*event)(const Subject&), const Subject& subject) {
-    // NOLINTNEXTLINE(misc-const-correctness): it overlooks the call through a pointer to a member.
-    for (StorageObserver* observer = innermost; observer != nullptr; observer = observer->outer_) {
-      (observer->*event)(subject);
-    }
+    if (innermost != nullptr) [[unlikely]]
+      tell_each(event, subject);
   }
 
  protected:
@@ -41,6 +39,16 @@ class StorageObserver {
   ~StorageObserver() { innermost = outer_; }
 
  private:
+  // Out of line, so that the smallest calls need not save registers for it.
+  template <class Subject>
+  [[gnu::noinline]] static void tell_each(void (StorageObserver::*event)(const Subject&),
+                                          const Subject& subject) {
+    // NOLINTNEXTLINE(misc-const-correctness): it overlooks the call through a pointer to a member.
+    for (StorageObserver* observer = innermost; observer != nullptr; observer = observer->outer_) {
+      (observer->*event)(subject);
+    }
+  }
+
   static constinit inline thread_local StorageObserver* innermost = nullptr;
   StorageObserver* outer_;
 };

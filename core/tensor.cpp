@@ -147,11 +147,7 @@ bool Tensor::requires_grad() const {
 
 Tensor Tensor::detach() const { return defined() ? detail::view_of(*this, shape(), strides()) : Tensor{}; }
 
-void* Tensor::raw_data() const {
-  const TensorImpl& impl = TensorImpl::of(*this);
-  StorageObserver::tell_all(&StorageObserver::used, *this);
-  return impl.storage->buffer.data<std::byte>() + (impl.offset * element_size(impl.dtype));
-}
+void* Tensor::raw_data() const { return TensorImpl::data_of(*this); }
 
 void* Tensor::data_as(DType dtype) const {
   Checks("data").that(defined() && dtype == this->dtype(), "the element type asked for is ", dtype,

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "allocator.h"
+#include "storage_observer.h"
 
 namespace backreel::detail {
 
@@ -59,6 +60,12 @@ struct TensorImpl {
     return *tensor.impl_;
   }
   [[noreturn]] static void throw_undefined();
+  // Tensor::raw_data, for the paths that every op takes.
+  static void* data_of(const Tensor& tensor) {
+    const TensorImpl& impl = of(tensor);
+    StorageObserver::tell_all(&StorageObserver::used, tensor);
+    return impl.storage->buffer.data<std::byte>() + (impl.offset * element_size(impl.dtype));
+  }
   static Tensor make_tensor(std::shared_ptr<TensorImpl> impl);
   static std::weak_ptr<TensorImpl> weak_handle(const Tensor& tensor) { return tensor.impl_; }
   static bool is_sole_handle(const Tensor& tensor) { return tensor.impl_.use_count() == 1; }

@@ -18,9 +18,10 @@ struct Operands {
 
   size_t rank = 0;
   int64_t elements = 0;
-  Axes sizes{};
-  std::array<void*, kMaxCount> data{};    // The output comes first.
-  std::array<Axes, kMaxCount> strides{};  // In elements.
+  std::array<void*, kMaxCount> data{};  // The output comes first.
+  // Unset past `rank`: clearing them would be a twentieth of a small op's time.
+  Axes sizes;
+  std::array<Axes, kMaxCount> strides;  // In elements.
 
   // Where each of Count operands from `first` on starts its `line`th run along axis 0.
   template <size_t Count>
