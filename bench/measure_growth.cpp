@@ -126,7 +126,7 @@ Cost varying_lengths(int64_t longest, br::Device /*device*/) {
   br::Tensor w = parameter({256, 256}, cpu);
   br::empty_cache(cpu);
   std::size_t held = 0;
-  Cost cost = cost_of(cpu, 0, [&] {
+  const Cost cost = cost_of(cpu, 0, [&] {
     return [&] {
       for (const int64_t length : br::randint(1, longest, {20}).to_vector<int64_t>()) {
         br::Tensor x = br::ones({length, 256});

@@ -18,13 +18,13 @@ constinit thread_local bool runs_on_cpu = false;
 
 }  // namespace
 
-class Capture::Observer final : public Footprint::Observer {
+class Capture::Recorder final : public Footprint::Observer {
  public:
-  explicit Observer(Capture& capture) : Footprint::Observer(capture.footprint_), capture_(capture) {}
-  Observer(const Observer&) = delete;
-  Observer& operator=(const Observer&) = delete;
+  explicit Recorder(Capture& capture) : Footprint::Observer(capture.footprint_), capture_(capture) {}
+  Recorder(const Recorder&) = delete;
+  Recorder& operator=(const Recorder&) = delete;
   // Recording runs nothing, so its writes do not count.
-  ~Observer() {
+  ~Recorder() {
     for (const auto& [storage, version] : first_versions_) storage->version = version;
   }
 
@@ -50,7 +50,7 @@ void Capture::record(const std::function<void()>& work) {
   graph_ = runtime(device_).record([&] {
     const Override in_progress(recording, this);
     const Override pool(PrivatePool::of_this_thread, &pool_);
-    Observer observer(*this);  // NOLINT(misc-const-correctness): events change it.
+    Recorder recorder(*this);  // NOLINT(misc-const-correctness): events change it.
     work();
     if (pool_.has_lost_block) throw std::bad_alloc();
   });

@@ -46,7 +46,7 @@ class Capture {
   }
 
  private:
-  class Observer;
+  class Recorder;
   struct Upload {
     Tensor destination;
     std::vector<std::byte> bytes;

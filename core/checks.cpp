@@ -69,10 +69,12 @@ void Checks::alike(std::string_view role, const Tensor& tensor, std::string_view
        about(tensor), " and ", about(other), "; convert one with to()");
 }
 
-void Checks::parameter(std::string_view data_role, const Tensor& data, std::string_view role,
+void Checks::parameter(std::string_view data_role, const Tensor& data, std::string_view parameter_role,
                        const Tensor& parameter) const {
-  same_device(data_role, data, role, parameter);
-  if (!is_16_bit_float(data.dtype()) || parameter.dtype() != f32) alike(data_role, data, role, parameter);
+  same_device(data_role, data, parameter_role, parameter);
+  if (!is_16_bit_float(data.dtype()) || parameter.dtype() != f32) {
+    alike(data_role, data, parameter_role, parameter);
+  }
 }
 
 void Checks::size(const Shape& shape) const {

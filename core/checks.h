@@ -50,7 +50,7 @@ class Checks {
   void alike(std::string_view role, const Tensor& tensor, std::string_view other_role,
              const Tensor& other) const;
   // The same for a gain, a bias or other weights of `data`, but these may also be f32 beside 16 bits.
-  void parameter(std::string_view data_role, const Tensor& data, std::string_view role,
+  void parameter(std::string_view data_role, const Tensor& data, std::string_view parameter_role,
                  const Tensor& parameter) const;
   // No negative size, and no overflow in counting elements or bytes.
   void size(const Shape& shape) const;

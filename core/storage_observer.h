@@ -30,8 +30,9 @@ class StorageObserver {
   // Calls `event`, one of those above, on each observer of this thread.
   template <class Subject>
   static void tell_all(void (StorageObserver::*event)(const Subject&), const Subject& subject) {
-    if (innermost != nullptr) [[unlikely]]
+    if (innermost != nullptr) [[unlikely]] {
       tell_each(event, subject);
+    }
   }
 
  protected:

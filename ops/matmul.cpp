@@ -92,7 +92,11 @@ Tensor multiply_folded(const Tensor& a, const Tensor& b, const Shape& batch) {
   // The axes in the order of the result's three.
   std::array<std::vector<int>, 3> groups;
   for (int axis = 0; axis < rank; ++axis) {
-    groups[left.size(axis) == right.size(axis) ? 0 : (right.size(axis) == 1 ? 1 : 2)].push_back(axis);
+    if (left.size(axis) == right.size(axis)) {
+      groups[0].push_back(axis);
+    } else {
+      groups[right.size(axis) == 1 ? 1 : 2].push_back(axis);
+    }
   }
   groups[1].push_back(rank);
   groups[2].push_back(rank + 1);

@@ -34,8 +34,9 @@ void ClipKernel::run(Cpu /*cpu*/) const {
     grad.visit([&]<class T>() {
       cpu::vectorised<!std::is_same_v<T, double>>(
           [values = static_cast<T*>(grad.data), range = elements_of(grad, piece), scale] {
-            for (int64_t i = range.begin; i < range.end; ++i)
+            for (int64_t i = range.begin; i < range.end; ++i) {
               values[i] = convert<T>(widen(values[i]) * scale);
+            }
           });
     });
   });

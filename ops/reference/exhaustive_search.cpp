@@ -37,6 +37,7 @@ std::vector<double> in_panels(const Tensor& points) {
   return panels;
 }
 
+template <bool Fused>
 Tile squared_distances(const std::array<const double*, kTileQueries>& queries, const double* panel,
                        int64_t features) {
   Tile sums{};
@@ -47,7 +48,8 @@ Tile squared_distances(const std::array<const double*, kTileQueries>& queries, c
 #pragma omp simd
       for (int64_t lane = 0; lane < kPanelPoints; ++lane) {
         const double difference = value - panel[(feature * kPanelPoints) + lane];
-        sums[query][lane] += difference * difference;
+        double& sum = sums[query][lane];
+        sum = Fused ? std::fma(difference, difference, sum) : sum + (difference * difference);
       }
     }
   }
@@ -59,6 +61,8 @@ struct Search {
   int64_t features;
   double* least;
   int64_t* answers;
+  // Without the instruction, a fused sum is far slower.
+  bool screens = detail::cpu::vector_level() != detail::cpu::VectorLevel::portable;
 
   // For the queries from `begin` to `end`, which share their candidates.
   void run(int64_t begin, int64_t end, Candidates candidates) const {
@@ -71,12 +75,27 @@ struct Search {
         for (int64_t i = 0; i < kTileQueries; ++i) {
           rows[i] = queries + (std::min(query + i, end - 1) * features);
         }
-        const Tile tile = squared_distances(rows, panels + (point * features), features);
-        for (int64_t i = 0; i < std::min(kTileQueries, end - query); ++i) {
-          keep_nearest(query + i, tile[i], point, candidates);
-        }
+        const double* panel = panels + (point * features);
+        const int64_t count = std::min(kTileQueries, end - query);
+        if (screens && are_all_further(squared_distances<true>(rows, panel, features), query, count))
+          continue;
+        const Tile tile = squared_distances<false>(rows, panel, features);
+        for (int64_t i = 0; i < count; ++i) keep_nearest(query + i, tile[i], point, candidates);
       }
     }
+  }
+
+  // A fused sum takes half the time. It differs from the plain one by under an epsilon for each feature, and
+  // by what underflows.
+  bool are_all_further(const Tile& fused, int64_t first_query, int64_t count) const {
+    using Limits = std::numeric_limits<double>;
+    const double margin = 1 + (4 * static_cast<double>(features) * Limits::epsilon());
+    int64_t further = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      const double limit = (least[first_query + i] * margin) + Limits::min();
+      for (const double distance : fused[i]) further += distance > limit ? 1 : 0;
+    }
+    return further == count * kPanelPoints;
   }
 
   void keep_nearest(int64_t query, const Tile::value_type& distances, int64_t first_point,

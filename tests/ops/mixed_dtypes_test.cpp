@@ -84,7 +84,7 @@ DEVICE_TEST("index_add: takes integers, exactly and wrapping as + does") {
     const Tensor ids = randint(0, 5, {3000});
     const Tensor source = randint(0, 100, {3000, 3}, {.dtype = dtype});
     const Tensor start = randint(0, 100, {5, 3}, {.dtype = dtype});
-    Tensor expected = start.clone();
+    const Tensor expected = start.clone();
     for (int64_t i = 0; i < ids.numel(); ++i) {
       Tensor row = expected.select(0, ids.data<int64_t>()[i]);
       row.copy_(row + source.select(0, i));

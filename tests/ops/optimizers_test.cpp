@@ -121,8 +121,9 @@ DEVICE_TEST("clip_grad_norm: matches f64 for any sizes and dtypes, in next to no
   const Tensor norm = clip_grad_norm(parameters, 500);
   CHECK(memory_stats(device).peak_bytes - before < 30'000);
   expect_rounded(norm, sqrt(squares));
-  for (size_t i = 0; i < parameters.size(); ++i)
+  for (size_t i = 0; i < parameters.size(); ++i) {
     expect_rounded(parameters[i].grad(), expected[i] * (500 / norm));
+  }
 }
 
 DEVICE_TEST("clip_grad_norm: is right at any scale, and makes no NaN") {

@@ -108,6 +108,34 @@ CPU_TEST("reference: nearest is the first least of sums in feature order, in bat
   });
 }
 
+CPU_TEST("reference: nearest tells apart sums that differ only in their rounding") {
+  constexpr int64_t kFeatures = 16;
+  for_each_seed(40, [&] {
+    // At the smallest scale the squares underflow.
+    for (const double scale : {1e-160, 1.0, 1e150}) {
+      std::vector<double> row = (randn({kFeatures}, {.dtype = f64}) * scale).to_vector<double>();
+      std::vector<double> points;
+      double least = kInf;
+      double nearest = 0;
+      // The same values in each order, among points that are far.
+      for (int64_t index = 0; index < 9 * kFeatures; ++index) {
+        const bool is_near = index % 9 == 0;
+        if (is_near) std::ranges::rotate(row, row.begin() + 1);
+        double distance = 0;
+        for (const double value : row) {
+          points.push_back(is_near ? value : 2 * value);
+          const double squared = points.back() * points.back();
+          distance += squared;
+        }
+        if (distance < least) nearest = static_cast<double>(index);
+        least = std::min(least, distance);
+      }
+      const Tensor origin = zeros({1, kFeatures}, {.dtype = f64});
+      expect_values(reference::nearest(origin, tensor(points).reshape({-1, kFeatures})), {nearest});
+    }
+  });
+}
+
 CPU_TEST("reference: bad arguments are refused") {
   const Tensor a = ones({4, 2});
   EXPECT_ERROR(reference::gmm(a, ones({2, 2, 2}), tensor({5, -1})),
