@@ -77,8 +77,9 @@ struct Search {
         }
         const double* panel = panels + (point * features);
         const int64_t count = std::min(kTileQueries, end - query);
-        if (screens && are_all_further(squared_distances<true>(rows, panel, features), query, count))
+        if (screens && are_all_further(squared_distances<true>(rows, panel, features), query, count)) {
           continue;
+        }
         const Tile tile = squared_distances<false>(rows, panel, features);
         for (int64_t i = 0; i < count; ++i) keep_nearest(query + i, tile[i], point, candidates);
       }
