@@ -15,7 +15,7 @@ if(BACKREEL_CUDA STREQUAL "AUTO")
   find_package(CUDAToolkit ${BACKREEL_OLDEST_CUDA} QUIET)
   if(CUDAToolkit_VERSION AND CUDAToolkit_VERSION VERSION_LESS BACKREEL_OLDEST_CUDA)
     message(WARNING "backreel: this build is CPU-only, because the GPU backend needs CUDA ${BACKREEL_OLDEST_CUDA} or "
-                    "later, but ${CUDAToolkit_NVCC_EXECUTABLE} is of ${CUDAToolkit_VERSION}. Delete ${CMAKE_BINARY_DIR} "
+                    "later, but the nvcc that it found is of ${CUDAToolkit_VERSION}. Delete ${CMAKE_BINARY_DIR} "
                     "and put a newer nvcc first in PATH, or pass -DBACKREEL_CUDA=OFF.")
     return()
   elseif(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)

@@ -14,13 +14,14 @@ include("$2/cmake/Cuda.cmake")
 END
 
 cmake=$1
+unset CUDACXX # Newer CMakes would take that compiler's toolkit.
 # CMake wraps a message's lines.
 configure() {
   "$cmake" -S "$work" -B "$work/$1" --log-level=WARNING -DBACKREEL_CUDA="$1" -DCUDAToolkit_ROOT="$work/cuda" "${@:2}" 2>&1 |
     tr -s ' \n' ' '
 }
 
-said=$(configure AUTO "${@:3}")
+said=$(configure AUTO "${@:3}") || { echo "$said" && exit 1; }
 echo "$said"
 [[ $said == *"CPU-only"*"needs CUDA 12.5 or later"*"is of 12.2.140"* && $said != *CPU-only*CPU-only* ]]
 
