@@ -86,6 +86,8 @@ endif()
 
 add_test(NAME old_nvcc COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/cuda/old_nvcc.sh ${CMAKE_COMMAND} ${PROJECT_SOURCE_DIR}
                                -G ${CMAKE_GENERATOR})
+# CMake 4.4.0 stops with an error of its own at any toolkit that it does not accept.
+set_tests_properties(old_nvcc PROPERTIES SKIP_REGULAR_EXPRESSION "Unknown CMake command ._CUDAToolkit_")
 # ptxas before 13.4 miscompiles a cp.async with any cache hint. And a read through the non-coherent cache may be
 # stale, or be moved ahead of the wait, in a kernel that starts while the one before it writes.
 add_test(NAME unsafe_instructions COMMAND grep -rnE "__ldg|__restrict|[.]nc[. ]|createpolicy|cache_hint"
