@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kBlockThreads, 4) check_pieces(const CheckUpda
   }
   bool takes = true;
   update.visit([&]<class T, class Grad>() {
-    for_each_run<kWarpThreads, 8>(
+    for_each_run<kWarpThreads, 16>(
         kernel.elements_of(update, piece), has_runs<T, Grad>(update),
         [&]<int Count>(int64_t first) { takes &= takes_run<T, Grad, Count>(update, first); });
   });

@@ -23,7 +23,7 @@ __device__ inline void copy_async(uint32_t destination, const void* source, int 
 }
 
 // As copy_async, for all 16 bytes. It takes no cache hint, for which ptxas before 13.4 can emit an illegal
-// instruction: Grid::read_once has the same effect.
+// instruction: Grid::read_once stands in for one.
 __device__ inline void copy_async(uint32_t destination, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source) : "memory");
 }

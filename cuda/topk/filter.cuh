@@ -37,10 +37,10 @@ class Filter {
     if (start_ == end_) return;
 
     // The first tiles arrive while the bar is worked out, but the sample must not queue behind them.
+    // Nothing further is prefetched: ties make a guess so slow that the L2 cache would have dropped it.
     const bool uses_sample = guesses && window_.size() > bundle_.capacity();
     if (uses_sample) draw_sample(sample(), scores_, bundle_);
     request_batch();
-    if (plan_.pieces == 1) prefetch_next_batch();
     const int64_t least_key = uses_sample ? guess_least_key(sample(), bundle_, plan_.pieces > 1) : 0;
     Bar bar(guesses && plan_.misleading_sample ? Bar::kAboveAllKeys : least_key, kernel_.largest);
 
