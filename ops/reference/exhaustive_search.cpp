@@ -86,7 +86,7 @@ struct Search {
     }
   }
 
-  // A fused sum takes half the time. It differs from the plain one by under an epsilon for each feature, and
+  // A fused sum is the quicker one. It differs from the plain one by under an epsilon for each feature, and
   // by what underflows.
   bool are_all_further(const Tile& fused, int64_t first_query, int64_t count) const {
     using Limits = std::numeric_limits<double>;
