@@ -1,12 +1,12 @@
-#include "sum_so_far.h"
+#include "autograd/accumulated_grad.h"
 
 #include <atomic>
 #include <utility>
 
-#include "apply.h"
-#include "copy.h"
-#include "copy_kernel.h"
-#include "tensor_impl.h"
+#include "core/kernels/copy.h"
+#include "core/tensor/apply.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/tensor_impl.h"
 
 namespace backreel::detail {
 

@@ -6,17 +6,17 @@
 namespace backreel::detail {
 
 // The dtype in which the running pass sums this input's gradient. A gradient may be returned in it.
-DType sum_dtype(const BackwardContext& context, size_t input);
+DType accumulation_dtype(const BackwardContext& context, size_t input);
 
 // These remove from the pass the gradient that later consumers have sent to the input, and the backward
 // function must return it plus its own. They give an undefined tensor where there is none.
 
 // Only a sum that is contiguous and of `dtype`, by default the input's, and that the pass keeps in that
 // dtype.
-Tensor take_sum_so_far(const BackwardContext& context, size_t input);
-Tensor take_sum_so_far(const BackwardContext& context, size_t input, DType dtype);
+Tensor take_accumulated_grad(const BackwardContext& context, size_t input);
+Tensor take_accumulated_grad(const BackwardContext& context, size_t input, DType dtype);
 // Any sum, made spare and of the sum's dtype. Adding to a part of it then costs no more than the part.
-Tensor take_spare_sum(const BackwardContext& context, size_t input);
+Tensor take_spare_accumulated_grad(const BackwardContext& context, size_t input);
 
 // Whether the tensor can be written to, or kept, without anyone else seeing it or paying for it.
 // A sum that is not spare must be left as it is.

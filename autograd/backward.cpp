@@ -5,15 +5,15 @@
 #include <span>
 #include <utility>
 
-#include "captured_grads.h"
-#include "checks.h"
-#include "claim.h"
-#include "copy.h"
-#include "pass.h"
-#include "pass_watcher.h"
-#include "segment.h"
-#include "span.h"
-#include "sum_so_far.h"
+#include "autograd/accumulated_grad.h"
+#include "autograd/claim.h"
+#include "autograd/graph/captured_grads.h"
+#include "autograd/pass.h"
+#include "autograd/pass_watcher.h"
+#include "autograd/segment.h"
+#include "core/profiler/span.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/copy.h"
 
 namespace backreel {
 namespace {
@@ -29,17 +29,17 @@ void deliver(const std::shared_ptr<Record>& record, Tensor grad) {
   leaf.grad.add(std::move(grad), leaf.grad_dtype);
 }
 
-void send(PendingGrads& pending, const Edge& edge, Tensor grad, DType sum_dtype) {
+void send(PendingGrads& pending, const Edge& edge, Tensor grad, DType accumulation_dtype) {
   if (grad.requires_grad()) grad = grad.detach();
-  accumulate(pending.at(edge), std::move(grad), sum_dtype);
+  accumulate(pending.at(edge), std::move(grad), accumulation_dtype);
 }
 
-void check_gradient(const Record& record, size_t input, const Tensor& grad, DType sum_dtype) {
+void check_gradient(const Record& record, size_t input, const Tensor& grad, DType accumulation_dtype) {
   const Edge& edge = record.inputs[input];
   const Signature& wanted = signature_at(edge);
   const TensorImpl& got = TensorImpl::of(grad);
   if (got.shape == wanted.shape && got.storage->device == wanted.device &&
-      (got.dtype == wanted.dtype || got.dtype == sum_dtype)) {
+      (got.dtype == wanted.dtype || got.dtype == accumulation_dtype)) {
     return;
   }
   const DType collected = grad_dtype_at(edge);
@@ -66,9 +66,9 @@ void replay(const Record& record, const Rule& rule, std::span<Tensor> grads, Pen
     Tensor grad = std::move(results[input]);
     const Edge& edge = record.inputs[input];
     if (!edge.record || !grad.defined()) continue;
-    const DType sum_dtype = pending.sum_dtype(edge);
-    check_gradient(record, input, grad, sum_dtype);
-    send(pending, edge, std::move(grad), sum_dtype);
+    const DType accumulation_dtype = pending.accumulation_dtype(edge);
+    check_gradient(record, input, grad, accumulation_dtype);
+    send(pending, edge, std::move(grad), accumulation_dtype);
   }
 }
 

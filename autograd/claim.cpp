@@ -1,6 +1,6 @@
-#include "claim.h"
+#include "autograd/claim.h"
 
-#include "segment.h"
+#include "autograd/segment.h"
 
 namespace backreel::detail {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <mutex>
 
-#include "tape.h"
+#include "autograd/tape.h"
 
 namespace backreel::detail {
 

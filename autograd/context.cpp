@@ -2,10 +2,10 @@
 
 #include <utility>
 
-#include "checks.h"
-#include "copy.h"
-#include "pass.h"
-#include "sum_so_far.h"
+#include "autograd/accumulated_grad.h"
+#include "autograd/pass.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/copy.h"
 
 namespace backreel {
 namespace {
@@ -52,29 +52,29 @@ DType BackwardContext::grad_dtype(size_t input) const {
   return grad_dtype_at(needed_edge(turn_, "gradient dtype", input));
 }
 
-DType detail::sum_dtype(const BackwardContext& context, size_t input) {
+DType detail::accumulation_dtype(const BackwardContext& context, size_t input) {
   const Turn& turn = Turn::of(context);
-  return turn.pending.sum_dtype(needed_edge(turn, "gradient dtype", input));
+  return turn.pending.accumulation_dtype(needed_edge(turn, "gradient dtype", input));
 }
 
-Tensor detail::take_sum_so_far(const BackwardContext& context, size_t input) {
+Tensor detail::take_accumulated_grad(const BackwardContext& context, size_t input) {
   const Edge& edge = edge_of(Turn::of(context), input);
-  return edge.record ? take_sum_so_far(context, input, signature_at(edge).dtype) : Tensor{};
+  return edge.record ? take_accumulated_grad(context, input, signature_at(edge).dtype) : Tensor{};
 }
 
-Tensor detail::take_sum_so_far(const BackwardContext& context, size_t input, DType dtype) {
+Tensor detail::take_accumulated_grad(const BackwardContext& context, size_t input, DType dtype) {
   const Turn& turn = Turn::of(context);
   const Edge& edge = needed_edge(turn, "sum", input);
   Tensor& sum = turn.pending.at(edge);
-  const bool is_plain =
-      sum.defined() && sum.is_contiguous() && sum.dtype() == dtype && turn.pending.sum_dtype(edge) == dtype;
+  const bool is_plain = sum.defined() && sum.is_contiguous() && sum.dtype() == dtype &&
+                        turn.pending.accumulation_dtype(edge) == dtype;
   return is_plain ? std::exchange(sum, {}) : Tensor{};
 }
 
-Tensor detail::take_spare_sum(const BackwardContext& context, size_t input) {
+Tensor detail::take_spare_accumulated_grad(const BackwardContext& context, size_t input) {
   const Turn& turn = Turn::of(context);
   const Edge& edge = needed_edge(turn, "sum", input);
-  const DType dtype = turn.pending.sum_dtype(edge);
+  const DType dtype = turn.pending.accumulation_dtype(edge);
   Tensor sum = std::exchange(turn.pending.at(edge), {});
   if (sum.defined() && (sum.dtype() != dtype || !is_spare(sum))) return copy_of(sum, dtype, sum.device());
   return sum;

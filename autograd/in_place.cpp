@@ -1,10 +1,10 @@
-#include "in_place.h"
+#include "autograd/in_place.h"
 
-#include "copy.h"
-#include "grad_mode.h"
-#include "layout.h"
-#include "span.h"
-#include "tensor_impl.h"
+#include "autograd/grad_mode.h"
+#include "core/profiler/span.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/tensor_impl.h"
 
 namespace backreel {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "checks.h"
+#include "core/tensor/checks.h"
 
 namespace backreel::detail {
 

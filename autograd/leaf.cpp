@@ -1,10 +1,10 @@
 #include <backreel/tensor.h>
 
-#include "captured_grads.h"
-#include "checks.h"
-#include "copy.h"
-#include "span.h"
-#include "tape.h"
+#include "autograd/graph/captured_grads.h"
+#include "autograd/tape.h"
+#include "core/profiler/span.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/copy.h"
 
 namespace backreel {
 namespace {

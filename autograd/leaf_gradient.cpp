@@ -1,26 +1,27 @@
-#include "leaf_gradient.h"
+#include "autograd/leaf_gradient.h"
 
 #include <utility>
 
-#include "apply.h"
-#include "checks.h"
-#include "copy.h"
-#include "copy_kernel.h"
-#include "sum_so_far.h"
+#include "autograd/accumulated_grad.h"
+#include "core/kernels/copy.h"
+#include "core/tensor/apply.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/copy.h"
 
 namespace backreel::detail {
 
 void LeafGradient::add(Tensor term, DType dtype) {
   const bool is_wide = is_16_bit_float(dtype) && (is_long_sum() || term.dtype() == f32);
   if (is_wide) widen();
-  const DType sum_dtype = is_wide ? f32 : dtype;
+  const DType accumulation_dtype = is_wide ? f32 : dtype;
   Tensor& sum = is_wide ? wide : shown;
   if (sum.defined()) {
-    accumulate(sum, std::move(term), sum_dtype);
-    has_two_terms = is_16_bit_float(sum_dtype);
+    accumulate(sum, std::move(term), accumulation_dtype);
+    has_two_terms = is_16_bit_float(accumulation_dtype);
   } else {
-    sum = term.dtype() == sum_dtype && is_spare(term) ? std::move(term)
-                                                      : copy_of(term, sum_dtype, term.device());
+    sum = term.dtype() == accumulation_dtype && is_spare(term)
+              ? std::move(term)
+              : copy_of(term, accumulation_dtype, term.device());
   }
 }
 

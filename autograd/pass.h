@@ -5,10 +5,10 @@
 #include <span>
 #include <vector>
 
-#include "checks.h"
-#include "override.h"
-#include "span.h"
-#include "tape.h"
+#include "autograd/tape.h"
+#include "core/profiler/span.h"
+#include "core/tensor/checks.h"
+#include "core/util/override.h"
 
 namespace backreel::detail {
 
@@ -40,7 +40,7 @@ class PendingGrads {
   Tensor& at(const Edge& edge) { return grads_[slot_of(edge)]; }
 
   // Two terms are rounded only once anyway, so it takes a third to make a 16-bit sum an f32 one.
-  DType sum_dtype(const Edge& edge) {
+  DType accumulation_dtype(const Edge& edge) {
     const DType dtype = grad_dtype_at(edge);
     return is_16_bit_float(dtype) && terms_[slot_of(edge)] > 2 ? f32 : dtype;
   }

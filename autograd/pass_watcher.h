@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pass.h"
+#include "autograd/pass.h"
 
 namespace backreel::detail {
 

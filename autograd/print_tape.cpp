@@ -4,10 +4,10 @@
 #include <ostream>
 #include <unordered_map>
 
-#include "checks.h"
-#include "claim.h"
-#include "table.h"
-#include "tape.h"
+#include "autograd/claim.h"
+#include "autograd/tape.h"
+#include "core/tensor/checks.h"
+#include "core/util/table.h"
 
 namespace backreel {
 namespace {

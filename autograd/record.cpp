@@ -4,11 +4,11 @@
 #include <span>
 #include <utility>
 
-#include "checks.h"
-#include "grad_mode.h"
-#include "record_one.h"
-#include "segment.h"
-#include "tape.h"
+#include "autograd/grad_mode.h"
+#include "autograd/record_one.h"
+#include "autograd/segment.h"
+#include "autograd/tape.h"
+#include "core/tensor/checks.h"
 
 namespace backreel {
 namespace {

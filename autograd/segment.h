@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "tape.h"
+#include "autograd/tape.h"
 
 // How the tape meets checkpoints. A segment is one call of a checkpointed function, and its records keep
 // their place in it instead of a rule.

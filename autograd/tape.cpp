@@ -1,11 +1,11 @@
-#include "tape.h"
+#include "autograd/tape.h"
 
 #include <algorithm>
 #include <atomic>
 #include <queue>
 
-#include "checks.h"
-#include "span.h"
+#include "core/profiler/span.h"
+#include "core/tensor/checks.h"
 
 namespace backreel::detail {
 namespace {

@@ -9,11 +9,11 @@
 #include <string>
 #include <vector>
 
-#include "fork.h"
-#include "leaf_gradient.h"
-#include "small_array.h"
-#include "storage_version.h"
-#include "tensor_impl.h"
+#include "autograd/leaf_gradient.h"
+#include "autograd/small_array.h"
+#include "core/tensor/storage_version.h"
+#include "core/tensor/tensor_impl.h"
+#include "core/util/fork.h"
 
 namespace backreel::detail {
 

@@ -1,6 +1,11 @@
 # All that `cmake --install` needs.
 add_custom_target(backreel_installed)
 
+# Private includes are written from the root. tests/layers.sh checks where they point.
+add_library(backreel_private_headers INTERFACE)
+target_include_directories(backreel_private_headers INTERFACE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/core/include)
+target_compile_definitions(backreel_private_headers INTERFACE BACKREEL_WITH_CUDA=$<BOOL:${BACKREEL_WITH_CUDA}>)
+
 # The language and warnings for all of the project's own code.
 function(backreel_strict target)
   set_target_properties(${target} PROPERTIES CXX_STANDARD 20 CXX_STANDARD_REQUIRED ON CXX_EXTENSIONS OFF
@@ -63,11 +68,17 @@ function(backreel_public_headers library)
   endif()
 endfunction()
 
-# A part of the library. It sees only its own headers and those of the targets that it links, which keeps
-# includes pointing one way.
+# The sources of this folder that match any of the patterns.
+function(backreel_glob variable)
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+  set(${variable} ${sources} PARENT_SCOPE)
+endfunction()
+
+# A part of the library. Of the public headers it sees core's, and those that it adds.
 function(backreel_module target)
   add_library(${target} OBJECT ${ARGN})
   backreel_library_code(${target})
+  target_link_libraries(${target} PRIVATE backreel_private_headers)
   target_sources(backreel PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 

@@ -2,8 +2,8 @@
 function(backreel_distributed_module target)
   add_library(${target} OBJECT EXCLUDE_FROM_ALL ${ARGN})
   backreel_library_code(${target})
-  target_include_directories(${target} PRIVATE . include ${PROJECT_SOURCE_DIR}/ops ${PROJECT_SOURCE_DIR}/ops/include)
-  target_link_libraries(${target} PRIVATE backreel_autograd_headers)
+  target_include_directories(${target} PRIVATE include ../autograd/include ../ops/include)
+  target_link_libraries(${target} PRIVATE backreel_private_headers)
 endfunction()
 
 backreel_distributed_module(backreel_ranks
@@ -33,7 +33,6 @@ backreel_public_headers(backreel_distributed)
 
 if(BACKREEL_WITH_NCCL)
   backreel_distributed_module(backreel_nccl nccl/gpu_collectives.cpp)
-  target_include_directories(backreel_nccl PRIVATE ${PROJECT_SOURCE_DIR}/cuda)
   target_link_libraries(backreel_nccl PRIVATE NCCL::nccl CUDA::cudart_static)
   target_sources(backreel_distributed PRIVATE $<TARGET_OBJECTS:backreel_nccl>)
   target_link_libraries(backreel_distributed PRIVATE NCCL::nccl CUDA::cudart_static)

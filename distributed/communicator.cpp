@@ -1,12 +1,12 @@
 #include <backreel/autograd.h>
 #include <backreel/distributed.h>
 
-#include "copy.h"
-#include "flat.h"
-#include "group.h"
-#include "in_place.h"
-#include "launcher.h"
-#include "span.h"
+#include "autograd/in_place.h"
+#include "core/profiler/span.h"
+#include "core/tensor/copy.h"
+#include "distributed/flat.h"
+#include "distributed/group.h"
+#include "distributed/launcher.h"
 
 namespace backreel {
 namespace {

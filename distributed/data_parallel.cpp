@@ -1,7 +1,7 @@
 #include <backreel/distributed.h>
 
-#include "copy.h"
-#include "exchange.h"
+#include "core/tensor/copy.h"
+#include "distributed/exchange.h"
 
 namespace backreel {
 namespace {

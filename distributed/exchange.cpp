@@ -1,11 +1,11 @@
-#include "exchange.h"
+#include "distributed/exchange.h"
 
 #include <backreel/elementwise.h>
 
-#include "copy.h"
-#include "flat.h"
-#include "span.h"
-#include "sum_so_far.h"
+#include "autograd/accumulated_grad.h"
+#include "core/profiler/span.h"
+#include "core/tensor/copy.h"
+#include "distributed/flat.h"
 
 namespace backreel::detail {
 namespace {
@@ -78,7 +78,7 @@ void Exchange::begin(const Records& records) {
   for (size_t i = 0; i < gradients_.size(); ++i) {
     const Tensor& parameter = replica_.parameters()[i];
     gradients_[i].terms = latest[gradients_.size() + i];
-    if (parameter.requires_grad()) bytes[i] = parameter.numel() * element_size(sum_dtype(i));
+    if (parameter.requires_grad()) bytes[i] = parameter.numel() * element_size(accumulation_dtype(i));
   }
   latest.resize(gradients_.size());
   part_ = std::make_unique<Group::Part>(replica_.group(), collectives);
@@ -91,7 +91,7 @@ void Exchange::begin(const Records& records) {
 }
 
 // As in a leaf, a third term makes a 16-bit sum an f32 one. So does a third GPU, since NCCL rounds at each.
-DType Exchange::sum_dtype(size_t index) const {
+DType Exchange::accumulation_dtype(size_t index) const {
   const DType dtype = grad_dtype_at(edge_to(replica_.parameters()[index]));
   const bool has_third_gpu = replica_.device().is_cuda() && replica_.group().seat().size > 2;
   return gradients_[index].terms > 2 || has_third_gpu ? wide_dtype(dtype) : dtype;
@@ -121,7 +121,7 @@ void Exchange::send(const Bucket& bucket, PendingGrads* pending) {
 Tensor Exchange::own_term(size_t index, PendingGrads* pending) {
   const Tensor& parameter = replica_.parameters()[index];
   const double weight = replica_.weight();
-  const DType dtype = sum_dtype(index);
+  const DType dtype = accumulation_dtype(index);
   const LeafGradient earlier = grad_to_add_to(parameter);
   Tensor fresh = gradients_[index].is_in_pass ? std::exchange(pending->at(edge_to(parameter)), {}) : Tensor{};
   Tensor term;

@@ -3,9 +3,9 @@
 #include <memory>
 #include <unordered_map>
 
-#include "buckets.h"
-#include "pass_watcher.h"
-#include "replica.h"
+#include "autograd/pass_watcher.h"
+#include "distributed/buckets.h"
+#include "distributed/replica.h"
 
 namespace backreel::detail {
 
@@ -33,7 +33,7 @@ class Exchange final : public PassWatcher {
 
   void find_turns(const Records& records);
   void check_left_alone(size_t index) const;
-  DType sum_dtype(size_t index) const;
+  DType accumulation_dtype(size_t index) const;
   void send(const Bucket& bucket, PendingGrads* pending);
   Tensor own_term(size_t index, PendingGrads* pending);
 

@@ -3,7 +3,7 @@
 #include <optional>
 #include <utility>
 
-#include "network.h"
+#include "distributed/network.h"
 
 // Which rank has which GPU.
 namespace backreel::detail {

@@ -1,10 +1,10 @@
-#include "group.h"
+#include "distributed/group.h"
 
 #include <algorithm>
 #include <sstream>
 
-#include "capture.h"
-#include "gpus.h"
+#include "core/runtime/capture.h"
+#include "distributed/gpus.h"
 
 namespace backreel::detail {
 namespace {

@@ -3,7 +3,7 @@
 #include <array>
 #include <optional>
 
-#include "network.h"
+#include "distributed/network.h"
 
 namespace backreel::detail {
 

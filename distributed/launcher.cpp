@@ -1,4 +1,4 @@
-#include "launcher.h"
+#include "distributed/launcher.h"
 
 #include <charconv>
 #include <cstdlib>

@@ -3,7 +3,7 @@
 #include <memory>
 #include <optional>
 
-#include "checks.h"
+#include "core/tensor/checks.h"
 
 // What mpirun, srun and their like tell a process through its environment.
 namespace backreel::detail {

@@ -1,5 +1,5 @@
-#include "copy.h"
-#include "network.h"
+#include "core/tensor/copy.h"
+#include "distributed/network.h"
 
 namespace backreel::detail {
 namespace {

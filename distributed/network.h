@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "checks.h"
+#include "core/tensor/checks.h"
 
 // What MPI and NCCL do for us. The ranks have agreed on each call beforehand.
 namespace backreel::detail {

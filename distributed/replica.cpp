@@ -1,13 +1,13 @@
-#include "replica.h"
+#include "distributed/replica.h"
 
 #include <backreel/creation.h>
 
 #include <cmath>
 
-#include "capture.h"
-#include "in_place.h"
-#include "parameters.h"
-#include "tape.h"
+#include "autograd/in_place.h"
+#include "autograd/tape.h"
+#include "core/runtime/capture.h"
+#include "ops/optim/parameters.h"
 
 namespace backreel::detail {
 namespace {

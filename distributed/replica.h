@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "group.h"
+#include "distributed/group.h"
 
 namespace backreel::detail {
 

@@ -22,7 +22,7 @@ set(trainer_sources
 list(TRANSFORM trainer_sources PREPEND train_language_model/)
 add_library(language_model STATIC ${trainer_sources})
 backreel_strict(language_model)
-target_include_directories(language_model PUBLIC train_language_model ${PROJECT_SOURCE_DIR}/distributed/include)
+target_include_directories(language_model PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/distributed/include)
 target_link_libraries(language_model PUBLIC backreel::backreel PRIVATE CLI11::CLI11)
 # Optimising CLI11's templates would only slow the build.
 set_source_files_properties(train_language_model/flags.cpp PROPERTIES COMPILE_OPTIONS -O0)
@@ -39,5 +39,6 @@ add_custom_command(OUTPUT own_text.cpp
 
 backreel_program(train_language_model train_language_model/main.cpp train_language_model/setup.cpp
                  ${CMAKE_CURRENT_BINARY_DIR}/own_text.cpp)
+target_include_directories(train_language_model PRIVATE train_language_model)
 target_link_libraries(train_language_model PRIVATE language_model backreel_best_world)
 backreel_install_program(train_language_model)

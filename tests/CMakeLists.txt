@@ -1,21 +1,20 @@
 add_library(test_files STATIC support/test_files.cpp)
 backreel_strict(test_files)
-target_include_directories(test_files PUBLIC support)
-target_compile_definitions(test_files PRIVATE BACKREEL_SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/files/samples")
+target_include_directories(test_files PUBLIC ${PROJECT_SOURCE_DIR})
+target_compile_definitions(test_files PRIVATE BACKREEL_SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/core/files/samples")
 add_subdirectory(fuzz)
 
 add_library(test_support STATIC support/expect.cpp support/inputs.cpp)
 backreel_strict(test_support)
-target_link_libraries(test_support PUBLIC backreel::reference backreel_kernel_contracts doctest::doctest test_files)
+target_link_libraries(test_support PUBLIC backreel::reference backreel_private_headers doctest::doctest test_files)
 # The time goes into the library, so optimising the tests themselves would only slow the build.
 target_compile_options(test_support PUBLIC -O0)
 target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
 
-file(GLOB test_sources CONFIGURE_DEPENDS
-  api/*_test.cpp core/*_test.cpp files/*_test.cpp autograd/*_test.cpp ops/*_test.cpp cpu/*_test.cpp cuda/*_test.cpp
+file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS
+  api/*_test.cpp core/*_test.cpp autograd/*_test.cpp ops/*_test.cpp cuda/*_test.cpp
   stress/*.cpp distributed/world_of_one_test.cpp)
 backreel_program(backreel_tests main.cpp support/host_heap.cpp ${test_sources})
-target_include_directories(backreel_tests PRIVATE ${PROJECT_SOURCE_DIR}/cuda ${PROJECT_SOURCE_DIR}/distributed)
 target_link_libraries(backreel_tests PRIVATE test_support backreel_world_of_one nlohmann_json::nlohmann_json
                                              dlpack::dlpack Eigen3::Eigen OpenMP::OpenMP_CXX)
 target_precompile_headers(backreel_tests PRIVATE support/standard_headers.h)
@@ -49,14 +48,13 @@ set_tests_properties(cuda_quick cuda_debug_memory cuda_slow PROPERTIES
 
 if(BACKREEL_BUILD_TOOLS)
   target_sources(backreel_tests PRIVATE tools/check_test.cpp tools/false_passes_test.cpp tools/json_test.cpp)
-  target_include_directories(backreel_tests PRIVATE ${PROJECT_SOURCE_DIR}/tools)
   target_link_libraries(backreel_tests PRIVATE checker)
 
-  backreel_program(copy_tensors files/copy_tensors.cpp)
+  backreel_program(copy_tensors core/files/copy_tensors.cpp)
   target_compile_options(copy_tensors PRIVATE -O0)
   add_dependencies(test_programs backreel-check copy_tensors)
   # Through env, which finds the Python of the moment, and says so where there is none.
-  add_test(NAME exchange_with_python COMMAND env python3 ${CMAKE_CURRENT_SOURCE_DIR}/files/exchange_with_python.py
+  add_test(NAME exchange_with_python COMMAND env python3 ${CMAKE_CURRENT_SOURCE_DIR}/core/files/exchange_with_python.py
                                              $<TARGET_FILE:copy_tensors> $<TARGET_FILE:backreel-check>)
   set_tests_properties(exchange_with_python PROPERTIES SKIP_REGULAR_EXPRESSION "^Skipped: ;env: .*python3")
 endif()
@@ -64,7 +62,6 @@ endif()
 if(BACKREEL_BUILD_EXAMPLES)
   file(GLOB example_test_sources CONFIGURE_DEPENDS bench/*_test.cpp examples/*_test.cpp)
   target_sources(backreel_tests PRIVATE ${example_test_sources})
-  target_include_directories(backreel_tests PRIVATE ${PROJECT_SOURCE_DIR}/examples)
   target_link_libraries(backreel_tests PRIVATE benchmarks language_model backreel_world_of_one)
   add_dependencies(test_programs backreel_bench train_language_model ${BACKREEL_SHORT_EXAMPLES})
 
@@ -79,22 +76,23 @@ if(BACKREEL_BUILD_EXAMPLES)
   add_test(NAME trainer_checkpoints
            COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/examples/trainer_checkpoints.sh $<TARGET_FILE:train_language_model>)
   add_test(NAME bench_program COMMAND backreel_bench gmm --case tiny --device cpu)
-  add_test(NAME cpu_settings COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/cpu/settings.sh $<TARGET_FILE:backreel_bench>)
+  add_test(NAME cpu_settings COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/core/cpu/settings.sh $<TARGET_FILE:backreel_bench>)
   add_test(NAME readme_snippet
            COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/examples/readme_snippet.sh ${PROJECT_SOURCE_DIR})
 endif()
 
-add_test(NAME old_nvcc COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/cuda/old_nvcc.sh ${CMAKE_COMMAND} ${PROJECT_SOURCE_DIR}
-                               -G ${CMAKE_GENERATOR})
+add_test(NAME old_nvcc COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/cuda/runtime/old_nvcc.sh ${CMAKE_COMMAND}
+                               ${PROJECT_SOURCE_DIR} -G ${CMAKE_GENERATOR})
 # CMake 4.4.0 stops with an error of its own at any toolkit that it does not accept.
 set_tests_properties(old_nvcc PROPERTIES SKIP_REGULAR_EXPRESSION "Unknown CMake command ._CUDAToolkit_")
 # ptxas before 13.4 miscompiles a cp.async with any cache hint. And a read through the non-coherent cache may be
 # stale, or be moved ahead of the wait, in a kernel that starts while the one before it writes.
 add_test(NAME unsafe_instructions COMMAND grep -rnE "__ldg|__restrict|[.]nc[. ]|createpolicy|cache_hint"
                                           ${PROJECT_SOURCE_DIR}/cuda ${PROJECT_SOURCE_DIR}/core/kernels
-                                          ${PROJECT_SOURCE_DIR}/ops/kernels)
+                                          ${PROJECT_SOURCE_DIR}/ops)
 set_tests_properties(unsafe_instructions PROPERTIES PASS_REGULAR_EXPRESSION "^\n?$")
 
+add_test(NAME layers COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/layers.sh ${PROJECT_SOURCE_DIR})
 add_test(NAME faults_fit_the_sources COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/faults/plant_faults.sh)
 
 add_subdirectory(distributed)

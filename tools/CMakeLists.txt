@@ -4,8 +4,8 @@ add_library(checker STATIC
   check/program.cpp check/ranking.cpp check/source.cpp check/token_shift.cpp check/topk.cpp check/verdict.cpp)
 backreel_strict(checker)
 # It lists npy files and words its findings with the library's own internals.
-target_link_libraries(checker PRIVATE backreel::reference backreel_autograd_headers CLI11::CLI11
-                                      nlohmann_json::nlohmann_json)
+target_link_libraries(checker PUBLIC backreel_private_headers
+                              PRIVATE backreel::reference CLI11::CLI11 nlohmann_json::nlohmann_json)
 # The time goes into the library, and optimising these templates would only slow the build.
 set_source_files_properties(check/flags.cpp check/json.cpp PROPERTIES COMPILE_OPTIONS -O0)
 

@@ -4,8 +4,8 @@
 #include <iomanip>
 #include <ostream>
 
-#include "comparison.h"
-#include "table.h"
+#include "autograd/check/comparison.h"
+#include "core/util/table.h"
 
 namespace backreel {
 

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <cmath>
 
-#include "comparison.h"
-#include "copy.h"
-#include "magnitudes.h"
-#include "simulated_rounding.h"
-#include "tensor_impl.h"
-#include "trial.h"
+#include "autograd/check/comparison.h"
+#include "autograd/check/gradcheck_runner.h"
+#include "autograd/check/magnitudes.h"
+#include "autograd/check/simulated_rounding.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/tensor_impl.h"
 
 namespace backreel {
 namespace {
@@ -44,14 +44,14 @@ class Comparison {
         expected_(std::move(expected)),
         precision_(precision) {
     constexpr double kQuantile = 2.0 / 3;  // Of normal values, that is their rms.
-    constexpr double kLeastShareOfWhole = 1.0 / 32;
+    constexpr double kMinShareOfWhole = 1.0 / 32;
     check_comparable(check, actual_, expected_);
     values_ = expected_.to_vector<double>();
     bias_variances_.resize(parts_of(expected_));
     const double overall = Magnitudes(expected_, kQuantile).typical();
     for (int64_t part = 0; part < parts(); ++part) {
       Magnitudes magnitudes(parts() == 1 ? expected_ : narrow(expected_, 0, part, 1), kQuantile);
-      magnitudes.raise_typical_to(overall * kLeastShareOfWhole);
+      magnitudes.raise_typical_to(overall * kMinShareOfWhole);
       for (int64_t i = part * part_size(); i < (part + 1) * part_size(); ++i) {
         allowed_.push_back(magnitudes.allowance(precision, values_[i]));
       }
@@ -137,11 +137,11 @@ CheckReport report_of(const std::vector<Comparison>& comparisons) {
 }
 
 // The output and then the gradients, or nothing if the function refuses the rounded values.
-Tensors rounded_results(const Trial& trial, Tensors inputs, const Tensor& grad_output, DType dtype,
+Tensors rounded_results(const GradcheckRunner& trial, Tensors inputs, const Tensor& grad_output, DType dtype,
                         int sample) try {
   SimulatedRounding rounding(dtype, sample);
   for (Tensor& input : inputs) input = rounding.nudged(input);
-  Trial::Outcome outcome = trial.forward_and_backward(inputs, rounding.nudged(grad_output));
+  GradcheckRunner::Outcome outcome = trial.forward_and_backward(inputs, rounding.nudged(grad_output));
   outcome.grads.insert(outcome.grads.begin(), outcome.output);
   return outcome.grads;
 } catch (const Error&) {
@@ -151,8 +151,8 @@ Tensors rounded_results(const Trial& trial, Tensors inputs, const Tensor& grad_o
 }  // namespace
 
 CheckReport compare_with_cpu(const Function& function, const Tensors& inputs) {
-  const Trial trial(check, function, inputs);
-  const Trial::Outcome actual = trial.forward_and_backward(inputs);
+  const GradcheckRunner trial(check, function, inputs);
+  const GradcheckRunner::Outcome actual = trial.forward_and_backward(inputs);
 
   DType narrowest = actual.output.dtype();
   Tensors wide;
@@ -161,7 +161,7 @@ CheckReport compare_with_cpu(const Function& function, const Tensors& inputs) {
     wide.push_back(on_cpu_in_f64(input));
   }
 
-  Trial::Outcome expected;
+  GradcheckRunner::Outcome expected;
   try {
     expected = trial.forward_and_backward(wide, actual.grad_output);
   } catch (const Error& error) {

@@ -1,14 +1,14 @@
-#include "comparison.h"
+#include "autograd/check/comparison.h"
 
 #include <algorithm>
 #include <cmath>
 #include <iomanip>
 #include <span>
 
-#include "capture.h"
-#include "copy.h"
-#include "magnitudes.h"
-#include "pieces.h"
+#include "autograd/check/magnitudes.h"
+#include "core/runtime/capture.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/pieces.h"
 
 namespace backreel::detail {
 namespace {

@@ -5,7 +5,7 @@
 #include <functional>
 #include <string>
 
-#include "checks.h"
+#include "core/tensor/checks.h"
 
 namespace backreel::detail {
 

@@ -1,4 +1,4 @@
-#include "finite_differences.h"
+#include "autograd/check/finite_differences.h"
 
 #include <backreel/autograd.h>
 #include <backreel/creation.h>
@@ -11,9 +11,9 @@
 #include <optional>
 #include <span>
 
-#include "copy.h"
-#include "magnitudes.h"
-#include "tensor_impl.h"
+#include "autograd/check/magnitudes.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/tensor_impl.h"
 
 namespace backreel::detail {
 namespace {
@@ -99,8 +99,8 @@ Estimate best_estimate(std::span<const Secants> steps, double least_noise, doubl
 
 }  // namespace
 
-FiniteDifferences::FiniteDifferences(const Checks& check, const Trial& trial, const Tensors& inputs,
-                                     const Trial::Outcome& outcome)
+FiniteDifferences::FiniteDifferences(const Checks& check, const GradcheckRunner& trial, const Tensors& inputs,
+                                     const GradcheckRunner::Outcome& outcome)
     : check_(check),
       trial_(trial),
       inputs_(inputs),

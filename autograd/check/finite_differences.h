@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "trial.h"
+#include "autograd/check/gradcheck_runner.h"
 
 namespace backreel::detail {
 
@@ -13,8 +13,8 @@ class FiniteDifferences {
   static constexpr double kRtol = 1e-4;
 
   // The inputs are f64, and are written to while slopes are taken.
-  FiniteDifferences(const Checks& check, const Trial& trial, const Tensors& inputs,
-                    const Trial::Outcome& outcome);
+  FiniteDifferences(const Checks& check, const GradcheckRunner& trial, const Tensors& inputs,
+                    const GradcheckRunner::Outcome& outcome);
 
   struct Slopes {
     Tensor values;
@@ -42,7 +42,7 @@ class FiniteDifferences {
   std::vector<double> output_at(const Tensor& element, double centre, double moved) const;
 
   Checks check_;
-  const Trial& trial_;
+  const GradcheckRunner& trial_;
   const Tensors& inputs_;
   std::vector<double> output_, weights_;
   Tensors grads_;

@@ -2,12 +2,12 @@
 
 #include <cmath>
 
-#include "comparison.h"
-#include "copy.h"
-#include "finite_differences.h"
-#include "layout.h"
-#include "tensor_impl.h"
-#include "trial.h"
+#include "autograd/check/comparison.h"
+#include "autograd/check/finite_differences.h"
+#include "autograd/check/gradcheck_runner.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/tensor_impl.h"
 
 namespace backreel {
 namespace {
@@ -38,7 +38,8 @@ Tensor in_f64(const Tensor& input) {
   return repeats_elements(input) ? f64_copy_with_gaps(input) : f64_copy_with(input.strides(), input);
 }
 
-Tensors grads_from_strided(const Trial& trial, const Tensors& inputs, const Tensor& grad_output) try {
+Tensors grads_from_strided(const GradcheckRunner& trial, const Tensors& inputs,
+                           const Tensor& grad_output) try {
   return trial.forward_and_backward(inputs, f64_copy_with_gaps(grad_output)).grads;
 } catch (const Error& error) {
   check.fail("backward failed on a strided gradient, as sum sends (take contiguous() of it): ", error.what());
@@ -47,7 +48,7 @@ Tensors grads_from_strided(const Trial& trial, const Tensors& inputs, const Tens
 }  // namespace
 
 CheckReport gradcheck(const Function& function, const Tensors& inputs) {
-  const Trial trial(check, function, inputs);
+  const GradcheckRunner trial(check, function, inputs);
   check.that(!trial.checked().empty(), "at least one input must be a float tensor, but none is");
   Tensors wide;
   bool widened = false;
@@ -56,7 +57,7 @@ CheckReport gradcheck(const Function& function, const Tensors& inputs) {
     widened = widened || (input.defined() && input.dtype() != wide.back().dtype());
   }
 
-  Trial::Outcome outcome;
+  GradcheckRunner::Outcome outcome;
   try {
     outcome = trial.forward_and_backward(wide);
   } catch (const Error& error) {

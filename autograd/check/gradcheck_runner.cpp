@@ -1,12 +1,12 @@
-#include "trial.h"
+#include "autograd/check/gradcheck_runner.h"
 
 #include <backreel/random.h>
 
 #include <algorithm>
 
-#include "capture.h"
-#include "grad_mode.h"
-#include "tape.h"
+#include "autograd/grad_mode.h"
+#include "autograd/tape.h"
+#include "core/runtime/capture.h"
 
 namespace backreel::detail {
 namespace {
@@ -50,7 +50,7 @@ Tensors gradients_of(const Tensor& output, const Tensor& grad_output, const Tens
 
 }  // namespace
 
-Trial::Trial(const Checks& check, const Function& function, const Tensors& inputs)
+GradcheckRunner::GradcheckRunner(const Checks& check, const Function& function, const Tensors& inputs)
     : check_(check), function_(function) {
   check.that(function != nullptr, "the function is empty");
   refuse_waiting_in_capture(check.op());
@@ -61,14 +61,15 @@ Trial::Trial(const Checks& check, const Function& function, const Tensors& input
   }
 }
 
-Tensor Trial::forward(const Tensors& inputs) const {
+Tensor GradcheckRunner::forward(const Tensors& inputs) const {
   set_generator_state(callers_state_);
   Tensor output = function_(inputs);
   check_.defined("the function's result", output);
   return output;
 }
 
-Trial::Outcome Trial::forward_and_backward(Tensors inputs, const Tensor& grad_output) const {
+GradcheckRunner::Outcome GradcheckRunner::forward_and_backward(Tensors inputs,
+                                                               const Tensor& grad_output) const {
   const EnableGrad enable_grad;
   Tensors leaves;
   for (const size_t i : checked_) inputs[i] = leaves.emplace_back(twin_leaf(inputs[i]));
@@ -82,7 +83,7 @@ Trial::Outcome Trial::forward_and_backward(Tensors inputs, const Tensor& grad_ou
   return outcome;
 }
 
-void Trial::fail_with_converted_inputs(std::string_view conversion, const Error& error) const {
+void GradcheckRunner::fail_with_converted_inputs(std::string_view conversion, const Error& error) const {
   check_.fail("the function failed with its inputs ", conversion,
               " (it must take those, and get every tensor that it uses as an input): ", error.what());
 }

@@ -5,19 +5,19 @@
 #include <string>
 #include <vector>
 
-#include "checks.h"
-#include "generator.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/generator.h"
 
 namespace backreel::detail {
 
 // Calls a function under test again and again, each time with the same random numbers. The caller's
 // generator is left as it was.
-class Trial {
+class GradcheckRunner {
  public:
-  Trial(const Checks& check, const Function& function, const Tensors& inputs);
-  Trial(const Trial&) = delete;
-  Trial& operator=(const Trial&) = delete;
-  ~Trial() { set_generator_state(callers_state_); }
+  GradcheckRunner(const Checks& check, const Function& function, const Tensors& inputs);
+  GradcheckRunner(const GradcheckRunner&) = delete;
+  GradcheckRunner& operator=(const GradcheckRunner&) = delete;
+  ~GradcheckRunner() { set_generator_state(callers_state_); }
 
   // The positions of the inputs whose gradients are checked.
   const std::vector<size_t>& checked() const { return checked_; }

@@ -1,4 +1,4 @@
-#include "magnitudes.h"
+#include "autograd/check/magnitudes.h"
 
 #include <algorithm>
 #include <bit>
@@ -6,8 +6,8 @@
 #include <limits>
 #include <numeric>
 
-#include "message.h"
-#include "pieces.h"
+#include "core/tensor/pieces.h"
+#include "core/util/message.h"
 
 namespace backreel::detail {
 namespace {

@@ -1,12 +1,12 @@
-#include "simulated_rounding.h"
+#include "autograd/check/simulated_rounding.h"
 
 #include <cmath>
 #include <numbers>
 #include <span>
 
-#include "checks.h"
-#include "copy.h"
-#include "tensor_impl.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/tensor_impl.h"
 
 namespace backreel::detail {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <unordered_set>
 
-#include "storage_observer.h"
+#include "core/tensor/storage_observer.h"
 
 namespace backreel::detail {
 

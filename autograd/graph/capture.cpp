@@ -1,4 +1,4 @@
-#include "capture.h"
+#include "core/runtime/capture.h"
 
 #include <backreel/autograd.h>
 #include <backreel/capture.h>
@@ -11,16 +11,16 @@
 #include <set>
 #include <utility>
 
-#include "captured_grads.h"
-#include "checks.h"
-#include "copy.h"
-#include "grad_mode.h"
-#include "in_place.h"
-#include "override.h"
-#include "segment.h"
-#include "span.h"
-#include "storage_observer.h"
-#include "sum_so_far.h"
+#include "autograd/accumulated_grad.h"
+#include "autograd/grad_mode.h"
+#include "autograd/graph/captured_grads.h"
+#include "autograd/in_place.h"
+#include "autograd/segment.h"
+#include "core/profiler/span.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/storage_observer.h"
+#include "core/util/override.h"
 
 namespace backreel {
 namespace {
@@ -186,7 +186,7 @@ class Variant {
   Variant(Device device, const MultiFunction& function, const Tensors& inputs) : capture_(device) {
     const Override noted(CapturedGrads::of_this_thread, &grads_);
     try {
-      capture_.record([&] {
+      capture_.run([&] {
         const Tracking::Observer observer(tracking_);
         const InputSlots::Observer addresses(slots_);
         const Tensors handles = slots_.make(
@@ -260,14 +260,14 @@ class CapturedFunction {
 
  private:
   // Each holds memory for all that its function makes.
-  static constexpr size_t kMostVariants = 8;
+  static constexpr size_t kMaxVariants = 8;
 
   // The graph is kept only once it has run, so a call that fails gives its memory back.
   Tensors record_and_replay(const Tensors& inputs) {
     std::list<Variant> recorded;
     {
       const Span span("capture");
-      if (variants_.size() == kMostVariants) variants_.pop_back();
+      if (variants_.size() == kMaxVariants) variants_.pop_back();
       recorded.emplace_front(device_, function_, inputs);
     }
     Tensors results = recorded.front().replay(inputs);

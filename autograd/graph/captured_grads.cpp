@@ -1,12 +1,12 @@
-#include "captured_grads.h"
+#include "autograd/graph/captured_grads.h"
 
 #include <algorithm>
 #include <optional>
 #include <utility>
 
-#include "capture.h"
-#include "checks.h"
-#include "copy.h"
+#include "core/runtime/capture.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/copy.h"
 
 namespace backreel::detail {
 namespace {

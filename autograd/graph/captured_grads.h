@@ -3,7 +3,7 @@
 #include <memory>
 #include <unordered_map>
 
-#include "tape.h"
+#include "autograd/tape.h"
 
 namespace backreel::detail {
 

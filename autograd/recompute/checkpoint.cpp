@@ -7,17 +7,17 @@
 #include <string>
 #include <utility>
 
-#include "backends.h"
-#include "checks.h"
-#include "copy.h"
-#include "cpu/hash.h"
-#include "fingerprint_kernel.h"
-#include "generator.h"
-#include "grad_mode.h"
-#include "override.h"
-#include "segment.h"
-#include "span.h"
-#include "storage_observer.h"
+#include "autograd/grad_mode.h"
+#include "autograd/segment.h"
+#include "core/cpu/hash.h"
+#include "core/kernels/fingerprint_params.h"
+#include "core/profiler/span.h"
+#include "core/runtime/backends.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/generator.h"
+#include "core/tensor/storage_observer.h"
+#include "core/util/override.h"
 
 namespace backreel {
 namespace detail {
@@ -223,17 +223,17 @@ void check_same(const Trace& first, const Trace& second) {
 // `earlier` hashes, it raises a fault unless they fit.
 Tensor fingerprint(const Tensor& output, const Tensor& earlier = {}) {
   const auto bytes = static_cast<int64_t>(byte_count(output));
-  const Shape pieces{divide_up(bytes, FingerprintKernel::kPieceBytes)};
+  const Shape pieces{divide_up(bytes, FingerprintParams::kPieceBytes)};
   if (earlier.defined() && (earlier.shape() != pieces || earlier.device() != output.device())) {
     fail_as_different("it now returns another tensor (", about(output), ')');
   }
   Tensor hashes = earlier.defined() ? earlier : allocate(pieces, i64, output.device());
   if (bytes == 0) return hashes;
-  const bool is_aligned = reinterpret_cast<uintptr_t>(output.raw_data()) % FingerprintKernel::kAlignment == 0;
+  const bool is_aligned = reinterpret_cast<uintptr_t>(output.raw_data()) % FingerprintParams::kAlignment == 0;
   const Tensor values = is_aligned ? dense(output) : copy_of(output);
   launch(
       output.device(),
-      FingerprintKernel{.data = values.raw_data(),
+      FingerprintParams{.data = values.raw_data(),
                         .bytes = bytes,
                         .hashes = static_cast<uint64_t*>(hashes.raw_data()),
                         .compares = earlier.defined(),

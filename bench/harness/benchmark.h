@@ -10,7 +10,7 @@
 #include <string_view>
 #include <vector>
 
-#include "machines/machine.h"
+#include "bench/harness/machines/machine.h"
 
 // What a file in ops/ tells the rest of the program.
 namespace bench {
@@ -56,7 +56,7 @@ struct Work {
 };
 
 // A case with its data on the device. The closures own that data.
-struct Trial {
+struct GradcheckRunner {
   std::function<br::Tensors()> answer;
   std::function<void(const br::Tensors& answer)> check;  // Throws WrongAnswer.
   std::vector<Call> passes;                              // The library's calls: each gets a row.
@@ -89,7 +89,7 @@ struct Benchmark {
   std::vector<br::DType> default_gpu_dtypes;  // On the CPU the default is f32.
   std::vector<Switch> switches = {};
   std::vector<Workload> workloads;
-  Trial (*set_up)(const Case&, Machine&) = nullptr;
+  GradcheckRunner (*set_up)(const Case&, Machine&) = nullptr;
   // Optional: why a case with positive sizes cannot be run, or nothing.
   std::string (*objection)(const Case&) = nullptr;
   // Optional: a random shape for a case that has all else.

@@ -7,7 +7,7 @@
 
 #include <stdexcept>
 
-#include "benchmark.h"
+#include "bench/harness/benchmark.h"
 
 namespace bench {
 

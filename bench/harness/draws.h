@@ -6,7 +6,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "benchmark.h"
+#include "bench/harness/benchmark.h"
 
 // Random numbers for the host. They come from the library's generator, so a seed fixes them everywhere.
 namespace bench {

@@ -1,12 +1,12 @@
-#include "flags.h"
+#include "bench/harness/flags.h"
 
 #include <CLI/CLI.hpp>
 
 #include <charconv>
 #include <limits>
 
-#include "all_benchmarks.h"
-#include "phrases.h"
+#include "bench/harness/all_benchmarks.h"
+#include "bench/harness/phrases.h"
 
 namespace bench {
 namespace {

@@ -3,8 +3,8 @@
 #include <iosfwd>
 #include <optional>
 
-#include "measure.h"
-#include "selection.h"
+#include "bench/harness/measure.h"
+#include "bench/harness/selection.h"
 
 namespace bench {
 

@@ -1,4 +1,4 @@
-// The reports that programs read. docs/benchmarking.md lists their fields.
+// The reports that programs read. docs/guide/benchmarking.md lists their fields.
 #include <backreel/threads.h>
 
 #include <nlohmann/json.hpp>
@@ -7,8 +7,8 @@
 #include <cstring>
 #include <fstream>
 
-#include "phrases.h"
-#include "report.h"
+#include "bench/harness/phrases.h"
+#include "bench/harness/report.h"
 
 namespace bench {
 namespace {
@@ -97,7 +97,7 @@ class Peer : public Report {
  public:
   Peer(std::istream& in, std::ostream& out, const Json& run) : in_(in), out_(out) { send("run", run); }
 
-  Contender invite(const Case& c, const Trial& trial) override {
+  Contender invite(const Case& c, const GradcheckRunner& trial) override {
     Json description = describe_case(c);
     description["group_sizes"] = trial.group_sizes;
     ask("case", description);

@@ -1,8 +1,8 @@
-#include "measure.h"
+#include "bench/harness/measure.h"
 
 #include <numeric>
 
-#include "draws.h"
+#include "bench/harness/draws.h"
 
 namespace bench {
 namespace {
@@ -44,10 +44,10 @@ Medians time_in_turns(const std::vector<Contender>& contenders, const Effort& ef
 
 double time_repeatedly(const Contender& call, double seconds) {
   // A call too short for the clock must still bring the end nearer.
-  constexpr double kLeastMicroseconds = 1;
+  constexpr double kMinMicroseconds = 1;
   std::vector<double> times;
   for (double spent = 0; times.empty() || spent < seconds * 1e6;) {
-    spent += std::max(times.emplace_back(call()), kLeastMicroseconds);
+    spent += std::max(times.emplace_back(call()), kMinMicroseconds);
   }
   return median_of(std::span(times).subspan(times.size() / 2));
 }
@@ -59,7 +59,8 @@ Rate Measurement::rate(const Timing& pass) const {
   return {per_microsecond / 1e3, "GB/s"};
 }
 
-Measurement measure(const Trial& trial, Machine& machine, const Effort& effort, const Contender& peer) {
+Measurement measure(const GradcheckRunner& trial, Machine& machine, const Effort& effort,
+                    const Contender& peer) {
   const double turn_seconds = machine.device().is_cpu() ? effort.cpu_turn_seconds : 0;
   std::vector<Contender> contenders;
   for (const auto* calls : {&trial.passes, &trial.floors}) {

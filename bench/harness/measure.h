@@ -1,6 +1,6 @@
 #pragma once
 
-#include "benchmark.h"
+#include "bench/harness/benchmark.h"
 
 namespace bench {
 
@@ -52,6 +52,7 @@ struct Measurement {
 };
 
 // Times a trial's passes and floors, in turns with the peer if there is one.
-Measurement measure(const Trial& trial, Machine& machine, const Effort& effort, const Contender& peer = {});
+Measurement measure(const GradcheckRunner& trial, Machine& machine, const Effort& effort,
+                    const Contender& peer = {});
 
 }  // namespace bench

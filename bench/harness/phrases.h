@@ -2,7 +2,7 @@
 
 #include <sstream>
 
-#include "benchmark.h"
+#include "bench/harness/benchmark.h"
 
 namespace bench {
 

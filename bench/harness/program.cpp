@@ -1,13 +1,13 @@
-#include "program.h"
+#include "bench/harness/program.h"
 
 #include <backreel/memory.h>
 #include <backreel/random.h>
 
 #include <ostream>
 
-#include "checking.h"
-#include "phrases.h"
-#include "report.h"
+#include "bench/harness/checking.h"
+#include "bench/harness/phrases.h"
+#include "bench/harness/report.h"
 
 namespace bench {
 namespace {
@@ -30,7 +30,7 @@ Reports open_reports(const std::vector<Case>& cases, const Machine& machine, con
 
 void run_case(const Case& c, Machine& machine, const Flags& flags, const Reports& reports) {
   br::manual_seed(flags.seed);  // A case gets the same data whichever others run.
-  const Trial trial = c.benchmark->set_up(c, machine);
+  const GradcheckRunner trial = c.benchmark->set_up(c, machine);
   trial.check(trial.answer());
   br::empty_cache(machine.device());  // A peer may need what the check has used.
   const Measurement measurement = measure(trial, machine, flags.effort, reports.back()->invite(c, trial));

@@ -2,7 +2,7 @@
 
 #include <iosfwd>
 
-#include "flags.h"
+#include "bench/harness/flags.h"
 
 namespace bench {
 

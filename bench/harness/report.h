@@ -3,8 +3,8 @@
 #include <iosfwd>
 #include <memory>
 
-#include "flags.h"
-#include "measure.h"
+#include "bench/harness/flags.h"
+#include "bench/harness/measure.h"
 
 namespace bench {
 
@@ -19,7 +19,7 @@ class Report {
   virtual void add(const Case& c, const Measurement& measurement) = 0;
   virtual void add_failure(const Case& c, const std::string& error) = 0;
   // Whoever reads the report may want to take turns on a checked case. Most do not.
-  virtual Contender invite(const Case&, const Trial&) { return {}; }
+  virtual Contender invite(const Case&, const GradcheckRunner&) { return {}; }
 };
 
 // A table for people. The cases set its columns' widths.

@@ -1,11 +1,11 @@
-#include "selection.h"
+#include "bench/harness/selection.h"
 
 #include <backreel/random.h>
 
 #include <stdexcept>
 
-#include "all_benchmarks.h"
-#include "phrases.h"
+#include "bench/harness/all_benchmarks.h"
+#include "bench/harness/phrases.h"
 
 namespace bench {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "benchmark.h"
+#include "bench/harness/benchmark.h"
 
 namespace bench {
 

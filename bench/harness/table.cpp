@@ -1,8 +1,8 @@
 #include <iomanip>
 #include <ostream>
 
-#include "phrases.h"
-#include "report.h"
+#include "bench/harness/phrases.h"
+#include "bench/harness/report.h"
 
 namespace bench {
 namespace {

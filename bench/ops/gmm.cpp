@@ -4,9 +4,9 @@
 #include <numeric>
 #include <ranges>
 
-#include "all_benchmarks.h"
-#include "checking.h"
-#include "draws.h"
+#include "bench/harness/all_benchmarks.h"
+#include "bench/harness/checking.h"
+#include "bench/harness/draws.h"
 
 namespace bench {
 namespace {
@@ -126,7 +126,7 @@ Call memory_floor(const Operands& in, Machine& machine) {
           }};
 }
 
-Trial set_up(const Case& c, Machine& machine) {
+GradcheckRunner set_up(const Case& c, Machine& machine) {
   const Operands in = make_operands(c, machine.device());
   const br::Tensor batch_sizes = br::tensor(in.sizes, {.device = machine.device()});
   br::Tensor a = in.a.detach().set_requires_grad();
@@ -154,7 +154,7 @@ Trial set_up(const Case& c, Machine& machine) {
 }
 
 Sizes draw_shape(const Case& c) {
-  constexpr std::size_t kMostBytes = 16'000'000'000;
+  constexpr std::size_t kMaxBytes = 16'000'000'000;
   const auto draw_width = [] { return 8 * draw_between(256 / 8, 8192 / 8); };
   while (true) {
     const std::int64_t groups = draw_between(4, 256);
@@ -165,7 +165,7 @@ Sizes draw_shape(const Case& c) {
     const std::size_t bytes =
         (2 * rows * (k + n) * br::element_size(c.dtype)) +
         (groups * k * n * (br::element_size(c.dtype) + br::element_size(db_dtype_of(c))));
-    if (bytes <= kMostBytes) return {groups, rows, k, n};
+    if (bytes <= kMaxBytes) return {groups, rows, k, n};
   }
 }
 

@@ -5,10 +5,10 @@
 #include <iterator>
 #include <set>
 
-#include "all_benchmarks.h"
-#include "checking.h"
-#include "draws.h"
-#include "nearest_clouds.h"
+#include "bench/harness/all_benchmarks.h"
+#include "bench/harness/checking.h"
+#include "bench/harness/draws.h"
+#include "bench/ops/nearest_clouds.h"
 
 namespace bench {
 namespace {
@@ -108,7 +108,7 @@ struct Search {
   }
 };
 
-Trial set_up(const Case& c, Machine& machine) {
+GradcheckRunner set_up(const Case& c, Machine& machine) {
   const NearestShape shape(c.shape);
   const br::Options data{.dtype = c.dtype, .device = machine.device()};
   const Clouds in = make_variant(c.variant, {.x = br::randn({shape.queries, shape.features}, data),

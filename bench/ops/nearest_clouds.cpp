@@ -1,11 +1,11 @@
-#include "nearest_clouds.h"
+#include "bench/ops/nearest_clouds.h"
 
 #include <backreel/elementwise.h>
 
 #include <limits>
 
-#include "checking.h"
-#include "draws.h"
+#include "bench/harness/checking.h"
+#include "bench/harness/draws.h"
 
 namespace bench {
 namespace {

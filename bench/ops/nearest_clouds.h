@@ -2,7 +2,7 @@
 
 #include <backreel/creation.h>
 
-#include "benchmark.h"
+#include "bench/harness/benchmark.h"
 
 // The data of each variant of `nearest`.
 namespace bench {

@@ -2,12 +2,12 @@
 
 #include <limits>
 
-#include "all_benchmarks.h"
-#include "checking.h"
-#include "draws.h"
-#include "phrases.h"
-#include "step_plain_loss.h"
-#include "trainer.h"
+#include "bench/harness/all_benchmarks.h"
+#include "bench/harness/checking.h"
+#include "bench/harness/draws.h"
+#include "bench/harness/phrases.h"
+#include "bench/ops/step_plain_loss.h"
+#include "examples/train_language_model/trainer.h"
 
 namespace bench {
 namespace {
@@ -211,7 +211,7 @@ Call products_and_optimizer(const Lesson& lesson, const std::vector<Product>& pr
           }};
 }
 
-Trial set_up(const Case& c, Machine& machine) {
+GradcheckRunner set_up(const Case& c, Machine& machine) {
   const lm::Size size = size_of(c.shape);
   const Lesson lesson{.size = size,
                       .dtype = c.dtype,

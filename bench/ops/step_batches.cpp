@@ -1,9 +1,9 @@
-#include "step_batches.h"
+#include "bench/ops/step_batches.h"
 
 #include <backreel/creation.h>
 #include <backreel/indexing.h>
 
-#include "draws.h"
+#include "bench/harness/draws.h"
 
 namespace bench {
 namespace {

@@ -1,4 +1,4 @@
-#include "step_plain_loss.h"
+#include "bench/ops/step_plain_loss.h"
 
 #include <backreel/backreel.h>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "step_batches.h"
+#include "bench/ops/step_batches.h"
 
 namespace bench {
 

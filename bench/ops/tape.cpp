@@ -1,8 +1,8 @@
 #include <backreel/elementwise.h>
 
-#include "all_benchmarks.h"
-#include "checking.h"
-#include "draws.h"
+#include "bench/harness/all_benchmarks.h"
+#include "bench/harness/checking.h"
+#include "bench/harness/draws.h"
 
 namespace bench {
 namespace {
@@ -66,7 +66,7 @@ Call bare_floor(const Chain& chain, Machine& machine) {
           }};
 }
 
-Trial set_up(const Case& c, Machine& machine) {
+GradcheckRunner set_up(const Case& c, Machine& machine) {
   const Chain chain = make_chain(c, machine.device());
   const auto both = [own = chain]() mutable { return own.forward_and_backward(); };
   return {.answer = both,
@@ -77,9 +77,9 @@ Trial set_up(const Case& c, Machine& machine) {
 }
 
 std::string objection(const Case& c) {
-  constexpr std::int64_t kMostOps = 500'000;
+  constexpr std::int64_t kMaxOps = 500'000;
   if (c.dtype != br::f32) return "the dtype must be f32, since 16 bits round the factor to 1";
-  return c.shape[0] > kMostOps ? "there must be at most 500000 ops, or the product overflows" : "";
+  return c.shape[0] > kMaxOps ? "there must be at most 500000 ops, or the product overflows" : "";
 }
 
 }  // namespace

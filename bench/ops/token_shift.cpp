@@ -4,9 +4,9 @@
 
 #include <numeric>
 
-#include "all_benchmarks.h"
-#include "checking.h"
-#include "draws.h"
+#include "bench/harness/all_benchmarks.h"
+#include "bench/harness/checking.h"
+#include "bench/harness/draws.h"
 
 namespace bench {
 namespace {
@@ -78,7 +78,7 @@ void check(const Operands& in, const br::Tensors& answer) {
   require_close("dcache", sample(answer[3]), dcache);
 }
 
-Trial set_up(const Case& c, Machine& machine) {
+GradcheckRunner set_up(const Case& c, Machine& machine) {
   const Operands in = make_operands(c, machine.device());
 
   // A record that launches nothing hands each output its gradient, so that backward is timed alone.

@@ -4,9 +4,9 @@
 
 #include <numeric>
 
-#include "all_benchmarks.h"
-#include "checking.h"
-#include "draws.h"
+#include "bench/harness/all_benchmarks.h"
+#include "bench/harness/checking.h"
+#include "bench/harness/draws.h"
 
 namespace bench {
 namespace {
@@ -49,7 +49,7 @@ Sizes causal_ends(const TopkShape& shape) {
   return ends;
 }
 
-Trial set_up(const Case& c, Machine& machine) {
+GradcheckRunner set_up(const Case& c, Machine& machine) {
   const TopkShape shape(c.shape);
   const br::Tensor scores = make_scores(c, machine.device());
   br::Tensor ends;

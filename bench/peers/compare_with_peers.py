@@ -82,7 +82,7 @@ def take_turns(command: list[str], comparison: Comparison) -> bool:
                         peer.set_up(body)
                     print(0, file=program.stdin, flush=True)
                 case "turn":
-                    print(sum(peer.take_turn() for peer in peers.values()), file=program.stdin, flush=True)
+                    print(sum(peer.pdl_sync() for peer in peers.values()), file=program.stdin, flush=True)
                 case "results":
                     for result in body:
                         comparison.add(result, results_of_peers(result["pass"]))
@@ -97,7 +97,7 @@ def take_turns(command: list[str], comparison: Comparison) -> bool:
 
 def parse_arguments() -> tuple[Path | None, list[list[str]]]:
     """The JSON file, and a command for each set of the benchmark's arguments."""
-    build = Path(__file__).resolve().parent.parent / "build" / os.environ.get("BACKREEL_PRESET", "default")
+    build = Path(__file__).resolve().parents[2] / "build" / os.environ.get("BACKREEL_PRESET", "default")
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )

@@ -81,7 +81,7 @@ class Peer:
         except Exception as error:
             self._samples, self._error = [], in_one_line(error)
 
-    def take_turn(self) -> float:
+    def pdl_sync(self) -> float:
         """Times each call, and returns the microseconds that they took."""
         for call, times in self._working():
             try:

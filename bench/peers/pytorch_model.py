@@ -18,7 +18,7 @@ os.environ.setdefault("TORCHINDUCTOR_COALESCE_TILING_ANALYSIS", "0")
 VOCABULARY = 256
 MIB = 1 << 20
 
-# As in ops/step.cpp and ops/step_batches.cpp.
+# As in bench/ops/step.cpp and step_batches.cpp.
 RATE, WARM_UP_STEPS, FEW_STEPS = 1e-3, 30, 3
 BATCHES, LETTERS, WORDS, WORD_LENGTH = 64, 64, 1024, 4
 

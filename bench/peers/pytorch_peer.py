@@ -1,4 +1,4 @@
-"""PyTorch as a peer, timed by the method of bench/machines/."""
+"""PyTorch as a peer, timed by the method of bench/harness/machines/."""
 
 from collections.abc import Callable
 from contextlib import suppress

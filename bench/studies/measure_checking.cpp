@@ -9,7 +9,7 @@
 #include <iostream>
 #include <sstream>
 
-#include "check/program.h"
+#include "tools/check/program.h"
 
 namespace br = backreel;
 

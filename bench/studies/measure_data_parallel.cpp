@@ -6,8 +6,8 @@
 #include <iostream>
 #include <limits>
 
-#include "ops/step_batches.h"
-#include "trainer.h"
+#include "bench/ops/step_batches.h"
+#include "examples/train_language_model/trainer.h"
 
 namespace {
 

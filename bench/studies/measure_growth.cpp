@@ -19,7 +19,7 @@ using std::int64_t;
 
 constexpr double kMB = 1e6;
 // Ten times the work may take longer than that where a tenth fits in a cache. Quadratic is a hundred.
-constexpr double kMostTimeGrowth = 40;
+constexpr double kMaxTimeGrowth = 40;
 constexpr double kCublasWorkspace = 32 << 20;
 
 struct Cost {
@@ -167,7 +167,7 @@ bool keeps_pace(const Study& study, br::Device device) {
   for (const int64_t size : {study.size, 10 * study.size}) {
     br::manual_seed(0);
     const Cost cost = study.run(size, device);
-    const bool is_slow = size > study.size && cost.milliseconds > kMostTimeGrowth * smaller_time;
+    const bool is_slow = size > study.size && cost.milliseconds > kMaxTimeGrowth * smaller_time;
     const bool is_large = cost.bytes > study.most_bytes_over_job * cost.job_bytes;
     std::printf("%-34s %7lld %10.3f %9.2f %9.2f%s%s\n", size == study.size ? study.name : "",
                 static_cast<long long>(size), cost.milliseconds, cost.bytes / kMB, cost.job_bytes / kMB,

@@ -7,10 +7,10 @@
 #include <cstdio>
 #include <iostream>
 
-#include "all_benchmarks.h"
-#include "measure.h"
-#include "phrases.h"
-#include "selection.h"
+#include "bench/harness/all_benchmarks.h"
+#include "bench/harness/measure.h"
+#include "bench/harness/phrases.h"
+#include "bench/harness/selection.h"
 
 namespace bench {
 namespace {
@@ -85,7 +85,7 @@ struct Cost {
 std::vector<Cost> costs_of(const Case& c, Machine& machine) {
   br::empty_cache(machine.device());
   br::manual_seed(0);
-  const Trial trial = c.benchmark->set_up(c, machine);
+  const GradcheckRunner trial = c.benchmark->set_up(c, machine);
   trial.check(trial.answer());
   const Measurement measured = measure(trial, machine, kEffort);
   std::vector<Cost> costs;

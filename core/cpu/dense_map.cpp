@@ -1,19 +1,19 @@
-#include "cpu/dense_map.h"
+#include "core/cpu/dense_map.h"
 
 #include <algorithm>
 
-#include "convert.h"
-#include "cpu/parallel.h"
-#include "cpu/vectorised.h"
-#include "visit_dtype.h"
+#include "core/cpu/parallel.h"
+#include "core/cpu/vectorised.h"
+#include "core/kernels/convert.h"
+#include "core/kernels/visit_dtype.h"
 
 namespace backreel::detail::cpu {
 namespace {
 
 constexpr int64_t kBlock = 512;
 // Shorter lines are gathered into blocks, which spares a call for each.
-constexpr int64_t kLeastDirectLine = 128;
-constexpr int64_t kLeastCopied = 8;  // For fewer elements a call costs more than a loop.
+constexpr int64_t kMinDirectLine = 128;
+constexpr int64_t kMinCopied = 8;  // For fewer elements a call costs more than a loop.
 
 template <class To, class From>
 void conversion_loop(const void* /*function*/, const DenseMap::Arrays& arrays, int64_t length) {
@@ -37,7 +37,7 @@ class Stage {
     if (converts_) convert_ = (index == 0 ? conversion(stored, f32) : conversion(f32, stored)).loop;
     stored_ = converts_ ? stored : in_loop;
     is_flat_ = is_flat(operands, index);
-    is_strided_ = !is_flat_ && (operands.strides[index][0] != 1 || operands.sizes[0] < kLeastDirectLine);
+    is_strided_ = !is_flat_ && (operands.strides[index][0] != 1 || operands.sizes[0] < kMinDirectLine);
   }
 
   bool needs_blocks() const { return converts_ || is_strided_; }
@@ -90,7 +90,7 @@ class Stage {
         for (int64_t i = 0; i < count; ++i) elements[i * step] = block[i];
       } else if (step == 0) {
         std::fill_n(block, count, Bits{*elements});
-      } else if (step == 1 && count >= kLeastCopied) {
+      } else if (step == 1 && count >= kMinCopied) {
         std::copy_n(elements, count, block);
       } else {
         for (int64_t i = 0; i < count; ++i) block[i] = elements[i * step];
@@ -120,7 +120,7 @@ void map_range(const Operands& operands, const DenseMap& map, const DenseMap::DT
   const int64_t width = operands.sizes[0];
   while (begin < end) {
     int64_t length = std::min(longest, end - begin);
-    if (width >= kLeastDirectLine) length = std::min(length, width - (begin % width));
+    if (width >= kMinDirectLine) length = std::min(length, width - (begin % width));
     DenseMap::Arrays arrays{stages[0].output(begin)};
     for (size_t i = 1; i < map.arrays; ++i) arrays[i] = stages[i].input(begin, length);
     map.loop(map.function, arrays, length);

@@ -2,7 +2,7 @@
 
 #include <backreel/dtype.h>
 
-#include "map_kernel.h"
+#include "core/kernels/map_params.h"
 
 namespace backreel::detail::cpu {
 

@@ -1,8 +1,8 @@
-#include "cpu/hash.h"
+#include "core/cpu/hash.h"
 
 #include <xxhash.h>
 
-#include "cpu/vector_level.h"
+#include "core/cpu/vector_level.h"
 
 static_assert(XXH_VERSION_NUMBER >= 800, "before xxHash 0.8, XXH3 gave other hashes");
 

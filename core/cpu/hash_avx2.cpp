@@ -2,6 +2,6 @@
 // function that another file has too.
 #include <xxhash.h>
 
-#include "cpu/hash.h"
+#include "core/cpu/hash.h"
 
 uint64_t backreel::detail::xxh3_avx2(const void* bytes, size_t count) { return XXH3_64bits(bytes, count); }

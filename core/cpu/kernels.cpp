@@ -1,21 +1,21 @@
-#include "copy_kernel.h"
-#include "cpu/map.h"
-#include "random_kernel.h"
-#include "range_check_kernel.h"
-#include "sequence_kernel.h"
+#include "core/cpu/map.h"
+#include "core/kernels/copy.h"
+#include "core/kernels/random.h"
+#include "core/kernels/range_check.h"
+#include "core/kernels/sequence.h"
 
 namespace backreel::detail {
 
-template void MapKernel<Cast>::run(Cpu) const;
-template void MapKernel<Fill>::run(Cpu) const;
-template void MapKernel<AddFloats>::run(Cpu) const;
-template void MapKernel<UpdateWideSum>::run(Cpu) const;
+template void MapParams<Cast>::run(Cpu) const;
+template void MapParams<Fill>::run(Cpu) const;
+template void MapParams<AddFloats>::run(Cpu) const;
+template void MapParams<UpdateWideSum>::run(Cpu) const;
 
-template void ForEachKernel<RangeCheck>::run(Cpu) const;
-template void ForEachKernel<Arange>::run(Cpu) const;
-template void ForEachKernel<Linspace>::run(Cpu) const;
-template void ForEachKernel<Uniform>::run(Cpu) const;
-template void ForEachKernel<Normal>::run(Cpu) const;
-template void ForEachKernel<UniformIntegers>::run(Cpu) const;
+template void ForEachParams<RangeCheck>::run(Cpu) const;
+template void ForEachParams<Arange>::run(Cpu) const;
+template void ForEachParams<Linspace>::run(Cpu) const;
+template void ForEachParams<Uniform>::run(Cpu) const;
+template void ForEachParams<Normal>::run(Cpu) const;
+template void ForEachParams<UniformIntegers>::run(Cpu) const;
 
 }  // namespace backreel::detail

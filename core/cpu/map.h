@@ -2,13 +2,13 @@
 
 #include <utility>
 
-#include "copy_kernel.h"
-#include "cpu/dense_map.h"
-#include "cpu/parallel.h"
-#include "cpu/vectorised.h"
-#include "for_each_kernel.h"
+#include "core/cpu/dense_map.h"
+#include "core/cpu/parallel.h"
+#include "core/cpu/vectorised.h"
+#include "core/kernels/copy.h"
+#include "core/kernels/for_each_params.h"
 
-// The CPU side of MapKernel and ForEachKernel. A source file instantiates them for its families.
+// The CPU side of MapParams and ForEachParams. A source file instantiates them for its families.
 namespace backreel::detail {
 namespace cpu {
 
@@ -47,7 +47,7 @@ inline DType widened(DType dtype) {
 
 // Every family works out narrow floats in f32, so the loops for f32 serve them too.
 template <class Family>
-void MapKernel<Family>::run(Cpu /*cpu*/) const {
+void MapParams<Family>::run(Cpu /*cpu*/) const {
   Family wide = family;
   cpu::DenseMap::DTypes stored{};
   if constexpr (std::is_same_v<Family, Cast>) {
@@ -73,7 +73,7 @@ void MapKernel<Family>::run(Cpu /*cpu*/) const {
 }
 
 template <class Family>
-void ForEachKernel<Family>::run(Cpu /*cpu*/) const {
+void ForEachParams<Family>::run(Cpu /*cpu*/) const {
   family.visit([this](const auto& function) { cpu::parallel_for_each(count, 2, function); });
 }
 

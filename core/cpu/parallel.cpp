@@ -1,7 +1,7 @@
-#include "cpu/parallel.h"
+#include "core/cpu/parallel.h"
 
-#include "cpu/tasks.h"
-#include "host_device.h"
+#include "core/cpu/tasks.h"
+#include "core/kernels/host_device.h"
 
 namespace backreel::detail::cpu {
 

@@ -1,4 +1,4 @@
-#include "cpu/quota.h"
+#include "core/cpu/quota.h"
 
 #include <algorithm>
 #include <cmath>

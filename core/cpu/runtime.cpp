@@ -1,4 +1,4 @@
-#include "runtime.h"
+#include "core/runtime/runtime.h"
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -7,8 +7,8 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "cpu/quota.h"
-#include "fork.h"
+#include "core/cpu/quota.h"
+#include "core/util/fork.h"
 
 namespace backreel::detail {
 namespace {

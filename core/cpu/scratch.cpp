@@ -1,10 +1,10 @@
-#include "cpu/scratch.h"
+#include "core/cpu/scratch.h"
 
 #include <backreel/error.h>
 
-#include "host_device.h"
-#include "message.h"
-#include "runtime.h"
+#include "core/kernels/host_device.h"
+#include "core/runtime/runtime.h"
+#include "core/util/message.h"
 
 namespace backreel::detail::cpu {
 namespace {
@@ -32,7 +32,7 @@ char* acquire(int64_t bytes) {
 char* arena_of_this_thread() {
   if (arena != nullptr) return arena;
   thread_local const ArenaOwner owner;
-  arena = acquire(Scratch::kMostBytes);
+  arena = acquire(Scratch::kMaxBytes);
   return arena;
 }
 
@@ -49,7 +49,7 @@ void* Scratch::take_bytes(int64_t bytes) {
   if (before_each_block != nullptr) before_each_block();
   const int64_t offset = used;
   used += divide_up(bytes, kCacheLine) * kCacheLine;
-  if (used > kMostBytes) {
+  if (used > kMaxBytes) {
     throw Error(message("internal error: a CPU kernel asked for ", used, " bytes of scratch"));
   }
   if (!memory_debug()) return arena_of_this_thread() + offset;

@@ -11,7 +11,7 @@ namespace backreel::detail::cpu {
 class Scratch {
  public:
   // For all of a thread's scopes together. Asking for more is a bug, and throws.
-  static constexpr int64_t kMostBytes = int64_t{8} << 20;
+  static constexpr int64_t kMaxBytes = int64_t{8} << 20;
 
   Scratch();
   Scratch(const Scratch&) = delete;

@@ -1,4 +1,4 @@
-#include "cpu/tasks.h"
+#include "core/cpu/tasks.h"
 
 #include <backreel/threads.h>
 
@@ -10,7 +10,7 @@
 #include <limits>
 #include <vector>
 
-#include "fork.h"
+#include "core/util/fork.h"
 
 namespace backreel::detail::cpu {
 namespace {

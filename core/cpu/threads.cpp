@@ -1,4 +1,4 @@
-#include "cpu/threads.h"
+#include "core/cpu/threads.h"
 
 #include <backreel/threads.h>
 
@@ -9,15 +9,15 @@
 #include <cstdlib>
 #include <limits>
 
-#include "checks.h"
-#include "cpu/quota.h"
-#include "fork.h"
+#include "core/cpu/quota.h"
+#include "core/tensor/checks.h"
+#include "core/util/fork.h"
 
 namespace backreel {
 namespace {
 
 // OpenMP ends the process if it cannot start a thread, so a count that must be a slip is refused.
-constexpr int kMostThreads = 4096;
+constexpr int kMaxThreads = 4096;
 
 std::atomic<int> chosen_count = 0;
 
@@ -49,7 +49,7 @@ int num_threads() {
 
 void set_num_threads(int count) {
   detail::Checks("set_num_threads")
-      .that(count >= 0 && count <= kMostThreads, "count must be from 1 to ", kMostThreads,
+      .that(count >= 0 && count <= kMaxThreads, "count must be from 1 to ", kMaxThreads,
             ", or 0 for the default, but is ", count);
   chosen_count = count;
 }

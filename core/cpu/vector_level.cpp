@@ -1,4 +1,4 @@
-#include "cpu/vector_level.h"
+#include "core/cpu/vector_level.h"
 
 #include <backreel/threads.h>
 
@@ -6,8 +6,8 @@
 #include <array>
 #include <cstdlib>
 
-#include "checks.h"
-#include "fork.h"
+#include "core/tensor/checks.h"
+#include "core/util/fork.h"
 
 namespace backreel {
 namespace detail::cpu {

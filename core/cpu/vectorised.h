@@ -2,7 +2,7 @@
 
 #include <type_traits>
 
-#include "cpu/vector_level.h"
+#include "core/cpu/vector_level.h"
 
 // For plain loops over the scalar functions that both backends share. The compiler vectorises a copy of the
 // loop for each level. It fuses and reorders nothing, so all copies give the same bits.

@@ -1,10 +1,10 @@
-#include "files/checksums.h"
+#include "core/files/checksums.h"
 
 #include <algorithm>
 
-#include "cpu/hash.h"
-#include "cpu/parallel.h"
-#include "cpu/tasks.h"
+#include "core/cpu/hash.h"
+#include "core/cpu/parallel.h"
+#include "core/cpu/tasks.h"
 
 namespace backreel::detail {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "files/safetensors_header.h"
+#include "core/files/safetensors_header.h"
 
 // The checksums of a checkpoint, as the manual describes them. Every later release must accept these.
 namespace backreel::detail {

@@ -1,4 +1,4 @@
-#include "files/elements.h"
+#include "core/files/elements.h"
 
 #include <sys/mman.h>
 
@@ -6,11 +6,11 @@
 #include <bit>
 #include <memory>
 
-#include "copy.h"
-#include "cpu/parallel.h"
-#include "layout.h"
-#include "pieces.h"
-#include "tensor_impl.h"
+#include "core/cpu/parallel.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/pieces.h"
+#include "core/tensor/tensor_impl.h"
 
 namespace backreel::detail {
 namespace {

@@ -3,16 +3,16 @@
 #include <functional>
 #include <span>
 
-#include "files/encoding.h"
-#include "files/input_file.h"
-#include "files/output_file.h"
+#include "core/files/encoding.h"
+#include "core/files/input_file.h"
+#include "core/files/output_file.h"
 
 // A tensor's elements, as both formats store them: in row-major order, with no gaps. Whatever the tensor's
 // device and strides, they pass through a bounded amount of scratch memory.
 namespace backreel::detail {
 
 // NumPy's limit, which bounds what a header can make us hold.
-inline constexpr size_t kMostStoredAxes = 64;
+inline constexpr size_t kMaxStoredAxes = 64;
 
 // Throws if the count overflows. `what` names the tensor.
 uint64_t stored_bytes(const FileChecks& check, std::string_view what, std::span<const int64_t> shape,

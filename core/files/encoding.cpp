@@ -1,4 +1,4 @@
-#include "files/encoding.h"
+#include "core/files/encoding.h"
 
 #include <algorithm>
 #include <array>

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "files/file_checks.h"
+#include "core/files/file_checks.h"
 
 // From a file's elements to those of a dtype that holds them exactly.
 namespace backreel::detail {

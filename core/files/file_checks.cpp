@@ -1,15 +1,15 @@
-#include "files/file_checks.h"
+#include "core/files/file_checks.h"
 
 #include <cerrno>
 
-#include "capture.h"
-#include "layout.h"
+#include "core/runtime/capture.h"
+#include "core/tensor/layout.h"
 
 namespace backreel::detail {
 
 std::string quote(std::string_view name) {
-  constexpr size_t kMostBytes = 200;
-  return "'" + printable(name.substr(0, kMostBytes)) + (name.size() > kMostBytes ? "...'" : "'");
+  constexpr size_t kMaxBytes = 200;
+  return "'" + printable(name.substr(0, kMaxBytes)) + (name.size() > kMaxBytes ? "...'" : "'");
 }
 
 std::string describe(const StoredTensor& stored) {

@@ -5,8 +5,8 @@
 #include <system_error>
 #include <utility>
 
-#include "checks.h"
-#include "span.h"
+#include "core/profiler/span.h"
+#include "core/tensor/checks.h"
 
 namespace backreel::detail {
 

@@ -1,4 +1,4 @@
-#include "files/input_file.h"
+#include "core/files/input_file.h"
 
 #include <fcntl.h>
 #include <sys/sendfile.h>
@@ -6,8 +6,8 @@
 
 #include <cerrno>
 
-#include "cpu/parallel.h"
-#include "cpu/tasks.h"
+#include "core/cpu/parallel.h"
+#include "core/cpu/tasks.h"
 
 namespace backreel::detail {
 
@@ -66,7 +66,7 @@ void InputFile::check_readable(uint64_t offset, uint64_t bytes) const {
 }
 
 void Input::check_header(uint64_t offset, uint64_t bytes) const {
-  check_.that(bytes <= kMostHeaderBytes, "its header would take ", bytes,
+  check_.that(bytes <= kMaxHeaderBytes, "its header would take ", bytes,
               " bytes, over the limit of 100 MB. It is damaged, or in another format");
   check_.that(offset + bytes <= size_, "it is truncated: its header ends at byte ", offset + bytes,
               ", but the file has ", size_);

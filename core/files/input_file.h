@@ -1,12 +1,12 @@
 #pragma once
 
-#include "files/descriptor.h"
-#include "files/file_checks.h"
+#include "core/files/descriptor.h"
+#include "core/files/file_checks.h"
 
 namespace backreel::detail {
 
 // As in Python's safetensors. It bounds what a file can make us parse.
-inline constexpr uint64_t kMostHeaderBytes = 100'000'000;
+inline constexpr uint64_t kMaxHeaderBytes = 100'000'000;
 
 // Bytes that are read by position: a file, or a member of an archive.
 class Input {

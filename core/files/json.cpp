@@ -1,11 +1,11 @@
-#include "files/json.h"
+#include "core/files/json.h"
 
 #include <nlohmann/json.hpp>
 
 #include <istream>
 #include <set>
 
-#include "files/stretch.h"
+#include "core/files/stretch.h"
 
 namespace backreel::detail {
 namespace {
@@ -32,12 +32,12 @@ class JsonText final : public Stretch {
 
  private:
   char take(char next) {
-    constexpr size_t kMostBetweenStrings = 100'000;
+    constexpr size_t kMaxBetweenStrings = 100'000;
     check_.that(next != '\0', "its JSON is not valid: it holds a NUL byte");
     const bool is_escaped = previous_ == '\\';
     if (next == '"' && !is_escaped) is_in_string_ = !is_in_string_;
     since_string_ = is_in_string_ ? 0 : since_string_ + 1;
-    check_.that(since_string_ <= kMostBetweenStrings, "its JSON runs for over ", kMostBetweenStrings,
+    check_.that(since_string_ <= kMaxBetweenStrings, "its JSON runs for over ", kMaxBetweenStrings,
                 " bytes without a name");
     previous_ = is_escaped ? '\0' : next;
     return next;
@@ -78,9 +78,9 @@ class Walker final : public Json::json_sax_t {
     // Its message starts with a code, and ends with all the text that it last read.
     std::string_view cause = error.what();
     cause.remove_prefix(cause.find("] ") + 2);
-    constexpr size_t kMostBytes = 200;
+    constexpr size_t kMaxBytes = 200;
     check_.fail("its JSON is not valid: ",
-                printable(cause.substr(0, std::min(cause.find("; last read"), kMostBytes))));
+                printable(cause.substr(0, std::min(cause.find("; last read"), kMaxBytes))));
   }
 
  private:
@@ -90,8 +90,8 @@ class Walker final : public Json::json_sax_t {
   }
 
   bool enter(Kind kind) {
-    constexpr size_t kMostDepth = 16;
-    check_.that(path_.size() < kMostDepth, "its JSON is nested more than ", kMostDepth, " levels deep");
+    constexpr size_t kMaxDepth = 16;
+    check_.that(path_.size() < kMaxDepth, "its JSON is nested more than ", kMaxDepth, " levels deep");
     meet({kind});
     path_.emplace_back();
     keys_.emplace_back();

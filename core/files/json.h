@@ -3,7 +3,7 @@
 #include <functional>
 #include <span>
 
-#include "files/input_file.h"
+#include "core/files/input_file.h"
 
 // The library's only use of nlohmann-json, which is slow to compile.
 namespace backreel::detail {

@@ -1,7 +1,7 @@
-#include "files/npy.h"
+#include "core/files/npy.h"
 
-#include "layout.h"
-#include "tensor_impl.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/tensor_impl.h"
 
 namespace backreel {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "files/npy_header.h"
+#include "core/files/npy_header.h"
 
 namespace backreel::detail {
 

@@ -1,9 +1,9 @@
-#include "files/npy_dictionary.h"
+#include "core/files/npy_dictionary.h"
 
 #include <set>
 
-#include "files/elements.h"
-#include "files/stretch.h"
+#include "core/files/elements.h"
+#include "core/files/stretch.h"
 
 namespace backreel::detail {
 namespace {
@@ -50,12 +50,12 @@ class Parser {
   }
 
   std::string word() {
-    constexpr size_t kMostBytes = 100;
+    constexpr size_t kMaxBytes = 100;
     const int mark = peek();
     require(mark == '\'' || mark == '"', "a string");
     std::string result;
     for (int next = text_.snextc(); next != mark; next = text_.snextc()) {
-      require(next != kEnd && result.size() < kMostBytes, "a string's end");
+      require(next != kEnd && result.size() < kMaxBytes, "a string's end");
       result += static_cast<char>(next);
     }
     text_.sbumpc();
@@ -67,7 +67,7 @@ class Parser {
     expect('(');
     while (!take(')')) {
       check_.that(peek() != '(', "its shape is nested");
-      check_.that(result.size() < kMostStoredAxes, "its shape has over ", kMostStoredAxes, " entries");
+      check_.that(result.size() < kMaxStoredAxes, "its shape has over ", kMaxStoredAxes, " entries");
       result.push_back(size());
       take('L');  // From Python 2.
       if (peek() != ')') expect(',');

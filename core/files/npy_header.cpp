@@ -1,10 +1,10 @@
-#include "files/npy_header.h"
+#include "core/files/npy_header.h"
 
 #include <algorithm>
 #include <array>
 
-#include "files/npy_dictionary.h"
-#include "files/other_formats.h"
+#include "core/files/npy_dictionary.h"
+#include "core/files/other_formats.h"
 
 namespace backreel::detail {
 namespace {

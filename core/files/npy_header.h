@@ -1,6 +1,6 @@
 #pragma once
 
-#include "files/elements.h"
+#include "core/files/elements.h"
 
 // An npy file is a mark, a version, the header's length, that header as a Python dictionary, and the array.
 namespace backreel::detail {

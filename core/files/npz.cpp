@@ -1,8 +1,8 @@
 #include <backreel/files.h>
 
-#include "files/npy.h"
-#include "files/other_formats.h"
-#include "files/zip_archive.h"
+#include "core/files/npy.h"
+#include "core/files/other_formats.h"
+#include "core/files/zip_archive.h"
 
 namespace backreel {
 namespace {

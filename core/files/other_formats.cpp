@@ -1,4 +1,4 @@
-#include "files/other_formats.h"
+#include "core/files/other_formats.h"
 
 #include <cstring>
 
@@ -49,7 +49,7 @@ bool starts_like_safetensors(const Input& file) {
   const std::string start = file.read_up_to(0, sizeof(length) + 1);
   if (start.size() <= sizeof(length)) return false;
   std::memcpy(&length, start.data(), sizeof(length));
-  return length <= kMostHeaderBytes && start.back() == '{';
+  return length <= kMaxHeaderBytes && start.back() == '{';
 }
 
 void refuse_known_format(const Input& file) {

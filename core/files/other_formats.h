@@ -1,6 +1,6 @@
 #pragma once
 
-#include "files/input_file.h"
+#include "core/files/input_file.h"
 
 namespace backreel::detail {
 

@@ -1,4 +1,4 @@
-#include "files/output_file.h"
+#include "core/files/output_file.h"
 
 #include <fcntl.h>
 #include <sys/random.h>
@@ -34,11 +34,11 @@ std::string unused_name(const FileChecks& check) {
 }  // namespace
 
 fs::path without_links(const FileChecks& check) {
-  constexpr int kMostLinks = 40;
+  constexpr int kMaxLinks = 40;
   std::error_code error;
   fs::path place = fs::absolute(check.path(), error);
   check.call(error, "write");
-  for (int links = 0; links < kMostLinks && fs::is_symlink(place, error); ++links) {
+  for (int links = 0; links < kMaxLinks && fs::is_symlink(place, error); ++links) {
     place = place.parent_path() / fs::read_symlink(place, error);
   }
   return place;

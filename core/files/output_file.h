@@ -1,7 +1,7 @@
 #pragma once
 
-#include "files/descriptor.h"
-#include "files/file_checks.h"
+#include "core/files/descriptor.h"
+#include "core/files/file_checks.h"
 
 namespace backreel::detail {
 

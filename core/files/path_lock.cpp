@@ -1,4 +1,4 @@
-#include "files/path_lock.h"
+#include "core/files/path_lock.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -6,8 +6,8 @@
 
 #include <cerrno>
 
-#include "cpu/hash.h"
-#include "files/output_file.h"
+#include "core/cpu/hash.h"
+#include "core/files/output_file.h"
 
 namespace backreel {
 namespace detail {

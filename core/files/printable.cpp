@@ -19,9 +19,9 @@ size_t printable_length(std::string_view bytes) {
     code = (code << 6U) | (byte & 0x3fU);
   }
   // Below these lie overlong forms, and the control characters from 0x80 to 0x9f.
-  constexpr std::array<char32_t, 3> kLeast{0xa0, 0x800, 0x10000};
+  constexpr std::array<char32_t, 3> kMin{0xa0, 0x800, 0x10000};
   const bool is_surrogate = code >= 0xd800 && code <= 0xdfff;
-  return code >= kLeast[length - 2] && code <= 0x10ffff && !is_surrogate ? length : 0;
+  return code >= kMin[length - 2] && code <= 0x10ffff && !is_surrogate ? length : 0;
 }
 
 }  // namespace

@@ -1,14 +1,14 @@
-#include "files/safetensors_header.h"
+#include "core/files/safetensors_header.h"
 
 #include <algorithm>
 #include <array>
 #include <tuple>
 
-#include "copy.h"
-#include "files/checksums.h"
-#include "files/elements.h"
-#include "files/json.h"
-#include "files/other_formats.h"
+#include "core/files/checksums.h"
+#include "core/files/elements.h"
+#include "core/files/json.h"
+#include "core/files/other_formats.h"
+#include "core/tensor/copy.h"
 
 namespace backreel::detail {
 namespace {
@@ -144,7 +144,7 @@ class Collector {
       require(false, path[0], quote(value.text), " in its ", path[1],
               " is negative, overflows or is not a whole number");
     }
-    require(list->size() < kMostStoredAxes, path[0], "its ", path[1], " has over ", kMostStoredAxes,
+    require(list->size() < kMaxStoredAxes, path[0], "its ", path[1], " has over ", kMaxStoredAxes,
             " entries");
     list->push_back(value.count);
   }
@@ -227,7 +227,7 @@ std::string format_safetensors_header(const FileChecks& check, const NamedTensor
   std::string json = "{" + members + "}";
   json.append(-json.size() % sizeof(double), ' ');
   const uint64_t length = json.size();
-  check.that(length <= kMostHeaderBytes, "the header would take ", length,
+  check.that(length <= kMaxHeaderBytes, "the header would take ", length,
              " bytes, over the limit of 100 MB. Store long metadata as a u8 tensor, or use shards");
   return std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + json;
 }

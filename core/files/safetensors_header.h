@@ -1,7 +1,7 @@
 #pragma once
 
-#include "files/encoding.h"
-#include "files/input_file.h"
+#include "core/files/encoding.h"
+#include "core/files/input_file.h"
 
 // A safetensors file is 8 bytes that give the header's length, that header in JSON, and the tensors' bytes.
 namespace backreel::detail {

@@ -1,12 +1,12 @@
-#include "files/safetensors_reader.h"
+#include "core/files/safetensors_reader.h"
 
 #include <algorithm>
 #include <array>
 
-#include "cpu/tasks.h"
-#include "files/other_formats.h"
-#include "files/shard_index.h"
-#include "tensor_impl.h"
+#include "core/cpu/tasks.h"
+#include "core/files/other_formats.h"
+#include "core/files/shard_index.h"
+#include "core/tensor/tensor_impl.h"
 
 namespace backreel {
 namespace detail {

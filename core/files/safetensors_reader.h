@@ -2,8 +2,8 @@
 
 #include <list>
 
-#include "files/checksums.h"
-#include "files/elements.h"
+#include "core/files/checksums.h"
+#include "core/files/elements.h"
 
 namespace backreel::detail {
 

@@ -1,16 +1,16 @@
-#include "files/safetensors_writer.h"
+#include "core/files/safetensors_writer.h"
 
 #include <algorithm>
 #include <iomanip>
 #include <set>
 
-#include "copy.h"
-#include "files/checksums.h"
-#include "files/elements.h"
-#include "files/path_lock.h"
-#include "files/safetensors_header.h"
-#include "files/shard_index.h"
-#include "tensor_impl.h"
+#include "core/files/checksums.h"
+#include "core/files/elements.h"
+#include "core/files/path_lock.h"
+#include "core/files/safetensors_header.h"
+#include "core/files/shard_index.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/tensor_impl.h"
 
 namespace backreel {
 namespace detail {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "files/file_checks.h"
+#include "core/files/file_checks.h"
 
 namespace backreel::detail {
 

@@ -1,7 +1,7 @@
-#include "files/shard_index.h"
+#include "core/files/shard_index.h"
 
-#include "files/json.h"
-#include "files/other_formats.h"
+#include "core/files/json.h"
+#include "core/files/other_formats.h"
 
 namespace backreel::detail {
 namespace {
@@ -42,7 +42,7 @@ std::string format_shard_index(const FileChecks& check, const ShardIndex& index,
   }
   std::string text = message("{\n  \"metadata\": {\"total_size\": ", total_bytes, "},\n  \"weight_map\": {\n",
                              lines, "\n  }\n}\n");
-  check.that(text.size() <= kMostHeaderBytes, "the index would take ", text.size(),
+  check.that(text.size() <= kMaxHeaderBytes, "the index would take ", text.size(),
              " bytes, over the limit of 100 MB");
   return text;
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "files/input_file.h"
+#include "core/files/input_file.h"
 
 // The index.json of a sharded model.
 namespace backreel::detail {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <streambuf>
 
-#include "files/input_file.h"
+#include "core/files/input_file.h"
 
 namespace backreel::detail {
 

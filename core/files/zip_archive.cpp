@@ -1,10 +1,10 @@
-#include "files/zip_archive.h"
+#include "core/files/zip_archive.h"
 
 #include <zip.h>
 
 #include <algorithm>
 
-#include "files/other_formats.h"
+#include "core/files/other_formats.h"
 
 namespace backreel::detail {
 namespace {

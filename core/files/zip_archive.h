@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "files/input_file.h"
+#include "core/files/input_file.h"
 
 struct zip;
 

@@ -4,7 +4,7 @@
 #include <limits>
 #include <type_traits>
 
-#include "narrow_float.h"
+#include "core/kernels/narrow_float.h"
 
 namespace backreel::detail {
 
@@ -20,11 +20,11 @@ BACKREEL_HOST_DEVICE bool is_nan(T value) {
 // C++ leaves an out-of-range cast undefined, and CPUs and GPUs do differ.
 template <class Integer, class Float>
 BACKREEL_HOST_DEVICE Integer saturate(Float value) {
-  constexpr Integer kLeast = std::numeric_limits<Integer>::min();
-  constexpr Integer kMost = std::numeric_limits<Integer>::max();
+  constexpr Integer kMin = std::numeric_limits<Integer>::min();
+  constexpr Integer kMax = std::numeric_limits<Integer>::max();
   if (is_nan(value)) return 0;
-  if (value <= static_cast<Float>(kLeast)) return kLeast;
-  return value >= static_cast<Float>(kMost) ? kMost : static_cast<Integer>(value);
+  if (value <= static_cast<Float>(kMin)) return kMin;
+  return value >= static_cast<Float>(kMax) ? kMax : static_cast<Integer>(value);
 }
 
 // Narrow floats go through f32, as in PyTorch.

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "convert.h"
-#include "map_kernel.h"
-#include "visit_dtype.h"
+#include "core/kernels/convert.h"
+#include "core/kernels/map_params.h"
+#include "core/kernels/visit_dtype.h"
 
 // The elementwise families that tensors and the tape need, below any op.
 namespace backreel::detail {

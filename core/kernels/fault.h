@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-#include "host_device.h"
+#include "core/kernels/host_device.h"
 
 namespace backreel::detail {
 

@@ -2,13 +2,13 @@
 
 #include <cstdint>
 
-#include "fault.h"
+#include "core/kernels/fault.h"
 
 namespace backreel::detail {
 
 // Hashes each piece of some memory, to notice later that other memory differs without keeping the first. Each
 // backend has a hash of its own.
-struct FingerprintKernel {
+struct FingerprintParams {
   static constexpr int64_t kPieceBytes = 4096;
   static constexpr uintptr_t kAlignment = 16;
 

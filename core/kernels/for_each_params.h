@@ -2,14 +2,14 @@
 
 #include <cstdint>
 
-#include "host_device.h"
+#include "core/kernels/host_device.h"
 
 namespace backreel::detail {
 
 // For work that needs its position or has several outputs. `family.visit(body)` calls `body` with a
 // function object, which each backend calls once for every index below `count`, in any order.
 template <class Family>
-struct ForEachKernel {
+struct ForEachParams {
   Family family;
   int64_t count;
 

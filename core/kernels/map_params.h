@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <utility>
 
-#include "host_device.h"
+#include "core/kernels/host_device.h"
 
 namespace backreel::detail {
 
@@ -42,7 +42,7 @@ struct Operands {
 // For narrow floats it must give what widening, working in f32 and rounding would, apart from a NaN's
 // payload, unless the family says kKeepsBits.
 template <class Family>
-struct MapKernel {
+struct MapParams {
   Family family;
   Operands operands;
 

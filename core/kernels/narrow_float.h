@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "host_device.h"
+#include "core/kernels/host_device.h"
 
 namespace backreel::detail {
 

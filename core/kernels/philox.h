@@ -3,7 +3,7 @@
 #include <array>
 #include <cstdint>
 
-#include "host_device.h"
+#include "core/kernels/host_device.h"
 
 namespace backreel::detail {
 

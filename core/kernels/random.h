@@ -3,10 +3,10 @@
 #include <cmath>
 #include <numbers>
 
-#include "convert.h"
-#include "for_each_kernel.h"
-#include "philox.h"
-#include "visit_dtype.h"
+#include "core/kernels/convert.h"
+#include "core/kernels/for_each_params.h"
+#include "core/kernels/philox.h"
+#include "core/kernels/visit_dtype.h"
 
 namespace backreel::detail {
 

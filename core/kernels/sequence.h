@@ -1,8 +1,8 @@
 #pragma once
 
-#include "convert.h"
-#include "for_each_kernel.h"
-#include "visit_dtype.h"
+#include "core/kernels/convert.h"
+#include "core/kernels/for_each_params.h"
+#include "core/kernels/visit_dtype.h"
 
 namespace backreel::detail {
 

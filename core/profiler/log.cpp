@@ -1,17 +1,17 @@
-#include "log.h"
+#include "core/profiler/log.h"
 
 #include <algorithm>
 #include <iomanip>
 #include <ostream>
 #include <set>
 
-#include "backends.h"
-#include "message.h"
+#include "core/runtime/backends.h"
+#include "core/util/message.h"
 
 namespace backreel::detail {
 namespace {
 
-constexpr size_t kMostEvents = 1'000'000;
+constexpr size_t kMaxEvents = 1'000'000;
 
 double in_seconds(ProfileClock::duration length) { return std::chrono::duration<double>(length).count(); }
 
@@ -40,9 +40,9 @@ std::string track_fields(int track) {
 
 }  // namespace
 
-double ProfileLog::Timeline::advance_to(const std::shared_ptr<const Moment>& moment) {
-  if (last) seconds_at_last += moment->seconds_since(*last);
-  last = moment;
+double ProfileLog::Timeline::advance_to(const std::shared_ptr<const Event>& event) {
+  if (last) seconds_at_last += event->seconds_since(*last);
+  last = event;
   return seconds_at_last;
 }
 
@@ -72,7 +72,7 @@ void ProfileLog::finish() {
     while (!timeline.queued.empty()) settle_first(timeline);
     const double on_gpu = timeline.advance_to(runtime(Device::cuda(index)).now());
     const double shift = seconds_at(ProfileClock::now()) - on_gpu;
-    for (Event& event : events_) event.start += event.track == track_of_gpu(index) ? shift : 0;
+    for (TraceEvent& event : events_) event.start += event.track == track_of_gpu(index) ? shift : 0;
   }
   timelines_.clear();
 }
@@ -110,8 +110,8 @@ OpProfile& ProfileLog::row(const OpKey& op) {
   return place->second;
 }
 
-void ProfileLog::keep(const Event& event) {
-  if (events_.size() < kMostEvents) events_.push_back(event);
+void ProfileLog::keep(const TraceEvent& event) {
+  if (events_.size() < kMaxEvents) events_.push_back(event);
 }
 
 void ProfileLog::settle_first(Timeline& timeline) {

@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "runtime.h"
+#include "core/runtime/runtime.h"
 
 namespace backreel::detail {
 
@@ -32,7 +32,7 @@ struct HostCall {
 struct QueuedWork {
   OpKey op;
   Device device;
-  std::shared_ptr<const Moment> start, end;
+  std::shared_ptr<const Event> start, end;
 };
 
 // What one profiler has seen. The caller keeps threads apart.
@@ -49,7 +49,7 @@ class ProfileLog {
   void write_trace(std::ostream& out) const;
 
  private:
-  struct Event {
+  struct TraceEvent {
     const OpProfile* op;
     int track;  // A thread's number from 0, or -1 minus a GPU's.
     double start, seconds;
@@ -59,20 +59,20 @@ class ProfileLog {
   // Far-apart moments are compared coarsely, so each is placed from the one before it.
   struct Timeline {
     std::deque<QueuedWork> queued;
-    std::shared_ptr<const Moment> last;
+    std::shared_ptr<const Event> last;
     double seconds_at_last = 0;
 
-    double advance_to(const std::shared_ptr<const Moment>& moment);
+    double advance_to(const std::shared_ptr<const Event>& event);
   };
 
   OpProfile& row(const OpKey& op);
-  void keep(const Event& event);
+  void keep(const TraceEvent& event);
   void settle_first(Timeline& timeline);
   double seconds_at(ProfileClock::time_point time) const;
 
   ProfileClock::time_point start_ = ProfileClock::now();
   std::map<OpKey, OpProfile> rows_;
-  std::vector<Event> events_;
+  std::vector<TraceEvent> events_;
   std::map<int, Timeline> timelines_;  // By GPU.
 };
 

@@ -7,12 +7,12 @@
 #include <iostream>
 #include <system_error>
 
-#include "capture.h"
-#include "fork.h"
-#include "log.h"
-#include "message.h"
-#include "span.h"
-#include "table.h"
+#include "core/profiler/log.h"
+#include "core/profiler/span.h"
+#include "core/runtime/capture.h"
+#include "core/util/fork.h"
+#include "core/util/message.h"
+#include "core/util/table.h"
 
 namespace backreel {
 namespace {

@@ -1,16 +1,16 @@
-#include "span.h"
+#include "core/profiler/span.h"
 
 #include <algorithm>
 #include <limits>
 #include <mutex>
 #include <optional>
 
-#include "backends.h"
-#include "capture.h"
-#include "fork.h"
-#include "log.h"
-#include "storage_observer.h"
-#include "tensor_impl.h"
+#include "core/profiler/log.h"
+#include "core/runtime/backends.h"
+#include "core/runtime/capture.h"
+#include "core/tensor/storage_observer.h"
+#include "core/tensor/tensor_impl.h"
+#include "core/util/fork.h"
 
 namespace backreel::detail {
 namespace {
@@ -93,7 +93,7 @@ class OpenSpan final : public StorageObserver {
     const std::optional<Work> work = std::exchange(work_, std::nullopt);
     if (!work) return;
     const ProfileClock::duration length = ProfileClock::now() - work->submitted;
-    std::shared_ptr<const Moment> end;
+    std::shared_ptr<const Event> end;
     tell_logs([&](ProfileLog& log) {
       if (work->device.is_cpu()) return log.add_cpu_work(op_, length);
       if (!end) end = runtime(work->device).now();
@@ -104,7 +104,7 @@ class OpenSpan final : public StorageObserver {
  private:
   struct Work {
     Device device;
-    std::shared_ptr<const Moment> start;
+    std::shared_ptr<const Event> start;
     ProfileClock::time_point submitted;
   };
 

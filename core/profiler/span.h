@@ -5,7 +5,7 @@
 #include <atomic>
 #include <string_view>
 
-#include "storage_observer.h"
+#include "core/tensor/storage_observer.h"
 
 // What the library tells profilers. With none running, each scope costs a few instructions.
 namespace backreel::detail {

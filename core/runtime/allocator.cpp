@@ -1,4 +1,4 @@
-#include "allocator.h"
+#include "core/runtime/allocator.h"
 
 #include <backreel/error.h>
 
@@ -7,7 +7,7 @@
 #include <limits>
 #include <utility>
 
-#include "message.h"
+#include "core/util/message.h"
 
 namespace backreel::detail {
 

@@ -9,7 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "fork.h"
+#include "core/util/fork.h"
 
 namespace backreel::detail {
 

@@ -2,13 +2,15 @@
 
 #include <optional>
 
-#include "device_guard.h"
-#include "host_device.h"
-#include "runtime.h"
-#include "span.h"
+#include "core/kernels/host_device.h"
+#include "core/profiler/span.h"
+#include "core/runtime/device_guard.h"
+#include "core/runtime/runtime.h"
 
-// The backends of a build with CUDA.
+// Sends work to a device's backend. A build without CUDA names no GPU function here, so it needs no stubs.
 namespace backreel::detail {
+
+#if BACKREEL_WITH_CUDA
 
 GpuCensus find_gpus();
 Runtime& gpu_runtime(Gpu gpu);
@@ -40,14 +42,21 @@ class Submission {
   DeviceSpan span_;
 };
 
-template <class Kernel>
-void launch(Device device, const Kernel& kernel) {
+#else
+
+inline GpuCensus find_gpus() { return {.count = 0, .why_none = "backreel was built without CUDA"}; }
+inline Runtime& runtime(Device /*device*/) { return cpu_runtime(); }
+using Submission = DeviceSpan;
+
+#endif
+
+template <class Params>
+void launch(Device device, const Params& params) {
   const Submission submission(device);
-  if (device.is_cpu()) {
-    kernel.run(Cpu{});
-  } else {
-    kernel.run(Gpu{device.index()});
-  }
+#if BACKREEL_WITH_CUDA
+  if (device.is_cuda()) return params.run(Gpu{device.index()});
+#endif
+  params.run(Cpu{});
 }
 
 }  // namespace backreel::detail

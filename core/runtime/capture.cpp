@@ -1,12 +1,12 @@
-#include "capture.h"
+#include "core/runtime/capture.h"
 
 #include <cstring>
 
-#include "backends.h"
-#include "checks.h"
-#include "copy.h"
-#include "override.h"
-#include "tensor_impl.h"
+#include "core/runtime/backends.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/tensor_impl.h"
+#include "core/util/override.h"
 
 namespace backreel::detail {
 namespace {
@@ -46,8 +46,8 @@ Capture::Capture(Device device) : device_(device), pool_(runtime(device).allocat
 
 Capture* Capture::in_progress() { return recording; }
 
-void Capture::record(const std::function<void()>& work) {
-  graph_ = runtime(device_).record([&] {
+void Capture::run(const std::function<void()>& work) {
+  graph_ = runtime(device_).capture([&] {
     const Override in_progress(recording, this);
     const Override pool(PrivatePool::of_this_thread, &pool_);
     Recorder recorder(*this);  // NOLINT(misc-const-correctness): events change it.

@@ -7,9 +7,9 @@
 #include <string_view>
 #include <vector>
 
-#include "footprint.h"
-#include "generator.h"
-#include "runtime.h"
+#include "core/runtime/footprint.h"
+#include "core/runtime/runtime.h"
+#include "core/tensor/generator.h"
 
 namespace backreel::detail {
 
@@ -21,7 +21,7 @@ class Capture {
   explicit Capture(Device device);
 
   // Calls `work` once. Other threads that use the GPU wait meanwhile.
-  void record(const std::function<void()>& work);
+  void run(const std::function<void()>& work);
   // Throws unless each tensor that the work made is gone, or is held by these handles alone.
   void check_nothing_escaped(Tensors handles) const;
   void replay();

@@ -3,12 +3,12 @@
 #include <charconv>
 #include <ostream>
 
-#include "backends.h"
-#include "capture.h"
-#include "checks.h"
-#include "fork.h"
-#include "own_kernels.h"
-#include "span.h"
+#include "core/profiler/span.h"
+#include "core/runtime/backends.h"
+#include "core/runtime/capture.h"
+#include "core/runtime/own_kernels.h"
+#include "core/tensor/checks.h"
+#include "core/util/fork.h"
 
 namespace backreel {
 namespace {

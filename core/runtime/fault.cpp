@@ -1,4 +1,4 @@
-#include "fault.h"
+#include "core/kernels/fault.h"
 
 #include <backreel/error.h>
 

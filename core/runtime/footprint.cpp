@@ -1,9 +1,9 @@
-#include "footprint.h"
+#include "core/runtime/footprint.h"
 
 #include <algorithm>
 
-#include "checks.h"
-#include "tensor_impl.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/tensor_impl.h"
 
 namespace backreel::detail {
 namespace {
@@ -32,9 +32,9 @@ void Footprint::add(Views& views, const Tensor& tensor) const {
            known.strides() == tensor.strides();
   };
   // Looking through all would be quadratic in a tensor's slices, and a repeat does no harm.
-  constexpr size_t kMostCompared = 16;
+  constexpr size_t kMaxCompared = 16;
   Tensors& known = views[storage_of(tensor)];
-  if (std::none_of(known.end() - std::min(known.size(), kMostCompared), known.end(), is_the_same)) {
+  if (std::none_of(known.end() - std::min(known.size(), kMaxCompared), known.end(), is_the_same)) {
     known.push_back(tensor.detach());
   }
 }

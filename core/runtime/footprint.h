@@ -5,7 +5,7 @@
 #include <memory>
 #include <unordered_map>
 
-#include "storage_observer.h"
+#include "core/tensor/storage_observer.h"
 
 namespace backreel::detail {
 

@@ -4,9 +4,9 @@
 #include <cstdlib>
 #include <string_view>
 
-#include "backends.h"
-#include "capture.h"
-#include "fork.h"
+#include "core/runtime/backends.h"
+#include "core/runtime/capture.h"
+#include "core/util/fork.h"
 
 namespace backreel {
 namespace {

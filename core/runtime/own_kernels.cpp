@@ -1,9 +1,9 @@
-#include "own_kernels.h"
+#include "core/runtime/own_kernels.h"
 
-#include "checks.h"
-#include "override.h"
-#include "span.h"
-#include "storage_observer.h"
+#include "core/profiler/span.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/storage_observer.h"
+#include "core/util/override.h"
 
 namespace backreel::detail {
 namespace {

@@ -1,6 +1,6 @@
-#include "runtime.h"
+#include "core/runtime/runtime.h"
 
-#include "checks.h"
+#include "core/tensor/checks.h"
 
 namespace backreel::detail {
 namespace {

@@ -9,21 +9,21 @@
 #include <string>
 #include <utility>
 
-#include "allocator.h"
-#include "fault.h"
+#include "core/kernels/fault.h"
+#include "core/runtime/allocator.h"
 
 namespace backreel::detail {
 
 // A point in a GPU's queue of work.
-class Moment {
+class Event {
  public:
-  virtual ~Moment() = default;
+  virtual ~Event() = default;
 
   virtual bool has_passed() const = 0;
   // Unlike `synchronize`, it leaves a kernel's fault for the next blocking call.
   virtual void wait() const = 0;
   // Waits for it.
-  virtual double seconds_since(const Moment& earlier) const = 0;
+  virtual double seconds_since(const Event& earlier) const = 0;
 };
 
 // Work that can be queued again and again.
@@ -54,9 +54,9 @@ class Runtime : public MemorySource {
   // All null on the CPU, which has no queue.
   virtual CUstream_st* stream() { return nullptr; }
   virtual FaultSlot* fault_slot() { return nullptr; }
-  virtual std::unique_ptr<Moment> now() { return nullptr; }
+  virtual std::unique_ptr<Event> now() { return nullptr; }
   // What `work` queues goes into the graph, and is not run.
-  virtual std::unique_ptr<Graph> record(const std::function<void()>& /*work*/) { return nullptr; }
+  virtual std::unique_ptr<Graph> capture(const std::function<void()>& /*work*/) { return nullptr; }
 
  protected:
   Runtime(std::string device_name, std::optional<size_t> memory_limit)

@@ -1,6 +1,6 @@
-#include "apply.h"
+#include "core/tensor/apply.h"
 
-#include "tensor_impl.h"
+#include "core/tensor/tensor_impl.h"
 
 namespace backreel::detail {
 namespace {

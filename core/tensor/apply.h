@@ -5,9 +5,9 @@
 #include <array>
 #include <span>
 
-#include "backends.h"
-#include "for_each_kernel.h"
-#include "map_kernel.h"
+#include "core/kernels/for_each_params.h"
+#include "core/kernels/map_params.h"
+#include "core/runtime/backends.h"
 
 namespace backreel::detail {
 
@@ -19,12 +19,12 @@ template <class Family, class... Inputs>
 void map_into(const Tensor& out, const Family& family, const Inputs&... inputs) {
   static_assert(sizeof...(Inputs) < Operands::kMaxCount);
   if (out.numel() == 0) return;
-  launch(out.device(), MapKernel<Family>{family, line_up(std::array{&out, &inputs...})});
+  launch(out.device(), MapParams<Family>{family, line_up(std::array{&out, &inputs...})});
 }
 
 template <class Family>
 void for_each_index(Device device, int64_t count, const Family& family) {
-  if (count > 0) launch(device, ForEachKernel<Family>{family, count});
+  if (count > 0) launch(device, ForEachParams<Family>{family, count});
 }
 
 }  // namespace backreel::detail

@@ -1,11 +1,11 @@
 #include <backreel/blob.h>
 
-#include "backends.h"
-#include "capture.h"
-#include "checks.h"
-#include "layout.h"
-#include "storage_observer.h"
-#include "tensor_impl.h"
+#include "core/runtime/backends.h"
+#include "core/runtime/capture.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/storage_observer.h"
+#include "core/tensor/tensor_impl.h"
 
 namespace backreel {
 namespace {
@@ -15,7 +15,7 @@ using namespace detail;
 constexpr Checks check("from_blob");
 
 void wait_for_queued_work(Runtime& runtime) try {
-  if (const std::unique_ptr<Moment> last_use = runtime.now()) last_use->wait();
+  if (const std::unique_ptr<Event> last_use = runtime.now()) last_use->wait();
 } catch (const std::bad_alloc&) {
   runtime.synchronize();  // It needs no memory, but takes a kernel's fault from the next blocking call.
 }
@@ -59,7 +59,7 @@ Shape checked_strides(const Shape& shape, const std::optional<Shape>& given) {
   if (!given) return strides;
   check.that(given->size() == shape.size(), "shape ", shape, " needs ", shape.size(),
              " strides, but they are ", *given);
-  constexpr int64_t kMostSpan = int64_t{1} << 60;
+  constexpr int64_t kMaxSpan = int64_t{1} << 60;
   int64_t span = 1;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     // Other libraries leave any value in a stride that is never taken.
@@ -67,8 +67,8 @@ Shape checked_strides(const Shape& shape, const std::optional<Shape>& given) {
     strides[axis] = (*given)[axis];
     check.that(strides[axis] >= 0, "strides must not be negative, but are ", *given,
                ". Make a copy in forward order first");
-    check.that(strides[axis] < (kMostSpan - span) / (shape[axis] - 1), "strides ", *given, " of shape ",
-               shape, " overflow: a tensor spans fewer than 2^60 elements");
+    check.that(strides[axis] < (kMaxSpan - span) / (shape[axis] - 1), "strides ", *given, " of shape ", shape,
+               " overflow: a tensor spans fewer than 2^60 elements");
     span += (shape[axis] - 1) * strides[axis];
   }
   return strides;

@@ -1,12 +1,12 @@
-#include "checks.h"
+#include "core/tensor/checks.h"
 
 #include <algorithm>
 #include <cmath>
 #include <iomanip>
 #include <limits>
 
-#include "storage_observer.h"
-#include "visit_dtype.h"
+#include "core/kernels/visit_dtype.h"
+#include "core/tensor/storage_observer.h"
 
 namespace backreel::detail {
 

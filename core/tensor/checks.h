@@ -5,7 +5,7 @@
 
 #include <string_view>
 
-#include "message.h"
+#include "core/util/message.h"
 
 namespace backreel::detail {
 

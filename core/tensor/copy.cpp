@@ -1,11 +1,11 @@
-#include "copy.h"
+#include "core/tensor/copy.h"
 
-#include "apply.h"
-#include "capture.h"
-#include "copy_kernel.h"
-#include "integer_range.h"
-#include "storage_observer.h"
-#include "tensor_impl.h"
+#include "core/kernels/copy.h"
+#include "core/runtime/capture.h"
+#include "core/tensor/apply.h"
+#include "core/tensor/integer_range.h"
+#include "core/tensor/storage_observer.h"
+#include "core/tensor/tensor_impl.h"
 
 namespace backreel::detail {
 namespace {

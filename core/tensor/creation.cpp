@@ -5,13 +5,13 @@
 #include <limits>
 #include <span>
 
-#include "apply.h"
-#include "copy.h"
-#include "layout.h"
-#include "new_tensor.h"
-#include "sequence_kernel.h"
-#include "span.h"
-#include "tensor_impl.h"
+#include "core/kernels/sequence.h"
+#include "core/profiler/span.h"
+#include "core/tensor/apply.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/new_tensor.h"
+#include "core/tensor/tensor_impl.h"
 
 namespace backreel {
 namespace detail {

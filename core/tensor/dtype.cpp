@@ -3,9 +3,9 @@
 #include <array>
 #include <ostream>
 
-#include "checks.h"
-#include "narrow_float.h"
-#include "visit_dtype.h"
+#include "core/kernels/narrow_float.h"
+#include "core/kernels/visit_dtype.h"
+#include "core/tensor/checks.h"
 
 namespace backreel {
 

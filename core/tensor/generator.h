@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "random_kernel.h"
+#include "core/kernels/random.h"
 
 namespace backreel::detail {
 

@@ -1,4 +1,4 @@
-#include "integer_range.h"
+#include "core/tensor/integer_range.h"
 
 #include <backreel/creation.h>
 
@@ -8,9 +8,9 @@
 #include <limits>
 #include <utility>
 
-#include "apply.h"
-#include "copy.h"
-#include "range_check_kernel.h"
+#include "core/kernels/range_check.h"
+#include "core/tensor/apply.h"
+#include "core/tensor/copy.h"
 
 namespace backreel::detail {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <backreel/tensor.h>
 
-#include "checks.h"
+#include "core/tensor/checks.h"
 
 // No conversion to an integer type wraps around.
 namespace backreel::detail {

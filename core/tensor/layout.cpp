@@ -1,4 +1,4 @@
-#include "layout.h"
+#include "core/tensor/layout.h"
 
 #include <algorithm>
 #include <functional>

@@ -2,7 +2,7 @@
 
 #include <backreel/creation.h>
 
-#include "checks.h"
+#include "core/tensor/checks.h"
 
 namespace backreel::detail {
 

@@ -1,9 +1,9 @@
-#include "overlap.h"
+#include "core/tensor/overlap.h"
 
 #include <algorithm>
 #include <map>
 
-#include "layout.h"
+#include "core/tensor/layout.h"
 
 namespace backreel::detail {
 namespace {

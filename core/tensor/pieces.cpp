@@ -1,9 +1,9 @@
-#include "pieces.h"
+#include "core/tensor/pieces.h"
 
 #include <algorithm>
 
-#include "layout.h"
-#include "tensor_impl.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/tensor_impl.h"
 
 namespace backreel::detail {
 

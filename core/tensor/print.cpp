@@ -4,17 +4,17 @@
 #include <iomanip>
 #include <ostream>
 
-#include "capture.h"
-#include "checks.h"
-#include "copy.h"
-#include "tensor_impl.h"
+#include "core/runtime/capture.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/tensor_impl.h"
 
 namespace backreel {
 namespace {
 
 using namespace detail;
 
-constexpr int64_t kMostShownWhole = 1000;
+constexpr int64_t kMaxShownWhole = 1000;
 constexpr int64_t kShownAtEachEnd = 3;
 
 // Leaves only the ends of each long axis, so that printing reads little from the device.
@@ -90,7 +90,7 @@ std::ostream& operator<<(std::ostream& out, const Tensor& tensor) {
   if (!tensor.defined()) return out << text;
   if (tensor.numel() == 0) return out << text + " []";
   refuse_waiting_in_capture("printing a tensor", tensor.device());
-  const Tensor shown = tensor.numel() > kMostShownWhole ? ends_of(tensor) : tensor;
+  const Tensor shown = tensor.numel() > kMaxShownWhole ? ends_of(tensor) : tensor;
   text += tensor.dim() > 1 ? '\n' : ' ';
   return out << text + NestedList(tensor, shown, static_cast<int>(out.precision())).text();
 }

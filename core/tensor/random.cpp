@@ -3,12 +3,12 @@
 #include <mutex>
 #include <utility>
 
-#include "apply.h"
-#include "capture.h"
-#include "fork.h"
-#include "generator.h"
-#include "new_tensor.h"
-#include "span.h"
+#include "core/profiler/span.h"
+#include "core/runtime/capture.h"
+#include "core/tensor/apply.h"
+#include "core/tensor/generator.h"
+#include "core/tensor/new_tensor.h"
+#include "core/util/fork.h"
 
 namespace backreel {
 namespace detail {

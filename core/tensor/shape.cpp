@@ -2,8 +2,8 @@
 
 #include <ostream>
 
-#include "checks.h"
-#include "layout.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/layout.h"
 
 namespace backreel {
 namespace {

@@ -1,13 +1,13 @@
-#include "storage_version.h"
+#include "core/tensor/storage_version.h"
 
 #include <backreel/blob.h>
 
 #include <algorithm>
 
-#include "cpu/hash.h"
-#include "cpu/parallel.h"
-#include "fork.h"
-#include "host_device.h"
+#include "core/cpu/hash.h"
+#include "core/cpu/parallel.h"
+#include "core/kernels/host_device.h"
+#include "core/util/fork.h"
 
 namespace backreel::detail {
 namespace {

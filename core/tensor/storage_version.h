@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "tensor_impl.h"
+#include "core/tensor/tensor_impl.h"
 
 namespace backreel::detail {
 

@@ -1,14 +1,14 @@
 #include <backreel/tensor.h>
 
-#include "backends.h"
-#include "capture.h"
-#include "checks.h"
-#include "copy.h"
-#include "integer_range.h"
-#include "layout.h"
-#include "span.h"
-#include "storage_observer.h"
-#include "tensor_impl.h"
+#include "core/profiler/span.h"
+#include "core/runtime/backends.h"
+#include "core/runtime/capture.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/integer_range.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/storage_observer.h"
+#include "core/tensor/tensor_impl.h"
 
 namespace backreel {
 namespace detail {

@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "allocator.h"
-#include "storage_observer.h"
+#include "core/runtime/allocator.h"
+#include "core/tensor/storage_observer.h"
 
 namespace backreel::detail {
 

@@ -1,4 +1,4 @@
-#include "fork.h"
+#include "core/util/fork.h"
 
 #include <pthread.h>
 

@@ -1,4 +1,4 @@
-#include "message.h"
+#include "core/util/message.h"
 
 #include <locale>
 

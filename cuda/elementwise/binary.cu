@@ -1,15 +1,15 @@
-#include "binary_kernel.h"
-#include "copy_kernel.h"
-#include "map.cuh"
+#include "core/kernels/copy.h"
+#include "cuda/primitives/map.cuh"
+#include "ops/elementwise/binary_params.h"
 
 namespace backreel::detail {
 
-template void MapKernel<AddFloats>::run(Gpu) const;
-template void MapKernel<UpdateWideSum>::run(Gpu) const;
-template void MapKernel<Arithmetic>::run(Gpu) const;
-template void MapKernel<ScaleGradient>::run(Gpu) const;
-template void MapKernel<AddScaledGradient>::run(Gpu) const;
-template void MapKernel<Compare>::run(Gpu) const;
-template void MapKernel<Where>::run(Gpu) const;
+template void MapParams<AddFloats>::run(Gpu) const;
+template void MapParams<UpdateWideSum>::run(Gpu) const;
+template void MapParams<Arithmetic>::run(Gpu) const;
+template void MapParams<ScaleGradient>::run(Gpu) const;
+template void MapParams<AddScaledGradient>::run(Gpu) const;
+template void MapParams<Compare>::run(Gpu) const;
+template void MapParams<Where>::run(Gpu) const;
 
 }  // namespace backreel::detail

@@ -1,9 +1,9 @@
-#include "map.cuh"
-#include "unary_kernel.h"
+#include "cuda/primitives/map.cuh"
+#include "ops/elementwise/unary_params.h"
 
 namespace backreel::detail {
 
-template void MapKernel<UnaryValue>::run(Gpu) const;
-template void MapKernel<UnaryGradient>::run(Gpu) const;
+template void MapParams<UnaryValue>::run(Gpu) const;
+template void MapParams<UnaryGradient>::run(Gpu) const;
 
 }  // namespace backreel::detail

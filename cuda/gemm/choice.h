@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <string_view>
 
-#include "alignment.h"
-#include "gmm_kernel.h"
-#include "kernel_choice.h"
+#include "cuda/primitives/alignment.h"
+#include "ops/common/kernel_override.h"
+#include "ops/gemm/gmm_params.h"
 
 // Which kernel takes a grouped product. No value in device memory has a say.
 namespace backreel::detail::gpu {
@@ -25,22 +25,22 @@ inline bool has_aligned_lines(const Matrices& matrices, DType dtype) {
 }
 
 // Tensor maps need aligned lines, at least one element, 32-bit coordinates and bounded strides.
-inline bool fits_tensor_maps(const GmmKernel& kernel) {
+inline bool fits_tensor_maps(const GmmParams& params) {
   const auto in_range = [](int64_t size) { return size > 0 && size <= 1 << 30; };
   const auto fits = [&](const Matrices& matrices, DType dtype) {
     return has_aligned_lines(matrices, dtype) && in_range(matrices.leading_stride) &&
            matrices.batch_stride < int64_t{1} << 38;
   };
-  const bool by_rows = kernel.split == GmmKernel::Split::rows;
-  return in_range(kernel.groups.count) && in_range(kernel.groups.rows) &&
-         in_range(by_rows ? kernel.k : kernel.groups.count * kernel.m) && fits(kernel.a, kernel.dtype) &&
-         fits(kernel.b, kernel.dtype) && fits(kernel.out_matrices(), kernel.out_dtype);
+  const bool by_rows = params.split == GmmParams::Split::rows;
+  return in_range(params.groups.count) && in_range(params.groups.rows) &&
+         in_range(by_rows ? params.k : params.groups.count * params.m) && fits(params.a, params.dtype) &&
+         fits(params.b, params.dtype) && fits(params.out_matrices(), params.out_dtype);
 }
 
-inline GmmChoice choose_gmm(const GmmKernel& kernel, int compute_capability, KernelChoice forced) {
-  if (forced == KernelChoice::plain || kernel.dtype == f64) return GmmChoice::plain;
-  const bool on_tensor_cores = kernel.dtype != f32 || kernel.allow_tf32;
-  const bool hopper_can = compute_capability == 90 && on_tensor_cores && fits_tensor_maps(kernel);
+inline GmmChoice choose_gmm(const GmmParams& params, int compute_capability, KernelChoice forced) {
+  if (forced == KernelChoice::plain || params.dtype == f64) return GmmChoice::plain;
+  const bool on_tensor_cores = params.dtype != f32 || params.allow_tf32;
+  const bool hopper_can = compute_capability == 90 && on_tensor_cores && fits_tensor_maps(params);
   return hopper_can && forced != KernelChoice::portable ? GmmChoice::hopper : GmmChoice::portable;
 }
 

@@ -8,12 +8,12 @@
 #include <bit>
 #include <mutex>
 
-#include "gpu_runtime.h"
-#include "kernel_choice.h"
-#include "matmul_kernel.h"
-#include "message.h"
-#include "per_gpu.h"
-#include "status.h"
+#include "core/util/message.h"
+#include "cuda/runtime/gpu_runtime.h"
+#include "cuda/runtime/per_gpu.h"
+#include "cuda/runtime/status.h"
+#include "ops/common/kernel_override.h"
+#include "ops/gemm/matmul_params.h"
 
 // cuBLAS is column-major, so it is asked for the transpose of the result: b^T a^T. Its workspace comes from
 // our allocator, where a captured graph can own it.
@@ -22,7 +22,7 @@ namespace {
 
 using namespace gpu;
 
-constexpr size_t kMostWorkspaceBytes = size_t{32} << 20U;
+constexpr size_t kMaxWorkspaceBytes = size_t{32} << 20U;
 
 void check_cublas(cublasStatus_t status) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
@@ -69,26 +69,26 @@ const void* factor(DType dtype, bool is_one) {
 // One product as cuBLASLt wants it described. That library alone can take the addend from another buffer.
 class Description {
  public:
-  explicit Description(const MatmulKernel& kernel)
-      : kernel_(kernel), addend_(kernel.addend != nullptr ? kernel.addend : kernel.out) {
-    const DType dtype = kernel.dtype;
+  explicit Description(const MatmulParams& params)
+      : params_(params), addend_(params.addend != nullptr ? params.addend : params.out) {
+    const DType dtype = params.dtype;
     check_cublas(cublasLtMatmulDescInit(&product_, compute_type(dtype), cuda_type(dtype == f64 ? f64 : f32)));
-    set(cublasLtMatmulDescSetAttribute, product_, CUBLASLT_MATMUL_DESC_TRANSA, operation(kernel.b));
-    set(cublasLtMatmulDescSetAttribute, product_, CUBLASLT_MATMUL_DESC_TRANSB, operation(kernel.a));
+    set(cublasLtMatmulDescSetAttribute, product_, CUBLASLT_MATMUL_DESC_TRANSA, operation(params.b));
+    set(cublasLtMatmulDescSetAttribute, product_, CUBLASLT_MATMUL_DESC_TRANSB, operation(params.a));
 
     check_cublas(cublasLtMatmulPreferenceInit(&preference_));
-    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{kMostWorkspaceBytes});
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{kMaxWorkspaceBytes});
     // The other schemes round partial sums to 16 bits.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
 
-    const Matrices out{kernel.out, kernel.m * kernel.n, kernel.n, false};
-    describe(b_, kernel.b, dtype, kernel.k, kernel.n);
-    describe(a_, kernel.a, dtype, kernel.m, kernel.k);
-    describe(out_, out, kernel.out_dtype, kernel.m, kernel.n);
-    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(kernel.b.data, kernel.b, dtype));
-    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(kernel.a.data, kernel.a, dtype));
-    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(addend_, out, kernel.out_dtype));
-    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(kernel.out, out, kernel.out_dtype));
+    const Matrices out{params.out, params.m * params.n, params.n, false};
+    describe(b_, params.b, dtype, params.k, params.n);
+    describe(a_, params.a, dtype, params.m, params.k);
+    describe(out_, out, params.out_dtype, params.m, params.n);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(params.b.data, params.b, dtype));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(params.a.data, params.a, dtype));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(addend_, out, params.out_dtype));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(params.out, out, params.out_dtype));
   }
 
   // False if it has no kernel for the product.
@@ -103,9 +103,9 @@ class Description {
     if (status == CUBLAS_STATUS_ALLOC_FAILED) check_cublas(status);
     if (status != CUBLAS_STATUS_SUCCESS || found == 0) return false;
     const Scratch<std::byte> workspace(device, static_cast<int64_t>(best.workspaceSize));
-    check_cublas(cublasLtMatmul(handle, &product_, factor(kernel_.dtype, true), kernel_.b.data, &b_,
-                                kernel_.a.data, &a_, factor(kernel_.dtype, kernel_.addend != nullptr),
-                                addend_, &out_, kernel_.out, &out_, &best.algo, workspace.data(),
+    check_cublas(cublasLtMatmul(handle, &product_, factor(params_.dtype, true), params_.b.data, &b_,
+                                params_.a.data, &a_, factor(params_.dtype, params_.addend != nullptr),
+                                addend_, &out_, params_.out, &out_, &best.algo, workspace.data(),
                                 best.workspaceSize, stream));
     return true;
   }
@@ -122,21 +122,21 @@ class Description {
                 int64_t columns) const {
     const auto [along, across] = matrices.column_major ? std::pair{rows, columns} : std::pair{columns, rows};
     check_cublas(cublasLtMatrixLayoutInit(&layout, cuda_type(dtype), along, across, matrices.leading_stride));
-    if (kernel_.batch == 1) return;
+    if (params_.batch == 1) return;
     const auto setter = cublasLtMatrixLayoutSetAttribute;
-    set(setter, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(kernel_.batch));
+    set(setter, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(params_.batch));
     set(setter, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, matrices.batch_stride);
   }
 
   // Of every line's start.
   static uint32_t alignment(const void* data, const Matrices& layout, DType dtype) {
-    constexpr uint64_t kMost = 256;
+    constexpr uint64_t kMax = 256;
     const uint64_t strides =
         static_cast<uint64_t>(layout.leading_stride | layout.batch_stride) * element_size(dtype);
-    return 1U << std::countr_zero(reinterpret_cast<uintptr_t>(data) | strides | kMost);
+    return 1U << std::countr_zero(reinterpret_cast<uintptr_t>(data) | strides | kMax);
   }
 
-  const MatmulKernel& kernel_;
+  const MatmulParams& params_;
   const void* addend_;
   cublasLtMatmulDescOpaque_t product_{};
   cublasLtMatmulPreferenceOpaque_t preference_{};
@@ -144,22 +144,22 @@ class Description {
 };
 
 // The older interface cuts up products of any size.
-void multiply_in_place(Gpu device, cudaStream_t stream, const MatmulKernel& kernel) {
+void multiply_in_place(Gpu device, cudaStream_t stream, const MatmulParams& params) {
   struct Cublas {
     cublasHandle_t handle;
     std::mutex mutex = {};
   };
   Cublas& cublas = once_per_gpu(device, [device] { return new Cublas{create_handle(device, cublasCreate)}; });
-  const auto& [dtype, out_dtype, a, b, addend, out, batch, m, n, k] = kernel;
+  const auto& [dtype, out_dtype, a, b, addend, out, batch, m, n, k] = params;
   if (addend != nullptr && addend != out) {
     check_cuda(cudaMemcpyAsync(out, addend, batch * m * n * element_size(out_dtype), cudaMemcpyDeviceToDevice,
                                stream),
                "copy on the GPU");
   }
-  const Scratch<std::byte> workspace(device, kMostWorkspaceBytes);
+  const Scratch<std::byte> workspace(device, kMaxWorkspaceBytes);
   const std::scoped_lock lock(cublas.mutex);
   check_cublas(cublasSetStream(cublas.handle, stream));
-  check_cublas(cublasSetWorkspace(cublas.handle, workspace.data(), kMostWorkspaceBytes));
+  check_cublas(cublasSetWorkspace(cublas.handle, workspace.data(), kMaxWorkspaceBytes));
   check_cublas(cublasSetMathMode(cublas.handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
   check_cublas(cublasGemmStridedBatchedEx_64(cublas.handle, operation(b), operation(a), n, m, k,
                                              factor(dtype, true),                                         //
@@ -171,13 +171,14 @@ void multiply_in_place(Gpu device, cudaStream_t stream, const MatmulKernel& kern
 
 }  // namespace
 
-void MatmulKernel::run(Gpu device) const {
+void MatmulParams::run(Gpu device) const {
   cudaStream_t stream = GpuRuntime::of(device).stream();
   constexpr int64_t kLongestSide = int64_t{1} << 30;
   constexpr int64_t kLargestBatch = 65535;
   const bool is_modest =
       std::max({m, n, k, a.leading_stride, b.leading_stride}) <= kLongestSide && batch <= kLargestBatch;
-  if (is_modest && kernel_choice != KernelChoice::plain && Description(*this).run(device, stream)) return;
+  if (is_modest && kernel_override.choice != KernelChoice::plain && Description(*this).run(device, stream))
+    return;
   multiply_in_place(device, stream, *this);
 }
 

@@ -1,19 +1,19 @@
-#include "choice.h"
-#include "gpu_runtime.h"
-#include "launchers.h"
+#include "cuda/gemm/choice.h"
+#include "cuda/gemm/launchers.h"
+#include "cuda/runtime/gpu_runtime.h"
 
 namespace backreel::detail {
 namespace {
 
 using namespace gpu;
 
-GmmChoice choice_for(Gpu device, const GmmKernel& kernel) {
-  return choose_gmm(kernel, GpuRuntime::of(device).traits().compute_capability, kernel_choice);
+GmmChoice choice_for(Gpu device, const GmmParams& params) {
+  return choose_gmm(params, GpuRuntime::of(device).traits().compute_capability, kernel_override.choice);
 }
 
 }  // namespace
 
-void GmmKernel::run(Gpu device) const {
+void GmmParams::run(Gpu device) const {
   switch (choice_for(device, *this)) {
     case GmmChoice::plain: return launch_plain_gmm(device, *this);
     case GmmChoice::portable: return launch_portable_gmm(device, *this);
@@ -23,7 +23,7 @@ void GmmKernel::run(Gpu device) const {
   }
 }
 
-void GmmGradientsKernel::run(Gpu device) const {
+void GmmBackwardParams::run(Gpu device) const {
   if (choice_for(device, da) == GmmChoice::hopper && choice_for(device, db) == GmmChoice::hopper) {
     return launch_hopper_gmm(device, {.by_rows = &da, .by_depth = &db});
   }

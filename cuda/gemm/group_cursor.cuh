@@ -1,8 +1,8 @@
 #pragma once
 
-#include "gmm_kernel.h"
-#include "launch.cuh"
-#include "warp.cuh"
+#include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/warp.cuh"
+#include "ops/gemm/gmm_params.h"
 
 namespace backreel::detail::gpu {
 

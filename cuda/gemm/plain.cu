@@ -1,9 +1,9 @@
 #include <utility>
 
-#include "convert.h"
-#include "launchers.h"
-#include "square_tiles.cuh"
-#include "visit_dtype.h"
+#include "core/kernels/convert.h"
+#include "core/kernels/visit_dtype.h"
+#include "cuda/gemm/launchers.h"
+#include "cuda/gemm/tile_cursor.cuh"
 
 // The plain grouped matmul, for every type and layout. A thread sums kShare x kShare outputs of a tile.
 namespace backreel::detail::gpu {
@@ -37,14 +37,14 @@ struct Panel {
 
 template <class T>
 __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
-    gmm_plain(const __grid_constant__ GmmKernel kernel) {
+    gmm_plain(const __grid_constant__ GmmParams params) {
   __shared__ Panel<T> left, right;
-  const Matrices& a = kernel.a;
-  const Matrices& b = kernel.b;
+  const Matrices& a = params.a;
+  const Matrices& b = params.b;
   const int own_row = threadIdx.x / kSide;
   const int own_column = threadIdx.x % kSide;
 
-  TileCursor<kTile> cursor(kernel);
+  TileCursor<kTile> cursor(params);
   Product tile;
   for (int64_t number = blockIdx.x; cursor.find(number, tile); number += gridDim.x) {
     Wide<T> sums[kShare * kShare] = {};
@@ -74,12 +74,12 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
       const int row = own_row + (i / kShare * kSide);
       const int column = own_column + (i % kShare * kSide);
       if (row >= tile.m || column >= tile.n) continue;
-      const int64_t offset = tile.out_offset + (row * kernel.n) + column;
+      const int64_t offset = tile.out_offset + (row * params.n) + column;
       const Wide<T> total = earlier_runs[i] + sums[i];
-      if (kernel.out_dtype == kernel.dtype) {
-        static_cast<T*>(kernel.out)[offset] = convert<T>(total);
+      if (params.out_dtype == params.dtype) {
+        static_cast<T*>(params.out)[offset] = convert<T>(total);
       } else {
-        static_cast<Wide<T>*>(kernel.out)[offset] = total;
+        static_cast<Wide<T>*>(params.out)[offset] = total;
       }
     }
   }
@@ -87,9 +87,9 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
 
 }  // namespace
 
-void launch_plain_gmm(Gpu device, const GmmKernel& kernel) {
-  const int64_t blocks = TileCursor<kTile>::blocks(device, kernel, kBlocksPerMultiprocessor);
-  visit_float(kernel.dtype, [&]<class T>() { launch_grid(device, {blocks}, gmm_plain<T>, kernel); });
+void launch_plain_gmm(Gpu device, const GmmParams& params) {
+  const int64_t blocks = TileCursor<kTile>::blocks(device, params, kBlocksPerMultiprocessor);
+  visit_float(params.dtype, [&]<class T>() { launch_grid(device, {blocks}, gmm_plain<T>, params); });
 }
 
 }  // namespace backreel::detail::gpu

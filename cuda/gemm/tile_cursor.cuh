@@ -1,15 +1,15 @@
 #pragma once
 
-#include "group_cursor.cuh"
+#include "cuda/gemm/group_cursor.cuh"
 
 // Deals equal square tiles of all groups' outputs to a fixed grid, in turn.
 namespace backreel::detail::gpu {
 
 // What is left of a group's product from one tile's corner on.
-__device__ inline Product corner_of(const GmmKernel& kernel, const Product& product, int64_t row,
+__device__ inline Product corner_of(const GmmParams& params, const Product& product, int64_t row,
                                     int64_t column) {
-  return {product.a_offset + kernel.a.offset(row, 0),
-          product.b_offset + kernel.b.offset(0, column),
+  return {product.a_offset + params.a.offset(row, 0),
+          product.b_offset + params.b.offset(0, column),
           product.out_offset + (row * product.n) + column,
           product.m - row,
           product.n - column,
@@ -20,24 +20,24 @@ __device__ inline Product corner_of(const GmmKernel& kernel, const Product& prod
 template <int Side>
 class TileCursor {
  public:
-  __device__ explicit TileCursor(const GmmKernel& kernel) : kernel_(kernel), groups_(kernel.groups) {}
+  __device__ explicit TileCursor(const GmmParams& params) : params_(params), groups_(params.groups) {}
 
   // False past the last tile.
   __device__ bool find(int64_t number, Product& tile) {
     TilePlace place;
-    const auto count = [this](Range rows) { return tile_count(kernel_.product(0, rows)); };
+    const auto count = [this](Range rows) { return tile_count(params_.product(0, rows)); };
     if (!groups_.find(number, count, place)) return false;
-    tile = tile_of(kernel_.product(place.group, place.rows), place.number);
+    tile = tile_of(params_.product(place.group, place.rows), place.number);
     return true;
   }
 
   // Enough blocks to fill the GPU, but no more than there can be tiles. One always runs, to check the sizes.
-  static int64_t blocks(Gpu device, const GmmKernel& kernel, int blocks_per_multiprocessor) {
-    const Groups& groups = kernel.groups;
-    const int64_t row_tiles = kernel.split == GmmKernel::Split::rows
+  static int64_t blocks(Gpu device, const GmmParams& params, int blocks_per_multiprocessor) {
+    const Groups& groups = params.groups;
+    const int64_t row_tiles = params.split == GmmParams::Split::rows
                                   ? (groups.rows / Side) + std::min(groups.count, groups.rows)
-                                  : divide_up(kernel.m, Side) * groups.count;
-    return std::clamp<int64_t>(row_tiles * divide_up(kernel.n, Side), 1,
+                                  : divide_up(params.m, Side) * groups.count;
+    return std::clamp<int64_t>(row_tiles * divide_up(params.n, Side), 1,
                                GpuRuntime::of(device).traits().multiprocessors * blocks_per_multiprocessor);
   }
 
@@ -53,10 +53,10 @@ class TileCursor {
     const int64_t top = number / per_band * kBand;
     const int64_t height = std::min(divide_up(product.m, Side) - top, int64_t{kBand});
     const int64_t within = number % per_band;
-    return corner_of(kernel_, product, (top + (within % height)) * Side, within / height * Side);
+    return corner_of(params_, product, (top + (within % height)) * Side, within / height * Side);
   }
 
-  const GmmKernel& kernel_;
+  const GmmParams& params_;
   GroupCursor groups_;
 };
 

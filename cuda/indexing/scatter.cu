@@ -1,7 +1,7 @@
-#include "divisor.h"
-#include "gather_kernel.h"
-#include "pack.cuh"
-#include "sort.cuh"
+#include "cuda/primitives/divisor.h"
+#include "cuda/primitives/pack.cuh"
+#include "cuda/primitives/sort.cuh"
+#include "ops/indexing/gather_params.h"
 
 // Runs are sorted by destination, and that list is cut into chunks of one length, so a common destination
 // costs no more than rare ones. A thread sums one cell of one chunk. A destination that crosses chunks leaves
@@ -15,16 +15,16 @@ constexpr int kChunk = 16;
 
 template <class T>
 struct PlaceDistinctRuns {
-  ScatterAddKernel kernel;
+  ScatterAddParams params;
 
   __device__ void operator()(int64_t i) const {
-    const int64_t length = kernel.picking.run_length();
-    const int64_t destination = (kernel.picking.table_run(i / length) * length) + (i % length);
-    const T term = static_cast<const T*>(kernel.picked)[i];
-    if (NarrowFloat<T> && kernel.table_dtype == kernel.dtype) {
-      static_cast<T*>(kernel.table)[destination] = term;
+    const int64_t length = params.picking.run_length();
+    const int64_t destination = (params.picking.table_run(i / length) * length) + (i % length);
+    const T term = static_cast<const T*>(params.picked)[i];
+    if (NarrowFloat<T> && params.table_dtype == params.dtype) {
+      static_cast<T*>(params.table)[destination] = term;
     } else {
-      static_cast<Wide<T>*>(kernel.table)[destination] += widen(term);
+      static_cast<Wide<T>*>(params.table)[destination] += widen(term);
     }
   }
 };
@@ -127,7 +127,7 @@ StableSort sort_by_destination(Gpu device, const Picking& picking) {
 
 }  // namespace
 
-void ScatterAddKernel::run(Gpu device) const {
+void ScatterAddParams::run(Gpu device) const {
   const int64_t length = picking.run_length();
   if (distinct) {
     return visit(

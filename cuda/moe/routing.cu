@@ -1,8 +1,9 @@
-#include "counting_sort.cuh"
-#include "divisor.h"
-#include "pack.cuh"
-#include "routing_kernel.h"
-#include "sort.cuh"
+#include "cuda/primitives/counting_sort.cuh"
+#include "cuda/primitives/divisor.h"
+#include "cuda/primitives/pack.cuh"
+#include "cuda/primitives/rows.cuh"
+#include "cuda/primitives/sort.cuh"
+#include "ops/moe/routing_params.h"
 
 namespace backreel::detail {
 namespace {
@@ -17,45 +18,45 @@ struct NoteRow {
 
 // Thread i serves row i and expert i.
 struct PlaceSlots {
-  RoutingKernel kernel;
+  RoutingParams params;
   SortedItems slots;
 
   __device__ void operator()(int64_t i) const {
-    if (i < slots.count) kernel.row_of_slot[slots.items[i]] = i;
-    if (i < kernel.experts.limit) kernel.batch_sizes[i] = slots.count_below(i + 1) - slots.count_below(i);
+    if (i < slots.count) params.row_of_slot[slots.items[i]] = i;
+    if (i < params.experts.limit) params.batch_sizes[i] = slots.count_below(i + 1) - slots.count_below(i);
   }
 };
 
 // A thread takes one cell of one token.
 template <class T, int Count>
 struct CollectCells {
-  CollectRowsKernel kernel;
+  CollectRowsParams params;
   Divisor by_cells;
 
   __device__ void operator()(int64_t i) const {
     using Values = Pack<Wide<T>, Count>;
-    const Slots& slots = kernel.slots;
+    const Slots& slots = params.slots;
     const int64_t first_slot = by_cells.quotient(i) * slots.choices;
-    const T* column = static_cast<const T*>(kernel.rows) + (by_cells.remainder(i) * Count);
-    const T* addend = static_cast<const T*>(kernel.addend);
+    const T* column = static_cast<const T*>(params.rows) + (by_cells.remainder(i) * Count);
+    const T* addend = static_cast<const T*>(params.addend);
     const Values earlier = addend == nullptr ? Values{} : load_widened<Count>(addend + (i * Count));
     Values sums{};
 #pragma unroll 2
     for (int64_t slot = first_slot; slot < first_slot + slots.choices; ++slot) {
-      const Values terms = load_widened<Count>(column + (slots.row_of[slot] * kernel.width));
+      const Values terms = load_widened<Count>(column + (slots.row_of[slot] * params.width));
       const Wide<T> weight = slots.weight<T>(slot);
 #pragma unroll
       for (int j = 0; j < Count; ++j) sums[j] += weight * terms[j];
     }
 #pragma unroll
     for (int j = 0; j < Count; ++j) sums[j] += earlier[j];
-    store_rounded(static_cast<T*>(kernel.out) + (i * Count), sums);
+    store_rounded(static_cast<T*>(params.out) + (i * Count), sums);
   }
 };
 
 }  // namespace
 
-void RoutingKernel::run(Gpu device) const {
+void RoutingParams::run(Gpu device) const {
   if (counting_sort::takes(slots, experts.limit)) {
     return counting_sort::launch(device, experts, slots, NoteRow{row_of_slot}, batch_sizes);
   }
@@ -63,10 +64,12 @@ void RoutingKernel::run(Gpu device) const {
   launch_for_each(device, std::max(slots, experts.limit), PlaceSlots{*this, by_expert.sorted()});
 }
 
-void CollectRowsKernel::run(Gpu device) const {
+void CollectRowsParams::run(Gpu device) const {
   visit_cells(dtype, width * element_size(dtype) % kPackBytes == 0, [&]<class T, int Count>() {
     launch_for_each(device, tokens * width / Count, CollectCells<T, Count>{*this, Divisor(width / Count)});
   });
 }
+
+template void RowParams<SpreadToRows>::run(Gpu) const;
 
 }  // namespace backreel::detail

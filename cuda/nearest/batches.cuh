@@ -1,7 +1,7 @@
 #pragma once
 
-#include "launch.cuh"
-#include "nearest_kernel.h"
+#include "cuda/primitives/launch.cuh"
+#include "ops/nearest/nearest_params.h"
 
 // Batch ids, as the GPU's kernels check and search them.
 namespace backreel::detail::gpu::search {
@@ -46,18 +46,18 @@ __device__ inline Range find_rows(const BatchIds& batch, int64_t id) {
 }
 
 // The rows of y that a query may choose from. None is a fault.
-__device__ inline Range find_candidates(const NearestKernel& kernel, int64_t query,
+__device__ inline Range find_candidates(const NearestParams& params, int64_t query,
                                         bool ids_were_checked = false) {
-  const int64_t id = kernel.batch_x[query];
-  const Range range = find_rows(kernel.batch_y, id);
-  if (range.size() == 0 && __ldcg(&kernel.no_candidates.slot->taken) == 0) {
+  const int64_t id = params.batch_x[query];
+  const Range range = find_rows(params.batch_y, id);
+  if (range.size() == 0 && __ldcg(&params.no_candidates.slot->taken) == 0) {
     // Only the first fault is kept. If bad ids misled the search, they are the cause to name.
     if (!ids_were_checked) {
-      kernel.batch_x.check(query);
+      params.batch_x.check(query);
 #pragma unroll 1
-      for (int64_t row = 0; row < kernel.batch_y.rows; ++row) kernel.batch_y.check(row);
+      for (int64_t row = 0; row < params.batch_y.rows; ++row) params.batch_y.check(row);
     }
-    kernel.no_candidates.raise(id, query);
+    params.no_candidates.raise(id, query);
   }
   return range;
 }

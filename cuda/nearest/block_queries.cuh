@@ -1,6 +1,6 @@
 #pragma once
 
-#include "scores.cuh"
+#include "cuda/nearest/scores.cuh"
 
 // The queries of one of the filter's blocks, and which tiles of points they need.
 namespace backreel::detail::gpu::search {

@@ -3,12 +3,12 @@
 #include <cmath>
 #include <cstdint>
 
-#include "packing.h"
+#include "cuda/nearest/packing.h"
 
 namespace backreel::detail::gpu::search {
 
-// How far the filter can be wrong, as derived in docs/exact-nearest.md. A score is the tensor cores' estimate
-// of a squared distance, and all lengths are those of packed rows.
+// How far the filter can be wrong, as derived in docs/internals/exact-nearest.md. A score is the tensor
+// cores' estimate of a squared distance, and all lengths are those of packed rows.
 struct ErrorBound {
   float rounding;      // Of a row, relative to its length.
   float underflow;     // Of a row, whatever its length.

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "nearest_kernel.h"
-#include "warp.cuh"
+#include "cuda/primitives/warp.cuh"
+#include "ops/nearest/nearest_params.h"
 
 namespace backreel::detail::gpu::search {
 

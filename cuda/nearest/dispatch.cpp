@@ -1,6 +1,6 @@
-#include "gpu_runtime.h"
-#include "launchers.h"
-#include "plan.h"
+#include "cuda/nearest/launchers.h"
+#include "cuda/nearest/plan.h"
+#include "cuda/runtime/gpu_runtime.h"
 
 namespace backreel::detail {
 namespace {
@@ -8,25 +8,25 @@ namespace {
 using namespace gpu;
 using namespace gpu::search;
 
-void search_with_filter(Gpu device, const NearestKernel& kernel,
+void search_with_filter(Gpu device, const NearestParams& params,
                         void (*launch_filter)(Gpu, const FilterJob&)) {
-  const int64_t queries = kernel.batch_x.rows;
-  const int64_t points = kernel.batch_y.rows;
-  const auto slices = static_cast<int>(packed_slices(kernel.features));
+  const int64_t queries = params.batch_x.rows;
+  const int64_t points = params.batch_y.rows;
+  const auto slices = static_cast<int>(packed_slices(params.features));
   GpuTraits gpu = GpuRuntime::of(device).traits();
-  gpu.multiprocessors = nearest_forcing.multiprocessors.value_or(gpu.multiprocessors);
+  gpu.multiprocessors = kernel_override.multiprocessors.value_or(gpu.multiprocessors);
   const FilterPlan plan = plan_filter(queries, points, slices, gpu);
-  ErrorBound bound = ErrorBound::for_features(kernel.features);
-  bound.rounding *= nearest_forcing.bound_factor;
-  bound.accumulation *= nearest_forcing.bound_factor;
+  ErrorBound bound = ErrorBound::for_features(params.features);
+  bound.rounding *= kernel_override.bound_scale;
+  bound.accumulation *= kernel_override.bound_scale;
 
-  const bool has_batches = kernel.batch_y.ids.data != nullptr;
-  const int64_t frame_count = has_batches ? divide_up(points, kLeastFilteredPoints) : 1;
+  const bool has_batches = params.batch_y.ids.data != nullptr;
+  const int64_t frame_count = has_batches ? divide_up(points, kMinFilteredPoints) : 1;
   const int64_t tile_bytes = int64_t{slices} * kSliceBytes;
   const Scratch<Frame> frames(device, frame_count);
   const Scratch<float> centres(device, frame_count * slices * kSliceColumns);
   const Scratch<int> point_frames(device, has_batches ? points : 0);
-  const Scratch<char> packed_x(device, divide_up(queries, kMostBlockQueries) * kMostQueryTiles * tile_bytes);
+  const Scratch<char> packed_x(device, divide_up(queries, kMaxBlockQueries) * kMaxQueryTiles * tile_bytes);
   const Scratch<char> packed_y(device, divide_up(points, kPackedTileRows) * tile_bytes);
   const Scratch<QueryState> states(device, queries);
   const Scratch<ScoredPoint> candidates(device, queries * plan.slots);
@@ -49,18 +49,18 @@ void search_with_filter(Gpu device, const NearestKernel& kernel,
                                     .tiles = tiles.data(),
                                     .tile_count = counts.data()}};
 
-  launch_survey(device, kernel, job);
-  launch_pack(device, kernel, job);
+  launch_survey(device, params, job);
+  launch_pack(device, params, job);
   launch_filter(device, job);
-  launch_settle(device, kernel, job);
-  launch_leftover_search(device, kernel, job.leftovers);
-  if (nearest_forcing.inspect) nearest_forcing.inspect(job);
+  launch_settle(device, params, job);
+  launch_leftover_search(device, params, job.leftovers);
+  if (kernel_override.inspect != nullptr) (*kernel_override.inspect)(&job);
 }
 
 }  // namespace
 
-void NearestKernel::run(Gpu device) const {
-  switch (choose_nearest(*this, GpuRuntime::of(device).traits(), kernel_choice)) {
+void NearestParams::run(Gpu device) const {
+  switch (choose_nearest(*this, GpuRuntime::of(device).traits(), kernel_override.choice)) {
     case NearestChoice::plain: return launch_plain_nearest(device, *this);
     case NearestChoice::tiled: return launch_tiled_nearest(device, *this);
     case NearestChoice::portable_filter: return search_with_filter(device, *this, launch_portable_filter);

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "rows.cuh"
-#include "warp.cuh"
+#include "cuda/nearest/rows.cuh"
+#include "cuda/primitives/warp.cuh"
 
 // The squared distance of two rows: exactly, or quickly.
 namespace backreel::detail::gpu::search {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "job.h"
-#include "launch.cuh"
-#include "warp.cuh"
+#include "cuda/nearest/filter_params.h"
+#include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/warp.cuh"
 
 // Writing and reading the list of Leftovers.
 namespace backreel::detail::gpu::search {

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "block_queries.cuh"
-#include "launch.cuh"
-#include "loader.cuh"
-#include "shortlist.cuh"
+#include "cuda/nearest/block_queries.cuh"
+#include "cuda/nearest/producer.cuh"
+#include "cuda/nearest/shortlist.cuh"
+#include "cuda/primitives/launch.cuh"
 
 // The third step of a filtered search. A block takes some queries past a piece of their points, and
 // lists the points whose scores are under the bar. An `Engine` copies to shared memory and multiplies.
@@ -84,7 +84,7 @@ template <class Engine, bool IsShallow>
 __global__ void __launch_bounds__(kFilterThreads, 1) filter(const __grid_constant__ FilterJob job) {
   extern __shared__ __align__(128) char shared_bytes[];
   RingHeader& header = *reinterpret_cast<RingHeader*>(shared_bytes);
-  if (threadIdx.x < RingShape::kMostStages) {
+  if (threadIdx.x < RingShape::kMaxStages) {
     header.filled[threadIdx.x].init(Engine::kLoadingLanes);
     header.emptied[threadIdx.x].init(kScoringWarps * Engine::kReleasingLanes);
     if (threadIdx.x == 0) header.queries_kept.init(Engine::kLoadingLanes);
@@ -96,19 +96,19 @@ __global__ void __launch_bounds__(kFilterThreads, 1) filter(const __grid_constan
   // The shuffle tells the compiler that all lanes have the same value.
   const int warp = from_lane(warp_index(), 0);
   const bool loads = warp == kScoringWarps;
-  ptx::wait_for_previous_kernel();
+  ptx::pdl_wait();
 
   if (loads) load_kept_queries<Engine>(job, header, first_query_tile);
   describe_queries(job, first_query, warp, header);
   const PointRange tiles =
-      tiles_of_any<kMostBlockQueries>(header.queries).piece(blockIdx.x % job.plan.pieces, job.plan.pieces);
+      tiles_of_any<kMaxBlockQueries>(header.queries).piece(blockIdx.x % job.plan.pieces, job.plan.pieces);
   if (loads) return load_tiles<Engine>(job, header, first_query_tile, tiles);
 
   Shortlist lists[kLaneQueries] = {Shortlist(header.queries[own_place(warp, 0)]),
                                    Shortlist(header.queries[own_place(warp, 1)])};
   Sightings sightings[kLaneQueries];
   sweep<Engine, IsShallow>(job, header, warp, tiles, lists, sightings);
-  ptx::let_next_kernel_start();
+  ptx::pdl_launch_dependents();
 
   // Each step waits for memory, so both queries take it together.
   const auto own_query = [&](int q) { return first_query + own_place(warp, q); };
@@ -132,7 +132,7 @@ void launch_filter(Gpu device, const FilterJob& job) {
               {.blocks = divide_up(job.query_count, ring.block_queries()) * job.plan.pieces,
                .threads = kFilterThreads,
                .shared_bytes = static_cast<size_t>(ring.shared_bytes()),
-               .starts_early = true},
+               .pdl = true},
               is_shallow ? filter<Engine, true> : filter<Engine, false>, job);
 }
 

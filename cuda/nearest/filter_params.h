@@ -2,18 +2,18 @@
 
 #include <cstdint>
 
-#include "bound.h"
-#include "packing.h"
+#include "cuda/nearest/bound.h"
+#include "cuda/nearest/packing.h"
 
 // What the kernels of a filtered search hand each other. All pointers are to scratch memory.
 namespace backreel::detail::gpu::search {
 
-// How a batch is packed. Filtered batches start kLeastFilteredPoints apart or more, which numbers the frames.
+// How a batch is packed. Filtered batches start kMinFilteredPoints apart or more, which numbers the frames.
 struct Frame {
   float scale;
   float radius;  // The length of its longest packed point.
 
-  BACKREEL_HOST_DEVICE static int of_batch_at(int first_point) { return first_point / kLeastFilteredPoints; }
+  BACKREEL_HOST_DEVICE static int of_batch_at(int first_point) { return first_point / kMinFilteredPoints; }
 };
 constexpr int kNoFrame = -1;
 
@@ -24,7 +24,7 @@ struct alignas(8) QueryState {
   int candidates;  // More than there are slots if any was lost.
 
   BACKREEL_HOST_DEVICE int points() const { return end_point - first_point; }
-  BACKREEL_HOST_DEVICE bool is_filtered() const { return points() >= kLeastFilteredPoints; }
+  BACKREEL_HOST_DEVICE bool is_filtered() const { return points() >= kMinFilteredPoints; }
 };
 
 struct alignas(8) ScoredPoint {
@@ -51,12 +51,12 @@ struct Leftovers {
 };
 
 // A block of the filter takes so many packed tiles of queries, or just one.
-constexpr int kMostQueryTiles = 2;
-constexpr int kMostBlockQueries = kMostQueryTiles * kPackedTileRows;
+constexpr int kMaxQueryTiles = 2;
+constexpr int kMaxBlockQueries = kMaxQueryTiles * kPackedTileRows;
 
 // How the filter's shared memory is used.
 struct RingShape {
-  static constexpr int kMostStages = 8;
+  static constexpr int kMaxStages = 8;
   static constexpr int kHeaderBytes = 4352;
 
   int query_tiles;
@@ -98,7 +98,7 @@ struct FilterJob {
 
   BACKREEL_HOST_DEVICE int frame_of_point(int point) const {
     if (point_frames != nullptr) return point_frames[point];
-    return point_count >= kLeastFilteredPoints ? 0 : kNoFrame;
+    return point_count >= kMinFilteredPoints ? 0 : kNoFrame;
   }
   BACKREEL_HOST_DEVICE int columns() const { return packed_x.slices * kSliceColumns; }
   BACKREEL_HOST_DEVICE float* centre(int frame) const { return centres + (int64_t{frame} * columns()); }

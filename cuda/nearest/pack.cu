@@ -3,12 +3,12 @@
 
 #include <bit>
 
-#include "launch.cuh"
-#include "launchers.h"
-#include "ptx.cuh"
-#include "rows.cuh"
-#include "visit_dtype.h"
-#include "warp.cuh"
+#include "core/kernels/visit_dtype.h"
+#include "cuda/nearest/launchers.h"
+#include "cuda/nearest/rows.cuh"
+#include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/ptx.cuh"
+#include "cuda/primitives/warp.cuh"
 
 namespace backreel::detail::gpu::search {
 namespace {
@@ -83,16 +83,16 @@ __device__ void widen_radius(Frame* frames, int frame, float length) {
 // A row that the filter will pass by is not written: whatever stands there reaches only its own scores.
 template <int RowLanes, class T>
 __global__ void __launch_bounds__(kBlockThreads, 4)
-    pack_rows(const NearestKernel kernel, const FilterJob job, int point_blocks) {
-  ptx::let_next_kernel_start();
+    pack_rows(const NearestParams params, const FilterJob job, int point_blocks) {
+  ptx::pdl_launch_dependents();
   const bool is_point = blockIdx.x < point_blocks;
   const int row = ((is_point ? blockIdx.x : blockIdx.x - point_blocks) * (kBlockThreads / RowLanes)) +
                   (threadIdx.x / RowLanes);
   const int member = threadIdx.x % RowLanes;
   const bool exists = row < (is_point ? job.point_count : job.query_count);
-  const Row<T> source(is_point ? kernel.y : kernel.x, row, kernel.features);
+  const Row<T> source(is_point ? params.y : params.x, row, params.features);
   if (exists) source.prefetch(member, RowLanes);
-  ptx::wait_for_previous_kernel();
+  ptx::pdl_wait();
 
   int frame = kNoFrame;
   if (exists && is_point) frame = job.frame_of_point(row);
@@ -129,21 +129,21 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
 }
 
 template <int RowLanes>
-void launch_with_lanes(Gpu device, const NearestKernel& kernel, const FilterJob& job) {
+void launch_with_lanes(Gpu device, const NearestParams& params, const FilterJob& job) {
   constexpr int kBlockRows = kBlockThreads / RowLanes;
   const auto point_blocks = static_cast<int>(divide_up(job.point_count, kBlockRows));
-  const Grid grid{.blocks = point_blocks + divide_up(job.query_count, kBlockRows), .starts_early = true};
-  visit_among<float, BFloat16, Half>(kernel.dtype, [&]<class T>() {
-    launch_grid(device, grid, pack_rows<RowLanes, T>, kernel, job, point_blocks);
+  const Grid grid{.blocks = point_blocks + divide_up(job.query_count, kBlockRows), .pdl = true};
+  visit_among<float, BFloat16, Half>(params.dtype, [&]<class T>() {
+    launch_grid(device, grid, pack_rows<RowLanes, T>, params, job, point_blocks);
   });
 }
 
 }  // namespace
 
 // With four lanes to a row a warp reads and writes whole cache lines, but short rows would leave most idle.
-void launch_pack(Gpu device, const NearestKernel& kernel, const FilterJob& job) {
-  if (job.packed_x.slices == 1) return launch_with_lanes<1>(device, kernel, job);
-  launch_with_lanes<4>(device, kernel, job);
+void launch_pack(Gpu device, const NearestParams& params, const FilterJob& job) {
+  if (job.packed_x.slices == 1) return launch_with_lanes<1>(device, params, job);
+  launch_with_lanes<4>(device, params, job);
 }
 
 }  // namespace backreel::detail::gpu::search

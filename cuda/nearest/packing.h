@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-#include "alignment.h"
-#include "host_device.h"
+#include "core/kernels/host_device.h"
+#include "cuda/primitives/alignment.h"
 
 // The form in which the filter reads x and y: moved to their batch's centre, scaled, and rounded to f16.
 // A query is stored times -2, and the last four columns hold squared lengths and their weights, so that the
@@ -27,7 +27,7 @@ constexpr float kLongestPackedRow = 0x1p14F;
 constexpr float kHighestBar = kLongestPackedRow * kLongestPackedRow;
 
 // In a smaller batch every point is a candidate.
-constexpr int kLeastFilteredPoints = 16;
+constexpr int kMinFilteredPoints = 16;
 
 constexpr int64_t packed_slices(int64_t features) {
   return divide_up(features + kLengthColumns, kSliceColumns);

@@ -1,37 +1,27 @@
 #pragma once
 
 #include <algorithm>
-#include <functional>
-#include <optional>
 
-#include "gpu_traits.h"
-#include "job.h"
-#include "kernel_choice.h"
-#include "nearest_kernel.h"
+#include "cuda/nearest/filter_params.h"
+#include "cuda/runtime/gpu_traits.h"
+#include "ops/common/kernel_override.h"
+#include "ops/nearest/nearest_params.h"
 
 // Which kernels take a search, and how they divide it. No value in device memory has a say.
 namespace backreel::detail::gpu::search {
 
 enum class NearestChoice { plain, tiled, portable_filter, hopper_filter };
 
-// What a test may set.
-struct NearestForcing {
-  std::optional<int> multiprocessors = std::nullopt;  // Plans for a GPU of this size.
-  float bound_factor = 1;
-  std::function<void(const FilterJob&)> inspect = nullptr;  // Called after the launches.
-};
-inline thread_local NearestForcing nearest_forcing;
-
 // The tiled kernel takes so many queries past as many points at a time.
 constexpr int kDirectTile = Leftovers::kTileQueries;
 
 // The filter counts rows in an int. With more features its bar would let every point through.
-constexpr int64_t kMostFilteredRows = int64_t{1} << 30;
-constexpr int64_t kMostFilteredFeatures = int64_t{1} << 17;
+constexpr int64_t kMaxFilteredRows = int64_t{1} << 30;
+constexpr int64_t kMaxFilteredFeatures = int64_t{1} << 17;
 
-inline NearestChoice choose_nearest(const NearestKernel& kernel, const GpuTraits& gpu, KernelChoice forced) {
-  const int64_t queries = kernel.batch_x.rows;
-  const int64_t points = kernel.batch_y.rows;
+inline NearestChoice choose_nearest(const NearestParams& params, const GpuTraits& gpu, KernelChoice forced) {
+  const int64_t queries = params.batch_x.rows;
+  const int64_t points = params.batch_y.rows;
   // The direct kernels work in f64. The limits below were measured on an H100, which has half its f32 rate.
   const int slowdown = std::max(gpu.f32_to_f64_ratio / 2, 1);
   // Tiles would be mostly empty, or would leave most of the GPU idle.
@@ -39,16 +29,16 @@ inline NearestChoice choose_nearest(const NearestKernel& kernel, const GpuTraits
   if (queries == 0 || forced == KernelChoice::plain || (forced == KernelChoice::automatic && is_tiny)) {
     return NearestChoice::plain;
   }
-  if (kernel.direct || kernel.dtype == f64 || std::max(queries, points) > kMostFilteredRows ||
-      kernel.features > kMostFilteredFeatures) {
+  if (params.direct || params.dtype == f64 || std::max(queries, points) > kMaxFilteredRows ||
+      params.features > kMaxFilteredFeatures) {
     return NearestChoice::tiled;
   }
   // How many batches there are is known only on the device, but ids suggest two at least.
-  const int batches = kernel.batch_y.ids.data != nullptr ? 2 : 1;
+  const int batches = params.batch_y.ids.data != nullptr ? 2 : 1;
   const int64_t tiles = divide_up(queries, kDirectTile) * divide_up(points / batches, kDirectTile);
   // Below one round of tiles with 150 features the filter's four more launches save little, and on data that
   // defeats it they would more than double the time.
-  const bool pays_off = divide_up(tiles, gpu.multiprocessors) > 150 / ((kernel.features * slowdown) + 8);
+  const bool pays_off = divide_up(tiles, gpu.multiprocessors) > 150 / ((params.features * slowdown) + 8);
   if (forced == KernelChoice::automatic && !pays_off) return NearestChoice::tiled;
   return gpu.compute_capability == 90 && forced != KernelChoice::portable ? NearestChoice::hopper_filter
                                                                           : NearestChoice::portable_filter;
@@ -56,17 +46,17 @@ inline NearestChoice choose_nearest(const NearestKernel& kernel, const GpuTraits
 
 // Keeps the queries if that leaves room for four stages of four slices, or of all that there are.
 inline RingShape shape_ring(int query_tiles, int slices, int shared_bytes) {
-  constexpr int kLeastStages = 4;
+  constexpr int kMinStages = 4;
   const int room = (shared_bytes - RingShape::kHeaderBytes) / kSliceBytes;
   const int beside_queries = room - (query_tiles * slices);
-  const bool keeps_queries = beside_queries >= kLeastStages * std::min(slices, 4);
+  const bool keeps_queries = beside_queries >= kMinStages * std::min(slices, 4);
   const int ring_slices = keeps_queries ? beside_queries : room / (1 + query_tiles);
-  const int64_t stages_per_tile = divide_up(slices, ring_slices / kLeastStages);
+  const int64_t stages_per_tile = divide_up(slices, ring_slices / kMinStages);
   const auto stage_slices = static_cast<int>(divide_up(slices, stages_per_tile));
   return {.query_tiles = query_tiles,
           .kept_slices = keeps_queries ? slices : 0,
           .stage_slices = stage_slices,
-          .stages = std::min(ring_slices / stage_slices, RingShape::kMostStages)};
+          .stages = std::min(ring_slices / stage_slices, RingShape::kMaxStages)};
 }
 
 // The number that fills the GPU's last round of blocks best, given what each block costs to start and end.
@@ -104,7 +94,7 @@ inline FilterPlan plan_filter(int64_t queries, int64_t points, int slices, const
   const int64_t query_tiles = divide_up(queries, kPackedTileRows);
   const int64_t point_tiles = divide_up(points, kPackedTileRows);
   const bool one_will_do = query_tiles == 1 || query_tiles * point_tiles <= gpu.multiprocessors;
-  const RingShape ring = shape_ring(one_will_do ? 1 : kMostQueryTiles, slices, gpu.shared_bytes_per_block);
+  const RingShape ring = shape_ring(one_will_do ? 1 : kMaxQueryTiles, slices, gpu.shared_bytes_per_block);
   return {.ring = ring,
           .pieces = count_pieces(divide_up(query_tiles, ring.query_tiles), point_tiles, slices, ring,
                                  gpu.multiprocessors),

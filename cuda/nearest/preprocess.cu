@@ -1,9 +1,9 @@
 // The first step of a filtered search: it checks the ids, finds each row's batch, and chooses the frames.
-#include "batches.cuh"
-#include "launchers.h"
-#include "leftovers.cuh"
-#include "ptx.cuh"
-#include "visit_dtype.h"
+#include "core/kernels/visit_dtype.h"
+#include "cuda/nearest/batches.cuh"
+#include "cuda/nearest/fallback.cuh"
+#include "cuda/nearest/launchers.h"
+#include "cuda/primitives/ptx.cuh"
 
 namespace backreel::detail::gpu::search {
 namespace {
@@ -26,14 +26,14 @@ __device__ float scale_for(uint32_t spread_bits) {
 // By a whole warp. The centre is each feature's median of medians. A point's spread is its largest difference
 // from that, and the batch's is the third largest of those.
 template <class T>
-__device__ void choose_frame(const NearestKernel& kernel, const FilterJob& job, int first_point, int points) {
+__device__ void choose_frame(const NearestParams& params, const FilterJob& job, int first_point, int points) {
   const int frame = Frame::of_batch_at(first_point);
-  const int features = static_cast<int>(kernel.features);
+  const int features = static_cast<int>(params.features);
   const T* samples[kSamples];
 #pragma unroll
   for (int i = 0; i < kSamples; ++i) {
     const int64_t point = first_point + (int64_t{points} * ((2 * i) + 1) / (2 * kSamples));
-    samples[i] = static_cast<const T*>(kernel.y) + (point * features);
+    samples[i] = static_cast<const T*>(params.y) + (point * features);
   }
 
   constexpr int kAtOnce = 8;
@@ -76,21 +76,21 @@ __device__ void choose_frame(const NearestKernel& kernel, const FilterJob& job, 
 // A thread takes a row: the first blocks those of y, and the rest those of x.
 template <class T>
 __global__ void __launch_bounds__(kSurveyThreads)
-    survey(const NearestKernel kernel, const FilterJob job, int point_blocks) {
-  ptx::let_next_kernel_start();
+    survey(const NearestParams params, const FilterJob job, int point_blocks) {
+  ptx::pdl_launch_dependents();
   const bool is_point = blockIdx.x < point_blocks;
   const int row = ((is_point ? blockIdx.x : blockIdx.x - point_blocks) * kSurveyThreads) + threadIdx.x;
-  const BatchIds own = is_point ? kernel.batch_y : kernel.batch_x;
+  const BatchIds own = is_point ? params.batch_y : params.batch_x;
   const bool exists = row < own.rows;
   int first_point = 0;
   int points = 0;
   if (exists) {
     own.check(row);
-    const Range batch = find_rows(kernel.batch_y, own[row]);
+    const Range batch = find_rows(params.batch_y, own[row]);
     first_point = static_cast<int>(batch.begin);
     points = static_cast<int>(batch.size());
     if (is_point) {
-      const int frame = points >= kLeastFilteredPoints ? Frame::of_batch_at(first_point) : kNoFrame;
+      const int frame = points >= kMinFilteredPoints ? Frame::of_batch_at(first_point) : kNoFrame;
       if (job.point_frames != nullptr) job.point_frames[row] = frame;
     } else {
       job.queries[row] = {.first_point = first_point,
@@ -103,22 +103,22 @@ __global__ void __launch_bounds__(kSurveyThreads)
     }
   }
 
-  const bool starts_frame = is_point && points >= kLeastFilteredPoints && row == first_point;
+  const bool starts_frame = is_point && points >= kMinFilteredPoints && row == first_point;
   for (uint32_t starts = __ballot_sync(kWholeWarp, starts_frame); starts != 0; starts &= starts - 1) {
     const int lane = __ffs(starts) - 1;
-    choose_frame<T>(kernel, job, from_lane(first_point, lane), from_lane(points, lane));
+    choose_frame<T>(params, job, from_lane(first_point, lane), from_lane(points, lane));
   }
 }
 
 }  // namespace
 
-void launch_survey(Gpu device, const NearestKernel& kernel, const FilterJob& job) {
+void launch_survey(Gpu device, const NearestParams& params, const FilterJob& job) {
   const auto point_blocks =
       static_cast<int>(job.point_frames != nullptr ? divide_up(job.point_count, kSurveyThreads) : 1);
   const Grid grid{.blocks = point_blocks + divide_up(job.query_count, kSurveyThreads),
                   .threads = kSurveyThreads};
   visit_among<float, BFloat16, Half>(
-      kernel.dtype, [&]<class T>() { launch_grid(device, grid, survey<T>, kernel, job, point_blocks); });
+      params.dtype, [&]<class T>() { launch_grid(device, grid, survey<T>, params, job, point_blocks); });
 }
 
 }  // namespace backreel::detail::gpu::search

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ring.cuh"
+#include "cuda/nearest/stages.cuh"
 
 // The warp that fills the filter's shared memory.
 namespace backreel::detail::gpu::search {

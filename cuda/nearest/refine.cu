@@ -3,18 +3,18 @@
 #include <limits>
 #include <type_traits>
 
-#include "distances.cuh"
-#include "launchers.h"
-#include "leftovers.cuh"
-#include "ptx.cuh"
-#include "visit_dtype.h"
+#include "core/kernels/visit_dtype.h"
+#include "cuda/nearest/distances.cuh"
+#include "cuda/nearest/fallback.cuh"
+#include "cuda/nearest/launchers.h"
+#include "cuda/primitives/ptx.cuh"
 
 namespace backreel::detail::gpu::search {
 namespace {
 
 constexpr int kSettleThreads = 128;
 // With fewer, the exact distance is as quick as an estimate.
-constexpr int kLeastEstimatedFeatures = 33;
+constexpr int kMinEstimatedFeatures = 33;
 
 // The points that may still win: those that follow each other from `first_point`, or else those in the
 // query's first slots.
@@ -102,16 +102,16 @@ __device__ void measure_all(const FilterJob& job, int first_query, Contenders ow
 
 // By a whole warp. Leaves only the winner wherever f32 can tell it from the rest.
 template <class T>
-__device__ Contenders narrow_by_estimates(const NearestKernel& kernel, const FilterJob& job, int first_query,
+__device__ Contenders narrow_by_estimates(const NearestParams& params, const FilterJob& job, int first_query,
                                           Contenders own) {
   constexpr int kTeams = kWarpThreads / kEstimateLanes;
-  const int features = static_cast<int>(kernel.features);
+  const int features = static_cast<int>(params.features);
   const auto estimate = [&](int pairs, int query, int point) {
     float result = 0;
     for (int done = 0; done < pairs; done += kTeams) {
       const int pair = done + (lane_index() / kEstimateLanes);
-      const float found = estimate_distance(Row<T>(kernel.x, from_lane(query, pair), features),
-                                            Row<T>(kernel.y, from_lane(point, pair), features), features);
+      const float found = estimate_distance(Row<T>(params.x, from_lane(query, pair), features),
+                                            Row<T>(params.y, from_lane(point, pair), features), features);
       const float own_pair = from_lane(found, lane_index() % kTeams * kEstimateLanes);
       if (lane_index() >= done) result = own_pair;
     }
@@ -134,45 +134,45 @@ __device__ Contenders narrow_by_estimates(const NearestKernel& kernel, const Fil
 // then crowd onto the multiprocessors that happen to be free.
 template <class T>
 __global__ void __launch_bounds__(kSettleThreads, 4)
-    settle(const NearestKernel kernel, const FilterJob job, int warp_queries) {
+    settle(const NearestParams params, const FilterJob job, int warp_queries) {
   const int first_query = static_cast<int>(thread_index() / kWarpThreads) * warp_queries;
   const int query = first_query + lane_index();
   const bool has_query = lane_index() < warp_queries && query < job.query_count;
-  ptx::wait_for_previous_kernel();
+  ptx::pdl_wait();
 
   Contenders own = has_query ? find_contenders(job, query) : Contenders{};
   const uint32_t left_over = __ballot_sync(kWholeWarp, has_query && own.count == 0);
   if (left_over != 0 && lane_index() == 0) add_leftovers(job.leftovers, first_query, left_over);
   __syncwarp();
-  if (kernel.features >= kLeastEstimatedFeatures) own = narrow_by_estimates<T>(kernel, job, first_query, own);
-  if (own.count == 1 && kernel.distances == nullptr) {
-    kernel.out[query] = own.first_point;
+  if (params.features >= kMinEstimatedFeatures) own = narrow_by_estimates<T>(params, job, first_query, own);
+  if (own.count == 1 && params.distances == nullptr) {
+    params.out[query] = own.first_point;
     own = {};
   }
 
   const auto exact = [&](int pairs, int query, int point) {
     if (lane_index() >= pairs) return 0.0;
-    return exact_distance(Row<T>(kernel.x, query, kernel.features), Row<T>(kernel.y, point, kernel.features),
-                          kernel.features);
+    return exact_distance(Row<T>(params.x, query, params.features), Row<T>(params.y, point, params.features),
+                          params.features);
   };
   Closest closest;
   measure_all(job, first_query, own, exact,
               [&](double distance, int point) { closest.offer(distance, point); });
-  if (own.count > 0) kernel.answer(query, closest);
+  if (own.count > 0) params.answer(query, closest);
 }
 
 }  // namespace
 
-void launch_settle(Gpu device, const NearestKernel& kernel, const FilterJob& job) {
+void launch_settle(Gpu device, const NearestParams& params, const FilterJob& job) {
   // Fewer queries to a warp keep the GPU busy when they are few.
   const int wanted_warps = 16 * GpuRuntime::of(device).traits().multiprocessors;
   const auto warp_queries = static_cast<int>(
       std::bit_ceil(static_cast<unsigned>(std::clamp(job.query_count / wanted_warps, 1, kWarpThreads))));
   const Grid grid{.blocks = divide_up(job.query_count, warp_queries * kSettleThreads / kWarpThreads),
                   .threads = kSettleThreads,
-                  .starts_early = true};
+                  .pdl = true};
   visit_among<float, BFloat16, Half>(
-      kernel.dtype, [&]<class T>() { launch_grid(device, grid, settle<T>, kernel, job, warp_queries); });
+      params.dtype, [&]<class T>() { launch_grid(device, grid, settle<T>, params, job, warp_queries); });
 }
 
 }  // namespace backreel::detail::gpu::search

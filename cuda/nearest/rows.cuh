@@ -1,9 +1,9 @@
 #pragma once
 
-#include "convert.h"
-#include "pack.cuh"
-#include "packing.h"
-#include "ptx.cuh"
+#include "core/kernels/convert.h"
+#include "cuda/nearest/packing.h"
+#include "cuda/primitives/pack.cuh"
+#include "cuda/primitives/ptx.cuh"
 
 namespace backreel::detail::gpu::search {
 
@@ -54,7 +54,7 @@ class Row {
     const int count = static_cast<int>(features_ < 64 * kStep ? features_ : 64 * kStep);
 #pragma unroll 1
     for (int feature = member * kStep; feature < count; feature += team * kStep) {
-      ptx::prefetch_line(elements_ + feature);
+      ptx::prefetch_l2(elements_ + feature);
     }
   }
 

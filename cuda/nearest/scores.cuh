@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ring.cuh"
+#include "cuda/nearest/stages.cuh"
 
 // A lane's scores for one tile of points, as the tensor cores leave them in its registers.
 namespace backreel::detail::gpu::search {
@@ -51,7 +51,7 @@ __device__ void hide_strangers(Sums& sums, int q, int tile, PointRange batch) {
 // Among negative ones this picks any.
 template <class Sums>
 __device__ float least_score_of(Sums& sums, int q) {
-  const auto bits = [&](int i) { return static_cast<int>(ptx::bits_of_sum(score_of(sums, q, i))); };
+  const auto bits = [&](int i) { return static_cast<int>(ptx::bits_of_accumulator(score_of(sums, q, i))); };
   int least = min(bits(0), bits(1));
 #pragma unroll
   for (int i = 2; i < kLaneScores; i += 2) least = __vimin3_s32(least, bits(i), bits(i + 1));

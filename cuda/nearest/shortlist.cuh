@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "scores.cuh"
+#include "cuda/nearest/scores.cuh"
 
 namespace backreel::detail::gpu::search {
 
@@ -14,8 +14,8 @@ struct Sighting {
 };
 
 // In local memory, which only the rare tile with a candidate touches.
-constexpr int kMostSightings = 32;
-using Sightings = Sighting[kMostSightings];
+constexpr int kMaxSightings = 32;
+using Sightings = Sighting[kMaxSightings];
 
 // One lane's candidates for one query. Its four lanes agree on the bar, which falls with the least score.
 class Shortlist {
@@ -39,8 +39,8 @@ class Shortlist {
 
     const uint32_t mask = mask_under(bar_, sums, q);
     if (!admits(least_score)) return;
-    if (count_ == kMostSightings && !admits(highest_)) drop_stale(sightings);
-    if (count_ < kMostSightings) sightings[count_] = {least_score, tile, mask};
+    if (count_ == kMaxSightings && !admits(highest_)) drop_stale(sightings);
+    if (count_ < kMaxSightings) sightings[count_] = {least_score, tile, mask};
     highest_ = count_ == 0 ? least_score : fmaxf(highest_, least_score);
     count_ = min(count_ + 1, kOverflowed);
   }
@@ -92,7 +92,7 @@ class Shortlist {
   }
 
  private:
-  static constexpr int kOverflowed = kMostSightings + 1;
+  static constexpr int kOverflowed = kMaxSightings + 1;
 
   __device__ static int from_last_lane(int value) {
     return __shfl_sync(kWholeWarp, value, kQueryLanes - 1, kQueryLanes);

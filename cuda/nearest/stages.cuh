@@ -1,14 +1,14 @@
 #pragma once
 
-#include "hopper/barrier.cuh"
-#include "job.h"
-#include "warp.cuh"
+#include "cuda/nearest/filter_params.h"
+#include "cuda/primitives/mbarrier.cuh"
+#include "cuda/primitives/warp.cuh"
 
 namespace backreel::detail::gpu::search {
 
 // A warp scores so many queries, and one more warp loads for all.
 constexpr int kWarpQueries = 16;
-constexpr int kScoringWarps = kMostBlockQueries / kWarpQueries;
+constexpr int kScoringWarps = kMaxBlockQueries / kWarpQueries;
 constexpr int kFilterThreads = (kScoringWarps + 1) * kWarpThreads;
 
 // Rows of y, or tiles of them.
@@ -31,10 +31,10 @@ struct alignas(16) BlockQuery {
 
 // The start of the filter's shared memory.
 struct RingHeader {
-  ptx::Barrier filled[RingShape::kMostStages];
-  ptx::Barrier emptied[RingShape::kMostStages];
+  ptx::Barrier filled[RingShape::kMaxStages];
+  ptx::Barrier emptied[RingShape::kMaxStages];
   ptx::Barrier queries_kept;
-  BlockQuery queries[kMostBlockQueries];
+  BlockQuery queries[kMaxBlockQueries];
 };
 static_assert(sizeof(RingHeader) <= RingShape::kHeaderBytes);
 

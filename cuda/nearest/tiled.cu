@@ -1,12 +1,12 @@
 // The direct kernel for all but small problems.
-#include "batches.cuh"
-#include "closest.cuh"
-#include "distances.cuh"
-#include "launchers.h"
-#include "leftovers.cuh"
-#include "plan.h"
-#include "ptx.cuh"
-#include "visit_dtype.h"
+#include "core/kernels/visit_dtype.h"
+#include "cuda/nearest/batches.cuh"
+#include "cuda/nearest/closest.cuh"
+#include "cuda/nearest/distances.cuh"
+#include "cuda/nearest/fallback.cuh"
+#include "cuda/nearest/launchers.h"
+#include "cuda/nearest/plan.h"
+#include "cuda/primitives/ptx.cuh"
 
 namespace backreel::detail::gpu::search {
 namespace {
@@ -85,24 +85,24 @@ __device__ Closest gather_closest(const Closest (&own)[kShare]) {
 
 // The best of `points` for the closing query.
 template <class T>
-__device__ Closest search_tile(const NearestKernel& kernel, const QueryTile& tile, Range points) {
+__device__ Closest search_tile(const NearestParams& params, const QueryTile& tile, Range points) {
   __shared__ Panel x, y;
   Closest closest[kShare];
   PanelPart<T> next_x, next_y;
   const auto load_next = [&](int64_t first_point, int64_t first_feature) {
-    next_x.load(kernel.x, first_feature, kernel.features, [&](int row) { return tile.queries[row]; });
-    next_y.load(kernel.y, first_feature, kernel.features,
+    next_x.load(params.x, first_feature, params.features, [&](int row) { return tile.queries[row]; });
+    next_y.load(params.y, first_feature, params.features,
                 [&](int row) { return first_point + row < points.end ? first_point + row : -1; });
   };
   load_next(points.begin, 0);
   for (int64_t first_point = points.begin; first_point < points.end; first_point += kTile) {
     double sums[kShare][kShare] = {};
-    for (int64_t done = 0; done < kernel.features; done += kDepth) {
+    for (int64_t done = 0; done < params.features; done += kDepth) {
       __syncthreads();
       next_x.store(x);
       next_y.store(y);
       __syncthreads();
-      const bool is_last = done + kDepth >= kernel.features;
+      const bool is_last = done + kDepth >= params.features;
       load_next(is_last ? first_point + kTile : first_point, is_last ? 0 : done + kDepth);
 #pragma unroll
       for (int f = 0; f < kDepth; ++f) {
@@ -163,30 +163,30 @@ __device__ bool join_pieces(Closest* results, int piece, int team, unsigned* arr
 // Searches for the leftovers, or for all queries if there is no such list.
 template <class T>
 __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
-    nearest_by_tile(const NearestKernel kernel, const Leftovers leftovers, const Split split) {
+    nearest_by_tile(const NearestParams params, const Leftovers leftovers, const Split split) {
   __shared__ QueryTile tile;
-  ptx::wait_for_previous_kernel();
+  ptx::pdl_wait();
   const bool takes_all = leftovers.tile_count == nullptr;
   if (takes_all) {
-    check_ids(kernel.batch_x);
-    check_ids(kernel.batch_y);
+    check_ids(params.batch_x);
+    check_ids(params.batch_y);
   }
   const auto tiles =
-      static_cast<unsigned>(takes_all ? divide_up(kernel.batch_x.rows, kTile) : *leftovers.tile_count);
+      static_cast<unsigned>(takes_all ? divide_up(params.batch_x.rows, kTile) : *leftovers.tile_count);
   if (tiles == 0) return;
-  const unsigned pieces = split.pieces_per_tile(tiles, kernel.batch_y.rows);
+  const unsigned pieces = split.pieces_per_tile(tiles, params.batch_y.rows);
 
   for (unsigned item = blockIdx.x; item < tiles * pieces; item += gridDim.x) {
     const int64_t tile_index = item % tiles;
     const int piece = item / tiles;
     __syncthreads();
     const int count =
-        takes_all ? static_cast<int>(Range{0, kTile}.clamp(kernel.batch_x.rows - (tile_index * kTile)))
-                  : list_leftovers(leftovers, tile_index, kernel.batch_x.rows, tile.queries);
+        takes_all ? static_cast<int>(Range{0, kTile}.clamp(params.batch_x.rows - (tile_index * kTile)))
+                  : list_leftovers(leftovers, tile_index, params.batch_x.rows, tile.queries);
     __syncthreads();
     if (const int i = threadIdx.x; i < kTile) {
       if (takes_all || i >= count) tile.queries[i] = i < count ? (tile_index * kTile) + i : -1;
-      tile.candidates[i] = i < count ? find_candidates(kernel, tile.queries[i], !takes_all) : Range{0, 0};
+      tile.candidates[i] = i < count ? find_candidates(params, tile.queries[i], !takes_all) : Range{0, 0};
     }
     __syncthreads();
 
@@ -199,37 +199,37 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
     const int64_t piece_points = int64_t{piece_steps} * kTile;
     const int64_t first_point = points.begin + (piece * piece_points);
 
-    Closest closest = search_tile<T>(kernel, tile, {first_point, points.clamp(first_point + piece_points)});
+    Closest closest = search_tile<T>(params, tile, {first_point, points.clamp(first_point + piece_points)});
     const bool is_final = team == 1 || join_pieces(split.results + (tile_index * pieces * kTile), piece, team,
                                                    split.arrivals + tile_index, closest);
     if (is_final && closing_lane() == 0 && closing_query() < count) {
-      kernel.answer(tile.queries[closing_query()], closest);
+      params.answer(tile.queries[closing_query()], closest);
     }
   }
 }
 
-void launch_tiles(Gpu device, const NearestKernel& kernel, const Leftovers& leftovers) {
+void launch_tiles(Gpu device, const NearestParams& params, const Leftovers& leftovers) {
   const GpuRuntime& runtime = GpuRuntime::of(device);
   const int resident_blocks = kBlocksPerMultiprocessor * runtime.traits().multiprocessors;
   const int most_pieces = std::min(2 * resident_blocks, kArrivalCounters);
   const Scratch<Closest> results(device, int64_t{most_pieces} * kTile);
   const Split split{most_pieces, results.data(), runtime.arrival_counters()};
-  const int64_t tiles = divide_up(kernel.batch_x.rows, kTile);
-  Grid grid{.blocks = tiles * split.pieces_per_tile(tiles, kernel.batch_y.rows)};
+  const int64_t tiles = divide_up(params.batch_x.rows, kTile);
+  Grid grid{.blocks = tiles * split.pieces_per_tile(tiles, params.batch_y.rows)};
   if (leftovers.tile_count != nullptr) {
     // Their number is known only on the device, and is most often zero.
-    grid = {.blocks = std::min<int64_t>(grid.blocks, resident_blocks), .starts_early = true};
+    grid = {.blocks = std::min<int64_t>(grid.blocks, resident_blocks), .pdl = true};
   }
-  visit_float(kernel.dtype,
-              [&]<class T>() { launch_grid(device, grid, nearest_by_tile<T>, kernel, leftovers, split); });
+  visit_float(params.dtype,
+              [&]<class T>() { launch_grid(device, grid, nearest_by_tile<T>, params, leftovers, split); });
 }
 
 }  // namespace
 
-void launch_tiled_nearest(Gpu device, const NearestKernel& kernel) { launch_tiles(device, kernel, {}); }
+void launch_tiled_nearest(Gpu device, const NearestParams& params) { launch_tiles(device, params, {}); }
 
-void launch_leftover_search(Gpu device, const NearestKernel& kernel, const Leftovers& leftovers) {
-  launch_tiles(device, kernel, leftovers);
+void launch_leftover_search(Gpu device, const NearestParams& params, const Leftovers& leftovers) {
+  launch_tiles(device, params, leftovers);
 }
 
 }  // namespace backreel::detail::gpu::search

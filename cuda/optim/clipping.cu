@@ -1,7 +1,7 @@
-#include "clipping_kernel.h"
-#include "launch.cuh"
-#include "tensor_list.cuh"
-#include "warp.cuh"
+#include "cuda/optim/tensor_list.cuh"
+#include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/warp.cuh"
+#include "ops/optim/clipping_params.h"
 
 // In both kernels a warp takes one piece.
 namespace backreel::detail {
@@ -10,7 +10,7 @@ namespace {
 using namespace gpu;
 
 struct SumPieces {
-  SumSquaresKernel kernel;
+  SumSquaresParams params;
 
   template <class T>
   static __device__ double sum(const ListedGradient& grad, Range range, double scale) {
@@ -29,27 +29,27 @@ struct SumPieces {
 
   __device__ void operator()(int64_t i) const {
     const int64_t piece = i / kWarpThreads;
-    const ListedGradient grad = kernel.entry_of(piece);
+    const ListedGradient grad = params.entry_of(piece);
     grad.visit([&]<class T>() {
       const Squares squares =
-          Squares::by([&](double scale) { return sum<T>(grad, kernel.elements_of(grad, piece), scale); });
-      if (lane_index() == 0) kernel.by_piece[piece] = squares;
+          Squares::by([&](double scale) { return sum<T>(grad, params.elements_of(grad, piece), scale); });
+      if (lane_index() == 0) params.by_piece[piece] = squares;
     });
   }
 };
 
 struct ScalePieces {
-  ClipKernel kernel;
+  ClipParams params;
 
   __device__ void operator()(int64_t i) const {
-    if (i == 0) *kernel.norm = kernel.total->norm();
-    const double factor = kernel.factor();
+    if (i == 0) *params.norm = params.total->norm();
+    const double factor = params.factor();
     if (factor == 1) return;
     const int64_t piece = i / kWarpThreads;
-    const ListedGradient grad = kernel.entry_of(piece);
+    const ListedGradient grad = params.entry_of(piece);
     grad.visit([&]<class T>() {
       const bool has_runs = is_aligned(grad.data, kListRun * sizeof(T));
-      for_each_run<kWarpThreads, 4>(kernel.elements_of(grad, piece), has_runs, [&]<int Count>(int64_t first) {
+      for_each_run<kWarpThreads, 4>(params.elements_of(grad, piece), has_runs, [&]<int Count>(int64_t first) {
         T* run = static_cast<T*>(grad.data) + first;
         auto values = load_widened<Count>(run);
 #pragma unroll
@@ -62,10 +62,10 @@ struct ScalePieces {
 
 }  // namespace
 
-void SumSquaresKernel::run(Gpu device) const {
+void SumSquaresParams::run(Gpu device) const {
   launch_for_each(device, pieces * kWarpThreads, SumPieces{*this});
 }
 
-void ClipKernel::run(Gpu device) const { launch_for_each(device, pieces * kWarpThreads, ScalePieces{*this}); }
+void ClipParams::run(Gpu device) const { launch_for_each(device, pieces * kWarpThreads, ScalePieces{*this}); }
 
 }  // namespace backreel::detail

@@ -1,7 +1,7 @@
-#include "launch.cuh"
-#include "optimizer_kernel.h"
-#include "tensor_list.cuh"
-#include "warp.cuh"
+#include "cuda/optim/tensor_list.cuh"
+#include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/warp.cuh"
+#include "ops/optim/optimizer_params.h"
 
 namespace backreel::detail {
 namespace {
@@ -32,23 +32,23 @@ __device__ bool takes_run(const Update<Rule>& update, int64_t first) {
 
 // A warp takes one piece, with many loads in flight. Further threads start a rule each.
 template <class Rule>
-__global__ void __launch_bounds__(kBlockThreads, 4) check_pieces(const CheckUpdatesKernel<Rule> kernel) {
+__global__ void __launch_bounds__(kBlockThreads, 4) check_pieces(const CheckUpdatesParams<Rule> params) {
   const int64_t thread = thread_index_from_last_block();
   const int64_t piece = thread / kWarpThreads;
   // The table comes from a copy, never from the previous kernel, so the search need not wait for that.
-  const Update<Rule> update = kernel.entry_of(piece);
-  take_turn();
-  if (const int64_t spare = thread - (kernel.pieces * kWarpThreads); spare >= 0) {
-    if (spare < kernel.count) kernel.entries[spare].rule.start(*kernel.entries[spare].steps + 1);
+  const Update<Rule> update = params.entry_of(piece);
+  pdl_sync();
+  if (const int64_t spare = thread - (params.pieces * kWarpThreads); spare >= 0) {
+    if (spare < params.count) params.entries[spare].rule.start(*params.entries[spare].steps + 1);
     return;
   }
   bool takes = true;
   update.visit([&]<class T, class Grad>() {
     for_each_run<kWarpThreads, 16>(
-        kernel.elements_of(update, piece), has_runs<T, Grad>(update),
+        params.elements_of(update, piece), has_runs<T, Grad>(update),
         [&]<int Count>(int64_t first) { takes &= takes_run<T, Grad, Count>(update, first); });
   });
-  if (!takes) atomicMin(kernel.refusal, static_cast<Refusal>(update.position));
+  if (!takes) atomicMin(params.refusal, static_cast<Refusal>(update.position));
 }
 
 template <class T, class Grad, int Count, class Rule>
@@ -87,18 +87,18 @@ __device__ void update_run(const Update<Rule>& update, int64_t first) {
 
 // A block takes one piece.
 template <class Rule>
-__global__ void __launch_bounds__(kBlockThreads, 4) update_pieces(const UpdateKernel<Rule> kernel) {
-  take_turn();
-  const Refusal refusal = *kernel.refusal;
-  const Update<Rule> update = kernel.entry_of(blockIdx.x);
+__global__ void __launch_bounds__(kBlockThreads, 4) update_pieces(const UpdateParams<Rule> params) {
+  pdl_sync();
+  const Refusal refusal = *params.refusal;
+  const Update<Rule> update = params.entry_of(blockIdx.x);
   if (refusal != kNoRefusal) {
-    if (thread_index() == 0) kernel.refused.raise(static_cast<int64_t>(refusal));
+    if (thread_index() == 0) params.refused.raise(static_cast<int64_t>(refusal));
     return;
   }
   if (blockIdx.x == update.first_piece && threadIdx.x == 0) ++*update.steps;
   update.visit([&]<class T, class Grad>() {
     for_each_run<kBlockThreads, 1>(
-        kernel.elements_of(update, blockIdx.x), has_runs<T, Grad>(update),
+        params.elements_of(update, blockIdx.x), has_runs<T, Grad>(update),
         [&]<int Count>(int64_t first) { update_run<T, Grad, Count>(update, first); });
   });
 }
@@ -106,19 +106,19 @@ __global__ void __launch_bounds__(kBlockThreads, 4) update_pieces(const UpdateKe
 }  // namespace
 
 template <class Rule>
-void CheckUpdatesKernel<Rule>::run(Gpu device) const {
+void CheckUpdatesParams<Rule>::run(Gpu device) const {
   const int64_t blocks = divide_up((this->pieces * kWarpThreads) + this->count, kBlockThreads);
-  launch_grid(device, {.blocks = blocks, .starts_early = true}, check_pieces<Rule>, *this);
+  launch_grid(device, {.blocks = blocks, .pdl = true}, check_pieces<Rule>, *this);
 }
 
 template <class Rule>
-void UpdateKernel<Rule>::run(Gpu device) const {
-  launch_grid(device, {.blocks = this->pieces, .starts_early = true}, update_pieces<Rule>, *this);
+void UpdateParams<Rule>::run(Gpu device) const {
+  launch_grid(device, {.blocks = this->pieces, .pdl = true}, update_pieces<Rule>, *this);
 }
 
-template void CheckUpdatesKernel<SgdRule>::run(Gpu) const;
-template void CheckUpdatesKernel<AdamWRule>::run(Gpu) const;
-template void UpdateKernel<SgdRule>::run(Gpu) const;
-template void UpdateKernel<AdamWRule>::run(Gpu) const;
+template void CheckUpdatesParams<SgdRule>::run(Gpu) const;
+template void CheckUpdatesParams<AdamWRule>::run(Gpu) const;
+template void UpdateParams<SgdRule>::run(Gpu) const;
+template void UpdateParams<AdamWRule>::run(Gpu) const;
 
 }  // namespace backreel::detail

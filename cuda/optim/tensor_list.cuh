@@ -1,7 +1,7 @@
 #pragma once
 
-#include "pack.cuh"
-#include "tensor_list.h"
+#include "cuda/primitives/pack.cuh"
+#include "ops/optim/tensor_list.h"
 
 namespace backreel::detail::gpu {
 

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "index_view.h"
-#include "kernel_choice.h"
-#include "launch.cuh"
-#include "warp.cuh"
+#include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/warp.cuh"
+#include "ops/common/index_view.h"
+#include "ops/common/kernel_override.h"
 
 // A stable sort of a modest number of small keys, in one launch. A thread places one item. Every block counts
 // all the keys for itself, which costs less than waiting for the others would.
@@ -11,17 +11,17 @@ namespace backreel::detail::gpu::counting_sort {
 
 constexpr int kThreads = 1024;
 constexpr int kWarps = kThreads / kWarpThreads;
-constexpr int kMostKeys = 512;
+constexpr int kMaxKeys = 512;
 
 inline bool takes(int64_t count, int64_t key_limit) {
-  return count <= 128 * kThreads && key_limit <= kMostKeys && may_take_tuned_kernel();
+  return count <= 128 * kThreads && key_limit <= kMaxKeys && may_take_tuned_kernel();
 }
 
 struct Counts {
   // By key: items before this block's, and all the rest.
-  int earlier[kMostKeys], rest[kMostKeys];
-  uint16_t by_warp[kWarps][kMostKeys];  // Within this block.
-  int of_32_keys[kMostKeys / kWarpThreads];
+  int earlier[kMaxKeys], rest[kMaxKeys];
+  uint16_t by_warp[kWarps][kMaxKeys];  // Within this block.
+  int of_32_keys[kMaxKeys / kWarpThreads];
 
   __device__ void clear(int key_limit) {
     for (int key = lane_index(); key < key_limit; key += kWarpThreads) by_warp[warp_index()][key] = 0;
@@ -48,7 +48,7 @@ struct Counts {
     const int key = threadIdx.x;
     const int total = key < key_limit ? earlier[key] + rest[key] : 0;
     const int through = inclusive_sum(total);
-    if (key < kMostKeys && lane_index() == kWarpThreads - 1) of_32_keys[warp_index()] = through;
+    if (key < kMaxKeys && lane_index() == kWarpThreads - 1) of_32_keys[warp_index()] = through;
     __syncthreads();
     if (key >= key_limit) return 0;
     int start = through - total;
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kThreads)
   const auto key_limit = static_cast<int>(keys.limit);
   counts.clear(key_limit);
   __syncthreads();
-  take_turn();
+  pdl_sync();
 
   if (count > 0) counts.count_all(keys, count);
   const auto item = static_cast<int>(thread_index());
@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kThreads)
 template <class Place>
 void launch(Gpu device, const BoundedIndices& keys, int64_t count, const Place& place, int64_t* totals) {
   const Grid grid{
-      .blocks = std::max<int64_t>(divide_up(count, kThreads), 1), .threads = kThreads, .starts_early = true};
+      .blocks = std::max<int64_t>(divide_up(count, kThreads), 1), .threads = kThreads, .pdl = true};
   launch_grid(device, grid, sort_by_counting<Place>, keys, static_cast<int>(count), place, totals);
 }
 

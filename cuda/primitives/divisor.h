@@ -3,7 +3,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "host_device.h"
+#include "core/kernels/host_device.h"
 
 namespace backreel::detail::gpu {
 

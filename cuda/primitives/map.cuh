@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-#include "divisor.h"
-#include "for_each_kernel.h"
-#include "launch.cuh"
-#include "map_kernel.h"
-#include "pack.cuh"
+#include "core/kernels/for_each_params.h"
+#include "core/kernels/map_params.h"
+#include "cuda/primitives/divisor.h"
+#include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/pack.cuh"
 
-// The GPU side of MapKernel and ForEachKernel. A source file instantiates them for its families.
+// The GPU side of MapParams and ForEachParams. A source file instantiates them for its families.
 namespace backreel::detail {
 namespace gpu {
 
@@ -89,14 +89,14 @@ struct Mapper<Function, Out (Function::*)(In...) const, std::index_sequence<I...
 }  // namespace gpu
 
 template <class Family>
-void MapKernel<Family>::run(Gpu device) const {
+void MapParams<Family>::run(Gpu device) const {
   family.visit([&]<class Function>(const Function& function) {
     MapperFor<gpu::Mapper, Function>::map(device, operands, function);
   });
 }
 
 template <class Family>
-void ForEachKernel<Family>::run(Gpu device) const {
+void ForEachParams<Family>::run(Gpu device) const {
   family.visit([&](const auto& function) { gpu::launch_for_each(device, count, function); });
 }
 

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "ptx.cuh"
+#include "cuda/primitives/ptx.cuh"
 
 // How warps and blocks wait for each other on sm_90. A Barrier's plain uses work on sm_80 too.
 namespace backreel::detail::gpu::ptx {
@@ -38,7 +38,7 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // Arrives once this thread's copy_async calls have ended.
+  // Arrives once this thread's cp_async calls have ended.
   __device__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }

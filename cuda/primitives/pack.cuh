@@ -1,9 +1,9 @@
 #pragma once
 
-#include "alignment.h"
-#include "convert.h"
-#include "ptx.cuh"
-#include "visit_dtype.h"
+#include "core/kernels/convert.h"
+#include "core/kernels/visit_dtype.h"
+#include "cuda/primitives/alignment.h"
+#include "cuda/primitives/ptx.cuh"
 
 namespace backreel::detail::gpu {
 

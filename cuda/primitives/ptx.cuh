@@ -12,40 +12,38 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-__device__ inline void store_shared(uint32_t address, uint32_t value) {
+__device__ inline void st_shared(uint32_t address, uint32_t value) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
 }
 
 // Starts to fill 16 aligned bytes of shared memory: `bytes` of them from the source, the rest with zeros.
-__device__ inline void copy_async(uint32_t destination, const void* source, int bytes) {
+__device__ inline void cp_async(uint32_t destination, const void* source, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(bytes)
                : "memory");
 }
 
-// As copy_async, for all 16 bytes. It takes no cache hint, for which ptxas before 13.4 can emit an illegal
+// As cp_async, for all 16 bytes. It takes no cache hint, for which ptxas before 13.4 can emit an illegal
 // instruction: Grid::read_once stands in for one.
-__device__ inline void copy_async(uint32_t destination, const void* source) {
+__device__ inline void cp_async(uint32_t destination, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source) : "memory");
 }
 
-// As copy_async, for 4 or 8 bytes.
+// As cp_async, for 4 or 8 bytes.
 template <int Bytes>
-__device__ void copy_small_async(uint32_t destination, const void* source) {
+__device__ void cp_async_small(uint32_t destination, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(destination), "l"(source), "n"(Bytes)
                : "memory");
 }
 
 // Asks the L2 cache for a line that will be read soon.
-__device__ inline void prefetch_line(const void* line) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
-}
+__device__ inline void prefetch_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 // Closes a batch of this thread's copies.
-__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but the newest `Pending` batches.
 template <int Pending>
-__device__ void wait_for_copies() {
+__device__ void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
@@ -69,15 +67,15 @@ __device__ inline void arrive_and_wait(unsigned* counter, unsigned total) {
   } while (arrived < total);
 }
 
-// A kernel launched with `starts_early` must call this before it touches global memory. It must not read
+// A kernel launched with `pdl` must call this before it touches global memory. It must not read
 // through the non-coherent cache, which is for memory that nothing writes while the kernel lives.
-__device__ inline void wait_for_previous_kernel() {
+__device__ inline void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-__device__ inline void let_next_kernel_start() {
+__device__ inline void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
@@ -97,7 +95,7 @@ struct Fragment {
 
 // Lanes 8i to 8i + 7 give the addresses of the rows of quarter i.
 template <bool Transpose>
-__device__ Fragment load_fragment(uint32_t row_address) {
+__device__ Fragment ldmatrix(uint32_t row_address) {
   Fragment fragment;
   uint32_t(&q)[4] = fragment.quarters;
   if constexpr (Transpose) {
@@ -117,7 +115,7 @@ __device__ Fragment load_fragment(uint32_t row_address) {
 // sums [16, 8] += a [16, 16] times b [16, 8]. A lane holds columns 2 * (lane % 4) and the next, of rows
 // lane / 4 and lane / 4 + 8. For T = float the operands are TF32, and the depth is 8.
 template <class T>
-__device__ void multiply_add(float* sums, const Fragment& a, uint32_t b_top, uint32_t b_bottom) {
+__device__ void mma_sync(float* sums, const Fragment& a, uint32_t b_top, uint32_t b_bottom) {
   const uint32_t(&q)[4] = a.quarters;
   if constexpr (std::is_same_v<T, Half>) {
     asm volatile(
@@ -141,7 +139,7 @@ __device__ void multiply_add(float* sums, const Fragment& a, uint32_t b_top, uin
 }
 
 // Given a plain cast, the compiler would keep the sums as integers and copy them around every wgmma.
-__device__ inline uint32_t bits_of_sum(float sum) {
+__device__ inline uint32_t bits_of_accumulator(float sum) {
   uint32_t bits;
   asm("mov.b32 %0, %1;" : "=r"(bits) : "f"(sum));
   return bits;

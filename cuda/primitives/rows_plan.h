@@ -4,8 +4,8 @@
 #include <bit>
 #include <cstdint>
 
-#include "alignment.h"
-#include "grid.h"
+#include "cuda/primitives/alignment.h"
+#include "cuda/runtime/grid.h"
 
 namespace backreel::detail::gpu::rows {
 

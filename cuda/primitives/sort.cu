@@ -1,10 +1,10 @@
-#include "sort.cuh"
+#include "cuda/primitives/sort.cuh"
 
 #include <cub/device/device_radix_sort.cuh>
 
 #include <bit>
 
-#include "counting_sort.cuh"
+#include "cuda/primitives/counting_sort.cuh"
 
 namespace backreel::detail::gpu {
 namespace {

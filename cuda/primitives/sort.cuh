@@ -1,8 +1,8 @@
 #pragma once
 
-#include "index_view.h"
-#include "launch.cuh"
-#include "range.h"
+#include "cuda/primitives/launch.cuh"
+#include "ops/common/index_view.h"
+#include "ops/common/range.h"
 
 namespace backreel::detail::gpu {
 

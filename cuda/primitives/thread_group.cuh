@@ -2,13 +2,13 @@
 
 #include <limits>
 
-#include "convert.h"
-#include "launch.cuh"
-#include "pack.cuh"
-#include "plan.h"
-#include "warp.cuh"
+#include "core/kernels/convert.h"
+#include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/pack.cuh"
+#include "cuda/primitives/rows_plan.h"
+#include "cuda/primitives/warp.cuh"
 
-// The GPU's teams for RowKernel. A row is cut into cells of `Count` elements, dealt to the members in turn.
+// The GPU's teams for RowParams. A row is cut into cells of `Count` elements, dealt to the members in turn.
 namespace backreel::detail::gpu::rows {
 
 struct Place {
@@ -110,8 +110,8 @@ class Team {
 template <class T, int Packs>
 class HoldingTeam : public Team<HoldingTeam<T, Packs>, T, Pack<T>::kCount> {
  public:
-  static constexpr int kMostThreads = kBlockThreads;
-  static constexpr int kLeastBlocks = Packs == 1 ? 4 : 2;
+  static constexpr int kMaxThreads = kBlockThreads;
+  static constexpr int kMinBlocks = Packs == 1 ? 4 : 2;
 
   struct Row {
     Words<T> packs[Packs];
@@ -149,7 +149,7 @@ class HoldingTeam : public Team<HoldingTeam<T, Packs>, T, Pack<T>::kCount> {
   // The whole block calls it, and hands in one set of sums.
   __device__ void finish_columns() const {
     if (partial_sums_ == nullptr) return;
-    __shared__ __align__(16) float by_team[kMostThreads * Packs * kCount];
+    __shared__ __align__(16) float by_team[kMaxThreads * Packs * kCount];
     const auto columns = static_cast<int>(this->width);
     float* own = by_team + (threadIdx.x / this->size() * columns);
     this->for_each([&](Place place) { own[place.column] = column_sums_[place.slot][place.element]; });
@@ -174,8 +174,8 @@ class HoldingTeam : public Team<HoldingTeam<T, Packs>, T, Pack<T>::kCount> {
 template <class T, int Count>
 class StreamingTeam : public Team<StreamingTeam<T, Count>, T, Count> {
  public:
-  static constexpr int kMostThreads = kLargestTeam;
-  static constexpr int kLeastBlocks = 1;
+  static constexpr int kMaxThreads = kLargestTeam;
+  static constexpr int kMinBlocks = 1;
 
   template <bool MayBeAbsent>
   struct Row {

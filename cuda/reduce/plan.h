@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "host_device.h"
+#include "core/kernels/host_device.h"
 
 namespace backreel::detail::gpu {
 
@@ -21,7 +21,7 @@ struct ReducePlan {
   int64_t blocks() const { return divide_up(outputs, outputs_per_block()) * splits; }
 
   static ReducePlan of(int64_t outer, int64_t length, int64_t inner) {
-    constexpr int64_t kLeastPerThread = 8;
+    constexpr int64_t kMinPerThread = 8;
     constexpr int64_t kEnoughBlocks = 2048;
     const auto power_of_two = [](int64_t count, int64_t most) {
       return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::min(count, most))));
@@ -30,9 +30,9 @@ struct ReducePlan {
     // waits for latency instead, and gains from more lanes.
     constexpr int64_t kSmall = 1 << 20;
     const int adjacent = power_of_two(inner, outer * length * inner <= kSmall ? 8 : 32);
-    const int lanes = power_of_two(length / kLeastPerThread, kThreads / adjacent);
+    const int lanes = power_of_two(length / kMinPerThread, kThreads / adjacent);
     ReducePlan plan{.outputs = outer * inner, .length = length, .inner = inner, .lanes = lanes, .splits = 1};
-    const int64_t most_splits = length / (4 * kLeastPerThread * lanes);
+    const int64_t most_splits = length / (4 * kMinPerThread * lanes);
     plan.splits = std::max<int64_t>(std::min(kEnoughBlocks / plan.blocks(), most_splits), 1);
     return plan;
   }

@@ -1,6 +1,6 @@
-#include "launch.cuh"
-#include "reduce_kernel.h"
-#include "reduce_plan.h"
+#include "cuda/primitives/launch.cuh"
+#include "cuda/reduce/plan.h"
+#include "ops/common/reduce_params.h"
 
 namespace backreel::detail {
 namespace {
@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(ReducePlan::kThreads)
       (blockIdx.x / plan.splits * width) + (plan.inner == 1 ? thread / plan.lanes : thread % width);
 
   const int64_t first = (output / plan.inner * plan.length * plan.inner) + (output % plan.inner);
-  take_turn();
+  pdl_sync();
 
   State state = Reducer::identity();
   if (output < plan.outputs) {
@@ -55,13 +55,13 @@ __global__ void __launch_bounds__(ReducePlan::kThreads)
 }
 
 Grid grid_for(const ReducePlan& plan) {
-  return {.blocks = plan.blocks(), .threads = ReducePlan::kThreads, .starts_early = true};
+  return {.blocks = plan.blocks(), .threads = ReducePlan::kThreads, .pdl = true};
 }
 
 }  // namespace
 
 template <class Family>
-void ReduceKernel<Family>::run(Gpu device) const {
+void ReduceParams<Family>::run(Gpu device) const {
   const ReducePlan plan = ReducePlan::of(outer, length, inner);
   family.visit([&]<class Reducer>(const Reducer& reducer) {
     const Scratch<typename Reducer::State> partials(device, plan.splits > 1 ? plan.outputs * plan.splits : 0);
@@ -74,7 +74,7 @@ void ReduceKernel<Family>::run(Gpu device) const {
   });
 }
 
-template void ReduceKernel<Sum>::run(Gpu) const;
-template void ReduceKernel<ArgExtreme>::run(Gpu) const;
+template void ReduceParams<Sum>::run(Gpu) const;
+template void ReduceParams<ArgExtreme>::run(Gpu) const;
 
 }  // namespace backreel::detail

@@ -1,4 +1,4 @@
-#include "driver.h"
+#include "cuda/runtime/driver.h"
 
 #include <cuda.h>
 #include <cuda_runtime_api.h>
@@ -6,11 +6,11 @@
 
 #include <iostream>
 
-#include "backends.h"
-#include "checks.h"
-#include "fork.h"
-#include "per_gpu.h"
-#include "status.h"
+#include "core/runtime/backends.h"
+#include "core/tensor/checks.h"
+#include "core/util/fork.h"
+#include "cuda/runtime/per_gpu.h"
+#include "cuda/runtime/status.h"
 
 namespace backreel::detail {
 namespace gpu {

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "message.h"
+#include "core/util/message.h"
 
 // NVIDIA's driver, below the CUDA runtime.
 namespace backreel::detail::gpu {

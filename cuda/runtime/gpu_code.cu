@@ -1,8 +1,8 @@
-#include "gpu_code.h"
+#include "cuda/runtime/gpu_code.h"
 
 #include <backreel/error.h>
 
-#include "status.h"
+#include "cuda/runtime/status.h"
 
 namespace backreel::detail::gpu {
 namespace {

@@ -3,8 +3,8 @@
 #include <string>
 #include <string_view>
 
-#include "host_device.h"
-#include "message.h"
+#include "core/kernels/host_device.h"
+#include "core/util/message.h"
 
 // Which of the build's code a GPU runs. An architecture is a compute capability, as 90 for 9.0.
 namespace backreel::detail::gpu {

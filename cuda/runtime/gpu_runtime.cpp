@@ -1,11 +1,11 @@
-#include "gpu_runtime.h"
+#include "cuda/runtime/gpu_runtime.h"
 
-#include "backends.h"
-#include "gpu_code.h"
-#include "message.h"
-#include "own_kernels.h"
-#include "per_gpu.h"
-#include "status.h"
+#include "core/runtime/backends.h"
+#include "core/runtime/own_kernels.h"
+#include "core/util/message.h"
+#include "cuda/runtime/gpu_code.h"
+#include "cuda/runtime/per_gpu.h"
+#include "cuda/runtime/status.h"
 
 namespace backreel::detail {
 namespace gpu {
@@ -40,16 +40,16 @@ T* new_zeroed(cudaStream_t stream, size_t count = 1) {
   return static_cast<T*>(block);
 }
 
-class Event final : public Moment {
+class CudaEvent final : public Event {
  public:
-  Event(const GpuContext& context, cudaStream_t stream) : context_(context) {
+  CudaEvent(const GpuContext& context, cudaStream_t stream) : context_(context) {
     const DeviceGuard guard(context_);
     check_cuda(cudaEventCreate(&event_), "create an event");
     check_cuda(cudaEventRecord(event_, stream), "record an event");
   }
-  Event(const Event&) = delete;
-  Event& operator=(const Event&) = delete;
-  ~Event() override {
+  CudaEvent(const CudaEvent&) = delete;
+  CudaEvent& operator=(const CudaEvent&) = delete;
+  ~CudaEvent() override {
     const DeviceGuard guard(context_);
     if (cudaEventDestroy(event_) != cudaSuccess) cudaGetLastError();
   }
@@ -64,8 +64,8 @@ class Event final : public Moment {
     check_cuda(cudaEventSynchronize(event_), "finish the GPU's work");
   }
 
-  double seconds_since(const Moment& earlier) const override {
-    cudaEvent_t start = static_cast<const Event&>(earlier).event_;
+  double seconds_since(const Event& earlier) const override {
+    cudaEvent_t start = static_cast<const CudaEvent&>(earlier).event_;
     float milliseconds = 0;
     const DeviceGuard guard(context_);
     earlier.wait();
@@ -113,9 +113,9 @@ cudaStream_t GpuRuntime::stream() {
   return capture_stream_;
 }
 
-std::unique_ptr<Moment> GpuRuntime::now() {
+std::unique_ptr<Event> GpuRuntime::now() {
   const StreamAccess access(*this);
-  return std::make_unique<Event>(context_, stream());
+  return std::make_unique<CudaEvent>(context_, stream());
 }
 
 void* GpuRuntime::acquire(size_t bytes) {

@@ -4,11 +4,11 @@
 
 #include <mutex>
 
-#include "device_guard.h"
-#include "gpu_traits.h"
-#include "host_device.h"
-#include "runtime.h"
-#include "upload_ring.h"
+#include "core/kernels/host_device.h"
+#include "core/runtime/device_guard.h"
+#include "core/runtime/runtime.h"
+#include "cuda/runtime/gpu_traits.h"
+#include "cuda/runtime/upload_ring.h"
 
 namespace backreel::detail::gpu {
 
@@ -31,8 +31,8 @@ class GpuRuntime final : public Runtime {
   // On a thread that is recording, the one that is captured. Use it inside a Submission.
   cudaStream_t stream() override;
   FaultSlot* fault_slot() override { return fault_slot_; }
-  std::unique_ptr<Moment> now() override;
-  std::unique_ptr<Graph> record(const std::function<void()>& work) override;
+  std::unique_ptr<Event> now() override;
+  std::unique_ptr<Graph> capture(const std::function<void()>& work) override;
 
   const GpuTraits& traits() const { return traits_; }
 

@@ -1,9 +1,9 @@
 #include <memory>
 
-#include "gpu_runtime.h"
-#include "override.h"
-#include "own_kernels.h"
-#include "status.h"
+#include "core/runtime/own_kernels.h"
+#include "core/util/override.h"
+#include "cuda/runtime/gpu_runtime.h"
+#include "cuda/runtime/status.h"
 
 namespace backreel::detail::gpu {
 namespace {
@@ -35,7 +35,7 @@ class CudaGraph final : public Graph {
 // cuda_stream() gives this thread the captured stream, so a user's kernels are captured too. The relaxed mode
 // lets the work allocate, and load kernels and libraries, which is why it needs no run to warm up. No guard
 // spans the work, which may itself choose a current GPU.
-std::unique_ptr<Graph> GpuRuntime::record(const std::function<void()>& work) {
+std::unique_ptr<Graph> GpuRuntime::capture(const std::function<void()>& work) {
   const StreamAccess access(*this, StreamAccess::Mode::alone);
   {
     const DeviceGuard guard(context_);

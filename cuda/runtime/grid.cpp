@@ -1,12 +1,12 @@
-#include "grid.h"
+#include "cuda/runtime/grid.h"
 
 #include <algorithm>
 #include <array>
 
-#include "gpu_code.h"
-#include "gpu_runtime.h"
-#include "per_gpu.h"
-#include "status.h"
+#include "cuda/runtime/gpu_code.h"
+#include "cuda/runtime/gpu_runtime.h"
+#include "cuda/runtime/per_gpu.h"
+#include "cuda/runtime/status.h"
 
 namespace backreel::detail::gpu {
 namespace {
@@ -33,11 +33,11 @@ void launch_untyped(Gpu device, const Grid& grid, const void* kernel, const void
     return attributes[config.numAttrs++].val;
   };
   config.attrs = attributes.data();
-  if (grid.starts_early && kernels_can_wait(device)) {
+  if (grid.pdl && kernels_can_wait(device)) {
     add_attribute(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
         1;
   }
-  if (grid.runs_at_once) add_attribute(cudaLaunchAttributeCooperative).cooperative = 1;
+  if (grid.cooperative) add_attribute(cudaLaunchAttributeCooperative).cooperative = 1;
   if (const size_t bytes = std::min<size_t>(grid.read_once_bytes, runtime.traits().access_window_bytes);
       bytes > 0) {
     add_attribute(cudaLaunchAttributeAccessPolicyWindow).accessPolicyWindow = {

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <limits>
 
-#include "host_device.h"
+#include "core/kernels/host_device.h"
 
 namespace backreel::detail::gpu {
 
@@ -19,9 +19,9 @@ struct Grid {
   size_t shared_bytes =
       0;  // A kernel that asks for over 48 KiB declares no shared variables of a fixed size.
   // From sm_90, blocks may start while the previous kernel ends, and must wait for it themselves.
-  bool starts_early = false;
+  bool pdl = false;
   // Blocks that wait for each other need that. The launch fails if the GPU cannot hold them all.
-  bool runs_at_once = false;
+  bool cooperative = false;
   // Memory that the L2 cache should drop before all else, as far as the GPU's largest window reaches.
   const void* read_once = nullptr;
   size_t read_once_bytes = 0;

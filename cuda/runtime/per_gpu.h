@@ -6,8 +6,8 @@
 #include <mutex>
 #include <vector>
 
-#include "driver.h"
-#include "host_device.h"
+#include "core/kernels/host_device.h"
+#include "cuda/runtime/driver.h"
 
 namespace backreel::detail::gpu {
 

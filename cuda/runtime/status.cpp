@@ -1,8 +1,8 @@
-#include "status.h"
+#include "cuda/runtime/status.h"
 
 #include <backreel/error.h>
 
-#include "message.h"
+#include "core/util/message.h"
 
 namespace backreel::detail::gpu {
 

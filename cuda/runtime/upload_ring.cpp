@@ -1,11 +1,11 @@
-#include "upload_ring.h"
+#include "cuda/runtime/upload_ring.h"
 
 #include <algorithm>
 #include <cstring>
 #include <utility>
 
-#include "cpu/parallel.h"
-#include "status.h"
+#include "core/cpu/parallel.h"
+#include "cuda/runtime/status.h"
 
 namespace backreel::detail::gpu {
 namespace {

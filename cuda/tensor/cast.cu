@@ -1,8 +1,8 @@
-#include "copy_kernel.h"
-#include "map.cuh"
+#include "core/kernels/copy.h"
+#include "cuda/primitives/map.cuh"
 
 namespace backreel::detail {
 
-template void MapKernel<Cast>::run(Gpu) const;
+template void MapParams<Cast>::run(Gpu) const;
 
 }  // namespace backreel::detail

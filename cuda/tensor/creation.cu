@@ -1,17 +1,17 @@
-#include "copy_kernel.h"
-#include "map.cuh"
-#include "random_kernel.h"
-#include "range_check_kernel.h"
-#include "sequence_kernel.h"
+#include "core/kernels/copy.h"
+#include "core/kernels/random.h"
+#include "core/kernels/range_check.h"
+#include "core/kernels/sequence.h"
+#include "cuda/primitives/map.cuh"
 
 namespace backreel::detail {
 
-template void MapKernel<Fill>::run(Gpu) const;
-template void ForEachKernel<RangeCheck>::run(Gpu) const;
-template void ForEachKernel<Arange>::run(Gpu) const;
-template void ForEachKernel<Linspace>::run(Gpu) const;
-template void ForEachKernel<Uniform>::run(Gpu) const;
-template void ForEachKernel<Normal>::run(Gpu) const;
-template void ForEachKernel<UniformIntegers>::run(Gpu) const;
+template void MapParams<Fill>::run(Gpu) const;
+template void ForEachParams<RangeCheck>::run(Gpu) const;
+template void ForEachParams<Arange>::run(Gpu) const;
+template void ForEachParams<Linspace>::run(Gpu) const;
+template void ForEachParams<Uniform>::run(Gpu) const;
+template void ForEachParams<Normal>::run(Gpu) const;
+template void ForEachParams<UniformIntegers>::run(Gpu) const;
 
 }  // namespace backreel::detail

@@ -1,6 +1,6 @@
-#include "fingerprint_kernel.h"
-#include "launch.cuh"
-#include "warp.cuh"
+#include "core/kernels/fingerprint_params.h"
+#include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/warp.cuh"
 
 namespace backreel::detail {
 namespace {
@@ -17,14 +17,14 @@ __device__ uint64_t scrambled(uint64_t word, int position) {
 }
 
 // A warp takes one piece.
-__global__ void __launch_bounds__(kThreads) hash_pieces(const FingerprintKernel kernel) {
-  constexpr int64_t kPiece = FingerprintKernel::kPieceBytes;
-  take_turn();
+__global__ void __launch_bounds__(kThreads) hash_pieces(const FingerprintParams params) {
+  constexpr int64_t kPiece = FingerprintParams::kPieceBytes;
+  pdl_sync();
   const int64_t piece = thread_index_from_last_block() / kWarpThreads;
-  const int64_t left = kernel.bytes - (piece * kPiece);
+  const int64_t left = params.bytes - (piece * kPiece);
   if (left <= 0) return;
-  const char* first = static_cast<const char*>(kernel.data) + (piece * kPiece);
-  const uint64_t earlier = kernel.compares ? kernel.hashes[piece] : 0;
+  const char* first = static_cast<const char*>(params.data) + (piece * kPiece);
+  const uint64_t earlier = params.compares ? params.hashes[piece] : 0;
   uint64_t hash = 0;
   if (left >= kPiece) {
 #pragma unroll
@@ -40,15 +40,15 @@ __global__ void __launch_bounds__(kThreads) hash_pieces(const FingerprintKernel 
   }
   hash = reduce_lanes<kWarpThreads>(hash, [](uint64_t a, uint64_t b) { return a + b; });
   if (lane_index() > 0) return;
-  if (!kernel.compares) kernel.hashes[piece] = hash;
-  if (kernel.compares && hash != earlier) kernel.differs.raise(0);
+  if (!params.compares) params.hashes[piece] = hash;
+  if (params.compares && hash != earlier) params.differs.raise(0);
 }
 
 }  // namespace
 
-void FingerprintKernel::run(Gpu device) const {
+void FingerprintParams::run(Gpu device) const {
   const int64_t blocks = divide_up(divide_up(bytes, kPieceBytes) * kWarpThreads, kThreads);
-  launch_grid(device, {.blocks = blocks, .threads = kThreads, .starts_early = true}, hash_pieces, *this);
+  launch_grid(device, {.blocks = blocks, .threads = kThreads, .pdl = true}, hash_pieces, *this);
 }
 
 }  // namespace backreel::detail

@@ -1,11 +1,11 @@
-#include "convert.h"
-#include "divisor.h"
-#include "kernel_choice.h"
-#include "launch.cuh"
-#include "pack.cuh"
-#include "ptx.cuh"
-#include "token_shift_kernel.h"
-#include "visit_dtype.h"
+#include "core/kernels/convert.h"
+#include "core/kernels/visit_dtype.h"
+#include "cuda/primitives/divisor.h"
+#include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/pack.cuh"
+#include "cuda/primitives/ptx.cuh"
+#include "ops/common/kernel_override.h"
+#include "ops/token_shift/token_shift_params.h"
 
 // One launch with two kinds of block. The first few take the ends of each sequence, where the caches come in
 // and go out. The rest stream all other tokens, and need to know only which to leave alone. So no thread
@@ -173,16 +173,16 @@ __global__ void __launch_bounds__(kDecodeThreads)
 }
 
 template <class Cell, bool Reversed>
-void launch_shift(Gpu device, const TokenShiftKernel& kernel) {
-  const Sequences& sequences = kernel.sequences;
+void launch_shift(Gpu device, const TokenShiftParams& params) {
+  const Sequences& sequences = params.sequences;
   const bool packed = sequences.boundaries.data != nullptr;
-  const auto columns = static_cast<int64_t>(kernel.width * element_size(kernel.dtype) / sizeof(Cell));
+  const auto columns = static_cast<int64_t>(params.width * element_size(params.dtype) / sizeof(Cell));
   const int64_t end_threads = (sequences.count * columns) + (packed ? sequences.count + 1 : 0);
-  const int64_t stream_threads = kernel.out != nullptr ? divide_up(sequences.tokens, kTokens) * columns : 0;
-  const Shifter<Cell, Reversed> shifter{.in = static_cast<const Cell*>(kernel.in),
-                                        .carry_in = static_cast<const Cell*>(kernel.carry_in),
-                                        .out = static_cast<Cell*>(kernel.out),
-                                        .carry_out = static_cast<Cell*>(kernel.carry_out),
+  const int64_t stream_threads = params.out != nullptr ? divide_up(sequences.tokens, kTokens) * columns : 0;
+  const Shifter<Cell, Reversed> shifter{.in = static_cast<const Cell*>(params.in),
+                                        .carry_in = static_cast<const Cell*>(params.carry_in),
+                                        .out = static_cast<Cell*>(params.out),
+                                        .carry_out = static_cast<Cell*>(params.carry_out),
                                         .columns = columns,
                                         .end_blocks = divide_up(end_threads, kThreads),
                                         .by_columns = Divisor(std::max<int64_t>(columns, 1)),
@@ -200,7 +200,7 @@ void launch_shift(Gpu device, const TokenShiftKernel& kernel) {
 
 }  // namespace
 
-void TokenShiftKernel::run(Gpu device) const {
+void TokenShiftParams::run(Gpu device) const {
   visit_float(dtype, [&]<class T>() {
     const auto launch_with = [&]<class Cell>() {
       reversed ? launch_shift<Cell, true>(device, *this) : launch_shift<Cell, false>(device, *this);

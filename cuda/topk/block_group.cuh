@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-#include "ptx.cuh"
-#include "warp.cuh"
+#include "cuda/primitives/ptx.cuh"
+#include "cuda/primitives/warp.cuh"
 
 // The blocks that share a row in the plain kernel: one, or several that wait for each other.
 namespace backreel::detail::gpu::selection {

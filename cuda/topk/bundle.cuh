@@ -1,13 +1,13 @@
 #pragma once
 
-#include "best_first.cuh"
-#include "candidates.cuh"
+#include "cuda/topk/best_first.cuh"
+#include "cuda/topk/candidates.cuh"
 
 namespace backreel::detail::gpu::selection {
 
 // Pads the answers to k. The candidates are spent afterwards.
 template <int Threads>
-__device__ void write_answers(const Candidates& winners, const TopKKernel::Answers& answers, int64_t k,
+__device__ void write_answers(const Candidates& winners, const TopKParams::Answers& answers, int64_t k,
                               bool best_first) {
   const Team block{static_cast<int>(threadIdx.x), Threads};
   if (best_first) {
@@ -33,25 +33,25 @@ __device__ void write_answers(const Candidates& winners, const TopKKernel::Answe
 template <int Threads, int Width>
 class Bundle {
  public:
-  __device__ Bundle(const TopKKernel& kernel, const LongRowsPlan& plan, uint32_t index)
-      : kernel_(kernel),
+  __device__ Bundle(const TopKParams& params, const LongRowsPlan& plan, uint32_t index)
+      : params_(params),
         capacity_(plan.capacity),
         index_(index),
-        k_(static_cast<int>(min(kernel.k, window().size()))) {}
+        k_(static_cast<int>(min(params.k, window().size()))) {}
 
   __device__ static int own_row() { return lane_index() % Width; }
 
   // Worked out anew each time, since registers are scarce and it is seldom needed.
-  __device__ TopKKernel::Row row(int i) const {
-    if (kernel_.inner <= Width) return {index_, i};
-    const auto per_query = static_cast<uint32_t>(divide_up(kernel_.inner, Width));
+  __device__ TopKParams::Row row(int i) const {
+    if (params_.inner <= Width) return {index_, i};
+    const auto per_query = static_cast<uint32_t>(divide_up(params_.inner, Width));
     return {index_ / per_query, (int64_t{index_ % per_query} * Width) + i};
   }
   // A query's last bundle may lack some.
   __device__ int rows() const {
-    return Width == 1 ? 1 : static_cast<int>(min(int64_t{Width}, kernel_.inner - row(0).group));
+    return Width == 1 ? 1 : static_cast<int>(min(int64_t{Width}, params_.inner - row(0).group));
   }
-  __device__ Range window() const { return kernel_.window(row(0)); }
+  __device__ Range window() const { return params_.window(row(0)); }
   // Without the padding.
   __device__ int k() const { return k_; }
   __device__ int capacity() const { return capacity_; }
@@ -63,7 +63,7 @@ class Bundle {
   }
 
   __device__ Candidates candidates(int row, int count) const {
-    return {row * capacity_, count, kernel_.largest, idle_key_bits(kernel_.dtype)};
+    return {row * capacity_, count, params_.largest, idle_key_bits(params_.dtype)};
   }
 
   // Then the candidates prove nothing.
@@ -83,12 +83,12 @@ class Bundle {
 #pragma unroll 1
     for (int i = 0; i < rows(); ++i) {
       const Candidates winners = drop_losers(i);
-      write_answers<Threads>(winners, kernel_.answers(row(i)), kernel_.k, kernel_.best_first);
+      write_answers<Threads>(winners, params_.answers(row(i)), params_.k, params_.best_first);
     }
   }
 
  private:
-  const TopKKernel& kernel_;
+  const TopKParams& params_;
   int capacity_;
   uint32_t index_;
   int k_;

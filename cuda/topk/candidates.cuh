@@ -1,7 +1,7 @@
 #pragma once
 
-#include "long_rows_plan.h"
-#include "radix_select.cuh"
+#include "cuda/topk/long_rows_plan.h"
+#include "cuda/topk/radix_select.cuh"
 
 // What a block of the long-row kernel keeps in shared memory. The whole block calls each function here.
 namespace backreel::detail::gpu::selection {
@@ -17,7 +17,7 @@ struct Workspace {
   RadixSelect<uint32_t, Threads, 11> select;
   // Batches take the two in turn, so that one barrier a batch is enough.
   uint32_t warp_counts[2][LongRowsPlan::kWidestBundle * Threads / kWarpThreads];
-  uint32_t piece_starts[LongRowsPlan::kMostPieces + 1];
+  uint32_t piece_starts[LongRowsPlan::kMaxPieces + 1];
   bool is_last_piece;
 };
 

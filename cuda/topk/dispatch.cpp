@@ -1,13 +1,13 @@
-#include "gpu_runtime.h"
-#include "launchers.h"
-#include "plan.h"
+#include "cuda/runtime/gpu_runtime.h"
+#include "cuda/topk/launchers.h"
+#include "cuda/topk/plan.h"
 
 namespace backreel::detail {
 
-void TopKKernel::run(Gpu device) const {
+void TopKParams::run(Gpu device) const {
   using namespace gpu;
   using namespace gpu::selection;
-  const TopKPlan plan = plan_topk(*this, GpuRuntime::of(device).traits(), kernel_choice, topk_forcing);
+  const TopKPlan plan = plan_topk(*this, GpuRuntime::of(device).traits(), kernel_override);
   switch (plan.choice) {
     case TopKChoice::short_rows: return launch_short_rows_topk(device, *this);
     case TopKChoice::long_rows:

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "bundle.cuh"
-#include "guess.cuh"
-#include "masks.cuh"
-#include "tile.cuh"
-#include "totals.h"
+#include "cuda/topk/bundle.cuh"
+#include "cuda/topk/guess.cuh"
+#include "cuda/topk/masks.cuh"
+#include "cuda/topk/tile.cuh"
+#include "cuda/topk/totals.h"
 
 namespace backreel::detail::gpu::selection {
 
@@ -14,12 +14,12 @@ template <class T, int Threads, int Width>
 class Filter {
  public:
   // The pieces are nearly equal, and meet where tiles do.
-  __device__ Filter(const TopKKernel& kernel, const LongRowsPlan& plan, Bundle<Threads, Width>& bundle,
+  __device__ Filter(const TopKParams& params, const LongRowsPlan& plan, Bundle<Threads, Width>& bundle,
                     int piece, int pieces)
-      : kernel_(kernel),
+      : params_(params),
         plan_(plan),
         bundle_(bundle),
-        scores_{static_cast<const T*>(kernel.scores) + kernel.first_score(bundle.row(0)), kernel.inner,
+        scores_{static_cast<const T*>(params.scores) + params.first_score(bundle.row(0)), params.inner,
                 bundle.rows()},
         tile_(shared_memory() + plan.tiles_offset(), scores_),
         window_(bundle.window()),
@@ -42,7 +42,7 @@ class Filter {
     if (uses_sample) draw_sample(sample(), scores_, bundle_);
     request_batch();
     const int64_t least_key = uses_sample ? guess_least_key(sample(), bundle_, plan_.pieces > 1) : 0;
-    Bar bar(guesses && plan_.misleading_sample ? Bar::kAboveAllKeys : least_key, kernel_.largest);
+    Bar bar(guesses && plan_.misleading_sample ? Bar::kAboveAllKeys : least_key, params_.largest);
 
     for (;;) {
       take_batch(bar);
@@ -113,7 +113,7 @@ class Filter {
       if (!has_bit(full_rows, row)) continue;
       const int64_t least_key = keep_best<Threads>(bundle_.candidates(row, bundle_.capacity()), bundle_.k());
       bundle_.set_count(row, bundle_.k());
-      if (row == bundle_.own_row()) bar = Bar(least_key, kernel_.largest);
+      if (row == bundle_.own_row()) bar = Bar(least_key, params_.largest);
     }
   }
 
@@ -135,7 +135,7 @@ class Filter {
     return {(both & 0xffff) + in_warp - own, both >> 16};
   }
 
-  const TopKKernel& kernel_;
+  const TopKParams& params_;
   const LongRowsPlan& plan_;
   Bundle<Threads, Width>& bundle_;
   BundleScores<T> scores_;

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "bundle.cuh"
-#include "sample.h"
-#include "tile.cuh"
+#include "cuda/topk/bundle.cuh"
+#include "cuda/topk/sample.h"
+#include "cuda/topk/tile.cuh"
 
 // How a block guesses the first bar of each of its rows.
 namespace backreel::detail::gpu::selection {

@@ -1,11 +1,11 @@
 #pragma once
 
-#include "long_rows_plan.h"
+#include "cuda/topk/long_rows_plan.h"
 
 namespace backreel::detail::gpu::selection {
 
-void launch_plain_topk(Gpu device, const TopKKernel& kernel, int pieces);
-void launch_short_rows_topk(Gpu device, const TopKKernel& kernel);
-void launch_long_rows_topk(Gpu device, const TopKKernel& kernel, const LongRowsPlan& plan);
+void launch_plain_topk(Gpu device, const TopKParams& params, int pieces);
+void launch_short_rows_topk(Gpu device, const TopKParams& params);
+void launch_long_rows_topk(Gpu device, const TopKParams& params, const LongRowsPlan& plan);
 
 }  // namespace backreel::detail::gpu::selection

@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <optional>
 
-#include "alignment.h"
-#include "gpu_traits.h"
-#include "topk_kernel.h"
+#include "cuda/primitives/alignment.h"
+#include "cuda/runtime/gpu_traits.h"
+#include "ops/topk/topk_params.h"
 
 namespace backreel::detail::gpu::selection {
 
@@ -16,13 +16,13 @@ namespace backreel::detail::gpu::selection {
 struct LongRowsPlan {
   static constexpr int kRunScores = 32;  // What a thread takes of each tile.
   static constexpr int kWidestBundle = 4;
-  static constexpr int kMostPieces = 127;  // With their total, one for each thread of the smallest block.
+  static constexpr int kMaxPieces = 127;  // With their total, one for each thread of the smallest block.
   static constexpr int kCandidateBytes = 8;
   static constexpr int kWorkspaceBytes = 9472;
   // Offsets are 32-bit, and may run past a window's end by some tiles.
-  static constexpr int64_t kLongest = TopKKernel::kMaxLength - (1 << 20);
+  static constexpr int64_t kLongest = TopKParams::kMaxLength - (1 << 20);
   // The allocator may add an eighth.
-  static constexpr int64_t kMostScratchBytes = 48'000'000;
+  static constexpr int64_t kMaxScratchBytes = 48'000'000;
 
   // With the gaps that spread its lanes over the banks.
   static constexpr int tile_bytes(int width, int score_bytes) {
@@ -78,31 +78,31 @@ inline int best_threads(LongRowsPlan plan, int64_t length, const GpuTraits& gpu,
 }
 
 // With whole rows, or nothing if k is too large for shared memory.
-inline std::optional<LongRowsPlan> plan_long_rows(const TopKKernel& kernel, const GpuTraits& gpu,
+inline std::optional<LongRowsPlan> plan_long_rows(const TopKParams& params, const GpuTraits& gpu,
                                                   bool rows_may_be_few) {
   constexpr int kStep = 16;  // Keeps the tiles on 128 bytes, and gives a sort whole sets.
-  const int64_t winners = std::min(kernel.k, kernel.length);
+  const int64_t winners = std::min(params.k, params.length);
   // Room for what passes a good bar, and for a sample. Less would also fill too soon after dropping the
   // losers.
   const int64_t least_capacity =
-      std::max(std::min(kernel.length, winners * 5 / 3), std::clamp<int64_t>(kernel.length / 32, 512, 2048));
-  if (kernel.length > LongRowsPlan::kLongest || least_capacity > gpu.shared_bytes_per_block) return {};
+      std::max(std::min(params.length, winners * 5 / 3), std::clamp<int64_t>(params.length / 32, 512, 2048));
+  if (params.length > LongRowsPlan::kLongest || least_capacity > gpu.shared_bytes_per_block) return {};
 
-  const auto score_bytes = static_cast<int>(element_size(kernel.dtype));
+  const auto score_bytes = static_cast<int>(element_size(params.dtype));
   // Staying a batch ahead gains a few percent, but pushes out all that the L2 cache held. That takes a long
   // call to repay.
-  const bool keeps_prefetching = kernel.rows() * kernel.length * score_bytes > int64_t{1} << 31;
-  const int widest = kernel.inner > 2 ? LongRowsPlan::kWidestBundle : static_cast<int>(kernel.inner);
+  const bool keeps_prefetching = params.rows() * params.length * score_bytes > int64_t{1} << 31;
+  const int widest = params.inner > 2 ? LongRowsPlan::kWidestBundle : static_cast<int>(params.inner);
   for (int width = widest; width > 0; width /= 2) {
     LongRowsPlan plan{.threads = 256,
                       .width = width,
                       .score_bytes = score_bytes,
                       .most_winners = static_cast<int>(winners),
                       .capacity = static_cast<int>(divide_up(least_capacity, kStep) * kStep),
-                      .bundles = kernel.outer * divide_up(kernel.inner, width),
+                      .bundles = params.outer * divide_up(params.inner, width),
                       .keeps_prefetching = keeps_prefetching};
     if (plan.resident(gpu) == 0) continue;
-    plan.threads = best_threads(plan, kernel.length, gpu, rows_may_be_few);
+    plan.threads = best_threads(plan, params.length, gpu, rows_may_be_few);
     // Memory that no further block could use is free to take.
     const int spare = gpu.shared_bytes_for_each(plan.resident(gpu)) - plan.shared_bytes();
     plan.capacity += spare / (LongRowsPlan::kCandidateBytes * width * kStep) * kStep;
@@ -121,8 +121,8 @@ inline int useful_pieces(const LongRowsPlan& plan, int64_t length, const GpuTrai
 // Into `pieces`, or as near to that as the limits allow.
 inline LongRowsPlan split(LongRowsPlan plan, int pieces) {
   if (plan.bundles > kArrivalCounters) return plan;
-  plan.pieces = std::clamp(pieces, 1, LongRowsPlan::kMostPieces);
-  while (plan.scratch_bytes() > LongRowsPlan::kMostScratchBytes) --plan.pieces;
+  plan.pieces = std::clamp(pieces, 1, LongRowsPlan::kMaxPieces);
+  while (plan.scratch_bytes() > LongRowsPlan::kMaxScratchBytes) --plan.pieces;
   return plan;
 }
 

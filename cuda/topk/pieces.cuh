@@ -1,8 +1,8 @@
 #pragma once
 
-#include "bundle.cuh"
-#include "ptx.cuh"
-#include "totals.h"
+#include "cuda/primitives/ptx.cuh"
+#include "cuda/topk/bundle.cuh"
+#include "cuda/topk/totals.h"
 
 // How the blocks that share a bundle bring their candidates together. None waits for another: each leaves its
 // own in global memory, and the last to end collects them all.
@@ -79,11 +79,11 @@ class Pieces {
       const int end = min(static_cast<int>(starts[piece + 1]) - first, count);
       const Candidate* source = list(row, piece) - start;
       for (int i = max(start, 0) + lane_index(); i < end; i += kWarpThreads) {
-        ptx::copy_small_async<sizeof(Candidate)>(ptx::shared_address(destination + i), source + i);
+        ptx::cp_async_small<sizeof(Candidate)>(ptx::shared_address(destination + i), source + i);
       }
     }
-    ptx::commit_copies();
-    ptx::wait_for_copies<0>();
+    ptx::cp_async_commit();
+    ptx::cp_async_wait<0>();
   }
 
   const PieceLists& lists_;

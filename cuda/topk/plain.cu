@@ -1,9 +1,9 @@
-#include "best_first.cuh"
-#include "crew.cuh"
-#include "launch.cuh"
-#include "launchers.h"
-#include "radix_select.cuh"
-#include "visit_dtype.h"
+#include "core/kernels/visit_dtype.h"
+#include "cuda/primitives/launch.cuh"
+#include "cuda/topk/best_first.cuh"
+#include "cuda/topk/block_group.cuh"
+#include "cuda/topk/launchers.h"
+#include "cuda/topk/radix_select.cuh"
 
 // A radix select straight from global memory. It reads a window several times, but takes any dtype and any k.
 namespace backreel::detail::gpu::selection {
@@ -33,7 +33,7 @@ struct Stretch {
 // For a window of more than k scores, of which this block has `own`.
 template <class T, class Select, class Blocks>
 __device__ void list_best(Select& select, const Stretch<T>& own, uint32_t window_size, uint32_t k,
-                          Blocks& blocks, const TopKKernel::Answers& answers) {
+                          Blocks& blocks, const TopKParams::Answers& answers) {
   constexpr int kKeyBits = 8 * sizeof(T);
   auto cut = select.find_cut(own, {0, kKeyBits, k, window_size}, 0, blocks);
   uint32_t first_slot = 0;
@@ -52,7 +52,7 @@ __device__ void list_best(Select& select, const Stretch<T>& own, uint32_t window
 template <class T>
 struct AnswerSlots {
   const Stretch<T>& scores;
-  const TopKKernel::Answers& answers;
+  const TopKParams::Answers& answers;
   int64_t count;
 
   __device__ Ranked<RankKey<T>> get(int64_t slot) const {
@@ -96,59 +96,59 @@ __device__ void sort_answers(const AnswerSlots<T>& all, Team team, Blocks& block
 
 template <class T, int Threads, int DigitBits, class Blocks>
 __global__ void __launch_bounds__(Threads, 1024 / Threads)
-    topk_plain(const TopKKernel kernel, Blocks blocks) {
+    topk_plain(const TopKParams params, Blocks blocks) {
   __shared__ RadixSelect<RankKey<T>, Threads, DigitBits> select;
   select.reset();
   const Team team{static_cast<int>((blocks.piece() * Threads) + threadIdx.x), blocks.pieces() * Threads};
-  for (int64_t i = blockIdx.x / blocks.pieces(); i < kernel.rows(); i += gridDim.x) {
-    const TopKKernel::Row row = kernel.row(i);
-    const Range window = kernel.window(row);
-    const TopKKernel::Answers answers = kernel.answers(row);
+  for (int64_t i = blockIdx.x / blocks.pieces(); i < params.rows(); i += gridDim.x) {
+    const TopKParams::Row row = params.row(i);
+    const Range window = params.window(row);
+    const TopKParams::Answers answers = params.answers(row);
     const auto piece_start = [&](int piece) {
       return window.begin + (window.size() * piece / blocks.pieces());
     };
-    const Stretch<T> own{static_cast<const T*>(kernel.scores) + kernel.first_score(row),
-                         kernel.inner,
+    const Stretch<T> own{static_cast<const T*>(params.scores) + params.first_score(row),
+                         params.inner,
                          {piece_start(blocks.piece()), piece_start(blocks.piece() + 1)},
-                         kernel.largest};
-    if (window.size() > kernel.k) {
-      list_best(select, own, static_cast<uint32_t>(window.size()), static_cast<uint32_t>(kernel.k), blocks,
+                         params.largest};
+    if (window.size() > params.k) {
+      list_best(select, own, static_cast<uint32_t>(window.size()), static_cast<uint32_t>(params.k), blocks,
                 answers);
     } else {
-      for (int64_t slot = team.member; slot < kernel.k; slot += team.size) {
+      for (int64_t slot = team.member; slot < params.k; slot += team.size) {
         answers.set(slot, slot < window.size() ? window.begin + slot : -1);
       }
     }
-    if (kernel.best_first) {
-      sort_answers<Threads>(AnswerSlots<T>{own, answers, min(kernel.k, window.size())}, team, blocks);
+    if (params.best_first) {
+      sort_answers<Threads>(AnswerSlots<T>{own, answers, min(params.k, window.size())}, team, blocks);
     }
   }
 }
 
 template <class T>
-void launch_split(Gpu device, const TopKKernel& kernel, int pieces) {
+void launch_split(Gpu device, const TopKParams& params, int pieces) {
   // The arrivals, a histogram for each digit, and two counts for each piece.
   const int board_size = 1 + (divide_up(8 * sizeof(T), kWideDigitBits) << kWideDigitBits) + (2 * pieces);
-  const Scratch<uint32_t> boards(device, kernel.rows() * board_size);
-  check_cuda(cudaMemsetAsync(boards.data(), 0, kernel.rows() * board_size * sizeof(uint32_t),
+  const Scratch<uint32_t> boards(device, params.rows() * board_size);
+  check_cuda(cudaMemsetAsync(boards.data(), 0, params.rows() * board_size * sizeof(uint32_t),
                              GpuRuntime::of(device).stream()),
              "clear scratch memory");
-  launch_grid(device, {.blocks = kernel.rows() * pieces, .threads = kWideThreads, .runs_at_once = true},
-              topk_plain<T, kWideThreads, kWideDigitBits, Crew>, kernel,
+  launch_grid(device, {.blocks = params.rows() * pieces, .threads = kWideThreads, .cooperative = true},
+              topk_plain<T, kWideThreads, kWideDigitBits, Crew>, params,
               Crew(pieces, boards.data(), board_size));
 }
 
 }  // namespace
 
-void launch_plain_topk(Gpu device, const TopKKernel& kernel, int pieces) {
-  const int64_t blocks = std::min(kernel.rows(), kMaxBlocks);
-  visit_float(kernel.dtype, [&]<class T>() {
-    if (pieces > 1) return launch_split<T>(device, kernel, pieces);
-    if (kernel.length < kShortestForWideDigits) {
-      return launch_grid(device, {blocks, 64}, topk_plain<T, 64, 8, LoneBlock>, kernel, LoneBlock{});
+void launch_plain_topk(Gpu device, const TopKParams& params, int pieces) {
+  const int64_t blocks = std::min(params.rows(), kMaxBlocks);
+  visit_float(params.dtype, [&]<class T>() {
+    if (pieces > 1) return launch_split<T>(device, params, pieces);
+    if (params.length < kShortestForWideDigits) {
+      return launch_grid(device, {blocks, 64}, topk_plain<T, 64, 8, LoneBlock>, params, LoneBlock{});
     }
     launch_grid(device, {blocks, kWideThreads}, topk_plain<T, kWideThreads, kWideDigitBits, LoneBlock>,
-                kernel, LoneBlock{});
+                params, LoneBlock{});
   });
 }
 

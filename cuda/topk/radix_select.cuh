@@ -2,11 +2,11 @@
 
 #include <cstdint>
 
-#include "crew.cuh"
-#include "masks.cuh"
-#include "pack.cuh"
-#include "totals.h"
-#include "warp.cuh"
+#include "cuda/primitives/pack.cuh"
+#include "cuda/primitives/warp.cuh"
+#include "cuda/topk/block_group.cuh"
+#include "cuda/topk/masks.cuh"
+#include "cuda/topk/totals.h"
 
 namespace backreel::detail::gpu::selection {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "octet.cuh"
-#include "topk_kernel.h"
+#include "cuda/topk/subwarp.cuh"
+#include "ops/topk/topk_params.h"
 
 namespace backreel::detail::gpu::selection {
 
@@ -9,15 +9,15 @@ namespace backreel::detail::gpu::selection {
 // thus the same code for every dtype.
 class RowScores {
  public:
-  __device__ RowScores(const TopKKernel& kernel, TopKKernel::Row row)
-      : kernel_(kernel),
-        first_(static_cast<const std::byte*>(kernel.scores) + (kernel.first_score(row) << size_shift())) {}
+  __device__ RowScores(const TopKParams& params, TopKParams::Row row)
+      : params_(params),
+        first_(static_cast<const std::byte*>(params.scores) + (params.first_score(row) << size_shift())) {}
 
   __device__ float operator[](int64_t position) const {
-    const int64_t offset = position * kernel_.inner;
-    if (kernel_.dtype == f32) return reinterpret_cast<const float*>(first_)[offset];
+    const int64_t offset = position * params_.inner;
+    if (params_.dtype == f32) return reinterpret_cast<const float*>(first_)[offset];
     const uint16_t code = reinterpret_cast<const uint16_t*>(first_)[offset];
-    return kernel_.dtype == bf16 ? widen(bits_as<BFloat16>(code)) : widen(bits_as<Half>(code));
+    return params_.dtype == bf16 ? widen(bits_as<BFloat16>(code)) : widen(bits_as<Half>(code));
   }
 
   // Loads this lane's part of the runs at start, start + RunStride, and so on. It reads only the scores that
@@ -25,12 +25,12 @@ class RowScores {
   template <int RunStride, int Runs, int Count>
   __device__ void load(int start, const uint32_t (&wanted)[Runs], float (&scores)[Runs][Count]) const {
     bool in_packs =
-        kernel_.inner == 1 && (reinterpret_cast<uintptr_t>(first_) >> size_shift()) % kPackScores == 0;
+        params_.inner == 1 && (reinterpret_cast<uintptr_t>(first_) >> size_shift()) % kPackScores == 0;
     for (const uint32_t bits : wanted) in_packs = in_packs && bits == (bits & 0x11111111) * 0xf;
     if (__all_sync(kWholeWarp, in_packs)) return load_packs<RunStride>(start, wanted, scores);
 
-    const int64_t own = (start + lane_offset()) * kernel_.inner;
-    if (kernel_.dtype == f32) {
+    const int64_t own = (start + lane_offset()) * params_.inner;
+    if (params_.dtype == f32) {
       return load_singly<RunStride>(reinterpret_cast<const float*>(first_) + own, wanted, scores);
     }
     uint32_t codes[Runs][Count];
@@ -39,12 +39,12 @@ class RowScores {
   }
 
  private:
-  __device__ int size_shift() const { return kernel_.dtype == f32 ? 2 : 1; }
+  __device__ int size_shift() const { return params_.dtype == f32 ? 2 : 1; }
 
   // Where the scores are adjacent and aligned, and no pack is wanted in part.
   template <int RunStride, int Runs, int Count>
   __device__ void load_packs(int start, const uint32_t (&wanted)[Runs], float (&scores)[Runs][Count]) const {
-    if (kernel_.dtype == f32) return load_packs_as<float, float4, RunStride>(start, wanted, scores);
+    if (params_.dtype == f32) return load_packs_as<float, float4, RunStride>(start, wanted, scores);
     uint32_t pairs[Runs][Count / 2];
     load_packs_as<uint16_t, uint2, RunStride>(start, wanted, pairs);
     widen_all(scores, [&](int run, int bit) { return pairs[run][bit / 2] >> (bit % 2 * 16); });
@@ -75,7 +75,7 @@ class RowScores {
       for (int bit = 0; bit < Count; ++bit) {
         loaded[run][bit] = has_bit(wanted[run], bit) ? __ldca(address) : 0;
         const int next = bit + 1 < Count ? offset_of_bit(bit + 1) : RunStride;
-        address += (next - offset_of_bit(bit)) * kernel_.inner;
+        address += (next - offset_of_bit(bit)) * params_.inner;
       }
     }
   }
@@ -92,10 +92,10 @@ class RowScores {
         }
       }
     };
-    kernel_.dtype == bf16 ? widen_as(BFloat16{}) : widen_as(Half{});
+    params_.dtype == bf16 ? widen_as(BFloat16{}) : widen_as(Half{});
   }
 
-  const TopKKernel& kernel_;
+  const TopKParams& params_;
   const std::byte* first_;
 };
 

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "range.h"
+#include "ops/common/range.h"
 
 namespace backreel::detail::gpu::selection {
 

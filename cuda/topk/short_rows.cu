@@ -1,9 +1,9 @@
-#include "best_first.cuh"
-#include "launch.cuh"
-#include "launchers.h"
-#include "plan.h"
-#include "ptx.cuh"
-#include "row_scores.cuh"
+#include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/ptx.cuh"
+#include "cuda/topk/best_first.cuh"
+#include "cuda/topk/launchers.h"
+#include "cuda/topk/plan.h"
+#include "cuda/topk/row_scores.cuh"
 
 // A warp, or part of one, holds a row in its registers and closes in on the k-th best key by counting the
 // keys that reach a probe. No warp waits for another.
@@ -13,8 +13,8 @@ namespace {
 constexpr int kThreads = 64;
 
 // Shared memory for the sorted output of one row, in items.
-BACKREEL_HOST_DEVICE int sorting_slots(const TopKKernel& kernel) {
-  return SharedSlots<uint32_t>::room_for(static_cast<int>(Range{0, kernel.length}.clamp(kernel.k)));
+BACKREEL_HOST_DEVICE int sorting_slots(const TopKParams& params) {
+  return SharedSlots<uint32_t>::room_for(static_cast<int>(Range{0, params.length}.clamp(params.k)));
 }
 
 // A row has `Lanes` lanes, each with `Count` scores of each of `Runs` runs.
@@ -24,14 +24,14 @@ class ShortRow {
   static constexpr int kLongest = Lanes * Runs * Count;
 
   // Rows past the last take part with an empty window, since the warp must stay whole.
-  __device__ ShortRow(const TopKKernel& kernel, int64_t index)
-      : kernel_(kernel),
-        exists_(index < kernel.rows()),
-        row_(kernel.row(exists_ ? index : 0)),
-        scores_(kernel, row_) {
-    const Range window = exists_ ? kernel.window(row_) : Range{0, 0};
+  __device__ ShortRow(const TopKParams& params, int64_t index)
+      : params_(params),
+        exists_(index < params.rows()),
+        row_(params.row(exists_ ? index : 0)),
+        scores_(params, row_) {
+    const Range window = exists_ ? params.window(row_) : Range{0, 0};
     size_ = static_cast<int>(window.size());
-    k_ = static_cast<int>(min(kernel.k, window.size()));
+    k_ = static_cast<int>(min(params.k, window.size()));
 #pragma unroll
     for (int run = 0; run < Runs; ++run) {
       const int start = start_of(run);
@@ -43,15 +43,15 @@ class ShortRow {
   __device__ void select(Ranked<uint32_t>* sorting_room) const {
     uint32_t winners[Runs];
     find_winners(winners);
-    const TopKKernel::Answers answers = kernel_.answers(row_);
-    if (kernel_.best_first) {
+    const TopKParams::Answers answers = params_.answers(row_);
+    if (params_.best_first) {
       answer_best_first(winners, sorting_room, answers);
     } else {
       for_each_in_order(winners, [&](int slot, int position) { answers.set(slot, position); });
     }
     if (!exists_) return;
 #pragma unroll 1
-    for (int64_t slot = k_ + team().member; slot < kernel_.k; slot += Lanes) answers.set(slot, -1);
+    for (int64_t slot = k_ + team().member; slot < params_.k; slot += Lanes) answers.set(slot, -1);
   }
 
  private:
@@ -71,7 +71,7 @@ class ShortRow {
 #pragma unroll
     for (int run = 0; run < Runs; ++run) {
 #pragma unroll
-      for (int bit = 0; bit < Count; ++bit) keys[run][bit] = rank_key(scores[run][bit], kernel_.largest);
+      for (int bit = 0; bit < Count; ++bit) keys[run][bit] = rank_key(scores[run][bit], params_.largest);
     }
     bool whole = true;
     for (const uint32_t bits : inside_) whole = whole && __popc(bits) == Count;
@@ -125,7 +125,7 @@ class ShortRow {
 
     // The k-th best key, less its idle bits, is from `least` to `most`. `winners` marks the `reached` keys
     // that are `least` or more, and `sure` the `beyond` keys above `most`.
-    const int idle_bits = idle_key_bits(kernel_.dtype);
+    const int idle_bits = idle_key_bits(params_.dtype);
     uint32_t least = 0;
     uint32_t most = best >> idle_bits;
     uint32_t probe = max(guess >> idle_bits, 1U);
@@ -194,14 +194,14 @@ class ShortRow {
   }
 
   __device__ void answer_best_first(const Masks& winners, Ranked<uint32_t>* sorting_room,
-                                    const TopKKernel::Answers& answers) const {
-    Ranked<uint32_t>* room = sorting_room + (threadIdx.x / Lanes * sorting_slots(kernel_));
+                                    const TopKParams::Answers& answers) const {
+    Ranked<uint32_t>* room = sorting_room + (threadIdx.x / Lanes * sorting_slots(params_));
     for_each_in_order(winners,
                       [&](int slot, int position) { room[slot] = Ranked<uint32_t>::of(0, position); });
     __syncwarp();
     const auto item = [&](int slot) {
       const uint32_t position = room[slot].position();
-      return Ranked<uint32_t>::of(rank_key(scores_[position], kernel_.largest), position);
+      return Ranked<uint32_t>::of(rank_key(scores_[position], params_.largest), position);
     };
     const unsigned row_lanes = bits_below(Lanes) << (lane_index() - team().member);
     list_best_first(
@@ -209,44 +209,44 @@ class ShortRow {
         [&](int rank, uint32_t position) { answers.set(rank, position); });
   }
 
-  const TopKKernel& kernel_;
+  const TopKParams& params_;
   bool exists_;
-  TopKKernel::Row row_;
+  TopKParams::Row row_;
   RowScores scores_;
   int size_, k_;  // Of the window, and of the answer without its padding.
   Masks inside_;
 };
 
 template <int Lanes, int Runs, int Count>
-__global__ void __launch_bounds__(kThreads) topk_short_rows(const __grid_constant__ TopKKernel kernel) {
+__global__ void __launch_bounds__(kThreads) topk_short_rows(const __grid_constant__ TopKParams params) {
   extern __shared__ Ranked<uint32_t> sorting_room[];
-  take_turn();
-  ShortRow<Lanes, Runs, Count>(kernel, thread_index() / Lanes).select(sorting_room);
+  pdl_sync();
+  ShortRow<Lanes, Runs, Count>(params, thread_index() / Lanes).select(sorting_room);
 }
 
 template <int Lanes, int Runs, int Count>
-bool launch_if_row_fits(Gpu device, const TopKKernel& kernel) {
-  if (kernel.length > ShortRow<Lanes, Runs, Count>::kLongest) return false;
+bool launch_if_row_fits(Gpu device, const TopKParams& params) {
+  if (params.length > ShortRow<Lanes, Runs, Count>::kLongest) return false;
   constexpr int kRows = kThreads / Lanes;
-  const int64_t sorted = kernel.best_first ? kRows * sorting_slots(kernel) : 0;
+  const int64_t sorted = params.best_first ? kRows * sorting_slots(params) : 0;
   launch_grid(device,
-              {.blocks = divide_up(kernel.rows(), kRows),
+              {.blocks = divide_up(params.rows(), kRows),
                .threads = kThreads,
                .shared_bytes = sorted * sizeof(Ranked<uint32_t>),
-               .starts_early = true},
-              topk_short_rows<Lanes, Runs, Count>, kernel);
+               .pdl = true},
+              topk_short_rows<Lanes, Runs, Count>, params);
   return true;
 }
 
 }  // namespace
 
-void launch_short_rows_topk(Gpu device, const TopKKernel& kernel) {
+void launch_short_rows_topk(Gpu device, const TopKParams& params) {
   static_assert(ShortRow<32, 4, 32>::kLongest == kLongestShortRow);
   const bool fits =
-      launch_if_row_fits<8, 1, 4>(device, kernel) || launch_if_row_fits<8, 1, 16>(device, kernel) ||
-      launch_if_row_fits<8, 1, 32>(device, kernel) || launch_if_row_fits<16, 1, 32>(device, kernel) ||
-      launch_if_row_fits<32, 1, 32>(device, kernel) || launch_if_row_fits<32, 2, 32>(device, kernel) ||
-      launch_if_row_fits<32, 4, 32>(device, kernel);
+      launch_if_row_fits<8, 1, 4>(device, params) || launch_if_row_fits<8, 1, 16>(device, params) ||
+      launch_if_row_fits<8, 1, 32>(device, params) || launch_if_row_fits<16, 1, 32>(device, params) ||
+      launch_if_row_fits<32, 1, 32>(device, params) || launch_if_row_fits<32, 2, 32>(device, params) ||
+      launch_if_row_fits<32, 4, 32>(device, params);
   if (!fits) throw_cuda_error(cudaErrorInvalidConfiguration, "hold so long a row in a warp");
 }
 

@@ -2,9 +2,9 @@
 
 #include <cstdint>
 
-#include "masks.cuh"
-#include "totals.h"
-#include "warp.cuh"
+#include "cuda/primitives/warp.cuh"
+#include "cuda/topk/masks.cuh"
+#include "cuda/topk/totals.h"
 
 // Eight adjacent lanes, an octet, hold a run of up to 256 consecutive scores of one row. They take turns
 // with packs of four, so that one load covers a cache line.

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "narrow_float.h"
+#include "core/kernels/narrow_float.h"
 
 namespace backreel::detail::gpu::selection {
 

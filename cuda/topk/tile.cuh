@@ -1,12 +1,12 @@
 #pragma once
 
-#include "alignment.h"
-#include "bar.h"
-#include "convert.h"
-#include "long_rows_plan.h"
-#include "pack.cuh"
-#include "ptx.cuh"
-#include "warp.cuh"
+#include "core/kernels/convert.h"
+#include "cuda/primitives/alignment.h"
+#include "cuda/primitives/pack.cuh"
+#include "cuda/primitives/ptx.cuh"
+#include "cuda/primitives/warp.cuh"
+#include "cuda/topk/long_rows_plan.h"
+#include "cuda/topk/threshold.h"
 
 // A warp's scores on their way through shared memory. They arrive in the order that suits global memory, and
 // each lane then takes a run: 32 consecutive scores of one of `Width` rows, named by the bits of a mask.
@@ -34,7 +34,7 @@ class TileCopies {
     asm("" : "+l"(source));
 #pragma unroll
     for (int turn = 0; turn < kElements; turn += kWarpThreads * kPack) {
-      ptx::copy_async(tile + place(own) + place(turn), source + turn);
+      ptx::cp_async(tile + place(own) + place(turn), source + turn);
     }
   }
 
@@ -42,7 +42,7 @@ class TileCopies {
   __device__ __noinline__ static void part(uint32_t tile, const Bits* source, int begin, int end) {
 #pragma unroll 1
     for (int element = lane_index() * kPack; element + kPack <= end; element += kWarpThreads * kPack) {
-      if (element >= begin) ptx::copy_async(tile + place(element), source + element);
+      if (element >= begin) ptx::cp_async(tile + place(element), source + element);
     }
     // What is left is part of a pack at either end.
     const int head_end = min((begin + kPack - 1) & -kPack, end);
@@ -88,7 +88,7 @@ class TileCopies {
       const Single single = element(i);
       if (!single.is_wanted) continue;
       if constexpr (sizeof(Bits) == 4) {
-        ptx::copy_small_async<4>(single.destination, single.source);
+        ptx::cp_async_small<4>(single.destination, single.source);
       } else {
         loaded[i] = __ldca(single.source);
       }
@@ -146,13 +146,13 @@ class Tile {
   __device__ void prefetch(int64_t start) const {
     const int element = lane_index() * (kCacheLineBytes / sizeof(T));
     if (is_dense() && element < Copies::kElements) {
-      ptx::prefetch_line(scores_.first + (start * Width) + element);
+      ptx::prefetch_l2(scores_.first + (start * Width) + element);
     }
   }
 
   __device__ static void wait() {
-    ptx::commit_copies();
-    ptx::wait_for_copies<0>();
+    ptx::cp_async_commit();
+    ptx::cp_async_wait<0>();
     __syncwarp();
   }
 

@@ -1,4 +1,4 @@
-#include "launcher.h"
+#include "distributed/launcher.h"
 
 namespace backreel::detail {
 

@@ -1,10 +1,10 @@
-#include "mpi/cpu_collectives.h"
+#include "distributed/mpi/cpu_collectives.h"
 
 #include <map>
 
-#include "copy.h"
-#include "flat.h"
-#include "mpi/status.h"
+#include "core/tensor/copy.h"
+#include "distributed/flat.h"
+#include "distributed/mpi/status.h"
 
 namespace backreel::detail::mpi {
 namespace {
@@ -12,7 +12,7 @@ namespace {
 // MPI counts in an int. Pieces far below that limit also keep the buffers small, and let stages overlap.
 constexpr size_t kPieceBytes = size_t{8} << 20U;
 // Below this, copying a message costs less than sending it alone.
-constexpr size_t kLeastMessageBytes = size_t{32} << 10U;
+constexpr size_t kMinMessageBytes = size_t{32} << 10U;
 
 int count_of(const Tensor& piece) { return static_cast<int>(byte_count(piece)); }
 
@@ -51,7 +51,7 @@ void CpuCollectives::all_gather(const Tensor& all, const Tensor& own) {
 void CpuCollectives::start_sums(const Tensors& tensors) {
   std::map<DType, Tensors> small;
   for (const Tensor& tensor : tensors) {
-    if (byte_count(tensor) < kLeastMessageBytes * seat_.size) {
+    if (byte_count(tensor) < kMinMessageBytes * seat_.size) {
       small[tensor.dtype()].push_back(tensor);
     } else {
       add(sums_, tensor, ReduceOp::sum);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "mpi/reductions.h"
+#include "distributed/mpi/reductions.h"
 
 namespace backreel::detail::mpi {
 

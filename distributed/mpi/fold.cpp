@@ -1,10 +1,10 @@
-#include "mpi/fold.h"
+#include "distributed/mpi/fold.h"
 
 #include <array>
 
-#include "convert.h"
-#include "cpu/parallel.h"
-#include "visit_dtype.h"
+#include "core/cpu/parallel.h"
+#include "core/kernels/convert.h"
+#include "core/kernels/visit_dtype.h"
 
 namespace backreel::detail::mpi {
 namespace {

@@ -6,10 +6,10 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "group.h"
-#include "launcher.h"
-#include "mpi/mpi_network.h"
-#include "mpi/status.h"
+#include "distributed/group.h"
+#include "distributed/launcher.h"
+#include "distributed/mpi/mpi_network.h"
+#include "distributed/mpi/status.h"
 
 namespace backreel {
 namespace {

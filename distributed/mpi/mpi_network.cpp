@@ -1,12 +1,12 @@
-#include "mpi/mpi_network.h"
+#include "distributed/mpi/mpi_network.h"
 
 #include <sched.h>
 
-#include "backends.h"
-#include "cpu/threads.h"
-#include "gpus.h"
-#include "launcher.h"
-#include "mpi/status.h"
+#include "core/cpu/threads.h"
+#include "core/runtime/backends.h"
+#include "distributed/gpus.h"
+#include "distributed/launcher.h"
+#include "distributed/mpi/status.h"
 
 namespace backreel::detail::mpi {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "mpi/cpu_collectives.h"
+#include "distributed/mpi/cpu_collectives.h"
 
 namespace backreel::detail::mpi {
 

@@ -1,14 +1,14 @@
-#include "mpi/reductions.h"
+#include "distributed/mpi/reductions.h"
 
-#include "mpi/fold.h"
-#include "mpi/status.h"
-#include "runtime.h"
+#include "core/runtime/runtime.h"
+#include "distributed/mpi/fold.h"
+#include "distributed/mpi/status.h"
 
 namespace backreel::detail::mpi {
 namespace {
 
 // Each holds a buffer about as large as its values.
-constexpr size_t kMostScatters = 8;
+constexpr size_t kMaxScatters = 8;
 
 // The vectors keep their memory, which MPI may be reading.
 template <class Queue>
@@ -28,7 +28,7 @@ void Reductions::add(const Tensor& values, ReduceOp op) {
 }
 
 void Reductions::advance() {
-  while (!waiting_.empty() && scattering_.size() < kMostScatters) scatter(move_first(waiting_, scattering_));
+  while (!waiting_.empty() && scattering_.size() < kMaxScatters) scatter(move_first(waiting_, scattering_));
   while (!scattering_.empty() && has_ended(scattering_.front().request)) {
     fold_and_gather(move_first(scattering_, gathering_));
   }

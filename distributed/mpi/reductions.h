@@ -4,8 +4,8 @@
 
 #include <deque>
 
-#include "allocator.h"
-#include "network.h"
+#include "core/runtime/allocator.h"
+#include "distributed/network.h"
 
 namespace backreel::detail::mpi {
 

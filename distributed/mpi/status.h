@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "checks.h"
+#include "core/tensor/checks.h"
 
 namespace backreel::detail::mpi {
 

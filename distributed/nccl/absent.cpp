@@ -1,4 +1,4 @@
-#include "gpus.h"
+#include "distributed/gpus.h"
 
 namespace backreel::detail {
 

@@ -6,11 +6,11 @@
 #include <cstdlib>
 #include <limits>
 
-#include "backends.h"
-#include "copy.h"
-#include "flat.h"
-#include "gpus.h"
-#include "status.h"
+#include "core/runtime/backends.h"
+#include "core/tensor/copy.h"
+#include "cuda/runtime/status.h"
+#include "distributed/flat.h"
+#include "distributed/gpus.h"
 
 namespace backreel::detail {
 namespace {

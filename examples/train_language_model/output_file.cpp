@@ -18,10 +18,10 @@ namespace fs = std::filesystem;
 
 // Where a write would land. A link may lead to a file that is yet to be made.
 fs::path destination_of(const std::string& path) {
-  constexpr int kMostLinks = 40;
+  constexpr int kMaxLinks = 40;
   std::error_code ignored;
   fs::path place = fs::absolute(path, ignored);
-  for (int links = 0; links < kMostLinks && fs::is_symlink(place, ignored); ++links) {
+  for (int links = 0; links < kMaxLinks && fs::is_symlink(place, ignored); ++links) {
     place = place.parent_path() / fs::read_symlink(place, ignored);
   }
   return place;

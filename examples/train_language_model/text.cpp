@@ -30,7 +30,7 @@ std::string read_text(const std::string& path) try {
   const std::unique_ptr<std::FILE, CloseFile> file(std::fopen(path.c_str(), "rb"));
   if (!file) throw failure();
   // A pipe or a device has no size, and may have no end.
-  constexpr std::size_t kMostStreamed = std::size_t{1} << 30U;
+  constexpr std::size_t kMaxStreamed = std::size_t{1} << 30U;
   const std::size_t size = std::filesystem::is_regular_file(path) ? std::filesystem::file_size(path) : 0;
   if (std::cmp_greater(size, sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))) throw std::bad_alloc();
   std::string text;
@@ -39,7 +39,7 @@ std::string read_text(const std::string& path) try {
   while (std::feof(file.get()) == 0) {
     const std::size_t count = std::fread(block.data(), 1, block.size(), file.get());
     if (std::ferror(file.get()) != 0) throw failure();
-    if (text.size() + count > std::max(size, kMostStreamed)) {
+    if (text.size() + count > std::max(size, kMaxStreamed)) {
       throw std::runtime_error("'" + path +
                                "' has not ended after 1 GiB. Save a longer text to a file first");
     }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "convert.h"
+#include "core/kernels/convert.h"
 
 namespace backreel::detail {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "host_device.h"
+#include "core/kernels/host_device.h"
 
 namespace backreel::detail {
 

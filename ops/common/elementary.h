@@ -3,10 +3,10 @@
 #include <cmath>
 #include <numbers>
 
-#include "host_device.h"
+#include "core/kernels/host_device.h"
 
 #ifndef __CUDA_ARCH__
-#include "elementary_f32.h"
+#include "ops/common/elementary_f32.h"
 #endif
 
 // Exp and its relatives, for the kernels. These definitions serve f64 and the GPU. On the host, f32 has

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "elementary_parts.h"
+#include "ops/common/elementary_parts.h"
 
 // The host's f32 overloads of elementary.h, within 4 ulps for every input.
 //

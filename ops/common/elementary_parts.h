@@ -89,10 +89,10 @@ struct LogParts {
 
 inline LogParts log_parts(float x) {
   using Limits = std::numeric_limits<float>;
-  constexpr auto kLeast = std::bit_cast<uint32_t>(std::numbers::sqrt2_v<float> / 2);
+  constexpr auto kMin = std::bit_cast<uint32_t>(std::numbers::sqrt2_v<float> / 2);
   const bool subnormal = x < Limits::min();
-  const uint32_t above_least = std::bit_cast<uint32_t>(x * choose(subnormal, 0x1p23F, 1)) - kLeast;
-  const float excess = std::bit_cast<float>(kLeast + (above_least & 0x7fffffU)) - 1;
+  const uint32_t above_least = std::bit_cast<uint32_t>(x * choose(subnormal, 0x1p23F, 1)) - kMin;
+  const float excess = std::bit_cast<float>(kMin + (above_least & 0x7fffffU)) - 1;
   float exponent = static_cast<float>(static_cast<int32_t>(above_least) >> 23) - choose(subnormal, 23, 0);
   exponent = choose(x < Limits::infinity(), exponent, x);
   exponent = choose(x == 0, -Limits::infinity(), exponent);

@@ -1,7 +1,7 @@
-#include "index_argument.h"
+#include "ops/common/index_argument.h"
 
-#include "backends.h"
-#include "copy.h"
+#include "core/runtime/backends.h"
+#include "core/tensor/copy.h"
 
 namespace backreel::detail {
 

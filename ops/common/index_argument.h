@@ -1,7 +1,7 @@
 #pragma once
 
-#include "checks.h"
-#include "index_view.h"
+#include "core/tensor/checks.h"
+#include "ops/common/index_view.h"
 
 namespace backreel::detail {
 

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "fault.h"
+#include "core/kernels/fault.h"
 
 namespace backreel::detail {
 

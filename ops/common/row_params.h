@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-#include "reduce_kernel.h"
-#include "visit_dtype.h"
+#include "core/kernels/visit_dtype.h"
+#include "ops/common/reduce_params.h"
 
 namespace backreel::detail {
 
@@ -53,7 +53,7 @@ BACKREEL_HOST_DEVICE auto load_parameter(const Team& team, const void* vector) {
 //   add_to_columns(f)           adds f(place) to the column sums;
 //   is_leader()                 true in one thread.
 template <class Family>
-struct RowKernel {
+struct RowParams {
   Family family;
   int64_t rows, width;
 
@@ -92,7 +92,7 @@ struct RowKernel {
   void add_up(auto backend, DType dtype, const void* partial_sums, int64_t parts) const {
     const Sum sum{
         .dtype = dtype, .in = partial_sums, .out_dtype = column_sums().dtype, .out = column_sums().out};
-    ReduceKernel<Sum>{sum, 1, parts, width}.run(backend);
+    ReduceParams<Sum>{sum, 1, parts, width}.run(backend);
   }
 
   void run(Cpu) const;

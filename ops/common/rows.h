@@ -2,15 +2,15 @@
 
 #include <backreel/autograd.h>
 
-#include "backends.h"
-#include "copy.h"
-#include "row_kernel.h"
-#include "tensor_impl.h"
+#include "core/runtime/backends.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/common/row_params.h"
 
-// The ops' side of RowKernel.
+// The ops' side of RowParams.
 namespace backreel::detail {
 
-// As RowKernel needs it.
+// As RowParams needs it.
 inline bool is_aligned(const Tensor& tensor) {
   return tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.raw_data()) % kMatrixAlignment == 0;
 }
@@ -23,7 +23,7 @@ inline Tensor aligned(const Tensor& tensor) {
 
 template <class Family>
 void for_each_row(Device device, int64_t rows, int64_t width, const Family& family) {
-  if (rows > 0 && width > 0) launch(device, RowKernel<Family>{family, rows, width});
+  if (rows > 0 && width > 0) launch(device, RowParams<Family>{family, rows, width});
 }
 
 // Over the last axis of a tensor.

@@ -4,19 +4,19 @@
 #include <array>
 #include <numeric>
 
-#include "apply.h"
-#include "binary_kernel.h"
-#include "checks.h"
-#include "grad_mode.h"
-#include "product_kernel.h"
-#include "record_one.h"
-#include "rows.h"
-#include "scalar_beside.h"
-#include "scaled_gradient.h"
-#include "span.h"
-#include "sum_so_far.h"
-#include "sums.h"
-#include "tensor_impl.h"
+#include "autograd/accumulated_grad.h"
+#include "autograd/grad_mode.h"
+#include "autograd/record_one.h"
+#include "core/profiler/span.h"
+#include "core/tensor/apply.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/common/rows.h"
+#include "ops/elementwise/binary_params.h"
+#include "ops/elementwise/multiply_params.h"
+#include "ops/elementwise/scalar_beside.h"
+#include "ops/elementwise/scaled_gradient.h"
+#include "ops/reduce/sums.h"
 
 namespace backreel {
 namespace {
@@ -64,7 +64,7 @@ Tensor gradient_of_factor(const BackwardContext& context, size_t input) {
   const Tensor& grad = context.grad();
   const Tensor& other = context.saved(1 - input);
   const Shape& shape = context.shape(input);
-  const Tensor earlier = shape == grad.shape() ? take_sum_so_far(context, input) : Tensor{};
+  const Tensor earlier = shape == grad.shape() ? take_accumulated_grad(context, input) : Tensor{};
   Tensor out = spare_or_new(earlier.defined() ? earlier : grad);
   if (earlier.defined()) {
     map_into(out, AddScaledGradient{grad.dtype()}, earlier, grad, other);
@@ -85,16 +85,16 @@ Tensors gradients_of_both_factors(const BackwardContext& context) {
 
   Tensors grads(2);
   std::array<Tensor, 2> earlier;
-  const auto side = [&](size_t input) -> ProductGradients::Side {
-    earlier[input] = aligned(take_sum_so_far(context, input));
+  const auto side = [&](size_t input) -> MultiplyGradients::Side {
+    earlier[input] = aligned(take_accumulated_grad(context, input));
     const bool adds = earlier[input].defined();
     grads[input] =
         adds || input == 0 ? spare_or_new(adds ? earlier[input] : grad) : allocate_like(grad, grad.shape());
     return {context.saved(1 - input).raw_data(), data_or_null(earlier[input]), grads[input].raw_data()};
   };
-  const ProductGradients::Side second = side(1);
+  const MultiplyGradients::Side second = side(1);
   for_each_row(grad.device(), grad.numel() / width, width,
-               ProductGradients{grad.dtype(), grad.raw_data(), side(0), second});
+               MultiplyGradients{grad.dtype(), grad.raw_data(), side(0), second});
   return grads;
 }
 

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "chain_rule.h"
-#include "convert.h"
-#include "map_kernel.h"
-#include "visit_dtype.h"
+#include "core/kernels/convert.h"
+#include "core/kernels/map_params.h"
+#include "core/kernels/visit_dtype.h"
+#include "ops/common/chain_rule.h"
 
 namespace backreel::detail {
 

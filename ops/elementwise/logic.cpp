@@ -3,14 +3,14 @@
 
 #include <cmath>
 
-#include "apply.h"
-#include "binary_kernel.h"
-#include "checks.h"
-#include "copy.h"
-#include "scalar_beside.h"
-#include "span.h"
-#include "sums.h"
-#include "tensor_impl.h"
+#include "core/profiler/span.h"
+#include "core/tensor/apply.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/elementwise/binary_params.h"
+#include "ops/elementwise/scalar_beside.h"
+#include "ops/reduce/sums.h"
 
 namespace backreel {
 namespace {

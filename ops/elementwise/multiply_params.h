@@ -1,12 +1,12 @@
 #pragma once
 
-#include "chain_rule.h"
-#include "row_kernel.h"
+#include "ops/common/chain_rule.h"
+#include "ops/common/row_params.h"
 
 namespace backreel::detail {
 
-// Both gradients of an elementwise product, for RowKernel, from one read of the output's.
-struct ProductGradients {
+// Both gradients of an elementwise product, for RowParams, from one read of the output's.
+struct MultiplyGradients {
   struct Side {
     const void* other_factor;
     const void* addend;  // May be null.

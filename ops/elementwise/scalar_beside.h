@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "checks.h"
-#include "copy.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/copy.h"
 
 namespace backreel::detail {
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "apply.h"
-#include "binary_kernel.h"
-#include "tensor_impl.h"
+#include "core/tensor/apply.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/elementwise/binary_params.h"
 
 namespace backreel::detail {
 

@@ -3,15 +3,15 @@
 
 #include <cmath>
 
-#include "apply.h"
-#include "checks.h"
-#include "grad_mode.h"
-#include "record_one.h"
-#include "span.h"
-#include "storage_observer.h"
-#include "sum_so_far.h"
-#include "tensor_impl.h"
-#include "unary_kernel.h"
+#include "autograd/accumulated_grad.h"
+#include "autograd/grad_mode.h"
+#include "autograd/record_one.h"
+#include "core/profiler/span.h"
+#include "core/tensor/apply.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/storage_observer.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/elementwise/unary_params.h"
 
 namespace backreel {
 namespace {

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <variant>
 
-#include "convert.h"
-#include "elementary.h"
+#include "core/kernels/convert.h"
+#include "ops/common/elementary.h"
 
 // Each function has its `value`, and its `gradient` from the output's gradient g and the tensor it saves.
 // Both work on the widened element type. To add one, write it here and list it in UnaryFunction.

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "chain_rule.h"
-#include "map_kernel.h"
-#include "unary_functions.h"
-#include "visit_dtype.h"
+#include "core/kernels/map_params.h"
+#include "core/kernels/visit_dtype.h"
+#include "ops/common/chain_rule.h"
+#include "ops/elementwise/unary_functions.h"
 
 namespace backreel::detail {
 

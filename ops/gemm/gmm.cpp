@@ -2,16 +2,16 @@
 #include <backreel/elementwise.h>
 #include <backreel/gmm.h>
 
-#include "apply.h"
-#include "backends.h"
-#include "gmm_kernel.h"
-#include "grad_mode.h"
-#include "index_argument.h"
-#include "matrix_operand.h"
-#include "span.h"
-#include "sum_so_far.h"
-#include "tensor_impl.h"
-#include "unary_kernel.h"
+#include "autograd/accumulated_grad.h"
+#include "autograd/grad_mode.h"
+#include "core/profiler/span.h"
+#include "core/runtime/backends.h"
+#include "core/tensor/apply.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/common/index_argument.h"
+#include "ops/elementwise/unary_params.h"
+#include "ops/gemm/gmm_params.h"
+#include "ops/gemm/matrix_operand.h"
 
 namespace backreel {
 namespace {
@@ -25,23 +25,23 @@ constexpr Checks check("gmm");
 struct PreparedProduct {
   MatrixOperand left, right;
   Shape out_shape;
-  GmmKernel kernel;
+  GmmParams params;
 
   Tensor allocate_out(Device device) {
-    const Tensor out = allocate(out_shape, kernel.out_dtype, device);
-    kernel.out = out.raw_data();
+    const Tensor out = allocate(out_shape, params.out_dtype, device);
+    params.out = out.raw_data();
     return out;
   }
 
   Tensor run(Device device) {
     const Tensor out = allocate_out(device);
-    launch(device, kernel);
+    launch(device, params);
     return out;
   }
 
   GmmTraits traits_on(Device device) const {
     GmmTraits traits;
-    launch(device, GmmQuery{.product = kernel, .traits = &traits});
+    launch(device, GmmQuery{.product = params, .traits = &traits});
     return traits;
   }
 };
@@ -77,7 +77,7 @@ class GroupedProducts {
     touches_only(matrices, most_with_rows_ * n * rows.size(1));
     check.size({groups_.rows, n});
     return {left, right, Shape{groups_.rows, n},
-            GmmKernel{.split = GmmKernel::Split::rows,
+            GmmParams{.split = GmmParams::Split::rows,
                       .dtype = rows.dtype(),
                       .out_dtype = rows.dtype(),
                       .allow_tf32 = allow_tf32_,
@@ -95,7 +95,7 @@ class GroupedProducts {
     const MatrixOperand left(a, Order::row_major);
     const MatrixOperand right(b, Order::row_major);
     return {left, right, Shape{groups_.count, a.size(1), b.size(1)},
-            GmmKernel{.split = GmmKernel::Split::depth,
+            GmmParams{.split = GmmParams::Split::depth,
                       .dtype = a.dtype(),
                       .out_dtype = out_dtype,
                       .allow_tf32 = allow_tf32_,
@@ -144,7 +144,7 @@ Tensors gmm_backward(const BackwardContext& context, const GmmOptions& options) 
   PreparedProduct da = prepare_da();
   PreparedProduct db = prepare_db();
   Tensors grads{da.allocate_out(device), db.allocate_out(device)};
-  launch(device, GmmGradientsKernel{.da = da.kernel, .db = db.kernel});
+  launch(device, GmmBackwardParams{.da = da.params, .db = db.params});
   return grads;
 }
 
@@ -173,7 +173,7 @@ Tensor gmm(const Tensor& a, const Tensor& b, const Tensor& batch_sizes, const Gm
   const bool fuses = options.activation != Activation::none && product.traits_on(a.device()).activates;
   GmmOptions in_kernel = options;
   if (!fuses) in_kernel.activation = Activation::none;
-  product.kernel.finish = {.relu = fuses, .square = in_kernel.activation == Activation::squared_relu};
+  product.params.finish = {.relu = fuses, .square = in_kernel.activation == Activation::squared_relu};
   const Tensor out = product.run(a.device());
 
   const auto backward = [in_kernel](const BackwardContext& context) {

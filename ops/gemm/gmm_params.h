@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <string_view>
 
-#include "index_view.h"
-#include "matrix.h"
-#include "range.h"
+#include "ops/common/index_view.h"
+#include "ops/common/range.h"
+#include "ops/gemm/matrix.h"
 
 namespace backreel::detail {
 
@@ -36,7 +36,7 @@ struct Groups {
 };
 
 // One matrix product for each group. Forward and both gradients are this one kernel.
-struct GmmKernel {
+struct GmmParams {
   enum class Split : uint8_t {
     // out [rows, n] = a [rows, k] times b [group, k, n]. `a` is row-major, and m is unused.
     rows,
@@ -75,8 +75,8 @@ struct GmmKernel {
 };
 
 // Both gradients. Together they keep a GPU busier than one after the other.
-struct GmmGradientsKernel {
-  GmmKernel da, db;
+struct GmmBackwardParams {
+  GmmParams da, db;
 
   void run(Cpu cpu) const {
     da.run(cpu);
@@ -92,7 +92,7 @@ struct GmmTraits {
 
 // Asks which kernel a product would take.
 struct GmmQuery {
-  GmmKernel product;
+  GmmParams product;
   GmmTraits* traits;
 
   // The gradient of a fused square comes from the result, for which f16's range is too short.

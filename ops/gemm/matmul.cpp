@@ -4,15 +4,15 @@
 #include <array>
 #include <vector>
 
-#include "backends.h"
-#include "checks.h"
-#include "grad_mode.h"
-#include "layout.h"
-#include "matmul_kernel.h"
-#include "matrix_operand.h"
-#include "span.h"
-#include "sum_so_far.h"
-#include "tensor_impl.h"
+#include "autograd/accumulated_grad.h"
+#include "autograd/grad_mode.h"
+#include "core/profiler/span.h"
+#include "core/runtime/backends.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/gemm/matmul_params.h"
+#include "ops/gemm/matrix_operand.h"
 
 namespace backreel {
 namespace {
@@ -33,7 +33,7 @@ Tensor multiply(const Tensor& a, const Tensor& b, DType out_dtype, const Tensor&
   const MatrixOperand left(a);
   const MatrixOperand right(b);
   Tensor out = addend.defined() && is_spare(addend) ? addend : allocate(shape, out_dtype, a.device());
-  launch(a.device(), MatmulKernel{.dtype = a.dtype(),
+  launch(a.device(), MatmulParams{.dtype = a.dtype(),
                                   .out_dtype = out_dtype,
                                   .a = left.view(),
                                   .b = right.view(),
@@ -49,8 +49,8 @@ Tensor multiply(const Tensor& a, const Tensor& b, DType out_dtype, const Tensor&
 Tensors product_gradients(const BackwardContext& context) {
   const Tensor& dy = context.grad();
   const auto gradient = [&](size_t input, const Tensor& left, const Tensor& right) {
-    const DType dtype = sum_dtype(context, input);
-    return multiply(left, right, dtype, take_sum_so_far(context, input, dtype));
+    const DType dtype = accumulation_dtype(context, input);
+    return multiply(left, right, dtype, take_accumulated_grad(context, input, dtype));
   };
   Tensors grads(3);
   if (context.needs(0)) grads[0] = gradient(0, dy, context.saved(1).transpose(-1, -2));

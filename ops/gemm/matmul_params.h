@@ -2,12 +2,12 @@
 
 #include <backreel/dtype.h>
 
-#include "matrix.h"
+#include "ops/gemm/matrix.h"
 
 namespace backreel::detail {
 
 // out [batch, m, n] = a [batch, m, k] times b [batch, k, n], plus the addend. No size is 0.
-struct MatmulKernel {
+struct MatmulParams {
   DType dtype;
   DType out_dtype;  // The same, or f32 for 16-bit operands.
   Matrices a, b;

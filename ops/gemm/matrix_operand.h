@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "copy.h"
-#include "matrix.h"
+#include "core/tensor/copy.h"
+#include "ops/gemm/matrix.h"
 
 namespace backreel::detail {
 

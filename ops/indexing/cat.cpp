@@ -1,12 +1,12 @@
 #include <backreel/autograd.h>
 #include <backreel/indexing.h>
 
-#include "checks.h"
-#include "copy.h"
-#include "layout.h"
-#include "scalar_beside.h"
-#include "span.h"
-#include "tensor_impl.h"
+#include "core/profiler/span.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/elementwise/scalar_beside.h"
 
 namespace backreel {
 namespace {

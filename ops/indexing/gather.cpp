@@ -1,14 +1,14 @@
-#include "picking.h"
+#include "ops/indexing/gather.h"
 
 #include <backreel/autograd.h>
 
-#include "backends.h"
-#include "copy.h"
-#include "gather_kernel.h"
-#include "index_argument.h"
-#include "layout.h"
-#include "sum_so_far.h"
-#include "tensor_impl.h"
+#include "autograd/accumulated_grad.h"
+#include "core/runtime/backends.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/common/index_argument.h"
+#include "ops/indexing/gather_params.h"
 
 namespace backreel::detail {
 namespace {
@@ -33,7 +33,7 @@ Tensor scatter_into(Tensor table, const Checks& check, const Tensor& picked, int
   if (picked.numel() == 0) return table;
   const Tensor source = dense(picked);
   touches_only(table, picked.numel());
-  launch(picked.device(), ScatterAddKernel{.dtype = picked.dtype(),
+  launch(picked.device(), ScatterAddParams{.dtype = picked.dtype(),
                                            .picking = picking,
                                            .picked = source.raw_data(),
                                            .table_dtype = table.dtype(),
@@ -53,7 +53,7 @@ Tensor pick(const Checks& check, const Tensor& table, int axis, const Tensor& in
   if (picked.numel() == 0) return picked;
   const Tensor source = dense(table);
   touches_only(source, picked.numel());
-  launch(table.device(), GatherKernel{table.dtype(), picking, source.raw_data(), picked.raw_data()});
+  launch(table.device(), GatherParams{table.dtype(), picking, source.raw_data(), picked.raw_data()});
   return picked;
 }
 
@@ -68,8 +68,8 @@ Tensor tracked_pick(const Checks& check, const Tensor& table, int axis, const Te
   const auto backward = [check, axis, kind](const BackwardContext& context) -> Tensors {
     // Adding in place keeps many lookups in one table from costing its size each. A sum in 16 bits has only
     // two.
-    const DType dtype = sum_dtype(context, 0);
-    Tensor sum = is_16_bit_float(dtype) ? Tensor{} : take_spare_sum(context, 0);
+    const DType dtype = accumulation_dtype(context, 0);
+    Tensor sum = is_16_bit_float(dtype) ? Tensor{} : take_spare_accumulated_grad(context, 0);
     if (!sum.defined()) sum = filled(context.shape(0), dtype, context.grad().device(), 0);
     return {scatter_into(std::move(sum), check, context.grad(), axis, context.saved(0), kind)};
   };

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "checks.h"
+#include "core/tensor/checks.h"
 
 // What the indexing ops, max and topk share.
 namespace backreel::detail {

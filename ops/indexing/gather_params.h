@@ -2,8 +2,8 @@
 
 #include <backreel/dtype.h>
 
-#include "index_view.h"
-#include "visit_dtype.h"
+#include "core/kernels/visit_dtype.h"
+#include "ops/common/index_view.h"
 
 namespace backreel::detail {
 
@@ -25,7 +25,7 @@ struct Picking {
   }
 };
 
-struct GatherKernel {
+struct GatherParams {
   DType dtype;
   Picking picking;
   const void* table;
@@ -36,7 +36,7 @@ struct GatherKernel {
 };
 
 // The transpose of a gather. Terms are widened, and added in an order that follows from the indices alone.
-struct ScatterAddKernel {
+struct ScatterAddParams {
   DType dtype;  // A float, or i64.
   Picking picking;
   const void* picked;

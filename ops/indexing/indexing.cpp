@@ -4,11 +4,11 @@
 
 #include <utility>
 
-#include "copy.h"
-#include "layout.h"
-#include "picking.h"
-#include "span.h"
-#include "tensor_impl.h"
+#include "core/profiler/span.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/indexing/gather.h"
 
 namespace backreel {
 

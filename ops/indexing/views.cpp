@@ -3,17 +3,17 @@
 #include <algorithm>
 #include <numeric>
 
-#include "checks.h"
-#include "copy.h"
-#include "grad_mode.h"
-#include "layout.h"
-#include "record_one.h"
-#include "span.h"
-#include "storage_observer.h"
-#include "sum_so_far.h"
-#include "sums.h"
-#include "tape.h"
-#include "tensor_impl.h"
+#include "autograd/accumulated_grad.h"
+#include "autograd/grad_mode.h"
+#include "autograd/record_one.h"
+#include "autograd/tape.h"
+#include "core/profiler/span.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/storage_observer.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/reduce/sums.h"
 
 namespace backreel {
 namespace {
@@ -81,9 +81,10 @@ Tensor part_of(const Checks& check, const Tensor& x, int axis, int64_t first, co
   const auto backward = [strides = window.strides,
                          offset = window.offset](const BackwardContext& context) -> Tensors {
     const Tensor& grad = context.grad();
-    const Tensor earlier = take_spare_sum(context, 0);
-    const Tensor sum =
-        earlier.defined() ? earlier : filled(context.shape(0), sum_dtype(context, 0), grad.device(), 0);
+    const Tensor earlier = take_spare_accumulated_grad(context, 0);
+    const Tensor sum = earlier.defined()
+                           ? earlier
+                           : filled(context.shape(0), accumulation_dtype(context, 0), grad.device(), 0);
     const Tensor part = view_of(sum, grad.shape(), strides, offset);
     earlier.defined() ? add_into(part, part, grad) : copy_into(part, grad);
     return {sum};
@@ -106,7 +107,7 @@ Tensor copied(const Checks& check, const Tensor& x, DType dtype, Device device) 
   }
   const auto backward = [source = x.device()](const BackwardContext& context) -> Tensors {
     const Tensor& grad = context.grad();
-    const DType collected = grad.dtype() == f32 ? sum_dtype(context, 0) : context.grad_dtype(0);
+    const DType collected = grad.dtype() == f32 ? accumulation_dtype(context, 0) : context.grad_dtype(0);
     return {grad.dtype() == collected && grad.device() == source ? grad : copy_of(grad, collected, source)};
   };
   return record_one(check.op(), {x}, std::move(copy), {}, backward);

@@ -1,14 +1,14 @@
 #include <backreel/autograd.h>
 #include <backreel/routing.h>
 
-#include "backends.h"
-#include "grad_mode.h"
-#include "index_argument.h"
-#include "routing_kernel.h"
-#include "rows.h"
-#include "span.h"
-#include "sum_so_far.h"
-#include "tensor_impl.h"
+#include "autograd/accumulated_grad.h"
+#include "autograd/grad_mode.h"
+#include "core/profiler/span.h"
+#include "core/runtime/backends.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/common/index_argument.h"
+#include "ops/common/rows.h"
+#include "ops/moe/routing_params.h"
 
 namespace backreel {
 namespace {
@@ -48,7 +48,7 @@ Tensor collect(const Tensor& row_of_slot, const Tensor& rows, const Tensor& weig
   const Tensor dense_addend = aligned(addend);
   Tensor out = allocate_like(rows, {row_of_slot.size(0), rows.size(1)});
   if (out.numel() == 0) return out;
-  launch(out.device(), CollectRowsKernel{.dtype = out.dtype(),
+  launch(out.device(), CollectRowsParams{.dtype = out.dtype(),
                                          .slots = slots_of(row_of_slot, dense_weights),
                                          .tokens = out.size(0),
                                          .width = out.size(1),
@@ -59,7 +59,7 @@ Tensor collect(const Tensor& row_of_slot, const Tensor& rows, const Tensor& weig
 }
 
 Tensors dispatch_backward(const BackwardContext& context) {
-  return {collect(context.saved(0), context.grad(), {}, take_sum_so_far(context, 0))};
+  return {collect(context.saved(0), context.grad(), {}, take_accumulated_grad(context, 0))};
 }
 
 Tensors combine_backward(const BackwardContext& context) {
@@ -99,7 +99,7 @@ Routing::Routing(const Tensor& experts, int64_t expert_count) {
   check.size({expert_count});
   batch_sizes_ = allocate({expert_count}, i64, device);
   row_of_slot_ = allocate(experts.shape(), i64, device);
-  launch(device, RoutingKernel{.experts = ids,
+  launch(device, RoutingParams{.experts = ids,
                                .slots = experts.numel(),
                                .batch_sizes = batch_sizes_.data<int64_t>(),
                                .row_of_slot = row_of_slot_.data<int64_t>()});

@@ -1,15 +1,15 @@
 #pragma once
 
-#include "convert.h"
-#include "index_view.h"
-#include "row_kernel.h"
+#include "core/kernels/convert.h"
+#include "ops/common/index_view.h"
+#include "ops/common/row_params.h"
 
 // Slot s is choice s % choices of token s / choices. A row is a slot's position once they are sorted by
 // expert.
 namespace backreel::detail {
 
 // The sort is stable.
-struct RoutingKernel {
+struct RoutingParams {
   BoundedIndices experts;  // By slot.
   int64_t slots;
   int64_t* batch_sizes;  // By expert.
@@ -33,7 +33,7 @@ struct Slots {
   }
 };
 
-// For RowKernel, over the slots. Each one's row becomes its token times its weight.
+// For RowParams, over the slots. Each one's row becomes its token times its weight.
 struct SpreadToRows {
   DType dtype;
   Slots slots;
@@ -57,8 +57,8 @@ struct SpreadToRows {
 };
 
 // Each token gets the weighted sum of its slots' rows, and then its addend. The matrices are as for
-// RowKernel.
-struct CollectRowsKernel {
+// RowParams.
+struct CollectRowsParams {
   DType dtype;
   Slots slots;
   int64_t tokens, width;

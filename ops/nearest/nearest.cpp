@@ -2,14 +2,14 @@
 #include <backreel/elementwise.h>
 #include <backreel/nearest.h>
 
-#include "backends.h"
-#include "copy.h"
-#include "index_argument.h"
-#include "nearest_kernel.h"
-#include "picking.h"
-#include "scaled_gradient.h"
-#include "span.h"
-#include "tensor_impl.h"
+#include "core/profiler/span.h"
+#include "core/runtime/backends.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/common/index_argument.h"
+#include "ops/elementwise/scaled_gradient.h"
+#include "ops/indexing/gather.h"
+#include "ops/nearest/nearest_params.h"
 
 namespace backreel {
 namespace {
@@ -36,10 +36,10 @@ void check_ids(const BatchIds& batch) {
   for (int64_t row = 0; row < batch.rows; ++row) batch.check(row);
 }
 
-void check_every_query_has_candidates(const NearestKernel& kernel) {
-  for (int64_t query = 0; query < kernel.batch_x.rows;
-       query = kernel.batch_x.rows_with(kernel.batch_x[query]).end) {
-    kernel.candidates(query);
+void check_every_query_has_candidates(const NearestParams& params) {
+  for (int64_t query = 0; query < params.batch_x.rows;
+       query = params.batch_x.rows_with(params.batch_x[query]).end) {
+    params.candidates(query);
   }
 }
 
@@ -60,7 +60,7 @@ Nearest search(const Checks& check, const Tensor& x, const Tensor& y, const Tens
   if (wanted == Wanted::indices_and_distances) {
     found.squared_distances = allocate({x.size(0)}, wide_dtype(x.dtype()), x.device());
   }
-  NearestKernel kernel{
+  NearestParams params{
       .dtype = x.dtype(),
       .x = queries.raw_data(),
       .y = points.raw_data(),
@@ -78,12 +78,12 @@ Nearest search(const Checks& check, const Tensor& x, const Tensor& y, const Tens
       .distances = data_or_null(found.squared_distances),
       .direct = options.direct};
 
-  if (ids_x.is_on_host()) check_ids(kernel.batch_x);
-  if (ids_y.is_on_host()) check_ids(kernel.batch_y);
-  if (ids_x.is_on_host() && ids_y.is_on_host()) check_every_query_has_candidates(kernel);
-  kernel.batch_x.ids = ids_x.view();
-  kernel.batch_y.ids = ids_y.view();
-  launch(x.device(), kernel);
+  if (ids_x.is_on_host()) check_ids(params.batch_x);
+  if (ids_y.is_on_host()) check_ids(params.batch_y);
+  if (ids_x.is_on_host() && ids_y.is_on_host()) check_every_query_has_candidates(params);
+  params.batch_x.ids = ids_x.view();
+  params.batch_y.ids = ids_y.view();
+  launch(x.device(), params);
   return found;
 }
 

@@ -4,9 +4,9 @@
 
 #include <limits>
 
-#include "convert.h"
-#include "index_view.h"
-#include "range.h"
+#include "core/kernels/convert.h"
+#include "ops/common/index_view.h"
+#include "ops/common/range.h"
 
 namespace backreel::detail {
 
@@ -50,7 +50,7 @@ struct Closest {
 };
 
 // Distances are f64 sums of squared differences, in feature order and with no fused multiply-add.
-struct NearestKernel {
+struct NearestParams {
   DType dtype;
   const void* x;  // Dense [batch_x.rows, features].
   const void* y;  // Dense [batch_y.rows, features].

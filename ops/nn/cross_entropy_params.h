@@ -1,7 +1,7 @@
 #pragma once
 
-#include "index_view.h"
-#include "softmax_kernel.h"
+#include "ops/common/index_view.h"
+#include "ops/nn/softmax_params.h"
 
 namespace backreel::detail {
 

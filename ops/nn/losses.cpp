@@ -3,13 +3,13 @@
 #include <backreel/nn.h>
 #include <backreel/reductions.h>
 
-#include "copy.h"
-#include "cross_entropy_kernel.h"
-#include "index_argument.h"
-#include "rows.h"
-#include "scaled_gradient.h"
-#include "span.h"
-#include "tensor_impl.h"
+#include "core/profiler/span.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/common/index_argument.h"
+#include "ops/common/rows.h"
+#include "ops/elementwise/scaled_gradient.h"
+#include "ops/nn/cross_entropy_params.h"
 
 namespace backreel {
 namespace {

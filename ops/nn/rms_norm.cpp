@@ -1,13 +1,13 @@
 #include <backreel/autograd.h>
 #include <backreel/nn.h>
 
-#include "checks.h"
-#include "copy.h"
-#include "rms_norm_kernel.h"
-#include "rows.h"
-#include "span.h"
-#include "sum_so_far.h"
-#include "tensor_impl.h"
+#include "autograd/accumulated_grad.h"
+#include "core/profiler/span.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/common/rows.h"
+#include "ops/nn/rms_norm_params.h"
 
 namespace backreel {
 
@@ -34,7 +34,7 @@ Tensor rms_norm(const Tensor& x, const Tensor& gain, double eps) {
     const Tensor in = aligned(context.saved(0));
     const Tensor gains = aligned(context.saved(1));
     const Tensor dy = aligned(context.grad());
-    const Tensor earlier = aligned(take_sum_so_far(context, 0));
+    const Tensor earlier = aligned(take_accumulated_grad(context, 0));
     const Tensor dx = context.needs(0) ? allocate_like(in, in.shape()) : Tensor{};
     const Tensor d_gain = gradient_by_column(context, 1, in);
     for_each_row(in, RmsNormGradient{{in.dtype(), gains.dtype(), in.raw_data(), gains.raw_data(), eps},

@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "convert.h"
-#include "row_kernel.h"
+#include "core/kernels/convert.h"
+#include "ops/common/row_params.h"
 
 namespace backreel::detail {
 

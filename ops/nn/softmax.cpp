@@ -5,11 +5,11 @@
 
 #include <limits>
 
-#include "checks.h"
-#include "rows.h"
-#include "softmax_kernel.h"
-#include "span.h"
-#include "tensor_impl.h"
+#include "core/profiler/span.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/common/rows.h"
+#include "ops/nn/softmax_params.h"
 
 namespace backreel {
 namespace {

@@ -3,9 +3,9 @@
 #include <cmath>
 #include <limits>
 
-#include "convert.h"
-#include "elementary.h"
-#include "row_kernel.h"
+#include "core/kernels/convert.h"
+#include "ops/common/elementary.h"
+#include "ops/common/row_params.h"
 
 namespace backreel::detail {
 

@@ -3,13 +3,13 @@
 
 #include <cstring>
 
-#include "backends.h"
-#include "capture.h"
-#include "clipping_kernel.h"
-#include "copy.h"
-#include "parameters.h"
-#include "span.h"
-#include "tensor_impl.h"
+#include "core/profiler/span.h"
+#include "core/runtime/backends.h"
+#include "core/runtime/capture.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/optim/clipping_params.h"
+#include "ops/optim/parameters.h"
 
 namespace backreel {
 
@@ -41,12 +41,12 @@ Tensor clip_grad_norm(const Tensors& parameters, double max_norm) {
   const TensorList<const ListedGradient> list{static_cast<const ListedGradient*>(table.raw_data()),
                                               std::ssize(listed), pieces};
   const Tensor by_piece = allocate({pieces, 2}, f64, device);
-  launch(device, SumSquaresKernel{list, static_cast<Squares*>(by_piece.raw_data())});
+  launch(device, SumSquaresParams{list, static_cast<Squares*>(by_piece.raw_data())});
   const Tensor total = sum(by_piece, 0);
   Tensor norm = allocate({}, f64, device);
   for (const Tensor& grad : grads) mark_written(grad);
   launch(device,
-         ClipKernel{list, static_cast<const Squares*>(total.raw_data()), max_norm, norm.data<double>()});
+         ClipParams{list, static_cast<const Squares*>(total.raw_data()), max_norm, norm.data<double>()});
   return norm;
 }
 

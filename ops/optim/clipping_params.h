@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "convert.h"
-#include "tensor_list.h"
+#include "core/kernels/convert.h"
+#include "ops/optim/tensor_list.h"
 
 // Clipping by the joint norm, in place and with one launch for each pass over all the gradients.
 namespace backreel::detail {
@@ -42,14 +42,14 @@ struct Squares {
   }
 };
 
-struct SumSquaresKernel : TensorList<const ListedGradient> {
+struct SumSquaresParams : TensorList<const ListedGradient> {
   Squares* by_piece;
 
   void run(Cpu) const;
   void run(Gpu) const;
 };
 
-struct ClipKernel : TensorList<const ListedGradient> {
+struct ClipParams : TensorList<const ListedGradient> {
   const Squares* total;
   double max_norm;
   double* norm;

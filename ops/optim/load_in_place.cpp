@@ -1,27 +1,27 @@
-#include "load_in_place.h"
+#include "ops/optim/load_in_place.h"
 
 #include <algorithm>
 #include <cmath>
 #include <mutex>
 
-#include "convert.h"
-#include "copy.h"
-#include "cpu/parallel.h"
-#include "tensor_impl.h"
-#include "tied_parameters.h"
-#include "visit_dtype.h"
+#include "core/cpu/parallel.h"
+#include "core/kernels/convert.h"
+#include "core/kernels/visit_dtype.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/optim/tied_parameters.h"
 
 namespace backreel::detail {
 namespace {
 
 // Names the first few of one kind of difference.
 std::string summary(const char* kind, const std::vector<std::string>& items) {
-  constexpr size_t kMostNamed = 8;
+  constexpr size_t kMaxNamed = 8;
   std::string text;
-  for (size_t i = 0; i < std::min(items.size(), kMostNamed); ++i) {
+  for (size_t i = 0; i < std::min(items.size(), kMaxNamed); ++i) {
     text += (i == 0 ? message("; ", kind, ": ") : ", ") + items[i];
   }
-  return items.size() > kMostNamed ? message(text, " and ", items.size() - kMostNamed, " more") : text;
+  return items.size() > kMaxNamed ? message(text, " and ", items.size() - kMaxNamed, " more") : text;
 }
 
 // The largest finite magnitude in a dense CPU tensor.

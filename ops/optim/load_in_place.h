@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "files/safetensors_reader.h"
+#include "core/files/safetensors_reader.h"
 
 namespace backreel::detail {
 

@@ -3,9 +3,9 @@
 #include <array>
 #include <cmath>
 
-#include "convert.h"
-#include "fault.h"
-#include "tensor_list.h"
+#include "core/kernels/convert.h"
+#include "core/kernels/fault.h"
+#include "ops/optim/tensor_list.h"
 
 // A step is two launches over all of a device's parameters. The first looks for a gradient that would ruin
 // one, and the second updates all of them or none. The host cannot know which, so the device counts the
@@ -46,7 +46,7 @@ constexpr Refusal kNoRefusal = ~Refusal{0};
 
 // It also starts each rule.
 template <class Rule>
-struct CheckUpdatesKernel : TensorList<Update<Rule>> {
+struct CheckUpdatesParams : TensorList<Update<Rule>> {
   Refusal* refusal;  // It holds kNoRefusal before.
 
   void run(Cpu) const;
@@ -54,7 +54,7 @@ struct CheckUpdatesKernel : TensorList<Update<Rule>> {
 };
 
 template <class Rule>
-struct UpdateKernel : TensorList<Update<Rule>> {
+struct UpdateParams : TensorList<Update<Rule>> {
   const Refusal* refusal;  // On the CPU the host has already seen that there is none.
   FaultSink refused;
 

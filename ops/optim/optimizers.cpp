@@ -1,7 +1,7 @@
 #include <backreel/optimizers.h>
 
-#include "optimizer_kernel.h"
-#include "parameters.h"
+#include "ops/optim/optimizer_params.h"
+#include "ops/optim/parameters.h"
 
 namespace backreel {
 namespace {

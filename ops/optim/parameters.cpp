@@ -1,17 +1,17 @@
-#include "parameters.h"
+#include "ops/optim/parameters.h"
 
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <unordered_map>
 
-#include "backends.h"
-#include "capture.h"
-#include "copy.h"
-#include "optimizer_kernel.h"
-#include "overlap.h"
-#include "span.h"
-#include "tensor_impl.h"
+#include "core/profiler/span.h"
+#include "core/runtime/backends.h"
+#include "core/runtime/capture.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/overlap.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/optim/optimizer_params.h"
 
 namespace backreel::detail {
 
@@ -115,7 +115,7 @@ void Parameters::step(const std::function<Rule(double)>& rule_for) {
   for (const auto& entries : with_grads_by_device()) pending.push_back(prepare(entries, rule_for));
   for (const Pending<Rule>& one : pending) {
     const Device device = one.table.device();
-    launch(device, CheckUpdatesKernel<Rule>{one.updates(), one.refusal()});
+    launch(device, CheckUpdatesParams<Rule>{one.updates(), one.refusal()});
     // A lone GPU reports a refusal itself, but one device cannot stop another.
     if (device.is_cuda() && pending.size() == 1) break;
     const Tensor verdict = dense(narrow(one.table, 0, 0, sizeof(Refusal)), u8, Device::cpu());
@@ -127,7 +127,7 @@ void Parameters::step(const std::function<Rule(double)>& rule_for) {
   }
   for (const Pending<Rule>& one : pending) {
     const Device device = one.table.device();
-    launch(device, UpdateKernel<Rule>{one.updates(), one.refusal(), refused_on(device)});
+    launch(device, UpdateParams<Rule>{one.updates(), one.refusal(), refused_on(device)});
     for (size_t i = 0; i < one.entries.size(); ++i) {
       if (!one.entries[i]->value.is_contiguous()) copy_into(one.entries[i]->value, one.weights[i]);
     }

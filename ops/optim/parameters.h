@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "checks.h"
+#include "core/tensor/checks.h"
 
 namespace backreel::detail {
 

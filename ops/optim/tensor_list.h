@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "range.h"
+#include "ops/common/range.h"
 
 namespace backreel::detail {
 

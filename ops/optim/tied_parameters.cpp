@@ -1,14 +1,14 @@
-#include "tied_parameters.h"
+#include "ops/optim/tied_parameters.h"
 
 #include <backreel/blob.h>
 
 #include <algorithm>
 #include <array>
 
-#include "copy.h"
-#include "overlap.h"
-#include "pieces.h"
-#include "tensor_impl.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/overlap.h"
+#include "core/tensor/pieces.h"
+#include "core/tensor/tensor_impl.h"
 
 namespace backreel::detail {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "files/safetensors_reader.h"
+#include "core/files/safetensors_reader.h"
 
 namespace backreel::detail {
 

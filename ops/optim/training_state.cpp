@@ -8,12 +8,12 @@
 #include <set>
 #include <unordered_map>
 
-#include "copy.h"
-#include "files/safetensors_writer.h"
-#include "generator.h"
-#include "load_in_place.h"
-#include "parameters.h"
-#include "tensor_impl.h"
+#include "core/files/safetensors_writer.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/generator.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/optim/load_in_place.h"
+#include "ops/optim/parameters.h"
 
 // Every later release must open what this writes. The manual describes the layout.
 namespace backreel {

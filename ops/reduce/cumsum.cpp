@@ -1,13 +1,13 @@
 #include <backreel/autograd.h>
 #include <backreel/cumsum.h>
 
-#include "backends.h"
-#include "checks.h"
-#include "copy.h"
-#include "cumsum_kernel.h"
-#include "layout.h"
-#include "span.h"
-#include "tensor_impl.h"
+#include "core/profiler/span.h"
+#include "core/runtime/backends.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/reduce/cumsum_params.h"
 
 namespace backreel {
 namespace {
@@ -20,7 +20,7 @@ Tensor running_sums(const Tensor& x, int axis, bool reversed) {
   if (out.numel() == 0) return out;
   const auto [outer, length, inner] = split_at(in.shape(), axis);
   launch(in.device(),
-         CumsumKernel{in.dtype(), outer, length, inner, reversed, in.raw_data(), out.raw_data()});
+         CumsumParams{in.dtype(), outer, length, inner, reversed, in.raw_data(), out.raw_data()});
   return out;
 }
 

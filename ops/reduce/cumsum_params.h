@@ -1,12 +1,12 @@
 #pragma once
 
-#include "convert.h"
-#include "visit_dtype.h"
+#include "core/kernels/convert.h"
+#include "core/kernels/visit_dtype.h"
 
 namespace backreel::detail {
 
 // Running sums along the middle axis of a dense [outer, length, inner], which is not empty.
-struct CumsumKernel {
+struct CumsumParams {
   DType dtype;  // A float, or i64.
   int64_t outer, length, inner;
   bool reversed;  // From the last position to the first.

@@ -2,13 +2,13 @@
 #include <backreel/elementwise.h>
 #include <backreel/reductions.h>
 
-#include "backends.h"
-#include "copy.h"
-#include "layout.h"
-#include "picking.h"
-#include "reduce_kernel.h"
-#include "span.h"
-#include "tensor_impl.h"
+#include "core/profiler/span.h"
+#include "core/runtime/backends.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/common/reduce_params.h"
+#include "ops/indexing/gather.h"
 
 namespace backreel {
 namespace {
@@ -30,7 +30,7 @@ struct End {
     const Tensor in = dense(x);
     const ArgExtreme search{
         .dtype = x.dtype(), .in = in.raw_data(), .out = out.data<int64_t>(), .largest = largest};
-    launch(x.device(), ReduceKernel<ArgExtreme>{search, outer, length, inner});
+    launch(x.device(), ReduceParams<ArgExtreme>{search, outer, length, inner});
     return out;
   }
 

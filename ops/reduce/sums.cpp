@@ -1,16 +1,16 @@
-#include "sums.h"
+#include "ops/reduce/sums.h"
 
 #include <backreel/autograd.h>
 #include <backreel/elementwise.h>
 #include <backreel/reductions.h>
 
-#include "backends.h"
-#include "checks.h"
-#include "copy.h"
-#include "layout.h"
-#include "reduce_kernel.h"
-#include "span.h"
-#include "tensor_impl.h"
+#include "core/profiler/span.h"
+#include "core/runtime/backends.h"
+#include "core/tensor/checks.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/common/reduce_params.h"
 
 namespace backreel {
 namespace detail {
@@ -26,7 +26,7 @@ Tensor sum_over(const Tensor& x, const AxisSplit& split, const Shape& out_shape,
                 .out_dtype = out.dtype(),
                 .out = out.raw_data(),
                 .divisor = divisor};
-  launch(x.device(), ReduceKernel<Sum>{sum, split.outer, split.length, split.inner});
+  launch(x.device(), ReduceParams<Sum>{sum, split.outer, split.length, split.inner});
   return out;
 }
 

@@ -1,4 +1,4 @@
-#include "exhaustive_search.h"
+#include "ops/reference/exhaustive_search.h"
 
 #include <backreel/creation.h>
 
@@ -8,8 +8,8 @@
 #include <limits>
 #include <vector>
 
-#include "cpu/parallel.h"
-#include "cpu/vectorised.h"
+#include "core/cpu/parallel.h"
+#include "core/cpu/vectorised.h"
 
 namespace backreel::reference {
 namespace {

@@ -1,6 +1,6 @@
 #include <backreel/reference.h>
 
-#include "host_values.h"
+#include "ops/reference/host_values.h"
 
 namespace backreel::reference {
 namespace {

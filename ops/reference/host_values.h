@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "checks.h"
+#include "core/tensor/checks.h"
 
 // How the reference reads and writes tensors.
 namespace backreel::reference {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "exhaustive_search.h"
-#include "host_values.h"
+#include "ops/reference/exhaustive_search.h"
+#include "ops/reference/host_values.h"
 
 namespace backreel::reference {
 namespace {

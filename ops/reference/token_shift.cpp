@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "host_values.h"
+#include "ops/reference/host_values.h"
 
 namespace backreel::reference {
 namespace {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "host_values.h"
+#include "ops/reference/host_values.h"
 
 namespace backreel::reference {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "index_argument.h"
-#include "token_shift_kernel.h"
+#include "ops/common/index_argument.h"
+#include "ops/token_shift/token_shift_params.h"
 
 // How x [B, T, D] and cu_seqlens cut tokens into sequences.
 namespace backreel::detail {

@@ -1,11 +1,11 @@
 #include <backreel/autograd.h>
 #include <backreel/token_shift.h>
 
-#include "grad_mode.h"
-#include "rows.h"
-#include "sequences_argument.h"
-#include "span.h"
-#include "token_mix_kernel.h"
+#include "autograd/grad_mode.h"
+#include "core/profiler/span.h"
+#include "ops/common/rows.h"
+#include "ops/token_shift/sequences_argument.h"
+#include "ops/token_shift/token_mix_params.h"
 
 namespace backreel {
 namespace {

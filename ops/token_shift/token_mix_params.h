@@ -1,10 +1,10 @@
 #pragma once
 
-#include "chain_rule.h"
-#include "row_kernel.h"
-#include "token_shift_kernel.h"
+#include "ops/common/chain_rule.h"
+#include "ops/common/row_params.h"
+#include "ops/token_shift/token_shift_params.h"
 
-// For RowKernel, over the tokens. A neighbour's row is read again, from a cache.
+// For RowParams, over the tokens. A neighbour's row is read again, from a cache.
 namespace backreel::detail {
 
 struct TokenMixInputs {

@@ -1,12 +1,12 @@
 #include <backreel/autograd.h>
 #include <backreel/token_shift.h>
 
-#include "backends.h"
-#include "copy.h"
-#include "sequences_argument.h"
-#include "span.h"
-#include "tensor_impl.h"
-#include "token_shift_kernel.h"
+#include "core/profiler/span.h"
+#include "core/runtime/backends.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/token_shift/sequences_argument.h"
+#include "ops/token_shift/token_shift_params.h"
 
 namespace backreel {
 namespace {
@@ -26,7 +26,7 @@ void check_arguments(const Tensor& x, const Tensor& cu_seqlens, const Tensor& ca
              ", a row for each sequence, but is ", about(cache));
 }
 
-// The arguments are those of TokenShiftKernel. The outputs are dense, or undefined if not wanted.
+// The arguments are those of TokenShiftParams. The outputs are dense, or undefined if not wanted.
 struct Shift {
   bool reversed;
   Tensor in, carry_in, out, carry_out;
@@ -36,7 +36,7 @@ void run(const Shift& shift, const Tensor& cu_seqlens) {
   const Tensor in = dense(shift.in);
   const Tensor carry_in = dense(shift.carry_in);
   const SequencesArgument argument(check, in, cu_seqlens);
-  launch(in.device(), TokenShiftKernel{.dtype = in.dtype(),
+  launch(in.device(), TokenShiftParams{.dtype = in.dtype(),
                                        .reversed = shift.reversed,
                                        .sequences = argument.sequences(),
                                        .width = in.size(2),

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "index_view.h"
-#include "range.h"
+#include "ops/common/index_view.h"
+#include "ops/common/range.h"
 
 namespace backreel::detail {
 
@@ -45,7 +45,7 @@ struct Sequences {
 
 // out[t] = in[t - 1] - in[t], with carry_in before each sequence; carry_out gets each sequence's last row.
 // Backward is the same with time reversed: dy and the new cache's gradient in, dx and the old cache's out.
-struct TokenShiftKernel {
+struct TokenShiftParams {
   DType dtype;
   bool reversed;
   Sequences sequences;

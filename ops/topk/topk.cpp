@@ -3,14 +3,14 @@
 #include <limits>
 #include <optional>
 
-#include "backends.h"
-#include "copy.h"
-#include "index_argument.h"
-#include "layout.h"
-#include "picking.h"
-#include "span.h"
-#include "tensor_impl.h"
-#include "topk_kernel.h"
+#include "core/profiler/span.h"
+#include "core/runtime/backends.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/common/index_argument.h"
+#include "ops/indexing/gather.h"
+#include "ops/topk/topk_params.h"
 
 namespace backreel {
 namespace {
@@ -27,7 +27,7 @@ std::optional<int64_t> outer_stride(const Tensor& scores, int axis) {
 }
 
 // A search for the largest along one axis, over the whole of it, in ascending position.
-TopKKernel search_of(const Tensor& readable_scores, int axis, int64_t k, const Tensor& out) {
+TopKParams search_of(const Tensor& readable_scores, int axis, int64_t k, const Tensor& out) {
   const auto [outer, length, inner] = split_at(readable_scores.shape(), axis);
   return {.dtype = readable_scores.dtype(),
           .scores = readable_scores.raw_data(),
@@ -69,7 +69,7 @@ Tensor topk_selector(const Tensor& scores, const Tensor& starts, const Tensor& e
   Tensor out = allocate(shape, i32, scores.device());
   if (out.numel() == 0) return out;
   const Tensor readable_scores = outer_stride(scores, 2) ? scores : dense(scores);
-  TopKKernel search = search_of(readable_scores, 2, k, out);
+  TopKParams search = search_of(readable_scores, 2, k, out);
   if (running_profilers > 0 && window_starts.is_on_host() && window_ends.is_on_host()) {
     search.starts = window_starts.host_view();
     search.ends = window_ends.host_view();
@@ -91,14 +91,14 @@ TopK topk(const Tensor& x, int64_t k, const TopKOptions& options) {
   const int axis = check.axis(options.dim, x);
   check.that(k >= 0 && k <= x.size(axis), "k must be from 0 to ", x.size(axis), " for dim ", options.dim,
              " of ", about(x), ", but is ", k);
-  check.that(x.size(axis) <= TopKKernel::kMaxLength, "the axis must be shorter than 2^32, but x is ",
+  check.that(x.size(axis) <= TopKParams::kMaxLength, "the axis must be shorter than 2^32, but x is ",
              about(x));
 
   tell_numbers(options.largest, options.sorted);
   const Tensor indices = allocate(with_size(x.shape(), axis, k), i64, x.device());
   const Tensor dense_x = x.contiguous();
   if (indices.numel() > 0) {
-    TopKKernel search = search_of(dense_x, axis, k, indices);
+    TopKParams search = search_of(dense_x, axis, k, indices);
     search.largest = options.largest;
     search.best_first = options.sorted;
     launch(x.device(), search);

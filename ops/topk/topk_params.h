@@ -2,9 +2,9 @@
 
 #include <type_traits>
 
-#include "convert.h"
-#include "index_view.h"
-#include "range.h"
+#include "core/kernels/convert.h"
+#include "ops/common/index_view.h"
+#include "ops/common/range.h"
 
 namespace backreel::detail {
 
@@ -43,7 +43,7 @@ BACKREEL_HOST_DEVICE int idle_key_bits(DType dtype) {
 
 // Finds the k best positions along the middle axis of scores [outer, length, inner], whose last two axes are
 // dense. The lower position wins a tie, and -1 pads the answer where a window is shorter than k.
-struct TopKKernel {
+struct TopKParams {
   // GPU histograms count in 32 bits.
   static constexpr int64_t kMaxLength = 0xffffffff;
 

@@ -1,6 +1,6 @@
 #include <backreel/backreel.h>
 
-#include "as_a_user.h"
+#include "tests/api/as_a_user.h"
 
 namespace {
 

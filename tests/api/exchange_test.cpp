@@ -8,8 +8,8 @@
 
 #include <array>
 
-#include "as_a_user.h"
-#include "test_files.h"
+#include "tests/api/as_a_user.h"
+#include "tests/support/test_files.h"
 
 // With files, other libraries and other ranks.
 namespace {

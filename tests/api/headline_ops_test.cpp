@@ -1,7 +1,7 @@
 #include <backreel/backreel.h>
 #include <backreel/reference.h>
 
-#include "as_a_user.h"
+#include "tests/api/as_a_user.h"
 
 namespace {
 

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "as_a_user.h"
+#include "tests/api/as_a_user.h"
 
 namespace {
 

@@ -4,7 +4,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "as_a_user.h"
+#include "tests/api/as_a_user.h"
 
 namespace {
 

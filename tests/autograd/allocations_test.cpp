@@ -1,5 +1,5 @@
-#include "host_heap.h"
-#include "testing.h"
+#include "tests/support/host_heap.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

@@ -1,7 +1,7 @@
 #include <barrier>
 #include <future>
 
-#include "testing.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

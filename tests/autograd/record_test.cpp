@@ -1,5 +1,5 @@
-#include "../../autograd/sum_so_far.h"
-#include "testing.h"
+#include "autograd/accumulated_grad.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {
@@ -54,15 +54,15 @@ DEVICE_TEST("record: a saved result that is no input does not keep its history a
 // An identity whose backward does the accumulating itself, and shows what it took.
 Tensor folding(const Tensor& x, Tensor& taken) {
   const auto backward = [&taken](const BackwardContext& context) -> Tensors {
-    CHECK_FALSE(detail::take_sum_so_far(context, 1).defined());
-    taken = detail::take_sum_so_far(context, 0);
-    CHECK_FALSE(detail::take_sum_so_far(context, 0).defined());
+    CHECK_FALSE(detail::take_accumulated_grad(context, 1).defined());
+    taken = detail::take_accumulated_grad(context, 0);
+    CHECK_FALSE(detail::take_accumulated_grad(context, 0).defined());
     return {taken.defined() ? taken + context.grad() : context.grad(), {}};
   };
   return record("folding", {.inputs = {x, x.detach()}, .outputs = {x}, .backward = backward})[0];
 }
 
-DEVICE_TEST("take_sum_so_far: hands over what later consumers sent, once") {
+DEVICE_TEST("take_accumulated_grad: hands over what later consumers sent, once") {
   const Tensor x = leaf(floats({1, 2}, {2}, device));
   Tensor taken;
   const Tensor first = folding(x, taken);
@@ -76,7 +76,7 @@ DEVICE_TEST("take_sum_so_far: hands over what later consumers sent, once") {
   expect_values(x.grad(), {9, 9});
 }
 
-DEVICE_TEST("take_sum_so_far: a sum that the caller also holds is not spare") {
+DEVICE_TEST("take_accumulated_grad: a sum that the caller also holds is not spare") {
   const Tensor x = leaf(floats({1, 2}, {2}, device));
   const Tensor dy = floats({5, 6}, {2}, device);
   Tensor taken;
@@ -86,7 +86,7 @@ DEVICE_TEST("take_sum_so_far: a sum that the caller also holds is not spare") {
   expect_values(x.grad(), {10, 12});
 }
 
-DEVICE_TEST("take_sum_so_far: leaves a strided or widened sum in the pass") {
+DEVICE_TEST("take_accumulated_grad: leaves a strided or widened sum in the pass") {
   Tensor taken;
   const Tensor x = leaf(floats({1, 2}, {2}, device));
   sum(folding(x, taken) + x).backward();

@@ -1,5 +1,5 @@
-// The numbered tests are the tape's ten guarantees, as docs/autograd.md lists them.
-#include "testing.h"
+// The numbered tests are the tape's ten guarantees, as docs/guide/autograd.md lists them.
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

@@ -3,14 +3,14 @@
 #include <map>
 #include <numeric>
 
-#include "all_benchmarks.h"
-#include "checking.h"
-#include "measure.h"
-#include "ops/nearest_clouds.h"
-#include "ops/step_batches.h"
-#include "phrases.h"
-#include "selection.h"
-#include "testing.h"
+#include "bench/harness/all_benchmarks.h"
+#include "bench/harness/checking.h"
+#include "bench/harness/measure.h"
+#include "bench/harness/phrases.h"
+#include "bench/harness/selection.h"
+#include "bench/ops/nearest_clouds.h"
+#include "bench/ops/step_batches.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {
@@ -54,8 +54,8 @@ Tensors with_element_changed(Tensors answer, std::size_t which, std::int64_t pos
   return answer;
 }
 
-Trial gmm_trial(Machine& machine, const Sizes& shape, const std::string& variant,
-                const Names& switches = {}) {
+GradcheckRunner gmm_trial(Machine& machine, const Sizes& shape, const std::string& variant,
+                          const Names& switches = {}) {
   const Benchmark* gmm = benchmark_named("gmm");
   return gmm->set_up({gmm, "custom", shape, variant, f32, switches}, machine);
 }
@@ -64,7 +64,7 @@ DEVICE_TEST("bench: each check passes the right answer, and rejects one wrong el
   const std::unique_ptr<Machine> machine = machine_for(device);
   for (const Case& c : small_cases()) {
     INFO(full_label(c));
-    const Trial trial = c.benchmark->set_up(c, *machine);
+    const GradcheckRunner trial = c.benchmark->set_up(c, *machine);
     const Tensors answer = trial.answer();
     CHECK_NOTHROW(trial.check(answer));
     for (std::size_t which = 0; which < answer.size(); ++which) {
@@ -78,7 +78,7 @@ DEVICE_TEST("bench: each check passes the right answer, and rejects one wrong el
 
 DEVICE_TEST("bench: gmm's check covers the largest group and an empty one") {
   const std::unique_ptr<Machine> machine = machine_for(device);
-  const Trial trial = gmm_trial(*machine, {200, 300, 1, 1}, "even");
+  const GradcheckRunner trial = gmm_trial(*machine, {200, 300, 1, 1}, "even");
   const Sizes& sizes = trial.group_sizes;
   const auto [smallest, largest] = std::ranges::minmax_element(sizes);
   REQUIRE(*smallest == 0);
@@ -90,7 +90,7 @@ DEVICE_TEST("bench: gmm's check covers the largest group and an empty one") {
 DEVICE_TEST("bench: gmm's check accepts the precision of TF32 only where it is allowed") {
   const std::unique_ptr<Machine> machine = machine_for(device);
   const auto check_with_ten_bits = [&](const Names& switches) {
-    const Trial trial = gmm_trial(*machine, {2, 40, 64, 64}, "even", switches);
+    const GradcheckRunner trial = gmm_trial(*machine, {2, 40, 64, 64}, "even", switches);
     Tensors answer = trial.answer();
     answer[0] = answer[0].to(f16).to(f32);
     trial.check(answer);
@@ -103,7 +103,7 @@ DEVICE_TEST("bench: nearest's check compares every row with the direct kernel's"
   const std::unique_ptr<Machine> machine = machine_for(device);
   const Benchmark* nearest = benchmark_named("nearest");
   // With this many points the reference takes them in pieces, between which there are ties.
-  const Trial trial =
+  const GradcheckRunner trial =
       nearest->set_up({nearest, "custom", {40, 2100, 2, 1}, "duplicates", f32, {"direct"}}, *machine);
   const Tensors answer = trial.answer();
   CHECK_NOTHROW(trial.check(answer));
@@ -115,7 +115,8 @@ DEVICE_TEST("bench: nearest's check compares every row with the direct kernel's"
 DEVICE_TEST("bench: each pass of step is charged with its own memory, and no other's") {
   const std::unique_ptr<Machine> machine = machine_for(device);
   const Benchmark* step = benchmark_named("step");
-  const Trial trial = step->set_up({step, "custom", {64, 2, 8, 128, 1, 4}, "words", bf16, {}}, *machine);
+  const GradcheckRunner trial =
+      step->set_up({step, "custom", {64, 2, 8, 128, 1, 4}, "words", bf16, {}}, *machine);
   constexpr size_t kWeights = (2 * 256 * 64) + 64 + (2 * 64 * (3 + 64 + 8 + (2 * 8 * 128)));
   for (const Call& pass : trial.passes) {
     INFO(pass.name);

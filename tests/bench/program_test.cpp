@@ -1,5 +1,5 @@
 // The benchmark's command line, and what it prints and writes.
-#include "program.h"
+#include "bench/harness/program.h"
 
 #include <backreel/threads.h>
 
@@ -7,10 +7,10 @@
 
 #include <iterator>
 
-#include "checking.h"
-#include "phrases.h"
-#include "test_files.h"
-#include "testing.h"
+#include "bench/harness/checking.h"
+#include "bench/harness/phrases.h"
+#include "tests/support/test_files.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {
@@ -153,7 +153,7 @@ CPU_TEST("bench: the JSON file gives a step's memory, and the tape's time for on
 
 CPU_TEST("bench: a wrong answer is reported and not timed, and the next case still runs") {
   static int timed_wrong_answers = 0;
-  const auto set_up = [](const Case& c, Machine&) -> Trial {
+  const auto set_up = [](const Case& c, Machine&) -> GradcheckRunner {
     const int value = c.name == "wrong" ? 1 : 0;
     return {.answer = [value] { return Tensors{scalar(value)}; },
             .check = [](const Tensors& answer) { require_close("it", answer[0], scalar(0)); },

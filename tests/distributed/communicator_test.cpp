@@ -5,7 +5,7 @@
 
 #include <cstdlib>
 
-#include "ranks_testing.h"
+#include "tests/distributed/ranks_testing.h"
 
 namespace backreel::testing {
 namespace {

@@ -1,6 +1,6 @@
 #include <unistd.h>
 
-#include "ranks_testing.h"
+#include "tests/distributed/ranks_testing.h"
 
 namespace backreel::testing {
 namespace {

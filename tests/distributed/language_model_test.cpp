@@ -1,5 +1,5 @@
-#include "ranks_testing.h"
-#include "trainer.h"
+#include "examples/train_language_model/trainer.h"
+#include "tests/distributed/ranks_testing.h"
 
 namespace backreel::testing {
 namespace {

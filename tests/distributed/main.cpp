@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <iostream>
 
-#include "ranks_testing.h"
+#include "tests/distributed/ranks_testing.h"
 
 #ifdef BACKREEL_TESTS_HAVE_NCCL
 #include <nccl.h>

@@ -2,7 +2,7 @@
 
 #include <backreel/distributed.h>
 
-#include "testing.h"
+#include "tests/support/testing.h"
 
 // Every rank runs every test, and the tests hold for any number of ranks.
 namespace backreel::testing {

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the trainer under mpirun, on the CPU. Usage: trainer_ranks.sh TRAINER MPIRUN
-samples=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../files/samples")
-prose=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../../docs/exact-nearest.md")
+samples=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../core/files/samples")
+prose=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../../docs/internals/exact-nearest.md")
 mpirun=$2
 # shellcheck source=tests/examples/trainer_support.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../examples/trainer_support.sh"

@@ -3,8 +3,8 @@
 
 #include <cstdlib>
 
-#include "buckets.h"
-#include "testing.h"
+#include "distributed/buckets.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

@@ -1,6 +1,6 @@
-#include "run_file.h"
-#include "test_files.h"
-#include "testing.h"
+#include "examples/train_language_model/run_file.h"
+#include "tests/support/test_files.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Stops and resumes the trainer as a user would, on the best device. Usage: trainer_checkpoints.sh TRAINER
-samples=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../files/samples")
+samples=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../core/files/samples")
 # shellcheck source=tests/examples/trainer_support.sh
 source "$(dirname "${BASH_SOURCE[0]}")/trainer_support.sh"
 

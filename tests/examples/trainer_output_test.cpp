@@ -2,11 +2,11 @@
 #include <algorithm>
 #include <sstream>
 
-#include "foreign_locale.h"
-#include "test_files.h"
-#include "testing.h"
-#include "train_language_model/loss_curve.h"
-#include "train_language_model/loss_record.h"
+#include "examples/train_language_model/loss_curve.h"
+#include "examples/train_language_model/loss_record.h"
+#include "tests/support/foreign_locale.h"
+#include "tests/support/test_files.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

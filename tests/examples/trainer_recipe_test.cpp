@@ -1,6 +1,6 @@
-#include "test_files.h"
-#include "testing.h"
-#include "train_language_model/recipe.h"
+#include "examples/train_language_model/recipe.h"
+#include "tests/support/test_files.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

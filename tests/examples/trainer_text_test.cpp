@@ -1,8 +1,8 @@
 #include <regex>
 
-#include "progress.h"
-#include "testing.h"
-#include "text.h"
+#include "examples/train_language_model/progress.h"
+#include "examples/train_language_model/text.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

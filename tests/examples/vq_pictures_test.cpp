@@ -1,7 +1,7 @@
 // How the autoencoder's example cuts images up, and draws them.
-#include "testing.h"
-#include "vq_autoencoder/images.h"
-#include "vq_autoencoder/picture.h"
+#include "examples/vq_autoencoder/images.h"
+#include "examples/vq_autoencoder/picture.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

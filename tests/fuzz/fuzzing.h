@@ -8,7 +8,7 @@
 #include <functional>
 #include <iostream>
 
-#include "test_files.h"
+#include "tests/support/test_files.h"
 
 // Whatever the bytes, a reader either throws an Error that names the file and is safe to print, or gives
 // tensors that come back the same when they are saved.

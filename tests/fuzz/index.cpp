@@ -1,6 +1,6 @@
 #include <backreel/creation.h>
 
-#include "fuzzing.h"
+#include "tests/fuzz/fuzzing.h"
 
 using namespace backreel;
 using namespace backreel::testing;

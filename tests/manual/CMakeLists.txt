@@ -1,4 +1,4 @@
-set(patterns README.md CHANGELOG.md CONTRIBUTING.md docs/*.md)
+set(patterns README.md CHANGELOG.md CONTRIBUTING.md docs/*/*.md)
 list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/)
 file(GLOB pages CONFIGURE_DEPENDS ${patterns})
 
@@ -11,7 +11,6 @@ set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/pages.cpp PROPERTIES
                             COMPILE_OPTIONS "-Wno-unused-variable;-Wno-unused-but-set-variable")
 
 backreel_program(manual_snippets main.cpp ${CMAKE_CURRENT_BINARY_DIR}/pages.cpp)
-target_include_directories(manual_snippets PRIVATE .)
 target_compile_options(manual_snippets PRIVATE -O0)
 target_link_libraries(manual_snippets PRIVATE backreel::reference backreel_best_world test_files dlpack::dlpack
                                               Eigen3::Eigen)

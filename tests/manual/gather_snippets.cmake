@@ -96,7 +96,7 @@ endforeach()
 
 file(WRITE "${OUTPUT}" "#include <backreel/backreel.h>
 #include <iostream>
-#include \"pages.h\"
+#include \"tests/manual/pages.h\"
 ${all_includes}
 namespace br = backreel;
 ${namespaces}

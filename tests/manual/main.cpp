@@ -5,8 +5,8 @@
 #include <filesystem>
 #include <iostream>
 
-#include "pages.h"
-#include "test_files.h"
+#include "tests/manual/pages.h"
+#include "tests/support/test_files.h"
 
 namespace {
 

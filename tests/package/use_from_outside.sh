@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds and runs the README's snippet outside the checkout, with the lines that docs/building.md gives for one way.
+# Builds and runs the README's snippet outside the checkout, with the lines that docs/guide/building.md gives for one way.
 # Usage: use_from_outside.sh WAY CMAKE SOURCE_DIR BUILD_DIR [CMAKE_OPTION...]
 # The ways are the functions named by_WAY. CXX names the compiler.
 set -euo pipefail
@@ -31,7 +31,7 @@ block() {
 build_with() {
   {
     printf '%s\n' 'cmake_minimum_required(VERSION 3.22)' 'project(user LANGUAGES CXX)' 'add_executable(mine mine.cpp)'
-    block docs/building.md cmake "$1"
+    block docs/guide/building.md cmake "$1"
   } >CMakeLists.txt
   "$cmake" -S . -B build "${@:2}" "${options[@]}"
   "$cmake" --build build --parallel "$(nproc)"
@@ -70,7 +70,7 @@ by_find_package() {
   build/mine
   write_npz_reader
   "$cmake" --build build
-  build/mine "$source_dir/tests/files/samples/stored.npz"
+  build/mine "$source_dir/tests/core/files/samples/stored.npz"
   if [[ -e moved/include/backreel/distributed.h ]]; then
     cp "$source_dir/examples/data_parallel.cpp" mine.cpp
     build_with backreel::distributed
@@ -96,7 +96,7 @@ by_pkg_config() {
   libraries=$(dirname "$(find "$work/moved" -name pkgconfig)")
   export PKG_CONFIG_PATH=$libraries/pkgconfig LD_LIBRARY_PATH=$libraries:${LD_LIBRARY_PATH:-}
   pkg-config --atleast-version 0.1 backreel || fail "the version is not there"
-  bash -e <(block docs/building.md sh 'pkg-config --cflags' | sed "s|^c++|${CXX:-c++}|")
+  bash -e <(block docs/guide/building.md sh 'pkg-config --cflags' | sed "s|^c++|${CXX:-c++}|")
   run_snippet ./mine
 
   # shellcheck disable=SC2046 # Each flag is a word.
@@ -105,7 +105,7 @@ by_pkg_config() {
   write_npz_reader
   # shellcheck disable=SC2046
   "${CXX:-c++}" -std=c++20 mine.cpp -o mine $(pkg-config --cflags --libs backreel)
-  ./mine "$source_dir/tests/files/samples/stored.npz"
+  ./mine "$source_dir/tests/core/files/samples/stored.npz"
   if [[ -e moved/include/backreel/distributed.h ]]; then
     export OMPI_CXX=${CXX:-c++} MPICH_CXX=${CXX:-c++}
     # shellcheck disable=SC2046

@@ -1,6 +1,6 @@
 #include <utility>
 
-#include "program_builder.h"
+#include "tests/stress/program_builder.h"
 
 // Elementwise ops, as steps of random programs.
 

@@ -1,10 +1,10 @@
 #include <string>
 #include <vector>
 
-#include "../cpu/cpu_testing.h"
-#include "memory_debug.h"
-#include "shortage.h"
-#include "small_trainer.h"
+#include "tests/stress/shortage.h"
+#include "tests/stress/small_trainer.h"
+#include "tests/support/cpu_testing.h"
+#include "tests/support/memory_debug.h"
 
 namespace backreel::testing {
 namespace {

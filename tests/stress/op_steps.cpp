@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "program_builder.h"
+#include "tests/stress/program_builder.h"
 
 // Reductions, indexing, products and layers, as steps of random programs. To add an op, write a function that
 // draws its arguments and list it at the end.

@@ -1,10 +1,10 @@
-#include "program.h"
+#include "tests/stress/program.h"
 
 #include <backreel/indexing.h>
 #include <backreel/random.h>
 
-#include "inputs.h"
-#include "program_builder.h"
+#include "tests/stress/program_builder.h"
+#include "tests/support/inputs.h"
 
 namespace backreel::testing {
 

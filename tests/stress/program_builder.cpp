@@ -1,4 +1,4 @@
-#include "program_builder.h"
+#include "tests/stress/program_builder.h"
 
 #include <algorithm>
 #include <cctype>

@@ -8,9 +8,9 @@
 #include <tuple>
 #include <vector>
 
-#include "expect.h"
-#include "inputs.h"
-#include "program.h"
+#include "tests/stress/program.h"
+#include "tests/support/expect.h"
+#include "tests/support/inputs.h"
 
 namespace backreel::testing {
 

@@ -2,8 +2,8 @@
 #include <cmath>
 #include <set>
 
-#include "program.h"
-#include "testing.h"
+#include "tests/stress/program.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

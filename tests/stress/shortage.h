@@ -4,10 +4,10 @@
 #include <functional>
 #include <new>
 
-#include "allocator.h"
-#include "host_heap.h"
-#include "override.h"
-#include "testing.h"
+#include "core/runtime/allocator.h"
+#include "core/util/override.h"
+#include "tests/support/host_heap.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "testing.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 
@@ -11,7 +11,7 @@ struct BatchShape {
 // A mixture of experts that learns to repeat its tokens, with every kind of op that a training step may have.
 class SmallTrainer {
  public:
-  static constexpr int64_t kMostExperts = 8;
+  static constexpr int64_t kMaxExperts = 8;
 
   struct Setup {
     Device device;
@@ -53,8 +53,8 @@ class SmallTrainer {
     const int64_t width = setup_.width;
     table_ = add(draw({kVocabulary, width}));
     gain_ = add(draw({width}) + 1);
-    router_ = add(draw({width, kMostExperts}));
-    experts_ = add(draw({kMostExperts, width, width}));
+    router_ = add(draw({width, kMaxExperts}));
+    experts_ = add(draw({kMaxExperts, width, width}));
     codes_ = add(draw({kVocabulary, width}));
     // The optimizer has to update a copy of this one.
     head_ = add(draw({kVocabulary, width}).transpose(0, 1));

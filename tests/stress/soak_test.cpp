@@ -8,9 +8,9 @@
 #include <span>
 #include <vector>
 
-#include "host_heap.h"
-#include "memory_debug.h"
-#include "small_trainer.h"
+#include "tests/stress/small_trainer.h"
+#include "tests/support/host_heap.h"
+#include "tests/support/memory_debug.h"
 
 #ifdef BACKREEL_TESTS_HAVE_CUDA
 #include <cuda_runtime_api.h>
@@ -135,7 +135,7 @@ DEVICE_TEST("soak: memory stays flat over 20,000 steps of ever new shapes [slow]
   expect_flat({device, device.is_cpu() ? f32 : bf16}, [](int64_t /*step*/) {
     return BatchShape{.tokens = any_between(1, 64),
                       .sequences = any_between(1, 24),
-                      .experts = any_between(2, SmallTrainer::kMostExperts)};
+                      .experts = any_between(2, SmallTrainer::kMaxExperts)};
   });
 }
 

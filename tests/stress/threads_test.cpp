@@ -4,7 +4,7 @@
 #include <optional>
 #include <utility>
 
-#include "testing.h"
+#include "tests/support/testing.h"
 
 // Whole models on the user's own threads. Each thread hands its results back, and the test's thread judges
 // them.

@@ -1,7 +1,7 @@
 #include <numeric>
 #include <utility>
 
-#include "program_builder.h"
+#include "tests/stress/program_builder.h"
 
 // Views and copies, as steps of random programs.
 namespace backreel::testing {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "cpu/vector_level.h"
-#include "testing.h"
+#include "core/cpu/vector_level.h"
+#include "tests/support/testing.h"
 
 // What the tests of the CPU backend share.
 namespace backreel::testing {

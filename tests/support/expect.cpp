@@ -1,4 +1,4 @@
-#include "expect.h"
+#include "tests/support/expect.h"
 
 #include <backreel/backreel.h>
 
@@ -8,7 +8,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "kernel_choice.h"
+#include "ops/common/kernel_override.h"
 
 namespace backreel::testing {
 namespace {
@@ -157,13 +157,13 @@ void with_each_kernel_choice(const std::function<void()>& body) {
   for (const auto& choice_and_name : kChoices) {
     INFO(choice_and_name.second, " kernels");
     const KernelChoice choice = choice_and_name.first;
-    const detail::Override forced(detail::kernel_choice, choice);
+    const detail::Override forced(detail::kernel_override.choice, choice);
     body();
   }
 }
 
 Tensor with_plain_kernels(const std::function<Tensor()>& body) {
-  const detail::Override forced(detail::kernel_choice, detail::KernelChoice::plain);
+  const detail::Override forced(detail::kernel_override.choice, detail::KernelChoice::plain);
   return body();
 }
 

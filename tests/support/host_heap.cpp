@@ -1,4 +1,4 @@
-#include "host_heap.h"
+#include "tests/support/host_heap.h"
 
 #include <algorithm>
 #include <atomic>

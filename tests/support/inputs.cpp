@@ -1,4 +1,4 @@
-#include "inputs.h"
+#include "tests/support/inputs.h"
 
 #include <backreel/blob.h>
 #include <backreel/random.h>

@@ -11,7 +11,7 @@ void write_bytes(const std::filesystem::path& path, std::string_view bytes);
 // In place, which is far quicker than writing the file again.
 void flip_bit(const std::filesystem::path& path, size_t bit);
 
-// One of those in tests/files/samples.
+// One of those in tests/core/files/samples.
 std::filesystem::path sample(const std::string& name);
 
 // A file's bytes, with whatever header a test needs.

@@ -8,8 +8,8 @@
 #include <cstdint>
 #include <ostream>
 
-#include "expect.h"
-#include "inputs.h"
+#include "tests/support/expect.h"
+#include "tests/support/inputs.h"
 
 // What every test file includes. Tags in a test's name select it: [cuda] needs a GPU, and [slow] leaves it
 // out of the quick subset and of sanitizer runs.

@@ -1,4 +1,4 @@
-#include "check_testing.h"
+#include "tests/tools/check_testing.h"
 
 namespace backreel::testing::checking {
 namespace {

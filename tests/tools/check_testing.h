@@ -1,8 +1,8 @@
 #pragma once
 
-#include "check/program.h"
-#include "test_files.h"
-#include "testing.h"
+#include "tests/support/test_files.h"
+#include "tests/support/testing.h"
+#include "tools/check/program.h"
 
 namespace backreel::testing::checking {
 

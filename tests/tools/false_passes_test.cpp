@@ -1,6 +1,6 @@
 // Wrong answers that could hide: at the ends of the range, beside masks, in long sums, or in a file that is
 // not read.
-#include "check_testing.h"
+#include "tests/tools/check_testing.h"
 
 namespace backreel::testing::checking {
 namespace {

@@ -1,6 +1,6 @@
 #include <nlohmann/json.hpp>
 
-#include "check_testing.h"
+#include "tests/tools/check_testing.h"
 
 namespace backreel::testing::checking {
 namespace {

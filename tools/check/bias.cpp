@@ -1,4 +1,4 @@
-#include "bias.h"
+#include "tools/check/bias.h"
 
 #include <algorithm>
 #include <cmath>
@@ -11,7 +11,7 @@ std::optional<Bias> find_bias(const Tensor& actual, const Tensor& expected, cons
   constexpr double kOneSigned = 4;
   constexpr double kDeviations = 6;
   // An accumulator that truncates, as those of tensor cores do, has a bias of its own.
-  constexpr double kLeastBias = 1e-4;
+  constexpr double kMinBias = 1e-4;
   if (expected.dim() == 3) {
     for (std::int64_t i = 0; i < expected.size(0); ++i) {
       const auto bias = find_bias(actual.select(0, i), expected.select(0, i), scale.select(0, i), rounded_to);
@@ -43,7 +43,7 @@ std::optional<Bias> find_bias(const Tensor& actual, const Tensor& expected, cons
   std::ranges::sort(sums);
   const auto distinct = static_cast<double>(sums.size() - std::ranges::unique(sums).size());
   const double by_chance = kDeviations * std::sqrt(squared_errors / count / distinct);
-  if (std::abs(errors / count) <= std::max({by_chance, terms / count / 4, kLeastBias})) return std::nullopt;
+  if (std::abs(errors / count) <= std::max({by_chance, terms / count / 4, kMinBias})) return std::nullopt;
   return Bias{std::ssize(sums), errors / count};
 }
 

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "names.h"
+#include "tools/check/names.h"
 
 namespace checker {
 

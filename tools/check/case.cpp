@@ -1,8 +1,8 @@
-#include "case.h"
+#include "tools/check/case.h"
 
 #include <algorithm>
 
-#include "source.h"
+#include "tools/check/source.h"
 
 namespace checker {
 namespace {

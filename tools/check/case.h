@@ -1,6 +1,6 @@
 #pragma once
 
-#include "names.h"
+#include "tools/check/names.h"
 
 namespace checker {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "case.h"
-#include "flags.h"
+#include "tools/check/case.h"
+#include "tools/check/flags.h"
 
 namespace checker {
 

@@ -1,13 +1,13 @@
 #include <cstring>
 #include <ostream>
 
-#include "commands.h"
-#include "copy.h"
-#include "json.h"
-#include "layout.h"
-#include "source.h"
-#include "table.h"
-#include "verdict.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/layout.h"
+#include "core/util/table.h"
+#include "tools/check/commands.h"
+#include "tools/check/json.h"
+#include "tools/check/source.h"
+#include "tools/check/verdict.h"
 
 namespace checker {
 namespace {

@@ -1,11 +1,11 @@
-#include "flags.h"
+#include "tools/check/flags.h"
 
 #include <CLI/CLI.hpp>
 
 #include <cmath>
 #include <map>
 
-#include "commands.h"
+#include "tools/check/commands.h"
 
 namespace checker {
 namespace {

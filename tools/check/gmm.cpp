@@ -1,8 +1,8 @@
 #include <backreel/elementwise.h>
 #include <backreel/reference.h>
 
-#include "commands.h"
-#include "verdict.h"
+#include "tools/check/commands.h"
+#include "tools/check/verdict.h"
 
 namespace checker {
 namespace {

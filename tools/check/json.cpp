@@ -1,4 +1,4 @@
-#include "json.h"
+#include "tools/check/json.h"
 
 #include <nlohmann/json.hpp>
 

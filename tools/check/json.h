@@ -1,7 +1,7 @@
 #pragma once
 
-#include "source.h"
-#include "verdict.h"
+#include "tools/check/source.h"
+#include "tools/check/verdict.h"
 
 // What --json prints: one object, on one line.
 namespace checker {

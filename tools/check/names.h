@@ -2,7 +2,7 @@
 
 #include <backreel/creation.h>
 
-#include "files/file_checks.h"
+#include "core/files/file_checks.h"
 
 namespace checker {
 

@@ -5,8 +5,8 @@
 #include <cmath>
 #include <iomanip>
 
-#include "commands.h"
-#include "verdict.h"
+#include "tools/check/commands.h"
+#include "tools/check/verdict.h"
 
 namespace checker {
 namespace {

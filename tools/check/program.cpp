@@ -1,10 +1,10 @@
-#include "program.h"
+#include "tools/check/program.h"
 
 #include <algorithm>
 #include <ostream>
 
-#include "commands.h"
-#include "json.h"
+#include "tools/check/commands.h"
+#include "tools/check/json.h"
 
 namespace checker {
 

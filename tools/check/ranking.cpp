@@ -1,4 +1,4 @@
-#include "ranking.h"
+#include "tools/check/ranking.h"
 
 #include <algorithm>
 #include <cmath>

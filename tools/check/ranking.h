@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "verdict.h"
+#include "tools/check/verdict.h"
 
 namespace checker {
 

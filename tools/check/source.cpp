@@ -1,13 +1,13 @@
-#include "source.h"
+#include "tools/check/source.h"
 
 #include <algorithm>
 #include <cctype>
 #include <set>
 
-#include "copy.h"
-#include "files/npy_header.h"
-#include "files/other_formats.h"
-#include "files/shard_index.h"
+#include "core/files/npy_header.h"
+#include "core/files/other_formats.h"
+#include "core/files/shard_index.h"
+#include "core/tensor/copy.h"
 
 namespace checker {
 namespace {

@@ -1,7 +1,7 @@
 #include <backreel/reference.h>
 
-#include "commands.h"
-#include "verdict.h"
+#include "tools/check/commands.h"
+#include "tools/check/verdict.h"
 
 namespace checker {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "commands.h"
-#include "ranking.h"
+#include "tools/check/commands.h"
+#include "tools/check/ranking.h"
 
 namespace checker {
 namespace {

@@ -1,14 +1,14 @@
-#include "verdict.h"
+#include "tools/check/verdict.h"
 
 #include <algorithm>
 #include <cmath>
 #include <iomanip>
 #include <ostream>
 
-#include "bias.h"
-#include "json.h"
-#include "magnitudes.h"
-#include "source.h"
+#include "autograd/check/magnitudes.h"
+#include "tools/check/bias.h"
+#include "tools/check/json.h"
+#include "tools/check/source.h"
 
 namespace checker {
 namespace {

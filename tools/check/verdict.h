@@ -4,10 +4,10 @@
 
 #include <array>
 
-#include "case.h"
-#include "comparison.h"
-#include "flags.h"
-#include "names.h"
+#include "autograd/check/comparison.h"
+#include "tools/check/case.h"
+#include "tools/check/flags.h"
+#include "tools/check/names.h"
 
 namespace checker {
 

@@ -7,7 +7,7 @@
 #include <cstring>
 #include <fstream>
 
-#include "machine.h"
+#include "bench/harness/machines/machine.h"
 
 namespace bench {
 namespace {

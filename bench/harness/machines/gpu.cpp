@@ -5,8 +5,8 @@
 
 #include <stdexcept>
 
-#include "gpu_traffic.h"
-#include "machine.h"
+#include "bench/harness/machines/gpu_traffic.h"
+#include "bench/harness/machines/machine.h"
 
 namespace bench {
 namespace {

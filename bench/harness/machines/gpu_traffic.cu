@@ -1,4 +1,4 @@
-#include "gpu_traffic.h"
+#include "bench/harness/machines/gpu_traffic.h"
 
 namespace bench {
 namespace {

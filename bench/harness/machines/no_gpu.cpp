@@ -1,6 +1,6 @@
 #include <stdexcept>
 
-#include "machine.h"
+#include "bench/harness/machines/machine.h"
 
 namespace bench {
 

@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "cpu/simd/level.h"
+#include "core/cpu/simd/level.h"
 
 // For each choice among eight lanes, the chosen lanes' numbers, a byte each.
 namespace backreel::detail::cpu::avx2 {

@@ -2,7 +2,7 @@
 
 #include <immintrin.h>
 
-#include "cpu/simd/level.h"
+#include "core/cpu/simd/level.h"
 
 // See portable.h for what these do.
 // NOLINTBEGIN(portability-simd-intrinsics)

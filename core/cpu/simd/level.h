@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "cpu/vector_level.h"
+#include "core/cpu/vector_level.h"
 
 // A source file of vector kernels is compiled once for each level. Its code stands between
 // BACKREEL_VECTOR_CODE_BEGIN and _END, in the namespace BACKREEL_LEVEL, and after every #include.

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <cstring>
 
-#include "cpu/simd/level.h"
-#include "narrow_float.h"
+#include "core/cpu/simd/level.h"
+#include "core/kernels/narrow_float.h"
 
 // What each level must supply, here in plain C++ for any processor.
 namespace backreel::detail::cpu::portable {

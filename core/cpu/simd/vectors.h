@@ -5,14 +5,14 @@
 #include <cstring>
 #include <utility>
 
-#include "convert.h"
+#include "core/kernels/convert.h"
 
 #ifdef BACKREEL_FOR_AVX512
-#include "cpu/simd/avx512.h"
+#include "core/cpu/simd/avx512.h"
 #elif defined(BACKREEL_FOR_AVX2)
-#include "cpu/simd/avx2.h"
+#include "core/cpu/simd/avx2.h"
 #else
-#include "cpu/simd/portable.h"
+#include "core/cpu/simd/portable.h"
 #endif
 
 // Loads, stores and shuffles that read the same at every level.

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "convert.h"
-#include "portable_ring.cuh"
-#include "runs.cuh"
+#include "core/kernels/convert.h"
+#include "cuda/gemm/promotion.cuh"
+#include "cuda/gemm/sm80/multistage.cuh"
 
 // The two ways in which a warp of the portable kernel sums its quarter of a tile.
 namespace backreel::detail::gpu::portable {
@@ -85,9 +85,9 @@ struct TensorCoreSums {
     const int lane = lane_index();
     ptx::Fragment result;
     if constexpr (Operand::kDepthIsAdjacent) {
-      result = ptx::load_fragment<false>(ptx::shared_address(in_quarter(lane / 8, lane % 8, 0)));
+      result = ptx::ldmatrix<false>(ptx::shared_address(in_quarter(lane / 8, lane % 8, 0)));
     } else if constexpr (sizeof(T) == 2) {
-      result = ptx::load_fragment<true>(ptx::shared_address(in_quarter(lane / 8, 0, lane % 8)));
+      result = ptx::ldmatrix<true>(ptx::shared_address(in_quarter(lane / 8, 0, lane % 8)));
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i) result.quarters[i] = __float_as_uint(*in_quarter(i, lane / 4, lane % 4));
@@ -109,7 +109,7 @@ struct TensorCoreSums {
 #pragma unroll
       for (int j = 0; j < 2 * kFragments; ++j) {
         const uint32_t* halves = &slice.b[j / 2].quarters[j % 2 * 2];
-        ptx::multiply_add<T>(&values[block_start(i, j)], slice.a[i], halves[0], halves[1]);
+        ptx::mma_sync<T>(&values[block_start(i, j)], slice.a[i], halves[0], halves[1]);
       }
     }
   }

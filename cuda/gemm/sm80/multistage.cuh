@@ -1,9 +1,9 @@
 #pragma once
 
-#include "matrix.h"
-#include "pack.cuh"
-#include "ptx.cuh"
-#include "warp.cuh"
+#include "cuda/primitives/pack.cuh"
+#include "cuda/primitives/ptx.cuh"
+#include "cuda/primitives/warp.cuh"
+#include "ops/gemm/matrix.h"
 
 // How the portable kernel brings its operands into shared memory.
 namespace backreel::detail::gpu::portable {
@@ -75,7 +75,7 @@ class Operand {
 
   static __device__ void copy(std::byte* destination, const Bits* source, int elements) {
     if constexpr (Aligned) {
-      ptx::copy_async(ptx::shared_address(destination), source, sizeof(T) * elements);
+      ptx::cp_async(ptx::shared_address(destination), source, sizeof(T) * elements);
     } else {
       Chunk chunk;
 #pragma unroll
@@ -118,7 +118,7 @@ class Ring {
       a.fetch(spare_, depth);
       b.fetch(spare_, depth);
     }
-    ptx::commit_copies();
+    ptx::cp_async_commit();
     unfetched_ -= kStepDepth<T>;
   }
 
@@ -130,7 +130,7 @@ class Ring {
 
  private:
   static __device__ void await_stage() {
-    ptx::wait_for_copies<kStages - 2>();
+    ptx::cp_async_wait<kStages - 2>();
     __syncthreads();
   }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "hopper_pipeline.cuh"
+#include "cuda/gemm/sm90/shared_storage.cuh"
 
 namespace backreel::detail::gpu::hopper {
 
@@ -17,15 +17,15 @@ class Writer {
   __device__ __forceinline__ void take(const Tile& tile, const ptx::WgmmaSums& sums) {
     if constexpr (kDefers) flush();
     map_ = &job_.operands(tile).out;
-    is_f32_ = sizeof(T) == 4 || (tile.split == GmmKernel::Split::depth && job_.depth_out_is_f32);
+    is_f32_ = sizeof(T) == 4 || (tile.split == GmmParams::Split::depth && job_.depth_out_is_f32);
     column_ = block_column(tile) + (warpgroup_ * ptx::kWgmmaSide);
     row_ = tile.out_row;
     const int end_row = row_ + tile.rows;
     if (is_f32_) {
-      end_row_ = min(end_row, row_ + (kMostTileRows / 2));
-      hold([&](int i) { return ptx::bits_of_sum(sums[i]); });
+      end_row_ = min(end_row, row_ + (kMaxTileRows / 2));
+      hold([&](int i) { return ptx::bits_of_accumulator(sums[i]); });
       flush();
-      hold([&](int i) { return ptx::bits_of_sum(sums[kHeldWords + i]); });
+      hold([&](int i) { return ptx::bits_of_accumulator(sums[kHeldWords + i]); });
     } else if constexpr (sizeof(T) == 2) {
       hold([&](int i) { return ptx::round_pair<T>(sums[2 * i], sums[(2 * i) + 1]); });
     }
@@ -108,7 +108,7 @@ class Writer {
     for (int i = 0; i < kSlotWords; ++i) {
       // The swizzle is linear in XOR. Four addresses of their own would take registers that are not there.
       const uint32_t place = first ^ swizzled_offset(i % 2, i / 2 % 2 * 2);
-      ptx::store_shared(place + (i / 4 * 8 * kBoxLineBytes), held_[i]);
+      ptx::st_shared(place + (i / 4 * 8 * kBoxLineBytes), held_[i]);
     }
   }
 

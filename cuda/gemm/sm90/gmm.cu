@@ -1,8 +1,8 @@
-#include "hopper_consumer.cuh"
-#include "hopper_loader.cuh"
-#include "hopper_scheduler.cuh"
-#include "hopper_warm_up.cuh"
-#include "visit_dtype.h"
+#include "core/kernels/visit_dtype.h"
+#include "cuda/gemm/sm90/mainloop.cuh"
+#include "cuda/gemm/sm90/prefetch.cuh"
+#include "cuda/gemm/sm90/producer.cuh"
+#include "cuda/gemm/sm90/scheduler.cuh"
 
 // Grouped matmul on sm_90a. The grid is a fixed set of two-block clusters, one block to a multiprocessor. In
 // each block one thread streams boxes into a ring of stages, and two warpgroups multiply them.
@@ -26,14 +26,14 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
   if (warp == kLoaderWarp && ptx::is_elected_lane()) shared.init_barriers();
   __syncthreads();
   ptx::sync_cluster();
-  ptx::let_next_kernel_start();
+  ptx::pdl_launch_dependents();
 
   if (warp < kConsumerWarps) {
     ptx::claim_registers<kConsumerRegisters>();
     Consumer<T, BIsColumnMajor>(job, shared, warp / kWarpgroupWarps).run();
   } else {
     ptx::keep_only_registers<kProducerRegisters>();
-    ptx::wait_for_previous_kernel();  // The consumers wait for these warps.
+    ptx::pdl_wait();  // The consumers wait for these warps.
     if (warp == kLoaderWarp) {
       if (ptx::is_elected_lane()) load_tiles<T, BIsColumnMajor>(job, shared);
       __syncwarp();
@@ -53,7 +53,7 @@ void launch_hopper_gmm(Gpu device, const GmmProducts& products) {
   const Grid grid{.blocks = job.clusters * kClusterBlocks,
                   .threads = kThreads,
                   .shared_bytes = sizeof(Shared),
-                  .starts_early = true};
+                  .pdl = true};
   const bool b_is_column_major = job.has_rows && products.by_rows->b.column_major;
   visit_among<BFloat16, Half, float>(products.either().dtype, [&]<class T>() {
     launch_grid(device, grid, b_is_column_major ? gmm_hopper<T, true> : gmm_hopper<T, false>, job);

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "hopper_writer.cuh"
-#include "runs.cuh"
+#include "cuda/gemm/promotion.cuh"
+#include "cuda/gemm/sm90/epilogue.cuh"
 
 namespace backreel::detail::gpu::hopper {
 
@@ -49,7 +49,7 @@ class Consumer {
     constexpr int kLongestRun = kStepsInTensorCoreRun * kSide;
     sum_in_runs<kLongestRun>(from_lane(tile.depth_end - tile.depth_begin, 0), sums, [&](int run) {
       const int rows = from_lane(tile.rows, 0);
-      if (from_lane(tile.split == GmmKernel::Split::rows, 0)) {
+      if (from_lane(tile.split == GmmParams::Split::rows, 0)) {
         multiply_narrowest<kRowStepByRows, true, BIsColumnMajor>(rows, run, sums);
       } else {
         multiply_narrowest<kRowStepByDepth, false, false>(rows, run, sums);
@@ -59,8 +59,7 @@ class Consumer {
 
   // Searches the multiples of Unit for the narrowest width that holds the rows. Each width has a loop of its
   // own, since ptxas serialises the wgmmas of a loop that mixes them.
-  template <int Unit, bool ADepthIsAdjacent, bool BDepthIsAdjacent, int Least = Unit,
-            int Most = kMostTileRows>
+  template <int Unit, bool ADepthIsAdjacent, bool BDepthIsAdjacent, int Least = Unit, int Most = kMaxTileRows>
   __device__ __forceinline__ void multiply_narrowest(int rows, int depth, ptx::WgmmaSums& sums) {
     constexpr int kMiddle = (Least + Most) / 2 / Unit * Unit;
     if constexpr (Least == Most) {
@@ -76,7 +75,7 @@ class Consumer {
   // A narrow one waits for memory instead, and gains more from handing each stage back at once.
   template <int Width, bool ADepthIsAdjacent, bool BDepthIsAdjacent>
   __device__ __forceinline__ void multiply_run(int depth, ptx::WgmmaSums& sums) {
-    constexpr int kInFlight = Width > kMostTileRows / 2 ? 1 : 0;
+    constexpr int kInFlight = Width > kMaxTileRows / 2 ? 1 : 0;
     int left = depth;
 #pragma unroll 1
     do {

@@ -1,6 +1,6 @@
-#include "hopper_job.h"
+#include "cuda/gemm/sm90/params.h"
 
-#include "gpu_runtime.h"
+#include "cuda/runtime/gpu_runtime.h"
 
 namespace backreel::detail::gpu::hopper {
 namespace {
@@ -22,7 +22,7 @@ Job::Job(Gpu device, const GmmProducts& products)
   const auto ragged_input = [dtype](const Matrices& matrix, int64_t length) {
     return ragged_map(matrix, dtype, length, Rounding::to_tf32);
   };
-  const auto output = [](const GmmKernel& product) {
+  const auto output = [](const GmmParams& product) {
     return ragged_map(product.out_matrices(), product.out_dtype, product.n, Rounding::none);
   };
   const auto head = [&](const Matrices& input, int64_t elements) {
@@ -31,7 +31,7 @@ Job::Job(Gpu device, const GmmProducts& products)
     return OperandHead{static_cast<const std::byte*>(input.data), static_cast<int>(lines * kBoxLineBytes)};
   };
   if (has_rows) {
-    const GmmKernel& product = *products.by_rows;
+    const GmmParams& product = *products.by_rows;
     const Matrices& b = product.b;
     group_step = b.batch_stride == 0 ? 0 : 1;
     const int64_t matrix_elements = product.k * product.n;
@@ -45,7 +45,7 @@ Job::Job(Gpu device, const GmmProducts& products)
                .b_head = head(b, disjoint_matrices * matrix_elements)};
   }
   if (has_depth) {
-    const GmmKernel& product = *products.by_depth;
+    const GmmParams& product = *products.by_depth;
     depth_out_is_f32 = product.out_dtype == f32;
     by_depth = {.a = ragged_input(product.a, product.m),
                 .b = ragged_input(product.b, product.n),

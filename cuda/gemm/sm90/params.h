@@ -2,8 +2,8 @@
 
 #include <cstddef>
 
-#include "hopper/tensor_map.h"
-#include "hopper_schedule.h"
+#include "cuda/gemm/sm90/schedule.h"
+#include "cuda/primitives/sm90/tensor_map.h"
 
 namespace backreel::detail::gpu::hopper {
 
@@ -32,10 +32,10 @@ struct Job {
   int group_step = 0;  // 0 where all groups share one matrix, which is then mapped as a batch of one.
   bool has_rows, has_depth;
   bool depth_out_is_f32 = false;
-  GmmKernel::Finish finish;
+  GmmParams::Finish finish;
 
   BACKREEL_HOST_DEVICE const Operands& operands(const Tile& tile) const {
-    return tile.split == GmmKernel::Split::rows ? by_rows : by_depth;
+    return tile.split == GmmParams::Split::rows ? by_rows : by_depth;
   }
 };
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "hopper/tma.cuh"
-#include "hopper_job.h"
-#include "warp.cuh"
+#include "cuda/gemm/sm90/params.h"
+#include "cuda/primitives/sm90/tma.cuh"
+#include "cuda/primitives/warp.cuh"
 
 // Memory would idle for microseconds while the Hopper kernel sets up and picks its first tiles. These are
 // only hints, so they need not wait for the kernel before.
@@ -27,7 +27,7 @@ __device__ inline void warm_up_caches(const Job& job) {
   const IndexView& sizes = job.groups.sizes;
   if (const int offset = lane_index() * kCacheLineBytes;
       offset < job.groups.count * (sizes.is_64_bit ? 8 : 4)) {
-    ptx::prefetch_line(static_cast<const std::byte*>(sizes.data) + offset);
+    ptx::prefetch_l2(static_cast<const std::byte*>(sizes.data) + offset);
   }
   if (!ptx::is_elected_lane()) return;
   if (job.has_rows) prefetch_operands(job.by_rows);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "hopper_pipeline.cuh"
+#include "cuda/gemm/sm90/shared_storage.cuh"
 
 // The thread in each block of the Hopper kernel that fills the stages.
 namespace backreel::detail::gpu::hopper {
@@ -37,7 +37,7 @@ class TileBoxes {
  private:
   static constexpr int kSide = kBoxSide<T>;
 
-  __device__ bool is_by_rows() const { return tile_.split == GmmKernel::Split::rows; }
+  __device__ bool is_by_rows() const { return tile_.split == GmmParams::Split::rows; }
   __device__ int a_boxes() const { return (tile_.rows + kSide - 1) / kSide; }
   __device__ int depth_at(int step) const { return tile_.depth_begin + (step * kSide); }
 

@@ -4,22 +4,22 @@
 #include <cmath>
 #include <cstdint>
 
-#include "launchers.h"
+#include "cuda/gemm/launchers.h"
 
 // How the Hopper kernel cuts its products into tiles, and in what order it takes them. The depth is never
 // cut, so none of this has an effect on the bits of a result.
 namespace backreel::detail::gpu::hopper {
 
 constexpr int kTileColumns = 256;
-constexpr int kMostTileRows = 256;
+constexpr int kMaxTileRows = 256;
 // The heights that the kernel has code for are the multiples of these. Split by depth, a tile's rows lie
 // along the lines of its boxes, and a line cannot be cut.
 constexpr int kRowStepByRows = 16;
 constexpr int kRowStepByDepth = 64;
 
-// What a cluster computes at a time: up to kMostTileRows rows by kTileColumns columns of one group's output.
+// What a cluster computes at a time: up to kMaxTileRows rows by kTileColumns columns of one group's output.
 struct alignas(16) Tile {
-  GmmKernel::Split split;
+  GmmParams::Split split;
   bool is_top_of_band;
   int group;
   int row;      // Of the product's `a`.
@@ -43,8 +43,8 @@ class Strips {
 
   // Tiles go down bands of a few strips, so that those in flight together share both operands in L2.
   BACKREEL_HOST_DEVICE Tile tile(int number) const {
-    constexpr int kMostStripsInBand = 10;
-    const int band = parts(count_, parts(count_, kMostStripsInBand));
+    constexpr int kMaxStripsInBand = 10;
+    const int band = parts(count_, parts(count_, kMaxStripsInBand));
     const int top = number / (band * tiles_across_) * band;
     const int height = std::min(band, count_ - top);
     const int within = number - (top * tiles_across_);
@@ -84,17 +84,17 @@ class Schedule {
   Schedule(const GmmProducts& products, int clusters) {
     const Groups& groups = products.either().groups;
     long_group_ = static_cast<int>(std::min(2 * groups.rows / groups.count, groups.rows));
-    if (const GmmKernel* product = products.by_rows) {
+    if (const GmmParams* product = products.by_rows) {
       by_rows_ = {.n = static_cast<int>(product->n),
                   .k = static_cast<int>(product->k),
                   .most_rows = height_that_fills_waves(groups, tiles_across(product->n), clusters)};
       long_group_ = std::min(long_group_, by_rows_.k / 2);
     }
-    if (const GmmKernel* product = products.by_depth) {
+    if (const GmmParams* product = products.by_depth) {
       by_depth_ = {.m = static_cast<int>(product->m), .n = static_cast<int>(product->n)};
     }
     const double all_depth =
-        static_cast<double>(groups.rows) / kMostTileRows *
+        static_cast<double>(groups.rows) / kMaxTileRows *
         ((tiles_across(by_rows_.n) * by_rows_.k) + (tiles_across(by_depth_.n) * by_depth_.m));
     fair_depth_ = static_cast<int>(std::clamp(all_depth / clusters, 64.0, 0x1p29));
   }
@@ -110,12 +110,12 @@ class Schedule {
     Tile tile = strips(pass, rows).tile(number);
     tile.group = group;
     if (pass == Pass::by_rows) {
-      tile.split = GmmKernel::Split::rows;
+      tile.split = GmmParams::Split::rows;
       tile.row += static_cast<int>(rows.begin);
       tile.out_row = tile.row;
       tile.depth_end = by_rows_.k;
     } else {
-      tile.split = GmmKernel::Split::depth;
+      tile.split = GmmParams::Split::depth;
       tile.out_row = (group * by_depth_.m) + tile.row;
       tile.depth_begin = static_cast<int>(rows.begin);
       tile.depth_end = static_cast<int>(rows.end);
@@ -124,7 +124,7 @@ class Schedule {
   }
 
  private:
-  static constexpr int kLowestStrip = kMostTileRows / 4;
+  static constexpr int kLowestStrip = kMaxTileRows / 4;
 
   static double tiles_across(int64_t columns) {
     return static_cast<double>(divide_up(columns, kTileColumns));
@@ -137,12 +137,12 @@ class Schedule {
     const auto rows = static_cast<double>(groups.rows);
     // A group's strips round up by a half on average. The root allows for their scatter.
     const double rounding = (count / 2) + (std::sqrt(count) / 3);
-    const double tall_strips = std::max((rows / kMostTileRows) + rounding, std::min(count, rows));
+    const double tall_strips = std::max((rows / kMaxTileRows) + rounding, std::min(count, rows));
     const double waves = std::ceil(tall_strips * across / clusters);
-    if (waves > kFewWaves) return kMostTileRows;
+    if (waves > kFewWaves) return kMaxTileRows;
     const double strips = std::max(std::floor(waves * clusters / across) - rounding, 1.0);
     const auto height = static_cast<int>(std::ceil(rows / strips / kRowStepByRows)) * kRowStepByRows;
-    return std::clamp(height, kLowestStrip, kMostTileRows);
+    return std::clamp(height, kLowestStrip, kMaxTileRows);
   }
 
   BACKREEL_HOST_DEVICE Strips strips(Pass pass, Range rows) const {
@@ -151,12 +151,12 @@ class Schedule {
     const bool is_its_turn = (size > long_group_) == (pass == Pass::long_groups_by_depth);
     // No tile of a very long group should outlast all the rest of the work.
     const int halvings = (size > fair_depth_ ? 1 : 0) + (size > 2 * fair_depth_ ? 1 : 0);
-    return {is_its_turn ? by_depth_.m : 0, by_depth_.n, kMostTileRows >> halvings, kRowStepByDepth};
+    return {is_its_turn ? by_depth_.m : 0, by_depth_.n, kMaxTileRows >> halvings, kRowStepByDepth};
   }
 
   // An absent product has no columns, and so no tiles.
   struct {
-    int n = 0, k = 0, most_rows = kMostTileRows;
+    int n = 0, k = 0, most_rows = kMaxTileRows;
   } by_rows_;
   struct {
     int m = 0, n = 0;

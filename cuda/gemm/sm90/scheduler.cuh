@@ -1,7 +1,7 @@
 #pragma once
 
-#include "group_cursor.cuh"
-#include "hopper_pipeline.cuh"
+#include "cuda/gemm/group_cursor.cuh"
+#include "cuda/gemm/sm90/shared_storage.cuh"
 
 // The warp in each cluster of the Hopper kernel that picks its tiles.
 namespace backreel::detail::gpu::hopper {

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "hopper/tma.cuh"
-#include "hopper/wgmma.cuh"
-#include "hopper_job.h"
-#include "warp.cuh"
+#include "cuda/gemm/sm90/params.h"
+#include "cuda/primitives/sm90/tma.cuh"
+#include "cuda/primitives/sm90/wgmma.cuh"
+#include "cuda/primitives/warp.cuh"
 
 // What the warps of the Hopper kernel share: shared memory, and the rules for passing it round.
 namespace backreel::detail::gpu::hopper {
@@ -13,7 +13,7 @@ constexpr int kConsumerThreads = kConsumers * ptx::kWarpgroupThreads;
 constexpr int kConsumerWarps = kConsumerThreads / kWarpThreads;
 constexpr int kWarpgroupWarps = kConsumerWarps / kConsumers;
 constexpr int kBlockColumns = kTileColumns / kClusterBlocks;
-static_assert(kBlockColumns == kConsumers * ptx::kWgmmaSide && kMostTileRows == ptx::kWidestWgmma);
+static_assert(kBlockColumns == kConsumers * ptx::kWgmmaSide && kMaxTileRows == ptx::kWidestWgmma);
 
 constexpr int kSchedulerRank = 0;  // The block that picks the cluster's tiles.
 
@@ -25,7 +25,7 @@ constexpr int kAnnouncements = 2 * kStages;
 // One box of depth.
 struct Stage {
   std::byte b[kBlockColumns * kBoxLineBytes];
-  std::byte a[kMostTileRows * kBoxLineBytes];
+  std::byte a[kMaxTileRows * kBoxLineBytes];
 };
 
 constexpr int kOutSlots = 2;

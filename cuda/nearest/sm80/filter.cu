@@ -1,6 +1,7 @@
 // The filter on any supported GPU: cp.async and mma.sync.
-#include "filter.cuh"
-#include "launchers.h"
+#include "cuda/nearest/filter.cuh"
+
+#include "cuda/nearest/launchers.h"
 
 namespace backreel::detail::gpu::search {
 namespace {
@@ -17,13 +18,13 @@ struct PortableEngine {
                               ptx::Barrier& /*barrier*/) {
 #pragma unroll 8
     for (int done = lane_index() * kPackBytes; done < bytes; done += kWarpThreads * kPackBytes) {
-      ptx::copy_async(destination + done, source + done, kPackBytes);
+      ptx::cp_async(destination + done, source + done, kPackBytes);
     }
   }
   __device__ static void announce(ptx::Barrier& barrier, int /*bytes*/) { barrier.arrive_after_copies(); }
   __device__ static void finish_loading() {
-    ptx::commit_copies();
-    ptx::wait_for_copies<0>();
+    ptx::cp_async_commit();
+    ptx::cp_async_wait<0>();
   }
 
   __device__ __forceinline__ static void multiply(Sums& sums, uint32_t queries, uint32_t points, int slices,
@@ -37,12 +38,12 @@ struct PortableEngine {
         (lane_index() / kFragmentRows * kOctetRowsBytes) + (lane_index() % kFragmentRows * kPackBytes);
 #pragma unroll 1
     for (int offset = lane_offset; offset < slices * kSliceBytes; offset += kSliceBytes) {
-      const ptx::Fragment x = ptx::load_fragment<false>(queries + offset);
+      const ptx::Fragment x = ptx::ldmatrix<false>(queries + offset);
 #pragma unroll
       for (int row = 0; row < kPackedTileRows; row += kFragmentRows) {
-        const ptx::Fragment y = ptx::load_fragment<false>(points + offset + (row * kPackBytes));
-        ptx::multiply_add<Half>(&sums[row / 2], x, y.quarters[0], y.quarters[2]);
-        ptx::multiply_add<Half>(&sums[(row / 2) + 4], x, y.quarters[1], y.quarters[3]);
+        const ptx::Fragment y = ptx::ldmatrix<false>(points + offset + (row * kPackBytes));
+        ptx::mma_sync<Half>(&sums[row / 2], x, y.quarters[0], y.quarters[2]);
+        ptx::mma_sync<Half>(&sums[(row / 2) + 4], x, y.quarters[1], y.quarters[3]);
       }
     }
   }

@@ -1,8 +1,9 @@
 // The filter on sm_90a: bulk copies and wgmma.
-#include "filter.cuh"
-#include "hopper/tma.cuh"
-#include "hopper/wgmma.cuh"
-#include "launchers.h"
+#include "cuda/nearest/filter.cuh"
+
+#include "cuda/nearest/launchers.h"
+#include "cuda/primitives/sm90/tma.cuh"
+#include "cuda/primitives/sm90/wgmma.cuh"
 
 namespace backreel::detail::gpu::search {
 namespace {

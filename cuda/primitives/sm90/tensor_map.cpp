@@ -1,11 +1,11 @@
-#include "tensor_map.h"
+#include "cuda/primitives/sm90/tensor_map.h"
 
 #include <backreel/error.h>
 
 #include <cuda.h>
 
-#include "driver.h"
-#include "message.h"
+#include "core/util/message.h"
+#include "cuda/runtime/driver.h"
 
 namespace backreel::detail::gpu {
 namespace {

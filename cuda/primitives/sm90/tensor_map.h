@@ -7,8 +7,8 @@
 #include <array>
 #include <cstdint>
 
-#include "index_view.h"
-#include "matrix.h"
+#include "ops/common/index_view.h"
+#include "ops/gemm/matrix.h"
 
 // Describes tensors to Hopper's copy engine (TMA). It moves square boxes, whose lines are 128 bytes long. In
 // shared memory a box starts on a multiple of 1024 bytes, and its lines are swizzled.

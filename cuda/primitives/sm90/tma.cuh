@@ -1,7 +1,7 @@
 #pragma once
 
-#include "barrier.cuh"
-#include "tensor_map.h"
+#include "cuda/primitives/mbarrier.cuh"
+#include "cuda/primitives/sm90/tensor_map.h"
 
 // Copies of whole boxes between global and shared memory, each started by one thread.
 namespace backreel::detail::gpu::ptx {

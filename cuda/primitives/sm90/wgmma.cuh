@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "tensor_map.h"
+#include "cuda/primitives/sm90/tensor_map.h"
 
 // The tensor cores of sm_90a. Four warps work as one, and read both operands from boxes in shared memory.
 namespace backreel::detail::gpu::ptx {

@@ -1,15 +1,19 @@
-#include "binary_kernel.h"
-#include "cpu/map.h"
-#include "unary_kernel.h"
+#include "core/cpu/map.h"
+#include "ops/common/cpu/rows.h"
+#include "ops/elementwise/binary_params.h"
+#include "ops/elementwise/multiply_params.h"
+#include "ops/elementwise/unary_params.h"
 
 namespace backreel::detail {
 
-template void MapKernel<UnaryValue>::run(Cpu) const;
-template void MapKernel<UnaryGradient>::run(Cpu) const;
-template void MapKernel<Arithmetic>::run(Cpu) const;
-template void MapKernel<ScaleGradient>::run(Cpu) const;
-template void MapKernel<AddScaledGradient>::run(Cpu) const;
-template void MapKernel<Compare>::run(Cpu) const;
-template void MapKernel<Where>::run(Cpu) const;
+template void MapParams<UnaryValue>::run(Cpu) const;
+template void MapParams<UnaryGradient>::run(Cpu) const;
+template void MapParams<Arithmetic>::run(Cpu) const;
+template void MapParams<ScaleGradient>::run(Cpu) const;
+template void MapParams<AddScaledGradient>::run(Cpu) const;
+template void MapParams<Compare>::run(Cpu) const;
+template void MapParams<Where>::run(Cpu) const;
+
+template void RowParams<MultiplyGradients>::run(Cpu) const;
 
 }  // namespace backreel::detail

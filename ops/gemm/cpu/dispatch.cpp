@@ -1,6 +1,6 @@
-#include "gmm_kernel.h"
-#include "matmul_kernel.h"
-#include "products/plan.h"
+#include "ops/gemm/cpu/plan.h"
+#include "ops/gemm/gmm_params.h"
+#include "ops/gemm/matmul_params.h"
 
 // matmul and gmm: one parallel region over the blocks of all their products.
 namespace backreel::detail {
@@ -20,10 +20,10 @@ Matrices transposed(Matrices matrices) {
 
 }  // namespace
 
-void MatmulKernel::run(Cpu /*cpu*/) const {
+void MatmulParams::run(Cpu /*cpu*/) const {
   // Lanes run along the output's rows, so a column is worked out as a row, which is stored the same way.
   if (n == 1 && m > 1) {
-    return MatmulKernel{dtype, out_dtype, transposed(b), transposed(a), addend, out, batch, n, m, k}.run(
+    return MatmulParams{dtype, out_dtype, transposed(b), transposed(a), addend, out, batch, n, m, k}.run(
         Cpu{});
   }
   const auto product = [this](int64_t i, int64_t& /*rows_before*/) {
@@ -32,7 +32,7 @@ void MatmulKernel::run(Cpu /*cpu*/) const {
   run_products({dtype, out_dtype, a, b, addend, out, {}, batch, product});
 }
 
-void GmmKernel::run(Cpu /*cpu*/) const {
+void GmmParams::run(Cpu /*cpu*/) const {
   const auto product_of_group = [this](int64_t group, int64_t& rows_before) {
     const Range rows{rows_before, rows_before + groups.size(group)};
     rows_before = rows.end;

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "packing.h"
-#include "plan.h"
+#include "ops/gemm/cpu/packing.h"
+#include "ops/gemm/cpu/plan.h"
 
 // The way from finished sums to the output.
 BACKREEL_VECTOR_CODE_BEGIN

@@ -1,10 +1,10 @@
-#include "cpu/scratch.h"
-#include "output.h"
-#include "packing.h"
-#include "plan.h"
-#include "thin.h"
-#include "tile.h"
-#include "visit_dtype.h"
+#include "core/cpu/scratch.h"
+#include "core/kernels/visit_dtype.h"
+#include "ops/gemm/cpu/epilogue.h"
+#include "ops/gemm/cpu/microkernel.h"
+#include "ops/gemm/cpu/packing.h"
+#include "ops/gemm/cpu/plan.h"
+#include "ops/gemm/cpu/skinny.h"
 
 BACKREEL_VECTOR_CODE_BEGIN
 namespace backreel::detail::cpu::BACKREEL_LEVEL {
@@ -29,7 +29,7 @@ class Multiplier {
  private:
   using W = Wide<T>;
   static constexpr int64_t kWidth = Panels<W>::kWidth;
-  static constexpr int64_t kMostColumns = ProductPlan::kMostColumnBytes / sizeof(W);
+  static constexpr int64_t kMaxColumns = ProductPlan::kMaxColumnBytes / sizeof(W);
   // Whole tiles, and whole squares to transpose.
   static constexpr int64_t kPackedRows = 48;
   static_assert(kPackedRows % kTileRows == 0 && kPackedRows % kLanes<W> == 0);
@@ -152,8 +152,8 @@ class Multiplier {
   std::optional<Block> upcoming_;
   Scratch scratch_;
   W* a_ = scratch_.take<W>(kPackedRows * kPackedStride);
-  W* b_ = scratch_.take<W>((kStretch + 1) * kMostColumns);
-  W* sums_ = scratch_.take<W>(ProductPlan::kMostRows * kMostColumns);
+  W* b_ = scratch_.take<W>((kStretch + 1) * kMaxColumns);
+  W* sums_ = scratch_.take<W>(ProductPlan::kMaxRows * kMaxColumns);
   Patch<T> in_b_;
 };
 

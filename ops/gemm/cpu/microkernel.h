@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/simd/vectors.h"
+#include "core/cpu/simd/vectors.h"
 
 // The inner loop of a product: a tile of sums that stays in registers.
 BACKREEL_VECTOR_CODE_BEGIN

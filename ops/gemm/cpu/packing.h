@@ -1,9 +1,9 @@
 #pragma once
 
-#include "cpu/lookahead.h"
-#include "cpu/simd/vectors.h"
-#include "matrix.h"
-#include "range.h"
+#include "core/cpu/lookahead.h"
+#include "core/cpu/simd/vectors.h"
+#include "ops/common/range.h"
+#include "ops/gemm/matrix.h"
 
 // Copies of operands in the order and the width that the inner loop reads.
 BACKREEL_VECTOR_CODE_BEGIN

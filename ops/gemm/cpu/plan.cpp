@@ -1,4 +1,4 @@
-#include "plan.h"
+#include "ops/gemm/cpu/plan.h"
 
 #include <algorithm>
 
@@ -10,13 +10,13 @@ constexpr double kMultiplicationsWorthSharing = 1 << 19;
 // An element of an operand or of the output costs about as much as this many multiplications.
 constexpr double kElementCost = 8;
 constexpr int64_t kThinBlockElements = 1 << 14;
-constexpr int64_t kLeastTasksPerThread = 2;
+constexpr int64_t kMinTasksPerThread = 2;
 constexpr int64_t kStreamedBytes = int64_t{32} << 20;
 
 }  // namespace
 
 ProductPlan::ProductPlan(const Products& products)
-    : products_(products), most_columns_(kMostColumnBytes / (products.dtype == f64 ? 8 : 4)) {
+    : products_(products), most_columns_(kMaxColumnBytes / (products.dtype == f64 ? 8 : 4)) {
   double cost = 0;
   int64_t out_elements = 0;
   for (int64_t i = 0, rows_before = 0; i < products.count; ++i) {
@@ -32,7 +32,7 @@ ProductPlan::ProductPlan(const Products& products)
   if (cost < kMultiplicationsWorthSharing) return;
 
   threads_ = available_threads();
-  while (threads_ > 1 && tasks_ < kLeastTasksPerThread * threads_ && most_columns_ > kColumnStep) {
+  while (threads_ > 1 && tasks_ < kMinTasksPerThread * threads_ && most_columns_ > kColumnStep) {
     most_columns_ /= 2;
     tasks_ = count_tasks();
   }
@@ -83,7 +83,7 @@ std::optional<Block> ProductPlan::Walk::next() {
   Block block = block_of(*task);
   // A tall column is cut into equal parts, since each part packs b again.
   const int64_t rows_left = block.product.m - block.rows.begin;
-  const int64_t wanted = divide_up(divide_up(rows_left, divide_up(rows_left, kMostRows)), kTaskRows) - 1;
+  const int64_t wanted = divide_up(divide_up(rows_left, divide_up(rows_left, kMaxRows)), kTaskRows) - 1;
   const int64_t joined = wanted > 0 ? tasks_.take_following(wanted) : 0;
   block.rows.end = std::min(block.product.m, block.rows.end + (joined * kTaskRows));
   following_task_ = *task + joined + 1;

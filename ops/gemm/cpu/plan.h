@@ -2,9 +2,9 @@
 
 #include <functional>
 
-#include "cpu/tasks.h"
-#include "cpu/vector_level.h"
-#include "gmm_kernel.h"
+#include "core/cpu/tasks.h"
+#include "core/cpu/vector_level.h"
+#include "ops/gemm/gmm_params.h"
 
 namespace backreel::detail::cpu {
 
@@ -14,7 +14,7 @@ struct Products {
   Matrices a, b;
   const void* addend;  // Laid out like `out`, which it may be. Null for none.
   void* out;
-  GmmKernel::Finish finish;
+  GmmParams::Finish finish;
   int64_t count;
   // Must be called in order of index, with `rows_before` 0 at first and then as the last call left it.
   std::function<Product(int64_t index, int64_t& rows_before)> product;
@@ -34,11 +34,11 @@ class ProductPlan {
   static constexpr int64_t kTaskRows = 24;
   static constexpr int64_t kColumnStep = 32;
 
-  static constexpr int64_t kMostRows = 44 * kTaskRows;
-  static constexpr int64_t kMostColumnBytes = 1536;
+  static constexpr int64_t kMaxRows = 44 * kTaskRows;
+  static constexpr int64_t kMaxColumnBytes = 1536;
 
   // A product with so few rows uses each element of b too seldom to repay copying it.
-  static constexpr int64_t kMostThinRows = 8;
+  static constexpr int64_t kMaxThinRows = 8;
 
   explicit ProductPlan(const Products& products);
 
@@ -48,7 +48,7 @@ class ProductPlan {
   // Whether the output is too large for a cache to keep until it is read.
   bool streams() const { return streams_; }
 
-  static bool is_thin(const Product& product) { return product.m <= kMostThinRows; }
+  static bool is_thin(const Product& product) { return product.m <= kMaxThinRows; }
 
   // One thread's way through the plan.
   class Walk {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "packing.h"
-#include "tile.h"
+#include "ops/gemm/cpu/microkernel.h"
+#include "ops/gemm/cpu/packing.h"
 
 // Products of a few rows, which read b where it lies. They sum in the same order as tiles do.
 BACKREEL_VECTOR_CODE_BEGIN

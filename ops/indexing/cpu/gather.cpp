@@ -1,24 +1,24 @@
 #include <cstring>
 
-#include "cpu/parallel.h"
-#include "gather_kernel.h"
-#include "range.h"
-#include "visit_dtype.h"
+#include "core/cpu/parallel.h"
+#include "core/kernels/visit_dtype.h"
+#include "ops/common/range.h"
+#include "ops/indexing/gather_params.h"
 
 namespace backreel::detail {
 namespace {
 
 // Counters stand in for the divisions of Picking::table_run(), which would cost more than the elements.
 template <class Bits>
-void gather_elements(const GatherKernel kernel, Range elements) {
-  const Picking& picking = kernel.picking;
+void gather_elements(const GatherParams params, Range elements) {
+  const Picking& picking = params.picking;
   const int64_t inner = picking.inner;
   int64_t column = elements.begin % inner;
   int64_t pick = elements.begin / inner % picking.picks;
   int64_t slab = elements.begin / inner / picking.picks;
   for (int64_t i = elements.begin; i < elements.end; ++i) {
     const int64_t row = (slab * picking.indices.limit) + picking.indices[picking.per_element ? i : pick];
-    static_cast<Bits*>(kernel.picked)[i] = static_cast<const Bits*>(kernel.table)[(row * inner) + column];
+    static_cast<Bits*>(params.picked)[i] = static_cast<const Bits*>(params.table)[(row * inner) + column];
     if (++column < inner) continue;
     column = 0;
     if (++pick < picking.picks) continue;
@@ -29,10 +29,10 @@ void gather_elements(const GatherKernel kernel, Range elements) {
 
 }  // namespace
 
-void GatherKernel::run(Cpu /*cpu*/) const {
-  constexpr int64_t kLeastCopiedRun = 8;
+void GatherParams::run(Cpu /*cpu*/) const {
+  constexpr int64_t kMinCopiedRun = 8;
   const int64_t length = picking.run_length();
-  if (length < kLeastCopiedRun) {
+  if (length < kMinCopiedRun) {
     return visit_bits(dtype, [&]<class Bits>() {
       cpu::parallel_for(picking.runs() * length, cpu::grain_for(8),
                         [&](int64_t begin, int64_t end) { gather_elements<Bits>(*this, {begin, end}); });

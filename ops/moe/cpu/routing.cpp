@@ -3,9 +3,10 @@
 #include <numeric>
 #include <vector>
 
-#include "cpu/parallel.h"
-#include "cpu/vectorised.h"
-#include "routing_kernel.h"
+#include "core/cpu/parallel.h"
+#include "core/cpu/vectorised.h"
+#include "ops/common/cpu/rows.h"
+#include "ops/moe/routing_params.h"
 
 namespace backreel::detail {
 namespace {
@@ -13,27 +14,27 @@ namespace {
 constexpr int64_t kBlock = 1024;
 
 template <class T>
-void collect_block(const CollectRowsKernel& kernel, int64_t token, int64_t first_column) {
-  const Slots& slots = kernel.slots;
-  const int64_t count = std::min(kBlock, kernel.width - first_column);
+void collect_block(const CollectRowsParams& params, int64_t token, int64_t first_column) {
+  const Slots& slots = params.slots;
+  const int64_t count = std::min(kBlock, params.width - first_column);
   std::array<Wide<T>, kBlock> sums;
   std::fill_n(sums.begin(), count, 0);
   const auto add = [&](const void* matrix, int64_t row, Wide<T> weight) {
-    const T* terms = static_cast<const T*>(matrix) + (row * kernel.width) + first_column;
+    const T* terms = static_cast<const T*>(matrix) + (row * params.width) + first_column;
     for (int64_t i = 0; i < count; ++i) sums[i] += weight * widen(terms[i]);
   };
   for (int64_t slot = token * slots.choices; slot < (token + 1) * slots.choices; ++slot) {
-    add(kernel.rows, slots.row_of[slot], slots.weight<T>(slot));
+    add(params.rows, slots.row_of[slot], slots.weight<T>(slot));
   }
-  if (kernel.addend != nullptr) add(kernel.addend, token, 1);
-  T* out = static_cast<T*>(kernel.out) + (token * kernel.width) + first_column;
+  if (params.addend != nullptr) add(params.addend, token, 1);
+  T* out = static_cast<T*>(params.out) + (token * params.width) + first_column;
   for (int64_t i = 0; i < count; ++i) out[i] = convert<T>(sums[i]);
 }
 
 }  // namespace
 
 // A counting sort.
-void RoutingKernel::run(Cpu /*cpu*/) const {
+void RoutingParams::run(Cpu /*cpu*/) const {
   std::fill_n(batch_sizes, experts.limit, 0);
   for (int64_t slot = 0; slot < slots; ++slot) ++batch_sizes[experts[slot]];
   std::vector<int64_t> next_row(experts.limit);
@@ -41,18 +42,20 @@ void RoutingKernel::run(Cpu /*cpu*/) const {
   for (int64_t slot = 0; slot < slots; ++slot) row_of_slot[slot] = next_row[experts[slot]]++;
 }
 
-void CollectRowsKernel::run(Cpu /*cpu*/) const {
+void CollectRowsParams::run(Cpu /*cpu*/) const {
   visit_float(dtype, [this]<class T>() {
     cpu::parallel_for(tokens, cpu::grain_for(width * slots.choices), [this](int64_t begin, int64_t end) {
-      cpu::vectorised<cpu::kIsF32<T>>([kernel = *this, begin, end] {
+      cpu::vectorised<cpu::kIsF32<T>>([params = *this, begin, end] {
         for (int64_t token = begin; token < end; ++token) {
-          for (int64_t first = 0; first < kernel.width; first += kBlock) {
-            collect_block<T>(kernel, token, first);
+          for (int64_t first = 0; first < params.width; first += kBlock) {
+            collect_block<T>(params, token, first);
           }
         }
       });
     });
   });
 }
+
+template void RowParams<SpreadToRows>::run(Cpu) const;
 
 }  // namespace backreel::detail

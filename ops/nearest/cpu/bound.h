@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <limits>
 
-// Which points the CPU's filter may pass over. docs/cpu.md has the proof.
+// Which points the CPU's filter may pass over. docs/internals/cpu.md has the proof.
 namespace backreel::detail::cpu {
 
 struct IntegerBound {
@@ -14,7 +14,7 @@ struct IntegerBound {
   // A row that is longer after scaling, or not finite, is left out.
   static constexpr double kLongest = 1e30;
   // With a scale in this range, no distance between rows that are not left out can overflow.
-  static constexpr double kLeastScale = 1e-100, kMostScale = 1e100;
+  static constexpr double kMinScale = 1e-100, kMaxScale = 1e100;
   static constexpr int32_t kLeftOut = std::numeric_limits<int32_t>::max();
 
   // Far more than f64 can lose in a sum of as many features as the filter takes, in any order.

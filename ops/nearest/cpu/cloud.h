@@ -1,8 +1,8 @@
 #pragma once
 
-#include "cpu/simd/vectors.h"
-#include "range.h"
-#include "visit_dtype.h"
+#include "core/cpu/simd/vectors.h"
+#include "core/kernels/visit_dtype.h"
+#include "ops/common/range.h"
 
 BACKREEL_VECTOR_CODE_BEGIN
 namespace backreel::detail::cpu::BACKREEL_LEVEL {

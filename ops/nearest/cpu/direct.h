@@ -2,9 +2,9 @@
 
 #include <limits>
 
-#include "cloud.h"
-#include "cpu/scratch.h"
-#include "plan.h"
+#include "core/cpu/scratch.h"
+#include "ops/nearest/cpu/cloud.h"
+#include "ops/nearest/cpu/plan.h"
 
 BACKREEL_VECTOR_CODE_BEGIN
 namespace backreel::detail::cpu::BACKREEL_LEVEL {
@@ -14,9 +14,9 @@ class DirectSearcher {
  public:
   DirectSearcher(SearchPlan& plan, Scratch& scratch)
       : plan_(plan),
-        features_(plan.kernel().features),
-        x_(plan.kernel().x, plan.kernel().dtype, features_),
-        y_(plan.kernel().y, plan.kernel().dtype, features_),
+        features_(plan.params().features),
+        x_(plan.params().x, plan.params().dtype, features_),
+        y_(plan.params().y, plan.params().dtype, features_),
         queries_(scratch.take<double>(kQueries * kFeatures)),
         rows_(scratch.take<double>((kLanes<double> * kFeatures) + kLanes<double>)),
         by_feature_(scratch.take<double>(kFeatures * kPoints)),

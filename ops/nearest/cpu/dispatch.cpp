@@ -1,8 +1,8 @@
-#include "nearest/plan.h"
+#include "ops/nearest/cpu/plan.h"
 
 namespace backreel::detail {
 
-void NearestKernel::run(Cpu /*cpu*/) const {
+void NearestParams::run(Cpu /*cpu*/) const {
   cpu::SearchPlan plan(*this);
   cpu::visit_vector_level([&](auto level) {
     cpu::share_tasks(plan.tasks(), plan.threads(), [&](cpu::Tasks& tasks) { search(level, plan, tasks); });

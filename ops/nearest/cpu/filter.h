@@ -2,9 +2,9 @@
 
 #include <span>
 
-#include "direct.h"
-#include "packer.h"
-#include "scores.h"
+#include "ops/nearest/cpu/direct.h"
+#include "ops/nearest/cpu/packer.h"
+#include "ops/nearest/cpu/scores.h"
 
 BACKREEL_VECTOR_CODE_BEGIN
 namespace backreel::detail::cpu::BACKREEL_LEVEL {
@@ -14,12 +14,12 @@ class FilteredSearcher {
  public:
   FilteredSearcher(SearchPlan& plan, Scratch& scratch)
       : plan_(plan),
-        features_(plan.kernel().features),
+        features_(plan.params().features),
         pairs_(divide_up(features_, 2)),
-        strip_points_(std::min(kMostStripPoints, points_within(kStripBytes))),
+        strip_points_(std::min(kMaxStripPoints, points_within(kStripBytes))),
         section_points_(points_within(kSectionBytes) / strip_points_ * strip_points_),
-        x_(plan.kernel().x, plan.kernel().dtype, features_),
-        y_(plan.kernel().y, plan.kernel().dtype, features_),
+        x_(plan.params().x, plan.params().dtype, features_),
+        y_(plan.params().y, plan.params().dtype, features_),
         packer_(features_, scratch),
         query_row_(take_padded_row(scratch, features_)),
         point_row_(take_padded_row(scratch, features_)),
@@ -53,7 +53,7 @@ class FilteredSearcher {
   static constexpr int64_t kSectionBytes = 4 << 20;
   static constexpr int32_t kGivenUp = std::numeric_limits<int32_t>::min();  // A bar under every score.
 
-  static_assert(SearchPlan::kTaskQueries % kStripQueries == 0 && kMostStripPoints % kPanelPoints == 0);
+  static_assert(SearchPlan::kTaskQueries % kStripQueries == 0 && kMaxStripPoints % kPanelPoints == 0);
 
   struct Query {
     int64_t row;

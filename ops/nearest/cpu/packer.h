@@ -1,9 +1,9 @@
 #pragma once
 
-#include "bound.h"
-#include "cloud.h"
-#include "cpu/scratch.h"
-#include "plan.h"
+#include "core/cpu/scratch.h"
+#include "ops/nearest/cpu/bound.h"
+#include "ops/nearest/cpu/cloud.h"
+#include "ops/nearest/cpu/plan.h"
 
 BACKREEL_VECTOR_CODE_BEGIN
 namespace backreel::detail::cpu::BACKREEL_LEVEL {
@@ -44,7 +44,7 @@ class Packer {
     constexpr double kRoom = 3;
     const double radius = kRoom * std::max(usual_length(x, queries), usual_length(y, points));
     bound_ = {IntegerBound::kRadius / radius, features_};
-    return bound_.scale >= IntegerBound::kLeastScale && bound_.scale <= IntegerBound::kMostScale;
+    return bound_.scale >= IntegerBound::kMinScale && bound_.scale <= IntegerBound::kMaxScale;
   }
 
   // Writes the row, times `sign`, as pairs of features `stride` apart.

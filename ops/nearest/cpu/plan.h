@@ -2,10 +2,10 @@
 
 #include <vector>
 
-#include "cpu/tasks.h"
-#include "cpu/vector_level.h"
-#include "kernel_choice.h"
-#include "nearest_kernel.h"
+#include "core/cpu/tasks.h"
+#include "core/cpu/vector_level.h"
+#include "ops/common/kernel_override.h"
+#include "ops/nearest/nearest_params.h"
 
 namespace backreel::detail::cpu {
 
@@ -21,17 +21,17 @@ struct Search {
 class SearchPlan {
  public:
   static constexpr int64_t kTaskQueries = 48;
-  static constexpr int64_t kMostFilteredFeatures = 8192;
+  static constexpr int64_t kMaxFilteredFeatures = 8192;
 
-  explicit SearchPlan(const NearestKernel& kernel);
+  explicit SearchPlan(const NearestParams& params);
 
-  const NearestKernel& kernel() const { return kernel_; }
+  const NearestParams& params() const { return params_; }
   int64_t tasks() const { return tasks_in_part_ * parts_; }
   int threads() const { return threads_; }
   int64_t most_queries() const { return most_tasks_joined_ * kTaskQueries; }
   bool filters(const Search& search) const;
   bool may_fuse_products() const { return choice_ != KernelChoice::portable; }
-  bool needs_distances() const { return kernel_.distances != nullptr || parts_ > 1; }
+  bool needs_distances() const { return params_.distances != nullptr || parts_ > 1; }
 
   // One thread's way through the plan.
   class Walk {
@@ -51,8 +51,8 @@ class SearchPlan {
   void merge_parts() const;
 
  private:
-  const NearestKernel& kernel_;
-  KernelChoice choice_ = kernel_choice;  // The calling thread's.
+  const NearestParams& params_;
+  KernelChoice choice_ = kernel_override.choice;  // The calling thread's.
   int64_t tasks_in_part_, most_tasks_joined_;
   int64_t parts_ = 1;
   int threads_ = 1;

@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "cpu/simd/vectors.h"
+#include "core/cpu/simd/vectors.h"
 
 // The filter's inner loop. A score is half a packed point's squared length, less its product with the packed
 // query. It is exact, and orders a query's packed points by distance.
@@ -11,10 +11,10 @@ namespace backreel::detail::cpu::BACKREEL_LEVEL {
 
 constexpr int64_t kStripQueries = kRegisters == 32 ? 12 : 6;
 constexpr int64_t kPanelPoints = 2 * kLanes<int32_t>;
-constexpr int64_t kMostStripPoints = 512;
+constexpr int64_t kMaxStripPoints = 512;
 
 struct StripScores {
-  std::array<std::array<int32_t, kMostStripPoints>, kStripQueries> all;
+  std::array<std::array<int32_t, kMaxStripPoints>, kStripQueries> all;
   std::array<Ints, kStripQueries> least;  // Lane by lane.
 };
 

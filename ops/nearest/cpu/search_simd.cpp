@@ -1,8 +1,8 @@
 #include <optional>
 
-#include "direct.h"
-#include "filter.h"
-#include "plan.h"
+#include "ops/nearest/cpu/direct.h"
+#include "ops/nearest/cpu/filter.h"
+#include "ops/nearest/cpu/plan.h"
 
 namespace backreel::detail::cpu {
 

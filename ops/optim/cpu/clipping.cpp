@@ -1,11 +1,11 @@
-#include "clipping_kernel.h"
-#include "cpu/parallel.h"
-#include "cpu/vectorised.h"
-#include "lanes.h"
+#include "core/cpu/parallel.h"
+#include "core/cpu/vectorised.h"
+#include "ops/common/cpu/lanes.h"
+#include "ops/optim/clipping_params.h"
 
 namespace backreel::detail {
 
-void SumSquaresKernel::run(Cpu /*cpu*/) const {
+void SumSquaresParams::run(Cpu /*cpu*/) const {
   cpu::parallel_for_each(pieces, kListPiece, [this](int64_t piece) {
     const ListedGradient& grad = entry_of(piece);
     const Range range = elements_of(grad, piece);
@@ -25,7 +25,7 @@ void SumSquaresKernel::run(Cpu /*cpu*/) const {
   });
 }
 
-void ClipKernel::run(Cpu /*cpu*/) const {
+void ClipParams::run(Cpu /*cpu*/) const {
   *norm = total->norm();
   const double scale = factor();
   if (scale == 1) return;

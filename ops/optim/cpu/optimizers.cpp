@@ -2,9 +2,9 @@
 #include <span>
 #include <utility>
 
-#include "cpu/parallel.h"
-#include "cpu/vectorised.h"
-#include "optimizer_kernel.h"
+#include "core/cpu/parallel.h"
+#include "core/cpu/vectorised.h"
+#include "ops/optim/optimizer_params.h"
 
 namespace backreel::detail {
 namespace {
@@ -43,7 +43,7 @@ bool takes_range(const Update<Rule>& update, Range range) {
 }  // namespace
 
 template <class Rule>
-void CheckUpdatesKernel<Rule>::run(Cpu /*cpu*/) const {
+void CheckUpdatesParams<Rule>::run(Cpu /*cpu*/) const {
   for (Update<Rule>& update : std::span(this->entries, this->count)) update.rule.start(*update.steps + 1);
   cpu::parallel_for_each(this->pieces, kListPiece / 4, [this](int64_t piece) {
     const Update<Rule>& update = this->entry_of(piece);
@@ -62,7 +62,7 @@ void CheckUpdatesKernel<Rule>::run(Cpu /*cpu*/) const {
 }
 
 template <class Rule>
-void UpdateKernel<Rule>::run(Cpu /*cpu*/) const {
+void UpdateParams<Rule>::run(Cpu /*cpu*/) const {
   cpu::parallel_for_each(this->pieces, kListPiece, [this](int64_t piece) {
     const Update<Rule>& update = this->entry_of(piece);
     const Range range = this->elements_of(update, piece);
@@ -80,9 +80,9 @@ void UpdateKernel<Rule>::run(Cpu /*cpu*/) const {
   });
 }
 
-template void CheckUpdatesKernel<SgdRule>::run(Cpu) const;
-template void CheckUpdatesKernel<AdamWRule>::run(Cpu) const;
-template void UpdateKernel<SgdRule>::run(Cpu) const;
-template void UpdateKernel<AdamWRule>::run(Cpu) const;
+template void CheckUpdatesParams<SgdRule>::run(Cpu) const;
+template void CheckUpdatesParams<AdamWRule>::run(Cpu) const;
+template void UpdateParams<SgdRule>::run(Cpu) const;
+template void UpdateParams<AdamWRule>::run(Cpu) const;
 
 }  // namespace backreel::detail

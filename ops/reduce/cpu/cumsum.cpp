@@ -1,12 +1,12 @@
 #include <array>
 
-#include "cpu/parallel.h"
-#include "cumsum_kernel.h"
+#include "core/cpu/parallel.h"
+#include "ops/reduce/cumsum_params.h"
 
 namespace backreel::detail {
 
 // A task takes a strip of columns through all positions, so it reads whole cache lines.
-void CumsumKernel::run(Cpu /*cpu*/) const {
+void CumsumParams::run(Cpu /*cpu*/) const {
   constexpr int64_t kStrip = 64;
   const int64_t strips = divide_up(inner, kStrip);
   visit([&]<class T>() {

@@ -3,19 +3,19 @@
 #include <span>
 #include <vector>
 
-#include "cpu/parallel.h"
-#include "cpu/vectorised.h"
-#include "lanes.h"
-#include "range.h"
-#include "reduce_kernel.h"
+#include "core/cpu/parallel.h"
+#include "core/cpu/vectorised.h"
+#include "ops/common/cpu/lanes.h"
+#include "ops/common/range.h"
+#include "ops/common/reduce_params.h"
 
 namespace backreel::detail {
 namespace {
 
 // A task reduces one stretch of the axis for a strip of adjacent outputs.
 constexpr int64_t kStrip = 512;
-constexpr int64_t kLeastStretch = 64;
-constexpr int64_t kMostPartials = 1 << 18;
+constexpr int64_t kMinStretch = 64;
+constexpr int64_t kMaxPartials = 1 << 18;
 
 // These two reduce `count` adjacent elements, the first of which is at `position` along the axis.
 template <class T>
@@ -132,9 +132,9 @@ void reduce(const Reducer& reducer, int64_t outer, int64_t length, int64_t inner
   const int64_t outputs = outer * inner;
   if (outputs == 0) return;
   const int64_t strip = std::min(inner, kStrip);
-  const int64_t most_stretches = std::max<int64_t>(kMostPartials / outputs, 1);
+  const int64_t most_stretches = std::max<int64_t>(kMaxPartials / outputs, 1);
   const int64_t stretch_length =
-      std::max({kLeastStretch, cpu::grain_for(strip), divide_up(length, most_stretches)});
+      std::max({kMinStretch, cpu::grain_for(strip), divide_up(length, most_stretches)});
   const int64_t stretches = std::max<int64_t>(divide_up(length, stretch_length), 1);
   const int64_t strips = divide_up(inner, kStrip);
   std::vector<State> partials(stretches > 1 ? outputs * stretches : 0);
@@ -159,11 +159,11 @@ void reduce(const Reducer& reducer, int64_t outer, int64_t length, int64_t inner
 }  // namespace
 
 template <class Family>
-void ReduceKernel<Family>::run(Cpu /*cpu*/) const {
+void ReduceParams<Family>::run(Cpu /*cpu*/) const {
   family.visit([this](const auto& reducer) { reduce(reducer, outer, length, inner); });
 }
 
-template void ReduceKernel<Sum>::run(Cpu) const;
-template void ReduceKernel<ArgExtreme>::run(Cpu) const;
+template void ReduceParams<Sum>::run(Cpu) const;
+template void ReduceParams<ArgExtreme>::run(Cpu) const;
 
 }  // namespace backreel::detail

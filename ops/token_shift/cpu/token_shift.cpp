@@ -1,12 +1,14 @@
 #include <algorithm>
 #include <functional>
 
-#include "convert.h"
-#include "cpu/lookahead.h"
-#include "cpu/parallel.h"
-#include "cpu/vectorised.h"
-#include "token_shift_kernel.h"
-#include "visit_dtype.h"
+#include "core/cpu/lookahead.h"
+#include "core/cpu/parallel.h"
+#include "core/cpu/vectorised.h"
+#include "core/kernels/convert.h"
+#include "core/kernels/visit_dtype.h"
+#include "ops/common/cpu/rows.h"
+#include "ops/token_shift/token_mix_params.h"
+#include "ops/token_shift/token_shift_params.h"
 
 namespace backreel::detail {
 namespace {
@@ -14,16 +16,16 @@ namespace {
 template <class T>
 class Shifter {
  public:
-  explicit Shifter(const TokenShiftKernel& kernel) : kernel_(kernel), width_(kernel.width) {}
+  explicit Shifter(const TokenShiftParams& params) : params_(params), width_(params.width) {}
 
   void shift_token(int64_t token) const {
-    const int64_t sequence = kernel_.sequences.sequence_of(token);
-    const Range range = kernel_.sequences.range(sequence);
-    const int64_t neighbour = kernel_.reversed ? token + 1 : token - 1;
+    const int64_t sequence = params_.sequences.sequence_of(token);
+    const Range range = params_.sequences.range(sequence);
+    const int64_t neighbour = params_.reversed ? token + 1 : token - 1;
     const T* before =
         neighbour >= range.begin && neighbour < range.end ? token_row(neighbour) : carried(sequence);
     const T* current = token_row(token);
-    T* out = static_cast<T*>(kernel_.out) + (token * width_);
+    T* out = static_cast<T*>(params_.out) + (token * width_);
     if (before == nullptr) {
       BACKREEL_INDEPENDENT_ITERATIONS
       for (int64_t i = 0; i < width_; ++i) out[i] = convert<T>(0 - widen(current[i]));
@@ -33,10 +35,10 @@ class Shifter {
   }
 
   void carry_sequence(int64_t sequence) const {
-    const Range range = kernel_.sequences.range(sequence);
+    const Range range = params_.sequences.range(sequence);
     const T* last =
-        range.size() > 0 ? token_row(kernel_.reversed ? range.begin : range.end - 1) : carried(sequence);
-    T* out = static_cast<T*>(kernel_.carry_out) + (sequence * width_);
+        range.size() > 0 ? token_row(params_.reversed ? range.begin : range.end - 1) : carried(sequence);
+    T* out = static_cast<T*>(params_.carry_out) + (sequence * width_);
     last == nullptr ? std::fill_n(out, width_, T{}) : std::copy_n(last, width_, out);
   }
 
@@ -63,21 +65,21 @@ class Shifter {
     subtract_range(first, width_ - first);
   }
 
-  const T* token_row(int64_t token) const { return static_cast<const T*>(kernel_.in) + (token * width_); }
+  const T* token_row(int64_t token) const { return static_cast<const T*>(params_.in) + (token * width_); }
 
   // Null for zeros.
   const T* carried(int64_t sequence) const {
-    return kernel_.carry_in == nullptr ? nullptr
-                                       : static_cast<const T*>(kernel_.carry_in) + (sequence * width_);
+    return params_.carry_in == nullptr ? nullptr
+                                       : static_cast<const T*>(params_.carry_in) + (sequence * width_);
   }
 
-  const TokenShiftKernel& kernel_;
+  const TokenShiftParams& params_;
   int64_t width_;
 };
 
 }  // namespace
 
-void TokenShiftKernel::run(Cpu /*cpu*/) const {
+void TokenShiftParams::run(Cpu /*cpu*/) const {
   if (width == 0) return;
   visit_float(dtype, [this]<class T>() {
     const Shifter<T> shifter(*this);
@@ -93,5 +95,8 @@ void TokenShiftKernel::run(Cpu /*cpu*/) const {
     }
   });
 }
+
+template void RowParams<TokenMix>::run(Cpu) const;
+template void RowParams<TokenMixGradient>::run(Cpu) const;
 
 }  // namespace backreel::detail

@@ -2,8 +2,8 @@
 
 #include <span>
 
-#include "cpu/scratch.h"
-#include "kth.h"
+#include "core/cpu/scratch.h"
+#include "ops/topk/cpu/kth.h"
 
 BACKREEL_VECTOR_CODE_BEGIN
 namespace backreel::detail::cpu::BACKREEL_LEVEL {
@@ -33,8 +33,8 @@ struct Candidates {
 
   // The positions, best first. The arrays need room for twice the count, and are left out of order.
   const Key* sorted_positions() {
-    constexpr int64_t kMostRanked = 32 * kLanes<Key>;
-    return count <= kMostRanked ? sort_by_ranks() : sort_by_digits();
+    constexpr int64_t kMaxRanked = 32 * kLanes<Key>;
+    return count <= kMaxRanked ? sort_by_ranks() : sort_by_digits();
   }
 
  private:

@@ -1,13 +1,13 @@
-#include "cpu/parallel.h"
-#include "cpu/tasks.h"
-#include "kernel_choice.h"
-#include "topk/selection.h"
+#include "core/cpu/parallel.h"
+#include "core/cpu/tasks.h"
+#include "ops/common/kernel_override.h"
+#include "ops/topk/cpu/selection.h"
 
 namespace backreel::detail {
 
-void TopKKernel::run(Cpu /*cpu*/) const {
+void TopKParams::run(Cpu /*cpu*/) const {
   constexpr int64_t kElementsARowCosts = 128;
-  const bool filters = may_take_tuned_kernel() && std::min(k, length) <= cpu::kMostFilteredK;
+  const bool filters = may_take_tuned_kernel() && std::min(k, length) <= cpu::kMaxFilteredK;
   int64_t grain = cpu::grain_for(length + kElementsARowCosts);
   // Rows that share cache lines are best read together.
   const int64_t rows_for_each_thread = rows() / cpu::available_threads();

@@ -1,10 +1,10 @@
 #include <cmath>
 
-#include "candidates.h"
-#include "cpu/lookahead.h"
-#include "row_reader.h"
-#include "selection.h"
-#include "visit_dtype.h"
+#include "core/cpu/lookahead.h"
+#include "core/kernels/visit_dtype.h"
+#include "ops/topk/cpu/candidates.h"
+#include "ops/topk/cpu/row_reader.h"
+#include "ops/topk/cpu/selection.h"
 
 BACKREEL_VECTOR_CODE_BEGIN
 namespace backreel::detail::cpu::BACKREEL_LEVEL {
@@ -15,28 +15,28 @@ namespace {
 template <class T>
 class Selector {
  public:
-  Selector(const TopKKernel& kernel, Range rows)
-      : kernel_(kernel),
-        flip_(kernel.largest ? 0 : -1),
-        most_candidates_((3 * std::min(kernel.k, kernel.length)) + kChunk),
+  Selector(const TopKParams& params, Range rows)
+      : params_(params),
+        flip_(params.largest ? 0 : -1),
+        most_candidates_((3 * std::min(params.k, params.length)) + kChunk),
         candidates_(scratch_, most_candidates_ + kChunk),
-        reader_(kernel, rows.end, scratch_) {}
+        reader_(params, rows.end, scratch_) {}
 
   // Rows must come in order.
   void select(int64_t index) {
-    const TopKKernel::Row row = kernel_.row(index);
-    const Range window = kernel_.window(row);
+    const TopKParams::Row row = params_.row(index);
+    const Range window = params_.window(row);
     reader_.start(index, row, window);
     length_ = window.size();
-    k_ = std::min(kernel_.k, length_);
+    k_ = std::min(params_.k, length_);
     const Key* positions = nullptr;
     if (k_ > 0) {
-      collect(bar_from_sample(std::clamp<int64_t>(length_ / kLeastSample, 1, kMostSkip)));
+      collect(bar_from_sample(std::clamp<int64_t>(length_ / kMinSample, 1, kMaxSkip)));
       if (candidates_.count < k_) collect(bar_from_sample(1));
       if (candidates_.count > k_) candidates_.keep_best(k_);
-      positions = kernel_.best_first ? candidates_.sorted_positions() : candidates_.positions;
+      positions = params_.best_first ? candidates_.sorted_positions() : candidates_.positions;
     }
-    const TopKKernel::Answers answers = kernel_.answers(row);
+    const TopKParams::Answers answers = params_.answers(row);
     answers.is_64_bit ? write<int64_t>(answers, window.begin, positions)
                       : write<int32_t>(answers, window.begin, positions);
   }
@@ -46,9 +46,9 @@ class Selector {
   using Key = KeyOf<T>;
   static constexpr int64_t kStep = kLanes<Key>;
   static constexpr int64_t kLine = 64 / sizeof(Key);  // Scores that are sampled together.
-  static constexpr int64_t kChunk = RowReader<T>::kMostAtOnce;
-  static constexpr int64_t kLeastSample = 2048;
-  static constexpr int64_t kMostSkip = 16;
+  static constexpr int64_t kChunk = RowReader<T>::kMaxAtOnce;
+  static constexpr int64_t kMinSample = 2048;
+  static constexpr int64_t kMaxSkip = 16;
   static constexpr Key kNoBar = kNoKey<Key> + 1;
 
   // Every `skip`th line is dealt out to groups, and the bar is one of the best groups' best. With no line
@@ -112,10 +112,10 @@ class Selector {
   }
 
   template <class Index>
-  void write(const TopKKernel::Answers& answers, int64_t first_position, const Key* positions) const {
+  void write(const TopKParams::Answers& answers, int64_t first_position, const Key* positions) const {
     Index* out = static_cast<Index*>(answers.out) + answers.first;
     const int64_t found = k_;
-    const int64_t slots = kernel_.k;
+    const int64_t slots = params_.k;
     const int64_t stride = answers.stride;
     for (int64_t slot = 0; slot < found; ++slot) {
       out[slot * stride] = static_cast<Index>(first_position + std::make_unsigned_t<Key>(positions[slot]));
@@ -123,7 +123,7 @@ class Selector {
     for (int64_t slot = found; slot < slots; ++slot) out[slot * stride] = -1;
   }
 
-  const TopKKernel& kernel_;
+  const TopKParams& params_;
   Key flip_;
   int64_t most_candidates_;
   Scratch scratch_;
@@ -140,9 +140,9 @@ BACKREEL_VECTOR_CODE_END
 
 namespace backreel::detail::cpu {
 
-void select_by_filter(ThisLevel /*level*/, const TopKKernel& kernel, Range rows) {
-  visit_float(kernel.dtype, [&]<class T>() {
-    BACKREEL_LEVEL::Selector<T> selector(kernel, rows);
+void select_by_filter(ThisLevel /*level*/, const TopKParams& params, Range rows) {
+  visit_float(params.dtype, [&]<class T>() {
+    BACKREEL_LEVEL::Selector<T> selector(params, rows);
     for (int64_t i = rows.begin; i < rows.end; ++i) selector.select(i);
   });
 }

@@ -3,7 +3,7 @@
 #include <bit>
 #include <limits>
 
-#include "cpu/simd/vectors.h"
+#include "core/cpu/simd/vectors.h"
 
 // Signed integers that are higher for better scores, and what is done to a vector of them.
 BACKREEL_VECTOR_CODE_BEGIN

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "keys.h"
+#include "ops/topk/cpu/keys.h"
 
 // The kth highest of an array of keys.
 BACKREEL_VECTOR_CODE_BEGIN
@@ -10,7 +10,7 @@ namespace backreel::detail::cpu::BACKREEL_LEVEL {
 
 // Up to here, comparing all pairs is quicker than any search, whose branches cannot be predicted.
 template <class Key>
-constexpr int64_t kMostKeysCompared = 4 * kLanes<Key>;
+constexpr int64_t kMaxKeysCompared = 4 * kLanes<Key>;
 
 // How many of the array's keys are above each lane's.
 template <class Key>
@@ -56,7 +56,7 @@ template <class Key>
   constexpr int kSampledRounds = 16;
   Key low = kNoKey<Key> + 1;
   Key high = std::numeric_limits<Key>::max() - 1;
-  for (int round = 0; count > std::max<int64_t>(kMostKeysCompared<Key>, 8); ++round) {
+  for (int round = 0; count > std::max<int64_t>(kMaxKeysCompared<Key>, 8); ++round) {
     const Key pivot = round < kSampledRounds ? likely_pivot(keys, count, k) : std::midpoint(low, high);
     const bool is_above = count_at_least<Key>(keys, count, pivot + 1) >= k;
     if (is_above) {

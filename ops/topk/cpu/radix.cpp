@@ -3,8 +3,8 @@
 #include <ranges>
 #include <utility>
 
-#include "selection.h"
-#include "visit_dtype.h"
+#include "core/kernels/visit_dtype.h"
+#include "ops/topk/cpu/selection.h"
 
 namespace backreel::detail::cpu {
 namespace {
@@ -67,7 +67,7 @@ Threshold find_threshold(const RowKeys& keys, int64_t key_bits, Range window, in
 
 // A position takes 32 bits. While it is sorted, any bits above those hold the start of its key.
 template <class Slot>
-void sort_best_first(const TopKKernel::Answers& answers, int64_t k, const RowKeys& keys) {
+void sort_best_first(const TopKParams::Answers& answers, int64_t k, const RowKeys& keys) {
   constexpr auto kKeyBits = static_cast<Slot>(~uint64_t{0} << 32U);
   const auto slot_at = [&](int64_t i) -> Slot& {
     return static_cast<Slot*>(answers.out)[answers.first + (i * answers.stride)];
@@ -81,29 +81,29 @@ void sort_best_first(const TopKKernel::Answers& answers, int64_t k, const RowKey
   for (Slot& slot : slots) slot &= ~kKeyBits;
 }
 
-void select_row(const TopKKernel& kernel, TopKKernel::Row row, const RowKeys& keys) {
-  const Range window = kernel.window(row);
-  const int64_t k = std::min(kernel.k, window.size());
-  const TopKKernel::Answers answers = kernel.answers(row);
-  Threshold threshold = find_threshold(keys, 8 * element_size(kernel.dtype), window, k);
+void select_row(const TopKParams& params, TopKParams::Row row, const RowKeys& keys) {
+  const Range window = params.window(row);
+  const int64_t k = std::min(params.k, window.size());
+  const TopKParams::Answers answers = params.answers(row);
+  Threshold threshold = find_threshold(keys, 8 * element_size(params.dtype), window, k);
   int64_t slot = 0;
   keys.for_each(window, [&](int64_t position, uint64_t key) {
     if (key > threshold.key || (key == threshold.key && threshold.ties-- > 0)) answers.set(slot++, position);
   });
-  while (slot < kernel.k) answers.set(slot++, -1);
-  if (!kernel.best_first) return;
+  while (slot < params.k) answers.set(slot++, -1);
+  if (!params.best_first) return;
   answers.is_64_bit ? sort_best_first<uint64_t>(answers, k, keys)
                     : sort_best_first<uint32_t>(answers, k, keys);
 }
 
 }  // namespace
 
-void select_by_radix(const TopKKernel& kernel, Range rows) {
-  RowKeys keys{kernel.scores, 0, kernel.inner, kernel.largest, nullptr};
-  visit_float(kernel.dtype, [&]<class T>() { keys.read = read_keys<T>; });
+void select_by_radix(const TopKParams& params, Range rows) {
+  RowKeys keys{params.scores, 0, params.inner, params.largest, nullptr};
+  visit_float(params.dtype, [&]<class T>() { keys.read = read_keys<T>; });
   for (int64_t i = rows.begin; i < rows.end; ++i) {
-    keys.first = kernel.first_score(kernel.row(i));
-    select_row(kernel, kernel.row(i), keys);
+    keys.first = params.first_score(params.row(i));
+    select_row(params, params.row(i), keys);
   }
 }
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "cpu/scratch.h"
-#include "selection.h"
+#include "core/cpu/scratch.h"
+#include "ops/topk/cpu/selection.h"
 
 namespace backreel::detail::cpu {
 
@@ -11,24 +11,24 @@ namespace backreel::detail::cpu {
 template <class T>
 class RowReader {
  public:
-  static constexpr int64_t kMostAtOnce = 1024;
+  static constexpr int64_t kMaxAtOnce = 1024;
 
-  RowReader(const TopKKernel& kernel, int64_t end_row, Scratch& scratch)
-      : kernel_(kernel),
+  RowReader(const TopKParams& params, int64_t end_row, Scratch& scratch)
+      : params_(params),
         end_row_(end_row),
-        copies_(kernel.inner > 1 ? scratch.take<T>(kMostCopied) : nullptr) {}
+        copies_(params.inner > 1 ? scratch.take<T>(kMaxCopied) : nullptr) {}
 
   // Rows must come in order.
-  void start(int64_t index, TopKKernel::Row row, Range window) {
+  void start(int64_t index, TopKParams::Row row, Range window) {
     scores_ =
-        static_cast<const T*>(kernel_.scores) + kernel_.first_score(row) + (window.begin * kernel_.inner);
-    step_ = kernel_.inner;
+        static_cast<const T*>(params_.scores) + params_.first_score(row) + (window.begin * params_.inner);
+    step_ = params_.inner;
     // A line further apart, the copies do not compete for the same sets of the cache.
     const int64_t spacing = window.size() + (64 / sizeof(T));
-    if (step_ == 1 || spacing > kMostCopied) return;
+    if (step_ == 1 || spacing > kMaxCopied) return;
     if (index >= copied_.end) {
       const int64_t rows =
-          std::min({kBundledRows, kMostCopied / spacing, step_ - row.group, end_row_ - index});
+          std::min({kBundledRows, kMaxCopied / spacing, step_ - row.group, end_row_ - index});
       copy_apart(rows, window.size(), spacing);
       copied_ = {index, index + rows};
     }
@@ -44,7 +44,7 @@ class RowReader {
   }
 
  private:
-  static constexpr int64_t kMostCopied = 1 << 18;
+  static constexpr int64_t kMaxCopied = 1 << 18;
 
   [[gnu::noinline]] void copy_apart(int64_t rows, int64_t length, int64_t spacing) {
     const T* from = scores_;
@@ -54,7 +54,7 @@ class RowReader {
     }
   }
 
-  const TopKKernel& kernel_;
+  const TopKParams& params_;
   int64_t end_row_;
   T* copies_;
   Range copied_{0, 0};  // Rows of one query, which share a window.

@@ -1,7 +1,7 @@
 // Right answers must pass and wrong ones fail, however large or small the data.
 #include <cmath>
 
-#include "testing.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

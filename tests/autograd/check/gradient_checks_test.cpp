@@ -1,5 +1,5 @@
 // Each checker must pass a right op and fail a planted fault.
-#include "testing.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

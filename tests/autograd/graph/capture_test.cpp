@@ -2,7 +2,7 @@
 #include <future>
 #include <optional>
 
-#include "testing.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

@@ -1,4 +1,4 @@
-#include "fork.h"
+#include "core/util/fork.h"
 
 #include <sys/wait.h>
 #include <unistd.h>
@@ -7,7 +7,7 @@
 #include <latch>
 #include <thread>
 
-#include "testing.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

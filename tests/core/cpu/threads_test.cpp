@@ -7,10 +7,10 @@
 #include <set>
 #include <thread>
 
-#include "cpu/parallel.h"
-#include "cpu/scratch.h"
-#include "cpu/tasks.h"
-#include "cpu_testing.h"
+#include "core/cpu/parallel.h"
+#include "core/cpu/scratch.h"
+#include "core/cpu/tasks.h"
+#include "tests/support/cpu_testing.h"
 
 namespace backreel::testing {
 namespace {
@@ -150,9 +150,9 @@ CPU_TEST("threads: a forked process goes on without them") {
 CPU_TEST("scratch: a thread's scopes share one limit, and give back what they took") {
   for (int round = 0; round < 2; ++round) {
     Scratch outer;
-    outer.take<char>(Scratch::kMostBytes / 2)[0] = 1;
+    outer.take<char>(Scratch::kMaxBytes / 2)[0] = 1;
     Scratch inner;
-    inner.take<char>(Scratch::kMostBytes / 2)[(Scratch::kMostBytes / 2) - 1] = 1;
+    inner.take<char>(Scratch::kMaxBytes / 2)[(Scratch::kMaxBytes / 2) - 1] = 1;
     EXPECT_ERROR(inner.take<char>(1), "bytes of scratch");
   }
 }

@@ -8,10 +8,10 @@
 #include <set>
 #include <thread>
 
-#include "files/output_file.h"
-#include "override.h"
-#include "test_files.h"
-#include "testing.h"
+#include "core/files/output_file.h"
+#include "core/util/override.h"
+#include "tests/support/test_files.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

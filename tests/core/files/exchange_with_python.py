@@ -23,7 +23,7 @@ except ImportError as error:
 
 COPY_TENSORS, CHECK = (Path(argument).resolve() for argument in sys.argv[1:])
 HERE = Path(__file__).resolve().parent
-MANUAL = HERE.parents[1] / "docs" / "backreel-check.md"
+MANUAL = HERE.parents[2] / "docs" / "guide" / "backreel-check.md"
 SHAPES = [(), (0,), (7,), (3, 0, 2), (2, 3, 50)]
 SHARED_DTYPES = ["?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8"]
 NARROW_FLOATS = [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]

@@ -1,6 +1,6 @@
-#include "foreign_locale.h"
-#include "test_files.h"
-#include "testing.h"
+#include "tests/support/foreign_locale.h"
+#include "tests/support/test_files.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

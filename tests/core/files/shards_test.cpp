@@ -1,5 +1,5 @@
-#include "test_files.h"
-#include "testing.h"
+#include "tests/support/test_files.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <thread>
 
-#include "testing.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

@@ -4,10 +4,10 @@
 #include <thread>
 #include <utility>
 
-#include "allocator.h"
-#include "memory_debug.h"
-#include "storage_observer.h"
-#include "testing.h"
+#include "core/runtime/allocator.h"
+#include "core/tensor/storage_observer.h"
+#include "tests/support/memory_debug.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

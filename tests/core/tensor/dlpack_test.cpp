@@ -4,7 +4,7 @@
 #include <cuda_runtime_api.h>
 #endif
 
-#include "testing.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

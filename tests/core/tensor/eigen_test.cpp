@@ -1,6 +1,6 @@
 #include <backreel/eigen.h>
 
-#include "testing.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

@@ -2,7 +2,7 @@
 #include <backreel/dlpack.h>
 #include <backreel/eigen.h>
 
-#include "testing.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

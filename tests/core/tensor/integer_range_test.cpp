@@ -1,7 +1,7 @@
 #include <cmath>
 #include <limits>
 
-#include "testing.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

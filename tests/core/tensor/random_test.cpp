@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include "philox.h"
-#include "testing.h"
+#include "core/kernels/philox.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

@@ -1,10 +1,11 @@
-#include "gmm/choice.h"
-#include "testing.h"
+#include "cuda/gemm/choice.h"
+
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {
 
-using detail::GmmKernel;
+using detail::GmmParams;
 using detail::KernelChoice;
 
 constexpr int kHopper = 90;
@@ -13,8 +14,8 @@ constexpr int kHopper = 90;
 alignas(16) std::array<std::byte, 32> memory;
 
 // The sizes are null, so reading one would crash.
-GmmKernel aligned_product(DType dtype, GmmKernel::Split split = GmmKernel::Split::rows) {
-  GmmKernel product{};
+GmmParams aligned_product(DType dtype, GmmParams::Split split = GmmParams::Split::rows) {
+  GmmParams product{};
   product.split = split;
   product.dtype = product.out_dtype = dtype;
   product.groups.count = 3;
@@ -23,21 +24,21 @@ GmmKernel aligned_product(DType dtype, GmmKernel::Split split = GmmKernel::Split
   product.b = {.data = memory.data(), .batch_stride = 960, .leading_stride = 40, .column_major = false};
   product.out = memory.data();
   product.n = 40;
-  (split == GmmKernel::Split::rows ? product.k : product.m) = 24;
+  (split == GmmParams::Split::rows ? product.k : product.m) = 24;
   return product;
 }
 
-std::string_view choice(const GmmKernel& product, int compute_capability = kHopper,
+std::string_view choice(const GmmParams& product, int compute_capability = kHopper,
                         KernelChoice forced = KernelChoice::automatic) {
   return name_of(detail::gpu::choose_gmm(product, compute_capability, forced));
 }
 
 CPU_TEST("gmm's choice: Hopper takes what its tensor cores may multiply") {
-  for (const auto split : {GmmKernel::Split::rows, GmmKernel::Split::depth}) {
+  for (const auto split : {GmmParams::Split::rows, GmmParams::Split::depth}) {
     CHECK(choice(aligned_product(bf16, split)) == "hopper");
     CHECK(choice(aligned_product(f16, split)) == "hopper");
     CHECK(choice(aligned_product(f64, split)) == "plain");
-    GmmKernel product = aligned_product(f32, split);
+    GmmParams product = aligned_product(f32, split);
     CHECK(choice(product) == "portable");
     product.allow_tf32 = true;
     CHECK(choice(product) == "hopper");
@@ -52,22 +53,22 @@ CPU_TEST("gmm's choice: older and newer GPUs take the portable kernel") {
 }
 
 CPU_TEST("gmm's choice: what a tensor map cannot describe takes the portable kernel") {
-  const auto choice_after = [](auto change, GmmKernel::Split split = GmmKernel::Split::rows) {
-    GmmKernel product = aligned_product(bf16, split);
+  const auto choice_after = [](auto change, GmmParams::Split split = GmmParams::Split::rows) {
+    GmmParams product = aligned_product(bf16, split);
     change(product);
     return choice(product, kHopper, KernelChoice::tuned);
   };
-  CHECK(choice_after([](GmmKernel& p) { p.a.data = &memory[16]; }) == "hopper");
-  CHECK(choice_after([](GmmKernel& p) { p.a.data = &memory[8]; }) == "portable");
-  CHECK(choice_after([](GmmKernel& p) { p.b.data = &memory[2]; }) == "portable");
-  CHECK(choice_after([](GmmKernel& p) { p.a.leading_stride = 28; }) == "portable");
-  CHECK(choice_after([](GmmKernel& p) { p.b.batch_stride = 964; }) == "portable");
-  CHECK(choice_after([](GmmKernel& p) { p.b.batch_stride = int64_t{1} << 40; }) == "portable");
-  CHECK(choice_after([](GmmKernel& p) { p.n = 39; }) == "portable");
-  CHECK(choice_after([](GmmKernel& p) { p.k = 0; }) == "portable");
-  CHECK(choice_after([](GmmKernel& p) { p.groups.rows = 0; }) == "portable");
-  CHECK(choice_after([](GmmKernel& p) { p.groups.rows = int64_t{1} << 31; }) == "portable");
-  CHECK(choice_after([](GmmKernel& p) { p.groups.count = 1 << 27; }, GmmKernel::Split::depth) == "portable");
+  CHECK(choice_after([](GmmParams& p) { p.a.data = &memory[16]; }) == "hopper");
+  CHECK(choice_after([](GmmParams& p) { p.a.data = &memory[8]; }) == "portable");
+  CHECK(choice_after([](GmmParams& p) { p.b.data = &memory[2]; }) == "portable");
+  CHECK(choice_after([](GmmParams& p) { p.a.leading_stride = 28; }) == "portable");
+  CHECK(choice_after([](GmmParams& p) { p.b.batch_stride = 964; }) == "portable");
+  CHECK(choice_after([](GmmParams& p) { p.b.batch_stride = int64_t{1} << 40; }) == "portable");
+  CHECK(choice_after([](GmmParams& p) { p.n = 39; }) == "portable");
+  CHECK(choice_after([](GmmParams& p) { p.k = 0; }) == "portable");
+  CHECK(choice_after([](GmmParams& p) { p.groups.rows = 0; }) == "portable");
+  CHECK(choice_after([](GmmParams& p) { p.groups.rows = int64_t{1} << 31; }) == "portable");
+  CHECK(choice_after([](GmmParams& p) { p.groups.count = 1 << 27; }, GmmParams::Split::depth) == "portable");
 }
 
 CPU_TEST("gmm's choice: a test can force each kernel") {

@@ -1,14 +1,15 @@
+#include "cuda/gemm/sm90/schedule.h"
+
 #include <numeric>
 
-#include "gmm/hopper_schedule.h"
-#include "testing.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {
 
 using namespace detail::gpu::hopper;
-using detail::GmmKernel;
-using Split = GmmKernel::Split;
+using detail::GmmParams;
+using Split = GmmParams::Split;
 
 constexpr int kClustersOfH100 = 66;
 
@@ -23,10 +24,10 @@ struct Backward {
 
   // In the order in which the kernel draws them.
   std::vector<Tile> tiles() const {
-    GmmKernel da{};
+    GmmParams da{};
     da.groups.count = std::ssize(sizes);
     da.groups.rows = rows();
-    GmmKernel db = da;
+    GmmParams db = da;
     da.n = db.m = k;
     da.k = db.n = n;
     const Schedule schedule({.by_rows = wants_da ? &da : nullptr, .by_depth = wants_db ? &db : nullptr},
@@ -83,7 +84,7 @@ CPU_TEST("Hopper schedule: tiles cover each output once, from their own group") 
                             .clusters = any_of(std::array{1, 8, kClustersOfH100})};
     const std::vector<Tile> tiles = backward.tiles();
     CHECK(std::ranges::all_of(tiles, [&](const Tile& tile) {
-      return tile.rows > 0 && tile.rows <= kMostTileRows && reads_its_own_group(tile, backward);
+      return tile.rows > 0 && tile.rows <= kMaxTileRows && reads_its_own_group(tile, backward);
     }));
     expect_each_written(backward.wants_da ? 1 : 0, tiles, Split::rows, rows, backward.k);
     expect_each_written(backward.wants_db ? 1 : 0, tiles, Split::depth,

@@ -1,6 +1,7 @@
-#include "gpus.h"
-#include "nearest/plan.h"
-#include "testing.h"
+#include "cuda/nearest/plan.h"
+
+#include "tests/cuda/runtime/gpus.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {
@@ -8,21 +9,21 @@ namespace {
 using namespace detail::gpu;
 using namespace detail::gpu::search;
 using detail::KernelChoice;
-using detail::NearestKernel;
+using detail::NearestParams;
 using enum NearestChoice;
 
 // Its pointers are null, so reading a point or an id would crash.
-NearestKernel search(int64_t queries, int64_t points, int64_t features, DType dtype = f32) {
-  NearestKernel kernel{};
-  kernel.dtype = dtype;
-  kernel.features = features;
-  kernel.batch_x.rows = queries;
-  kernel.batch_y.rows = points;
-  return kernel;
+NearestParams search(int64_t queries, int64_t points, int64_t features, DType dtype = f32) {
+  NearestParams params{};
+  params.dtype = dtype;
+  params.features = features;
+  params.batch_x.rows = queries;
+  params.batch_y.rows = points;
+  return params;
 }
 
-NearestChoice choice_for(const NearestKernel& kernel, const GpuTraits& gpu = kH100) {
-  return choose_nearest(kernel, gpu, KernelChoice::automatic);
+NearestChoice choice_for(const NearestParams& params, const GpuTraits& gpu = kH100) {
+  return choose_nearest(params, gpu, KernelChoice::automatic);
 }
 
 CPU_TEST("nearest plan: small problems are direct, and large ones filtered") {
@@ -49,20 +50,20 @@ CPU_TEST("nearest plan: a card with little f64 filters searches that an H100 tak
 }
 
 CPU_TEST("nearest plan: batch ids halve the work that is expected") {
-  NearestKernel kernel = search(3000, 3000, 8);
-  CHECK(choice_for(kernel) == hopper_filter);
+  NearestParams params = search(3000, 3000, 8);
+  CHECK(choice_for(params) == hopper_filter);
   const int64_t id = 0;
-  kernel.batch_y.ids.data = &id;
-  CHECK(choice_for(kernel) == tiled);
+  params.batch_y.ids.data = &id;
+  CHECK(choice_for(params) == tiled);
 }
 
 CPU_TEST("nearest plan: what the filter cannot or must not take is direct") {
-  NearestKernel asked = search(8000, 8000, 64);
+  NearestParams asked = search(8000, 8000, 64);
   asked.direct = true;
-  for (const NearestKernel& kernel :
+  for (const NearestParams& params :
        {asked, search(8000, 8000, 64, f64), search(1000, int64_t{1} << 31, 1), search(1000, 1000, 1 << 20)}) {
-    CHECK(choice_for(kernel) == tiled);
-    CHECK(choose_nearest(kernel, kH100, KernelChoice::tuned) == tiled);
+    CHECK(choice_for(params) == tiled);
+    CHECK(choose_nearest(params, kH100, KernelChoice::tuned) == tiled);
   }
 }
 
@@ -74,12 +75,12 @@ CPU_TEST("nearest plan: a test can force each kernel on a small case") {
 
 CPU_TEST("nearest plan: the ring fits every GPU at every depth") {
   for (const GpuTraits& gpu : {kH100, kA100, kL4}) {
-    for (int i = 0; i < 200 * kMostQueryTiles; ++i) {
-      const int slices = 1 + (i / kMostQueryTiles);
-      const RingShape ring = shape_ring(1 + (i % kMostQueryTiles), slices, gpu.shared_bytes_per_block);
+    for (int i = 0; i < 200 * kMaxQueryTiles; ++i) {
+      const int slices = 1 + (i / kMaxQueryTiles);
+      const RingShape ring = shape_ring(1 + (i % kMaxQueryTiles), slices, gpu.shared_bytes_per_block);
       INFO(slices, " slices on sm_", gpu.compute_capability);
       CHECK(ring.shared_bytes() <= gpu.shared_bytes_per_block);
-      CHECK((ring.stages >= 4 && ring.stages <= RingShape::kMostStages));
+      CHECK((ring.stages >= 4 && ring.stages <= RingShape::kMaxStages));
       CHECK((ring.stage_slices >= 1 && ring.stage_slices <= slices));
       CHECK((ring.kept_slices == 0 || ring.kept_slices == slices));
     }
@@ -87,16 +88,16 @@ CPU_TEST("nearest plan: the ring fits every GPU at every depth") {
 }
 
 CPU_TEST("nearest plan: points are split only to fill the GPU") {
-  CHECK(plan_filter(132 * int64_t{kMostBlockQueries}, 100'000, 5, kH100).pieces == 1);
-  CHECK(plan_filter(33 * int64_t{kMostBlockQueries}, 100'000, 5, kH100).pieces == 4);
+  CHECK(plan_filter(132 * int64_t{kMaxBlockQueries}, 100'000, 5, kH100).pieces == 1);
+  CHECK(plan_filter(33 * int64_t{kMaxBlockQueries}, 100'000, 5, kH100).pieces == 4);
   CHECK(plan_filter(16, 10'000'000, 5, kH100).pieces == 132);
   CHECK(plan_filter(16, 2 * int64_t{kPackedTileRows}, 5, kH100).pieces == 2);
 }
 
 CPU_TEST(
     "nearest plan: and so that queries which are read again stay in the cache, where the points are many") {
-  CHECK(plan_filter(132 * int64_t{kMostBlockQueries}, 100'000, 64, kH100).pieces > 2);
-  CHECK(plan_filter(132 * int64_t{kMostBlockQueries}, 256, 64, kH100).pieces == 1);
+  CHECK(plan_filter(132 * int64_t{kMaxBlockQueries}, 100'000, 64, kH100).pieces > 2);
+  CHECK(plan_filter(132 * int64_t{kMaxBlockQueries}, 256, 64, kH100).pieces == 1);
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
-#include "reduce_plan.h"
+#include "cuda/reduce/plan.h"
 
-#include "testing.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

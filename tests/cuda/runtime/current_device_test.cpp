@@ -7,9 +7,9 @@
 #include <array>
 #include <thread>
 
-#include "device_guard.h"
-#include "driver.h"
-#include "testing.h"
+#include "core/runtime/device_guard.h"
+#include "cuda/runtime/driver.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

@@ -1,6 +1,6 @@
-#include "gpu_code.h"
+#include "cuda/runtime/gpu_code.h"
 
-#include "testing.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

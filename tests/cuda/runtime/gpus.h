@@ -1,6 +1,6 @@
 #pragma once
 
-#include "gpu_traits.h"
+#include "cuda/runtime/gpu_traits.h"
 
 namespace backreel::testing {
 

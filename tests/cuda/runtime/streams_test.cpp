@@ -4,8 +4,8 @@
 
 #include <thread>
 
-#include "own_kernels.h"
-#include "testing.h"
+#include "core/runtime/own_kernels.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

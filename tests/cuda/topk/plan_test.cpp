@@ -1,6 +1,7 @@
-#include "gpus.h"
-#include "testing.h"
-#include "topk/plan.h"
+#include "cuda/topk/plan.h"
+
+#include "tests/cuda/runtime/gpus.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {
@@ -8,22 +9,23 @@ namespace {
 using namespace detail::gpu;
 using namespace detail::gpu::selection;
 using detail::KernelChoice;
-using detail::TopKKernel;
+using detail::KernelOverride;
+using detail::TopKParams;
 using enum TopKChoice;
 
 // Its pointers are null, so reading a score or a window would crash.
-TopKKernel search(int64_t queries, int64_t length, int64_t k, int64_t groups = 1, DType dtype = f32) {
-  TopKKernel kernel{};
-  kernel.dtype = dtype;
-  kernel.outer = queries;
-  kernel.length = length;
-  kernel.inner = groups;
-  kernel.k = k;
-  return kernel;
+TopKParams search(int64_t queries, int64_t length, int64_t k, int64_t groups = 1, DType dtype = f32) {
+  TopKParams params{};
+  params.dtype = dtype;
+  params.outer = queries;
+  params.length = length;
+  params.inner = groups;
+  params.k = k;
+  return params;
 }
 
-TopKPlan plan_of(const TopKKernel& kernel, const TopKForcing& forcing = {}, const GpuTraits& gpu = kH100) {
-  return plan_topk(kernel, gpu, KernelChoice::automatic, forcing);
+TopKPlan plan_of(const TopKParams& params, const KernelOverride& forced = {}, const GpuTraits& gpu = kH100) {
+  return plan_topk(params, gpu, forced);
 }
 
 CPU_TEST("top-k's plan: each regime has its kernel") {
@@ -32,7 +34,7 @@ CPU_TEST("top-k's plan: each regime has its kernel") {
   CHECK(plan_of(search(5000, 4097, 8)).choice == long_rows);
   CHECK(plan_of(search(32768, 131072, 2048, 1, bf16)).choice == long_rows);
   CHECK(plan_of(search(64, 131072, 2048)).choice == split_rows);
-  CHECK(plan_of(search(1, int64_t{1} << 31, 2)).long_rows.pieces == LongRowsPlan::kMostPieces);
+  CHECK(plan_of(search(1, int64_t{1} << 31, 2)).long_rows.pieces == LongRowsPlan::kMaxPieces);
   CHECK(plan_of(search(8192, 65536, 1024, 4)).long_rows.width == 4);
 }
 
@@ -42,22 +44,23 @@ CPU_TEST("top-k's plan: the plain kernel takes what the others cannot") {
   CHECK(plan_of(search(1000, 65536, 14000)).choice == plain);
   CHECK(plan_of(search(1000, 23000, 23000)).choice == long_rows);
   CHECK(plan_of(search(2, 1'000'000, 500'000)).choice == split_plain);
-  CHECK(plan_of(search(1, TopKKernel::kMaxLength, 2)).choice == split_plain);
+  CHECK(plan_of(search(1, TopKParams::kMaxLength, 2)).choice == split_plain);
 }
 
 CPU_TEST("top-k's plan: a test can force each kernel") {
-  const TopKKernel small = search(3, 100, 5, 2);
-  for (const TopKChoice choice : {short_rows, long_rows, split_rows, plain, split_plain}) {
-    CHECK(plan_of(small, {choice}).choice == choice);
-  }
-  CHECK(plan_of(search(1, 1'000'000, 5), {long_rows}).choice == long_rows);
-  CHECK(plan_of(search(1, 1'000'000, 5), {plain}).choice == plain);
-  CHECK(plan_of(small, {long_rows}).long_rows.threads == 256);
-  CHECK(plan_of(search(1, 9001, 300), {long_rows}).long_rows.threads == 128);
-  CHECK(plan_of(search(1, 33001, 500), {long_rows}).long_rows.threads == 256);
-  CHECK(plan_of(search(1, 33001, 500), {split_rows}).long_rows.threads == 512);
-  CHECK(plan_of(small, {long_rows, true}).long_rows.misleading_sample);
-  CHECK(plan_topk(small, kH100, KernelChoice::plain, {}).choice == plain);
+  const TopKParams small = search(3, 100, 5, 2);
+  CHECK(plan_of(small).choice == short_rows);
+  CHECK(plan_of(small, {.split = false}).choice == long_rows);
+  CHECK(plan_of(small, {.split = true}).choice == split_rows);
+  CHECK(plan_of(small, {.choice = KernelChoice::plain}).choice == plain);
+  CHECK(plan_of(small, {.choice = KernelChoice::plain, .split = true}).choice == split_plain);
+  CHECK(plan_of(search(1, 1'000'000, 5), {.split = false}).choice == long_rows);
+  CHECK(plan_of(search(1, 1'000'000, 5), {.choice = KernelChoice::plain}).choice == plain);
+  CHECK(plan_of(small, {.split = false}).long_rows.threads == 256);
+  CHECK(plan_of(search(1, 9001, 300), {.split = false}).long_rows.threads == 128);
+  CHECK(plan_of(search(1, 33001, 500), {.split = false}).long_rows.threads == 256);
+  CHECK(plan_of(search(1, 33001, 500), {.split = true}).long_rows.threads == 512);
+  CHECK(plan_of(small, {.split = false, .force_fallback = true}).long_rows.misleading_sample);
 }
 
 CPU_TEST("top-k's plan: any search fits its GPU, and 64 MB of scratch") {
@@ -66,9 +69,10 @@ CPU_TEST("top-k's plan: any search fits its GPU, and 64 MB of scratch") {
       return any_between(1, int64_t{1} << any_between(0, most_bits));
     };
     const GpuTraits gpu = any_of(std::array{kH100, kA100, kL4});
-    const TopKKernel kernel = search(any_size(16), any_size(24), any_size(16), any_size(4), any_of(kFloats));
-    const TopKPlan whole = plan_of(kernel, any_bool() ? TopKForcing{} : TopKForcing{split_rows}, gpu);
-    if (whole.choice == split_plain) CHECK(kernel.rows() * whole.plain_pieces <= 2 * gpu.multiprocessors);
+    const TopKParams params = search(any_size(16), any_size(24), any_size(16), any_size(4), any_of(kFloats));
+    const TopKPlan whole =
+        plan_of(params, any_bool() ? KernelOverride{} : KernelOverride{.split = true}, gpu);
+    if (whole.choice == split_plain) CHECK(params.rows() * whole.plain_pieces <= 2 * gpu.multiprocessors);
     if (whole.choice != long_rows && whole.choice != split_rows) return;
 
     const LongRowsPlan& plan = whole.long_rows;
@@ -78,7 +82,7 @@ CPU_TEST("top-k's plan: any search fits its GPU, and 64 MB of scratch") {
     CHECK((plan.pieces == 1 || plan.bundles <= kArrivalCounters));
     CHECK((plan.threads == 256 || plan.width == 1 || (plan.threads == 512 && plan.width == 4)));
     // Or a full buffer could never be emptied.
-    CHECK((plan.capacity > plan.most_winners || plan.capacity >= kernel.length));
+    CHECK((plan.capacity > plan.most_winners || plan.capacity >= params.length));
   });
 }
 

@@ -1,10 +1,11 @@
+#include "cuda/topk/threshold.h"
+
 #include <bit>
 #include <set>
 
-#include "testing.h"
-#include "topk/bar.h"
-#include "topk/sample.h"
-#include "topk_kernel.h"
+#include "cuda/topk/sample.h"
+#include "ops/topk/topk_params.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

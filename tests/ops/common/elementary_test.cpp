@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "testing.h"
+#include "tests/support/testing.h"
 
 // The CPU's f32 functions are the library's own. Its f64 ones, which judge them here, are the C library's.
 namespace backreel::testing {

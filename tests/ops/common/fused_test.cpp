@@ -1,7 +1,7 @@
 #include <bit>
 
-#include "rows/plan.h"
-#include "testing.h"
+#include "cuda/primitives/rows_plan.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

@@ -1,5 +1,5 @@
 // Tensors of more than 2^31 elements, where a 32-bit offset would wrap. They are sized for an 80 GB card.
-#include "testing.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "testing.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

@@ -1,4 +1,4 @@
-#include "testing.h"
+#include "tests/support/testing.h"
 
 // A newcomer's usual mistakes, each of which must say how to go on.
 namespace backreel::testing {

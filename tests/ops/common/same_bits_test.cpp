@@ -1,4 +1,4 @@
-#include "cpu_testing.h"
+#include "tests/support/cpu_testing.h"
 
 // Every case is large enough to be shared between threads, and fits no vector evenly.
 namespace backreel::testing {

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "testing.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

@@ -1,7 +1,7 @@
 #include <numeric>
 
-#include "../ops/gmm_expectations.h"
-#include "cpu_testing.h"
+#include "tests/ops/gemm/gmm_expectations.h"
+#include "tests/support/cpu_testing.h"
 
 // Cases aimed at the edges of the CPU's tiles, stretches and blocks.
 namespace backreel::testing {

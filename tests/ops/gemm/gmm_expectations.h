@@ -1,6 +1,6 @@
 #pragma once
 
-#include "testing.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 

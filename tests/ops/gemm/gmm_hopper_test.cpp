@@ -2,7 +2,7 @@
 #include <cuda_runtime_api.h>
 #endif
 
-#include "gmm_expectations.h"
+#include "tests/ops/gemm/gmm_expectations.h"
 
 // Cases aimed at the Hopper kernel. On another GPU they test the portable one.
 namespace backreel::testing {

@@ -1,4 +1,4 @@
-#include "gmm_expectations.h"
+#include "tests/ops/gemm/gmm_expectations.h"
 
 namespace backreel::testing {
 namespace {

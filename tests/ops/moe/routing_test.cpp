@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "testing.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

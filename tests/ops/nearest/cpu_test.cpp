@@ -1,6 +1,6 @@
-#include "../../ops/cpu/nearest/bound.h"
-#include "../ops/nearest_testing.h"
-#include "cpu_testing.h"
+#include "ops/nearest/cpu/bound.h"
+#include "tests/ops/nearest/nearest_testing.h"
+#include "tests/support/cpu_testing.h"
 
 // Cases aimed at the workings of the CPU's filter.
 namespace backreel::testing {

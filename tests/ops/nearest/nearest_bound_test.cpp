@@ -1,4 +1,4 @@
-#include "nearest_filter_testing.h"
+#include "tests/ops/nearest/nearest_filter_testing.h"
 
 // The filter's error bound, against the errors that really occur.
 namespace backreel::testing {
@@ -92,7 +92,7 @@ GPU_TEST("nearest bound: one made too small gives wrong answers") {
   const auto [x, y] = near_ties(3, device);
   const Tensor expected = reference::nearest(x, y).to(device);
   const auto wrong_answers = [&, &x = x, &y = y](float factor) {
-    const Override shrunk(nearest_forcing, {.bound_factor = factor});
+    const Override shrunk(kernel_override.bound_scale, factor);
     return sum(nearest(x, y) != expected).item<int64_t>();
   };
   with_each_filter([&] {

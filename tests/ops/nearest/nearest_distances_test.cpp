@@ -1,5 +1,5 @@
 // What `nearest_with_distances` adds to `nearest`. The other tests of `nearest` check its values too.
-#include "nearest_testing.h"
+#include "tests/ops/nearest/nearest_testing.h"
 
 namespace backreel::testing {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "nearest/plan.h"
-#include "nearest_testing.h"
+#include "cuda/nearest/plan.h"
+#include "tests/ops/nearest/nearest_testing.h"
 
 #ifdef BACKREEL_TESTS_HAVE_CUDA
 #include <cuda_runtime_api.h>
@@ -14,7 +14,7 @@ inline void with_each_filter(const std::function<void()>& body) {
   using detail::KernelChoice;
   for (const KernelChoice choice : {KernelChoice::portable, KernelChoice::tuned}) {
     INFO((choice == KernelChoice::portable ? "portable filter" : "tuned filter"));
-    const detail::Override forced(detail::kernel_choice, choice);
+    const detail::Override forced(detail::kernel_override.choice, choice);
     body();
   }
 }
@@ -32,11 +32,12 @@ inline void inspect_search(const std::function<void(const detail::gpu::search::F
                            const Tensor& x, const Tensor& y, const Tensor& batch_x = {},
                            const Tensor& batch_y = {}) {
   bool was_filtered = false;
-  const detail::Override watched(detail::gpu::search::nearest_forcing.inspect, {[&](const auto& job) {
-                                   was_filtered = true;
-                                   synchronize(x.device());
-                                   inspect(job);
-                                 }});
+  const std::function<void(const void*)> after_launches = [&](const void* params) {
+    was_filtered = true;
+    synchronize(x.device());
+    inspect(*static_cast<const detail::gpu::search::FilterJob*>(params));
+  };
+  const detail::Override watched(detail::kernel_override.inspect, &after_launches);
   static_cast<void>(nearest(x, y, batch_x, batch_y));
   REQUIRE(was_filtered);
 }

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "nearest/plan.h"
-#include "nearest_testing.h"
+#include "cuda/nearest/plan.h"
+#include "tests/ops/nearest/nearest_testing.h"
 
 namespace backreel::testing {
 namespace {
@@ -88,8 +88,7 @@ void for_each_seed_and_dtype(Device device, int gpu_seeds, const std::function<v
     const DType dtype = kNarrowFloats[turn++ % kNarrowFloats.size()];
     CAPTURE(dtype);
     // A large GPU would give each block of the filter a single tile.
-    const detail::Override forced(detail::gpu::search::nearest_forcing,
-                                  {.multiprocessors = any_of(std::array{1, 4, 100})});
+    const detail::Override forced(detail::kernel_override.multiprocessors, any_of(std::array{1, 4, 100)});
     property(dtype);
   });
 }

@@ -1,12 +1,12 @@
-#include "nearest_filter_testing.h"
+#include "tests/ops/nearest/nearest_filter_testing.h"
 
 // Cases aimed at the workings of the GPU's nearest kernels. Those that are hard for any filter run on the CPU
 // too.
 namespace backreel::testing {
 namespace {
 
+using detail::kernel_override;
 using detail::Override;
-using detail::gpu::search::nearest_forcing;
 
 // One slice, one stage a tile, several stages a tile, and queries too deep to keep.
 constexpr std::array kRingFeatures{12, 13, 64, 200, 340, 700};
@@ -18,7 +18,7 @@ GPU_TEST("nearest kernels: every way through the ring, whole and in pieces") {
     const Nearest expected = expected_nearest(x, y);
     for (const int multiprocessors : {1, 6, 100}) {
       INFO(features, " features, planned for ", multiprocessors, " multiprocessors");
-      const Override forced(nearest_forcing, {.multiprocessors = multiprocessors});
+      const Override forced(kernel_override.multiprocessors, multiprocessors);
       with_each_kernel(device, [&] { expect_both_forms_give(expected, x, y); });
     }
   }
@@ -35,7 +35,7 @@ DEVICE_TEST("nearest kernels: nearer points of other batches have no say") {
 }
 
 DEVICE_TEST("nearest kernels: more candidates than a lane or a query can hold") {
-  const Override whole(nearest_forcing, {.multiprocessors = 1});
+  const Override whole(kernel_override.multiprocessors, 1);
   const Tensor x = normal({40, 6}, device);
   for (const int64_t copies : {3, 30, 100, 200}) {
     // Copies a tile apart all fall to one lane.
@@ -62,7 +62,7 @@ DEVICE_TEST("nearest kernels: candidates that f32 puts in the wrong order") {
 }
 
 DEVICE_TEST("nearest kernels: every point better than the last") {
-  const Override whole(nearest_forcing, {.multiprocessors = 1});
+  const Override whole(kernel_override.multiprocessors, 1);
   const Tensor steps = arange(6000, {.dtype = f32, .device = device});
   for (const double stride : {1e-6, 1e-4, 1.0}) {
     expect_nearest_like_reference(-100 - abs(normal({20}, device)), steps * -stride / 60);
@@ -128,7 +128,7 @@ GPU_TEST("nearest kernels: the filter leaves no ordinary query to the direct ker
     const Tensor y = normal({1300, features}, device);
     for (const int multiprocessors : {1, 100}) {
       INFO(features, " features, planned for ", multiprocessors, " multiprocessors");
-      const Override forced(nearest_forcing, {.multiprocessors = multiprocessors});
+      const Override forced(kernel_override.multiprocessors, multiprocessors);
       with_each_filter([&] {
         inspect_search(expect_no_leftovers, x, y);
         inspect_search(expect_no_leftovers, x + 1000, y + 1000, batch_x, batch_y);

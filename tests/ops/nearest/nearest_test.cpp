@@ -1,4 +1,4 @@
-#include "nearest_testing.h"
+#include "tests/ops/nearest/nearest_testing.h"
 
 namespace backreel::testing {
 namespace {

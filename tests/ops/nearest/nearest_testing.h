@@ -1,6 +1,6 @@
 #pragma once
 
-#include "testing.h"
+#include "tests/support/testing.h"
 
 // What the tests of `nearest` share.
 namespace backreel::testing {

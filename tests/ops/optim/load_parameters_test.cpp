@@ -1,6 +1,6 @@
 // Loading into tensors that exist: other dtypes, spare names, and shared memory.
-#include "test_files.h"
-#include "testing.h"
+#include "tests/support/test_files.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

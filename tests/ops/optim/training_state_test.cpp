@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include "test_files.h"
-#include "testing.h"
+#include "tests/support/test_files.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

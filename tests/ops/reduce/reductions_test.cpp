@@ -2,7 +2,7 @@
 #include <numeric>
 #include <span>
 
-#include "testing.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

@@ -1,5 +1,5 @@
 // The reference judges the kernels, so it is held to answers worked out by hand.
-#include "testing.h"
+#include "tests/support/testing.h"
 
 namespace backreel::testing {
 namespace {

@@ -4,9 +4,9 @@
 #include <xmmintrin.h>
 #endif
 
-#include "../../ops/cpu/topk/selection.h"
-#include "../ops/topk_expectations.h"
-#include "cpu_testing.h"
+#include "ops/topk/cpu/selection.h"
+#include "tests/ops/topk/topk_expectations.h"
+#include "tests/support/cpu_testing.h"
 
 // Cases aimed at the workings of the CPU's filter.
 namespace backreel::testing {
@@ -81,7 +81,7 @@ CPU_TEST("top-k on the CPU: subnormals keep their rank where the processor reads
 CPU_TEST("top-k on the CPU: the largest k that is filtered, and the next [slow]") {
   for (const DType dtype : {bf16, f64}) {
     const Tensor rising = arange(400'000, {.dtype = f32}) + (100 * normal({400'000}, device));
-    for (const int64_t k : {detail::cpu::kMostFilteredK, detail::cpu::kMostFilteredK + 1}) {
+    for (const int64_t k : {detail::cpu::kMaxFilteredK, detail::cpu::kMaxFilteredK + 1}) {
       expect_topk_like_reference(rising.to(dtype), k, {});
     }
   }

@@ -1,34 +1,32 @@
 #pragma once
 
-#include "kernel_choice.h"
-#include "testing.h"
-#include "topk/plan.h"
+#include "ops/common/kernel_override.h"
+#include "tests/support/testing.h"
 
 // What the tests of top-k share.
 namespace backreel::testing {
 
 // Calls the body once for each kernel, and for the long-row kernel also with a sample that fails.
 inline void with_each_topk_kernel(Device device, const std::function<void()>& body) {
-  using detail::gpu::selection::TopKForcing;
-  using enum detail::gpu::selection::TopKChoice;
+  using enum detail::KernelChoice;
   if (device.is_cpu()) {
     body();
     INFO("the plain kernel");
-    const detail::Override forced(detail::kernel_choice, detail::KernelChoice::plain);
+    const detail::Override forced(detail::kernel_override.choice, plain);
     return body();
   }
-  const std::array<std::pair<std::string_view, TopKForcing>, 7> choices{{
+  const std::array<std::pair<std::string_view, detail::KernelOverride>, 7> choices{{
       {"the usual kernel, which for short rows is theirs", {}},
-      {"the plain kernel", {plain}},
-      {"the plain kernel, with split rows", {split_plain}},
-      {"whole long rows", {long_rows}},
-      {"split rows", {split_rows}},
-      {"whole long rows, read twice", {long_rows, true}},
-      {"split rows, read twice", {split_rows, true}},
+      {"the plain kernel", {.choice = plain}},
+      {"the plain kernel, with split rows", {.choice = plain, .split = true}},
+      {"whole long rows", {.split = false}},
+      {"split rows", {.split = true}},
+      {"whole long rows, read twice", {.split = false, .force_fallback = true}},
+      {"split rows, read twice", {.split = true, .force_fallback = true}},
   }};
   for (const auto& choice : choices) {
     INFO(choice.first);
-    const detail::Override forced(detail::gpu::selection::topk_forcing, choice.second);
+    const detail::Override forced(detail::kernel_override, choice.second);
     body();
   }
 }

@@ -1,6 +1,6 @@
-#include "backends.h"
-#include "topk/sample.h"
-#include "topk_expectations.h"
+#include "core/runtime/backends.h"
+#include "cuda/topk/sample.h"
+#include "tests/ops/topk/topk_expectations.h"
 
 // Cases aimed at the workings of the GPU's top-k kernels. Those that are hard for any filter run on the CPU
 // too.
@@ -190,7 +190,7 @@ DEVICE_TEST("top-k kernels: only the window is read") {
       const Tensor found = zeros(expected.shape(), {.dtype = i32, .device = device});
       const auto* first = static_cast<const std::byte*>(window.raw_data());
       detail::launch(device,
-                     detail::TopKKernel{.dtype = window.dtype(),
+                     detail::TopKParams{.dtype = window.dtype(),
                                         .scores = first - (kBegin * shape[1] * element_size(window.dtype())),
                                         .outer = 1,
                                         .length = shape[0] + (2 * kBegin),

@@ -1,7 +1,7 @@
 #include <bit>
 #include <numeric>
 
-#include "topk_expectations.h"
+#include "tests/ops/topk/topk_expectations.h"
 
 namespace backreel::testing {
 namespace {

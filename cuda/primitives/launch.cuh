@@ -6,10 +6,10 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "gpu_runtime.h"
-#include "grid.h"
-#include "ptx.cuh"
-#include "status.h"
+#include "cuda/primitives/ptx.cuh"
+#include "cuda/runtime/gpu_runtime.h"
+#include "cuda/runtime/grid.h"
+#include "cuda/runtime/status.h"
 
 namespace backreel::detail::gpu {
 
@@ -24,9 +24,9 @@ void launch_grid(Gpu device, const Grid& grid, void (*kernel)(Parameters...),
 
 // The first statement of a kernel that starts early and has nothing to do meanwhile. Its launch then hides
 // behind the kernel before it, and the next one's behind it.
-__device__ inline void take_turn() {
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
+__device__ inline void pdl_sync() {
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
 }
 
 __device__ inline int64_t thread_index() { return (int64_t{blockIdx.x} * blockDim.x) + threadIdx.x; }
@@ -39,7 +39,7 @@ __device__ inline int64_t thread_index_from_last_block() {
 
 template <class Function>
 __global__ void call_with_index(const __grid_constant__ Function function, int64_t count) {
-  take_turn();
+  pdl_sync();
   const int64_t i = thread_index_from_last_block();
   if (i < count) function(i);
 }
@@ -47,8 +47,8 @@ __global__ void call_with_index(const __grid_constant__ Function function, int64
 // Calls function(i) for every i below `count`, each on its own thread.
 template <class Function>
 void launch_for_each(Gpu device, int64_t count, const Function& function) {
-  launch_grid(device, {.blocks = divide_up(count, kBlockThreads), .starts_early = true},
-              call_with_index<Function>, function, count);
+  launch_grid(device, {.blocks = divide_up(count, kBlockThreads), .pdl = true}, call_with_index<Function>,
+              function, count);
 }
 
 }  // namespace backreel::detail::gpu

@@ -1,18 +1,17 @@
+#pragma once
+
 #include <algorithm>
 #include <vector>
 
-#include "cpu/parallel.h"
-#include "cpu/vectorised.h"
-#include "cross_entropy_kernel.h"
-#include "lanes.h"
-#include "product_kernel.h"
-#include "rms_norm_kernel.h"
-#include "routing_kernel.h"
-#include "softmax_kernel.h"
-#include "token_mix_kernel.h"
+#include "core/cpu/parallel.h"
+#include "core/cpu/vectorised.h"
+#include "ops/common/cpu/lanes.h"
+#include "ops/common/range.h"
+#include "ops/common/row_params.h"
 
+// The CPU kernel of RowParams. Each op instantiates it in its own folder.
 namespace backreel::detail {
-namespace {
+namespace cpu::rows {
 
 template <class T>
 struct Row {
@@ -72,13 +71,13 @@ void run_rows(const Function& function, Range rows, Solo<typename Function::Elem
   });
 }
 
-}  // namespace
+}  // namespace cpu::rows
 
 // Each chunk of rows has column sums of its own, so their order does not depend on the threads.
 template <class Family>
-void RowKernel<Family>::run(Cpu cpu) const {
-  constexpr int64_t kMostPartialSums = 1 << 19;
-  const int64_t most_parts = std::clamp<int64_t>(kMostPartialSums / std::max<int64_t>(width, 1), 1, 64);
+void RowParams<Family>::run(Cpu cpu) const {
+  constexpr int64_t kMaxPartialSums = 1 << 19;
+  const int64_t most_parts = std::clamp<int64_t>(kMaxPartialSums / std::max<int64_t>(width, 1), 1, 64);
   const bool sums_columns = column_sums().out != nullptr;
   const int64_t grain =
       std::max(cpu::grain_for((2 * width) + 64), sums_columns ? divide_up(rows, most_parts) : 1);
@@ -86,20 +85,9 @@ void RowKernel<Family>::run(Cpu cpu) const {
   std::vector<double> partial_sums(sums_columns ? parts * width : 0);
   cpu::parallel_for(rows, grain, [&](int64_t begin, int64_t end) {
     double* sums = sums_columns ? partial_sums.data() + (begin / grain * width) : nullptr;
-    visit([&](const auto& function) { run_rows(function, {begin, end}, {width, sums}); });
+    visit([&](const auto& function) { cpu::rows::run_rows(function, {begin, end}, {width, sums}); });
   });
   if (sums_columns) add_up(cpu, f64, partial_sums.data(), parts);
 }
-
-template void RowKernel<Softmax>::run(Cpu) const;
-template void RowKernel<SoftmaxGradient>::run(Cpu) const;
-template void RowKernel<CrossEntropy>::run(Cpu) const;
-template void RowKernel<CrossEntropyGradient>::run(Cpu) const;
-template void RowKernel<RmsNorm>::run(Cpu) const;
-template void RowKernel<RmsNormGradient>::run(Cpu) const;
-template void RowKernel<ProductGradients>::run(Cpu) const;
-template void RowKernel<SpreadToRows>::run(Cpu) const;
-template void RowKernel<TokenMix>::run(Cpu) const;
-template void RowKernel<TokenMixGradient>::run(Cpu) const;
 
 }  // namespace backreel::detail

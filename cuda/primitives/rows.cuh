@@ -1,22 +1,19 @@
-#include "cross_entropy_kernel.h"
-#include "product_kernel.h"
-#include "rms_norm_kernel.h"
-#include "routing_kernel.h"
-#include "softmax_kernel.h"
-#include "team.cuh"
-#include "token_mix_kernel.h"
+#pragma once
 
+#include "cuda/primitives/thread_group.cuh"
+#include "ops/common/row_params.h"
+
+// The GPU kernel of RowParams. Each op instantiates it in its own folder.
 namespace backreel::detail {
 
 static_assert(kMatrixAlignment % gpu::kPackBytes == 0);
 namespace gpu::rows {
-namespace {
 
 template <class Team, class Function, bool SumsColumns>
-__global__ void __launch_bounds__(Team::kMostThreads, Team::kLeastBlocks)
+__global__ void __launch_bounds__(Team::kMaxThreads, Team::kMinBlocks)
     team_per_row(const __grid_constant__ Function function, int64_t rows, int64_t width, int team_size,
                  Wide<typename Function::Element>* partial_sums) {
-  take_turn();
+  pdl_sync();
   Team team(width, team_size, SumsColumns ? partial_sums : nullptr);
   const int size_bits = __ffs(team_size) - 1;
   const int64_t teams = (int64_t{gridDim.x} * blockDim.x) >> size_bits;
@@ -41,33 +38,21 @@ auto kernel_for(Plan::Access access) {
   return team_per_row<StreamingTeam<T, 1>, Function, SumsColumns>;
 }
 
-}  // namespace
 }  // namespace gpu::rows
 
 template <class Family>
-void RowKernel<Family>::run(Gpu device) const {
+void RowParams<Family>::run(Gpu device) const {
   using namespace gpu;
   visit([&]<class Typed>(const Typed& function) {
     using T = typename Typed::Element;
     const bool sums_columns = column_sums().out != nullptr;
     const auto plan = rows::Plan::of(rows, width, sizeof(T), sums_columns);
     const Scratch<Wide<T>> partial_sums(device, sums_columns ? plan.column_parts() * width : 0);
-    launch_grid(device, {.blocks = plan.blocks, .threads = plan.threads, .starts_early = true},
+    launch_grid(device, {.blocks = plan.blocks, .threads = plan.threads, .pdl = true},
                 rows::kernel_for<Typed, SumsColumns<Family>>(plan.access), function, rows, width, plan.team,
                 partial_sums.data());
     if (sums_columns) add_up(device, dtype_of<Wide<T>>(), partial_sums.data(), plan.column_parts());
   });
 }
-
-template void RowKernel<Softmax>::run(Gpu) const;
-template void RowKernel<SoftmaxGradient>::run(Gpu) const;
-template void RowKernel<CrossEntropy>::run(Gpu) const;
-template void RowKernel<CrossEntropyGradient>::run(Gpu) const;
-template void RowKernel<RmsNorm>::run(Gpu) const;
-template void RowKernel<RmsNormGradient>::run(Gpu) const;
-template void RowKernel<ProductGradients>::run(Gpu) const;
-template void RowKernel<SpreadToRows>::run(Gpu) const;
-template void RowKernel<TokenMix>::run(Gpu) const;
-template void RowKernel<TokenMixGradient>::run(Gpu) const;
 
 }  // namespace backreel::detail

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "any_float.h"
-#include "visit_dtype.h"
+#include "core/kernels/visit_dtype.h"
+#include "ops/common/any_float.h"
 
 namespace backreel::detail {
 
@@ -9,7 +9,7 @@ namespace backreel::detail {
 // `family.visit(body)` calls `body` with a reducer, which has a State and
 //   identity(), load(offset, position along the axis), merge(a, b) and store(output index, state).
 template <class Family>
-struct ReduceKernel {
+struct ReduceParams {
   Family family;
   int64_t outer, length, inner;
 
