@@ -50,13 +50,18 @@ using Submission = DeviceSpan;
 
 #endif
 
+// Calls `function` with the device's tag: Cpu or Gpu.
+auto visit_backend([[maybe_unused]] Device device, const auto& function) {
+#if BACKREEL_WITH_CUDA
+  if (device.is_cuda()) return function(Gpu{device.index()});
+#endif
+  return function(Cpu{});
+}
+
 template <class Params>
 void launch(Device device, const Params& params) {
   const Submission submission(device);
-#if BACKREEL_WITH_CUDA
-  if (device.is_cuda()) return params.run(Gpu{device.index()});
-#endif
-  params.run(Cpu{});
+  visit_backend(device, [&](auto backend) { params.run(backend); });
 }
 
 }  // namespace backreel::detail

@@ -7,7 +7,7 @@
 #include "ops/common/kernel_override.h"
 #include "ops/gemm/gmm_params.h"
 
-// Which kernel takes a grouped product. No value in device memory has a say.
+// Which kernel takes a grouped GEMM. No value in device memory has a say.
 namespace backreel::detail::gpu {
 
 enum class GmmChoice { plain, portable, hopper };
@@ -17,23 +17,23 @@ inline std::string_view name_of(GmmChoice choice) {
   return choice == GmmChoice::portable ? "portable" : "hopper";
 }
 
-// Whether every line starts on a multiple of 16 bytes.
-inline bool has_aligned_lines(const Matrices& matrices, DType dtype) {
+// Whether every row, or column if column-major, starts on a multiple of 16 bytes.
+inline bool is_16_byte_aligned(const Matrices& matrices, DType dtype) {
   const auto bytes = static_cast<int64_t>(element_size(dtype));
   return is_aligned(matrices.data) && matrices.leading_stride * bytes % kPackBytes == 0 &&
          matrices.batch_stride * bytes % kPackBytes == 0;
 }
 
-// Tensor maps need aligned lines, at least one element, 32-bit coordinates and bounded strides.
+// Tensor maps need aligned rows, at least one element, 32-bit coordinates and bounded strides.
 inline bool fits_tensor_maps(const GmmParams& params) {
   const auto in_range = [](int64_t size) { return size > 0 && size <= 1 << 30; };
   const auto fits = [&](const Matrices& matrices, DType dtype) {
-    return has_aligned_lines(matrices, dtype) && in_range(matrices.leading_stride) &&
+    return is_16_byte_aligned(matrices, dtype) && in_range(matrices.leading_stride) &&
            matrices.batch_stride < int64_t{1} << 38;
   };
-  const bool by_rows = params.split == GmmParams::Split::rows;
+  const bool m_grouped = params.grouping == Grouping::m;
   return in_range(params.groups.count) && in_range(params.groups.rows) &&
-         in_range(by_rows ? params.k : params.groups.count * params.m) && fits(params.a, params.dtype) &&
+         in_range(m_grouped ? params.k : params.groups.count * params.m) && fits(params.a, params.dtype) &&
          fits(params.b, params.dtype) && fits(params.out_matrices(), params.out_dtype);
 }
 

@@ -58,23 +58,23 @@ cublasOperation_t operation(const Matrices& operand) {
   return operand.column_major ? CUBLAS_OP_T : CUBLAS_OP_N;
 }
 
-// 0 or 1, in the type that sums of `dtype` are kept in.
-const void* factor(DType dtype, bool is_one) {
+// 0 or 1, in the type that `dtype` is accumulated in.
+const void* alpha_or_beta(DType dtype, bool is_one) {
   static constexpr std::array<double, 2> kDoubles{0, 1};
   static constexpr std::array<float, 2> kFloats{0, 1};
   const size_t which = is_one ? 1 : 0;
   return dtype == f64 ? static_cast<const void*>(&kDoubles[which]) : &kFloats[which];
 }
 
-// One product as cuBLASLt wants it described. That library alone can take the addend from another buffer.
-class Description {
+// One GEMM as cuBLASLt wants it described. That library alone can take the addend from another buffer.
+class LtMatmul {
  public:
-  explicit Description(const MatmulParams& params)
+  explicit LtMatmul(const MatmulParams& params)
       : params_(params), addend_(params.addend != nullptr ? params.addend : params.out) {
     const DType dtype = params.dtype;
-    check_cublas(cublasLtMatmulDescInit(&product_, compute_type(dtype), cuda_type(dtype == f64 ? f64 : f32)));
-    set(cublasLtMatmulDescSetAttribute, product_, CUBLASLT_MATMUL_DESC_TRANSA, operation(params.b));
-    set(cublasLtMatmulDescSetAttribute, product_, CUBLASLT_MATMUL_DESC_TRANSB, operation(params.a));
+    check_cublas(cublasLtMatmulDescInit(&matmul_, compute_type(dtype), cuda_type(dtype == f64 ? f64 : f32)));
+    set(cublasLtMatmulDescSetAttribute, matmul_, CUBLASLT_MATMUL_DESC_TRANSA, operation(params.b));
+    set(cublasLtMatmulDescSetAttribute, matmul_, CUBLASLT_MATMUL_DESC_TRANSB, operation(params.a));
 
     check_cublas(cublasLtMatmulPreferenceInit(&preference_));
     prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{kMaxWorkspaceBytes});
@@ -91,20 +91,20 @@ class Description {
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(params.out, out, params.out_dtype));
   }
 
-  // False if it has no kernel for the product.
+  // False if it has no kernel for the GEMM.
   bool run(Gpu device, cudaStream_t stream) {
     cublasLtHandle_t handle = once_per_gpu(
         device, [device] { return new cublasLtHandle_t(create_handle(device, cublasLtCreate)); });
     cublasLtMatmulHeuristicResult_t best{};
     int found = 0;
-    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(handle, &product_, &b_, &a_, &out_, &out_,
+    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(handle, &matmul_, &b_, &a_, &out_, &out_,
                                                                  &preference_, 1, &best, &found);
     // The older interface may sum in another order, and the bits must not depend on free memory.
     if (status == CUBLAS_STATUS_ALLOC_FAILED) check_cublas(status);
     if (status != CUBLAS_STATUS_SUCCESS || found == 0) return false;
     const Scratch<std::byte> workspace(device, static_cast<int64_t>(best.workspaceSize));
-    check_cublas(cublasLtMatmul(handle, &product_, factor(params_.dtype, true), params_.b.data, &b_,
-                                params_.a.data, &a_, factor(params_.dtype, params_.addend != nullptr),
+    check_cublas(cublasLtMatmul(handle, &matmul_, alpha_or_beta(params_.dtype, true), params_.b.data, &b_,
+                                params_.a.data, &a_, alpha_or_beta(params_.dtype, params_.addend != nullptr),
                                 addend_, &out_, params_.out, &out_, &best.algo, workspace.data(),
                                 best.workspaceSize, stream));
     return true;
@@ -138,13 +138,13 @@ class Description {
 
   const MatmulParams& params_;
   const void* addend_;
-  cublasLtMatmulDescOpaque_t product_{};
+  cublasLtMatmulDescOpaque_t matmul_{};
   cublasLtMatmulPreferenceOpaque_t preference_{};
   cublasLtMatrixLayoutOpaque_t a_{}, b_{}, out_{};
 };
 
-// The older interface cuts up products of any size.
-void multiply_in_place(Gpu device, cudaStream_t stream, const MatmulParams& params) {
+// The older interface cuts up GEMMs of any size.
+void legacy_gemm(Gpu device, cudaStream_t stream, const MatmulParams& params) {
   struct Cublas {
     cublasHandle_t handle;
     std::mutex mutex = {};
@@ -161,25 +161,24 @@ void multiply_in_place(Gpu device, cudaStream_t stream, const MatmulParams& para
   check_cublas(cublasSetStream(cublas.handle, stream));
   check_cublas(cublasSetWorkspace(cublas.handle, workspace.data(), kMaxWorkspaceBytes));
   check_cublas(cublasSetMathMode(cublas.handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
-  check_cublas(cublasGemmStridedBatchedEx_64(cublas.handle, operation(b), operation(a), n, m, k,
-                                             factor(dtype, true),                                         //
-                                             b.data, cuda_type(dtype), b.leading_stride, b.batch_stride,  //
-                                             a.data, cuda_type(dtype), a.leading_stride, a.batch_stride,  //
-                                             factor(dtype, addend != nullptr), out, cuda_type(out_dtype), n,
-                                             m * n, batch, compute_type(dtype), CUBLAS_GEMM_DEFAULT));
+  check_cublas(cublasGemmStridedBatchedEx_64(
+      cublas.handle, operation(b), operation(a), n, m, k, alpha_or_beta(dtype, true),  //
+      b.data, cuda_type(dtype), b.leading_stride, b.batch_stride,                      //
+      a.data, cuda_type(dtype), a.leading_stride, a.batch_stride,                      //
+      alpha_or_beta(dtype, addend != nullptr), out, cuda_type(out_dtype), n, m * n, batch,
+      compute_type(dtype), CUBLAS_GEMM_DEFAULT));
 }
 
 }  // namespace
 
 void MatmulParams::run(Gpu device) const {
   cudaStream_t stream = GpuRuntime::of(device).stream();
-  constexpr int64_t kLongestSide = int64_t{1} << 30;
-  constexpr int64_t kLargestBatch = 65535;
-  const bool is_modest =
-      std::max({m, n, k, a.leading_stride, b.leading_stride}) <= kLongestSide && batch <= kLargestBatch;
-  if (is_modest && kernel_override.choice != KernelChoice::plain && Description(*this).run(device, stream))
-    return;
-  multiply_in_place(device, stream, *this);
+  constexpr int64_t kMaxSide = int64_t{1} << 30;
+  constexpr int64_t kMaxBatch = 65535;
+  const bool fits_lt =
+      std::max({m, n, k, a.leading_stride, b.leading_stride}) <= kMaxSide && batch <= kMaxBatch;
+  if (fits_lt && may_take_tuned_kernel() && LtMatmul(*this).run(device, stream)) return;
+  legacy_gemm(device, stream, *this);
 }
 
 }  // namespace backreel::detail

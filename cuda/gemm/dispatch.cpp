@@ -18,22 +18,22 @@ void GmmParams::run(Gpu device) const {
     case GmmChoice::plain: return launch_plain_gmm(device, *this);
     case GmmChoice::portable: return launch_portable_gmm(device, *this);
     case GmmChoice::hopper:
-      return launch_hopper_gmm(
-          device, split == Split::rows ? GmmProducts{this, nullptr} : GmmProducts{nullptr, this});
+      return launch_hopper_gmm(device,
+                               grouping == Grouping::m ? GmmLaunch{this, nullptr} : GmmLaunch{nullptr, this});
   }
 }
 
 void GmmBackwardParams::run(Gpu device) const {
   if (choice_for(device, da) == GmmChoice::hopper && choice_for(device, db) == GmmChoice::hopper) {
-    return launch_hopper_gmm(device, {.by_rows = &da, .by_depth = &db});
+    return launch_hopper_gmm(device, {.m_grouped = &da, .k_grouped = &db});
   }
   da.run(device);
   db.run(device);
 }
 
-void GmmQuery::run(Gpu device) const {
-  const GmmChoice choice = choice_for(device, product);
-  *traits = {.name = name_of(choice), .activates = choice == GmmChoice::hopper && product.dtype == bf16};
+GmmTraits GmmParams::traits(Gpu device) const {
+  const GmmChoice choice = choice_for(device, *this);
+  return {.name = name_of(choice), .fuses_activation = choice == GmmChoice::hopper && dtype == bf16};
 }
 
 }  // namespace backreel::detail

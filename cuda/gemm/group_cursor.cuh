@@ -7,22 +7,22 @@
 namespace backreel::detail::gpu {
 
 // A tile's group, and its number among that group's tiles.
-struct TilePlace {
+struct TileInGroup {
   int64_t group;
   Range rows;
   int64_t number;
 };
 
-// Finds the group of a tile, for numbers that only go up. Blocks read the sizes themselves, so the host never
-// needs them and there is no set-up launch. A warp keeps its own copy, and looks at 32 groups at a time. On
-// the way it checks the sizes, and clips them to the rows there are.
+// Finds the group of a tile, for tile numbers that only go up. Blocks read the sizes themselves, so the host
+// never needs them and there is no set-up launch. A warp keeps its own copy, and looks at 32 groups at a
+// time. On the way it checks the sizes, and clips them to the rows there are.
 class GroupCursor {
  public:
   __device__ explicit GroupCursor(const Groups& groups) : groups_(groups) {}
 
   // `tile_count` takes a group's rows. False past the last tile.
   template <class TileCount>
-  __device__ bool find(int64_t number, const TileCount& tile_count, TilePlace& place) {
+  __device__ bool find(int64_t number, const TileCount& tile_count, TileInGroup& place) {
     for (; first_group_ < groups_.count; first_group_ += kWarpThreads) {
       const int64_t group = first_group_ + lane_index();
       const int64_t size = group < groups_.count ? groups_.size(group) : 0;

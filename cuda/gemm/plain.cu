@@ -5,38 +5,38 @@
 #include "cuda/gemm/launchers.h"
 #include "cuda/gemm/tile_cursor.cuh"
 
-// The plain grouped matmul, for every type and layout. A thread sums kShare x kShare outputs of a tile.
+// The plain grouped matmul, for every type and layout. A block takes a 64x64 tile, and a thread 4x4 of it.
 namespace backreel::detail::gpu {
 namespace {
 
 constexpr int kTile = 64;
-constexpr int kShare = 4;
-constexpr int kSide = kTile / kShare;
-constexpr int kDepth = 16;
-// A sum is taken in runs, since one long chain in f32 stops growing after 2^24 like terms.
-constexpr int kLongestRun = 1024;
-constexpr int kBlocksPerMultiprocessor = 2;
+constexpr int kThreadTile = 4;
+constexpr int kSide = kTile / kThreadTile;
+constexpr int kTileK = 16;
+// Accumulators are promoted, since one long chain in f32 stops growing after 2^24 like terms.
+constexpr int kPromotionInterval = 1024;
+constexpr int kBlocksPerSm = 2;
 static_assert(kSide * kSide == kBlockThreads);
 
-// kDepth steps of kTile rows of a, or columns of b, widened. Zeros stand in for what is out of range.
+// kTileK steps of kTile rows of a, or columns of b, widened. Zeros stand in for what is out of range.
 template <class T>
 struct Panel {
-  Wide<T> by_depth[kDepth][kTile + 1];
+  Wide<T> by_k[kTileK][kTile + 1];
 
-  __device__ void load(const T* corner, int64_t stride, bool depth_is_adjacent, int64_t side, int64_t depth) {
+  __device__ void load(const T* corner, int64_t stride, bool k_major, int64_t mn, int64_t k) {
 #pragma unroll
-    for (int done = 0; done < kDepth * kTile; done += kBlockThreads) {
+    for (int done = 0; done < kTileK * kTile; done += kBlockThreads) {
       const int i = done + threadIdx.x;
-      const int along = depth_is_adjacent ? i % kDepth : i / kTile;
-      const int across = depth_is_adjacent ? i / kDepth : i % kTile;
-      const int64_t offset = depth_is_adjacent ? (across * stride) + along : (along * stride) + across;
-      by_depth[along][across] = along < depth && across < side ? widen(corner[offset]) : 0;
+      const int k_index = k_major ? i % kTileK : i / kTile;
+      const int mn_index = k_major ? i / kTileK : i % kTile;
+      const int64_t offset = k_major ? (mn_index * stride) + k_index : (k_index * stride) + mn_index;
+      by_k[k_index][mn_index] = k_index < k && mn_index < mn ? widen(corner[offset]) : 0;
     }
   }
 };
 
 template <class T>
-__global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
+__global__ void __launch_bounds__(kBlockThreads, kBlocksPerSm)
     gmm_plain(const __grid_constant__ GmmParams params) {
   __shared__ Panel<T> left, right;
   const Matrices& a = params.a;
@@ -45,14 +45,14 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
   const int own_column = threadIdx.x % kSide;
 
   TileCursor<kTile> cursor(params);
-  Product tile;
+  GemmProblem tile;
   for (int64_t number = blockIdx.x; cursor.find(number, tile); number += gridDim.x) {
-    Wide<T> sums[kShare * kShare] = {};
-    Wide<T> earlier_runs[kShare * kShare] = {};
-    for (int64_t done = 0; done < tile.k; done += kDepth) {
-      if (done % kLongestRun == 0) {
+    Wide<T> accumulator[kThreadTile * kThreadTile] = {};
+    Wide<T> promoted[kThreadTile * kThreadTile] = {};
+    for (int64_t done = 0; done < tile.k; done += kTileK) {
+      if (done % kPromotionInterval == 0) {
 #pragma unroll
-        for (int i = 0; i < kShare * kShare; ++i) earlier_runs[i] += std::exchange(sums[i], 0);
+        for (int i = 0; i < kThreadTile * kThreadTile; ++i) promoted[i] += std::exchange(accumulator[i], 0);
       }
       __syncthreads();
       left.load(static_cast<const T*>(a.data) + tile.a_offset + a.offset(0, done), a.leading_stride,
@@ -61,21 +61,21 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
                  b.column_major, tile.n, tile.k - done);
       __syncthreads();
 #pragma unroll
-      for (int step = 0; step < kDepth; ++step) {
+      for (int step = 0; step < kTileK; ++step) {
 #pragma unroll
-        for (int i = 0; i < kShare * kShare; ++i) {
-          sums[i] = fma(left.by_depth[step][own_row + (i / kShare * kSide)],
-                        right.by_depth[step][own_column + (i % kShare * kSide)], sums[i]);
+        for (int i = 0; i < kThreadTile * kThreadTile; ++i) {
+          accumulator[i] = fma(left.by_k[step][own_row + (i / kThreadTile * kSide)],
+                               right.by_k[step][own_column + (i % kThreadTile * kSide)], accumulator[i]);
         }
       }
     }
 #pragma unroll
-    for (int i = 0; i < kShare * kShare; ++i) {
-      const int row = own_row + (i / kShare * kSide);
-      const int column = own_column + (i % kShare * kSide);
+    for (int i = 0; i < kThreadTile * kThreadTile; ++i) {
+      const int row = own_row + (i / kThreadTile * kSide);
+      const int column = own_column + (i % kThreadTile * kSide);
       if (row >= tile.m || column >= tile.n) continue;
       const int64_t offset = tile.out_offset + (row * params.n) + column;
-      const Wide<T> total = earlier_runs[i] + sums[i];
+      const Wide<T> total = promoted[i] + accumulator[i];
       if (params.out_dtype == params.dtype) {
         static_cast<T*>(params.out)[offset] = convert<T>(total);
       } else {
@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
 }  // namespace
 
 void launch_plain_gmm(Gpu device, const GmmParams& params) {
-  const int64_t blocks = TileCursor<kTile>::blocks(device, params, kBlocksPerMultiprocessor);
+  const int64_t blocks = TileCursor<kTile>::blocks(device, params, kBlocksPerSm);
   visit_float(params.dtype, [&]<class T>() { launch_grid(device, {blocks}, gmm_plain<T>, params); });
 }
 

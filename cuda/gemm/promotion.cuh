@@ -4,23 +4,25 @@
 
 namespace backreel::detail::gpu {
 
-// Tensor cores round toward zero as they add, which would shrink a very long sum by whole percents.
-constexpr int kStepsInTensorCoreRun = 256;
+// Tensor cores round toward zero as they accumulate, which would shrink a very long sum by whole percents.
+constexpr int kTensorCorePromotionSteps = 256;
 
-// A long sum loses accuracy, so it is cut into runs, whose totals wait in local memory. `sum_run(length)`
-// sets `sums` to those of the next run. An empty sum is one run of length 0.
-template <int LongestRun, class Depth, int Count, class SumRun>
-__device__ __forceinline__ void sum_in_runs(Depth depth, float (&sums)[Count], const SumRun& sum_run) {
-  volatile float earlier[Count];
-  for (Depth done = 0;; done += LongestRun) {
-    sum_run(static_cast<int>(std::min<Depth>(depth - done, LongestRun)));
-    if (depth <= LongestRun) return;
+// Accumulator promotion: after each `Interval` of K the accumulator is added to a total in local memory, with
+// ordinary rounding, and starts again. `mainloop(length)` sets it for the next stretch of K, which is empty
+// if all of K is. It ends up with the total.
+template <int Interval, class Length, int Count, class Mainloop>
+__device__ __forceinline__ void accumulate_with_promotion(Length k, float (&accumulator)[Count],
+                                                          const Mainloop& mainloop) {
+  volatile float promoted[Count];
+  for (Length done = 0;; done += Interval) {
+    mainloop(static_cast<int>(std::min<Length>(k - done, Interval)));
+    if (k <= Interval) return;
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      if (done > 0) sums[i] += earlier[i];
-      earlier[i] = sums[i];
+      if (done > 0) accumulator[i] += promoted[i];
+      promoted[i] = accumulator[i];
     }
-    if (depth - done <= LongestRun) return;
+    if (k - done <= Interval) return;
   }
 }
 

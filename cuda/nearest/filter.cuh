@@ -21,10 +21,10 @@ __device__ __forceinline__ void score_tile(const FilterJob& job, PointRing& ring
   do {
     const uint32_t queries = IsShallow || shape.keeps_queries() ? own_queries + (slice * kSliceBytes)
                                                                 : own_queries + ring.points();
-    ring.wait_until_filled();
+    ring.consumer_wait();
     Engine::multiply(sums, queries, ring.points(),
                      IsShallow ? slices : min(shape.stage_slices, slices - slice), slice > 0);
-    ring.release<Engine::kReleasingLanes>();
+    ring.consumer_release<Engine::kReleasingLanes>();
     slice += shape.stage_slices;
   } while (!IsShallow && slice < slices);
 }
@@ -36,8 +36,8 @@ __device__ void pass_tiles(const FilterJob& job, PointRing& ring, int tiles) {
   for (int tile = 0; tile < tiles; ++tile) {
 #pragma unroll 1
     for (int slice = 0; slice < job.packed_x.slices; slice += job.plan.ring.stage_slices) {
-      ring.wait_until_filled();
-      ring.release<Engine::kReleasingLanes>();
+      ring.consumer_wait();
+      ring.consumer_release<Engine::kReleasingLanes>();
     }
   }
 }
@@ -57,7 +57,7 @@ __device__ __forceinline__ void sweep(const FilterJob& job, RingHeader& header, 
   // The shuffle keeps the compiler from working this out again for every tile.
   const uint32_t own_queries = from_lane(ring.place_of_query(first_warp * kWarpQueries), 0);
   typename Engine::Sums sums = {};
-  if (job.plan.ring.keeps_queries()) header.queries_kept.wait_for_phase(0);
+  if (job.plan.ring.keeps_queries()) header.queries_kept.wait(0);
 
   pass_tiles<Engine>(job, ring, begin - tiles.begin);
   for (int tile = begin; tile < end; ++tile) {
@@ -84,10 +84,9 @@ template <class Engine, bool IsShallow>
 __global__ void __launch_bounds__(kFilterThreads, 1) filter(const __grid_constant__ FilterJob job) {
   extern __shared__ __align__(128) char shared_bytes[];
   RingHeader& header = *reinterpret_cast<RingHeader*>(shared_bytes);
-  if (threadIdx.x < RingShape::kMaxStages) {
-    header.filled[threadIdx.x].init(Engine::kLoadingLanes);
-    header.emptied[threadIdx.x].init(kScoringWarps * Engine::kReleasingLanes);
-    if (threadIdx.x == 0) header.queries_kept.init(Engine::kLoadingLanes);
+  if (threadIdx.x == 0) {
+    header.pipeline.init(Engine::kLoadingLanes, kScoringWarps * Engine::kReleasingLanes);
+    header.queries_kept.init(Engine::kLoadingLanes);
     Engine::publish_barriers();
   }
   __syncthreads();

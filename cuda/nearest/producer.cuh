@@ -24,13 +24,13 @@ __device__ void load_tiles(const FilterJob& job, RingHeader& header, int first_q
   for (int tile = tiles.begin; tile < tiles.end; ++tile) {
     for (int slice = 0; slice < slices; slice += shape.stage_slices, ring.advance()) {
       const int bytes = min(shape.stage_slices, slices - slice) * kSliceBytes;
-      ring.wait_until_emptied();
-      Engine::copy(ring.points(), job.packed_y.slice(tile, slice), bytes, ring.filled());
+      ptx::Mbarrier& full = ring.producer_acquire();
+      Engine::copy(ring.points(), job.packed_y.slice(tile, slice), bytes, full);
       for (int i = 0; i < shape.staged_query_tiles(); ++i) {
         Engine::copy(ring.points() + ring.place_of_query(i * kPackedTileRows),
-                     job.packed_x.slice(first_query_tile + i, slice), bytes, ring.filled());
+                     job.packed_x.slice(first_query_tile + i, slice), bytes, full);
       }
-      Engine::announce(ring.filled(), (1 + shape.staged_query_tiles()) * bytes);
+      Engine::announce(full, (1 + shape.staged_query_tiles()) * bytes);
     }
   }
   Engine::finish_loading();

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cuda/nearest/filter_params.h"
-#include "cuda/primitives/mbarrier.cuh"
+#include "cuda/primitives/pipeline.cuh"
 #include "cuda/primitives/warp.cuh"
 
 namespace backreel::detail::gpu::search {
@@ -31,9 +31,8 @@ struct alignas(16) BlockQuery {
 
 // The start of the filter's shared memory.
 struct RingHeader {
-  ptx::Barrier filled[RingShape::kMaxStages];
-  ptx::Barrier emptied[RingShape::kMaxStages];
-  ptx::Barrier queries_kept;
+  Pipeline<RingShape::kMaxStages> pipeline;
+  ptx::Mbarrier queries_kept;
   BlockQuery queries[kMaxBlockQueries];
 };
 static_assert(sizeof(RingHeader) <= RingShape::kHeaderBytes);
@@ -42,31 +41,26 @@ static_assert(sizeof(RingHeader) <= RingShape::kHeaderBytes);
 // of points, then the same slices of each tile of queries unless those are kept.
 class PointRing {
  public:
-  __device__ PointRing(RingHeader& header, RingShape shape) : header_(header), shape_(shape) { rewind(); }
+  __device__ PointRing(RingHeader& header, RingShape shape) : header_(header), shape_(shape) {}
 
-  __device__ ptx::Barrier& filled() const { return header_.filled[stage_]; }
-  __device__ ptx::Barrier& emptied() const { return header_.emptied[stage_]; }
-  __device__ void wait_until_filled() const {
-    if (!was_filled_) filled().wait_for_phase(lap_);
+  __device__ ptx::Mbarrier& producer_acquire() const { return header_.pipeline.producer_acquire(state_); }
+  __device__ void consumer_wait() const {
+    if (!was_full_) header_.pipeline.consumer_wait(state_);
   }
-  __device__ void wait_until_emptied() const { emptied().wait_for_phase(lap_ - 1); }
 
   __device__ void advance() {
-    points_ += shape_.stage_bytes();
-    if (++stage_ == shape_.stages) {
-      rewind();
-      ++lap_;
-    }
+    state_.advance(shape_.stages);
+    points_ = state_.stage() == 0 ? first_stage() : points_ + shape_.stage_bytes();
   }
 
-  // By a whole warp that has done with the stage. So many of its lanes say so.
+  // By a whole warp that has done with the stage. So many of its lanes arrive.
   template <int Lanes>
-  __device__ void release() {
+  __device__ void consumer_release() {
     __syncwarp();
-    if (lane_index() < Lanes) emptied().arrive();
+    if (lane_index() < Lanes) header_.pipeline.empty_barrier(state_).arrive();
     advance();
-    // The answer takes a while, which passes as the warp looks at its scores.
-    was_filled_ = filled().has_ended_phase(lap_);
+    // The test's latency passes as the warp looks at its scores.
+    was_full_ = header_.pipeline.is_full(state_);
   }
 
   __device__ uint32_t points() const { return points_; }
@@ -81,17 +75,15 @@ class PointRing {
   }
 
  private:
-  __device__ void rewind() {
-    stage_ = 0;
-    points_ = ptx::shared_address(&header_) + RingShape::kHeaderBytes + shape_.kept_bytes();
+  __device__ uint32_t first_stage() const {
+    return ptx::shared_address(&header_) + RingShape::kHeaderBytes + shape_.kept_bytes();
   }
 
   RingHeader& header_;
   RingShape shape_;
-  int stage_;
-  uint32_t points_;
-  unsigned lap_ = 0;
-  bool was_filled_ = false;
+  PipelineState<RingShape::kMaxStages> state_;
+  uint32_t points_ = first_stage();
+  bool was_full_ = false;
 };
 
 }  // namespace backreel::detail::gpu::search

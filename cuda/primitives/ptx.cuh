@@ -1,11 +1,11 @@
 #pragma once
 
-#include <backreel/dtype.h>
-
 #include <cstdint>
 #include <type_traits>
 
-// The instructions that C++ has no word for, in a form that sm_80 compiles too.
+#include "cuda/primitives/mma_types.h"
+
+// PTX instructions that neither CUDA C++ nor cuda::ptx offers, for sm_80 and later.
 namespace backreel::detail::gpu::ptx {
 
 __device__ inline uint32_t shared_address(const void* pointer) {
@@ -38,24 +38,24 @@ __device__ void cp_async_small(uint32_t destination, const void* source) {
 // Asks the L2 cache for a line that will be read soon.
 __device__ inline void prefetch_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
-// Closes a batch of this thread's copies.
+// Closes a group of this thread's copies.
 __device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Waits for all but the newest `Pending` batches.
+// Waits for all but the newest `Pending` groups.
 template <int Pending>
 __device__ void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
-// Counts one of `team` arrivals, and returns whether it is the last. That one sees all that the others wrote
+// Counts one of `total` arrivals, and returns whether it is the last. That one sees all that the others wrote
 // before, and leaves the counter at zero.
-__device__ inline bool arrive_is_last(unsigned* counter, unsigned team) {
+__device__ inline bool arrive_is_last(unsigned* counter, unsigned total) {
   unsigned earlier;
   asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
                : "=r"(earlier)
-               : "l"(counter), "r"(team - 1)
+               : "l"(counter), "r"(total - 1)
                : "memory");
-  return earlier == team - 1;
+  return earlier == total - 1;
 }
 
 // Counts an arrival, and waits until there have been `total`. It then sees all that the others wrote before.
@@ -67,8 +67,9 @@ __device__ inline void arrive_and_wait(unsigned* counter, unsigned total) {
   } while (arrived < total);
 }
 
-// A kernel launched with `pdl` must call this before it touches global memory. It must not read
-// through the non-coherent cache, which is for memory that nothing writes while the kernel lives.
+// Programmatic dependent launch (PDL): a kernel launched with `pdl` must call this before it touches global
+// memory. It must not read through the non-coherent cache, which is for memory that nothing writes while the
+// kernel lives.
 __device__ inline void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -81,67 +82,63 @@ __device__ inline void pdl_launch_dependents() {
 #endif
 }
 
-// Doubles the mask, and adds 1 if value >= least, which must not be 0. The carry makes it two instructions.
-__device__ inline void shift_in_comparison(uint32_t& mask, uint32_t value, uint32_t least) {
+// Doubles the mask, and adds 1 if value >= threshold, which must not be 0. The carry makes it two
+// instructions.
+__device__ inline void shift_in_comparison(uint32_t& mask, uint32_t value, uint32_t threshold) {
   asm("{ .reg .u32 unused; add.cc.u32 unused, %1, %2; addc.u32 %0, %0, %0; }"
       : "+r"(mask)
-      : "r"(value), "r"(0 - least));
+      : "r"(value), "r"(0 - threshold));
 }
 
 // Four 8x8 matrices of 16-bit elements, spread over a warp.
 struct Fragment {
-  uint32_t quarters[4];
+  uint32_t registers[4];
 };
 
-// Lanes 8i to 8i + 7 give the addresses of the rows of quarter i.
+// Lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
 template <bool Transpose>
 __device__ Fragment ldmatrix(uint32_t row_address) {
   Fragment fragment;
-  uint32_t(&q)[4] = fragment.quarters;
+  uint32_t(&r)[4] = fragment.registers;
   if constexpr (Transpose) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(q[0]), "=r"(q[1]), "=r"(q[2]), "=r"(q[3])
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
                  : "r"(row_address)
                  : "memory");
   } else {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(q[0]), "=r"(q[1]), "=r"(q[2]), "=r"(q[3])
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
                  : "r"(row_address)
                  : "memory");
   }
   return fragment;
 }
 
-// sums [16, 8] += a [16, 16] times b [16, 8]. A lane holds columns 2 * (lane % 4) and the next, of rows
-// lane / 4 and lane / 4 + 8. For T = float the operands are TF32, and the depth is 8.
+#define BACKREEL_MMA_SYNC(shape_and_types)                                                           \
+  asm volatile("mma.sync.aligned." shape_and_types                                                   \
+               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                    \
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                      \
+               : "r"(a.registers[0]), "r"(a.registers[1]), "r"(a.registers[2]), "r"(a.registers[3]), \
+                 "r"(b_top), "r"(b_bottom))
+
+// d [16, 8] += a [16, 16] times b [16, 8]. A lane holds columns 2 * (lane % 4) and the next, of rows
+// lane / 4 and lane / 4 + 8. For T = float the operands are TF32, and K is 8.
 template <class T>
-__device__ void mma_sync(float* sums, const Fragment& a, uint32_t b_top, uint32_t b_bottom) {
-  const uint32_t(&q)[4] = a.quarters;
+__device__ void mma_sync(float* d, const Fragment& a, uint32_t b_top, uint32_t b_bottom) {
   if constexpr (std::is_same_v<T, Half>) {
-    asm volatile(
-        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
-        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(q[0]), "r"(q[1]), "r"(q[2]), "r"(q[3]), "r"(b_top), "r"(b_bottom));
-  } else if constexpr (std::is_same_v<T, float>) {
-    asm volatile(
-        "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
-        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(q[0]), "r"(q[1]), "r"(q[2]), "r"(q[3]), "r"(b_top), "r"(b_bottom));
+    BACKREEL_MMA_SYNC("m16n8k16.row.col.f32.f16.f16.f32");
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    BACKREEL_MMA_SYNC("m16n8k16.row.col.f32.bf16.bf16.f32");
   } else {
-    asm volatile(
-        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
-        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(q[0]), "r"(q[1]), "r"(q[2]), "r"(q[3]), "r"(b_top), "r"(b_bottom));
+    static_assert(std::is_same_v<T, float>, "mma_sync has no instruction for this type");
+    BACKREEL_MMA_SYNC("m16n8k8.row.col.f32.tf32.tf32.f32");
   }
 }
 
-// Given a plain cast, the compiler would keep the sums as integers and copy them around every wgmma.
-__device__ inline uint32_t bits_of_accumulator(float sum) {
+// Given a plain cast, the compiler would keep an accumulator as integers and copy it around every wgmma.
+__device__ inline uint32_t bits_of_accumulator(float value) {
   uint32_t bits;
-  asm("mov.b32 %0, %1;" : "=r"(bits) : "f"(sum));
+  asm("mov.b32 %0, %1;" : "=r"(bits) : "f"(value));
   return bits;
 }
 
@@ -153,7 +150,7 @@ __device__ inline uint32_t round_to_tf32(float value) {
 }
 
 // Two elements of type T in one word, each rounded to the nearest.
-template <class T>
+template <Float16 T>
 __device__ uint32_t round_pair(float first, float second) {
   uint32_t pair;
   if constexpr (std::is_same_v<T, Half>) {
@@ -164,20 +161,8 @@ __device__ uint32_t round_pair(float first, float second) {
   return pair;
 }
 
-// It keeps a NaN.
-__device__ inline uint32_t relu_of_bf16_pair(uint32_t pair) {
-  asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
-  return pair;
-}
-
-// Before sm_90 bf16 has no plain product.
-__device__ inline uint32_t square_of_bf16_pair(uint32_t pair) {
-  asm("fma.rn.bf16x2 %0, %0, %0, %1;" : "+r"(pair) : "r"(0));
-  return pair;
-}
-
 // a - b, for the two elements of type T in each word.
-template <class T>
+template <Float16 T>
 __device__ uint32_t subtract_pairs(uint32_t a, uint32_t b) {
   uint32_t difference;
   if constexpr (std::is_same_v<T, Half>) {

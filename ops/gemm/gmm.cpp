@@ -21,8 +21,8 @@ using Order = MatrixOperand::Order;
 
 constexpr Checks check("gmm");
 
-// A product that lacks only its output, with the tensors that it points into.
-struct PreparedProduct {
+// A GEMM that lacks only its output, with the tensors that it points into.
+struct PreparedGemm {
   MatrixOperand left, right;
   Shape out_shape;
   GmmParams params;
@@ -40,16 +40,14 @@ struct PreparedProduct {
   }
 
   GmmTraits traits_on(Device device) const {
-    GmmTraits traits;
-    launch(device, GmmQuery{.product = params, .traits = &traits});
-    return traits;
+    return visit_backend(device, [this](auto backend) { return params.traits(backend); });
   }
 };
 
-// The products over one cutting of the rows.
-class GroupedProducts {
+// The grouped GEMMs over one division of the rows.
+class GroupedGemms {
  public:
-  GroupedProducts(const Tensor& batch_sizes, const Tensor& rows, bool allow_tf32)
+  GroupedGemms(const Tensor& batch_sizes, const Tensor& rows, bool allow_tf32)
       : sizes_(check, "batch_sizes", batch_sizes, rows.device()),
         groups_{.sizes = sizes_.host_view(),
                 .count = batch_sizes.numel(),
@@ -59,10 +57,10 @@ class GroupedProducts {
         allow_tf32_(allow_tf32) {
     if (sizes_.is_on_host()) {
       int64_t total = 0;
-      most_with_rows_ = 0;
+      max_nonempty_groups_ = 0;
       for (int64_t group = 0; group < groups_.count; ++group) {
         total = Groups::add(total, groups_.size(group));
-        most_with_rows_ += groups_.size(group) > 0 ? 1 : 0;
+        max_nonempty_groups_ += groups_.size(group) > 0 ? 1 : 0;
       }
       groups_.check_total(total);
     }
@@ -70,14 +68,14 @@ class GroupedProducts {
   }
 
   // Each group's rows times its own matrix.
-  PreparedProduct times(const Tensor& rows, const Tensor& matrices, bool transpose_matrices) const {
+  PreparedGemm m_grouped(const Tensor& rows, const Tensor& matrices, bool transpose_matrices) const {
     const int64_t n = matrices.size(transpose_matrices ? 1 : 2);
     const MatrixOperand left(rows, Order::row_major);
     const MatrixOperand right(matrices);
-    touches_only(matrices, most_with_rows_ * n * rows.size(1));
+    touches_only(matrices, max_nonempty_groups_ * n * rows.size(1));
     check.size({groups_.rows, n});
     return {left, right, Shape{groups_.rows, n},
-            GmmParams{.split = GmmParams::Split::rows,
+            GmmParams{.grouping = Grouping::m,
                       .dtype = rows.dtype(),
                       .out_dtype = rows.dtype(),
                       .allow_tf32 = allow_tf32_,
@@ -91,11 +89,11 @@ class GroupedProducts {
   }
 
   // For each group, the transpose of its rows of `a` times its rows of `b`.
-  PreparedProduct outer_sums(const Tensor& a, const Tensor& b, DType out_dtype) const {
+  PreparedGemm k_grouped(const Tensor& a, const Tensor& b, DType out_dtype) const {
     const MatrixOperand left(a, Order::row_major);
     const MatrixOperand right(b, Order::row_major);
     return {left, right, Shape{groups_.count, a.size(1), b.size(1)},
-            GmmParams{.split = GmmParams::Split::depth,
+            GmmParams{.grouping = Grouping::k,
                       .dtype = a.dtype(),
                       .out_dtype = out_dtype,
                       .allow_tf32 = allow_tf32_,
@@ -112,37 +110,56 @@ class GroupedProducts {
   IndexArgument sizes_;
   Groups groups_;
   bool allow_tf32_;
-  int64_t most_with_rows_ = std::min(groups_.count, groups_.rows);
+  int64_t max_nonempty_groups_ = std::min(groups_.count, groups_.rows);
 };
 
-Tensor activate(const Tensor& product, Activation activation) {
-  if (activation == Activation::none) return product;
-  return activation == Activation::relu ? relu(product) : squared_relu(product);
+// An activation as an epilogue applies it, and as an op of its own for kernels that lack it.
+struct ActivationForms {
+  FusedActivation fused;
+  Tensor (*separate)(const Tensor&);
+};
+
+ActivationForms forms_of(Activation activation) {
+  switch (activation) {
+    case Activation::none: return {Identity{}, nullptr};
+    case Activation::relu: return {unary::Relu{}, relu};
+    case Activation::squared_relu: return {unary::SquaredRelu{}, squared_relu};
+  }
+  check.fail("there is no activation number ", static_cast<int>(activation));
 }
 
-Tensor gradient_before(Activation activation, const Tensor& grad, const Tensor& activated) {
-  if (activation == Activation::none) return grad;
-  unary::UnaryFunction function = unary::Relu{};
-  if (activation == Activation::squared_relu) function = unary::SquaredRelu{};
-  const Tensor before = spare_or_new(grad);
-  map_into(before, UnaryGradient{function, grad.dtype()}, grad, activated);
-  return before;
+// An epilogue does not keep its input, so backward has only the output to go by.
+template <class Function>
+constexpr bool kHasGradientFromOutput = requires { requires Function::kSaves == unary::Saves::output; };
+
+Tensor gradient_before(const FusedActivation& activation, const Tensor& grad, const Tensor& activated) {
+  const auto gradient = [&]<class Function>(const Function& function) {
+    if constexpr (kHasGradientFromOutput<Function>) {
+      const Tensor before = spare_or_new(grad);
+      map_into(before, UnaryGradient{function, grad.dtype()}, grad, activated);
+      return before;
+    }
+    return grad;
+  };
+  return std::visit(gradient, activation);
 }
 
-Tensors gmm_backward(const BackwardContext& context, const GmmOptions& options) {
-  const Tensor dy = dense(gradient_before(options.activation, context.grad(), context.saved(3)));
+// The gradient rule: dgrad is M-grouped like the forward pass, and wgrad is K-grouped.
+Tensors gmm_backward(const BackwardContext& context, const GmmOptions& options,
+                     const FusedActivation& fused) {
+  const Tensor dy = dense(gradient_before(fused, context.grad(), context.saved(3)));
   const Tensor& a = context.saved(0);
   const bool trans_b = options.trans_b;
-  const GroupedProducts products(context.saved(2), dy, options.allow_tf32);
-  const auto prepare_da = [&] { return products.times(dy, context.saved(1), !trans_b); };
-  const auto prepare_db = [&] {
-    return products.outer_sums(trans_b ? dy : a, trans_b ? a : dy, context.grad_dtype(1));
+  const GroupedGemms gemms(context.saved(2), dy, options.allow_tf32);
+  const auto dgrad = [&] { return gemms.m_grouped(dy, context.saved(1), !trans_b); };
+  const auto wgrad = [&] {
+    return gemms.k_grouped(trans_b ? dy : a, trans_b ? a : dy, context.grad_dtype(1));
   };
   const Device device = dy.device();
-  if (!context.needs(1)) return {prepare_da().run(device), {}};
-  if (!context.needs(0)) return {{}, prepare_db().run(device)};
-  PreparedProduct da = prepare_da();
-  PreparedProduct db = prepare_db();
+  if (!context.needs(1)) return {dgrad().run(device), {}};
+  if (!context.needs(0)) return {{}, wgrad().run(device)};
+  PreparedGemm da = dgrad();
+  PreparedGemm db = wgrad();
   Tensors grads{da.allocate_out(device), db.allocate_out(device)};
   launch(device, GmmBackwardParams{.da = da.params, .db = db.params});
   return grads;
@@ -168,30 +185,32 @@ Tensor gmm(const Tensor& a, const Tensor& b, const Tensor& batch_sizes, const Gm
   const Span span(check.op());
   check_arguments(a, b, batch_sizes, options.trans_b);
   tell_numbers(options.trans_b, options.allow_tf32, options.activation);
-  const GroupedProducts products(batch_sizes, a, options.allow_tf32);
-  PreparedProduct product = products.times(a, b, options.trans_b);
-  const bool fuses = options.activation != Activation::none && product.traits_on(a.device()).activates;
-  GmmOptions in_kernel = options;
-  if (!fuses) in_kernel.activation = Activation::none;
-  product.params.finish = {.relu = fuses, .square = in_kernel.activation == Activation::squared_relu};
-  const Tensor out = product.run(a.device());
+  const GroupedGemms gemms(batch_sizes, a, options.allow_tf32);
+  PreparedGemm gemm = gemms.m_grouped(a, b, options.trans_b);
+  const ActivationForms activation = forms_of(options.activation);
+  const bool has_gradient =
+      std::visit([]<class F>(F) { return kHasGradientFromOutput<F>; }, activation.fused);
+  const bool fuses = activation.separate != nullptr && gemm.traits_on(a.device()).fuses_activation &&
+                     (has_gradient || !(is_tracked(a) || is_tracked(b)));
+  if (fuses) gemm.params.activation = activation.fused;
+  const Tensor out = gemm.run(a.device());
 
-  const auto backward = [in_kernel](const BackwardContext& context) {
-    return gmm_backward(context, in_kernel);
+  const auto backward = [options, fused = gemm.params.activation](const BackwardContext& context) {
+    return gmm_backward(context, options, fused);
   };
   const Tensor recorded =
       record(check.op(), {.inputs = {a, b},
                           .outputs = {out},
                           .saved = {keep_for(b, a), keep_for(a, b), batch_sizes, fuses ? out : Tensor{}},
                           .backward = backward})[0];
-  return fuses ? recorded : activate(recorded, options.activation);
+  return fuses || activation.separate == nullptr ? recorded : activation.separate(recorded);
 }
 
 std::string_view gmm_kernel_name(const Tensor& a, const Tensor& b, const Tensor& batch_sizes,
                                  const GmmOptions& options) {
   check_arguments(a, b, batch_sizes, options.trans_b);
-  const GroupedProducts products(batch_sizes, a, options.allow_tf32);
-  return products.times(a, b, options.trans_b).traits_on(a.device()).name;
+  const GroupedGemms gemms(batch_sizes, a, options.allow_tf32);
+  return gemms.m_grouped(a, b, options.trans_b).traits_on(a.device()).name;
 }
 
 }  // namespace backreel

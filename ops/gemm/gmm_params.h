@@ -7,6 +7,7 @@
 
 #include "ops/common/index_view.h"
 #include "ops/common/range.h"
+#include "ops/gemm/activations.h"
 #include "ops/gemm/matrix.h"
 
 namespace backreel::detail {
@@ -35,32 +36,35 @@ struct Groups {
   }
 };
 
-// One matrix product for each group. Forward and both gradients are this one kernel.
+// The axis of a GEMM that the groups divide.
+enum class Grouping : uint8_t {
+  // Forward and dgrad: out [rows, n] = a [rows, k] times b [group, k, n]. `a` is row-major, and m is unused.
+  m,
+  // wgrad: out [group, m, n] = a [m, rows] times b [rows, n]. `a` is column-major, `b` row-major, and k is
+  // unused.
+  k,
+};
+
+// What the kernel that would take a call is named, and whether it has the epilogue's activations.
+struct GmmTraits {
+  std::string_view name;
+  bool fuses_activation;
+};
+
+// One GEMM for each group.
 struct GmmParams {
-  enum class Split : uint8_t {
-    // out [rows, n] = a [rows, k] times b [group, k, n]. `a` is row-major, and m is unused.
-    rows,
-    // out [group, m, n] = a [m, rows] times b [rows, n]. `a` is column-major, `b` row-major, and k is unused.
-    depth,
-  };
-
-  // What is done to each rounded result, in this order. Only for a kernel whose traits say that it activates.
-  struct Finish {
-    bool relu = false, square = false;
-  };
-
-  Split split;
+  Grouping grouping;
   DType dtype;
-  DType out_dtype;  // The same, or f32 when the split is by depth.
+  DType out_dtype;  // The same, or f32 when K-grouped.
   bool allow_tf32;
   Groups groups;
   Matrices a, b;
   void* out;
   int64_t m, n, k;
-  Finish finish = {};
+  FusedActivation activation = {};  // Only where the traits allow one.
 
-  BACKREEL_HOST_DEVICE Product product(int64_t group, Range rows) const {
-    if (split == Split::rows) {
+  BACKREEL_HOST_DEVICE GemmProblem problem(int64_t group, Range rows) const {
+    if (grouping == Grouping::m) {
       return {a.offset(rows.begin, 0), group * b.batch_stride, rows.begin * n, rows.size(), n, k};
     }
     return {a.offset(0, rows.begin), b.offset(rows.begin, 0), group * m * n, m, n, rows.size()};
@@ -70,11 +74,15 @@ struct GmmParams {
     return {.data = out, .batch_stride = m * n, .leading_stride = n, .column_major = false};
   }
 
+  // The gradient of a fused square comes from the result, for which f16's range is too short.
+  GmmTraits traits(Cpu /*cpu*/) const { return {.name = "cpu", .fuses_activation = dtype != f16}; }
+  GmmTraits traits(Gpu) const;
+
   void run(Cpu) const;
   void run(Gpu) const;
 };
 
-// Both gradients. Together they keep a GPU busier than one after the other.
+// dgrad and wgrad. Together they keep a GPU busier than one after the other.
 struct GmmBackwardParams {
   GmmParams da, db;
 
@@ -82,21 +90,6 @@ struct GmmBackwardParams {
     da.run(cpu);
     db.run(cpu);
   }
-  void run(Gpu) const;
-};
-
-struct GmmTraits {
-  std::string_view name;
-  bool activates = false;
-};
-
-// Asks which kernel a product would take.
-struct GmmQuery {
-  GmmParams product;
-  GmmTraits* traits;
-
-  // The gradient of a fused square comes from the result, for which f16's range is too short.
-  void run(Cpu /*cpu*/) const { *traits = {.name = "cpu", .activates = product.dtype != f16}; }
   void run(Gpu) const;
 };
 

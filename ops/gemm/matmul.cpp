@@ -24,7 +24,7 @@ constexpr Checks kAddmm("addmm");
 
 // Both 2-D, or both 3-D with one batch size. An addend is dense, and like the result. It is overwritten if
 // nobody else holds it.
-Tensor multiply(const Tensor& a, const Tensor& b, DType out_dtype, const Tensor& addend) {
+Tensor gemm(const Tensor& a, const Tensor& b, DType out_dtype, const Tensor& addend) {
   const Shape shape = with_size(a.shape(), a.dim() - 1, b.size(-1));
   check.size(shape);
   if (a.numel() == 0 || b.numel() == 0) {
@@ -46,11 +46,11 @@ Tensor multiply(const Tensor& a, const Tensor& b, DType out_dtype, const Tensor&
   return out;
 }
 
-Tensors product_gradients(const BackwardContext& context) {
+Tensors gemm_backward(const BackwardContext& context) {
   const Tensor& dy = context.grad();
   const auto gradient = [&](size_t input, const Tensor& left, const Tensor& right) {
     const DType dtype = accumulation_dtype(context, input);
-    return multiply(left, right, dtype, take_accumulated_grad(context, input, dtype));
+    return gemm(left, right, dtype, take_accumulated_grad(context, input, dtype));
   };
   Tensors grads(3);
   if (context.needs(0)) grads[0] = gradient(0, dy, context.saved(1).transpose(-1, -2));
@@ -60,12 +60,12 @@ Tensors product_gradients(const BackwardContext& context) {
 }
 
 // An f32 addend beside 16 bits is added before the one rounding.
-Tensor tracked_multiply(const Tensor& a, const Tensor& b, const Tensor& addend = {}) {
-  const Tensor out = multiply(a, b, addend.defined() ? addend.dtype() : a.dtype(), dense(addend));
+Tensor tracked_gemm(const Tensor& a, const Tensor& b, const Tensor& addend = {}) {
+  const Tensor out = gemm(a, b, addend.defined() ? addend.dtype() : a.dtype(), dense(addend));
   return record(addend.defined() ? kAddmm.op() : check.op(), {.inputs = {a, b, addend},
                                                               .outputs = {out.to(a.dtype())},
                                                               .saved = {keep_for(b, a), keep_for(a, b)},
-                                                              .backward = product_gradients})[0];
+                                                              .backward = gemm_backward})[0];
 }
 
 Shape batch_axes(const Tensor& matrices) {
@@ -79,8 +79,8 @@ Shape with_matrix(Shape batch, int64_t rows, int64_t columns) {
 }
 
 // Broadcasts without repeating an operand: a batch axis that only a has joins its rows, and one that only b
-// has joins its columns. The products then also sum the gradients over those axes.
-Tensor multiply_folded(const Tensor& a, const Tensor& b, const Shape& batch) {
+// has joins its columns. The GEMMs then also sum the gradients over those axes.
+Tensor matmul_folded(const Tensor& a, const Tensor& b, const Shape& batch) {
   const int rank = static_cast<int>(batch.size());
   const auto at_full_rank = [rank](Tensor x) {
     while (x.dim() < rank + 2) x = x.unsqueeze(0);
@@ -118,25 +118,25 @@ Tensor multiply_folded(const Tensor& a, const Tensor& b, const Shape& batch) {
   const auto [count, rows, columns] = sizes;
   const Tensor folded_left = left.permute(order).reshape({count, rows, a.size(-1)});
   const Tensor folded_right = right.permute(order).reshape({count, a.size(-1), columns});
-  return tracked_multiply(folded_left, folded_right).reshape(unfolded).permute(inverse).contiguous();
+  return tracked_gemm(folded_left, folded_right).reshape(unfolded).permute(inverse).contiguous();
 }
 
-Tensor multiply_matrices(const Tensor& a, const Tensor& b) {
-  if (a.dim() == 2 && b.dim() == 2) return tracked_multiply(a, b);
+Tensor matmul_matrices(const Tensor& a, const Tensor& b) {
+  if (a.dim() == 2 && b.dim() == 2) return tracked_gemm(a, b);
   const Shape batch = check.broadcast(batch_axes(a), batch_axes(b));
   const Shape shape = with_matrix(batch, a.size(-2), b.size(-1));
   check.size(shape);
   const int64_t count = element_count(batch);
-  // One tall product, whose gradient for b needs no sum over the batch.
-  if (b.dim() == 2) return tracked_multiply(a.reshape({count * a.size(-2), a.size(-1)}), b).reshape(shape);
+  // One tall GEMM, whose gradient for b needs no sum over the batch.
+  if (b.dim() == 2) return tracked_gemm(a.reshape({count * a.size(-2), a.size(-1)}), b).reshape(shape);
   // Folding may copy the operands and the result, which pays once their repeats would be larger.
   const double repeated = static_cast<double>(count) * a.size(-1) * (a.size(-2) + b.size(-1));
-  if (repeated > 2.0 * (a.numel() + b.numel() + element_count(shape))) return multiply_folded(a, b, batch);
+  if (repeated > 2.0 * (a.numel() + b.numel() + element_count(shape))) return matmul_folded(a, b, batch);
   const auto stacked = [&](const Tensor& x) {
     return x.expand(with_matrix(batch, x.size(-2), x.size(-1))).reshape({count, x.size(-2), x.size(-1)});
   };
   const Tensor left = stacked(a);
-  return tracked_multiply(left, stacked(b)).reshape(shape);
+  return tracked_gemm(left, stacked(b)).reshape(shape);
 }
 
 }  // namespace
@@ -149,7 +149,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
              "a must be [..., m, k] and b [..., k, n], but they are ", about(a), " and ", about(b));
   const Tensor left = a.dim() == 1 ? a.unsqueeze(0) : a;
   const Tensor right = b.dim() == 1 ? b.unsqueeze(1) : b;
-  Tensor out = multiply_matrices(left, right);
+  Tensor out = matmul_matrices(left, right);
   if (a.dim() == 1) out = out.squeeze(-2);
   return b.dim() == 1 ? out.squeeze(-1) : out;
 }
@@ -167,7 +167,7 @@ Tensor addmm(const Tensor& addend, const Tensor& a, const Tensor& b) {
               "the addend must broadcast to the product, which is ", shape, ", but is ", about(addend));
   const int64_t rows = element_count(without_axis(shape, a.dim() - 1));
   const Tensor whole = addend.shape() == shape ? addend : addend.expand(shape);
-  return tracked_multiply(a.reshape({rows, a.size(-1)}), b, whole.reshape({rows, b.size(1)})).reshape(shape);
+  return tracked_gemm(a.reshape({rows, a.size(-1)}), b, whole.reshape({rows, b.size(1)})).reshape(shape);
 }
 
 }  // namespace backreel

@@ -18,9 +18,9 @@ struct Matrices {
   }
 };
 
-// One product of a batch: out [m, n] = a [m, k] times b [k, n]. The offsets locate the three, and the
-// output is dense.
-struct Product {
+// One GEMM of a batch or a grouped GEMM: out [m, n] = a [m, k] times b [k, n]. The offsets locate the three,
+// and the output is dense.
+struct GemmProblem {
   int64_t a_offset, b_offset, out_offset;
   int64_t m, n, k;
 };

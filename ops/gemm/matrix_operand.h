@@ -9,7 +9,7 @@
 
 namespace backreel::detail {
 
-// A 2-D or 3-D tensor as a product's kernel reads it. It is copied only if its strides do not fit.
+// A 2-D or 3-D tensor as a GEMM kernel reads it. It is copied only if its strides do not fit.
 class MatrixOperand {
  public:
   enum class Order { either, row_major };
@@ -37,7 +37,7 @@ class MatrixOperand {
  private:
   static int64_t stride(const Tensor& tensor, int dim) { return tensor.strides()[tensor.dim() + dim]; }
 
-  // Whether elements are adjacent along one axis, in lines that do not overlap across the other.
+  // Whether it is contiguous along one axis, in lines that do not overlap across the other.
   static bool has_lines(const Tensor& tensor, int along, int across) {
     return (tensor.size(along) <= 1 || stride(tensor, along) == 1) &&
            (tensor.size(across) <= 1 || stride(tensor, across) >= tensor.size(along));

@@ -4,11 +4,11 @@
 #include "cuda/gemm/promotion.cuh"
 #include "cuda/gemm/sm80/multistage.cuh"
 
-// The two ways in which a warp of the portable kernel sums its quarter of a tile.
-namespace backreel::detail::gpu::portable {
+// The portable kernel's two mainloops, in which a warp accumulates its quarter of a tile.
+namespace backreel::detail::gpu::gemm_sm80 {
 
 constexpr int kWarpTile = kTile / 2;
-constexpr int kSumsPerThread = kWarpTile * kWarpTile / kWarpThreads;
+constexpr int kValuesPerThread = kWarpTile * kWarpTile / kWarpThreads;
 
 __device__ inline int warp_first_row() { return warp_index() / 2 * kWarpTile; }
 __device__ inline int warp_first_column() { return warp_index() % 2 * kWarpTile; }
@@ -19,35 +19,35 @@ using Staged = Out[kWarpTile][kWarpTile + 8];
 
 // On tensor cores, as 16x8 blocks in mma's layout. f32 is rounded to TF32.
 template <class T>
-struct TensorCoreSums {
+struct MmaAccumulator {
   using Element = T;
-  static constexpr int kLongestRun = kStepsInTensorCoreRun * kStepDepth<T>;
+  static constexpr int kPromotionInterval = kTensorCorePromotionSteps * kTileK<T>;
 
-  float values[kSumsPerThread] = {};
+  float values[kValuesPerThread] = {};
 
   // Shared memory is read one slice ahead.
-  template <class Ring>
-  __device__ void add_steps(Ring& ring) {
+  template <class Stages>
+  __device__ void mainloop(Stages& stages) {
     Slice slices[2];
-    slices[0].load(ring, 0);
-    while (ring.has_step()) {
+    slices[0].load(stages, 0);
+    while (stages.has_step()) {
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
-        if (slice == kSlices - 1) ring.advance();
-        slices[(slice + 1) % 2].load(ring, (slice + 1) % kSlices);
-        if (slice == 0) ring.refill();
+        if (slice == kSlices - 1) stages.advance();
+        slices[(slice + 1) % 2].load(stages, (slice + 1) % kSlices);
+        if (slice == 0) stages.refill();
         add(slices[slice % 2]);
       }
     }
   }
 
-  template <class Ring, class Out>
+  template <class Stages, class Out>
   __device__ void write_to(Staged<Out>& staged) const {
 #pragma unroll
     for (int row = 0; row < kWarpTile; row += 8) {
 #pragma unroll
       for (int column = 0; column < kWarpTile; column += 8) {
-        const float* pair = &values[block_start(row / 16, column / 8) + (row % 16 / 4)];
+        const float* pair = &values[mma_start(row / 16, column / 8) + (row % 16 / 4)];
         Out* place = &staged[row + (lane_index() / 4)][column + (lane_index() % 4 * 2)];
         *reinterpret_cast<Pack<Out, 2>*>(place) = {convert<Out>(pair[0]), convert<Out>(pair[1])};
       }
@@ -57,49 +57,49 @@ struct TensorCoreSums {
  private:
   static constexpr int kFragmentSide = 16;
   static constexpr int kFragments = kWarpTile / kFragmentSide;
-  static constexpr int kQuarterDepth = kPackBytes / sizeof(T);
-  static constexpr int kSlices = kStepDepth<T> / (2 * kQuarterDepth);
+  static constexpr int kMatrixK = kPackBytes / sizeof(T);
+  static constexpr int kSlices = kTileK<T> / (2 * kMatrixK);
 
-  // What a warp multiplies for one mma's worth of the depth.
+  // What a warp multiplies for one mma's worth of K.
   struct Slice {
     ptx::Fragment a[kFragments], b[kFragments];
 
-    template <class Ring>
-    __device__ void load(const Ring& ring, int slice) {
-      const int along = slice * 2 * kQuarterDepth;
+    template <class Stages>
+    __device__ void load(const Stages& stages, int slice) {
+      const int k_index = slice * 2 * kMatrixK;
 #pragma unroll
       for (int i = 0; i < kFragments; ++i) {
-        a[i] = fragment<true>(ring.a, ring.stage(), warp_first_row() + (i * kFragmentSide), along);
-        b[i] = fragment<false>(ring.b, ring.stage(), warp_first_column() + (i * kFragmentSide), along);
+        a[i] = fragment<true>(stages.a, stages.stage(), warp_first_row() + (i * kFragmentSide), k_index);
+        b[i] = fragment<false>(stages.b, stages.stage(), warp_first_column() + (i * kFragmentSide), k_index);
       }
     }
   };
 
-  // Its quarters go across first, as mma wants of a, or along the depth first, as it wants of b.
-  template <bool AcrossFirst, class Operand>
-  static __device__ ptx::Fragment fragment(const Operand& operand, int stage, int across, int along) {
-    const auto in_quarter = [&](int quarter, int further_across, int further_along) {
-      return operand.at(stage, across + (8 * (AcrossFirst ? quarter % 2 : quarter / 2)) + further_across,
-                        along + (kQuarterDepth * (AcrossFirst ? quarter / 2 : quarter % 2)) + further_along);
+  // Its four matrices go along MN first, as mma wants of a, or along K first, as it wants of b.
+  template <bool MnFirst, class Operand>
+  static __device__ ptx::Fragment fragment(const Operand& operand, int stage, int mn_index, int k_index) {
+    const auto in_matrix = [&](int matrix, int mn_offset, int k_offset) {
+      return operand.at(stage, mn_index + (8 * (MnFirst ? matrix % 2 : matrix / 2)) + mn_offset,
+                        k_index + (kMatrixK * (MnFirst ? matrix / 2 : matrix % 2)) + k_offset);
     };
     const int lane = lane_index();
     ptx::Fragment result;
-    if constexpr (Operand::kDepthIsAdjacent) {
-      result = ptx::ldmatrix<false>(ptx::shared_address(in_quarter(lane / 8, lane % 8, 0)));
+    if constexpr (Operand::kKMajor) {
+      result = ptx::ldmatrix<false>(ptx::shared_address(in_matrix(lane / 8, lane % 8, 0)));
     } else if constexpr (sizeof(T) == 2) {
-      result = ptx::ldmatrix<true>(ptx::shared_address(in_quarter(lane / 8, 0, lane % 8)));
+      result = ptx::ldmatrix<true>(ptx::shared_address(in_matrix(lane / 8, 0, lane % 8)));
     } else {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) result.quarters[i] = __float_as_uint(*in_quarter(i, lane / 4, lane % 4));
+      for (int i = 0; i < 4; ++i) result.registers[i] = __float_as_uint(*in_matrix(i, lane / 4, lane % 4));
     }
     if constexpr (sizeof(T) == 4) {
 #pragma unroll
-      for (uint32_t& quarter : result.quarters) quarter = ptx::round_to_tf32(__uint_as_float(quarter));
+      for (uint32_t& matrix : result.registers) matrix = ptx::round_to_tf32(__uint_as_float(matrix));
     }
     return result;
   }
 
-  static __device__ constexpr int block_start(int down, int across) {
+  static __device__ constexpr int mma_start(int down, int across) {
     return ((down * 2 * kFragments) + across) * 4;
   }
 
@@ -108,85 +108,87 @@ struct TensorCoreSums {
     for (int i = 0; i < kFragments; ++i) {
 #pragma unroll
       for (int j = 0; j < 2 * kFragments; ++j) {
-        const uint32_t* halves = &slice.b[j / 2].quarters[j % 2 * 2];
-        ptx::mma_sync<T>(&values[block_start(i, j)], slice.a[i], halves[0], halves[1]);
+        const uint32_t* halves = &slice.b[j / 2].registers[j % 2 * 2];
+        ptx::mma_sync<T>(&values[mma_start(i, j)], slice.a[i], halves[0], halves[1]);
       }
     }
   }
 };
 
-// In full f32, with fused multiply-adds. A thread has 16 rows by 8 columns.
-struct F32Sums {
+// In full f32, on CUDA cores. A thread has 16 rows by 8 columns.
+struct SimtAccumulator {
   using Element = float;
   // One long chain in f32 stops growing after 2^24 like terms, and loses accuracy well before.
-  static constexpr int kLongestRun = 1024;
+  static constexpr int kPromotionInterval = 1024;
 
-  float values[kSumsPerThread] = {};
+  float values[kValuesPerThread] = {};
 
-  template <class Ring>
-  __device__ void add_steps(Ring& ring) {
-    for (; ring.has_step(); ring.advance()) {
-      ring.refill();
+  template <class Stages>
+  __device__ void mainloop(Stages& stages) {
+    for (; stages.has_step(); stages.advance()) {
+      stages.refill();
       // Unrolled any further, the loop would not fit the instruction cache.
 #pragma unroll 4
-      for (int along = 0; along < kStepDepth<float>; along += kSliceDepth) {
-        Share<kRows, decltype(ring.a)> a;
-        Share<kColumns, decltype(ring.b)> b;
-        a.load(ring.a, ring.stage(), warp_first_row(), lane_index() / kLanesAcross, along);
-        b.load(ring.b, ring.stage(), warp_first_column(), lane_index() % kLanesAcross, along);
+      for (int k_index = 0; k_index < kTileK<float>; k_index += kSliceK) {
+        ThreadOperand<kRows, decltype(stages.a)> a;
+        ThreadOperand<kColumns, decltype(stages.b)> b;
+        a.load(stages.a, stages.stage(), warp_first_row(), lane_index() / kLanesAcross, k_index);
+        b.load(stages.b, stages.stage(), warp_first_column(), lane_index() % kLanesAcross, k_index);
 #pragma unroll
-        for (int k = 0; k < kSliceDepth; ++k) {
+        for (int k = 0; k < kSliceK; ++k) {
 #pragma unroll
-          for (int i = 0; i < kSumsPerThread; ++i) {
-            values[i] = fma(a.by_depth[k][i / kColumns], b.by_depth[k][i % kColumns], values[i]);
+          for (int i = 0; i < kValuesPerThread; ++i) {
+            values[i] = fma(a.by_k[k][i / kColumns], b.by_k[k][i % kColumns], values[i]);
           }
         }
       }
     }
   }
 
-  template <class Ring>
+  template <class Stages>
   __device__ void write_to(Staged<float>& staged) const {
 #pragma unroll
-    for (int i = 0; i < kSumsPerThread; ++i) {
-      const int row = Share<kRows, decltype(Ring::a)>::place(lane_index() / kLanesAcross, i / kColumns);
-      const int column = Share<kColumns, decltype(Ring::b)>::place(lane_index() % kLanesAcross, i % kColumns);
+    for (int i = 0; i < kValuesPerThread; ++i) {
+      const int row =
+          ThreadOperand<kRows, decltype(Stages::a)>::place(lane_index() / kLanesAcross, i / kColumns);
+      const int column =
+          ThreadOperand<kColumns, decltype(Stages::b)>::place(lane_index() % kLanesAcross, i % kColumns);
       staged[row][column] = values[i];
     }
   }
 
  private:
   static constexpr int kRows = 16;
-  static constexpr int kColumns = kSumsPerThread / kRows;
+  static constexpr int kColumns = kValuesPerThread / kRows;
   static constexpr int kLanesAcross = kWarpTile / kColumns;
-  static constexpr int kSliceDepth = 2;
+  static constexpr int kSliceK = 2;
 
   // A thread's rows of a, or columns of b. They are dealt out in whichever way lets it load several at once.
   template <int Count, class Operand>
-  struct Share {
-    float by_depth[kSliceDepth][Count];
+  struct ThreadOperand {
+    float by_k[kSliceK][Count];
 
     static __device__ int place(int owner, int i) {
-      constexpr int kRun = Operand::kDepthIsAdjacent ? 1 : Pack<float>::kCount;
-      return (((i / kRun * (kWarpTile / Count)) + owner) * kRun) + (i % kRun);
+      constexpr int kContiguous = Operand::kKMajor ? 1 : Pack<float>::kCount;
+      return (((i / kContiguous * (kWarpTile / Count)) + owner) * kContiguous) + (i % kContiguous);
     }
 
-    __device__ void load(const Operand& operand, int stage, int first, int owner, int along) {
-      using Loaded = std::conditional_t<Operand::kDepthIsAdjacent, Pack<float, kSliceDepth>, Pack<float>>;
-      constexpr int kDeep = Operand::kDepthIsAdjacent ? Loaded::kCount : 1;
-      constexpr int kWide = Loaded::kCount / kDeep;
+    __device__ void load(const Operand& operand, int stage, int first, int owner, int k_index) {
+      using Loaded = std::conditional_t<Operand::kKMajor, Pack<float, kSliceK>, Pack<float>>;
+      constexpr int kAlongK = Operand::kKMajor ? Loaded::kCount : 1;
+      constexpr int kAlongMn = Loaded::kCount / kAlongK;
 #pragma unroll
-      for (int k = 0; k < kSliceDepth; k += kDeep) {
+      for (int k = 0; k < kSliceK; k += kAlongK) {
 #pragma unroll
-        for (int i = 0; i < Count; i += kWide) {
+        for (int i = 0; i < Count; i += kAlongMn) {
           const auto loaded =
-              *reinterpret_cast<const Loaded*>(operand.at(stage, first + place(owner, i), along + k));
+              *reinterpret_cast<const Loaded*>(operand.at(stage, first + place(owner, i), k_index + k));
 #pragma unroll
-          for (int j = 0; j < Loaded::kCount; ++j) by_depth[k + (j / kWide)][i + (j % kWide)] = loaded[j];
+          for (int j = 0; j < Loaded::kCount; ++j) by_k[k + (j / kAlongMn)][i + (j % kAlongMn)] = loaded[j];
         }
       }
     }
   };
 };
 
-}  // namespace backreel::detail::gpu::portable
+}  // namespace backreel::detail::gpu::gemm_sm80

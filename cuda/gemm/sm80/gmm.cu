@@ -6,32 +6,33 @@
 #include "cuda/gemm/tile_cursor.cuh"
 
 // Grouped matmul for sm_80 and later, in every type but f64. A block of four warps takes a 128x128 tile, a
-// quarter each, and walks its depth through a ring of shared-memory stages.
+// quarter each, in a multistage mainloop fed by cp.async.
 namespace backreel::detail::gpu {
-namespace portable {
+namespace gemm_sm80 {
 namespace {
 
-constexpr int kBlocksPerMultiprocessor = 2;
+constexpr int kBlocksPerSm = 2;
 
-template <class Sums, class Ring>
-__device__ Sums multiply(Ring ring, int64_t depth) {
-  Sums sums;
-  if (depth == 0) return sums;
-  sum_in_runs<Sums::kLongestRun>(depth, sums.values, [&](int run) {
-    sums = {};
-    ring.start(run);
-    sums.add_steps(ring);
+template <class Accumulator, class Stages>
+__device__ Accumulator accumulate(Stages stages, int64_t k) {
+  Accumulator accumulator;
+  if (k == 0) return accumulator;
+  accumulate_with_promotion<Accumulator::kPromotionInterval>(k, accumulator.values, [&](int length) {
+    accumulator = {};
+    stages.start(length);
+    accumulator.mainloop(stages);
     __syncthreads();  // The stages are free for another use.
   });
-  return sums;
+  return accumulator;
 }
 
-// By way of shared memory, which turns each lane's scattered sums into whole rows.
-template <class Out, class Ring, class Sums>
-__device__ void store(const Sums& sums, const GmmParams& params, const Product& tile, std::byte* shared) {
+// By way of shared memory, which turns each lane's scattered values into whole rows.
+template <class Out, class Stages, class Accumulator>
+__device__ void epilogue(const Accumulator& accumulator, const GmmParams& params, const GemmProblem& tile,
+                         std::byte* shared) {
   static_assert(sizeof(Staged<Out>) * (kThreads / kWarpThreads) <= kStages * kStageBytes);
   Staged<Out>& staged = reinterpret_cast<Staged<Out>*>(shared)[warp_index()];
-  sums.template write_to<Ring>(staged);
+  accumulator.template write_to<Stages>(staged);
   __syncwarp();
 
   Out* out =
@@ -56,50 +57,52 @@ __device__ void store(const Sums& sums, const GmmParams& params, const Product& 
   }
 }
 
-template <class Sums, bool AColumnMajor, bool BColumnMajor, bool Aligned>
-__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+template <class Accumulator, bool AColumnMajor, bool BColumnMajor, bool Aligned>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     gmm_portable(const __grid_constant__ GmmParams params) {
-  using T = typename Sums::Element;
-  using Operands = Ring<T, AColumnMajor, BColumnMajor, Aligned>;
+  using T = typename Accumulator::Element;
+  using Operands = Stages<T, AColumnMajor, BColumnMajor, Aligned>;
   extern __shared__ __align__(128) std::byte shared[];
   TileCursor<kTile> cursor(params);
-  Product tile;
+  GemmProblem tile;
   for (int64_t number = blockIdx.x; cursor.find(number, tile); number += gridDim.x) {
-    const Sums sums = multiply<Sums>(Operands(params.a, params.b, tile, shared), tile.k);
+    const Accumulator accumulator =
+        accumulate<Accumulator>(Operands(params.a, params.b, tile, shared), tile.k);
     if (sizeof(T) == 4 || (AColumnMajor && params.out_dtype == f32)) {
-      store<float, Operands>(sums, params, tile, shared);
+      epilogue<float, Operands>(accumulator, params, tile, shared);
     } else {
-      store<T, Operands>(sums, params, tile, shared);
+      epilogue<T, Operands>(accumulator, params, tile, shared);
     }
     __syncthreads();  // Stores pass through the stages.
   }
 }
 
-template <class Sums, bool Aligned>
+template <class Accumulator, bool Aligned>
 auto kernel_for_layout(const GmmParams& params) {
-  if (params.split == GmmParams::Split::depth) return gmm_portable<Sums, true, false, Aligned>;
-  return params.b.column_major ? gmm_portable<Sums, false, true, Aligned>
-                               : gmm_portable<Sums, false, false, Aligned>;
+  if (params.grouping == Grouping::k) return gmm_portable<Accumulator, true, false, Aligned>;
+  return params.b.column_major ? gmm_portable<Accumulator, false, true, Aligned>
+                               : gmm_portable<Accumulator, false, false, Aligned>;
 }
 
-template <class Sums>
+template <class Accumulator>
 void launch(Gpu device, const GmmParams& params) {
-  const Grid grid{TileCursor<kTile>::blocks(device, params, kBlocksPerMultiprocessor), kThreads,
-                  kStages * kStageBytes};
-  const bool aligned = has_aligned_lines(params.a, params.dtype) && has_aligned_lines(params.b, params.dtype);
-  launch_grid(device, grid,
-              aligned ? kernel_for_layout<Sums, true>(params) : kernel_for_layout<Sums, false>(params),
-              params);
+  const Grid grid{TileCursor<kTile>::blocks(device, params, kBlocksPerSm), kThreads, kStages * kStageBytes};
+  const bool aligned =
+      is_16_byte_aligned(params.a, params.dtype) && is_16_byte_aligned(params.b, params.dtype);
+  launch_grid(
+      device, grid,
+      aligned ? kernel_for_layout<Accumulator, true>(params) : kernel_for_layout<Accumulator, false>(params),
+      params);
 }
 
 }  // namespace
-}  // namespace portable
+}  // namespace gemm_sm80
 
 void launch_portable_gmm(Gpu device, const GmmParams& params) {
-  using namespace portable;
-  if (params.dtype == f32 && !params.allow_tf32) return launch<F32Sums>(device, params);
+  using namespace gemm_sm80;
+  if (params.dtype == f32 && !params.allow_tf32) return launch<SimtAccumulator>(device, params);
   visit_among<BFloat16, Half, float>(params.dtype,
-                                     [&]<class T>() { launch<TensorCoreSums<T>>(device, params); });
+                                     [&]<class T>() { launch<MmaAccumulator<T>>(device, params); });
 }
 
 }  // namespace backreel::detail::gpu

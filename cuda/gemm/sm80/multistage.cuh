@@ -5,8 +5,9 @@
 #include "cuda/primitives/warp.cuh"
 #include "ops/gemm/matrix.h"
 
-// How the portable kernel brings its operands into shared memory.
-namespace backreel::detail::gpu::portable {
+// The portable kernel's cp.async stages. Every thread loads and multiplies, so __syncthreads is all they
+// need.
+namespace backreel::detail::gpu::gemm_sm80 {
 
 constexpr int kTile = 128;
 constexpr int kThreads = 128;
@@ -15,53 +16,52 @@ constexpr int kStepBytes = 128;
 constexpr int kPanelBytes = kTile * kStepBytes;
 constexpr int kStageBytes = 2 * kPanelBytes;
 template <class T>
-constexpr int kStepDepth = kStepBytes / sizeof(T);
+constexpr int kTileK = kStepBytes / sizeof(T);
 
-// One operand of a tile: kTile rows of a or columns of b (its side), by the depth. In shared memory it keeps
+// One operand of a tile: kTile rows of a or columns of b (its MN axis), by K. In shared memory it keeps
 // the orientation it came in, as lines of 16-byte chunks.
-template <class T, bool DepthIsAdjacent, bool Aligned>
+template <class T, bool KMajor, bool Aligned>
 class Operand {
  public:
-  static constexpr bool kDepthIsAdjacent = DepthIsAdjacent;
+  static constexpr bool kKMajor = KMajor;
 
-  __device__ Operand(const Matrices& source, int64_t offset, int64_t side, std::byte* panel)
+  __device__ Operand(const Matrices& source, int64_t offset, int64_t mn, std::byte* panel)
       : next_(static_cast<const Bits*>(source.data) + offset + (own_line() * source.leading_stride) +
               (own_chunk() * Chunk::kCount)),
         stride_(source.leading_stride),
-        side_(static_cast<int>(std::min<int64_t>(side, kTile))),
+        mn_(static_cast<int>(std::min<int64_t>(mn, kTile))),
         panel_(panel) {}
 
-  // Fetches the next step. Whatever lies past the side or the depth becomes zero, in both operands: it may
+  // Fetches the next step. Whatever lies past MN or K becomes zero, in both operands: it may
   // belong to another group, and zero times its infinity would be NaN.
-  __device__ void fetch(int stage, int depth) {
-    const int lines = (DepthIsAdjacent ? side_ : depth) - own_line();
-    const int length = (DepthIsAdjacent ? depth : side_) - (own_chunk() * Chunk::kCount);
+  __device__ void fetch(int stage, int k) {
+    const int lines = (KMajor ? mn_ : k) - own_line();
+    const int length = (KMajor ? k : mn_) - (own_chunk() * Chunk::kCount);
     const int elements = min(max(length, 0), Chunk::kCount);
     std::byte* destination = panel_ + (stage * kStageBytes) + swizzled(own_line(), own_chunk());
 #pragma unroll
     for (int line = 0; line < kLines; line += kLinesPerPass) {
       copy(destination + (line * kLineBytes), next_ + (line * stride_), line < lines ? elements : 0);
     }
-    next_ += DepthIsAdjacent ? kStepDepth<T> : kStepDepth<T> * stride_;
+    next_ += KMajor ? kTileK<T> : kTileK<T> * stride_;
   }
 
-  // The element at `across` the side and `along` the depth.
-  __device__ const T* at(int stage, unsigned across, unsigned along) const {
-    const unsigned position = DepthIsAdjacent ? along : across;
-    const int chunk = swizzled(DepthIsAdjacent ? across : along, position / Chunk::kCount);
+  __device__ const T* at(int stage, unsigned mn_index, unsigned k_index) const {
+    const unsigned position = KMajor ? k_index : mn_index;
+    const int chunk = swizzled(KMajor ? mn_index : k_index, position / Chunk::kCount);
     return reinterpret_cast<const T*>(panel_ + (stage * kStageBytes) + chunk) + (position % Chunk::kCount);
   }
 
  private:
   using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
   using Chunk = Pack<Bits>;
-  static constexpr int kLines = DepthIsAdjacent ? kTile : kStepDepth<T>;
+  static constexpr int kLines = KMajor ? kTile : kTileK<T>;
   static constexpr int kLineBytes = kPanelBytes / kLines;
   static constexpr int kChunksPerLine = kLineBytes / kPackBytes;
   static constexpr int kLinesPerPass = kThreads / kChunksPerLine;
 
   // A warp reads one chunk each of eight successive lines or, of f32 that it must transpose, two of four.
-  static constexpr int kLinesReadTogether = sizeof(T) == 4 && !DepthIsAdjacent ? 4 : 8;
+  static constexpr int kLinesReadTogether = sizeof(T) == 4 && !KMajor ? 4 : 8;
   static_assert(kLinesPerPass % kLinesReadTogether == 0, "a thread's chunks must share one swizzle");
 
   static __device__ int own_line() { return threadIdx.x / kChunksPerLine; }
@@ -86,45 +86,45 @@ class Operand {
 
   const Bits* next_;
   int64_t stride_;
-  int side_;
+  int mn_;
   std::byte* panel_;
 };
 
 // Both operands, read from global memory kStages - 1 steps ahead. Each step calls `refill`, then `advance`.
 template <class T, bool AColumnMajor, bool BColumnMajor, bool Aligned>
-class Ring {
+class Stages {
  public:
   Operand<T, !AColumnMajor, Aligned> a;
   Operand<T, BColumnMajor, Aligned> b;
 
-  __device__ Ring(const Matrices& left, const Matrices& right, const Product& tile, std::byte* shared)
+  __device__ Stages(const Matrices& left, const Matrices& right, const GemmProblem& tile, std::byte* shared)
       : a(left, tile.a_offset, tile.m, shared), b(right, tile.b_offset, tile.n, shared + kPanelBytes) {}
 
-  // Returns when the first step of the next `depth` can be read.
-  __device__ void start(int depth) {
-    unfetched_ = depth;
+  // Returns when the first step of the next `k` can be read.
+  __device__ void start(int k) {
+    unfetched_ = k;
 #pragma unroll
-    for (spare_ = 0; spare_ < kStages - 1; ++spare_) refill();
+    for (writing_ = 0; writing_ < kStages - 1; ++writing_) refill();
     reading_ = 0;
     await_stage();
   }
 
   __device__ int stage() const { return reading_; }
-  __device__ bool has_step() const { return unfetched_ > -(kStages - 1) * kStepDepth<T>; }
+  __device__ bool has_step() const { return unfetched_ > -(kStages - 1) * kTileK<T>; }
 
   __device__ void refill() {
     if (unfetched_ > 0) {
-      const int depth = min(unfetched_, kStepDepth<T>);
-      a.fetch(spare_, depth);
-      b.fetch(spare_, depth);
+      const int k = min(unfetched_, kTileK<T>);
+      a.fetch(writing_, k);
+      b.fetch(writing_, k);
     }
     ptx::cp_async_commit();
-    unfetched_ -= kStepDepth<T>;
+    unfetched_ -= kTileK<T>;
   }
 
   __device__ void advance() {
     await_stage();
-    spare_ = reading_;
+    writing_ = reading_;
     reading_ = reading_ == kStages - 1 ? 0 : reading_ + 1;
   }
 
@@ -134,7 +134,7 @@ class Ring {
     __syncthreads();
   }
 
-  int unfetched_, reading_, spare_;
+  int unfetched_, reading_, writing_;
 };
 
-}  // namespace backreel::detail::gpu::portable
+}  // namespace backreel::detail::gpu::gemm_sm80

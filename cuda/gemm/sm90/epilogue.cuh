@@ -2,55 +2,79 @@
 
 #include "cuda/gemm/sm90/shared_storage.cuh"
 
-namespace backreel::detail::gpu::hopper {
+namespace backreel::detail::gpu::gemm_sm90 {
 
-// Takes a warpgroup's sums to global memory, a slot of shared memory at a time. They are the transpose of its
-// 64 columns of the tile. The tensor map clips each store to the tile's rows and to the output's columns.
-template <class T>
-class Writer {
+// Any activation of ops/gemm/activations.h, on the two bf16 elements of a word.
+template <class Function>
+__device__ uint32_t activate(Function function, uint32_t pair) {
+  return ptx::round_pair<BFloat16>(function.value(__uint_as_float(pair << 16)),
+                                   function.value(__uint_as_float(pair & 0xffff0000)));
+}
+__device__ inline uint32_t activate(Identity /*function*/, uint32_t pair) { return pair; }
+#ifndef GENERIC
+// The same bits in one instruction. It keeps a NaN.
+__device__ inline uint32_t activate(unary::Relu /*function*/, uint32_t pair) {
+  asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
+  return pair;
+}
+__device__ inline uint32_t activate(unary::SquaredRelu /*function*/, uint32_t pair) {
+  pair = activate(unary::Relu{}, pair);
+  asm("mul.rn.bf16x2 %0, %0, %0;" : "+r"(pair));
+  return pair;
+}
+#endif
+
+// The Hopper kernel's epilogue: rounds a warpgroup's accumulator, applies the activation, and stores it by
+// TMA, a slot of shared memory at a time. The accumulator is the transpose of the warpgroup's 64 columns of
+// the tile. The tensor map clips each store to the tile's rows and to the output's columns.
+//
+// Any epilogue has this constructor, `begin`, `step` and `finish`.
+template <class T, class Activation>
+class StoreEpilogue {
  public:
-  __device__ Writer(const Job& job, Shared& shared, int warpgroup)
-      : job_(job), warpgroup_(warpgroup), slots_(ptx::shared_address(shared.out[warpgroup])) {}
+  __device__ StoreEpilogue(const Params& params, SharedStorage& shared, int warpgroup)
+      : params_(params), warpgroup_(warpgroup), slots_(ptx::shared_address(shared.out[warpgroup])) {}
 
-  // Moves the sums to other registers, which frees the tensor cores for the next tile at once. Of f32 only
-  // half fit, so the first half is sent now.
-  __device__ __forceinline__ void take(const Tile& tile, const ptx::WgmmaSums& sums) {
-    if constexpr (kDefers) flush();
-    map_ = &job_.operands(tile).out;
-    is_f32_ = sizeof(T) == 4 || (tile.split == GmmParams::Split::depth && job_.depth_out_is_f32);
-    column_ = block_column(tile) + (warpgroup_ * ptx::kWgmmaSide);
+  // After a tile's mainloop. It moves the results to other registers, which frees the accumulator for the
+  // next tile at once. Of f32 only half fit, so the first half is stored now.
+  __device__ __forceinline__ void begin(const Tile& tile, const Accumulator& accumulator) {
+    if constexpr (kOverlaps) flush();
+    map_ = &params_.operands(tile).out;
+    is_f32_ = sizeof(T) == 4 || (tile.grouping == Grouping::k && params_.k_grouped_out_is_f32);
+    column_ = block_column(tile) + (warpgroup_ * ptx::kWgmmaM);
     row_ = tile.out_row;
     const int end_row = row_ + tile.rows;
     if (is_f32_) {
       end_row_ = min(end_row, row_ + (kMaxTileRows / 2));
-      hold([&](int i) { return ptx::bits_of_accumulator(sums[i]); });
+      hold([&](int i) { return ptx::bits_of_accumulator(accumulator[i]); });
       flush();
-      hold([&](int i) { return ptx::bits_of_accumulator(sums[kHeldWords + i]); });
+      hold([&](int i) { return ptx::bits_of_accumulator(accumulator[kHeldWords + i]); });
     } else if constexpr (sizeof(T) == 2) {
-      hold([&](int i) { return ptx::round_pair<T>(sums[2 * i], sums[(2 * i) + 1]); });
+      hold([&](int i) { return ptx::round_pair<T>(accumulator[2 * i], accumulator[(2 * i) + 1]); });
     }
     end_row_ = end_row;
-    if constexpr (!kDefers) flush();
+    if constexpr (!kOverlaps) flush();
   }
 
-  // Sends one slot of what it holds, if anything.
-  __device__ __forceinline__ void make_progress() {
-    if (kDefers && row_ < end_row_) send_slot();
+  // Inside the next tile's mainloop. It stores one slot of what it holds, if anything.
+  __device__ __forceinline__ void step() {
+    if (kOverlaps && row_ < end_row_) store_slot();
   }
 
-  // Shared memory must outlast the stores that read it.
+  // After the last tile. Shared memory must outlast the stores that read it.
   __device__ __forceinline__ void finish() {
-    if constexpr (kDefers) flush();
-    if (is_sender()) ptx::wait_for_store_sources<0>();
+    if constexpr (kOverlaps) flush();
+    if (is_issuer()) ptx::tma_store_wait<0>();
   }
 
  private:
-  // With TF32 the registers are needed to turn boxes.
-  static constexpr bool kDefers = sizeof(T) == 2;
-  static constexpr int kHeldWords = std::extent_v<ptx::WgmmaSums> / 2;
-  static constexpr int kSlotWords = sizeof(OutSlot) / 4 / ptx::kWarpgroupThreads;
+  static_assert(std::is_same_v<T, BFloat16> || std::is_same_v<Activation, Identity>);
+  // With TF32 the mainloop needs the registers, to transpose its operands.
+  static constexpr bool kOverlaps = sizeof(T) == 2;
+  static constexpr int kHeldWords = std::extent_v<Accumulator> / 2;
+  static constexpr int kSlotWords = sizeof(OutSlot) / 4 / kWarpgroupThreads;
 
-  static __device__ bool is_sender() { return threadIdx.x % ptx::kWarpgroupThreads == 0; }
+  static __device__ bool is_issuer() { return threadIdx.x % kWarpgroupThreads == 0; }
 
   template <class Word>
   __device__ __forceinline__ void hold(const Word& word) {
@@ -60,71 +84,62 @@ class Writer {
 
   __device__ __forceinline__ void flush() {
 #pragma unroll 1
-    while (row_ < end_row_) send_slot();
+    while (row_ < end_row_) store_slot();
   }
 
-  __device__ __forceinline__ void send_slot() {
-    const uint32_t slot = slots_ + (slots_sent_++ % kOutSlots * sizeof(OutSlot));
-    if constexpr (std::is_same_v<T, BFloat16>) activate_slot();
-    if (is_sender()) ptx::wait_for_store_sources<kOutSlots - 1>();
+  __device__ __forceinline__ void store_slot() {
+    const uint32_t slot = slots_ + (slots_stored_++ % kOutSlots * sizeof(OutSlot));
+#pragma unroll
+    for (int i = 0; i < kSlotWords; ++i) held_[i] = activate(Activation{}, held_[i]);
+    if (is_issuer()) ptx::tma_store_wait<kOutSlots - 1>();
     sync_warpgroup(warpgroup_);
     is_f32_ ? fill_with_f32(slot) : fill_with_pairs(slot);
-    ptx::fence_shared_writes();
+    ptx::fence_proxy_async();
     sync_warpgroup(warpgroup_);
-    if (is_sender()) store(slot);
+    if (is_issuer()) issue_store(slot);
 
-    row_ += is_f32_ ? kBoxSide<float> : kBoxSide<uint16_t>;
+    row_ += is_f32_ ? Box<float>::kRows : Box<Half>::kRows;
     // Registers cannot be indexed, so the rest move up.
 #pragma unroll
     for (int i = kSlotWords; i < kHeldWords; ++i) held_[i - kSlotWords] = held_[i];
   }
 
-  // The sums are rounded already, so this gives the bits of a separate op.
-  __device__ __forceinline__ void activate_slot() {
-    if (!job_.finish.relu) return;
-#pragma unroll
-    for (int i = 0; i < kSlotWords; ++i) held_[i] = ptx::relu_of_bf16_pair(held_[i]);
-    if (!job_.finish.square) return;
-#pragma unroll
-    for (int i = 0; i < kSlotWords; ++i) held_[i] = ptx::square_of_bf16_pair(held_[i]);
-  }
-
   __device__ __forceinline__ void fill_with_pairs(uint32_t slot) const {
     const int lane = lane_index();
     const int chunk = (2 * warp_in_warpgroup()) + (lane / 8 % 2);
-    const uint32_t line = slot + swizzled_offset((lane / 16 * 8) + (lane % 8), chunk);
+    const uint32_t row = slot + swizzled_offset((lane / 16 * 8) + (lane % 8), chunk);
 #pragma unroll
-    for (int i = 0; i < kSlotWords; i += 4) ptx::store_transposed(line + (4 * i * kBoxLineBytes), &held_[i]);
+    for (int i = 0; i < kSlotWords; i += 4) ptx::stmatrix_trans(row + (4 * i * kSwizzleBytes), &held_[i]);
   }
 
   // The slot holds two boxes, side by side.
   __device__ __forceinline__ void fill_with_f32(uint32_t slot) const {
-    constexpr int kSide = kBoxSide<float>;
+    constexpr int kSide = Box<float>::kColumns;
     const int column = (16 * warp_in_warpgroup()) + (lane_index() / 4);
-    const int box_offset = column / kSide * kBoxBytes<float>;
+    const int box_offset = column / kSide * Box<float>::kBytes;
     const uint32_t first = slot + box_offset + swizzled_offset(2 * (lane_index() % 4), column % kSide / 4) +
                            (column % 4 * sizeof(float));
 #pragma unroll
     for (int i = 0; i < kSlotWords; ++i) {
       // The swizzle is linear in XOR. Four addresses of their own would take registers that are not there.
       const uint32_t place = first ^ swizzled_offset(i % 2, i / 2 % 2 * 2);
-      ptx::st_shared(place + (i / 4 * 8 * kBoxLineBytes), held_[i]);
+      ptx::st_shared(place + (i / 4 * 8 * kSwizzleBytes), held_[i]);
     }
   }
 
-  __device__ void store(uint32_t slot) const {
-    ptx::store_box(*map_, ragged_corner(row_, end_row_, column_), slot);
+  __device__ void issue_store(uint32_t slot) const {
+    ptx::tma_store(*map_, ragged_coordinates(row_, end_row_, column_), __cvta_shared_to_generic(slot));
     if (is_f32_) {
-      ptx::store_box(*map_, ragged_corner(row_, end_row_, column_ + kBoxSide<float>),
-                     slot + kBoxBytes<float>);
+      ptx::tma_store(*map_, ragged_coordinates(row_, end_row_, column_ + Box<float>::kColumns),
+                     __cvta_shared_to_generic(slot + Box<float>::kBytes));
     }
-    ptx::commit_stores();
+    ptx::tma_store_commit();
   }
 
-  const Job& job_;
+  const Params& params_;
   int warpgroup_;
   uint32_t slots_;
-  unsigned slots_sent_ = 0;
+  unsigned slots_stored_ = 0;
 
   const TensorMap* map_ = nullptr;
   bool is_f32_ = sizeof(T) == 4;
@@ -132,4 +147,4 @@ class Writer {
   uint32_t held_[kHeldWords];
 };
 
-}  // namespace backreel::detail::gpu::hopper
+}  // namespace backreel::detail::gpu::gemm_sm90

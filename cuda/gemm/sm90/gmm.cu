@@ -1,63 +1,89 @@
 #include "core/kernels/visit_dtype.h"
+#include "cuda/gemm/sm90/epilogue.cuh"
 #include "cuda/gemm/sm90/mainloop.cuh"
-#include "cuda/gemm/sm90/prefetch.cuh"
 #include "cuda/gemm/sm90/producer.cuh"
 #include "cuda/gemm/sm90/scheduler.cuh"
 
-// Grouped matmul on sm_90a. The grid is a fixed set of two-block clusters, one block to a multiprocessor. In
-// each block one thread streams boxes into a ring of stages, and two warpgroups multiply them.
+// Grouped GEMM on sm_90a: a persistent, warp-specialized kernel, with one block to an SM, in clusters of two.
+// A cluster takes one tile at a time. In each block a producer thread fills a pipeline by TMA, and two
+// consumer warpgroups run the mainloop and the epilogue. docs/internals/hopper-gmm.md has the design.
 namespace backreel::detail::gpu {
-namespace hopper {
+namespace gemm_sm90 {
 namespace {
 
-constexpr int kThreads = kConsumerThreads + ptx::kWarpgroupThreads;
-constexpr int kLoaderWarp = kConsumerWarps;
-constexpr int kSchedulerWarp = kLoaderWarp + 1;
+constexpr int kThreads = kConsumerThreads + kWarpgroupThreads;
+constexpr int kProducerWarp = kConsumerWarps;
+constexpr int kSchedulerWarp = kProducerWarp + 1;
 constexpr int kConsumerRegisters = 232;
 constexpr int kProducerRegisters = 40;
 
-template <class T, bool BIsColumnMajor>
+template <class T, ptx::Major BOrder, class Epilogue>
+__device__ __forceinline__ void consume(const Params& params, SharedStorage& shared, int warpgroup) {
+  Epilogue epilogue(params, shared, warpgroup);
+  Mainloop<T, BOrder, Epilogue> mainloop(shared, warpgroup, epilogue);
+  Accumulator accumulator = {};
+  for (PipelineState<kQueuedTiles> queue;; queue.advance()) {
+    const Tile& tile = shared.wait_for_tile(queue);
+    if (tile.rows == 0) break;
+    mainloop.run(tile, accumulator);
+    epilogue.begin(tile, accumulator);
+  }
+  epilogue.finish();
+}
+
+// BOrder is that of the M-grouped GEMM's b.
+template <class T, ptx::Major BOrder, class Epilogue>
 __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
-    gmm_hopper(const __grid_constant__ Job job) {
-  extern __shared__ Shared dynamic_shared[];
-  Shared& shared = dynamic_shared[0];
+    gmm_hopper(const __grid_constant__ Params params) {
+  extern __shared__ SharedStorage dynamic_shared[];
+  SharedStorage& shared = dynamic_shared[0];
   const int warp = uniform_warp_index();
-  if (warp == 0) warm_up_caches(job);
-  if (warp == kLoaderWarp && ptx::is_elected_lane()) shared.init_barriers();
+  if (warp == 0) prefetch_at_start(params);
+  if (warp == kProducerWarp && ptx::elect_one()) shared.init_barriers();
   __syncthreads();
-  ptx::sync_cluster();
+  ptx::cluster_sync();
   ptx::pdl_launch_dependents();
 
   if (warp < kConsumerWarps) {
-    ptx::claim_registers<kConsumerRegisters>();
-    Consumer<T, BIsColumnMajor>(job, shared, warp / kWarpgroupWarps).run();
+    ptx::setmaxnreg_inc<kConsumerRegisters>();
+    consume<T, BOrder, Epilogue>(params, shared, warp / kWarpgroupWarps);
   } else {
-    ptx::keep_only_registers<kProducerRegisters>();
+    ptx::setmaxnreg_dec<kProducerRegisters>();
     ptx::pdl_wait();  // The consumers wait for these warps.
-    if (warp == kLoaderWarp) {
-      if (ptx::is_elected_lane()) load_tiles<T, BIsColumnMajor>(job, shared);
+    if (warp == kProducerWarp) {
+      if (ptx::elect_one()) produce<T, BOrder>(params, shared);
       __syncwarp();
-    } else if (warp == kSchedulerWarp && ptx::rank_in_cluster() == kSchedulerRank) {
-      announce_tiles(job, shared);
+    } else if (warp == kSchedulerWarp && ptx::cluster_rank() == kSchedulerRank) {
+      schedule_tiles(params, shared);
     }
   }
-  ptx::sync_cluster();  // Until here the other block may address this one's shared memory.
+  ptx::cluster_sync();  // Until here the other block may address this one's shared memory.
+}
+
+template <class T, class Activation>
+void launch_with(Gpu device, const GmmLaunch& launch) {
+  using Epilogue = StoreEpilogue<T, Activation>;
+  const Params params(device, launch);
+  const bool b_is_k_major = params.has_m_grouped && launch.m_grouped->b.column_major;
+  launch_grid(device,
+              {.blocks = params.clusters * kClusterBlocks,
+               .threads = kThreads,
+               .shared_bytes = sizeof(SharedStorage),
+               .pdl = true},
+              b_is_k_major ? gmm_hopper<T, ptx::Major::k, Epilogue> : gmm_hopper<T, ptx::Major::mn, Epilogue>,
+              params);
 }
 
 }  // namespace
-}  // namespace hopper
+}  // namespace gemm_sm90
 
-void launch_hopper_gmm(Gpu device, const GmmProducts& products) {
-  using namespace hopper;
-  const Job job(device, products);
-  const Grid grid{.blocks = job.clusters * kClusterBlocks,
-                  .threads = kThreads,
-                  .shared_bytes = sizeof(Shared),
-                  .pdl = true};
-  const bool b_is_column_major = job.has_rows && products.by_rows->b.column_major;
-  visit_among<BFloat16, Half, float>(products.either().dtype, [&]<class T>() {
-    launch_grid(device, grid, b_is_column_major ? gmm_hopper<T, true> : gmm_hopper<T, false>, job);
-  });
+void launch_hopper_gmm(Gpu device, const GmmLaunch& launch) {
+  using gemm_sm90::launch_with;
+  const GmmParams& gemm = launch.either();
+  if (gemm.dtype == bf16) {
+    return std::visit([&]<class F>(F) { launch_with<BFloat16, F>(device, launch); }, gemm.activation);
+  }
+  visit_among<Half, float>(gemm.dtype, [&]<class T>() { launch_with<T, Identity>(device, launch); });
 }
 
 }  // namespace backreel::detail::gpu

@@ -1,18 +1,18 @@
 #pragma once
 
 #include "cuda/gemm/promotion.cuh"
-#include "cuda/gemm/sm90/epilogue.cuh"
+#include "cuda/gemm/sm90/shared_storage.cuh"
 
-namespace backreel::detail::gpu::hopper {
+namespace backreel::detail::gpu::gemm_sm90 {
 
-// Turns a box of f32 about its diagonal, in place. A whole warp calls it.
+// Transposes a box of f32 in place. A whole warp calls it.
 __device__ inline void transpose_box(std::byte* box) {
-  constexpr int kSide = kBoxSide<float>;
+  constexpr int kSide = Box<float>::kRows;
   const int lane = lane_index();
   float column[kSide];
 #pragma unroll
-  for (int line = 0; line < kSide; ++line) {
-    column[line] = reinterpret_cast<float*>(box + swizzled_offset(line, lane / 4))[lane % 4];
+  for (int row = 0; row < kSide; ++row) {
+    column[row] = reinterpret_cast<float*>(box + swizzled_offset(row, lane / 4))[lane % 4];
   }
   __syncwarp();
 #pragma unroll
@@ -22,116 +22,109 @@ __device__ inline void transpose_box(std::byte* box) {
   }
 }
 
-// A warpgroup that multiplies. It computes the transpose of its part of each tile, b^T a^T, because only a
-// wgmma's second operand can vary in width: so a tile costs as much as it has rows, to the nearest 16.
-template <class T, bool BIsColumnMajor>
-class Consumer {
+// The Hopper kernel's mainloop, run by each consumer warpgroup. It swaps the operands, and computes its part
+// of a tile as b^T a^T, because only a wgmma's N can vary: so a tile costs as much as it has rows, to the
+// nearest 16. It calls `Epilogue::step` once a stage, which lets the previous tile's epilogue overlap its
+// wgmmas.
+template <class T, ptx::Major BOrder, class Epilogue>
+class Mainloop {
  public:
-  __device__ Consumer(const Job& job, Shared& shared, int warpgroup)
-      : shared_(shared), warpgroup_(warpgroup), writer_(job, shared, warpgroup) {}
+  __device__ Mainloop(SharedStorage& shared, int warpgroup, Epilogue& epilogue)
+      : shared_(shared), warpgroup_(warpgroup), epilogue_(epilogue) {}
 
-  __device__ __forceinline__ void run() {
-    ptx::WgmmaSums sums = {};
-    for (unsigned count = 0;; ++count) {
-      const Tile& tile = shared_.await_tile(count);
-      if (tile.rows == 0) break;
-      multiply(tile, sums);
-      writer_.take(tile, sums);
-    }
-    writer_.finish();
-  }
-
- private:
-  static constexpr int kSide = kBoxSide<T>;
-  static constexpr int kSliceDepth = kSide / ptx::kSlicesPerBox;
-
-  __device__ __forceinline__ void multiply(const Tile& tile, ptx::WgmmaSums& sums) {
-    constexpr int kLongestRun = kStepsInTensorCoreRun * kSide;
-    sum_in_runs<kLongestRun>(from_lane(tile.depth_end - tile.depth_begin, 0), sums, [&](int run) {
+  __device__ __forceinline__ void run(const Tile& tile, Accumulator& accumulator) {
+    constexpr int kInterval = kTensorCorePromotionSteps * kTileK<T>;
+    accumulate_with_promotion<kInterval>(from_lane(tile.k_end - tile.k_begin, 0), accumulator, [&](int k) {
       const int rows = from_lane(tile.rows, 0);
-      if (from_lane(tile.split == GmmParams::Split::rows, 0)) {
-        multiply_narrowest<kRowStepByRows, true, BIsColumnMajor>(rows, run, sums);
+      if (from_lane(tile.grouping == Grouping::m, 0)) {
+        run_at_smallest_n<kMGroupedRowStep, Major::k, BOrder>(rows, k, accumulator);
       } else {
-        multiply_narrowest<kRowStepByDepth, false, false>(rows, run, sums);
+        run_at_smallest_n<kKGroupedRowStep, Major::mn, Major::mn>(rows, k, accumulator);
       }
     });
   }
 
-  // Searches the multiples of Unit for the narrowest width that holds the rows. Each width has a loop of its
+ private:
+  using Major = ptx::Major;
+  static constexpr bool kIsTf32 = sizeof(T) == 4;
+  template <Major Order>
+  using Operand = ptx::SwizzledOperand<Box<T>, kIsTf32 ? Major::k : Order>;
+
+  // A binary search of the multiples of Step for the smallest N that holds the rows. Each N has a loop of its
   // own, since ptxas serialises the wgmmas of a loop that mixes them.
-  template <int Unit, bool ADepthIsAdjacent, bool BDepthIsAdjacent, int Least = Unit, int Most = kMaxTileRows>
-  __device__ __forceinline__ void multiply_narrowest(int rows, int depth, ptx::WgmmaSums& sums) {
-    constexpr int kMiddle = (Least + Most) / 2 / Unit * Unit;
-    if constexpr (Least == Most) {
-      multiply_run<Least, ADepthIsAdjacent, BDepthIsAdjacent>(depth, sums);
+  template <int Step, Major A, Major B, int Min = Step, int Max = kMaxTileRows>
+  __device__ __forceinline__ void run_at_smallest_n(int rows, int k, Accumulator& accumulator) {
+    constexpr int kMiddle = (Min + Max) / 2 / Step * Step;
+    if constexpr (Min == Max) {
+      loop_over_k<Min, A, B>(k, accumulator);
     } else if (rows <= kMiddle) {
-      multiply_narrowest<Unit, ADepthIsAdjacent, BDepthIsAdjacent, Least, kMiddle>(rows, depth, sums);
+      run_at_smallest_n<Step, A, B, Min, kMiddle>(rows, k, accumulator);
     } else {
-      multiply_narrowest<Unit, ADepthIsAdjacent, BDepthIsAdjacent, kMiddle + Unit, Most>(rows, depth, sums);
+      run_at_smallest_n<Step, A, B, kMiddle + Step, Max>(rows, k, accumulator);
     }
   }
 
-  // The previous tile is written out in the shadow of these wgmmas. A wide tile always has a batch in flight.
-  // A narrow one waits for memory instead, and gains more from handing each stage back at once.
-  template <int Width, bool ADepthIsAdjacent, bool BDepthIsAdjacent>
-  __device__ __forceinline__ void multiply_run(int depth, ptx::WgmmaSums& sums) {
-    constexpr int kInFlight = Width > kMaxTileRows / 2 ? 1 : 0;
-    int left = depth;
+  // With a large N, a group of wgmmas is always in flight. A small one is bound by memory, and gains more
+  // from releasing each stage at once.
+  template <int N, Major A, Major B>
+  __device__ __forceinline__ void loop_over_k(int k, Accumulator& accumulator) {
+    constexpr int kInFlight = N > kMaxTileRows / 2 ? 1 : 0;
+    int left = k;
 #pragma unroll 1
     do {
-      Stage& stage = shared_.stages[consumed_ % kStages];
-      std::byte* const own_b = stage.b + (warpgroup_ * ptx::kWgmmaSide * kBoxLineBytes);
-      shared_.filled[consumed_ % kStages].wait_for_phase(consumed_ / kStages);
-      constexpr bool kTurns = sizeof(T) == 4;
-      if constexpr (kTurns && !BDepthIsAdjacent) make_depth_adjacent<ADepthIsAdjacent>(stage.a, own_b, Width);
-      const ptx::WgmmaOperand<T, BDepthIsAdjacent || kTurns> b{ptx::shared_address(own_b)};
-      const ptx::WgmmaOperand<T, ADepthIsAdjacent || kTurns> a{ptx::shared_address(stage.a)};
+      Stage& stage = shared_.stages[state_.stage()];
+      std::byte* const own_b = stage.b + (warpgroup_ * ptx::kWgmmaM * kSwizzleBytes);
+      shared_.pipeline.consumer_wait(state_);
+      if constexpr (kIsTf32 && B == Major::mn) make_k_major<A>(stage.a, own_b, N);
+      const Operand<B> b{ptx::shared_address(own_b)};
+      const Operand<A> a{ptx::shared_address(stage.a)};
 
-      const bool is_first = left == depth;
-      // The last rows of a group may not fill a box. Slices that hold only zeros are skipped.
-      if (ADepthIsAdjacent || left > kSide - kSliceDepth) {
-        ptx::start_batch<Width, ptx::kSlicesPerBox>(sums, b, a, 0, !is_first);
+      const bool is_first = left == k;
+      // The last rows of a K-group may not fill a box. Slices that hold only zeros are skipped.
+      if (A == Major::k || left > kTileK<T> - ptx::kWgmmaK<T>) {
+        ptx::wgmma_group<N, Operand<A>::kSlices>(accumulator, b, a, 0, !is_first);
       } else {
         int slice = 0;
 #pragma unroll 1
         do {
-          ptx::start_batch<Width, 1>(sums, b, a, slice, !is_first || slice > 0);
-        } while (++slice * kSliceDepth < left);
+          ptx::wgmma_group<N, 1>(accumulator, b, a, slice, !is_first || slice > 0);
+        } while (++slice * ptx::kWgmmaK<T> < left);
       }
-      ptx::wait_for_batches<kInFlight>();
-      if (kInFlight == 0 || !is_first) release_stage(consumed_ - kInFlight);
-      ++consumed_;
-      writer_.make_progress();
-      left -= kSide;
+      ptx::wgmma_wait<kInFlight>();
+      if (kInFlight == 0 || !is_first) release(state_.minus(kInFlight));
+      state_.advance();
+      epilogue_.step();
+      left -= kTileK<T>;
     } while (left > 0);
-    ptx::wait_for_sums<Width>(sums);
-    if constexpr (kInFlight > 0) release_stage(consumed_ - 1);
+    ptx::wgmma_wait_all<N>(accumulator);
+    if constexpr (kInFlight > 0) release(state_.minus(1));
   }
 
-  // TF32 wgmmas read only that orientation.
-  template <bool ADepthIsAdjacent>
-  __device__ void make_depth_adjacent(std::byte* a, std::byte* own_b, int rows) const {
+  // TF32 wgmmas read only K-major operands.
+  template <Major A>
+  __device__ void make_k_major(std::byte* a, std::byte* own_b, int rows) const {
     const int warp = warp_in_warpgroup();
-    if (warp < ptx::kWgmmaSide / kSide) transpose_box(own_b + (warp * kBoxBytes<T>));
-    if constexpr (ADepthIsAdjacent) {
-      ptx::fence_shared_writes();
+    if (warp < ptx::kWgmmaM / Box<T>::kRows) transpose_box(own_b + (warp * Box<T>::kBytes));
+    if constexpr (A == Major::k) {
+      ptx::fence_proxy_async();
       sync_warpgroup(warpgroup_);
     } else {
       const int box = (warpgroup_ * kWarpgroupWarps) + warp;
-      if (box * kSide < rows) transpose_box(a + (box * kBoxBytes<T>));
-      ptx::fence_shared_writes();
+      if (box * Box<T>::kRows < rows) transpose_box(a + (box * Box<T>::kBytes));
+      ptx::fence_proxy_async();
       sync_consumers();
     }
   }
 
-  __device__ void release_stage(unsigned count) {
-    if (lane_index() < kClusterBlocks) shared_.emptied[count % kStages].arrive_in_block(lane_index());
+  __device__ void release(PipelineState<kStages> state) {
+    if (lane_index() < kClusterBlocks)
+      ptx::arrive_remote(shared_.pipeline.empty_barrier(state), lane_index());
   }
 
-  Shared& shared_;
+  SharedStorage& shared_;
   int warpgroup_;
-  unsigned consumed_ = 0;
-  Writer<T> writer_;
+  Epilogue& epilogue_;
+  PipelineState<kStages> state_;
 };
 
-}  // namespace backreel::detail::gpu::hopper
+}  // namespace backreel::detail::gpu::gemm_sm90

@@ -1,58 +1,67 @@
 #include "cuda/gemm/sm90/params.h"
 
+#include "core/kernels/visit_dtype.h"
 #include "cuda/runtime/gpu_runtime.h"
 
-namespace backreel::detail::gpu::hopper {
+namespace backreel::detail::gpu::gemm_sm90 {
 namespace {
 
 // More than this would hold up the first tiles' own loads.
 constexpr int64_t kHeadBytes = 2 << 20;
 
+TmaBox box_of(DType dtype, Rounding rounding) {
+  TmaBox box{};
+  visit_among<BFloat16, Half, float>(dtype, [&]<class T>() { box = Box<T>::box(rounding); });
+  return box;
+}
+
 }  // namespace
 
-Job::Job(Gpu device, const GmmProducts& products)
-    : groups(products.either().groups),
+Params::Params(Gpu device, const GmmLaunch& launch)
+    : groups(launch.either().groups),
       clusters(std::max(GpuRuntime::of(device).traits().multiprocessors / kClusterBlocks, 1)),
-      schedule(products, clusters),
-      ticket_counter(GpuRuntime::of(device).ticket_counter()),
-      has_rows(products.by_rows != nullptr),
-      has_depth(products.by_depth != nullptr),
-      finish(products.either().finish) {
-  const DType dtype = products.either().dtype;
-  const auto ragged_input = [dtype](const Matrices& matrix, int64_t length) {
-    return ragged_map(matrix, dtype, length, Rounding::to_tf32);
+      schedule(launch, clusters),
+      tile_counter(GpuRuntime::of(device).ticket_counter()),
+      has_m_grouped(launch.m_grouped != nullptr),
+      has_k_grouped(launch.k_grouped != nullptr) {
+  const DType dtype = launch.either().dtype;
+  const TmaBox box = box_of(dtype, Rounding::to_tf32);
+  const auto ragged_input = [&](const Matrices& matrix, int64_t columns) {
+    return make_ragged_map(box, matrix.data, columns, matrix.leading_stride);
   };
-  const auto output = [](const GmmParams& product) {
-    return ragged_map(product.out_matrices(), product.out_dtype, product.n, Rounding::none);
+  const auto output = [](const GmmParams& gemm) {
+    return make_ragged_map(box_of(gemm.out_dtype, Rounding::none), gemm.out, gemm.n, gemm.n);
   };
   const auto head = [&](const Matrices& input, int64_t elements) {
     const int64_t bytes = std::min(elements * static_cast<int64_t>(element_size(dtype)), kHeadBytes);
-    const int64_t lines = bytes / kBoxLineBytes / clusters / kClusterBlocks;
-    return OperandHead{static_cast<const std::byte*>(input.data), static_cast<int>(lines * kBoxLineBytes)};
+    const int64_t lines = bytes / kSwizzleBytes / clusters / kClusterBlocks;
+    return OperandHead{static_cast<const std::byte*>(input.data), static_cast<int>(lines * kSwizzleBytes)};
   };
-  if (has_rows) {
-    const GmmParams& product = *products.by_rows;
-    const Matrices& b = product.b;
+  if (has_m_grouped) {
+    const GmmParams& gemm = *launch.m_grouped;
+    const Matrices& b = gemm.b;
     group_step = b.batch_stride == 0 ? 0 : 1;
-    const int64_t matrix_elements = product.k * product.n;
-    const int64_t disjoint_matrices = b.batch_stride >= matrix_elements ? groups.count : 1;
-    by_rows = {.a = ragged_input(product.a, product.k),
-               .b = map_of_batch(b, dtype, group_step == 0 ? 1 : groups.count,
-                                 b.column_major ? product.n : product.k,
-                                 b.column_major ? product.k : product.n, Rounding::to_tf32),
-               .out = output(product),
-               .a_head = head(product.a, groups.rows * product.k),
-               .b_head = head(b, disjoint_matrices * matrix_elements)};
+    const int64_t disjoint_matrices = b.batch_stride >= gemm.k * gemm.n ? groups.count : 1;
+    m_grouped = {.a = ragged_input(gemm.a, gemm.k),
+                 .b = make_tensor_map(box, {.data = b.data,
+                                            .rows = b.column_major ? gemm.n : gemm.k,
+                                            .columns = b.column_major ? gemm.k : gemm.n,
+                                            .row_stride = b.leading_stride,
+                                            .count = group_step == 0 ? 1 : groups.count,
+                                            .batch_stride = b.batch_stride}),
+                 .out = output(gemm),
+                 .a_head = head(gemm.a, groups.rows * gemm.k),
+                 .b_head = head(b, disjoint_matrices * gemm.k * gemm.n)};
   }
-  if (has_depth) {
-    const GmmParams& product = *products.by_depth;
-    depth_out_is_f32 = product.out_dtype == f32;
-    by_depth = {.a = ragged_input(product.a, product.m),
-                .b = ragged_input(product.b, product.n),
-                .out = output(product),
-                .a_head = head(product.a, groups.rows * product.m),
-                .b_head = head(product.b, groups.rows * product.n)};
+  if (has_k_grouped) {
+    const GmmParams& gemm = *launch.k_grouped;
+    k_grouped_out_is_f32 = gemm.out_dtype == f32;
+    k_grouped = {.a = ragged_input(gemm.a, gemm.m),
+                 .b = ragged_input(gemm.b, gemm.n),
+                 .out = output(gemm),
+                 .a_head = head(gemm.a, groups.rows * gemm.m),
+                 .b_head = head(gemm.b, groups.rows * gemm.n)};
   }
 }
 
-}  // namespace backreel::detail::gpu::hopper
+}  // namespace backreel::detail::gpu::gemm_sm90

@@ -5,9 +5,13 @@
 #include "cuda/gemm/sm90/schedule.h"
 #include "cuda/primitives/sm90/tensor_map.h"
 
-namespace backreel::detail::gpu::hopper {
+namespace backreel::detail::gpu::gemm_sm90 {
 
 constexpr int kClusterBlocks = 2;
+
+// What one TMA copy moves. It is square, so that one tensor map serves a K-major and an MN-major operand.
+template <class T>
+using Box = TmaTile<T, kSwizzleBytes / sizeof(T)>;
 
 // The first bytes of an input, in equal shares for the blocks to prefetch.
 struct OperandHead {
@@ -20,23 +24,22 @@ struct Operands {
   OperandHead a_head, b_head;
 };
 
-// The Hopper kernel's argument.
-struct Job {
-  Job(Gpu device, const GmmProducts& products);
+// The Hopper kernel's argument, made on the host from shapes alone.
+struct Params {
+  Params(Gpu device, const GmmLaunch& launch);
 
-  Operands by_rows{}, by_depth{};
+  Operands m_grouped{}, k_grouped{};
   Groups groups;
   int clusters;
   Schedule schedule;
-  unsigned long long* ticket_counter;
+  unsigned long long* tile_counter;
   int group_step = 0;  // 0 where all groups share one matrix, which is then mapped as a batch of one.
-  bool has_rows, has_depth;
-  bool depth_out_is_f32 = false;
-  GmmParams::Finish finish;
+  bool has_m_grouped, has_k_grouped;
+  bool k_grouped_out_is_f32 = false;
 
   BACKREEL_HOST_DEVICE const Operands& operands(const Tile& tile) const {
-    return tile.split == GmmParams::Split::rows ? by_rows : by_depth;
+    return tile.grouping == Grouping::m ? m_grouped : k_grouped;
   }
 };
 
-}  // namespace backreel::detail::gpu::hopper
+}  // namespace backreel::detail::gpu::gemm_sm90

@@ -6,54 +6,55 @@
 
 #include "cuda/gemm/launchers.h"
 
-// How the Hopper kernel cuts its products into tiles, and in what order it takes them. The depth is never
-// cut, so none of this has an effect on the bits of a result.
-namespace backreel::detail::gpu::hopper {
+// How the Hopper kernel cuts its GEMMs into tiles, and in what order it takes them. There is no split-K, so
+// none of this has an effect on the bits of a result.
+namespace backreel::detail::gpu::gemm_sm90 {
 
 constexpr int kTileColumns = 256;
 constexpr int kMaxTileRows = 256;
-// The heights that the kernel has code for are the multiples of these. Split by depth, a tile's rows lie
-// along the lines of its boxes, and a line cannot be cut.
-constexpr int kRowStepByRows = 16;
-constexpr int kRowStepByDepth = 64;
+// The heights that the kernel has code for are the multiples of these. A K-grouped `a` is M-major, and its
+// 128-byte rows cannot be cut.
+constexpr int kMGroupedRowStep = 16;
+constexpr int kKGroupedRowStep = 64;
 
 // What a cluster computes at a time: up to kMaxTileRows rows by kTileColumns columns of one group's output.
 struct alignas(16) Tile {
-  GmmParams::Split split;
+  Grouping grouping;
   bool is_top_of_band;
   int group;
-  int row;      // Of the product's `a`.
+  int row;      // Of the GEMM's `a`.
   int out_row;  // Counted through all groups.
   int rows;     // 0 says that no tile is left.
   int column;
-  int depth_begin, depth_end;
+  int k_begin, k_end;
 };
 
-// An output cut into strips of nearly equal height. So a group that is a row too tall for two strips gets
-// three lower ones, and no strip is mostly padding.
-class Strips {
+// An output cut into tiles of nearly equal height. So a group that is a row too tall for two tiles gets three
+// lower ones, and no tile is mostly padding.
+class TileGrid {
  public:
-  BACKREEL_HOST_DEVICE Strips(int rows, int columns, int most_rows, int row_step)
+  BACKREEL_HOST_DEVICE TileGrid(int rows, int columns, int max_rows, int row_step)
       : rows_(rows),
         row_step_(row_step),
-        count_(parts(rows, most_rows)),
+        count_(parts(rows, max_rows)),
         tiles_across_(parts(columns, kTileColumns)) {}
 
   BACKREEL_HOST_DEVICE int tile_count() const { return count_ * tiles_across_; }
 
-  // Tiles go down bands of a few strips, so that those in flight together share both operands in L2.
+  // Tiles are rasterized down bands a few tiles high, so that those in flight together share both operands in
+  // L2.
   BACKREEL_HOST_DEVICE Tile tile(int number) const {
-    constexpr int kMaxStripsInBand = 10;
-    const int band = parts(count_, parts(count_, kMaxStripsInBand));
+    constexpr int kMaxBand = 10;
+    const int band = parts(count_, parts(count_, kMaxBand));
     const int top = number / (band * tiles_across_) * band;
     const int height = std::min(band, count_ - top);
     const int within = number - (top * tiles_across_);
-    const int strip = top + (within % height);
+    const int tile_row = top + (within % height);
 
     Tile tile{};
-    tile.is_top_of_band = strip == top;
-    tile.row = start_of(strip);
-    tile.rows = std::min(start_of(strip + 1), rows_) - tile.row;
+    tile.is_top_of_band = tile_row == top;
+    tile.row = start_of(tile_row);
+    tile.rows = std::min(start_of(tile_row + 1), rows_) - tile.row;
     tile.column = within / height * kTileColumns;
     return tile;
   }
@@ -64,105 +65,107 @@ class Strips {
     return static_cast<int>((count + step - 1) / step);
   }
 
-  BACKREEL_HOST_DEVICE int start_of(int strip) const {
+  BACKREEL_HOST_DEVICE int start_of(int tile_row) const {
     const int steps = parts(rows_, row_step_);
-    return ((strip * (steps / count_)) + std::min(strip, steps % count_)) * row_step_;
+    return ((tile_row * (steps / count_)) + std::min(tile_row, steps % count_)) * row_step_;
   }
 
   int rows_, row_step_, count_, tiles_across_;
 };
 
-// The kernel goes through the groups once for each pass. Dear tiles come first, so that cheap ones fill the
+// The kernel goes through the groups once for each pass. Costly tiles come first, so that cheap ones fill the
 // gaps at the end.
-enum class Pass { long_groups_by_depth, by_rows, short_groups_by_depth, end };
+enum class Pass { long_k_groups, m_grouped, short_k_groups, end };
 
 BACKREEL_HOST_DEVICE Pass next(Pass pass) { return static_cast<Pass>(static_cast<int>(pass) + 1); }
 
 // It is made on the host, which knows the shapes but not the sizes of the groups.
 class Schedule {
  public:
-  Schedule(const GmmProducts& products, int clusters) {
-    const Groups& groups = products.either().groups;
+  Schedule(const GmmLaunch& launch, int clusters) {
+    const Groups& groups = launch.either().groups;
     long_group_ = static_cast<int>(std::min(2 * groups.rows / groups.count, groups.rows));
-    if (const GmmParams* product = products.by_rows) {
-      by_rows_ = {.n = static_cast<int>(product->n),
-                  .k = static_cast<int>(product->k),
-                  .most_rows = height_that_fills_waves(groups, tiles_across(product->n), clusters)};
-      long_group_ = std::min(long_group_, by_rows_.k / 2);
+    if (const GmmParams* gemm = launch.m_grouped) {
+      m_grouped_ = {.n = static_cast<int>(gemm->n),
+                    .k = static_cast<int>(gemm->k),
+                    .max_rows = height_that_fills_waves(groups, tiles_across(gemm->n), clusters)};
+      long_group_ = std::min(long_group_, m_grouped_.k / 2);
     }
-    if (const GmmParams* product = products.by_depth) {
-      by_depth_ = {.m = static_cast<int>(product->m), .n = static_cast<int>(product->n)};
+    if (const GmmParams* gemm = launch.k_grouped) {
+      k_grouped_ = {.m = static_cast<int>(gemm->m), .n = static_cast<int>(gemm->n)};
     }
-    const double all_depth =
+    const double total_k =
         static_cast<double>(groups.rows) / kMaxTileRows *
-        ((tiles_across(by_rows_.n) * by_rows_.k) + (tiles_across(by_depth_.n) * by_depth_.m));
-    fair_depth_ = static_cast<int>(std::clamp(all_depth / clusters, 64.0, 0x1p29));
+        ((tiles_across(m_grouped_.n) * m_grouped_.k) + (tiles_across(k_grouped_.n) * k_grouped_.m));
+    k_per_cluster_ = static_cast<int>(std::clamp(total_k / clusters, 64.0, 0x1p29));
   }
 
   BACKREEL_HOST_DEVICE Pass first_pass() const {
-    return by_depth_.m > 0 ? Pass::long_groups_by_depth : Pass::by_rows;
+    return k_grouped_.m > 0 ? Pass::long_k_groups : Pass::m_grouped;
   }
-  BACKREEL_HOST_DEVICE Pass end_pass() const { return by_depth_.m > 0 ? Pass::end : next(Pass::by_rows); }
+  BACKREEL_HOST_DEVICE Pass end_pass() const { return k_grouped_.m > 0 ? Pass::end : next(Pass::m_grouped); }
 
-  BACKREEL_HOST_DEVICE int tile_count(Pass pass, Range rows) const { return strips(pass, rows).tile_count(); }
+  BACKREEL_HOST_DEVICE int tile_count(Pass pass, Range rows) const {
+    return tile_grid(pass, rows).tile_count();
+  }
 
   BACKREEL_HOST_DEVICE Tile tile(Pass pass, int group, Range rows, int number) const {
-    Tile tile = strips(pass, rows).tile(number);
+    Tile tile = tile_grid(pass, rows).tile(number);
     tile.group = group;
-    if (pass == Pass::by_rows) {
-      tile.split = GmmParams::Split::rows;
+    if (pass == Pass::m_grouped) {
+      tile.grouping = Grouping::m;
       tile.row += static_cast<int>(rows.begin);
       tile.out_row = tile.row;
-      tile.depth_end = by_rows_.k;
+      tile.k_end = m_grouped_.k;
     } else {
-      tile.split = GmmParams::Split::depth;
-      tile.out_row = (group * by_depth_.m) + tile.row;
-      tile.depth_begin = static_cast<int>(rows.begin);
-      tile.depth_end = static_cast<int>(rows.end);
+      tile.grouping = Grouping::k;
+      tile.out_row = (group * k_grouped_.m) + tile.row;
+      tile.k_begin = static_cast<int>(rows.begin);
+      tile.k_end = static_cast<int>(rows.end);
     }
     return tile;
   }
 
  private:
-  static constexpr int kLowestStrip = kMaxTileRows / 4;
+  static constexpr int kMinTileRows = kMaxTileRows / 4;
 
   static double tiles_across(int64_t columns) {
     return static_cast<double>(divide_up(columns, kTileColumns));
   }
 
-  // Where there are only a few waves of tiles, a last one that is half empty costs more than lower strips do.
+  // Where there are only a few waves of tiles, a last one that is half empty costs more than lower tiles do.
   static int height_that_fills_waves(const Groups& groups, double across, int clusters) {
     constexpr int kFewWaves = 4;
     const auto count = static_cast<double>(groups.count);
     const auto rows = static_cast<double>(groups.rows);
-    // A group's strips round up by a half on average. The root allows for their scatter.
+    // A group's rows of tiles round up by a half on average. The root allows for their scatter.
     const double rounding = (count / 2) + (std::sqrt(count) / 3);
-    const double tall_strips = std::max((rows / kMaxTileRows) + rounding, std::min(count, rows));
-    const double waves = std::ceil(tall_strips * across / clusters);
+    const double full_tile_rows = std::max((rows / kMaxTileRows) + rounding, std::min(count, rows));
+    const double waves = std::ceil(full_tile_rows * across / clusters);
     if (waves > kFewWaves) return kMaxTileRows;
-    const double strips = std::max(std::floor(waves * clusters / across) - rounding, 1.0);
-    const auto height = static_cast<int>(std::ceil(rows / strips / kRowStepByRows)) * kRowStepByRows;
-    return std::clamp(height, kLowestStrip, kMaxTileRows);
+    const double tile_rows = std::max(std::floor(waves * clusters / across) - rounding, 1.0);
+    const auto height = static_cast<int>(std::ceil(rows / tile_rows / kMGroupedRowStep)) * kMGroupedRowStep;
+    return std::clamp(height, kMinTileRows, kMaxTileRows);
   }
 
-  BACKREEL_HOST_DEVICE Strips strips(Pass pass, Range rows) const {
+  BACKREEL_HOST_DEVICE TileGrid tile_grid(Pass pass, Range rows) const {
     const auto size = static_cast<int>(rows.size());
-    if (pass == Pass::by_rows) return {size, by_rows_.n, by_rows_.most_rows, kRowStepByRows};
-    const bool is_its_turn = (size > long_group_) == (pass == Pass::long_groups_by_depth);
+    if (pass == Pass::m_grouped) return {size, m_grouped_.n, m_grouped_.max_rows, kMGroupedRowStep};
+    const bool is_in_pass = (size > long_group_) == (pass == Pass::long_k_groups);
     // No tile of a very long group should outlast all the rest of the work.
-    const int halvings = (size > fair_depth_ ? 1 : 0) + (size > 2 * fair_depth_ ? 1 : 0);
-    return {is_its_turn ? by_depth_.m : 0, by_depth_.n, kMaxTileRows >> halvings, kRowStepByDepth};
+    const int halvings = (size > k_per_cluster_ ? 1 : 0) + (size > 2 * k_per_cluster_ ? 1 : 0);
+    return {is_in_pass ? k_grouped_.m : 0, k_grouped_.n, kMaxTileRows >> halvings, kKGroupedRowStep};
   }
 
-  // An absent product has no columns, and so no tiles.
+  // An absent GEMM has no columns, and so no tiles.
   struct {
-    int n = 0, k = 0, most_rows = kMaxTileRows;
-  } by_rows_;
+    int n = 0, k = 0, max_rows = kMaxTileRows;
+  } m_grouped_;
   struct {
     int m = 0, n = 0;
-  } by_depth_;
+  } k_grouped_;
   int long_group_;
-  int fair_depth_;  // Of a whole tile that would be all of one cluster's share.
+  int k_per_cluster_;  // The K at which one whole tile would be all of a cluster's share.
 };
 
-}  // namespace backreel::detail::gpu::hopper
+}  // namespace backreel::detail::gpu::gemm_sm90

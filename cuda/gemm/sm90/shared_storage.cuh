@@ -1,77 +1,70 @@
 #pragma once
 
 #include "cuda/gemm/sm90/params.h"
+#include "cuda/primitives/pipeline.cuh"
+#include "cuda/primitives/sm90/cluster.cuh"
 #include "cuda/primitives/sm90/tma.cuh"
 #include "cuda/primitives/sm90/wgmma.cuh"
-#include "cuda/primitives/warp.cuh"
 
-// What the warps of the Hopper kernel share: shared memory, and the rules for passing it round.
-namespace backreel::detail::gpu::hopper {
+// What the warps of the Hopper kernel share: its sizes, its shared memory and its barriers.
+namespace backreel::detail::gpu::gemm_sm90 {
 
 constexpr int kConsumers = 2;  // Warpgroups.
-constexpr int kConsumerThreads = kConsumers * ptx::kWarpgroupThreads;
-constexpr int kConsumerWarps = kConsumerThreads / kWarpThreads;
-constexpr int kWarpgroupWarps = kConsumerWarps / kConsumers;
+constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
+constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
 constexpr int kBlockColumns = kTileColumns / kClusterBlocks;
-static_assert(kBlockColumns == kConsumers * ptx::kWgmmaSide && kMaxTileRows == ptx::kWidestWgmma);
+static_assert(kBlockColumns == kConsumers * ptx::kWgmmaM && kMaxTileRows == ptx::kMaxWgmmaN);
+
+using Accumulator = ptx::Accumulator<kMaxTileRows>;
+
+// The K of one stage.
+template <class T>
+constexpr int kTileK = Box<T>::kColumns;
 
 constexpr int kSchedulerRank = 0;  // The block that picks the cluster's tiles.
 
 constexpr int kStages = 4;
-// Every tile takes a stage at least, and is announced only once the one before it is being loaded. So no
-// announcement can overtake a reader, and none needs to be acknowledged.
-constexpr int kAnnouncements = 2 * kStages;
+// Every tile takes a stage at least, and is published only once the one before it is being loaded. So the
+// scheduler cannot overtake a reader, and its queue needs no empty barriers.
+constexpr int kQueuedTiles = 2 * kStages;
 
-// One box of depth.
 struct Stage {
-  std::byte b[kBlockColumns * kBoxLineBytes];
-  std::byte a[kMaxTileRows * kBoxLineBytes];
+  std::byte b[kBlockColumns * kSwizzleBytes];
+  std::byte a[kMaxTileRows * kSwizzleBytes];
 };
 
 constexpr int kOutSlots = 2;
-using OutSlot = std::byte[kBoxBytes<uint16_t>];
+using OutSlot = std::byte[Box<Half>::kBytes];
 
-struct alignas(1024) Shared {
+struct alignas(kTileAlignment) SharedStorage {
   Stage stages[kStages];
   OutSlot out[kConsumers][kOutSlots];
-  Tile tiles[kAnnouncements];
-  ptx::Barrier announced[kAnnouncements];
-  ptx::Barrier filled[kStages];
-  ptx::Barrier emptied[kStages];  // By the consumers of both blocks, since a load fills both.
-  ptx::Barrier tile_wanted;
+  Tile tiles[kQueuedTiles];
+  ptx::Mbarrier tile_ready[kQueuedTiles];
+  Pipeline<kStages> pipeline;
+  ptx::Mbarrier tile_wanted;
 
   __device__ void init_barriers() {
-    for (ptx::Barrier& barrier : announced) barrier.init(1);
-    for (ptx::Barrier& barrier : filled) barrier.init(1);
-    for (ptx::Barrier& barrier : emptied) barrier.init(kClusterBlocks * kConsumerWarps);
+    for (ptx::Mbarrier& barrier : tile_ready) barrier.init(1);
+    // A multicast load fills a stage in both blocks, so the consumers of both must release it.
+    pipeline.init(1, kClusterBlocks * kConsumerWarps);
     tile_wanted.init(1);
-    ptx::publish_barriers();
+    ptx::fence_mbarrier_init();
   }
 
-  // The cluster's tiles count from 0.
-  __device__ const Tile& await_tile(unsigned count) {
-    announced[count % kAnnouncements].wait_for_phase(count / kAnnouncements);
-    return tiles[count % kAnnouncements];
+  __device__ const Tile& wait_for_tile(PipelineState<kQueuedTiles> queue) {
+    tile_ready[queue.stage()].wait(queue.phase());
+    return tiles[queue.stage()];
   }
 };
 
-// An empty group takes one step too. Its boxes arrive as zeros, and so its gradient is written.
-template <class T>
-__device__ int step_count(const Tile& tile) {
-  return max((tile.depth_end - tile.depth_begin + kBoxSide<T> - 1) / kBoxSide<T>, 1);
-}
-
 __device__ inline int block_column(const Tile& tile) {
-  return tile.column + (ptx::rank_in_cluster() * kBlockColumns);
+  return tile.column + (ptx::cluster_rank() * kBlockColumns);
 }
 
-__device__ inline int warp_in_warpgroup() { return warp_index() % kWarpgroupWarps; }
 __device__ inline void sync_warpgroup(int warpgroup) {
-  ptx::sync_threads<ptx::kWarpgroupThreads>(1 + warpgroup);
+  ptx::named_barrier_sync<kWarpgroupThreads>(1 + warpgroup);
 }
-__device__ inline void sync_consumers() { ptx::sync_threads<kConsumerThreads>(1 + kConsumers); }
+__device__ inline void sync_consumers() { ptx::named_barrier_sync<kConsumerThreads>(1 + kConsumers); }
 
-// Read from a lane, so that the compiler knows it to be the same throughout a warp.
-__device__ inline int uniform_warp_index() { return from_lane(warp_index(), 0); }
-
-}  // namespace backreel::detail::gpu::hopper
+}  // namespace backreel::detail::gpu::gemm_sm90

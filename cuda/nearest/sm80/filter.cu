@@ -15,13 +15,13 @@ struct PortableEngine {
   __device__ static void publish_barriers() {}
   __device__ static bool takes_part_in_loading() { return true; }
   __device__ static void copy(uint32_t destination, const char* source, int bytes,
-                              ptx::Barrier& /*barrier*/) {
+                              ptx::Mbarrier& /*barrier*/) {
 #pragma unroll 8
     for (int done = lane_index() * kPackBytes; done < bytes; done += kWarpThreads * kPackBytes) {
       ptx::cp_async(destination + done, source + done, kPackBytes);
     }
   }
-  __device__ static void announce(ptx::Barrier& barrier, int /*bytes*/) { barrier.arrive_after_copies(); }
+  __device__ static void announce(ptx::Mbarrier& barrier, int /*bytes*/) { barrier.arrive_after_cp_async(); }
   __device__ static void finish_loading() {
     ptx::cp_async_commit();
     ptx::cp_async_wait<0>();
@@ -42,8 +42,8 @@ struct PortableEngine {
 #pragma unroll
       for (int row = 0; row < kPackedTileRows; row += kFragmentRows) {
         const ptx::Fragment y = ptx::ldmatrix<false>(points + offset + (row * kPackBytes));
-        ptx::mma_sync<Half>(&sums[row / 2], x, y.quarters[0], y.quarters[2]);
-        ptx::mma_sync<Half>(&sums[(row / 2) + 4], x, y.quarters[1], y.quarters[3]);
+        ptx::mma_sync<Half>(&sums[row / 2], x, y.registers[0], y.registers[2]);
+        ptx::mma_sync<Half>(&sums[(row / 2) + 4], x, y.registers[1], y.registers[3]);
       }
     }
   }

@@ -1,56 +1,77 @@
 #pragma once
 
-#include <backreel/dtype.h>
-
 #include <cuda.h>
 
 #include <array>
 #include <cstdint>
 
-#include "ops/common/index_view.h"
-#include "ops/gemm/matrix.h"
+#include "cuda/primitives/mma_types.h"
 
-// Describes tensors to Hopper's copy engine (TMA). It moves square boxes, whose lines are 128 bytes long. In
-// shared memory a box starts on a multiple of 1024 bytes, and its lines are swizzled.
+// Describes tensors, and the tiles that move at once, to the Tensor Memory Accelerator (TMA).
 namespace backreel::detail::gpu {
 
 using TensorMap = CUtensorMap;
-using BoxCorner = std::array<int, 4>;
+using TmaCoordinates = std::array<int, 4>;
 
-constexpr int kBoxLineBytes = 128;
-template <class T>
-constexpr int kBoxSide = kBoxLineBytes / sizeof(T);
-template <class T>
-constexpr int kBoxBytes = kBoxSide<T> * kBoxLineBytes;
+// Every tile uses the 128-byte swizzle, so its rows are this long and it starts on a multiple of 1024 bytes.
+constexpr int kSwizzleBytes = 128;
+constexpr int kTileAlignment = 8 * kSwizzleBytes;
 
-// Where a box keeps a 16-byte chunk of a line.
-BACKREEL_HOST_DEVICE int swizzled_offset(int line, int chunk) {
-  return (line * kBoxLineBytes) + ((chunk ^ (line & 7)) * 16);
+// Where a tile keeps a 16-byte chunk of a row.
+BACKREEL_HOST_DEVICE int swizzled_offset(int row, int chunk) {
+  return (row * kSwizzleBytes) + ((chunk ^ (row & 7)) * 16);
 }
 
 // Loads may round f32 to the nearest TF32 on the way. Tensor cores would only drop the bits.
 enum class Rounding { none, to_tf32 };
 
-// For a batch of matrices, each of `lines` lines of `length` adjacent elements.
-TensorMap map_of_batch(const Matrices& matrices, DType dtype, int64_t count, int64_t lines, int64_t length,
-                       Rounding rounding);
+// A TmaTile's description at run time.
+struct TmaBox {
+  CUtensorMapDataType type;
+  uint32_t columns, rows;
+};
 
-BACKREEL_HOST_DEVICE BoxCorner corner_in_batch(int matrix, int line, int position) {
-  return {position, line, matrix, 0};
+// What one TMA copy moves. A row is contiguous in global memory.
+template <MmaElement T, int Rows>
+struct TmaTile {
+  static_assert(Rows % 8 == 0 && Rows <= 256, "a tile is whole swizzle patterns, and at most 256 rows");
+  using Element = T;
+  static constexpr int kRows = Rows;
+  static constexpr int kColumns = kSwizzleBytes / sizeof(T);
+  static constexpr int kBytes = Rows * kSwizzleBytes;
+
+  static constexpr TmaBox box(Rounding rounding = Rounding::none) {
+    if (sizeof(T) == 2) return {CU_TENSOR_MAP_DATA_TYPE_UINT16, kColumns, kRows};
+    const bool rounds = rounding == Rounding::to_tf32;
+    return {rounds ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32, kColumns, kRows};
+  }
+};
+
+// A batch of row-major matrices. Strides are in elements, and they and `data` are multiples of 16 bytes.
+struct TmaTensor {
+  const void* data;
+  int64_t rows, columns, row_stride;
+  int64_t count = 1, batch_stride = 0;
+};
+
+TensorMap make_tensor_map(const TmaBox& box, const TmaTensor& tensor);
+
+BACKREEL_HOST_DEVICE TmaCoordinates tma_coordinates(int row, int column, int matrix = 0) {
+  return {column, row, matrix, 0};
 }
 
-// For one matrix in which each copy sets its own last line, so that one map serves groups of any sizes.
+// For one matrix in which each copy sets its own last row, so that one map serves groups of any sizes.
 //
-// The axis of lines claims to be kRaggedLines long, and a box is placed so that this axis ends with its last
-// line. Two more axes undo the displacement: one steps forward by lines, and the other has a stride that
-// wraps around 2^64 to step back by kRaggedLines. The device is from Triton's ragged descriptors.
-TensorMap ragged_map(const Matrices& matrix, DType dtype, int64_t length, Rounding rounding);
+// The axis of rows claims to be kRaggedRows long, and a tile is placed so that this axis ends with its last
+// row. Two more axes undo the displacement: one steps forward by rows, and the other has a stride that wraps
+// around 2^64 to step back by kRaggedRows. The idea is from Triton's ragged descriptors.
+TensorMap make_ragged_map(const TmaBox& box, const void* data, int64_t columns, int64_t row_stride);
 
-constexpr int kRaggedLines = 1 << 30;
+constexpr int kRaggedRows = 1 << 30;
 
-// For a box that starts at `line` and sees nothing from `end_line` on.
-BACKREEL_HOST_DEVICE BoxCorner ragged_corner(int line, int end_line, int position) {
-  return {position, kRaggedLines - (end_line - line), end_line, kRaggedLines};
+// For a tile that starts at `row` and sees nothing from `end_row` on.
+BACKREEL_HOST_DEVICE TmaCoordinates ragged_coordinates(int row, int end_row, int column) {
+  return {column, kRaggedRows - (end_row - row), end_row, kRaggedRows};
 }
 
 }  // namespace backreel::detail::gpu

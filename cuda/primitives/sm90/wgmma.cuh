@@ -1,80 +1,83 @@
 #pragma once
 
-#include <backreel/dtype.h>
-
 #include <cstdint>
 #include <type_traits>
 
+#include "cuda/primitives/ptx.cuh"
 #include "cuda/primitives/sm90/tensor_map.h"
+#include "cuda/primitives/sm90/warpgroup.cuh"
 
-// The tensor cores of sm_90a. Four warps work as one, and read both operands from boxes in shared memory.
+// The tensor cores of sm_90a. A warpgroup computes D [64, N] = A [64, K] times B [K, N], perhaps plus D, with
+// A and B in shared memory. One instruction takes 32 bytes of K: a slice.
 namespace backreel::detail::gpu::ptx {
 
-constexpr int kWarpgroupThreads = 128;
-// A wgmma multiplies [kWgmmaSide, depth] by [depth, Width]. The depth is a quarter of a box.
-constexpr int kWgmmaSide = 64;
-constexpr int kWidestWgmma = 256;
-constexpr int kWgmmaWidthStep = 16;
-constexpr int kSlicesPerBox = 4;
+constexpr int kWgmmaM = 64;
+constexpr int kMaxWgmmaN = 256;
+template <MmaElement T>
+constexpr int kWgmmaK = 32 / sizeof(T);
 
-// Element i of a thread is row 16 * warp + 8 * (i / 2 % 2) + lane / 4 of the result, and column
-// 8 * (i / 4) + 2 * (lane % 4) + i % 2. A narrow wgmma leaves the later ones alone.
-using WgmmaSums = float[kWgmmaSide * kWidestWgmma / kWarpgroupThreads];
+// Element i of a thread is row 16 * warp + 8 * (i / 2 % 2) + lane / 4 of D, and column
+// 8 * (i / 4) + 2 * (lane % 4) + i % 2. A wgmma with a smaller N leaves the later ones alone.
+template <int N>
+using Accumulator = float[kWgmmaM * N / kWarpgroupThreads];
 
-// Boxes that follow each other in shared memory, and are side by side in the matrix. Only 16-bit types can
-// do without `DepthIsAdjacent`.
-template <class T, bool DepthIsAdjacent>
-struct WgmmaOperand {
-  static_assert(DepthIsAdjacent || sizeof(T) == 2);
-  using Element = T;
-  static constexpr int kTransposed = DepthIsAdjacent ? 0 : 1;
-  // A descriptor counts in units of 16 bytes.
-  static constexpr int kNextSlice = (DepthIsAdjacent ? kBoxLineBytes : kBoxBytes<T>) / kSlicesPerBox / 16;
+// The axis along which an operand is contiguous.
+enum class Major { k, mn };
+
+// An operand made of TmaTiles that follow each other in shared memory, and along M or N in the matrix.
+template <class Tile, Major Order>
+struct SwizzledOperand {
+  using Element = typename Tile::Element;
+  static_assert(Order == Major::k || Float16<Element>, "TF32 operands must be K-major");
+  static constexpr Major kOrder = Order;
+  static constexpr int kSlices = (Order == Major::k ? Tile::kColumns : Tile::kRows) / kWgmmaK<Element>;
 
   uint32_t address;
 
+  // It counts in units of 16 bytes.
   __device__ uint64_t descriptor(int slice) const {
-    constexpr uint32_t kNextBox = kBoxBytes<T> / 16;
-    constexpr uint32_t kNextEightLines = 8 * kBoxLineBytes / 16;
-    constexpr uint32_t kSwizzled = 1U << 30;
+    constexpr uint32_t kNextSlice = (Order == Major::k ? kSwizzleBytes : Tile::kBytes) / kSlices / 16;
+    constexpr uint32_t kLeadingOffset = Tile::kBytes / 16;
+    constexpr uint32_t kStrideOffset = kTileAlignment / 16;
+    constexpr uint32_t kSwizzle128 = 1U << 30;
     const uint32_t start = ((address & 0x3ffff) / 16) + (slice * kNextSlice);
-    return (uint64_t{kSwizzled | kNextEightLines} << 32) | (start + (kNextBox << 16));
+    return (uint64_t{kSwizzle128 | kStrideOffset} << 32) | (start + (kLeadingOffset << 16));
   }
 };
 
-// Rows of 16-bit elements with no swizzle: 16 bytes of each of `Rows` rows, then the next 16 of each.
-template <class T, int Rows>
+// A K-major operand with no swizzle: 16 bytes of each of `Rows` rows, then the next 16 of each.
+template <MmaElement T, int Rows>
 struct InterleavedOperand {
   using Element = T;
-  static constexpr int kTransposed = 0;
+  static constexpr Major kOrder = Major::k;
 
   uint32_t address;
 
   __device__ uint64_t descriptor(int slice) const {
-    constexpr uint64_t kNextEightRows = 8;
-    return (kNextEightRows << 32) | (((address & 0x3ffff) / 16) + (slice * 2 * Rows) + (Rows << 16));
+    constexpr uint64_t kStrideOffset = 8;
+    return (kStrideOffset << 32) | (((address & 0x3ffff) / 16) + (slice * 2 * Rows) + (Rows << 16));
   }
 };
 
 // An asm statement must spell out its registers.
 // clang-format off
-#define BACKREEL_SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define BACKREEL_SUMS_32 BACKREEL_SUMS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define BACKREEL_SUMS_48 BACKREEL_SUMS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
-#define BACKREEL_SUMS_64 BACKREEL_SUMS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define BACKREEL_SUMS_80 BACKREEL_SUMS_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define BACKREEL_SUMS_96 BACKREEL_SUMS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
-#define BACKREEL_SUMS_112 BACKREEL_SUMS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
-#define BACKREEL_SUMS_128 BACKREEL_SUMS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define BACKREEL_SUMS_144 BACKREEL_SUMS_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
-#define BACKREEL_SUMS_160 BACKREEL_SUMS_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
-#define BACKREEL_SUMS_176 BACKREEL_SUMS_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
-#define BACKREEL_SUMS_192 BACKREEL_SUMS_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
-#define BACKREEL_SUMS_208 BACKREEL_SUMS_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
-#define BACKREEL_SUMS_224 BACKREEL_SUMS_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
-#define BACKREEL_SUMS_240 BACKREEL_SUMS_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
-#define BACKREEL_SUMS_256 BACKREEL_SUMS_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
-#define BACKREEL_BIND_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define BACKREEL_D_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define BACKREEL_D_32 BACKREEL_D_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define BACKREEL_D_48 BACKREEL_D_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define BACKREEL_D_64 BACKREEL_D_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define BACKREEL_D_80 BACKREEL_D_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define BACKREEL_D_96 BACKREEL_D_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define BACKREEL_D_112 BACKREEL_D_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define BACKREEL_D_128 BACKREEL_D_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define BACKREEL_D_144 BACKREEL_D_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define BACKREEL_D_160 BACKREEL_D_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define BACKREEL_D_176 BACKREEL_D_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define BACKREEL_D_192 BACKREEL_D_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define BACKREEL_D_208 BACKREEL_D_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define BACKREEL_D_224 BACKREEL_D_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define BACKREEL_D_240 BACKREEL_D_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
+#define BACKREEL_D_256 BACKREEL_D_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
+#define BACKREEL_BIND_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define BACKREEL_BIND_8(i) BACKREEL_BIND_4(i), BACKREEL_BIND_4(i + 4)
 #define BACKREEL_BOUND_16 BACKREEL_BIND_8(0)
 #define BACKREEL_BOUND_32 BACKREEL_BOUND_16, BACKREEL_BIND_8(8)
@@ -93,87 +96,79 @@ struct InterleavedOperand {
 #define BACKREEL_BOUND_240 BACKREEL_BOUND_224, BACKREEL_BIND_8(112)
 #define BACKREEL_BOUND_256 BACKREEL_BOUND_240, BACKREEL_BIND_8(120)
 
-#define BACKREEL_WGMMA(width, types, operands, add_operand, transposes)                          \
-  asm volatile("{ .reg .pred add; setp.ne.b32 add, " add_operand ", 0;\n"                        \
-               "wgmma.mma_async.sync.aligned.m64n" #width types " {" BACKREEL_SUMS_##width "}, " \
-               operands ", add, 1, 1" transposes "; }"                                           \
-               : BACKREEL_BOUND_##width                                                          \
-               : "l"(left.descriptor(slice)), "l"(right.descriptor(slice)), "r"(int{add}),       \
-                 "n"(Left::kTransposed), "n"(Right::kTransposed)                                 \
+#define BACKREEL_WGMMA(n, types, descriptors, scale_d, transposes)                                    \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, " scale_d ", 0;\n"                                     \
+               "wgmma.mma_async.sync.aligned.m64n" #n types " {" BACKREEL_D_##n "}, " descriptors     \
+               ", p, 1, 1" transposes "; }"                                                           \
+               : BACKREEL_BOUND_##n                                                                   \
+               : "l"(a.descriptor(slice)), "l"(b.descriptor(slice)), "r"(int{accumulate}),            \
+                 "n"(int{A::kOrder == Major::mn}), "n"(int{B::kOrder == Major::mn})                   \
                : "memory")
-#define BACKREEL_AT_WIDTH(width, operands, add_operand, transposes)                              \
-  if constexpr (Width == width) {                                                                \
-    if constexpr (std::is_same_v<T, Half>) {                                                     \
-      BACKREEL_WGMMA(width, "k16.f32.f16.f16", operands, add_operand, ", " transposes);          \
-    } else if constexpr (std::is_same_v<T, BFloat16>) {                                          \
-      BACKREEL_WGMMA(width, "k16.f32.bf16.bf16", operands, add_operand, ", " transposes);        \
-    } else {                                                                                     \
-      BACKREEL_WGMMA(width, "k8.f32.tf32.tf32", operands, add_operand, "");                      \
-    }                                                                                            \
+#define BACKREEL_WGMMA_N(n, descriptors, scale_d, transposes)                                         \
+  if constexpr (N == n) {                                                                             \
+    if constexpr (std::is_same_v<T, Half>) {                                                          \
+      BACKREEL_WGMMA(n, "k16.f32.f16.f16", descriptors, scale_d, ", " transposes);                    \
+    } else if constexpr (std::is_same_v<T, BFloat16>) {                                               \
+      BACKREEL_WGMMA(n, "k16.f32.bf16.bf16", descriptors, scale_d, ", " transposes);                  \
+    } else {                                                                                          \
+      static_assert(std::is_same_v<T, float>, "wgmma has no instruction for this type");              \
+      BACKREEL_WGMMA(n, "k8.f32.tf32.tf32", descriptors, scale_d, "");                                \
+    }                                                                                                 \
   }
 
-template <int Width, class Left, class Right>
-__device__ __forceinline__ void wgmma(WgmmaSums& sums, Left left, Right right, int slice, bool add) {
-  using T = typename Left::Element;
-  static_assert(Width > 0 && Width <= kWidestWgmma && Width % kWgmmaWidthStep == 0);
-  BACKREEL_AT_WIDTH(16, "%8, %9", "%10", "%11, %12")
-  BACKREEL_AT_WIDTH(32, "%16, %17", "%18", "%19, %20")
-  BACKREEL_AT_WIDTH(48, "%24, %25", "%26", "%27, %28")
-  BACKREEL_AT_WIDTH(64, "%32, %33", "%34", "%35, %36")
-  BACKREEL_AT_WIDTH(80, "%40, %41", "%42", "%43, %44")
-  BACKREEL_AT_WIDTH(96, "%48, %49", "%50", "%51, %52")
-  BACKREEL_AT_WIDTH(112, "%56, %57", "%58", "%59, %60")
-  BACKREEL_AT_WIDTH(128, "%64, %65", "%66", "%67, %68")
-  BACKREEL_AT_WIDTH(144, "%72, %73", "%74", "%75, %76")
-  BACKREEL_AT_WIDTH(160, "%80, %81", "%82", "%83, %84")
-  BACKREEL_AT_WIDTH(176, "%88, %89", "%90", "%91, %92")
-  BACKREEL_AT_WIDTH(192, "%96, %97", "%98", "%99, %100")
-  BACKREEL_AT_WIDTH(208, "%104, %105", "%106", "%107, %108")
-  BACKREEL_AT_WIDTH(224, "%112, %113", "%114", "%115, %116")
-  BACKREEL_AT_WIDTH(240, "%120, %121", "%122", "%123, %124")
-  BACKREEL_AT_WIDTH(256, "%128, %129", "%130", "%131, %132")
+template <int N, int Count, class A, class B>
+__device__ __forceinline__ void wgmma(float (&d)[Count], A a, B b, int slice, bool accumulate) {
+  using T = typename A::Element;
+  static_assert(std::is_same_v<T, typename B::Element>, "wgmma's operands must have one type");
+  static_assert(N > 0 && N <= kMaxWgmmaN && N % 16 == 0, "wgmma's N must be a multiple of 16, up to 256");
+  static_assert(sizeof(d) >= sizeof(Accumulator<N>), "the accumulator is too small for this N");
+  BACKREEL_WGMMA_N(16, "%8, %9", "%10", "%11, %12")
+  BACKREEL_WGMMA_N(32, "%16, %17", "%18", "%19, %20")
+  BACKREEL_WGMMA_N(48, "%24, %25", "%26", "%27, %28")
+  BACKREEL_WGMMA_N(64, "%32, %33", "%34", "%35, %36")
+  BACKREEL_WGMMA_N(80, "%40, %41", "%42", "%43, %44")
+  BACKREEL_WGMMA_N(96, "%48, %49", "%50", "%51, %52")
+  BACKREEL_WGMMA_N(112, "%56, %57", "%58", "%59, %60")
+  BACKREEL_WGMMA_N(128, "%64, %65", "%66", "%67, %68")
+  BACKREEL_WGMMA_N(144, "%72, %73", "%74", "%75, %76")
+  BACKREEL_WGMMA_N(160, "%80, %81", "%82", "%83, %84")
+  BACKREEL_WGMMA_N(176, "%88, %89", "%90", "%91, %92")
+  BACKREEL_WGMMA_N(192, "%96, %97", "%98", "%99, %100")
+  BACKREEL_WGMMA_N(208, "%104, %105", "%106", "%107, %108")
+  BACKREEL_WGMMA_N(224, "%112, %113", "%114", "%115, %116")
+  BACKREEL_WGMMA_N(240, "%120, %121", "%122", "%123, %124")
+  BACKREEL_WGMMA_N(256, "%128, %129", "%130", "%131, %132")
 }
 // clang-format on
 
-// Starts a batch that multiplies some slices of the depth into `sums` or, with `add`, onto them.
-template <int Width, int Slices, class Left, class Right>
-__device__ __forceinline__ void start_batch(WgmmaSums& sums, Left left, Right right, int first_slice,
-                                            bool add) {
+// Issues and commits one group of wgmmas, over consecutive slices. It runs while the caller goes on.
+template <int N, int Slices, int Count, class A, class B>
+__device__ __forceinline__ void wgmma_group(float (&d)[Count], A a, B b, int first_slice, bool accumulate) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-  for (int i = 0; i < Slices; ++i) wgmma<Width>(sums, left, right, first_slice + i, add || i > 0);
+  for (int i = 0; i < Slices; ++i) wgmma<N>(d, a, b, first_slice + i, accumulate || i > 0);
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Waits for all but the newest `Pending` batches.
+// Waits for all but the newest `Pending` groups.
 template <int Pending>
-__device__ void wait_for_batches() {
+__device__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-// Waits for every batch. Binding the sums keeps the compiler from reading them sooner.
-template <int Width>
-__device__ __forceinline__ void wait_for_sums(WgmmaSums& sums) {
-  wait_for_batches<0>();
+// Waits for every group. Binding the accumulator keeps the compiler from reading it sooner.
+template <int N, int Count>
+__device__ __forceinline__ void wgmma_wait_all(float (&d)[Count]) {
+  wgmma_wait<0>();
 #pragma unroll
-  for (int i = 0; i < Width / 2; ++i) asm volatile("" : "+f"(sums[i]));
+  for (int i = 0; i < N / 2; ++i) asm volatile("" : "+f"(d[i]));
 }
 
-// A warpgroup that needs few registers passes the rest to those that hold sums.
-template <int Registers>
-__device__ void keep_only_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
-}
-template <int Registers>
-__device__ void claim_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
-}
-
-// Writes four 8x8 matrices of 16-bit elements, each transposed. Lanes 8i to 8i + 7 give the addresses of the
-// lines of matrix i.
-__device__ inline void store_transposed(uint32_t line_address, const uint32_t* quarters) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(line_address),
-               "r"(quarters[0]), "r"(quarters[1]), "r"(quarters[2]), "r"(quarters[3])
+// Stores four 8x8 matrices of 16-bit elements, each transposed. Lanes 8i to 8i + 7 give the addresses of the
+// rows of matrix i.
+__device__ inline void stmatrix_trans(uint32_t row_address, const uint32_t* registers) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+               "r"(registers[0]), "r"(registers[1]), "r"(registers[2]), "r"(registers[3])
                : "memory");
 }
 

@@ -2,14 +2,15 @@
 #include "ops/gemm/gmm_params.h"
 #include "ops/gemm/matmul_params.h"
 
-// matmul and gmm: one parallel region over the blocks of all their products.
+// matmul and gmm on the CPU: one parallel region over the blocks of all their GEMMs. The kernel is
+// gemm_simd.cpp.
 namespace backreel::detail {
 namespace {
 
-void run_products(const cpu::Products& products) {
-  const cpu::ProductPlan plan(products);
+void run_batch(const cpu::GemmBatch& batch) {
+  const cpu::GemmPlan plan(batch);
   cpu::visit_vector_level([&](auto level) {
-    cpu::share_tasks(plan.tasks(), plan.threads(), [&](cpu::Tasks& tasks) { multiply(level, plan, tasks); });
+    cpu::share_tasks(plan.tasks(), plan.threads(), [&](cpu::Tasks& tasks) { gemm(level, plan, tasks); });
   });
 }
 
@@ -26,19 +27,19 @@ void MatmulParams::run(Cpu /*cpu*/) const {
     return MatmulParams{dtype, out_dtype, transposed(b), transposed(a), addend, out, batch, n, m, k}.run(
         Cpu{});
   }
-  const auto product = [this](int64_t i, int64_t& /*rows_before*/) {
-    return Product{i * a.batch_stride, i * b.batch_stride, i * m * n, m, n, k};
+  const auto problem = [this](int64_t i, int64_t& /*rows_before*/) {
+    return GemmProblem{i * a.batch_stride, i * b.batch_stride, i * m * n, m, n, k};
   };
-  run_products({dtype, out_dtype, a, b, addend, out, {}, batch, product});
+  run_batch({dtype, out_dtype, a, b, addend, out, {}, batch, problem});
 }
 
 void GmmParams::run(Cpu /*cpu*/) const {
-  const auto product_of_group = [this](int64_t group, int64_t& rows_before) {
+  const auto problem_of_group = [this](int64_t group, int64_t& rows_before) {
     const Range rows{rows_before, rows_before + groups.size(group)};
     rows_before = rows.end;
-    return product(group, rows);
+    return problem(group, rows);
   };
-  run_products({dtype, out_dtype, a, b, nullptr, out, finish, groups.count, product_of_group});
+  run_batch({dtype, out_dtype, a, b, nullptr, out, activation, groups.count, problem_of_group});
 }
 
 }  // namespace backreel::detail

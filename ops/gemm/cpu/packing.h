@@ -5,32 +5,32 @@
 #include "ops/common/range.h"
 #include "ops/gemm/matrix.h"
 
-// Copies of operands in the order and the width that the inner loop reads.
+// Packing: copies of operands in the order and the type that the microkernel reads.
 BACKREEL_VECTOR_CODE_BEGIN
 namespace backreel::detail::cpu::BACKREEL_LEVEL {
 
-// A rectangle of an operand, where it lies.
+// A rectangle of an operand, in place.
 template <class T>
-struct Patch {
+struct Submatrix {
   const T* first = nullptr;
   int64_t stride = 0;
   bool column_major = false;
   int64_t rows = 0, columns = 0;
 
-  static Patch of(const Matrices& matrices, int64_t offset, Range rows, Range columns) {
+  static Submatrix of(const Matrices& matrices, int64_t offset, Range rows, Range columns) {
     if (rows.size() == 0 || columns.size() == 0) return {};
     return {static_cast<const T*>(matrices.data) + offset + matrices.offset(rows.begin, columns.begin),
             matrices.leading_stride, matrices.column_major, rows.size(), columns.size()};
   }
 
-  bool operator==(const Patch&) const = default;
+  bool operator==(const Submatrix&) const = default;
 
   Lookahead lookahead() const {
     return column_major ? Lookahead(first, rows, columns, stride) : Lookahead(first, columns, rows, stride);
   }
 
-  // The rows of the square with this corner, widened. It is 0 outside the patch. A test of the order at run
-  // time would keep the square out of registers.
+  // The rows of the square with this corner, widened. It is 0 outside the submatrix. A test of the order at
+  // run time would keep the square out of registers.
   template <bool ColumnMajor>
   [[gnu::always_inline]] void load_square(int64_t row, int64_t column, Square<Wide<T>>& square) const {
     const T* corner = ColumnMajor ? first + (column * stride) + row : first + (row * stride) + column;
@@ -76,13 +76,13 @@ struct Panels {
 
 // Rows and columns are filled up with 0 to whole vectors, and the target must have room for that.
 template <class T>
-[[gnu::noinline]] void pack(Patch<T> patch, Panels<Wide<T>> target) {
+[[gnu::noinline]] void pack(Submatrix<T> source, Panels<Wide<T>> target) {
   constexpr int64_t kSide = kLanes<Wide<T>>;
-  if (!patch.column_major) {
-    for (int64_t row = 0; row < patch.rows; ++row) {
-      const T* from = patch.first + (row * patch.stride);
+  if (!source.column_major) {
+    for (int64_t row = 0; row < source.rows; ++row) {
+      const T* from = source.first + (row * source.stride);
       Wide<T>* to = target.at(row, 0);
-      int64_t left = patch.columns;
+      int64_t left = source.columns;
       for (; left >= 2 * kSide; left -= 2 * kSide, from += 2 * kSide, to += target.panel_stride) {
         store(to, load_wide(from));
         store(to + kSide, load_wide(from + kSide));
@@ -92,10 +92,10 @@ template <class T>
     }
     return;
   }
-  for (int64_t column = 0; column < patch.columns; column += kSide) {
-    for (int64_t row = 0; row < patch.rows; row += kSide) {
+  for (int64_t column = 0; column < source.columns; column += kSide) {
+    for (int64_t row = 0; row < source.rows; row += kSide) {
       Square<Wide<T>> square;
-      patch.template load_square<true>(row, column, square);
+      source.template load_square<true>(row, column, square);
       Wide<T>* to = target.at(row, column);
 #pragma GCC unroll 16
       for (int line = 0; line < kSide; ++line) store(to + (line * target.row_stride), square[line]);

@@ -8,27 +8,27 @@
 
 namespace backreel::detail::cpu {
 
-// The matrix products of one call of matmul or gmm.
-struct Products {
+// The GEMMs of one call of matmul or gmm.
+struct GemmBatch {
   DType dtype, out_dtype;
   Matrices a, b;
   const void* addend;  // Laid out like `out`, which it may be. Null for none.
   void* out;
-  GmmParams::Finish finish;
+  FusedActivation activation;
   int64_t count;
   // Must be called in order of index, with `rows_before` 0 at first and then as the last call left it.
-  std::function<Product(int64_t index, int64_t& rows_before)> product;
+  std::function<GemmProblem(int64_t index, int64_t& rows_before)> problem;
 };
 
-// A rectangle of one product's output. One thread sums it from start to end, so the number of threads
+// A rectangle of one GEMM's output. One thread accumulates it over all of K, so the number of threads
 // cannot change a result.
 struct Block {
-  Product product;
+  GemmProblem problem;
   Range rows, columns;
 };
 
-// Cuts products into numbered tasks: by product, then by columns, then by rows.
-class ProductPlan {
+// Cuts GEMMs into numbered tasks: by GEMM, then by columns, then by rows.
+class GemmPlan {
  public:
   // Every level's tile divides these.
   static constexpr int64_t kTaskRows = 24;
@@ -37,23 +37,23 @@ class ProductPlan {
   static constexpr int64_t kMaxRows = 44 * kTaskRows;
   static constexpr int64_t kMaxColumnBytes = 1536;
 
-  // A product with so few rows uses each element of b too seldom to repay copying it.
-  static constexpr int64_t kMaxThinRows = 8;
+  // A GEMM with so few rows uses each element of b too seldom to repay packing it.
+  static constexpr int64_t kMaxSkinnyRows = 8;
 
-  explicit ProductPlan(const Products& products);
+  explicit GemmPlan(const GemmBatch& batch);
 
-  const Products& products() const { return products_; }
+  const GemmBatch& batch() const { return batch_; }
   int64_t tasks() const { return tasks_; }
   int threads() const { return threads_; }
-  // Whether the output is too large for a cache to keep until it is read.
-  bool streams() const { return streams_; }
+  // Whether stores bypass the cache, which could not keep so large an output until it is read.
+  bool is_non_temporal() const { return is_non_temporal_; }
 
-  static bool is_thin(const Product& product) { return product.m <= kMaxThinRows; }
+  static bool is_skinny(const GemmProblem& problem) { return problem.m <= kMaxSkinnyRows; }
 
-  // One thread's way through the plan.
-  class Walk {
+  // One thread's position in the plan.
+  class Cursor {
    public:
-    Walk(const ProductPlan& plan, Tasks& tasks) : plan_(plan), tasks_(tasks) {}
+    Cursor(const GemmPlan& plan, Tasks& tasks) : plan_(plan), tasks_(tasks) {}
 
     // The next task, joined with some that follow it down the same columns.
     std::optional<Block> next();
@@ -63,31 +63,31 @@ class ProductPlan {
    private:
     Block block_of(int64_t task);
 
-    const ProductPlan& plan_;
+    const GemmPlan& plan_;
     Tasks& tasks_;
     int64_t following_task_ = 0;
-    // The product last looked at. Walking on from it needs no list of tasks.
+    // The GEMM last looked at. Stepping on from it needs no list of tasks.
     struct {
-      Product product{};
+      GemmProblem problem{};
       Range tasks{0, 0};
       int64_t next_index = 0, rows_before = 0;
     } place_;
   };
 
  private:
-  int64_t columns_of(const Product& product) const;
-  int64_t tasks_of(const Product& product) const;
+  int64_t columns_of(const GemmProblem& problem) const;
+  int64_t tasks_of(const GemmProblem& problem) const;
   int64_t count_tasks() const;
 
-  const Products& products_;
-  int64_t most_columns_;
+  const GemmBatch& batch_;
+  int64_t max_columns_;
   int64_t tasks_ = 0;
   int threads_ = 1;
-  bool streams_ = false;
+  bool is_non_temporal_ = false;
 };
 
-void multiply(Portable, const ProductPlan& plan, Tasks& tasks);
-void multiply(Avx2, const ProductPlan& plan, Tasks& tasks);
-void multiply(Avx512, const ProductPlan& plan, Tasks& tasks);
+void gemm(Portable, const GemmPlan& plan, Tasks& tasks);
+void gemm(Avx2, const GemmPlan& plan, Tasks& tasks);
+void gemm(Avx512, const GemmPlan& plan, Tasks& tasks);
 
 }  // namespace backreel::detail::cpu

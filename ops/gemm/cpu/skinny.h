@@ -3,13 +3,13 @@
 #include "ops/gemm/cpu/microkernel.h"
 #include "ops/gemm/cpu/packing.h"
 
-// Products of a few rows, which read b where it lies. They sum in the same order as tiles do.
+// Skinny GEMMs, of a few rows, which read b in place. They accumulate in the same order as the microkernel.
 BACKREEL_VECTOR_CODE_BEGIN
 namespace backreel::detail::cpu::BACKREEL_LEVEL {
 
 template <class T, bool ColumnMajor>
-[[gnu::noinline]] void multiply_by_squares(const Wide<T>* a, int64_t rows, Patch<T> b, Panels<Wide<T>> sums,
-                                           Lookahead& ahead) {
+[[gnu::noinline]] void skinny_by_squares(const Wide<T>* a, int64_t rows, Submatrix<T> b,
+                                         Panels<Wide<T>> accumulator, Lookahead& ahead) {
   using W = Wide<T>;
   constexpr int64_t kSide = kLanes<W>;
   constexpr int64_t kSquareLines = divide_up(kSide * kSide * sizeof(T), Lookahead::kLineBytes);
@@ -19,9 +19,9 @@ template <class T, bool ColumnMajor>
       local.fetch(kSquareLines);
       Square<W> square;
       b.template load_square<ColumnMajor>(done, column, square);
-      W* to = sums.at(0, column);
+      W* to = accumulator.at(0, column);
       const W* factors = a + done;
-      for (int64_t row = 0; row < rows; ++row, to += sums.row_stride, factors += kPackedStride) {
+      for (int64_t row = 0; row < rows; ++row, to += accumulator.row_stride, factors += kPackedStride) {
         Vector<W> sum = done == 0 ? Vector<W>{} : load(to);
 #pragma GCC unroll 16
         for (int i = 0; i < kSide; ++i) sum = multiply_add(broadcast(factors[i]), square[i], sum);
@@ -33,31 +33,32 @@ template <class T, bool ColumnMajor>
 }
 
 template <class T>
-[[gnu::noinline]] void multiply_by_elements(const Wide<T>* a, int64_t rows, Patch<T> b,
-                                            Panels<Wide<T>> sums) {
+[[gnu::noinline]] void skinny_by_elements(const Wide<T>* a, int64_t rows, Submatrix<T> b,
+                                          Panels<Wide<T>> accumulator) {
   using W = Wide<T>;
   const int64_t row_step = b.column_major ? 1 : b.stride;
   const int64_t column_step = b.column_major ? b.stride : 1;
   for (int64_t row = 0; row < rows; ++row, a += kPackedStride) {
-    store(sums.at(row, (b.columns - 1) / kLanes<W> * kLanes<W>), Vector<W>{});
+    store(accumulator.at(row, (b.columns - 1) / kLanes<W> * kLanes<W>), Vector<W>{});
     for (int64_t column = 0; column < b.columns; ++column) {
       const T* factors = b.first + (column * column_step);
       Vector<W> sum{};  // So that it is rounded as the other loops' sums are.
       for (int64_t i = 0; i < b.rows; ++i) {
         sum = multiply_add(broadcast(a[i]), broadcast(widen(factors[i * row_step])), sum);
       }
-      *sums.at(row, column) = sum[0];
+      *accumulator.at(row, column) = sum[0];
     }
   }
 }
 
-// sums = a times b, for one stretch. `a` is packed, and filled up with 0 to whole vectors.
+// accumulator = a times b, for one block of K. `a` is packed, and filled up with 0 to whole vectors.
 template <class T>
-void multiply_thin(const Wide<T>* a, int64_t rows, Patch<T> b, Panels<Wide<T>> sums, Lookahead& ahead) {
+void skinny_kernel(const Wide<T>* a, int64_t rows, Submatrix<T> b, Panels<Wide<T>> accumulator,
+                   Lookahead& ahead) {
   // Squares of such a b would be mostly padding.
   const int64_t shorter_side = b.column_major ? std::min(b.rows, b.columns) : b.columns;
-  if (rows * shorter_side <= 4) return multiply_by_elements(a, rows, b, sums);
-  (b.column_major ? multiply_by_squares<T, true> : multiply_by_squares<T, false>)(a, rows, b, sums, ahead);
+  if (rows * shorter_side <= 4) return skinny_by_elements(a, rows, b, accumulator);
+  (b.column_major ? skinny_by_squares<T, true> : skinny_by_squares<T, false>)(a, rows, b, accumulator, ahead);
 }
 
 }  // namespace backreel::detail::cpu::BACKREEL_LEVEL

@@ -6,6 +6,7 @@ namespace backreel::testing {
 namespace {
 
 using detail::GmmParams;
+using detail::Grouping;
 using detail::KernelChoice;
 
 constexpr int kHopper = 90;
@@ -14,49 +15,49 @@ constexpr int kHopper = 90;
 alignas(16) std::array<std::byte, 32> memory;
 
 // The sizes are null, so reading one would crash.
-GmmParams aligned_product(DType dtype, GmmParams::Split split = GmmParams::Split::rows) {
-  GmmParams product{};
-  product.split = split;
-  product.dtype = product.out_dtype = dtype;
-  product.groups.count = 3;
-  product.groups.rows = 101;
-  product.a = {.data = memory.data(), .batch_stride = 0, .leading_stride = 24, .column_major = false};
-  product.b = {.data = memory.data(), .batch_stride = 960, .leading_stride = 40, .column_major = false};
-  product.out = memory.data();
-  product.n = 40;
-  (split == GmmParams::Split::rows ? product.k : product.m) = 24;
-  return product;
+GmmParams aligned_gemm(DType dtype, Grouping grouping = Grouping::m) {
+  GmmParams gemm{};
+  gemm.grouping = grouping;
+  gemm.dtype = gemm.out_dtype = dtype;
+  gemm.groups.count = 3;
+  gemm.groups.rows = 101;
+  gemm.a = {.data = memory.data(), .batch_stride = 0, .leading_stride = 24, .column_major = false};
+  gemm.b = {.data = memory.data(), .batch_stride = 960, .leading_stride = 40, .column_major = false};
+  gemm.out = memory.data();
+  gemm.n = 40;
+  (grouping == Grouping::m ? gemm.k : gemm.m) = 24;
+  return gemm;
 }
 
-std::string_view choice(const GmmParams& product, int compute_capability = kHopper,
+std::string_view choice(const GmmParams& gemm, int compute_capability = kHopper,
                         KernelChoice forced = KernelChoice::automatic) {
-  return name_of(detail::gpu::choose_gmm(product, compute_capability, forced));
+  return name_of(detail::gpu::choose_gmm(gemm, compute_capability, forced));
 }
 
 CPU_TEST("gmm's choice: Hopper takes what its tensor cores may multiply") {
-  for (const auto split : {GmmParams::Split::rows, GmmParams::Split::depth}) {
-    CHECK(choice(aligned_product(bf16, split)) == "hopper");
-    CHECK(choice(aligned_product(f16, split)) == "hopper");
-    CHECK(choice(aligned_product(f64, split)) == "plain");
-    GmmParams product = aligned_product(f32, split);
-    CHECK(choice(product) == "portable");
-    product.allow_tf32 = true;
-    CHECK(choice(product) == "hopper");
+  for (const auto grouping : {Grouping::m, Grouping::k}) {
+    CHECK(choice(aligned_gemm(bf16, grouping)) == "hopper");
+    CHECK(choice(aligned_gemm(f16, grouping)) == "hopper");
+    CHECK(choice(aligned_gemm(f64, grouping)) == "plain");
+    GmmParams gemm = aligned_gemm(f32, grouping);
+    CHECK(choice(gemm) == "portable");
+    gemm.allow_tf32 = true;
+    CHECK(choice(gemm) == "hopper");
   }
 }
 
 CPU_TEST("gmm's choice: older and newer GPUs take the portable kernel") {
   for (const int compute_capability : {80, 86, 89, 100, 120}) {
-    CHECK(choice(aligned_product(bf16), compute_capability) == "portable");
-    CHECK(choice(aligned_product(bf16), compute_capability, KernelChoice::tuned) == "portable");
+    CHECK(choice(aligned_gemm(bf16), compute_capability) == "portable");
+    CHECK(choice(aligned_gemm(bf16), compute_capability, KernelChoice::tuned) == "portable");
   }
 }
 
 CPU_TEST("gmm's choice: what a tensor map cannot describe takes the portable kernel") {
-  const auto choice_after = [](auto change, GmmParams::Split split = GmmParams::Split::rows) {
-    GmmParams product = aligned_product(bf16, split);
-    change(product);
-    return choice(product, kHopper, KernelChoice::tuned);
+  const auto choice_after = [](auto change, Grouping grouping = Grouping::m) {
+    GmmParams gemm = aligned_gemm(bf16, grouping);
+    change(gemm);
+    return choice(gemm, kHopper, KernelChoice::tuned);
   };
   CHECK(choice_after([](GmmParams& p) { p.a.data = &memory[16]; }) == "hopper");
   CHECK(choice_after([](GmmParams& p) { p.a.data = &memory[8]; }) == "portable");
@@ -68,13 +69,13 @@ CPU_TEST("gmm's choice: what a tensor map cannot describe takes the portable ker
   CHECK(choice_after([](GmmParams& p) { p.k = 0; }) == "portable");
   CHECK(choice_after([](GmmParams& p) { p.groups.rows = 0; }) == "portable");
   CHECK(choice_after([](GmmParams& p) { p.groups.rows = int64_t{1} << 31; }) == "portable");
-  CHECK(choice_after([](GmmParams& p) { p.groups.count = 1 << 27; }, GmmParams::Split::depth) == "portable");
+  CHECK(choice_after([](GmmParams& p) { p.groups.count = 1 << 27; }, Grouping::k) == "portable");
 }
 
 CPU_TEST("gmm's choice: a test can force each kernel") {
-  CHECK(choice(aligned_product(bf16), kHopper, KernelChoice::plain) == "plain");
-  CHECK(choice(aligned_product(bf16), kHopper, KernelChoice::portable) == "portable");
-  CHECK(choice(aligned_product(bf16), kHopper, KernelChoice::tuned) == "hopper");
+  CHECK(choice(aligned_gemm(bf16), kHopper, KernelChoice::plain) == "plain");
+  CHECK(choice(aligned_gemm(bf16), kHopper, KernelChoice::portable) == "portable");
+  CHECK(choice(aligned_gemm(bf16), kHopper, KernelChoice::tuned) == "hopper");
 }
 
 }  // namespace

@@ -7,9 +7,9 @@
 namespace backreel::testing {
 namespace {
 
-using namespace detail::gpu::hopper;
+using namespace detail::gpu::gemm_sm90;
 using detail::GmmParams;
-using Split = GmmParams::Split;
+using detail::Grouping;
 
 constexpr int kClustersOfH100 = 66;
 
@@ -22,7 +22,7 @@ struct Backward {
 
   int64_t rows() const { return std::reduce(sizes.begin(), sizes.end()); }
 
-  // In the order in which the kernel draws them.
+  // In the order in which the kernel takes them.
   std::vector<Tile> tiles() const {
     GmmParams da{};
     da.groups.count = std::ssize(sizes);
@@ -30,7 +30,7 @@ struct Backward {
     GmmParams db = da;
     da.n = db.m = k;
     da.k = db.n = n;
-    const Schedule schedule({.by_rows = wants_da ? &da : nullptr, .by_depth = wants_db ? &db : nullptr},
+    const Schedule schedule({.m_grouped = wants_da ? &da : nullptr, .k_grouped = wants_db ? &db : nullptr},
                             clusters);
 
     std::vector<Tile> tiles;
@@ -50,20 +50,20 @@ struct Backward {
 bool reads_its_own_group(const Tile& tile, const Backward& backward) {
   const int64_t begin = std::reduce(backward.sizes.begin(), backward.sizes.begin() + tile.group);
   const int64_t end = begin + backward.sizes[tile.group];
-  if (tile.split == Split::rows) {
+  if (tile.grouping == Grouping::m) {
     return tile.row >= begin && tile.row + tile.rows <= end && tile.out_row == tile.row &&
-           tile.depth_begin == 0 && tile.depth_end == backward.n;
+           tile.k_begin == 0 && tile.k_end == backward.n;
   }
-  return tile.row % kRowStepByDepth == 0 && tile.row + tile.rows <= backward.k &&
-         tile.out_row == (tile.group * backward.k) + tile.row && tile.depth_begin == begin &&
-         tile.depth_end == end;
+  return tile.row % kKGroupedRowStep == 0 && tile.row + tile.rows <= backward.k &&
+         tile.out_row == (tile.group * backward.k) + tile.row && tile.k_begin == begin && tile.k_end == end;
 }
 
-void expect_each_written(int times, const std::vector<Tile>& tiles, Split split, int64_t rows, int columns) {
+void expect_each_written(int times, const std::vector<Tile>& tiles, Grouping grouping, int64_t rows,
+                         int columns) {
   const int64_t across = detail::divide_up(columns, kTileColumns);
   std::vector<int> writes(rows * across);
   for (const Tile& tile : tiles) {
-    if (tile.split != split) continue;
+    if (tile.grouping != grouping) continue;
     REQUIRE((tile.column % kTileColumns == 0 && tile.column < columns));
     for (int row = 0; row < tile.rows; ++row) {
       ++writes.at(((tile.out_row + row) * across) + (tile.column / kTileColumns));
@@ -86,13 +86,13 @@ CPU_TEST("Hopper schedule: tiles cover each output once, from their own group") 
     CHECK(std::ranges::all_of(tiles, [&](const Tile& tile) {
       return tile.rows > 0 && tile.rows <= kMaxTileRows && reads_its_own_group(tile, backward);
     }));
-    expect_each_written(backward.wants_da ? 1 : 0, tiles, Split::rows, rows, backward.k);
-    expect_each_written(backward.wants_db ? 1 : 0, tiles, Split::depth,
+    expect_each_written(backward.wants_da ? 1 : 0, tiles, Grouping::m, rows, backward.k);
+    expect_each_written(backward.wants_db ? 1 : 0, tiles, Grouping::k,
                         std::ssize(backward.sizes) * backward.k, backward.n);
   });
 }
 
-CPU_TEST("Hopper schedule: a group's strips are of nearly one height") {
+CPU_TEST("Hopper schedule: a group's tiles are of nearly one height") {
   const Backward backward{.sizes = {513}, .k = 256, .n = 64, .wants_db = false, .clusters = 1};
   std::vector<int> heights;
   for (const Tile& tile : backward.tiles()) heights.push_back(tile.rows);
@@ -108,8 +108,8 @@ CPU_TEST("Hopper schedule: small work is cut lower, up to a tile for each cluste
 CPU_TEST(
     "Hopper schedule: a long group's gradient comes first and is cut lower, and a short one's comes last") {
   const std::vector<Tile> tiles = Backward{.sizes = {10, 20000, 30}, .k = 512, .n = 512}.tiles();
-  CHECK((tiles.front().split == Split::depth && tiles.front().group == 1 && tiles.front().rows == 64));
-  CHECK((tiles.back().split == Split::depth && tiles.back().group == 2 && tiles.back().rows == 256));
+  CHECK((tiles.front().grouping == Grouping::k && tiles.front().group == 1 && tiles.front().rows == 64));
+  CHECK((tiles.back().grouping == Grouping::k && tiles.back().group == 2 && tiles.back().rows == 256));
 }
 
 // The GPU tests of every height and of tall tiles count on this.

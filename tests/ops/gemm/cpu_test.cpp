@@ -15,7 +15,7 @@ CPU_TEST("gmm on the CPU: every count of rows in a tile, thin or not") {
   });
 }
 
-CPU_TEST("gmm on the CPU: depths and widths around a vector, a panel and a stretch [slow]") {
+CPU_TEST("gmm on the CPU: K and N around a vector, a panel and a block [slow]") {
   constexpr std::array kEdges{1,  2,  3,  4,  5,   7,   8,   9,   15,  16, 17,
                               31, 32, 33, 48, 127, 129, 255, 256, 257, 513};
   with_each_vector_level([&] {

@@ -19,7 +19,7 @@ bool is_hopper([[maybe_unused]] Device device) {
 }
 
 // The output and both gradients.
-Tensors all_products(const Tensor& a_values, const Tensor& b_values, const Tensor& sizes, const Tensor& dy) {
+Tensors all_gemms(const Tensor& a_values, const Tensor& b_values, const Tensor& sizes, const Tensor& dy) {
   const Tensor a = leaf(a_values);
   const Tensor b = leaf(b_values);
   const Tensor out = gmm(a, b, sizes, {.allow_tf32 = true});
@@ -71,7 +71,7 @@ GPU_TEST("gmm: aligned windows of larger tensors") {
       return view;
     };
     const int64_t rows = any_between(1, 600);
-    // A product needs only its own output's width aligned, so with an odd one the gradients take different
+    // A GEMM needs only its own output's width aligned, so with an odd one the gradients take different
     // kernels.
     const auto any_width = [] { return any_bool() ? 8 * any_between(1, 40) : any_between(1, 320); };
     const int64_t k = any_width();
@@ -82,25 +82,25 @@ GPU_TEST("gmm: aligned windows of larger tensors") {
   });
 }
 
-GPU_TEST("gmm: tall tiles whose sums take more than one run [slow]") {
-  constexpr int64_t kDeep = 16500;
+GPU_TEST("gmm: tall tiles whose accumulators are promoted [slow]") {
+  constexpr int64_t kLongK = 16500;
   // Tiles stay tall among many groups, be they empty or, for `db`, all alike.
   std::vector<int64_t> one_of_many(600);
   one_of_many[1] = 250;
-  const Tensor wide = whole_numbers({250, kDeep}, device, f16);
-  const Tensor b = whole_numbers({1, kDeep, 8}, device, f16);
-  expect_exact(gmm(wide, b.expand({600, kDeep, 8}), tensor(one_of_many)),
+  const Tensor wide = whole_numbers({250, kLongK}, device, f16);
+  const Tensor b = whole_numbers({1, kLongK, 8}, device, f16);
+  expect_exact(gmm(wide, b.expand({600, kLongK, 8}), tensor(one_of_many)),
                reference::gmm(wide, b, tensor({250})));
 
   constexpr int64_t kGroups = 70;
   const auto in_each_group = [](const Tensor& rows) {
-    return rows.expand({kGroups, kDeep, rows.size(1)}).reshape({-1, rows.size(1)});
+    return rows.expand({kGroups, kLongK, rows.size(1)}).reshape({-1, rows.size(1)});
   };
-  const Tensor a = whole_numbers({kDeep, 248}, device, f16);
-  const Tensor dy = whole_numbers({kDeep, 8}, device, f16);
+  const Tensor a = whole_numbers({kLongK, 248}, device, f16);
+  const Tensor dy = whole_numbers({kLongK, 8}, device, f16);
   const Tensor matrices = leaf(whole_numbers({kGroups, 248, 8}, device, f16));
-  gmm(in_each_group(a), matrices, tensor(std::vector(kGroups, kDeep))).backward(in_each_group(dy));
-  const Tensor db = reference::gmm_backward(dy, a, matrices.slice(0, 0, 1), tensor({kDeep})).db;
+  gmm(in_each_group(a), matrices, tensor(std::vector(kGroups, kLongK))).backward(in_each_group(dy));
+  const Tensor db = reference::gmm_backward(dy, a, matrices.slice(0, 0, 1), tensor({kLongK})).db;
   expect_exact(matrices.grad(), db.expand(matrices.shape()));
 }
 
@@ -111,11 +111,11 @@ GPU_TEST("gmm: a bad size late among many tiles leaves nothing behind") {
   std::vector<int64_t> sizes(200, 20);
   for (const int64_t bad : {int64_t{-1}, int64_t{19}, int64_t{900}, std::numeric_limits<int64_t>::max()}) {
     sizes[170] = bad;
-    EXPECT_FAULT(all_products(a, b, integers(sizes, device), a), "gmm: batch_sizes must");
+    EXPECT_FAULT(all_gemms(a, b, integers(sizes, device), a), "gmm: batch_sizes must");
     sizes[170] = 20;
     // A new value each time, so that a skipped tile cannot hide behind reused memory.
     const auto value = static_cast<double>((bad % 7) + 9);
-    const Tensors products = all_products(a * value, b, integers(sizes, device), a);
+    const Tensors products = all_gemms(a * value, b, integers(sizes, device), a);
     expect_exact(products[0], full(a.shape(), 8 * value));
     expect_exact(products[2], full(b.shape(), 20 * value));
   }
@@ -153,9 +153,9 @@ GPU_TEST("gmm: the same bits whichever block takes a tile [slow]") {
     const Tensor b = normal({9, 776, 1032}, device, dtype);
     const Tensor dy = normal({12000, 1032}, device, dtype);
     const Tensor sizes = integers(sizes_between(any_boundaries(12000, 9)), device);
-    const Tensors first = all_products(a, b, sizes, dy);
+    const Tensors first = all_gemms(a, b, sizes, dy);
     for (int run = 0; run < 4; ++run) {
-      const Tensors again = all_products(a, b, sizes, dy);
+      const Tensors again = all_gemms(a, b, sizes, dy);
       for (size_t i = 0; i < first.size(); ++i) expect_same_bits(again[i], first[i]);
     }
   }

@@ -127,7 +127,7 @@ DEVICE_TEST("gmm: a sum of four million terms does not drift [slow]") {
   });
 }
 
-DEVICE_TEST("gmm: a sum of more than one run") {
+DEVICE_TEST("gmm: K long enough for accumulator promotion") {
   constexpr int64_t kDeep = 33000;
   for (const DType dtype : {f16, f32}) {
     const auto whole = [&](const Shape& shape) { return whole_numbers(shape, device, dtype); };
