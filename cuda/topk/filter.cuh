@@ -1,8 +1,8 @@
 #pragma once
 
-#include "cuda/topk/bundle.cuh"
-#include "cuda/topk/guess.cuh"
-#include "cuda/topk/masks.cuh"
+#include "cuda/topk/row_set.cuh"
+#include "cuda/topk/estimate.cuh"
+#include "cuda/topk/compaction.cuh"
 #include "cuda/topk/tile.cuh"
 #include "cuda/topk/totals.h"
 

@@ -2,7 +2,7 @@
 #include "cuda/primitives/launch.cuh"
 #include "cuda/topk/filter.cuh"
 #include "cuda/topk/launchers.h"
-#include "cuda/topk/pieces.cuh"
+#include "cuda/topk/split_merge.cuh"
 
 // A block guesses a bar from a sample, reads its scores once, and keeps those that pass. If k or more pass,
 // the winners are among them. If not, it reads the window again with no bar. docs/internals/exact-topk.md has

@@ -1,6 +1,6 @@
 #include "core/kernels/visit_dtype.h"
 #include "cuda/primitives/launch.cuh"
-#include "cuda/topk/best_first.cuh"
+#include "cuda/topk/bitonic_sort.cuh"
 #include "cuda/topk/block_group.cuh"
 #include "cuda/topk/launchers.h"
 #include "cuda/topk/radix_select.cuh"

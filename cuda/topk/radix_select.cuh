@@ -5,7 +5,7 @@
 #include "cuda/primitives/pack.cuh"
 #include "cuda/primitives/warp.cuh"
 #include "cuda/topk/block_group.cuh"
-#include "cuda/topk/masks.cuh"
+#include "cuda/topk/compaction.cuh"
 #include "cuda/topk/totals.h"
 
 namespace backreel::detail::gpu::selection {

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "cuda/primitives/warp.cuh"
-#include "cuda/topk/masks.cuh"
+#include "cuda/topk/compaction.cuh"
 #include "cuda/topk/totals.h"
 
 // Eight adjacent lanes, an octet, hold a run of up to 256 consecutive scores of one row. They take turns

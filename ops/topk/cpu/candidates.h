@@ -3,7 +3,7 @@
 #include <span>
 
 #include "core/cpu/scratch.h"
-#include "ops/topk/cpu/kth.h"
+#include "ops/topk/cpu/quickselect.h"
 
 BACKREEL_VECTOR_CODE_BEGIN
 namespace backreel::detail::cpu::BACKREEL_LEVEL {

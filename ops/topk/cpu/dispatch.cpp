@@ -1,7 +1,7 @@
 #include "core/cpu/parallel.h"
 #include "core/cpu/tasks.h"
 #include "ops/common/kernel_override.h"
-#include "ops/topk/cpu/selection.h"
+#include "ops/topk/cpu/kernels.h"
 
 namespace backreel::detail {
 

@@ -4,7 +4,7 @@
 #include "core/kernels/visit_dtype.h"
 #include "ops/topk/cpu/candidates.h"
 #include "ops/topk/cpu/row_reader.h"
-#include "ops/topk/cpu/selection.h"
+#include "ops/topk/cpu/kernels.h"
 
 BACKREEL_VECTOR_CODE_BEGIN
 namespace backreel::detail::cpu::BACKREEL_LEVEL {

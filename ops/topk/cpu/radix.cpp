@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "core/kernels/visit_dtype.h"
-#include "ops/topk/cpu/selection.h"
+#include "ops/topk/cpu/kernels.h"
 
 namespace backreel::detail::cpu {
 namespace {

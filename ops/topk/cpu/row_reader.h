@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/cpu/scratch.h"
-#include "ops/topk/cpu/selection.h"
+#include "ops/topk/cpu/kernels.h"
 
 namespace backreel::detail::cpu {
 

@@ -4,7 +4,7 @@
 #include <xmmintrin.h>
 #endif
 
-#include "ops/topk/cpu/selection.h"
+#include "ops/topk/cpu/kernels.h"
 #include "tests/ops/topk/topk_expectations.h"
 #include "tests/support/cpu_testing.h"
 

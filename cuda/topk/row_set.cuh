@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/topk/best_first.cuh"
+#include "cuda/topk/bitonic_sort.cuh"
 #include "cuda/topk/candidates.cuh"
 
 namespace backreel::detail::gpu::selection {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cuda/primitives/ptx.cuh"
-#include "cuda/topk/bundle.cuh"
+#include "cuda/topk/row_set.cuh"
 #include "cuda/topk/totals.h"
 
 // How the blocks that share a bundle bring their candidates together. None waits for another: each leaves its

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/topk/bundle.cuh"
+#include "cuda/topk/row_set.cuh"
 #include "cuda/topk/sample.h"
 #include "cuda/topk/tile.cuh"
 
