@@ -1,55 +1,55 @@
 #pragma once
 
-#include "cuda/topk/row_set.cuh"
-#include "cuda/topk/estimate.cuh"
 #include "cuda/topk/compaction.cuh"
+#include "cuda/topk/estimate.cuh"
+#include "cuda/topk/row_set.cuh"
 #include "cuda/topk/tile.cuh"
-#include "cuda/topk/totals.h"
 
-namespace backreel::detail::gpu::selection {
+namespace backreel::detail::gpu::topk {
 
-// One read of one piece of a bundle's window, which turns the scores that pass a bar into candidates. The
-// block takes a batch at a time, a tile for each warp.
+// One pass over one part of a row set's window, which compacts the scores that pass the threshold into the
+// candidate buffer. Each iteration takes a batch: one tile per warp.
 template <class T, int Threads, int Width>
 class Filter {
  public:
-  // The pieces are nearly equal, and meet where tiles do.
-  __device__ Filter(const TopKParams& params, const LongRowsPlan& plan, Bundle<Threads, Width>& bundle,
-                    int piece, int pieces)
+  // The parts are nearly equal, and split at tile boundaries.
+  __device__ Filter(const TopKParams& params, const LongRowsPlan& plan, RowSet<Threads, Width>& row_set,
+                    int part, int parts)
       : params_(params),
         plan_(plan),
-        bundle_(bundle),
-        scores_{static_cast<const T*>(params.scores) + params.first_score(bundle.row(0)), params.inner,
-                bundle.rows()},
+        row_set_(row_set),
+        scores_{static_cast<const T*>(params.scores) + params.first_score(row_set.row(0)), params.inner,
+                row_set.rows()},
         tile_(shared_memory() + plan.tiles_offset(), scores_),
-        window_(bundle.window()),
-        skew_(tile_.skew(window_.begin)) {
+        window_(row_set.window()),
+        misalignment_(tile_.misalignment(window_.begin)) {
     const auto span = static_cast<uint32_t>(window_.end - origin());
-    const uint32_t share = (((span + kTile - 1) / kTile) + pieces - 1) / pieces * kTile;
-    start_ = min(piece * share, span);
+    const uint32_t share = (((span + kTile - 1) / kTile) + parts - 1) / parts * kTile;
+    start_ = min(part * share, span);
     end_ = start_ + min(share, span - start_);
   }
 
-  // Each row's candidates then include the k best scores of the piece that pass the row's first bar. If fewer
-  // pass, they are just those. Without `guesses`, all do.
-  __device__ void run(bool guesses) {
-    bundle_.own_count() = 0;
+  // Afterwards each row's candidates include the part's k best scores that pass the initial threshold, or
+  // exactly those that pass if they are fewer. Without `estimates`, every score passes.
+  __device__ void run(bool estimates) {
+    row_set_.own_count() = 0;
     if (start_ == end_) return;
 
-    // The first tiles arrive while the bar is worked out, but the sample must not queue behind them.
-    // Nothing further is prefetched: ties make a guess so slow that the L2 cache would have dropped it.
-    const bool uses_sample = guesses && window_.size() > bundle_.capacity();
-    if (uses_sample) draw_sample(sample(), scores_, bundle_);
-    request_batch();
-    const int64_t least_key = uses_sample ? guess_least_key(sample(), bundle_, plan_.pieces > 1) : 0;
-    Bar bar(guesses && plan_.misleading_sample ? Bar::kAboveAllKeys : least_key, params_.largest);
+    // The first tiles load during the estimate, but are issued after the sample so as not to delay it.
+    // Nothing more is prefetched: ties can make the estimate so slow that L2 would evict it first.
+    const bool uses_sample = estimates && window_.size() > row_set_.capacity();
+    if (uses_sample) draw_sample(sample(), scores_, row_set_);
+    load_batch();
+    const int64_t min_key = uses_sample ? estimate_min_key(sample(), row_set_, plan_.parts > 1) : 0;
+    Threshold threshold(estimates && plan_.force_fallback ? Threshold::kAboveAllKeys : min_key,
+                        params_.largest);
 
     for (;;) {
-      take_batch(bar);
+      filter_batch(threshold);
       start_ += kBatch;
       if (start_ >= end_) break;
-      request_batch();
-      if (plan_.keeps_prefetching) prefetch_next_batch();
+      load_batch();
+      if (plan_.prefetches) prefetch_next_batch();
     }
     __syncthreads();
   }
@@ -59,15 +59,15 @@ class Filter {
   static constexpr int kTile = Tile<T, Width>::kPositions;
   static constexpr int kBatch = kWarps * kTile;
 
-  __device__ int64_t origin() const { return window_.begin - skew_; }
-  __device__ Sample sample() const { return {window_, skew_, bundle_.capacity()}; }
-  // Where this warp's tile starts in a batch, and the part of this batch that belongs to the piece.
+  __device__ int64_t origin() const { return window_.begin - misalignment_; }
+  __device__ Sample sample() const { return {window_, misalignment_, row_set_.capacity()}; }
+  // This warp's offset in a batch, and the range of this batch that lies in the part.
   __device__ static int own_tile() { return warp_index() * kTile; }
-  __device__ int batch_begin() const { return start_ == 0 ? skew_ : 0; }
+  __device__ int batch_begin() const { return start_ == 0 ? misalignment_ : 0; }
   __device__ int batch_end() const { return static_cast<int>(min(end_ - start_, uint32_t{kBatch})); }
 
-  __device__ void request_batch() const {
-    tile_.request(origin() + (start_ + own_tile()), batch_begin() - own_tile(), batch_end() - own_tile());
+  __device__ void load_batch() const {
+    tile_.load_async(origin() + (start_ + own_tile()), batch_begin() - own_tile(), batch_end() - own_tile());
   }
 
   __device__ void prefetch_next_batch() const {
@@ -75,55 +75,55 @@ class Filter {
     if (next + kTile <= end_) tile_.prefetch(origin() + next);
   }
 
-  __device__ void take_batch(Bar& bar) {
-    const int own_run = own_tile() + tile_.own_offset();
-    uint32_t left = bits_below(batch_end() - own_run) & ~bits_below(batch_begin() - own_run);
-    if (bundle_.own_row() >= scores_.rows) left = 0;
+  __device__ void filter_batch(Threshold& threshold) {
+    const int own_first = own_tile() + tile_.own_offset();
+    uint32_t pending = bits_below(batch_end() - own_first) & ~bits_below(batch_begin() - own_first);
+    if (row_set_.own_row() >= scores_.rows) pending = 0;
     tile_.wait();
     for (;;) {
-      left = append(left & tile_.passes(bar), static_cast<uint32_t>(origin()) + start_ + own_run);
-      const unsigned full_rows = __ballot_sync(kWholeWarp, bundle_.own_count() > bundle_.capacity());
+      pending =
+          append(pending & tile_.passes(threshold), static_cast<uint32_t>(origin()) + start_ + own_first);
+      const unsigned full_rows = __ballot_sync(kWholeWarp, row_set_.own_count() > row_set_.capacity());
       if (full_rows == 0) [[likely]]
         return;
-      make_room(full_rows, bar);
+      trim_full_rows(full_rows, threshold);
     }
   }
 
-  // Counts the marked scores of a batch, and adds them in order of position. Returns those that found no
-  // room.
-  __device__ uint32_t append(uint32_t marked, uint32_t run_start) {
-    const Totals totals = sum_over_row(__popc(marked));
-    const int first_slot = bundle_.own_count() + static_cast<int>(totals.earlier);
-    bundle_.own_count() += static_cast<int>(totals.all);
-    Candidate* slot = bundle_.candidates(bundle_.own_row(), 0).data() + first_slot;
-    Candidate* const end = slot + min(__popc(marked), bundle_.capacity() - first_slot);
+  // Appends a batch's marked scores in order of position. Counts them all, and returns those that overflow.
+  __device__ uint32_t append(uint32_t marked, uint32_t first_position) {
+    const PrefixSum sum = scan_row(__popc(marked));
+    const int first_slot = row_set_.own_count() + static_cast<int>(sum.exclusive);
+    row_set_.own_count() += static_cast<int>(sum.total);
+    Candidate* slot = row_set_.candidates(row_set_.own_row(), 0).data() + first_slot;
+    Candidate* const end = slot + min(__popc(marked), row_set_.capacity() - first_slot);
 #pragma unroll 1
     for (; slot < end; ++slot) {
       const int bit = __ffs(marked) - 1;
       marked &= marked - 1;
-      *slot = {tile_.score(bit), run_start + bit};
+      *slot = {tile_.score(bit), first_position + bit};
     }
     return marked;
   }
 
-  // Each full row drops its losers, and sets its bar by what is left.
-  __device__ void make_room(unsigned full_rows, Bar& bar) {
+  // Each full row keeps its best k candidates, and raises its threshold to them.
+  __device__ void trim_full_rows(unsigned full_rows, Threshold& threshold) {
 #pragma unroll 1
     for (int row = 0; row < Width; ++row) {
       if (!has_bit(full_rows, row)) continue;
-      const int64_t least_key = keep_best<Threads>(bundle_.candidates(row, bundle_.capacity()), bundle_.k());
-      bundle_.set_count(row, bundle_.k());
-      if (row == bundle_.own_row()) bar = Bar(least_key, params_.largest);
+      const int64_t min_key = keep_best<Threads>(row_set_.candidates(row, row_set_.capacity()), row_set_.k());
+      row_set_.set_count(row, row_set_.k());
+      if (row == row_set_.own_row()) threshold = Threshold(min_key, params_.largest);
     }
   }
 
   // Over the threads of this thread's row.
-  __device__ Totals sum_over_row(uint32_t own) {
+  __device__ PrefixSum scan_row(uint32_t own) {
     const uint32_t in_warp = inclusive_sum<kWarpThreads, Width>(own);
-    uint32_t* counts = workspace<Threads>().warp_counts[turn_ ^= 1];
-    if (lane_index() >= kWarpThreads - Width) counts[(warp_index() * Width) + bundle_.own_row()] = in_warp;
+    uint32_t* counts = workspace<Threads>().warp_counts[buffer_index_ ^= 1];
+    if (lane_index() >= kWarpThreads - Width) counts[(warp_index() * Width) + row_set_.own_row()] = in_warp;
     __syncthreads();
-    // One sum serves both totals, as the halves of a word.
+    // One reduction gives both the prefix and the total, packed in the halves of a word.
     static_assert(kBatch < (1 << 16));
     uint32_t both = 0;
 #pragma unroll
@@ -137,13 +137,13 @@ class Filter {
 
   const TopKParams& params_;
   const LongRowsPlan& plan_;
-  Bundle<Threads, Width>& bundle_;
-  BundleScores<T> scores_;
+  RowSet<Threads, Width>& row_set_;
+  RowSetScores<T> scores_;
   Tile<T, Width> tile_;
   Range window_;
-  int skew_;              // How far before the window its first tile starts. That is the origin.
-  uint32_t start_, end_;  // Of this batch and of the piece, from the origin.
-  int turn_ = 0;
+  int misalignment_;      // The first tile starts this far before the window, at the origin.
+  uint32_t start_, end_;  // The batch's start and the part's end, from the origin.
+  int buffer_index_ = 0;
 };
 
-}  // namespace backreel::detail::gpu::selection
+}  // namespace backreel::detail::gpu::topk

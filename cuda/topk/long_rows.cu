@@ -4,32 +4,33 @@
 #include "cuda/topk/launchers.h"
 #include "cuda/topk/split_merge.cuh"
 
-// A block guesses a bar from a sample, reads its scores once, and keeps those that pass. If k or more pass,
-// the winners are among them. If not, it reads the window again with no bar. docs/internals/exact-topk.md has
-// the argument.
-namespace backreel::detail::gpu::selection {
+// A block takes a row set (up to four interleaved rows), or one part of it if rows are split. It estimates a
+// threshold from a sample, reads the scores once, a tile per warp, and compacts those that pass into shared
+// memory. If k or more pass, a radix select among them gives the top k. If not, the fallback reads the window
+// again with no threshold. docs/internals/exact-topk.md has the proof.
+namespace backreel::detail::gpu::topk {
 namespace {
 
 template <class T, int Threads, int Width>
-__global__ void __launch_bounds__(Threads, LongRowsPlan::most_resident(Threads, Width, sizeof(T)))
+__global__ void __launch_bounds__(Threads, LongRowsPlan::max_blocks_per_sm(Threads, Width, sizeof(T)))
     topk_long_rows(const __grid_constant__ TopKParams params, const __grid_constant__ LongRowsPlan plan,
-                   const __grid_constant__ PieceLists lists) {
-  const auto bundle_index = static_cast<int>(blockIdx.x / plan.pieces);
-  Bundle<Threads, Width> bundle(params, plan, bundle_index);
+                   const __grid_constant__ PartLists lists) {
+  const auto set_index = static_cast<int>(blockIdx.x / plan.parts);
+  RowSet<Threads, Width> row_set(params, plan, set_index);
   workspace<Threads>().select.reset();
-  // A loop, so that the filter's code is there once. The second read cannot find too few.
+  // A loop, so that the filter is inlined only once. The fallback always finds k.
   for (bool is_first_read = true;; is_first_read = false) {
-    const int pieces = is_first_read ? plan.pieces : 1;
-    const auto piece = static_cast<int>(blockIdx.x % pieces);
-    Filter<T, Threads, Width>(params, plan, bundle, piece, pieces).run(is_first_read);
-    if (pieces > 1) {
-      const Pieces<Threads, Width> all(lists, plan, bundle_index);
-      if (!all.hand_in(bundle, piece)) return;
-      all.collect(bundle);
+    const int parts = is_first_read ? plan.parts : 1;
+    const auto part = static_cast<int>(blockIdx.x % parts);
+    Filter<T, Threads, Width>(params, plan, row_set, part, parts).run(is_first_read);
+    if (parts > 1) {
+      const SplitMerge<Threads, Width> merger(lists, plan, set_index);
+      if (!merger.publish(row_set, part)) return;
+      merger.merge(row_set);
     }
-    if (!bundle.has_too_few()) break;
+    if (!row_set.has_too_few()) break;
   }
-  bundle.answer();
+  row_set.write_rows();
 }
 
 // The shapes that `best_threads` chooses from.
@@ -44,9 +45,9 @@ auto kernel_for(const LongRowsPlan& plan) {
 }  // namespace
 
 void launch_long_rows_topk(Gpu device, const TopKParams& params, const LongRowsPlan& plan) {
-  const Scratch<Candidate> candidates(device, plan.lists() * plan.most_winners);
+  const Scratch<Candidate> candidates(device, plan.lists() * plan.max_selected);
   const Scratch<int> counts(device, plan.lists());
-  const PieceLists lists{candidates.data(), counts.data(), GpuRuntime::of(device).arrival_counters()};
+  const PartLists lists{candidates.data(), counts.data(), GpuRuntime::of(device).arrival_counters()};
   const int64_t scores_spanned = ((params.outer - 1) * params.outer_stride) + (params.length * params.inner);
   const Grid grid{.blocks = plan.blocks(),
                   .threads = plan.threads,
@@ -57,4 +58,4 @@ void launch_long_rows_topk(Gpu device, const TopKParams& params, const LongRowsP
       params.dtype, [&]<class T>() { launch_grid(device, grid, kernel_for<T>(plan), params, plan, lists); });
 }
 
-}  // namespace backreel::detail::gpu::selection
+}  // namespace backreel::detail::gpu::topk

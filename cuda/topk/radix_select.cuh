@@ -6,140 +6,139 @@
 #include "cuda/primitives/warp.cuh"
 #include "cuda/topk/block_group.cuh"
 #include "cuda/topk/compaction.cuh"
-#include "cuda/topk/totals.h"
 
-namespace backreel::detail::gpu::selection {
+namespace backreel::detail::gpu::topk {
 
-// The winners are the keys above `prefix` in their leading bits, and the first `ties` that equal it there.
-// A search starts from {0, the bits of a key, k, the number of items}.
+// The top k are the keys whose leading bits are above `prefix`, and the first `ties` whose bits equal it. A
+// radix select starts from {0, the bits of a key, k, the number of items}.
 template <class Key>
-struct alignas(16) Cut {
+struct alignas(16) Cutoff {
   Key prefix;
-  int ignored_bits;
+  int open_bits;  // The low bits that follow the prefix.
   uint32_t ties;
-  uint32_t equal;  // How many there are in all.
+  uint32_t equal;  // How many keys have the prefix.
 };
 
-// A block finds the k best of some items. It fixes the k-th best key a digit at a time, from histograms of
-// all the items, and then lists the winners in one more pass. No distribution of keys can overflow anything.
+// Block-wide radix select. It fixes the k-th best key a digit at a time, from histograms of all the items,
+// and then compacts the top k in one more pass. No distribution of keys can overflow a buffer.
 //
 // The object lives in shared memory, and the whole block calls each function. `Items` has size(), operator[],
-// key(item) and kInFlight, the number of loads that a thread should issue at once. The earlier item wins a
-// tie.
+// key(item) and kInFlight, the loads that a thread should issue at once. The earlier item wins a tie.
 template <class Key, int Threads, int DigitBits>
 class RadixSelect {
  public:
   // Before the first use.
   __device__ void reset() {
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) own_bins(turn) = {};
+    for (int step = 0; step < kSteps; ++step) own_bins(step) = {};
   }
 
-  // Narrows a cut, until only `idle_bits` are ignored: keys that agree in the others must be equal. Blocks
-  // that share the items each bring their own. It starts with a barrier.
-  template <class Items, class Blocks = LoneBlock>
-  __device__ Cut<Key> find_cut(const Items& items, Cut<Key> cut, int idle_bits, Blocks&& blocks = {}) {
+  // Refines a cutoff until only `unused_bits` are open: keys that agree in the other bits must be equal. In a
+  // block group, each block passes its own part of the items. Starts with a barrier.
+  template <class Items, class Blocks = SingleBlock>
+  __device__ Cutoff<Key> find_cutoff(const Items& items, Cutoff<Key> cutoff, int unused_bits,
+                                     Blocks&& blocks = {}) {
     __syncthreads();
-    // Once every tie is a winner, the remaining digits cannot matter.
-    while (cut.ignored_bits > idle_bits && cut.ties < cut.equal) {
-      const int digit_bits = min(cut.ignored_bits, DigitBits);
-      const int shift = cut.ignored_bits - digit_bits;
+    // Once every tie is selected, the remaining digits cannot matter.
+    while (cutoff.open_bits > unused_bits && cutoff.ties < cutoff.equal) {
+      const int digit_bits = min(cutoff.open_bits, DigitBits);
+      const int shift = cutoff.open_bits - digit_bits;
       // Bins count down from the best key that has the prefix.
       const Key last_bin = (Key{1} << digit_bits) - 1;
-      const Key best = (cut.prefix << digit_bits) + last_bin;
+      const Key best = (cutoff.prefix << digit_bits) + last_bin;
       for_each_key(items, [&](Key key, bool exists) {
         const Key bin = best - (key >> shift);
         atomicAdd(histogram_ + (exists && bin <= last_bin ? bin : kBins), 1);
       });
       __syncthreads();
-      blocks.add_up(histogram_, kBins);
-      cut = cut_histogram(best, shift, cut.ties);
+      blocks.all_reduce(histogram_, kBins);
+      cutoff = scan_histogram(best, shift, cutoff.ties);
     }
-    return cut;
+    return cutoff;
   }
 
-  struct Tally {
+  struct Counts {
     uint32_t above, equal;
   };
 
-  // How many of the items are above the cut's prefix, and how many equal it.
+  // How many of the items are above the cutoff's prefix, and how many equal it.
   template <class Items>
-  __device__ Tally tally(const Items& items, const Cut<Key>& cut) {
-    Tally own{};
+  __device__ Counts count_keys(const Items& items, const Cutoff<Key>& cutoff) {
+    Counts own{};
     for_each_key(items, [&](Key key, bool exists) {
-      own.above += exists && key >> cut.ignored_bits > cut.prefix;
-      own.equal += exists && key >> cut.ignored_bits == cut.prefix;
+      own.above += exists && key >> cutoff.open_bits > cutoff.prefix;
+      own.equal += exists && key >> cutoff.open_bits == cutoff.prefix;
     });
-    const uint32_t above = sum_over_threads(own.above).all;
+    const uint32_t above = block_scan(own.above).total;
     __syncthreads();
-    const uint32_t equal = sum_over_threads(own.equal).all;
+    const uint32_t equal = block_scan(own.equal).total;
     __syncthreads();
     return {above, equal};
   }
 
-  // Calls list(slot, index, item) for each winner. Its slot is the number of winners before it, and all
-  // items up to that slot have been read. It ends with a barrier.
-  template <class Items, class List>
-  __device__ void list_winners(const Items& items, const Cut<Key>& cut, const List& list) {
-    // One scan serves both counts of a batch, as the halves of a word.
+  // Calls emit(slot, index, item) for each selected item. Its slot is the number selected before it, and all
+  // items up to that slot have been read, so compaction may be in place. Ends with a barrier.
+  template <class Items, class Emit>
+  __device__ void compact(const Items& items, const Cutoff<Key>& cutoff, const Emit& emit) {
+    // One scan counts both the keys above the prefix and the ties, packed in the halves of a word.
     constexpr uint32_t kTie = 1 << 16;
-    static_assert(Threads * kListed < kTie);
-    uint32_t listed = 0;
-    uint32_t ties_left = cut.ties;
-    const auto winners_among = [&](uint32_t counts) {
+    static_assert(Threads * kCompactItems < kTie);
+    uint32_t written = 0;
+    uint32_t ties_left = cutoff.ties;
+    const auto selected_among = [&](uint32_t counts) {
       return (counts % kTie) + min(counts / kTie, ties_left);
     };
-    for (decltype(items.size()) start = 0; start < items.size(); start += Threads * kListed) {
-      const auto first = start + static_cast<int>(threadIdx.x * kListed);
-      const auto batch = load_batch<kListed, 1>(items, first);
+    for (decltype(items.size()) start = 0; start < items.size(); start += Threads * kCompactItems) {
+      const auto first = start + static_cast<int>(threadIdx.x * kCompactItems);
+      const auto batch = load_batch<kCompactItems, 1>(items, first);
       uint32_t reaching = 0;
       uint32_t tied = 0;
       if (batch.has(0)) {
 #pragma unroll
-        for (int i = 0; i < kListed; ++i) {
-          const Key leading = items.key(batch.items[i]) >> cut.ignored_bits;
-          if (batch.has(i) && leading >= cut.prefix) reaching |= 1 << i;
-          if (leading == cut.prefix) tied |= 1 << i;
+        for (int i = 0; i < kCompactItems; ++i) {
+          const Key leading = items.key(batch.items[i]) >> cutoff.open_bits;
+          if (batch.has(i) && leading >= cutoff.prefix) reaching |= 1 << i;
+          if (leading == cutoff.prefix) tied |= 1 << i;
         }
       }
       tied &= reaching;
-      const Totals totals = sum_over_threads(__popc(reaching & ~tied) + (__popc(tied) * kTie));
+      const PrefixSum sum = block_scan(__popc(reaching & ~tied) + (__popc(tied) * kTie));
       uint32_t late_ties = tied;
-      for (uint32_t number = totals.earlier / kTie; late_ties != 0 && number < ties_left; ++number) {
+      for (uint32_t number = sum.exclusive / kTie; late_ties != 0 && number < ties_left; ++number) {
         late_ties &= late_ties - 1;
       }
-      if (const uint32_t winners = reaching & ~late_ties) {
-        uint32_t slot = listed + winners_among(totals.earlier);
+      if (const uint32_t selected = reaching & ~late_ties) {
+        uint32_t slot = written + selected_among(sum.exclusive);
 #pragma unroll
-        for (int i = 0; i < kListed; ++i) {
-          if (has_bit(winners, i)) list(slot++, first + i, batch.items[i]);
+        for (int i = 0; i < kCompactItems; ++i) {
+          if (has_bit(selected, i)) emit(slot++, first + i, batch.items[i]);
         }
       }
-      listed += winners_among(totals.all);
-      ties_left -= min(totals.all / kTie, ties_left);
+      written += selected_among(sum.total);
+      ties_left -= min(sum.total / kTie, ties_left);
       __syncthreads();
     }
   }
 
   // A barrier must come before the next use of this object.
-  __device__ Totals sum_over_threads(uint32_t own) {
+  __device__ PrefixSum block_scan(uint32_t own) {
     const uint32_t running = inclusive_sum(own);
-    const Totals totals = sum_over_warps(running);
-    return {totals.earlier + running - own, totals.all};
+    const PrefixSum sum = scan_warp_totals(running);
+    return {sum.exclusive + running - own, sum.total};
   }
 
  private:
   using Bins = Pack<uint32_t>;
   static constexpr int kWarps = Threads / kWarpThreads;
   static constexpr int kBins = 1 << DigitBits;
-  static constexpr int kTurns = kBins / Bins::kCount / Threads;
-  // Consecutive items that a thread lists at once. An odd number spreads them over the banks.
-  static constexpr int kListed = 9;
+  static constexpr int kSteps = kBins / Bins::kCount / Threads;
+  // Consecutive items per thread in compact(). An odd number avoids bank conflicts.
+  static constexpr int kCompactItems = 9;
 
   template <class Item, int Count, int Step>
   struct Batch {
     Item items[Count];
-    int span;  // From the first item to the end of all, or enough.
+    int span;  // How many items remain from the first, capped at the batch's extent.
 
     __device__ bool has(int i) const { return i * Step < span; }
   };
@@ -155,7 +154,7 @@ class RadixSelect {
     return batch;
   }
 
-  // Calls visit(key, exists), in no useful order, and with some keys that stand for no item.
+  // Calls visit(key, exists) in any order. `exists` is false for padding.
   template <class Items, class Visitor>
   __device__ static void for_each_key(const Items& items, const Visitor& visit) {
 #pragma unroll 1
@@ -167,60 +166,60 @@ class RadixSelect {
     }
   }
 
-  // A warp has a consecutive share of the bins, over which its lanes take turns.
-  __device__ static int first_own_bin(int turn) {
-    return ((((warp_index() * kTurns) + turn) * kWarpThreads) + lane_index()) * Bins::kCount;
+  // Each warp owns consecutive bins, striped over its lanes in packs.
+  __device__ static int first_own_bin(int step) {
+    return ((((warp_index() * kSteps) + step) * kWarpThreads) + lane_index()) * Bins::kCount;
   }
-  __device__ Bins& own_bins(int turn) { return *reinterpret_cast<Bins*>(histogram_ + first_own_bin(turn)); }
+  __device__ Bins& own_bins(int step) { return *reinterpret_cast<Bins*>(histogram_ + first_own_bin(step)); }
   __device__ static uint32_t sum_of(const Bins& bins) { return bins[0] + bins[1] + bins[2] + bins[3]; }
 
-  // Of the values in their last lanes.
-  __device__ Totals sum_over_warps(uint32_t warp_total) {
+  // Each warp's total is taken from its last lane.
+  __device__ PrefixSum scan_warp_totals(uint32_t warp_total) {
     if (lane_index() == kWarpThreads - 1) warp_totals_[warp_index()] = warp_total;
     __syncthreads();
     const uint32_t total = lane_index() < kWarps ? warp_totals_[lane_index()] : 0;
     return {sum_of_lanes(lane_index() < warp_index() ? total : 0), sum_of_lanes(total)};
   }
 
-  // Finds the bin that holds the key of this rank: its warp, turn, lane and place. It leaves all bins empty.
-  __device__ Cut<Key> cut_histogram(Key best, int shift, uint32_t rank) {
-    Bins counts[kTurns];
-    uint32_t turn_totals[kTurns];
+  // Finds the bin that holds the key of this rank, by warp, step, lane and element. Clears the histogram.
+  __device__ Cutoff<Key> scan_histogram(Key best, int shift, uint32_t rank) {
+    Bins counts[kSteps];
+    uint32_t step_totals[kSteps];
     uint32_t warp_total = 0;
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
-      counts[turn] = own_bins(turn);
-      warp_total += turn_totals[turn] = sum_of_lanes(sum_of(counts[turn]));
+    for (int step = 0; step < kSteps; ++step) {
+      counts[step] = own_bins(step);
+      warp_total += step_totals[step] = sum_of_lanes(sum_of(counts[step]));
     }
     reset();
-    // From here on, how many keys are to be passed. It wraps around where the cut lies earlier.
-    uint32_t to_pass = rank - 1 - sum_over_warps(warp_total).earlier;
-    if (to_pass < warp_total) {
-      int turn = 0;
+    // Keys still to skip. It wraps around in threads whose bins lie past the cutoff.
+    uint32_t to_skip = rank - 1 - scan_warp_totals(warp_total).exclusive;
+    if (to_skip < warp_total) {
+      int step = 0;
       Bins bins = counts[0];
 #pragma unroll
-      for (int next = 1; next < kTurns; ++next) {
-        if (turn == next - 1 && to_pass >= turn_totals[next - 1]) {
-          to_pass -= turn_totals[next - 1];
-          turn = next;
+      for (int next = 1; next < kSteps; ++next) {
+        if (step == next - 1 && to_skip >= step_totals[next - 1]) {
+          to_skip -= step_totals[next - 1];
+          step = next;
           bins = counts[next];
         }
       }
-      to_pass -= inclusive_sum(sum_of(bins)) - sum_of(bins);
+      to_skip -= inclusive_sum(sum_of(bins)) - sum_of(bins);
 #pragma unroll
       for (int i = 0; i < Bins::kCount; ++i) {
-        if (to_pass < bins[i]) cut_ = {best - first_own_bin(turn) - i, shift, to_pass + 1, bins[i]};
-        to_pass -= bins[i];
+        if (to_skip < bins[i]) cutoff_ = {best - first_own_bin(step) - i, shift, to_skip + 1, bins[i]};
+        to_skip -= bins[i];
       }
     }
     __syncthreads();
-    return cut_;
+    return cutoff_;
   }
 
-  // The last bin takes all other keys, which spares a branch. Nothing reads it.
+  // The extra bin takes the keys without the prefix, which saves a branch. Nothing reads it.
   alignas(Bins) uint32_t histogram_[kBins + 1];
   uint32_t warp_totals_[kWarps];
-  Cut<Key> cut_;
+  Cutoff<Key> cutoff_;
 };
 
-}  // namespace backreel::detail::gpu::selection
+}  // namespace backreel::detail::gpu::topk

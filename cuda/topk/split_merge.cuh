@@ -1,52 +1,52 @@
 #pragma once
 
 #include "cuda/primitives/ptx.cuh"
+#include "cuda/topk/compaction.cuh"
 #include "cuda/topk/row_set.cuh"
-#include "cuda/topk/totals.h"
 
-// How the blocks that share a bundle bring their candidates together. None waits for another: each leaves its
-// own in global memory, and the last to end collects them all.
-namespace backreel::detail::gpu::selection {
+// Merges the candidates of a split row set. No block waits: each writes its own to global memory, and the
+// last to arrive merges them all.
+namespace backreel::detail::gpu::topk {
 
-struct PieceLists {
-  // By bundle, row and piece.
+struct PartLists {
+  // [row set, row, part]
   Candidate* candidates;
   int* counts;
-  unsigned* arrivals;  // By bundle.
+  unsigned* arrivals;  // One per row set.
 };
 
 template <int Threads, int Width>
-class Pieces {
+class SplitMerge {
  public:
-  __device__ Pieces(const PieceLists& lists, const LongRowsPlan& plan, int bundle_index)
-      : lists_(lists), plan_(plan), bundle_index_(bundle_index) {}
+  __device__ SplitMerge(const PartLists& lists, const LongRowsPlan& plan, int set_index)
+      : lists_(lists), plan_(plan), set_index_(set_index) {}
 
-  // Returns whether all other pieces are in.
-  __device__ bool hand_in(Bundle<Threads, Width>& bundle, int piece) const {
-    for (int row = 0; row < bundle.rows(); ++row) {
-      const Candidates best = bundle.drop_losers(row);
-      for (int i = threadIdx.x; i < best.count; i += Threads) list(row, piece)[i] = best[i];
-      if (threadIdx.x == 0) lists_.counts[list_index(row, piece)] = best.count;
+  // Writes this part's best k. Returns whether it was the last to arrive.
+  __device__ bool publish(RowSet<Threads, Width>& row_set, int part) const {
+    for (int row = 0; row < row_set.rows(); ++row) {
+      const Candidates best = row_set.trim_to_k(row);
+      for (int i = threadIdx.x; i < best.count; i += Threads) list(row, part)[i] = best[i];
+      if (threadIdx.x == 0) lists_.counts[list_index(row, part)] = best.count;
     }
     __syncthreads();
     if (threadIdx.x == 0) {
-      // Through the barriers, this orders the whole block's accesses.
-      workspace<Threads>().is_last_piece = ptx::arrive_is_last(lists_.arrivals + bundle_index_, plan_.pieces);
+      // With the barriers around it, this orders the whole block's accesses.
+      workspace<Threads>().is_last_part = ptx::arrive_is_last(lists_.arrivals + set_index_, plan_.parts);
     }
     __syncthreads();
-    return workspace<Threads>().is_last_piece;
+    return workspace<Threads>().is_last_part;
   }
 
-  // Makes the lists of all pieces the bundle's candidates. End to end, they are in order of position.
-  __device__ void collect(Bundle<Threads, Width>& bundle) const {
-    for (int row = 0; row < bundle.rows(); ++row) {
+  // Concatenates the lists of all parts, which keeps the order of position, into the row set's candidates.
+  __device__ void merge(RowSet<Threads, Width>& row_set) const {
+    for (int row = 0; row < row_set.rows(); ++row) {
       const int total = find_starts(row);
-      bundle.set_count(row, 0);
+      row_set.set_count(row, 0);
       for (int taken = 0; taken < total;) {
-        const Candidates held = bundle.drop_losers(row);
+        const Candidates held = row_set.trim_to_k(row);
         const int count = min(total - taken, plan_.capacity - held.count);
         copy(row, taken, count, held.data() + held.count);
-        bundle.set_count(row, held.count + count);
+        row_set.set_count(row, held.count + count);
         taken += count;
         __syncthreads();
       }
@@ -54,30 +54,30 @@ class Pieces {
   }
 
  private:
-  __device__ int list_index(int row, int piece) const {
-    return (((bundle_index_ * Width) + row) * plan_.pieces) + piece;
+  __device__ int list_index(int row, int part) const {
+    return (((set_index_ * Width) + row) * plan_.parts) + part;
   }
-  __device__ Candidate* list(int row, int piece) const {
-    return lists_.candidates + (list_index(row, piece) * plan_.most_winners);
+  __device__ Candidate* list(int row, int part) const {
+    return lists_.candidates + (list_index(row, part) * plan_.max_selected);
   }
 
-  // Notes where each list starts among all of a row's, and returns their total length.
+  // Scans the lengths of a row's lists into `part_starts`, and returns their total.
   __device__ int find_starts(int row) const {
-    const int piece = static_cast<int>(threadIdx.x);
-    const int count = piece < plan_.pieces ? __ldcg(lists_.counts + list_index(row, piece)) : 0;
-    const Totals totals = workspace<Threads>().select.sum_over_threads(count);
-    if (piece <= plan_.pieces) workspace<Threads>().piece_starts[piece] = totals.earlier;
+    const int part = static_cast<int>(threadIdx.x);
+    const int count = part < plan_.parts ? __ldcg(lists_.counts + list_index(row, part)) : 0;
+    const PrefixSum sum = workspace<Threads>().select.block_scan(count);
+    if (part <= plan_.parts) workspace<Threads>().part_starts[part] = sum.exclusive;
     __syncthreads();
-    return static_cast<int>(totals.all);
+    return static_cast<int>(sum.total);
   }
 
-  // Asynchronous copies let all of a thread's loads be in flight at once.
+  // With cp.async, all of a thread's loads are in flight at once.
   __device__ void copy(int row, int first, int count, Candidate* destination) const {
-    const uint32_t* starts = workspace<Threads>().piece_starts;
-    for (int piece = warp_index(); piece < plan_.pieces; piece += Threads / kWarpThreads) {
-      const int start = static_cast<int>(starts[piece]) - first;
-      const int end = min(static_cast<int>(starts[piece + 1]) - first, count);
-      const Candidate* source = list(row, piece) - start;
+    const uint32_t* starts = workspace<Threads>().part_starts;
+    for (int part = warp_index(); part < plan_.parts; part += Threads / kWarpThreads) {
+      const int start = static_cast<int>(starts[part]) - first;
+      const int end = min(static_cast<int>(starts[part + 1]) - first, count);
+      const Candidate* source = list(row, part) - start;
       for (int i = max(start, 0) + lane_index(); i < end; i += kWarpThreads) {
         ptx::cp_async_small<sizeof(Candidate)>(ptx::shared_address(destination + i), source + i);
       }
@@ -86,9 +86,9 @@ class Pieces {
     ptx::cp_async_wait<0>();
   }
 
-  const PieceLists& lists_;
+  const PartLists& lists_;
   const LongRowsPlan& plan_;
-  int bundle_index_;
+  int set_index_;
 };
 
-}  // namespace backreel::detail::gpu::selection
+}  // namespace backreel::detail::gpu::topk

@@ -7,17 +7,17 @@
 
 #include "core/kernels/narrow_float.h"
 
-namespace backreel::detail::gpu::selection {
+namespace backreel::detail::gpu::topk {
 
-// Tells which scores have a rank_key<float> of `least_key` or more, by one float comparison each.
-class Bar {
+// Tests rank_key<float>(score) >= min_key with one float comparison, without computing the key.
+class Threshold {
  public:
-  // A least key that lets nothing pass, as 0 lets everything.
+  // The min_key that no score passes. All pass a min_key of 0.
   static constexpr int64_t kAboveAllKeys = int64_t{1} << 32;
 
-  BACKREEL_HOST_DEVICE Bar(int64_t least_key, bool largest) : flip_(largest ? 0 : ~0U) {
-    // Either way the bar cuts the scores into a low and a high part, with NaN at the top.
-    const int64_t last_low_key = (largest ? least_key : kAboveAllKeys - least_key) - 1;
+  BACKREEL_HOST_DEVICE Threshold(int64_t min_key, bool largest) : flip_(largest ? 0 : ~0U) {
+    // In either direction, the threshold divides the scores into low and high ones. NaN is highest.
+    const int64_t last_low_key = (largest ? min_key : kAboveAllKeys - min_key) - 1;
     const int64_t from_zero = last_low_key - kSign;
     const auto magnitude =
         static_cast<uint32_t>(std::min(from_zero < 0 ? -from_zero : from_zero, int64_t{kInfinity}));
@@ -30,7 +30,7 @@ class Bar {
 
   // Bit i is set if scores[i] passes.
   BACKREEL_HOST_DEVICE uint32_t passes(const std::array<float, 32>& scores) const {
-    // The bits add up in the mantissas of two floats, as a GPU has more float units than integer ones.
+    // The mask is accumulated in the mantissas of two floats, as an SM has more FP32 units than INT32 units.
     std::array<float, 2> halves{0x1p23F, 0x1p23F};
     for (unsigned i = 0; i < 32; ++i) {
       halves[i / 16] =
@@ -48,4 +48,4 @@ class Bar {
   uint32_t keep_, flip_;
 };
 
-}  // namespace backreel::detail::gpu::selection
+}  // namespace backreel::detail::gpu::topk

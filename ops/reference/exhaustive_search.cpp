@@ -22,7 +22,7 @@ constexpr int64_t kTaskQueries = 64;
 using Tile = std::array<std::array<double, kPanelPoints>, kTileQueries>;
 
 // As [panel, feature, point], so that one feature of a panel's points is one vector.
-std::vector<double> in_panels(const Tensor& points) {
+std::vector<double> pack_panels(const Tensor& points) {
   const int64_t rows = points.size(0);
   const int64_t features = points.size(1);
   const auto* values = points.data<double>();
@@ -40,7 +40,7 @@ std::vector<double> in_panels(const Tensor& points) {
 template <bool Fused>
 Tile squared_distances(const std::array<const double*, kTileQueries>& queries, const double* panel,
                        int64_t features) {
-  Tile sums{};
+  Tile accumulators{};
   for (int64_t feature = 0; feature < features; ++feature) {
 #pragma GCC unroll 4
     for (int64_t query = 0; query < kTileQueries; ++query) {
@@ -48,26 +48,26 @@ Tile squared_distances(const std::array<const double*, kTileQueries>& queries, c
 #pragma omp simd
       for (int64_t lane = 0; lane < kPanelPoints; ++lane) {
         const double difference = value - panel[(feature * kPanelPoints) + lane];
-        double& sum = sums[query][lane];
+        double& sum = accumulators[query][lane];
         sum = Fused ? std::fma(difference, difference, sum) : sum + (difference * difference);
       }
     }
   }
-  return sums;
+  return accumulators;
 }
 
 struct Search {
   const double *queries, *panels;
   int64_t features;
-  double* least;
-  int64_t* answers;
-  // Without the instruction, a fused sum is far slower.
-  bool screens = detail::cpu::vector_level() != detail::cpu::VectorLevel::portable;
+  double* minima;
+  int64_t* indices;
+  // Without an FMA instruction, std::fma is far slower.
+  bool prefilters = detail::cpu::vector_level() != detail::cpu::VectorLevel::portable;
 
   // For the queries from `begin` to `end`, which share their candidates.
   void run(int64_t begin, int64_t end, Candidates candidates) const {
-    std::fill(least + begin, least + end, std::numeric_limits<double>::quiet_NaN());
-    std::fill(answers + begin, answers + end, candidates.begin);
+    std::fill(minima + begin, minima + end, std::numeric_limits<double>::quiet_NaN());
+    std::fill(indices + begin, indices + end, candidates.begin);
     for (int64_t point = candidates.begin / kPanelPoints * kPanelPoints; point < candidates.end;
          point += kPanelPoints) {
       for (int64_t query = begin; query < end; query += kTileQueries) {
@@ -77,7 +77,7 @@ struct Search {
         }
         const double* panel = panels + (point * features);
         const int64_t count = std::min(kTileQueries, end - query);
-        if (screens && are_all_further(squared_distances<true>(rows, panel, features), query, count)) {
+        if (prefilters && are_all_further(squared_distances<true>(rows, panel, features), query, count)) {
           continue;
         }
         const Tile tile = squared_distances<false>(rows, panel, features);
@@ -86,14 +86,14 @@ struct Search {
     }
   }
 
-  // A fused sum is the quicker one. It differs from the plain one by under an epsilon for each feature, and
-  // by what underflows.
+  // The sum with FMA is faster. It differs from the unfused one by under an epsilon per feature, plus
+  // underflow.
   bool are_all_further(const Tile& fused, int64_t first_query, int64_t count) const {
     using Limits = std::numeric_limits<double>;
     const double margin = 1 + (4 * static_cast<double>(features) * Limits::epsilon());
     int64_t further = 0;
     for (int64_t i = 0; i < count; ++i) {
-      const double limit = (least[first_query + i] * margin) + Limits::min();
+      const double limit = (minima[first_query + i] * margin) + Limits::min();
       for (const double distance : fused[i]) further += distance > limit ? 1 : 0;
     }
     return further == count * kPanelPoints;
@@ -102,10 +102,10 @@ struct Search {
   void keep_nearest(int64_t query, const Tile::value_type& distances, int64_t first_point,
                     Candidates candidates) const {
     for (int64_t point = first_point; const double distance : distances) {
-      const bool is_nearer = !(distance >= least[query]) && !std::isnan(distance);
+      const bool is_nearer = !(distance >= minima[query]) && !std::isnan(distance);
       if (is_nearer && point >= candidates.begin && point < candidates.end) {
-        least[query] = distance;
-        answers[query] = point;
+        minima[query] = distance;
+        indices[query] = point;
       }
       ++point;
     }
@@ -116,17 +116,17 @@ struct Search {
 
 Nearest exhaustive_search(const Tensor& queries, const Tensor& points,
                           std::span<const Candidates> candidates) {
-  const std::vector<double> panels = in_panels(points);
-  std::vector<double> least(candidates.size());
-  std::vector<int64_t> answers(candidates.size());
-  const Search search{queries.data<double>(), panels.data(), points.size(1), least.data(), answers.data()};
+  const std::vector<double> panels = pack_panels(points);
+  std::vector<double> minima(candidates.size());
+  std::vector<int64_t> indices(candidates.size());
+  const Search search{queries.data<double>(), panels.data(), points.size(1), minima.data(), indices.data()};
   detail::cpu::parallel_for(std::ssize(candidates), kTaskQueries, [&](int64_t first, int64_t last) {
     for (int64_t begin = first, end = first; begin < last; begin = end) {
       while (end < last && candidates[end] == candidates[begin]) ++end;
       detail::cpu::vectorised([=] { search.run(begin, end, candidates[begin]); });
     }
   });
-  return {.squared_distances = tensor(least), .indices = tensor(answers)};
+  return {.squared_distances = tensor(minima), .indices = tensor(indices)};
 }
 
 }  // namespace backreel::reference

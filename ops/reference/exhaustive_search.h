@@ -14,8 +14,8 @@ struct Candidates {
   bool operator==(const Candidates&) const = default;
 };
 
-// Measures each query against all its candidates, summing in the order of the features. The lowest index wins
-// a tie, and any number beats NaN. Both tensors are dense f64 [rows, F] on the CPU.
+// Computes each query's distance to all its candidates, summing in feature order. The lowest index wins a
+// tie, and any number beats NaN. Both tensors are dense f64 [rows, F] on the CPU.
 Nearest exhaustive_search(const Tensor& queries, const Tensor& points,
                           std::span<const Candidates> candidates);
 

@@ -38,7 +38,7 @@ Matrix rows_of(const HostMatrix& values, const Group& group) {
   return values.matrix().middleRows(group.first_row, group.rows);
 }
 
-Matrix product(const Matrix& left, const Matrix& right) { return left * right; }
+Matrix gemm(const Matrix& left, const Matrix& right) { return left * right; }
 
 double activate(Activation activation, double y) {
   if (activation == Activation::none) return y;
@@ -60,7 +60,7 @@ Tensor gmm(const Tensor& a, const Tensor& b, const Tensor& batch_sizes, const Gm
   const HostMatrix out = HostMatrix::zeros({a.size(0), b.size(options.trans_b ? 1 : 2)});
   for (const Group& group : groups) {
     out.matrix().middleRows(group.first_row, group.rows) =
-        product(rows_of(inputs, group), weights_of(weights, group, options.trans_b));
+        gemm(rows_of(inputs, group), weights_of(weights, group, options.trans_b));
   }
   out.matrix() = out.matrix().unaryExpr([&](double y) { return activate(options.activation, y); });
   return out.tensor();
@@ -83,11 +83,11 @@ GmmGrads gmm_backward(const Tensor& dy, const Tensor& a, const Tensor& b, const 
     const Matrix w = weights_of(weights, group, options.trans_b);
     Matrix grad = rows_of(grads, group);
     if (options.activation != Activation::none) {
-      grad = grad.binaryExpr(product(rows_of(inputs, group), w),
+      grad = grad.binaryExpr(gemm(rows_of(inputs, group), w),
                              [&](double g, double y) { return gradient_before(options.activation, g, y); });
     }
-    da.matrix().middleRows(group.first_row, group.rows) = product(grad, w.transpose());
-    const Matrix dw = product(rows_of(inputs, group).transpose(), grad);
+    da.matrix().middleRows(group.first_row, group.rows) = gemm(grad, w.transpose());
+    const Matrix dw = gemm(rows_of(inputs, group).transpose(), grad);
     db.matrix().middleRows(group.index * b.size(1), b.size(1)) =
         options.trans_b ? Matrix(dw.transpose()) : dw;
   }

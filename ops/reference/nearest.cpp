@@ -50,7 +50,7 @@ Nearest nearest_with_distances(const Tensor& x, const Tensor& y, const Tensor& b
   return search(Checks("reference::nearest_with_distances"), x, y, batch_x, batch_y);
 }
 
-// The slope of |x - y|^2 is 2 (x - y) in x, and the opposite in y.
+// The gradient of |x - y|^2 is 2 (x - y) in x, and the opposite in y.
 NearestGrads nearest_backward(const Tensor& ddistances, const Tensor& x, const Tensor& y,
                               const Tensor& batch_x, const Tensor& batch_y) {
   constexpr Checks check("reference::nearest_backward");

@@ -17,7 +17,7 @@ namespace {
 
 using namespace detail;
 
-// Of the scores seen as [outer, length, inner], if a kernel can read them where they are.
+// The outer stride of the scores viewed as [outer, length, inner], if a kernel can read them in place.
 std::optional<int64_t> outer_stride(const Tensor& scores, int axis) {
   const auto [outer, length, inner] = split_at(scores.shape(), axis);
   if (scores.is_contiguous()) return length * inner;
@@ -26,8 +26,8 @@ std::optional<int64_t> outer_stride(const Tensor& scores, int axis) {
   return (*strides)[0];
 }
 
-// A search for the largest along one axis, over the whole of it, in ascending position.
-TopKParams search_of(const Tensor& readable_scores, int axis, int64_t k, const Tensor& out) {
+// The defaults: the largest scores of the whole axis, unsorted.
+TopKParams make_params(const Tensor& readable_scores, int axis, int64_t k, const Tensor& out) {
   const auto [outer, length, inner] = split_at(readable_scores.shape(), axis);
   return {.dtype = readable_scores.dtype(),
           .scores = readable_scores.raw_data(),
@@ -39,7 +39,7 @@ TopKParams search_of(const Tensor& readable_scores, int axis, int64_t k, const T
           .ends = {},
           .k = k,
           .largest = true,
-          .best_first = false,
+          .sorted = false,
           .out_dtype = out.dtype(),
           .out = out.raw_data(),
           .k_is_last_axis = false};
@@ -69,18 +69,18 @@ Tensor topk_selector(const Tensor& scores, const Tensor& starts, const Tensor& e
   Tensor out = allocate(shape, i32, scores.device());
   if (out.numel() == 0) return out;
   const Tensor readable_scores = outer_stride(scores, 2) ? scores : dense(scores);
-  TopKParams search = search_of(readable_scores, 2, k, out);
+  TopKParams params = make_params(readable_scores, 2, k, out);
   if (running_profilers > 0 && window_starts.is_on_host() && window_ends.is_on_host()) {
-    search.starts = window_starts.host_view();
-    search.ends = window_ends.host_view();
+    params.starts = window_starts.host_view();
+    params.ends = window_ends.host_view();
     int64_t read = 0;
-    for (int64_t row = 0; row < search.rows(); ++row) read += search.window(search.row(row)).size();
+    for (int64_t row = 0; row < params.rows(); ++row) read += params.window(params.row(row)).size();
     touches_only(readable_scores, read);
   }
-  search.starts = window_starts.view();
-  search.ends = window_ends.view();
-  search.k_is_last_axis = true;
-  launch(scores.device(), search);
+  params.starts = window_starts.view();
+  params.ends = window_ends.view();
+  params.k_is_last_axis = true;
+  launch(scores.device(), params);
   return out;
 }
 
@@ -98,10 +98,10 @@ TopK topk(const Tensor& x, int64_t k, const TopKOptions& options) {
   const Tensor indices = allocate(with_size(x.shape(), axis, k), i64, x.device());
   const Tensor dense_x = x.contiguous();
   if (indices.numel() > 0) {
-    TopKParams search = search_of(dense_x, axis, k, indices);
-    search.largest = options.largest;
-    search.best_first = options.sorted;
-    launch(x.device(), search);
+    TopKParams params = make_params(dense_x, axis, k, indices);
+    params.largest = options.largest;
+    params.sorted = options.sorted;
+    launch(x.device(), params);
   }
   return {
       .values = tracked_pick(check, dense_x, axis, indices, Indices::distinct_per_element, indices.shape()),

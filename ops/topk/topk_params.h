@@ -11,7 +11,7 @@ namespace backreel::detail {
 template <class T>
 using RankKey = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
 
-// An integer as wide as the score that is higher for a better one. All NaNs are equal and above +inf,
+// An unsigned radix key, as wide as the score and higher for a better one. All NaNs are equal and above +inf,
 // and -0 equals +0.
 template <class T>
 BACKREEL_HOST_DEVICE RankKey<T> rank_key(T score, bool largest) {
@@ -35,14 +35,14 @@ BACKREEL_HOST_DEVICE RankKey<T> rank_key(T score, bool largest) {
   return largest ? key : kAllBits - key;
 }
 
-// A narrow float keeps its rank as an f32. So many of the last bits of that f32's key never decide anything.
-BACKREEL_HOST_DEVICE int idle_key_bits(DType dtype) {
+// Widening bf16 or f16 to f32 keeps the order. This many low bits of the f32's key then need no comparing.
+BACKREEL_HOST_DEVICE int unused_key_bits(DType dtype) {
   if (dtype == bf16) return FormatOf<BFloat16>::kDroppedBits;
   return dtype == f16 ? FormatOf<Half>::kDroppedBits : 0;
 }
 
 // Finds the k best positions along the middle axis of scores [outer, length, inner], whose last two axes are
-// dense. The lower position wins a tie, and -1 pads the answer where a window is shorter than k.
+// dense. The lower position wins a tie, and -1 pads the output where a window is shorter than k.
 struct TopKParams {
   // GPU histograms count in 32 bits.
   static constexpr int64_t kMaxLength = 0xffffffff;
@@ -54,7 +54,7 @@ struct TopKParams {
   IndexView starts, ends;  // By outer index; absent for the whole axis.
   int64_t k;
   bool largest;
-  bool best_first;  // Else in ascending position.
+  bool sorted;      // Else in ascending position.
   DType out_dtype;  // i32 or i64.
   void* out;
   bool k_is_last_axis;  // [outer, inner, k], else [outer, k, inner].
@@ -75,8 +75,8 @@ struct TopKParams {
   // Consecutive positions are `inner` apart.
   BACKREEL_HOST_DEVICE int64_t first_score(Row row) const { return (row.query * outer_stride) + row.group; }
 
-  // A row's k answers.
-  struct Answers {
+  // A row's k output indices.
+  struct Output {
     void* out;
     int64_t first, stride;
     bool is_64_bit;
@@ -93,7 +93,7 @@ struct TopKParams {
     }
   };
 
-  BACKREEL_HOST_DEVICE Answers answers(Row row) const {
+  BACKREEL_HOST_DEVICE Output output(Row row) const {
     if (k_is_last_axis) return {out, ((row.query * inner) + row.group) * k, 1, out_dtype == i64};
     return {out, (row.query * k * inner) + row.group, inner, out_dtype == i64};
   }

@@ -22,9 +22,9 @@ void widen_to_f64(const void* data, int64_t offset, int64_t count, double* to) {
 }
 
 // The queries or the points, of any dtype, read as f64.
-class Cloud {
+class PointCloud {
  public:
-  Cloud(const void* data, DType dtype, int64_t features) : data_(data), features_(features) {
+  PointCloud(const void* data, DType dtype, int64_t features) : data_(data), features_(features) {
     visit_float(dtype, [this]<class T>() { widen_ = widen_to_f64<T>; });
   }
 
@@ -46,17 +46,17 @@ class Cloud {
   void (*widen_)(const void* data, int64_t offset, int64_t count, double* to) = nullptr;
 };
 
-// The contract's terms in another order. Both rows are filled up with 0 to `padded` features, a multiple of
+// The squared distance, summed in vector order. Both rows are zero-padded to `padded` features, a multiple of
 // two vectors.
 inline double estimate_distance(const double* a, const double* b, int64_t padded) {
-  std::array<Doubles, 2> sums{};
+  std::array<Doubles, 2> accumulators{};
   for (int64_t f = 0; f < padded; f += 2 * kLanes<double>) {
     for (int64_t i = 0; i < 2; ++i) {
       const Doubles difference = load(a + f + (i * kLanes<double>)) - load(b + f + (i * kLanes<double>));
-      sums[i] += difference * difference;
+      accumulators[i] += difference * difference;
     }
   }
-  return sum_of_lanes(sums[0] + sums[1]);
+  return sum_of_lanes(accumulators[0] + accumulators[1]);
 }
 
 inline double exact_distance(const double* a, const double* b, int64_t features) {

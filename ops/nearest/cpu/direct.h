@@ -9,7 +9,8 @@
 BACKREEL_VECTOR_CODE_BEGIN
 namespace backreel::detail::cpu::BACKREEL_LEVEL {
 
-// Works out every distance. Each must be summed in feature order, so the lanes run across points.
+// Computes every distance exactly: the filter's fallback. Each is summed in feature order, so the SIMD lanes
+// run across points.
 class DirectSearcher {
  public:
   DirectSearcher(SearchPlan& plan, Scratch& scratch)
@@ -19,12 +20,12 @@ class DirectSearcher {
         y_(plan.params().y, plan.params().dtype, features_),
         queries_(scratch.take<double>(kQueries * kFeatures)),
         rows_(scratch.take<double>((kLanes<double> * kFeatures) + kLanes<double>)),
-        by_feature_(scratch.take<double>(kFeatures * kPoints)),
-        sums_(scratch.take<double>(kQueries * kPoints)) {}
+        transposed_(scratch.take<double>(kFeatures * kPoints)),
+        accumulators_(scratch.take<double>(kQueries * kPoints)) {}
 
   // Queues one of the search's queries. finish() must follow before the next search.
   void add(const Search& search, int64_t query) {
-    waiting_[count_++] = query;
+    queued_[count_++] = query;
     if (count_ == kQueries) finish(search);
   }
 
@@ -38,11 +39,11 @@ class DirectSearcher {
         const Range features{done, std::min(features_, done + kFeatures)};
         if (first == search.points.begin || features_ > kFeatures) read_queries(features);
         read_points(points, features);
-        for (int64_t i = 0; i < count_; ++i) add_terms(i, points, features);
+        for (int64_t i = 0; i < count_; ++i) accumulate(i, points, features);
         done = features.end;
       } while (done < features_);
     }
-    for (int64_t i = 0; i < count_; ++i) plan_.answer(search, waiting_[i], closest_[i]);
+    for (int64_t i = 0; i < count_; ++i) plan_.answer(search, queued_[i], closest_[i]);
     count_ = 0;
   }
 
@@ -54,7 +55,7 @@ class DirectSearcher {
 
   void read_queries(Range features) {
     for (int64_t i = 0; i < count_; ++i) {
-      x_.read({waiting_[i], waiting_[i] + 1}, features, queries_ + (i * features.size()));
+      x_.read({queued_[i], queued_[i] + 1}, features, queries_ + (i * features.size()));
     }
   }
 
@@ -71,47 +72,47 @@ class DirectSearcher {
         Square<double> square;
         for (int64_t i = 0; i < kSide; ++i) square[i] = load(rows_ + (i * width) + f);
         transpose<double>(square);
-        for (int64_t i = 0; i < kSide; ++i) store(by_feature_ + ((f + i) * kPoints) + lane, square[i]);
+        for (int64_t i = 0; i < kSide; ++i) store(transposed_ + ((f + i) * kPoints) + lane, square[i]);
       }
     }
   }
 
-  void add_terms(int64_t query, Range points, Range features) {
-    double* sums = sums_ + (query * kPoints);
-    std::array<Doubles, kVectors> lanes{};
+  void accumulate(int64_t query, Range points, Range features) {
+    double* saved = accumulators_ + (query * kPoints);
+    std::array<Doubles, kVectors> accumulators{};
 #pragma GCC unroll 8
     for (int64_t i = 0; i < kVectors; ++i) {
-      lanes[i] = features.begin > 0 ? load(sums + (i * kLanes<double>)) : Doubles{};
+      accumulators[i] = features.begin > 0 ? load(saved + (i * kLanes<double>)) : Doubles{};
     }
     const double* coordinates = queries_ + (query * features.size());
     for (int64_t f = 0; f < features.size(); ++f) {
 #pragma GCC unroll 8
       for (int64_t i = 0; i < kVectors; ++i) {
-        const Doubles difference = coordinates[f] - load(by_feature_ + (f * kPoints) + (i * kLanes<double>));
-        lanes[i] += difference * difference;
+        const Doubles difference = coordinates[f] - load(transposed_ + (f * kPoints) + (i * kLanes<double>));
+        accumulators[i] += difference * difference;
       }
     }
-    Doubles least = broadcast(std::numeric_limits<double>::infinity());
+    Doubles min = broadcast(std::numeric_limits<double>::infinity());
 #pragma GCC unroll 8
     for (int64_t i = 0; i < kVectors; ++i) {
-      store(sums + (i * kLanes<double>), lanes[i]);
-      least = lesser(lanes[i], least);
+      store(saved + (i * kLanes<double>), accumulators[i]);
+      min = lesser(accumulators[i], min);
     }
     // Points come in order, so only a shorter distance can win, or anything against NaN.
     Closest& closest = closest_[query];
-    const double shortest = least_lane(least);
+    const double shortest = least_lane(min);
     if (features.end < features_ || shortest >= closest.distance) return;
     for (int64_t i = 0; i < points.size(); ++i) {
-      if (sums[i] > shortest) continue;
-      closest.offer(sums[i], points.begin + i);
+      if (saved[i] > shortest) continue;
+      closest.offer(saved[i], points.begin + i);
     }
   }
 
   SearchPlan& plan_;
   int64_t features_;
-  Cloud x_, y_;
-  double *queries_, *rows_, *by_feature_, *sums_;
-  std::array<int64_t, kQueries> waiting_{};
+  PointCloud x_, y_;
+  double *queries_, *rows_, *transposed_, *accumulators_;
+  std::array<int64_t, kQueries> queued_{};
   std::array<Closest, kQueries> closest_;
   int64_t count_ = 0;
 };

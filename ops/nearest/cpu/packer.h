@@ -19,12 +19,12 @@ inline double* take_padded_row(Scratch& scratch, int64_t features) {
   return row;
 }
 
-// Centres and scales rows, and rounds them to 16-bit integers.
+// Quantizes rows: centres and scales them, and rounds them to 16-bit integers.
 class Packer {
  public:
   struct Packed {
-    double length;   // After scaling. NaN for a row that is left out, which is packed as zeros.
-    int32_t square;  // Of the packed row's length.
+    double length;   // After scaling. NaN for an excluded row, which is packed as zeros.
+    int32_t square;  // The packed row's squared length.
   };
 
   Packer(int64_t features, Scratch& scratch)
@@ -37,26 +37,26 @@ class Packer {
 
   const IntegerBound& bound() const { return bound_; }
 
-  // Chooses the centre and the scale, which affect the speed and never the answer. False if no scale suits.
-  bool survey(const Cloud& x, Range queries, const Cloud& y, Range points) {
+  // Chooses the centre and the scale, which affect the speed and never the result. False if no scale suits.
+  bool preprocess(const PointCloud& x, Range queries, const PointCloud& y, Range points) {
     find_centre(y, points);
-    // Room for the tails, so that few rows are drawn in.
-    constexpr double kRoom = 3;
-    const double radius = kRoom * std::max(usual_length(x, queries), usual_length(y, points));
+    // For the distribution's tails, so that few rows are projected.
+    constexpr double kHeadroom = 3;
+    const double radius = kHeadroom * std::max(typical_length(x, queries), typical_length(y, points));
     bound_ = {IntegerBound::kRadius / radius, features_};
     return bound_.scale >= IntegerBound::kMinScale && bound_.scale <= IntegerBound::kMaxScale;
   }
 
   // Writes the row, times `sign`, as pairs of features `stride` apart.
-  Packed pack(const Cloud& cloud, int64_t row, double sign, int32_t* pairs, int64_t stride) {
+  Packed pack(const PointCloud& cloud, int64_t row, double sign, int32_t* pairs, int64_t stride) {
     cloud.read(row, row_);
     double length = bound_.scale * std::sqrt(estimate_distance(row_, centre_, padded_));
-    if (!(length <= IntegerBound::kLongest)) {
+    if (!(length <= IntegerBound::kMaxLength)) {
       std::copy_n(centre_, features_, row_);
       length = std::numeric_limits<double>::quiet_NaN();
     }
-    const double drawn_in = length > IntegerBound::kRadius ? IntegerBound::kRadius / length : 1;
-    const int32_t square = round_row(sign * bound_.scale * drawn_in);
+    const double projection = length > IntegerBound::kRadius ? IntegerBound::kRadius / length : 1;
+    const int32_t square = round_row(sign * bound_.scale * projection);
     const int16_t* integers = integers_;
     for (int64_t f = 0, end = features_; f < end; f += 2, pairs += stride) {
       std::memcpy(pairs, integers + f, sizeof *pairs);
@@ -76,7 +76,7 @@ class Packer {
   }
 
   // A median of medians, which a few outliers cannot move.
-  void find_centre(const Cloud& y, Range points) {
+  void find_centre(const PointCloud& y, Range points) {
     for (int64_t i = 0; i < kCentreSample; ++i) {
       y.read(sampled(points, i, kCentreSample), sample_ + (i * features_));
     }
@@ -92,7 +92,7 @@ class Packer {
   }
 
   // A distance from the centre that about nine rows in ten stay within.
-  double usual_length(const Cloud& cloud, Range rows) {
+  double typical_length(const PointCloud& cloud, Range rows) {
     std::array<double, 32> squares{};
     const int64_t count = std::min(std::ssize(squares), rows.size());
     for (int64_t i = 0; i < count; ++i) {
@@ -105,7 +105,7 @@ class Packer {
   }
 
   int32_t round_row(double factor) {
-    constexpr int32_t kShift = 32768;  // Makes every value positive, so that cutting off rounds down.
+    constexpr int32_t kShift = 32768;  // Makes every value positive, so that truncation rounds down.
     const double* row = row_;
     const double* centre = centre_;
     int16_t* integers = integers_;

@@ -5,7 +5,7 @@
 namespace backreel::detail::cpu {
 namespace {
 
-constexpr double kDifferencesWorthSharing = 1 << 17;
+constexpr double kMinParallelWork = 1 << 17;
 constexpr int64_t kMinPointsInPart = 1024;
 constexpr int64_t kPackedQueryBytes = 1 << 20;
 constexpr int64_t kMaxTasksJoined = 64;
@@ -20,11 +20,11 @@ constexpr int64_t kMinFilteredPairs = 8192;
 SearchPlan::SearchPlan(const NearestParams& params)
     : params_(params),
       tasks_in_part_(divide_up(params.batch_x.rows, kTaskQueries)),
-      most_tasks_joined_(std::clamp<int64_t>(kPackedQueryBytes / kTaskQueries / ((2 * params.features) + 2),
-                                             1, kMaxTasksJoined)) {
+      max_tasks_joined_(std::clamp<int64_t>(kPackedQueryBytes / kTaskQueries / ((2 * params.features) + 2), 1,
+                                            kMaxTasksJoined)) {
   const int64_t points = params.batch_y.rows;
   const double pairs = static_cast<double>(params.batch_x.rows) * static_cast<double>(points);
-  if (pairs * static_cast<double>(params.features + 1) < kDifferencesWorthSharing) return;
+  if (pairs * static_cast<double>(params.features + 1) < kMinParallelWork) return;
 
   threads_ = available_threads();
   if (threads_ == 1 || tasks_in_part_ >= 4 * int64_t{threads_}) return;
@@ -41,14 +41,14 @@ bool SearchPlan::filters(const Search& search) const {
          queries >= kMinFilteredPairs / points;
 }
 
-std::optional<Search> SearchPlan::Walk::next() {
+std::optional<Search> SearchPlan::Cursor::next() {
   const NearestParams& params = plan_.params_;
   if (queries_.size() == 0) {
     const std::optional<int64_t> task = tasks_.next();
     if (!task) return std::nullopt;
     part_ = *task / plan_.tasks_in_part_;
     const int64_t first = *task % plan_.tasks_in_part_;
-    const int64_t wanted = std::min(plan_.most_tasks_joined_, plan_.tasks_in_part_ - first);
+    const int64_t wanted = std::min(plan_.max_tasks_joined_, plan_.tasks_in_part_ - first);
     const int64_t end = first + 1 + tasks_.take_following(wanted - 1);
     queries_ = {first * kTaskQueries, std::min(params.batch_x.rows, end * kTaskQueries)};
   }

@@ -28,21 +28,21 @@ class SearchPlan {
   const NearestParams& params() const { return params_; }
   int64_t tasks() const { return tasks_in_part_ * parts_; }
   int threads() const { return threads_; }
-  int64_t most_queries() const { return most_tasks_joined_ * kTaskQueries; }
+  int64_t max_queries() const { return max_tasks_joined_ * kTaskQueries; }
   bool filters(const Search& search) const;
-  bool may_fuse_products() const { return choice_ != KernelChoice::portable; }
+  bool may_use_vnni() const { return choice_ != KernelChoice::portable; }
   bool needs_distances() const { return params_.distances != nullptr || parts_ > 1; }
 
-  // One thread's way through the plan.
-  class Walk {
+  // Turns one thread's tasks into searches.
+  class Cursor {
    public:
-    Walk(const SearchPlan& plan, Tasks& tasks) : plan_(plan), tasks_(tasks) {}
+    Cursor(const SearchPlan& plan, Tasks& tasks) : plan_(plan), tasks_(tasks) {}
     std::optional<Search> next();
 
    private:
     const SearchPlan& plan_;
     Tasks& tasks_;
-    Range queries_{0, 0};  // Taken, and not yet handed out.
+    Range queries_{0, 0};  // Claimed, and not yet returned by next().
     int64_t part_ = 0;
   };
 
@@ -53,7 +53,7 @@ class SearchPlan {
  private:
   const NearestParams& params_;
   KernelChoice choice_ = kernel_override.choice;  // The calling thread's.
-  int64_t tasks_in_part_, most_tasks_joined_;
+  int64_t tasks_in_part_, max_tasks_joined_;
   int64_t parts_ = 1;
   int threads_ = 1;
   std::vector<Closest> by_part_;

@@ -10,8 +10,8 @@ void search(ThisLevel /*level*/, SearchPlan& plan, Tasks& tasks) {
   Scratch scratch;
   BACKREEL_LEVEL::DirectSearcher direct(plan, scratch);
   std::optional<BACKREEL_LEVEL::FilteredSearcher> filtered;
-  SearchPlan::Walk walk(plan, tasks);
-  while (const std::optional<Search> next = walk.next()) {
+  SearchPlan::Cursor cursor(plan, tasks);
+  while (const std::optional<Search> next = cursor.next()) {
     if (next->points.size() == 0) continue;  // A small batch has nothing for the last parts.
     if (plan.filters(*next)) {
       if (!filtered) filtered.emplace(plan, scratch);

@@ -16,16 +16,16 @@ struct Candidates {
   Key* work;
   int64_t count = 0;
 
-  // Each array has room for `most` keys and their padding.
-  Candidates(Scratch& scratch, int64_t most)
-      : keys(scratch.take<Key>(most + (2 * kLanes<Key>))),
-        positions(scratch.take<Key>(most + (2 * kLanes<Key>))),
-        work(scratch.take<Key>(most + (2 * kLanes<Key>))) {}
+  // Each array has room for `max` keys and their padding.
+  Candidates(Scratch& scratch, int64_t max)
+      : keys(scratch.take<Key>(max + (2 * kLanes<Key>))),
+        positions(scratch.take<Key>(max + (2 * kLanes<Key>))),
+        work(scratch.take<Key>(max + (2 * kLanes<Key>))) {}
 
-  // Drops all but the best k, of which there must be at least 1, and gives the worst key that stays.
+  // Keeps the best k, for k >= 1, and returns the worst key kept.
   Key keep_best(int64_t k) {
     pad(keys, count);
-    const Key worst = kth_highest(keys, count, k, work);
+    const Key worst = quickselect(keys, count, k, work);
     keep_at_least(worst);
     if (count > k) drop_last_ties(worst, k);
     return worst;
@@ -34,18 +34,18 @@ struct Candidates {
   // The positions, best first. The arrays need room for twice the count, and are left out of order.
   const Key* sorted_positions() {
     constexpr int64_t kMaxRanked = 32 * kLanes<Key>;
-    return count <= kMaxRanked ? sort_by_ranks() : sort_by_digits();
+    return count <= kMaxRanked ? rank_sort() : radix_sort();
   }
 
  private:
-  void keep_at_least(Key bar) {
-    const Candidates all = *this;  // No store can change a copy.
+  void keep_at_least(Key threshold) {
+    const Candidates all = *this;  // A copy, which the stores cannot alias.
     int64_t kept = 0;
     for (int64_t i = 0; i < all.count; i += kLanes<Key>) {
-      const Vector<Key> some = load(all.keys + i);
-      const auto staying = Lanes<Key>::at_least(some, broadcast(bar));
-      staying.store_from(load(all.positions + i), all.positions + kept);
-      staying.store_from(some, all.keys + kept);
+      const Vector<Key> batch = load(all.keys + i);
+      const auto staying = Lanes<Key>::at_least(batch, broadcast(threshold));
+      staying.compress_store(load(all.positions + i), all.positions + kept);
+      staying.compress_store(batch, all.keys + kept);
       kept += staying.count();
     }
     count = kept;
@@ -61,7 +61,7 @@ struct Candidates {
     keep_at_least(worst);
   }
 
-  const Key* sort_by_ranks() {
+  const Key* rank_sort() {
     pad(keys, count);
     std::fill_n(work + count, count, 0);
     Key* earlier_ties = work + count;  // Equal keys have one rank, and follow each other from there.
@@ -75,21 +75,22 @@ struct Candidates {
   }
 
   // A stable radix sort on the distance from the best key, whose leading bytes are mostly 0.
-  const Key* sort_by_digits() {
+  const Key* radix_sort() {
     using Distance = std::make_unsigned_t<Key>;
     const int64_t size = count;
-    const auto [least, most] = std::ranges::minmax(std::span(keys, size));
-    const Distance span = Distance(most) - Distance(least);
+    const auto [min, max] = std::ranges::minmax(std::span(keys, size));
+    const Distance span = Distance(max) - Distance(min);
     int64_t from = 0;
     for (size_t shift = 0; shift < 8 * sizeof(Key) && (span >> shift) != 0; shift += 8, from = size - from) {
-      const auto digit = [&](Key key) { return ((Distance(most) - Distance(key)) >> shift) & 0xffU; };
-      std::array<uint32_t, 256> places{};
-      for (int64_t i = from; i < from + size; ++i) ++places[digit(keys[i])];
-      std::exclusive_scan(places.begin(), places.end(), places.begin(), static_cast<uint32_t>(size - from));
+      const auto digit = [&](Key key) { return ((Distance(max) - Distance(key)) >> shift) & 0xffU; };
+      std::array<uint32_t, 256> offsets{};
+      for (int64_t i = from; i < from + size; ++i) ++offsets[digit(keys[i])];
+      std::exclusive_scan(offsets.begin(), offsets.end(), offsets.begin(),
+                          static_cast<uint32_t>(size - from));
       for (int64_t i = from; i < from + size; ++i) {
-        const uint32_t place = places[digit(keys[i])]++;
-        keys[place] = keys[i];
-        positions[place] = positions[i];
+        const uint32_t offset = offsets[digit(keys[i])]++;
+        keys[offset] = keys[i];
+        positions[offset] = positions[i];
       }
     }
     return positions + from;

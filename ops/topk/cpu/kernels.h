@@ -3,14 +3,14 @@
 #include "core/cpu/vector_level.h"
 #include "ops/topk/topk_params.h"
 
-// The CPU's two ways to select. Each answers the rows in a range.
+// The CPU's two top-k kernels. Each takes a range of rows.
 namespace backreel::detail::cpu {
 
 // With more, the filter's candidates would not fit in a thread's scratch memory.
 constexpr int64_t kMaxFilteredK = 65536;
 
-// Up to this many rows whose scores are interleaved are copied apart in one pass.
-constexpr int64_t kBundledRows = 16;
+// How many interleaved rows one pass can deinterleave.
+constexpr int64_t kMaxRowsCopied = 16;
 
 void select_by_filter(Portable, const TopKParams& params, Range rows);
 void select_by_filter(Avx2, const TopKParams& params, Range rows);

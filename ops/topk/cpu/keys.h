@@ -5,7 +5,7 @@
 
 #include "core/cpu/simd/vectors.h"
 
-// Signed integers that are higher for better scores, and what is done to a vector of them.
+// Keys, which are signed integers that are higher for better scores, and vector operations on them.
 BACKREEL_VECTOR_CODE_BEGIN
 namespace backreel::detail::cpu::BACKREEL_LEVEL {
 
@@ -28,22 +28,22 @@ Vector<KeyOf<W>> keys_of(Vector<W> scores, KeyOf<W> flip) {
   return ((magnitude ^ negates) - negates) ^ flip;
 }
 
-// Some lanes of a vector of keys.
+// A lane mask for a vector of keys.
 template <class Key>
 class Lanes {
  public:
-  static Lanes at_least(Vector<Key> keys, Vector<Key> bar) {
+  static Lanes at_least(Vector<Key> keys, Vector<Key> threshold) {
     if constexpr (kWords == 1) {
-      return Lanes(lanes_at_least(keys, bar));
+      return Lanes(lanes_at_least(keys, threshold));
     } else {
-      return Lanes(lanes_at_least(Ints(keys < bar), Ints{}));
+      return Lanes(lanes_at_least(Ints(keys < threshold), Ints{}));
     }
   }
 
   int64_t count() const { return __builtin_popcount(words_) / kWords; }
 
   // Writes a whole vector, which starts with these lanes of `values`.
-  void store_from(Vector<Key> values, Key* to) const { store(to, compress(Ints(values), words_)); }
+  void compress_store(Vector<Key> values, Key* to) const { store(to, compress(Ints(values), words_)); }
 
  private:
   static constexpr int kWords = sizeof(Key) / 4;
@@ -53,7 +53,7 @@ class Lanes {
   uint32_t words_;  // A bit for each 32 bits of the vector.
 };
 
-// Fills up the last vector of an array, so that loops need no case for its end.
+// Pads an array's last vector, so that loops need no tail case.
 template <class Key>
 void pad(Key* keys, int64_t count) {
   store(keys + count, broadcast(kNoKey<Key>));

@@ -4,11 +4,11 @@
 
 #include "ops/topk/cpu/keys.h"
 
-// The kth highest of an array of keys.
+// A vectorized quickselect of the k-th highest key.
 BACKREEL_VECTOR_CODE_BEGIN
 namespace backreel::detail::cpu::BACKREEL_LEVEL {
 
-// Up to here, comparing all pairs is quicker than any search, whose branches cannot be predicted.
+// Up to this count, comparing all pairs is faster than partitioning, whose branches mispredict.
 template <class Key>
 constexpr int64_t kMaxKeysCompared = 4 * kLanes<Key>;
 
@@ -24,24 +24,24 @@ Vector<Key> count_above(const Key* keys, int64_t count, Vector<Key> own) {
 template <class Key>
 Key kth_by_comparing(const Key* keys, int64_t count, int64_t k) {
   const Vector<Key> none = broadcast(std::numeric_limits<Key>::max());
-  Vector<Key> least = none;
+  Vector<Key> min = none;
   for (int64_t i = 0; i < count; i += kLanes<Key>) {
     const Vector<Key> own = load(keys + i);
-    least = lesser(least, count_above(keys, count, own) < static_cast<Key>(k) ? own : none);
+    min = lesser(min, count_above(keys, count, own) < static_cast<Key>(k) ? own : none);
   }
-  return least_lane(least);
+  return least_lane(min);
 }
 
 template <class Key>
-int64_t count_at_least(const Key* keys, int64_t count, Key bar) {
+int64_t count_at_least(const Key* keys, int64_t count, Key threshold) {
   Vector<Key> counts{};
-  for (int64_t i = 0; i < count; i += kLanes<Key>) counts -= load(keys + i) >= bar;
+  for (int64_t i = 0; i < count; i += kLanes<Key>) counts -= load(keys + i) >= threshold;
   return sum_of_lanes(counts);
 }
 
 // A key whose rank is likely to be near k.
 template <class Key>
-Key likely_pivot(const Key* keys, int64_t count, int64_t k) {
+Key sample_pivot(const Key* keys, int64_t count, int64_t k) {
   constexpr int64_t kSample = 8;
   std::array<Key, kSample + kLanes<Key>> sample;
   for (int64_t i = 0; i < kSample; ++i) sample[i] = keys[i * (count / kSample)];
@@ -51,13 +51,13 @@ Key likely_pivot(const Key* keys, int64_t count, int64_t k) {
 
 // k counts from 1. `keys` is padded. `work` has as much room, and may be the same array.
 template <class Key>
-[[gnu::noinline]] Key kth_highest(const Key* keys, int64_t count, int64_t k, Key* work) {
-  // After these the range of keys is halved, which no order of the keys can slow down.
+[[gnu::noinline]] Key quickselect(const Key* keys, int64_t count, int64_t k, Key* work) {
+  // Later rounds bisect the key range, which bounds the worst case.
   constexpr int kSampledRounds = 16;
   Key low = kNoKey<Key> + 1;
   Key high = std::numeric_limits<Key>::max() - 1;
   for (int round = 0; count > std::max<int64_t>(kMaxKeysCompared<Key>, 8); ++round) {
-    const Key pivot = round < kSampledRounds ? likely_pivot(keys, count, k) : std::midpoint(low, high);
+    const Key pivot = round < kSampledRounds ? sample_pivot(keys, count, k) : std::midpoint(low, high);
     const bool is_above = count_at_least<Key>(keys, count, pivot + 1) >= k;
     if (is_above) {
       low = pivot + 1;
@@ -69,9 +69,9 @@ template <class Key>
     }
     int64_t kept = 0;
     for (int64_t i = 0; i < count; i += kLanes<Key>) {
-      const Vector<Key> some = load(keys + i);
-      const auto inside = Lanes<Key>::at_least(some > high ? broadcast(kNoKey<Key>) : some, broadcast(low));
-      inside.store_from(some, work + kept);
+      const Vector<Key> batch = load(keys + i);
+      const auto inside = Lanes<Key>::at_least(batch > high ? broadcast(kNoKey<Key>) : batch, broadcast(low));
+      inside.compress_store(batch, work + kept);
       kept += inside.count();
     }
     pad(work, kept);

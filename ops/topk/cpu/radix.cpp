@@ -26,9 +26,9 @@ struct RowKeys {
   void for_each(Range positions, const auto& visit) const {
     std::array<uint64_t, 256> block;
     for (int64_t begin = positions.begin; begin < positions.end; begin += block.size()) {
-      const Range some{begin, std::min(positions.end, begin + std::ssize(block))};
-      read(*this, some, block.data());
-      for (int64_t i = 0; i < some.size(); ++i) visit(begin + i, block[i]);
+      const Range batch{begin, std::min(positions.end, begin + std::ssize(block))};
+      read(*this, batch, block.data());
+      for (int64_t i = 0; i < batch.size(); ++i) visit(begin + i, block[i]);
     }
   }
 };
@@ -46,7 +46,8 @@ struct Threshold {
   int64_t ties;  // At most this many scores with just that key are among the best.
 };
 
-// Each pass over the window fixes more bits of the kth best key, until all keys that start so are wanted.
+// Each pass over the window fixes one more digit of the k-th best key, until every key with that prefix is
+// selected.
 Threshold find_threshold(const RowKeys& keys, int64_t key_bits, Range window, int64_t k) {
   constexpr int kDigitBits = 12;
   Threshold found{0, k};
@@ -65,12 +66,12 @@ Threshold find_threshold(const RowKeys& keys, int64_t key_bits, Range window, in
   return found;
 }
 
-// A position takes 32 bits. While it is sorted, any bits above those hold the start of its key.
+// A position takes 32 bits. During the sort, a 64-bit slot caches its key's leading bits above those.
 template <class Slot>
-void sort_best_first(const TopKParams::Answers& answers, int64_t k, const RowKeys& keys) {
+void sort_output(const TopKParams::Output& output, int64_t k, const RowKeys& keys) {
   constexpr auto kKeyBits = static_cast<Slot>(~uint64_t{0} << 32U);
   const auto slot_at = [&](int64_t i) -> Slot& {
-    return static_cast<Slot*>(answers.out)[answers.first + (i * answers.stride)];
+    return static_cast<Slot*>(output.out)[output.first + (i * output.stride)];
   };
   auto slots = std::views::iota(uint32_t{0}, static_cast<uint32_t>(k)) | std::views::transform(slot_at);
   for (Slot& slot : slots) slot |= keys[slot] & kKeyBits;
@@ -84,16 +85,15 @@ void sort_best_first(const TopKParams::Answers& answers, int64_t k, const RowKey
 void select_row(const TopKParams& params, TopKParams::Row row, const RowKeys& keys) {
   const Range window = params.window(row);
   const int64_t k = std::min(params.k, window.size());
-  const TopKParams::Answers answers = params.answers(row);
+  const TopKParams::Output output = params.output(row);
   Threshold threshold = find_threshold(keys, 8 * element_size(params.dtype), window, k);
   int64_t slot = 0;
   keys.for_each(window, [&](int64_t position, uint64_t key) {
-    if (key > threshold.key || (key == threshold.key && threshold.ties-- > 0)) answers.set(slot++, position);
+    if (key > threshold.key || (key == threshold.key && threshold.ties-- > 0)) output.set(slot++, position);
   });
-  while (slot < params.k) answers.set(slot++, -1);
-  if (!params.best_first) return;
-  answers.is_64_bit ? sort_best_first<uint64_t>(answers, k, keys)
-                    : sort_best_first<uint32_t>(answers, k, keys);
+  while (slot < params.k) output.set(slot++, -1);
+  if (!params.sorted) return;
+  output.is_64_bit ? sort_output<uint64_t>(output, k, keys) : sort_output<uint32_t>(output, k, keys);
 }
 
 }  // namespace

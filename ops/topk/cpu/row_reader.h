@@ -7,11 +7,11 @@
 
 namespace backreel::detail::cpu {
 
-// Hands out a row's scores next to each other, where they lie if they can be.
+// Gives a row's scores contiguously: in place if they are, else from a copy.
 template <class T>
 class RowReader {
  public:
-  static constexpr int64_t kMaxAtOnce = 1024;
+  static constexpr int64_t kMaxChunk = 1024;
 
   RowReader(const TopKParams& params, int64_t end_row, Scratch& scratch)
       : params_(params),
@@ -23,13 +23,13 @@ class RowReader {
     scores_ =
         static_cast<const T*>(params_.scores) + params_.first_score(row) + (window.begin * params_.inner);
     step_ = params_.inner;
-    // A line further apart, the copies do not compete for the same sets of the cache.
+    // A cache line of padding keeps the copies from mapping to the same cache sets.
     const int64_t spacing = window.size() + (64 / sizeof(T));
     if (step_ == 1 || spacing > kMaxCopied) return;
     if (index >= copied_.end) {
       const int64_t rows =
-          std::min({kBundledRows, kMaxCopied / spacing, step_ - row.group, end_row_ - index});
-      copy_apart(rows, window.size(), spacing);
+          std::min({kMaxRowsCopied, kMaxCopied / spacing, step_ - row.group, end_row_ - index});
+      deinterleave(rows, window.size(), spacing);
       copied_ = {index, index + rows};
     }
     scores_ = copies_ + ((index - copied_.begin) * spacing);
@@ -46,7 +46,7 @@ class RowReader {
  private:
   static constexpr int64_t kMaxCopied = 1 << 18;
 
-  [[gnu::noinline]] void copy_apart(int64_t rows, int64_t length, int64_t spacing) {
+  [[gnu::noinline]] void deinterleave(int64_t rows, int64_t length, int64_t spacing) {
     const T* from = scores_;
     T* to = copies_;
     for (const T* end = to + length; to != end; ++to, from += step_) {

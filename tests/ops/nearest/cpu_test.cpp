@@ -2,7 +2,7 @@
 #include "tests/ops/nearest/nearest_testing.h"
 #include "tests/support/cpu_testing.h"
 
-// Cases aimed at the workings of the CPU's filter.
+// White-box cases for the CPU's filter.
 namespace backreel::testing {
 namespace {
 
@@ -10,7 +10,7 @@ using detail::cpu::IntegerBound;
 
 // Both rows lie just under half a step from whole numbers in every feature, on the sides that face each
 // other. So packing moves them apart by all that it can.
-CPU_TEST("nearest on the CPU: the bar holds against the worst rounding, and is tight") {
+CPU_TEST("nearest on the CPU: the threshold holds against the worst rounding, and is tight") {
   for (const int64_t features : {1, 3, 200, 8192}) {
     for (const int64_t gap : {1, 2, 150}) {
       const IntegerBound bound(1, features);
@@ -19,9 +19,9 @@ CPU_TEST("nearest on the CPU: the bar holds against the worst rounding, and is t
       const double distance = features * std::pow(gap - 0.99999, 2);
       const auto query_square = static_cast<int32_t>(features * query * query);
       const int64_t score = (features * point * point / 2) - (features * query * point);
-      const int32_t bar = bound.bar(distance, query_square);
-      CHECK(score <= bar);
-      CHECK(bar - score <= 2 + (features * gap / 400));
+      const int32_t threshold = bound.threshold(distance, query_square);
+      CHECK(score <= threshold);
+      CHECK(threshold - score <= 2 + (features * gap / 400));
     }
   }
 }
@@ -36,7 +36,7 @@ CPU_TEST("nearest on the CPU: features around each width of vector and of block"
   });
 }
 
-CPU_TEST("nearest on the CPU: rivals that differ by less than packing moves them") {
+CPU_TEST("nearest on the CPU: near ties that differ by less than packing moves them") {
   with_each_vector_level([&] {
     for (const int64_t features : {2, 40}) {
       const Tensor x = normal({100, 1, features}, device, f64);
@@ -48,18 +48,18 @@ CPU_TEST("nearest on the CPU: rivals that differ by less than packing moves them
   });
 }
 
-CPU_TEST("nearest on the CPU: rivals that only the order of the sum tells apart") {
+CPU_TEST("nearest on the CPU: near ties that only the order of the sum tells apart") {
   // A point's permutations are equally far from the origin, but for rounding.
   const Tensor orders = topk(normal({100, 3, 40}, device), 40).indices;
-  const Tensor rivals = gather(normal({100, 1, 40}, device, f64).expand({100, 3, 40}), 2, orders);
-  const Tensor y = cat({rivals, 3 * normal({100, 5, 40}, device, f64)}, 1).reshape({-1, 40});
+  const Tensor near_ties = gather(normal({100, 1, 40}, device, f64).expand({100, 3, 40}), 2, orders);
+  const Tensor y = cat({near_ties, 3 * normal({100, 5, 40}, device, f64)}, 1).reshape({-1, 40});
   with_each_vector_level([&] {
     expect_nearest_like_reference(zeros({100, 40}, {.dtype = f64}), y, even_ids(100, 100, device),
                                   even_ids(800, 100, device));
   });
 }
 
-CPU_TEST("nearest on the CPU: rows that are drawn into the ball or left out can win") {
+CPU_TEST("nearest on the CPU: rows that are projected into the ball or excluded can win") {
   const Tensor usual = normal({300, 4}, device, f64);
   with_each_vector_level([&] {
     for (const double far : {5.0, 20.0, 1e3, 1e26, 1e27, 1e150, 1e200}) {
@@ -73,8 +73,8 @@ CPU_TEST("nearest on the CPU: rows that are drawn into the ball or left out can 
 
 CPU_TEST("nearest on the CPU: distances that underflow are ties") {
   const Tensor usual = normal({200, 3}, device, f64);
-  const Tensor specks = 1e-170 * normal({20, 3}, device, f64);
-  expect_nearest_like_reference(cat({usual, specks}, 0), cat({0.5 * usual, specks}, 0));
+  const Tensor tiny = 1e-170 * normal({20, 3}, device, f64);
+  expect_nearest_like_reference(cat({usual, tiny}, 0), cat({0.5 * usual, tiny}, 0));
 }
 
 CPU_TEST("nearest on the CPU: few queries, whose points are shared between threads") {
@@ -86,7 +86,7 @@ CPU_TEST("nearest on the CPU: few queries, whose points are shared between threa
   });
 }
 
-CPU_TEST("nearest on the CPU: several sections, and the most features that are filtered [slow]") {
+CPU_TEST("nearest on the CPU: several chunks, and the most features that are filtered [slow]") {
   with_each_vector_level([&] {
     expect_nearest_like_reference(normal({30, 100}, device, bf16), normal({45'000, 100}, device, bf16));
     for (const int64_t features : {8192, 8193}) {

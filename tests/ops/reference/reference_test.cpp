@@ -1,4 +1,4 @@
-// The reference judges the kernels, so it is held to answers worked out by hand.
+// The kernels are tested against the reference, so it is tested against literal values and naive loops.
 #include "tests/support/testing.h"
 
 namespace backreel::testing {
@@ -71,7 +71,7 @@ DEVICE_TEST("reference: nearest and top-k") {
   expect_values(reference::topk(scores, 4).indices, {2, 0, 4, 5});
 }
 
-CPU_TEST("reference: nearest is the first least of sums in feature order, in batches of any size") {
+CPU_TEST("reference: nearest is the first minimum of sums in feature order, in batches of any size") {
   for_each_seed(10, [&] {
     const int64_t features = any_between(0, 9);
     // Few distinct values make ties, and thirds make the order of a sum matter.
@@ -87,7 +87,7 @@ CPU_TEST("reference: nearest is the first least of sums in feature order, in bat
     const Tensor y = points(3 * points_each);
     const std::vector<double> queries = x.to_vector<double>();
     const std::vector<double> candidates = y.to_vector<double>();
-    std::vector<double> least(x.size(0), kInf);
+    std::vector<double> minima(x.size(0), kInf);
     std::vector<double> indices(x.size(0));
     for (int64_t i = 0; i < x.size(0); ++i) {
       for (int64_t j = i / queries_each * points_each; j < ((i / queries_each) + 1) * points_each; ++j) {
@@ -97,14 +97,14 @@ CPU_TEST("reference: nearest is the first least of sums in feature order, in bat
           const double squared = difference * difference;
           distance += squared;
         }
-        if (distance < least[i]) indices[i] = static_cast<double>(j);
-        least[i] = std::min(least[i], distance);
+        if (distance < minima[i]) indices[i] = static_cast<double>(j);
+        minima[i] = std::min(minima[i], distance);
       }
     }
     const Nearest found = reference::nearest_with_distances(x, y, tensor(ids(x.size(0), queries_each)),
                                                             tensor(ids(y.size(0), points_each)));
     expect_values(found.indices, indices);
-    expect_values(found.squared_distances, least);
+    expect_values(found.squared_distances, minima);
   });
 }
 
@@ -115,7 +115,7 @@ CPU_TEST("reference: nearest tells apart sums that differ only in their rounding
     for (const double scale : {1e-160, 1.0, 1e150}) {
       std::vector<double> row = (randn({kFeatures}, {.dtype = f64}) * scale).to_vector<double>();
       std::vector<double> points;
-      double least = kInf;
+      double minima = kInf;
       double nearest = 0;
       // The same values in each order, among points that are far.
       for (int64_t index = 0; index < 9 * kFeatures; ++index) {
@@ -127,8 +127,8 @@ CPU_TEST("reference: nearest tells apart sums that differ only in their rounding
           const double squared = points.back() * points.back();
           distance += squared;
         }
-        if (distance < least) nearest = static_cast<double>(index);
-        least = std::min(least, distance);
+        if (distance < minima) nearest = static_cast<double>(index);
+        minima = std::min(minima, distance);
       }
       const Tensor origin = zeros({1, kFeatures}, {.dtype = f64});
       expect_values(reference::nearest(origin, tensor(points).reshape({-1, kFeatures})), {nearest});

@@ -8,7 +8,7 @@
 #include "tests/ops/topk/topk_expectations.h"
 #include "tests/support/cpu_testing.h"
 
-// Cases aimed at the workings of the CPU's filter.
+// White-box cases for the CPU's filter.
 namespace backreel::testing {
 namespace {
 
@@ -32,7 +32,7 @@ CPU_TEST("top-k on the CPU: rows whose sampled lines are the best or the worst")
   });
 }
 
-CPU_TEST("top-k on the CPU: orders that mislead every sampled pivot") {
+CPU_TEST("top-k on the CPU: orders that defeat every sampled pivot") {
   // Whichever keys are sampled next get the lowest value left, so each round rules out very few.
   constexpr int64_t kLength = 1000;
   std::vector<int64_t> left(kLength);
@@ -55,7 +55,7 @@ CPU_TEST("top-k on the CPU: orders that mislead every sampled pivot") {
   });
 }
 
-CPU_TEST("top-k on the CPU: interleaved rows, in bundles and too long for one [slow]") {
+CPU_TEST("top-k on the CPU: interleaved rows, deinterleaved together or too long to copy [slow]") {
   with_each_thread_count([&] {
     for (const Shape& shape : {Shape{3, 50, 37}, Shape{1, 40'000, 9}, Shape{1, 270'000, 2}}) {
       expect_topk_like_reference(any_scores(shape, device, any_of(kFloats)), 20, {.dim = 1});

@@ -6,7 +6,7 @@
 // What the tests of top-k share.
 namespace backreel::testing {
 
-// Calls the body once for each kernel, and for the long-row kernel also with a sample that fails.
+// Calls the body once for each kernel, and for the long-row kernel also with the fallback forced.
 inline void with_each_topk_kernel(Device device, const std::function<void()>& body) {
   using enum detail::KernelChoice;
   if (device.is_cpu()) {
@@ -16,13 +16,13 @@ inline void with_each_topk_kernel(Device device, const std::function<void()>& bo
     return body();
   }
   const std::array<std::pair<std::string_view, detail::KernelOverride>, 7> choices{{
-      {"the usual kernel, which for short rows is theirs", {}},
+      {"the default kernel", {}},
       {"the plain kernel", {.choice = plain}},
       {"the plain kernel, with split rows", {.choice = plain, .split = true}},
       {"whole long rows", {.split = false}},
       {"split rows", {.split = true}},
-      {"whole long rows, read twice", {.split = false, .force_fallback = true}},
-      {"split rows, read twice", {.split = true, .force_fallback = true}},
+      {"whole long rows, with the fallback", {.split = false, .force_fallback = true}},
+      {"split rows, with the fallback", {.split = true, .force_fallback = true}},
   }};
   for (const auto& choice : choices) {
     INFO(choice.first);

@@ -1,9 +1,9 @@
 #include "core/runtime/backends.h"
 #include "cuda/topk/sample.h"
+#include "ops/topk/topk_params.h"
 #include "tests/ops/topk/topk_expectations.h"
 
-// Cases aimed at the workings of the GPU's top-k kernels. Those that are hard for any filter run on the CPU
-// too.
+// White-box cases for the GPU's top-k kernels. Those that are hard for any filter run on the CPU too.
 namespace backreel::testing {
 namespace {
 
@@ -15,9 +15,9 @@ Tensor positions(int64_t length, Device device) { return arange(length, {.dtype 
 
 constexpr int64_t kSampledLength = 65536;
 
-// 1 where the sample of a whole, aligned row of that length looks. Every plan has room for it.
+// 1 at the sampled positions of a whole, aligned row of that length. The sample fits every plan's buffer.
 Tensor sampled_positions(Device device) {
-  const detail::gpu::selection::Sample sample({0, kSampledLength}, 0, 2048);
+  const detail::gpu::topk::Sample sample({0, kSampledLength}, 0, 2048);
   std::vector<double> is_sampled(kSampledLength);
   for (int i = 0; i < sample.size(); ++i) is_sampled[sample.position(i)] = 1;
   return floats(is_sampled, {kSampledLength}, device);
@@ -38,7 +38,7 @@ GPU_TEST("top-k kernels: lengths around each size of short row") {
   }
 }
 
-DEVICE_TEST("top-k kernels: a long row, whole and in bundles of groups") {
+DEVICE_TEST("top-k kernels: a long row, alone and in row sets") {
   for (const int64_t groups : {1, 2, 3, 4}) {
     const Tensor scores = normal({1, 1, 9001, groups}, device, groups % 2 == 0 ? bf16 : f32);
     expect_selection_like_reference(scores, integers({77}, device).unsqueeze(0), {}, 300);
@@ -125,7 +125,7 @@ DEVICE_TEST("top-k kernels: periodic rows [slow]") {
   });
 }
 
-DEVICE_TEST("top-k kernels: all winners in one run [slow]") {
+DEVICE_TEST("top-k kernels: the top k all adjacent [slow]") {
   for_each_seed(24, [&] {
     const int64_t length = any_between(30000, 140000);
     const int64_t k = any_between(1, 2048);
@@ -150,17 +150,17 @@ GPU_TEST("top-k kernels: rows whose sampled scores are the best or the worst [sl
   }
 }
 
-GPU_TEST("top-k kernels: the sample misleads one group alone [slow]") {
+GPU_TEST("top-k kernels: the sample is biased in one group alone [slow]") {
   for (const int64_t groups : {2, 3, 4, 6}) {
-    for (int64_t misled = 0; misled < groups; ++misled) {
+    for (int64_t biased = 0; biased < groups; ++biased) {
       const Tensor scores = normal({1, 1, kSampledLength, groups}, device);
-      scores.select(3, misled).copy_(scores.select(3, misled) + (20 * sampled_positions(device)));
+      scores.select(3, biased).copy_(scores.select(3, biased) + (20 * sampled_positions(device)));
       expect_selection_like_reference(scores, {}, {}, 1024);
     }
   }
 }
 
-GPU_TEST("top-k kernels: just too few scores pass the bar, or just enough [slow]") {
+GPU_TEST("top-k kernels: just too few scores pass the threshold, or just enough [slow]") {
   // The sample is all ones, so the ones pass, and nothing else. The row's last score comes next.
   const Tensor row = sampled_positions(device);
   row.select(0, -1).fill_(0.5);
@@ -181,10 +181,10 @@ DEVICE_TEST("top-k kernels: rows of equal or similar neighbours [slow]") {
 // Only the window exists, so in debug memory mode compute-sanitizer sees any read outside it.
 DEVICE_TEST("top-k kernels: only the window is read") {
   constexpr int64_t kBegin = 67;
-  constexpr int64_t kWinners = 40;
+  constexpr int64_t kSelected = 40;
   for (const Shape& shape : {Shape{101, 1}, Shape{3001, 1}, Shape{9001, 1}, Shape{9001, 3}, Shape{9001, 4}}) {
     const Tensor window = normal({1, 1, shape[0], shape[1]}, device, any_of(kFilteredFloats));
-    const Tensor expected = reference::topk_selector(window, {}, {}, kWinners) + kBegin;
+    const Tensor expected = reference::topk_selector(window, {}, {}, kSelected) + kBegin;
     const Tensor bounds = integers({kBegin, kBegin + shape[0]}, device);
     with_each_topk_kernel(device, [&] {
       const Tensor found = zeros(expected.shape(), {.dtype = i32, .device = device});
@@ -198,9 +198,9 @@ DEVICE_TEST("top-k kernels: only the window is read") {
                                         .outer_stride = 0,
                                         .starts = {bounds.raw_data(), true},
                                         .ends = {bounds.select(0, 1).raw_data(), true},
-                                        .k = kWinners,
+                                        .k = kSelected,
                                         .largest = true,
-                                        .best_first = false,
+                                        .sorted = false,
                                         .out_dtype = i32,
                                         .out = found.raw_data(),
                                         .k_is_last_axis = true});
@@ -225,7 +225,7 @@ GPU_TEST("top-k kernels: a CUDA graph can capture and replay each [slow]") {
   }
 }
 
-DEVICE_TEST("top-k kernels: scores outside the window have no say") {
+DEVICE_TEST("top-k kernels: scores outside the window are ignored") {
   for (const int64_t length : {100, 3000, 20000}) {
     const Tensor inside = normal({1, 1, length, 1}, device);
     const Tensor expected = reference::topk_selector(inside, {}, {}, 40);
@@ -256,7 +256,7 @@ GPU_TEST("top-k kernels: scratch memory stays within 64 MB [slow]") {
   }
 }
 
-GPU_TEST("top-k kernels: one very long row, in many pieces [slow]") {
+GPU_TEST("top-k kernels: one very long row, in many parts [slow]") {
   const Tensor row = normal({(int64_t{1} << 23) + 5}, device);
   for (const int64_t k : {3, 2000, 50000}) {
     expect_topk_like_reference(row, k, {});

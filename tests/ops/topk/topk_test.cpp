@@ -54,8 +54,8 @@ DEVICE_TEST("topk_selector: any shapes, strides, dtypes and scores") {
     const int64_t kv = any_between(0, any_of(std::array{5, 100, 9000}));
     const Tensor scores =
         any_scores({queries[0], queries[1], kv, any_between(1, 3)}, device, any_of(kFloats));
-    const auto any_bounds = [&](int64_t least, int64_t most) {
-      return any_bool() ? Tensor{} : any_index_form(randint(least, most, queries), device);
+    const auto any_bounds = [&](int64_t min, int64_t max) {
+      return any_bool() ? Tensor{} : any_index_form(randint(min, max, queries), device);
     };
     const Tensor starts = any_bounds(-3, (kv / 2) + 1);
     const Tensor ends = any_bounds(-3, kv + 9);
@@ -140,7 +140,7 @@ DEVICE_TEST("topk_selector: infinities, NaN and signed zeros") {
   }
 }
 
-DEVICE_TEST("topk: orders its answers, and its values carry a gradient") {
+DEVICE_TEST("topk: sorts its output, and its values carry a gradient") {
   const Tensor x = leaf(floats({3, 9, 1, 9, 5}, {5}, device));
   const TopK best = topk(x, 3);
   expect_values(best.values, {9, 9, 5});
