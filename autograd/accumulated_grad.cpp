@@ -12,15 +12,15 @@ namespace backreel::detail {
 
 bool is_spare(const Tensor& tensor) {
   const TensorImpl& impl = TensorImpl::of(tensor);
-  const bool spare = TensorImpl::is_sole_owner(tensor) && impl.contiguous &&
-                     static_cast<size_t>(impl.elements) * element_size(impl.dtype) == impl.storage->bytes;
-  // Reading a count orders nothing, and another thread's last reads must come before our write.
+  const bool reusable = TensorImpl::is_sole_owner(tensor) && impl.contiguous &&
+                        static_cast<size_t>(impl.elements) * element_size(impl.dtype) == impl.storage->bytes;
+  // Reading a reference count orders nothing, and another thread's last reads must come before our write.
 #ifdef __SANITIZE_THREAD__
-  if (spare) static_cast<void>(std::pair{tensor, impl.storage});  // It cannot see a fence.
+  if (reusable) static_cast<void>(std::pair{tensor, impl.storage});  // ThreadSanitizer cannot see a fence.
 #else
   std::atomic_thread_fence(std::memory_order_acquire);
 #endif
-  return spare;
+  return reusable;
 }
 
 Tensor spare_or_new(const Tensor& tensor) {

@@ -2,34 +2,31 @@
 
 #include <backreel/autograd.h>
 
-// For a backward function whose kernel can add to a gradient as it writes its own.
+// Lets a gradient rule fuse accumulation into its own kernel, and reuse a gradient's buffer.
 namespace backreel::detail {
 
-// The dtype in which the running pass sums this input's gradient. A gradient may be returned in it.
+// The dtype in which the running pass accumulates this input's gradient. A rule may return a gradient in it.
 DType accumulation_dtype(const BackwardContext& context, size_t input);
 
-// These remove from the pass the gradient that later consumers have sent to the input, and the backward
-// function must return it plus its own. They give an undefined tensor where there is none.
+// These remove the input's accumulated gradient from the pass, and the rule must return it plus its own
+// gradient. They return an undefined tensor where there is none.
 
-// Only a sum that is contiguous and of `dtype`, by default the input's, and that the pass keeps in that
-// dtype.
+// Takes it only if it is contiguous, and both has and accumulates in `dtype`, by default the input's.
 Tensor take_accumulated_grad(const BackwardContext& context, size_t input);
 Tensor take_accumulated_grad(const BackwardContext& context, size_t input, DType dtype);
-// Any sum, made spare and of the sum's dtype. Adding to a part of it then costs no more than the part.
+// Always takes it, copied if need be to a reusable tensor of the accumulation dtype.
 Tensor take_spare_accumulated_grad(const BackwardContext& context, size_t input);
 
-// Whether the tensor can be written to, or kept, without anyone else seeing it or paying for it.
-// A sum that is not spare must be left as it is.
+// Whether the tensor is the sole owner of its buffer and fills it densely. Only then may it be overwritten.
 bool is_spare(const Tensor& tensor);
 
-// Where to write an elementwise function of a tensor that is not read again.
+// The output for an elementwise function of a tensor that is not read again.
 Tensor spare_or_new(const Tensor& tensor);
 
 // The addend has the dtype of the other two, or 16 bits beside their f32. `out` may be either input.
 void add_into(const Tensor& out, const Tensor& total, const Tensor& addend);
 
-// Adds to a sum, which may be undefined, in the memory of either where that is spare. A first term is kept as
-// it is, and later ones are added in `dtype`. Each has that dtype, or 16 bits beside f32.
+// total += addend, in the buffer of either where that is reusable. An undefined total becomes the addend as
+// it is; later terms are added in `dtype`. Each term has that dtype, or 16 bits beside f32.
 void accumulate(Tensor& total, Tensor addend, DType dtype);
-
 }  // namespace backreel::detail

@@ -22,7 +22,7 @@ using namespace detail;
 
 constexpr Checks check("backward");
 
-void deliver(const std::shared_ptr<Record>& record, Tensor grad) {
+void accumulate_into_leaf(const std::shared_ptr<Record>& record, Tensor grad) {
   note_grad_use(record, GradUse::add);
   Leaf& leaf = *record->leaf;
   const std::scoped_lock lock(leaf.mutex);
@@ -49,7 +49,7 @@ void check_gradient(const Record& record, size_t input, const Tensor& grad, DTyp
 }
 
 // Turns the gradients of a record's outputs into those of its inputs.
-void replay(const Record& record, const Rule& rule, std::span<Tensor> grads, PendingGrads& pending) {
+void run_rule(const Record& record, const Rule& rule, std::span<Tensor> grads, PendingGrads& pending) {
   const Span span(record.name, Span::Kind::backward);
   for (size_t i = 0; record.has_16_bit_output && i < grads.size(); ++i) {
     const DType dtype = record.outputs[i].dtype;
@@ -72,40 +72,39 @@ void replay(const Record& record, const Rule& rule, std::span<Tensor> grads, Pen
   }
 }
 
-// The rules that a rerun gave for the segment that a pass is in. They belong to the pass, so that a retained
-// tape stays small.
-class Twins {
+// The recomputed rules of the current segment. The pass owns them, so that a retained tape stays small.
+class RecomputedRules {
  public:
-  // Drops the rules on leaving their segment.
-  void move_to(const Place& place) {
-    if (place.segment == segment_) return;
+  // Drops the rules when the pass leaves their segment.
+  void move_to(const SegmentRef& segment_ref) {
+    if (segment_ref.segment == segment_) return;
     rules_.clear();
-    segment_ = place.segment;
+    segment_ = segment_ref.segment;
   }
 
-  // A pass goes from the last place to the first, so the later rules are dropped too.
+  // A pass runs a segment's records from last to first, so the later rules are dropped too.
   Rule take(size_t index) {
-    if (rules_.empty()) rules_ = rerun(*segment_);
+    if (rules_.empty()) rules_ = recompute(*segment_);
     Rule rule = std::move(rules_[index]);
     rules_.resize(index);
     return rule;
   }
 
  private:
-  std::shared_ptr<const Segment> segment_;
+  std::shared_ptr<const RecomputeSegment> segment_;
   std::vector<Rule> rules_;
 };
 
 void run(const std::shared_ptr<Record>& record, std::span<Tensor> grads, PendingGrads& pending,
-         Twins& twins) {
-  twins.move_to(record->place);
+         RecomputedRules& recomputed) {
+  recomputed.move_to(record->segment_ref);
   if (std::ranges::none_of(grads, &Tensor::defined)) return;
-  if (record->leaf) return deliver(record, std::move(grads[0]));
+  if (record->leaf) return accumulate_into_leaf(record, std::move(grads[0]));
   record->rule.check_unchanged(record->name);  // An earlier backward function may have written to something.
-  if (!record->place.segment) return replay(*record, record->rule, grads, pending);
-  const Rule twin = twins.take(record->place.index);
-  twin.check_unchanged(record->name);
-  replay(*record, twin, grads, pending);
+  if (!record->segment_ref.segment) return run_rule(*record, record->rule, grads, pending);
+  const Rule rule = recomputed.take(record->segment_ref.index);
+  rule.check_unchanged(record->name);
+  run_rule(*record, rule, grads, pending);
 }
 
 void check_tracked(const Tensor& result) {
@@ -117,25 +116,25 @@ void check_tracked(const Tensor& result) {
 
 }  // namespace
 
-void detail::run_pass(const Tensor& result, const Tensor& grad_output, const BackwardOptions& options,
-                      PassWatcher* watcher) {
+void detail::run_backward(const Tensor& result, const Tensor& grad_output, const BackwardOptions& options,
+                          BackwardHook* hook) {
   check.that(!is_inside_segment(),
              "a checkpointed function runs twice, so it must not call backward. Return the result from it, "
              "and call backward outside");
   const Span span("backward", Span::Kind::region);
   const Edge& root = TensorImpl::of(result).source;
-  Claim claim(root.record, options.retain_tape);
-  const Records& records = claim.records();
+  TapeReservation reservation(root.record, options.retain_tape);
+  const Records& records = reservation.records();
 
   const NoGrad no_grad;
   PendingGrads pending(records);
-  Twins twins;
+  RecomputedRules recomputed;
   send(pending, root, grad_output, grad_output.dtype());
-  if (watcher != nullptr) watcher->begin(records);
+  if (hook != nullptr) hook->begin(records);
   for (size_t position = 0; position < records.size(); ++position) {
-    if (watcher != nullptr) watcher->before_turn(position, pending);
-    run(records[position], pending.start_turn(position), pending, twins);
-    claim.end_turn(position);
+    if (hook != nullptr) hook->before_record(position, pending);
+    run(records[position], pending.start_record(position), pending, recomputed);
+    reservation.end_record(position);
   }
 }
 
@@ -153,7 +152,7 @@ void Tensor::backward(const Tensor& grad_output, const BackwardOptions& options)
   check.alike("grad_output", grad_output, "the result", *this);
   check.that(grad_output.shape() == shape(), "grad_output must have the shape of the result, but they are ",
              about(grad_output), " and ", about(*this));
-  run_pass(*this, grad_output, options);
+  run_backward(*this, grad_output, options);
 }
 
 }  // namespace backreel

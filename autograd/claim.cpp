@@ -11,41 +11,33 @@ constinit ForkSafeMutex tapes_mutex;
 
 std::unique_lock<ForkSafeMutex> lock_tapes() { return std::unique_lock(tapes_mutex); }
 
-Claim::Claim(const std::shared_ptr<Record>& root, bool retains) : retains_(retains) {
+TapeReservation::TapeReservation(const std::shared_ptr<Record>& root, bool retains) : retains_(retains) {
   const auto lock = lock_tapes();
   records_ = reachable_from(root);
-  const Segment* checked = nullptr;
-  size_t taken = 0;
-  try {
-    for (; taken < records_.size() && !records_[taken]->leaf; ++taken) {
-      Record& record = *records_[taken];
-      record.check_runnable();
-      const Segment* segment = record.place.segment.get();
-      if (segment != nullptr && segment != checked) check_unchanged(*segment);
-      checked = segment;
-      if (retains) ++record.retaining_passes;
-      record.spent = !retains;
-    }
-  } catch (...) {
-    records_.resize(taken);
-    hand_back();
-    throw;
+  const RecomputeSegment* checked = nullptr;
+  for (const auto& record : records_) {
+    if (record->leaf) break;  // Leaves come last.
+    record->check_runnable();
+    const RecomputeSegment* segment = record->segment_ref.segment.get();
+    if (segment != nullptr && segment != checked) check_unchanged(*segment);
+    checked = segment;
+  }
+  for (const auto& record : records_) {
+    if (record->leaf) break;
+    if (retains) ++record->retaining_passes;
+    record->consumed = !retains;
   }
 }
 
-Claim::~Claim() {
+TapeReservation::~TapeReservation() {
   if (records_.back() == nullptr) return;
   const auto lock = lock_tapes();
-  hand_back();
-}
-
-void Claim::hand_back() {
   for (const auto& record : records_) {
     if (record == nullptr || record->leaf) continue;
     if (retains_) {
       --record->retaining_passes;
     } else {
-      record->spent = false;
+      record->consumed = false;
     }
   }
 }

@@ -6,36 +6,34 @@
 
 namespace backreel::detail {
 
-// While it is held, no pass starts, so no record that is not spent yet will be freed.
+// While it is held no pass starts, so a record that is not consumed yet cannot be freed.
 [[nodiscard]] std::unique_lock<ForkSafeMutex> lock_tapes();
 
-// The records of one backward pass. It takes all of them or none, so of two threads that would free the same
-// record, one runs its whole pass and the other throws before it has changed anything.
-class Claim {
+// Reserves the records of one backward pass, all or none. So of two threads that would free the same record,
+// one runs its whole pass and the other throws before it has changed anything.
+class TapeReservation {
  public:
-  // Throws unless every record can run, and would see what forward saw.
-  Claim(const std::shared_ptr<Record>& root, bool retains);
-  Claim(const Claim&) = delete;
-  Claim& operator=(const Claim&) = delete;
-  // Hands back those that have not run.
-  ~Claim();
+  // Throws unless every record can run, and its saved tensors are unchanged.
+  TapeReservation(const std::shared_ptr<Record>& root, bool retains);
+  TapeReservation(const TapeReservation&) = delete;
+  TapeReservation& operator=(const TapeReservation&) = delete;
+  // Cancels the reservation of those that have not run.
+  ~TapeReservation();
 
-  // In the order of their turns. One that has run is null.
+  // In execution order. One that has run is null.
   const Records& records() const { return records_; }
 
-  void end_turn(size_t position) {
+  void end_record(size_t position) {
     const std::shared_ptr<Record> record = std::move(records_[position]);
     if (record->leaf) return;
     if (retains_) {
       --record->retaining_passes;
     } else if (record->retaining_passes == 0) {
-      record->release();  // Else another thread still needs it, and it goes with its results.
+      record->release();  // Else another thread still needs it, and it is freed with its results.
     }
   }
 
  private:
-  void hand_back();
-
   Records records_;
   bool retains_;
 };

@@ -14,18 +14,18 @@ using namespace detail;
 
 constexpr Checks check("backward");
 
-void check_index(const Turn& turn, std::string_view what, size_t index, size_t count) {
-  check.that(index < count, turn.record.name, " asked for ", what, ' ', index, ", but recorded ", count);
+void check_index(const Turn& frame, std::string_view what, size_t index, size_t count) {
+  check.that(index < count, frame.record.name, " asked for ", what, ' ', index, ", but recorded ", count);
 }
 
-const Edge& edge_of(const Turn& turn, size_t input) {
-  check_index(turn, "input", input, turn.record.inputs.size());
-  return turn.record.inputs[input];
+const Edge& edge_of(const Turn& frame, size_t input) {
+  check_index(frame, "input", input, frame.record.inputs.size());
+  return frame.record.inputs[input];
 }
 
-const Edge& needed_edge(const Turn& turn, std::string_view what, size_t input) {
-  const Edge& edge = edge_of(turn, input);
-  check.that(edge.record != nullptr, turn.record.name, " asked for the ", what, " of input ", input,
+const Edge& needed_edge(const Turn& frame, std::string_view what, size_t input) {
+  const Edge& edge = edge_of(frame, input);
+  check.that(edge.record != nullptr, frame.record.name, " asked for the ", what, " of input ", input,
              ", which needs no gradient");
   return edge;
 }
@@ -53,8 +53,8 @@ DType BackwardContext::grad_dtype(size_t input) const {
 }
 
 DType detail::accumulation_dtype(const BackwardContext& context, size_t input) {
-  const Turn& turn = Turn::of(context);
-  return turn.pending.accumulation_dtype(needed_edge(turn, "gradient dtype", input));
+  const Turn& frame = Turn::of(context);
+  return frame.pending.accumulation_dtype(needed_edge(frame, "gradient dtype", input));
 }
 
 Tensor detail::take_accumulated_grad(const BackwardContext& context, size_t input) {
@@ -63,19 +63,19 @@ Tensor detail::take_accumulated_grad(const BackwardContext& context, size_t inpu
 }
 
 Tensor detail::take_accumulated_grad(const BackwardContext& context, size_t input, DType dtype) {
-  const Turn& turn = Turn::of(context);
-  const Edge& edge = needed_edge(turn, "sum", input);
-  Tensor& sum = turn.pending.at(edge);
+  const Turn& frame = Turn::of(context);
+  const Edge& edge = needed_edge(frame, "sum", input);
+  Tensor& sum = frame.pending.at(edge);
   const bool is_plain = sum.defined() && sum.is_contiguous() && sum.dtype() == dtype &&
-                        turn.pending.accumulation_dtype(edge) == dtype;
+                        frame.pending.accumulation_dtype(edge) == dtype;
   return is_plain ? std::exchange(sum, {}) : Tensor{};
 }
 
 Tensor detail::take_spare_accumulated_grad(const BackwardContext& context, size_t input) {
-  const Turn& turn = Turn::of(context);
-  const Edge& edge = needed_edge(turn, "sum", input);
-  const DType dtype = turn.pending.accumulation_dtype(edge);
-  Tensor sum = std::exchange(turn.pending.at(edge), {});
+  const Turn& frame = Turn::of(context);
+  const Edge& edge = needed_edge(frame, "sum", input);
+  const DType dtype = frame.pending.accumulation_dtype(edge);
+  Tensor sum = std::exchange(frame.pending.at(edge), {});
   if (sum.defined() && (sum.dtype() != dtype || !is_spare(sum))) return copy_of(sum, dtype, sum.device());
   return sum;
 }

@@ -46,10 +46,10 @@ Tensor Tensor::grad() const {
   if (leaf == nullptr) return {};
   note_grad_use(impl_->source.record, GradUse::read);
   const std::scoped_lock lock(leaf->mutex);
-  const Tensor& shown = leaf->grad.show(leaf->grad_dtype);
-  // Copying it only now spares the steps whose gradients nobody looks at.
-  if (shown.defined() && TensorImpl::of(shown).storage->is_replayed) leaf->grad.shown = copy_of(shown);
-  return shown;
+  const Tensor& grad = leaf->grad.read(leaf->grad_dtype);
+  // The next replay would overwrite it. Copying only now costs nothing in steps that never read a gradient.
+  if (grad.defined() && TensorImpl::of(grad).storage->is_replayed) leaf->grad.visible = copy_of(grad);
+  return grad;
 }
 
 LeafGradient detail::grad_to_add_to(const Tensor& leaf) {
@@ -57,7 +57,7 @@ LeafGradient detail::grad_to_add_to(const Tensor& leaf) {
   note_grad_use(record, GradUse::add);
   const std::scoped_lock lock(record->leaf->mutex);
   LeafGradient& grad = record->leaf->grad;
-  if (grad.is_long_sum()) grad.widen();
+  if (grad.accumulates_in_f32()) grad.widen();
   return grad;
 }
 
@@ -76,7 +76,7 @@ void Tensor::set_grad(const Tensor& grad) {
   check.same_device("the tensor", *this, "its gradient", grad);
   check.that(grad.shape() == shape() && (grad.dtype() == dtype() || grad.dtype() == grad_dtype),
              "the gradient must be ", grad_dtype, shape(), ", but is ", about(grad));
-  replace_grad(*this, {.shown = copy_of(grad, grad_dtype, device())});
+  replace_grad(*this, {.visible = copy_of(grad, grad_dtype, device())});
 }
 
 void Tensor::clear_grad() {
@@ -93,7 +93,7 @@ void Tensor::set_grad_dtype(DType grad_dtype) {
   const std::scoped_lock lock(leaf.mutex);
   if (leaf.grad.defined() && grad_dtype != leaf.grad_dtype) {
     leaf.grad.widen();
-    leaf.grad = {.shown = dense(leaf.grad.wide, grad_dtype)};
+    leaf.grad = {.visible = dense(leaf.grad.f32_sum, grad_dtype)};
   }
   leaf.grad_dtype = grad_dtype;
 }

@@ -11,10 +11,10 @@
 namespace backreel::detail {
 
 void LeafGradient::add(Tensor term, DType dtype) {
-  const bool is_wide = is_16_bit_float(dtype) && (is_long_sum() || term.dtype() == f32);
-  if (is_wide) widen();
-  const DType accumulation_dtype = is_wide ? f32 : dtype;
-  Tensor& sum = is_wide ? wide : shown;
+  const bool in_f32 = is_16_bit_float(dtype) && (accumulates_in_f32() || term.dtype() == f32);
+  if (in_f32) widen();
+  const DType accumulation_dtype = in_f32 ? f32 : dtype;
+  Tensor& sum = in_f32 ? f32_sum : visible;
   if (sum.defined()) {
     accumulate(sum, std::move(term), accumulation_dtype);
     has_two_terms = is_16_bit_float(accumulation_dtype);
@@ -25,19 +25,19 @@ void LeafGradient::add(Tensor term, DType dtype) {
   }
 }
 
-const Tensor& LeafGradient::show(DType dtype) {
-  if (!shown.defined() && wide.defined()) shown = copy_of(wide, dtype, wide.device());
-  return shown;
+const Tensor& LeafGradient::read(DType dtype) {
+  if (!visible.defined() && f32_sum.defined()) visible = copy_of(f32_sum, dtype, f32_sum.device());
+  return visible;
 }
 
 void LeafGradient::widen() {
-  if (!shown.defined()) return;
-  if (wide.defined()) {
-    Tensor refreshed = spare_or_new(wide);
-    map_into(refreshed, UpdateWideSum{UpdateWideSum::By::refreshing, shown.dtype()}, wide, shown);
-    *this = {.wide = std::move(refreshed)};
+  if (!visible.defined()) return;
+  if (f32_sum.defined()) {
+    Tensor refreshed = spare_or_new(f32_sum);
+    map_into(refreshed, UpdateWideSum{UpdateWideSum::By::refreshing, visible.dtype()}, f32_sum, visible);
+    *this = {.f32_sum = std::move(refreshed)};
   } else {
-    *this = {.wide = copy_of(shown, f32, shown.device())};
+    *this = {.f32_sum = copy_of(visible, f32, visible.device())};
   }
 }
 

@@ -12,8 +12,7 @@
 
 namespace backreel::detail {
 
-// The gradients that wait for their records, one for each output. They live here, not in the records, so
-// that passes can share records.
+// The accumulated gradient of each record's outputs. The pass owns them, so that passes can share records.
 class PendingGrads {
  public:
   // The records are in the order of `reachable_from`.
@@ -31,15 +30,15 @@ class PendingGrads {
     if (has_16_bits) count_terms(records);
   }
 
-  // The gradients of the record whose turn it is now.
-  std::span<Tensor> start_turn(size_t position) {
+  // Moves on to this record, and returns the gradients of its outputs.
+  std::span<Tensor> start_record(size_t position) {
     next_ = std::min(position + 1, sequences_.size() - 1);
     return std::span(grads_).subspan(starts_[position], starts_[position + 1] - starts_[position]);
   }
 
   Tensor& at(const Edge& edge) { return grads_[slot_of(edge)]; }
 
-  // Two terms are rounded only once anyway, so it takes a third to make a 16-bit sum an f32 one.
+  // A sum of two terms is rounded only once anyway, so 16-bit gradients accumulate in f32 only from three.
   DType accumulation_dtype(const Edge& edge) {
     const DType dtype = grad_dtype_at(edge);
     return is_16_bit_float(dtype) && terms_[slot_of(edge)] > 2 ? f32 : dtype;
@@ -73,7 +72,7 @@ class PendingGrads {
   size_t next_ = 0, found_ = 0;
 };
 
-// What a BackwardContext shows: one record's turn in a pass.
+// The state behind a BackwardContext, for one call of a rule.
 struct Turn {
   const Record& record;
   const Rule& rule;
@@ -82,7 +81,7 @@ struct Turn {
 
   static const Turn& of(const BackwardContext& context) { return context.turn_; }
   Tensors call_rule() const {
-    if (!rule.is_users) return rule.backward(BackwardContext(*this));
+    if (!rule.is_user_defined) return rule.backward(BackwardContext(*this));
     const Override users_code(open_spans, 0);
     return rule.backward(BackwardContext(*this));
   }

@@ -14,7 +14,7 @@ namespace {
 
 using namespace detail;
 
-// A record as it is shown, numbered by its place in the listing.
+// A record as it is printed, numbered by its position in the listing.
 struct Entry {
   std::string name;
   std::string outputs;
@@ -48,11 +48,11 @@ std::vector<Entry> entries_behind(const Checks& check, const Tensor& result) {
   for (const auto& record : records) {
     numbers[record.get()] = entries.size();
     Entry& entry = entries.emplace_back();
-    entry.name = record->name + (record->spent ? " (freed)" : "");
+    entry.name = record->name + (record->consumed ? " (freed)" : "");
     for (const Signature& output : record->outputs) {
       entry.outputs += message(entry.outputs.empty() ? "" : ", ", output);
     }
-    if (record->spent) continue;
+    if (record->consumed) continue;
     entry.saved_bytes = saved_bytes(*record);
     for (const Edge& edge : record->inputs) {
       if (edge.record) entry.inputs.push_back(numbers.at(edge.record.get()));

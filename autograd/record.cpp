@@ -26,7 +26,7 @@ std::shared_ptr<Record> record_of(Call call) {
 
 // Makes the record, or none, the history of the outputs.
 void append(const std::shared_ptr<Record>& record, std::span<Tensor> outputs) {
-  if (record) offer_to_segment(*record);
+  if (record) move_rule_to_segment(*record);
   for (size_t index = 0; index < outputs.size(); ++index) {
     Tensor& output = outputs[index];
     const bool tracked = record && is_floating_point(output.dtype());
@@ -59,9 +59,9 @@ Tensor record(std::string_view name, const Tensors& inputs, Tensor output,
   const std::shared_ptr<Record> record = record_of(std::move(call));
   if (record) {
     for (const Tensor& input : inputs) {
-      if (input.defined()) record->rule.watches.push_back(Watch::on(input));
+      if (input.defined()) record->rule.version_checks.push_back(VersionCheck::on(input));
     }
-    record->rule.watches.push_back(Watch::on(output));
+    record->rule.version_checks.push_back(VersionCheck::on(output));
   }
   append(record, {&output, 1});
   return output;

@@ -15,15 +15,15 @@ constexpr Checks check("backward");
 constinit std::atomic<uint64_t> next_leaf_sequence = 0;
 constinit std::atomic<uint64_t> next_call_sequence = uint64_t{1} << 63U;
 
-// All that a record has through which it may own others.
-struct Remains {
+// The members through which a record may own other records.
+struct OwningMembers {
   decltype(Record::inputs) inputs;
   Rule rule;
-  Place place;
+  SegmentRef segment_ref;
 };
 
 // An input's history is kept by its edge anyway. Any other tensor must not keep its own alive.
-Saved save(const Tensor& tensor, std::span<const Tensor> inputs) {
+SavedTensor save(const Tensor& tensor, std::span<const Tensor> inputs) {
   if (!tensor.defined()) return {};
   const TensorImpl& impl = TensorImpl::of(tensor);
   const auto is_it = [&](const Tensor& input) { return input.defined() && &TensorImpl::of(input) == &impl; };
@@ -42,34 +42,34 @@ std::ostream& operator<<(std::ostream& out, const Signature& signature) {
   return out << signature.dtype << signature.shape << ' ' << signature.device;
 }
 
-Watch Watch::on(const Tensor& tensor) {
+VersionCheck VersionCheck::on(const Tensor& tensor) {
   const TensorImpl& impl = TensorImpl::of(tensor);
   return {impl.storage, StorageVersion(impl), Signature::of(tensor)};
 }
 
-bool Watch::changed() const {
+bool VersionCheck::changed() const {
   const std::shared_ptr<Storage> alive = storage.lock();
   return alive && version.is_stale(*alive);
 }
 
 Rule::Rule(Call& call)
-    : backward(std::move(call.backward)), saved(call.saved.size()), is_users(is_in_users_code()) {
+    : backward(std::move(call.backward)), saved(call.saved.size()), is_user_defined(is_in_users_code()) {
   for (size_t i = 0; i < saved.size(); ++i) saved[i] = save(call.saved[i], call.inputs);
 }
 
 void Rule::check_unchanged(std::string_view op) const {
-  for (const Saved& one : saved) {
+  for (const SavedTensor& one : saved) {
     if (one.changed()) fail_as_modified(op, Signature::of(one.tensor));
   }
-  for (const Watch& watch : watches) {
-    if (watch.changed()) fail_as_modified(op, watch.signature);
+  for (const VersionCheck& version_check : version_checks) {
+    if (version_check.changed()) fail_as_modified(op, version_check.signature);
   }
 }
 
 void Rule::clear() {
   backward = nullptr;
   saved.clear();
-  watches.clear();
+  version_checks.clear();
 }
 
 Record::Record(Call call)
@@ -97,45 +97,45 @@ Record::Record(const Tensor& leaf_tensor)
   leaf->grad_dtype = leaf_tensor.dtype();
 }
 
-// The records that die with this one leave their remains for it to drop, so a long chain needs no deep stack.
+// Iterative, so a long chain needs no deep stack: nested destructors queue their members for the outermost.
 Record::~Record() {
   if (inputs.size() == 0) return;
-  thread_local std::vector<Remains>* left_to_drop = nullptr;
-  if (left_to_drop != nullptr) {
+  thread_local std::vector<OwningMembers>* outermost_queue = nullptr;
+  if (outermost_queue != nullptr) {
     try {
-      left_to_drop->push_back({std::move(inputs), std::move(rule), std::move(place)});
+      outermost_queue->push_back({std::move(inputs), std::move(rule), std::move(segment_ref)});
     } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
       // They have been dropped here instead, which takes only stack.
     }
     return;
   }
-  std::vector<Remains> remains;
-  left_to_drop = &remains;
+  std::vector<OwningMembers> queue;
+  outermost_queue = &queue;
   release();
-  while (!remains.empty()) {
-    const Remains dropped = std::move(remains.back());
-    remains.pop_back();
+  while (!queue.empty()) {
+    const OwningMembers dropped = std::move(queue.back());
+    queue.pop_back();
   }
-  left_to_drop = nullptr;
+  outermost_queue = nullptr;
 }
 
 void Record::check_runnable() const {
-  check.that(!spent, "an earlier backward has already run and freed the record of ", name,
+  check.that(!consumed, "an earlier backward has already run and freed the record of ", name,
              ". Call detach() on what you carry from step to step, such as a cache, or pass "
              "{.retain_tape = true} to the earlier backward");
-  check.that(rule.backward || place.segment, name,
+  check.that(rule.backward || segment_ref.segment, name,
              " has no gradient rule. Call detach() on its input to treat it as constant");
   rule.check_unchanged(name);
 }
 
 void Record::release() {
   rule.clear();
-  place = {};
+  segment_ref = {};
   inputs.clear();
 }
 
-// Edges lead to lower numbers, so a record's repeats leave the queue together and need no set to find them.
-// Leaves would crowd the queue until the end, and are sorted apart.
+// Edges lead to lower sequence numbers, so duplicates leave the queue together and no visited set is needed.
+// Leaves would stay in the queue until the end, so they are sorted separately.
 Records reachable_from(const std::shared_ptr<Record>& root) {
   using Found = std::pair<uint64_t, const std::shared_ptr<Record>*>;
   std::priority_queue<Found> calls;
@@ -158,7 +158,7 @@ Records reachable_from(const std::shared_ptr<Record>& root) {
   while (!calls.empty()) {
     const std::shared_ptr<Record>& call = *calls.top().second;
     calls.pop();
-    if (!append_once(call) || call->spent) continue;
+    if (!append_once(call) || call->consumed) continue;
     for (const Edge& edge : call->inputs) {
       if (edge.record) find(edge.record);
     }

@@ -17,7 +17,7 @@
 
 namespace backreel::detail {
 
-// What is known of a tensor without keeping it alive.
+// A tensor's metadata, without its memory.
 struct Signature {
   Shape shape;
   DType dtype = f32;
@@ -32,7 +32,7 @@ struct Signature {
 
 std::ostream& operator<<(std::ostream& out, const Signature& signature);
 
-struct Saved {
+struct SavedTensor {
   Tensor tensor;
   StorageVersion version;
 
@@ -41,43 +41,43 @@ struct Saved {
   }
 };
 
-// Notices a write to a tensor's memory, without keeping that memory alive.
-struct Watch {
+// Detects a write to a tensor's memory, without keeping that memory alive.
+struct VersionCheck {
   std::weak_ptr<Storage> storage;
   StorageVersion version;
   Signature signature;
 
-  static Watch on(const Tensor& tensor);
+  static VersionCheck on(const Tensor& tensor);
   bool changed() const;
 };
 
-// A Recording, wherever its tensors are held.
+// A non-owning view of a Recording.
 struct Call {
   std::string_view name;
   std::span<const Tensor> inputs, outputs, saved;
   std::function<Tensors(const BackwardContext&)> backward;
 };
 
-// A backward function, and all that only it needs.
+// A gradient rule: a backward function and its saved tensors.
 struct Rule {
   std::function<Tensors(const BackwardContext&)> backward;
-  SmallArray<Saved, 2> saved;
-  std::vector<Watch> watches;  // On what the closure may hold.
-  bool is_users = false;
+  SmallArray<SavedTensor, 2> saved;
+  std::vector<VersionCheck> version_checks;  // On what the closure may hold.
+  bool is_user_defined = false;
 
   Rule() = default;
   explicit Rule(Call& call);  // Takes the call's function.
 
-  // Throws unless `backward` would see what forward saw.
+  // Throws if a saved tensor was modified in place.
   void check_unchanged(std::string_view op) const;
   void clear();
 };
 
-struct Segment;
+struct RecomputeSegment;
 
-// Where a record lies in the call of a checkpointed function.
-struct Place {
-  std::shared_ptr<const Segment> segment;
+// A record's position in one call of a checkpointed function.
+struct SegmentRef {
+  std::shared_ptr<const RecomputeSegment> segment;
   size_t index = 0;
 };
 
@@ -87,7 +87,7 @@ struct Leaf {
   DType grad_dtype = f32;
 };
 
-// Where the elements of a view lie in a dense gradient of the tensor behind it, through any views between.
+// Where a view's elements lie in a dense gradient of its base tensor, skipping any views between.
 struct Window {
   Edge base;
   Shape strides;
@@ -96,20 +96,20 @@ struct Window {
 
 // One call of an op, or a leaf. Results own their records, and records own those of their inputs.
 struct Record {
-  // What each walk over the tape reads comes first, to share a cache line.
+  // The fields that every walk over the tape reads come first, to share a cache line.
 
-  // Unique. Later calls have higher numbers, and leaves the lowest, so they change only after every op has
+  // Unique, and rising with each call. Leaves have the lowest, so their gradients change after every op has
   // run.
   uint64_t sequence;
-  // A pass that frees it has taken it, so its inputs and rule may be gone. See Claim.
-  bool spent = false;
+  // A pass that frees it has reserved it, so its inputs and rule may be gone. See TapeReservation.
+  bool consumed = false;
   bool has_16_bit_output = false;
   std::atomic<int> retaining_passes = 0;
   std::unique_ptr<Leaf> leaf;
   SmallArray<Edge, 2> inputs;  // Null where no gradient is needed.
   SmallArray<Signature, 1> outputs;
   Rule rule;
-  Place place;                           // In a segment, this stands in for the rule.
+  SegmentRef segment_ref;                // In a segment, this stands in for the rule.
   std::unique_ptr<const Window> window;  // Of a view.
   std::string name;
 
@@ -119,9 +119,9 @@ struct Record {
   Record& operator=(const Record&) = delete;
   ~Record();
 
-  // Throws unless the record can run and would see what forward saw.
+  // Throws unless the record can run, and its saved tensors are unchanged.
   void check_runnable() const;
-  // Drops all that only running it needed.
+  // Drops the rule and the edges.
   void release();
 };
 
@@ -134,12 +134,12 @@ inline DType grad_dtype_at(const Edge& edge) {
 
 using Records = std::vector<std::shared_ptr<Record>>;
 
-// Every record that `root` depends on, itself included, by falling sequence number. It stops at spent ones.
+// `root` and every record that it depends on, by descending sequence number. It stops at consumed ones.
 Records reachable_from(const std::shared_ptr<Record>& root);
 
-// For code that goes on to add to a leaf's gradient. A long sum comes in f32 alone.
+// For code that goes on to add to a leaf's gradient. One that accumulates in f32 comes in `f32_sum` alone.
 LeafGradient grad_to_add_to(const Tensor& leaf);
-// Puts a gradient that nobody else holds in the place of a leaf's own.
+// Nobody else may hold the new gradient.
 void replace_grad(const Tensor& leaf, LeafGradient grad);
 
 }  // namespace backreel::detail

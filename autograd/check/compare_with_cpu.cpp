@@ -18,7 +18,7 @@ using namespace detail;
 constexpr Checks check("compare_with_cpu");
 constexpr int kSamples = 32;
 constexpr int kF64Samples = 4;
-// In standard deviations. There are many elements, and each may lie where a float's steps are widest.
+// In standard deviations. Generous, since there are many elements, and each may lie where an ulp is largest.
 constexpr double kBiasDeviations = 6;
 constexpr double kDeviations = 9;
 
@@ -27,15 +27,14 @@ Tensor on_cpu_in_f64(const Tensor& input) {
   return copy_of(input, is_floating_point(input.dtype()) ? f64 : input.dtype(), Device::cpu());
 }
 
-// In a stack of matrices each is judged by its own size, or a small group's fault would hide beside the large
-// groups.
-int64_t parts_of(const Tensor& values) {
-  constexpr int64_t kEnoughToBeTypical = 16;
-  const bool is_stack = values.dim() >= 3 && values.numel() >= kEnoughToBeTypical * values.size(0);
+// Each matrix of a stack is judged by its own size, or a small group's fault would hide beside large groups.
+int64_t slice_count(const Tensor& values) {
+  constexpr int64_t kMinSliceElements = 16;
+  const bool is_stack = values.dim() >= 3 && values.numel() >= kMinSliceElements * values.size(0);
   return is_stack ? std::max<int64_t>(values.size(0), 1) : 1;
 }
 
-// The output or one gradient. Nothing that is allowed depends on `actual`.
+// The output or one gradient. The tolerance never depends on `actual`.
 class Comparison {
  public:
   Comparison(std::string name, Tensor actual, Tensor expected, double precision)
@@ -44,15 +43,15 @@ class Comparison {
         expected_(std::move(expected)),
         precision_(precision) {
     constexpr double kQuantile = 2.0 / 3;  // Of normal values, that is their rms.
-    constexpr double kMinShareOfWhole = 1.0 / 32;
+    constexpr double kMinFractionOfOverall = 1.0 / 32;
     check_comparable(check, actual_, expected_);
     values_ = expected_.to_vector<double>();
-    bias_variances_.resize(parts_of(expected_));
+    bias_variances_.resize(slice_count(expected_));
     const double overall = Magnitudes(expected_, kQuantile).typical();
-    for (int64_t part = 0; part < parts(); ++part) {
-      Magnitudes magnitudes(parts() == 1 ? expected_ : narrow(expected_, 0, part, 1), kQuantile);
-      magnitudes.raise_typical_to(overall * kMinShareOfWhole);
-      for (int64_t i = part * part_size(); i < (part + 1) * part_size(); ++i) {
+    for (int64_t slice = 0; slice < slices(); ++slice) {
+      Magnitudes magnitudes(slices() == 1 ? expected_ : narrow(expected_, 0, slice, 1), kQuantile);
+      magnitudes.raise_typical_to(overall * kMinFractionOfOverall);
+      for (int64_t i = slice * slice_size(); i < (slice + 1) * slice_size(); ++i) {
         allowed_.push_back(magnitudes.allowance(precision, values_[i]));
       }
     }
@@ -64,11 +63,11 @@ class Comparison {
     if (sample.shape() != expected_.shape()) return;
     const std::vector<double> values = sample.to_vector<double>();
     for (size_t i = 0; i < values.size(); ++i) add_square(variances_[i], values[i] - values_[i]);
-    for (int64_t part = 0; part < parts(); ++part) add_square(bias_variances_[part], bias_of(values, part));
+    for (int64_t i = 0; i < slices(); ++i) add_square(bias_variances_[i], bias_of(values, i));
   }
 
-  // What it gave when rounded as little as f64 is. If that changes most values, they are only rounding, of a
-  // true zero, and narrower arithmetic has `magnification` times as much.
+  // What it gave under f64's own rounding. If that changes most values, they are rounding noise on a true
+  // zero, and narrower arithmetic has `magnification` times as much.
   void add_f64_sample(const Tensor& sample, double magnification) {
     if (sample.shape() != expected_.shape()) return;
     const std::vector<double> values = sample.to_vector<double>();
@@ -84,36 +83,36 @@ class Comparison {
     if (changed > kept) noise_of_zero_ = std::max(noise_of_zero_, 16 * magnification * largest);
   }
 
-  // Rounding may move single elements by more than a fault would, but not all of them one way. So it excuses
-  // only a part whose bias it explains too.
+  // Rounding may move single elements by more than a fault would, but not all in one direction. So the
+  // sampled deviation is allowed only in a slice whose bias the samples explain too.
   CheckReport::Row judge() const {
     const std::vector<double> values = actual_.to_vector<double>();
-    std::vector<bool> is_excused;
-    for (int64_t part = 0; part < parts(); ++part) {
-      const double limit = std::max(precision_, kBiasDeviations * std::sqrt(bias_variances_[part]));
-      is_excused.push_back(std::abs(bias_of(values, part)) <= limit);
+    std::vector<bool> bias_is_explained;
+    for (int64_t slice = 0; slice < slices(); ++slice) {
+      const double limit = std::max(precision_, kBiasDeviations * std::sqrt(bias_variances_[slice]));
+      bias_is_explained.push_back(std::abs(bias_of(values, slice)) <= limit);
     }
     const auto atol = [&](int64_t i, double /*expected*/) {
       return allowed_[i] + noise_of_zero_ +
-             (is_excused[i / part_size()] ? kDeviations * std::sqrt(variances_[i]) : 0);
+             (bias_is_explained[i / slice_size()] ? kDeviations * std::sqrt(variances_[i]) : 0);
     };
     return row_of(name_, actual_, expected_,
                   find_mismatches_beyond(check, actual_, expected_, {.atol = atol}));
   }
 
  private:
-  int64_t parts() const { return std::ssize(bias_variances_); }
-  int64_t part_size() const { return expected_.numel() / parts(); }
+  int64_t slices() const { return std::ssize(bias_variances_); }
+  int64_t slice_size() const { return expected_.numel() / slices(); }
 
   static void add_square(double& variance, double deviation) {
     if (std::isfinite(deviation * deviation)) variance += deviation * deviation / kSamples;
   }
 
-  // By what share the values are too large, in a weighted least-squares fit.
-  double bias_of(const std::vector<double>& values, int64_t part) const {
+  // The relative bias of the values, from a weighted least-squares fit.
+  double bias_of(const std::vector<double>& values, int64_t slice) const {
     double products = 0;
     double squares = 0;
-    for (int64_t i = part * part_size(); i < (part + 1) * part_size(); ++i) {
+    for (int64_t i = slice * slice_size(); i < (slice + 1) * slice_size(); ++i) {
       const double size = values_[i] / allowed_[i];
       const double error = (values[i] - values_[i]) / allowed_[i];
       if (!std::isfinite(size * error)) continue;
@@ -127,7 +126,7 @@ class Comparison {
   Tensor actual_, expected_;
   double precision_, noise_of_zero_ = 0;
   std::vector<double> values_, allowed_, variances_;  // For each expected element.
-  std::vector<double> bias_variances_;                // For each part.
+  std::vector<double> bias_variances_;                // For each slice.
 };
 
 CheckReport report_of(const std::vector<Comparison>& comparisons) {
@@ -136,12 +135,12 @@ CheckReport report_of(const std::vector<Comparison>& comparisons) {
   return report;
 }
 
-// The output and then the gradients, or nothing if the function refuses the rounded values.
-Tensors rounded_results(const GradcheckRunner& trial, Tensors inputs, const Tensor& grad_output, DType dtype,
+// The output and then the gradients, or nothing if the function throws on the rounded values.
+Tensors rounded_results(const GradcheckRunner& runner, Tensors inputs, const Tensor& grad_output, DType dtype,
                         int sample) try {
   SimulatedRounding rounding(dtype, sample);
-  for (Tensor& input : inputs) input = rounding.nudged(input);
-  GradcheckRunner::Outcome outcome = trial.forward_and_backward(inputs, rounding.nudged(grad_output));
+  for (Tensor& input : inputs) input = rounding.perturbed(input);
+  GradcheckRunner::Outcome outcome = runner.forward_and_backward(inputs, rounding.perturbed(grad_output));
   outcome.grads.insert(outcome.grads.begin(), outcome.output);
   return outcome.grads;
 } catch (const Error&) {
@@ -151,8 +150,8 @@ Tensors rounded_results(const GradcheckRunner& trial, Tensors inputs, const Tens
 }  // namespace
 
 CheckReport compare_with_cpu(const Function& function, const Tensors& inputs) {
-  const GradcheckRunner trial(check, function, inputs);
-  const GradcheckRunner::Outcome actual = trial.forward_and_backward(inputs);
+  const GradcheckRunner runner(check, function, inputs);
+  const GradcheckRunner::Outcome actual = runner.forward_and_backward(inputs);
 
   DType narrowest = actual.output.dtype();
   Tensors wide;
@@ -163,15 +162,15 @@ CheckReport compare_with_cpu(const Function& function, const Tensors& inputs) {
 
   GradcheckRunner::Outcome expected;
   try {
-    expected = trial.forward_and_backward(wide, actual.grad_output);
+    expected = runner.forward_and_backward(wide, actual.grad_output);
   } catch (const Error& error) {
-    trial.fail_with_converted_inputs("on the CPU in f64", error);
+    runner.fail_with_converted_inputs("on the CPU in f64", error);
   }
 
   const double precision = precision_of(narrowest);
   std::vector<Comparison> comparisons{{"output", actual.output, expected.output, precision}};
   for (size_t i = 0; i < actual.grads.size(); ++i) {
-    comparisons.emplace_back(gradient_name(trial.checked()[i]), actual.grads[i], expected.grads[i],
+    comparisons.emplace_back(gradient_name(runner.checked()[i]), actual.grads[i], expected.grads[i],
                              precision);
   }
   CheckReport report = report_of(comparisons);
@@ -179,12 +178,12 @@ CheckReport compare_with_cpu(const Function& function, const Tensors& inputs) {
 
   // The function may magnify rounding, so measure how much.
   for (int sample = 0; sample < kSamples; ++sample) {
-    const Tensors results = rounded_results(trial, wide, actual.grad_output, narrowest, sample);
+    const Tensors results = rounded_results(runner, wide, actual.grad_output, narrowest, sample);
     for (size_t i = 0; i < results.size(); ++i) comparisons[i].add_sample(results[i]);
   }
   const double magnification = narrowest == f64 ? 1 : 0x1p29;
   for (int sample = 0; sample < kF64Samples; ++sample) {
-    const Tensors results = rounded_results(trial, wide, actual.grad_output, f64, sample);
+    const Tensors results = rounded_results(runner, wide, actual.grad_output, f64, sample);
     for (size_t i = 0; i < results.size(); ++i) comparisons[i].add_f64_sample(results[i], magnification);
   }
   return report_of(comparisons);

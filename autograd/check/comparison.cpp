@@ -13,16 +13,16 @@
 namespace backreel::detail {
 namespace {
 
-constexpr int64_t kPieceElements = int64_t{1} << 20;
+constexpr int64_t kChunkElements = int64_t{1} << 20;
 
 // Calls visit(actual, expected, rounded) on every element, in order, as values of type T. `rounded` is
 // `expected` after passing through `rounded_to`.
 template <class T, class Visitor>
 void for_each_element(const Tensor& actual, const Tensor& expected, DType rounded_to, const Visitor& visit) {
-  for_each_piece({actual, expected}, kPieceElements, [&](const Tensors& pieces) {
-    const auto on_host = [](const Tensor& piece) { return dense(piece, dtype_of<T>(), Device::cpu()); };
-    const Tensor actual_values = on_host(pieces[0]);
-    const Tensor expected_values = on_host(pieces[1]);
+  for_each_piece({actual, expected}, kChunkElements, [&](const Tensors& chunks) {
+    const auto on_host = [](const Tensor& chunk) { return dense(chunk, dtype_of<T>(), Device::cpu()); };
+    const Tensor actual_values = on_host(chunks[0]);
+    const Tensor expected_values = on_host(chunks[1]);
     const Tensor rounded_values =
         rounded_to == expected.dtype() ? expected_values : on_host(dense(expected_values, rounded_to));
     const T* next_expected = expected_values.data<T>();
@@ -42,9 +42,9 @@ double default_rtol(DType dtype) {
   }
 }
 
-// The share of the expected values' size that the default atol allows. The errors of a sum grow with the root
-// of its length, and the limits keep a small fault in sight however long it is.
-double default_share(DType dtype, int64_t reduce_dim) {
+// The default atol, as a fraction of the expected values' size. A sum's error grows with the root of its
+// length, and the upper limits keep a small fault detectable however long it is.
+double default_fraction(DType dtype, int64_t reduce_dim) {
   const double root = std::sqrt(static_cast<double>(reduce_dim));
   switch (dtype) {
     case f64: return 1e-7;
@@ -54,7 +54,7 @@ double default_share(DType dtype, int64_t reduce_dim) {
   }
 }
 
-double subnormal_step(DType dtype) {
+double subnormal_ulp(DType dtype) {
   switch (dtype) {
     case f8e4m3fn: return 0x1p-9;
     case f8e5m2: return 0x1p-16;
@@ -86,8 +86,8 @@ double distance(double a, double b) { return std::abs(a - b); }
 template <class T>
 class MismatchFinder {
  public:
-  explicit MismatchFinder(const Allowance& allowance, double subnormal_step = 0)
-      : allowance_(allowance), subnormal_step_(subnormal_step) {}
+  explicit MismatchFinder(const Allowance& allowance, double subnormal_ulp = 0)
+      : allowance_(allowance), subnormal_ulp_(subnormal_ulp) {}
 
   Mismatches scan(const Tensor& actual, const Tensor& expected, DType rounded_to) {
     for_each_element<T>(actual, expected, rounded_to, [&](T a, T e, T rounded) { compare(a, e, rounded); });
@@ -113,7 +113,7 @@ class MismatchFinder {
     if (is_worse(error, found_.max_abs_error)) found_.max_abs_error = error;
     const double size = std::abs(static_cast<double>(expected));
     const double allowed = allowance_.atol(position, static_cast<double>(expected)) +
-                           (allowance_.rtol * size) + (unrounded == 0 ? 0 : subnormal_step_);
+                           (allowance_.rtol * size) + (unrounded == 0 ? 0 : subnormal_ulp_);
     if (std::isfinite(error) && error <= allowed) return;
     ++found_.count;
     overflows_ += overflows ? 1 : 0;
@@ -144,7 +144,7 @@ class MismatchFinder {
   }
 
   const Allowance& allowance_;
-  double subnormal_step_;
+  double subnormal_ulp_;
   int64_t compared_ = 0, overflows_ = 0;
   Mismatches found_;
   Element worst_absolute_, worst_relative_;
@@ -202,17 +202,17 @@ Mismatches find_mismatches(const Checks& check, const Tensor& actual, const Tens
         .scan(actual, expected, actual.dtype());
   }
 
-  // A high quantile, since the share is small, and gradients often have long tails.
+  // A high quantile, since the fraction is small, and gradients often have long tails.
   const Magnitudes magnitudes(expected, 0.9);
-  const double share = default_share(expected.dtype() == f32 && actual.dtype() == f64 ? f32 : actual.dtype(),
-                                     tolerance.reduce_dim);
-  // A given rtol takes the place of the element's own share.
-  const double own = tolerance.rtol ? share : 0;
+  const double fraction = default_fraction(
+      expected.dtype() == f32 && actual.dtype() == f64 ? f32 : actual.dtype(), tolerance.reduce_dim);
+  // A given rtol replaces the term fraction * |expected|.
+  const double own = tolerance.rtol ? fraction : 0;
   const auto atol = [&](int64_t /*position*/, double value) {
-    return magnitudes.allowance(share, value) - (own * std::abs(value));
+    return magnitudes.allowance(fraction, value) - (own * std::abs(value));
   };
-  const std::string formula = tolerance.rtol ? message(share, " * the typical size of ", magnitudes.typical())
-                                             : magnitudes.formula(share);
+  const auto formula = tolerance.rtol ? message(fraction, " * the typical size of ", magnitudes.typical())
+                                      : magnitudes.formula(fraction);
   Mismatches found =
       find_mismatches_beyond(check, actual, expected, {rtol, atol, formula, tolerance.equal_nan});
   if (found.count > 0) {
@@ -226,11 +226,11 @@ Mismatches find_mismatches(const Checks& check, const Tensor& actual, const Tens
 Mismatches find_mismatches_beyond(const Checks& check, const Tensor& actual, const Tensor& expected,
                                   const Allowance& allowance) {
   if (!check_same_kind(check, actual, expected)) return unequal_integers(actual, expected);
-  constexpr double kFewestSteps = 8;
-  const double step = subnormal_step(actual.dtype());
+  constexpr double kMinUlps = 8;
+  const double ulp = subnormal_ulp(actual.dtype());
   const double largest = Magnitudes(expected).largest();
-  if (largest == 0 || largest >= kFewestSteps * step) {
-    return MismatchFinder<double>(allowance, step).scan(actual, expected, actual.dtype());
+  if (largest == 0 || largest >= kMinUlps * ulp) {
+    return MismatchFinder<double>(allowance, ulp).scan(actual, expected, actual.dtype());
   }
   Mismatches found = MismatchFinder<double>(allowance).scan(actual, expected, expected.dtype());
   if (found.count > 0) {

@@ -20,11 +20,10 @@ struct Mismatches {
   std::string description;
 };
 
-// A few roundings' worth: room for a short chain of ops, but well below a 5% fault. It is 0 for a dtype that
-// nothing is computed in.
+// A few roundings: enough for a short chain of ops, but well below a 5% fault. 0 for a storage-only dtype.
 double precision_of(DType dtype);
 
-// The rest read the tensors in pieces, so their scratch memory is bounded.
+// The rest read the tensors in chunks, so their scratch memory is bounded.
 
 // By the rule of assert_close.
 Mismatches find_mismatches(const Checks& check, const Tensor& actual, const Tensor& expected,
@@ -40,8 +39,8 @@ struct Allowance {
   bool equal_nan = false;
 };
 
-// Beyond the allowance, a subnormal may be one step off. But where all that is expected underflows, zeros
-// would pass, so then that step is not allowed, and `expected` is not rounded.
+// Beyond the allowance, a subnormal may be one ulp off. But if every expected value underflows, zeros would
+// pass, so then that ulp is not allowed, and `expected` is not rounded.
 Mismatches find_mismatches_beyond(const Checks& check, const Tensor& actual, const Tensor& expected,
                                   const Allowance& allowance);
 

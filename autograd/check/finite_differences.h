@@ -6,27 +6,27 @@
 
 namespace backreel::detail {
 
-// Slopes of the scalar sum(output * grad_output), whose gradient is what backward computed.
+// Numerical gradients of the scalar sum(output * grad_output), whose analytic gradient backward computed.
 class FiniteDifferences {
  public:
   // What a gradient may differ by, beyond a slope's own error.
   static constexpr double kRtol = 1e-4;
 
   // The inputs are f64, and are written to while slopes are taken.
-  FiniteDifferences(const Checks& check, const GradcheckRunner& trial, const Tensors& inputs,
+  FiniteDifferences(const Checks& check, const GradcheckRunner& runner, const Tensors& inputs,
                     const GradcheckRunner::Outcome& outcome);
 
   struct Slopes {
     Tensor values;
     std::vector<double> errors;  // How far rounding and curvature may have moved each.
   };
-  // What each element should have been, in the gradient of this one of the checked inputs.
+  // The numerical gradient of one of the checked inputs.
   Slopes slopes(size_t checked) const;
 
   // The one-sided slopes over one step.
   struct Secants {
     double step = 0, left = 0, right = 0;
-    // What the rounding of the outputs that moved can add to a rise.
+    // The rounding error of the outputs that changed.
     double noise = 0;
 
     double central() const { return (left + right) / 2; }
@@ -36,13 +36,13 @@ class FiniteDifferences {
   };
 
  private:
-  Estimate estimate(const Tensor& element, double typical, double claimed) const;
+  Estimate estimate(const Tensor& element, double typical, double analytic) const;
   Secants secants(const Tensor& element, double centre, double step) const;
-  // Empty if the function refuses a long step.
+  // Empty if the function throws on a long step.
   std::vector<double> output_at(const Tensor& element, double centre, double moved) const;
 
   Checks check_;
-  const GradcheckRunner& trial_;
+  const GradcheckRunner& runner_;
   const Tensors& inputs_;
   std::vector<double> output_, weights_;
   Tensors grads_;

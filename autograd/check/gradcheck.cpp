@@ -18,8 +18,8 @@ constexpr Checks check("gradcheck");
 
 // A copy with NaN in its gaps, which a kernel that ignores strides will read.
 Tensor f64_copy_with(const Shape& strides, const Tensor& values) {
-  const Tensor room = filled({elements_spanned(values.shape(), strides)}, f64, values.device(), std::nan(""));
-  Tensor copy = view_of(room, values.shape(), strides);
+  const Tensor base = filled({elements_spanned(values.shape(), strides)}, f64, values.device(), std::nan(""));
+  Tensor copy = view_of(base, values.shape(), strides);
   copy_into(copy, values);
   return copy;
 }
@@ -38,9 +38,9 @@ Tensor in_f64(const Tensor& input) {
   return repeats_elements(input) ? f64_copy_with_gaps(input) : f64_copy_with(input.strides(), input);
 }
 
-Tensors grads_from_strided(const GradcheckRunner& trial, const Tensors& inputs,
+Tensors grads_from_strided(const GradcheckRunner& runner, const Tensors& inputs,
                            const Tensor& grad_output) try {
-  return trial.forward_and_backward(inputs, f64_copy_with_gaps(grad_output)).grads;
+  return runner.forward_and_backward(inputs, f64_copy_with_gaps(grad_output)).grads;
 } catch (const Error& error) {
   check.fail("backward failed on a strided gradient, as sum sends (take contiguous() of it): ", error.what());
 }
@@ -48,8 +48,8 @@ Tensors grads_from_strided(const GradcheckRunner& trial, const Tensors& inputs,
 }  // namespace
 
 CheckReport gradcheck(const Function& function, const Tensors& inputs) {
-  const GradcheckRunner trial(check, function, inputs);
-  check.that(!trial.checked().empty(), "at least one input must be a float tensor, but none is");
+  const GradcheckRunner runner(check, function, inputs);
+  check.that(!runner.checked().empty(), "at least one input must be a float tensor, but none is");
   Tensors wide;
   bool widened = false;
   for (const Tensor& input : inputs) {
@@ -59,19 +59,19 @@ CheckReport gradcheck(const Function& function, const Tensors& inputs) {
 
   GradcheckRunner::Outcome outcome;
   try {
-    outcome = trial.forward_and_backward(wide);
+    outcome = runner.forward_and_backward(wide);
   } catch (const Error& error) {
     if (!widened) throw;
-    trial.fail_with_converted_inputs("in f64", error);
+    runner.fail_with_converted_inputs("in f64", error);
   }
   check.that(outcome.output.dtype() == f64, "for f64 inputs the function must return f64, but returned ",
              about(outcome.output));
 
-  const FiniteDifferences differences(check, trial, wide, outcome);
-  const Tensors from_strided = grads_from_strided(trial, wide, outcome.grad_output);
+  const FiniteDifferences differences(check, runner, wide, outcome);
+  const Tensors from_strided = grads_from_strided(runner, wide, outcome.grad_output);
   CheckReport report;
   for (size_t i = 0; i < outcome.grads.size(); ++i) {
-    const size_t input = trial.checked()[i];
+    const size_t input = runner.checked()[i];
     const FiniteDifferences::Slopes expected = differences.slopes(i);
     const Allowance allowance{
         .rtol = FiniteDifferences::kRtol,

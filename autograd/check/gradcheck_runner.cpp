@@ -20,15 +20,15 @@ Tensor random_weights_like(const Tensor& output) {
   return tensor(weights, output.shape(), {.dtype = output.dtype(), .device = output.device()});
 }
 
-// A leaf of its own over the same elements, so that the caller's gradient is left alone.
-Tensor twin_leaf(const Tensor& input) {
+// A new leaf over the same elements, so that the caller's gradient is left alone.
+Tensor alias_leaf(const Tensor& input) {
   Tensor leaf = input.detach();
   leaf.set_requires_grad();
   if (input.requires_grad()) leaf.set_grad_dtype(grad_dtype_at(TensorImpl::of(input).source));
   return leaf;
 }
 
-// Takes the gradients that one backward gives these leaves. Every leaf, captured ones too, keeps what it had.
+// The gradients that one backward gives these leaves. Every leaf, closed-over ones too, keeps what it had.
 Tensors gradients_of(const Tensor& output, const Tensor& grad_output, const Tensors& leaves) {
   std::vector<std::pair<Leaf*, LeafGradient>> earlier;
   if (output.requires_grad()) {
@@ -72,7 +72,7 @@ GradcheckRunner::Outcome GradcheckRunner::forward_and_backward(Tensors inputs,
                                                                const Tensor& grad_output) const {
   const EnableGrad enable_grad;
   Tensors leaves;
-  for (const size_t i : checked_) inputs[i] = leaves.emplace_back(twin_leaf(inputs[i]));
+  for (const size_t i : checked_) inputs[i] = leaves.emplace_back(alias_leaf(inputs[i]));
   const Tensor output = forward(inputs);
   Outcome outcome{.output = output.detach(), .grad_output = {}, .grads = {}};
   if (!is_floating_point(output.dtype())) return outcome;

@@ -10,8 +10,7 @@
 
 namespace backreel::detail {
 
-// Calls a function under test again and again, each time with the same random numbers. The caller's
-// generator is left as it was.
+// Calls a function under test repeatedly, with the same random numbers, and restores the caller's generator.
 class GradcheckRunner {
  public:
   GradcheckRunner(const Checks& check, const Function& function, const Tensors& inputs);

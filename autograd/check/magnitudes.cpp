@@ -17,7 +17,7 @@ constexpr size_t kExponents = 2048;
 // The sizes that share one binary exponent.
 struct Binade {
   double count = 0;
-  double least = std::numeric_limits<double>::infinity(), most = 0;
+  double smallest = std::numeric_limits<double>::infinity(), largest = 0;
 };
 
 struct Histogram {
@@ -29,13 +29,13 @@ size_t exponent_of(double value) { return (std::bit_cast<uint64_t>(value) >> 52U
 
 Histogram histogram_of(const Tensor& values) {
   Histogram histogram;
-  for_each_piece({values}, int64_t{1} << 20, [&](const Tensors& pieces) {
-    for (const double value : pieces[0].to_vector<double>()) {
+  for_each_piece({values}, int64_t{1} << 20, [&](const Tensors& chunks) {
+    for (const double value : chunks[0].to_vector<double>()) {
       histogram.zeros += value == 0 ? 1 : 0;
       if (value == 0 || !std::isfinite(value)) continue;
       Binade& binade = histogram.binades[exponent_of(value)];
-      binade = {binade.count + 1, std::min(binade.least, std::abs(value)),
-                std::max(binade.most, std::abs(value))};
+      binade = {binade.count + 1, std::min(binade.smallest, std::abs(value)),
+                std::max(binade.largest, std::abs(value))};
     }
   });
   return histogram;
@@ -46,7 +46,7 @@ double quantile_of(const std::vector<Binade>& binades, double quantile) {
   double rank = quantile * std::transform_reduce(binades.begin(), binades.end(), 0.0, std::plus(),
                                                  [](const Binade& binade) { return binade.count; });
   for (const Binade& binade : binades) {
-    if (binade.count > rank) return std::lerp(binade.least, binade.most, rank / binade.count);
+    if (binade.count > rank) return std::lerp(binade.smallest, binade.largest, rank / binade.count);
     rank -= binade.count;
   }
   return 0;
@@ -66,7 +66,7 @@ std::vector<Binade> without_clusters(const std::vector<Binade>& binades) {
 double typical_of(const std::vector<Binade>& binades, double quantile) {
   const double of_spread_values = quantile_of(without_clusters(binades), quantile);
   if (of_spread_values > 0) return std::min(of_spread_values, quantile_of(binades, quantile));
-  // Even the least cluster may be a mask beside zeros.
+  // Even the smallest cluster may be a mask beside zeros.
   return std::min(quantile_of(binades, 0), 1.0);
 }
 
@@ -77,7 +77,7 @@ std::vector<double> largest_before_a_gap(const Histogram& histogram, double coun
     const Binade& binade = histogram.binades[i];
     // A lone value may lie far below the rest by chance.
     const size_t wide_gap = count + histogram.zeros > 1 ? 8 : 16;
-    largest[i] = next_filled > i && next_filled - i < wide_gap ? largest[next_filled] : binade.most;
+    largest[i] = next_filled > i && next_filled - i < wide_gap ? largest[next_filled] : binade.largest;
     if (binade.count > 0) next_filled = i;
     count -= binade.count;
   }
@@ -91,22 +91,22 @@ Magnitudes::Magnitudes(const Tensor& values, double quantile) {
   double count = 0;
   for (const Binade& binade : histogram.binades) {
     count += binade.count;
-    largest_ = std::max(largest_, binade.most);
+    largest_ = std::max(largest_, binade.largest);
   }
   typical_ = typical_of(histogram.binades, quantile);
   largest_near_ = largest_before_a_gap(histogram, count);
 }
 
-void Magnitudes::raise_typical_to(double least) { typical_ = std::max(typical_, least); }
+void Magnitudes::raise_typical_to(double minimum) { typical_ = std::max(typical_, minimum); }
 
-double Magnitudes::allowance(double share, double expected) const {
+double Magnitudes::allowance(double fraction, double expected) const {
   const double size = std::abs(expected);
   const double largest_near = largest_near_[exponent_of(std::max(size, typical_))];
-  return (share * size) + (share * typical_) + (std::min(share, 1e-4) / 128 * largest_near);
+  return (fraction * size) + (fraction * typical_) + (std::min(fraction, 1e-4) / 128 * largest_near);
 }
 
-std::string Magnitudes::formula(double share) const {
-  return message(share, " * (|expected| + the typical size of ", typical_, ")");
+std::string Magnitudes::formula(double fraction) const {
+  return message(fraction, " * (|expected| + the typical size of ", typical_, ")");
 }
 
 }  // namespace backreel::detail

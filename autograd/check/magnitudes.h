@@ -14,14 +14,14 @@ class Magnitudes {
 
   // The quantile of the sizes other than zero, with masks and outliers left out. It is 0 if all are zero.
   double typical() const { return typical_; }
-  void raise_typical_to(double least);
+  void raise_typical_to(double minimum);
   double largest() const { return largest_; }
 
-  // A sum's error follows the size of its terms, not of its result. So an element is allowed a share of the
-  // typical size as well as of its own, and the rounding of an f32 accumulator at the largest values near it.
-  double allowance(double share, double expected) const;
+  // A sum's error follows the size of its terms, not of its result. So an element is allowed a fraction of
+  // the typical size and of its own, plus the rounding of an f32 accumulator at the largest values near it.
+  double allowance(double fraction, double expected) const;
   // The same in words.
-  std::string formula(double share) const;
+  std::string formula(double fraction) const;
 
  private:
   double typical_ = 0, largest_ = 0;

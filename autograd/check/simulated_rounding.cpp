@@ -37,7 +37,7 @@ std::span<double> doubles_in(const Storage& storage) {
 SimulatedRounding::SimulatedRounding(DType dtype, int sample)
     : dtype_(dtype), grid_scale_(std::exp2(std::fmod(sample * std::numbers::phi, 1))) {}
 
-Tensor SimulatedRounding::nudged(const Tensor& values) {
+Tensor SimulatedRounding::perturbed(const Tensor& values) {
   if (!values.defined() || !is_floating_point(values.dtype())) return values;
   Tensor copy = copy_of(values, f64, Device::cpu());
   const Storage& storage = *TensorImpl::of(copy).storage;
@@ -56,7 +56,7 @@ void SimulatedRounding::asked_if_tracked(const Tensor& tensor) {
   if (tensor.dtype() != f64 || unrounded_.erase(&storage) == 0) return;
   const int digits = digits_of(dtype_);
   for (double& value : doubles_in(storage)) {
-    // What the dtype holds, such as a copy of a nudged input, would not be rounded.
+    // A value that the dtype holds exactly, such as a copy of a perturbed input, would not be rounded.
     const bool is_held = std::abs(with_digits(value, digits) - value) <= 0x1p-20 * std::abs(value);
     value = rounded(value, is_held ? wide_dtype(dtype_) : dtype_);
   }

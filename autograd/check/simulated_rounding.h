@@ -13,9 +13,9 @@ class SimulatedRounding : public StorageObserver {
  public:
   [[nodiscard]] SimulatedRounding(DType dtype, int sample);
 
-  // A copy whose floats have moved by a rounding of the dtype that sums are kept in. As an op's input, it
-  // stands for the roundings inside the op.
-  Tensor nudged(const Tensor& values);
+  // A copy whose floats are rounded as the accumulator dtype would. As an op's input, it stands for the
+  // roundings inside the op.
+  Tensor perturbed(const Tensor& values);
 
   void made(const std::shared_ptr<Storage>& storage) override;
   // `record` asks this of each result, and backward of each gradient, before anything reads them.

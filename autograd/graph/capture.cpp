@@ -29,26 +29,26 @@ using namespace detail;
 
 constexpr Checks check("capture");
 
-// Whether `slot` can stand in for the tensor. Either may be undefined.
-bool fits(const Tensor& slot, const Tensor& tensor) {
-  if (!slot.defined() || !tensor.defined()) return slot.defined() == tensor.defined();
-  return slot.shape() == tensor.shape() && slot.dtype() == tensor.dtype();
+// Whether `buffer` has the tensor's shape and dtype. Either may be undefined.
+bool fits(const Tensor& buffer, const Tensor& tensor) {
+  if (!buffer.defined() || !tensor.defined()) return buffer.defined() == tensor.defined();
+  return buffer.shape() == tensor.shape() && buffer.dtype() == tensor.dtype();
 }
 
-// The function's copies of its inputs.
-class InputSlots {
+// Copies of the inputs at fixed addresses, which is where the graph reads them.
+class StaticInputs {
  public:
-  // A user's own code may write to a slot whose address it takes.
+  // Notes the copies whose address a user's code takes, since it may write to them.
   class Observer final : public StorageObserver {
    public:
-    explicit Observer(InputSlots& slots) : slots_(slots) {}
+    explicit Observer(StaticInputs& owner) : owner_(owner) {}
 
     void used(const Tensor& tensor) override {
-      if (is_in_users_code()) slots_.addressed_.insert(TensorImpl::of(tensor).storage.get());
+      if (is_in_users_code()) owner_.addressed_.insert(TensorImpl::of(tensor).storage.get());
     }
 
    private:
-    InputSlots& slots_;
+    StaticInputs& owner_;
   };
 
   // `allocate` takes a shape and a dtype. It returns the handles to call the function with.
@@ -56,29 +56,30 @@ class InputSlots {
     Tensors handles;
     for (const Tensor& input : inputs) {
       handles.push_back(
-          slots_.emplace_back(input.defined() ? allocate(input.shape(), input.dtype()) : Tensor{}).detach());
+          buffers_.emplace_back(input.defined() ? allocate(input.shape(), input.dtype()) : Tensor{})
+              .detach());
     }
     return handles;
   }
 
-  const Tensors& tensors() const { return slots_; }
+  const Tensors& tensors() const { return buffers_; }
 
   void copy_in(const Tensors& inputs) const {
-    for (size_t i = 0; i < inputs.size(); ++i) fill_slot(slots_[i], inputs[i]);
+    for (size_t i = 0; i < inputs.size(); ++i) copy_to_static(buffers_[i], inputs[i]);
   }
 
   void copy_back(const Tensors& inputs) const {
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (is_written(i)) {
-        Tensor(inputs[i]).copy_(slots_[i]);
+        Tensor(inputs[i]).copy_(buffers_[i]);
       } else if (may_have_changed(i, inputs[i])) {
-        copy_into(inputs[i], slots_[i]);  // As with any write through an address, the tape is not told.
+        copy_into(inputs[i], buffers_[i]);  // As with any write through an address, the tape is not told.
       }
     }
   }
 
   // A write would not show in the copy of another view of the same elements.
-  void check_copies_will_do(const Tensors& inputs, const Footprint& footprint) const {
+  void check_no_aliasing(const Tensors& inputs, const Footprint& footprint) const {
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (!inputs[i].defined()) continue;
       if (is_written(i)) check_writable(check, inputs[i]);
@@ -94,18 +95,18 @@ class InputSlots {
 
  private:
   bool is_written(size_t i) const {
-    return slots_[i].defined() && TensorImpl::of(slots_[i]).storage->version > 0;
+    return buffers_[i].defined() && TensorImpl::of(buffers_[i]).storage->version > 0;
   }
 
   // The CPU compares, since its memory may be read-only or shared with other threads.
   bool may_have_changed(size_t i, const Tensor& input) const {
-    if (!input.defined() || !addressed_.contains(TensorImpl::of(slots_[i]).storage.get())) return false;
-    if (input.device() != slots_[i].device() || repeats_elements(input) || input.numel() == 0) return false;
+    if (!input.defined() || !addressed_.contains(TensorImpl::of(buffers_[i]).storage.get())) return false;
+    if (input.device() != buffers_[i].device() || repeats_elements(input) || input.numel() == 0) return false;
     return input.device().is_cuda() ||
-           std::memcmp(dense(input).raw_data(), slots_[i].raw_data(), byte_count(input)) != 0;
+           std::memcmp(dense(input).raw_data(), buffers_[i].raw_data(), byte_count(input)) != 0;
   }
 
-  Tensors slots_;
+  Tensors buffers_;
   std::set<const Storage*> addressed_;
 };
 
@@ -113,41 +114,41 @@ class InputSlots {
 Tensors run_on_cpu(const MultiFunction& function, const Tensors& inputs) {
   Footprint footprint;
   CapturedGrads grads;
-  InputSlots slots;
+  StaticInputs static_inputs;
   Tensors handles;
   {
     const CpuCapture capture(footprint);
-    handles = slots.make(
+    handles = static_inputs.make(
         inputs, [](const Shape& shape, DType dtype) { return allocate(shape, dtype, Device::cpu()); });
   }
-  slots.copy_in(inputs);
+  static_inputs.copy_in(inputs);
   Tensors outputs;
   {
     const Override noted(CapturedGrads::of_this_thread, &grads);
     const Override users_code(open_spans, 0);
     const CpuCapture capture(footprint);
-    const InputSlots::Observer addresses(slots);
+    const StaticInputs::Observer addresses(static_inputs);
     for (const Tensor& output : function(handles)) outputs.push_back(output.detach());
   }
 
-  handles = slots.tensors();
+  handles = static_inputs.tensors();
   handles.insert(handles.end(), outputs.begin(), outputs.end());
   grads.list_handles_of_leaves(handles);
   footprint.check_nothing_escaped(std::exchange(handles, {}));
-  slots.check_copies_will_do(inputs, footprint);
-  slots.copy_back(inputs);
+  static_inputs.check_no_aliasing(inputs, footprint);
+  static_inputs.copy_back(inputs);
   for (Tensor& output : outputs) {
     if (output.defined() && !is_spare(output)) output = copy_of(output);
   }
   return outputs;
 }
 
-// Freezing a parameter, or changing its gradient's dtype, changes which kernels a function launches.
-class Tracking {
+// Guards a graph against a change in requires_grad or gradient dtype, which changes the kernels to launch.
+class TrackingGuard {
  public:
   class Observer final : public StorageObserver {
    public:
-    explicit Observer(Tracking& tracking) : tracking_(tracking) {}
+    explicit Observer(TrackingGuard& tracking) : tracking_(tracking) {}
     Observer(const Observer&) = delete;
     Observer& operator=(const Observer&) = delete;
     ~Observer() {
@@ -159,10 +160,10 @@ class Tracking {
     }
 
    private:
-    Tracking& tracking_;
+    TrackingGuard& tracking_;
   };
 
-  bool is_as_recorded() const {
+  bool matches_capture() const {
     return std::ranges::all_of(states_, [](const auto& entry) {
       const std::shared_ptr<TensorImpl> tensor = entry.first.lock();
       return tensor == nullptr || state_of(*tensor) == entry.second;
@@ -180,16 +181,16 @@ class Tracking {
   std::map<std::weak_ptr<TensorImpl>, State, std::owner_less<>> states_;
 };
 
-// A function's graph for one kind of call.
-class Variant {
+// A function's graph for one combination of input shapes, dtypes and autograd state.
+class CapturedGraph {
  public:
-  Variant(Device device, const MultiFunction& function, const Tensors& inputs) : capture_(device) {
+  CapturedGraph(Device device, const MultiFunction& function, const Tensors& inputs) : capture_(device) {
     const Override noted(CapturedGrads::of_this_thread, &grads_);
     try {
       capture_.run([&] {
-        const Tracking::Observer observer(tracking_);
-        const InputSlots::Observer addresses(slots_);
-        const Tensors handles = slots_.make(
+        const TrackingGuard::Observer observer(tracking_);
+        const StaticInputs::Observer addresses(static_inputs_);
+        const Tensors handles = static_inputs_.make(
             inputs, [this](const Shape& shape, DType dtype) { return capture_.reserve(shape, dtype); });
         for (const Tensor& output : function(handles)) outputs_.push_back(output.detach());
       });
@@ -199,42 +200,42 @@ class Variant {
     }
     grads_.restore_leaves();
 
-    Tensors handles = slots_.tensors();
+    Tensors handles = static_inputs_.tensors();
     handles.insert(handles.end(), outputs_.begin(), outputs_.end());
-    grads_.adopt_left(handles);
+    grads_.adopt_results(handles);
     capture_.check_nothing_escaped(std::move(handles));
   }
 
-  bool serves(const Tensors& inputs) const {
-    return records_tape_ == is_grad_enabled() && std::ranges::equal(slots_.tensors(), inputs, fits) &&
-           grads_.are_as_recorded() && tracking_.is_as_recorded();
+  bool matches(const Tensors& inputs) const {
+    return records_tape_ == is_grad_enabled() && std::ranges::equal(static_inputs_.tensors(), inputs, fits) &&
+           grads_.match_capture() && tracking_.matches_capture();
   }
 
   Tensors replay(const Tensors& inputs) {
     const Span span("replay");
-    slots_.check_copies_will_do(inputs, capture_.footprint());
+    static_inputs_.check_no_aliasing(inputs, capture_.footprint());
     // Allocating comes first, so that a call which runs out of memory has not taken its step.
     Tensors results;
     for (const Tensor& output : outputs_) {
       results.push_back(output.defined() ? allocate_like(output, output.shape()) : Tensor{});
     }
-    slots_.copy_in(inputs);
-    std::vector<LeafGradient> left = grads_.before_replay();
+    static_inputs_.copy_in(inputs);
+    std::vector<LeafGradient> grad_results = grads_.before_replay();
     capture_.replay();
-    grads_.after_replay(std::move(left));
-    slots_.copy_back(inputs);
-    // The next replay overwrites the graph's own.
-    for (size_t i = 0; i < results.size(); ++i) fill_slot(results[i], outputs_[i]);
+    grads_.after_replay(std::move(grad_results));
+    static_inputs_.copy_back(inputs);
+    // The next replay overwrites the graph's outputs.
+    for (size_t i = 0; i < results.size(); ++i) copy_to_static(results[i], outputs_[i]);
     return results;
   }
 
  private:
   Capture capture_;
   bool records_tape_ = is_grad_enabled();
-  InputSlots slots_;
+  StaticInputs static_inputs_;
   Tensors outputs_;
   CapturedGrads grads_;
-  Tracking tracking_;
+  TrackingGuard tracking_;
 };
 
 class CapturedFunction {
@@ -242,7 +243,7 @@ class CapturedFunction {
   CapturedFunction(Device device, MultiFunction function) : device_(device), function_(std::move(function)) {}
 
   Tensors call(const Tensors& inputs) {
-    // An outer capture or a checkpoint must see each op.
+    // An outer capture or activation checkpoint must see each op.
     if (Capture::in_progress() != nullptr || CpuCapture::is_in_progress() || is_inside_segment()) {
       return function_(inputs);
     }
@@ -252,32 +253,32 @@ class CapturedFunction {
     }
     if (device_.is_cpu()) return run_on_cpu(function_, inputs);
     const auto found =
-        std::ranges::find_if(variants_, [&](const Variant& known) { return known.serves(inputs); });
-    if (found == variants_.end()) return record_and_replay(inputs);
-    variants_.splice(variants_.begin(), variants_, found);
+        std::ranges::find_if(graphs_, [&](const CapturedGraph& known) { return known.matches(inputs); });
+    if (found == graphs_.end()) return capture_and_replay(inputs);
+    graphs_.splice(graphs_.begin(), graphs_, found);
     return found->replay(inputs);
   }
 
  private:
-  // Each holds memory for all that its function makes.
-  static constexpr size_t kMaxVariants = 8;
+  // Each graph holds the memory of every tensor that its function makes.
+  static constexpr size_t kMaxGraphs = 8;
 
   // The graph is kept only once it has run, so a call that fails gives its memory back.
-  Tensors record_and_replay(const Tensors& inputs) {
-    std::list<Variant> recorded;
+  Tensors capture_and_replay(const Tensors& inputs) {
+    std::list<CapturedGraph> captured;
     {
       const Span span("capture");
-      if (variants_.size() == kMaxVariants) variants_.pop_back();
-      recorded.emplace_front(device_, function_, inputs);
+      if (graphs_.size() == kMaxGraphs) graphs_.pop_back();
+      captured.emplace_front(device_, function_, inputs);
     }
-    Tensors results = recorded.front().replay(inputs);
-    variants_.splice(variants_.begin(), recorded);
+    Tensors results = captured.front().replay(inputs);
+    graphs_.splice(graphs_.begin(), captured);
     return results;
   }
 
   Device device_;
   MultiFunction function_;
-  std::list<Variant> variants_;  // The last used comes first.
+  std::list<CapturedGraph> graphs_;  // Most recently used first.
 };
 
 }  // namespace

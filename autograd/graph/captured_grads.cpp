@@ -21,19 +21,19 @@ void set(const Record& record, LeafGradient grad) {
   record.leaf->grad = std::move(grad);
 }
 
-// What a graph must know of an earlier gradient.
-struct Form {
-  std::optional<DType> shown = {};
-  bool has_wide = false, has_two_terms = false;
+// The state of a leaf's earlier gradient that a graph is specialized for.
+struct GradState {
+  std::optional<DType> visible = {};
+  bool has_f32_sum = false, has_two_terms = false;
 
-  bool operator==(const Form&) const = default;
+  bool operator==(const GradState&) const = default;
 };
 
-// Adding to a long sum starts by widening it. With that done outside, one graph serves all long sums.
-Form form_of(const LeafGradient& grad, GradUse use) {
+// Adding a third or later term starts with `widen`. That is done outside, so one graph serves all such adds.
+GradState state_of(const LeafGradient& grad, GradUse use) {
   if (use == GradUse::drop) return {};
-  if (use == GradUse::add && grad.is_long_sum()) return {.has_wide = true};
-  return {grad.shown.defined() ? std::optional(grad.shown.dtype()) : std::nullopt, grad.wide.defined(),
+  if (use == GradUse::add && grad.accumulates_in_f32()) return {.has_f32_sum = true};
+  return {grad.visible.defined() ? std::optional(grad.visible.dtype()) : std::nullopt, grad.f32_sum.defined(),
           grad.has_two_terms};
 }
 
@@ -43,9 +43,9 @@ void note_grad_use(const std::shared_ptr<Record>& leaf, GradUse use) {
   if (CapturedGrads::of_this_thread != nullptr) CapturedGrads::of_this_thread->note(leaf, use);
 }
 
-void fill_slot(const Tensor& slot, const Tensor& tensor) {
-  if (slot.defined() && TensorImpl::of(slot).storage != TensorImpl::of(tensor).storage) {
-    copy_into(slot, tensor);
+void copy_to_static(const Tensor& buffer, const Tensor& tensor) {
+  if (buffer.defined() && TensorImpl::of(buffer).storage != TensorImpl::of(tensor).storage) {
+    copy_into(buffer, tensor);
   }
 }
 
@@ -60,40 +60,42 @@ void CapturedGrads::note(const std::shared_ptr<Record>& record, GradUse use) {
   Checks("capture").that(leaf.device == capture->device(), "a replay repeats only what is done on ",
                          capture->device(), ", but the function uses the gradient of ", leaf);
   const LeafGradient before = get(*record);
-  const Form form = form_of(before, use);
-  const LeafGradient slots{form.shown ? capture->reserve(leaf.shape, *form.shown) : Tensor{},
-                           form.has_wide ? capture->reserve(leaf.shape, f32) : Tensor{}, form.has_two_terms};
-  leaves_[record] = {use, slots, before};
-  set(*record, slots.detach());
+  const GradState state = state_of(before, use);
+  const LeafGradient statics{state.visible ? capture->reserve(leaf.shape, *state.visible) : Tensor{},
+                             state.has_f32_sum ? capture->reserve(leaf.shape, f32) : Tensor{},
+                             state.has_two_terms};
+  leaves_[record] = {use, statics, before};
+  set(*record, statics.detach());
 }
 
 void CapturedGrads::list_handles_of_leaves(Tensors& handles) const {
   for (const auto& [record, leaf] : leaves_) {
-    const LeafGradient left = get(*record).detach();
-    set(*record, left);
-    handles.insert(handles.end(), {left.shown, left.wide});
+    const LeafGradient result = get(*record).detach();
+    set(*record, result);
+    handles.insert(handles.end(), {result.visible, result.f32_sum});
   }
 }
 
 void CapturedGrads::restore_leaves() {
-  for (auto& [record, leaf] : leaves_) set(*record, std::exchange(leaf.left, get(*record)));
+  for (auto& [record, leaf] : leaves_) set(*record, std::exchange(leaf.result, get(*record)));
 }
 
-void CapturedGrads::adopt_left(Tensors& handles) {
+void CapturedGrads::adopt_results(Tensors& handles) {
   for (auto& [record, leaf] : leaves_) {
-    leaf.left = leaf.left.detach();
-    for (const Tensor& left : {leaf.left.shown, leaf.left.wide}) {
-      if (left.defined()) TensorImpl::of(left).storage->is_replayed = true;
+    leaf.result = leaf.result.detach();
+    for (const Tensor& result : {leaf.result.visible, leaf.result.f32_sum}) {
+      if (result.defined()) TensorImpl::of(result).storage->is_replayed = true;
     }
-    handles.insert(handles.end(), {leaf.slots.shown, leaf.slots.wide, leaf.left.shown, leaf.left.wide});
+    handles.insert(handles.end(),
+                   {leaf.statics.visible, leaf.statics.f32_sum, leaf.result.visible, leaf.result.f32_sum});
   }
 }
 
-bool CapturedGrads::are_as_recorded() const {
+bool CapturedGrads::match_capture() const {
   return std::ranges::all_of(leaves_, [](const auto& entry) {
     const auto& [record, leaf] = entry;
-    const bool is_the_functions_own = record.use_count() == 1;
-    return is_the_functions_own || form_of(leaf.slots, leaf.first) == form_of(get(*record), leaf.first);
+    const bool is_local_to_function = record.use_count() == 1;
+    return is_local_to_function || state_of(leaf.statics, leaf.first) == state_of(get(*record), leaf.first);
   });
 }
 
@@ -101,12 +103,12 @@ std::vector<LeafGradient> CapturedGrads::before_replay() const {
   std::vector<LeafGradient> handles;
   handles.reserve(leaves_.size());
   for (const auto& [record, leaf] : leaves_) {
-    handles.push_back(leaf.left.detach());
-    if (!leaf.slots.defined()) continue;
+    handles.push_back(leaf.result.detach());
+    if (!leaf.statics.defined()) continue;
     LeafGradient earlier = get(*record);
-    if (!leaf.slots.shown.defined()) earlier.widen();
-    fill_slot(leaf.slots.shown, earlier.shown);
-    fill_slot(leaf.slots.wide, earlier.wide);
+    if (!leaf.statics.visible.defined()) earlier.widen();
+    copy_to_static(leaf.statics.visible, earlier.visible);
+    copy_to_static(leaf.statics.f32_sum, earlier.f32_sum);
   }
   return handles;
 }
@@ -114,7 +116,7 @@ std::vector<LeafGradient> CapturedGrads::before_replay() const {
 void CapturedGrads::after_replay(std::vector<LeafGradient> handles) const {
   auto handle = handles.begin();
   for (const auto& [record, leaf] : leaves_) {
-    if (leaf.left.shown.defined()) mark_written(leaf.left.shown);
+    if (leaf.result.visible.defined()) mark_written(leaf.result.visible);
     set(*record, std::move(*handle++));
   }
 }

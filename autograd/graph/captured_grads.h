@@ -11,8 +11,8 @@ class Capture;
 
 enum class GradUse { read, add, drop };
 
-// Call it before touching a leaf's gradient, without its lock. A capture must learn of that, since whether a
-// leaf has a gradient is the host's state, and decides between storing one and adding to it.
+// Call it before touching a leaf's gradient, without its lock. A capture needs to know, since whether a leaf
+// has a gradient is host state, and decides between a store and an add.
 void note_grad_use(const std::shared_ptr<Record>& leaf, GradUse use);
 
 // The gradients of the leaves that a captured function touches are further inputs and outputs of it.
@@ -22,32 +22,31 @@ class CapturedGrads {
 
   void note(const std::shared_ptr<Record>& record, GradUse use);
 
-  // For the CPU, where the function has run. It gives each leaf handles that nobody else holds, and lists
-  // them.
+  // For the CPU, after the function has run: gives each leaf unshared handles, and appends them.
   void list_handles_of_leaves(Tensors& handles) const;
 
-  // Recording runs nothing, so each leaf gets back what it had. This follows a failure too, and so must not
+  // Capturing runs nothing, so each leaf gets its gradient back. Also follows a failure, so must not
   // allocate.
   void restore_leaves();
-  // Takes over the gradients that the function left, with handles that nobody else holds, and lists all.
-  void adopt_left(Tensors& handles);
+  // Takes over the gradients that the function left, under unshared handles, and appends all that it holds.
+  void adopt_results(Tensors& handles);
 
-  bool are_as_recorded() const;
-  // Fills the slots. It returns new handles on what a replay leaves, for `after_replay` to give away.
+  bool match_capture() const;
+  // Fills the static inputs. Returns new handles on the results, which `after_replay` gives the leaves.
   std::vector<LeafGradient> before_replay() const;
   void after_replay(std::vector<LeafGradient> handles) const;
 
  private:
   struct Use {
     GradUse first;
-    LeafGradient slots = {};  // For the earlier gradient, unless the function drops that unseen.
-    LeafGradient left = {};   // What the function leaves. While recording, what it found.
+    LeafGradient statics = {};  // For the earlier gradient, unless the function drops that unread.
+    LeafGradient result = {};   // What the function leaves. During capture, the earlier gradient.
   };
 
   std::unordered_map<std::shared_ptr<Record>, Use> leaves_;
 };
 
-// Copies a tensor into the memory that a graph has for it, if there is any and the tensor lies elsewhere.
-void fill_slot(const Tensor& slot, const Tensor& tensor);
+// Copies a tensor into a graph's static buffer, unless there is none or the tensor is already in it.
+void copy_to_static(const Tensor& buffer, const Tensor& tensor);
 
 }  // namespace backreel::detail

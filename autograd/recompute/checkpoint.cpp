@@ -1,3 +1,5 @@
+// Activation checkpointing. The forward call keeps its records' edges and drops their rules; backward
+// recomputes the rules. Both calls are traced, and must match.
 #include <backreel/checkpoint.h>
 
 #include <algorithm>
@@ -23,76 +25,76 @@ namespace backreel {
 namespace detail {
 namespace {
 
-// What a record must share with its twin from a rerun, to run the twin's rule along its own edges.
-struct Outline {
+// What a record must share with its recomputed counterpart, to run that one's rule along its own edges.
+struct RecordSignature {
   std::string name;
   std::vector<std::optional<Signature>> inputs;  // None where no gradient is needed.
   std::vector<Signature> outputs;
   bool has_rule = false;
 
-  bool operator==(const Outline&) const = default;
+  bool operator==(const RecordSignature&) const = default;
 };
 
 // What one call of a function did.
 struct Trace {
-  std::vector<Outline> records;
-  std::vector<Watch> reads;  // Of tensors that it did not make, in order of first use.
+  std::vector<RecordSignature> records;
+  std::vector<VersionCheck> reads;  // Of tensors that it did not make, in order of first use.
   std::vector<Draw> draws;
-  uint64_t calls = 0;  // A hash of its ops' names and numbers, and of the views that they were given.
-  // It took a tensor's address, or wrapped memory, so the rest does not tell what it computed.
-  bool has_own_code = false;
+  uint64_t calls = 0;  // A hash of its ops' names, scalar arguments and tensor views.
+  // It took a tensor's address, or wrapped memory, so the trace does not determine what it computed.
+  bool has_user_code = false;
 };
 
 }  // namespace
 
-struct Segment {
+struct RecomputeSegment {
   MultiFunction function;
   Tensors inputs;
   Trace forward = {};
-  Tensors fingerprints = {};  // Of the tracked outputs, if the function has code of its own.
+  Tensors fingerprints = {};  // Of the tracked outputs, if the trace has user code.
 };
 
 namespace {
 
 constexpr Checks check("checkpoint");
 
-Outline outline_of(const Record& record) {
-  Outline outline{.name = record.name,
-                  .inputs = {},
-                  .outputs = {record.outputs.begin(), record.outputs.end()},
-                  .has_rule = record.rule.backward != nullptr};
+RecordSignature signature_of(const Record& record) {
+  RecordSignature signature{.name = record.name,
+                            .inputs = {},
+                            .outputs = {record.outputs.begin(), record.outputs.end()},
+                            .has_rule = record.rule.backward != nullptr};
   for (const Edge& edge : record.inputs) {
-    outline.inputs.push_back(edge.record ? std::optional(signature_at(edge)) : std::nullopt);
+    signature.inputs.push_back(edge.record ? std::optional(signature_at(edge)) : std::nullopt);
   }
-  return outline;
+  return signature;
 }
 
 // Such as "multiply(f32[2] cpu, untracked) -> f32[2] cpu".
-std::string described(const Outline& outline) {
+std::string described(const RecordSignature& signature) {
   std::string inputs;
-  for (const auto& input : outline.inputs) {
+  for (const auto& input : signature.inputs) {
     inputs += message(inputs.empty() ? "" : ", ", input ? message(*input) : "untracked");
   }
   std::string outputs;
-  for (const Signature& output : outline.outputs) outputs += message(outputs.empty() ? "" : ", ", output);
-  return message(outline.name, '(', inputs, ") -> ", outputs,
-                 outline.has_rule ? "" : " with no gradient rule");
+  for (const Signature& output : signature.outputs) outputs += message(outputs.empty() ? "" : ", ", output);
+  return message(signature.name, '(', inputs, ") -> ", outputs,
+                 signature.has_rule ? "" : " with no gradient rule");
 }
 
-std::string described(const Watch& read) { return message("a tensor (", read.signature, ')'); }
+std::string described(const VersionCheck& read) { return message("a tensor (", read.signature, ')'); }
 
-// Follows one call of a segment's function on this thread.
+// Traces one call of a segment's function on this thread.
 class Tracer : public StorageObserver {
  public:
   static constinit inline thread_local Tracer* current = nullptr;
 
   void made(const std::shared_ptr<Storage>& storage) final {
     known_.try_emplace(storage, Known{known_.size(), true});
-    trace_.has_own_code |= storage->is_lent;
+    trace_.has_user_code |= storage->is_lent;
   }
 
   void used(const Tensor& tensor) final {
-    trace_.has_own_code |= is_in_users_code();
+    trace_.has_user_code |= is_in_users_code();
     note(tensor);
   }
 
@@ -107,17 +109,17 @@ class Tracer : public StorageObserver {
 
   void recorded(Record& record) {
     // A rule may read what forward did not.
-    for (const Saved& saved : record.rule.saved) {
+    for (const SavedTensor& saved : record.rule.saved) {
       if (saved.tensor.defined()) note(saved.tensor);
     }
-    for (const Watch& watch : record.rule.watches) {
-      if (known_.try_emplace(watch.storage, Known{known_.size()}).second) trace_.reads.push_back(watch);
+    for (const VersionCheck& read : record.rule.version_checks) {
+      if (known_.try_emplace(read.storage, Known{known_.size()}).second) trace_.reads.push_back(read);
     }
-    trace_.records.push_back(outline_of(record));
+    trace_.records.push_back(signature_of(record));
     take_rule(record, trace_.records.size() - 1);
   }
 
-  Tensors call(const Segment& segment) {
+  Tensors call(const RecomputeSegment& segment) {
     for (const Tensor& input : segment.inputs) {
       if (input.defined()) note(input);
     }
@@ -135,7 +137,7 @@ class Tracer : public StorageObserver {
   ~Tracer() { current = nullptr; }
 
  private:
-  virtual void take_rule(Record& record, size_t place) = 0;
+  virtual void take_rule(Record& record, size_t index) = 0;
 
   void add_to_calls(uint64_t value) {
     trace_.calls = std::rotl((trace_.calls ^ value) * 0x9e3779b97f4a7c15U, 29);
@@ -144,7 +146,7 @@ class Tracer : public StorageObserver {
   void note(const Tensor& tensor) {
     const TensorImpl& view = TensorImpl::of(tensor);
     const auto [entry, is_new] = known_.try_emplace(view.storage, Known{known_.size()});
-    if (is_new) trace_.reads.push_back(Watch::on(tensor));
+    if (is_new) trace_.reads.push_back(VersionCheck::on(tensor));
     for (const uint64_t value :
          {entry->second.number, static_cast<size_t>(view.offset), static_cast<size_t>(view.dtype)}) {
       add_to_calls(value);
@@ -166,27 +168,27 @@ class Tracer : public StorageObserver {
 
 class ForwardTracer final : public Tracer {
  public:
-  explicit ForwardTracer(std::shared_ptr<const Segment> segment)
+  explicit ForwardTracer(std::shared_ptr<const RecomputeSegment> segment)
       : Tracer(nullptr), segment_(std::move(segment)) {}
 
  private:
-  void take_rule(Record& record, size_t place) override {
-    if (record.rule.backward) record.place = {segment_, place};
+  void take_rule(Record& record, size_t index) override {
+    if (record.rule.backward) record.segment_ref = {segment_, index};
     record.rule.clear();
   }
 
-  std::shared_ptr<const Segment> segment_;
+  std::shared_ptr<const RecomputeSegment> segment_;
 };
 
-class RerunTracer final : public Tracer {
+class RecomputeTracer final : public Tracer {
  public:
-  explicit RerunTracer(const Trace& forward) : Tracer(&forward.draws) {}
+  explicit RecomputeTracer(const Trace& forward) : Tracer(&forward.draws) {}
   std::vector<Rule> take_rules() { return std::move(rules_); }
 
  private:
-  void take_rule(Record& record, size_t /*place*/) override {
+  void take_rule(Record& record, size_t /*index*/) override {
     rules_.push_back(std::move(record.rule));
-    record.spent = true;
+    record.consumed = true;
     record.release();
   }
 
@@ -210,7 +212,7 @@ void check_same_steps(std::string_view did, const std::vector<Step>& first, cons
 
 void check_same(const Trace& first, const Trace& second) {
   check_same_steps("recorded", first.records, second.records, std::equal_to{});
-  check_same_steps("read", first.reads, second.reads, [](const Watch& a, const Watch& b) {
+  check_same_steps("read", first.reads, second.reads, [](const VersionCheck& a, const VersionCheck& b) {
     return !a.storage.owner_before(b.storage) && !b.storage.owner_before(a.storage);
   });
   if (first.draws.size() != second.draws.size()) {
@@ -219,15 +221,15 @@ void check_same(const Trace& first, const Trace& second) {
   if (first.calls != second.calls) fail_as_different("it now calls other ops, or gives them other arguments");
 }
 
-// Comparing outputs catches what no trace shows: a number that goes to a user's own code. Given
-// `earlier` hashes, it raises a fault unless they fit.
+// Hashes an output, which catches what no trace shows: a scalar passed to a user's own code. Given `earlier`
+// hashes, it raises a fault unless they match.
 Tensor fingerprint(const Tensor& output, const Tensor& earlier = {}) {
   const auto bytes = static_cast<int64_t>(byte_count(output));
-  const Shape pieces{divide_up(bytes, FingerprintParams::kPieceBytes)};
-  if (earlier.defined() && (earlier.shape() != pieces || earlier.device() != output.device())) {
+  const Shape chunks{divide_up(bytes, FingerprintParams::kPieceBytes)};
+  if (earlier.defined() && (earlier.shape() != chunks || earlier.device() != output.device())) {
     fail_as_different("it now returns another tensor (", about(output), ')');
   }
-  Tensor hashes = earlier.defined() ? earlier : allocate(pieces, i64, output.device());
+  Tensor hashes = earlier.defined() ? earlier : allocate(chunks, i64, output.device());
   if (bytes == 0) return hashes;
   const bool is_aligned = reinterpret_cast<uintptr_t>(output.raw_data()) % FingerprintParams::kAlignment == 0;
   const Tensor values = is_aligned ? dense(output) : copy_of(output);
@@ -256,12 +258,12 @@ void check_same_outputs(const Tensors& fingerprints, const Tensors& outputs) {
 
 bool is_inside_segment() { return Tracer::current != nullptr; }
 
-void offer_to_segment(Record& record) {
+void move_rule_to_segment(Record& record) {
   if (Tracer::current != nullptr) Tracer::current->recorded(record);
 }
 
-void check_unchanged(const Segment& segment) {
-  for (const Watch& read : segment.forward.reads) {
+void check_unchanged(const RecomputeSegment& segment) {
+  for (const VersionCheck& read : segment.forward.reads) {
     if (!read.changed()) continue;
     Checks("backward")
         .fail("a checkpointed function read ", described(read),
@@ -269,14 +271,14 @@ void check_unchanged(const Segment& segment) {
   }
 }
 
-std::vector<Rule> rerun(const Segment& segment) {
+std::vector<Rule> recompute(const RecomputeSegment& segment) {
   check_unchanged(segment);
   const Span span("recompute", Span::Kind::region);
   const EnableGrad enable_grad;
-  RerunTracer tracer(segment.forward);
+  RecomputeTracer tracer(segment.forward);
   const Tensors outputs = tracer.call(segment);
   check_same(segment.forward, tracer.take_trace());
-  if (segment.forward.has_own_code) check_same_outputs(segment.fingerprints, outputs);
+  if (segment.forward.has_user_code) check_same_outputs(segment.fingerprints, outputs);
   return tracer.take_rules();
 }
 
@@ -288,11 +290,11 @@ Tensors checkpoint(const MultiFunction& function, const Tensors& inputs) {
   check.that(function != nullptr, "the function is empty");
   if (!is_grad_enabled() || is_inside_segment()) return function(inputs);
 
-  const auto segment = std::make_shared<Segment>(Segment{function, inputs});
+  const auto segment = std::make_shared<RecomputeSegment>(RecomputeSegment{function, inputs});
   ForwardTracer tracer(segment);
   Tensors outputs = tracer.call(*segment);
   segment->forward = tracer.take_trace();
-  if (!segment->forward.has_own_code) return outputs;
+  if (!segment->forward.has_user_code) return outputs;
   const Span span(check.op());
   for (const Tensor& output : outputs) {
     segment->fingerprints.push_back(output.requires_grad() ? fingerprint(output) : Tensor{});
