@@ -29,11 +29,11 @@ void overwrite(const Checks& check, Group& group, std::string_view how, const Te
   check_writable(check, tensor);
   mark_written(tensor);
   const Tensor values = dense(tensor);
-  Collectives& collectives =
-      group.meet(check, message(check.op(), '(', outline(tensor), ", ", how, ')'), tensor.device());
-  Group::Part part(group, collectives);
+  Collectives& collectives = group.begin_collective(
+      check, message(check.op(), '(', signature_text(tensor), ", ", how, ')'), tensor.device());
+  Group::CollectiveScope scope(group, collectives);
   call(collectives, flat(values));
-  part.end();
+  scope.end();
   if (!tensor.is_contiguous()) copy_into(tensor, values);
 }
 
@@ -54,17 +54,17 @@ Communicator Communicator::world() {
   return found;
 }
 
-Communicator Communicator::self() { return std::make_shared<Group>(lone_network())->communicator(); }
+Communicator Communicator::self() { return std::make_shared<Group>(single_rank_network())->communicator(); }
 
-int Communicator::rank() const { return Group::of(*this).seat().rank; }
-int Communicator::size() const { return Group::of(*this).seat().size; }
-int Communicator::local_rank() const { return Group::of(*this).seat().local_rank; }
+int Communicator::rank() const { return Group::of(*this).info().rank; }
+int Communicator::size() const { return Group::of(*this).info().size; }
+int Communicator::local_rank() const { return Group::of(*this).info().local_rank; }
 Device Communicator::device() const { return Group::of(*this).device(); }
 
 void Communicator::barrier() const {
   constexpr Checks check("barrier");
   const Span span(check.op());
-  Group::of(*this).meet(check, "barrier()", Device::cpu());
+  Group::of(*this).begin_collective(check, "barrier()", Device::cpu());
 }
 
 void Communicator::broadcast(const Tensor& tensor, int root) const {
@@ -95,9 +95,10 @@ Tensor Communicator::all_gather(const Tensor& tensor) const {
   const Tensor own = dense(tensor);
 
   Group& group = Group::of(*this);
-  Group::Part part(group, group.meet(check, message("all_gather(", outline(tensor), ')'), tensor.device()));
-  part.collectives().all_gather(flat(all), flat(own));
-  part.end();
+  const std::string call = message("all_gather(", signature_text(tensor), ')');
+  Group::CollectiveScope scope(group, group.begin_collective(check, call, tensor.device()));
+  scope.collectives().all_gather(flat(all), flat(own));
+  scope.end();
   return record(check.op(), {.inputs = {tensor}, .outputs = {all}})[0];
 }
 

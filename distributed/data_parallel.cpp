@@ -13,8 +13,8 @@ Replica& usable(const Checks& check, const std::shared_ptr<Replica>& replica) {
   return *replica;
 }
 
-// The rank's weight, unless that would lose the other leaves' gradients, or a 16-bit loss would round it.
-double seed_for(const Tensor& loss, double weight) {
+// The rank's weight, unless a 16-bit loss rounds it, or it is 0 and would erase other leaves' gradients.
+double loss_scale_for(const Tensor& loss, double weight) {
   const auto narrow = static_cast<float>(weight);
   const bool is_held =
       element_size(loss.dtype()) > 2 || (BFloat16(narrow) == weight && Half(narrow) == weight);
@@ -32,14 +32,14 @@ void DataParallel::backward(const Tensor& loss, const BackwardOptions& options) 
   check.floating("the loss", loss);
   check.that(loss.numel() == 1, "the loss must have one element, but is ", about(loss));
 
-  const double seed = seed_for(loss, replica.weight());
-  Exchange exchange(check, replica, seed, loss.requires_grad());
+  const double loss_scale = loss_scale_for(loss, replica.weight());
+  Reducer reducer(check, replica, loss_scale, loss.requires_grad());
   if (loss.requires_grad()) {
-    run_pass(loss, filled(loss.shape(), loss.dtype(), loss.device(), seed), options, &exchange);
+    run_backward(loss, filled(loss.shape(), loss.dtype(), loss.device(), loss_scale), options, &reducer);
   } else {
-    exchange.begin({});
+    reducer.begin({});
   }
-  exchange.end();
+  reducer.end();
 }
 
 void DataParallel::set_share(double share) {
@@ -49,9 +49,9 @@ void DataParallel::set_share(double share) {
 
 void DataParallel::average_gradients() {
   constexpr Checks check("DataParallel::average_gradients");
-  Exchange exchange(check, usable(check, replica_), 1, true);
-  exchange.begin({});
-  exchange.end();
+  Reducer reducer(check, usable(check, replica_), 1, true);
+  reducer.begin({});
+  reducer.end();
 }
 
 }  // namespace backreel

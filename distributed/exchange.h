@@ -9,45 +9,45 @@
 
 namespace backreel::detail {
 
-// One averaging of a replica's gradients. No parameter's gradient changes before `end`.
-class Exchange final : public PassWatcher {
+// One bucketed all-reduce of a replica's gradients, overlapped with backward, like the Reducer of PyTorch's
+// DDP. No parameter's gradient changes before `end`.
+class Reducer final : public BackwardHook {
  public:
-  // `seed` is the factor by which the pass's gradients come scaled. Where that is the rank's weight, the
-  // ranks add them up in place, and no kernel of ours touches them. `has_work` is false for an untracked
-  // loss.
-  Exchange(const Checks& check, Replica& replica, double seed, bool has_work);
+  // The pass's gradients come scaled by `loss_scale`. Where that is the rank's weight, they are all-reduced
+  // in place, with no scaling kernel. `has_work` is false for an untracked loss.
+  Reducer(const Checks& check, Replica& replica, double loss_scale, bool has_work);
 
   // Collective. Without a pass, there are no records.
   void begin(const Records& records) override;
-  void before_turn(size_t position, PendingGrads& pending) override;
+  void before_record(size_t position, PendingGrads& pending) override;
   void end();
 
  private:
   struct Gradient {
-    // The pass has finished it before this turn.
-    int64_t turn = 0;
+    // It is ready before the record at this position runs.
+    int64_t ready_at = 0;
     bool is_in_pass = false;
-    int64_t terms = 0;  // The most on any rank, of this pass and earlier ones. Two of those stand for more.
+    int64_t terms = 0;  // The maximum over ranks: 1 for this pass, plus up to 2 for earlier ones.
     Tensor sum = {};
   };
 
-  void find_turns(const Records& records);
-  void check_left_alone(size_t index) const;
+  void find_ready_positions(const Records& records);
+  void check_has_no_grad(size_t index) const;
   DType accumulation_dtype(size_t index) const;
   void send(const Bucket& bucket, PendingGrads* pending);
-  Tensor own_term(size_t index, PendingGrads* pending);
+  Tensor local_grad(size_t index, PendingGrads* pending);
 
   Checks check_;
   Replica& replica_;
-  double seed_;
+  double loss_scale_;
   bool has_work_;
   std::vector<Gradient> gradients_;
-  std::unordered_map<size_t, Edge> other_leaves_;  // By their turns.
+  std::unordered_map<size_t, Edge> other_leaves_;  // By position in the pass.
   std::vector<int64_t> has_term_;
   std::vector<Bucket> buckets_;
-  std::vector<int64_t> departures_;  // The turn before which each bucket is full.
+  std::vector<int64_t> bucket_ready_at_;
   size_t sent_ = 0;
-  std::unique_ptr<Group::Part> part_;  // From `begin` on.
+  std::unique_ptr<Group::CollectiveScope> scope_;  // From `begin` on.
 };
 
 }  // namespace backreel::detail

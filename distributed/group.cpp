@@ -24,7 +24,7 @@ std::string next_line(std::istream& text) {
 
 }  // namespace
 
-std::string outline(const Tensor& tensor) {
+std::string signature_text(const Tensor& tensor) {
   return message(tensor.dtype(), tensor.shape(), tensor.device().is_cpu() ? " on the CPU" : " on a GPU");
 }
 
@@ -38,10 +38,10 @@ Group& Group::of(const Communicator& communicator) {
 
 Device Group::device() const {
   Checks("Communicator::device").that(gpu_shortage_.empty(), gpu_shortage_);
-  return device_for(seat());
+  return device_for(info());
 }
 
-Collectives& Group::meet(const Checks& check, std::string call, Device device) {
+Collectives& Group::begin_collective(const Checks& check, std::string call, Device device) {
   Capture* capture = Capture::in_progress();
   if (capture != nullptr && capture->device() != device) refuse_setting_in_capture(check.op());
   if (device.is_cuda() && gpu_in_use_) {
@@ -52,14 +52,14 @@ Collectives& Group::meet(const Checks& check, std::string call, Device device) {
   check.that(capture == nullptr || !network_->needs_connecting(),
              "the first call for a GPU connects the ranks' GPUs, which cannot be captured. Make one before");
 
-  if (device.is_cuda() && gpu_buckets_under_way_ > 0) {
-    call += message(" behind ", gpu_buckets_under_way_, " buckets of gradients");
+  if (device.is_cuda() && gpu_buckets_in_flight_ > 0) {
+    call += message(" behind ", gpu_buckets_in_flight_, " buckets of gradients");
   }
-  // NCCL needs all ranks to record together, and then to replay the graphs that they recorded together.
-  compare_calls(check, capture != nullptr ? call + ", recording a graph" : call);
+  // NCCL needs all ranks to capture together, and then to replay the graphs that they captured together.
+  compare_calls(check, capture != nullptr ? call + ", capturing a graph" : call);
   if (capture != nullptr) {
     capture->guard_replays([group = shared_from_this(), check,
-                            replay = message(call, ", replaying the graph from call ", meetings_)] {
+                            replay = message(call, ", replaying the graph from call ", call_count_)] {
       group->compare_calls(check, replay);
     });
   }
@@ -69,38 +69,38 @@ Collectives& Group::meet(const Checks& check, std::string call, Device device) {
   return collectives;
 }
 
-void Group::check_whole(const Checks& check) const {
+void Group::check_ok(const Checks& check) const {
   check.that(state_ != State::broken,
              "an earlier call failed half-way, and the other ranks are still waiting in it. End the program");
-  check.that(state_ != State::deserted, "rank ", deserter_, " has ended without making this call");
-  check.that(state_ != State::left, "MPI has been finalized");
+  check.that(state_ != State::peer_exited, "rank ", exited_rank_, " has ended without making this call");
+  check.that(state_ != State::finalized, "MPI has been finalized");
 }
 
-// The largest hash and the largest complement show whether all are equal.
-bool Group::all_have(uint64_t hash) {
+// All hashes are equal exactly if max(hash) == ~max(~hash), which is their minimum.
+bool Group::all_equal(uint64_t hash) {
   const auto own = static_cast<int64_t>(hash);
-  Ballot ballot{own, ~own, -1};
-  network_->keep_largest(ballot);
-  if (ballot[2] >= 0) {
-    state_ = State::deserted;
-    deserter_ = static_cast<int>(ballot[2]);
+  Handshake handshake{own, ~own, -1};
+  network_->all_reduce_max(handshake);
+  if (handshake[2] >= 0) {
+    state_ = State::peer_exited;
+    exited_rank_ = static_cast<int>(handshake[2]);
   }
-  return ballot[0] == ~ballot[1];
+  return handshake[0] == ~handshake[1];
 }
 
-std::optional<Group::Ballot> Group::leave() {
-  if (state_ != State::whole) return std::nullopt;
-  state_ = State::left;
-  return Ballot{0, 0, seat().rank};
+std::optional<Group::Handshake> Group::leave() {
+  if (state_ != State::ok) return std::nullopt;
+  state_ = State::finalized;
+  return Handshake{0, 0, info().rank};
 }
 
 void Group::compare_calls(const Checks& check, const std::string& call) {
-  check_whole(check);
-  ++meetings_;
-  const bool is_common = all_have(hash_of(call));
-  check_whole(check);
+  check_ok(check);
+  ++call_count_;
+  const bool is_common = all_equal(hash_of(call));
+  check_ok(check);
   if (is_common) return;
-  const std::vector<std::string> calls = network_->gather(call);
+  const std::vector<std::string> calls = network_->all_gather(call);
   const auto other = std::ranges::find_if(calls, [&](const std::string& its) { return its != calls[0]; });
   check.fail("every rank must make the same call, but rank 0 is at ", calls[0], ", and rank ",
              other - calls.begin(), " at ", *other);
@@ -109,38 +109,38 @@ void Group::compare_calls(const Checks& check, const std::string& call) {
 std::optional<Group::Difference> Group::first_difference(const std::vector<std::string>& lines) {
   std::string text;
   for (const std::string& line : lines) text.append(line).push_back('\n');
-  if (all_have(hash_of(text))) return std::nullopt;
+  if (all_equal(hash_of(text))) return std::nullopt;
 
   std::vector<std::istringstream> lists;
-  for (const std::string& its : network_->gather(text)) lists.emplace_back(its);
+  for (const std::string& its : network_->all_gather(text)) lists.emplace_back(its);
   for (size_t position = 0;; ++position) {
     const std::string first = next_line(lists[0]);
-    for (int rank = 1; rank < seat().size; ++rank) {
+    for (int rank = 1; rank < info().size; ++rank) {
       const std::string its = next_line(lists[rank]);
       if (its != first) return Difference{position, rank, first, its};
     }
   }
 }
 
-Group::Part::~Part() {
-  group_.gpu_buckets_under_way_ -= gpu_buckets_;
+Group::CollectiveScope::~CollectiveScope() {
+  group_.gpu_buckets_in_flight_ -= gpu_buckets_;
   if (has_ended_) return;
-  // A lone rank keeps nobody waiting, and can go on.
-  if (group_.seat().size == 1) {
+  // A single rank keeps nobody waiting, and can go on.
+  if (group_.info().size == 1) {
     try {
-      collectives_.finish();
+      collectives_.wait();
       return;
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the error that is on its way says more.
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the exception in flight says more.
     }
   }
   group_.state_ = State::broken;
 }
 
-void Group::Part::send_bucket(const Tensors& gradients) {
-  collectives_.start_sums(gradients);
+void Group::CollectiveScope::send_bucket(const Tensors& gradients) {
+  collectives_.start_all_reduce(gradients);
   if (gradients[0].device().is_cpu()) return;
   ++gpu_buckets_;
-  ++group_.gpu_buckets_under_way_;
+  ++group_.gpu_buckets_in_flight_;
 }
 
 }  // namespace backreel::detail

@@ -8,14 +8,14 @@
 namespace backreel::detail {
 
 // Such as "f32[4,16] on a GPU": what all ranks' tensors must have in common.
-std::string outline(const Tensor& tensor);
+std::string signature_text(const Tensor& tensor);
 
-// The ranks behind a Communicator. MPI and NCCL hang or return garbage when ranks make different calls, so
-// before each call the hosts meet and compare them.
+// The process group behind a Communicator. MPI and NCCL hang or return garbage when ranks make different
+// calls, so before each one the hosts compare them in a handshake.
 class Group : public std::enable_shared_from_this<Group> {
  public:
-  // What a rank brings to a meeting, of which all learn the largest.
-  using Ballot = std::array<int64_t, 3>;
+  // All-reduced with max: the call's hash, its complement, and this rank's number if it is exiting, else -1.
+  using Handshake = std::array<int64_t, 3>;
 
   // Collective.
   explicit Group(std::unique_ptr<Network> network);
@@ -24,35 +24,36 @@ class Group : public std::enable_shared_from_this<Group> {
   Communicator communicator() { return Communicator(shared_from_this()); }
 
   Network& network() const { return *network_; }
-  const Seat& seat() const { return network_->seat(); }
+  const RankInfo& info() const { return network_->info(); }
   Device device() const;
-  // The same on every rank, so it can name what they did together.
-  int64_t meetings() const { return meetings_; }
+  // The same on every rank, so it identifies a collective call.
+  int64_t call_count() const { return call_count_; }
 
-  // Throws on every rank unless all describe the same call. In a capture, each replay meets again.
-  Collectives& meet(const Checks& check, std::string call, Device device);
+  // Throws on every rank unless all describe the same call. In a capture, each replay repeats the handshake.
+  Collectives& begin_collective(const Checks& check, std::string call, Device device);
 
   struct Difference {
     size_t position;
     int rank;
-    std::string first_ranks, its_own;  // Empty past a list's end.
+    std::string on_rank_0, on_rank;  // Empty past a list's end.
   };
-  // Collective: the first place at which some rank's list differs from the first rank's. No line is empty.
+  // Collective: the first line at which some rank's list differs from rank 0's. No line is empty.
   std::optional<Difference> first_difference(const std::vector<std::string>& lines);
 
-  // The time from a meeting until this rank has done its part. If it ends before `end`, the other ranks wait
-  // for what will never come, and the group is broken.
-  class Part {
+  // Spans a collective, from its handshake until this rank has done its part. If it is destroyed before
+  // `end`, the other ranks would wait forever, so the group is marked broken.
+  class CollectiveScope {
    public:
-    [[nodiscard]] Part(Group& group, Collectives& collectives) : group_(group), collectives_(collectives) {}
-    Part(const Part&) = delete;
-    Part& operator=(const Part&) = delete;
-    ~Part();
+    [[nodiscard]] CollectiveScope(Group& group, Collectives& collectives)
+        : group_(group), collectives_(collectives) {}
+    CollectiveScope(const CollectiveScope&) = delete;
+    CollectiveScope& operator=(const CollectiveScope&) = delete;
+    ~CollectiveScope();
 
     Collectives& collectives() const { return collectives_; }
     void send_bucket(const Tensors& gradients);
-    // Finds a rank that has made a further call meanwhile. A replay makes none, so it does not repeat this.
-    void meet_again(const Checks& check, const std::string& point) { group_.compare_calls(check, point); }
+    // Detects a rank that has made an extra call meanwhile. A replay makes none, so it does not repeat this.
+    void handshake(const Checks& check, const std::string& point) { group_.compare_calls(check, point); }
     void end() { has_ended_ = true; }
 
    private:
@@ -63,24 +64,24 @@ class Group : public std::enable_shared_from_this<Group> {
   };
 
   bool is_broken() const { return state_ == State::broken; }
-  // The ballot for this rank's last meeting, unless another rank has had its last already.
-  std::optional<Ballot> leave();
+  // This rank's last handshake, unless another rank has exited already.
+  std::optional<Handshake> leave();
 
  private:
-  enum class State { whole, broken, deserted, left };
+  enum class State { ok, broken, peer_exited, finalized };
 
-  void check_whole(const Checks& check) const;
-  bool all_have(uint64_t hash);
+  void check_ok(const Checks& check) const;
+  bool all_equal(uint64_t hash);
   void compare_calls(const Checks& check, const std::string& call);
 
   std::unique_ptr<Network> network_;
   std::string gpu_shortage_;  // Why `device` throws, if it does.
   std::optional<Device> gpu_in_use_;
-  State state_ = State::whole;
-  int deserter_ = 0;
-  int64_t meetings_ = 0;
-  // On a GPU, a call from inside a backward function shares their queue, so its place in it must agree too.
-  int gpu_buckets_under_way_ = 0;
+  State state_ = State::ok;
+  int exited_rank_ = 0;
+  int64_t call_count_ = 0;
+  // On a GPU, a collective called during backward shares the buckets' stream, so its position must agree too.
+  int gpu_buckets_in_flight_ = 0;
 };
 
 }  // namespace backreel::detail

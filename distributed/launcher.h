@@ -5,14 +5,14 @@
 
 #include "core/tensor/checks.h"
 
-// What mpirun, srun and their like tell a process through its environment.
+// What mpirun, srun and other launchers tell a process through its environment.
 namespace backreel::detail {
 
 class Group;
 
 // Whether one of them can connect this process to MPI.
 bool has_launcher();
-// How many ranks were started, where that is told.
+// How many ranks were started, if the launcher says.
 std::optional<int> launched_ranks();
 std::optional<int> launched_local_rank();
 

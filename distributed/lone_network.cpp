@@ -4,30 +4,30 @@
 namespace backreel::detail {
 namespace {
 
-class LoneCollectives final : public Collectives {
+class SingleRankCollectives final : public Collectives {
  public:
   void broadcast(const Tensor& /*tensor*/, int /*root*/) override {}
   void all_reduce(const Tensor& /*tensor*/, ReduceOp /*op*/) override {}
   void all_gather(const Tensor& all, const Tensor& own) override { copy_into(all, own); }
-  void start_sums(const Tensors& /*tensors*/) override {}
-  void finish() override {}
+  void start_all_reduce(const Tensors& /*tensors*/) override {}
+  void wait() override {}
 };
 
-class LoneNetwork final : public Network {
+class SingleRankNetwork final : public Network {
  public:
-  const Seat& seat() const override { return seat_; }
-  void keep_largest(std::span<int64_t> /*values*/) override {}
-  std::vector<std::string> gather(const std::string& own) override { return {own}; }
+  const RankInfo& info() const override { return info_; }
+  void all_reduce_max(std::span<int64_t> /*values*/) override {}
+  std::vector<std::string> all_gather(const std::string& own) override { return {own}; }
   bool needs_connecting() const override { return false; }
   Collectives& collectives(const Checks& /*check*/, Device /*device*/) override { return collectives_; }
 
  private:
-  Seat seat_;
-  LoneCollectives collectives_;
+  RankInfo info_;
+  SingleRankCollectives collectives_;
 };
 
 }  // namespace
 
-std::unique_ptr<Network> lone_network() { return std::make_unique<LoneNetwork>(); }
+std::unique_ptr<Network> single_rank_network() { return std::make_unique<SingleRankNetwork>(); }
 
 }  // namespace backreel::detail

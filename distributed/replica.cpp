@@ -26,15 +26,15 @@ Replica::Replica(const Checks& check, Communicator ranks, Tensors parameters,
     check.same_device("the first parameter", parameters_[0], "each other", parameter);
     check_writable(check, parameter.detach());
   }
-  group().meet(check, "DataParallel()", Device::cpu());
-  first_meeting_ = group().meetings();
+  group().begin_collective(check, "DataParallel()", Device::cpu());
+  first_call_ = group().call_count();
   compare_parameters(check);
   check_parameters(check, parameters_);
 
   bucket_bytes_ = options.bucket_bytes.value_or(default_bucket_bytes(device()));
   if (const auto found = group().first_difference({std::to_string(bucket_bytes_)})) {
-    check.fail("every rank must have the same bucket_bytes, but rank 0 has ", found->first_ranks,
-               " and rank ", found->rank, " has ", found->its_own);
+    check.fail("every rank must have the same bucket_bytes, but rank 0 has ", found->on_rank_0, " and rank ",
+               found->rank, " has ", found->on_rank);
   }
   set_share(check, options.share);
   for (const Tensor& parameter : parameters_) ranks_.broadcast(parameter.detach());
@@ -55,13 +55,13 @@ void Replica::set_share(const Checks& check, double share) {
   for (double& weight : weights_) weight /= total;
 }
 
-Collectives& Replica::meet(const Checks& check) {
-  Collectives& collectives =
-      group().meet(check, message("an exchange for the DataParallel from call ", first_meeting_), device());
+Collectives& Replica::begin_collective(const Checks& check) {
+  Collectives& collectives = group().begin_collective(
+      check, message("an exchange for the DataParallel from call ", first_call_), device());
   compare_parameters(check);
   if (Capture* capture = Capture::in_progress()) {
-    capture->guard_replays([self = shared_from_this(), check, recorded = weights_] {
-      check.that(self->weights_ == recorded,
+    capture->guard_replays([self = shared_from_this(), check, captured = weights_] {
+      check.that(self->weights_ == captured,
                  "the shares have changed since this function was captured. Capture it again, or keep them "
                  "and scale the loss");
     });
@@ -70,26 +70,26 @@ Collectives& Replica::meet(const Checks& check) {
 }
 
 void Replica::compare_parameters(const Checks& check) {
-  trackings_.resize(parameters_.size());
-  outlines_.resize(parameters_.size());
+  grad_dtypes_.resize(parameters_.size());
+  signatures_.resize(parameters_.size());
   for (size_t i = 0; i < parameters_.size(); ++i) {
     const Tensor& parameter = parameters_[i];
-    Tracking now;
+    GradDType now;
     if (parameter.requires_grad()) now = grad_dtype_at(TensorImpl::of(parameter).source);
-    if (now == trackings_[i] && !outlines_[i].empty()) continue;
-    trackings_[i] = now;
-    outlines_[i] = outline(parameter);
+    if (now == grad_dtypes_[i] && !signatures_[i].empty()) continue;
+    grad_dtypes_[i] = now;
+    signatures_[i] = signature_text(parameter);
     if (now != parameter.dtype()) {
-      outlines_[i] += now ? message(" with a gradient in ", *now) : " (untracked)";
+      signatures_[i] += now ? message(" with a gradient in ", *now) : " (untracked)";
     }
   }
 
-  const std::optional<Group::Difference> found = group().first_difference(outlines_);
+  const std::optional<Group::Difference> found = group().first_difference(signatures_);
   if (!found) return;
-  const std::vector<std::string> counts = group().network().gather(std::to_string(parameters_.size()));
-  const auto or_missing = [](const std::string& outline) { return outline.empty() ? "missing" : outline; };
+  const std::vector<std::string> counts = group().network().all_gather(std::to_string(parameters_.size()));
+  const auto or_missing = [](const std::string& text) { return text.empty() ? "missing" : text; };
   check.fail("every rank must have the same parameters, but parameter ", found->position, " is ",
-             or_missing(found->first_ranks), " for rank 0, and ", or_missing(found->its_own), " for rank ",
+             or_missing(found->on_rank_0), " for rank 0, and ", or_missing(found->on_rank), " for rank ",
              found->rank,
              counts[0] == counts[found->rank]
                  ? ""

@@ -6,7 +6,7 @@
 
 namespace backreel::detail {
 
-// One rank's copy of a model, as a DataParallel knows it.
+// One rank's copy of a model: the state behind a DataParallel.
 class Replica : public std::enable_shared_from_this<Replica> {
  public:
   // Collective.
@@ -21,23 +21,22 @@ class Replica : public std::enable_shared_from_this<Replica> {
 
   // Collective.
   void set_share(const Checks& check, double share);
-  // Collective. Parameters can be frozen, or get another gradient dtype, at any time, so this compares them
-  // again.
-  Collectives& meet(const Checks& check);
+  // Collective. It compares the parameters again, since requires_grad and gradient dtypes can change.
+  Collectives& begin_collective(const Checks& check);
 
  private:
   // The dtype of a parameter's gradient, if it is tracked.
-  using Tracking = std::optional<DType>;
+  using GradDType = std::optional<DType>;
 
   void compare_parameters(const Checks& check);
 
   Communicator ranks_;
   Tensors parameters_;
-  int64_t first_meeting_ = 0;  // Tells this model from others.
+  int64_t first_call_ = 0;  // Tells this model from others.
   std::vector<double> weights_;
   size_t bucket_bytes_ = 0;
-  std::vector<Tracking> trackings_;
-  std::vector<std::string> outlines_;  // Of the parameters, when they were tracked like that.
+  std::vector<GradDType> grad_dtypes_;
+  std::vector<std::string> signatures_;  // Cached: one is rebuilt when its `grad_dtypes_` entry changes.
 };
 
 }  // namespace backreel::detail

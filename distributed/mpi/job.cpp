@@ -20,11 +20,11 @@ using namespace detail::mpi;
 struct Membership {
   std::shared_ptr<Group> group;
   MpiNetwork* network;
-  std::optional<Group::Ballot> farewell = {};
+  std::optional<Group::Handshake> last_handshake = {};
 };
 
-// They are never destroyed. Freeing NCCL's communicator waits for the other ranks and for every graph that
-// uses it, which a destructor on a failing rank cannot afford.
+// Leaked on purpose. Destroying an NCCL communicator waits for the other ranks and for every graph that uses
+// it, which could hang a failing rank.
 std::vector<Membership>& memberships() {
   static auto* all = new std::vector<Membership>;
   return *all;
@@ -36,15 +36,15 @@ bool mpi_has(int (*query)(int*)) {
   return answer != 0;
 }
 
-// MPI_Finalize waits for all ranks. Those that still want a call with this one must learn that it has gone.
+// MPI_Finalize waits for all ranks. Those that are waiting in a collective must learn that this one has gone.
 void leave_all() {
   std::vector<MPI_Request> requests;
-  for (auto& [group, network, farewell] : memberships()) {
+  for (auto& [group, network, last_handshake] : memberships()) {
     Checks("MPI_Finalize")
         .that(!group->is_broken(), "a collective call failed half-way, so the job must end");
     network->wait_for_gpu();
-    farewell = group->leave();
-    if (farewell) requests.push_back(network->start_to_keep_largest(*farewell));
+    last_handshake = group->leave();
+    if (last_handshake) requests.push_back(network->start_all_reduce_max(*last_handshake));
   }
   check_mpi(MPI_Waitall(static_cast<int>(requests.size()), requests.data(), MPI_STATUSES_IGNORE), "leave");
 }

@@ -11,13 +11,13 @@
 namespace backreel::detail::mpi {
 namespace {
 
-// Of the ranks on this machine, those that may run on one of this rank's processors.
+// Counts the ranks on this machine whose CPU affinity overlaps this rank's.
 int count_sharers(MPI_Comm machine, int local_size) {
   cpu_set_t own{};
   sched_getaffinity(0, sizeof(own), &own);
   std::vector<cpu_set_t> masks(local_size);
   check_mpi(MPI_Allgather(&own, sizeof(own), MPI_BYTE, masks.data(), sizeof(own), MPI_BYTE, machine),
-            "survey the machine");
+            "query the ranks on this machine");
   int sharers = 0;
   for (cpu_set_t& mask : masks) {
     CPU_AND(&mask, &mask, &own);
@@ -26,27 +26,27 @@ int count_sharers(MPI_Comm machine, int local_size) {
   return std::max(sharers, 1);
 }
 
-Seat take_seat(MPI_Comm comm) {
-  Seat seat;
-  MPI_Comm_rank(comm, &seat.rank);
-  MPI_Comm_size(comm, &seat.size);
+RankInfo query_rank_info(MPI_Comm comm) {
+  RankInfo info;
+  MPI_Comm_rank(comm, &info.rank);
+  MPI_Comm_size(comm, &info.size);
   MPI_Comm machine = MPI_COMM_NULL;
   check_mpi(MPI_Comm_split_type(comm, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine),
-            "survey the machine");
-  MPI_Comm_rank(machine, &seat.local_rank);
-  MPI_Comm_size(machine, &seat.local_size);
+            "query the ranks on this machine");
+  MPI_Comm_rank(machine, &info.local_rank);
+  MPI_Comm_size(machine, &info.local_size);
   cpu::share_threads_with(
-      {.on_processors = count_sharers(machine, seat.local_size), .in_quota = seat.local_size});
+      {.on_processors = count_sharers(machine, info.local_size), .in_quota = info.local_size});
   MPI_Comm_free(&machine);
-  // The launcher counts the whole job, so two parts of it do not take the same GPUs.
-  if (has_launcher()) seat.local_rank = launched_local_rank().value_or(seat.local_rank);
-  return seat;
+  // The launcher counts the whole job, so two sub-communicators do not take the same GPUs.
+  if (has_launcher()) info.local_rank = launched_local_rank().value_or(info.local_rank);
+  return info;
 }
 
 }  // namespace
 
 MpiNetwork::MpiNetwork(MPI_Comm original)
-    : comm_(private_copy(original)), seat_(take_seat(comm_)), cpu_(original, seat_) {}
+    : comm_(duplicate(original)), info_(query_rank_info(comm_)), cpu_(original, info_) {}
 
 bool MpiNetwork::matches(MPI_Comm other) const {
   int relation = MPI_UNEQUAL;
@@ -54,7 +54,7 @@ bool MpiNetwork::matches(MPI_Comm other) const {
   return relation == MPI_CONGRUENT;
 }
 
-MPI_Request MpiNetwork::start_to_keep_largest(std::span<int64_t> values) {
+MPI_Request MpiNetwork::start_all_reduce_max(std::span<int64_t> values) {
   MPI_Request request = MPI_REQUEST_NULL;
   check_mpi(MPI_Iallreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), MPI_INT64_T, MPI_MAX,
                            comm_, &request),
@@ -62,19 +62,19 @@ MPI_Request MpiNetwork::start_to_keep_largest(std::span<int64_t> values) {
   return request;
 }
 
-// A blocking all-reduce would not match that of a rank which is leaving.
-void MpiNetwork::keep_largest(std::span<int64_t> values) {
-  MPI_Request request = start_to_keep_largest(values);
-  // A rank that waits for the slowest can meanwhile do its part of the sums.
-  while (!has_ended(request)) cpu_.advance();
+// Nonblocking, since MPI does not match a blocking all-reduce with the nonblocking one of an exiting rank.
+void MpiNetwork::all_reduce_max(std::span<int64_t> values) {
+  MPI_Request request = start_all_reduce_max(values);
+  // While it waits for the slowest rank, this one makes progress on its buckets.
+  while (!is_complete(request)) cpu_.progress();
 }
 
-std::vector<std::string> MpiNetwork::gather(const std::string& own) {
+std::vector<std::string> MpiNetwork::all_gather(const std::string& own) {
   std::array longest{static_cast<int64_t>(own.size())};
-  keep_largest(longest);
+  all_reduce_max(longest);
   const int width = static_cast<int>(longest[0]) + 1;
-  std::string rows(static_cast<size_t>(width) * seat_.size, '\0');
-  own.copy(&rows[static_cast<size_t>(width) * seat_.rank], own.size());
+  std::string rows(static_cast<size_t>(width) * info_.size, '\0');
+  own.copy(&rows[static_cast<size_t>(width) * info_.rank], own.size());
   check_mpi(MPI_Allgather(MPI_IN_PLACE, 0, MPI_BYTE, rows.data(), width, MPI_BYTE, comm_),
             "reach the other ranks");
   std::vector<std::string> texts;
@@ -96,7 +96,7 @@ Collectives& MpiNetwork::collectives(const Checks& check, Device device) {
 }
 
 void MpiNetwork::wait_for_gpu() const {
-  if (gpu_ && seat_.size > 1) runtime(*gpu_).now()->wait();
+  if (gpu_ && info_.size > 1) runtime(*gpu_).now()->wait();
 }
 
 }  // namespace backreel::detail::mpi

@@ -17,14 +17,14 @@ inline void check_mpi(int status, const char* action) {
   Checks("MPI").fail("could not ", action, ": ", std::string_view(text.data(), length));
 }
 
-inline bool has_ended(MPI_Request& request) {
+inline bool is_complete(MPI_Request& request) {
   int ended = 0;
   check_mpi(MPI_Test(&request, &ended, MPI_STATUS_IGNORE), "reach the other ranks");
   return ended != 0;
 }
 
-// Its messages cannot meet those of the original, and its errors are returned. It lasts as long as MPI.
-inline MPI_Comm private_copy(MPI_Comm original) {
+// Its messages cannot match those of the original, and its errors are returned. It lasts as long as MPI.
+inline MPI_Comm duplicate(MPI_Comm original) {
   MPI_Comm copy = MPI_COMM_NULL;
   check_mpi(MPI_Comm_dup(original, &copy), "copy a communicator");
   check_mpi(MPI_Comm_set_errhandler(copy, MPI_ERRORS_RETURN), "copy a communicator");

@@ -18,7 +18,7 @@ namespace {
 using gpu::check_cuda;
 
 // It bounds the memory for widened values.
-constexpr size_t kPieceBytes = size_t{256} << 20U;
+constexpr size_t kChunkBytes = size_t{256} << 20U;
 
 // `action` completes "could not ...".
 void check_nccl(ncclResult_t status, const char* action) {
@@ -28,7 +28,7 @@ void check_nccl(ncclResult_t status, const char* action) {
 }
 
 // NCCL has no i16, and would round a 16-bit float at each rank.
-constexpr DType carrier_of(DType dtype) {
+constexpr DType wire_dtype(DType dtype) {
   if (dtype == f16 || dtype == bf16) return f32;
   if (dtype == i16) return i32;
   return dtype == boolean ? u8 : dtype;
@@ -47,19 +47,20 @@ ncclDataType_t nccl_type(DType dtype) {
   }
 }
 
-// All calls go to a stream of their own, which forks from the device's and joins it again. A capture follows
-// them there. Like a runtime, it is never destroyed.
+// All calls go to a side stream, which forks from the device's stream and joins it again, so a graph capture
+// includes them. Like a runtime, it is never destroyed.
 class GpuCollectives final : public Collectives {
  public:
-  GpuCollectives(Device device, const Seat& seat, const ncclUniqueId& id)
-      : device_(device), ranks_(seat.size) {
+  GpuCollectives(Device device, const RankInfo& info, const ncclUniqueId& id)
+      : device_(device), ranks_(info.size) {
     const DeviceGuard guard(gpu_context(Gpu{device.index()}));
     // Every rank waits for the slowest, so NCCL's few blocks should not queue behind a kernel's many.
-    int most_urgent = 0;
-    check_cuda(cudaDeviceGetStreamPriorityRange(nullptr, &most_urgent), "create a stream");
-    check_cuda(cudaStreamCreateWithPriority(&stream_, cudaStreamNonBlocking, most_urgent), "create a stream");
+    int top_priority = 0;
+    check_cuda(cudaDeviceGetStreamPriorityRange(nullptr, &top_priority), "create a stream");
+    check_cuda(cudaStreamCreateWithPriority(&stream_, cudaStreamNonBlocking, top_priority),
+               "create a stream");
     check_cuda(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "create an event");
-    check_nccl(ncclCommInitRank(&comm_, seat.size, id, seat.rank), "connect the GPUs");
+    check_nccl(ncclCommInitRank(&comm_, info.size, id, info.rank), "connect the GPUs");
   }
 
   void broadcast(const Tensor& tensor, int root) override {
@@ -67,30 +68,30 @@ class GpuCollectives final : public Collectives {
       return ncclBroadcast(tensor.raw_data(), tensor.raw_data(), byte_count(tensor), ncclUint8, root, comm_,
                            stream_);
     });
-    finish();
+    wait();
   }
 
   void all_gather(const Tensor& all, const Tensor& own) override {
     start([&] {
       return ncclAllGather(own.raw_data(), all.raw_data(), byte_count(own), ncclUint8, comm_, stream_);
     });
-    finish();
+    wait();
   }
 
   void all_reduce(const Tensor& tensor, ReduceOp op) override {
-    for (const Tensor& piece : cut(tensor, kPieceBytes)) {
-      const Tensor result = reduced(dense(piece, carrier_of(piece.dtype())), op);
-      if (result.raw_data() != piece.raw_data()) wrap_into(piece, result);
+    for (const Tensor& chunk : chunks_of(tensor, kChunkBytes)) {
+      const Tensor result = reduced(dense(chunk, wire_dtype(chunk.dtype())), op);
+      if (result.raw_data() != chunk.raw_data()) wrap_into(chunk, result);
     }
   }
 
-  // A group of calls is one kernel, so no gradient need be copied into a pack.
-  void start_sums(const Tensors& tensors) override { start_reductions(tensors, ncclSum); }
+  // An NCCL group is one kernel, so no gradient need be copied into a flat bucket.
+  void start_all_reduce(const Tensors& tensors) override { start_reductions(tensors, ncclSum); }
 
-  void finish() override {
+  void wait() override {
     if (std::exchange(is_forked_, false)) {
       const Submission submission(device_);
-      follow(runtime(device_).stream(), stream_);
+      stream_wait(runtime(device_).stream(), stream_);
     }
     in_use_.clear();
   }
@@ -100,7 +101,7 @@ class GpuCollectives final : public Collectives {
   Tensor reduced(const Tensor& values, ReduceOp op) {
     const auto reduce = [this](const Tensor& tensor, ncclRedOp_t how) {
       start_reductions({tensor}, how);
-      finish();
+      wait();
       return tensor;
     };
     if (op == ReduceOp::sum) return reduce(values, ncclSum);
@@ -108,7 +109,7 @@ class GpuCollectives final : public Collectives {
     if (op == ReduceOp::mean) return reduce(values, ncclSum) / static_cast<double>(ranks_);
     const ncclRedOp_t extreme = op == ReduceOp::min ? ncclMin : ncclMax;
     if (!is_floating_point(values.dtype())) return reduce(values, extreme);
-    // Its extremes skip NaN.
+    // NCCL's min and max skip NaN.
     const Tensor has_nan = reduce(values != values, ncclMax);  // NOLINT(misc-redundant-expression)
     return where(has_nan, std::numeric_limits<double>::quiet_NaN(), reduce(values, extreme));
   }
@@ -123,21 +124,21 @@ class GpuCollectives final : public Collectives {
         status = ncclAllReduce(tensor.raw_data(), tensor.raw_data(), tensor.numel(),
                                nccl_type(tensor.dtype()), how, comm_, stream_);
       }
-      const ncclResult_t of_the_end = ncclGroupEnd();
-      return status != ncclSuccess ? status : of_the_end;
+      const ncclResult_t end_status = ncclGroupEnd();
+      return status != ncclSuccess ? status : end_status;
     });
   }
 
   void start(const std::function<ncclResult_t()>& call) {
     const Submission submission(device_);
-    follow(stream_, runtime(device_).stream());
+    stream_wait(stream_, runtime(device_).stream());
     is_forked_ = true;
     check_nccl(call(), "send a tensor");
   }
 
-  void follow(cudaStream_t follower, cudaStream_t leader) {
-    check_cuda(cudaEventRecord(event_, leader), "order two streams");
-    check_cuda(cudaStreamWaitEvent(follower, event_, 0), "order two streams");
+  void stream_wait(cudaStream_t waiting, cudaStream_t awaited) {
+    check_cuda(cudaEventRecord(event_, awaited), "order two streams");
+    check_cuda(cudaStreamWaitEvent(waiting, event_, 0), "order two streams");
   }
 
   Device device_;
@@ -164,19 +165,19 @@ std::string gpu_identity(Device gpu) {
 std::unique_ptr<Collectives> connect_gpus(const Checks& /*check*/, Network& network, Device gpu) {
   // Else NCCL would set up links and buffers at their first use, which may be in a capture.
   for (const char* variable : {"NCCL_RUNTIME_CONNECT", "NCCL_GRAPH_REGISTER"}) setenv(variable, "0", 0);
-  // A switch that reduces, on NVLink or on the network, promises no order of its sums.
+  // In-switch reduction (NVLS, CollNet) promises no summation order.
   for (const char* variable : {"NCCL_NVLS_ENABLE", "NCCL_COLLNET_ENABLE"}) setenv(variable, "0", 0);
 
-  // Only the first rank's numbers are not the least there are, so they are the largest.
+  // Broadcasts rank 0's id through an all-reduce with max: the other ranks pass the minimum.
   std::array<int64_t, sizeof(ncclUniqueId) / sizeof(int64_t)> words{};
   words.fill(std::numeric_limits<int64_t>::min());
-  if (network.seat().rank == 0) {
+  if (network.info().rank == 0) {
     ncclUniqueId id{};
     check_nccl(ncclGetUniqueId(&id), "connect the GPUs");
     words = std::bit_cast<decltype(words)>(id);
   }
-  network.keep_largest(words);
-  return std::make_unique<GpuCollectives>(gpu, network.seat(), std::bit_cast<ncclUniqueId>(words));
+  network.all_reduce_max(words);
+  return std::make_unique<GpuCollectives>(gpu, network.info(), std::bit_cast<ncclUniqueId>(words));
 }
 
 }  // namespace backreel::detail
