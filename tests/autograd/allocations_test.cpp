@@ -21,7 +21,7 @@ CPU_TEST("tape: a small op makes few heap allocations") {
   CHECK(allocations_per_op([&](const Tensor& y) { return y * constant; }) == 4);
   // The closure holds the number.
   CHECK(allocations_per_op([](const Tensor& y) { return y * 2; }) == 5);
-  // The second gradient is added to the sum so far, in place.
+  // The second gradient is added to the accumulated one, in place.
   CHECK(allocations_per_op([&](const Tensor& y) { return y * tracked; }) == 4);
 }
 

@@ -74,7 +74,7 @@ DEVICE_TEST("gradient sums: one or two terms take no f32") {
   CHECK(peak_bytes_of(device, [&] { twice.backward(dy); }) == kBytes);
 }
 
-DEVICE_TEST("gradient sums: a write to a long sum counts, and the other elements keep their digits") {
+DEVICE_TEST("gradient sums: a write to a gradient kept in f32 counts, and other elements keep their digits") {
   Tensor w = leaf(ones({2}, {.dtype = bf16, .device = device}));
   const auto add = [&](double value) { w.backward(full({2}, value, w.options())); };
   for (const double value : {128, 128, 1}) add(value);
@@ -129,7 +129,7 @@ DEVICE_TEST("tape: of two threads that would free one trunk, one succeeds and th
     const Tensor x = leaf(scalar(1, {.device = device}));
     Tensor trunk = x;
     for (int i = 0; i < 200; ++i) trunk = trunk * ones_like(x);
-    // A pass that retains the tape may also come first, or lie wholly beside the other.
+    // A pass that retains the tape may also come first, or overlap the other entirely.
     const bool one_retains = round % 2 == 1;
     std::barrier start(2);
     const auto pass = [&](double scale, bool retains) {
@@ -158,7 +158,7 @@ CPU_TEST("tape: a pass leaves alone what a retaining one still needs") {
   EXPECT_ERROR(trunk.backward(), "has already run and freed the record of multiply");
 }
 
-CPU_TEST("tape: a pass that throws hands back the records that it did not reach") {
+CPU_TEST("tape: a pass that throws leaves runnable the records that it did not reach") {
   const Tensor x = leaf(scalar(3));
   const Tensor trunk = x * x;
   const Tensor head =

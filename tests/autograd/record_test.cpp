@@ -52,35 +52,35 @@ DEVICE_TEST("record: a saved result that is no input does not keep its history a
 }
 
 // An identity whose backward does the accumulating itself, and shows what it took.
-Tensor folding(const Tensor& x, Tensor& taken) {
+Tensor accumulating(const Tensor& x, Tensor& taken) {
   const auto backward = [&taken](const BackwardContext& context) -> Tensors {
     CHECK_FALSE(detail::take_accumulated_grad(context, 1).defined());
     taken = detail::take_accumulated_grad(context, 0);
     CHECK_FALSE(detail::take_accumulated_grad(context, 0).defined());
     return {taken.defined() ? taken + context.grad() : context.grad(), {}};
   };
-  return record("folding", {.inputs = {x, x.detach()}, .outputs = {x}, .backward = backward})[0];
+  return record("accumulating", {.inputs = {x, x.detach()}, .outputs = {x}, .backward = backward})[0];
 }
 
-DEVICE_TEST("take_accumulated_grad: hands over what later consumers sent, once") {
+DEVICE_TEST("take_accumulated_grad: returns what later consumers sent, once") {
   const Tensor x = leaf(floats({1, 2}, {2}, device));
   Tensor taken;
-  const Tensor first = folding(x, taken);
+  const Tensor first = accumulating(x, taken);
   sum(first + x * 3 + x * 4).backward();
   expect_values(taken, {7, 7});
   CHECK(detail::is_spare(taken));
   expect_values(x.grad(), {8, 8});
 
-  sum(folding(x, taken)).backward();
+  sum(accumulating(x, taken)).backward();
   CHECK_FALSE(taken.defined());
   expect_values(x.grad(), {9, 9});
 }
 
-DEVICE_TEST("take_accumulated_grad: a sum that the caller also holds is not spare") {
+DEVICE_TEST("take_accumulated_grad: a gradient that the caller also holds is not reusable") {
   const Tensor x = leaf(floats({1, 2}, {2}, device));
   const Tensor dy = floats({5, 6}, {2}, device);
   Tensor taken;
-  (folding(x, taken) + x).backward(dy);
+  (accumulating(x, taken) + x).backward(dy);
   expect_values(taken, {5, 6});
   CHECK_FALSE(detail::is_spare(taken));
   expect_values(x.grad(), {10, 12});
@@ -89,13 +89,13 @@ DEVICE_TEST("take_accumulated_grad: a sum that the caller also holds is not spar
 DEVICE_TEST("take_accumulated_grad: leaves a strided or widened sum in the pass") {
   Tensor taken;
   const Tensor x = leaf(floats({1, 2}, {2}, device));
-  sum(folding(x, taken) + x).backward();
+  sum(accumulating(x, taken) + x).backward();
   CHECK_FALSE(taken.defined());
   expect_values(x.grad(), {2, 2});
 
   Tensor narrow = leaf(floats({1, 2}, {2}, device, bf16));
   narrow.set_grad_dtype(f32);
-  const Tensor first = folding(narrow, taken);
+  const Tensor first = accumulating(narrow, taken);
   sum(first + narrow * 3).backward();
   CHECK_FALSE(taken.defined());
   expect_values(narrow.grad(), {4, 4});

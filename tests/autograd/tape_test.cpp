@@ -1,4 +1,4 @@
-// The numbered tests are the tape's ten guarantees, as docs/guide/autograd.md lists them.
+// The numbered tests are the tape's guarantees, as docs/guide/autograd.md numbers them.
 #include "tests/support/testing.h"
 
 namespace backreel::testing {
@@ -16,7 +16,7 @@ Tensor observed(const Tensor& x, const std::function<void(const Tensor& grad)>& 
   });
 }
 
-DEVICE_TEST("tape 1: two graphs on one leaf stay apart") {
+DEVICE_TEST("tape 1: two tapes on one leaf are independent") {
   const Tensor x = one_two(device);
   int runs = 0;
   const Tensor other = sum(observed(x * x, [&](const Tensor&) { ++runs; }));

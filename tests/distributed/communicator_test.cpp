@@ -87,7 +87,7 @@ RANKS_TEST("all_reduce: gives each op's result in every dtype, for fewer element
   }
 }
 
-RANKS_TEST("all_reduce: rounds 16-bit floats once, wraps integers, and lets NaN win") {
+RANKS_TEST("all_reduce: rounds 16-bit floats once, wraps integers, and propagates NaN") {
   const double others = ranks.size() - 1;
   // 256 + 1 rounds back to 256 in bf16, so a sum rounded at each rank would stay there.
   const Tensor big_and_ones = where(arange(ranks.size()) == ranks.rank(), 256, ones({ranks.size()}));
@@ -107,7 +107,7 @@ RANKS_TEST("all_reduce: rounds 16-bit floats once, wraps integers, and lets NaN 
   }
 }
 
-CPU_RANKS_TEST("all_reduce: adds in the order of the ranks, over many pieces") {
+CPU_RANKS_TEST("all_reduce: adds in the order of the ranks, over many chunks") {
   const Tensor own = randn({(int64_t{20} << 20U) + 5});
   const Tensor all = ranks.all_gather(own);
   Tensor expected = all.select(0, 0);
@@ -150,7 +150,7 @@ RANKS_TEST("collectives: take more than 2^31 elements [slow]") {
   expect_all(own, 7, 7);
 }
 
-RANKS_TEST("collectives: refuse bad arguments, and meet the tape as other writes do") {
+RANKS_TEST("collectives: refuse bad arguments, and count as writes in place for the tape") {
   const Tensor x = ones({2}, {.device = device, .requires_grad = true});
   EXPECT_ERROR(ranks.all_reduce(x), "all_reduce: a write in place is not recorded");
   EXPECT_ERROR(ranks.broadcast(x.detach().expand({3, 2})), "must have its own element");
@@ -242,7 +242,7 @@ GPU_RANKS_TEST("collectives: are replayed by a captured function") {
   EXPECT_ERROR(capture(device, on_the_host)({}), "barrier: inside a captured function");
 }
 
-GPU_RANKS_TEST("collectives: a rank that records or replays another graph is an error [several]") {
+GPU_RANKS_TEST("collectives: a rank that captures or replays another graph is an error [several]") {
   ranks.broadcast(zeros({}, {.device = device}));
   const Function function =
       capture(device, [&](const Tensors& inputs) { return reduced(ranks, sum(inputs[0]), ReduceOp::sum); });
@@ -250,14 +250,13 @@ GPU_RANKS_TEST("collectives: a rank that records or replays another graph is an 
   const Tensor y = ones({4});
   const Tensor& differs = ranks.rank() == 0 ? x : y;
   function({x});
-  EXPECT_ERROR(function({differs}), "recording a graph");
+  EXPECT_ERROR(function({differs}), "capturing a graph");
   function({y});
   EXPECT_ERROR(function({differs}), "replaying the graph from call");
   expect_values(function({x}), {3.0 * ranks.size()});
 }
 
-GPU_RANKS_TEST(
-    "all_reduce: NCCL is told to leave no sum to a switch, and gives the same bits again [several]") {
+GPU_RANKS_TEST("all_reduce: NCCL's in-switch reduction is off, and the bits repeat [several]") {
   const Tensor x = randn({1 << 20}, {.device = device});
   expect_same_bits(reduced(ranks, x.clone(), ReduceOp::sum), reduced(ranks, x.clone(), ReduceOp::sum));
   for (const char* variable : {"NCCL_NVLS_ENABLE", "NCCL_COLLNET_ENABLE"}) {

@@ -132,7 +132,7 @@ RANKS_TEST("DataParallel: averages what earlier passes have accumulated") {
   expect_gradient(x, mean_number(ranks));
 }
 
-RANKS_TEST("DataParallel: the first bucket leaves before backward ends, whatever the parameters' order") {
+RANKS_TEST("DataParallel: the first bucket is sent before backward ends, whatever the parameters' order") {
   const Tensor first_layer = parameter({64, 64}, device);
   const Tensor last_layer = parameter({64, 4096}, device);
   for (const Tensors& parameters : {Tensors{first_layer, last_layer}, Tensors{last_layer, first_layer}}) {
@@ -152,13 +152,13 @@ CPU_RANKS_TEST("DataParallel: a bucket arrives while backward goes on") {
   const Tensor first_layer = parameter({3}, device);
   const Tensor last_layer = parameter({1 << 18}, device);
   DataParallel parallel(ranks, {first_layer, last_layer});
-  const int before = calls_for(device).folded;
+  const int before = calls_for(device).gathering;
   bool has_arrived = false;
   Tensor hidden = first_layer;
   // Each record gives the slower ranks some time, for as long as they need it.
   for (int i = 0; i < 2000; ++i) {
     hidden = probed(hidden, [&] {
-      has_arrived = calls_for(device).folded > before;
+      has_arrived = calls_for(device).gathering > before;
       if (!has_arrived) usleep(10'000);
     });
   }
@@ -167,7 +167,7 @@ CPU_RANKS_TEST("DataParallel: a bucket arrives while backward goes on") {
   CHECK(has_arrived);
 }
 
-RANKS_TEST("DataParallel: backward may make collective calls of its own, in a checkpoint too") {
+RANKS_TEST("DataParallel: backward may call collectives of its own, in a recomputation too") {
   const Tensor first_layer = parameter({3}, device);
   const Tensor last_layer = parameter({1 << 20}, device);
   DataParallel parallel(ranks, {first_layer, last_layer});
@@ -324,11 +324,11 @@ RANKS_TEST("DataParallel: refuses bad arguments, and can go on") {
 }
 
 RANKS_TEST(
-    "DataParallel: a lone rank goes on after a pass that fails half-way, with its gradients as they were") {
-  const Communicator lone = ranks.size() == 1 ? ranks : Communicator::self();
+    "DataParallel: a single rank goes on after a pass that fails half-way, with its gradients intact") {
+  const Communicator single = ranks.size() == 1 ? ranks : Communicator::self();
   const Tensor first_layer = parameter({3}, device);
   const Tensor last_layer = parameter({3}, device);
-  DataParallel parallel(lone, {first_layer, last_layer}, {.bucket_bytes = 1});
+  DataParallel parallel(single, {first_layer, last_layer}, {.bucket_bytes = 1});
   line(last_layer, 5).backward();
   const Function fails = [&](const Tensors&) {
     const Tensor early = sum(probed(first_layer, [] { throw Error("no luck"); }));

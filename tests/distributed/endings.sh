@@ -28,6 +28,6 @@ expect_failure 2 throws terminates
 expect_failure 3 is_killed returns_0
 
 output=$("$program" works returns_0 2>&1) || fail "a world of one failed"
-# As under an srun that offers MPI nothing.
+# As under an srun without PMI.
 ! output=$(SLURM_STEP_NUM_TASKS=4 "$program" works returns_0 2>&1) || fail "four ranks each trained alone"
 [[ $output == *"4 ranks were started, but MPI does not connect them"* ]] || fail "the cause was not given"

@@ -36,7 +36,7 @@ void share_gpus_if_need_be() {
 
 br::testing::Calls br::testing::calls_for(Device device) { return device.is_cpu() ? mpi_calls : nccl_calls; }
 
-// Both libraries let a program stand between them and their callers, under these names.
+// The profiling interfaces of both libraries let a program intercept their calls.
 // NOLINTBEGIN(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
 int MPI_Ialltoallv(const void* sent, const int* sent_counts, const int* sent_starts, MPI_Datatype sent_type,
                    void* received, const int* counts, const int* starts, MPI_Datatype type, MPI_Comm comm,
@@ -49,7 +49,7 @@ int MPI_Ialltoallv(const void* sent, const int* sent_counts, const int* sent_sta
 int MPI_Iallgatherv(const void* sent, int sent_count, MPI_Datatype sent_type, void* received,
                     const int* counts, const int* starts, MPI_Datatype type, MPI_Comm comm,
                     MPI_Request* request) {
-  ++mpi_calls.folded;
+  ++mpi_calls.gathering;
   return PMPI_Iallgatherv(sent, sent_count, sent_type, received, counts, starts, type, comm, request);
 }
 

@@ -26,8 +26,8 @@ inline void expect_same_on_all(const Communicator& ranks, const Tensor& tensor,
 // How many reductions this process has asked of MPI or of NCCL.
 struct Calls {
   int started = 0;
-  // Of MPI's, those that have gone on to their second stage.
-  int folded = 0;
+  // Of MPI's, those that have reached their all-gather.
+  int gathering = 0;
 };
 Calls calls_for(Device device);
 

@@ -12,13 +12,13 @@ namespace {
 using detail::Bucket;
 using detail::kNever;
 
-CPU_TEST("buckets: follow the turns, close when full, and leave out what nobody has") {
-  const std::vector<int64_t> turns{9, 5, kNever, 5, 0, 7};
+CPU_TEST("buckets: follow the ready order, close when full, and leave out what no rank has") {
+  const std::vector<int64_t> ready_at{9, 5, kNever, 5, 0, 7};
   const std::vector<size_t> bytes{10, 60, 999, 40, 30, 500};
-  CHECK(detail::plan_buckets(turns, bytes, 100) == std::vector<Bucket>{{4, 1, 3}, {5}, {0}});
-  CHECK(detail::plan_buckets(turns, bytes, 90) == std::vector<Bucket>{{4, 1}, {3, 5}, {0}});
-  CHECK(detail::plan_buckets(turns, bytes, 0) == std::vector<Bucket>{{4}, {1}, {3}, {5}, {0}});
-  CHECK(detail::plan_buckets(turns, bytes, SIZE_MAX) == std::vector<Bucket>{{4, 1, 3, 5, 0}});
+  CHECK(detail::plan_buckets(ready_at, bytes, 100) == std::vector<Bucket>{{4, 1, 3}, {5}, {0}});
+  CHECK(detail::plan_buckets(ready_at, bytes, 90) == std::vector<Bucket>{{4, 1}, {3, 5}, {0}});
+  CHECK(detail::plan_buckets(ready_at, bytes, 0) == std::vector<Bucket>{{4}, {1}, {3}, {5}, {0}});
+  CHECK(detail::plan_buckets(ready_at, bytes, SIZE_MAX) == std::vector<Bucket>{{4, 1, 3, 5, 0}});
   CHECK(detail::plan_buckets({}, {}, 100).empty());
 }
 

@@ -9,26 +9,26 @@
 namespace backreel::testing {
 namespace {
 
-using enum Shortage::Of;
-using enum Shortage::Lasts;
-using enum Shortage::Outcome;
+using enum AllocationFailure::Of;
+using enum AllocationFailure::Lasts;
+using enum AllocationFailure::Outcome;
 
 constexpr BatchShape kShape{.tokens = 24, .sequences = 3, .experts = 4};
 constexpr BatchShape kOtherShape{.tokens = 9, .sequences = 2, .experts = 3};
 
-struct Holdings {
+struct MemoryUse {
   size_t device_bytes, cpu_bytes;
   int64_t host_allocations;
 
-  static Holdings on(Device device) {
-    // The lists of a cache are on the heap. A GPU's stay as they are, since refilling it takes too long.
+  static MemoryUse on(Device device) {
+    // The CPU cache's free lists are on the heap. A GPU's cache stays, since refilling it takes too long.
     empty_cache(Device::cpu());
     return {memory_stats(device).live_bytes, memory_stats(Device::cpu()).live_bytes,
             host_heap::live_allocations()};
   }
 };
 
-void require_same(const Holdings& after, const Holdings& before) {
+void require_same(const MemoryUse& after, const MemoryUse& before) {
   REQUIRE(after.device_bytes == before.device_bytes);
   REQUIRE(after.cpu_bytes == before.cpu_bytes);
   REQUIRE(after.host_allocations == before.host_allocations);
@@ -46,7 +46,7 @@ class Run {
   void step() { results_ = trainer_.step(batch_); }
   void zero_grad() { trainer_.zero_grad(); }
 
-  // Of the step's results and the weights, which also show a wrong average or count of steps.
+  // Of the step's results and the weights, which also show a wrong optimizer moment or step count.
   std::string bits() const {
     std::string all;
     for (const Tensors* tensors : {&results_, &trainer_.parameters()}) {
@@ -76,7 +76,7 @@ struct Tally {
 };
 
 // Fails each allocation of the scenario's step in turn, each time on a new trainer.
-Tally fail_each_allocation(const Shortage& shortage, const Scenario& scenario) {
+Tally fail_each_allocation(const AllocationFailure& failure, const Scenario& scenario) {
   const Device device = scenario.setup.device;
   INFO(printed(scenario.setup.dtype), ", after ", scenario.earlier.size(), " steps");
   // A GPU would spend minutes in cudaMalloc.
@@ -84,20 +84,20 @@ Tally fail_each_allocation(const Shortage& shortage, const Scenario& scenario) {
   const CpuSettings settings;
   set_num_threads(2);
 
-  // This also makes all that the library makes once and keeps.
-  Run untroubled = scenario.start();
-  untroubled.step();
-  const std::string expected = untroubled.bits();
+  // This also runs the library's one-time allocations.
+  Run baseline = scenario.start();
+  baseline.step();
+  const std::string expected = baseline.bits();
 
   Tally tally;
   for (int64_t granted = 0;; ++granted) {
     INFO("failing after ", granted, " allocations");
     Run run = scenario.start();
-    const Holdings before = Holdings::on(device);
-    const Shortage::Outcome outcome = shortage.strike(granted, [&run] { run.step(); });
+    const MemoryUse before = MemoryUse::on(device);
+    const AllocationFailure::Outcome outcome = failure.inject(granted, [&run] { run.step(); });
     if (outcome == thrown) {
       run.zero_grad();
-      require_same(Holdings::on(device), before);
+      require_same(MemoryUse::on(device), before);
       run.step();
     }
     const bool has_same_bits = run.bits() == expected;
@@ -107,15 +107,15 @@ Tally fail_each_allocation(const Shortage& shortage, const Scenario& scenario) {
   }
 }
 
-// `least` shows that the shortage reached the step at all.
-void fail_each_block(const Scenario& scenario, int64_t least = 50) {
+// `min_thrown` shows that the failures reached the step at all.
+void fail_each_block(const Scenario& scenario, int64_t min_thrown = 50) {
   const Tally tally = fail_each_allocation({blocks, one_allocation}, scenario);
-  CHECK(tally.thrown >= least);
+  CHECK(tally.thrown >= min_thrown);
   CHECK(tally.absorbed == 0);
 }
 
-void fail_each_new(Shortage::Lasts lasts, const Scenario& scenario, int64_t least = 400) {
-  CHECK(fail_each_allocation({heap, lasts}, scenario).thrown >= least);
+void fail_each_new(AllocationFailure::Lasts lasts, const Scenario& scenario, int64_t min_thrown = 400) {
+  CHECK(fail_each_allocation({heap, lasts}, scenario).thrown >= min_thrown);
 }
 
 DEVICE_TEST("failed allocations: a step can be repeated after any block is refused") {
@@ -134,14 +134,14 @@ DEVICE_TEST("failed allocations: a step can be repeated after any operator new f
   fail_each_new(one_allocation, {.setup = {device, f32}, .earlier = {kOtherShape}});
 }
 
-DEVICE_TEST("failed allocations: the same with the other dtypes, steps and lengths of shortage [slow]") {
-  for (const Shortage::Lasts lasts : {one_allocation, to_the_end}) {
+DEVICE_TEST("failed allocations: the same with the other dtypes, steps and failure durations [slow]") {
+  for (const AllocationFailure::Lasts lasts : {one_allocation, to_the_end}) {
     fail_each_new(lasts, {.setup = {device, f32}});
     fail_each_new(lasts, {.setup = {device, bf16}, .earlier = {kOtherShape}});
   }
 }
 
-GPU_TEST("failed allocations: a refused block leaves no trace of a recording") {
+GPU_TEST("failed allocations: a refused block leaves no trace of a capture") {
   fail_each_block({.setup = {device, bf16, true}});
   fail_each_block({.setup = {device, f32, true}, .earlier = {kOtherShape}});
 }
@@ -155,7 +155,7 @@ GPU_TEST("failed allocations: nor does a failed operator new [slow]") {
 GPU_TEST("failed allocations: a replay that throws has not run") {
   const Scenario replay{.setup = {device, bf16, true}, .earlier = {kShape}};
   fail_each_block(replay, 3);
-  for (const Shortage::Lasts lasts : {one_allocation, to_the_end}) fail_each_new(lasts, replay, 3);
+  for (const AllocationFailure::Lasts lasts : {one_allocation, to_the_end}) fail_each_new(lasts, replay, 3);
 }
 
 CPU_TEST("failed allocations: a failed optimizer step leaves a waiting tape valid") {
@@ -165,7 +165,7 @@ CPU_TEST("failed allocations: a failed optimizer step leaves a waiting tape vali
     optimizer.zero_grad();
     const Tensor loss = sum(weights * weights);
     loss.backward({.retain_tape = true});
-    if (Shortage(heap, to_the_end).strike(granted, [&] { optimizer.step(); }) != thrown) break;
+    if (AllocationFailure(heap, to_the_end).inject(granted, [&] { optimizer.step(); }) != thrown) break;
     loss.backward();
     expect_values(weights.grad(), {4, 4, 4});
   }
@@ -177,7 +177,7 @@ GPU_TEST("failed allocations: an optimizer steps on all its devices or on none")
     const Tensors weights{leaf(ones({3})), leaf(ones({3}, {.device = device}))};
     AdamW optimizer(weights, {.lr = 0.25, .weight_decay = 0});
     for (const Tensor& one : weights) sum(one).backward();
-    const auto outcome = Shortage(heap, to_the_end).strike(granted, [&] { optimizer.step(); });
+    const auto outcome = AllocationFailure(heap, to_the_end).inject(granted, [&] { optimizer.step(); });
     if (outcome == thrown) optimizer.step();
     for (const Tensor& one : weights) expect_rounded(one, full({3}, 0.75));
     if (outcome == never_reached) break;
@@ -186,11 +186,11 @@ GPU_TEST("failed allocations: an optimizer steps on all its devices or on none")
 
 CPU_TEST("failed allocations: a tape is dropped without any memory") {
   const Tensor weights = leaf(ones({3}));
-  const Holdings before = Holdings::on(device);
+  const MemoryUse before = MemoryUse::on(device);
   Tensor y = weights;
   for (int i = 0; i < 100; ++i) y = exp(weights) * y;
-  CHECK(Shortage(heap, to_the_end).strike(0, [&y] { y = {}; }) != thrown);
-  require_same(Holdings::on(device), before);
+  CHECK(AllocationFailure(heap, to_the_end).inject(0, [&y] { y = {}; }) != thrown);
+  require_same(MemoryUse::on(device), before);
 }
 
 CPU_TEST("failed allocations: an error's message is never cut short") {
@@ -199,7 +199,8 @@ CPU_TEST("failed allocations: an error's message is never cut short") {
   const std::string whole = error_from(misuse);
   for (int64_t granted = 0;; ++granted) {
     std::string said;
-    const auto outcome = Shortage(heap, one_allocation).strike(granted, [&] { said = error_from(misuse); });
+    const auto outcome =
+        AllocationFailure(heap, one_allocation).inject(granted, [&] { said = error_from(misuse); });
     if (outcome != thrown) CHECK(said == whole);
     if (outcome == never_reached) break;
   }

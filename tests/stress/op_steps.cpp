@@ -2,7 +2,7 @@
 
 #include "tests/stress/program_builder.h"
 
-// Reductions, indexing, products and layers, as steps of random programs. To add an op, write a function that
+// Reductions, indexing, GEMMs and layers, as steps of random programs. To add an op, write a function that
 // draws its arguments and list it at the end.
 namespace backreel::testing {
 namespace {

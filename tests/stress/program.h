@@ -31,7 +31,7 @@ struct Program {
 
 struct ProgramSize {
   int64_t longest_leaf_axis;
-  int64_t most_elements;  // Of any one value.
+  int64_t max_elements;  // Of any one value.
 };
 
 // From 5 to 15 draws from the tables of steps.

@@ -93,7 +93,7 @@ const StepKinds& step_kinds() {
   return all;
 }
 
-ProgramBuilder::ProgramBuilder(uint64_t seed, ProgramSize size) : most_elements_(size.most_elements) {
+ProgramBuilder::ProgramBuilder(uint64_t seed, ProgramSize size) : max_elements_(size.max_elements) {
   program_.seed = seed;
   write_line("// The program of seed " + printed(seed) + ", with leaves of axes up to " +
              printed(size.longest_leaf_axis));
@@ -162,10 +162,10 @@ Value ProgramBuilder::any() {
   return samples_[chosen].numel() > 1 || one_in(4) ? moderated(chosen) : any();
 }
 
-Value ProgramBuilder::of_rank(int least, int most) {
+Value ProgramBuilder::of_rank(int min_rank, int max_rank) {
   ProgramBuilder& b = *this;
   Value x = any();
-  const int rank = std::clamp(x.dim(), least, most);
+  const int rank = std::clamp(x.dim(), min_rank, max_rank);
   if (rank == x.dim()) return x;
   const Shape shape = any_factoring(x.numel(), rank);
   return STEP(x.reshape(shape), x, shape);
@@ -191,7 +191,7 @@ Value ProgramBuilder::broadcasting_with(const Value& other) {
 }
 
 Value ProgramBuilder::new_leaf(const Shape& shape) {
-  require(element_count(shape) <= most_elements_);
+  require(element_count(shape) <= max_elements_);
   const bool is_tracked = samples_.empty() || !one_in(6);
   const Value value = number(randn(shape).to(f64));
   program_.leaves.push_back(is_tracked ? leaf(value.sample) : value.sample);
@@ -243,7 +243,7 @@ Value ProgramBuilder::append(const std::string& code, const MultiFunction& compu
   std::string names;
   std::string shapes;
   for (const Tensor& result : results) {
-    require(result.numel() <= most_elements_ && result.dim() <= 5);
+    require(result.numel() <= max_elements_ && result.dim() <= 5);
     names += (names.empty() ? "" : ", ") + spelled(number(result));
     shapes += " " + printed(result.shape());
   }

@@ -67,7 +67,7 @@ class ProgramBuilder {
 
   // Operands, all of moderate size. Each may add a leaf, or a step that adapts an earlier value.
   Value any();
-  Value of_rank(int least, int most = Shape::kMaxRank);
+  Value of_rank(int min_rank, int max_rank = Shape::kMaxRank);
   Value of_shape(const Shape& shape);
   Value broadcasting_with(const Value& other);
   Value new_leaf(const Shape& shape);
@@ -99,7 +99,7 @@ class ProgramBuilder {
   void write_line(const std::string& line);
 
   Program program_;
-  int64_t most_elements_;
+  int64_t max_elements_;
   std::array<int64_t, 4> sizes_{};
   Tensors samples_;
   // What is left here at the end becomes the program's results, so that every step counts.

@@ -9,9 +9,9 @@ namespace backreel::testing {
 namespace {
 
 // Finite differences take two runs for each element of a leaf.
-constexpr ProgramSize kSmall{.longest_leaf_axis = 3, .most_elements = 24};
-// Enough for several warps, tiles and packs, with a rest.
-constexpr ProgramSize kLarge{.longest_leaf_axis = 72, .most_elements = 20'000};
+constexpr ProgramSize kSmall{.longest_leaf_axis = 3, .max_elements = 24};
+// Enough for several warps, tiles and packs, with a remainder.
+constexpr ProgramSize kLarge{.longest_leaf_axis = 72, .max_elements = 20'000};
 
 constexpr double kF64Precision = 1e-10;
 constexpr double kF32Precision = 1e-3;
@@ -43,9 +43,11 @@ Tensors leaves_in_any_layout(const Program& program, Device device, DType dtype)
                         [&](const Tensor& values) { return any_layout(values.to(dtype).to(device)); });
 }
 
-Outcome on_cpu_in_f64(const Program& program, double nudge = 0) {
-  const auto nudged = [&](const Tensor& values) { return values + (nudge * randn(values.shape()).to(f64)); };
-  return forward_and_backward(program, changed_leaves(program, nudged));
+Outcome on_cpu_in_f64(const Program& program, double perturbation = 0) {
+  const auto perturbed = [&](const Tensor& values) {
+    return values + (perturbation * randn(values.shape()).to(f64));
+  };
+  return forward_and_backward(program, changed_leaves(program, perturbed));
 }
 
 // A sum's error follows the size of its terms, so small elements get an allowance from the typical one. The
@@ -66,12 +68,12 @@ bool agrees(const CheckReport& report) {
   return std::ranges::all_of(report.rows(), [](const CheckReport::Row& row) { return row.mismatches == 0; });
 }
 
-// False if the program magnifies rounding, or lies near a kink or a jump. The nudge is far larger than f32's
-// rounding and goes both ways, so it crosses any edge that rounding could, on whichever side that lies.
+// False if the program magnifies rounding, or lies near a kink or a jump. The perturbation is far larger than
+// f32's rounding and goes both ways, so it crosses any edge that rounding could.
 bool is_well_conditioned(const Program& program, const Outcome& expected) {
-  constexpr double kNudge = 4e-6;
-  return std::ranges::all_of(std::array{kNudge, -kNudge}, [&](double nudge) {
-    return agrees(compared(on_cpu_in_f64(program, nudge), expected, kF32Precision / 2));
+  constexpr double kPerturbation = 4e-6;
+  return std::ranges::all_of(std::array{kPerturbation, -kPerturbation}, [&](double perturbation) {
+    return agrees(compared(on_cpu_in_f64(program, perturbation), expected, kF32Precision / 2));
   });
 }
 
@@ -167,7 +169,7 @@ DEVICE_TEST("random programs: f64 and f32 in any layout match the CPU's dense f6
   check_against_cpu(device, 100, kLarge);
 }
 
-DEVICE_TEST("random programs: a second run gives the same bits, as does one in a checkpoint") {
+DEVICE_TEST("random programs: a second run gives the same bits, as does one with activation checkpointing") {
   check_same_bits(device, 100);
 }
 

@@ -11,21 +11,20 @@
 
 namespace backreel::testing {
 
-// Memory that runs out on purpose, on all threads.
-class Shortage {
+// Injects allocation failures, on all threads.
+class AllocationFailure {
  public:
   // Blocks for tensors and kernels' scratch on any device, or what operator new gives.
   enum class Of { blocks, heap };
-  // A failure that passes shows code that swallows it. One that lasts shows cleaning up that allocates.
+  // A single failure exposes code that swallows it. A lasting one exposes clean-up code that allocates.
   enum class Lasts { one_allocation, to_the_end };
   // The library may do without memory that would only have saved time.
   enum class Outcome { thrown, absorbed, never_reached };
 
-  Shortage(Of of, Lasts lasts) : of_(of), lasts_(lasts) {}
+  AllocationFailure(Of of, Lasts lasts) : of_(of), lasts_(lasts) {}
 
-  // Makes the call with only its first `granted` allocations sure to succeed. Any exception but the one that
-  // belongs to the shortage is passed on.
-  Outcome strike(int64_t granted, const std::function<void()>& call) const {
+  // Makes the call with only its first `granted` allocations sure to succeed. Other exceptions propagate.
+  Outcome inject(int64_t granted, const std::function<void()>& call) const {
     left = granted;
     current = this;
     const bool has_thrown =
@@ -57,7 +56,7 @@ class Shortage {
   }
 
   static constinit inline std::atomic<int64_t> left = 0;
-  static constinit inline const Shortage* current = nullptr;
+  static constinit inline const AllocationFailure* current = nullptr;
 
   Of of_;
   Lasts lasts_;

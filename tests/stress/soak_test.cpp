@@ -21,8 +21,8 @@ namespace {
 
 constexpr int64_t kSteps = 20'000;
 constexpr int64_t kStepsPerSample = 1000;
-// By then the caches are full, cuBLAS has seen every product, and CUDA has loaded every kernel.
-constexpr int64_t kSettledStep = 5000;
+// By then the caches are full, cuBLAS has seen every GEMM, and CUDA has loaded every kernel.
+constexpr int64_t kWarmupSteps = 5000;
 constexpr int64_t kMiB = int64_t{1} << 20U;
 
 int64_t heap_bytes() {
@@ -75,13 +75,13 @@ class History {
 
   void sample(Device device) { samples_.push_back(Footprint::on(device)); }
 
-  int64_t settled(int64_t Footprint::* figure) const {
-    return samples_[(kSettledStep / kStepsPerSample) - 1].*figure;
+  int64_t after_warmup(int64_t Footprint::* figure) const {
+    return samples_[(kWarmupSteps / kStepsPerSample) - 1].*figure;
   }
-  // From the settled step to the highest point of the second half.
+  // From the end of warm-up to the highest point of the second half.
   int64_t growth(int64_t Footprint::* figure) const {
     const auto second_half = std::span(samples_).last(samples_.size() / 2);
-    return std::ranges::max(second_half, {}, figure).*figure - settled(figure);
+    return std::ranges::max(second_half, {}, figure).*figure - after_warmup(figure);
   }
 
  private:
@@ -115,9 +115,9 @@ void expect_flat(const SmallTrainer::Setup& setup, const Schedule& shape_at) {
   const History history = train(setup, shape_at);
   CHECK(history.growth(&Footprint::live) == 0);
   // A rare shape may still need one more cached block, and a list to keep it in.
-  CHECK(history.growth(&Footprint::cached) <= history.settled(&Footprint::cached) / 8);
+  CHECK(history.growth(&Footprint::cached) <= history.after_warmup(&Footprint::cached) / 8);
   CHECK(history.growth(&Footprint::host_allocations) <= 16);
-  // The least block, leaked in each step, would add half a MiB. A GPU's driver shares the heap.
+  // The smallest block, leaked in each step, would add half a MiB. A GPU's driver shares the heap.
   CHECK(history.growth(&Footprint::heap) <= (setup.device.is_cpu() ? kMiB / 8 : 2 * kMiB));
   CHECK(history.growth(&Footprint::resident) <= 8 * kMiB);
 
@@ -130,7 +130,7 @@ void expect_flat(const SmallTrainer::Setup& setup, const Schedule& shape_at) {
   CHECK(card_growth <= kCardSlack);
 }
 
-// Thousands of shapes first come up after the settled step, so anything kept for each shape would show.
+// Thousands of shapes first come up after warm-up, so anything kept for each shape would show.
 DEVICE_TEST("soak: memory stays flat over 20,000 steps of ever new shapes [slow]") {
   expect_flat({device, device.is_cpu() ? f32 : bf16}, [](int64_t /*step*/) {
     return BatchShape{.tokens = any_between(1, 64),
@@ -139,7 +139,7 @@ DEVICE_TEST("soak: memory stays flat over 20,000 steps of ever new shapes [slow]
   });
 }
 
-// There are more shapes than graphs are kept, so graphs are dropped and recorded again all along. Each sample
+// There are more shapes than graphs are kept, so graphs are dropped and captured again all along. Each sample
 // falls at the same point of the cycle.
 GPU_TEST("soak: and over 20,000 captured steps of recurring shapes [slow]") {
   expect_flat({device, bf16, true}, [](int64_t step) {

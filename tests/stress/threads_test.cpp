@@ -6,8 +6,7 @@
 
 #include "tests/support/testing.h"
 
-// Whole models on the user's own threads. Each thread hands its results back, and the test's thread judges
-// them.
+// Whole models on the user's own threads. Each returns its results, and the test's thread checks them.
 namespace backreel::testing {
 namespace {
 
@@ -56,27 +55,27 @@ Tensor batch(int number, Device device) {
   return tensor(ids, {kSequences, kLength}, {.device = device});
 }
 
-// What a job gave for each thread's number.
-using Job = std::function<Tensors(int thread)>;
+// What a task returned for each thread's number.
+using Task = std::function<Tensors(int thread)>;
 using Results = std::vector<Tensors>;
 
-Results in_turn(const Job& job) {
+Results serially(const Task& task) {
   Results results(kThreads);
-  for (int thread = 0; thread < kThreads; ++thread) results[thread] = job(thread);
+  for (int thread = 0; thread < kThreads; ++thread) results[thread] = task(thread);
   return results;
 }
 
 // Futures, so that an exception fails the test rather than ending the program.
-Results at_once(const Job& job) {
+Results concurrently(const Task& task) {
   std::latch all_started(kThreads);
   std::vector<std::future<Tensors>> futures(kThreads);
   for (int thread = 0; thread < kThreads; ++thread) {
     futures[thread] = std::async(std::launch::async, [&, thread] {
       all_started.arrive_and_wait();
-      return job(thread);
+      return task(thread);
     });
   }
-  return in_turn([&](int thread) { return futures[thread].get(); });
+  return serially([&](int thread) { return futures[thread].get(); });
 }
 
 void expect_same_results(const Results& actual, const Results& expected) {
@@ -93,7 +92,7 @@ void expect_same_results(const Results& actual, const Results& expected) {
 struct Training {
   Tensors losses;
   std::vector<double> draws;  // One a step.
-  size_t least_live_bytes = SIZE_MAX;
+  size_t min_live_bytes = SIZE_MAX;
 };
 
 Training train(const Model& model, bool is_captured) {
@@ -113,7 +112,7 @@ Training train(const Model& model, bool is_captured) {
     const Tensors results = step({batch(i, device)});
     training.losses.push_back(results[0]);
     training.draws.push_back(results[1].item<double>());
-    training.least_live_bytes = std::min(training.least_live_bytes, memory_stats(device).live_bytes);
+    training.min_live_bytes = std::min(training.min_live_bytes, memory_stats(device).live_bytes);
   }
   return training;
 }
@@ -133,7 +132,7 @@ DEVICE_TEST("threads: each trains a model of its own to the same bits as alone")
     });
     for (const Training& training : trainings) {
       CHECK(training.losses.back().item<double>() < training.losses.front().item<double>() / 2);
-      CHECK(training.least_live_bytes > bytes_of_models);
+      CHECK(training.min_live_bytes > bytes_of_models);
       all_draws.insert(all_draws.end(), training.draws.begin(), training.draws.end());
     }
     return results;
@@ -141,9 +140,9 @@ DEVICE_TEST("threads: each trains a model of its own to the same bits as alone")
 
   const size_t bytes_before = memory_stats(device).live_bytes;
   {
-    const Results together = train_all(at_once);
+    const Results together = train_all(concurrently);
     const std::vector<double> drawn_together = std::exchange(all_draws, {});
-    expect_same_results(together, train_all(in_turn));
+    expect_same_results(together, train_all(serially));
     // Each of the generator's numbers went to one thread.
     CHECK(std::ranges::is_permutation(drawn_together, all_draws));
   }
@@ -153,7 +152,7 @@ DEVICE_TEST("threads: each trains a model of its own to the same bits as alone")
 DEVICE_TEST("threads: they infer with shared weights, recording or not, to the same bits as alone") {
   for (const DType dtype : {bf16, f32}) {
     const Model model(device, dtype);
-    const Job infer = [&](int thread) {
+    const Task infer = [&](int thread) {
       Function loss = [&](const Tensors& in) { return model.loss(in[0]); };
       if (thread == 0) loss = capture(device, loss);
       std::optional<NoGrad> no_grad;
@@ -162,8 +161,8 @@ DEVICE_TEST("threads: they infer with shared weights, recording or not, to the s
       for (int i = 0; i < kSteps; ++i) losses[i] = loss({batch(thread + i, device)});
       return losses;
     };
-    const Results together = at_once(infer);
-    expect_same_results(together, in_turn(infer));
+    const Results together = concurrently(infer);
+    expect_same_results(together, serially(infer));
     for (int thread = 0; thread < kThreads; ++thread) {
       for (const Tensor& loss : together[thread]) CHECK(loss.requires_grad() == (thread % 2 == 1));
     }
@@ -184,13 +183,13 @@ DEVICE_TEST("threads: their gradients add up in shared weights") {
     const Model model(device, dtype);
     for (Tensor& parameter : model.parameters()) parameter.set_grad_dtype(f32);
     // Every pass adds the same, so their order cannot change the rounding.
-    const Job add_gradients = [&](int /*thread*/) {
+    const Task add_gradients = [&](int /*thread*/) {
       for (int i = 0; i < kSteps / 2; ++i) model.loss(batch(0, device)).backward();
       return Tensors{};
     };
-    at_once(add_gradients);
+    concurrently(add_gradients);
     const Tensors together = take_gradients(model);
-    in_turn(add_gradients);
+    serially(add_gradients);
     expect_same_results({together}, {take_gradients(model)});
     for (const Tensor& gradient : together) CHECK(max(abs(gradient)).item<double>() > 0);
   }
@@ -199,7 +198,7 @@ DEVICE_TEST("threads: their gradients add up in shared weights") {
 DEVICE_TEST("threads: a gradient that one has read holds whole passes, and the others leave it alone") {
   constexpr int kPasses = 25;
   const Tensor weight = leaf(zeros({4096}, {.device = device}));
-  const Results read = at_once([&](int /*thread*/) {
+  const Results read = concurrently([&](int /*thread*/) {
     Tensors held_and_copied;
     for (int pass = 0; pass < kPasses; ++pass) {
       sum(weight + weight).backward();

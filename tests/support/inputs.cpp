@@ -31,11 +31,11 @@ Tensor any_bits(const Shape& shape, DType dtype) {
 
 Tensor leaf(const Tensor& values) { return values.detach().set_requires_grad(); }
 
-int64_t any_between(int64_t least, int64_t most) { return randint(least, most + 1, {}).item<int64_t>(); }
+int64_t any_between(int64_t low, int64_t high) { return randint(low, high + 1, {}).item<int64_t>(); }
 
-Shape any_shape(int least_rank, int most_rank, int64_t least_size, int64_t most_size) {
-  const int64_t rank = any_between(least_rank, most_rank);
-  return randint(least_size, most_size + 1, {rank}).to_vector<int64_t>();
+Shape any_shape(int min_rank, int max_rank, int64_t min_size, int64_t max_size) {
+  const int64_t rank = any_between(min_rank, max_rank);
+  return randint(min_size, max_size + 1, {rank}).to_vector<int64_t>();
 }
 
 Tensor any_layout(const Tensor& values) {

@@ -26,14 +26,14 @@ Tensor any_bits(const Shape& shape, DType dtype);
 // A tracked handle of its own.
 Tensor leaf(const Tensor& values);
 
-// From `least` to `most`, both included.
-int64_t any_between(int64_t least, int64_t most);
+// From `low` to `high`, both included.
+int64_t any_between(int64_t low, int64_t high);
 inline bool any_bool() { return any_between(0, 1) == 1; }
 template <class T, size_t Count>
 T any_of(const std::array<T, Count>& choices) {
   return choices[any_between(0, Count - 1)];
 }
-Shape any_shape(int least_rank, int most_rank, int64_t least_size, int64_t most_size);
+Shape any_shape(int min_rank, int max_rank, int64_t min_size, int64_t max_size);
 
 // The same values: dense, or with the axes permuted, padded and misaligned. Gaps hold NaN in floats.
 Tensor any_layout(const Tensor& values);

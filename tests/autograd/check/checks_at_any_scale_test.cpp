@@ -45,7 +45,7 @@ void expect_verdict(const CheckReport& report, bool is_right, Where where = Wher
   CHECK(report.passed() == is_right);
 }
 
-DEVICE_TEST("assert_close: passes right products and fails wrong ones at any scale") {
+DEVICE_TEST("assert_close: passes right GEMMs and fails wrong ones at any scale") {
   for_each_dtype_and_scale([&](DType dtype, double scale) {
     const Tensor a = scaled_normal({40, 300}, device, dtype, scale);
     const Tensor b = normal({300, 24}, device, dtype);
@@ -184,8 +184,8 @@ DEVICE_TEST(
       [](const Tensors& in) { return softmax(in[0] * in[1] * 10, -1); },
       [](const Tensors& in) { return cross_entropy(in[0] * 20 + in[1], argmax(in[0], 1)); },
   };
-  const auto deaf = [](const Tensors& in) {
-    return record("deaf", in, in[0] * 2, [](const Tensor& dy) { return ones_like(dy) * 2; });
+  const auto ignores_dy = [](const Tensors& in) {
+    return record("ignores_dy", in, in[0] * 2, [](const Tensor& dy) { return ones_like(dy) * 2; });
   };
   for (const double scale : {1e-8, 1.0, 1e4}) {
     CAPTURE(scale);
@@ -193,7 +193,7 @@ DEVICE_TEST(
     for (const Function& function : functions) {
       expect_verdict(gradcheck(function, {x, normal({3, 4}, device, f64)}), true);
     }
-    expect_verdict(gradcheck(deaf, {x}), false);
+    expect_verdict(gradcheck(ignores_dy, {x}), false);
   }
 }
 
@@ -206,20 +206,20 @@ Function with_faults(const Function& function, double in_output, double in_gradi
   };
 }
 
-DEVICE_TEST("compare_with_cpu: passes right products and fails wrong ones at any scale") {
-  const Function product = [](const Tensors& in) { return matmul(in[0], in[1]); };
+DEVICE_TEST("compare_with_cpu: passes right GEMMs and fails wrong ones at any scale") {
+  const Function gemm = [](const Tensors& in) { return matmul(in[0], in[1]); };
   const Function masked = [](const Tensors& in) {
     return where(arange(12, {.device = in[0].device()}) < 2, matmul(in[0], in[1]), -1e30);
   };
   for_each_dtype_and_scale([&](DType dtype, double scale) {
     const Tensors inputs{scaled_normal({16, 40}, device, dtype, scale),
                          scaled_normal({40, 12}, device, dtype, scale)};
-    expect_verdict(compare_with_cpu(product, inputs), true);
+    expect_verdict(compare_with_cpu(gemm, inputs), true);
     if (dtype == f64) return;
     for (const double fault : {1.06, 0.0}) {
-      expect_verdict(compare_with_cpu(with_faults(product, 1, fault), inputs), false);
+      expect_verdict(compare_with_cpu(with_faults(gemm, 1, fault), inputs), false);
     }
-    expect_verdict(compare_with_cpu(with_faults(product, 1.06, 1), inputs), false);
+    expect_verdict(compare_with_cpu(with_faults(gemm, 1.06, 1), inputs), false);
     if (dtype == f16) return;
     expect_verdict(compare_with_cpu(masked, inputs), true);
     const auto wrong_scores = [&](const Tensors& in) {

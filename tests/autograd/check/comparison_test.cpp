@@ -101,7 +101,7 @@ DEVICE_TEST("assert_close: a failure gives the count, the worst elements and the
   expect_contains(message, "worst relative difference 1 at index [1,1] (actual 1, expected 0.5");
 }
 
-DEVICE_TEST("assert_equal: finds one planted element in a strided tensor of many pieces") {
+DEVICE_TEST("assert_equal: finds one planted element in a strided tensor of many chunks") {
   const Tensor expected = zeros({3, 1100000}, {.dtype = f16});
   const Tensor actual = zeros({1100000, 3}, {.dtype = f16, .device = device}).transpose(0, 1);
   CHECK_NOTHROW(assert_equal(actual, expected));

@@ -42,13 +42,13 @@ void expect_only_second_gradient_fails(const CheckReport& report) {
 }
 
 DEVICE_TEST("gradcheck: finds a gradient that is 5% off in one group") {
-  const auto product = [](bool is_faulty) {
+  const auto gemm = [](bool is_faulty) {
     return [is_faulty](const Tensors& in) {
       return gmm(in[0], skewing_one_group(in[1], is_faulty), group_sizes());
     };
   };
-  CHECK(gradcheck(product(false), gmm_inputs(device, bf16)).passed());
-  expect_only_second_gradient_fails(gradcheck(product(true), gmm_inputs(device, bf16)));
+  CHECK(gradcheck(gemm(false), gmm_inputs(device, bf16)).passed());
+  expect_only_second_gradient_fails(gradcheck(gemm(true), gmm_inputs(device, bf16)));
 }
 
 DEVICE_TEST("gradcheck: finds a cache gradient left out") {
@@ -69,7 +69,7 @@ DEVICE_TEST("gradcheck: accepts a kink, but not NaN or a result that is cut off"
 DEVICE_TEST("compare_with_cpu: finds planted faults in every narrower float type") {
   for (const DType dtype : {f16, bf16, f32}) {
     CAPTURE(dtype);
-    const auto product = [](const Tensors& in) { return gmm(in[0], in[1], group_sizes()); };
+    const auto gemm = [](const Tensors& in) { return gmm(in[0], in[1], group_sizes()); };
     const auto skewed = [](const Tensors& in) {
       return gmm(in[0], skewing_one_group(in[1], in[1].dtype() != f64), group_sizes());
     };
@@ -77,7 +77,7 @@ DEVICE_TEST("compare_with_cpu: finds planted faults in every narrower float type
       return shift_from_cache(in[0], in[1].dtype() == f64 ? in[1] : in[1].detach());
     };
     const auto shifted = [](const Tensors& in) { return in[0] + (in[0].dtype() == f64 ? 0 : 0.1); };
-    CHECK(compare_with_cpu(product, gmm_inputs(device, dtype)).passed());
+    CHECK(compare_with_cpu(gemm, gmm_inputs(device, dtype)).passed());
     expect_only_second_gradient_fails(compare_with_cpu(skewed, gmm_inputs(device, dtype)));
     expect_only_second_gradient_fails(compare_with_cpu(forgetful, shift_inputs(device, dtype)));
     CHECK(failed_rows(compare_with_cpu(shifted, {normal({50}, device, dtype)})) ==
@@ -89,10 +89,10 @@ DEVICE_TEST("compare_with_cpu: finds a fault in a small group beside large ones"
   for_each_seed(5, [&] {
     const Tensors inputs{normal({514, 16}, device, bf16), normal({3, 16, 16}, device, bf16)};
     for (const bool is_faulty : {false, true}) {
-      const auto product = [&](const Tensors& in) {
+      const auto gemm = [&](const Tensors& in) {
         return gmm(in[0], skewing_one_group(in[1], is_faulty && in[1].dtype() != f64), tensor({256, 256, 2}));
       };
-      CHECK(compare_with_cpu(product, inputs).passed() == !is_faulty);
+      CHECK(compare_with_cpu(gemm, inputs).passed() == !is_faulty);
     }
   });
 }
@@ -109,7 +109,7 @@ DEVICE_TEST("gradcheck: does not take a sharp curve for a kink") {
   CHECK_FALSE(gradcheck(logarithm(1.02), inputs).passed());
 }
 
-DEVICE_TEST("gradcheck: leaves the gradient of a captured leaf alone") {
+DEVICE_TEST("gradcheck: leaves the gradient of a closed-over leaf alone") {
   const Tensor w = leaf(floats({1, 2}, {2}, device, f64));
   sum(w).backward();
   CHECK(gradcheck([&](const Tensors& in) { return in[0] * w; }, {normal({2}, device, f64)}).passed());
@@ -150,7 +150,7 @@ DEVICE_TEST("both checks: leave inputs, gradients and the generator alone") {
   CHECK_FALSE(inputs[0].grad().defined());
 }
 
-DEVICE_TEST("both checks: explain a tensor that was captured, not passed") {
+DEVICE_TEST("both checks: explain a tensor that was closed over, not passed") {
   const Tensor captured = normal({2}, device);
   const auto function = [&](const Tensors& in) { return in[0] * captured; };
   EXPECT_ERROR(gradcheck(function, {captured}), "get every tensor that it uses as an input");
@@ -159,8 +159,8 @@ DEVICE_TEST("both checks: explain a tensor that was captured, not passed") {
 }
 
 // x * x, by loops that ignore the strides of whatever is not made contiguous first.
-Tensor square_by_pointers(const Tensor& x, bool minds_input, bool minds_gradient) {
-  const Tensor in = minds_input ? x.detach().contiguous() : x.detach();
+Tensor square_by_pointers(const Tensor& x, bool strided_input_ok, bool strided_grad_ok) {
+  const Tensor in = strided_input_ok ? x.detach().contiguous() : x.detach();
   const auto times_input = [in](const Tensor& factor) {
     Tensor out = empty_like(in);
     for (int64_t i = 0; i < in.numel(); ++i) {
@@ -169,13 +169,13 @@ Tensor square_by_pointers(const Tensor& x, bool minds_input, bool minds_gradient
     return out;
   };
   return record("square", {x}, times_input(in),
-                [=](const Tensor& dy) { return 2 * times_input(minds_gradient ? dy.contiguous() : dy); });
+                [=](const Tensor& dy) { return 2 * times_input(strided_grad_ok ? dy.contiguous() : dy); });
 }
 
 CPU_TEST("gradcheck: fails a kernel that ignores the strides of an input or of the gradient") {
-  const auto check = [](const Tensor& x, bool minds_input, bool minds_gradient) {
+  const auto check = [](const Tensor& x, bool strided_input_ok, bool strided_grad_ok) {
     return gradcheck(
-        [=](const Tensors& in) { return square_by_pointers(in[0], minds_input, minds_gradient); }, {x});
+        [=](const Tensors& in) { return square_by_pointers(in[0], strided_input_ok, strided_grad_ok); }, {x});
   };
   const Tensor x = normal({3, 4}, device);
   CHECK(check(x.transpose(0, 1), true, true).passed());
@@ -189,11 +189,11 @@ CPU_TEST("gradcheck: fails a kernel that ignores the strides of an input or of t
 
 CPU_TEST("gradcheck: keeps an input's strides, and says when it is a strided gradient that an op refuses") {
   const Tensor pitched = normal({3, 6}, device).slice(1, 1, 5);
-  const auto minds_pitch = [&](const Tensors& in) {
+  const auto checks_pitch = [&](const Tensors& in) {
     CHECK(in[0].strides() == pitched.strides());
     return exp(in[0]);
   };
-  CHECK(gradcheck(minds_pitch, {pitched}).passed());
+  CHECK(gradcheck(checks_pitch, {pitched}).passed());
   CHECK(gradcheck([](const Tensors& in) { return exp(in[0]); }, {pitched.slice(0, 0, 1).expand({2, 4})})
             .passed());
 

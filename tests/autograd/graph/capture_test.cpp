@@ -83,7 +83,7 @@ DEVICE_TEST("capture: mixes with eager steps, other shapes, and gradients left f
   });
 }
 
-DEVICE_TEST("capture: gradients add up over replays, for a step that is taken apart") {
+DEVICE_TEST("capture: gradients accumulate over replays, with the update in a graph of its own") {
   expect_same_when_captured(device, [](Learner& learner, const Wrap& wrap, Tensors& results) {
     const Function accumulate = wrap([&](const Tensors& in) {
       learner.loss(in[0]).backward();
@@ -141,7 +141,7 @@ DEVICE_TEST("capture: follows a parameter that is frozen, thawed, or given anoth
   if (device.is_cuda()) CHECK(calls == 6);
 }
 
-GPU_TEST("capture: a function that makes a leaf of its own is recorded once") {
+GPU_TEST("capture: a function that makes a leaf of its own is captured once") {
   int calls = 0;
   const Function slope = capture(device, [&](const Tensors& in) {
     ++calls;
