@@ -6,11 +6,11 @@
 #include <utility>
 
 #include "autograd/accumulated_grad.h"
-#include "autograd/claim.h"
+#include "autograd/backward_hook.h"
 #include "autograd/graph/captured_grads.h"
 #include "autograd/pass.h"
-#include "autograd/pass_watcher.h"
-#include "autograd/segment.h"
+#include "autograd/recompute/segment.h"
+#include "autograd/tape_reservation.h"
 #include "core/profiler/span.h"
 #include "core/tensor/checks.h"
 #include "core/tensor/copy.h"

@@ -4,8 +4,8 @@
 #include <ostream>
 #include <unordered_map>
 
-#include "autograd/claim.h"
 #include "autograd/tape.h"
+#include "autograd/tape_reservation.h"
 #include "core/tensor/checks.h"
 #include "core/util/table.h"
 

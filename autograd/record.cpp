@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "autograd/grad_mode.h"
+#include "autograd/recompute/segment.h"
 #include "autograd/record_one.h"
-#include "autograd/segment.h"
 #include "autograd/tape.h"
 #include "core/tensor/checks.h"
 

@@ -7,7 +7,8 @@ function(backreel_distributed_module target)
 endfunction()
 
 backreel_distributed_module(backreel_ranks
-  communicator.cpp data_parallel.cpp exchange.cpp gpus.cpp group.cpp launcher.cpp lone_network.cpp replica.cpp)
+  communicator.cpp data_parallel.cpp gpus.cpp group.cpp launcher.cpp reducer.cpp replica.cpp
+  single_rank_network.cpp)
 backreel_distributed_module(backreel_no_mpi mpi/absent.cpp)
 backreel_distributed_module(backreel_no_nccl nccl/absent.cpp)
 
@@ -23,7 +24,7 @@ if(NOT BACKREEL_WITH_MPI)
 endif()
 
 backreel_distributed_module(backreel_mpi
-  mpi/cpu_collectives.cpp mpi/fold.cpp mpi/job.cpp mpi/mpi_network.cpp mpi/reductions.cpp)
+  mpi/all_reduce_queue.cpp mpi/cpu_collectives.cpp mpi/job.cpp mpi/mpi_network.cpp mpi/reduce_rows.cpp)
 target_link_libraries(backreel_mpi PRIVATE MPI::MPI_CXX)
 
 backreel_library(backreel_distributed $<TARGET_OBJECTS:backreel_ranks> $<TARGET_OBJECTS:backreel_mpi>)

@@ -1,7 +1,7 @@
 #include <backreel/distributed.h>
 
 #include "core/tensor/copy.h"
-#include "distributed/exchange.h"
+#include "distributed/reducer.h"
 
 namespace backreel {
 namespace {

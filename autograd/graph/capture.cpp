@@ -15,7 +15,7 @@
 #include "autograd/grad_mode.h"
 #include "autograd/graph/captured_grads.h"
 #include "autograd/in_place.h"
-#include "autograd/segment.h"
+#include "autograd/recompute/segment.h"
 #include "core/profiler/span.h"
 #include "core/tensor/checks.h"
 #include "core/tensor/copy.h"

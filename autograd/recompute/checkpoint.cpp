@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "autograd/grad_mode.h"
-#include "autograd/segment.h"
+#include "autograd/recompute/segment.h"
 #include "core/cpu/hash.h"
 #include "core/kernels/fingerprint_params.h"
 #include "core/profiler/span.h"

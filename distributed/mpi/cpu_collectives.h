@@ -1,6 +1,6 @@
 #pragma once
 
-#include "distributed/mpi/reductions.h"
+#include "distributed/mpi/all_reduce_queue.h"
 
 namespace backreel::detail::mpi {
 

@@ -1,7 +1,7 @@
 #include <string>
 #include <vector>
 
-#include "tests/stress/shortage.h"
+#include "tests/stress/allocation_failure.h"
 #include "tests/stress/small_trainer.h"
 #include "tests/support/cpu_testing.h"
 #include "tests/support/memory_debug.h"

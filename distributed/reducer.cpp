@@ -1,4 +1,4 @@
-#include "distributed/exchange.h"
+#include "distributed/reducer.h"
 
 #include <backreel/elementwise.h>
 

@@ -1,4 +1,4 @@
-#include "distributed/mpi/fold.h"
+#include "distributed/mpi/reduce_rows.h"
 
 #include <array>
 

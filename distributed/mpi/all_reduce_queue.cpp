@@ -1,7 +1,7 @@
-#include "distributed/mpi/reductions.h"
+#include "distributed/mpi/all_reduce_queue.h"
 
 #include "core/runtime/runtime.h"
-#include "distributed/mpi/fold.h"
+#include "distributed/mpi/reduce_rows.h"
 #include "distributed/mpi/status.h"
 
 namespace backreel::detail::mpi {

@@ -1,6 +1,6 @@
-#include "autograd/claim.h"
+#include "autograd/tape_reservation.h"
 
-#include "autograd/segment.h"
+#include "autograd/recompute/segment.h"
 
 namespace backreel::detail {
 namespace {
