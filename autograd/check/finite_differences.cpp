@@ -77,8 +77,7 @@ double hidden_noise_in(std::span<const Secants> steps) {
   return 4 * std::max(noise, change_between(steps[0], steps[1]) * steps[0].step);
 }
 
-// From the step with the smallest error. At a kink, any slope between the left and the right one is a
-// gradient.
+// From the step with the smallest error. At a kink, any slope between the one-sided ones is a gradient.
 Estimate best_estimate(std::span<const Secants> steps, double min_noise, double analytic) {
   const double noise =
       std::max({min_noise, hidden_noise_in(steps), std::ranges::max(steps, {}, &Secants::noise).noise});
