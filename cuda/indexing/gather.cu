@@ -8,29 +8,29 @@ namespace {
 
 using namespace gpu;
 
-// A thread moves one Unit of one run.
-template <class Unit>
-struct CopyRuns {
+// A thread copies one vector of one slice: a pack where alignment allows, or else an element.
+template <class Vector>
+struct CopySlices {
   GatherParams params;
-  int64_t units_per_run;
-  Divisor by_units_per_run;
+  int64_t vectors_per_slice;
+  Divisor by_vectors_per_slice;
 
   __device__ void operator()(int64_t i) const {
-    const int64_t run = by_units_per_run.quotient(i);
-    const int64_t source = i + ((params.picking.table_run(run) - run) * units_per_run);
-    static_cast<Unit*>(params.picked)[i] = static_cast<const Unit*>(params.table)[source];
+    const int64_t slice = by_vectors_per_slice.quotient(i);
+    const int64_t source = i + ((params.map.table_slice(slice) - slice) * vectors_per_slice);
+    static_cast<Vector*>(params.gathered)[i] = static_cast<const Vector*>(params.table)[source];
   }
 };
 
 }  // namespace
 
 void GatherParams::run(Gpu device) const {
-  const int64_t run_bytes = picking.run_length() * static_cast<int64_t>(element_size(dtype));
-  const auto copy_as = [&]<class Unit>() {
-    const int64_t units = run_bytes / static_cast<int64_t>(sizeof(Unit));
-    launch_for_each(device, picking.runs() * units, CopyRuns<Unit>{*this, units, Divisor(units)});
+  const int64_t slice_bytes = map.slice_size() * static_cast<int64_t>(element_size(dtype));
+  const auto copy_as = [&]<class Vector>() {
+    const int64_t vectors = slice_bytes / static_cast<int64_t>(sizeof(Vector));
+    launch_for_each(device, map.slices() * vectors, CopySlices<Vector>{*this, vectors, Divisor(vectors)});
   };
-  if (run_bytes % kPackBytes == 0 && is_aligned(table) && is_aligned(picked)) {
+  if (slice_bytes % kPackBytes == 0 && is_aligned(table) && is_aligned(gathered)) {
     copy_as.operator()<uint4>();
   } else {
     visit_bits(dtype, copy_as);

@@ -10,14 +10,14 @@ namespace {
 
 using namespace gpu;
 
-struct NoteRow {
+struct StoreRow {
   int64_t* row_of_slot;
 
   __device__ void operator()(int slot, int /*expert*/, int row) const { row_of_slot[slot] = row; }
 };
 
-// Thread i serves row i and expert i.
-struct PlaceSlots {
+// After the radix sort, thread i handles row i and expert i.
+struct StoreRowsAndSizes {
   RoutingParams params;
   SortedItems slots;
 
@@ -27,19 +27,19 @@ struct PlaceSlots {
   }
 };
 
-// A thread takes one cell of one token.
+// A thread takes one vector of one token, and loops over the token's choices.
 template <class T, int Count>
-struct CollectCells {
-  CollectRowsParams params;
-  Divisor by_cells;
+struct UnpermuteVector {
+  UnpermuteTokensParams params;
+  Divisor by_vectors;
 
   __device__ void operator()(int64_t i) const {
     using Values = Pack<Wide<T>, Count>;
     const Slots& slots = params.slots;
-    const int64_t first_slot = by_cells.quotient(i) * slots.choices;
-    const T* column = static_cast<const T*>(params.rows) + (by_cells.remainder(i) * Count);
+    const int64_t first_slot = by_vectors.quotient(i) * slots.choices;
+    const T* column = static_cast<const T*>(params.rows) + (by_vectors.remainder(i) * Count);
     const T* addend = static_cast<const T*>(params.addend);
-    const Values earlier = addend == nullptr ? Values{} : load_widened<Count>(addend + (i * Count));
+    const Values added = addend == nullptr ? Values{} : load_widened<Count>(addend + (i * Count));
     Values sums{};
 #pragma unroll 2
     for (int64_t slot = first_slot; slot < first_slot + slots.choices; ++slot) {
@@ -49,7 +49,7 @@ struct CollectCells {
       for (int j = 0; j < Count; ++j) sums[j] += weight * terms[j];
     }
 #pragma unroll
-    for (int j = 0; j < Count; ++j) sums[j] += earlier[j];
+    for (int j = 0; j < Count; ++j) sums[j] += added[j];
     store_rounded(static_cast<T*>(params.out) + (i * Count), sums);
   }
 };
@@ -57,19 +57,19 @@ struct CollectCells {
 }  // namespace
 
 void RoutingParams::run(Gpu device) const {
-  if (counting_sort::takes(slots, experts.limit)) {
-    return counting_sort::launch(device, experts, slots, NoteRow{row_of_slot}, batch_sizes);
+  if (counting_sort::supports(slots, experts.limit)) {
+    return counting_sort::launch(device, experts, slots, StoreRow{row_of_slot}, batch_sizes);
   }
   const StableSort by_expert(device, slots, experts);
-  launch_for_each(device, std::max(slots, experts.limit), PlaceSlots{*this, by_expert.sorted()});
+  launch_for_each(device, std::max(slots, experts.limit), StoreRowsAndSizes{*this, by_expert.sorted()});
 }
 
-void CollectRowsParams::run(Gpu device) const {
-  visit_cells(dtype, width * element_size(dtype) % kPackBytes == 0, [&]<class T, int Count>() {
-    launch_for_each(device, tokens * width / Count, CollectCells<T, Count>{*this, Divisor(width / Count)});
+void UnpermuteTokensParams::run(Gpu device) const {
+  visit_vector_width(dtype, width * element_size(dtype) % kPackBytes == 0, [&]<class T, int Count>() {
+    launch_for_each(device, tokens * width / Count, UnpermuteVector<T, Count>{*this, Divisor(width / Count)});
   });
 }
 
-template void RowParams<SpreadToRows>::run(Gpu) const;
+template void RowParams<PermuteTokens>::run(Gpu) const;
 
 }  // namespace backreel::detail

@@ -3,20 +3,20 @@
 #include "cuda/primitives/warp.cuh"
 #include "ops/optim/clipping_params.h"
 
-// In both kernels a warp takes one piece.
+// In both kernels a warp takes one chunk of the TensorList.
 namespace backreel::detail {
 namespace {
 
 using namespace gpu;
 
-struct SumPieces {
+struct SumChunkSquares {
   SumSquaresParams params;
 
   template <class T>
   static __device__ double sum(const ListedGradient& grad, Range range, double scale) {
     double total = 0;
-    const bool has_runs = is_aligned(grad.data, kListRun * sizeof(T));
-    for_each_run<kWarpThreads, 8>(range, has_runs, [&]<int Count>(int64_t first) {
+    const bool vectorize = is_aligned(grad.data, kListVector * sizeof(T));
+    for_each_vector<kWarpThreads, 8>(range, vectorize, [&]<int Count>(int64_t first) {
       const auto values = static_cast<const Pack<T, Count>*>(grad.data)[first / Count];
 #pragma unroll
       for (int i = 0; i < Count; ++i) {
@@ -28,33 +28,34 @@ struct SumPieces {
   }
 
   __device__ void operator()(int64_t i) const {
-    const int64_t piece = i / kWarpThreads;
-    const ListedGradient grad = params.entry_of(piece);
+    const int64_t chunk = i / kWarpThreads;
+    const ListedGradient grad = params.entry_of(chunk);
     grad.visit([&]<class T>() {
-      const Squares squares =
-          Squares::by([&](double scale) { return sum<T>(grad, params.elements_of(grad, piece), scale); });
-      if (lane_index() == 0) params.by_piece[piece] = squares;
+      const SumOfSquares squares = SumOfSquares::from(
+          [&](double scale) { return sum<T>(grad, params.elements_of(grad, chunk), scale); });
+      if (lane_index() == 0) params.by_chunk[chunk] = squares;
     });
   }
 };
 
-struct ScalePieces {
+struct ScaleChunks {
   ClipParams params;
 
   __device__ void operator()(int64_t i) const {
     if (i == 0) *params.norm = params.total->norm();
     const double factor = params.factor();
     if (factor == 1) return;
-    const int64_t piece = i / kWarpThreads;
-    const ListedGradient grad = params.entry_of(piece);
+    const int64_t chunk = i / kWarpThreads;
+    const ListedGradient grad = params.entry_of(chunk);
     grad.visit([&]<class T>() {
-      const bool has_runs = is_aligned(grad.data, kListRun * sizeof(T));
-      for_each_run<kWarpThreads, 4>(params.elements_of(grad, piece), has_runs, [&]<int Count>(int64_t first) {
-        T* run = static_cast<T*>(grad.data) + first;
-        auto values = load_widened<Count>(run);
+      const Range range = params.elements_of(grad, chunk);
+      const bool vectorize = is_aligned(grad.data, kListVector * sizeof(T));
+      for_each_vector<kWarpThreads, 4>(range, vectorize, [&]<int Count>(int64_t first) {
+        T* vector = static_cast<T*>(grad.data) + first;
+        auto values = load_widened<Count>(vector);
 #pragma unroll
         for (int n = 0; n < Count; ++n) values[n] = static_cast<Wide<T>>(values[n] * factor);
-        store_rounded(run, values);
+        store_rounded(vector, values);
       });
     });
   }
@@ -63,9 +64,9 @@ struct ScalePieces {
 }  // namespace
 
 void SumSquaresParams::run(Gpu device) const {
-  launch_for_each(device, pieces * kWarpThreads, SumPieces{*this});
+  launch_for_each(device, chunks * kWarpThreads, SumChunkSquares{*this});
 }
 
-void ClipParams::run(Gpu device) const { launch_for_each(device, pieces * kWarpThreads, ScalePieces{*this}); }
+void ClipParams::run(Gpu device) const { launch_for_each(device, chunks * kWarpThreads, ScaleChunks{*this}); }
 
 }  // namespace backreel::detail

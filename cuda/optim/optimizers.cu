@@ -3,56 +3,57 @@
 #include "cuda/primitives/warp.cuh"
 #include "ops/optim/optimizer_params.h"
 
+// Two multi-tensor kernels. In the check a warp takes one chunk, with many loads in flight, and one extra
+// thread for each parameter calls its rule's begin_step. In the update a block takes one chunk.
 namespace backreel::detail {
 namespace {
 
 using namespace gpu;
 
 template <class T, class Grad, class Rule>
-__device__ bool has_runs(const Update<Rule>& update) {
-  return is_aligned(update.parameter, kListRun * sizeof(T)) &&
-         is_aligned(update.grad, kListRun * sizeof(Grad));
+__device__ bool can_vectorize(const Update<Rule>& update) {
+  return is_aligned(update.parameter, kListVector * sizeof(T)) &&
+         is_aligned(update.grad, kListVector * sizeof(Grad));
 }
 
-// The compiler drops the loads that the rule does not look at. The others stay in the cache for the update.
+// The compiler drops the loads that the rule does not use. The others stay in L2 for the update.
 template <class T, class Grad, int Count, class Rule>
-__device__ bool takes_run(const Update<Rule>& update, int64_t first) {
+__device__ bool accepts_vector(const Update<Rule>& update, int64_t first) {
   using State = Pack<Wide<T>, Count>;
   const auto weights = static_cast<const Pack<T, Count>*>(update.parameter)[first / Count];
   const auto grads = static_cast<const Pack<Grad, Count>*>(update.grad)[first / Count];
   const auto* averages = static_cast<const State*>(update.averages[0]);
-  const State earlier = averages != nullptr ? averages[first / Count] : State{};
-  bool takes = true;
+  const State average = averages != nullptr ? averages[first / Count] : State{};
+  bool accepts = true;
 #pragma unroll
   for (int i = 0; i < Count; ++i) {
-    takes &= update.rule.template takes<T>(widen(weights[i]), Wide<T>{widen(grads[i])}, earlier[i]);
+    accepts &= update.rule.template accepts<T>(widen(weights[i]), Wide<T>{widen(grads[i])}, average[i]);
   }
-  return takes;
+  return accepts;
 }
 
-// A warp takes one piece, with many loads in flight. Further threads start a rule each.
 template <class Rule>
-__global__ void __launch_bounds__(kBlockThreads, 4) check_pieces(const CheckUpdatesParams<Rule> params) {
+__global__ void __launch_bounds__(kBlockThreads, 4) check_chunks(const CheckUpdatesParams<Rule> params) {
   const int64_t thread = thread_index_from_last_block();
-  const int64_t piece = thread / kWarpThreads;
-  // The table comes from a copy, never from the previous kernel, so the search need not wait for that.
-  const Update<Rule> update = params.entry_of(piece);
+  const int64_t chunk = thread / kWarpThreads;
+  // The table comes from a memcpy, never from the previous kernel, so the search can precede the PDL wait.
+  const Update<Rule> update = params.entry_of(chunk);
   pdl_sync();
-  if (const int64_t spare = thread - (params.pieces * kWarpThreads); spare >= 0) {
-    if (spare < params.count) params.entries[spare].rule.start(*params.entries[spare].steps + 1);
+  if (const int64_t extra = thread - (params.chunks * kWarpThreads); extra >= 0) {
+    if (extra < params.count) params.entries[extra].rule.begin_step(*params.entries[extra].steps + 1);
     return;
   }
-  bool takes = true;
+  bool accepts = true;
   update.visit([&]<class T, class Grad>() {
-    for_each_run<kWarpThreads, 16>(
-        params.elements_of(update, piece), has_runs<T, Grad>(update),
-        [&]<int Count>(int64_t first) { takes &= takes_run<T, Grad, Count>(update, first); });
+    for_each_vector<kWarpThreads, 16>(
+        params.elements_of(update, chunk), can_vectorize<T, Grad>(update),
+        [&]<int Count>(int64_t first) { accepts &= accepts_vector<T, Grad, Count>(update, first); });
   });
-  if (!takes) atomicMin(params.refusal, static_cast<Refusal>(update.position));
+  if (!accepts) atomicMin(params.first_bad_grad, static_cast<BadGradIndex>(update.position));
 }
 
 template <class T, class Grad, int Count, class Rule>
-__device__ void update_run(const Update<Rule>& update, int64_t first) {
+__device__ void update_vector(const Update<Rule>& update, int64_t first) {
   using State = Pack<Wide<T>, Count>;
   const auto state_in = [first](void* buffer) {
     return reinterpret_cast<State*>(static_cast<Wide<T>*>(buffer) + first);
@@ -85,21 +86,20 @@ __device__ void update_run(const Update<Rule>& update, int64_t first) {
   }
 }
 
-// A block takes one piece.
 template <class Rule>
-__global__ void __launch_bounds__(kBlockThreads, 4) update_pieces(const UpdateParams<Rule> params) {
+__global__ void __launch_bounds__(kBlockThreads, 4) update_chunks(const UpdateParams<Rule> params) {
   pdl_sync();
-  const Refusal refusal = *params.refusal;
+  const BadGradIndex first_bad_grad = *params.first_bad_grad;
   const Update<Rule> update = params.entry_of(blockIdx.x);
-  if (refusal != kNoRefusal) {
-    if (thread_index() == 0) params.refused.raise(static_cast<int64_t>(refusal));
+  if (first_bad_grad != kNoBadGrad) {
+    if (thread_index() == 0) params.refused.raise(static_cast<int64_t>(first_bad_grad));
     return;
   }
-  if (blockIdx.x == update.first_piece && threadIdx.x == 0) ++*update.steps;
+  if (blockIdx.x == update.first_chunk && threadIdx.x == 0) ++*update.steps;
   update.visit([&]<class T, class Grad>() {
-    for_each_run<kBlockThreads, 1>(
-        params.elements_of(update, blockIdx.x), has_runs<T, Grad>(update),
-        [&]<int Count>(int64_t first) { update_run<T, Grad, Count>(update, first); });
+    for_each_vector<kBlockThreads, 1>(
+        params.elements_of(update, blockIdx.x), can_vectorize<T, Grad>(update),
+        [&]<int Count>(int64_t first) { update_vector<T, Grad, Count>(update, first); });
   });
 }
 
@@ -107,13 +107,13 @@ __global__ void __launch_bounds__(kBlockThreads, 4) update_pieces(const UpdatePa
 
 template <class Rule>
 void CheckUpdatesParams<Rule>::run(Gpu device) const {
-  const int64_t blocks = divide_up((this->pieces * kWarpThreads) + this->count, kBlockThreads);
-  launch_grid(device, {.blocks = blocks, .pdl = true}, check_pieces<Rule>, *this);
+  const int64_t blocks = divide_up((this->chunks * kWarpThreads) + this->count, kBlockThreads);
+  launch_grid(device, {.blocks = blocks, .pdl = true}, check_chunks<Rule>, *this);
 }
 
 template <class Rule>
 void UpdateParams<Rule>::run(Gpu device) const {
-  launch_grid(device, {.blocks = this->pieces, .pdl = true}, update_pieces<Rule>, *this);
+  launch_grid(device, {.blocks = this->chunks, .pdl = true}, update_chunks<Rule>, *this);
 }
 
 template void CheckUpdatesParams<SgdRule>::run(Gpu) const;

@@ -5,21 +5,21 @@
 
 namespace backreel::detail::gpu {
 
-// With this many elements to a thread, f32 moves in whole packs.
-constexpr int kListRun = kPackBytes / sizeof(float);
+// Elements per thread per step: a whole pack of f32.
+constexpr int kListVector = kPackBytes / sizeof(float);
 
-// Deals a piece of a TensorList to `Threads` threads, and calls body<Count>(first element) for each run.
-// Without `is_aligned`, every run is one element.
+// Strides `Threads` threads over a chunk of a TensorList, and calls body<Count>(first element) for each
+// vector. The tail, or all of it without `is_aligned`, goes one element at a time.
 template <int Threads, int Unroll, class Body>
-__device__ void for_each_run(Range piece, bool is_aligned, const Body& body) {
-  const int member = threadIdx.x % Threads;
-  const int64_t end_of_runs = is_aligned ? piece.end / kListRun * kListRun : piece.begin;
+__device__ void for_each_vector(Range chunk, bool is_aligned, const Body& body) {
+  const int rank = threadIdx.x % Threads;
+  const int64_t vectors_end = is_aligned ? chunk.end / kListVector * kListVector : chunk.begin;
 #pragma unroll Unroll
-  for (int64_t i = piece.begin + (member * kListRun); i < end_of_runs; i += Threads * kListRun) {
-    body.template operator()<kListRun>(i);
+  for (int64_t i = chunk.begin + (rank * kListVector); i < vectors_end; i += Threads * kListVector) {
+    body.template operator()<kListVector>(i);
   }
 #pragma unroll 1
-  for (int64_t i = end_of_runs + member; i < piece.end; i += Threads) body.template operator()<1>(i);
+  for (int64_t i = vectors_end + rank; i < chunk.end; i += Threads) body.template operator()<1>(i);
 }
 
 }  // namespace backreel::detail::gpu

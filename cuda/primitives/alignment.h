@@ -7,7 +7,7 @@
 
 namespace backreel::detail::gpu {
 
-// The most that one instruction loads or stores.
+// The widest load or store of one instruction.
 constexpr int kPackBytes = 16;
 constexpr int kCacheLineBytes = 128;
 

@@ -15,15 +15,15 @@ namespace backreel::detail::gpu {
 
 inline Grid thread_for_each(int64_t count) { return {.blocks = divide_up(count, kBlockThreads)}; }
 
-template <class... Parameters>
-void launch_grid(Gpu device, const Grid& grid, void (*kernel)(Parameters...),
-                 const std::type_identity_t<Parameters>&... arguments) {
+template <class... Arguments>
+void launch_grid(Gpu device, const Grid& grid, void (*kernel)(Arguments...),
+                 const std::type_identity_t<Arguments>&... arguments) {
   const void* addresses[] = {&arguments...};
   launch_untyped(device, grid, reinterpret_cast<const void*>(kernel), addresses);
 }
 
-// The first statement of a kernel that starts early and has nothing to do meanwhile. Its launch then hides
-// behind the kernel before it, and the next one's behind it.
+// The first statement of a PDL kernel that has no prologue. Its launch overlaps the previous kernel, and the
+// next launch overlaps this one.
 __device__ inline void pdl_sync() {
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
@@ -31,14 +31,14 @@ __device__ inline void pdl_sync() {
 
 __device__ inline int64_t thread_index() { return (int64_t{blockIdx.x} * blockDim.x) + threadIdx.x; }
 
-// Products work from their first row to their last. A kernel that works the other way starts with what the
-// one before it has left in the cache, and ends with what the next one reads first.
+// GEMMs go from their first row to their last. A kernel that goes in reverse starts with what the previous
+// kernel left in L2, and ends with what the next one reads first.
 __device__ inline int64_t thread_index_from_last_block() {
   return (int64_t{gridDim.x - 1 - blockIdx.x} * blockDim.x) + threadIdx.x;
 }
 
 template <class Function>
-__global__ void call_with_index(const __grid_constant__ Function function, int64_t count) {
+__global__ void for_each_kernel(const __grid_constant__ Function function, int64_t count) {
   pdl_sync();
   const int64_t i = thread_index_from_last_block();
   if (i < count) function(i);
@@ -47,7 +47,7 @@ __global__ void call_with_index(const __grid_constant__ Function function, int64
 // Calls function(i) for every i below `count`, each on its own thread.
 template <class Function>
 void launch_for_each(Gpu device, int64_t count, const Function& function) {
-  launch_grid(device, {.blocks = divide_up(count, kBlockThreads), .pdl = true}, call_with_index<Function>,
+  launch_grid(device, {.blocks = divide_up(count, kBlockThreads), .pdl = true}, for_each_kernel<Function>,
               function, count);
 }
 

@@ -7,7 +7,7 @@
 
 namespace backreel::detail::gpu {
 
-// Adjacent elements that move as one.
+// Adjacent elements, for one vectorized load or store.
 template <class T, int Count = kPackBytes / sizeof(T)>
 struct alignas(sizeof(T) * Count) Pack {
   static constexpr int kCount = Count;
@@ -17,9 +17,9 @@ struct alignas(sizeof(T) * Count) Pack {
   __device__ T operator[](int i) const { return elements[i]; }
 };
 
-// The cache drops such a pack first, and so keeps more of what the kernel writes for the next one.
+// ld.global.cs: the cache evicts the input first, and so keeps more of the output for the next kernel.
 template <class T, int Count>
-__device__ Pack<T, Count> load_once(const T* first) {
+__device__ Pack<T, Count> load_cs(const T* first) {
   if constexpr (sizeof(Pack<T, Count>) == sizeof(uint4)) {
     return bits_as<Pack<T, Count>>(__ldcs(reinterpret_cast<const uint4*>(first)));
   } else {
@@ -27,14 +27,15 @@ __device__ Pack<T, Count> load_once(const T* first) {
   }
 }
 
-// A whole pack of f32 or 16-bit floats, kept in four registers until an element is wanted.
+// A pack of f32 or 16-bit floats, kept in four registers and widened only when an element is read.
 template <class T>
-struct Words {
+struct RawPack {
   uint4 bits;
 
-  static __device__ Words at(const T* first) { return {*reinterpret_cast<const uint4*>(first)}; }
-
-  static __device__ Words once_at(const T* first) { return {__ldcs(reinterpret_cast<const uint4*>(first))}; }
+  static __device__ RawPack load(const T* first) { return {*reinterpret_cast<const uint4*>(first)}; }
+  static __device__ RawPack load_cs(const T* first) {
+    return {__ldcs(reinterpret_cast<const uint4*>(first))};
+  }
 
   __device__ float operator[](int i) const {
     const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
@@ -49,7 +50,7 @@ struct Words {
   }
 };
 
-// Rounds the values, two at a time where it can, and stores them with as few instructions as there can be.
+// Rounds the values, 16-bit ones in pairs, and stores them as one vector.
 template <class T, int Count>
 __device__ void store_rounded(T* first, const Pack<Wide<T>, Count>& values) {
   if constexpr (NarrowFloat<T> && Count > 1) {
@@ -66,16 +67,16 @@ __device__ void store_rounded(T* first, const Pack<Wide<T>, Count>& values) {
 
 template <int Count, class T>
 __device__ Pack<Wide<T>, Count> load_widened(const T* first) {
-  const auto pack = load_once<T, Count>(first);
+  const auto pack = load_cs<T, Count>(first);
   Pack<Wide<T>, Count> values;
 #pragma unroll
   for (int i = 0; i < Count; ++i) values[i] = widen(pack[i]);
   return values;
 }
 
-// Calls body<T, Count>(), with the Count of a whole pack if `has_packs` and else with 1.
+// Calls body<T, Count>(). A kernel's "vector" is Count elements: a whole pack if `has_packs`, or else one.
 template <class Body>
-void visit_cells(DType dtype, bool has_packs, const Body& body) {
+void visit_vector_width(DType dtype, bool has_packs, const Body& body) {
   visit_float(dtype, [&]<class T>() {
     has_packs ? body.template operator()<T, Pack<T>::kCount>() : body.template operator()<T, 1>();
   });

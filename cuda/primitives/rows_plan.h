@@ -9,54 +9,53 @@
 
 namespace backreel::detail::gpu::rows {
 
-constexpr int kHeldPacks = 4;
-constexpr int kLargestTeam = 1024;
+constexpr int kRegisterPacks = 4;
+constexpr int kMaxGroupSize = 1024;
 
-// How rows are dealt to threads. It follows from the shape and dtype alone, and so does the order of the
-// sums.
+// How rows map to threads. It depends on the shape and dtype alone, and so does the order of the sums.
 struct Plan {
   enum class Access {
-    held_pack,       // A thread keeps one pack of each row in registers. Few rows finish soonest so.
-    held_packs,      // It keeps kHeldPacks, which puts enough loads in flight for many rows.
+    register_pack,   // A thread keeps one pack of the row in registers: lowest latency for few rows.
+    register_packs,  // It keeps kRegisterPacks, which puts enough loads in flight for many rows.
     streamed_packs,  // Each pass over a row reads it again, mostly from a cache.
     streamed_elements,
   };
 
   Access access;
-  int team;  // A power of two. Above a warp, a block is one team.
+  int group_size;  // A power of two. Above a warp, a block is one group.
   int threads;
   int64_t blocks;
 
-  bool holds_rows() const { return access == Access::held_pack || access == Access::held_packs; }
-  int64_t teams() const { return blocks * (threads / team); }
-  // Teams that hold their column sums add them up within the block first.
-  int64_t column_parts() const { return holds_rows() ? blocks : teams(); }
+  bool in_registers() const { return access == Access::register_pack || access == Access::register_packs; }
+  int64_t groups() const { return blocks * (threads / group_size); }
+  // Groups with column sums in registers reduce them within the block first.
+  int64_t partial_rows() const { return in_registers() ? blocks : groups(); }
 
   static Plan of(int64_t rows, int64_t width, int element_bytes, bool sums_columns) {
     constexpr int kWarp = 32;
-    const auto team_for = [](int64_t cells, int each) {
+    const auto group_size_for = [](int64_t vectors, int each) {
       return static_cast<int>(
-          std::bit_ceil<uint64_t>(std::min<int64_t>(divide_up(cells, each), kLargestTeam)));
+          std::bit_ceil<uint64_t>(std::min<int64_t>(divide_up(vectors, each), kMaxGroupSize)));
     };
     Plan plan{};
     if (element_bytes < 8 && width * element_bytes % kPackBytes == 0) {
-      constexpr int64_t kThreadsAtOnce = 1 << 18;  // About what a large GPU holds.
+      constexpr int64_t kResidentThreads = 1 << 18;  // About what a large GPU holds.
       const int64_t packs = width * element_bytes / kPackBytes;
-      const bool is_small = packs <= kBlockThreads && rows * packs <= kThreadsAtOnce;
-      plan.team = team_for(packs, is_small ? 1 : kHeldPacks);
-      plan.access = plan.team <= kBlockThreads ? Access::held_packs : Access::streamed_packs;
-      if (is_small) plan.access = Access::held_pack;
+      const bool is_small = packs <= kBlockThreads && rows * packs <= kResidentThreads;
+      plan.group_size = group_size_for(packs, is_small ? 1 : kRegisterPacks);
+      plan.access = plan.group_size <= kBlockThreads ? Access::register_packs : Access::streamed_packs;
+      if (is_small) plan.access = Access::register_pack;
     } else {
-      plan.team = std::max(std::min(team_for(width, 4), kWarp), team_for(width, 32));
+      plan.group_size = std::max(std::min(group_size_for(width, 4), kWarp), group_size_for(width, 32));
       plan.access = Access::streamed_elements;
     }
-    plan.threads = plan.team > kWarp ? plan.team : kBlockThreads;
+    plan.threads = plan.group_size > kWarp ? plan.group_size : kBlockThreads;
 
-    // Each team has sums to hand in, so there are only enough to fill a large GPU.
-    constexpr int64_t kThreadsThatSum = 1 << 16;
-    const int64_t summing_threads = plan.access == Access::held_packs ? kThreadsThatSum : 2 * kThreadsThatSum;
-    plan.blocks = std::min(divide_up(rows, plan.threads / plan.team),
-                           sums_columns ? summing_threads / plan.threads : kMaxBlocks);
+    // Each group writes partial column sums, so launch only enough groups to fill a large GPU.
+    constexpr int64_t kSummingThreads = 1 << 16;
+    const int64_t max_threads = plan.access == Access::register_packs ? kSummingThreads : 2 * kSummingThreads;
+    plan.blocks = std::min(divide_up(rows, plan.threads / plan.group_size),
+                           sums_columns ? max_threads / plan.threads : kMaxBlocks);
     return plan;
   }
 };

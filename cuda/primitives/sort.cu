@@ -15,7 +15,7 @@ struct KeyAt {
   __device__ int64_t operator()(int64_t item) const { return keys[item]; }
 };
 
-struct ListInPlace {
+struct StoreSortedPair {
   uint64_t* keys;
   int64_t* items;
 
@@ -28,10 +28,10 @@ struct ListInPlace {
 }  // namespace
 
 StableSort::StableSort(Gpu device, int64_t count, const BoundedIndices& keys) : StableSort(device, count) {
-  if (counting_sort::takes(count, keys.limit)) {
-    counting_sort::launch(device, keys, count, ListInPlace{keys_.data(), items_.data()}, nullptr);
+  if (counting_sort::supports(count, keys.limit)) {
+    counting_sort::launch(device, keys, count, StoreSortedPair{keys_.data(), items_.data()}, nullptr);
   } else {
-    list_and_sort(device, keys.limit, KeyAt{keys});
+    fill_and_sort(device, keys.limit, KeyAt{keys});
   }
 }
 

@@ -12,14 +12,13 @@ struct SortedItems {
   const int64_t* items;
   int64_t count;
 
-  // How many items have a lower key. The search starts at `at_least`.
-  __device__ int64_t count_below(uint64_t key, int64_t at_least = 0) const {
-    return partition_point(at_least, count, [&](int64_t i) { return keys[i] < key; });
+  __device__ int64_t count_below(uint64_t key) const {
+    return partition_point(0, count, [&](int64_t i) { return keys[i] < key; });
   }
 };
 
 template <class KeyOf>
-struct ListItems {
+struct FillPairs {
   KeyOf key_of;
   uint64_t* keys;
   int64_t* items;
@@ -30,13 +29,13 @@ struct ListItems {
   }
 };
 
-// Grouping by a sort, where others would use atomics, is what keeps scattered sums in a fixed order.
+// Scattered sums sort their terms instead of using atomics, which fixes the order of the additions.
 class StableSort {
  public:
   // `key_of(item)` runs on the GPU, and is below `key_limit`.
   template <class KeyOf>
   StableSort(Gpu device, int64_t count, int64_t key_limit, const KeyOf& key_of) : StableSort(device, count) {
-    list_and_sort(device, key_limit, key_of);
+    fill_and_sort(device, key_limit, key_of);
   }
 
   StableSort(Gpu device, int64_t count, const BoundedIndices& keys);
@@ -48,14 +47,14 @@ class StableSort {
       : keys_(device, 2 * count), items_(device, 2 * count), sorted_{keys_.data(), items_.data(), count} {}
 
   template <class KeyOf>
-  void list_and_sort(Gpu device, int64_t key_limit, const KeyOf& key_of) {
-    launch_for_each(device, sorted_.count, ListItems<KeyOf>{key_of, keys_.data(), items_.data()});
+  void fill_and_sort(Gpu device, int64_t key_limit, const KeyOf& key_of) {
+    launch_for_each(device, sorted_.count, FillPairs<KeyOf>{key_of, keys_.data(), items_.data()});
     if (sorted_.count > 1 && key_limit > 1) sort(device, key_limit);
   }
 
   void sort(Gpu device, int64_t key_limit);
 
-  // Two halves each, between which the passes alternate.
+  // Double buffers, for the passes of CUB's radix sort.
   Scratch<uint64_t> keys_;
   Scratch<int64_t> items_;
   SortedItems sorted_;

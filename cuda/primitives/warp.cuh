@@ -10,8 +10,7 @@ constexpr unsigned kWholeWarp = 0xffffffff;
 __device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpThreads); }
 __device__ inline int warp_index() { return static_cast<int>(threadIdx.x / kWarpThreads); }
 
-// Combines this lane's value with those of the lower lanes in its span of `Width`: with all of them, or with
-// every `Step`-th.
+// Scans within each subwarp of `Width` lanes, over all of them or every `Step`-th.
 template <int Width = kWarpThreads, int Step = 1, class T, class Combine>
 __device__ T inclusive_scan(T value, const Combine& combine) {
 #pragma unroll
@@ -27,7 +26,7 @@ __device__ T inclusive_sum(T value) {
   return inclusive_scan<Width, Step>(value, [](T a, T b) { return a + b; });
 }
 
-// Combines the values of a span of `Width` lanes, or of every `Step`-th, for each of them.
+// A butterfly reduction over a subwarp of `Width` lanes, or every `Step`-th. Each of them gets the result.
 template <int Width, int Step = 1, class T, class Combine>
 __device__ T reduce_lanes(T value, const Combine& combine) {
 #pragma unroll

@@ -1,8 +1,8 @@
 #include "cuda/primitives/launch.cuh"
 #include "ops/reduce/cumsum_params.h"
 
-// The axis is cut into chunks, and a thread takes one column of one chunk. A first pass gives each chunk's
-// total. Their running sums, by this same kernel, are where the threads of the second pass start.
+// Reduce-then-scan. The axis is split into chunks, and a thread takes one column of one chunk. The first pass
+// sums each chunk, a recursive call scans those sums, and the second pass scans each chunk from its prefix.
 namespace backreel::detail {
 namespace {
 

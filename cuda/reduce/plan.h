@@ -8,8 +8,7 @@
 
 namespace backreel::detail::gpu {
 
-// How a reduction over [outer, length, inner] is dealt to threads. It follows from the shape alone, so the
-// order of the sums is the same on every GPU.
+// How [outer, length, inner] maps to threads. It depends on the shape alone, so every GPU sums in one order.
 struct ReducePlan {
   static constexpr int kThreads = 256;
 
@@ -23,17 +22,17 @@ struct ReducePlan {
   static ReducePlan of(int64_t outer, int64_t length, int64_t inner) {
     constexpr int64_t kMinPerThread = 8;
     constexpr int64_t kEnoughBlocks = 2048;
-    const auto power_of_two = [](int64_t count, int64_t most) {
-      return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::min(count, most))));
+    const auto power_of_two = [](int64_t count, int64_t limit) {
+      return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::min(count, limit))));
     };
-    // Adjacent outputs are adjacent in memory, so a block takes up to a warp's width of them. A small sum
-    // waits for latency instead, and gains from more lanes.
+    // Adjacent outputs are adjacent in memory, so a block takes up to 32 of them to coalesce its loads. A
+    // small sum is latency-bound instead, and gains from more lanes.
     constexpr int64_t kSmall = 1 << 20;
     const int adjacent = power_of_two(inner, outer * length * inner <= kSmall ? 8 : 32);
     const int lanes = power_of_two(length / kMinPerThread, kThreads / adjacent);
     ReducePlan plan{.outputs = outer * inner, .length = length, .inner = inner, .lanes = lanes, .splits = 1};
-    const int64_t most_splits = length / (4 * kMinPerThread * lanes);
-    plan.splits = std::max<int64_t>(std::min(kEnoughBlocks / plan.blocks(), most_splits), 1);
+    const int64_t max_splits = length / (4 * kMinPerThread * lanes);
+    plan.splits = std::max<int64_t>(std::min(kEnoughBlocks / plan.blocks(), max_splits), 1);
     return plan;
   }
 };

@@ -2,12 +2,14 @@
 #include "cuda/reduce/plan.h"
 #include "ops/common/reduce_params.h"
 
+// A block takes one split of a few outputs. Each thread reduces every (lanes * splits)th position of one
+// output, and a tree in shared memory merges an output's lanes. A second launch merges the splits.
 namespace backreel::detail {
 namespace {
 
 using namespace gpu;
 
-// The second pass: its input is the states that the first left, as [outputs, splits].
+// The second pass reads the first one's states, [outputs, splits].
 template <class Reducer>
 struct OfPartials : Reducer {
   const typename Reducer::State* partials;
@@ -15,7 +17,6 @@ struct OfPartials : Reducer {
   __device__ auto load(int64_t offset, int64_t /*position*/) const { return partials[offset]; }
 };
 
-// Each thread takes every (lanes * splits)th position of one output, and a tree merges an output's lanes.
 template <class Reducer>
 __global__ void __launch_bounds__(ReducePlan::kThreads)
     reduce(const Reducer reducer, const ReducePlan plan, typename Reducer::State* partials) {
@@ -60,10 +61,10 @@ Grid grid_for(const ReducePlan& plan) {
 
 }  // namespace
 
-template <class Family>
-void ReduceParams<Family>::run(Gpu device) const {
+template <class Functor>
+void ReduceParams<Functor>::run(Gpu device) const {
   const ReducePlan plan = ReducePlan::of(outer, length, inner);
-  family.visit([&]<class Reducer>(const Reducer& reducer) {
+  functor.visit([&]<class Reducer>(const Reducer& reducer) {
     const Scratch<typename Reducer::State> partials(device, plan.splits > 1 ? plan.outputs * plan.splits : 0);
     launch_grid(device, grid_for(plan), reduce<Reducer>, reducer, plan, partials.data());
     if (plan.splits == 1) return;

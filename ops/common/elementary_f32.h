@@ -4,30 +4,30 @@
 
 // The host's f32 overloads of elementary.h, within 4 ulps for every input.
 //
-// They call no library, read no table and choose only between values, so a plain loop over one vectorises.
+// They call no library, read no table and do not branch, so a plain loop over one vectorises.
 // They use no fused multiply-add, so every instruction set gives the same bits. Those whose roundings would
 // add up to too much in f32 work in f64.
 namespace backreel::detail::elementary {
 
 // The scale comes in two halves, as one float cannot hold it near overflow or for a subnormal result.
 inline float exp(float x) {
-  const ExpParts parts = exp_parts(at_most(89.0F, at_least(-176.0F, x)));
+  const ExpParts parts = exp_parts(clamp_max(89.0F, clamp_min(-176.0F, x)));
   const int32_t half = parts.exponent >> 1;
   return (1 + parts.excess) * power_of_two(half) * power_of_two(parts.exponent - half);
 }
 
-inline float exp_of_nonpositive(float x) { return magnified_exp(x) * kTiny; }
+inline float exp_of_nonpositive(float x) { return scaled_exp(x) * kTiny; }
 
 // log(1 + f) = 2 atanh(s), arranged as a small correction to f, which is exact. The fit is good to 8e-10.
 inline float log(float x) {
   const LogParts parts = log_parts(x);
   const float f = parts.excess;
   const float s = f / (2 + f);
-  const float curve = s * s * polynomial(s * s, 0.66666776F, 0.3997757F, 0.2987105F);
-  return (std::numbers::ln2_v<float> * parts.exponent) + (f - (s * (f - curve)));
+  const float correction = s * s * polynomial(s * s, 0.66666776F, 0.3997757F, 0.2987105F);
+  return (std::numbers::ln2_v<float> * parts.exponent) + (f - (s * (f - correction)));
 }
 
-// The factor goes in before the power can leave a float's range. The special cases are those of C.
+// The factor is applied in f64, before the power can overflow a float. The special cases are those of C.
 inline float times_power(float factor, float x, float y) {
   using Limits = std::numeric_limits<float>;
   // A negative x brings a sign for an odd y. For a fractional y it brings NaN, unless it is -0 or -infinity.
@@ -35,9 +35,9 @@ inline float times_power(float factor, float x, float y) {
   const float if_negative = choose(fraction(y) == 0, sign, Limits::quiet_NaN());
   const float unit = choose(x < 0, choose(x == -Limits::infinity(), sign, if_negative), sign);
   // Neither 0 * infinity nor 0 * NaN may spoil a power that is 1.
-  const float size = choose(y == 0, 1, std::abs(x));
-  const float exponent = choose(size == 1, 0, y);
-  return static_cast<float>(factor * unit * wide_exp2(exponent * wide_log2(size)));
+  const float magnitude = choose(y == 0, 1, std::abs(x));
+  const float exponent = choose(magnitude == 1, 0, y);
+  return static_cast<float>(factor * unit * wide_exp2(exponent * wide_log2(magnitude)));
 }
 
 inline float pow(float x, float y) { return times_power(1, x, y); }
@@ -48,16 +48,16 @@ inline float cos(float x) { return static_cast<float>(wide_sine(std::abs(x), 0.5
 
 // From e^2x - 1, which keeps the digits of a small x.
 inline float tanh(float x) {
-  const ExpParts parts = exp_parts(2 * at_most(10.0F, std::abs(x)));
+  const ExpParts parts = exp_parts(2 * clamp_max(10.0F, std::abs(x)));
   const float scale = power_of_two(parts.exponent);
-  const float growth = (scale * parts.excess) + (scale - 1);
-  return std::copysign(growth / (growth + 2), x);
+  const float expm1 = (scale * parts.excess) + (scale - 1);
+  return std::copysign(expm1 / (expm1 + 2), x);
 }
 
-// The factor goes in before the result can become subnormal.
+// The factor is applied before the result can become subnormal.
 inline float times_logistic(float factor, float x) {
-  const float magnified = magnified_exp(-std::abs(x));
-  return choose(x < 0, factor * magnified * kTiny, factor) / (1 + (magnified * kTiny));
+  const float scaled = scaled_exp(-std::abs(x));
+  return choose(x < 0, factor * scaled * kTiny, factor) / (1 + (scaled * kTiny));
 }
 
 inline float logistic(float x) { return times_logistic(1, x); }
@@ -69,8 +69,8 @@ inline float logistic_slope(float x) {
   return small / (1 + (small * (2 + small)));
 }
 
-// The slopes at x and -x add up to 1. The exponential starts from the slope's root, to be exact where the
-// terms cancel.
+// The derivatives at x and -x add up to 1. The exponential is taken relative to the derivative's root, to be
+// exact where the terms cancel.
 inline float silu_gradient(float g, float x) {
   constexpr double kRoot = 1.2784645427610737;  // e^-kRoot = kRoot - 1.
   const double a = std::abs(x);
@@ -81,7 +81,7 @@ inline float silu_gradient(float g, float x) {
 
 // The normal distribution's tail is a Gaussian times a ratio, fitted to 7e-9 until the result underflows.
 inline float gelu(float x) {
-  const double a = at_most(40.0F, std::abs(x));
+  const double a = clamp_max(40.0F, std::abs(x));
   const double tail =
       wide_gaussian(a) *
       polynomial(a, 0.5, 0.4385777241405, 0.183418120159, 0.04068716521358, 0.004121988820273) /
@@ -89,7 +89,7 @@ inline float gelu(float x) {
   return static_cast<float>(x * (x < 0 ? tail : 1 - tail));
 }
 
-// The same, to 9e-9, with the slope's root as a factor so that nothing cancels.
+// The same, to 9e-9, with the derivative's root as a factor so that nothing cancels.
 inline float gelu_gradient(float g, float x) {
   constexpr double kRoot = 0.7517915246935645;
   const double a = std::abs(x);

@@ -12,7 +12,7 @@
 // NOLINTBEGIN(modernize-use-std-numbers): a number that lies near a named constant must not become it.
 namespace backreel::detail::elementary {
 
-// The constant term comes first. Taking the terms in pairs halves the chain of dependent steps.
+// The constant term comes first. Evaluating the terms in pairs halves Horner's dependency chain.
 template <class T, class... Higher>
 inline T polynomial(T x, T constant, T linear, Higher... higher) {
   const T pair = constant + (linear * x);
@@ -25,7 +25,7 @@ inline T polynomial(T x, T constant, T linear, Higher... higher) {
   }
 }
 
-// `condition ? a : b` in bits. GCC would copy the code after a ?: into both arms, and then either fail to
+// A bitwise select. GCC would copy the code after a ?: into both arms, and then either fail to
 // vectorise it or run it on the very values that a bound is there to keep out.
 inline float choose(bool condition, float a, float b) {
   const uint32_t mask = -static_cast<uint32_t>(condition);
@@ -33,8 +33,8 @@ inline float choose(bool condition, float a, float b) {
 }
 
 // Both let NaN through.
-inline float at_least(float low, float x) { return choose(x < low, low, x); }
-inline float at_most(float high, float x) { return choose(x > high, high, x); }
+inline float clamp_min(float low, float x) { return choose(x < low, low, x); }
+inline float clamp_max(float high, float x) { return choose(x > high, high, x); }
 
 // Adding one of these rounds a small number to an integer, and leaves that in the low bits of the sum.
 inline constexpr float kFloatRounder = 0x1.8p23F;
@@ -57,8 +57,8 @@ inline ExpParts exp_parts(float x) {
   const float rounded = (std::numbers::log2e_v<float> * x) + kFloatRounder;
   const float exponent = rounded - kFloatRounder;
   const float r = x - (exponent * kLn2Head) - (exponent * kLn2Tail);
-  const float curve = polynomial(r, 0.49999994F, 0.16666521F, 0.04166839F, 0.008368735F, 0.0013814559F);
-  return {r + (r * r * curve),
+  const float correction = polynomial(r, 0.49999994F, 0.16666521F, 0.04166839F, 0.008368735F, 0.0013814559F);
+  return {r + (r * r * correction),
           static_cast<int32_t>(std::bit_cast<uint32_t>(rounded) - std::bit_cast<uint32_t>(kFloatRounder))};
 }
 
@@ -66,8 +66,8 @@ inline ExpParts exp_parts(float x) {
 // it goes straight to zero.
 inline constexpr float kTiny = 0x1p-64F;
 
-inline float magnified_exp(float x) {
-  const ExpParts parts = exp_parts(at_least(-132.4F, x));
+inline float scaled_exp(float x) {
+  const ExpParts parts = exp_parts(clamp_min(-132.4F, x));
   return (1 + parts.excess) * power_of_two(parts.exponent + 64);
 }
 
@@ -91,9 +91,9 @@ inline LogParts log_parts(float x) {
   using Limits = std::numeric_limits<float>;
   constexpr auto kMin = std::bit_cast<uint32_t>(std::numbers::sqrt2_v<float> / 2);
   const bool subnormal = x < Limits::min();
-  const uint32_t above_least = std::bit_cast<uint32_t>(x * choose(subnormal, 0x1p23F, 1)) - kMin;
-  const float excess = std::bit_cast<float>(kMin + (above_least & 0x7fffffU)) - 1;
-  float exponent = static_cast<float>(static_cast<int32_t>(above_least) >> 23) - choose(subnormal, 23, 0);
+  const uint32_t above_min = std::bit_cast<uint32_t>(x * choose(subnormal, 0x1p23F, 1)) - kMin;
+  const float excess = std::bit_cast<float>(kMin + (above_min & 0x7fffffU)) - 1;
+  float exponent = static_cast<float>(static_cast<int32_t>(above_min) >> 23) - choose(subnormal, 23, 0);
   exponent = choose(x < Limits::infinity(), exponent, x);
   exponent = choose(x == 0, -Limits::infinity(), exponent);
   return {excess, choose(x < 0, Limits::quiet_NaN(), exponent)};
@@ -109,19 +109,19 @@ inline double wide_log2(float x) {
 
 // sin(angle + pi * phase), to 6e-9, for any float angle >= 0.
 //
-// It counts in half-turns, with 1/pi in pieces of 28 bits. A piece times a float is exact, so whole turns
+// It counts in half-turns, with 1/pi in parts of 28 bits. A part times a float is exact, so whole turns
 // drop out of each product without error, and a huge angle needs no path of its own.
 inline double wide_sine(double angle, double phase) {
-  const auto share = [angle](double piece) {
+  const auto reduced = [angle](double part) {
     constexpr double kEvenRounder = 0x1p53;
-    const double half_turns = angle * piece;
+    const double half_turns = angle * part;
     return half_turns - (half_turns + kEvenRounder - kEvenRounder);
   };
-  const double a = share(0x1.45f306cp-2);
-  const double b = share(0x1.c9c882ap-30);
-  const double c = share(0x1.4fe13a8p-60);
-  const double d = share(0x1.f47d4dp-87);
-  const double e = share(0x1.bb81b6cp-114);
+  const double a = reduced(0x1.45f306cp-2);
+  const double b = reduced(0x1.c9c882ap-30);
+  const double c = reduced(0x1.4fe13a8p-60);
+  const double d = reduced(0x1.f47d4dp-87);
+  const double e = reduced(0x1.bb81b6cp-114);
   const double rest = angle * 0x1.4acc9e21c821p-144;
   const double rounded = (a + b) + (c + d) + (e + phase) + kDoubleRounder;
   // The nearest integer goes first, so that the sum cancels before it has to round.
@@ -137,8 +137,8 @@ inline double wide_gaussian(double x) { return wide_exp2(x * x * (-std::numbers:
 
 // How far |x| is from the nearest integer.
 inline float fraction(float x) {
-  const float size = at_most(0x1p23F, std::abs(x));
-  return std::abs(size - (size + 0x1p23F - 0x1p23F));
+  const float magnitude = clamp_max(0x1p23F, std::abs(x));
+  return std::abs(magnitude - (magnitude + 0x1p23F - 0x1p23F));
 }
 
 }  // namespace backreel::detail::elementary

@@ -16,10 +16,10 @@ class IndexArgument {
   bool is_on_host() const { return !as_given_.defined() || as_given_.device().is_cpu(); }
   IndexView host_view() const { return view_of_indices(as_given_); }
 
-  // `pattern` must be a literal.
+  // `pattern` is the error message, and must be a string literal.
   FaultSink sink(const char* pattern) const { return {.slot = fault_slot_, .op = op_, .pattern = pattern}; }
 
-  // For indices that must lie in [0, limit). `pattern` takes the highest allowed, a position and its value.
+  // For indices in [0, limit). `pattern` takes the largest valid index, a position and its value.
   // `Indices` may wrap BoundedIndices, to let further values through.
   template <class Indices = BoundedIndices>
   Indices bounded(int64_t limit, const char* pattern) const {

@@ -11,21 +11,19 @@ namespace backreel::detail {
 // this one's best.
 enum class KernelChoice { automatic, plain, portable, tuned };
 
-// What a test sets, through an Override, to run small cases down paths that only large or rare ones would
-// take. An op follows the fields that apply to it. A case that the forced kernel cannot take goes to one that
-// can.
+// Tests set this, through an Override, to send small cases down paths that only large or rare ones take. An
+// op follows the fields that apply to it. Where the forced kernel does not support a case, another runs it.
 struct KernelOverride {
   KernelChoice choice = KernelChoice::automatic;
-  // Whether the blocks of a kernel for long rows share each row. Either value passes over kernels for short
-  // rows.
+  // Whether a long-row kernel splits each row over blocks. Either value skips the short-row kernels.
   std::optional<bool> split = std::nullopt;
-  // Plans for a GPU of this size.
+  // Plans for a GPU with this many SMs.
   std::optional<int> multiprocessors = std::nullopt;
   // Makes a filter that guesses its threshold guess wrong, so that its fallback runs.
   bool force_fallback = false;
   // Scales the error bound of a filter that has one.
   float bound_scale = 1;
-  // Is given the filter's params after its launches, while its workspace is still there.
+  // Called with the filter's params after its launches, while its workspace is still allocated.
   const std::function<void(const void*)>* inspect = nullptr;
 };
 

@@ -10,7 +10,7 @@ struct Range {
   int64_t begin, end;
 
   BACKREEL_HOST_DEVICE int64_t size() const { return end - begin; }
-  // To [begin, end]. Unlike std::clamp it takes no references, which a GPU would keep on its stack.
+  // To [begin, end]. Unlike std::clamp it takes no references, which would spill to local memory.
   BACKREEL_HOST_DEVICE int64_t clamp(int64_t position) const {
     if (position < begin) return begin;
     return position < end ? position : end;

@@ -1,21 +1,30 @@
 #pragma once
 
+#include "core/kernels/convert.h"
 #include "core/kernels/visit_dtype.h"
-#include "ops/common/any_float.h"
 
 namespace backreel::detail {
 
 // Reduces the middle axis of a dense [outer, length, inner], in an order that depends on the shape alone.
-// `family.visit(body)` calls `body` with a reducer, which has a State and
+// `functor.visit(body)` calls `body` with a reducer, which has a State and
 //   identity(), load(offset, position along the axis), merge(a, b) and store(output index, state).
-template <class Family>
+template <class Functor>
 struct ReduceParams {
-  Family family;
+  Functor functor;
   int64_t outer, length, inner;
 
   void run(Cpu) const;
   void run(Gpu) const;
 };
+
+// For the few stores at the end of a sum, which are not worth a kernel for each dtype.
+template <class Value>
+BACKREEL_HOST_DEVICE void store_float(DType dtype, void* out, int64_t index, Value value) {
+  if (dtype == f16) static_cast<Half*>(out)[index] = convert<Half>(value);
+  if (dtype == bf16) static_cast<BFloat16*>(out)[index] = convert<BFloat16>(value);
+  if (dtype == f32) static_cast<float*>(out)[index] = convert<float>(value);
+  if (dtype == f64) static_cast<double*>(out)[index] = convert<double>(value);
+}
 
 // Floats are summed in f64, divided, and rounded once. Integers and booleans are summed into i64.
 struct Sum {

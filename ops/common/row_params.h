@@ -9,87 +9,87 @@ namespace backreel::detail {
 
 constexpr size_t kMatrixAlignment = 16;
 
-// Where the sums over all rows of what `add_to_columns` was given go. They are rounded once.
+// The output for the sums, over all rows, of the terms given to `add_to_columns`. They are rounded once.
 struct ColumnSums {
   DType dtype = f32;
   void* out = nullptr;  // [width], or null if they are not wanted.
 };
 
-template <class Family>
-concept SumsColumns = requires(Family family) { family.column_sums; };
+template <class Functor>
+concept SumsColumns = requires(Functor functor) { functor.column_sums; };
 
-// Such a family has a vector, like a gain, that may be f32 beside 16-bit rows. It has on_row<T, Parameter>.
-template <class Family>
-concept HasParameter = requires(Family family) { family.parameter_dtype; };
+// A weight is a vector, like a gain, that may be f32 beside 16-bit rows. The functor has on_row<T, Weight>.
+template <class Functor>
+concept HasWeight = requires(Functor functor) { functor.weight_dtype; };
 
-// An f32 vector beside 16-bit rows would not fit a team's registers, and stays in the cache anyway.
-struct WideVector {
+// An f32 vector beside 16-bit rows would not fit a group's registers, and stays in the cache anyway.
+struct F32Vector {
   const void* elements;
 
-  template <class Place>
-  BACKREEL_HOST_DEVICE float operator[](Place place) const {
-    return static_cast<const float*>(__builtin_assume_aligned(elements, kMatrixAlignment))[int64_t{place}];
+  template <class Coord>
+  BACKREEL_HOST_DEVICE float operator[](Coord coord) const {
+    return static_cast<const float*>(__builtin_assume_aligned(elements, kMatrixAlignment))[int64_t{coord}];
   }
 };
 
-template <class T, class Parameter, class Team>
-BACKREEL_HOST_DEVICE auto load_parameter(const Team& team, const void* vector) {
-  if constexpr (std::is_same_v<T, Parameter>) {
-    return team.load(vector, 0);
+template <class T, class Weight, class Group>
+BACKREEL_HOST_DEVICE auto load_weight(const Group& group, const void* vector) {
+  if constexpr (std::is_same_v<T, Weight>) {
+    return group.load(vector, 0);
   } else {
-    return WideVector{vector};
+    return F32Vector{vector};
   }
 }
 
-// For ops that work on whole rows of dense matrices, which start on multiples of kMatrixAlignment. A family
-// has a float `dtype`, on_row<T>(team, row) for the element type T, and perhaps `column_sums`.
+// For ops on whole rows of dense matrices, aligned to kMatrixAlignment. The functor has a float `dtype`,
+// on_row<T>(group, row) for the element type T, and optionally `column_sums`.
 //
-// A team is the threads that share a row: one on the CPU, up to a block on the GPU. Its calls hand `f` a
-// place in the row, which converts to the column.
-//   load(matrix, row)           a row whose [place] is widened. If it fits, it is read once, into registers;
+// `group` is the thread group that shares a row: one thread on the CPU, up to a block on the GPU. It passes
+// `f` a coordinate in the row, which converts to the column index.
+//   load(matrix, row)           a row whose [coord] is widened. If it fits, it is read once, into registers;
 //   load_or_zeros(matrix, row)  the same, and the matrix may be null;
-//   store(matrix, row, f)       rounds f(place) into a row;
-//   sum(f) and max(f)           reduce f(place) over the whole row, for every thread. Sums end in f64;
-//   add_to_columns(f)           adds f(place) to the column sums;
+//   store(matrix, row, f)       rounds f(coord) into a row;
+//   sum(f) and max(f)           reduce f(coord) over the whole row, for every thread. Sums end in f64;
+//   add_to_columns(f)           adds f(coord) to the column sums;
 //   is_leader()                 true in one thread.
-template <class Family>
+template <class Functor>
 struct RowParams {
-  Family family;
+  Functor functor;
   int64_t rows, width;
 
-  template <class T, class Parameter = T>
+  template <class T, class Weight = T>
   struct Function {
     using Element = T;
-    Family family;
+    Functor functor;
 
-    template <class Team>
-    BACKREEL_HOST_DEVICE void operator()(Team& team, int64_t row) const {
-      if constexpr (HasParameter<Family>) {
-        family.template on_row<T, Parameter>(team, row);
+    template <class Group>
+    BACKREEL_HOST_DEVICE void operator()(Group& group, int64_t row) const {
+      if constexpr (HasWeight<Functor>) {
+        functor.template on_row<T, Weight>(group, row);
       } else {
-        family.template on_row<T>(team, row);
+        functor.template on_row<T>(group, row);
       }
     }
   };
 
-  // Calls `body` with the function for the family's dtype.
+  // Calls `body` with the function for the functor's dtype.
   void visit(const auto& body) const {
-    if constexpr (HasParameter<Family>) {
-      if (family.parameter_dtype != family.dtype) {
-        return visit_among<BFloat16, Half>(family.dtype,
-                                           [&]<class T>() { body(Function<T, float>{family}); });
+    if constexpr (HasWeight<Functor>) {
+      if (functor.weight_dtype != functor.dtype) {
+        return visit_among<BFloat16, Half>(functor.dtype,
+                                           [&]<class T>() { body(Function<T, float>{functor}); });
       }
     }
-    visit_float(family.dtype, [&]<class T>() { body(Function<T>{family}); });
+    visit_float(functor.dtype, [&]<class T>() { body(Function<T>{functor}); });
   }
 
   ColumnSums column_sums() const {
-    if constexpr (SumsColumns<Family>) return family.column_sums;
+    if constexpr (SumsColumns<Functor>) return functor.column_sums;
     return {};
   }
 
-  // Finishes the column sums from those of `parts` sets of rows.
-  void add_up(auto backend, DType dtype, const void* partial_sums, int64_t parts) const {
+  // Reduces partial_sums [parts, width] to the column sums.
+  void reduce_partials(auto backend, DType dtype, const void* partial_sums, int64_t parts) const {
     const Sum sum{
         .dtype = dtype, .in = partial_sums, .out_dtype = column_sums().dtype, .out = column_sums().out};
     ReduceParams<Sum>{sum, 1, parts, width}.run(backend);

@@ -7,34 +7,32 @@
 #include "core/tensor/tensor_impl.h"
 #include "ops/common/row_params.h"
 
-// The ops' side of RowParams.
+// How ops launch RowParams.
 namespace backreel::detail {
 
-// As RowParams needs it.
 inline bool is_aligned(const Tensor& tensor) {
   return tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.raw_data()) % kMatrixAlignment == 0;
 }
 
-// Copying the rare tensor that is not lets a kernel's choice, and so the order of its sums, follow from the
-// shape alone.
+// Copies a misaligned tensor, so that the kernel and the order of its sums depend on the shape alone.
 inline Tensor aligned(const Tensor& tensor) {
   return !tensor.defined() || is_aligned(tensor) ? tensor : copy_of(tensor);
 }
 
-template <class Family>
-void for_each_row(Device device, int64_t rows, int64_t width, const Family& family) {
-  if (rows > 0 && width > 0) launch(device, RowParams<Family>{family, rows, width});
+template <class Functor>
+void for_each_row(Device device, int64_t rows, int64_t width, const Functor& functor) {
+  if (rows > 0 && width > 0) launch(device, RowParams<Functor>{functor, rows, width});
 }
 
 // Over the last axis of a tensor.
-template <class Family>
-void for_each_row(const Tensor& tensor, const Family& family) {
+template <class Functor>
+void for_each_row(const Tensor& tensor, const Functor& functor) {
   if (tensor.numel() > 0) {
-    for_each_row(tensor.device(), tensor.numel() / tensor.size(-1), tensor.size(-1), family);
+    for_each_row(tensor.device(), tensor.numel() / tensor.size(-1), tensor.size(-1), functor);
   }
 }
 
-// Room for the gradient of an input [width] that every row uses. Undefined if it is not needed.
+// Allocates the gradient of an input [width] that every row uses. Undefined if it is not needed.
 inline Tensor gradient_by_column(const BackwardContext& context, size_t input, const Tensor& rows) {
   if (!context.needs(input)) return {};
   Tensor sums = allocate({rows.size(-1)}, context.grad_dtype(input), rows.device());

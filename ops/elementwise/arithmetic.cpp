@@ -64,33 +64,33 @@ Tensor gradient_of_factor(const BackwardContext& context, size_t input) {
   const Tensor& grad = context.grad();
   const Tensor& other = context.saved(1 - input);
   const Shape& shape = context.shape(input);
-  const Tensor earlier = shape == grad.shape() ? take_accumulated_grad(context, input) : Tensor{};
-  Tensor out = spare_or_new(earlier.defined() ? earlier : grad);
-  if (earlier.defined()) {
-    map_into(out, AddScaledGradient{grad.dtype()}, earlier, grad, other);
+  const Tensor accumulated = shape == grad.shape() ? take_accumulated_grad(context, input) : Tensor{};
+  Tensor out = spare_or_new(accumulated.defined() ? accumulated : grad);
+  if (accumulated.defined()) {
+    map_into(out, AddScaledGradient{grad.dtype()}, accumulated, grad, other);
     return out;
   }
   map_into(out, ScaleGradient{By::factor, grad.dtype()}, grad, other);
   return sum_to(out, shape, context.grad_dtype(input));
 }
 
-// The same bits in one launch, where the elements can be cut into rows of whole packs. Else nothing.
+// Both gradients in one launch, with the same bits. Empty unless the elements split into rows of whole packs.
 Tensors gradients_of_both_factors(const BackwardContext& context) {
   const Tensor& grad = context.grad();
-  const auto suits = [&grad](const Tensor& tensor) {
+  const auto fusable = [&grad](const Tensor& tensor) {
     return tensor.defined() && tensor.shape() == grad.shape() && is_aligned(tensor);
   };
   const int64_t width = std::gcd(grad.numel(), 1024);
-  if (width < 8 || !suits(grad) || !suits(context.saved(0)) || !suits(context.saved(1))) return {};
+  if (width < 8 || !fusable(grad) || !fusable(context.saved(0)) || !fusable(context.saved(1))) return {};
 
   Tensors grads(2);
-  std::array<Tensor, 2> earlier;
+  std::array<Tensor, 2> accumulated;
   const auto side = [&](size_t input) -> MultiplyGradients::Side {
-    earlier[input] = aligned(take_accumulated_grad(context, input));
-    const bool adds = earlier[input].defined();
-    grads[input] =
-        adds || input == 0 ? spare_or_new(adds ? earlier[input] : grad) : allocate_like(grad, grad.shape());
-    return {context.saved(1 - input).raw_data(), data_or_null(earlier[input]), grads[input].raw_data()};
+    accumulated[input] = aligned(take_accumulated_grad(context, input));
+    const bool adds = accumulated[input].defined();
+    grads[input] = adds || input == 0 ? spare_or_new(adds ? accumulated[input] : grad)
+                                      : allocate_like(grad, grad.shape());
+    return {context.saved(1 - input).raw_data(), data_or_null(accumulated[input]), grads[input].raw_data()};
   };
   const MultiplyGradients::Side second = side(1);
   for_each_row(grad.device(), grad.numel() / width, width,
@@ -102,7 +102,7 @@ Tensors multiply_backward(const BackwardContext& context) {
   if (Tensors both = gradients_of_both_factors(context); !both.empty()) return both;
   Tensors grads(2);
   if (context.needs(1)) {
-    // While a's gradient is still to come, a second handle keeps b's from writing over what both read.
+    // A second handle keeps b's gradient from overwriting the output's, which a's still has to read.
     const Tensor still_needed = context.needs(0) ? context.grad() : Tensor{};
     grads[1] = gradient_of_factor(context, 1);
   }

@@ -35,7 +35,7 @@ struct Comparison {
     const Span span(check.op());
     check.defined("the input", a);
     check.unrounded(a.dtype(), b);
-    // It has no infinity, so a larger number would round to NaN.
+    // This dtype has no infinity, so a larger number would round to NaN.
     if (a.dtype() == f8e4m3fn && std::abs(b) > 448) return (*this)(dense(a, f32), b);
     if (is_floating_point(a.dtype()) || holds_exactly(a.dtype(), b)) {
       return (*this)(a, filled({}, a.dtype(), a.device(), b));

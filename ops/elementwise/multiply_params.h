@@ -17,19 +17,19 @@ struct MultiplyGradients {
   const void* grad_output;
   Side first, second;
 
-  template <class T, class Team>
-  BACKREEL_HOST_DEVICE void on_row(const Team& team, int64_t row) const {
-    const auto dy = team.load(grad_output, row);
+  template <class T, class Group>
+  BACKREEL_HOST_DEVICE void on_row(const Group& group, int64_t row) const {
+    const auto dy = group.load(grad_output, row);
     const auto gradient_of = [&](const Side& side) {
-      return [&dy, adds = side.addend != nullptr, other = team.load(side.other_factor, row),
-              earlier = team.load_or_zeros(side.addend, row)](auto i) {
+      return [&dy, adds = side.addend != nullptr, other = group.load(side.other_factor, row),
+              accumulated = group.load_or_zeros(side.addend, row)](auto i) {
         const auto own = unless_zero(dy[i], dy[i] * other[i]);
-        return adds ? earlier[i] + own : own;
+        return adds ? accumulated[i] + own : own;
       };
     };
     const auto of_first = gradient_of(first);
-    team.store(second.grad, row, gradient_of(second));
-    team.store(first.grad, row, of_first);
+    group.store(second.grad, row, gradient_of(second));
+    group.store(first.grad, row, of_first);
   }
 };
 

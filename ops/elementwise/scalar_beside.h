@@ -14,7 +14,7 @@ inline Tensor scalar_beside(const Checks& check, const Tensor& other, double val
   return filled({}, other.dtype(), other.device(), value);
 }
 
-// One of two mixed scalars, in a dtype that holds both.
+// One of two scalars of different float dtypes, converted to a dtype that holds both.
 inline Tensor promoted(const Tensor& scalar, const Tensor& other) {
   return scalar.to(std::max(wide_dtype(scalar.dtype()), wide_dtype(other.dtype())));
 }

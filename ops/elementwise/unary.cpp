@@ -21,11 +21,11 @@ using namespace detail::unary;
 
 Tensor apply_unary(const Checks& check, const UnaryFunction& function, const Tensor& x) {
   const Span span(check.op());
-  const auto look_at = []<class F>(const F& chosen) {
+  const auto traits_of = []<class F>(const F& chosen) {
     if constexpr (!std::is_empty_v<F>) tell_numbers(chosen);
     return std::pair{F::kTakes, F::kSaves};
   };
-  const auto [takes, saves] = std::visit(look_at, function);
+  const auto [takes, saves] = std::visit(traits_of, function);
   takes == Takes::numbers ? check.numeric("the input", x) : check.floating("the input", x);
   Tensor y = allocate_like(x, x.shape());
   map_into(y, UnaryValue{function, x.dtype()}, x);
@@ -48,7 +48,7 @@ Tensor unary_op(const char* op, const UnaryFunction& function, const Tensor& x) 
   return apply_unary(Checks(op), function, x);
 }
 
-// For a function that mixes `operand` into the elements, which integers can only do exactly.
+// For a function with a scalar operand, which an integer dtype must hold exactly.
 Tensor scalar_op(const char* op, double operand, const UnaryFunction& function, const Tensor& x) {
   const Checks check(op);
   check.numeric("the input", x);
@@ -77,7 +77,7 @@ Tensor squared_relu(const Tensor& x) {
   constexpr Checks check("squared_relu");
   const Span span(check.op());
   check.floating("the input", x);
-  // The gradient comes from the square, which f16's range is too short to hold.
+  // The fused gradient is computed from the square, which can overflow or underflow f16.
   return x.dtype() == f16 ? square(relu(x)) : apply_unary(check, SquaredRelu{}, x);
 }
 

@@ -19,9 +19,9 @@ struct Function {
   static constexpr Takes kTakes = WhatItTakes;
 };
 
-// To an ulp. A GPU's exactly rounded root would take longer than the memory does.
+// Within an ulp. With a GPU's correctly rounded sqrt the kernel would no longer be memory-bound.
 template <class T>
-BACKREEL_HOST_DEVICE T quick_root(T x) {
+BACKREEL_HOST_DEVICE T sqrt_approx(T x) {
 #ifdef __CUDA_ARCH__
   if constexpr (std::is_same_v<T, float>) {
     asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
@@ -90,11 +90,11 @@ struct Relu : Function<Saves::output, Takes::numbers> {
   template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T y) const { return y <= 0 ? 0 : g; }
 };
 
-// It saves the output, which the next product saves anyway. The root gives the input back.
+// It saves the output, which the next GEMM saves anyway. The square root recovers the input.
 struct SquaredRelu : Function<Saves::output> {
   template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return x <= 0 ? 0 : x * x; }
   template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T y) const {
-    return y == 0 ? 0 : 2 * quick_root(y) * g;
+    return y == 0 ? 0 : 2 * sqrt_approx(y) * g;
   }
 };
 

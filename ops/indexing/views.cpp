@@ -65,8 +65,8 @@ Tensor permuted(const Checks& check, const Tensor& x, const std::vector<int>& ax
   return view;
 }
 
-// The positions from `first` on along an axis, which `shape` may lack. The gradient is added straight into
-// the sum of the tensor behind all views, so that many parts cost no more than their own elements.
+// Slices an axis from `first`, or selects if `shape` lacks the axis. The gradient is added straight into the
+// accumulated gradient of the base tensor, so that many views cost no more than their own elements.
 Tensor part_of(const Checks& check, const Tensor& x, int axis, int64_t first, const Shape& shape) {
   const Span span(check.op());
   const auto kept = [&](const Shape& strides) {
@@ -81,12 +81,12 @@ Tensor part_of(const Checks& check, const Tensor& x, int axis, int64_t first, co
   const auto backward = [strides = window.strides,
                          offset = window.offset](const BackwardContext& context) -> Tensors {
     const Tensor& grad = context.grad();
-    const Tensor earlier = take_spare_accumulated_grad(context, 0);
-    const Tensor sum = earlier.defined()
-                           ? earlier
+    const Tensor accumulated = take_spare_accumulated_grad(context, 0);
+    const Tensor sum = accumulated.defined()
+                           ? accumulated
                            : filled(context.shape(0), accumulation_dtype(context, 0), grad.device(), 0);
     const Tensor part = view_of(sum, grad.shape(), strides, offset);
-    earlier.defined() ? add_into(part, part, grad) : copy_into(part, grad);
+    accumulated.defined() ? add_into(part, part, grad) : copy_into(part, grad);
     return {sum};
   };
   // A record takes nothing from its input but the edge.
@@ -107,8 +107,8 @@ Tensor copied(const Checks& check, const Tensor& x, DType dtype, Device device) 
   }
   const auto backward = [source = x.device()](const BackwardContext& context) -> Tensors {
     const Tensor& grad = context.grad();
-    const DType collected = grad.dtype() == f32 ? accumulation_dtype(context, 0) : context.grad_dtype(0);
-    return {grad.dtype() == collected && grad.device() == source ? grad : copy_of(grad, collected, source)};
+    const DType sum_dtype = grad.dtype() == f32 ? accumulation_dtype(context, 0) : context.grad_dtype(0);
+    return {grad.dtype() == sum_dtype && grad.device() == source ? grad : copy_of(grad, sum_dtype, source)};
   };
   return record_one(check.op(), {x}, std::move(copy), {}, backward);
 }

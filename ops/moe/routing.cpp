@@ -15,11 +15,9 @@ namespace {
 
 using namespace detail;
 
-// Each direction's gradient is the other direction, so neither needs a scatter.
-
-// An undefined tensor is absent, here and below.
-struct Spreading {
-  Tensor weights = {}, rows = {}, earlier_rows = {}, dots = {};
+// Permute and unpermute are each other's gradient, so neither needs a scatter-add. Undefined means absent.
+struct PermuteArguments {
+  Tensor weights = {}, rows = {}, expert_outputs = {}, grad_weights = {};
 };
 
 Slots slots_of(const Tensor& row_of_slot, const Tensor& dense_weights) {
@@ -27,52 +25,54 @@ Slots slots_of(const Tensor& row_of_slot, const Tensor& dense_weights) {
           dense_weights.defined() && dense_weights.dtype() == f32};
 }
 
-void spread(const Tensor& row_of_slot, const Tensor& tokens, const Spreading& spreading) {
+void permute_tokens(const Tensor& row_of_slot, const Tensor& tokens, const PermuteArguments& args) {
   const Tensor source = aligned(tokens);
-  const Tensor weights = dense(spreading.weights);
-  const Tensor earlier_rows = aligned(spreading.earlier_rows);
-  if (source.numel() == 0 && spreading.dots.defined()) fill(spreading.dots, 0);
-  for_each_row(source.device(), row_of_slot.numel(), source.size(1),
-               SpreadToRows{.dtype = source.dtype(),
-                            .slots = slots_of(row_of_slot, weights),
-                            .tokens = source.raw_data(),
-                            .rows = data_or_null(spreading.rows),
-                            .earlier_rows = data_or_null(earlier_rows),
-                            .dots = data_or_null(spreading.dots),
-                            .dots_dtype = spreading.dots.defined() ? spreading.dots.dtype() : f32});
+  const Tensor weights = dense(args.weights);
+  const Tensor expert_outputs = aligned(args.expert_outputs);
+  if (source.numel() == 0 && args.grad_weights.defined()) fill(args.grad_weights, 0);
+  for_each_row(
+      source.device(), row_of_slot.numel(), source.size(1),
+      PermuteTokens{.dtype = source.dtype(),
+                    .slots = slots_of(row_of_slot, weights),
+                    .tokens = source.raw_data(),
+                    .rows = data_or_null(args.rows),
+                    .expert_outputs = data_or_null(expert_outputs),
+                    .grad_weights = data_or_null(args.grad_weights),
+                    .grad_weights_dtype = args.grad_weights.defined() ? args.grad_weights.dtype() : f32});
 }
 
-Tensor collect(const Tensor& row_of_slot, const Tensor& rows, const Tensor& weights, const Tensor& addend) {
+Tensor unpermute_tokens(const Tensor& row_of_slot, const Tensor& rows, const Tensor& weights,
+                        const Tensor& addend) {
   const Tensor source = aligned(rows);
   const Tensor dense_weights = dense(weights);
   const Tensor dense_addend = aligned(addend);
   Tensor out = allocate_like(rows, {row_of_slot.size(0), rows.size(1)});
   if (out.numel() == 0) return out;
-  launch(out.device(), CollectRowsParams{.dtype = out.dtype(),
-                                         .slots = slots_of(row_of_slot, dense_weights),
-                                         .tokens = out.size(0),
-                                         .width = out.size(1),
-                                         .rows = source.raw_data(),
-                                         .addend = data_or_null(dense_addend),
-                                         .out = out.raw_data()});
+  launch(out.device(), UnpermuteTokensParams{.dtype = out.dtype(),
+                                             .slots = slots_of(row_of_slot, dense_weights),
+                                             .tokens = out.size(0),
+                                             .width = out.size(1),
+                                             .rows = source.raw_data(),
+                                             .addend = data_or_null(dense_addend),
+                                             .out = out.raw_data()});
   return out;
 }
 
 Tensors dispatch_backward(const BackwardContext& context) {
-  return {collect(context.saved(0), context.grad(), {}, take_accumulated_grad(context, 0))};
+  return {unpermute_tokens(context.saved(0), context.grad(), {}, take_accumulated_grad(context, 0))};
 }
 
 Tensors combine_backward(const BackwardContext& context) {
   const Tensor& dy = context.grad();
   const Tensor& row_of_slot = context.saved(0);
-  const Spreading spreading{
+  const PermuteArguments args{
       .weights = context.saved(1),
       .rows = context.needs(0) ? allocate_like(dy, {row_of_slot.numel(), dy.size(1)}) : Tensor{},
-      .earlier_rows = context.saved(2),
-      .dots =
+      .expert_outputs = context.saved(2),
+      .grad_weights =
           context.needs(1) ? allocate(row_of_slot.shape(), context.grad_dtype(1), dy.device()) : Tensor{}};
-  if (context.needs(0) || context.needs(1)) spread(row_of_slot, dy, spreading);
-  return {spreading.rows, spreading.dots, dy};
+  if (context.needs(0) || context.needs(1)) permute_tokens(row_of_slot, dy, args);
+  return {args.rows, args.grad_weights, dy};
 }
 
 void check_rows(const Checks& check, std::string_view role, const Tensor& matrix, int64_t rows,
@@ -113,7 +113,7 @@ Tensor Routing::dispatch(const Tensor& x) const {
   check.size(shape);
   const Tensor row_of_slot = dense(row_of_slot_, i64, x.device());
   const Tensor rows = allocate_like(x, shape);
-  spread(row_of_slot, x, {.rows = rows});
+  permute_tokens(row_of_slot, x, {.rows = rows});
   return record(check.op(),
                 {.inputs = {x}, .outputs = {rows}, .saved = {row_of_slot}, .backward = dispatch_backward})[0];
 }
@@ -133,7 +133,7 @@ Tensor Routing::combine(const Tensor& y, const Tensor& weights, const Tensor& re
   }
   const Tensor row_of_slot = dense(row_of_slot_, i64, y.device());
   return record(check.op(), {.inputs = {y, weights, residual},
-                             .outputs = {collect(row_of_slot, y, weights, residual)},
+                             .outputs = {unpermute_tokens(row_of_slot, y, weights, residual)},
                              .saved = {row_of_slot, keep_for(y, weights), keep_for(weights, y)},
                              .backward = combine_backward})[0];
 }

@@ -4,8 +4,7 @@
 #include "ops/common/index_view.h"
 #include "ops/common/row_params.h"
 
-// Slot s is choice s % choices of token s / choices. A row is a slot's position once they are sorted by
-// expert.
+// Slot s is choice s % choices of token s / choices. Its row is its position after the sort by expert.
 namespace backreel::detail {
 
 // The sort is stable.
@@ -33,32 +32,33 @@ struct Slots {
   }
 };
 
-// For RowParams, over the slots. Each one's row becomes its token times its weight.
-struct SpreadToRows {
+// A RowParams functor over the slots: writes each slot's token, times its weight, to the slot's row. It is
+// the forward of dispatch and the backward of combine.
+struct PermuteTokens {
   DType dtype;
   Slots slots;
   const void* tokens;
-  void* rows;                // May be null.
-  const void* earlier_rows;  // Unless null, `dots` gets the product of each slot's row here with its token.
-  void* dots;
-  DType dots_dtype;
+  void* rows;                  // May be null.
+  const void* expert_outputs;  // Unless null, grad_weights gets each row's dot product with its token.
+  void* grad_weights;
+  DType grad_weights_dtype;
 
-  template <class T, class Team>
-  BACKREEL_HOST_DEVICE void on_row(const Team& team, int64_t slot) const {
+  template <class T, class Group>
+  BACKREEL_HOST_DEVICE void on_row(const Group& group, int64_t slot) const {
     const int64_t row = slots.row_of[slot];
     const Wide<T> weight = slots.weight<T>(slot);
-    const auto token = team.load(tokens, slot / slots.choices);
-    const auto earlier = team.load_or_zeros(earlier_rows, row);
-    if (rows != nullptr) team.store(rows, row, [&](auto i) { return token[i] * weight; });
-    if (earlier_rows == nullptr) return;
-    const double dot = team.sum([&](auto i) { return token[i] * earlier[i]; });
-    if (team.is_leader()) store_float(dots_dtype, dots, slot, dot);
+    const auto token = group.load(tokens, slot / slots.choices);
+    const auto output = group.load_or_zeros(expert_outputs, row);
+    if (rows != nullptr) group.store(rows, row, [&](auto i) { return token[i] * weight; });
+    if (expert_outputs == nullptr) return;
+    const double dot = group.sum([&](auto i) { return token[i] * output[i]; });
+    if (group.is_leader()) store_float(grad_weights_dtype, grad_weights, slot, dot);
   }
 };
 
-// Each token gets the weighted sum of its slots' rows, and then its addend. The matrices are as for
-// RowParams.
-struct CollectRowsParams {
+// Each token gets the weighted sum of its slots' rows, plus its addend. It is the forward of combine and the
+// backward of dispatch. The matrices are aligned as for RowParams.
+struct UnpermuteTokensParams {
   DType dtype;
   Slots slots;
   int64_t tokens, width;

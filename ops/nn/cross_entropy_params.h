@@ -6,7 +6,7 @@
 namespace backreel::detail {
 
 struct Targets {
-  // As in PyTorch, a row with this target counts for nothing.
+  // As in PyTorch, a row with this target is ignored.
   static constexpr int64_t kIgnored = -100;
 
   BoundedIndices classes;
@@ -23,13 +23,13 @@ struct CrossEntropy {
   double* terms;      // [rows, 2]: the row's loss, and 1 if it counts.
   void* normalisers;  // One for each row, which spares backward two reads of it.
 
-  template <class T, class Team>
-  BACKREEL_HOST_DEVICE void on_row(const Team& team, int64_t row) const {
-    const auto normaliser = Normaliser<Wide<T>>::of(team, team.load(logits, row), true);
-    if (!team.is_leader()) return;
+  template <class T, class Group>
+  BACKREEL_HOST_DEVICE void on_row(const Group& group, int64_t row) const {
+    const auto normaliser = Normaliser<Wide<T>>::of(group, group.load(logits, row), true);
+    if (!group.is_leader()) return;
     const int64_t target = targets[row];
     const bool counts = target != Targets::kIgnored;
-    const T* scores = static_cast<const T*>(logits) + (row * team.width);
+    const T* scores = static_cast<const T*>(logits) + (row * group.width);
     terms[2 * row] = counts ? -normaliser.log_probability()(widen(scores[target])) : 0;
     terms[(2 * row) + 1] = counts ? 1 : 0;
     static_cast<Normaliser<Wide<T>>*>(normalisers)[row] = normaliser;
@@ -46,22 +46,23 @@ struct CrossEntropyGradient {
   int64_t grad_loss_stride;  // 0 where all rows share one.
   void* grad_logits;
 
-  template <class T, class Team>
-  BACKREEL_HOST_DEVICE void on_row(const Team& team, int64_t row) const {
-    const auto scores = team.load(logits, row);
+  template <class T, class Group>
+  BACKREEL_HOST_DEVICE void on_row(const Group& group, int64_t row) const {
+    const auto scores = group.load(logits, row);
     const auto normaliser = static_cast<const Normaliser<Wide<T>>*>(normalisers)[row];
     const auto probability = normaliser.probability();
     const Wide<T> grad = static_cast<const Wide<T>*>(grad_loss)[row * grad_loss_stride];
     const auto weight = static_cast<Wide<T>>(grad / (count != nullptr ? *count : 1));
     const int64_t target = targets[row];
     const bool counts = target != Targets::kIgnored && weight != 0 && !normaliser.is_all_masked();
-    // Near 1, the target's probability has lost the digits of its distance from there.
-    const Wide<T> at_target = counts ? widen(static_cast<const T*>(logits)[(row * team.width) + target]) : 0;
-    const Wide<T> shortfall = at_target == normaliser.peak ? normaliser.doubt() : 1 - probability(at_target);
-    team.store(grad_logits, row, [&](auto i) {
+    // Where p is near 1, computing 1 - p directly would cancel.
+    const Wide<T> at_target = counts ? widen(static_cast<const T*>(logits)[(row * group.width) + target]) : 0;
+    const Wide<T> one_minus_p =
+        at_target == normaliser.row_max ? normaliser.one_minus_top_probability() : 1 - probability(at_target);
+    group.store(grad_logits, row, [&](auto i) {
       const Wide<T> p = probability(scores[i]);
-      const Wide<T> excess = int64_t{i} == target ? -shortfall : p;
-      return counts ? excess * weight : 0;
+      const Wide<T> grad_logit = int64_t{i} == target ? -one_minus_p : p;
+      return counts ? grad_logit * weight : 0;
     });
   }
 };

@@ -24,8 +24,8 @@ DType loss_dtype(const Tensor& input, const LossOptions& options) {
 }
 
 // The kernels' view of the arguments, with the tensors that keep it valid.
-struct Classification {
-  Classification(const Tensor& given_logits, const Tensor& given_targets)
+struct CrossEntropyArguments {
+  CrossEntropyArguments(const Tensor& given_logits, const Tensor& given_targets)
       : logits(aligned(given_logits)),
         argument(kCrossEntropy, "targets", given_targets, logits.device()),
         targets(argument.bounded<Targets>(logits.size(1),
@@ -37,7 +37,7 @@ struct Classification {
 };
 
 Tensors cross_entropy_backward(const BackwardContext& context) {
-  const Classification inputs(context.saved(0), context.saved(1));
+  const CrossEntropyArguments inputs(context.saved(0), context.saved(1));
   const Tensor& logits = inputs.logits;
   const Tensor& count = context.saved(3);
   const Tensor grad_loss = context.grad().to(wide_dtype(logits.dtype()));
@@ -64,7 +64,7 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, const LossOpti
   check.that(targets.defined() && targets.shape() == Shape{logits.size(0)}, "targets must be [n] for logits ",
              about(logits), ", but are ", about(targets));
 
-  const Classification inputs(logits, targets);
+  const CrossEntropyArguments inputs(logits, targets);
   const Tensor terms = allocate({logits.size(0), 2}, f64, logits.device());
   const Tensor normalisers = allocate({logits.size(0), 3}, wide_dtype(logits.dtype()), logits.device());
   for_each_row(logits, CrossEntropy{.dtype = logits.dtype(),

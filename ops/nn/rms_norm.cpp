@@ -34,12 +34,12 @@ Tensor rms_norm(const Tensor& x, const Tensor& gain, double eps) {
     const Tensor in = aligned(context.saved(0));
     const Tensor gains = aligned(context.saved(1));
     const Tensor dy = aligned(context.grad());
-    const Tensor earlier = aligned(take_accumulated_grad(context, 0));
+    const Tensor accumulated = aligned(take_accumulated_grad(context, 0));
     const Tensor dx = context.needs(0) ? allocate_like(in, in.shape()) : Tensor{};
     const Tensor d_gain = gradient_by_column(context, 1, in);
     for_each_row(in, RmsNormGradient{{in.dtype(), gains.dtype(), in.raw_data(), gains.raw_data(), eps},
                                      dy.raw_data(),
-                                     data_or_null(earlier),
+                                     data_or_null(accumulated),
                                      data_or_null(dx),
                                      column_sums_in(d_gain)});
     return {dx, d_gain};

@@ -51,13 +51,13 @@ Tensor logsumexp(const Tensor& x, int dim, bool keepdim) {
   const int axis = check.axis(dim, x);
   const Tensor wide = x.to(wide_dtype(x.dtype()));
   if (x.size(axis) == 0) return log(sum(wide, axis, keepdim)).to(x.dtype());
-  // Taking an infinite peak from itself would give NaN.
-  const Tensor peak = max(wide.detach(), axis, true).values;
+  // Subtracting an infinite maximum from itself would give NaN.
+  const Tensor row_max = max(wide.detach(), axis, true).values;
   constexpr double kInfinity = std::numeric_limits<double>::infinity();
-  const Tensor shift = where(abs(peak) < kInfinity, peak, 0);
+  const Tensor shift = where(abs(row_max) < kInfinity, row_max, 0);
   const Tensor total = log(sum(exp(wide - shift), axis, true)) + shift;
   // No gradient reaches a row that is all -inf.
-  const Tensor result = where(peak == -kInfinity, peak, total).to(x.dtype());
+  const Tensor result = where(row_max == -kInfinity, row_max, total).to(x.dtype());
   return keepdim ? result : result.squeeze(axis);
 }
 

@@ -24,13 +24,13 @@ Tensor clip_grad_norm(const Tensors& parameters, double max_norm) {
   const Device device = parameters[0].device();
   Tensors grads;
   std::vector<ListedGradient> listed;
-  int64_t pieces = 0;
+  int64_t chunks = 0;
   for (const Tensor& parameter : parameters) {
     check.same_device("the first parameter", parameters[0], "each other", parameter);
     Tensor grad = parameter.grad();
     if (!grad.defined()) continue;
-    listed.push_back({grad.dtype(), grad.numel(), pieces, grad.raw_data()});
-    pieces += pieces_for(grad.numel());
+    listed.push_back({grad.dtype(), grad.numel(), chunks, grad.raw_data()});
+    chunks += chunks_for(grad.numel());
     grads.push_back(std::move(grad));
   }
   if (grads.empty()) return filled({}, f64, device, 0);
@@ -39,14 +39,14 @@ Tensor clip_grad_norm(const Tensors& parameters, double max_norm) {
   const Tensor table = values_from_host(
       device, bytes, [listed, bytes](void* host) { std::memcpy(host, listed.data(), bytes); });
   const TensorList<const ListedGradient> list{static_cast<const ListedGradient*>(table.raw_data()),
-                                              std::ssize(listed), pieces};
-  const Tensor by_piece = allocate({pieces, 2}, f64, device);
-  launch(device, SumSquaresParams{list, static_cast<Squares*>(by_piece.raw_data())});
-  const Tensor total = sum(by_piece, 0);
+                                              std::ssize(listed), chunks};
+  const Tensor by_chunk = allocate({chunks, 2}, f64, device);
+  launch(device, SumSquaresParams{list, static_cast<SumOfSquares*>(by_chunk.raw_data())});
+  const Tensor total = sum(by_chunk, 0);
   Tensor norm = allocate({}, f64, device);
   for (const Tensor& grad : grads) mark_written(grad);
   launch(device,
-         ClipParams{list, static_cast<const Squares*>(total.raw_data()), max_norm, norm.data<double>()});
+         ClipParams{list, static_cast<const SumOfSquares*>(total.raw_data()), max_norm, norm.data<double>()});
   return norm;
 }
 

@@ -5,13 +5,13 @@
 #include "core/kernels/convert.h"
 #include "ops/optim/tensor_list.h"
 
-// Clipping by the joint norm, in place and with one launch for each pass over all the gradients.
+// Clipping by the global norm, in place and with one launch for each pass over all the gradients.
 namespace backreel::detail {
 
 struct ListedGradient {
   DType dtype;
   int64_t elements;
-  int64_t first_piece;
+  int64_t first_chunk;
   void* data;
 
   // Calls body<T>(). Unlike visit_float, a kernel can call it.
@@ -25,14 +25,14 @@ struct ListedGradient {
 
 // Clipping is wanted most when gradients are large, so their squares are summed in f64. Those of f64 can
 // overflow even that, so they are also summed at a smaller scale.
-struct Squares {
+struct SumOfSquares {
   static constexpr double kScale = 0x1p-600;
 
   double plain, scaled;
 
   // `sum(scale)` adds up the squares of some elements times that scale.
   template <class Sum>
-  static BACKREEL_HOST_DEVICE Squares by(const Sum& sum) {
+  static BACKREEL_HOST_DEVICE SumOfSquares from(const Sum& sum) {
     const double plain = sum(1.0);
     return {plain, std::isinf(plain) ? sum(kScale) : plain * kScale * kScale};
   }
@@ -43,18 +43,18 @@ struct Squares {
 };
 
 struct SumSquaresParams : TensorList<const ListedGradient> {
-  Squares* by_piece;
+  SumOfSquares* by_chunk;
 
   void run(Cpu) const;
   void run(Gpu) const;
 };
 
 struct ClipParams : TensorList<const ListedGradient> {
-  const Squares* total;
+  const SumOfSquares* total;
   double max_norm;
   double* norm;
 
-  // No factor mends a gradient that is not finite. It is left for the optimizer to refuse.
+  // No factor repairs a gradient that is not finite. It is left for the optimizer to refuse.
   BACKREEL_HOST_DEVICE double factor() const {
     const double found = total->norm();
     return found > max_norm && !std::isinf(found) ? max_norm / found : 1;

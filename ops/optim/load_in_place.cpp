@@ -26,7 +26,7 @@ std::string summary(const char* kind, const std::vector<std::string>& items) {
 
 // The largest finite magnitude in a dense CPU tensor.
 template <class Float>
-double largest_size(const Tensor& values) {
+double largest_magnitude(const Tensor& values) {
   const Float* elements = values.data<Float>();
   double largest = 0;
   std::mutex mutex;
@@ -46,7 +46,7 @@ double largest_size(const Tensor& values) {
 void check_range(const FileChecks& check, const std::string& name, const Tensor& stored, DType dtype) {
   double largest = 0;
   visit_among<float, BFloat16, Half, double, Float8E4M3, Float8E5M2>(
-      stored.dtype(), [&]<class Float>() { largest = largest_size<Float>(stored); });
+      stored.dtype(), [&]<class Float>() { largest = largest_magnitude<Float>(stored); });
   const auto rounded = filled({}, f64, Device::cpu(), largest).to(dtype).item<double>();
   check.that(std::isfinite(rounded), "tensor ", quote(name), " holds a value of size ", largest,
              ", which overflows ", dtype, ". Load it into a wider dtype");
@@ -79,9 +79,9 @@ void check_fit(const FileChecks& check, const SafetensorsReader& file, const Ten
   std::vector<std::string> extra;
   std::vector<std::string> different;
   // The user's own names come first, since the state that belongs to them differs only because they do.
-  for (const bool is_own : {false, true}) {
+  for (const bool is_reserved : {false, true}) {
     for (const auto& [name, tensor] : wanted) {
-      if (name.starts_with(kOwnPrefix) != is_own || filled_by_others.contains(name)) continue;
+      if (name.starts_with(kReservedPrefix) != is_reserved || filled_by_others.contains(name)) continue;
       const auto found = file.tensors().find(name);
       if (found == file.tensors().end()) {
         missing.push_back(quote(name));
@@ -92,7 +92,7 @@ void check_fit(const FileChecks& check, const SafetensorsReader& file, const Ten
     }
     for (const auto& [name, stored] : file.tensors()) {
       const bool is_extra = !wanted.contains(name) && !rules.may_be_extra(name);
-      if (is_extra && name.starts_with(kOwnPrefix) == is_own) extra.push_back(quote(name));
+      if (is_extra && name.starts_with(kReservedPrefix) == is_reserved) extra.push_back(quote(name));
     }
   }
   const std::string differences = summary("missing from the file", missing) +
@@ -101,8 +101,8 @@ void check_fit(const FileChecks& check, const SafetensorsReader& file, const Ten
   check.that(differences.empty(), "it does not fit, so nothing was loaded", differences);
 }
 
-// Holding all the new values at once could take more memory than there is. So a first pass proves that the
-// disk gives them whole, and a second puts them in place.
+// Holding all the new values at once could take more memory than there is. So a first pass verifies the
+// file's values, and a second loads them.
 void load_in_place(const FileChecks& check, const SafetensorsReader& file, const TensorMap& destinations) {
   TensorMap reads = destinations;
   std::erase_if(reads, [&](const auto& named) { return !file.tensors().contains(named.first); });

@@ -6,8 +6,8 @@
 
 namespace backreel::detail {
 
-// The start of the names that a checkpoint keeps for itself.
-inline constexpr const char* kOwnPrefix = "backreel/";
+// Names with this prefix are reserved for a checkpoint's own entries.
+inline constexpr const char* kReservedPrefix = "backreel/";
 
 struct LoadRules {
   // Whether a tensor of the file may go unused.
@@ -17,7 +17,7 @@ struct LoadRules {
 
 bool fits(const StoredTensor& stored, const Tensor& tensor, bool converts_floats = false);
 
-// Throws unless the file fits them, with one error that names each kind of difference.
+// Throws unless the file matches `wanted`, with one error that names each kind of difference.
 void check_fit(const FileChecks& check, const SafetensorsReader& file, const TensorMap& wanted,
                const LoadRules& rules);
 

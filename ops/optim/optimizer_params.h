@@ -7,20 +7,19 @@
 #include "core/kernels/fault.h"
 #include "ops/optim/tensor_list.h"
 
-// A step is two launches over all of a device's parameters. The first looks for a gradient that would ruin
-// one, and the second updates all of them or none. The host cannot know which, so the device counts the
-// steps.
+// A step is two launches per device. The first looks for a gradient that is not finite or would overflow, and
+// the second updates all parameters or none. The host cannot know which, so the device counts the steps.
 namespace backreel::detail {
 
 // One dense parameter's step. On widened values, a rule has
-//   start(step)                      which works out what depends on the step's number, from 1;
-//   takes<T>(weight, grad, average)  which says whether the step leaves an element sound;
-//   rule(weight, grad, averages...)  which updates the running averages, and returns the new weight.
+//   begin_step(step)                   computes what depends on the step's number, counted from 1;
+//   accepts<T>(weight, grad, average)  says whether the element stays finite;
+//   rule(weight, grad, averages...)    updates the running averages, and returns the new weight.
 template <class Rule>
 struct Update {
   DType dtype, grad_dtype;
   int64_t elements;
-  int64_t first_piece;
+  int64_t first_chunk;
   int64_t position;  // Among the optimizer's parameters.
   int64_t* steps;
   void* parameter;
@@ -41,13 +40,13 @@ struct Update {
 };
 
 // The position of the first parameter whose gradient is refused.
-using Refusal = unsigned long long;  // NOLINT(google-runtime-int): atomicMin takes no other.
-constexpr Refusal kNoRefusal = ~Refusal{0};
+using BadGradIndex = unsigned long long;  // NOLINT(google-runtime-int): atomicMin takes no other.
+constexpr BadGradIndex kNoBadGrad = ~BadGradIndex{0};
 
-// It also starts each rule.
+// It also calls each rule's begin_step.
 template <class Rule>
 struct CheckUpdatesParams : TensorList<Update<Rule>> {
-  Refusal* refusal;  // It holds kNoRefusal before.
+  BadGradIndex* first_bad_grad;  // Initially kNoBadGrad.
 
   void run(Cpu) const;
   void run(Gpu) const;
@@ -55,7 +54,7 @@ struct CheckUpdatesParams : TensorList<Update<Rule>> {
 
 template <class Rule>
 struct UpdateParams : TensorList<Update<Rule>> {
-  const Refusal* refusal;  // On the CPU the host has already seen that there is none.
+  const BadGradIndex* first_bad_grad;  // On the CPU the host has already seen that there is none.
   FaultSink refused;
 
   void run(Cpu) const;
@@ -70,10 +69,10 @@ BACKREEL_HOST_DEVICE bool is_finite(W value) {
 struct SgdRule {
   double lr, momentum, weight_decay;
 
-  BACKREEL_HOST_DEVICE void start(int64_t /*step*/) {}
+  BACKREEL_HOST_DEVICE void begin_step(int64_t /*step*/) {}
 
   template <class T, class W>
-  BACKREEL_HOST_DEVICE bool takes(W weight, W grad, W velocity) const {
+  BACKREEL_HOST_DEVICE bool accepts(W weight, W grad, W velocity) const {
     const W stored = widen(convert<T>((*this)(weight, grad, velocity, velocity)));
     return is_finite(velocity) && (is_finite(stored) || !is_finite(weight));
   }
@@ -89,28 +88,27 @@ struct SgdRule {
 struct AdamWRule {
   double lr, beta1, beta2, eps;
   double decay;  // lr * weight_decay
-  double step_size = 0, root_of_unbiasing = 0;
+  double step_size = 0, rsqrt_bias_correction = 0;
 
-  BACKREEL_HOST_DEVICE void start(int64_t step) {
+  BACKREEL_HOST_DEVICE void begin_step(int64_t step) {
     step_size = lr / (1 - std::pow(beta1, static_cast<double>(step)));
-    root_of_unbiasing = 1 / std::sqrt(1 - std::pow(beta2, static_cast<double>(step)));
+    rsqrt_bias_correction = 1 / std::sqrt(1 - std::pow(beta2, static_cast<double>(step)));
   }
 
-  // An infinite mean square would freeze the weight for good. Otherwise a step is about the rate.
+  // An infinite mean square would freeze the weight for good. Otherwise a step is about lr in size.
   template <class T, class W>
-  BACKREEL_HOST_DEVICE bool takes(W /*weight*/, W grad, W /*mean*/) const {
+  BACKREEL_HOST_DEVICE bool accepts(W /*weight*/, W grad, W /*mean*/) const {
     return is_finite(2 * grad * grad);
   }
 
-  // The decay alone is often less than the weight's last place, so it joins the update before that is
-  // rounded.
+  // The decay alone is often below the weight's ulp, so it is added to the update before the rounding.
   template <class W>
   BACKREEL_HOST_DEVICE W operator()(W weight, W grad, W& mean, W& mean_square) const {
     mean = (W(beta1) * mean) + (W(1 - beta1) * grad);
     mean_square = (W(beta2) * mean_square) + (W(1 - beta2) * grad * grad);
-    const W spread = (std::sqrt(mean_square) * W(root_of_unbiasing)) + W(eps);
-    const W update = W(step_size) * mean / spread;
-    return weight - ((is_finite(weight) ? W(decay) * weight : 0) + (spread == 0 ? 0 : update));
+    const W denominator = (std::sqrt(mean_square) * W(rsqrt_bias_correction)) + W(eps);
+    const W update = W(step_size) * mean / denominator;
+    return weight - ((is_finite(weight) ? W(decay) * weight : 0) + (denominator == 0 ? 0 : update));
   }
 };
 

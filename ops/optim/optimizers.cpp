@@ -24,8 +24,8 @@ double Optimizer::lr() const { return Parameters::of(*this).lr(); }
 void Optimizer::set_lr(double lr) { Parameters::of(*this).set_lr(lr); }
 
 SGD::SGD(const Tensors& parameters, const SGDOptions& options) : options_(options) {
-  check_rate(kSgd, "momentum", options.momentum);
-  check_rate(kSgd, "weight_decay", options.weight_decay);
+  check_nonnegative(kSgd, "momentum", options.momentum);
+  check_nonnegative(kSgd, "weight_decay", options.weight_decay);
   std::vector<std::string> averages;
   if (options.momentum > 0) averages.emplace_back("velocity");
   const Parameters::NamedOptions named{{"momentum", options.momentum},
@@ -40,8 +40,8 @@ void SGD::step() {
 }
 
 AdamW::AdamW(const Tensors& parameters, const AdamWOptions& options) : options_(options) {
-  check_rate(kAdamW, "eps", options.eps);
-  check_rate(kAdamW, "weight_decay", options.weight_decay);
+  check_nonnegative(kAdamW, "eps", options.eps);
+  check_nonnegative(kAdamW, "weight_decay", options.weight_decay);
   check_beta("beta1", options.beta1);
   check_beta("beta2", options.beta2);
   const std::vector<std::string> averages{"mean", "mean_square"};

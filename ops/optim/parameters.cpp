@@ -31,7 +31,7 @@ void check_parameters(const Checks& check, const Tensors& parameters) {
   }
 }
 
-void check_rate(const Checks& check, std::string_view name, double value) {
+void check_nonnegative(const Checks& check, std::string_view name, double value) {
   check.that(std::isfinite(value) && value >= 0, name, " must be finite and 0 or more, but is ", value);
 }
 
@@ -44,7 +44,7 @@ Parameters::Parameters(const Checks& check, const Tensors& values, std::vector<s
                        double lr, NamedOptions options)
     : check_(check), average_names_(std::move(average_names)), options_(std::move(options)), lr_(lr) {
   const Span span(check.op());
-  check_rate(check, "lr", lr);
+  check_nonnegative(check, "lr", lr);
   check_parameters(check, values);
   for (const Tensor& value : values) {
     check.that(value.requires_grad(), "parameter ", entries_.size(), " (", about(value),
@@ -72,7 +72,7 @@ void Parameters::clear_grads() {
 }
 
 void Parameters::set_lr(double lr) {
-  check_rate(check_, "lr", lr);
+  check_nonnegative(check_, "lr", lr);
   refuse_setting_in_capture("set_lr");
   lr_ = lr;
 }
@@ -92,12 +92,12 @@ template <class Rule>
 struct Parameters::Pending {
   std::vector<Entry*> entries;
   Tensors weights;  // Their values, or dense copies of them.
-  Tensor table;     // A Refusal, and then an Update for each.
-  int64_t pieces;
+  Tensor table;     // A BadGradIndex, and then an Update for each entry.
+  int64_t chunks;
 
-  Refusal* refusal() const { return static_cast<Refusal*>(table.raw_data()); }
+  BadGradIndex* first_bad_grad() const { return static_cast<BadGradIndex*>(table.raw_data()); }
   TensorList<Update<Rule>> updates() const {
-    return {reinterpret_cast<Update<Rule>*>(refusal() + 1), std::ssize(entries), pieces};
+    return {reinterpret_cast<Update<Rule>*>(first_bad_grad() + 1), std::ssize(entries), chunks};
   }
 };
 
@@ -105,7 +105,7 @@ struct Parameters::Pending {
 template <class Rule>
 void Parameters::step(const std::function<Rule(double)>& rule_for) {
   const Span span(check_.op());
-  const auto refused_on = [this](Device device) {
+  const auto fault_sink = [this](Device device) {
     return FaultSink{
         runtime(device).fault_slot(), check_.op(),
         "the gradient of parameter {} is infinite, NaN or so large that it would overflow, so the "
@@ -115,19 +115,19 @@ void Parameters::step(const std::function<Rule(double)>& rule_for) {
   for (const auto& entries : with_grads_by_device()) pending.push_back(prepare(entries, rule_for));
   for (const Pending<Rule>& one : pending) {
     const Device device = one.table.device();
-    launch(device, CheckUpdatesParams<Rule>{one.updates(), one.refusal()});
-    // A lone GPU reports a refusal itself, but one device cannot stop another.
+    launch(device, CheckUpdatesParams<Rule>{one.updates(), one.first_bad_grad()});
+    // A single GPU skips the update and reports the fault itself, but one device cannot stop another.
     if (device.is_cuda() && pending.size() == 1) break;
-    const Tensor verdict = dense(narrow(one.table, 0, 0, sizeof(Refusal)), u8, Device::cpu());
-    const Refusal refusal = *static_cast<const Refusal*>(verdict.raw_data());
-    if (refusal != kNoRefusal) refused_on(device).raise(static_cast<int64_t>(refusal));
+    const Tensor on_host = dense(narrow(one.table, 0, 0, sizeof(BadGradIndex)), u8, Device::cpu());
+    const BadGradIndex first_bad_grad = *static_cast<const BadGradIndex*>(on_host.raw_data());
+    if (first_bad_grad != kNoBadGrad) fault_sink(device).raise(static_cast<int64_t>(first_bad_grad));
   }
   for (const Pending<Rule>& one : pending) {
     for (const Entry* entry : one.entries) mark_written(entry->value);
   }
   for (const Pending<Rule>& one : pending) {
     const Device device = one.table.device();
-    launch(device, UpdateParams<Rule>{one.updates(), one.refusal(), refused_on(device)});
+    launch(device, UpdateParams<Rule>{one.updates(), one.first_bad_grad(), fault_sink(device)});
     for (size_t i = 0; i < one.entries.size(); ++i) {
       if (!one.entries[i]->value.is_contiguous()) copy_into(one.entries[i]->value, one.weights[i]);
     }
@@ -139,14 +139,14 @@ Parameters::Pending<Rule> Parameters::prepare(const std::vector<Entry*>& entries
                                               const std::function<Rule(double)>& rule_for) {
   std::vector<Update<Rule>> updates;
   Tensors weights;
-  int64_t pieces = 0;
+  int64_t chunks = 0;
   for (const Entry* entry : entries) {
     const Tensor& dense_value = weights.emplace_back(dense(entry->value));
     const Tensor grad = entry->value.grad();
     Update<Rule> update{.dtype = dense_value.dtype(),
                         .grad_dtype = grad.dtype(),
                         .elements = dense_value.numel(),
-                        .first_piece = pieces,
+                        .first_chunk = chunks,
                         .position = entry - entries_.data(),
                         .steps = entry->steps.data<int64_t>(),
                         .parameter = dense_value.raw_data(),
@@ -156,19 +156,19 @@ Parameters::Pending<Rule> Parameters::prepare(const std::vector<Entry*>& entries
                         .rule = {}};
     std::ranges::transform(entry->averages, update.averages.begin(), &Tensor::raw_data);
     updates.push_back(update);
-    pieces += pieces_for(update.elements);
+    chunks += chunks_for(update.elements);
   }
 
-  // A replay calls this too, and so follows the rate.
+  // Each replay of a captured step calls this again, and so picks up the current learning rate.
   const size_t bytes = updates.size() * sizeof(Update<Rule>);
   const auto fill_table = [self = shared_from_this(), rule_for, updates, bytes](void* table) mutable {
     const Rule rule = rule_for(self->lr_);
     for (Update<Rule>& update : updates) update.rule = rule;
-    std::memcpy(table, &kNoRefusal, sizeof(Refusal));
-    std::memcpy(static_cast<std::byte*>(table) + sizeof(Refusal), updates.data(), bytes);
+    std::memcpy(table, &kNoBadGrad, sizeof(BadGradIndex));
+    std::memcpy(static_cast<std::byte*>(table) + sizeof(BadGradIndex), updates.data(), bytes);
   };
-  Tensor table = values_from_host(weights.front().device(), sizeof(Refusal) + bytes, fill_table);
-  return {entries, std::move(weights), std::move(table), pieces};
+  Tensor table = values_from_host(weights.front().device(), sizeof(BadGradIndex) + bytes, fill_table);
+  return {entries, std::move(weights), std::move(table), chunks};
 }
 
 template void Parameters::step(const std::function<SgdRule(double)>&);

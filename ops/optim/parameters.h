@@ -26,10 +26,10 @@ class Parameters : public std::enable_shared_from_this<Parameters> {
     Tensor steps;      // An i64 scalar on the same device, which alone knows whether a step was refused.
   };
 
-  // All but the rate, under the names of their fields.
+  // All but the learning rate, under the names of their fields.
   using NamedOptions = std::map<std::string, double>;
 
-  // Throws for one that was moved from.
+  // Throws for an optimizer that was moved from.
   static Parameters& of(const Optimizer& optimizer);
 
   // All state is allocated here, so that a step does not run out of memory half-way.
@@ -45,7 +45,7 @@ class Parameters : public std::enable_shared_from_this<Parameters> {
   void clear_grads();
   void set_lr(double lr);
 
-  // Updates each parameter that has a gradient. `rule_for` takes the rate.
+  // Updates each parameter that has a gradient. `rule_for` takes the learning rate.
   template <class Rule>
   void step(const std::function<Rule(double lr)>& rule_for);
 
@@ -65,6 +65,6 @@ class Parameters : public std::enable_shared_from_this<Parameters> {
   double lr_;
 };
 
-void check_rate(const Checks& check, std::string_view name, double value);
+void check_nonnegative(const Checks& check, std::string_view name, double value);
 
 }  // namespace backreel::detail

@@ -25,9 +25,9 @@ bool is_same_view(const Tensor& a, const Tensor& b) {
 }
 
 // Zeroed CPU memory that is laid out as a group's is, to try a load on.
-class Replica {
+class ShadowMemory {
  public:
-  explicit Replica(const TensorMap& group) {
+  explicit ShadowMemory(const TensorMap& group) {
     const std::vector<MemoryGroup> parts = group_by_memory(values_of(group));
     begin_ = parts.front().begin / sizeof(int64_t) * sizeof(int64_t);
     words_.resize(((parts.back().end - begin_) / sizeof(int64_t)) + 1);
@@ -73,14 +73,14 @@ bool has_every_bit_set(const Tensor& tensor) {
 
 // Loads them all, and then looks for one that has lost its values to another.
 void try_load(const FileChecks& check, const SafetensorsReader& file, const TensorMap& group) {
-  Replica replica(group);
-  for (const auto& [name, tensor] : group) file.read_into({{name, replica.view(tensor)}});
+  ShadowMemory shadow(group);
+  for (const auto& [name, tensor] : group) file.read_into({{name, shadow.view(tensor)}});
   for (const auto& member : group) {
     const auto compare = [&](const Tensor& piece, const Tensor& stored) {
       const bool agrees = bytes_of(dense(piece)) == bytes_of(dense(stored, piece.dtype()));
       if (!agrees) fail_to_agree(check, group, member.first);
     };
-    file.for_each_piece(member.first, replica.view(member.second), compare);
+    file.for_each_piece(member.first, shadow.view(member.second), compare);
   }
 }
 
@@ -102,7 +102,7 @@ std::set<std::string> TiedParameters::filled_by_others() const {
     for (const auto& [name, tensor] : group) {
       if (file_.tensors().contains(name)) given.push_back(tensor);
     }
-    std::optional<Replica> marks;
+    std::optional<ShadowMemory> marks;
     const auto is_covered = [&](const Tensor& tensor) {
       if (std::ranges::any_of(given, [&](const Tensor& other) { return is_same_view(tensor, other); })) {
         return true;
@@ -123,7 +123,7 @@ std::set<std::string> TiedParameters::filled_by_others() const {
 std::set<std::string> TiedParameters::check_agreement(const FileChecks& check) const {
   std::set<std::string> repeated;
   for (const TensorMap& group : groups_) {
-    // The usual tie is one tensor that was saved twice, which needs no trial.
+    // The usual tie is one tensor that was saved twice, which needs no trial load.
     TensorMap distinct;
     for (const auto& member : group) {
       if (!file_.tensors().contains(member.first)) continue;

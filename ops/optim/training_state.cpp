@@ -30,14 +30,14 @@ constexpr const char* kExtraPrefix = "backreel/extra/";
 void check_names(const FileChecks& check, const TensorMap& parameters) {
   for (const auto& [name, parameter] : parameters) {
     if (!parameter.defined()) check.fail("parameter ", quote(name), " is undefined");
-    if (name.starts_with(kOwnPrefix)) {
+    if (name.starts_with(kReservedPrefix)) {
       check.fail("the name ", quote(name), " starts as a checkpoint's own do");
     }
   }
 }
 
-// The shortest that tell it from every other number.
-std::string digits_of(double value) {
+// The shortest form that round-trips.
+std::string shortest_decimal(double value) {
   std::array<char, 32> digits{};
   return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr};
 }
@@ -46,14 +46,14 @@ bool is_changed(const ResumeOptions& options, const std::string& name) {
   return std::ranges::find(options.changed_options, name) != options.changed_options.end();
 }
 
-// A state's tensors by their names in the file. Its numbers are copied into small CPU tensors.
-class Contents {
+// A state's tensors by their names in the file. Its scalars are copied into small CPU tensors.
+class CheckpointContents {
  public:
-  Contents(const FileChecks& check, const TrainingState& state) : in_place(state.parameters) {
+  CheckpointContents(const FileChecks& check, const TrainingState& state) : in_place(state.parameters) {
     check_names(check, state.parameters);
     const GeneratorState generator = generator_state();
-    numbers[kStepKey] = tensor({state.step}, Shape{});
-    numbers[kGeneratorKey] =
+    scalars[kStepKey] = tensor({state.step}, Shape{});
+    scalars[kGeneratorKey] =
         tensor({static_cast<int64_t>(generator.seed), static_cast<int64_t>(generator.draw)});
     // A tensor that has several names goes by the first.
     for (const auto& [name, parameter] : state.parameters) names_.emplace(&TensorImpl::of(parameter), name);
@@ -63,9 +63,9 @@ class Contents {
     }
   }
 
-  // Those that the file has. Version 1 has no options but the rate, so the others are not asked of it.
-  void read_numbers(const SafetensorsReader& file) {
-    TensorMap found = numbers;
+  // Reads those that the file has. Version 1 stores only the learning rate, so other options may be absent.
+  void read_scalars(const SafetensorsReader& file) {
+    TensorMap found = scalars;
     std::erase_if(found, [&](const auto& number) {
       const auto stored = file.tensors().find(number.first);
       return stored == file.tensors().end() || !fits(stored->second, number.second);
@@ -73,8 +73,8 @@ class Contents {
     file.verify(found);
     file.read_into(found);
     for (const Owner& owner : owners_) {
-      for (const auto& [option, value] : owner.parameters->options()) {
-        if (!file.tensors().contains(owner.prefix + option)) numbers.erase(owner.prefix + option);
+      for (const auto& [option, value] : owner.optimizer->options()) {
+        if (!file.tensors().contains(owner.prefix + option)) scalars.erase(owner.prefix + option);
       }
     }
   }
@@ -83,12 +83,12 @@ class Contents {
     std::set<std::string> named;
     std::string differences;
     for (const Owner& owner : owners_) {
-      for (const auto& [option, value] : owner.parameters->options()) {
-        const auto found = numbers.find(owner.prefix + option);
-        const double stored = found != numbers.end() ? found->second.item<double>() : value;
+      for (const auto& [option, value] : owner.optimizer->options()) {
+        const auto found = scalars.find(owner.prefix + option);
+        const double stored = found != scalars.end() ? found->second.item<double>() : value;
         if (stored == value || is_changed(options, option) || !named.insert(option).second) continue;
-        differences += message("; ", option, " of ", quote(owner.name), " is ", digits_of(stored),
-                               " in the file and ", digits_of(value), " here");
+        differences += message("; ", option, " of ", quote(owner.name), " is ", shortest_decimal(stored),
+                               " in the file and ", shortest_decimal(value), " here");
       }
     }
     check.that(differences.empty(), "its optimizer had other options, so nothing was loaded", differences,
@@ -99,71 +99,72 @@ class Contents {
   std::set<std::string> optional_names(const ResumeOptions& options) const {
     std::set<std::string> names;
     for (const Owner& owner : owners_) {
-      if (owner.parameters->options().contains("momentum") && is_changed(options, "momentum")) {
+      if (owner.optimizer->options().contains("momentum") && is_changed(options, "momentum")) {
         names.insert(owner.prefix + "velocity");
       }
     }
     return names;
   }
 
-  // Throws unless `numbers` can be restored.
-  void check_numbers(const FileChecks& check) const {
+  // Throws unless `scalars` can be restored.
+  void check_scalars(const FileChecks& check) const {
     for (const Owner& owner : owners_) {
-      const auto lr = numbers.at(owner.prefix + "lr").item<double>();
-      const auto steps = numbers.at(owner.prefix + "steps").item<int64_t>();
+      const auto lr = scalars.at(owner.prefix + "lr").item<double>();
+      const auto steps = scalars.at(owner.prefix + "steps").item<int64_t>();
       if (!std::isfinite(lr) || lr < 0 || steps < 0) {
         check.fail("it is damaged: ", quote(owner.prefix), " has the rate ", lr, " after ", steps, " steps");
       }
     }
   }
 
-  void restore_numbers(TrainingState& state, const ResumeOptions& options) const {
+  void restore_scalars(TrainingState& state, const ResumeOptions& options) const {
     for (const Owner& owner : owners_) {
       if (!is_changed(options, "lr")) {
-        owner.parameters->set_lr(numbers.at(owner.prefix + "lr").item<double>());
+        owner.optimizer->set_lr(scalars.at(owner.prefix + "lr").item<double>());
       }
-      copy_into(owner.entry->steps, numbers.at(owner.prefix + "steps"));
+      copy_into(owner.entry->steps, scalars.at(owner.prefix + "steps"));
     }
-    const auto* generator = numbers.at(kGeneratorKey).data<int64_t>();
+    const auto* generator = scalars.at(kGeneratorKey).data<int64_t>();
     set_generator_state({static_cast<uint64_t>(generator[0]), static_cast<uint64_t>(generator[1])});
-    state.step = numbers.at(kStepKey).item<int64_t>();
+    state.step = scalars.at(kStepKey).item<int64_t>();
   }
 
   TensorMap all() const {
     TensorMap result = in_place;
-    result.insert(numbers.begin(), numbers.end());
+    result.insert(scalars.begin(), scalars.end());
     return result;
   }
 
-  TensorMap in_place, numbers;
+  TensorMap in_place, scalars;
 
  private:
+  // A parameter that owns optimizer state.
   struct Owner {
     std::string name, prefix;
-    Parameters* parameters;
+    Parameters* optimizer;
     Parameters::Entry* entry;
   };
 
   // State goes under its parameter's name, so the order of parameters and of optimizers may change.
-  void add_optimizer(const FileChecks& check, size_t position, Parameters& parameters) {
-    for (Parameters::Entry& entry : parameters.entries()) {
+  void add_optimizer(const FileChecks& check, size_t position, Parameters& optimizer) {
+    for (Parameters::Entry& entry : optimizer.entries()) {
       const auto name = names_.find(&TensorImpl::of(entry.value));
       check.that(name != names_.end(), "optimizer ", position, " has a parameter, ", about(entry.value),
                  ", that is not among the named ones");
       const std::string prefix = kOptimizerPrefix + name->second + "/";
-      if (numbers.contains(prefix + "lr")) {
+      if (scalars.contains(prefix + "lr")) {
         check.fail("parameter ", quote(name->second), " has two optimizers");
       }
-      numbers[prefix + "lr"] = tensor({parameters.lr()}, Shape{});
-      for (const auto& [option, value] : parameters.options()) {
-        numbers[prefix + option] = tensor({value}, Shape{});
+      scalars[prefix + "lr"] = tensor({optimizer.lr()}, Shape{});
+      for (const auto& [option, value] : optimizer.options()) {
+        scalars[prefix + option] = tensor({value}, Shape{});
       }
-      numbers[prefix + "steps"] = copy_of(entry.steps, i64, Device::cpu());
+      scalars[prefix + "steps"] = copy_of(entry.steps, i64, Device::cpu());
       if (entry.master.defined()) in_place[prefix + "master"] = entry.master;
       for (size_t i = 0; i < entry.averages.size(); ++i) {
-        in_place[prefix + parameters.average_names()[i]] = entry.averages[i];
+        in_place[prefix + optimizer.average_names()[i]] = entry.averages[i];
       }
-      owners_.push_back({name->second, prefix, &parameters, &entry});
+      owners_.push_back({name->second, prefix, &optimizer, &entry});
     }
   }
 
@@ -171,7 +172,7 @@ class Contents {
   std::vector<Owner> owners_;
 };
 
-// Whether it is a checkpoint at all.
+// Returns whether the file is a checkpoint at all.
 bool check_version(const FileChecks& check, const SafetensorsReader& file) {
   const auto version = file.metadata().find(kVersionKey);
   if (version == file.metadata().end()) return false;
@@ -186,7 +187,7 @@ bool check_version(const FileChecks& check, const SafetensorsReader& file) {
 void save_checkpoint(const std::filesystem::path& path, const TrainingState& state) {
   const FileCall call("save_checkpoint");
   const FileChecks check = call.checks_for(path);
-  TensorMap tensors = Contents(check, state).all();
+  TensorMap tensors = CheckpointContents(check, state).all();
   for (const auto& [name, extra] : state.extras) tensors[kExtraPrefix + name] = extra;
   Metadata metadata = state.metadata;
   check.that(metadata.emplace(kVersionKey, kVersion).second, "the metadata's name ", kVersionKey,
@@ -200,8 +201,8 @@ void load_checkpoint(const std::filesystem::path& path, TrainingState& state, co
   const SafetensorsReader file(check);
   check.that(check_version(check, file),
              "it has no format version, so it is not a checkpoint. load_parameters takes plain weights");
-  Contents contents(check, state);
-  contents.read_numbers(file);
+  CheckpointContents contents(check, state);
+  contents.read_scalars(file);
   contents.check_options(check, options);
   const std::set<std::string> optional = contents.optional_names(options);
   TensorMap wanted = contents.all();
@@ -215,7 +216,7 @@ void load_checkpoint(const std::filesystem::path& path, TrainingState& state, co
     return name.starts_with(kExtraPrefix) || optional.contains(name);
   };
   check_fit(check, file, wanted, {.may_be_extra = may_be_extra});
-  contents.check_numbers(check);
+  contents.check_scalars(check);
   TensorMap extras;
   for (const auto& [name, stored] : file.tensors()) {
     if (!name.starts_with(kExtraPrefix)) continue;
@@ -226,7 +227,7 @@ void load_checkpoint(const std::filesystem::path& path, TrainingState& state, co
 
   load_in_place(check, file, contents.in_place);
   for (const Tensor& velocity : restarted) fill(velocity, 0);
-  contents.restore_numbers(state, options);
+  contents.restore_scalars(state, options);
   for (auto& [name, parameter] : state.parameters) {
     if (parameter.is_leaf()) parameter.clear_grad();
   }
@@ -244,7 +245,7 @@ std::vector<std::string> load_parameters(const std::filesystem::path& path, cons
             {.may_be_extra = [](const std::string& /*name*/) { return true; }, .converts_floats = true});
   std::vector<std::string> unused;
   for (const auto& [name, stored] : file.tensors()) {
-    if (!parameters.contains(name) && !name.starts_with(kOwnPrefix)) unused.push_back(name);
+    if (!parameters.contains(name) && !name.starts_with(kReservedPrefix)) unused.push_back(name);
   }
   load_in_place(check, file, parameters);
   return unused;

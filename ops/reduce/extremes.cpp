@@ -15,8 +15,8 @@ namespace {
 
 using namespace detail;
 
-// The four ops, for either end of the order.
-struct End {
+// Either max and argmax, or min and argmin. Each is along an axis or over all elements.
+struct MinOrMax {
   Checks value_check, index_check;
   bool largest;
 
@@ -74,8 +74,8 @@ struct End {
   }
 };
 
-constexpr End kLargest{Checks("max"), Checks("argmax"), true};
-constexpr End kSmallest{Checks("min"), Checks("argmin"), false};
+constexpr MinOrMax kLargest{Checks("max"), Checks("argmax"), true};
+constexpr MinOrMax kSmallest{Checks("min"), Checks("argmin"), false};
 
 }  // namespace
 

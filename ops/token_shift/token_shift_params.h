@@ -21,14 +21,12 @@ struct Sequences {
     return boundaries.at_or(sequence, sequence * even_length);
   }
 
-  // Within the tokens whatever the boundaries hold.
+  // Clamped to the tokens, even if the boundaries are invalid.
   BACKREEL_HOST_DEVICE Range range(int64_t sequence) const {
     if (boundaries.data == nullptr) return {start(sequence), start(sequence + 1)};
     return {std::max<int64_t>(boundaries[sequence], 0), std::min(boundaries[sequence + 1], tokens)};
   }
 
-  // The range of the sequence that holds a token.
-  BACKREEL_HOST_DEVICE Range range_around(int64_t token) const { return range(sequence_of(token)); }
   BACKREEL_HOST_DEVICE int64_t sequence_of(int64_t token) const {
     if (boundaries.data == nullptr) return token / even_length;
     return partition_point(0, count - 1, [&](int64_t i) { return boundaries[i + 1] <= token; });

@@ -9,7 +9,7 @@
 #include "ops/common/range.h"
 #include "ops/common/row_params.h"
 
-// The CPU kernel of RowParams. Each op instantiates it in its own folder.
+// The CPU kernel of RowParams. A task takes a chunk of whole rows. Each op instantiates it in its own folder.
 namespace backreel::detail {
 namespace cpu::rows {
 
@@ -27,9 +27,9 @@ struct RowOrZeros {
   Wide<T> operator[](int64_t i) const { return elements == nullptr ? 0 : widen(elements[i]); }
 };
 
-// A team of one thread.
+// The CPU's thread group.
 template <class T>
-struct Solo {
+struct SingleThread {
   int64_t width;
   double* column_sums;  // Null if they are not wanted.
 
@@ -57,37 +57,35 @@ struct Solo {
   double sum(const auto& term) const { return cpu::sum_in_lanes<double>(width, term); }
 
   auto max(const auto& term) const {
-    using W = Wide<T>;
-    return cpu::fold_in_lanes(width, term(0), term,
-                              [](W peak, W other) { return peak < other ? other : peak; });
+    return cpu::fold_in_lanes(width, term(0), term, [](Wide<T> a, Wide<T> b) { return a < b ? b : a; });
   }
 };
 
 template <class Function>
-void run_rows(const Function& function, Range rows, Solo<typename Function::Element> team) {
+void run_rows(const Function& function, Range rows, SingleThread<typename Function::Element> group) {
   using T = Function::Element;
-  cpu::vectorised<cpu::kIsF32<T>>([function, rows, team] {
-    for (int64_t row = rows.begin; row < rows.end; ++row) function(team, row);
+  cpu::vectorised<cpu::kIsF32<T>>([function, rows, group] {
+    for (int64_t row = rows.begin; row < rows.end; ++row) function(group, row);
   });
 }
 
 }  // namespace cpu::rows
 
 // Each chunk of rows has column sums of its own, so their order does not depend on the threads.
-template <class Family>
-void RowParams<Family>::run(Cpu cpu) const {
+template <class Functor>
+void RowParams<Functor>::run(Cpu cpu) const {
   constexpr int64_t kMaxPartialSums = 1 << 19;
-  const int64_t most_parts = std::clamp<int64_t>(kMaxPartialSums / std::max<int64_t>(width, 1), 1, 64);
+  const int64_t max_parts = std::clamp<int64_t>(kMaxPartialSums / std::max<int64_t>(width, 1), 1, 64);
   const bool sums_columns = column_sums().out != nullptr;
   const int64_t grain =
-      std::max(cpu::grain_for((2 * width) + 64), sums_columns ? divide_up(rows, most_parts) : 1);
+      std::max(cpu::grain_for((2 * width) + 64), sums_columns ? divide_up(rows, max_parts) : 1);
   const int64_t parts = divide_up(rows, grain);
   std::vector<double> partial_sums(sums_columns ? parts * width : 0);
   cpu::parallel_for(rows, grain, [&](int64_t begin, int64_t end) {
     double* sums = sums_columns ? partial_sums.data() + (begin / grain * width) : nullptr;
     visit([&](const auto& function) { cpu::rows::run_rows(function, {begin, end}, {width, sums}); });
   });
-  if (sums_columns) add_up(cpu, f64, partial_sums.data(), parts);
+  if (sums_columns) reduce_partials(cpu, f64, partial_sums.data(), parts);
 }
 
 }  // namespace backreel::detail

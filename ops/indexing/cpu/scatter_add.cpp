@@ -9,17 +9,17 @@
 #include "ops/common/range.h"
 #include "ops/indexing/gather_params.h"
 
-// A task owns a piece of one slab of the table, and looks through the slab's picks for those that fall in it.
-// So each sum is in order of picks, however the table is cut.
+// A task owns a tile of one slab (one outer index) of the table, and scans the slab's indices for those that
+// fall in it. So each sum is in the order of the indices, whatever the tiling.
 namespace backreel::detail {
 namespace {
 
 constexpr int64_t kMaxColumns = 1 << 16;
 constexpr int64_t kMaxWidenedSums = 1 << 20;
-// With shorter runs, looking through the picks again costs more than a thread saves.
-constexpr int64_t kMinSharedRun = 32;
+// With shorter slices, scanning the indices again costs more than another thread saves.
+constexpr int64_t kMinSplitSlice = 32;
 
-struct Piece {
+struct Tile {
   int64_t slab;
   Range rows, columns;
 };
@@ -27,16 +27,16 @@ struct Piece {
 bool has_narrow_table(const ScatterAddParams& params) { return element_size(params.table_dtype) == 2; }
 
 template <class T>
-void add_picks(const ScatterAddParams& params, const Piece& piece, Wide<T>* sums, int64_t sums_stride) {
-  const Picking& picking = params.picking;
-  const int64_t width = piece.columns.size();
-  // Unsigned, so that one comparison says whether it is in the piece.
-  const auto row_of = [&](int64_t i) { return static_cast<uint64_t>(picking.indices[i] - piece.rows.begin); };
-  const auto rows = static_cast<uint64_t>(piece.rows.size());
-  const auto* terms = static_cast<const T*>(params.picked);
-  const int64_t first = (piece.slab * picking.picks * picking.inner) + piece.columns.begin;
-  if (picking.per_element) {
-    for (int64_t pick = 0, at = first; pick < picking.picks; ++pick, at += picking.inner) {
+void add_terms(const ScatterAddParams& params, const Tile& tile, Wide<T>* sums, int64_t sums_stride) {
+  const GatherMap& map = params.map;
+  const int64_t width = tile.columns.size();
+  // Unsigned, so that one comparison says whether it is in the tile.
+  const auto row_of = [&](int64_t i) { return static_cast<uint64_t>(map.indices[i] - tile.rows.begin); };
+  const auto rows = static_cast<uint64_t>(tile.rows.size());
+  const auto* terms = static_cast<const T*>(params.gathered);
+  const int64_t first = (tile.slab * map.length * map.inner) + tile.columns.begin;
+  if (map.per_element) {
+    for (int64_t position = 0, at = first; position < map.length; ++position, at += map.inner) {
       for (int64_t i = 0; i < width; ++i) {
         if (const uint64_t row = row_of(at + i); row < rows) {
           sums[(row * sums_stride) + i] += widen(terms[at + i]);
@@ -45,8 +45,8 @@ void add_picks(const ScatterAddParams& params, const Piece& piece, Wide<T>* sums
     }
     return;
   }
-  for (int64_t pick = 0, at = first; pick < picking.picks; ++pick, at += picking.inner) {
-    const uint64_t row = row_of(pick);
+  for (int64_t position = 0, at = first; position < map.length; ++position, at += map.inner) {
+    const uint64_t row = row_of(position);
     if (row >= rows) continue;
     BACKREEL_INDEPENDENT_ITERATIONS
     for (int64_t i = 0; i < width; ++i) sums[(row * sums_stride) + i] += widen(terms[at + i]);
@@ -54,19 +54,19 @@ void add_picks(const ScatterAddParams& params, const Piece& piece, Wide<T>* sums
 }
 
 template <class T>
-void sum_piece(const ScatterAddParams& params, const Piece& piece) {
-  const int64_t inner = params.picking.inner;
+void sum_tile(const ScatterAddParams& params, const Tile& tile) {
+  const int64_t inner = params.map.inner;
   const int64_t corner =
-      (((piece.slab * params.picking.indices.limit) + piece.rows.begin) * inner) + piece.columns.begin;
+      (((tile.slab * params.map.indices.limit) + tile.rows.begin) * inner) + tile.columns.begin;
   if (!NarrowFloat<T> || !has_narrow_table(params)) {
-    return add_picks<T>(params, piece, static_cast<Wide<T>*>(params.table) + corner, inner);
+    return add_terms<T>(params, tile, static_cast<Wide<T>*>(params.table) + corner, inner);
   }
-  const int64_t width = piece.columns.size();
+  const int64_t width = tile.columns.size();
   cpu::Scratch scratch;
-  auto* sums = scratch.take<Wide<T>>(piece.rows.size() * width);
-  std::fill_n(sums, piece.rows.size() * width, 0);
-  add_picks<T>(params, piece, sums, width);
-  for (int64_t row = 0; row < piece.rows.size(); ++row, sums += width) {
+  auto* sums = scratch.take<Wide<T>>(tile.rows.size() * width);
+  std::fill_n(sums, tile.rows.size() * width, 0);
+  add_terms<T>(params, tile, sums, width);
+  for (int64_t row = 0; row < tile.rows.size(); ++row, sums += width) {
     T* to = static_cast<T*>(params.table) + corner + (row * inner);
     for (int64_t i = 0; i < width; ++i) to[i] = convert<T>(sums[i]);
   }
@@ -75,31 +75,30 @@ void sum_piece(const ScatterAddParams& params, const Piece& piece) {
 }  // namespace
 
 void ScatterAddParams::run(Cpu /*cpu*/) const {
-  const int64_t rows = picking.indices.limit;
-  if (picking.runs() == 0 || picking.inner == 0) return;
-  // Where each column has indices of its own, strips need no second look through the picks.
-  const int64_t widest =
-      picking.per_element ? std::clamp<int64_t>(kMaxWidenedSums / rows, 1, 256) : kMaxColumns;
-  const int64_t columns = std::min(picking.inner, widest);
-  const int64_t strips = divide_up(picking.inner, columns);
+  const int64_t rows = map.indices.limit;
+  if (map.slices() == 0 || map.inner == 0) return;
+  // Where each column has indices of its own, strips need no second scan of them.
+  const int64_t widest = map.per_element ? std::clamp<int64_t>(kMaxWidenedSums / rows, 1, 256) : kMaxColumns;
+  const int64_t columns = std::min(map.inner, widest);
+  const int64_t strips = divide_up(map.inner, columns);
   int64_t parts = 1;
-  if (picking.run_length() >= kMinSharedRun) {
-    const int64_t wanted = divide_up(2 * int64_t{cpu::available_threads()}, picking.outer * strips);
-    parts = std::min({wanted, rows, divide_up(picking.picks, cpu::grain_for(columns))});
+  if (map.slice_size() >= kMinSplitSlice) {
+    const int64_t wanted = divide_up(2 * int64_t{cpu::available_threads()}, map.outer * strips);
+    parts = std::min({wanted, rows, divide_up(map.length, cpu::grain_for(columns))});
   }
-  int64_t piece_rows = divide_up(rows, parts);
-  if (has_narrow_table(*this)) piece_rows = std::min(piece_rows, kMaxWidenedSums / columns);
-  parts = divide_up(rows, piece_rows);
+  int64_t tile_rows = divide_up(rows, parts);
+  if (has_narrow_table(*this)) tile_rows = std::min(tile_rows, kMaxWidenedSums / columns);
+  parts = divide_up(rows, tile_rows);
 
-  const int64_t cost = picking.picks * (columns + 8) / parts;
+  const int64_t cost = map.length * (columns + 8) / parts;
   visit([&]<class T>() {
-    cpu::parallel_for_each(picking.outer * strips * parts, cost, [&](int64_t task) {
-      const int64_t row = task % parts * piece_rows;
+    cpu::parallel_for_each(map.outer * strips * parts, cost, [&](int64_t task) {
+      const int64_t row = task % parts * tile_rows;
       const int64_t column = task / parts % strips * columns;
-      const Piece piece{task / parts / strips,
-                        {row, std::min(rows, row + piece_rows)},
-                        {column, std::min(picking.inner, column + columns)}};
-      cpu::vectorised<cpu::kIsF32<T>>([params = *this, piece] { sum_piece<T>(params, piece); });
+      const Tile tile{task / parts / strips,
+                      {row, std::min(rows, row + tile_rows)},
+                      {column, std::min(map.inner, column + columns)}};
+      cpu::vectorised<cpu::kIsF32<T>>([params = *this, tile] { sum_tile<T>(params, tile); });
     });
   });
 }

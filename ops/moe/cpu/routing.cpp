@@ -13,8 +13,9 @@ namespace {
 
 constexpr int64_t kBlock = 1024;
 
+// A task takes a range of tokens, and sums each one's rows in blocks of kBlock columns.
 template <class T>
-void collect_block(const CollectRowsParams& params, int64_t token, int64_t first_column) {
+void unpermute_block(const UnpermuteTokensParams& params, int64_t token, int64_t first_column) {
   const Slots& slots = params.slots;
   const int64_t count = std::min(kBlock, params.width - first_column);
   std::array<Wide<T>, kBlock> sums;
@@ -42,13 +43,13 @@ void RoutingParams::run(Cpu /*cpu*/) const {
   for (int64_t slot = 0; slot < slots; ++slot) row_of_slot[slot] = next_row[experts[slot]]++;
 }
 
-void CollectRowsParams::run(Cpu /*cpu*/) const {
+void UnpermuteTokensParams::run(Cpu /*cpu*/) const {
   visit_float(dtype, [this]<class T>() {
     cpu::parallel_for(tokens, cpu::grain_for(width * slots.choices), [this](int64_t begin, int64_t end) {
       cpu::vectorised<cpu::kIsF32<T>>([params = *this, begin, end] {
         for (int64_t token = begin; token < end; ++token) {
           for (int64_t first = 0; first < params.width; first += kBlock) {
-            collect_block<T>(params, token, first);
+            unpermute_block<T>(params, token, first);
           }
         }
       });
@@ -56,6 +57,6 @@ void CollectRowsParams::run(Cpu /*cpu*/) const {
   });
 }
 
-template void RowParams<SpreadToRows>::run(Cpu) const;
+template void RowParams<PermuteTokens>::run(Cpu) const;
 
 }  // namespace backreel::detail

@@ -6,11 +6,11 @@
 namespace backreel::detail {
 
 void SumSquaresParams::run(Cpu /*cpu*/) const {
-  cpu::parallel_for_each(pieces, kListPiece, [this](int64_t piece) {
-    const ListedGradient& grad = entry_of(piece);
-    const Range range = elements_of(grad, piece);
+  cpu::parallel_for_each(chunks, kListChunk, [this](int64_t chunk) {
+    const ListedGradient& grad = entry_of(chunk);
+    const Range range = elements_of(grad, chunk);
     grad.visit([&]<class T>() {
-      by_piece[piece] = Squares::by([&](double scale) {
+      by_chunk[chunk] = SumOfSquares::from([&](double scale) {
         double total = 0;
         cpu::vectorised<!std::is_same_v<T, double>>(
             [first = static_cast<const T*>(grad.data) + range.begin, range, scale, &total] {
@@ -29,11 +29,11 @@ void ClipParams::run(Cpu /*cpu*/) const {
   *norm = total->norm();
   const double scale = factor();
   if (scale == 1) return;
-  cpu::parallel_for_each(pieces, kListPiece, [this, scale](int64_t piece) {
-    const ListedGradient& grad = entry_of(piece);
+  cpu::parallel_for_each(chunks, kListChunk, [this, scale](int64_t chunk) {
+    const ListedGradient& grad = entry_of(chunk);
     grad.visit([&]<class T>() {
       cpu::vectorised<!std::is_same_v<T, double>>(
-          [values = static_cast<T*>(grad.data), range = elements_of(grad, piece), scale] {
+          [values = static_cast<T*>(grad.data), range = elements_of(grad, chunk), scale] {
             for (int64_t i = range.begin; i < range.end; ++i) {
               values[i] = convert<T>(widen(values[i]) * scale);
             }

@@ -6,6 +6,7 @@
 #include "core/cpu/vectorised.h"
 #include "ops/optim/optimizer_params.h"
 
+// In both passes a task takes a range of chunks of the TensorList.
 namespace backreel::detail {
 namespace {
 
@@ -28,14 +29,14 @@ void update_range(const Update<Rule>& update, Range range) {
 }
 
 template <class T, class Grad, class Rule>
-bool takes_range(const Update<Rule>& update, Range range) {
+bool accepts_range(const Update<Rule>& update, Range range) {
   const auto* parameter = static_cast<const T*>(update.parameter);
   const auto* grad = static_cast<const Grad*>(update.grad);
-  const auto* average = static_cast<const Wide<T>*>(update.averages[0]);
+  const auto* averages = static_cast<const Wide<T>*>(update.averages[0]);
   int refused = 0;
   for (int64_t i = range.begin; i < range.end; ++i) {
-    const Wide<T> earlier = average != nullptr ? average[i] : 0;
-    refused |= update.rule.template takes<T>(widen(parameter[i]), Wide<T>{widen(grad[i])}, earlier) ? 0 : 1;
+    const Wide<T> average = averages != nullptr ? averages[i] : 0;
+    refused |= update.rule.template accepts<T>(widen(parameter[i]), Wide<T>{widen(grad[i])}, average) ? 0 : 1;
   }
   return refused == 0;
 }
@@ -44,18 +45,18 @@ bool takes_range(const Update<Rule>& update, Range range) {
 
 template <class Rule>
 void CheckUpdatesParams<Rule>::run(Cpu /*cpu*/) const {
-  for (Update<Rule>& update : std::span(this->entries, this->count)) update.rule.start(*update.steps + 1);
-  cpu::parallel_for_each(this->pieces, kListPiece / 4, [this](int64_t piece) {
-    const Update<Rule>& update = this->entry_of(piece);
-    const Range range = this->elements_of(update, piece);
-    bool takes = false;
+  for (auto& update : std::span(this->entries, this->count)) update.rule.begin_step(*update.steps + 1);
+  cpu::parallel_for_each(this->chunks, kListChunk / 4, [this](int64_t chunk) {
+    const Update<Rule>& update = this->entry_of(chunk);
+    const Range range = this->elements_of(update, chunk);
+    bool accepts = false;
     update.visit([&]<class T, class Grad>() {
       cpu::vectorised<cpu::kIsF32<T>>(
-          [update, range, &takes] { takes = takes_range<T, Grad>(update, range); });
+          [update, range, &accepts] { accepts = accepts_range<T, Grad>(update, range); });
     });
-    if (takes) return;
-    const std::atomic_ref first(*refusal);
-    Refusal seen = first;
+    if (accepts) return;
+    const std::atomic_ref first(*first_bad_grad);
+    BadGradIndex seen = first;
     while (std::cmp_less(update.position, seen) && !first.compare_exchange_weak(seen, update.position)) {
     }
   });
@@ -63,10 +64,10 @@ void CheckUpdatesParams<Rule>::run(Cpu /*cpu*/) const {
 
 template <class Rule>
 void UpdateParams<Rule>::run(Cpu /*cpu*/) const {
-  cpu::parallel_for_each(this->pieces, kListPiece, [this](int64_t piece) {
-    const Update<Rule>& update = this->entry_of(piece);
-    const Range range = this->elements_of(update, piece);
-    if (piece == update.first_piece) ++*update.steps;
+  cpu::parallel_for_each(this->chunks, kListChunk, [this](int64_t chunk) {
+    const Update<Rule>& update = this->entry_of(chunk);
+    const Range range = this->elements_of(update, chunk);
+    if (chunk == update.first_chunk) ++*update.steps;
     update.visit([&]<class T, class Grad>() {
       cpu::vectorised<cpu::kIsF32<T>>([update, range] {
         if constexpr (std::is_same_v<Rule, AdamWRule>) {

@@ -10,6 +10,7 @@
 #include "ops/token_shift/token_mix_params.h"
 #include "ops/token_shift/token_shift_params.h"
 
+// A task takes a range of tokens. A second pass copies the last token of each sequence to carry_out.
 namespace backreel::detail {
 namespace {
 
@@ -43,7 +44,7 @@ class Shifter {
   }
 
  private:
-  // In blocks, because a loop that also fetches would not be vectorised.
+  // In blocks, because a loop that also prefetches would not be vectorised.
   void subtract(const T* before, const T* current, T* out) const {
     constexpr int64_t kLine = cpu::Lookahead::kLineBytes / sizeof(T);
     constexpr int64_t kBlock = 4 * kLine;

@@ -7,7 +7,7 @@ namespace {
 
 using detail::gpu::ReducePlan;
 
-CPU_TEST("ReducePlan: every shape gets whole teams and a thread for each output") {
+CPU_TEST("ReducePlan: every shape gets whole thread groups and a thread for each output") {
   constexpr std::array<int64_t, 9> kSizes{1, 2, 7, 32, 33, 255, 4096, 70000, 1 << 20};
   for_each_seed(300, [&] {
     const ReducePlan plan = ReducePlan::of(any_of(kSizes), any_of(kSizes) - 1, any_of(kSizes));

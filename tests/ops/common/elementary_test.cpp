@@ -23,7 +23,7 @@ constexpr float kPi = std::numbers::pi_v<float>;
 constexpr std::array kHardSizes = std::to_array<float>({
     0, 1, 2, Limits::denorm_min(), Limits::min(), Limits::max(), Limits::infinity(), Limits::quiet_NaN(),
     0x1.62e42ep6F, 0x1.62e43p6F, 0x1.9fe368p6F,  // Where exp overflows, and where it reaches zero.
-    0x1.474974p0F, 0x1.80ead2p-1F,               // The roots of the slopes of silu and gelu.
+    0x1.474974p0F, 0x1.80ead2p-1F,               // The roots of the derivatives of silu and gelu.
     kPi / 2, kPi, 0x1.f9cbe2p7F, 0x1.47d0fep34F, 0x1.f37c8ap95F, 0x1.f37c8ap96F,  // Near k pi / 2.
 });
 // clang-format on
@@ -105,7 +105,7 @@ CPU_TEST("elementary functions: zeros keep their signs, and exact results are ex
   expect_exact(pow(square(whole), 0.5), abs(whole));
 }
 
-// Beside a score of 0 the subtraction of the peak is exact, which leaves the error of exp.
+// Beside a score of 0 the subtraction of the maximum is exact, which leaves the error of exp.
 CPU_TEST("elementary functions: softmax keeps the digits of tiny probabilities") {
   const Tensor x = -abs(hard_inputs());
   const Tensor scores = cat({x.reshape({-1, 1}), zeros({x.numel(), 1})}, 1);

@@ -46,16 +46,16 @@ DEVICE_TEST("addmm: equals its unfused form") {
   for_each_seed(40, [&] {
     constexpr std::array<int64_t, 5> kSizes{0, 1, 5, 16, 72};
     const Shape shape{any_between(1, 2), any_of(kSizes), any_of(kSizes)};
-    const int64_t depth = any_of(kSizes);
+    const int64_t k = any_of(kSizes);
     const DType dtype = any_of(kFloats);
-    INFO(shape, " over ", depth, " in ", dtype);
+    INFO(shape, " over ", k, " in ", dtype);
     const auto input = [&](const Shape& sizes) { return any_layout(normal(sizes, device, dtype)); };
     // Some of cuBLAS's kernels round the product before they add, so it must be exact in 16 bits.
     const auto factor = [&](const Shape& sizes) {
       return any_layout(randint(-2, 3, sizes).to(dtype).to(device));
     };
-    const Tensors inputs{input(any_bool() ? shape : Shape{shape[2]}), factor({shape[0], shape[1], depth}),
-                         factor({depth, shape[2]})};
+    const Tensors inputs{input(any_bool() ? shape : Shape{shape[2]}), factor({shape[0], shape[1], k}),
+                         factor({k, shape[2]})};
     with_each_kernel(device, [&] {
       expect_like_unfused([](const Tensors& in) { return addmm(in[0], in[1], in[2]); },
                           [](const Tensors& in) { return in[0] + matmul(in[1], in[2]); }, inputs);
@@ -63,7 +63,7 @@ DEVICE_TEST("addmm: equals its unfused form") {
   });
 }
 
-DEVICE_TEST("products: add their gradients to earlier ones, and leave the addend and dy alone") {
+DEVICE_TEST("matmul and addmm: add to the accumulated gradients, and leave the addend and dy alone") {
   const Tensor x = normal({6, 6}, device);
   const auto twice = [](const Tensors& in) { return addmm(in[0], matmul(in[0], in[1]), in[1]) * in[0]; };
   with_each_kernel(device, [&] { expect_right_gradients(twice, {x, normal({6, 6}, device)}); });
@@ -77,7 +77,7 @@ DEVICE_TEST("products: add their gradients to earlier ones, and leave the addend
   expect_rounded(w.grad(), 2 * (sum(x, 1) + sum(x, 0).unsqueeze(1) + 1));
 }
 
-DEVICE_TEST("multiply: adds its gradients to earlier ones, and leaves the factors and dy alone") {
+DEVICE_TEST("multiply: adds to the accumulated gradients, and leaves the factors and dy alone") {
   const auto chain = [](const Tensors& in) {
     return ((in[0] * in[0] + in[0]) * in[1] + in[1]) * in[1] * in[0];
   };
@@ -168,20 +168,21 @@ DEVICE_TEST("gmm: an activation treats every bf16 value as the separate op does"
   expect_like_separate_activation(a, b, tensor({a.size(0)}), ones_like(a));
 }
 
-CPU_TEST("row plan: every shape gets whole teams, which hold only what fits") {
+CPU_TEST("row plan: every shape gets whole thread groups, whose registers hold only what fits") {
   using detail::gpu::rows::Plan;
   for_each_seed(500, [&] {
     const int64_t width = any_between(1, 40) << any_between(0, 14);
     const int bytes = any_of(std::array{2, 4, 8});
     const Plan plan = Plan::of(any_between(1, 1 << any_between(0, 20)), width, bytes, any_bool());
     CHECK(plan.blocks >= 1);
-    CHECK((plan.team <= 32 ? plan.threads % 32 == 0 : plan.threads == plan.team));
+    CHECK((plan.group_size <= 32 ? plan.threads % 32 == 0 : plan.threads == plan.group_size));
     CHECK(plan.threads <= 1024);
     if (plan.access != Plan::Access::streamed_elements) CHECK(width * bytes % 16 == 0);
-    if (plan.access == Plan::Access::held_pack) CHECK(plan.team * 16 >= width * bytes);
-    if (plan.holds_rows()) CHECK(plan.threads <= 256);
-    if (plan.access == Plan::Access::held_packs)
-      CHECK(plan.team * detail::gpu::rows::kHeldPacks * 16 >= width * bytes);
+    if (plan.access == Plan::Access::register_pack) CHECK(plan.group_size * 16 >= width * bytes);
+    if (plan.in_registers()) CHECK(plan.threads <= 256);
+    if (plan.access == Plan::Access::register_packs) {
+      CHECK(plan.group_size * detail::gpu::rows::kRegisterPacks * 16 >= width * bytes);
+    }
   });
 }
 

@@ -53,7 +53,7 @@ DEVICE_TEST("mixed dtypes: gains, mixes, weights and biases may be f32 beside 16
   const Function mix = [](const Tensors& in) { return token_mix(in[0], in[1]); };
   const Function linear = [](const Tensors& in) { return addmm(in[1], in[0], in[2]); };
   for (const DType dtype : {f16, bf16}) {
-    // One width for each of a GPU's ways to hold a row.
+    // One width for each access mode of the GPU's row kernel.
     for (const int64_t width : {1, 13, 64, 4096, 9000}) {
       const Tensor x = any_layout(normal({2, 3, width}, device, dtype));
       const Tensor vector = any_layout(normal({width}, device));

@@ -32,7 +32,7 @@ void expect_same_bits_always(const std::function<Tensors()>& compute, Where wher
   expect_same_bits_with(with_each_vector_level, compute, where);
 }
 
-CPU_TEST("same bits: products, at any number of threads") {
+CPU_TEST("same bits: GEMMs, at any number of threads") {
   for (const DType dtype : {f32, bf16, f64}) {
     const Tensor sizes = integers({3, 0, 390, 1, 17}, device);
     const Tensors inputs{normal({411, 301}, device, dtype), normal({5, 301, 293}, device, dtype)};
@@ -51,8 +51,8 @@ CPU_TEST("same bits: the supporting ops, at any number of threads and at any vec
   for (const DType dtype : {f32, bf16}) {
     const Tensors inputs{normal({301, 251}, device, dtype), normal({251}, device, dtype)};
     const Tensor classes = randint(0, 251, {301});
-    const Tensor picks = randint(0, 301, {900});
-    const Tensor picks_by_row = randint(0, 251, {301, 90});
+    const Tensor ids = randint(0, 301, {900});
+    const Tensor ids_by_row = randint(0, 251, {301, 90});
     const Routing routing(randint(0, 5, {301, 2}), 5);
     using In = const Tensor&;
     const std::vector<std::function<Tensor(In, In)>> functions{
@@ -66,8 +66,8 @@ CPU_TEST("same bits: the supporting ops, at any number of threads and at any vec
         [](In x, In row) { return token_mix(x.unsqueeze(0), row); },
         [](In x, In row) { return token_shift(x.unsqueeze(0) * row); },
         [&](In x, In row) { return cross_entropy(x + row, classes); },
-        [&](In x, In row) { return embedding(picks, x * row); },
-        [&](In x, In row) { return gather(x * row, 1, picks_by_row); },
+        [&](In x, In row) { return embedding(ids, x * row); },
+        [&](In x, In row) { return gather(x * row, 1, ids_by_row); },
         [&](In x, In row) { return routing.combine(routing.dispatch(x * row), x.slice(1, 0, 2)); }};
     for (size_t i = 0; i < functions.size(); ++i) {
       INFO(dtype, ", function ", i);

@@ -5,7 +5,7 @@ namespace {
 
 using Unary = Tensor (*)(const Tensor&);
 
-DEVICE_TEST("masking: a zero incoming gradient gives zero, whatever the slope") {
+DEVICE_TEST("masking: a zero incoming gradient gives zero, whatever the derivative") {
   const std::vector<Unary> functions{
       [](const Tensor& x) { return log(x); },
       [](const Tensor& x) { return sqrt(x); },

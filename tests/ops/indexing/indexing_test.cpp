@@ -41,9 +41,9 @@ DEVICE_TEST("indexing: gradients add up over repeated indices") {
 DEVICE_TEST("indexing: gradients of rows that are cut into strips") {
   for (const int64_t width : {257, 700, 65537}) {
     const Tensor dy = randint(-4, 5, {3, width}, {.dtype = f32, .device = device});
-    const auto expect_sums = [&](const Function& pick, const Tensor& rows) {
+    const auto expect_sums = [&](const Function& lookup, const Tensor& rows) {
       const Tensor x = leaf(zeros({2, width}, {.device = device}));
-      pick({x}).backward(dy);
+      lookup({x}).backward(dy);
       expect_exact(x.grad(), stack({sum(where(rows == 0, dy, 0), 0), sum(where(rows == 1, dy, 0), 0)}));
     };
     const Tensor by_element = randint(0, 2, {3, width}, {.device = device});

@@ -47,7 +47,7 @@ DEVICE_TEST("row ops: follow their definitions at every width") {
   }
 }
 
-DEVICE_TEST("row ops: follow their definitions in one pack, in an odd count, and in too many to hold") {
+DEVICE_TEST("row ops: follow their definitions at one pack, an odd count of packs, and past the registers") {
   for (const DType dtype : kFloats) {
     for (const int64_t width : {8, 264, 8200}) expect_rows_by_definition(11, width, device, dtype);
   }

@@ -71,7 +71,7 @@ DEVICE_TEST("optimizers: many parameters of mixed kinds step together as each wo
   for (size_t i = 0; i < alone.size(); ++i) expect_same_bits(together[i], alone[i]);
 }
 
-DEVICE_TEST("optimizers: masters collect small steps, and follow a write from outside") {
+DEVICE_TEST("optimizers: master weights accumulate small steps, and follow a write from outside") {
   Tensor w = leaf(ones({1}, {.dtype = bf16, .device = device}));
   w.set_grad_dtype(f32);
   AdamW optimizer({w}, {.lr = 0x1p-12, .weight_decay = 0});
@@ -175,7 +175,7 @@ void expect_refused(Device device, DType dtype, double bad, const auto& options,
   for (size_t i = 0; i < runs[0].size(); ++i) expect_same_bits(runs[1][i], runs[0][i]);
 }
 
-DEVICE_TEST("optimizers: a gradient that would ruin a weight is refused, and the step changes nothing") {
+DEVICE_TEST("optimizers: a non-finite or overflowing gradient is refused, and the step changes nothing") {
   for (const bool is_captured : {false, true}) {
     for (const DType dtype : kFloats) {
       for (const double bad : {kInf, -kInf, kNan}) {
@@ -206,7 +206,7 @@ DEVICE_TEST("AdamW: takes a large gradient, a masked weight, and an eps of 0") {
   expect_rounded(w, tensor({0.25, -kInf, 0.75}));
 }
 
-DEVICE_TEST("AdamW: a decay below the weight's last place is right on average") {
+DEVICE_TEST("AdamW: a decay below the weight's ulp is right on average") {
   constexpr int kSteps = 100;
   for (const double lr : {1e-6, 5e-6}) {
     const Tensor start = rand({20'000}, {.device = device}) + 1;

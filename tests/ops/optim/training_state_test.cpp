@@ -103,7 +103,7 @@ void expect_whole_sample(const std::string& name, Device device) {
   expect_same_bits(first_draw, randint(0, 1000000, {4}));
 
   // The file has a velocity of 4. For the weight it has 1 step, means of [1, -1], mean squares of [1, 1] and
-  // a master of [1 + 2^-8, -2]. So gradients of [1, -1] move it by the rate over the root of 3/4.
+  // a master of [1 + 2^-8, -2]. So gradients of [1, -1] move it by lr / sqrt(3/4).
   (sum(weight * floats({1, -1}, {2}, device, bf16)).to(f64) + bias).backward();
   adam.step();
   sgd.step();
