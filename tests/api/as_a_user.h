@@ -10,7 +10,7 @@
 #include <vector>
 
 // The tests in this folder are a user's program: they use every public declaration, and nothing else of ours.
-// Add to them freely. A released line that no longer compiles is a broken promise, so never change one.
+// Add to them freely, but never change a released call: if it no longer compiles, the API has broken.
 
 namespace br = backreel;
 

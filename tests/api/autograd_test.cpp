@@ -25,7 +25,7 @@ TEST_CASE("API: gradients [cpu]") {
   CHECK(!br::is_grad_enabled());
 }
 
-TEST_CASE("API: ops of one's own [cpu]") {
+TEST_CASE("API: custom ops [cpu]") {
   const br::Tensor x = two_leaves();
   const br::Tensor doubled = br::record("doubled", {x}, x * 2, [](const br::Tensor& dy) { return dy * 2; });
   const br::Tensor same =
@@ -47,7 +47,7 @@ TEST_CASE("API: ops of one's own [cpu]") {
   CHECK(values(x.grad()) == Values{8, 16});
 }
 
-TEST_CASE("API: capture and activation checkpoints [cpu]") {
+TEST_CASE("API: capture and activation checkpointing [cpu]") {
   const br::Function one = [](const br::Tensors& in) { return in[0] + 1; };
   const br::MultiFunction two = [](const br::Tensors& in) { return br::Tensors{in[0], in[0] + 2}; };
   const br::Tensor x = two_leaves();

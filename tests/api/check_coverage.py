@@ -26,7 +26,7 @@ def flags_of(build_dir: Path) -> list[str]:
 
 
 def namespaces_in(clang: str, flags: list[str]) -> Iterator[dict]:
-    """Clang's tree of each piece of namespace backreel, with all the tests as one file."""
+    """Clang's AST of each block of namespace backreel, with all the tests as one file."""
     folders = [Path(flag[2:], "backreel") for flag in flags if flag.startswith("-I")]
     files = [path for folder in folders for path in folder.glob("*.h")] + list(FOLDER.glob("*_test.cpp"))
     dump = ["-Xclang", "-ast-dump=json", "-Xclang", "-ast-dump-filter=backreel"]
@@ -71,7 +71,7 @@ def main() -> int:
         tree for tree in namespaces_in(clang, flags_of(Path(build_dir))) if tree.get("name") == "backreel"
     ]
     declarations = [found for tree in trees for found in declarations_in(tree, "backreel")]
-    # Clang does not mark a field that only a designator names.
+    # Clang does not mark a field as used if only a designated initializer names it.
     tests = "".join(path.read_text() for path in FOLDER.glob("*_test.cpp"))
     designated = set(re.findall(r"\.(\w+) = ", tests))
     unused = [

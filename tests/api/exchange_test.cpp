@@ -11,7 +11,7 @@
 #include "tests/api/as_a_user.h"
 #include "tests/support/test_files.h"
 
-// With files, other libraries and other ranks.
+// Exchanging tensors with files, other libraries and other ranks.
 namespace {
 
 TEST_CASE("API: safetensors and npy [cpu]") {
@@ -56,7 +56,7 @@ TEST_CASE("API: checkpoint files [cpu]") {
   CHECK(values(copy) == Values{1});
 }
 
-TEST_CASE("API: claiming a checkpoint, and resuming with other options [cpu]") {
+TEST_CASE("API: locking a checkpoint, and resuming with other options [cpu]") {
   const backreel::testing::TemporaryFolder folder;
   const br::FileLock lock(folder / "run");
   const br::Tensor w = br::ones({1}, {.requires_grad = true});
@@ -94,7 +94,7 @@ TEST_CASE("API: Eigen [cpu]") {
   CHECK(vector(1) == 2);
 }
 
-TEST_CASE("API: ranks [cpu]") {
+TEST_CASE("API: collectives and data parallelism [cpu]") {
   const br::Communicator ranks = br::Communicator::self();
   CHECK((ranks.rank() == 0 && ranks.size() == 1 && ranks.local_rank() == 0));
   CHECK(br::Communicator::world().device() == br::Device::best());

@@ -58,7 +58,7 @@ TEST_CASE("API: reductions [cpu]") {
   CHECK(values(br::cumsum(x, 0)) == Values{1, 6, 9});
 }
 
-TEST_CASE("API: indexing and products [cpu]") {
+TEST_CASE("API: indexing and matmul [cpu]") {
   const br::Tensor x = row({1, 2, 3, 4}).reshape({2, 2});
   const br::Tensor second = br::tensor({1});
   CHECK(values(br::index_select(x, 1, second)) == Values{2, 4});

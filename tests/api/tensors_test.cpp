@@ -86,7 +86,7 @@ TEST_CASE("API: random numbers [cpu]") {
   CHECK(draw() == draw());
 }
 
-TEST_CASE("API: a tensor's description, copies and views [cpu]") {
+TEST_CASE("API: a tensor's metadata, copies and views [cpu]") {
   CHECK(!br::Tensor().defined());
   const br::Tensor x = br::arange(6).reshape({2, 3});
   CHECK(x.shape() == br::Shape{2, 3});
