@@ -37,7 +37,7 @@ bool is_grad_enabled();
 Tensor record(std::string_view name, const Tensors& inputs, Tensor output,
               std::function<Tensors(const Tensor& grad_output)> backward);
 
-/// The same for an op of one input, whose `backward` returns that input's gradient alone.
+/// `record` for an op of one input, whose `backward` returns that input's gradient alone.
 template <class Backward>
   requires std::same_as<std::remove_cvref_t<std::invoke_result_t<Backward&, const Tensor&>>, Tensor>
 Tensor record(std::string_view name, const Tensors& inputs, Tensor output, Backward backward) {
@@ -57,7 +57,7 @@ class BackwardContext {
   bool needs(std::size_t input) const;
   /// The shape of an input whose gradient is needed.
   const Shape& shape(std::size_t input) const;
-  /// The dtype that a needed gradient is collected in: the input's, unless set_grad_dtype widened it.
+  /// The dtype that a needed gradient accumulates in: the input's, unless Tensor::set_grad_dtype widened it.
   /// A gradient may be returned in either.
   DType grad_dtype(std::size_t input) const;
 
@@ -70,11 +70,9 @@ class BackwardContext {
 
 /// One call of an op, for the general form of `record`. Inputs and saved tensors may be undefined.
 struct Recording {
-  Tensors inputs;
-  /// Integer outputs pass through untracked.
-  Tensors outputs;
-  /// Kept until the record has run. Backward throws if one was written to meanwhile.
-  Tensors saved = {};
+  Tensors inputs;      ///< What the outputs are differentiated with respect to.
+  Tensors outputs;     ///< Integer outputs pass through untracked.
+  Tensors saved = {};  ///< Kept until the record has run. Backward throws if one was written to meanwhile.
   /// Returns one gradient per input. Without it, a backward that reaches the op throws.
   std::function<Tensors(const BackwardContext&)> backward = {};
 };
@@ -84,7 +82,7 @@ Tensors record(std::string_view name, Recording recording);
 
 /// Lists the records behind a result, oldest first, with their shapes and saved bytes.
 void print_tape(std::ostream& out, const Tensor& result);
-/// The same records as a graph in Graphviz's DOT language.
+/// Writes the records behind a result as a graph in Graphviz's DOT language.
 void write_tape_graphviz(std::ostream& out, const Tensor& result);
 
 }  // namespace backreel

@@ -13,13 +13,13 @@ namespace backreel {
 
 /// A float passes if it is equal, or |actual - expected| <= atol * reduce_dim + rtol * |expected|.
 struct Tolerance {
-  /// By the dtype of `actual`: f8 and f16 1e-3, bf16 0.016, f32 1.3e-6, f64 1e-7.
+  /// The default follows the dtype of `actual`: f8 and f16 1e-3, bf16 0.016, f32 1.3e-6, f64 1e-7.
   std::optional<double> rtol = {};
-  /// By default it follows the size of the expected values, so it is 0 where they are all 0.
+  /// The default scales with the magnitude of the expected values, so it is 0 where they are all 0.
   std::optional<double> atol = {};
-  /// The length of the sums that made the result. A default atol grows only with its root, and to a limit.
+  /// The length of the reduction behind the result. A default atol grows with its square root, up to a limit.
   std::int64_t reduce_dim = 1;
-  bool equal_nan = false;
+  bool equal_nan = false;  ///< Whether NaN matches NaN.
 };
 
 /// Throws unless the shapes are equal and every element passes, after rounding `expected` to the dtype of
@@ -34,16 +34,16 @@ void assert_equal(const Tensor&, const Tensor&, double) = delete;
 /// rms(actual - expected) / rms(expected), and 0 if they are equal. Equal infinities are left out.
 double error_ratio(const Tensor& actual, const Tensor& expected);
 
-/// Named comparisons.
+/// A table of named comparisons.
 class CheckReport {
  public:
   /// One comparison.
   struct Row {
-    std::string name;
-    Shape shape;
-    std::int64_t mismatches = 0;
-    double max_abs_error = 0;
-    double error_ratio = 0;
+    std::string name;             ///< What was compared.
+    Shape shape;                  ///< Of both tensors.
+    std::int64_t mismatches = 0;  ///< How many elements are outside the tolerance.
+    double max_abs_error = 0;     ///< The largest |actual - expected|.
+    double error_ratio = 0;       ///< As from backreel::error_ratio.
   };
 
   /// Adds a row, judged as assert_close would.
@@ -62,15 +62,15 @@ class CheckReport {
 /// Prints a table, with a line for each row.
 std::ostream& operator<<(std::ostream& out, const CheckReport& report);
 
-// Both checks cover the inputs that require grad, or every float input if none does. They leave the
-// inputs and their gradients as they were, and give each call of the function the same random numbers.
-
 /// Compares backward with finite differences, on f64 copies of the float inputs on their own device. It also
 /// tries a strided gradient. It calls the function at least twice for each element, so keep the inputs small.
+/// It checks the inputs that require grad, or every float input if none does. It leaves the inputs and their
+/// gradients as they were, and gives each call of the function the same random numbers.
 [[nodiscard]] CheckReport gradcheck(const Function& function, const Tensors& inputs);
 
 /// Compares the output and gradients with those from the same function on the CPU, in f64, allowing for
-/// what rounding does to that function. It cannot see a fault that both runs share.
+/// that function's rounding error. It cannot see a fault that both runs share. It treats inputs and random
+/// numbers as gradcheck() does.
 [[nodiscard]] CheckReport compare_with_cpu(const Function& function, const Tensors& inputs);
 
 }  // namespace backreel

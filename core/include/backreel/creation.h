@@ -13,11 +13,9 @@ namespace backreel {
 
 /// How a new tensor is made: `zeros({2, 3}, {.dtype = bf16, .device = gpu})`.
 struct Options {
-  /// f32, or the type of the values given.
-  std::optional<DType> dtype = {};
-  Device device = Device::cpu();
-  /// Makes it a tracked leaf.
-  bool requires_grad = false;
+  std::optional<DType> dtype = {};  ///< By default f32, or the type of the values given.
+  Device device = Device::cpu();    ///< Where it is allocated.
+  bool requires_grad = false;       ///< Makes it a tracked leaf.
 };
 
 /// Uninitialised, for a kernel of your own to fill.
@@ -31,10 +29,11 @@ Tensor full(const Shape& shape, double value, const Options& options = {});
 /// A tensor of no dimensions.
 Tensor scalar(double value, const Options& options = {});
 
-/// Untracked tensors with the shape, dtype and device of `like`.
+/// @{ An untracked tensor with the shape, dtype and device of `like`.
 Tensor empty_like(const Tensor& like);
 Tensor zeros_like(const Tensor& like);
 Tensor ones_like(const Tensor& like);
+/// @}
 
 /// `count` evenly spaced floats, both ends included.
 Tensor linspace(double first, double last, std::int64_t count, const Options& options = {});
@@ -54,8 +53,7 @@ std::int64_t as_i64(const char* op, T value) {
 }
 }  // namespace detail
 
-/// start, start + step, ... up to but not including end. The default dtype is i64. For fractions use
-/// linspace.
+/// @{ The integers in [start, end), `step` apart. The default dtype is i64. For fractions use `linspace`.
 Tensor arange(std::integral auto end, const Options& options = {}) {
   return detail::arange(0, detail::as_i64("arange", end), 1, options);
 }
@@ -67,8 +65,10 @@ Tensor arange(std::integral auto start, std::integral auto end, std::integral au
   return detail::arange(detail::as_i64("arange", start), detail::as_i64("arange", end),
                         detail::as_i64("arange", step), options);
 }
+/// @}
 
-/// A copy of `values`, taken in row-major order. An integer dtype refuses values beyond its range.
+/// @{ A copy of `values`, in row-major order, or 1-D without a shape. An integer dtype refuses values beyond
+/// its range.
 template <class T>
 Tensor tensor(const std::vector<T>& values, const Shape& shape, const Options& options = {}) {
   if constexpr (std::is_same_v<T, bool>) {
@@ -93,7 +93,6 @@ Tensor tensor(std::initializer_list<T> values, const Shape& shape, const Options
   return tensor(std::vector<T>(values), shape, options);
 }
 
-/// A 1-D copy of `values`.
 template <class T>
 Tensor tensor(const std::vector<T>& values, const Options& options = {}) {
   return tensor(values, Shape{static_cast<std::int64_t>(values.size())}, options);
@@ -103,5 +102,6 @@ template <class T>
 Tensor tensor(std::initializer_list<T> values, const Options& options = {}) {
   return tensor(std::vector<T>(values), options);
 }
+/// @}
 
 }  // namespace backreel

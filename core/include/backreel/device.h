@@ -12,18 +12,16 @@ class Device {
  public:
   /// The host, which is always there.
   static constexpr Device cpu() { return Device(kCpuIndex); }
-  /// Throws, saying why, where there is no such GPU.
+  /// The GPU with that index. Throws, saying why, if there is none.
   static Device cuda(int index = 0);
   /// The first GPU, else the CPU.
   static Device best();
   /// Takes "cpu", "cuda", "cuda:1" or "auto".
   static Device parse(std::string_view name);
 
-  /// The kind of device.
-  constexpr bool is_cpu() const { return index_ == kCpuIndex; }
-  constexpr bool is_cuda() const { return !is_cpu(); }
-  /// The GPU's number; -1 for the CPU.
-  constexpr int index() const { return index_; }
+  constexpr bool is_cpu() const { return index_ == kCpuIndex; }  ///< Whether it is the host.
+  constexpr bool is_cuda() const { return !is_cpu(); }           ///< Whether it is a GPU.
+  constexpr int index() const { return index_; }                 ///< The CUDA ordinal; -1 for the CPU.
 
   bool operator==(const Device&) const = default;
 
@@ -43,8 +41,8 @@ int cuda_device_count();
 /// Waits for the device's queued work, and throws if a kernel found a bad index meanwhile.
 void synchronize(Device device);
 
-/// The cudaStream_t that runs all of a GPU's work, for kernels of your own. Makes that GPU current, which no
-/// other call does. Ask for it at each launch: while a function is being captured, it is another.
+/// The cudaStream_t that runs all of a GPU's work, for custom kernels. Makes that GPU current, which no other
+/// call does. Ask for it at each launch, because graph capture uses a different stream.
 CUstream_st* cuda_stream(Device device);
 
 }  // namespace backreel

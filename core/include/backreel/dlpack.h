@@ -1,7 +1,8 @@
 #pragma once
 
-// Shares tensors with other libraries, through your own copy of DLPack, 0.6 or later. If that is not
-// <dlpack/dlpack.h>, as with libtorch's <ATen/dlpack.h>, include it before this header.
+/// @file
+/// Shares tensors with other libraries, through your own copy of DLPack, 0.6 or later. If that is not
+/// `<dlpack/dlpack.h>`, as with libtorch's `<ATen/dlpack.h>`, include it before this header.
 #if !defined(DLPACK_VERSION) && !defined(DLPACK_MAJOR_VERSION)
 #include <dlpack/dlpack.h>
 #endif
@@ -96,14 +97,14 @@ Managed* lend(const Tensor& tensor) {
 }  // namespace detail::dlpack
 
 /// Shares the elements, without their gradient, until the receiver calls the result's deleter. It waits for a
-/// GPU's queued work, so that any stream may read them. One other than the default stream must have finished
-/// before that call.
+/// GPU's queued work, so that any stream may read them. Work on a stream other than the default must have
+/// finished before the deleter is called.
 inline DLManagedTensor* to_dlpack(const Tensor& tensor) {
   return detail::dlpack::lend<DLManagedTensor>(tensor);
 }
 
-/// Takes over `managed` and shares its elements, as from_blob would. If this throws, it is still yours. GPU
-/// work that writes them must have finished, or be on the default stream or on cuda_stream().
+/// Takes ownership of `managed` and shares its elements, as `from_blob` would. If this throws, you still own
+/// it. GPU work that writes the elements must have finished, or be on the default stream or on cuda_stream().
 inline Tensor from_dlpack(DLManagedTensor* managed) {
   if (managed == nullptr) detail::dlpack::refuse("the pointer is null");
   return detail::dlpack::take(managed);
@@ -111,14 +112,14 @@ inline Tensor from_dlpack(DLManagedTensor* managed) {
 
 #ifdef DLPACK_MAJOR_VERSION
 
-/// to_dlpack, in the form of DLPack 1.
+/// `to_dlpack` for the versioned struct of DLPack 1.
 inline DLManagedTensorVersioned* to_dlpack_versioned(const Tensor& tensor) {
   auto* managed = detail::dlpack::lend<DLManagedTensorVersioned>(tensor);
   managed->version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
   return managed;
 }
 
-/// A read-only tensor is copied, since a Tensor can always be written to.
+/// `from_dlpack` for DLPack 1. A read-only tensor is copied, since a Tensor can always be written to.
 inline Tensor from_dlpack(DLManagedTensorVersioned* managed) {
   if (managed == nullptr) detail::dlpack::refuse("the pointer is null");
   if (managed->version.major != DLPACK_MAJOR_VERSION) {

@@ -13,8 +13,9 @@ namespace backreel {
 enum class DType { boolean, u8, i8, i16, i32, i64, f8e4m3fn, f8e5m2, f16, bf16, f32, f64 };
 using enum DType;
 
-/// The enumerator's spelling, such as "bf16", which is also how it prints.
+/// The enumerator's spelling, such as "bf16".
 std::string_view dtype_name(DType dtype);
+/// Prints its `dtype_name`.
 std::ostream& operator<<(std::ostream& out, DType dtype);
 
 /// Bytes in one element.
@@ -34,38 +35,36 @@ constexpr std::size_t element_size(DType dtype) {
 /// True for the six float types, f8 included.
 constexpr bool is_floating_point(DType dtype) { return dtype >= f8e4m3fn; }
 
-// Host element types for the narrow floats, laid out as CUDA's. They round to nearest, ties to even.
-
-/// An f16 element.
+/// An f16 element on the host.
 struct Half {
-  std::uint16_t bits;
+  std::uint16_t bits;  ///< Laid out as CUDA's `__half`.
   Half() = default;
-  explicit Half(float value);
-  operator float() const;
+  explicit Half(float value);  ///< Rounds to nearest, ties to even.
+  operator float() const;      ///< Exact.
 };
 
-/// A bf16 element.
+/// A bf16 element on the host.
 struct BFloat16 {
-  std::uint16_t bits;
+  std::uint16_t bits;  ///< Laid out as CUDA's `__nv_bfloat16`.
   BFloat16() = default;
-  explicit BFloat16(float value);
-  operator float() const;
+  explicit BFloat16(float value);  ///< Rounds to nearest, ties to even.
+  operator float() const;          ///< Exact.
 };
 
-/// An f8e4m3fn element. The format has no infinity, so what rounds past 448 becomes NaN.
+/// An f8e4m3fn element on the host. The format has no infinity, so what rounds past 448 becomes NaN.
 struct Float8E4M3 {
-  std::uint8_t bits;
+  std::uint8_t bits;  ///< Laid out as CUDA's `__nv_fp8_e4m3`.
   Float8E4M3() = default;
-  explicit Float8E4M3(float value);
-  operator float() const;
+  explicit Float8E4M3(float value);  ///< Rounds to nearest, ties to even.
+  operator float() const;            ///< Exact.
 };
 
-/// An f8e5m2 element. What rounds past 57344 becomes infinity.
+/// An f8e5m2 element on the host. What rounds past 57344 becomes infinity.
 struct Float8E5M2 {
-  std::uint8_t bits;
+  std::uint8_t bits;  ///< Laid out as CUDA's `__nv_fp8_e5m2`.
   Float8E5M2() = default;
-  explicit Float8E5M2(float value);
-  operator float() const;
+  explicit Float8E5M2(float value);  ///< Rounds to nearest, ties to even.
+  operator float() const;            ///< Exact.
 };
 
 /// The dtype whose elements are of type T.

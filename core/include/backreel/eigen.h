@@ -1,7 +1,8 @@
 #pragma once
 
-// CPU tensors to and from your own copy of Eigen, 3.4 or later. A 1-D tensor is a column, and a type that is
-// a vector at compile time gives a 1-D tensor. None of this is recorded on the tape.
+/// @file
+/// CPU tensors to and from your own copy of Eigen, 3.4 or later. A 1-D tensor is a column, and a type that is
+/// a vector at compile time gives a 1-D tensor. None of this is recorded on the tape.
 #include <backreel/blob.h>
 #include <backreel/creation.h>
 #include <backreel/error.h>
@@ -55,11 +56,12 @@ Shape shape_of(const Eigen::DenseBase<Derived>& values) {
 
 }  // namespace detail
 
-/// An Eigen::Map that keeps its tensor's elements alive. Assigning to it writes them.
+/// An Eigen::Map that keeps its tensor's elements alive.
 template <class T>
 class EigenView : public detail::StridedMap<T> {
  public:
   EigenView(const EigenView&) = default;
+  /// Writes to the tensor's elements, as every assignment to the view does.
   EigenView& operator=(const EigenView& values) {  // NOLINT(modernize-use-equals-default): the tensor stays.
     detail::StridedMap<T>::operator=(values);
     return *this;
@@ -100,13 +102,14 @@ Eigen::Matrix<T, Eigen::Dynamic, Eigen::Dynamic> to_eigen(const Tensor& tensor) 
   }
 }
 
-/// A block or a transpose has the same type whether or not its matrix is a temporary, so none is taken
-/// without a name.
+/// @cond MERGES_WITH_THE_NEXT_OVERLOAD
+// An unnamed block or transpose is refused too: its type does not tell whether its matrix is a temporary.
 template <detail::MayDangle Values>
 Tensor tensor_view(Values&& values) = delete;  // Slice tensor_view(matrix), or copy with from_eigen.
+/// @endcond
 
 /// Shares the elements of a named matrix, array or block, or of a Map. They must outlive the result and its
-/// views.
+/// views, so a temporary does not compile.
 template <class Values>
 Tensor tensor_view(Values&& values) {
   using Plain = std::remove_cvref_t<Values>;

@@ -10,7 +10,7 @@ class Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// A device had no room, even after its cache was emptied. The program can free tensors and go on.
+/// An allocation failed, even after the device's cache was emptied. The program can free tensors and go on.
 class OutOfMemory : public Error {
  public:
   using Error::Error;

@@ -11,8 +11,9 @@
 #include <string_view>
 #include <vector>
 
-// Loaded tensors are dense and untracked. A save takes any device and layout, and replaces the old file only
-// when the new one is whole on the disk.
+/// @file
+/// Safetensors and NumPy files. Loaded tensors are contiguous and untracked. A save takes any device and
+/// layout, and is atomic: it replaces the old file only when the new one is complete on disk.
 namespace backreel {
 
 namespace detail {
@@ -22,18 +23,15 @@ class SafetensorsReader;
 
 /// Tensors by name.
 using TensorMap = std::map<std::string, Tensor>;
-/// The texts in a safetensors file's header, by key.
+/// The metadata strings in a safetensors file's header, by key.
 using Metadata = std::map<std::string, std::string>;
 
-/// What a file says of a tensor.
+/// A tensor's entry in a file's header.
 struct StoredTensor {
-  /// As the file spells it, such as "BF16".
-  std::string stored_dtype;
-  /// The one that holds its elements exactly, such as i32 for "U16". Nothing if there is none.
-  std::optional<DType> dtype;
-  /// It may have more axes than a Tensor can.
-  std::vector<std::int64_t> shape;
-  std::uint64_t bytes = 0;
+  std::string stored_dtype;         ///< As the file spells it, such as "BF16".
+  std::optional<DType> dtype;       ///< The dtype that holds it exactly, if any: i32 for "U16".
+  std::vector<std::int64_t> shape;  ///< It may have more axes than a Tensor can.
+  std::uint64_t bytes = 0;          ///< Its size in the file.
 };
 
 /// An open safetensors file, whose header has been checked and whose tensors are read on request.
@@ -42,13 +40,14 @@ class SafetensorsFile {
   /// Takes a file, the index.json of a sharded model, or a folder that holds one of either.
   explicit SafetensorsFile(const std::filesystem::path& path);
 
-  /// What the header says of each tensor.
+  /// The header's entries, by name.
   const std::map<std::string, StoredTensor>& tensors() const&;
-  /// Of a sharded model, that of all its shards.
+  /// The header's metadata. For a sharded model, that of all its shards.
   const Metadata& metadata() const&;
-  /// A temporary gives copies, so that a loop over `SafetensorsFile(path).tensors()` is safe.
+  /// @{ A temporary returns a copy, so that a loop over `SafetensorsFile(path).tensors()` is safe.
   std::map<std::string, StoredTensor> tensors() const&& { return tensors(); }
   Metadata metadata() const&& { return metadata(); }
+  /// @}
   /// Reads one tensor, and checks it if it has a checksum.
   Tensor load(const std::string& name, Device device = Device::cpu()) const;
 
@@ -56,7 +55,7 @@ class SafetensorsFile {
   std::shared_ptr<const detail::SafetensorsReader> reader_;
 };
 
-/// Every tensor of what SafetensorsFile opens.
+/// Loads every tensor, from any path that SafetensorsFile takes.
 TensorMap load_safetensors(const std::filesystem::path& path, Device device = Device::cpu());
 
 /// How `save_safetensors` writes.
@@ -79,27 +78,26 @@ TensorMap load_npz(const std::filesystem::path& path, Device device = Device::cp
 
 /// How `save_npy` writes.
 struct NpyOptions {
-  /// 1, 2 or 3.
-  int version = 1;
-  bool big_endian = false;
-  bool fortran_order = false;
+  int version = 1;             ///< Of the format: 1, 2 or 3.
+  bool big_endian = false;     ///< The byte order in the file.
+  bool fortran_order = false;  ///< Writes the elements in column-major order.
 };
 
 /// Writes a NumPy array. The format has neither bf16 nor f8.
 void save_npy(const std::filesystem::path& path, const Tensor& tensor, const NpyOptions& options = {});
 
-/// Claims a path, such as a run's checkpoint, until the last copy of this or the process ends. The file need
-/// not exist, and loads and saves pay no heed to it.
+/// An advisory lock on a path, such as a run's checkpoint, held until its last copy is destroyed or the
+/// process ends. The file need not exist, and loads and saves ignore the lock.
 class FileLock {
  public:
-  /// Throws if another FileLock, of any process, has the path.
+  /// Throws if another FileLock, in any process, holds the path.
   [[nodiscard]] explicit FileLock(const std::filesystem::path& path);
 
  private:
   std::shared_ptr<const detail::PathLock> lock_;
 };
 
-/// Makes a name from a file safe to print: control characters and whatever is not UTF-8 become \xNN.
+/// Makes a name read from a file safe to print: control characters and invalid UTF-8 become `\xNN`.
 std::string printable(std::string_view bytes);
 
 }  // namespace backreel

@@ -6,10 +6,10 @@
 
 namespace backreel {
 
-/// Counted in whole blocks, which are at most an eighth larger than what was asked for.
+/// A device's memory use, counted in whole blocks, which are at most an eighth larger than requested.
 struct MemoryStats {
   std::size_t live_bytes = 0;    ///< Held by tensors and running kernels.
-  std::size_t peak_bytes = 0;    ///< The most that was live at once.
+  std::size_t peak_bytes = 0;    ///< The maximum of `live_bytes`.
   std::size_t cached_bytes = 0;  ///< Freed, and kept for reuse.
 };
 
@@ -19,7 +19,7 @@ MemoryStats memory_stats(Device device);
 /// Lowers the peak to what is live now.
 void reset_peak_memory(Device device);
 
-/// Hands cached blocks back to the system.
+/// Releases cached blocks to the system.
 void empty_cache(Device device);
 
 /// In debug mode every buffer is fresh from the system, exactly sized and filled with NaN, so that stray

@@ -14,20 +14,18 @@ class ProfileLog;
 
 /// All the calls of one op, forward or backward. An op that another op calls counts as part of that one.
 struct OpProfile {
-  std::string name;
-  bool backward = false;
-  std::int64_t calls = 0;
-  double host_seconds = 0;
-  /// In its kernels and copies.
-  double device_seconds = 0;
-  /// Of the tensors that each of those was given.
-  std::int64_t bytes = 0;
+  std::string name;           ///< For a custom op, the one given to `record`.
+  bool backward = false;      ///< Whether these are calls of its backward.
+  std::int64_t calls = 0;     ///< The times and bytes are totals over this many calls.
+  double host_seconds = 0;    ///< Spent by the calling thread. On the CPU that includes the kernels.
+  double device_seconds = 0;  ///< Spent in its kernels and copies.
+  std::int64_t bytes = 0;     ///< The size of the tensors that those kernels and copies were given.
 };
 
-/// What a Profiler saw.
+/// A Profiler's results.
 class Profile {
  public:
-  /// Most device time first.
+  /// Sorted by device time, longest first.
   const std::vector<OpProfile>& ops() const { return ops_; }
   /// A timeline of its first million calls and kernels, as JSON that Perfetto opens.
   void write_trace(std::ostream& out) const;
@@ -43,7 +41,7 @@ class Profile {
 /// Prints a table, with a row for each op.
 std::ostream& operator<<(std::ostream& out, const Profile& profile);
 
-/// Times the ops of all threads, from when it is made until `stop` or its end.
+/// Times the ops of all threads, from its construction until `stop` or its destruction.
 /// BACKREEL_PROFILE=1 profiles a whole program, and BACKREEL_PROFILE=FILE also writes the trace.
 class Profiler {
  public:
@@ -52,7 +50,7 @@ class Profiler {
   Profiler& operator=(const Profiler&) = delete;
   ~Profiler();
 
-  /// Waits for the kernels that it saw. Further calls return the same profile.
+  /// Ends profiling, and waits for the profiled kernels. Further calls return the same profile.
   Profile stop();
 
  private:

@@ -12,27 +12,28 @@ namespace backreel {
 /// The sizes or strides of a tensor, stored inline.
 class Shape {
  public:
-  /// The most axes that a tensor can have.
+  /// The maximum number of axes.
   static constexpr std::size_t kMaxRank = 8;
 
   /// A scalar's shape.
   Shape() = default;
-  /// Throws for more than kMaxRank entries.
+  /// @{ Throws for more than #kMaxRank entries.
   Shape(std::initializer_list<std::int64_t> sizes);
   Shape(const std::vector<std::int64_t>& sizes);
+  /// @}
 
-  /// The number of axes.
-  std::size_t size() const { return rank_; }
-  bool empty() const { return rank_ == 0; }
-  /// Throws past the last axis.
+  std::size_t size() const { return rank_; }  ///< The number of axes.
+  bool empty() const { return rank_ == 0; }   ///< True for a scalar's shape.
+  /// @{ One axis's entry. Throws past the last axis.
   std::int64_t operator[](std::size_t axis) const { return sizes_[checked(axis)]; }
   std::int64_t& operator[](std::size_t axis) { return sizes_[checked(axis)]; }
-  /// The entries, outermost first.
-  const std::int64_t* begin() const { return sizes_.data(); }
-  const std::int64_t* end() const { return sizes_.data() + rank_; }
+  /// @}
+  const std::int64_t* begin() const { return sizes_.data(); }        ///< The outermost entry.
+  const std::int64_t* end() const { return sizes_.data() + rank_; }  ///< Past the innermost.
   /// Adds a last axis.
   void push_back(std::int64_t size);
 
+  /// Compares ranks and entries, with no broadcasting.
   bool operator==(const Shape& other) const {
     if (rank_ != other.rank_) return false;
     for (std::size_t axis = 0; axis < rank_; ++axis) {

@@ -25,7 +25,7 @@ struct TensorImpl;
 template <class T>
 concept Integer = std::is_integral_v<T> && !std::is_same_v<T, bool>;
 
-// An element type of the host's. An unsigned one is named by the signed dtype of its size.
+// A host element type. An unsigned one is described by the signed dtype of its size.
 struct HostType {
   DType dtype;
   bool is_unsigned = false;
@@ -50,89 +50,82 @@ struct BackwardOptions {
   bool retain_tape = false;
 };
 
-/// A cheap, shared handle to a strided array. A default-constructed one means "none".
-/// Wherever a call takes a dim, a negative one counts from the end.
+/// A cheap, shared handle to a strided array. A default-constructed one is undefined, and means "none".
+/// Wherever a call takes a dim, a negative one counts from the end. Copies and views are differentiable.
+/// Writes in place are not, so they refuse tracked tensors except under NoGrad.
 class Tensor {
  public:
   Tensor() = default;
   Tensor(const Tensor&) = default;
   Tensor(Tensor&&) noexcept = default;
-  /// Points the handle elsewhere. `x.select(0, i) = y` and `x.grad() = g` would change nothing, so they do
-  /// not compile: use copy_ and set_grad.
+  /// Rebinds the handle. `x.select(0, i) = y` and `x.grad() = g` would change nothing, so they do not
+  /// compile: use copy_() and set_grad().
   Tensor& operator=(const Tensor&) & = default;
   Tensor& operator=(Tensor&&) & noexcept = default;
   ~Tensor() = default;
 
-  /// False for "none", of which all else but detach and requires_grad throws.
+  /// False for "none", on which every other member but detach() and requires_grad() throws.
   bool defined() const { return impl_ != nullptr; }
-  /// The size of each axis.
-  const Shape& shape() const;
-  /// The step along each axis, in elements.
-  const Shape& strides() const;
-  /// The number of axes.
-  int dim() const;
-  /// The size of one axis.
-  std::int64_t size(int dim) const;
-  /// The number of elements.
-  std::int64_t numel() const;
-  /// The type of the elements.
-  DType dtype() const;
-  /// Where the elements are.
-  Device device() const;
+  const Shape& shape() const;        ///< The size of each axis.
+  const Shape& strides() const;      ///< The step along each axis, in elements.
+  int dim() const;                   ///< The number of axes.
+  std::int64_t size(int dim) const;  ///< The size of one axis.
+  std::int64_t numel() const;        ///< The number of elements.
+  DType dtype() const;               ///< The type of the elements.
+  Device device() const;             ///< Where the elements are.
   /// The dtype and device, for making an untracked tensor like this one: `zeros({n}, x.options())`.
   Options options() const;
   /// Whether the elements lie in row-major order with no gaps.
   bool is_contiguous() const;
 
-  // Differentiable copies. All but clone return this tensor where it already fits.
+  // Copies.
 
-  /// On another device.
+  /// A copy on `device`, or this tensor if it is there already.
   Tensor to(Device device) const;
-  /// In another dtype. A cast to an integer ends the gradient. A float saturates, and an integer that does
-  /// not fit is an error.
+  /// A copy in `dtype`, or this tensor if it has that dtype. A cast to an integer dtype has no gradient,
+  /// saturates floats, and refuses integers that do not fit.
   Tensor to(DType dtype) const;
-  /// In row-major order with no gaps.
+  /// A contiguous copy, or this tensor if it is contiguous.
   Tensor contiguous() const;
-  /// With contiguous elements of its own.
+  /// Always a new, contiguous copy.
   Tensor clone() const;
 
-  // Differentiable views, which share this tensor's elements.
+  // Views, which share this tensor's elements.
 
-  /// The same elements in row-major order. One size may be -1. Copies where the strides allow no view.
+  /// A view with the same row-major order, or a copy where the strides allow none. One size may be -1.
   Tensor reshape(const Shape& shape) const;
-  /// Swaps two axes.
+  /// A view with two axes swapped.
   Tensor transpose(int dim0, int dim1) const;
-  /// Axis i of the result is axis dims[i] of this tensor.
+  /// A view whose axis i is axis dims[i] of this tensor.
   Tensor permute(const std::vector<int>& dims) const;
-  /// Positions [start, end) along `dim`. Negative bounds count from the end, and both are clipped to the
-  /// axis.
+  /// A view of [start, end) along `dim`. Negative bounds count from the end, and both are clamped.
   Tensor slice(int dim, std::int64_t start,
                std::int64_t end = std::numeric_limits<std::int64_t>::max()) const;
-  /// One position along `dim`, with that axis removed.
+  /// A view of one position along `dim`, with that axis removed.
   Tensor select(int dim, std::int64_t index) const;
-  /// Repeats axes of size 1 and adds leading axes. -1 keeps a size.
+  /// A view that broadcasts axes of size 1 and adds leading axes. A size of -1 leaves its axis as it is.
   Tensor expand(const Shape& shape) const;
-  /// Removes every axis of size 1.
+  /// A view without the axes of size 1.
   Tensor squeeze() const;
-  /// Removes `dim` if its size is 1.
+  /// A view without `dim`, if its size is 1.
   Tensor squeeze(int dim) const;
-  /// Adds an axis of size 1, which becomes axis `dim`.
+  /// A view with a new axis of size 1 at `dim`.
   Tensor unsqueeze(int dim) const;
 
   // Elements.
 
-  /// Row-major, converted to T, from any device. An integer type drops a fraction, and refuses a value
-  /// outside its range, or NaN.
+  /// The elements in row-major order, converted to T, from any device. An integer type truncates a fraction,
+  /// and refuses NaN or a value outside its range.
   template <class T>
   std::vector<T> to_vector() const;
-  /// The only element, converted in the same way.
+  /// The only element, converted as by to_vector().
   template <class T>
   T item() const;
-  /// The first element, on the tensor's device. T must match the dtype.
-  /// Writes through this and raw_data escape the tape's check for changed tensors.
+  /// The address of the first element, on the tensor's device. T must match the dtype.
+  /// Backward does not detect a write to a saved tensor through this or raw_data().
   template <class T>
   T* data() const;
-  /// The same address, whatever the dtype.
+  /// The address of the first element, whatever the dtype.
   void* raw_data() const;
 
   // Gradients.
@@ -143,25 +136,24 @@ class Tensor {
   bool is_leaf() const;
   /// Starts or stops tracking a float leaf.
   Tensor& set_requires_grad(bool on = true);
-  /// A leaf's gradient: undefined until a backward reaches it, then the sum over all passes. Results keep
-  /// none.
+  /// A leaf's gradient, accumulated over all passes. Undefined before the first, and for a non-leaf.
   Tensor grad() const;
   /// Replaces a leaf's gradient with an untracked copy of `grad`, which has the leaf's shape and device.
   void set_grad(const Tensor& grad);
   /// Drops a leaf's gradient, so that grad() is undefined.
   void clear_grad();
-  /// Lets a 16-bit leaf collect its gradient in f32.
+  /// Lets a 16-bit leaf accumulate its gradient in f32.
   void set_grad_dtype(DType dtype);
-  /// Adds to the gradient of each leaf behind a tensor of one element, such as a loss.
+  /// @{ Backpropagates from a tensor of one element, such as a loss, and adds to each leaf's gradient.
   void backward() const;
   void backward(const BackwardOptions& options) const;
-  /// The same for any shape, from the gradient of this tensor.
+  /// @}
+  /// Backpropagates from a tensor of any shape, given its gradient.
   void backward(const Tensor& grad_output, const BackwardOptions& options = {}) const;
-  /// The same elements, cut off from the tape. "None" stays none, so the first cache of a stream needs no
-  /// case.
+  /// An untracked view. An undefined tensor stays undefined, so a first, empty cache needs no special case.
   Tensor detach() const;
 
-  // Writes in place. While recording they refuse tracked tensors: use NoGrad.
+  // Writes in place.
 
   /// Sets every element to 0.
   Tensor& zero_();
@@ -182,9 +174,9 @@ class Tensor {
 
 /// Inputs, parameters or gradients, in order.
 using Tensors = std::vector<Tensor>;
-/// What the checks, `checkpoint` and `capture` take.
+/// What gradcheck(), compare_with_cpu(), checkpoint() and capture() take.
 using Function = std::function<Tensor(const Tensors&)>;
-/// The same, with several results.
+/// A #Function with several results.
 using MultiFunction = std::function<Tensors(const Tensors&)>;
 
 /// Prints dtype, shape, device and values. Of a large tensor only the ends of each axis are shown.

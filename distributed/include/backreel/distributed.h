@@ -6,7 +6,8 @@
 #include <memory>
 #include <optional>
 
-// Training in several processes, called ranks. Link backreel::distributed.
+/// @file
+/// Training in several processes, called ranks. Link the CMake target `backreel::distributed`.
 namespace backreel {
 
 namespace detail {
@@ -17,15 +18,15 @@ class Replica;
 /// How `all_reduce` combines the ranks' elements.
 enum class ReduceOp { sum, mean, min, max };
 
-/// A cheap, shared handle to some ranks, of which this process is one. CPU tensors travel by MPI. GPU tensors
-/// travel by NCCL, in the order of the GPU's other work and without waiting for it.
+/// A cheap, shared handle to a group of ranks that includes this process. CPU tensors go through MPI. GPU
+/// tensors go through NCCL, in stream order with the GPU's other work and without blocking the host.
 ///
 /// Every rank must make the same collective calls in the same order, from one thread at a time. Where the
 /// calls or their tensors differ, every rank throws, and no element has changed.
 class Communicator {
  public:
   /// All ranks that mpirun or srun started, or without them a world of one. The first call is collective.
-  /// It starts MPI unless you have, and then also ends it.
+  /// It initializes MPI unless you have, and in that case also finalizes it.
   static Communicator world();
   /// This process alone, with neither MPI nor NCCL.
   static Communicator self();
@@ -34,7 +35,7 @@ class Communicator {
   int rank() const;
   /// How many ranks there are.
   int size() const;
-  /// Counts the job's ranks on this machine, from 0.
+  /// This process's number among the job's ranks on this machine, from 0.
   int local_rank() const;
   /// The GPU of the local rank, or the CPU where there is none. Throws if two ranks would share a GPU.
   Device device() const;
@@ -46,7 +47,7 @@ class Communicator {
   /// Overwrites the tensor with the root's.
   void broadcast(const Tensor& tensor, int root = 0) const;
   /// Overwrites each element with its result over all ranks, which has the same bits on each.
-  /// 16-bit floats are summed in f32, integers wrap around, and NaN wins.
+  /// 16-bit floats are summed in f32, integers wrap around, and NaN propagates.
   void all_reduce(const Tensor& tensor, ReduceOp op = ReduceOp::sum) const;
   /// Every rank's tensor, stacked along a new first axis. It has no gradient rule.
   Tensor all_gather(const Tensor& tensor) const;
@@ -62,7 +63,7 @@ class Communicator {
 struct DataParallelOptions {
   /// This rank's part of each batch, in any unit. The average weights each rank by it.
   double share = 1;
-  /// Gradients leave once this many bytes of them are finished. By default 1 MiB, or on a GPU 25 MiB.
+  /// Gradients are all-reduced once this many bytes of them are ready. By default 1 MiB, or on a GPU 25 MiB.
   std::optional<std::size_t> bucket_bytes = {};
 };
 
@@ -73,13 +74,13 @@ class DataParallel {
   /// first difference, unless every rank has the same number, shapes and dtypes.
   DataParallel(const Communicator& ranks, Tensors parameters, const DataParallelOptions& options = {});
 
-  /// loss.backward() and average_gradients() in one, so that gradients travel while the pass goes on.
+  /// `loss.backward()` and average_gradients() in one, so that communication overlaps the backward pass.
   /// The loss may be untracked on some ranks.
   void backward(const Tensor& loss, const BackwardOptions& options = {});
   /// Replaces each gradient with its weighted average over the ranks. One that a rank lacks counts as zero,
   /// and one that all lack stays undefined. 16-bit gradients are added in f32.
   void average_gradients();
-  /// For batches whose parts change. A rank with a share of 0 adds nothing.
+  /// Changes this rank's DataParallelOptions::share. A rank with a share of 0 adds nothing.
   void set_share(double share);
 
  private:

@@ -6,9 +6,9 @@
 
 namespace backreel {
 
-/// The ranks of a communicator of your own. The call is collective. Its messages cannot meet yours, and you
-/// may free yours at once. Starting and finalizing MPI stay with you.
-/// Communicators with the same ranks in the same order give one Communicator, with one order of calls.
+/// The ranks of your own MPI communicator. The call is collective. The library's messages cannot match yours,
+/// and you may free your communicator at once. You initialize and finalize MPI. MPI communicators with the
+/// same ranks in the same order give the same Communicator, and so share one sequence of collective calls.
 Communicator from_mpi(MPI_Comm communicator);
 
 }  // namespace backreel

@@ -1,7 +1,13 @@
 #pragma once
 
-// The whole library, but for the headers that need another one: reference.h, distributed.h, mpi.h, dlpack.h
-// and eigen.h.
+/// @mainpage
+/// A C++20/CUDA tensor library with tape autograd. Start from @ref backreel::Tensor, or the ops in the
+/// namespace @ref backreel. A header's page under Files has the rules that its functions share, and the
+/// manual in `docs/` has the rest. @ref backreel.h includes every header but those that need another
+/// library: @ref reference.h, @ref distributed.h, @ref mpi.h, @ref dlpack.h and @ref eigen.h.
+
+/// @namespace backreel
+/// The public API.
 
 #include <backreel/autograd.h>
 #include <backreel/blob.h>

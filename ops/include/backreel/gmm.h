@@ -6,24 +6,25 @@
 
 namespace backreel {
 
-/// An op of that name, applied to a product.
+/// What `gmm` applies to its result: nothing, or the elementwise op of that name.
 enum class Activation { none, relu, squared_relu };
 
-/// How `gmm` reads b, and what it does to the product.
+/// The layout, precision and epilogue of `gmm`.
 struct GmmOptions {
   /// b is [G, N, K], not [G, K, N].
   bool trans_b = false;
   /// Permits, but does not require, rounding f32 inputs to TF32.
   bool allow_tf32 = false;
-  /// Gives the bits of the separate op. The "hopper" kernel applies it to bf16 as it writes the product.
+  /// Bit-identical to calling the op afterwards. For bf16 the "hopper" kernel fuses it into its epilogue.
   Activation activation = Activation::none;
 };
 
-/// Grouped matmul. The rows of a [M, K] are cut into G consecutive groups of `batch_sizes` rows, and group
-/// g is multiplied by b[g] [K, N], giving [M, N]. Groups may be empty, and no size needs to be aligned.
+/// Grouped matmul (grouped GEMM). The rows of `a` [M, K] are split into G consecutive groups of `batch_sizes`
+/// rows, and group g is multiplied by `b[g]` [K, N], giving [M, N]. Groups may be empty, and no size needs to
+/// be aligned.
 Tensor gmm(const Tensor& a, const Tensor& b, const Tensor& batch_sizes, const GmmOptions& options = {});
 
-/// The kernel that this call to `gmm` would take for its forward pass: "cpu", "plain", "portable" or
+/// The kernel that this call to `gmm` would run for its forward pass: "cpu", "plain", "portable" or
 /// "hopper". It follows from the device, dtype, options, shapes, strides and alignment, never from a value in
 /// device memory. Later releases may add names.
 std::string_view gmm_kernel_name(const Tensor& a, const Tensor& b, const Tensor& batch_sizes,

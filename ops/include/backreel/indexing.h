@@ -2,8 +2,9 @@
 
 #include <backreel/tensor.h>
 
-// Indices are i32 or i64, from 0 up, on the CPU or on the data's device. Gradients of repeated indices
-// are added in a fixed order.
+/// @file
+/// Joining and indexing. Indices are i32 or i64, not negative, and on the CPU or on the data's device.
+/// Gradients of repeated indices are added in a fixed order.
 namespace backreel {
 
 /// Joins tensors along an existing axis.
@@ -15,9 +16,9 @@ Tensor stack(const Tensors& tensors, int dim = 0);
 Tensor index_select(const Tensor& x, int dim, const Tensor& index);
 /// A copy of `x` with slice i of `source` added to its slice index[i]. Integers wrap around.
 Tensor index_add(const Tensor& x, int dim, const Tensor& index, const Tensor& source);
-/// For dim 1: out[i][j] = x[i][index[i][j]]. The result has the shape of the index.
+/// Picks elements along `dim`: for dim 1, `out[i][j] = x[i][index[i][j]]`. The result has the index's shape.
 Tensor gather(const Tensor& x, int dim, const Tensor& index);
-/// The rows of table [entries, width] for ids of any shape, as [ids..., width].
+/// The rows of `table` [entries, width] for ids of any shape, as [ids..., width].
 Tensor embedding(const Tensor& ids, const Tensor& table);
 
 }  // namespace backreel

@@ -8,8 +8,8 @@ namespace backreel {
 /// on the right. 16-bit inputs accumulate in f32, and f32 never drops to TF32.
 Tensor matmul(const Tensor& a, const Tensor& b);
 
-/// addend + matmul(a, b) in one pass, for a [..., m, k] and b [k, n]. The addend, such as a residual or a
-/// bias, broadcasts to the product, and may be f32 beside 16-bit factors.
+/// addend + matmul(a, b) in one pass, for `a` [..., M, K] and `b` [K, N]. The addend, such as a residual or a
+/// bias, broadcasts to the result, and may be f32 with 16-bit operands.
 Tensor addmm(const Tensor& addend, const Tensor& a, const Tensor& b);
 
 }  // namespace backreel

@@ -6,19 +6,18 @@ namespace backreel {
 
 /// exp(x) over its sum along `dim`, without overflow. A row that is all -inf gives zeros.
 Tensor softmax(const Tensor& x, int dim);
-/// The logarithm of that, without underflow.
+/// The logarithm of softmax(), without underflow.
 Tensor log_softmax(const Tensor& x, int dim);
 
-/// x / sqrt(mean(x^2) + eps) * gain, over the last axis. `gain` is [width], and may be f32 beside 16-bit x.
+/// x / sqrt(mean(x^2) + eps) * gain, over the last axis. `gain` is [width], and may be f32 with 16-bit x.
 Tensor rms_norm(const Tensor& x, const Tensor& gain, double eps = 1e-5);
 
-/// What a loss makes of its terms: their mean, their sum, or a tensor of them. The first two are f32 for
-/// 16-bit input, and 0 over nothing.
+/// How a loss reduces its terms. A mean or a sum is f32 for 16-bit input, and 0 if there are no terms.
 enum class Reduction { mean, sum, none };
 
-/// How a loss is given.
+/// For cross_entropy() and mse_loss().
 struct LossOptions {
-  Reduction reduction = Reduction::mean;
+  Reduction reduction = Reduction::mean;  ///< With `none`, the loss is a tensor of the terms.
 };
 
 /// The loss of logits [n, classes] for targets [n]. A row whose target is -100 has a term of 0, and does not

@@ -4,29 +4,28 @@
 
 #include <memory>
 
-// Optimizers refuse a parameter that is untracked, is not a leaf or shares memory with another, and skip one
-// that has no gradient. They keep f32 masters of 16-bit parameters, and refresh one whose parameter was
-// written from outside.
 namespace backreel {
 
 namespace detail {
 class Parameters;
 }
 
-/// What SGD and AdamW share. An optimizer of your own does not derive from it: to checkpoint one, list its
-/// tensors as parameters.
+/// The base of SGD and AdamW. They skip a parameter that has no gradient. They keep f32 master weights for
+/// 16-bit parameters, and refresh them when something else writes to the parameter.
+///
+/// A custom optimizer does not derive from it: to save one in a checkpoint, list its tensors as parameters.
 class Optimizer {
  public:
   virtual ~Optimizer() = default;
 
-  /// Updates each parameter in place, from its gradient. If one is not finite or would overflow, it changes
+  /// Updates each parameter in place. If a gradient is not finite or would cause an overflow, it changes
   /// nothing and throws: on a GPU, at the next blocking call.
   virtual void step() = 0;
   /// Drops the gradients, so that grad() is undefined.
   void zero_grad();
   /// The learning rate.
   double lr() const;
-  /// For the steps from now on, captured ones too.
+  /// Sets the learning rate for all later steps, including replays of captured ones.
   void set_lr(double lr);
 
  private:
@@ -41,14 +40,17 @@ class Optimizer {
   std::shared_ptr<detail::Parameters> parameters_;
 };
 
-/// As PyTorch's, with the decay added to the gradient.
+/// The hyperparameters of SGD.
 struct SGDOptions {
+  /// @{ As in `torch.optim.SGD`. The weight decay is added to the gradient.
   double lr = 1e-3, momentum = 0, weight_decay = 0;
+  /// @}
 };
 
 /// Gradient descent, with momentum.
 class SGD : public Optimizer {
  public:
+  /// Refuses a parameter that is untracked, is not a leaf or shares memory with another.
   explicit SGD(const Tensors& parameters, const SGDOptions& options = {});
 
   void step() override;
@@ -57,14 +59,17 @@ class SGD : public Optimizer {
   SGDOptions options_;
 };
 
-/// As PyTorch's.
+/// The hyperparameters of AdamW.
 struct AdamWOptions {
+  /// @{ As in `torch.optim.AdamW`.
   double lr = 1e-3, beta1 = 0.9, beta2 = 0.999, eps = 1e-8, weight_decay = 1e-2;
+  /// @}
 };
 
-/// Adam, with weight decay that is applied to the parameter itself.
+/// Adam with decoupled weight decay.
 class AdamW : public Optimizer {
  public:
+  /// Refuses a parameter that is untracked, is not a leaf or shares memory with another.
   explicit AdamW(const Tensors& parameters, const AdamWOptions& options = {});
 
   void step() override;
@@ -74,7 +79,7 @@ class AdamW : public Optimizer {
 };
 
 /// Scales the gradients so that their joint 2-norm is at most `max_norm`, without waiting for the device.
-/// Returns the norm from before, as an f64 scalar on the parameters' device. If that is not finite, the
+/// Returns the norm before clipping, as an f64 scalar on the parameters' device. If that is not finite, the
 /// gradients stay as they are.
 Tensor clip_grad_norm(const Tensors& parameters, double max_norm);
 

@@ -16,11 +16,11 @@ class Routing {
   /// i64 [expert_count]: how many rows each expert has.
   const Tensor& batch_sizes() const { return batch_sizes_; }
 
-  /// Copies x [tokens, width] out to the rows, as [tokens * choices, width].
+  /// Copies each token of x [tokens, width] to its rows, giving [tokens * choices, width].
   Tensor dispatch(const Tensor& x) const;
 
   /// Sums each token's rows of y [tokens * choices, width], scaled by weights [tokens, choices].
-  /// A residual [tokens, width] is added in the same pass. The weights may be f32 beside 16-bit y.
+  /// A residual [tokens, width] is added in the same pass. The weights may be f32 with 16-bit y.
   Tensor combine(const Tensor& y, const Tensor& weights, const Tensor& residual = {}) const;
 
  private:

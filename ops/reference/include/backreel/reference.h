@@ -8,31 +8,34 @@
 
 #include <cstdint>
 
-// Plain Eigen versions of the headline ops, with gradients derived by hand, to check others against.
-// They take any device and dtype, return CPU f64 or indices, record nothing, and share no code with the
-// kernels. Link the CMake target backreel::reference.
+/// Plain Eigen versions of the headline ops, with gradients derived by hand, to check others against.
+/// They take any device and dtype, return CPU f64 or indices, record nothing, and share no code with the
+/// kernels. Link the CMake target `backreel::reference`.
 namespace backreel::reference {
 
 /// As backreel::gmm.
 Tensor gmm(const Tensor& a, const Tensor& b, const Tensor& batch_sizes, const GmmOptions& options = {});
 
-/// The gradients of a and b.
+/// What gmm_backward() returns.
 struct GmmGrads {
+  /// @{ The gradients of a (dgrad) and b (wgrad).
   Tensor da, db;
+  /// @}
 };
-/// Those gradients, from the result's.
+/// The backward of gmm(), where `dy` is the gradient of its result.
 GmmGrads gmm_backward(const Tensor& dy, const Tensor& a, const Tensor& b, const Tensor& batch_sizes,
                       const GmmOptions& options = {});
 
 /// As backreel::token_shift_cached.
 Shifted token_shift(const Tensor& x, const ShiftOptions& options = {});
 
-/// The gradients of x and of the cache that was passed in.
+/// What token_shift_backward() returns.
 struct ShiftGrads {
-  /// `dcache` is [sequences, D].
+  /// @{ The gradients of x and of the cache that was passed in. `dcache` is [sequences, D].
   Tensor dx, dcache;
+  /// @}
 };
-/// `dcache_out` is the gradient of the returned cache; undefined stands for zeros.
+/// The backward of token_shift(). `dcache_out` is the returned cache's gradient; undefined stands for zeros.
 ShiftGrads token_shift_backward(const Tensor& dy, const Tensor& dcache_out = {},
                                 const Tensor& cu_seqlens = {});
 
@@ -43,11 +46,13 @@ Tensor nearest(const Tensor& x, const Tensor& y, const Tensor& batch_x = {}, con
 Nearest nearest_with_distances(const Tensor& x, const Tensor& y, const Tensor& batch_x = {},
                                const Tensor& batch_y = {});
 
-/// The gradients of x and y.
+/// What nearest_backward() returns.
 struct NearestGrads {
+  /// @{ The gradients of x and y.
   Tensor dx, dy;
+  /// @}
 };
-/// `ddistances` is the gradient of the squared distances.
+/// The backward of nearest_with_distances(), where `ddistances` is the gradient of the squared distances.
 NearestGrads nearest_backward(const Tensor& ddistances, const Tensor& x, const Tensor& y,
                               const Tensor& batch_x = {}, const Tensor& batch_y = {});
 
