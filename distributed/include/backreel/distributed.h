@@ -31,12 +31,9 @@ class Communicator {
   /// This process alone, with neither MPI nor NCCL.
   static Communicator self();
 
-  /// This process's number among these ranks, from 0.
-  int rank() const;
-  /// How many ranks there are.
-  int size() const;
-  /// This process's number among the job's ranks on this machine, from 0.
-  int local_rank() const;
+  int rank() const;        ///< This process's number among these ranks, from 0.
+  int size() const;        ///< How many ranks there are.
+  int local_rank() const;  ///< This process's number among the job's ranks on this machine, from 0.
   /// The GPU of the local rank, or the CPU where there is none. Throws if two ranks would share a GPU.
   Device device() const;
 

@@ -11,10 +11,8 @@ enum class Activation { none, relu, squared_relu };
 
 /// The layout, precision and epilogue of `gmm`.
 struct GmmOptions {
-  /// b is [G, N, K], not [G, K, N].
-  bool trans_b = false;
-  /// Permits, but does not require, rounding f32 inputs to TF32.
-  bool allow_tf32 = false;
+  bool trans_b = false;     ///< b is [G, N, K], not [G, K, N].
+  bool allow_tf32 = false;  ///< Permits, but does not require, rounding f32 inputs to TF32.
   /// Bit-identical to calling the op afterwards. For bf16 the "hopper" kernel fuses it into its epilogue.
   Activation activation = Activation::none;
 };
