@@ -33,18 +33,28 @@ endif()
 backreel_program(backreel_bench main.cpp)
 target_link_libraries(backreel_bench PRIVATE benchmarks)
 
-backreel_program(measure_growth studies/measure_growth.cpp)
-target_link_libraries(measure_growth PRIVATE CLI11::CLI11)
-target_compile_options(measure_growth PRIVATE -O0)
+# One unoptimised copy of CLI11 serves all the studies.
+add_library(study_command_line STATIC studies/command_line.cpp)
+backreel_strict(study_command_line)
+target_compile_options(study_command_line PRIVATE -O0)
+target_include_directories(study_command_line PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(study_command_line PRIVATE CLI11::CLI11)
+
+# Builds studies/NAME.cpp, linked with the libraries that follow the name.
+function(backreel_study name)
+  backreel_program(${name} studies/${name}.cpp)
+  target_link_libraries(${name} PRIVATE ${ARGN} study_command_line)
+endfunction()
+
+backreel_study(measure_growth)
+target_compile_options(measure_growth PRIVATE -O0) # All of its time is in the library.
+backreel_study(measure_loading)
+backreel_study(measure_scaling benchmarks)
+backreel_study(measure_data_parallel language_model backreel_best_world)
+target_sources(measure_data_parallel PRIVATE ops/step_batches.cpp)
 if(BACKREEL_BUILD_TOOLS)
-  backreel_program(measure_checking studies/measure_checking.cpp)
-  target_link_libraries(measure_checking PRIVATE checker)
+  backreel_study(measure_checking checker)
 endif()
-backreel_program(measure_loading studies/measure_loading.cpp)
-backreel_program(measure_scaling studies/measure_scaling.cpp)
-target_link_libraries(measure_scaling PRIVATE benchmarks)
-backreel_program(measure_data_parallel studies/measure_data_parallel.cpp ops/step_batches.cpp)
-target_link_libraries(measure_data_parallel PRIVATE language_model backreel_best_world)
 
 # compare_with_peers.py builds and loads this. It runs only on the machine that compiled it.
 add_library(eigen_peer MODULE EXCLUDE_FROM_ALL peers/eigen_peer.cpp)

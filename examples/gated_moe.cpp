@@ -42,7 +42,7 @@ struct GatedMoe {
     const br::Tensor& sizes = routing.batch_sizes();
     const br::Tensor rows = routing.dispatch(x);
     const br::Tensor hidden = br::silu(br::gmm(rows, gate, sizes)) * br::gmm(rows, up, sizes);
-    // Counts have no gradient, so the router feels them through its mean probabilities.
+    // Counts have no gradient, so the loss reaches the router through its mean probabilities.
     const br::Tensor loads = sizes.to(x.dtype()) / rows.size(0);
     return {.y = routing.combine(br::gmm(hidden, down, sizes), br::softmax(chosen.values, -1)),
             .loads = loads,
@@ -54,7 +54,7 @@ struct GatedMoe {
 };
 
 struct Result {
-  double first_loss, last_loss, least_load, most_load;
+  double first_loss, last_loss, min_load, max_load;
 };
 
 Result train(double balance_weight, br::Device device) {
@@ -92,7 +92,7 @@ int main() {
   const Result plain = train(0, device);
   const Result balanced = train(kBalanceWeight, device);
   const bool learned = std::max(plain.last_loss, balanced.last_loss) < plain.first_loss / 10;
-  const bool evened = balanced.most_load < 2 * balanced.least_load && plain.most_load > 4 * plain.least_load;
+  const bool evened = balanced.max_load < 2 * balanced.min_load && plain.max_load > 4 * plain.min_load;
   if (!learned) std::cerr << "the loss did not fall to a tenth\n";
   if (!evened) std::cerr << "the balancing loss did not even out the loads\n";
   return learned && evened ? 0 : 1;

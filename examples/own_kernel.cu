@@ -1,4 +1,5 @@
 // An op with CUDA kernels of its own: snake(x, alpha) = x + sin(alpha * x)^2 / alpha, one alpha per column.
+// Each thread computes one element.
 #include <backreel/backreel.h>
 
 #include <cuda_runtime.h>

@@ -13,7 +13,7 @@ constexpr std::int64_t kTokens = 256;
 constexpr std::int64_t kWidth = 32;
 constexpr std::int64_t kIndexerWidth = 8;
 constexpr std::int64_t kKept = 16;
-constexpr double kNever = -std::numeric_limits<double>::infinity();
+constexpr double kMasked = -std::numeric_limits<double>::infinity();
 
 br::Tensor scaled_scores(const br::Tensor& queries, const br::Tensor& keys) {
   return br::matmul(queries, keys.transpose(-1, -2)) / std::sqrt(queries.size(-1));
@@ -24,7 +24,7 @@ br::Tensor sparse_attention(const br::Tensor& q, const br::Tensor& k, const br::
                             const br::Tensor& chosen) {
   const br::Tensor rows = br::relu(chosen);
   const br::Tensor scores = scaled_scores(q.unsqueeze(1), br::embedding(rows, k));
-  const br::Tensor weights = br::softmax(br::where(chosen.unsqueeze(1) >= 0, scores, kNever), -1);
+  const br::Tensor weights = br::softmax(br::where(chosen.unsqueeze(1) >= 0, scores, kMasked), -1);
   return br::matmul(weights, br::embedding(rows, v)).squeeze(1);
 }
 
@@ -34,8 +34,8 @@ br::Tensor masked_attention(const br::Tensor& q, const br::Tensor& k, const br::
   const br::Tensor visible = positions <= positions.unsqueeze(1);
   const br::Tensor outranked_by =
       br::sum((ranking.unsqueeze(1) > ranking.unsqueeze(2)) & visible.unsqueeze(1), 2);
-  return br::matmul(br::softmax(br::where(visible & (outranked_by < kKept), scaled_scores(q, k), kNever), -1),
-                    v);
+  return br::matmul(
+      br::softmax(br::where(visible & (outranked_by < kKept), scaled_scores(q, k), kMasked), -1), v);
 }
 
 }  // namespace

@@ -12,7 +12,7 @@
 
 #include "bench/harness/machines/machine.h"
 
-// What a file in ops/ tells the rest of the program.
+// What each file in bench/ops/ defines for the harness.
 namespace bench {
 
 using Sizes = std::vector<std::int64_t>;
@@ -48,7 +48,7 @@ struct Call {
   std::optional<Memory> memory = {};
 };
 
-// What one pass gets done, from which its rate follows.
+// The work of one pass. Divided by its time, that is its rate.
 struct Work {
   enum class Unit { flop, byte, op };
   double amount = 0;
@@ -56,13 +56,13 @@ struct Work {
 };
 
 // A case with its data on the device. The closures own that data.
-struct GradcheckRunner {
+struct Fixture {
   std::function<br::Tensors()> answer;
   std::function<void(const br::Tensors& answer)> check;  // Throws WrongAnswer.
   std::vector<Call> passes;                              // The library's calls: each gets a row.
-  std::vector<Call> floors;                              // The slowest is the one that applies.
+  std::vector<Call> floors;                              // Lower bounds on their time. The slowest applies.
   Work work;
-  Sizes group_sizes = {};  // How the rows were cut, so that a peer can cut its own alike.
+  Sizes group_sizes = {};  // So that a peer can use the same groups.
   std::string note = {};
 };
 
@@ -89,10 +89,10 @@ struct Benchmark {
   std::vector<br::DType> default_gpu_dtypes;  // On the CPU the default is f32.
   std::vector<Switch> switches = {};
   std::vector<Workload> workloads;
-  GradcheckRunner (*set_up)(const Case&, Machine&) = nullptr;
+  Fixture (*set_up)(const Case&, Machine&) = nullptr;
   // Optional: why a case with positive sizes cannot be run, or nothing.
-  std::string (*objection)(const Case&) = nullptr;
-  // Optional: a random shape for a case that has all else.
+  std::string (*why_invalid)(const Case&) = nullptr;
+  // Optional: a random shape for a case whose other fields are set.
   Sizes (*draw_shape)(const Case&) = nullptr;
 };
 

@@ -16,7 +16,7 @@ class WrongAnswer : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Gathers on the tensor's device, so that only the sample travels to the reference.
+// Gathers on the tensor's device, so that only the sample is copied to the host.
 inline br::Tensor pick(const br::Tensor& tensor, int dim, const Sizes& positions) {
   return tensor.defined() ? br::index_select(tensor.detach(), dim, br::tensor(positions)) : tensor;
 }

@@ -20,12 +20,12 @@ inline Sizes draw_below(std::int64_t limit, std::int64_t count) {
 }
 
 // Both ends included.
-inline std::int64_t draw_between(std::int64_t least, std::int64_t most) {
-  return least + draw_below(most - least + 1, 1)[0];
+inline std::int64_t draw_between(std::int64_t min, std::int64_t max) {
+  return min + draw_below(max - min + 1, 1)[0];
 }
 
-inline double draw_log_uniform(double least, double most) {
-  return least * std::pow(most / least, draw_fractions(1)[0]);
+inline double draw_log_uniform(double min, double max) {
+  return min * std::pow(max / min, draw_fractions(1)[0]);
 }
 
 // 1, 1/2, 1/3 and so on.

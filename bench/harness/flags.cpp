@@ -6,21 +6,21 @@
 #include <limits>
 
 #include "bench/harness/all_benchmarks.h"
-#include "bench/harness/phrases.h"
+#include "bench/harness/format.h"
 
 namespace bench {
 namespace {
 
 // Stricter than CLI11, which reads 010 as octal and clips a number that overflows.
 template <class Number>
-Number parse_number(std::string_view what, std::string_view digits, Number least, Number most) {
+Number parse_number(std::string_view what, std::string_view digits, Number min, Number max) {
   Number number{};
   const auto parsed = std::from_chars(digits.begin(), digits.end(), number);
-  if (parsed.ec == std::errc{} && parsed.ptr == digits.end() && number >= least && number <= most) {
+  if (parsed.ec == std::errc{} && parsed.ptr == digits.end() && number >= min && number <= max) {
     return number;
   }
   throw std::invalid_argument(text(what, " must be a ", std::is_integral_v<Number> ? "whole " : "",
-                                   "number from ", least, " to ", most, ", but is '", digits, "'"));
+                                   "number from ", min, " to ", max, ", but is '", digits, "'"));
 }
 
 Sizes parse_shape(const Benchmark& benchmark, const std::string& shape) {
@@ -40,10 +40,10 @@ Sizes parse_shape(const Benchmark& benchmark, const std::string& shape) {
 }
 
 template <class Number>
-void add_number(CLI::App& app, const std::string& flag, Number& target, std::type_identity_t<Number> least,
-                std::type_identity_t<Number> most, const std::string& help) {
+void add_number(CLI::App& app, const std::string& flag, Number& target, std::type_identity_t<Number> min,
+                std::type_identity_t<Number> max, const std::string& help) {
   const auto store = [=, &target](const std::string& digits) {
-    target = parse_number(flag, digits, least, most);
+    target = parse_number(flag, digits, min, max);
   };
   app.add_option_function<std::string>(flag, store, text(help, " (default: ", target, ")"))->type_name("N");
 }
@@ -75,10 +75,11 @@ void add_common_flags(CLI::App& app, Flags& flags) {
   app.add_option("--device", flags.device, "cpu, cuda, cuda:N or auto (default: auto)");
   add_number(app, "--seed", flags.seed, 0, std::numeric_limits<std::uint64_t>::max(),
              "Fixes the data, the group sizes and the random shapes");
-  add_number(app, "--rounds", flags.effort.least_rounds, 1, 1'000'000, "The least rounds to time a case for");
-  add_number(app, "--seconds", flags.effort.enough_seconds, 0, 3600,
+  add_number(app, "--rounds", flags.budget.min_rounds, 1, 1'000'000,
+             "The minimum number of rounds for a case");
+  add_number(app, "--seconds", flags.budget.target_seconds, 0, 3600,
              "Add rounds until a case's calls have taken this long");
-  add_number(app, "--cpu-turn", flags.effort.cpu_turn_seconds, 0, 60,
+  add_number(app, "--cpu-turn", flags.budget.cpu_turn_seconds, 0, 60,
              "On the CPU, the seconds for which a call is repeated in each round");
   app.add_option_function<std::string>(
          "--json", [&flags](const std::string& path) { flags.json_path = path; },
@@ -97,7 +98,7 @@ Names workload_names(const Benchmark& benchmark) {
   return names;
 }
 
-void add_own_flags(CLI::App& command, const Benchmark& benchmark, Selection& selection) {
+void add_op_flags(CLI::App& command, const Benchmark& benchmark, Selection& selection) {
   const auto append_to = [](Names& names) {
     return [&names](const std::string& name) { names.push_back(name); };
   };
@@ -134,7 +135,7 @@ std::optional<Flags> parse_flags(const Names& arguments, std::ostream& out) {
   add_common_flags(app, flags);
   for (const Benchmark& benchmark : all_benchmarks()) {
     CLI::App& command = *app.add_subcommand(benchmark.name, benchmark.summary)->group("Ops")->footer("");
-    add_own_flags(command, benchmark, flags.selection);
+    add_op_flags(command, benchmark, flags.selection);
     add_common_flags(command, flags);
   }
   try {

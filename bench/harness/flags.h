@@ -12,7 +12,7 @@ struct Flags {
   Selection selection = {};
   std::string device = "auto";
   std::uint64_t seed = 0;
-  Effort effort = {};
+  TimingBudget budget = {};
   std::optional<std::string> json_path = {};
   bool list = false;
   bool peer = false;

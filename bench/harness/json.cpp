@@ -1,4 +1,4 @@
-// The reports that programs read. docs/guide/benchmarking.md lists their fields.
+// The JSON file and the peer protocol. docs/guide/benchmarking.md lists their fields.
 #include <backreel/threads.h>
 
 #include <nlohmann/json.hpp>
@@ -7,7 +7,7 @@
 #include <cstring>
 #include <fstream>
 
-#include "bench/harness/phrases.h"
+#include "bench/harness/format.h"
 #include "bench/harness/report.h"
 
 namespace bench {
@@ -20,7 +20,7 @@ Json describe_run(const Machine& machine, const Flags& flags) {
           {"hardware", machine.hardware()},
           {"threads", br::num_threads()},
           {"seed", flags.seed},
-          {"cpu_turn_seconds", flags.effort.cpu_turn_seconds}};
+          {"cpu_turn_seconds", flags.budget.cpu_turn_seconds}};
 }
 
 Json describe_case(const Case& c) {
@@ -97,9 +97,9 @@ class Peer : public Report {
  public:
   Peer(std::istream& in, std::ostream& out, const Json& run) : in_(in), out_(out) { send("run", run); }
 
-  Contender invite(const Case& c, const GradcheckRunner& trial) override {
+  TimedCall begin_case(const Case& c, const Fixture& fixture) override {
     Json description = describe_case(c);
-    description["group_sizes"] = trial.group_sizes;
+    description["group_sizes"] = fixture.group_sizes;
     ask("case", description);
     return [this] { return ask("turn", nullptr); };
   }

@@ -7,9 +7,9 @@
 namespace bench {
 namespace {
 
-constexpr std::int64_t kEnoughRounds = 201;
+constexpr std::int64_t kMaxRounds = 201;
 
-// A call leaves the chip's clock and caches to the next one, so no contender should always follow another.
+// A call inherits the clock speed and caches of the one before it, so each round has a new order.
 Sizes draw_order(std::int64_t count) {
   const std::vector<double> keys = draw_fractions(count);
   Sizes order(count);
@@ -25,16 +25,17 @@ double median_of(std::span<double> times) {
 
 }  // namespace
 
-Medians time_in_turns(const std::vector<Contender>& contenders, const Effort& effort, double turn_seconds) {
-  for (const Contender& contender : contenders) contender();
+Medians time_interleaved(const std::vector<TimedCall>& timed_calls, const TimingBudget& budget,
+                         double turn_seconds) {
+  for (const TimedCall& call : timed_calls) call();
 
   Medians medians;
-  std::vector<std::vector<double>> samples(contenders.size());
+  std::vector<std::vector<double>> samples(timed_calls.size());
   double seconds = 0;
-  while (medians.rounds < effort.least_rounds ||
-         (medians.rounds < kEnoughRounds && seconds < effort.enough_seconds)) {
-    for (const std::int64_t i : draw_order(std::ssize(contenders))) {
-      seconds += std::max(samples[i].emplace_back(contenders[i]()) / 1e6, turn_seconds);
+  while (medians.rounds < budget.min_rounds ||
+         (medians.rounds < kMaxRounds && seconds < budget.target_seconds)) {
+    for (const std::int64_t i : draw_order(std::ssize(timed_calls))) {
+      seconds += std::max(samples[i].emplace_back(timed_calls[i]()) / 1e6, turn_seconds);
     }
     ++medians.rounds;
   }
@@ -42,8 +43,8 @@ Medians time_in_turns(const std::vector<Contender>& contenders, const Effort& ef
   return medians;
 }
 
-double time_repeatedly(const Contender& call, double seconds) {
-  // A call too short for the clock must still bring the end nearer.
+double time_repeatedly(const TimedCall& call, double seconds) {
+  // A call too short for the clock must still count, or the loop would never end.
   constexpr double kMinMicroseconds = 1;
   std::vector<double> times;
   for (double spent = 0; times.empty() || spent < seconds * 1e6;) {
@@ -59,18 +60,18 @@ Rate Measurement::rate(const Timing& pass) const {
   return {per_microsecond / 1e3, "GB/s"};
 }
 
-Measurement measure(const GradcheckRunner& trial, Machine& machine, const Effort& effort,
-                    const Contender& peer) {
-  const double turn_seconds = machine.device().is_cpu() ? effort.cpu_turn_seconds : 0;
-  std::vector<Contender> contenders;
-  for (const auto* calls : {&trial.passes, &trial.floors}) {
+Measurement measure(const Fixture& fixture, Machine& machine, const TimingBudget& budget,
+                    const TimedCall& peer) {
+  const double turn_seconds = machine.device().is_cpu() ? budget.cpu_turn_seconds : 0;
+  std::vector<TimedCall> timed_calls;
+  for (const auto* calls : {&fixture.passes, &fixture.floors}) {
     for (const Call& call : *calls) {
-      const Contender once = [&] { return machine.time(call.run); };
-      contenders.emplace_back([once, turn_seconds] { return time_repeatedly(once, turn_seconds); });
+      const TimedCall once = [&] { return machine.time(call.run); };
+      timed_calls.emplace_back([once, turn_seconds] { return time_repeatedly(once, turn_seconds); });
     }
   }
-  if (peer) contenders.push_back(peer);
-  const Medians medians = time_in_turns(contenders, effort, turn_seconds);
+  if (peer) timed_calls.push_back(peer);
+  const Medians medians = time_interleaved(timed_calls, budget, turn_seconds);
 
   auto next = medians.microseconds.begin();
   const auto timings_of = [&next](const std::vector<Call>& calls) {
@@ -79,12 +80,12 @@ Measurement measure(const GradcheckRunner& trial, Machine& machine, const Effort
     for (const Call& call : calls) timings.push_back({call.name, *next++, call.memory});
     return timings;
   };
-  return {.passes = timings_of(trial.passes),
-          .floors = timings_of(trial.floors),
+  return {.passes = timings_of(fixture.passes),
+          .floors = timings_of(fixture.floors),
           .rounds = medians.rounds,
-          .work = trial.work,
-          .group_sizes = trial.group_sizes,
-          .note = trial.note};
+          .work = fixture.work,
+          .group_sizes = fixture.group_sizes,
+          .note = fixture.note};
 }
 
 }  // namespace bench

@@ -5,28 +5,28 @@
 namespace bench {
 
 // How long to time a case.
-struct Effort {
-  std::int64_t least_rounds = 9;
-  double enough_seconds = 0.2;
+struct TimingBudget {
+  std::int64_t min_rounds = 9;
+  double target_seconds = 0.2;
   double cpu_turn_seconds = 0.04;
 };
 
 // Runs something once and returns its microseconds.
-using Contender = std::function<double()>;
+using TimedCall = std::function<double()>;
 
 struct Medians {
-  std::vector<double> microseconds;  // One for each contender.
+  std::vector<double> microseconds;  // One for each call.
   std::int64_t rounds = 0;
 };
 
-// After one round to warm up, the contenders take turns, so that a warming chip slows them all alike.
-// A turn counts towards the effort with at least `turn_seconds`.
-Medians time_in_turns(const std::vector<Contender>& contenders, const Effort& effort,
-                      double turn_seconds = 0);
+// After a warm-up round, each round gives every call one turn, so that thermal throttling slows all alike.
+// A turn counts as at least `turn_seconds` of the budget.
+Medians time_interleaved(const std::vector<TimedCall>& timed_calls, const TimingBudget& budget,
+                         double turn_seconds = 0);
 
 // Repeats a call until it has taken `seconds`, and returns the median of the later half. The earlier half is
 // a warm-up: a worker thread that has just woken can share the caller's core for milliseconds.
-double time_repeatedly(const Contender& call, double seconds);
+double time_repeatedly(const TimedCall& call, double seconds);
 
 struct Timing {
   std::string name;
@@ -51,8 +51,8 @@ struct Measurement {
   Rate rate(const Timing& pass) const;
 };
 
-// Times a trial's passes and floors, in turns with the peer if there is one.
-Measurement measure(const GradcheckRunner& trial, Machine& machine, const Effort& effort,
-                    const Contender& peer = {});
+// Times a fixture's passes and floors, interleaved with the peer if there is one.
+Measurement measure(const Fixture& fixture, Machine& machine, const TimingBudget& budget,
+                    const TimedCall& peer = {});
 
 }  // namespace bench

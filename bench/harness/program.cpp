@@ -6,7 +6,7 @@
 #include <ostream>
 
 #include "bench/harness/checking.h"
-#include "bench/harness/phrases.h"
+#include "bench/harness/format.h"
 #include "bench/harness/report.h"
 
 namespace bench {
@@ -14,7 +14,7 @@ namespace {
 
 using Reports = std::vector<std::unique_ptr<Report>>;
 
-void complain(const Console& console, std::string_view problem) {
+void print_error(const Console& console, std::string_view problem) {
   console.err << "backreel_bench: " << problem << '\n';
 }
 
@@ -30,10 +30,11 @@ Reports open_reports(const std::vector<Case>& cases, const Machine& machine, con
 
 void run_case(const Case& c, Machine& machine, const Flags& flags, const Reports& reports) {
   br::manual_seed(flags.seed);  // A case gets the same data whichever others run.
-  const GradcheckRunner trial = c.benchmark->set_up(c, machine);
-  trial.check(trial.answer());
-  br::empty_cache(machine.device());  // A peer may need what the check has used.
-  const Measurement measurement = measure(trial, machine, flags.effort, reports.back()->invite(c, trial));
+  const Fixture fixture = c.benchmark->set_up(c, machine);
+  fixture.check(fixture.answer());
+  br::empty_cache(machine.device());  // A peer may need the memory that the check used.
+  const Measurement measurement =
+      measure(fixture, machine, flags.budget, reports.back()->begin_case(c, fixture));
   for (const auto& report : reports) report->add(c, measurement);
 }
 
@@ -46,7 +47,7 @@ bool run_cases(const std::vector<Case>& cases, Machine& machine, const Flags& fl
     const auto fail = [&](const std::exception& error) {
       all_timed = false;
       for (const auto& report : reports) report->add_failure(c, error.what());
-      complain(console, text(full_label(c), ": ", error.what()));
+      print_error(console, text(full_label(c), ": ", error.what()));
     };
     try {
       run_case(c, machine, flags, reports);
@@ -73,7 +74,7 @@ int run_program(const Names& arguments, const Console& console) try {
   }
   return run_cases(cases, *machine_for(device), *flags, console) ? 0 : 1;
 } catch (const std::exception& error) {
-  complain(console, error.what());
+  print_error(console, error.what());
   return 1;
 }
 

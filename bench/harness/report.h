@@ -18,18 +18,18 @@ class Report {
 
   virtual void add(const Case& c, const Measurement& measurement) = 0;
   virtual void add_failure(const Case& c, const std::string& error) = 0;
-  // Whoever reads the report may want to take turns on a checked case. Most do not.
-  virtual Contender invite(const Case&, const GradcheckRunner&) { return {}; }
+  // Called once a case has passed its check. The peer's report returns a call to time beside ours.
+  virtual TimedCall begin_case(const Case&, const Fixture&) { return {}; }
 };
 
 // A table for people. The cases set its columns' widths.
 std::unique_ptr<Report> table_report(std::ostream& out, const Machine& machine,
                                      const std::vector<Case>& cases);
 
-// A JSON file, which is whole after every case. Throws at once if it cannot be written.
+// A JSON file, which is valid after every case. Throws at once if it cannot be written.
 std::unique_ptr<Report> json_report(const std::string& path, const Machine& machine, const Flags& flags);
 
-// Lines of JSON for another program, which times its own version of each case in turns with ours.
+// Lines of JSON for another program, which times its own version of each case, interleaved with ours.
 std::unique_ptr<Report> peer_report(std::istream& in, std::ostream& out, const Machine& machine,
                                     const Flags& flags);
 

@@ -5,13 +5,13 @@
 #include <stdexcept>
 
 #include "bench/harness/all_benchmarks.h"
-#include "bench/harness/phrases.h"
+#include "bench/harness/format.h"
 
 namespace bench {
 namespace {
 
 template <class List>
-List first_given(const List& preferred, const List& fallback) {
+List or_default(const List& preferred, const List& fallback) {
   return preferred.empty() ? fallback : preferred;
 }
 
@@ -47,9 +47,9 @@ void add_fixed_cases(const Benchmark& benchmark, const Selection& selection, br:
                      std::vector<Case>& cases) {
   const std::vector<br::DType> dtypes = default_dtypes(benchmark, device);
   for (const Workload& workload : chosen_workloads(benchmark, selection, device)) {
-    for (const br::DType dtype : first_given(selection.dtypes, first_given(workload.dtypes, dtypes))) {
+    for (const br::DType dtype : or_default(selection.dtypes, or_default(workload.dtypes, dtypes))) {
       for (const std::string& variant :
-           first_given(selection.variants, first_given(workload.variants, benchmark.default_variants))) {
+           or_default(selection.variants, or_default(workload.variants, benchmark.default_variants))) {
         const Case c{&benchmark, workload.name, workload.shape,
                      variant,    dtype,         switches_of(workload, selection)};
         if (std::ranges::count(cases, c) == 0) cases.push_back(c);
@@ -58,12 +58,12 @@ void add_fixed_cases(const Benchmark& benchmark, const Selection& selection, br:
   }
 }
 
-// The shapes take the variants in turn.
+// The shapes cycle through the variants.
 void add_random_cases(const Benchmark& benchmark, const Selection& selection, br::Device device,
                       std::uint64_t seed, std::vector<Case>& cases) {
-  const Names variants = first_given(selection.variants, benchmark.default_variants);
+  const Names variants = or_default(selection.variants, benchmark.default_variants);
   const std::vector<br::DType> dtypes = default_dtypes(benchmark, device);
-  for (const br::DType dtype : first_given(selection.dtypes, dtypes)) {
+  for (const br::DType dtype : or_default(selection.dtypes, dtypes)) {
     br::manual_seed(seed);
     for (std::int64_t i = 0; i < selection.random_shapes; ++i) {
       Case c{&benchmark, text("random-", i), {}, variants[i % variants.size()], dtype, selection.switches};
@@ -73,8 +73,8 @@ void add_random_cases(const Benchmark& benchmark, const Selection& selection, br
   }
 }
 
-std::string objection_to(const Case& c) {
-  return c.benchmark->objection == nullptr ? "" : c.benchmark->objection(c);
+std::string why_invalid(const Case& c) {
+  return c.benchmark->why_invalid == nullptr ? "" : c.benchmark->why_invalid(c);
 }
 
 }  // namespace
@@ -88,11 +88,11 @@ std::vector<Case> select_cases(const Selection& selection, br::Device device, st
   }
   // A dtype that is given for all ops is meant for those that have it.
   if (selection.benchmark == nullptr) {
-    std::erase_if(cases, [](const Case& c) { return !objection_to(c).empty(); });
+    std::erase_if(cases, [](const Case& c) { return !why_invalid(c).empty(); });
   }
   for (const Case& c : cases) {
-    const std::string objection = objection_to(c);
-    if (!objection.empty()) throw std::invalid_argument(text(full_label(c), ": ", objection));
+    const std::string reason = why_invalid(c);
+    if (!reason.empty()) throw std::invalid_argument(text(full_label(c), ": ", reason));
   }
   return cases;
 }

@@ -1,7 +1,7 @@
 #include <iomanip>
 #include <ostream>
 
-#include "bench/harness/phrases.h"
+#include "bench/harness/format.h"
 #include "bench/harness/report.h"
 
 namespace bench {

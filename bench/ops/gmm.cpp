@@ -22,8 +22,8 @@ struct GmmShape {
 
 br::DType db_dtype_of(const Case& c) { return c.has(kF32Grad) ? br::f32 : c.dtype; }
 
-// Each row draws its group: all alike, or group g with weight 1 / (g + 1).
-Sizes deal_rows(const GmmShape& shape, bool skewed) {
+// Each row draws its group: uniformly, or group g with weight 1 / (g + 1).
+Sizes draw_group_sizes(const GmmShape& shape, bool skewed) {
   const std::vector<double> weights = skewed ? zipf_weights(shape.groups) : std::vector(shape.groups, 1.0);
   Sizes sizes(shape.groups);
   for (const std::int64_t group : draw_weighted(weights, shape.rows)) ++sizes[group];
@@ -44,29 +44,29 @@ Operands make_operands(const Case& c, br::Device device) {
   return {.a = br::randn({rows, k}, data),
           .b = br::randn(c.has(kTransB) ? br::Shape{groups, n, k} : br::Shape{groups, k, n}, data),
           .dy = br::randn({rows, n}, data),
-          .sizes = deal_rows(GmmShape(c.shape), c.variant == "skewed"),
+          .sizes = draw_group_sizes(GmmShape(c.shape), c.variant == "skewed"),
           .options = {.trans_b = c.has(kTransB), .allow_tf32 = c.has(kAllowTf32)},
           .db_dtype = db_dtype_of(c)};
 }
 
-// A sum of `depth` products of unit normals is about sqrt(depth) in size. Beyond the rounding of the result,
+// A dot product of k unit normals is about sqrt(k) in size. Beyond the rounding of the result,
 // it may be off by that of TF32 inputs, and by what an f32 accumulator that truncates can lose.
-br::Tolerance tolerance_for(const Operands& in, std::int64_t depth) {
+br::Tolerance tolerance_for(const Operands& in, std::int64_t k) {
   const bool tf32 = in.options.allow_tf32 && in.a.dtype() == br::f32;
-  const auto terms = static_cast<double>(depth);
+  const auto terms = static_cast<double>(k);
   return {.atol = std::sqrt(terms) * ((tf32 ? 1e-2 : 1e-5) + (terms * 0x1p-24))};
 }
 
-// An element of a product needs one row and one column, so a sampled block is a small gmm of its own.
+// An element of a GEMM needs one row and one column, so a sampled block is a small gmm of its own.
 void check_group(const Operands& in, const br::Tensors& answer, std::int64_t group) {
   const std::int64_t count = in.sizes[group];
   const std::int64_t first = std::reduce(in.sizes.begin(), in.sizes.begin() + group);
-  const auto own_rows = [&](const br::Tensor& all) { return all.slice(0, first, first + count); };
-  const auto own_matrix = [&](const br::Tensor& all) { return all.slice(0, group, group + 1); };
+  const auto group_rows = [&](const br::Tensor& all) { return all.slice(0, first, first + count); };
+  const auto group_matrix = [&](const br::Tensor& all) { return all.slice(0, group, group + 1); };
   const std::string of_group = " of group " + std::to_string(group);
-  const br::Tensor a = own_rows(in.a);
-  const br::Tensor dy = own_rows(in.dy);
-  const br::Tensor b = own_matrix(in.b);
+  const br::Tensor a = group_rows(in.a);
+  const br::Tensor dy = group_rows(in.dy);
+  const br::Tensor b = group_matrix(in.b);
   const int k_axis = in.options.trans_b ? 2 : 1;
   const int n_axis = in.options.trans_b ? 1 : 2;
   const Sizes ks = sample_positions(a.size(1));
@@ -76,17 +76,17 @@ void check_group(const Operands& in, const br::Tensors& answer, std::int64_t gro
   const br::Tensor db =
       br::reference::gmm_backward(pick(dy, 1, ns), pick(a, 1, ks), block(b), br::tensor({count}), in.options)
           .db;
-  require_close("db" + of_group, block(own_matrix(answer[2])), db, tolerance_for(in, count));
+  require_close("db" + of_group, block(group_matrix(answer[2])), db, tolerance_for(in, count));
   if (count == 0) return;
 
   const Sizes rows = sample_positions(count);
   const br::Tensor one_group = br::tensor({std::ssize(rows)});
   const br::Tensor out = br::reference::gmm(pick(a, 0, rows), pick(b, n_axis, ns), one_group, in.options);
-  require_close("the output" + of_group, pick(pick(own_rows(answer[0]), 0, rows), 1, ns), out,
+  require_close("the output" + of_group, pick(pick(group_rows(answer[0]), 0, rows), 1, ns), out,
                 tolerance_for(in, a.size(1)));
   const br::Tensor da =
       br::reference::gmm(pick(dy, 0, rows), pick(b, k_axis, ks), one_group, {.trans_b = !in.options.trans_b});
-  require_close("da" + of_group, pick(pick(own_rows(answer[1]), 0, rows), 1, ks), da,
+  require_close("da" + of_group, pick(pick(group_rows(answer[1]), 0, rows), 1, ks), da,
                 tolerance_for(in, dy.size(1)));
 }
 
@@ -101,39 +101,39 @@ Sizes sample_groups(const Sizes& sizes) {
                           3);
 }
 
-// The same three products, as if all rows were of one group.
+// Forward, dgrad and wgrad as dense GEMMs, as if all rows were in one group.
 Call dense_floor(const Operands& in, Machine& machine) {
   const bool trans_b = in.options.trans_b;
   const bool tf32 = in.options.allow_tf32;
   const br::Tensor b = trans_b ? in.b.select(0, 0).transpose(0, 1) : in.b.select(0, 0);
-  const std::vector<Product> products{
+  const std::vector<Gemm> gemms{
       {in.a, b, b.dtype(), tf32},
       {in.dy, b.transpose(0, 1), b.dtype(), tf32},
       {(trans_b ? in.dy : in.a).transpose(0, 1), trans_b ? in.a : in.dy, in.db_dtype, tf32}};
-  return {"dense", [products, &machine] {
-            for (const Product& product : products) machine.multiply(product);
+  return {"dense", [gemms, &machine] {
+            for (const Gemm& problem : gemms) machine.gemm(problem);
           }};
 }
 
-// Each product reads its operands and writes its result once. An empty group's matrix is never read.
+// Each GEMM reads its operands and writes its result once. An empty group's matrix is never read.
 Call memory_floor(const Operands& in, Machine& machine) {
   const br::Tensor used_b = in.b.slice(0, 0, std::ssize(in.sizes) - std::ranges::count(in.sizes, 0));
   return {"memory", [in, used_b, &machine] {
-            machine.stream({in.a, used_b, br::empty_like(in.dy)});
-            machine.stream({in.dy, used_b, br::empty_like(in.a)});
-            machine.stream(
+            machine.read_write({in.a, used_b, br::empty_like(in.dy)});
+            machine.read_write({in.dy, used_b, br::empty_like(in.a)});
+            machine.read_write(
                 {in.a, in.dy, br::empty(in.b.shape(), {.dtype = in.db_dtype, .device = machine.device()})});
           }};
 }
 
-GradcheckRunner set_up(const Case& c, Machine& machine) {
+Fixture set_up(const Case& c, Machine& machine) {
   const Operands in = make_operands(c, machine.device());
   const br::Tensor batch_sizes = br::tensor(in.sizes, {.device = machine.device()});
   br::Tensor a = in.a.detach().set_requires_grad();
   br::Tensor b = in.b.detach().set_requires_grad();
   b.set_grad_dtype(in.db_dtype);
 
-  const auto all_products = [a, b, batch_sizes, dy = in.dy, options = in.options]() mutable {
+  const auto all_gemms = [a, b, batch_sizes, dy = in.dy, options = in.options]() mutable {
     const br::Tensor out = br::gmm(a, b, batch_sizes, options);
     out.backward(dy);
     br::Tensors answer{out.detach(), a.grad(), b.grad()};
@@ -144,9 +144,9 @@ GradcheckRunner set_up(const Case& c, Machine& machine) {
   const auto check = [in](const br::Tensors& answer) {
     for (const std::int64_t group : sample_groups(in.sizes)) check_group(in, answer, group);
   };
-  return {.answer = all_products,
+  return {.answer = all_gemms,
           .check = check,
-          .passes = {{"both", all_products}},
+          .passes = {{"both", all_gemms}},
           .floors = {dense_floor(in, machine), memory_floor(in, machine)},
           .work = {6 * static_cast<double>(a.numel()) * static_cast<double>(in.dy.size(1)), Work::Unit::flop},
           .group_sizes = in.sizes,
@@ -180,7 +180,7 @@ Benchmark gmm_benchmark() {
           .default_variants = {"even", "skewed"},
           .default_gpu_dtypes = {br::bf16},
           .switches = {{kTransB, "Store b as [groups, n, k]"},
-                       {kAllowTf32, "Let f32 products, the floor's too, round to TF32"},
+                       {kAllowTf32, "Let f32 GEMMs, the floor's too, round to TF32"},
                        {kF32Grad, "Collect the gradient of a 16-bit b in f32"}},
           .workloads = {{"mixtral", {8, 16384, 4096, 14336}},
                         {"deepseek", {32, 32768, 7168, 4096}},

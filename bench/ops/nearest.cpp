@@ -19,7 +19,7 @@ struct NearestShape {
   std::int64_t queries, points, features, groups;
 };
 
-// Rows are dealt evenly, with the remainder to the first groups.
+// Rows are split evenly, with the remainder to the first groups.
 std::int64_t rows_in_group(std::int64_t rows, std::int64_t groups, std::int64_t group) {
   return (rows / groups) + (group < rows % groups ? 1 : 0);
 }
@@ -43,9 +43,8 @@ double multiply_adds(const NearestShape& shape) {
   return pairs * static_cast<double>(shape.features);
 }
 
-// As many multiply-adds, at the device's best. The product of x and y themselves would be no floor: it has
-// to write a matrix of all pairs, which a search does not. So this one is near a cube, and on a GPU it is in
-// bf16, since an exact search may narrow its candidates on tensor cores.
+// A GEMM with as many multiply-adds, and M, N and K about equal. x @ y^T would be no floor: it writes all
+// pairs, which a search does not. It is bf16 on a GPU, since an exact search may filter on tensor cores.
 Call dense_floor(const NearestShape& shape, Machine& machine) {
   constexpr std::int64_t kAlignment = 16;
   const auto aligned = [](double size) {
@@ -53,19 +52,19 @@ Call dense_floor(const NearestShape& shape, Machine& machine) {
   };
   const double work = multiply_adds(shape);
   const std::int64_t side = aligned(std::cbrt(work));
-  const std::int64_t depth = aligned(work / static_cast<double>(side * side));
+  const std::int64_t k = aligned(work / static_cast<double>(side * side));
   const br::DType dtype = machine.device().is_cuda() ? br::bf16 : br::f32;
   const br::Options data{.dtype = dtype, .device = machine.device()};
-  const Product product{br::randn({side, depth}, data), br::randn({depth, side}, data), dtype};
-  return {"dense", [product, &machine] { machine.multiply(product); }};
+  const Gemm problem{br::randn({side, k}, data), br::randn({k, side}, data), dtype};
+  return {"dense", [problem, &machine] { machine.gemm(problem); }};
 }
 
-// The reference holds y twice in f64, so many points are first cut down to the winners of each piece.
+// The reference holds y twice in f64, so many points are first cut down to the winners of each chunk.
 Sizes shortlist(const br::Tensor& queries, const br::Tensor& y) {
-  constexpr std::int64_t kPiece = 1024;
+  constexpr std::int64_t kChunkRows = 1024;
   std::set<std::int64_t> winners;
-  for (std::int64_t first = 0; first < y.size(0); first += kPiece) {
-    const br::Tensor rows = first + br::reference::nearest(queries, y.slice(0, first, first + kPiece));
+  for (std::int64_t first = 0; first < y.size(0); first += kChunkRows) {
+    const br::Tensor rows = first + br::reference::nearest(queries, y.slice(0, first, first + kChunkRows));
     for (const std::int64_t row : rows.to_vector<std::int64_t>()) winners.insert(row);
   }
   return {winners.begin(), winners.end()};
@@ -108,7 +107,7 @@ struct Search {
   }
 };
 
-GradcheckRunner set_up(const Case& c, Machine& machine) {
+Fixture set_up(const Case& c, Machine& machine) {
   const NearestShape shape(c.shape);
   const br::Options data{.dtype = c.dtype, .device = machine.device()};
   const Clouds in = make_variant(c.variant, {.x = br::randn({shape.queries, shape.features}, data),
@@ -127,14 +126,15 @@ GradcheckRunner set_up(const Case& c, Machine& machine) {
     if (also_direct) std::ranges::copy(search.run({.direct = true}), std::back_inserter(all));
     return all;
   };
-  return {.answer = answer,
-          .check = [search](const br::Tensors& given) { search.check(given); },
-          .passes = passes,
-          .floors = {dense_floor(shape, machine), {"read", [in, &machine] { machine.stream({in.x, in.y}); }}},
-          .work = {2 * multiply_adds(shape), Work::Unit::flop}};
+  return {
+      .answer = answer,
+      .check = [search](const br::Tensors& given) { search.check(given); },
+      .passes = passes,
+      .floors = {dense_floor(shape, machine), {"read", [in, &machine] { machine.read_write({in.x, in.y}); }}},
+      .work = {2 * multiply_adds(shape), Work::Unit::flop}};
 }
 
-std::string objection(const Case& c) {
+std::string why_invalid(const Case& c) {
   const NearestShape shape(c.shape);
   return shape.groups > std::min(shape.queries, shape.points) ? "every group needs a query and a point" : "";
 }
@@ -194,7 +194,7 @@ Benchmark nearest_benchmark() {
                        {"distances", "Return the squared distances too"}},
           .workloads = workloads(),
           .set_up = set_up,
-          .objection = objection};
+          .why_invalid = why_invalid};
 }
 
 }  // namespace bench

@@ -28,7 +28,7 @@ br::Tensor repeated(const br::Tensor& point, const br::Tensor& like) {
 }
 
 // From 0 to limit - 1.
-br::Tensor whole_numbers(std::int64_t limit, const br::Tensor& like) {
+br::Tensor random_integers(std::int64_t limit, const br::Tensor& like) {
   return br::randint(0, limit, like.shape(), {.dtype = br::i32, .device = like.device()}).to(like.dtype());
 }
 
@@ -39,8 +39,8 @@ double epsilon_of(br::DType dtype) {
 }
 
 // Each coordinate stays or moves to a neighbouring value, since 0.7 to 1.4 ulps round to one.
-br::Tensor nudged(const br::Tensor& points) {
-  const br::Tensor steps = whole_numbers(3, points).to(br::f64) - 1;
+br::Tensor moved_by_an_ulp(const br::Tensor& points) {
+  const br::Tensor steps = random_integers(3, points).to(br::f64) - 1;
   return (points.to(br::f64) * (1 + (0.7 * epsilon_of(points.dtype()) * steps))).to(points.dtype());
 }
 
@@ -67,10 +67,11 @@ Clouds make_variant(const std::string& variant, const Clouds& normal) {
   }
   if (variant == "outlier") y.select(0, 0).fill_(1e4);
   if (variant == "duplicates") return {x, duplicated(y)};
-  if (variant == "near-duplicates") return {x, nudged(duplicated(y))};
+  if (variant == "near-duplicates") return {x, moved_by_an_ulp(duplicated(y))};
   if (variant == "identical") return {x, repeated(y.select(0, 0), y)};
-  if (variant == "lattice") return {whole_numbers(3, x) + 0.5, whole_numbers(4, y)};
-  if (variant == "one-ulp") return {nudged(repeated(y.select(0, 0), x)), nudged(repeated(y.select(0, 0), y))};
+  if (variant == "lattice") return {random_integers(3, x) + 0.5, random_integers(4, y)};
+  if (variant == "one-ulp")
+    return {moved_by_an_ulp(repeated(y.select(0, 0), x)), moved_by_an_ulp(repeated(y.select(0, 0), y))};
   if (variant == "tiny-scale") return {1e-30 * x, 1e-30 * y};
   if (variant == "huge-scale") return {1e30 * x, 1e30 * y};
   if (variant == "mixed-scales") {

@@ -11,12 +11,12 @@ struct Clouds {
   br::Tensor x, y;
 };
 
-// What real data is like.
+// Like real data.
 Names usual_cloud_variants();
-// What leaves a filter little to rule out, or strains its arithmetic.
+// Near ties, which the filter cannot rule out, and extreme values.
 Names hard_cloud_variants();
 
-// From clouds of normal points, which it may write to.
+// Derives the variant from normally distributed points, which it may overwrite.
 Clouds make_variant(const std::string& variant, const Clouds& normal);
 
 }  // namespace bench

@@ -5,22 +5,22 @@
 #include "bench/harness/all_benchmarks.h"
 #include "bench/harness/checking.h"
 #include "bench/harness/draws.h"
-#include "bench/harness/phrases.h"
+#include "bench/harness/format.h"
 #include "bench/ops/step_plain_loss.h"
 #include "examples/train_language_model/trainer.h"
 
 namespace bench {
 namespace {
 
-// With a graph, the first step records it and the others replay it.
-constexpr std::size_t kFewSteps = 3;
+// With a graph, the first step captures it and the others replay it.
+constexpr std::size_t kCheckedSteps = 3;
 
 Sizes shape_of(const std::string& size_name) {
   const lm::Size size = lm::named_sizes().at(size_name);
   return {size.width, size.layers, size.experts, size.hidden, size.batch, size.length};
 }
 
-// The run has no end, so after its warm-up the rate stays where it is, however many steps are timed.
+// With no last step, the learning rate is constant after its warm-up, however many steps are timed.
 lm::Size size_of(const Sizes& shape) {
   return {.width = shape[0],
           .layers = shape[1],
@@ -33,7 +33,7 @@ lm::Size size_of(const Sizes& shape) {
 }
 
 // What all passes have in common.
-struct Lesson {
+struct TrainingConfig {
   lm::Size size;
   br::DType dtype;
   br::Device device;
@@ -59,17 +59,17 @@ std::vector<Pass> passes_on(br::Device device) {
   return passes;
 }
 
-// A model and a trainer of its own, which take the batches in turn.
-class Learner {
+// A model and its trainer, which cycle through the batches.
+class TrainingRun {
  public:
-  Learner(const Lesson& lesson, const Pass& pass)
-      : batches_(lesson.batches),
-        model_(lesson.new_model()),
-        trainer_(model_, lesson.size, {}, pass.method) {}
+  TrainingRun(const TrainingConfig& config, const Pass& pass)
+      : batches_(config.batches),
+        model_(config.new_model()),
+        trainer_(model_, config.size, {}, pass.method) {}
 
   br::Tensor step() {
     const Batch& batch = batches_[steps_done_++ % batches_.size()];
-    return trainer_.learn(batch.inputs, batch.targets);
+    return trainer_.train_on_batch(batch.inputs, batch.targets);
   }
 
   const br::Tensors& parameters() const { return model_.parameters(); }
@@ -89,43 +89,43 @@ br::Tensor checksums_of(const br::Tensors& parameters) {
 }
 
 // For each pass: the losses of its first steps, and the checksums of its parameters after them.
-br::Tensors first_steps(const Lesson& lesson) {
+br::Tensors first_steps(const TrainingConfig& config) {
   br::Tensors answer;
-  for (const Pass& pass : passes_on(lesson.device)) {
-    Learner learner(lesson, pass);
-    std::vector<double> losses(kFewSteps);
-    for (double& loss : losses) loss = learner.step().item<double>();
-    answer.insert(answer.end(), {br::tensor(losses), checksums_of(learner.parameters())});
+  for (const Pass& pass : passes_on(config.device)) {
+    TrainingRun training(config, pass);
+    std::vector<double> losses(kCheckedSteps);
+    for (double& loss : losses) loss = training.step().item<double>();
+    answer.insert(answer.end(), {br::tensor(losses), checksums_of(training.parameters())});
   }
   return answer;
 }
 
 // Beyond rounding, a near tie may send a token to another expert: seldom in f32, but in 16 bits for a share
-// of all tokens. At random weights their errors cancel. Once experts have learnt, each costs a part of that.
-br::Tolerance loss_tolerance(const Lesson& lesson, double learnt) {
-  const auto tokens = static_cast<double>(lesson.size.batch * lesson.size.length);
-  if (lesson.dtype == br::f32) return {.atol = 1e-5 + (0.25 / tokens)};
-  return {.atol = 1e-2 + (0.5 / std::sqrt(tokens)) + (0.05 * std::abs(learnt))};
+// of all tokens. At random weights their errors cancel. After training they grow with the drop in loss.
+br::Tolerance loss_tolerance(const TrainingConfig& config, double loss_drop) {
+  const auto tokens = static_cast<double>(config.size.batch * config.size.length);
+  if (config.dtype == br::f32) return {.atol = 1e-5 + (0.25 / tokens)};
+  return {.atol = 1e-2 + (0.5 / std::sqrt(tokens)) + (0.05 * std::abs(loss_drop))};
 }
 
-// Follows an eager learner with the plain loss, and holds every pass to that learner's bits.
-void check(const Lesson& lesson, const br::Tensors& answer) {
-  Learner learner(lesson, kEager);
-  const br::Tensor untrained = checksums_of(learner.parameters());
+// Checks an eager run against plain_loss, and then that every pass gives that run's bits.
+void check(const TrainingConfig& config, const br::Tensors& answer) {
+  TrainingRun training(config, kEager);
+  const br::Tensor untrained = checksums_of(training.parameters());
   std::vector<double> plain_losses;
   std::vector<double> losses;
-  for (std::size_t step = 0; step < kFewSteps; ++step) {
-    plain_losses.push_back(plain_loss(learner.parameters(), lesson.batches[step]));
-    losses.push_back(learner.step().item<double>());
+  for (std::size_t step = 0; step < kCheckedSteps; ++step) {
+    plain_losses.push_back(plain_loss(training.parameters(), config.batches[step]));
+    losses.push_back(training.step().item<double>());
     require_all_close(text("the loss of step ", step), br::tensor({losses[step]}),
                       br::tensor({plain_losses[step]}),
-                      loss_tolerance(lesson, plain_losses[0] - plain_losses[step]));
+                      loss_tolerance(config, plain_losses[0] - plain_losses[step]));
   }
-  const auto trained = checksums_of(learner.parameters()).to_vector<double>();
+  const auto trained = checksums_of(training.parameters()).to_vector<double>();
   if (trained == untrained.to_vector<double>()) throw WrongAnswer("wrong answer: no weight has changed");
 
   auto next = answer.begin();
-  for (const Pass& pass : passes_on(lesson.device)) {
+  for (const Pass& pass : passes_on(config.device)) {
     if ((next++)->to_vector<double>() != losses || (next++)->to_vector<double>() != trained) {
       throw WrongAnswer(
           text("wrong answer: the ", pass.name, " pass does not repeat the bits of an eager run"));
@@ -137,10 +137,10 @@ struct WeightCounts {
   std::size_t weights = 0, weight_bytes = 0, gradient_bytes = 0;
 };
 
-// The trainer drops its gradients within a step, so they are counted on a model that has none.
-WeightCounts count_weights(const Lesson& lesson) {
-  const lm::Model model = lesson.new_model();
-  br::sum(model.logits(lesson.batches[0].inputs)).backward();
+// The trainer drops its gradients within a step, so they are counted on a model without a trainer.
+WeightCounts count_weights(const TrainingConfig& config) {
+  const lm::Model model = config.new_model();
+  br::sum(model.logits(config.batches[0].inputs)).backward();
   WeightCounts counts;
   for (const br::Tensor& parameter : model.parameters()) {
     counts.weights += parameter.numel();
@@ -150,86 +150,86 @@ WeightCounts count_weights(const Lesson& lesson) {
   return counts;
 }
 
-// The other learners are idle meanwhile, so all that is added to the live bytes is this one's.
-Call prepare(const Lesson& lesson, const Pass& pass, const WeightCounts& counts) {
-  const std::size_t others = br::memory_stats(lesson.device).live_bytes;
-  br::reset_peak_memory(lesson.device);
-  const auto learner = std::make_shared<Learner>(lesson, pass);
-  const std::size_t at_rest = br::memory_stats(lesson.device).live_bytes;
-  for (std::size_t step = 0; step < kFewSteps; ++step) learner->step();
+// The other passes are idle meanwhile, so any rise in live bytes is this one's.
+Call prepare(const TrainingConfig& config, const Pass& pass, const WeightCounts& counts) {
+  const std::size_t others = br::memory_stats(config.device).live_bytes;
+  br::reset_peak_memory(config.device);
+  const auto training = std::make_shared<TrainingRun>(config, pass);
+  const std::size_t at_rest = br::memory_stats(config.device).live_bytes;
+  for (std::size_t step = 0; step < kCheckedSteps; ++step) training->step();
   return {.name = pass.name,
-          .run = [learner] { learner->step(); },
-          .memory = Memory{.peak = br::memory_stats(lesson.device).peak_bytes - others,
+          .run = [training] { training->step(); },
+          .memory = Memory{.peak = br::memory_stats(config.device).peak_bytes - others,
                            .state = at_rest - others,
                            .gradients = counts.gradient_bytes}};
 }
 
-// Each matrix's forward product and its two gradients, with all layers and experts as the rows of one.
-std::vector<Product> dense_products(const Lesson& lesson) {
-  std::vector<Product> products;
+// Forward, dgrad and wgrad of each weight matrix, with all layers and experts stacked along M.
+std::vector<Gemm> dense_gemms(const TrainingConfig& config) {
+  std::vector<Gemm> gemms;
   const auto add = [&](std::int64_t rows, std::int64_t k, std::int64_t n) {
-    const br::Options data{.dtype = lesson.dtype, .device = lesson.device};
+    const br::Options data{.dtype = config.dtype, .device = config.device};
     const br::Tensor x = br::randn({rows, k}, data);
     const br::Tensor matrix = br::randn({k, n}, data);
     const br::Tensor dy = br::randn({rows, n}, data);
-    products.insert(products.end(), {{x, matrix, lesson.dtype},
-                                     {dy, matrix.transpose(0, 1), lesson.dtype},
-                                     {x.transpose(0, 1), dy, lesson.dtype}});
+    gemms.insert(gemms.end(), {{x, matrix, config.dtype},
+                               {dy, matrix.transpose(0, 1), config.dtype},
+                               {x.transpose(0, 1), dy, config.dtype}});
   };
-  const lm::Size& size = lesson.size;
+  const lm::Size& size = config.size;
   const std::int64_t tokens = size.batch * size.length;
   add(size.layers * tokens, size.width, size.width);
   add(size.layers * tokens, size.width, size.experts);
   add(size.layers * tokens * 2, size.width, size.hidden);
   add(size.layers * tokens * 2, size.hidden, size.width);
   add(tokens, size.width, lm::kVocabulary);
-  return products;
+  return gemms;
 }
 
-Work work_of(const std::vector<Product>& products) {
+Work work_of(const std::vector<Gemm>& gemms) {
   Work work{.unit = Work::Unit::flop};
-  for (const Product& product : products) {
-    work.amount += 2 * static_cast<double>(product.left.numel() * product.right.size(1));
+  for (const Gemm& problem : gemms) {
+    work.amount += 2 * static_cast<double>(problem.a.numel() * problem.b.size(1));
   }
   return work;
 }
 
 // AdamW reads the gradients, reads and writes three floats a weight, and writes a 16-bit model's own copy.
 // Buffers far larger than any cache stand in for these, as often as it takes.
-Call products_and_optimizer(const Lesson& lesson, const std::vector<Product>& products,
-                            const WeightCounts& counts, Machine& machine) {
+Call gemms_and_optimizer(const TrainingConfig& config, const std::vector<Gemm>& gemms,
+                         const WeightCounts& counts, Machine& machine) {
   const std::size_t floats = 3 * sizeof(float) * counts.weights;
-  const std::size_t pieces = (floats / (std::size_t{512} << 20U)) + 1;
-  const auto piece_of = [&](std::size_t bytes) {
-    return br::zeros({static_cast<std::int64_t>(bytes / pieces)}, {.dtype = br::u8, .device = lesson.device});
+  const std::size_t chunks = (floats / (std::size_t{512} << 20U)) + 1;
+  const auto chunk_of = [&](std::size_t bytes) {
+    return br::zeros({static_cast<std::int64_t>(bytes / chunks)}, {.dtype = br::u8, .device = config.device});
   };
-  const Traffic traffic{.read = piece_of(floats + counts.gradient_bytes),
-                        .written = piece_of(floats + (lesson.dtype == br::f32 ? 0 : counts.weight_bytes))};
-  return {"parts", [products, traffic, pieces, &machine] {
-            for (std::size_t i = 0; i < pieces; ++i) machine.stream(traffic);
-            for (const Product& product : products) machine.multiply(product);
+  const Traffic traffic{.read = chunk_of(floats + counts.gradient_bytes),
+                        .written = chunk_of(floats + (config.dtype == br::f32 ? 0 : counts.weight_bytes))};
+  return {"parts", [gemms, traffic, chunks, &machine] {
+            for (std::size_t i = 0; i < chunks; ++i) machine.read_write(traffic);
+            for (const Gemm& problem : gemms) machine.gemm(problem);
           }};
 }
 
-GradcheckRunner set_up(const Case& c, Machine& machine) {
+Fixture set_up(const Case& c, Machine& machine) {
   const lm::Size size = size_of(c.shape);
-  const Lesson lesson{.size = size,
-                      .dtype = c.dtype,
-                      .device = machine.device(),
-                      .weights_seed = draw_between(0, std::numeric_limits<std::int32_t>::max()),
-                      .batches = draw_batches(size.batch, size.length, machine.device())};
-  const WeightCounts counts = count_weights(lesson);
+  const TrainingConfig config{.size = size,
+                              .dtype = c.dtype,
+                              .device = machine.device(),
+                              .weights_seed = draw_between(0, std::numeric_limits<std::int32_t>::max()),
+                              .batches = draw_batches(size.batch, size.length, machine.device())};
+  const WeightCounts counts = count_weights(config);
   std::vector<Call> passes;
-  for (const Pass& pass : passes_on(lesson.device)) passes.push_back(prepare(lesson, pass, counts));
-  const std::vector<Product> products = dense_products(lesson);
-  return {.answer = [lesson] { return first_steps(lesson); },
-          .check = [lesson](const br::Tensors& answer) { check(lesson, answer); },
+  for (const Pass& pass : passes_on(config.device)) passes.push_back(prepare(config, pass, counts));
+  const std::vector<Gemm> gemms = dense_gemms(config);
+  return {.answer = [config] { return first_steps(config); },
+          .check = [config](const br::Tensors& answer) { check(config, answer); },
           .passes = passes,
-          .floors = {products_and_optimizer(lesson, products, counts, machine)},
-          .work = work_of(products)};
+          .floors = {gemms_and_optimizer(config, gemms, counts, machine)},
+          .work = work_of(gemms)};
 }
 
-std::string objection(const Case& c) {
+std::string why_invalid(const Case& c) {
   return size_of(c.shape).experts < 2 ? "there must be two experts for each token to go to" : "";
 }
 
@@ -246,7 +246,7 @@ Benchmark step_benchmark() {
                         {"large", shape_of("large")},
                         {"tiny", shape_of("tiny"), Workload::SizedFor::cpu}},
           .set_up = set_up,
-          .objection = objection};
+          .why_invalid = why_invalid};
 }
 
 }  // namespace bench

@@ -4,12 +4,12 @@
 
 namespace bench {
 
-// Bytes and the bytes after them, both i32 [batch, length].
+// Bytes, and the next byte of each. Both are i32 [batch, length].
 struct Batch {
   br::Tensor inputs, targets;
 };
 
-// Enough batches of a made-up text that a model which takes them in turn cannot settle on one.
+// Batches of a synthetic text, enough that a model which cycles through them does not memorise one.
 std::vector<Batch> draw_batches(std::int64_t batch, std::int64_t length, br::Device device);
 
 }  // namespace bench

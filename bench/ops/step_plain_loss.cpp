@@ -29,14 +29,13 @@ br::Tensor gates_for(const br::Tensor& scores) {
 }
 
 // Every expert sees every token, so nothing is sorted or grouped.
-br::Tensor consult_experts(const br::Tensor& x, const br::Tensor& router, const br::Tensor& up,
-                           const br::Tensor& down) {
+br::Tensor moe(const br::Tensor& x, const br::Tensor& router, const br::Tensor& up, const br::Tensor& down) {
   const br::Tensor gates = gates_for(br::matmul(x, router));
   br::Tensor total = br::zeros_like(x);
   for (std::int64_t expert = 0; expert < up.size(0); ++expert) {
     const br::Tensor hidden = br::relu(br::matmul(x, up.select(0, expert)));
-    const br::Tensor answer = br::matmul(hidden * hidden, down.select(0, expert));
-    total = total + (gates.slice(-1, expert, expert + 1) * answer);
+    const br::Tensor output = br::matmul(hidden * hidden, down.select(0, expert));
+    total = total + (gates.slice(-1, expert, expert + 1) * output);
   }
   return total;
 }
@@ -54,7 +53,7 @@ double plain_loss(const br::Tensors& parameters, const Batch& batch) {
     const auto [mix_gain, mu, mix] = std::array{next(), next(), next()};
     x = x + br::matmul(blend_with_previous(normalize(x, mix_gain), mu), mix);
     const auto [expert_gain, router, up, down] = std::array{next(), next(), next(), next()};
-    x = x + consult_experts(normalize(x, expert_gain), router, up, down);
+    x = x + moe(normalize(x, expert_gain), router, up, down);
   }
   const auto [final_gain, head] = std::array{next(), next()};
   const br::Tensor logits = br::matmul(normalize(x, final_gain), head).to(br::f64);

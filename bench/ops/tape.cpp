@@ -62,11 +62,11 @@ void check(const Chain& chain, const br::Tensors& answer) {
 Call bare_floor(const Chain& chain, Machine& machine) {
   const Traffic traffic{.read = chain.dy, .written = br::empty_like(chain.dy)};
   return {"bare", [traffic, passes = 2 * chain.ops, &machine] {
-            for (std::int64_t i = 0; i < passes; ++i) machine.stream(traffic);
+            for (std::int64_t i = 0; i < passes; ++i) machine.read_write(traffic);
           }};
 }
 
-GradcheckRunner set_up(const Case& c, Machine& machine) {
+Fixture set_up(const Case& c, Machine& machine) {
   const Chain chain = make_chain(c, machine.device());
   const auto both = [own = chain]() mutable { return own.forward_and_backward(); };
   return {.answer = both,
@@ -76,7 +76,7 @@ GradcheckRunner set_up(const Case& c, Machine& machine) {
           .work = {static_cast<double>(chain.ops), Work::Unit::op}};
 }
 
-std::string objection(const Case& c) {
+std::string why_invalid(const Case& c) {
   constexpr std::int64_t kMaxOps = 500'000;
   if (c.dtype != br::f32) return "the dtype must be f32, since 16 bits round the factor to 1";
   return c.shape[0] > kMaxOps ? "there must be at most 500000 ops, or the product overflows" : "";
@@ -94,7 +94,7 @@ Benchmark tape_benchmark() {
           .default_gpu_dtypes = {br::f32},
           .workloads = {{"chain", {2000, 16}}, {"chain", {2000, 16}, Workload::SizedFor::cpu}},
           .set_up = set_up,
-          .objection = objection};
+          .why_invalid = why_invalid};
 }
 
 }  // namespace bench

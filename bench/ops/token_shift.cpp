@@ -78,10 +78,10 @@ void check(const Operands& in, const br::Tensors& answer) {
   require_close("dcache", sample(answer[3]), dcache);
 }
 
-GradcheckRunner set_up(const Case& c, Machine& machine) {
+Fixture set_up(const Case& c, Machine& machine) {
   const Operands in = make_operands(c, machine.device());
 
-  // A record that launches nothing hands each output its gradient, so that backward is timed alone.
+  // A custom op that launches nothing passes each output its gradient, so that backward is timed alone.
   const br::Tensor one = br::scalar(1, {.dtype = c.dtype, .device = machine.device()});
   const br::Tensor root = br::record("seed", in.forward(), one, [in](const br::Tensor&) {
     return in.cache.defined() ? br::Tensors{in.dy, in.dcache_out} : br::Tensors{in.dy};

@@ -12,7 +12,7 @@ namespace bench {
 namespace {
 
 constexpr std::int64_t kInterleavedGroups = 4;
-// Equal neighbours, which make a sample worth less than its size.
+// Runs of equal scores, which leave fewer independent ones in the kernel's sample.
 constexpr std::int64_t kStep = 64;
 
 struct TopkShape {
@@ -49,15 +49,15 @@ Sizes causal_ends(const TopkShape& shape) {
   return ends;
 }
 
-GradcheckRunner set_up(const Case& c, Machine& machine) {
+Fixture set_up(const Case& c, Machine& machine) {
   const TopkShape shape(c.shape);
   const br::Tensor scores = make_scores(c, machine.device());
   br::Tensor ends;
-  br::Tensor as_many_as_candidates = scores;
+  br::Tensor candidate_sized = scores;
   if (c.variant == "causal") {
     const Sizes windows = causal_ends(shape);
     ends = br::tensor(windows, {1, shape.rows}, {.dtype = br::i32, .device = machine.device()});
-    as_many_as_candidates = scores.reshape({-1}).slice(0, 0, std::reduce(windows.begin(), windows.end()));
+    candidate_sized = scores.reshape({-1}).slice(0, 0, std::reduce(windows.begin(), windows.end()));
   }
 
   const bool best_first = c.variant == "best-first";
@@ -72,15 +72,14 @@ GradcheckRunner set_up(const Case& c, Machine& machine) {
                   best_first ? br::reference::topk(picked, k, {.dim = 2}).indices
                              : br::reference::topk_selector(picked, {}, pick(ends, 1, queries), k));
   };
-  return {
-      .answer = select,
-      .check = check,
-      .passes = {{"forward", select}},
-      .floors = {{"read", [as_many_as_candidates, &machine] { machine.stream({as_many_as_candidates}); }}},
-      .work = {static_cast<double>(bytes_of(as_many_as_candidates).size()), Work::Unit::byte}};
+  return {.answer = select,
+          .check = check,
+          .passes = {{"forward", select}},
+          .floors = {{"read", [candidate_sized, &machine] { machine.read_write({candidate_sized}); }}},
+          .work = {static_cast<double>(bytes_of(candidate_sized).size()), Work::Unit::byte}};
 }
 
-std::string objection(const Case& c) {
+std::string why_invalid(const Case& c) {
   const auto [rows, length, k] = TopkShape(c.shape);
   if (k > length) return "k must not exceed the length";
   if (c.variant == "interleaved" && rows % kInterleavedGroups != 0) {
@@ -113,7 +112,7 @@ Benchmark topk_benchmark() {
                         {"cpu-medium", {4096, 2048, 64}, cpu},
                         {"cpu-router", {65536, 128, 8}, cpu}},
           .set_up = set_up,
-          .objection = objection};
+          .why_invalid = why_invalid};
 }
 
 }  // namespace bench

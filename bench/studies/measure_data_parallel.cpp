@@ -1,35 +1,38 @@
-// What exchanging gradients adds to a step of the language model, with the size's batch on each rank.
-// Usage: mpirun -n RANKS measure_data_parallel tiny|small|large [ROUNDS]
-#include <algorithm>
-#include <chrono>
+#include <cmath>
 #include <iomanip>
 #include <iostream>
 #include <limits>
 
 #include "bench/ops/step_batches.h"
+#include "bench/studies/command_line.h"
+#include "bench/studies/timing.h"
 #include "examples/train_language_model/trainer.h"
 
 namespace {
 
 namespace br = backreel;
 
-constexpr int kStepsInRound = 5;
+constexpr const char* kSummary =
+    "Times what the gradient all-reduce adds to a step of the language model. Start it with mpirun.";
+constexpr int kStepsPerRound = 5;
 
-class Learner {
+class TrainingRun {
  public:
-  Learner(const lm::Size& size, const lm::Method& method, const br::Communicator& among, br::Device device)
-      : model_(seeded_model(size, device)), trainer_(model_, for_all(size, among), {}, method, among) {}
+  TrainingRun(const lm::Size& size, const lm::Method& method, const br::Communicator& among,
+              br::Device device)
+      : model_(seeded_model(size, device)),
+        trainer_(model_, with_batch_on_each_rank(size, among), {}, method, among) {}
 
   // Of the slowest rank. As in the trainer, the host reads each step's loss.
-  double milliseconds_a_step(const std::vector<bench::Batch>& batches, const br::Communicator& ranks) {
+  double milliseconds_per_step(const std::vector<bench::Batch>& batches, const br::Communicator& ranks) {
     ranks.barrier();
-    const auto start = std::chrono::steady_clock::now();
-    for (int step = 0; step < kStepsInRound; ++step) {
-      const bench::Batch& batch = batches[steps_done_++ % batches.size()];
-      last_loss_ = trainer_.learn(batch.inputs, batch.targets).item<double>();
-    }
-    const std::chrono::duration<double, std::milli> time = std::chrono::steady_clock::now() - start;
-    const br::Tensor slowest = br::tensor(std::vector{time.count() / kStepsInRound});
+    const double seconds = bench::seconds_for([&] {
+      for (int step = 0; step < kStepsPerRound; ++step) {
+        const bench::Batch& batch = batches[steps_done_++ % batches.size()];
+        last_loss_ = trainer_.train_on_batch(batch.inputs, batch.targets).item<double>();
+      }
+    });
+    const br::Tensor slowest = br::tensor(std::vector{1e3 * seconds / kStepsPerRound});
     ranks.all_reduce(slowest, br::ReduceOp::max);
     return slowest.item<double>();
   }
@@ -48,7 +51,7 @@ class Learner {
     return {size, device.is_cuda() ? br::bf16 : br::f32, device};
   }
 
-  static lm::Size for_all(lm::Size size, const br::Communicator& among) {
+  static lm::Size with_batch_on_each_rank(lm::Size size, const br::Communicator& among) {
     size.batch *= among.size();
     size.steps = std::numeric_limits<std::int64_t>::max();
     return size;
@@ -60,24 +63,19 @@ class Learner {
   double last_loss_ = 0;
 };
 
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values[values.size() / 2];
-}
-
-// All ranks take the same batches, so both learners should learn the same. They take turns, and so meet the
-// same clocks and the same load.
+// All ranks take the same batches, so both runs should reach the same loss. They are interleaved, so
+// they see the same clock speed and load.
 void measure(const lm::Size& size, const lm::Method& method, int rounds, const br::Communicator& ranks) {
   const br::Device device = ranks.device();
   br::manual_seed(0);
   const std::vector<bench::Batch> batches = bench::draw_batches(size.batch, size.length, device);
-  Learner alone(size, method, br::Communicator::self(), device);
-  Learner together(size, method, ranks, device);
+  TrainingRun alone(size, method, br::Communicator::self(), device);
+  TrainingRun together(size, method, ranks, device);
   std::vector<double> alone_times;
   std::vector<double> together_times;
   for (int round = 0; round <= rounds; ++round) {
-    const double alone_time = alone.milliseconds_a_step(batches, ranks);
-    const double together_time = together.milliseconds_a_step(batches, ranks);
+    const double alone_time = alone.milliseconds_per_step(batches, ranks);
+    const double together_time = together.milliseconds_per_step(batches, ranks);
     if (round > 0) {
       alone_times.push_back(alone_time);
       together_times.push_back(together_time);
@@ -86,8 +84,8 @@ void measure(const lm::Size& size, const lm::Method& method, int rounds, const b
     }
   }
   if (ranks.rank() != 0) return;
-  const double without = median(alone_times);
-  const double with = median(together_times);
+  const double without = bench::median(alone_times);
+  const double with = bench::median(together_times);
   std::cout << std::fixed << std::setprecision(3) << (method.capture ? "captured" : "eager") << ", "
             << ranks.size() << " ranks on " << device << ": " << without << " ms without an exchange, "
             << with << " ms with one of " << std::setprecision(1) << alone.megabytes_of_gradients() << " MB ("
@@ -97,18 +95,19 @@ void measure(const lm::Size& size, const lm::Method& method, int rounds, const b
 }  // namespace
 
 int main(int argc, char** argv) {
-  try {
+  std::string size_name;
+  int rounds = 21;
+  const auto add_arguments = [&](CLI::App& app) {
+    std::set<std::string> names;
+    for (const auto& [name, size] : lm::named_sizes()) names.insert(name);
+    bench::add_choice(app, "size", size_name, names, "The model. Each rank takes its whole batch");
+    bench::add_count(app, "rounds", rounds, "A time is the median over this many rounds");
+  };
+  return bench::run_study_program(argc, argv, kSummary, add_arguments, [&] {
     const br::Communicator ranks = br::Communicator::world();
-    const int rounds = argc == 3 ? std::stoi(argv[2]) : 21;
-    if (argc < 2 || argc > 3 || !lm::named_sizes().contains(argv[1]) || rounds < 1) {
-      throw std::invalid_argument("usage: mpirun -n RANKS measure_data_parallel tiny|small|large [ROUNDS]");
-    }
-    const lm::Size size = lm::named_sizes().at(argv[1]);
+    const lm::Size size = lm::named_sizes().at(size_name);
     if (ranks.device().is_cuda()) measure(size, {.capture = true}, rounds, ranks);
     measure(size, {.capture = false}, rounds, ranks);
-    return 0;
-  } catch (const std::exception& error) {
-    std::cerr << "measure_data_parallel: " << error.what() << '\n';
-    return 1;
-  }
+    return true;
+  });
 }

@@ -8,7 +8,9 @@ fail() {
   exit 2
 }
 
-(($# == 1)) || fail "usage: measure_footprint.sh BUILD_DIR"
+usage="usage: measure_footprint.sh BUILD_DIR"
+(($# == 1)) || fail "$usage"
+[[ $1 != -h && $1 != --help ]] || { echo "$usage" && exit; }
 build_dir=$1
 [[ -f $build_dir/CMakeCache.txt ]] || fail "'$build_dir' is not a CMake build folder"
 work=$(mktemp -d)

@@ -1,37 +1,36 @@
-// Runs patterns of calls whose cost could outgrow their job, each at two sizes ten times apart, and fails if
-// one does. Usage: measure_growth [--device DEVICE]
 #include <backreel/backreel.h>
 
-#include <CLI/CLI.hpp>
-
 #include <algorithm>
-#include <chrono>
 #include <cstdio>
 #include <functional>
-#include <iostream>
 #include <string>
 #include <vector>
+
+#include "bench/studies/command_line.h"
+#include "bench/studies/timing.h"
 
 namespace {
 
 namespace br = backreel;
 using std::int64_t;
 
+constexpr const char* kSummary =
+    "Runs patterns of calls at two sizes ten times apart, and fails if a cost grows faster than the work.";
 constexpr double kMB = 1e6;
-// Ten times the work may take longer than that where a tenth fits in a cache. Quadratic is a hundred.
+// Linear growth is 10, or more where only the smaller size fits in a cache. Quadratic growth is 100.
 constexpr double kMaxTimeGrowth = 40;
 constexpr double kCublasWorkspace = 32 << 20;
 
 struct Cost {
   double milliseconds;
-  double bytes;      // What it took.
-  double job_bytes;  // What its tensors hold.
+  double bytes;         // What it took.
+  double needed_bytes;  // What its tensors hold.
 };
 
 struct Study {
   const char* name;
   int64_t size;  // The smaller.
-  double most_bytes_over_job;
+  double max_bytes_over_needed;
   std::function<Cost(int64_t size, br::Device device)> run;
 };
 
@@ -43,8 +42,8 @@ double bytes_of(const br::Tensors& tensors) {
   return bytes;
 }
 
-// The median time of what `prepare` returns, and the most memory that it adds.
-Cost cost_of(br::Device device, double job_bytes, const std::function<std::function<void()>()>& prepare) {
+// The median time of what `prepare` returns, and the peak memory that it adds.
+Cost cost_of(br::Device device, double needed_bytes, const std::function<std::function<void()>()>& prepare) {
   std::vector<double> times;
   double peak = 0;
   for (int round = 0; round < 5; ++round) {
@@ -52,15 +51,13 @@ Cost cost_of(br::Device device, double job_bytes, const std::function<std::funct
     br::synchronize(device);
     const std::size_t before = br::memory_stats(device).live_bytes;
     br::reset_peak_memory(device);
-    const auto start = std::chrono::steady_clock::now();
-    work();
-    br::synchronize(device);
-    times.push_back(
-        std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count());
+    times.push_back(1e3 * bench::seconds_for([&] {
+                      work();
+                      br::synchronize(device);
+                    }));
     peak = std::max(peak, static_cast<double>(br::memory_stats(device).peak_bytes - before));
   }
-  std::ranges::sort(times);
-  return {times[times.size() / 2], peak, job_bytes};
+  return {bench::median(times), peak, needed_bytes};
 }
 
 br::Tensor parameter(const br::Shape& shape, br::Device device) {
@@ -94,22 +91,22 @@ Cost lookups(int64_t count, br::Device device) {
 }
 
 // Forward and backward.
-Cost product_cost(br::Tensor a, br::Tensor b) {
+Cost matmul_cost(br::Tensor a, br::Tensor b) {
   Cost cost = cost_of(a.device(), bytes_of({a, b, br::matmul(a, b)}), [&] {
     a.clear_grad();
     b.clear_grad();
     return [&] { br::sum(br::matmul(a, b)).backward(); };
   });
-  if (a.device().is_cuda()) cost.job_bytes += kCublasWorkspace;
+  if (a.device().is_cuda()) cost.needed_bytes += kCublasWorkspace;
   return cost;
 }
 
 Cost matrix_times_columns(int64_t count, br::Device device) {
-  return product_cost(parameter({512, 512}, device), parameter({count, 512, 1}, device));
+  return matmul_cost(parameter({512, 512}, device), parameter({count, 512, 1}, device));
 }
 
 Cost queries_times_shared_keys(int64_t count, br::Device device) {
-  return product_cost(parameter({2, count, 1, 128}, device), parameter({2, 1, 128, 4096}, device));
+  return matmul_cost(parameter({2, count, 1, 128}, device), parameter({2, 1, 128, 4096}, device));
 }
 
 Cost clipping(int64_t rows, br::Device device) {
@@ -120,7 +117,7 @@ Cost clipping(int64_t rows, br::Device device) {
   });
 }
 
-// Its bytes are the most that was live and cached together, and its job is the most that was live.
+// `bytes` is the peak of live and cached memory together, and `needed_bytes` the peak of live memory.
 Cost varying_lengths(int64_t longest, br::Device /*device*/) {
   const br::Device cpu = br::Device::cpu();
   br::Tensor w = parameter({256, 256}, cpu);
@@ -140,7 +137,7 @@ Cost varying_lengths(int64_t longest, br::Device /*device*/) {
   return {cost.milliseconds, static_cast<double>(held), cost.bytes};
 }
 
-// Its bytes are those that the profiler credits, and its job is a read and a write of the rows.
+// `bytes` is the traffic that the profiler reports, and `needed_bytes` a read and a write of the rows.
 Cost profiled_lookup(int64_t entries, br::Device device) {
   const br::Tensor table = br::zeros({entries, 256}, {.device = device});
   const br::Tensor ids = br::randint(0, entries, {16}, {.device = device});
@@ -161,36 +158,33 @@ std::vector<Study> studies() {
           {"profiled lookup in n rows", 20'000, 1.25, profiled_lookup}};
 }
 
-bool keeps_pace(const Study& study, br::Device device) {
-  bool holds = true;
+bool run_study(const Study& study, br::Device device) {
+  bool passed = true;
   double smaller_time = 0;
   for (const int64_t size : {study.size, 10 * study.size}) {
     br::manual_seed(0);
     const Cost cost = study.run(size, device);
     const bool is_slow = size > study.size && cost.milliseconds > kMaxTimeGrowth * smaller_time;
-    const bool is_large = cost.bytes > study.most_bytes_over_job * cost.job_bytes;
+    const bool is_large = cost.bytes > study.max_bytes_over_needed * cost.needed_bytes;
     std::printf("%-34s %7lld %10.3f %9.2f %9.2f%s%s\n", size == study.size ? study.name : "",
-                static_cast<long long>(size), cost.milliseconds, cost.bytes / kMB, cost.job_bytes / kMB,
+                static_cast<long long>(size), cost.milliseconds, cost.bytes / kMB, cost.needed_bytes / kMB,
                 is_slow ? "  TOO SLOW" : "", is_large ? "  TOO MANY BYTES" : "");
     std::fflush(stdout);
     smaller_time = cost.milliseconds;
-    holds = holds && !is_slow && !is_large;
+    passed = passed && !is_slow && !is_large;
   }
-  return holds;
+  return passed;
 }
 
 }  // namespace
 
-int main(int argc, char** argv) try {
-  CLI::App app("Checks that the cost of some patterns of calls grows no faster than their job.");
+int main(int argc, char** argv) {
   std::string device = "auto";
-  app.add_option("--device", device, "cpu, cuda, cuda:N or auto");
-  CLI11_PARSE(app, argc, argv);
-  std::printf("%-34s %7s %10s %9s %9s\n", "pattern", "n", "ms", "MB", "job's MB");
-  bool holds = true;
-  for (const Study& study : studies()) holds = keeps_pace(study, br::Device::parse(device)) && holds;
-  return holds ? 0 : 1;
-} catch (const std::exception& error) {
-  std::cerr << "measure_growth: " << error.what() << '\n';
-  return 1;
+  const auto add_arguments = [&](CLI::App& app) { bench::add_device(app, "--device", device); };
+  return bench::run_study_program(argc, argv, kSummary, add_arguments, [&] {
+    std::printf("%-34s %7s %10s %9s %9s\n", "pattern", "n", "ms", "MB", "job's MB");
+    bool passed = true;
+    for (const Study& study : studies()) passed = run_study(study, br::Device::parse(device)) && passed;
+    return passed;
+  });
 }

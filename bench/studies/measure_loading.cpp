@@ -1,6 +1,3 @@
-// Times loading 2 GB beside one read of the same file into fresh memory, and finds the memory that it takes
-// beyond the tensors. Then it times saving a checkpoint with and without checksums.
-// Usage: measure_loading FOLDER [DEVICE]
 #include <backreel/backreel.h>
 
 #include <fcntl.h>
@@ -10,15 +7,22 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstdio>
 #include <fstream>
 #include <iostream>
 
+#include "bench/studies/command_line.h"
+#include "bench/studies/timing.h"
+
 namespace {
 
 namespace br = backreel;
+using bench::median;
+using bench::seconds_for;
 
+constexpr const char* kSummary =
+    "Times loading 2 GB beside one read of the same file, with the memory that it takes beyond the tensors. "
+    "Then times saving a checkpoint with and without checksums.";
 constexpr std::int64_t kElements = 500'000'000;
 constexpr std::size_t kRuns = 5;
 
@@ -65,12 +69,6 @@ double peak_host_bytes() {
   return 1024.0 * static_cast<double>(usage.ru_maxrss);
 }
 
-double seconds_for(const std::function<void()>& work) {
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
-
 br::Tensor values_of(const Case& c, std::int64_t tensor) {
   const std::int64_t size = kElements / c.tensors;
   return br::arange(tensor * size, (tensor + 1) * size, {.dtype = br::i32});
@@ -106,7 +104,7 @@ Figures read(const std::string& path) {
 }
 
 Figures load(const Case& c, const std::string& path, br::Device device) {
-  br::synchronize(device);  // Starts a GPU.
+  br::synchronize(device);  // Initialises CUDA, untimed.
   const double host_before = peak_host_bytes();
   br::TrainingState state;
   const double seconds = seconds_for([&] {
@@ -134,11 +132,6 @@ Figures load(const Case& c, const std::string& path, br::Device device) {
     br::assert_close(found, ends + static_cast<double>(i * kElements) / static_cast<double>(c.tensors));
   }
   return {seconds, extra / 1e6};
-}
-
-double median(std::vector<double> times) {
-  std::ranges::sort(times);
-  return times[times.size() / 2];
 }
 
 void drop_from_page_cache(const std::string& path) {
@@ -179,30 +172,33 @@ void measure_saving(const std::string& path, const std::string& device) {
               median(with), median(without), median(with) / median(without));
 }
 
+void measure_all(const std::string& path, const std::string& device) {
+  std::printf("%-28s %-6s %8s %8s %6s %9s\n", "case", "from", "load, s", "read, s", "ratio", "extra MB");
+  for (const Case& c :
+       {Case{"safetensors, 200 tensors", Format::safetensors, 200},
+        Case{"safetensors, 20000 tensors", Format::safetensors, 20'000}, Case{"npy", Format::npy, 1},
+        Case{"npy in Fortran order", Format::fortran_npy, 1}, kCheckpoint, kCheckpointV1}) {
+    in_new_process([&] { return save(c, path, br::Device::cpu()); });
+    for (const bool is_cached : {true, false}) measure(c, path, device, is_cached);
+  }
+  measure_saving(path, device);
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
-  if (argc < 2 || argc > 3) {
-    std::cerr << "Usage: measure_loading FOLDER [DEVICE]\n";
-    return 2;
-  }
-  const std::string path = std::string(argv[1]) + "/measure_loading." + std::to_string(getpid());
-  const std::string device = argc > 2 ? argv[2] : "cpu";
-  int status = 0;
-  try {
-    std::printf("%-28s %-6s %8s %8s %6s %9s\n", "case", "from", "load, s", "read, s", "ratio", "extra MB");
-    for (const Case& c :
-         {Case{"safetensors, 200 tensors", Format::safetensors, 200},
-          Case{"safetensors, 20000 tensors", Format::safetensors, 20'000}, Case{"npy", Format::npy, 1},
-          Case{"npy in Fortran order", Format::fortran_npy, 1}, kCheckpoint, kCheckpointV1}) {
-      in_new_process([&] { return save(c, path, br::Device::cpu()); });
-      for (const bool is_cached : {true, false}) measure(c, path, device, is_cached);
-    }
-    measure_saving(path, device);
-  } catch (const std::exception& error) {
-    std::cerr << "measure_loading: " << error.what() << '\n';
-    status = 1;
-  }
-  std::remove(path.c_str());
+  std::string folder;
+  std::string device = "cpu";
+  const auto add_arguments = [&](CLI::App& app) {
+    bench::add_folder(app, folder, "For a file of 2 GB");
+    bench::add_device(app, "device", device);
+  };
+  std::string path;
+  const int status = bench::run_study_program(argc, argv, kSummary, add_arguments, [&] {
+    path = folder + "/measure_loading." + std::to_string(getpid());
+    measure_all(path, device);
+    return true;
+  });
+  if (!path.empty()) std::remove(path.c_str());
   return status;
 }

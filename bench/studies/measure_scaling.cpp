@@ -1,5 +1,3 @@
-// Runs each op on its largest benchmark and on a tenth of it, and fails if time or memory grows faster than
-// the work. Usage: measure_scaling [--device DEVICE]
 #include <backreel/memory.h>
 #include <backreel/random.h>
 
@@ -8,23 +6,26 @@
 #include <iostream>
 
 #include "bench/harness/all_benchmarks.h"
+#include "bench/harness/format.h"
 #include "bench/harness/measure.h"
-#include "bench/harness/phrases.h"
 #include "bench/harness/selection.h"
+#include "bench/studies/command_line.h"
 
 namespace bench {
 namespace {
 
+constexpr const char* kSummary =
+    "Runs each op's largest case and a tenth of it, and fails if time or memory grows faster than the work.";
 constexpr double kTimeSlack = 1.5;
-// A block may be an eighth too large, and kernels pad to whole tiles.
+// The allocator may round a block up by an eighth, and kernels pad to whole tiles.
 constexpr double kMemorySlack = 1.25;
 constexpr int kAttempts = 3;
-constexpr Effort kEffort{.least_rounds = 5, .enough_seconds = 0.1};
+constexpr TimingBudget kBudget{.min_rounds = 5, .target_seconds = 0.1};
 
 struct Study {
   std::string op;
-  Names work_axes;          // Their product ranks the workloads.
-  std::vector<Names> cuts;  // Each lists axes that shrink together, and of which one is a factor of the work.
+  Names work_axes;                 // Their product ranks the workloads.
+  std::vector<Names> shrunk_axes;  // Each list shrinks together. One axis of it is a factor of the work.
 };
 
 std::vector<Study> studies() {
@@ -53,14 +54,14 @@ Case largest_case(const Study& study, br::Device device) {
   });
 }
 
-// A long axis stays aligned: a slower kernel for the tenth would flatter the whole.
+// A long axis stays aligned: a slower kernel for the tenth would hide growth.
 std::int64_t tenth_of(std::int64_t size) {
   const std::int64_t unit = size >= 640 ? 16 : 1;
   return unit * std::max<std::int64_t>(std::llround(static_cast<double>(size) / 10 / unit), 1);
 }
 
-Case tenth_of(Case c, const Names& cut) {
-  for (const std::string& axis : cut) {
+Case tenth_of(Case c, const Names& axes) {
+  for (const std::string& axis : axes) {
     std::int64_t& size = c.shape.at(position_of(c, axis));
     size = tenth_of(size);
   }
@@ -85,17 +86,17 @@ struct Cost {
 std::vector<Cost> costs_of(const Case& c, Machine& machine) {
   br::empty_cache(machine.device());
   br::manual_seed(0);
-  const GradcheckRunner trial = c.benchmark->set_up(c, machine);
-  trial.check(trial.answer());
-  const Measurement measured = measure(trial, machine, kEffort);
+  const Fixture fixture = c.benchmark->set_up(c, machine);
+  fixture.check(fixture.answer());
+  const Measurement measured = measure(fixture, machine, kBudget);
   std::vector<Cost> costs;
-  costs.reserve(trial.passes.size());
-  for (std::size_t i = 0; i < trial.passes.size(); ++i) {
-    costs.push_back({.pass = trial.passes[i].name,
-                     .work = trial.work.amount,
+  costs.reserve(fixture.passes.size());
+  for (std::size_t i = 0; i < fixture.passes.size(); ++i) {
+    costs.push_back({.pass = fixture.passes[i].name,
+                     .work = fixture.work.amount,
                      .microseconds = measured.passes[i].microseconds,
                      .floor_microseconds = measured.floor().microseconds,
-                     .peak_bytes = static_cast<double>(peak_bytes_of(trial.passes[i], machine.device()))});
+                     .peak_bytes = static_cast<double>(peak_bytes_of(fixture.passes[i], machine.device()))});
   }
   return costs;
 }
@@ -105,8 +106,8 @@ struct Growth {
   std::string pass;
   double work, time, floor, memory;
 
-  bool time_keeps_pace() const { return time <= kTimeSlack * std::max(work, floor); }
-  bool memory_keeps_pace() const { return memory <= kMemorySlack * work; }
+  bool time_is_within_limit() const { return time <= kTimeSlack * std::max(work, floor); }
+  bool memory_is_within_limit() const { return memory <= kMemorySlack * work; }
 };
 
 std::vector<Growth> growths_between(const std::vector<Cost>& tenth, const std::vector<Cost>& whole) {
@@ -131,57 +132,53 @@ void print_heading(const Machine& machine) {
       << " times as much as the work.\n";
 }
 
-void print_row(const Names& cut, const Case& tenth, const Growth& growth) {
-  std::printf("  %-13s %-26s %-13s %6.1f %6.1f %6.1f %6.1f%s%s\n", joined(cut, ", ").c_str(),
+void print_row(const Names& axes, const Case& tenth, const Growth& growth) {
+  std::printf("  %-13s %-26s %-13s %6.1f %6.1f %6.1f %6.1f%s%s\n", joined(axes, ", ").c_str(),
               joined(tenth.shape, "x").c_str(), growth.pass.c_str(), growth.work, growth.time, growth.floor,
-              growth.memory, growth.time_keeps_pace() ? "" : "  TOO SLOW",
-              growth.memory_keeps_pace() ? "" : "  TOO MUCH MEMORY");
+              growth.memory, growth.time_is_within_limit() ? "" : "  TOO SLOW",
+              growth.memory_is_within_limit() ? "" : "  TOO MUCH MEMORY");
   std::fflush(stdout);
 }
 
-// Prints its rows, and says whether all keep pace with the work.
+// Prints its rows, and returns whether all are within the limits.
 bool run_study(const Study& study, Machine& machine) {
   const Case whole = largest_case(study, machine.device());
   std::printf("\n%s\n  %-13s %-26s %-13s %6s %6s %6s %6s\n", full_label(whole).c_str(), "along", "the tenth",
               "pass", "work", "time", "floor", "memory");
   std::vector<Cost> whole_costs = costs_of(whole, machine);
-  bool keeps_pace = true;
-  for (const Names& cut : study.cuts) {
-    const Case tenth = tenth_of(whole, cut);
+  bool passed = true;
+  for (const Names& axes : study.shrunk_axes) {
+    const Case tenth = tenth_of(whole, axes);
     std::vector<Growth> growths = growths_between(costs_of(tenth, machine), whole_costs);
-    for (int attempt = 1; attempt < kAttempts && !std::ranges::all_of(growths, &Growth::time_keeps_pace);
+    for (int attempt = 1; attempt < kAttempts && !std::ranges::all_of(growths, &Growth::time_is_within_limit);
          ++attempt) {
       whole_costs = costs_of(whole, machine);
       growths = growths_between(costs_of(tenth, machine), whole_costs);
     }
     for (const Growth& growth : growths) {
-      print_row(cut, tenth, growth);
-      keeps_pace = keeps_pace && growth.time_keeps_pace() && growth.memory_keeps_pace();
+      print_row(axes, tenth, growth);
+      passed = passed && growth.time_is_within_limit() && growth.memory_is_within_limit();
     }
   }
-  return keeps_pace;
+  return passed;
 }
 
 bool run_studies(br::Device device) {
   const std::unique_ptr<Machine> machine = machine_for(device);
   print_heading(*machine);
-  bool keeps_pace = true;
-  for (const Study& study : studies()) keeps_pace = run_study(study, *machine) && keeps_pace;
-  std::cout << (keeps_pace ? "\nNothing grows faster than the work.\n"
-                           : "\nSomething grows faster than the work.\n");
-  return keeps_pace;
+  bool passed = true;
+  for (const Study& study : studies()) passed = run_study(study, *machine) && passed;
+  std::cout << (passed ? "\nNothing grows faster than the work.\n"
+                       : "\nSomething grows faster than the work.\n");
+  return passed;
 }
 
 }  // namespace
 }  // namespace bench
 
-int main(int argc, char** argv) try {
-  if (argc != 1 && (argc != 3 || std::string_view(argv[1]) != "--device")) {
-    std::cerr << "Usage: measure_scaling [--device DEVICE]\n";
-    return 2;
-  }
-  return bench::run_studies(backreel::Device::parse(argc == 3 ? argv[2] : "auto")) ? 0 : 1;
-} catch (const std::exception& error) {
-  std::cerr << "measure_scaling: " << error.what() << '\n';
-  return 1;
+int main(int argc, char** argv) {
+  std::string device = "auto";
+  const auto add_arguments = [&](CLI::App& app) { bench::add_device(app, "--device", device); };
+  return bench::run_study_program(argc, argv, bench::kSummary, add_arguments,
+                                  [&] { return bench::run_studies(backreel::Device::parse(device)); });
 }

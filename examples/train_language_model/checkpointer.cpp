@@ -1,4 +1,4 @@
-#include "run_file.h"
+#include "checkpointer.h"
 
 #include <cmath>
 #include <ostream>
@@ -20,10 +20,11 @@ void require_finite(const br::TrainingState& state) {
 
 }  // namespace
 
-RunFile::RunFile(std::string path, Recipe recipe, br::TrainingState& state, std::chrono::seconds interval)
+Checkpointer::Checkpointer(std::string path, Recipe recipe, br::TrainingState& state,
+                           std::chrono::seconds interval)
     : path_(std::move(path)), recipe_(std::move(recipe)), state_(state), interval_(interval) {}
 
-std::vector<double> RunFile::load() {
+std::vector<double> Checkpointer::load() {
   br::load_checkpoint(path_, state_);
   const br::Tensor& losses = state_.extras["losses"];
   if (!losses.defined() || losses.numel() != state_.step) {
@@ -37,7 +38,7 @@ std::vector<double> RunFile::load() {
   return losses.to_vector<double>();
 }
 
-void RunFile::save(const std::vector<double>& losses) {
+void Checkpointer::save(const std::vector<double>& losses) {
   if (state_.step == saved_step_) return;
   require_finite(state_);
   state_.extras["losses"] = br::tensor(losses);
@@ -46,7 +47,7 @@ void RunFile::save(const std::vector<double>& losses) {
   saved_step_ = state_.step;
 }
 
-void RunFile::save_if_due(const std::vector<double>& losses, std::ostream& warnings) {
+void Checkpointer::save_if_due(const std::vector<double>& losses, std::ostream& warnings) {
   if (std::chrono::duration_cast<std::chrono::seconds>(Clock::now() - last_try_) < interval_) return;
   try {
     save(losses);

@@ -7,11 +7,11 @@
 
 namespace lm {
 
-// A run's checkpoint, which also holds its recipe and its losses.
-class RunFile {
+// Saves and loads a run's checkpoint, which also holds its recipe and its losses.
+class Checkpointer {
  public:
   // The state must outlive it.
-  RunFile(std::string path, Recipe recipe, br::TrainingState& state, std::chrono::seconds interval);
+  Checkpointer(std::string path, Recipe recipe, br::TrainingState& state, std::chrono::seconds interval);
 
   // Returns the losses so far.
   std::vector<double> load();

@@ -23,12 +23,12 @@ std::ostringstream plain_stream() {
   return out;
 }
 
-// The least of 1, 2 or 5 times a power of ten that cuts the span into six parts or fewer.
+// The smallest of 1, 2 or 5 times a power of ten that cuts the span into six parts or fewer.
 double tick_spacing(double span) {
-  const double least = span / 6;
-  const double power = std::pow(10, std::floor(std::log10(least)));
+  const double min_spacing = span / 6;
+  const double power = std::pow(10, std::floor(std::log10(min_spacing)));
   for (const double factor : {1, 2, 5}) {
-    if (factor * power >= least) return factor * power;
+    if (factor * power >= min_spacing) return factor * power;
   }
   return 10 * power;
 }
@@ -55,11 +55,11 @@ Axis step_axis(std::size_t steps) {
 
 // It starts and ends on a tick. A flat curve gets some room around it.
 Axis loss_axis(std::span<const double> losses) {
-  const auto [least, most] = std::ranges::minmax(losses);
-  const double room = std::max(0.0, (0.01 * std::max(std::abs(most), 1.0)) - (most - least)) / 2;
-  const double spacing = tick_spacing(most - least + (2 * room));
-  return {spacing * std::floor((least - room) / spacing), spacing * std::ceil((most + room) / spacing),
-          spacing, kBottom, kTop};
+  const auto [low, high] = std::ranges::minmax(losses);
+  const double room = std::max(0.0, (0.01 * std::max(std::abs(high), 1.0)) - (high - low)) / 2;
+  const double spacing = tick_spacing(high - low + (2 * room));
+  return {spacing * std::floor((low - room) / spacing), spacing * std::ceil((high + room) / spacing), spacing,
+          kBottom, kTop};
 }
 
 // With as many decimals as tell one tick from the next. A diverging loss may need an exponent.
@@ -99,11 +99,11 @@ void draw_axes(std::ostream& out, const Axis& x, const Axis& y) {
 
 // Where many steps share a pixel, their lowest and highest loss draw the same picture, spikes included.
 std::vector<std::int64_t> positions_to_draw(std::span<const double> losses) {
-  const std::int64_t stretch =
+  const std::int64_t steps_per_bin =
       std::max<std::int64_t>(1, std::ssize(losses) / (2 * std::int64_t{kRight - kLeft}));
   std::vector<std::int64_t> positions;
   for (auto first = losses.begin(); first != losses.end();) {
-    const auto end = first + std::min(stretch, losses.end() - first);
+    const auto end = first + std::min(steps_per_bin, losses.end() - first);
     const auto [lowest, highest] = std::minmax_element(first, end);
     positions.push_back(std::min(lowest, highest) - losses.begin());
     if (lowest != highest) positions.push_back(std::max(lowest, highest) - losses.begin());

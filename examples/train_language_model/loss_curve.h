@@ -3,7 +3,7 @@
 #include <span>
 #include <string>
 
-// The losses are those of steps 1, 2 and so on. They must be finite, and there must be one at least.
+// The losses are those of steps 1, 2 and so on. They must be finite, and there must be at least one.
 namespace lm {
 
 // A heading, then `step,loss` for each step, with the digits that give back the loss as an f32.

@@ -1,4 +1,4 @@
-#include "loss_record.h"
+#include "loss_files.h"
 
 #include <stdexcept>
 
@@ -7,7 +7,8 @@
 
 namespace lm {
 
-void record_losses(const Flags& flags, const std::function<void(std::vector<double>& losses)>& train) {
+void train_and_write_losses(const Flags& flags,
+                            const std::function<void(std::vector<double>& losses)>& train) {
   std::string problems;
   bool is_shared = false;
   const auto attempt = [&](const auto& task) {

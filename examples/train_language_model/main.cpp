@@ -7,10 +7,10 @@
 #include <iostream>
 #include <sstream>
 
-#include "loss_record.h"
+#include "checkpointer.h"
+#include "loss_files.h"
 #include "output_file.h"
 #include "progress.h"
-#include "run_file.h"
 #include "setup.h"
 #include "stop_signals.h"
 
@@ -23,16 +23,16 @@ bool writes_to_terminal() {
   return isatty(STDOUT_FILENO) != 0 && std::getenv("OMPI_COMM_WORLD_RANK") == nullptr;
 }
 
-void learn(lm::Trainer& trainer, const lm::Size& size, std::optional<lm::RunFile>& file,
-           std::vector<double>& losses, const br::Communicator& ranks) {
+void run_steps(lm::Trainer& trainer, const lm::Size& size, std::optional<lm::Checkpointer>& checkpointer,
+               std::vector<double>& losses, const br::Communicator& ranks) {
   lm::Progress progress(std::cout, writes_to_terminal(), size.steps, size.batch * size.length,
                         std::ssize(losses));
   const bool saves = ranks.rank() == 0;
-  while (std::ssize(losses) < size.steps && !lm::StopSignals::have_come(ranks)) {
+  while (std::ssize(losses) < size.steps && !lm::StopSignals::requested(ranks)) {
     progress.add_step(losses.emplace_back(trainer.step()));
-    if (file && saves) file->save_if_due(losses, std::cerr);
+    if (checkpointer && saves) checkpointer->save_if_due(losses, std::cerr);
   }
-  if (file && saves) file->save(losses);
+  if (checkpointer && saves) checkpointer->save(losses);
 }
 
 void report(const br::Profile& profile, const std::string& trace_path) {
@@ -64,30 +64,30 @@ void train(const lm::Flags& flags, const br::Communicator& ranks) {
   br::manual_seed(recipe.seed);
   const lm::Model model(recipe.size, recipe.dtype, setup.device);
   lm::Trainer trainer(model, recipe.size, split, flags.method, ranks);
-  std::optional<lm::RunFile> file;
+  std::optional<lm::Checkpointer> checkpointer;
   if (flags.checkpoint) {
-    file.emplace(*flags.checkpoint, recipe, trainer.state(), std::chrono::seconds(flags.save_every));
+    checkpointer.emplace(*flags.checkpoint, recipe, trainer.state(), std::chrono::seconds(flags.save_every));
   }
-  const std::vector<double> earlier_losses =
-      lm::on_all_or_none(ranks, [&] { return file && setup.resumes ? file->load() : std::vector<double>{}; });
-  lm::require_same_past(earlier_losses, ranks);
+  const std::vector<double> earlier_losses = lm::on_all_or_none(
+      ranks, [&] { return checkpointer && setup.resumes ? checkpointer->load() : std::vector<double>{}; });
+  lm::require_same_losses(earlier_losses, ranks);
   describe(setup, model, ranks);
   if (setup.resumes) std::cout << "resuming after step " << earlier_losses.size() << '\n';
 
   std::optional<lm::StopSignals> signals;
-  if (file) signals.emplace();
+  if (checkpointer) signals.emplace();
   std::optional<br::Profiler> profiler;
   if (flags.profile) profiler.emplace();
-  lm::record_losses(flags, [&](std::vector<double>& losses) {
+  lm::train_and_write_losses(flags, [&](std::vector<double>& losses) {
     losses = earlier_losses;
-    learn(trainer, recipe.size, file, losses, ranks);
+    run_steps(trainer, recipe.size, checkpointer, losses, ranks);
   });
   if (profiler && flags.profile) report(profiler->stop(), *flags.profile);
   setup.lock.reset();  // An end by a signal would leave its file behind.
   // The launcher kills all ranks when one ends, so none may end while the first is writing.
   ranks.barrier();
   signals.reset();
-  if (lm::StopSignals::have_come(ranks)) {
+  if (lm::StopSignals::requested(ranks)) {
     std::cout << "stopped after step " << trainer.state().step << "; the same command resumes\n"
               << std::flush;
     ranks.barrier();
@@ -123,7 +123,7 @@ void run(int argc, char** argv, const br::Communicator& ranks) {
 }
 
 // In one write, so that the lines of several ranks do not mix.
-void complain(const std::exception& error, int rank) {
+void print_error(const std::exception& error, int rank) {
   const std::string who = rank == 0 ? "" : "rank " + std::to_string(rank) + ": ";
   std::cerr << "train_language_model: " + who + br::printable(error.what()) + '\n';
 }
@@ -139,11 +139,11 @@ int main(int argc, char** argv) {
       run(argc, argv, ranks);
       return 0;
     } catch (const lm::SharedError& error) {
-      if (rank == error.reporter()) complain(error, rank);
+      if (rank == error.reporter()) print_error(error, rank);
       ranks.barrier();
     }
   } catch (const std::exception& error) {
-    complain(error, rank);
+    print_error(error, rank);
   }
   return 1;
 }

@@ -35,7 +35,7 @@ Model::Model(const Size& size, br::DType dtype, br::Device device) {
   head_ = matrix("head", {size.width, kVocabulary});
 }
 
-// mu slides each channel from this token to the one before it, which the cache may have to supply.
+// mu interpolates each channel between this token and the one before it, which the cache may have to supply.
 br::Tensor Model::Layer::mix_tokens(const br::Tensor& x, br::Tensor* cache) const {
   const br::Tensor normed = br::rms_norm(x, mix_gain);
   if (cache == nullptr) return br::addmm(x, br::token_mix(normed, mu), mix);
@@ -45,7 +45,7 @@ br::Tensor Model::Layer::mix_tokens(const br::Tensor& x, br::Tensor* cache) cons
 }
 
 // Routing sorts the tokens by expert, so that one gmm serves all the experts. The counts stay on the device.
-br::Tensor Model::Layer::consult_experts(const br::Tensor& x) const {
+br::Tensor Model::Layer::moe(const br::Tensor& x) const {
   const br::Tensor tokens = x.reshape({-1, x.size(-1)});
   const br::Tensor normed = br::rms_norm(tokens, expert_gain);
   const br::TopK chosen = br::topk(br::matmul(normed, router), 2);
@@ -53,19 +53,19 @@ br::Tensor Model::Layer::consult_experts(const br::Tensor& x) const {
 
   const br::Tensor hidden = br::gmm(routing.dispatch(normed), up, routing.batch_sizes(),
                                     {.activation = br::Activation::squared_relu});
-  const br::Tensor answers = br::gmm(hidden, down, routing.batch_sizes());
-  return routing.combine(answers, br::softmax(chosen.values, -1), tokens).reshape(x.shape());
+  const br::Tensor outputs = br::gmm(hidden, down, routing.batch_sizes());
+  return routing.combine(outputs, br::softmax(chosen.values, -1), tokens).reshape(x.shape());
 }
 
-br::Tensor Model::logits(const br::Tensor& bytes, const Pass& pass) const {
-  if (pass.caches != nullptr) pass.caches->resize(layers_.size());
+br::Tensor Model::logits(const br::Tensor& bytes, const ForwardOptions& options) const {
+  if (options.caches != nullptr) options.caches->resize(layers_.size());
   br::Tensor x = br::embedding(bytes, embedding_);
   for (std::size_t i = 0; i < layers_.size(); ++i) {
-    br::Tensor* cache = pass.caches != nullptr ? &(*pass.caches)[i] : nullptr;
+    br::Tensor* cache = options.caches != nullptr ? &(*options.caches)[i] : nullptr;
     const br::Function layer = [&own = layers_[i], cache](const br::Tensors& in) {
-      return own.consult_experts(own.mix_tokens(in[0], cache));
+      return own.moe(own.mix_tokens(in[0], cache));
     };
-    x = pass.recompute && cache == nullptr ? br::checkpoint(layer, {x}) : layer({x});
+    x = options.recompute && cache == nullptr ? br::checkpoint(layer, {x}) : layer({x});
   }
   return br::matmul(br::rms_norm(x, final_gain_), head_).to(br::f32);
 }

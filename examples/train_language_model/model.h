@@ -15,12 +15,11 @@ namespace br = backreel;
 
 constexpr std::int64_t kVocabulary = 256;
 
-// How the model is to go through some bytes.
-struct Pass {
-  // Each layer's last token: all that the model needs in order to go on with a text. With them the bytes
+struct ForwardOptions {
+  // Each layer's last token: all that the model needs in order to continue a text. With them the bytes
   // continue those of the last call; start with an empty list.
   br::Tensors* caches = nullptr;
-  // Without caches: whether backward runs each layer again, in place of keeping its activations.
+  // Without caches: activation checkpointing. Backward recomputes each layer, which saves memory.
   bool recompute = false;
 };
 
@@ -29,7 +28,7 @@ class Model {
   Model(const Size& size, br::DType dtype, br::Device device);
 
   // From bytes [batch, length] to f32 logits [batch, length, kVocabulary].
-  br::Tensor logits(const br::Tensor& bytes, const Pass& pass = {}) const;
+  br::Tensor logits(const br::Tensor& bytes, const ForwardOptions& options = {}) const;
 
   // The `count` bytes that might follow a prompt, drawn one at a time. The prompt must not be empty.
   std::string sample(const std::string& prompt, int count) const;
@@ -45,7 +44,7 @@ class Model {
 
     // Each returns x plus its own contribution.
     br::Tensor mix_tokens(const br::Tensor& x, br::Tensor* cache) const;
-    br::Tensor consult_experts(const br::Tensor& x) const;
+    br::Tensor moe(const br::Tensor& x) const;
   };
 
   br::Tensors parameters_;

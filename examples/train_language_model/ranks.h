@@ -38,7 +38,7 @@ class SharedError : public std::runtime_error {
 };
 
 // Throws a SharedError on every rank if one has a problem.
-void share_problem(const br::Communicator& ranks, const std::optional<std::string>& problem);
+void throw_on_all_ranks(const br::Communicator& ranks, const std::optional<std::string>& problem);
 
 // Runs a task that makes no collective call, and fails on all ranks if it fails on one.
 template <class Task>
@@ -50,9 +50,9 @@ auto on_all_or_none(const br::Communicator& ranks, const Task& task) {
   } catch (const std::exception& error) {
     problem = error.what();
   }
-  share_problem(ranks, problem);
-  return *std::move(
-      result);  // NOLINT(bugprone-unchecked-optional-access): without it, the line above throws.
+  throw_on_all_ranks(ranks, problem);
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): with no result, the call above throws.
+  return *std::move(result);
 }
 
 }  // namespace lm

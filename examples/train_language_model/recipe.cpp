@@ -30,11 +30,11 @@ class Stored {
   }
 
   template <class Number>
-  Number number(const std::string& key, Number least) const {
+  Number number(const std::string& key, Number min) const {
     const std::string& digits = text(key);
     Number value = 0;
     const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
-    require(error == std::errc{} && end == digits.data() + digits.size() && value >= least, key);
+    require(error == std::errc{} && end == digits.data() + digits.size() && value >= min, key);
     return value;
   }
 

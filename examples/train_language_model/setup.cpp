@@ -14,7 +14,7 @@ br::Device device_for(const Flags& flags, const br::Communicator& ranks) {
   return is_any_gpu ? ranks.device() : named;
 }
 
-Setup own_setup(const Flags& flags, const br::Communicator& ranks) {
+Setup local_setup(const Flags& flags, const br::Communicator& ranks) {
   std::optional<br::FileLock> lock;
   if (ranks.rank() == 0) {
     check_outputs(flags);
@@ -42,9 +42,9 @@ void require_same(const br::Communicator& ranks, std::string_view value, const s
 
 }  // namespace
 
-// Each machine reads its own files, and ranks that differ would train on without a sign of it.
+// Each machine reads its own files, and ranks that differ would otherwise go unnoticed.
 Setup set_up(const Flags& flags, const br::Communicator& ranks) {
-  Setup setup = on_all_or_none(ranks, [&] { return own_setup(flags, ranks); });
+  Setup setup = on_all_or_none(ranks, [&] { return local_setup(flags, ranks); });
   require_same(ranks, setup.text, "has another text than rank 0");
   require_same(ranks, setup.resumes ? "resumes" : "starts", kOtherCheckpoint);
   for (const auto& [key, value] : metadata_for(setup.recipe)) {
@@ -53,7 +53,7 @@ Setup set_up(const Flags& flags, const br::Communicator& ranks) {
   return setup;
 }
 
-void require_same_past(const std::vector<double>& losses, const br::Communicator& ranks) {
+void require_same_losses(const std::vector<double>& losses, const br::Communicator& ranks) {
   require_same(ranks, {reinterpret_cast<const char*>(losses.data()), losses.size() * sizeof(double)},
                kOtherCheckpoint);
 }

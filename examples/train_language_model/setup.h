@@ -18,6 +18,6 @@ struct Setup {
 Setup set_up(const Flags& flags, const br::Communicator& ranks);
 
 // Collective. Throws a SharedError unless every rank has read the same losses from its checkpoint.
-void require_same_past(const std::vector<double>& losses, const br::Communicator& ranks);
+void require_same_losses(const std::vector<double>& losses, const br::Communicator& ranks);
 
 }  // namespace lm

@@ -33,7 +33,7 @@ StopSignals::~StopSignals() {
   std::signal(SIGPIPE, SIG_DFL);
 }
 
-bool StopSignals::have_come(const backreel::Communicator& ranks) {
+bool StopSignals::requested(const backreel::Communicator& ranks) {
   const backreel::Tensor highest = backreel::tensor(std::vector{received.load()});
   ranks.all_reduce(highest, backreel::ReduceOp::max);
   const int signal = highest.item<int>();
@@ -45,8 +45,8 @@ void StopSignals::end_program() {
   handle_both(SIG_DFL);
   std::raise(received);
   // A container's first process is not ended by its own signal.
-  constexpr int kShellsOffset = 128;
-  std::_Exit(kShellsOffset + received);
+  constexpr int kSignalExitBase = 128;
+  std::_Exit(kSignalExitBase + received);
 }
 
 }  // namespace lm

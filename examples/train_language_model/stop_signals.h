@@ -13,8 +13,8 @@ class StopSignals {
   StopSignals& operator=(const StopSignals&) = delete;
   ~StopSignals();
 
-  // To any of the ranks, which ask together, and so stop after the same step.
-  static bool have_come(const backreel::Communicator& ranks);
+  // Collective. Whether any rank has had a signal, so that all stop after the same step.
+  static bool requested(const backreel::Communicator& ranks);
   // Ends the program by the signal that came, so that a shell or a job manager sees why.
   [[noreturn]] static void end_program();
 };

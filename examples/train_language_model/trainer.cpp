@@ -7,7 +7,7 @@
 namespace lm {
 namespace {
 
-// A short warm-up, then a straight line down to zero.
+// The learning rate: a linear warm-up, then a linear decay to zero.
 double rate_at(std::int64_t step, const Size& size) {
   constexpr double kWarmUpSteps = 30;
   const auto done = static_cast<double>(step);
@@ -37,8 +37,8 @@ Trainer::Trainer(const Model& model, const Size& size, const SplitText& text, co
       share_(share_of(size.batch, ranks)),
       parallel_(ranks, model.parameters(), {.share = static_cast<double>(share_.count())}),
       optimizer_(model.parameters(), {.weight_decay = 0.1}) {
-  update_ = [this, pass = Pass{.recompute = method.recompute}](const br::Tensors& batch) {
-    const br::Tensor loss = loss_of(batch[0], batch[1], pass);
+  update_ = [this, options = ForwardOptions{.recompute = method.recompute}](const br::Tensors& batch) {
+    const br::Tensor loss = loss_of(batch[0], batch[1], options);
     parallel_.backward(loss);
     optimizer_.step();
     optimizer_.zero_grad();
@@ -48,11 +48,12 @@ Trainer::Trainer(const Model& model, const Size& size, const SplitText& text, co
 }
 
 // Indices may stay on the CPU, wherever the model is.
-br::Tensor Trainer::loss_of(const br::Tensor& inputs, const br::Tensor& targets, const Pass& pass) const {
-  return br::cross_entropy(model_.logits(inputs, pass).reshape({-1, kVocabulary}), targets.reshape({-1}));
+br::Tensor Trainer::loss_of(const br::Tensor& inputs, const br::Tensor& targets,
+                            const ForwardOptions& options) const {
+  return br::cross_entropy(model_.logits(inputs, options).reshape({-1, kVocabulary}), targets.reshape({-1}));
 }
 
-br::Tensor Trainer::learn(const br::Tensor& inputs, const br::Tensor& targets) {
+br::Tensor Trainer::train_on_batch(const br::Tensor& inputs, const br::Tensor& targets) {
   optimizer_.set_lr(rate_at(state_.step++, size_));
   return update_({inputs, targets});
 }
@@ -69,7 +70,7 @@ double Trainer::step() {
   const auto [inputs, targets] =
       batch_at(text_.training, starts.slice(0, share_.begin, share_.end), size_.length);
   // The only point at which the host waits for the device.
-  const auto loss = learn(inputs, targets).item<double>();
+  const auto loss = train_on_batch(inputs, targets).item<double>();
   const double weight = static_cast<double>(share_.count()) / static_cast<double>(size_.batch);
   return finite(sum_over_ranks(weight * loss), "the loss at step " + std::to_string(state_.step));
 }

@@ -9,7 +9,7 @@ namespace lm {
 // How a step is run. Neither choice changes a bit of the result.
 struct Method {
   bool capture = true;     // On a GPU, replays the step as one graph.
-  bool recompute = false;  // Runs each layer again in backward, to save memory.
+  bool recompute = false;  // Activation checkpointing: backward recomputes each layer.
 };
 
 class Trainer {
@@ -21,11 +21,11 @@ class Trainer {
   Trainer(const Trainer&) = delete;
   Trainer& operator=(const Trainer&) = delete;
 
-  // Learns from bytes and the bytes after them, both [this rank's share, length]. Returns their loss without
-  // waiting for it.
-  br::Tensor learn(const br::Tensor& inputs, const br::Tensor& targets);
+  // One update, from bytes and the next byte of each, both [this rank's share, length]. Returns their loss
+  // without waiting for it.
+  br::Tensor train_on_batch(const br::Tensor& inputs, const br::Tensor& targets);
 
-  // Learns from one batch of random windows, and returns its loss. Throws if that is not finite.
+  // Trains on one batch of random windows, and returns its loss. Throws if that is not finite.
   double step();
 
   // In nats a byte, over windows that do not overlap.
@@ -35,7 +35,8 @@ class Trainer {
   br::TrainingState& state() { return state_; }
 
  private:
-  br::Tensor loss_of(const br::Tensor& inputs, const br::Tensor& targets, const Pass& pass) const;
+  br::Tensor loss_of(const br::Tensor& inputs, const br::Tensor& targets,
+                     const ForwardOptions& options) const;
   double sum_over_ranks(double own) const;
 
   const Model& model_;

@@ -1,4 +1,4 @@
-// Trains a vector-quantised autoencoder, which squeezes each 4 x 4 patch of an image into one byte.
+// Trains a vector-quantised autoencoder, which compresses each 4 x 4 patch of an image into one byte.
 //
 // An encoder maps a patch to a latent vector, `nearest` replaces that by an entry of a learned codebook,
 // and a decoder maps the entry back to a patch. The byte is the entry's index: its code.
@@ -95,7 +95,7 @@ void train(Autoencoder& model, const br::Tensor& patches) {
   };
   br::AdamW optimizer(model.parameters(), {.weight_decay = 0});
   for (int step = 0; step < kSteps; ++step) {
-    // The last steps are left for the revived entries to settle.
+    // The last steps are left for the revived entries to converge.
     if (step % 50 == 0 && step < kSteps * 3 / 4) revive_unused_entries(model, sample(8 * kBatch));
     optimizer.zero_grad();
     training_loss(model, sample(kBatch)).backward();

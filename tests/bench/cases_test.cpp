@@ -5,8 +5,8 @@
 
 #include "bench/harness/all_benchmarks.h"
 #include "bench/harness/checking.h"
+#include "bench/harness/format.h"
 #include "bench/harness/measure.h"
-#include "bench/harness/phrases.h"
 #include "bench/harness/selection.h"
 #include "bench/ops/nearest_clouds.h"
 #include "bench/ops/step_batches.h"
@@ -54,8 +54,8 @@ Tensors with_element_changed(Tensors answer, std::size_t which, std::int64_t pos
   return answer;
 }
 
-GradcheckRunner gmm_trial(Machine& machine, const Sizes& shape, const std::string& variant,
-                          const Names& switches = {}) {
+Fixture gmm_fixture(Machine& machine, const Sizes& shape, const std::string& variant,
+                    const Names& switches = {}) {
   const Benchmark* gmm = benchmark_named("gmm");
   return gmm->set_up({gmm, "custom", shape, variant, f32, switches}, machine);
 }
@@ -64,36 +64,37 @@ DEVICE_TEST("bench: each check passes the right answer, and rejects one wrong el
   const std::unique_ptr<Machine> machine = machine_for(device);
   for (const Case& c : small_cases()) {
     INFO(full_label(c));
-    const GradcheckRunner trial = c.benchmark->set_up(c, *machine);
-    const Tensors answer = trial.answer();
-    CHECK_NOTHROW(trial.check(answer));
+    const Fixture fixture = c.benchmark->set_up(c, *machine);
+    const Tensors answer = fixture.answer();
+    CHECK_NOTHROW(fixture.check(answer));
     for (std::size_t which = 0; which < answer.size(); ++which) {
-      CHECK_THROWS_AS(trial.check(with_element_changed(answer, which, 0)), WrongAnswer);
-      CHECK_THROWS_AS(trial.check(with_element_changed(answer, which, -1)), WrongAnswer);
+      CHECK_THROWS_AS(fixture.check(with_element_changed(answer, which, 0)), WrongAnswer);
+      CHECK_THROWS_AS(fixture.check(with_element_changed(answer, which, -1)), WrongAnswer);
     }
-    CHECK_NOTHROW(measure(trial, *machine, {.least_rounds = 1, .enough_seconds = 0, .cpu_turn_seconds = 0}));
-    CHECK_NOTHROW(trial.check(trial.answer()));
+    CHECK_NOTHROW(measure(fixture, *machine, {.min_rounds = 1, .target_seconds = 0, .cpu_turn_seconds = 0}));
+    CHECK_NOTHROW(fixture.check(fixture.answer()));
   }
 }
 
 DEVICE_TEST("bench: gmm's check covers the largest group and an empty one") {
   const std::unique_ptr<Machine> machine = machine_for(device);
-  const GradcheckRunner trial = gmm_trial(*machine, {200, 300, 1, 1}, "even");
-  const Sizes& sizes = trial.group_sizes;
+  const Fixture fixture = gmm_fixture(*machine, {200, 300, 1, 1}, "even");
+  const Sizes& sizes = fixture.group_sizes;
   const auto [smallest, largest] = std::ranges::minmax_element(sizes);
   REQUIRE(*smallest == 0);
   for (const auto group : {smallest, largest}) {
-    CHECK_THROWS_AS(trial.check(with_element_changed(trial.answer(), 2, group - sizes.begin())), WrongAnswer);
+    CHECK_THROWS_AS(fixture.check(with_element_changed(fixture.answer(), 2, group - sizes.begin())),
+                    WrongAnswer);
   }
 }
 
 DEVICE_TEST("bench: gmm's check accepts the precision of TF32 only where it is allowed") {
   const std::unique_ptr<Machine> machine = machine_for(device);
   const auto check_with_ten_bits = [&](const Names& switches) {
-    const GradcheckRunner trial = gmm_trial(*machine, {2, 40, 64, 64}, "even", switches);
-    Tensors answer = trial.answer();
+    const Fixture fixture = gmm_fixture(*machine, {2, 40, 64, 64}, "even", switches);
+    Tensors answer = fixture.answer();
     answer[0] = answer[0].to(f16).to(f32);
-    trial.check(answer);
+    fixture.check(answer);
   };
   CHECK_NOTHROW(check_with_ten_bits({"allow-tf32"}));
   CHECK_THROWS_AS(check_with_ten_bits({}), WrongAnswer);
@@ -102,23 +103,22 @@ DEVICE_TEST("bench: gmm's check accepts the precision of TF32 only where it is a
 DEVICE_TEST("bench: nearest's check compares every row with the direct kernel's") {
   const std::unique_ptr<Machine> machine = machine_for(device);
   const Benchmark* nearest = benchmark_named("nearest");
-  // With this many points the reference takes them in pieces, between which there are ties.
-  const GradcheckRunner trial =
+  // With this many points the reference takes them in chunks, between which there are ties.
+  const Fixture fixture =
       nearest->set_up({nearest, "custom", {40, 2100, 2, 1}, "duplicates", f32, {"direct"}}, *machine);
-  const Tensors answer = trial.answer();
-  CHECK_NOTHROW(trial.check(answer));
+  const Tensors answer = fixture.answer();
+  CHECK_NOTHROW(fixture.check(answer));
   for (std::int64_t row = 0; row < 40; ++row) {
-    CHECK_THROWS_AS(trial.check(with_element_changed(answer, 0, row)), WrongAnswer);
+    CHECK_THROWS_AS(fixture.check(with_element_changed(answer, 0, row)), WrongAnswer);
   }
 }
 
 DEVICE_TEST("bench: each pass of step is charged with its own memory, and no other's") {
   const std::unique_ptr<Machine> machine = machine_for(device);
   const Benchmark* step = benchmark_named("step");
-  const GradcheckRunner trial =
-      step->set_up({step, "custom", {64, 2, 8, 128, 1, 4}, "words", bf16, {}}, *machine);
+  const Fixture fixture = step->set_up({step, "custom", {64, 2, 8, 128, 1, 4}, "words", bf16, {}}, *machine);
   constexpr size_t kWeights = (2 * 256 * 64) + 64 + (2 * 64 * (3 + 64 + 8 + (2 * 8 * 128)));
-  for (const Call& pass : trial.passes) {
+  for (const Call& pass : fixture.passes) {
     INFO(pass.name);
     const Memory memory = pass.memory.value_or(Memory{});
     // A bf16 weight has an f32 master and two f32 averages.
@@ -129,7 +129,7 @@ DEVICE_TEST("bench: each pass of step is charged with its own memory, and no oth
   }
 }
 
-CPU_TEST("bench: step's batches differ, have skewed bytes, and aim at the next byte") {
+CPU_TEST("bench: step's batches differ, have skewed bytes, and target the next byte") {
   const std::vector<Batch> batches = draw_batches(32, 128, device);
   const auto& [inputs, targets] = batches.front();
   expect_exact(inputs.slice(1, 1, 128), targets.slice(1, 0, 127));
@@ -149,17 +149,17 @@ CPU_TEST("bench: each variant of nearest has data of its own") {
     CHECK((changes == 0) == (variant == "normal"));
   }
   const auto first_feature = points_of("one-ulp").select(1, 0).to_vector<float>();
-  const auto [least, most] = std::ranges::minmax(first_feature);
-  CHECK(std::nextafter(least, most) == std::nextafter(most, least));
-  CHECK(least < most);
+  const auto [smallest, largest] = std::ranges::minmax(first_feature);
+  CHECK(std::nextafter(smallest, largest) == std::nextafter(largest, smallest));
+  CHECK(smallest < largest);
 }
 
-CPU_TEST("bench: gmm deals rows evenly, or with weight 1 / (g + 1)") {
+CPU_TEST("bench: gmm assigns rows evenly, or with weight 1 / (g + 1)") {
   const std::unique_ptr<Machine> machine = machine_for(device);
   const auto sizes = [&](const std::string& variant) {
-    const Sizes dealt = gmm_trial(*machine, {3, 33000, 1, 1}, variant).group_sizes;
-    CHECK(std::reduce(dealt.begin(), dealt.end()) == 33000);
-    return tensor(dealt).to(f64);
+    const Sizes drawn = gmm_fixture(*machine, {3, 33000, 1, 1}, variant).group_sizes;
+    CHECK(std::reduce(drawn.begin(), drawn.end()) == 33000);
+    return tensor(drawn).to(f64);
   };
   CHECK_NOTHROW(assert_close(sizes("even"), tensor({11000., 11000., 11000.}), {.atol = 400}));
   CHECK_NOTHROW(assert_close(sizes("skewed"), tensor({18000., 9000., 6000.}), {.atol = 400}));
@@ -182,21 +182,21 @@ CPU_TEST("bench: random shapes keep to their bounds, and follow the seed") {
   }
 }
 
-CPU_TEST("bench: contenders take turns after a warm-up, and each gets its median") {
+CPU_TEST("bench: calls are interleaved after a warm-up, and each gets its median") {
   std::vector<double> scripted{3, 50, 1, 2, 4, 1000};
   int turns = 0;
-  const Contender counted = [&] { return ++turns; };
-  const Contender noisy = [&] {
+  const TimedCall counted = [&] { return ++turns; };
+  const TimedCall noisy = [&] {
     CHECK(std::abs(turns + std::ssize(scripted) - 6) <= 1);
     const double next = scripted.back();
     scripted.pop_back();
     return next;
   };
-  CHECK(time_in_turns({noisy, counted}, {.least_rounds = 5, .enough_seconds = 0}).microseconds ==
+  CHECK(time_interleaved({noisy, counted}, {.min_rounds = 5, .target_seconds = 0}).microseconds ==
         std::vector<double>{3, 4});
-  CHECK(time_in_turns({[] { return 1e6; }}, {.least_rounds = 2, .enough_seconds = 6.5}).rounds == 7);
-  CHECK(time_in_turns({[] { return 0; }}, {}).rounds == 201);
-  CHECK(time_in_turns({[] { return 0; }}, {.least_rounds = 2, .enough_seconds = 6.5}, 1).rounds == 7);
+  CHECK(time_interleaved({[] { return 1e6; }}, {.min_rounds = 2, .target_seconds = 6.5}).rounds == 7);
+  CHECK(time_interleaved({[] { return 0; }}, {}).rounds == 201);
+  CHECK(time_interleaved({[] { return 0; }}, {.min_rounds = 2, .target_seconds = 6.5}, 1).rounds == 7);
 }
 
 CPU_TEST("bench: a repeated call is timed by the later half of its turn") {
@@ -213,14 +213,14 @@ CPU_TEST("bench: a repeated call is timed by the later half of its turn") {
   CHECK(time_repeatedly([] { return 0; }, 1e-3) == 0);
 }
 
-DEVICE_TEST("bench: the dense floor multiplies matrices that lie either way") {
+DEVICE_TEST("bench: the dense floor multiplies row-major and column-major matrices") {
   const std::unique_ptr<Machine> machine = machine_for(device);
   for (const DType dtype : {bf16, f16, f32}) {
     const Options data{.dtype = dtype, .device = device};
     for (const Tensor& left : {randn({24, 40}, data), randn({40, 24}, data).transpose(0, 1)}) {
       for (const Tensor& right : {randn({40, 56}, data), randn({56, 40}, data).transpose(0, 1)}) {
-        CHECK(error_ratio(machine->multiply({left, right, dtype}), matmul(left, right)) < 0.01);
-        CHECK(error_ratio(machine->multiply({left, right, f32, true}), matmul(left, right)) < 0.01);
+        CHECK(error_ratio(machine->gemm({left, right, dtype}), matmul(left, right)) < 0.01);
+        CHECK(error_ratio(machine->gemm({left, right, f32, true}), matmul(left, right)) < 0.01);
       }
     }
   }
@@ -231,7 +231,7 @@ DEVICE_TEST("bench: the memory floors write all that they should, and nothing el
   const Tensor source = randn({200'004}, {.device = device});
   const Tensor destination = zeros_like(source);
   machine->copy(source, destination);
-  machine->stream({source, source.slice(0, 0, 5000), destination.slice(0, 0, 100'004)});
+  machine->read_write({source, source.slice(0, 0, 5000), destination.slice(0, 0, 100'004)});
   expect_exact(destination.slice(0, 0, 100'004), zeros({100'004}));
   expect_exact(destination.slice(0, 100'004, 200'004), source.slice(0, 100'004, 200'004));
 }

@@ -8,7 +8,7 @@
 #include <iterator>
 
 #include "bench/harness/checking.h"
-#include "bench/harness/phrases.h"
+#include "bench/harness/format.h"
 #include "tests/support/test_files.h"
 #include "tests/support/testing.h"
 
@@ -153,7 +153,7 @@ CPU_TEST("bench: the JSON file gives a step's memory, and the tape's time for on
 
 CPU_TEST("bench: a wrong answer is reported and not timed, and the next case still runs") {
   static int timed_wrong_answers = 0;
-  const auto set_up = [](const Case& c, Machine&) -> GradcheckRunner {
+  const auto set_up = [](const Case& c, Machine&) -> Fixture {
     const int value = c.name == "wrong" ? 1 : 0;
     return {.answer = [value] { return Tensors{scalar(value)}; },
             .check = [](const Tensors& answer) { require_close("it", answer[0], scalar(0)); },

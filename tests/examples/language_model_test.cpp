@@ -1,4 +1,4 @@
-#include "examples/train_language_model/run_file.h"
+#include "examples/train_language_model/checkpointer.h"
 #include "tests/support/test_files.h"
 #include "tests/support/testing.h"
 
@@ -21,8 +21,8 @@ std::string rhyme() {
 }
 
 // A model in the dtype that the trainer uses on the device.
-struct Lesson {
-  explicit Lesson(Device device, const lm::Method& method = {}, const lm::Size& size = kSize)
+struct TrainingRun {
+  explicit TrainingRun(Device device, const lm::Method& method = {}, const lm::Size& size = kSize)
       : model(size, device.is_cuda() ? bf16 : f32, device),
         trainer(model, size, lm::split_text(text, size.length), method) {}
 
@@ -46,28 +46,29 @@ DEVICE_TEST("language model: cached decoding gives the logits of the whole seque
 }
 
 DEVICE_TEST("language model: learns, with the same live memory after every step") {
-  Lesson lesson(device);
-  CHECK(lesson.trainer.held_out_loss() > 5);
-  lesson.trainer.step();  // A captured step takes its memory now.
+  TrainingRun training(device);
+  CHECK(training.trainer.held_out_loss() > 5);
+  training.trainer.step();  // A captured step takes its memory now.
   const size_t before = memory_stats(device).live_bytes;
   for (int64_t step = 1; step < kSize.steps; ++step) {
-    lesson.trainer.step();
+    training.trainer.step();
     CHECK(memory_stats(device).live_bytes == before);
   }
-  CHECK(lesson.trainer.held_out_loss() < 0.6);
-  expect_contains(lesson.model.sample("the", 60), "at on the ");
+  CHECK(training.trainer.held_out_loss() < 0.6);
+  expect_contains(training.model.sample("the", 60), "at on the ");
 }
 
-DEVICE_TEST("language model: a hundred steps give the same bits, eager, captured or checkpointed") {
+DEVICE_TEST("language model: a hundred steps give the same bits, eager, captured or recomputed") {
   const auto losses_and_weights = [&](const lm::Method& method) {
     manual_seed(7);
     lm::Size size = kSize;
     size.steps = 100;
-    Lesson lesson(device, method, size);
+    TrainingRun training(device, method, size);
     std::vector<double> losses(size.steps);
-    for (double& loss : losses) loss = lesson.trainer.step();
+    for (double& loss : losses) loss = training.trainer.step();
     Tensors all{tensor(losses, {.device = device})};
-    for (const Tensor& parameter : lesson.model.parameters()) all.push_back(parameter.reshape({-1}).to(f64));
+    for (const Tensor& parameter : training.model.parameters())
+      all.push_back(parameter.reshape({-1}).to(f64));
     return cat(all, 0);
   };
   const Tensor eager = losses_and_weights({.capture = false});
@@ -82,10 +83,10 @@ DEVICE_TEST("language model: a run that is saved and resumed ends with the same 
   const TemporaryFile file;
   const auto run_to = [&](int64_t last_step, bool resumes) {
     manual_seed(resumes ? 8 : 7);
-    Lesson lesson(device);
-    lm::RunFile saved(file.path(), {"test", kSize, f32, 7, "own"}, lesson.trainer.state(), {});
+    TrainingRun training(device);
+    lm::Checkpointer saved(file.path(), {"test", kSize, f32, 7, "own"}, training.trainer.state(), {});
     std::vector<double> losses = resumes ? saved.load() : std::vector<double>{};
-    while (std::ssize(losses) < last_step) losses.push_back(lesson.trainer.step());
+    while (std::ssize(losses) < last_step) losses.push_back(training.trainer.step());
     saved.save(losses);
     return file.read();
   };
@@ -97,21 +98,21 @@ DEVICE_TEST("language model: a run that is saved and resumed ends with the same 
 
 DEVICE_TEST("language model: weights that are not finite never replace a checkpoint") {
   const TemporaryFile file("earlier");
-  Lesson lesson(device);
-  lm::RunFile saved(file.path(), {"test", kSize, f32, 7, "own"}, lesson.trainer.state(), {});
-  const double loss = lesson.trainer.step();
-  lesson.model.named_parameters().at("head").detach().select(0, 3).fill_(kInf);
+  TrainingRun training(device);
+  lm::Checkpointer saved(file.path(), {"test", kSize, f32, 7, "own"}, training.trainer.state(), {});
+  const double loss = training.trainer.step();
+  training.model.named_parameters().at("head").detach().select(0, 3).fill_(kInf);
   CHECK_THROWS_WITH(saved.save({loss}),
                     "head is not finite after step 1, so it was not saved: training has diverged");
   CHECK(file.read() == "earlier");
 }
 
 DEVICE_TEST("language model: stops at a step that diverges, with the weights from before it") {
-  Lesson lesson(device);
-  lesson.model.parameters().front().detach().fill_(kNan);
-  const Tensor head = lesson.model.parameters().back().detach().clone();
-  EXPECT_ERROR(lesson.trainer.step(), "AdamW: the gradient of parameter 0 is infinite, NaN or so large");
-  expect_same_bits(lesson.model.parameters().back(), head);
+  TrainingRun training(device);
+  training.model.parameters().front().detach().fill_(kNan);
+  const Tensor head = training.model.parameters().back().detach().clone();
+  EXPECT_ERROR(training.trainer.step(), "AdamW: the gradient of parameter 0 is infinite, NaN or so large");
+  expect_same_bits(training.model.parameters().back(), head);
 }
 
 }  // namespace

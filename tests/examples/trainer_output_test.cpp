@@ -3,7 +3,7 @@
 #include <sstream>
 
 #include "examples/train_language_model/loss_curve.h"
-#include "examples/train_language_model/loss_record.h"
+#include "examples/train_language_model/loss_files.h"
 #include "tests/support/foreign_locale.h"
 #include "tests/support/test_files.h"
 #include "tests/support/testing.h"
@@ -103,13 +103,13 @@ CPU_TEST("trainer: a run that diverges still writes its curve, and reports all t
   lm::Flags flags;
   flags.loss_csv = csv.path();
   flags.loss_svg = svg.path();
-  CHECK_THROWS_WITH(lm::record_losses(flags, diverge_after({5, 90})), "diverged");
-  CHECK_THROWS_WITH(lm::record_losses(flags, diverge_after({})), "diverged");
+  CHECK_THROWS_WITH(lm::train_and_write_losses(flags, diverge_after({5, 90})), "diverged");
+  CHECK_THROWS_WITH(lm::train_and_write_losses(flags, diverge_after({})), "diverged");
   CHECK(csv.read() == "step,loss\n1,5\n2,90\n");
   CHECK(curve_in(svg.read()).size() == 2);
 
   flags.loss_csv = "no/such/folder";
-  CHECK_THROWS_WITH(lm::record_losses(flags, diverge_after({5})),
+  CHECK_THROWS_WITH(lm::train_and_write_losses(flags, diverge_after({5})),
                     "diverged; cannot write 'no/such/folder': No such file or directory");
   CHECK(curve_in(svg.read()).size() == 1);
 }

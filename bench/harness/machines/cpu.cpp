@@ -12,15 +12,15 @@
 namespace bench {
 namespace {
 
-// Calls body(piece) on pieces that cover the bytes, on as many threads as the library uses.
+// Calls body(chunk) on chunks that cover the bytes, on as many threads as the library uses.
 template <class Body>
-void for_each_piece(std::span<std::byte> bytes, const Body& body) {
-  constexpr std::size_t kPieceBytes = std::size_t{256} << 10U;
+void for_each_chunk(std::span<std::byte> bytes, const Body& body) {
+  constexpr std::size_t kChunkBytes = std::size_t{256} << 10U;
   if (bytes.empty()) return;
-  if (bytes.size() <= kPieceBytes) return body(bytes);
+  if (bytes.size() <= kChunkBytes) return body(bytes);
 #pragma omp parallel for schedule(static) default(shared) num_threads(br::num_threads())
-  for (std::size_t start = 0; start < bytes.size(); start += kPieceBytes) {
-    body(bytes.subspan(start, std::min(kPieceBytes, bytes.size() - start)));
+  for (std::size_t start = 0; start < bytes.size(); start += kChunkBytes) {
+    body(bytes.subspan(start, std::min(kChunkBytes, bytes.size() - start)));
   }
 }
 
@@ -58,24 +58,24 @@ class CpuMachine : public Machine {
     return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
   }
 
-  br::Tensor multiply(const Product& product) override { return br::matmul(product.left, product.right); }
+  br::Tensor gemm(const Gemm& problem) override { return br::matmul(problem.a, problem.b); }
 
   void copy(const br::Tensor& source, const br::Tensor& destination) override {
     const std::span from = bytes_of(source);
     const std::span to = bytes_of(destination);
-    for_each_piece(from, [&](std::span<std::byte> piece) {
-      std::memcpy(to.data() + (piece.data() - from.data()), piece.data(), piece.size());
+    for_each_chunk(from, [&](std::span<std::byte> chunk) {
+      std::memcpy(to.data() + (chunk.data() - from.data()), chunk.data(), chunk.size());
     });
   }
 
-  void stream(const Traffic& traffic) override {
-    const auto load = [this](std::span<std::byte> piece) {
-      checksum_.store(xor_of_words(piece), std::memory_order_relaxed);
+  void read_write(const Traffic& traffic) override {
+    const auto load = [this](std::span<std::byte> chunk) {
+      checksum_.store(xor_of_words(chunk), std::memory_order_relaxed);
     };
-    for_each_piece(bytes_of(traffic.read), load);
-    for_each_piece(bytes_of(traffic.also_read), load);
-    for_each_piece(bytes_of(traffic.written),
-                   [](std::span<std::byte> piece) { std::memset(piece.data(), 0, piece.size()); });
+    for_each_chunk(bytes_of(traffic.read), load);
+    for_each_chunk(bytes_of(traffic.also_read), load);
+    for_each_chunk(bytes_of(traffic.written),
+                   [](std::span<std::byte> chunk) { std::memset(chunk.data(), 0, chunk.size()); });
   }
 
  private:

@@ -42,7 +42,7 @@ cudaDataType element_type(br::DType dtype) {
   return dtype == br::bf16 ? CUDA_R_16BF : CUDA_R_16F;
 }
 
-// The transpose of a matrix, as column-major cuBLAS is told about it.
+// The transpose of a matrix, in the terms of column-major cuBLAS.
 struct Transposed {
   explicit Transposed(const br::Tensor& matrix)
       : data(matrix.raw_data()),
@@ -61,7 +61,7 @@ class GpuMachine : public Machine {
   explicit GpuMachine(br::Device device)
       : Machine(device),
         stream_(br::cuda_stream(device)),
-        larger_than_cache_(br::empty({std::int64_t{256} << 20}, {.dtype = br::u8, .device = device})),
+        l2_flush_buffer_(br::empty({std::int64_t{256} << 20}, {.dtype = br::u8, .device = device})),
         start_(make_event()),
         stop_(make_event()),
         cublas_(make_cublas(stream_)) {}
@@ -74,7 +74,7 @@ class GpuMachine : public Machine {
 
   // The flush empties the L2 cache, and keeps the GPU busy while the host queues the call.
   double time(const std::function<void()>& call) override {
-    check(cudaMemsetAsync(larger_than_cache_.raw_data(), 0, larger_than_cache_.numel(), stream_));
+    check(cudaMemsetAsync(l2_flush_buffer_.raw_data(), 0, l2_flush_buffer_.numel(), stream_));
     check(cudaEventRecord(start_.get(), stream_));
     call();
     check(cudaEventRecord(stop_.get(), stream_));
@@ -85,20 +85,20 @@ class GpuMachine : public Machine {
   }
 
   // A row-major result is the column-major product of the transposes, in the other order.
-  br::Tensor multiply(const Product& product) override {
-    const std::int64_t rows = product.left.size(0);
-    const std::int64_t depth = product.left.size(1);
-    const std::int64_t columns = product.right.size(1);
-    br::Tensor out = br::empty({rows, columns}, {.dtype = product.out_dtype, .device = device()});
-    const Transposed first(product.right);
-    const Transposed second(product.left);
-    const bool tf32 = product.allow_tf32 && product.left.dtype() == br::f32;
+  br::Tensor gemm(const Gemm& problem) override {
+    const std::int64_t m = problem.a.size(0);
+    const std::int64_t k = problem.a.size(1);
+    const std::int64_t n = problem.b.size(1);
+    br::Tensor out = br::empty({m, n}, {.dtype = problem.out_dtype, .device = device()});
+    const Transposed first(problem.b);
+    const Transposed second(problem.a);
+    const bool tf32 = problem.allow_tf32 && problem.a.dtype() == br::f32;
     const float one = 1;
     const float zero = 0;
-    check(cublasGemmEx_64(cublas_.get(), first.operation, second.operation, columns, rows, depth, &one,  //
-                          first.data, first.type, first.stride,                                          //
-                          second.data, second.type, second.stride,                                       //
-                          &zero, out.raw_data(), element_type(out.dtype()), columns,
+    check(cublasGemmEx_64(cublas_.get(), first.operation, second.operation, n, m, k, &one,  //
+                          first.data, first.type, first.stride,                             //
+                          second.data, second.type, second.stride,                          //
+                          &zero, out.raw_data(), element_type(out.dtype()), n,
                           tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
     return out;
   }
@@ -108,14 +108,14 @@ class GpuMachine : public Machine {
                           cudaMemcpyDeviceToDevice, stream_));
   }
 
-  void stream(const Traffic& traffic) override {
+  void read_write(const Traffic& traffic) override {
     check(launch_traffic(bytes_of(traffic.read), bytes_of(traffic.also_read), bytes_of(traffic.written),
                          stream_));
   }
 
  private:
   cudaStream_t stream_;  // First, because asking for it makes its GPU the current one.
-  br::Tensor larger_than_cache_;
+  br::Tensor l2_flush_buffer_;
   Event start_, stop_;
   Cublas cublas_;
 };

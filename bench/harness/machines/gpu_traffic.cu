@@ -1,3 +1,4 @@
+// Each block loads or zeroes 16 KiB of one range, and each thread four 16-byte vectors of that, coalesced.
 #include "bench/harness/machines/gpu_traffic.h"
 
 namespace bench {
@@ -17,35 +18,34 @@ struct Range {
   size_t count, blocks;
 };
 
-// Neighbouring threads take neighbouring vectors.
-__device__ size_t position(size_t block, int turn) {
-  return (block * kVectorsPerBlock) + (turn * kThreads) + threadIdx.x;
+__device__ size_t position(size_t block, int i) {
+  return (block * kVectorsPerBlock) + (i * kThreads) + threadIdx.x;
 }
 
 // A store that hardly ever happens keeps the compiler from dropping the loads.
-__device__ unsigned lucky_checksum;
+__device__ unsigned checksum_sink;
 
 // All of a thread's loads are issued before the first is used.
 __device__ void load(const Range& range, size_t block) {
   uint4 loaded[kVectorsPerThread] = {};
 #pragma unroll
-  for (int turn = 0; turn < kVectorsPerThread; ++turn) {
-    if (position(block, turn) < range.count) loaded[turn] = __ldcs(range.vectors + position(block, turn));
+  for (int i = 0; i < kVectorsPerThread; ++i) {
+    if (position(block, i) < range.count) loaded[i] = __ldcs(range.vectors + position(block, i));
   }
   unsigned checksum = 0;
 #pragma unroll
   for (const uint4& vector : loaded) checksum ^= vector.x ^ vector.y ^ vector.z ^ vector.w;
-  if (checksum == 0x9e3779b9) atomicXor(&lucky_checksum, checksum);
+  if (checksum == 0x9e3779b9) atomicXor(&checksum_sink, checksum);
 }
 
 __device__ void zero(const Range& range, size_t block) {
 #pragma unroll
-  for (int turn = 0; turn < kVectorsPerThread; ++turn) {
-    if (position(block, turn) < range.count) range.vectors[position(block, turn)] = uint4{};
+  for (int i = 0; i < kVectorsPerThread; ++i) {
+    if (position(block, i) < range.count) range.vectors[position(block, i)] = uint4{};
   }
 }
 
-// The ranges share the grid, one after another.
+// The grid has the blocks of `read`, then those of `also_read`, then those of `written`.
 __global__ void __launch_bounds__(kThreads)
     traffic(const Range read, const Range also_read, const Range written) {
   const size_t block = blockIdx.x;

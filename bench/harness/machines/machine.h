@@ -18,10 +18,10 @@ inline std::span<std::byte> bytes_of(const br::Tensor& tensor) {
   return {static_cast<std::byte*>(tensor.raw_data()), tensor.numel() * br::element_size(tensor.dtype())};
 }
 
-// left @ right. Each is a contiguous matrix, or the transpose of one.
-struct Product {
-  br::Tensor left, right;
-  // The CPU has no such choices, and ignores them.
+// a @ b. Each is a contiguous matrix, or the transpose of one.
+struct Gemm {
+  br::Tensor a, b;
+  // The CPU ignores these two.
   br::DType out_dtype;
   bool allow_tf32 = false;
 };
@@ -31,7 +31,7 @@ struct Traffic {
   br::Tensor read, also_read = {}, written = {};
 };
 
-// A device's clock, and the plain work that shows what the device can do at best.
+// A device's timer, and the operations that floors are made of: a dense GEMM, a copy, and reads and writes.
 class Machine {
  public:
   explicit Machine(br::Device device) : device_(device) {}
@@ -45,11 +45,11 @@ class Machine {
   // The microseconds that one call takes.
   virtual double time(const std::function<void()>& call) = 0;
 
-  virtual br::Tensor multiply(const Product& product) = 0;
+  virtual br::Tensor gemm(const Gemm& problem) = 0;
   virtual void copy(const br::Tensor& source, const br::Tensor& destination) = 0;
-  // Loads what is read and zeroes what is written, at the speed of memory. It may leave out a tensor's
-  // last bytes, which do not fill a vector.
-  virtual void stream(const Traffic& traffic) = 0;
+  // Loads `read` and `also_read` and zeroes `written`, at memory bandwidth. It may skip a tensor's last
+  // bytes, which do not fill a vector.
+  virtual void read_write(const Traffic& traffic) = 0;
 
  private:
   br::Device device_;
