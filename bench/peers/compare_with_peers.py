@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times other libraries on the benchmark's cases, in turns with backreel.
+"""Times other libraries on the benchmark's cases, interleaved with backreel.
 
 The peers are PyTorch and, on the CPU, also NumPy, Eigen and Faiss: those that are installed.
 
@@ -24,7 +24,7 @@ ORIGINAL_ENVIRONMENT = dict(os.environ)
 
 
 class Comparison:
-    """The results so far. The file, if there is one, is whole after every case."""
+    """The results so far. The file, if there is one, is valid after every case."""
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
@@ -54,12 +54,12 @@ class Comparison:
             self._path.write_text(json.dumps(self._document) + "\n")
 
 
-def take_turns(command: list[str], comparison: Comparison) -> bool:
+def run_with_peers(command: list[str], comparison: Comparison) -> bool:
     """Runs the benchmark as its peer, and returns whether it succeeded."""
     peers: dict[str, Peer] = {}
 
     def results_of_peers(pass_name: str) -> dict[str, Json]:
-        return {name: peer.result(pass_name) for name, peer in peers.items() if peer.takes_part()}
+        return {name: peer.result(pass_name) for name, peer in peers.items() if peer.has_case()}
 
     pipe = subprocess.PIPE
     with subprocess.Popen(
@@ -82,7 +82,7 @@ def take_turns(command: list[str], comparison: Comparison) -> bool:
                         peer.set_up(body)
                     print(0, file=program.stdin, flush=True)
                 case "turn":
-                    print(sum(peer.pdl_sync() for peer in peers.values()), file=program.stdin, flush=True)
+                    print(sum(peer.time_turn() for peer in peers.values()), file=program.stdin, flush=True)
                 case "results":
                     for result in body:
                         comparison.add(result, results_of_peers(result["pass"]))
@@ -122,7 +122,7 @@ def main() -> int:
     if any(statuses):
         return 1
     comparison = Comparison(json_path)
-    succeeded = [take_turns(command, comparison) for command in commands]
+    succeeded = [run_with_peers(command, comparison) for command in commands]
     return 0 if all(succeeded) else 1
 
 

@@ -1,6 +1,6 @@
 """The table that compare_with_peers.py prints."""
 
-from peer import Json, is_rival
+from peer import Json, is_comparable
 
 ROW = "{:<12}{:<35} {:<25}{:<13}{:>11}  {:<9}{:>11}{:>9}{:>8}{:>11}{:>8}  {}"
 HEADING = ("op", "case", "shape", "pass", "time us", "best peer", "peer us", "speed-up")
@@ -52,7 +52,7 @@ def remarks_on(result: Json) -> list[str]:
 
 
 def print_result(result: Json) -> None:
-    """A row for the best peer. Where several peers raced, each of their ways follows."""
+    """A row for the best peer. Where several peers ran, each of their ways follows."""
     peers, best = result["peers"], result.get("best_peer")
     print_row(
         result["op"],
@@ -72,7 +72,7 @@ def print_result(result: Json) -> None:
         return
     for name, peer in peers.items():
         for way in peer.get("ways", []):
-            if is_rival(way, result["pass"]) and "time_us" in way:
+            if is_comparable(way, result["pass"]) and "time_us" in way:
                 time = way["time_us"]
                 print_way(f"{name}, {way['call']}", f"{time:.1f}", f"{time / result['time_us']:.3f}x")
 
@@ -83,8 +83,8 @@ def print_details(peers: dict[str, Json]) -> None:
         for way in peer.get("ways", []):
             remarks = [way["error"]] if "error" in way else []
             if "memory_mib" in way:
-                is_least = way["memory_mib"]["peak"] == peer["least_peak_mib"]
-                remarks.append(("least " if is_least else "") + describe_memory(way["memory_mib"]))
+                is_smallest = way["memory_mib"]["peak"] == peer["least_peak_mib"]
+                remarks.append(("least " if is_smallest else "") + describe_memory(way["memory_mib"]))
             if "compile_seconds" in way:
                 remarks.append(f"compiled in {way['compile_seconds']:.0f} s")
             if "last_loss" in way:

@@ -1,4 +1,4 @@
-"""Times a peer's call on the CPU, while no other contender's threads run."""
+"""Times a peer's call on the CPU, while no other library's threads run."""
 
 import os
 import statistics
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from peer import Run
 
-PATIENCE_SECONDS = 0.5
+IDLE_TIMEOUT_SECONDS = 0.5
 
 
 def has_running_thread(process_id: int) -> bool:
@@ -36,7 +36,7 @@ class CpuTimer:
         self._process_ids = [os.getpid(), run.process_id]
 
     def time(self, call: Callable[[], object], last_time: float | None) -> float:
-        """By the rule of time_repeatedly in measure.h."""
+        """By the rule of time_repeatedly in bench/harness/measure.h."""
         self.wait_until_idle()
         times: list[float] = []
         end = time.perf_counter() + self._turn_seconds
@@ -49,9 +49,9 @@ class CpuTimer:
 
     def wait_until_idle(self) -> None:
         """A pool's threads spin for a while after their work, and would take cores from the next call."""
-        deadline = time.perf_counter() + PATIENCE_SECONDS
+        deadline = time.perf_counter() + IDLE_TIMEOUT_SECONDS
         while any(map(has_running_thread, self._process_ids)):
             if time.perf_counter() > deadline:
-                warn_once("some threads never sleep, and slow the other contenders; is OMP_WAIT_POLICY set?")
+                warn_once("some threads never sleep, and slow the other libraries; is OMP_WAIT_POLICY set?")
                 return
             time.sleep(0.001)

@@ -1,4 +1,4 @@
-// gmm's three products as a user of Eigen would write them. eigen_peer.py calls this.
+// gmm's forward, dgrad and wgrad as a user of Eigen would write them. eigen_peer.py calls this.
 #include <Eigen/Core>
 
 #include <cstdint>

@@ -1,13 +1,13 @@
-"""Faiss as a peer for nearest. It tries every pair, but by a matrix product whose rounding can mislead it."""
+"""Faiss as a peer for nearest. It tries every pair, but by a GEMM whose rounding makes it inexact."""
 
 import faiss
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from cpu_timer import CpuTimer
-from job_pool import JobPool
 from numpy_data import Array, normal
 from peer import Call, Case, Peer, Run
+from thread_pool import ThreadPool
 
 # Queries, and the points that they search.
 Search = tuple[Array, Array]
@@ -23,7 +23,7 @@ def search_on_one_thread(search: Search) -> object:
 
 def make_peer(run: Run) -> Peer:
     random = np.random.default_rng(run.seed)
-    pool, libraries = JobPool(run.threads), ThreadpoolController()
+    pool, libraries = ThreadPool(run.threads), ThreadpoolController()
 
     def calls_for(case: Case) -> list[Call]:
         if case["op"] != "nearest" or case["dtype"] != "f32":
@@ -39,16 +39,16 @@ def make_peer(run: Run) -> Peer:
             for start in range(0, len(x), BLOCK_QUERIES)
         ]
 
-        def one_by_one() -> object:
+        def in_sequence() -> object:
             return [faiss.knn(x, y, 1) for x, y in searches]
 
-        def side_by_side() -> None:
+        def in_parallel() -> None:
             with libraries.limit(limits=1):
-                pool.share_out(search_on_one_thread, blocks)
+                pool.for_each(search_on_one_thread, blocks)
 
         return [
-            Call("forward", "knn (inexact), on the threads of Faiss", one_by_one),
-            Call("forward", "knn (inexact), one block of queries a thread", side_by_side),
+            Call("forward", "knn (inexact), on the threads of Faiss", in_sequence),
+            Call("forward", "knn (inexact), one block of queries a thread", in_parallel),
         ]
 
     return Peer(faiss.__version__, calls_for, CpuTimer(run))

@@ -59,7 +59,7 @@ def topk_scores(case: Case, random: np.random.Generator) -> Array:
         case "stepped":
             scores[:] = scores[:, ::64].repeat(64, axis=1)[:, :length]
         case "causal":
-            # What lies outside a window is made to lose.
+            # Scores outside a window are masked.
             ends = (np.arange(1, rows + 1) * length + rows - 1) // rows
             scores[np.arange(length) >= ends[:, None]] = -np.inf
         case "interleaved":

@@ -7,19 +7,19 @@ from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
 from cpu_timer import CpuTimer
-from job_pool import JobPool
 from numpy_data import Array, gmm_arrays, topk_scores
 from peer import FLOOR, Call, Case, Peer, Run
+from thread_pool import ThreadPool
 
-# left @ right, and where it goes.
-Product = tuple[Array, Array, Array]
+# left @ right, and its output.
+Gemm = tuple[Array, Array, Array]
 
 # argpartition returns an index for every score. For this many they stay in the cache.
 BLOCK_SCORES = 1 << 17
 
 
-def multiply(product: Product) -> None:
-    left, right, out = product
+def run_gemm(gemm: Gemm) -> None:
+    left, right, out = gemm
     # matmul does an outer product without BLAS, and dot first clears its output.
     if left.shape[1] <= 1:
         np.dot(left, right, out=out)
@@ -27,15 +27,15 @@ def multiply(product: Product) -> None:
         np.matmul(left, right, out=out)
 
 
-def multiply_each(products: list[Product]) -> None:
-    for product in products:
-        multiply(product)
+def run_gemms(gemms: list[Gemm]) -> None:
+    for gemm in gemms:
+        run_gemm(gemm)
 
 
 class NumpyCalls:
     def __init__(self, run: Run) -> None:
         self._random = np.random.default_rng(run.seed)
-        self._pool = JobPool(run.threads)
+        self._pool = ThreadPool(run.threads)
         self._blas = ThreadpoolController().select(user_api="blas")
 
     def version(self) -> str:
@@ -52,27 +52,27 @@ class NumpyCalls:
         a, b, dy, out, da, db = gmm_arrays(case, self._random)
         trans_b = "trans-b" in case["switches"]
 
-        def products_of(group: int, rows: slice) -> list[Product]:
+        def gemms_of(group: int, rows: slice) -> list[Gemm]:
             matrix = b[group].T if trans_b else b[group]
             left, right = (dy[rows], a[rows]) if trans_b else (a[rows], dy[rows])
             return [(a[rows], matrix, out[rows]), (dy[rows], matrix.T, da[rows]), (left.T, right, db[group])]
 
         bounds = pairwise([0, *accumulate(case["group_sizes"])])
-        groups = [products_of(group, slice(start, end)) for group, (start, end) in enumerate(bounds)]
+        groups = [gemms_of(group, slice(start, end)) for group, (start, end) in enumerate(bounds)]
         # In training, dy does not exist until the forward pass is over.
-        forward = [products[0] for products in groups]
-        backward = [product for products in groups for product in products[1:]]
-        dense = products_of(0, slice(None))
+        forward = [gemms[0] for gemms in groups]
+        backward = [gemm for gemms in groups for gemm in gemms[1:]]
+        dense = gemms_of(0, slice(None))
 
-        def side_by_side() -> None:
+        def in_parallel() -> None:
             with self._blas.limit(limits=1):
-                self._pool.share_out(multiply, forward)
-                self._pool.share_out(multiply, backward)
+                self._pool.for_each(run_gemm, forward)
+                self._pool.for_each(run_gemm, backward)
 
         return [
-            Call("both", "loop of matmul, on the threads of BLAS", lambda: multiply_each(forward + backward)),
-            Call("both", "matmul, one product a thread", side_by_side),
-            Call(FLOOR, "dense", lambda: multiply_each(dense)),
+            Call("both", "loop of matmul, on the threads of BLAS", lambda: run_gemms(forward + backward)),
+            Call("both", "matmul, one product a thread", in_parallel),
+            Call(FLOOR, "dense", lambda: run_gemms(dense)),
         ]
 
     def _topk(self, case: Case) -> list[Call]:
@@ -96,7 +96,7 @@ class NumpyCalls:
             Call(
                 "forward",
                 "argpartition, blocks of rows on all threads",
-                lambda: self._pool.share_out(fill, blocks),
+                lambda: self._pool.for_each(fill, blocks),
             ),
         ]
 

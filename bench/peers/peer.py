@@ -38,7 +38,7 @@ class Call:
     name: str
     run: Callable[[], object]
     # What else there is to report once it has been timed.
-    facts: Callable[[], Json] = dict
+    extra_fields: Callable[[], Json] = dict
     error: str | None = None
 
 
@@ -56,7 +56,7 @@ def in_one_line(error: Exception) -> str:
 class Peer:
     """Holds one case at a time. If the library fails on it, or on one of its calls, the results say why.
 
-    `calls_for` makes a case's data, untimed, and returns no calls for a case that is not the library's job.
+    `calls_for` makes a case's data, untimed, and returns no calls for a case that the library does not cover.
     """
 
     def __init__(
@@ -71,7 +71,7 @@ class Peer:
         self._samples: list[tuple[Call, list[float]]] = []
         self._error: str | None = None
 
-    def takes_part(self) -> bool:
+    def has_case(self) -> bool:
         return bool(self._samples) or self._error is not None
 
     def set_up(self, case: Case) -> None:
@@ -81,7 +81,7 @@ class Peer:
         except Exception as error:
             self._samples, self._error = [], in_one_line(error)
 
-    def pdl_sync(self) -> float:
+    def time_turn(self) -> float:
         """Times each call, and returns the microseconds that they took."""
         for call, times in self._working():
             try:
@@ -97,12 +97,12 @@ class Peer:
         if self._error is not None:
             return {"error": self._error}
         ways = [self._describe(call, times) for call, times in self._samples]
-        rivals = [way for way in ways if is_rival(way, pass_name)]
+        comparable = [way for way in ways if is_comparable(way, pass_name)]
         result: Json = {"ways": ways}
-        if timed := [(way["time_us"], way["call"]) for way in rivals if "time_us" in way]:
+        if timed := [(way["time_us"], way["call"]) for way in comparable if "time_us" in way]:
             result["time_us"], result["call"] = min(timed)
         else:
-            result["error"] = rivals[0]["error"]
+            result["error"] = comparable[0]["error"]
         if floors := [
             (way["time_us"], way["call"]) for way in ways if way["pass"] == FLOOR and "time_us" in way
         ]:
@@ -125,8 +125,8 @@ class Peer:
         if call.error is not None:
             return {**way, "error": call.error}
         # The first turn is the warm-up.
-        return {**way, "time_us": statistics.median_high(times[1:]), **call.facts()}
+        return {**way, "time_us": statistics.median_high(times[1:]), **call.extra_fields()}
 
 
-def is_rival(way: Json, pass_name: str) -> bool:
+def is_comparable(way: Json, pass_name: str) -> bool:
     return way["pass"] in SAME_WORK_AS.get(pass_name, [pass_name])

@@ -1,4 +1,4 @@
-"""Finds the peers that are installed, and gives their threads the settings for a fair race."""
+"""Finds the peers that are installed, and configures their threads for a fair comparison."""
 
 import importlib
 import os

@@ -47,16 +47,16 @@ def gmm(case: Case, like: torch.Tensor) -> list[Call]:
 
     out, da = torch.empty_like(dy), torch.empty_like(a)
     db = like.new_empty(groups, db_left.size(0), db_right.size(1))
-    products = []
+    gemms = []
     for group, (start, end) in enumerate(pairwise([0, *ends])):
-        products += [
+        gemms += [
             (a[start:end], b[group], out[start:end]),
             (dy[start:end], b_transposed[group], da[start:end]),
             (db_left[:, start:end], db_right[start:end], db[group]),
         ]
 
     def loop() -> None:
-        for left, right, result in products:
+        for left, right, result in gemms:
             torch.mm(left, right, out=result)
 
     # Only bf16 has a grouped kernel, so for f16 a loop that knows the sizes may be the faster.
@@ -114,7 +114,7 @@ def topk(case: Case, like: torch.Tensor) -> list[Call]:
         case "stepped":
             scores.copy_(scores[:, ::64].repeat_interleave(64, dim=1)[:, :length])
         case "causal":
-            # torch.topk has no windows, so what lies outside them is made to lose.
+            # torch.topk has no windows, so scores outside them are masked.
             ends = (torch.arange(1, rows + 1, device=like.device) * length + rows - 1) // rows
             scores.masked_fill_(torch.arange(length, device=like.device) >= ends.unsqueeze(1), -torch.inf)
         case "interleaved":
@@ -135,8 +135,8 @@ def nearest(case: Case, like: torch.Tensor) -> list[Call]:
     def choose(scores: torch.Tensor) -> object:
         if not with_distances:
             return scores.argmin(-1)
-        least, indices = scores.min(-1)
-        return indices, least + x.square().sum(2)
+        smallest, indices = scores.min(-1)
+        return indices, smallest + x.square().sum(2)
 
     def batched() -> object:
         return choose(torch.baddbmm(y.square().sum(2).unsqueeze(1), x, y.transpose(1, 2), alpha=-2))
@@ -158,17 +158,17 @@ def nearest(case: Case, like: torch.Tensor) -> list[Call]:
 def nearest_in_blocks(x: torch.Tensor, y: torch.Tensor, block_queries: int, with_distances: bool) -> Call:
     """On the CPU min is faster than argmin, and small blocks of scores stay in the cache."""
     x, y = x.squeeze(0), y.squeeze(0)
-    add_product = torch.addmm if x.dim() == 2 else torch.baddbmm
+    gemm = torch.addmm if x.dim() == 2 else torch.baddbmm
 
     def search() -> object:
         norms, columns = y.square().sum(-1).unsqueeze(-2), y.mT
-        found = [add_product(norms, block, columns, alpha=-2).min(-1) for block in x.split(block_queries, -2)]
+        found = [gemm(norms, block, columns, alpha=-2).min(-1) for block in x.split(block_queries, -2)]
         indices = torch.cat([block.indices for block in found], -1)
         if not with_distances:
             return indices
         return indices, torch.cat([block.values for block in found], -1) + x.square().sum(-1)
 
-    return Call("forward", f"{add_product.__name__}, min, in blocks of {block_queries} queries", search)
+    return Call("forward", f"{gemm.__name__}, min, in blocks of {block_queries} queries", search)
 
 
 def step(case: Case, like: torch.Tensor) -> list[Call]:
@@ -178,10 +178,10 @@ def step(case: Case, like: torch.Tensor) -> list[Call]:
     def prepare(name: str, *, captured: bool = False, compiled: bool = False) -> Call:
         pass_name = "captured" if captured else "eager"
         try:
-            learner = pytorch_model.Learner(size, batches, like, captured=captured, compiled=compiled)
+            trainer = pytorch_model.Trainer(size, batches, like, captured=captured, compiled=compiled)
         except Exception as error:
             return Call(pass_name, name, lambda: None, error=in_one_line(error))
-        return Call(pass_name, name, learner.step, learner.facts)
+        return Call(pass_name, name, trainer.step, trainer.extra_fields)
 
     calls = [prepare("eager")]
     if like.is_cuda:

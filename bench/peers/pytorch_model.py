@@ -19,7 +19,7 @@ VOCABULARY = 256
 MIB = 1 << 20
 
 # As in bench/ops/step.cpp and step_batches.cpp.
-RATE, WARM_UP_STEPS, FEW_STEPS = 1e-3, 30, 3
+RATE, WARM_UP_STEPS, UNTIMED_STEPS = 1e-3, 30, 3
 BATCHES, LETTERS, WORDS, WORD_LENGTH = 64, 64, 1024, 4
 
 
@@ -104,7 +104,7 @@ def mix_tokens(x: Tensor, gain: Tensor, mu: Tensor, mix: Tensor) -> Tensor:
     return torch.lerp(normed, functional.pad(normed, (0, 0, 1, -1)), mu) @ mix
 
 
-def consult_experts(x: Tensor, gain: Tensor, router: Tensor, up: Tensor, down: Tensor) -> Tensor:
+def moe(x: Tensor, gain: Tensor, router: Tensor, up: Tensor, down: Tensor) -> Tensor:
     tokens = rms_norm(x, gain).view(-1, x.size(-1))
     scores, chosen = (tokens @ router).topk(2, sorted=False)
 
@@ -117,8 +117,8 @@ def consult_experts(x: Tensor, gain: Tensor, router: Tensor, up: Tensor, down: T
     ends = (experts <= all_experts.unsqueeze(1)).sum(1, dtype=torch.int32)
 
     hidden = gmm(TakeRows.apply(tokens, slot_of_row // 2, row_of_slot), up, ends)
-    answers = TakeRows.apply(gmm(hidden.relu().square(), down, ends), row_of_slot, slot_of_row)
-    return (answers.view(-1, 2, x.size(-1)) * scores.softmax(-1).unsqueeze(2)).sum(1).view_as(x)
+    outputs = TakeRows.apply(gmm(hidden.relu().square(), down, ends), row_of_slot, slot_of_row)
+    return (outputs.view(-1, 2, x.size(-1)) * scores.softmax(-1).unsqueeze(2)).sum(1).view_as(x)
 
 
 def loss_of(weights: list[Tensor], batch: Tensor, dtype: torch.dtype) -> Tensor:
@@ -129,14 +129,14 @@ def loss_of(weights: list[Tensor], batch: Tensor, dtype: torch.dtype) -> Tensor:
     x = functional.embedding(batch[0], weights[0].to(dtype))
     for start in range(1, len(weights) - 2, 7):
         x = x + mix_tokens(x, *cast(start, 3))
-        x = x + consult_experts(x, *cast(start + 3, 4))
+        x = x + moe(x, *cast(start + 3, 4))
     gain, head = cast(len(weights) - 2, 2)
     logits = (rms_norm(x, gain) @ head).float()
     return functional.cross_entropy(logits.view(-1, VOCABULARY), batch[1].flatten())
 
 
-class Learner:
-    """A model and an optimizer of its own, which take the batches in turn. `like` gives dtype and device."""
+class Trainer:
+    """A model and its optimizer, which cycle through the batches. `like` gives dtype and device."""
 
     def __init__(
         self, size: Size, batches: list[Tensor], like: Tensor, *, captured: bool, compiled: bool
@@ -156,7 +156,7 @@ class Learner:
             torch.compiler.reset()
             self._loss_of = torch.compile(loss_of, fullgraph=True, dynamic=False)
         self._graph: torch.cuda.CUDAGraph | None = None
-        self._facts: dict[str, Any] = {}
+        self._extra_fields: dict[str, Any] = {}
 
         # A graph cannot be captured on the default stream, and the warm-up must be on the same one.
         stream = torch.cuda.Stream() if captured else None
@@ -178,15 +178,15 @@ class Learner:
         self._steps_done += 1
         self._rate.fill_(RATE * min(self._steps_done / WARM_UP_STEPS, 1))
         if self._graph is None:
-            self._learn(batch)
+            self._train_on(batch)
         else:
             self._graph_batch.copy_(batch)
             self._graph.replay()
 
-    def facts(self) -> dict[str, Any]:
-        return {**self._facts, "last_loss": self._loss.item()}
+    def extra_fields(self) -> dict[str, Any]:
+        return {**self._extra_fields, "last_loss": self._loss.item()}
 
-    def _learn(self, batch: Tensor) -> None:
+    def _train_on(self, batch: Tensor) -> None:
         loss = self._loss_of(self._weights, batch, self._dtype)
         loss.backward()
         self._optimizer.step()
@@ -195,22 +195,22 @@ class Learner:
 
     def _warm_up(self, compiled: bool) -> None:
         start = time.perf_counter()
-        for _ in range(FEW_STEPS):
+        for _ in range(UNTIMED_STEPS):
             self.step()
         if compiled:
-            self._facts["compile_seconds"] = time.perf_counter() - start
+            self._extra_fields["compile_seconds"] = time.perf_counter() - start
 
     def _capture(self, stream: torch.cuda.Stream) -> None:
         self._graph_batch = self._batches[0].clone()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=stream):
-            self._learn(self._graph_batch)
+            self._train_on(self._graph_batch)
         self._graph = graph
 
     def _note_memory(self, peak: int) -> None:
         weights = sum(weight.nbytes for weight in self._weights)
         averages = sum(tensor.nbytes for state in self._optimizer.state.values() for tensor in state.values())
-        self._facts["memory_mib"] = {
+        self._extra_fields["memory_mib"] = {
             "peak": peak / MIB,
             "state": (weights + averages) / MIB,
             "gradients": weights / MIB,

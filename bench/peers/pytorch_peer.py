@@ -17,7 +17,7 @@ class GpuTimer:
     def __init__(self, device: torch.device) -> None:
         torch.cuda.set_device(device)
         self._stream = torch.cuda.current_stream()
-        self._larger_than_cache = torch.empty((256 << 20) // 4, dtype=torch.int32, device=device)
+        self._l2_flush_buffer = torch.empty((256 << 20) // 4, dtype=torch.int32, device=device)
         self._start = torch.cuda.Event(enable_timing=True)
         self._stop = torch.cuda.Event(enable_timing=True)
 
@@ -31,7 +31,7 @@ class GpuTimer:
         self._stream.synchronize()
 
     def _time_once(self, call: Callable[[], object]) -> float:
-        self._larger_than_cache.zero_()
+        self._l2_flush_buffer.zero_()
         self._start.record(self._stream)
         call()
         self._stop.record(self._stream)

@@ -9,7 +9,7 @@ DEVICE_TEST("backreel-check: gmm passes right results at any scale, and fails on
       const Command right = gmm_results(device, dtype, scale);
       right.expect(kPasses, "PASSED");
       for (const char* name : {"y", "da", "db"}) {
-        right.with({{name, spoiled(right.tensors.at(name), 10 * scale)}})
+        right.with({{name, with_wrong_last(right.tensors.at(name), 10 * scale)}})
             .expect(kFails, name + std::string(": 1 of"));
         right.with({{name, zeros_like(right.tensors.at(name))}}).expect(kFails, "FAILED");
       }
@@ -17,8 +17,8 @@ DEVICE_TEST("backreel-check: gmm passes right results at any scale, and fails on
   }
   const Command right = gmm_results(device, f32, 1, true).with({}, {"--trans-b"});
   right.expect(kPasses);
-  right.with({{"db", spoiled(right.tensors.at("db"), 1e-20)}}).expect(kFails, "at index [2,23,199]");
-  right.with({{"y", spoiled(right.tensors.at("y"), kNan)}}).expect(kFails, "nan");
+  right.with({{"db", with_wrong_last(right.tensors.at("db"), 1e-20)}}).expect(kFails, "at index [2,23,199]");
+  right.with({{"y", with_wrong_last(right.tensors.at("y"), kNan)}}).expect(kFails, "nan");
   right.with({{"db", right.tensors.at("db").transpose(1, 2)}})
       .expect(kFails, "should be floats of shape [3,24,200]");
 }
@@ -39,7 +39,7 @@ DEVICE_TEST("backreel-check: gmm on inputs of one sign fails where a hundredth o
   }
 }
 
-CPU_TEST("backreel-check: f16 has a least step however it was summed, and TF32 has none") {
+CPU_TEST("backreel-check: f16's subnormal ulp is allowed however it was accumulated, and not for TF32") {
   const Command tiny = gmm_results(device, f32, 1e-9).with({}, {"--precision", "tf32"});
   tiny.expect(kPasses);
   tiny.with({{"da", zeros_like(tiny.tensors.at("da"))}}).expect(kFails, "da: ");
@@ -78,7 +78,8 @@ CPU_TEST("backreel-check: token_shift with both caches") {
                        {"dcache", tensor<float>({1, 3}, {2, 1, 1})}}};
   right.expect(kPasses);
   for (const char* name : {"y", "cache_out", "dx", "dcache"}) {
-    right.with({{name, spoiled(right.tensors.at(name))}}).expect(kFails, name + std::string(": 1 of"));
+    right.with({{name, with_wrong_last(right.tensors.at(name))}})
+        .expect(kFails, name + std::string(": 1 of"));
   }
   right.with({{"dy", {}}, {"dcache", {}}, {"dx", column({0, 100, 200})}}).expect(kPasses);
   right.with({{"dy", column({1})}}).expect(kRefuses, "dy must have the shape of x");
@@ -107,7 +108,7 @@ CPU_TEST("backreel-check: nearest tells a tie from a wrong answer") {
   with_grads.with({{"indices", {}}}).expect(kRefuses, "to check dx it must also hold indices");
   with_grads.with({{"indices", tensor({0, 4})}}).expect(kFails, "dy: 2 of 5");
   for (const char* name : {"squared_distances", "dx", "dy"}) {
-    with_grads.with({{name, spoiled(with_grads.tensors.at(name))}})
+    with_grads.with({{name, with_wrong_last(with_grads.tensors.at(name))}})
         .expect(kFails, name + std::string(": 1 of"));
   }
 }
@@ -185,7 +186,7 @@ CPU_TEST("backreel-check: two files are compared tensor by tensor") {
   same.with({{"tiny", tiny.to(bf16)}}).expect(kPasses, "tiny: it is f32, beside bf16");
   same.with({{"tiny", tiny * (1 + 1e-6)}}).expect(kPasses, "identical: 1 of 2");
   same.with({{"tiny", tiny.to(f64)}}, {"--strict"}).expect(kFails, "its bits differ");
-  same.with({{"tiny", spoiled(tiny)}}).expect(kFails, "tiny: 1 of 3");
+  same.with({{"tiny", with_wrong_last(tiny)}}).expect(kFails, "tiny: 1 of 3");
   same.with({{"ids", tensor({1, 3})}}).expect(kFails, "ids: 1 of 2");
   same.with({{"ids", tensor({1})}}).expect(kFails, "should be integers of shape [1]");
   same.with({{"ids", {}}}).expect(kFails, "ids: it is only in");

@@ -41,7 +41,7 @@ struct Command {
 };
 
 // A copy with its last element a tenth larger, and moved by `shift`.
-inline Tensor spoiled(const Tensor& values, double shift = 0) {
+inline Tensor with_wrong_last(const Tensor& values, double shift = 0) {
   Tensor copy = values.detach().clone();
   Tensor last = copy.reshape({-1}).select(0, -1);
   last.copy_(last * 1.1 + shift);

@@ -100,21 +100,21 @@ CPU_TEST("backreel-check: compare sees a difference beside masks at any scale") 
 }
 
 DEVICE_TEST(
-    "backreel-check: gmm on inputs of one sign fails for one lost term, though that is below a step") {
+    "backreel-check: gmm on inputs of one sign fails for one lost term, though that is below an ulp") {
   for (const DType dtype : {bf16, f16}) {
-    for (const int64_t depth : {300, 4100}) {
-      const Tensor a = rand({64, depth}, {dtype, device});
-      const Tensor b = rand({1, depth, 64}, {dtype, device});
+    for (const int64_t k : {300, 4100}) {
+      const Tensor a = rand({64, k}, {dtype, device});
+      const Tensor b = rand({1, k, 64}, {dtype, device});
       const Tensor sizes = tensor({64});
       const Command right{{"gmm"}, {{"a", a}, {"b", b}, {"batch_sizes", sizes}, {"y", gmm(a, b, sizes)}}};
       right.expect(kPasses);
       const auto terms = [&](int64_t begin, int64_t end) {
         return reference::gmm(a.slice(1, begin, end), b.slice(1, begin, end), sizes).to(dtype);
       };
-      right.with({{"y", terms(0, depth / 2) + terms(depth / 2, depth)}}).expect(kPasses);
-      right.with({{"y", terms(1, depth)}}).expect(kFails, "y: ");
-      if (depth > 1000) {
-        right.with({{"y", terms(1, depth)}}).expect(kFails, "sums of terms of one sign are too small");
+      right.with({{"y", terms(0, k / 2) + terms(k / 2, k)}}).expect(kPasses);
+      right.with({{"y", terms(1, k)}}).expect(kFails, "y: ");
+      if (k > 1000) {
+        right.with({{"y", terms(1, k)}}).expect(kFails, "sums of terms of one sign are too small");
       }
     }
   }

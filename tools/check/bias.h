@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "tools/check/names.h"
+#include "tools/check/common.h"
 
 namespace checker {
 
@@ -12,8 +12,8 @@ struct Bias {
   double share;
 };
 
-// Where a sum's terms share one sign, a lost one can be smaller than a step of the result, but it moves many
-// sums one way, and rounding does not. `scale` is the root of each sum's squared terms. Each matrix of a
+// Where a sum's terms share one sign, a lost one can be below one ulp of the result, but it moves many
+// sums one way, and rounding does not. `scale` is the L2 norm of each sum's terms. Each matrix of a
 // stack is judged by itself.
 std::optional<Bias> find_bias(const Tensor& actual, const Tensor& expected, const Tensor& scale,
                               br::DType rounded_to);

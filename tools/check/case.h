@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tools/check/names.h"
+#include "tools/check/common.h"
 
 namespace checker {
 
@@ -9,7 +9,7 @@ struct Op {
   using AnyOf = std::vector<std::string>;
   struct Result {
     std::string name;
-    // For a gradient: what it follows from.
+    // For a gradient: the tensors that it is computed from.
     std::vector<AnyOf> needs = {};
   };
 
@@ -23,7 +23,7 @@ struct Op {
 // An op's inputs and someone's results.
 class Case {
  public:
-  // Throws unless the file has all that the op needs and a result, and no other name, which may be a slip.
+  // Throws unless the file has all that the op needs and a result, and no other name, which may be a typo.
   Case(const Op& op, const std::filesystem::path& path);
 
   // Undefined where the file has none.

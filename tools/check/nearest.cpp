@@ -28,8 +28,8 @@ struct Pairs {
   Tensor x, points, ids;
 };
 
-// Those in the query's batch stay, and the rest become the reference's.
-Integers within_batches(const Case& given, Integers theirs, const Integers& best) {
+// Their indices, with the reference's in place of any that is outside the query's batch.
+Integers valid_or_best(const Case& given, Integers theirs, const Integers& best) {
   const std::int64_t points = given["y"].size(0);
   const Integers batch = given.has("batch_y") ? given["batch_y"].to_vector<std::int64_t>() : Integers(points);
   for (size_t row = 0; row < theirs.size(); ++row) {
@@ -42,27 +42,27 @@ Integers within_batches(const Case& given, Integers theirs, const Integers& best
 Tally judge_choices(const Case& given, const br::Nearest& expected, const Flags& flags) {
   const auto theirs = given["indices"].to_vector<std::int64_t>();
   const auto best = expected.indices.to_vector<std::int64_t>();
-  const Integers possible = within_batches(given, theirs, best);
-  const auto distances = Pairs(given, br::tensor(possible)).distances().to_vector<double>();
-  const auto least = expected.squared_distances.to_vector<double>();
+  const Integers valid = valid_or_best(given, theirs, best);
+  const auto distances = Pairs(given, br::tensor(valid)).distances().to_vector<double>();
+  const auto min_distances = expected.squared_distances.to_vector<double>();
 
   Tally tally;
   for (size_t row = 0; row < theirs.size(); ++row) {
-    const double excess = distances[row] - least[row];
+    const double excess = distances[row] - min_distances[row];
     if (theirs[row] == best[row]) {
       tally.add(Choice::same);
-    } else if (theirs[row] != possible[row]) {
+    } else if (theirs[row] != valid[row]) {
       tally.add(Choice::wrong,
                 message("row ", row, " has ", theirs[row], ", which is no row of y in its batch"));
-    } else if (distances[row] == least[row] || std::isnan(least[row])) {
+    } else if (distances[row] == min_distances[row] || std::isnan(min_distances[row])) {
       tally.add(Choice::other_tie);
-    } else if (excess <= flags.atol.value_or(0) + (flags.rtol.value_or(0) * least[row])) {
+    } else if (excess <= flags.atol.value_or(0) + (flags.rtol.value_or(0) * min_distances[row])) {
       tally.add(Choice::near_tie);
     } else {
-      tally.add(Choice::wrong,
-                message("row ", row, " has ", theirs[row], " at squared distance ", std::setprecision(17),
-                        distances[row], ", but ", best[row], " is at ", least[row], std::setprecision(2),
-                        " (an --rtol over ", excess / least[row], " would allow that)"));
+      tally.add(Choice::wrong, message("row ", row, " has ", theirs[row], " at squared distance ",
+                                       std::setprecision(17), distances[row], ", but ", best[row], " is at ",
+                                       min_distances[row], std::setprecision(2), " (an --rtol over ",
+                                       excess / min_distances[row], " would allow that)"));
     }
   }
   return tally;
@@ -96,9 +96,9 @@ bool check_nearest(const Flags& flags, std::ostream& out) {
   const br::Nearest expected = br::reference::nearest_with_distances(given.floats("x"), given.floats("y"),
                                                                      given["batch_x"], given["batch_y"]);
   Verdict verdict(flags, given);
-  // Where their choice is valid, what follows from it must follow from theirs.
+  // If their indices are valid, the distances and gradients are checked against those.
   Tensor chosen = expected.indices;
-  if (verdict.fits("indices", given["indices"], expected.indices)) {
+  if (verdict.check_shape("indices", given["indices"], expected.indices)) {
     const Tally tally = judge_choices(given, expected, flags);
     verdict.add_choices("indices", chosen.shape(), tally);
     if (tally.count(Choice::wrong) == 0) chosen = given["indices"].to(br::i64);

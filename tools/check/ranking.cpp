@@ -20,7 +20,7 @@ Positions sorted(std::span<const std::int64_t> positions) {
 }
 
 // Those of `these` that `those` lack, from the lowest score up.
-Positions beyond(const Positions& these, const Positions& those, std::span<const double> scores) {
+Positions only_in(const Positions& these, const Positions& those, std::span<const double> scores) {
   Positions result;
   std::ranges::set_difference(these, those, std::back_inserter(result));
   std::ranges::stable_sort(result, is_lower, [&](std::int64_t position) { return scores[position]; });
@@ -51,8 +51,8 @@ Judgement judge(const RankedRow& row, std::span<const std::int64_t> answer) {
     return message(position, " (score ", std::setprecision(17), row.scores[position], ")");
   };
   const Positions best = sorted(row.best);
-  const Positions taken = beyond(theirs, best, row.scores);
-  const Positions left_out = beyond(best, theirs, row.scores);
+  const Positions taken = only_in(theirs, best, row.scores);
+  const Positions left_out = only_in(best, theirs, row.scores);
   if (const auto [has, lacks] = std::ranges::mismatch(taken, left_out, tie); has != taken.end()) {
     return {Choice::wrong, message("has ", scored(*has), ", but lacks ", scored(*lacks))};
   }

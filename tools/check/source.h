@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tools/check/names.h"
+#include "tools/check/common.h"
 
 namespace checker {
 

@@ -10,7 +10,7 @@ namespace {
 
 using Integers = std::vector<std::int64_t>;
 
-// The rows along one axis, each with its elements side by side.
+// The rows along one axis, each contiguous.
 template <class T>
 class Rows {
  public:
@@ -90,9 +90,9 @@ bool check_topk(const Flags& flags, std::ostream& out) {
   const Rows<double> scores(x, axis);
 
   Verdict verdict(flags, given);
-  // Where their choice is valid, what follows from it must follow from theirs.
+  // If their indices are valid, the values and the gradient are checked against those.
   Rows<std::int64_t> chosen(expected.indices, axis);
-  if (verdict.fits("indices", given["indices"], expected.indices)) {
+  if (verdict.check_shape("indices", given["indices"], expected.indices)) {
     const Rows<std::int64_t> theirs(given["indices"], axis);
     const auto whole_axis = [&](std::int64_t /*row*/) {
       return std::pair<std::int64_t, std::int64_t>(0, x.size(axis));
@@ -102,7 +102,7 @@ bool check_topk(const Flags& flags, std::ostream& out) {
     if (tally.count(Choice::wrong) == 0) chosen = theirs;
   }
 
-  if (verdict.fits("values", given["values"], expected.values)) {
+  if (verdict.check_shape("values", given["values"], expected.values)) {
     const Rows<double> values(br::zeros_like(expected.values), axis);
     for_each_chosen(scores, values, chosen, [](double& score, double& value) { value = score; });
     const bool is_in_any_order = flags.unsorted && !given.has("indices");
@@ -131,7 +131,7 @@ bool check_topk_selector(const Flags& flags, std::ostream& out) {
   const Tensor expected = br::reference::topk_selector(scores, given["starts"], given["ends"], k);
 
   Verdict verdict(flags, given);
-  if (verdict.fits("indices", given["indices"], expected)) {
+  if (verdict.check_shape("indices", given["indices"], expected)) {
     const std::int64_t length = scores.size(2);
     const auto bounds = [&](const char* name, std::int64_t open) {
       return given.has(name) ? given[name].to_vector<std::int64_t>()

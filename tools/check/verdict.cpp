@@ -20,8 +20,8 @@ using br::detail::precision_of;
 
 constexpr br::Tolerance kExact{.rtol = 0, .atol = 0, .equal_nan = true};
 
-// What is allowed of a result's own size: for a narrow float, a step or two. An f32 or f64 result was also
-// summed in its dtype.
+// The relative tolerance: an ulp or two for a narrow float. An f32 or f64 result was also accumulated in its
+// dtype, so it gets more.
 double rounding_of(br::DType dtype) {
   switch (dtype) {
     case br::f8e5m2: return 0x1p-2;
@@ -52,7 +52,7 @@ Verdict::Verdict(const Flags& flags, const Case& given) : flags_(flags) {
   }
 }
 
-bool Verdict::fits(const std::string& name, const Tensor& actual, const Tensor& expected) {
+bool Verdict::check_shape(const std::string& name, const Tensor& actual, const Tensor& expected) {
   if (!actual.defined()) return false;
   const bool needs_floats = br::is_floating_point(expected.dtype());
   if (actual.shape() == expected.shape() && br::is_floating_point(actual.dtype()) == needs_floats) {
@@ -76,14 +76,14 @@ Mismatches Verdict::mismatches_of_computed(const Tensor& actual, const Tensor& e
   const br::DType computed_in = flags_.precision.value_or(actual.dtype());
   const double rounding = std::max(rounding_of(computed_in), rounding_of(actual.dtype()));
   const double precision = std::max(precision_of(computed_in), flags_.precision ? 0 : inputs_precision_);
-  // Near zero, f16 has steps of 2^-24, and four are allowed. What has no terms must still be zero.
+  // Near zero, an f16 ulp is 2^-24, and four are allowed. An empty sum must still be zero.
   const bool went_through_f16 = actual.dtype() == br::f16 || (computed_in == br::f16 && !flags_.is_tf32);
-  const double least =
+  const double min_atol =
       went_through_f16 && br::detail::Magnitudes(expected).largest() >= 0x1p-21 ? 0x1p-22 : 0;
   const std::vector<double> scales = scale.defined() ? scale.to_vector<double>() : std::vector<double>{};
   const auto atol = [&](std::int64_t position, double /*expected*/) {
     const double size = scales.empty() ? 0 : std::abs(scales[position]);
-    return size != 0 && std::isfinite(size) ? std::max(least, precision * size) : 0;
+    return size != 0 && std::isfinite(size) ? std::max(min_atol, precision * size) : 0;
   };
   return find_mismatches_beyond(kChecks, actual, expected,
                                 {rounding, atol, message(precision, " * scale"), true});
@@ -91,14 +91,14 @@ Mismatches Verdict::mismatches_of_computed(const Tensor& actual, const Tensor& e
 
 void Verdict::add_computed(const std::string& name, const Tensor& actual, const Tensor& expected,
                            const Tensor& scale) {
-  if (fits(name, actual, expected)) {
+  if (check_shape(name, actual, expected)) {
     add_result(name, actual, expected, mismatches_of_computed(actual, expected, scale));
   }
 }
 
 void Verdict::add_sums(const std::string& name, const Tensor& actual, const Tensor& expected,
                        const Tensor& scale) {
-  if (!fits(name, actual, expected)) return;
+  if (!check_shape(name, actual, expected)) return;
   Mismatches found = mismatches_of_computed(actual, expected, scale);
   // TF32 truncates its inputs, which is a bias of its own.
   if (found.count == 0 && !given_tolerance() && !flags_.is_tf32) {
@@ -129,7 +129,7 @@ void Verdict::add_result(const std::string& name, const Tensor& actual, const Te
 }
 
 void Verdict::add_similar(const std::string& name, const Tensor& actual, const Tensor& expected) {
-  if (!fits(name, actual, expected)) return;
+  if (!check_shape(name, actual, expected)) return;
   if (const std::optional<br::Tolerance> given = given_tolerance()) {
     return add(name, actual, expected, find_mismatches(kChecks, actual, expected, *given));
   }
@@ -146,7 +146,7 @@ void Verdict::add_similar(const std::string& name, const Tensor& actual, const T
 }
 
 void Verdict::add_exact(const std::string& name, const Tensor& actual, const Tensor& expected) {
-  if (fits(name, actual, expected)) {
+  if (check_shape(name, actual, expected)) {
     add(name, actual, expected, find_mismatches(kChecks, actual, expected, kExact));
   }
 }

@@ -6,12 +6,12 @@
 
 #include "autograd/check/comparison.h"
 #include "tools/check/case.h"
+#include "tools/check/common.h"
 #include "tools/check/flags.h"
-#include "tools/check/names.h"
 
 namespace checker {
 
-// How one row of someone's indices stands to the reference's.
+// How one row of someone's indices compares with the reference's.
 enum class Choice { same, other_order, other_tie, near_tie, wrong };
 
 struct Tally {
@@ -40,14 +40,14 @@ class Verdict {
   // has a size for each element, or is undefined.
   void add_computed(const std::string& name, const Tensor& actual, const Tensor& expected,
                     const Tensor& scale = {});
-  // The same for sums, whose scale is the root of their squared terms. They must also be right on average.
+  // The same for sums, whose scale is the L2 norm of their terms. They must also be right on average.
   void add_sums(const std::string& name, const Tensor& actual, const Tensor& expected, const Tensor& scale);
   // For values of unknown origin, which pass within precision * (|expected| + their typical size).
   void add_similar(const std::string& name, const Tensor& actual, const Tensor& expected);
   // For values that are copied, not computed.
   void add_exact(const std::string& name, const Tensor& actual, const Tensor& expected);
   // Whether `actual` has the shape of `expected`, and is floats where that is. If not, that is a mismatch.
-  bool fits(const std::string& name, const Tensor& actual, const Tensor& expected);
+  bool check_shape(const std::string& name, const Tensor& actual, const Tensor& expected);
 
   void add_choices(const std::string& name, const br::Shape& shape, const Tally& tally);
   void add_failure(const std::string& name, const std::string& cause);
