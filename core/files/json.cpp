@@ -5,7 +5,7 @@
 #include <istream>
 #include <set>
 
-#include "core/files/stretch.h"
+#include "core/files/header_buffer.h"
 
 namespace backreel::detail {
 namespace {

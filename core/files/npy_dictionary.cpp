@@ -3,7 +3,7 @@
 #include <set>
 
 #include "core/files/elements.h"
-#include "core/files/stretch.h"
+#include "core/files/header_buffer.h"
 
 namespace backreel::detail {
 namespace {

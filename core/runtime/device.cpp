@@ -6,7 +6,7 @@
 #include "core/profiler/span.h"
 #include "core/runtime/backends.h"
 #include "core/runtime/capture.h"
-#include "core/runtime/own_kernels.h"
+#include "core/runtime/user_kernels.h"
 #include "core/tensor/checks.h"
 #include "core/util/fork.h"
 

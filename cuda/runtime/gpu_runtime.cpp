@@ -1,7 +1,7 @@
 #include "cuda/runtime/gpu_runtime.h"
 
 #include "core/runtime/backends.h"
-#include "core/runtime/own_kernels.h"
+#include "core/runtime/user_kernels.h"
 #include "core/util/message.h"
 #include "cuda/runtime/gpu_code.h"
 #include "cuda/runtime/per_gpu.h"

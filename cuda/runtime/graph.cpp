@@ -1,6 +1,6 @@
 #include <memory>
 
-#include "core/runtime/own_kernels.h"
+#include "core/runtime/user_kernels.h"
 #include "core/util/override.h"
 #include "cuda/runtime/gpu_runtime.h"
 #include "cuda/runtime/status.h"

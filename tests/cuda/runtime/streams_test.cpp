@@ -4,7 +4,7 @@
 
 #include <thread>
 
-#include "core/runtime/own_kernels.h"
+#include "core/runtime/user_kernels.h"
 #include "tests/support/testing.h"
 
 namespace backreel::testing {

@@ -1,4 +1,4 @@
-#include "core/runtime/own_kernels.h"
+#include "core/runtime/user_kernels.h"
 
 #include "core/profiler/span.h"
 #include "core/tensor/checks.h"
