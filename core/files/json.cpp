@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/files/header_buffer.h"
+#include "core/util/text.h"
 
 namespace backreel::detail {
 namespace {
@@ -119,12 +120,9 @@ void walk_json(const InputFile& file, uint64_t offset, uint64_t bytes, const Vis
   Json::sax_parse(stream, &walker);
 }
 
-std::string json_string(const FileChecks& check, const std::string& text) {
-  try {
-    return Json(text).dump();
-  } catch (const Json::type_error&) {
-    check.fail("names and metadata must be UTF-8, but ", quote(text), " is not");
-  }
+std::string checked_json_string(const FileChecks& check, std::string_view text) {
+  if (!is_utf8(text)) check.fail("names and metadata must be UTF-8, but ", quote(text), " is not");
+  return json_string(text);
 }
 
 }  // namespace backreel::detail

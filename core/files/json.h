@@ -26,7 +26,7 @@ using JsonPath = std::span<const std::string>;
 void walk_json(const InputFile& file, uint64_t offset, uint64_t bytes,
                const std::function<void(JsonPath path, const JsonValue& value)>& visit);
 
-// With its quotes. Throws unless it is UTF-8.
-std::string json_string(const FileChecks& check, const std::string& text);
+// json_string, for text that must read back unchanged: throws unless it is UTF-8.
+std::string checked_json_string(const FileChecks& check, std::string_view text);
 
 }  // namespace backreel::detail

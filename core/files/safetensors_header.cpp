@@ -210,9 +210,9 @@ std::string format_safetensors_header(const FileChecks& check, const NamedTensor
                                       const Metadata& metadata) {
   std::string members;
   const auto add = [&](const std::string& key, const std::string& value) {
-    members += (members.empty() ? "" : ",") + json_string(check, key) + ":" + value;
+    members += (members.empty() ? "" : ",") + checked_json_string(check, key) + ":" + value;
   };
-  for (const auto& [key, value] : metadata) add(key, json_string(check, value));
+  for (const auto& [key, value] : metadata) add(key, checked_json_string(check, value));
   if (!members.empty()) members = message('"', kMetadataKey, "\":{", members, "}");
 
   uint64_t offset = 0;

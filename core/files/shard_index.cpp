@@ -37,8 +37,8 @@ ShardIndex read_shard_index(const InputFile& file) {
 std::string format_shard_index(const FileChecks& check, const ShardIndex& index, uint64_t total_bytes) {
   std::string lines;
   for (const auto& [tensor, shard] : index) {
-    lines +=
-        (lines.empty() ? "    " : ",\n    ") + json_string(check, tensor) + ": " + json_string(check, shard);
+    lines += lines.empty() ? "    " : ",\n    ";
+    lines += checked_json_string(check, tensor) + ": " + checked_json_string(check, shard);
   }
   std::string text = message("{\n  \"metadata\": {\"total_size\": ", total_bytes, "},\n  \"weight_map\": {\n",
                              lines, "\n  }\n}\n");

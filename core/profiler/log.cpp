@@ -7,6 +7,7 @@
 
 #include "core/runtime/backends.h"
 #include "core/util/message.h"
+#include "core/util/text.h"
 
 namespace backreel::detail {
 namespace {
@@ -16,22 +17,6 @@ constexpr size_t kMaxEvents = 1'000'000;
 double in_seconds(ProfileClock::duration length) { return std::chrono::duration<double>(length).count(); }
 
 int track_of_gpu(int index) { return -1 - index; }
-
-// Users name their own ops.
-std::string json_string(std::string_view text) {
-  std::ostringstream out = plain_stream();
-  out << '"' << std::hex << std::setfill('0');
-  for (const char character : text) {
-    const auto code = static_cast<unsigned char>(character);
-    if (code < ' ' || character == '"' || character == '\\') {
-      out << "\\u" << std::setw(4) << int{code};
-    } else {
-      out << character;
-    }
-  }
-  out << '"';
-  return out.str();
-}
 
 // Perfetto shows the host and the GPUs as two processes.
 std::string track_fields(int track) {

@@ -73,6 +73,12 @@ CPU_TEST("safetensors: the bytes saved are aligned, whatever the locale") {
         safetensors_bytes(header + std::string(-header.size() % 8, ' '), "\2\1" + std::string(1001, '\1')));
 }
 
+CPU_TEST("safetensors: text is escaped only where JSON needs it, in the shortest form") {
+  const TemporaryFile file;
+  save_safetensors(file.path(), {}, {.metadata = {{"k", "\"\\\b\f\n\r\t\0\x1f /\x7f\u0080é🙂"s}}});
+  expect_contains(file.read(), R"("k":"\"\\\b\f\n\r\t\u0000\u001f /)" + "\x7f\u0080é🙂\"}"s);
+}
+
 GPU_TEST("safetensors: another thread may drop a loaded tensor during a capture") {
   const TemporaryFile file;
   save_safetensors(file.path(), {{"x", ones({1025, 1025})}});
@@ -250,7 +256,11 @@ CPU_TEST("safetensors: what could not be read back is not saved") {
   EXPECT_ERROR(save_safetensors(file.path(), {{"x", Tensor{}}}), "tensor 'x' is undefined");
   EXPECT_ERROR(save_safetensors(file.path(), {{"__metadata__", x}}), "keeps the name __metadata__");
   EXPECT_ERROR(save_safetensors(file.path(), {{"\xff", x}}), R"(must be UTF-8, but '\xff' is not)");
-  EXPECT_ERROR(save_safetensors(file.path(), {}, {.metadata = {{"k", "\xc0"}}}), "must be UTF-8");
+  // Truncated, overlong, a surrogate, and past U+10FFFF.
+  for (const char* text :
+       {"\xc0", "a\xe2\x82", "\xc1\xbf", "\xe0\x9f\xbf", "\xed\xa0\x80", "\xf4\x90\x80\x80"}) {
+    EXPECT_ERROR(save_safetensors(file.path(), {}, {.metadata = {{"k", text}}}), "must be UTF-8");
+  }
   EXPECT_ERROR(save_safetensors(file.path(), {}, {.max_shard_bytes = 1}), "needs the path of an index");
   CHECK(file.read() == "old");
 }

@@ -99,10 +99,13 @@ DEVICE_TEST("profiler: sees every thread, nests, and outlasts an error") {
 }
 
 DEVICE_TEST("profiler: the trace is JSON in which spans nest, whatever an op is called") {
-  const std::string name = "my \"op\"\\\n";
+  const std::string valid = "my \"op\"\\\n\x01é";
+  const std::string name = valid + "\ufffd\ufffd\ufffd";  // One for each byte that is not UTF-8.
   const Tensor x = leaf(normal({}, device));
   Profiler profiler;
-  record(name, {x}, x.detach() * 2, [](const Tensor& dy) { return Tensors{dy * 2}; }).backward();
+  record(valid + "\xff\xe2\x82", {x}, x.detach() * 2, [](const Tensor& dy) {
+    return Tensors{dy * 2};
+  }).backward();
   std::ostringstream text;
   profiler.stop().write_trace(text);
 
