@@ -8,6 +8,9 @@ endif()
 backreel_module(backreel_core ${sources})
 target_link_libraries(backreel_core PRIVATE OpenMP::OpenMP_CXX xxHash::xxhash)
 target_compile_definitions(backreel_core PRIVATE XXH_INLINE_ALL)
+if(BACKREEL_WITH_CUDA)
+  target_link_libraries(backreel_core PRIVATE CUDA::toolkit)  # For NVTX, which is header-only.
+endif()
 set_source_files_properties(cpu/hash_avx2.cpp PROPERTIES COMPILE_OPTIONS -mavx2)
 backreel_keep_small(tensor/print.cpp profiler/profiler.cpp)
 

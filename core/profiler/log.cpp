@@ -81,8 +81,8 @@ void ProfileLog::write_trace(std::ostream& out) const {
       out << message(",\n", R"({"ph":"M","name":"thread_name",)", track_fields(track), R"(,"args":{"name":")",
                      track < 0 ? "cuda:" : "thread ", track < 0 ? track_of_gpu(track) : track, R"("}})");
     }
-    out << message(",\n", R"({"ph":"X","name":)", json_string(op->name + (op->backward ? " backward" : "")),
-                   ',', track_fields(track), std::fixed, std::setprecision(3), R"(,"ts":)", start * 1e6,
+    out << message(",\n", R"({"ph":"X","name":)", json_string(display_name(op->name, op->backward)), ',',
+                   track_fields(track), std::fixed, std::setprecision(3), R"(,"ts":)", start * 1e6,
                    R"(,"dur":)", seconds * 1e6, track < 0 ? "" : message(R"(,"args":{"bytes":)", bytes, '}'),
                    '}');
   }

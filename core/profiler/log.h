@@ -19,6 +19,10 @@ using ProfileClock = std::chrono::steady_clock;
 // An op's name, and whether it is its backward.
 using OpKey = std::pair<std::string, bool>;
 
+inline std::string display_name(std::string_view op, bool is_backward) {
+  return std::string(op) + (is_backward ? " backward" : "");
+}
+
 struct HostCall {
   OpKey op;
   int thread;
@@ -80,10 +84,9 @@ class ProfileLog {
 void start_logging(ProfileLog& log);
 void stop_logging(ProfileLog& log);
 
-// Starts the profiler that BACKREEL_PROFILE asks for, if any, the first time that it is called.
-void follow_environment();
-// Handlers run in reverse, and CUDA's ends the GPU's use, so that profiler registers again once a GPU has
-// started.
+// Starts the profiler that BACKREEL_PROFILE asks for, if any. Call it once.
+void start_profiler_from_environment();
+// atexit handlers run in reverse, so that profiler registers again after CUDA's, which shuts the GPU down.
 void report_before_gpu_ends();
 
 }  // namespace backreel::detail

@@ -24,7 +24,7 @@ TableRow row_of(const OpProfile& op) {
     return message(std::fixed, std::setprecision(places), std::setw(10), value);
   };
   const auto bytes = static_cast<double>(op.bytes);
-  return {op.name + (op.backward ? " backward" : ""),
+  return {display_name(op.name, op.backward),
           number(static_cast<double>(op.calls), 0),
           number(op.host_seconds * 1e3, 3),
           number(op.device_seconds * 1e3, 3),
@@ -58,17 +58,12 @@ void report_whole_program() try {
 
 }  // namespace
 
-void detail::follow_environment() {
-  made_once([] {
-    const char* variable = std::getenv("BACKREEL_PROFILE");
-    const std::string setting = variable == nullptr ? "" : variable;
-    if (!setting.empty() && setting != "0") {
-      whole_program = new WholeProgram{.trace_path = setting == "1" ? "" : setting};
-      std::atexit(report_whole_program);
-    }
-    --running_profilers;
-    return true;
-  });
+void detail::start_profiler_from_environment() {
+  const char* variable = std::getenv("BACKREEL_PROFILE");
+  const std::string setting = variable == nullptr ? "" : variable;
+  if (setting.empty() || setting == "0") return;
+  whole_program = new WholeProgram{.trace_path = setting == "1" ? "" : setting};
+  std::atexit(report_whole_program);
 }
 
 void detail::report_before_gpu_ends() {

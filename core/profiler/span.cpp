@@ -1,6 +1,11 @@
 #include "core/profiler/span.h"
 
+#if BACKREEL_WITH_CUDA
+#include <nvtx3/nvToolsExt.h>
+#endif
+
 #include <algorithm>
+#include <cstdlib>
 #include <limits>
 #include <mutex>
 #include <optional>
@@ -31,6 +36,16 @@ void tell_logs(const auto& event) noexcept try {
   const std::scoped_lock lock(listeners.mutex);
   for (ProfileLog* log : listeners.logs) event(*log);
 } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+}
+
+// Nsight's tools attach by NVTX's own variable. The first call also acts on BACKREEL_PROFILE.
+bool has_nvtx_tool() {
+  return made_once([] {
+    start_profiler_from_environment();
+    const bool is_attached = BACKREEL_WITH_CUDA != 0 && std::getenv("NVTX_INJECTION64_PATH") != nullptr;
+    if (!is_attached) --span_listeners;
+    return is_attached;
+  });
 }
 
 int thread_number() {
@@ -135,22 +150,34 @@ void start_logging(ProfileLog& log) {
   const std::scoped_lock lock(listeners.mutex);
   listeners.logs.push_back(&log);
   ++running_profilers;
+  ++span_listeners;
 }
 
 void stop_logging(ProfileLog& log) {
   Listeners& listeners = Listeners::all();
   const std::scoped_lock lock(listeners.mutex);
-  running_profilers -= static_cast<int>(std::erase(listeners.logs, &log));
+  if (std::erase(listeners.logs, &log) == 0) return;
+  --running_profilers;
+  --span_listeners;
 }
 
-bool Span::open(std::string_view name, Kind kind) {
-  follow_environment();
-  if (current_span != nullptr && !current_span->is_region()) return false;
-  new OpenSpan(name, kind);  // `current_span` owns it.
-  return true;
+// The push comes after all that can throw, so that it always gets its pop.
+Span::State Span::open(std::string_view name, Kind kind) {
+  const std::string range = has_nvtx_tool() ? display_name(name, kind == Kind::backward) : "";
+  const bool is_profiled = running_profilers > 0 && (current_span == nullptr || current_span->is_region());
+  if (is_profiled) new OpenSpan(name, kind);  // `current_span` owns it.
+#if BACKREEL_WITH_CUDA
+  if (has_nvtx_tool()) nvtxRangePushA(range.c_str());
+#endif
+  return is_profiled ? State::profiled : State::unprofiled;
 }
 
-void Span::close() noexcept { delete current_span; }
+void Span::close(State state) noexcept {
+#if BACKREEL_WITH_CUDA
+  if (has_nvtx_tool()) nvtxRangePop();
+#endif
+  if (state == State::profiled) delete current_span;
+}
 
 void touches_only(const Tensor& tensor, int64_t elements) {
   if (current_span != nullptr) current_span->touches_only(tensor, elements);

@@ -7,29 +7,29 @@
 
 #include "core/tensor/storage_observer.h"
 
-// What the library tells profilers. With none running, each scope costs a few instructions.
+// The hooks for profilers and NVTX. With no listener, each scope costs a few instructions.
 namespace backreel::detail {
 
-// It starts at 1, so that the first scope looks at the environment.
-inline constinit std::atomic<int> running_profilers = 1;
+inline constinit std::atomic<int> running_profilers = 0;
+// Those, and an NVTX tool. It counts one until the first span has looked for it in the environment.
+inline constinit std::atomic<int> span_listeners = 1;
 
 // How deep this thread is inside the library's calls, whether or not a profiler runs. It is set to 0 around a
 // user's function that the library calls.
 inline constinit thread_local int open_spans = 0;
 inline bool is_in_users_code() { return open_spans == 0; }
 
-// One call of an op. Inside another op's span it does nothing.
+// One call of an op, and an NVTX range. Profilers count it as part of any other op's span that it lies in.
 class Span {
  public:
   enum class Kind {
     forward,
     backward,
-    // Around other spans, and charged only with what they leave.
-    region,
+    region,  // Around other spans, and charged only with the time outside them.
   };
 
   [[nodiscard]] explicit Span(std::string_view name, Kind kind = Kind::forward)
-      : is_open_(running_profilers.load(std::memory_order_relaxed) > 0 && open(name, kind)) {
+      : state_(span_listeners.load(std::memory_order_relaxed) > 0 ? open(name, kind) : State::off) {
     ++open_spans;
     StorageObserver::tell_all(&StorageObserver::given, name);
   }
@@ -37,14 +37,16 @@ class Span {
   Span& operator=(const Span&) = delete;
   ~Span() {
     --open_spans;
-    if (is_open_) close();
+    if (state_ != State::off) close(state_);
   }
 
  private:
-  static bool open(std::string_view name, Kind kind);
-  static void close() noexcept;
+  enum class State : uint8_t { off, unprofiled, profiled };
 
-  bool is_open_;
+  static State open(std::string_view name, Kind kind);
+  static void close(State state) noexcept;
+
+  State state_;
 };
 
 // Around the submission of a kernel or a copy, which it charges to the thread's innermost span.
