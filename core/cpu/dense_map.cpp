@@ -11,7 +11,7 @@ namespace backreel::detail::cpu {
 namespace {
 
 constexpr int64_t kBlock = 512;
-// Shorter lines are gathered into blocks, which spares a call for each.
+// Shorter lines are gathered into blocks, to save a call of the loop for each.
 constexpr int64_t kMinDirectLine = 128;
 constexpr int64_t kMinCopied = 8;  // For fewer elements a call costs more than a loop.
 
@@ -27,8 +27,8 @@ bool converts(DType in_loop, DType stored) {
   return in_loop != stored && element_size(in_loop) == 4 && element_size(stored) < 4;
 }
 
-// Hands one operand to the loop, a run of elements at a time.
-class Stage {
+// Presents one operand to the loop as a dense array, by gathering and converting blocks where it must.
+class StagedOperand {
  public:
   void set_up(const Operands& operands, size_t index, DType in_loop, DType stored) {
     operands_ = &operands;
@@ -56,7 +56,7 @@ class Stage {
     if (is_strided_) visit_bits(stored_, [&]<class Bits>() { move<Bits, false>(begin, length); });
   }
 
-  // Whether its elements follow each other through all axes.
+  // Whether it is contiguous across all axes.
   static bool is_flat(const Operands& operands, size_t index) {
     int64_t step = 1;
     for (size_t axis = 0; axis < operands.rank; step *= operands.sizes[axis++]) {
@@ -77,7 +77,7 @@ class Stage {
     return static_cast<char*>(operands_->data[index_]) + (offset * element_size(stored_));
   }
 
-  // Between the operand and the block.
+  // Gathers from the operand to the block, or scatters back.
   template <class Bits, bool Gathers>
   void move(int64_t begin, int64_t length) {
     const int64_t width = operands_->sizes[0];
@@ -111,20 +111,20 @@ class Stage {
 
 void map_range(const Operands& operands, const DenseMap& map, const DenseMap::DTypes& stored, int64_t begin,
                int64_t end) {
-  std::array<Stage, Operands::kMaxCount> stages;
-  int64_t longest = end - begin;
+  std::array<StagedOperand, Operands::kMaxCount> staged;
+  int64_t max_length = end - begin;
   for (size_t i = 0; i < map.arrays; ++i) {
-    stages[i].set_up(operands, i, map.dtypes[i], stored[i]);
-    if (stages[i].needs_blocks()) longest = kBlock;
+    staged[i].set_up(operands, i, map.dtypes[i], stored[i]);
+    if (staged[i].needs_blocks()) max_length = kBlock;
   }
   const int64_t width = operands.sizes[0];
   while (begin < end) {
-    int64_t length = std::min(longest, end - begin);
+    int64_t length = std::min(max_length, end - begin);
     if (width >= kMinDirectLine) length = std::min(length, width - (begin % width));
-    DenseMap::Arrays arrays{stages[0].output(begin)};
-    for (size_t i = 1; i < map.arrays; ++i) arrays[i] = stages[i].input(begin, length);
+    DenseMap::Arrays arrays{staged[0].output(begin)};
+    for (size_t i = 1; i < map.arrays; ++i) arrays[i] = staged[i].input(begin, length);
     map.loop(map.function, arrays, length);
-    stages[0].finish_output(begin, length);
+    staged[0].finish_output(begin, length);
     begin += length;
   }
 }
@@ -142,7 +142,8 @@ DenseMap conversion(DType to, DType from) {
 void map_operands(const Operands& operands, const DenseMap& map, const DenseMap::DTypes& stored) {
   bool takes_one_call = operands.elements <= grain_for(1);
   for (size_t i = 0; i < map.arrays; ++i) {
-    takes_one_call = takes_one_call && !converts(map.dtypes[i], stored[i]) && Stage::is_flat(operands, i);
+    takes_one_call =
+        takes_one_call && !converts(map.dtypes[i], stored[i]) && StagedOperand::is_flat(operands, i);
   }
   if (takes_one_call) return map.loop(map.function, operands.data, operands.elements);
 

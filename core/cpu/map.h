@@ -8,7 +8,7 @@
 #include "core/kernels/copy.h"
 #include "core/kernels/for_each_params.h"
 
-// The CPU side of MapParams and ForEachParams. A source file instantiates them for its families.
+// The CPU side of MapParams and ForEachParams. A source file instantiates them for its functors.
 namespace backreel::detail {
 namespace cpu {
 
@@ -45,25 +45,25 @@ inline DType widened(DType dtype) {
 
 }  // namespace cpu
 
-// Every family works out narrow floats in f32, so the loops for f32 serve them too.
-template <class Family>
-void MapParams<Family>::run(Cpu /*cpu*/) const {
-  Family wide = family;
+// Every functor computes narrow floats in f32, so the loops for f32 serve them too.
+template <class Functor>
+void MapParams<Functor>::run(Cpu /*cpu*/) const {
+  Functor wide = functor;
   cpu::DenseMap::DTypes stored{};
-  if constexpr (std::is_same_v<Family, Cast>) {
-    stored = {family.to, family.from};
-    if (family.to != family.from) wide = {cpu::widened(family.to), cpu::widened(family.from)};
-    if (family.to != family.from && wide.to == wide.from && (family.to == f32 || family.from == f32)) {
-      return cpu::map_operands(operands, cpu::conversion(family.to, family.from), stored);
+  if constexpr (std::is_same_v<Functor, Cast>) {
+    stored = {functor.to, functor.from};
+    if (functor.to != functor.from) wide = {cpu::widened(functor.to), cpu::widened(functor.from)};
+    if (functor.to != functor.from && wide.to == wide.from && (functor.to == f32 || functor.from == f32)) {
+      return cpu::map_operands(operands, cpu::conversion(functor.to, functor.from), stored);
     }
   } else {
-    stored.fill(family.dtype);
-    if constexpr (!requires { Family::kKeepsBits; }) wide.dtype = cpu::widened(family.dtype);
+    stored.fill(functor.dtype);
+    if constexpr (!requires { Functor::kKeepsBits; }) wide.dtype = cpu::widened(functor.dtype);
   }
   wide.visit([&]<class Function>(const Function& function) {
     using Chosen = MapperFor<cpu::Mapper, Function>;
-    if constexpr (requires { Family::kKeepsBits; }) stored = Chosen::kDTypes;
-    if constexpr (!Chosen::kHasNarrowFloats || requires { Family::kKeepsBits; }) {
+    if constexpr (requires { Functor::kKeepsBits; }) stored = Chosen::kDTypes;
+    if constexpr (!Chosen::kHasNarrowFloats || requires { Functor::kKeepsBits; }) {
       cpu::map_operands(operands, {cpu::dense_loop<Function>, &function, Chosen::kArrays, Chosen::kDTypes},
                         stored);
     } else {
@@ -72,9 +72,9 @@ void MapParams<Family>::run(Cpu /*cpu*/) const {
   });
 }
 
-template <class Family>
-void ForEachParams<Family>::run(Cpu /*cpu*/) const {
-  family.visit([this](const auto& function) { cpu::parallel_for_each(count, 2, function); });
+template <class Functor>
+void ForEachParams<Functor>::run(Cpu /*cpu*/) const {
+  functor.visit([this](const auto& function) { cpu::parallel_for_each(count, 2, function); });
 }
 
 }  // namespace backreel::detail

@@ -16,7 +16,7 @@ void parallel_for(int64_t count, int64_t grain, const Body& body) {
   });
 }
 
-// The grain that makes a chunk worth a thread's while, for items of `elements` elements each.
+// The grain size that amortizes the cost of a task, for items of `elements` elements each.
 constexpr int64_t grain_for(int64_t elements) {
   return std::max<int64_t>(16384 / std::max<int64_t>(elements, 1), 1);
 }

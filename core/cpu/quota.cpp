@@ -12,7 +12,7 @@ constexpr double kUnlimited = std::numeric_limits<double>::infinity();
 
 using LimitOf = double (*)(const std::string& group);
 
-// Version 1 says "no limit" with -1, and version 2 with a word, which reads as 0.
+// cgroup v1 says "no limit" with -1, and v2 with "max", which parses as 0.
 double processors_of(const std::string& group) {
   double time = 0;
   double period = 0;
@@ -27,53 +27,54 @@ double processors_of(const std::string& group) {
 
 // Past memory.high a process is not killed, but is slowed to a crawl.
 double bytes_of(const std::string& group) {
-  double least = kUnlimited;
+  double smallest = kUnlimited;
   for (const char* file : {"/memory.max", "/memory.high", "/memory.limit_in_bytes"}) {
     double bytes = 0;
     std::ifstream(group + file) >> bytes;
-    if (bytes > 0) least = std::min(least, bytes);
+    if (bytes > 0) smallest = std::min(smallest, bytes);
   }
-  return least;
+  return smallest;
 }
 
 // A parent's limit binds its children. And a container may see its own group at the top of the mount,
 // whatever the path says.
-double least_on_path(const std::string& mount, std::string path, LimitOf limit_of) {
-  double least = limit_of(mount);
-  for (; path.starts_with('/'); path.erase(path.rfind('/'))) least = std::min(least, limit_of(mount + path));
-  return least;
+double smallest_on_path(const std::string& mount, std::string path, LimitOf limit_of) {
+  double smallest = limit_of(mount);
+  for (; path.starts_with('/'); path.erase(path.rfind('/')))
+    smallest = std::min(smallest, limit_of(mount + path));
+  return smallest;
 }
 
-double least_limit(const std::string& root, const std::string& controller, LimitOf limit_of) {
+double smallest_limit(const std::string& root, const std::string& controller, LimitOf limit_of) {
   std::ifstream groups(root + "/proc/self/cgroup");
   const std::string mounts = root + "/sys/fs/cgroup/";
   const std::string listed = "," + controller + ",";
-  double least = kUnlimited;
+  double smallest = kUnlimited;
   std::string id;
   std::string controllers;
   std::string path;
   while (std::getline(groups, id, ':') && std::getline(groups, controllers, ':') &&
          std::getline(groups, path)) {
-    // Version 2 lists no controllers, and is mounted at the top.
+    // cgroup v2 lists no controllers, and is mounted at the top.
     if (controllers.empty() || ("," + controllers + ",").find(listed) != std::string::npos) {
-      least = std::min(least, least_on_path(mounts + controllers, path, limit_of));
+      smallest = std::min(smallest, smallest_on_path(mounts + controllers, path, limit_of));
     }
   }
-  return least;
+  return smallest;
 }
 
 }  // namespace
 
 std::optional<int> processor_quota(const std::string& root) {
-  const double least = least_limit(root, "cpu", processors_of);
-  if (least >= std::numeric_limits<int>::max()) return std::nullopt;
-  return static_cast<int>(std::ceil(least));
+  const double smallest = smallest_limit(root, "cpu", processors_of);
+  if (smallest >= std::numeric_limits<int>::max()) return std::nullopt;
+  return static_cast<int>(std::ceil(smallest));
 }
 
 std::optional<size_t> memory_quota(const std::string& root) {
-  const double least = least_limit(root, "memory", bytes_of);
-  // Version 1 says "no limit" with nearly 2^63.
-  return least < 0x1p62 ? std::optional(static_cast<size_t>(least)) : std::nullopt;
+  const double smallest = smallest_limit(root, "memory", bytes_of);
+  // cgroup v1 says "no limit" with nearly 2^63.
+  return smallest < 0x1p62 ? std::optional(static_cast<size_t>(smallest)) : std::nullopt;
 }
 
 }  // namespace backreel::detail::cpu

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kCacheLine = 64;
 
-// Plain values, which a static's destructor can still use after the thread's own have run.
+// Trivially destructible, so a static's destructor can still use them after the thread's own have run.
 constinit thread_local char* arena = nullptr;
 constinit thread_local int64_t used = 0;
 

@@ -6,7 +6,7 @@
 
 namespace backreel::detail::cpu {
 
-// A kernel's working memory on one thread, until the end of a scope. A thread gets the same addresses every
+// A kernel's workspace on one thread, until the end of a scope. A thread gets the same addresses every
 // time, so they stay in its core's cache.
 class Scratch {
  public:

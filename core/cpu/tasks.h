@@ -8,25 +8,25 @@
 
 namespace backreel::detail::cpu {
 
-// One thread's way to the numbered tasks of a parallel region. Each thread starts on a share of its own, so
-// that consecutive ops find their rows in the same core's cache. It then takes over half of another's rest.
+// One thread's work-stealing queue of numbered tasks. Each thread starts on a fixed range of its own, so that
+// consecutive ops find their rows in the same core's cache. It then steals half of what another has left.
 class Tasks {
  public:
-  struct alignas(64) Share {
-    std::mutex mutex;  // For changes.
+  struct alignas(64) Range {
+    std::mutex mutex;  // Held to write. Reads need no lock.
     std::atomic<int64_t> begin = 0, end = 0;
 
     int64_t size() const { return end - begin; }
   };
 
-  Tasks(std::span<Share> shares, size_t own) : shares_(shares), own_(own) {}
+  Tasks(std::span<Range> ranges, size_t own) : ranges_(ranges), own_(own) {}
 
   std::optional<int64_t> next();
-  // Also takes up to `most` of the tasks that follow the last one, and says how many.
-  int64_t take_following(int64_t most);
+  // Also takes up to `max_count` of the tasks that follow the last one, and returns how many.
+  int64_t take_following(int64_t max_count);
 
  private:
-  std::span<Share> shares_;
+  std::span<Range> ranges_;
   size_t own_;
 };
 

@@ -16,7 +16,7 @@
 namespace backreel {
 namespace {
 
-// OpenMP ends the process if it cannot start a thread, so a count that must be a slip is refused.
+// OpenMP ends the process if it cannot start a thread, so an implausible count is refused.
 constexpr int kMaxThreads = 4096;
 
 std::atomic<int> chosen_count = 0;

@@ -2,7 +2,7 @@
 
 namespace backreel::detail::cpu {
 
-// The processes of one job, this one included, with which this one shares its processors and its quota.
+// How many processes of a job, this one included, share its processors, and how many its cgroup quota.
 struct Neighbours {
   int on_processors = 1, in_quota = 1;
 };

@@ -33,7 +33,7 @@ template <class Body>
 }
 #endif
 
-// Copies take room, so a caller asks for the wide levels only where they are worth it.
+// Each copy adds to the code's size, so a caller asks for the wide levels only where they are worth it.
 template <bool AtEveryLevel = true, class Body>
 void vectorised(const Body& body) {
   if constexpr (AtEveryLevel) {

@@ -34,8 +34,8 @@ void Checksum::add(const void* bytes, size_t count) {
   const size_t first = hashes_.size();
   const size_t blocks = rest.size() / kBlockBytes;
   hashes_.resize(first + blocks);
-  constexpr int64_t kBlocksAtOnce = 8;
-  cpu::parallel_for(static_cast<int64_t>(blocks), kBlocksAtOnce, [&](int64_t begin, int64_t end) {
+  constexpr int64_t kBlocksPerTask = 8;
+  cpu::parallel_for(static_cast<int64_t>(blocks), kBlocksPerTask, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) hashes_[first + i] = xxh3(&rest[i * kBlockBytes], kBlockBytes);
   });
   unfinished_block_ = rest.substr(blocks * kBlockBytes);
@@ -60,13 +60,12 @@ std::vector<uint64_t> checksums_of(std::span<const FileRange> ranges) {
   }
   std::vector<uint64_t> hashes(blocks.size());
   const auto hash_blocks = [&](cpu::Tasks& tasks) {
-    std::string room;
+    std::string buffer;
     while (const auto task = tasks.next()) {
       const auto& [file, offset, bytes] = blocks[*task];
-      if (room.size() < bytes + kPageBytes) room.resize(bytes + kPageBytes);
-      // At the same place in a page as in the file. AMD's processors copy five times as slowly to just after
-      // it.
-      char* block = &room[(offset - reinterpret_cast<uintptr_t>(room.data())) % kPageBytes];
+      if (buffer.size() < bytes + kPageBytes) buffer.resize(bytes + kPageBytes);
+      // At the file's offset within a page: AMD's processors copy five times as slowly to just past it.
+      char* block = &buffer[(offset - reinterpret_cast<uintptr_t>(buffer.data())) % kPageBytes];
       file->read(offset, block, bytes);
       hashes[*task] = xxh3(block, bytes);
     }

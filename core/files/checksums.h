@@ -14,8 +14,7 @@ inline constexpr const char* kChecksumsName = "backreel/checksums";
 
 bool needs_checksums(const Metadata& metadata);
 
-// Of bytes that come in pieces of any size. It is the hash of their blocks' hashes, so that threads can share
-// it.
+// A streaming checksum: the hash of the blocks' hashes, so that threads can hash blocks in parallel.
 class Checksum {
  public:
   void add(const void* bytes, size_t count);
@@ -33,7 +32,7 @@ struct FileRange {
 
 std::vector<uint64_t> checksums_of(std::span<const FileRange> ranges);
 
-// Of what a header says, however it is spelled. The checksums' own tensor is not among them.
+// Covers a header's contents, not its JSON text. `tensors` leaves out the checksums' own tensor.
 uint64_t header_checksum(const std::map<std::string, StoredTensor>& tensors, const Metadata& metadata);
 
 // Takes the checksums' tensor out of a header that has or needs one, and gives each other entry its own.

@@ -18,11 +18,12 @@ namespace {
 constexpr size_t kPieceBytes = size_t{16} << 20U;
 
 void for_each_staged_piece(const Tensor& tensor, DType dtype, const PieceVisitor& visit) {
-  const int64_t most = std::min<int64_t>(kPieceBytes / element_size(dtype), tensor.numel());
+  const int64_t max_elements = std::min<int64_t>(kPieceBytes / element_size(dtype), tensor.numel());
   // A power of two, so that the allocator's cache ends up with few such blocks.
-  const Tensor room = allocate({static_cast<int64_t>(std::bit_ceil<uint64_t>(most))}, dtype, Device::cpu());
-  for_each_piece({tensor}, most, [&](const Tensors& pieces) {
-    visit(pieces[0], view_of(room, pieces[0].shape(), dense_strides(pieces[0].shape())));
+  const Tensor buffer =
+      allocate({static_cast<int64_t>(std::bit_ceil<uint64_t>(max_elements))}, dtype, Device::cpu());
+  for_each_piece({tensor}, max_elements, [&](const Tensors& pieces) {
+    visit(pieces[0], view_of(buffer, pieces[0].shape(), dense_strides(pieces[0].shape())));
   });
 }
 
@@ -45,9 +46,9 @@ void copy_piece(const Tensor& destination, const Tensor& source) {
   if (destination.device().is_cuda() || source.device().is_cuda()) return copy_into(destination, source);
   std::vector<std::pair<Tensor, Tensor>> tiles;
   list_tiles(destination, source, tiles);
-  // Neighbours share pages, and two threads that touch a fresh one together would both clear it.
-  constexpr int64_t kTilesAtOnce = 8;
-  cpu::parallel_for(std::ssize(tiles), kTilesAtOnce, [&](int64_t begin, int64_t end) {
+  // Adjacent tiles share pages, and two threads that fault on a fresh page together would both clear it.
+  constexpr int64_t kTilesPerTask = 8;
+  cpu::parallel_for(std::ssize(tiles), kTilesPerTask, [&](int64_t begin, int64_t end) {
     for (int64_t tile = begin; tile < end; ++tile) copy_into(tiles[tile].first, tiles[tile].second);
   });
 }
@@ -59,7 +60,7 @@ void for_each_copied_piece(const Tensor& source, const std::function<void(const 
   });
 }
 
-// From the array's element number `first`.
+// Starts at the stored array's element `first`.
 void read_dense(const Input& file, uint64_t offset, uint64_t first, const Tensor& host, Encoding encoding) {
   const uint64_t begin = first * encoding.bits();
   const uint64_t end = begin + (host.numel() * encoding.bits());
@@ -93,7 +94,7 @@ std::string_view bytes_of(const Tensor& host) {
   return {static_cast<const char*>(host.raw_data()), byte_count(host)};
 }
 
-// Only for those that lie wholly inside, so that they take no more memory.
+// Only the huge pages that lie wholly inside the tensor, so that it takes no more memory.
 void ask_for_huge_pages(const Tensor& tensor) {
   constexpr size_t kHugePage = size_t{2} << 20U;
   void* start = tensor.raw_data();
@@ -117,7 +118,7 @@ void read_pieces(const Input& file, uint64_t offset, const Tensor& tensor, Encod
   for_each_staged_piece(tensor, encoding.dtype, [&](const Tensor& piece, const Tensor& staged) {
     read_dense(file, offset, done, staged, encoding);
     done += staged.numel();
-    // Far enough ahead that the disk stays busy through a run of small tensors too.
+    // Far enough ahead that the disk stays busy across many small tensors too.
     file.prefetch(offset + (done * encoding.bits() / 8) + (2 * kPieceBytes), byte_count(staged));
     visit(piece, staged);
   });

@@ -1,10 +1,8 @@
 #pragma once
 
-#include <cstdint>
-
 #include "core/files/file_checks.h"
 
-// From a file's elements to those of a dtype that holds them exactly.
+// Decodes a file's elements to a dtype that holds them exactly.
 namespace backreel::detail {
 
 // All but `plain` are types that backreel lacks.
@@ -15,11 +13,10 @@ struct Encoding {
   Element element = Element::plain;
   bool is_big_endian = false;
 
-  // Of a stored element.
-  size_t bits() const;
+  size_t bits() const;  // Of a stored element.
 };
 
-// In place, from the stored elements at the start of a dense CPU tensor's memory. With `skips_nibble`, the
+// Decodes in place the stored elements at the start of a dense CPU tensor's memory. With `skips_nibble`, the
 // first lies in the high half of its byte.
 void decode(const FileChecks& check, const Tensor& host, Encoding encoding, bool skips_nibble);
 

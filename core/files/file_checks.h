@@ -10,12 +10,12 @@
 
 namespace backreel::detail {
 
-// Safe to print, and cut short if it is very long.
+// Quotes and escapes a name for a message, and truncates it if it is very long.
 std::string quote(std::string_view name);
 // As in "bf16[4,16]". A dtype that we lack is spelled as in the file.
 std::string describe(const StoredTensor& stored);
 
-// Checks in the name of one op and one file.
+// Checks whose errors name one op and one file.
 class FileChecks {
  public:
   FileChecks(const Checks& check, std::filesystem::path path) : check_(check), path_(std::move(path)) {}
@@ -45,7 +45,7 @@ class FileChecks {
   std::filesystem::path path_;
 };
 
-// Around a call that loads or saves. A captured graph would not do it again, so it is refused there.
+// The scope of a load or save. It throws during capture, since a replay would not repeat the call.
 class FileCall {
  public:
   // `op` must be a literal.

@@ -8,20 +8,19 @@
 namespace backreel::detail {
 
 // A header, read a block at a time, so that a bad one fails before the rest of it is in memory.
-class Stretch : public std::streambuf {
+class HeaderBuffer : public std::streambuf {
  public:
-  // Throws unless a header of that length is allowed, and is all there.
-  Stretch(const Input& file, uint64_t offset, uint64_t bytes)
+  HeaderBuffer(const Input& file, uint64_t offset, uint64_t bytes)
       : file_(file), next_(offset), end_(offset + bytes) {
     file.check_header(offset, bytes);
   }
 
-  // Of the next byte, in the file.
+  // The file offset of the next byte.
   uint64_t position() const { return next_ - (egptr() - gptr()); }
 
  protected:
-  // Sees each block first, and may shorten it.
-  virtual void screen(std::string& /*block*/) {}
+  // Called on each block before it is parsed, and may shorten it.
+  virtual void filter(std::string& /*block*/) {}
 
   int_type underflow() override {
     constexpr uint64_t kBlockBytes = 65536;
@@ -29,7 +28,7 @@ class Stretch : public std::streambuf {
     while (block_.empty() && next_ < end_) {
       block_ = file_.read_up_to(next_, std::min(end_ - next_, kBlockBytes));
       next_ += block_.size();
-      screen(block_);
+      filter(block_);
     }
     setg(block_.data(), block_.data(), block_.data() + block_.size());
     return block_.empty() ? traits_type::eof() : traits_type::to_int_type(block_[0]);

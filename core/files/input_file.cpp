@@ -24,7 +24,7 @@ InputFile::InputFile(FileChecks check)
   size_ = status.st_size;
 }
 
-// Much of the time goes into the destination's page faults, which threads can take side by side.
+// Much of the time goes into the destination's page faults, which threads can take in parallel.
 void InputFile::read(uint64_t offset, void* destination, size_t bytes) const {
   cpu::parallel_for(static_cast<int64_t>(bytes), kChunkBytes, [&](int64_t begin, int64_t end) {
     while (begin < end) {
@@ -38,9 +38,9 @@ void InputFile::read(uint64_t offset, void* destination, size_t bytes) const {
   });
 }
 
-// Each call makes room in the system's cache before it returns, so threads share them.
+// posix_fadvise allocates page cache before it returns, so the calls are spread over threads.
 void InputFile::prefetch(uint64_t offset, size_t bytes) const {
-  // Linux takes only so much from one call.
+  // Linux caps the readahead of one call.
   constexpr int64_t kStep = int64_t{128} << 10U;
   cpu::parallel_for(static_cast<int64_t>(bytes), kChunkBytes, [&](int64_t begin, int64_t end) {
     for (; begin < end; begin += kStep) {
@@ -55,7 +55,7 @@ std::string Input::read_up_to(uint64_t offset, size_t bytes) const {
   return text;
 }
 
-// Sending them to /dev/null copies nothing. Plain reads take whatever that leaves, and say why it failed.
+// sendfile to /dev/null copies nothing. Plain reads cover whatever it leaves, and report the error.
 void InputFile::check_readable(uint64_t offset, uint64_t bytes) const {
   const Descriptor sink(open("/dev/null", O_WRONLY | O_CLOEXEC));
   auto next = static_cast<off_t>(offset);

@@ -11,10 +11,9 @@ inline constexpr uint64_t kMaxHeaderBytes = 100'000'000;
 // Bytes that are read by position: a file, or a member of an archive.
 class Input {
  public:
-  // What one thread reads at a time.
-  static constexpr size_t kChunkBytes = size_t{2} << 20U;
+  static constexpr size_t kChunkBytes = size_t{2} << 20U;  // What one thread reads at a time.
 
-  // For reading so many bytes in all.
+  // How many threads should read this many bytes.
   static int threads_for(uint64_t bytes);
 
   virtual ~Input() = default;
@@ -22,11 +21,11 @@ class Input {
   const FileChecks& check() const { return check_; }
   uint64_t size() const { return size_; }
 
-  // Reads all of them.
+  // Reads exactly that many bytes, or throws.
   virtual void read(uint64_t offset, void* destination, size_t bytes) const = 0;
-  // Asks the disk for them, and does not wait.
+  // Starts readahead, and does not wait.
   virtual void prefetch(uint64_t /*offset*/, size_t /*bytes*/) const {}
-  // Fewer where it ends first.
+  // Stops at the end of the input.
   std::string read_up_to(uint64_t offset, size_t bytes) const;
   // Throws unless a header of that length is allowed, and is all there.
   void check_header(uint64_t offset, uint64_t bytes) const;
@@ -44,10 +43,10 @@ class InputFile final : public Input {
  public:
   explicit InputFile(FileChecks check);
 
-  // On several threads if they are many.
+  // A large read uses several threads.
   void read(uint64_t offset, void* destination, size_t bytes) const override;
   void prefetch(uint64_t offset, size_t bytes) const override;
-  // Throws unless the disk gives these bytes. It leaves them in the system's cache.
+  // Throws unless these bytes can be read. It leaves them in the page cache.
   void check_readable(uint64_t offset, uint64_t bytes) const;
 
  private:

@@ -15,15 +15,15 @@ using Json = nlohmann::json;
 using Kind = JsonValue::Kind;
 using Visitor = std::function<void(JsonPath, const JsonValue&)>;
 
-// The parser keeps all that it has read since the last string, to spell it out in an error, and takes a NUL
-// for the end. So this drops padding, and refuses the rest of what would make that slow or lax.
-class JsonText final : public Stretch {
+// nlohmann's parser buffers all that it has read since the last string, for its errors, and takes a NUL for
+// the end of input. So this collapses padding, and refuses NULs and long spans without a string.
+class JsonText final : public HeaderBuffer {
  public:
   JsonText(const InputFile& file, uint64_t offset, uint64_t bytes)
-      : Stretch(file, offset, bytes), check_(file.check()) {}
+      : HeaderBuffer(file, offset, bytes), check_(file.check()) {}
 
  protected:
-  void screen(std::string& block) override {
+  void filter(std::string& block) override {
     size_t kept = 0;
     for (const char next : block) {
       if (is_in_string_ || next != ' ' || previous_ != ' ') block[kept++] = take(next);
@@ -54,16 +54,16 @@ class Walker final : public Json::json_sax_t {
  public:
   Walker(const FileChecks& check, const Visitor& visit) : check_(check), visit_(visit) {}
 
-  bool null() override { return meet({Kind::null}); }
-  bool boolean(bool value) override { return meet({Kind::other, value ? "true" : "false"}); }
-  bool number_integer(int64_t value) override { return meet({Kind::other, std::to_string(value)}); }
+  bool null() override { return emit({Kind::null}); }
+  bool boolean(bool value) override { return emit({Kind::other, value ? "true" : "false"}); }
+  bool number_integer(int64_t value) override { return emit({Kind::other, std::to_string(value)}); }
   bool number_unsigned(uint64_t value) override {
     const Kind kind = std::in_range<int64_t>(value) ? Kind::count : Kind::other;
-    return meet({kind, std::to_string(value), static_cast<int64_t>(value)});
+    return emit({kind, std::to_string(value), static_cast<int64_t>(value)});
   }
-  bool number_float(double /*value*/, const std::string& text) override { return meet({Kind::other, text}); }
-  bool string(std::string& text) override { return meet({Kind::string, std::move(text)}); }
-  bool binary(binary_t& /*bytes*/) override { return meet({Kind::other}); }
+  bool number_float(double /*value*/, const std::string& text) override { return emit({Kind::other, text}); }
+  bool string(std::string& text) override { return emit({Kind::string, std::move(text)}); }
+  bool binary(binary_t& /*bytes*/) override { return emit({Kind::other}); }
 
   bool start_object(size_t /*size*/) override { return enter(Kind::object); }
   bool start_array(size_t /*size*/) override { return enter(Kind::array); }
@@ -85,7 +85,7 @@ class Walker final : public Json::json_sax_t {
   }
 
  private:
-  bool meet(const JsonValue& value) {
+  bool emit(const JsonValue& value) {
     visit_(path_, value);
     return true;
   }
@@ -93,7 +93,7 @@ class Walker final : public Json::json_sax_t {
   bool enter(Kind kind) {
     constexpr size_t kMaxDepth = 16;
     check_.that(path_.size() < kMaxDepth, "its JSON is nested more than ", kMaxDepth, " levels deep");
-    meet({kind});
+    emit({kind});
     path_.emplace_back();
     keys_.emplace_back();
     return true;

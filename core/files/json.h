@@ -18,7 +18,7 @@ struct JsonValue {
   int64_t count = 0;
 };
 
-// The keys that lead to a value. That of an array's element is empty.
+// The keys that lead to a value. An array's element has an empty key.
 using JsonPath = std::span<const std::string>;
 
 // Visits each value, a container before its contents, and builds no tree. So a bad document fails where it

@@ -30,7 +30,7 @@ class Parser {
   }
 
  private:
-  static constexpr int kEnd = Stretch::traits_type::eof();
+  static constexpr int kEnd = HeaderBuffer::traits_type::eof();
 
   void read_value(const std::string& key, NpyDictionary& result) {
     if (key == "descr") {
@@ -105,7 +105,7 @@ class Parser {
   }
 
   const FileChecks& check_;
-  Stretch text_;
+  HeaderBuffer text_;
 };
 
 }  // namespace

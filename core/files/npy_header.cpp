@@ -15,7 +15,7 @@ struct NpyType {
   Element element = Element::plain;
 };
 
-// Saving takes the first that has the dtype.
+// A save uses the first entry with the tensor's dtype.
 constexpr auto kTypes = std::to_array<NpyType>({{"b1", boolean},
                                                 {"u1", u8},
                                                 {"i1", i8},

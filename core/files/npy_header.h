@@ -2,7 +2,7 @@
 
 #include "core/files/elements.h"
 
-// An npy file is a mark, a version, the header's length, that header as a Python dictionary, and the array.
+// An npy file is a magic string, a version, the header's length, the header (a Python dict), and the array.
 namespace backreel::detail {
 
 struct NpyHeader {
@@ -14,7 +14,7 @@ struct NpyHeader {
 
 // Throws unless it is well formed and, where we have its dtype, the array is all there.
 NpyHeader read_npy_header(const Input& file);
-// Throws, with the remedy, where we lack it.
+// Throws, with the remedy, for a dtype that we lack.
 DType loadable_dtype(const FileChecks& check, const NpyHeader& header);
 
 std::string format_npy_header(const FileChecks& check, const Tensor& tensor, const NpyOptions& options);

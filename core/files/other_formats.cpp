@@ -5,15 +5,15 @@
 namespace backreel::detail {
 namespace {
 
-// Protocols 2 to 5 open with their number and an opcode. Older ones have no mark, so the name must tell.
+// Protocols 2 to 5 open with their number and an opcode. Older ones have no magic, so go by the extension.
 bool is_pickle(std::string_view start, const std::filesystem::path& path) {
   if (start.size() > 2 && start[0] == '\x80') return start[1] >= 2 && start[1] <= 5 && start[2] != 0;
   return path.extension() == ".pkl" || path.extension() == ".pickle";
 }
 
 const char* advice_for(const Input& file) {
-  constexpr size_t kEnoughToTell = 400;
-  const std::string start = file.read_up_to(0, kEnoughToTell);
+  constexpr size_t kSniffBytes = 400;
+  const std::string start = file.read_up_to(0, kSniffBytes);
   const auto holds = [&](std::string_view part) { return start.find(part) != std::string::npos; };
   const bool is_zip = starts_like_zip(file);
 

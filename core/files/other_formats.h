@@ -13,8 +13,7 @@ bool starts_like_zip(const Input& file);
 // Whether it starts with a length that is allowed, and then a JSON object.
 bool starts_like_safetensors(const Input& file);
 
-// For a file that is not what was asked for: if it is something that gets given by mistake, throws with the
-// remedy.
+// For a file in the wrong format: throws with the remedy if it is a common mistake, such as a pickle.
 void refuse_known_format(const Input& file);
 
 }  // namespace backreel::detail

@@ -12,7 +12,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Those of the file that is there, if any. A rename would replace what a write could not.
+// The existing file's permissions, if any. Throws if it is not writable, which a rename would ignore.
 std::optional<mode_t> permissions_to_keep(const FileChecks& check, const fs::path& target) {
   struct stat status{};
   if (stat(target.c_str(), &status) != 0) {
@@ -44,7 +44,7 @@ fs::path without_links(const FileChecks& check) {
   return place;
 }
 
-// A file with no name vanishes with its process, so a kill leaves nothing to clear away.
+// An O_TMPFILE vanishes with its process, so a kill leaves nothing behind.
 OutputFile::OutputFile(FileChecks check)
     : check_(std::move(check)),
       target_(without_links(check_)),
@@ -78,13 +78,13 @@ void OutputFile::write(const void* source, size_t bytes) {
     check_.call(count >= 0, "write");
     done += count;
   }
-  // So that the disk works while the rest is prepared, not only in `commit`. It does not wait.
+  // Starts writeback without waiting, so that the disk works while the rest is prepared.
   constexpr uint64_t kWritebackBytes = uint64_t{16} << 20U;
   written_ += bytes;
-  if (const uint64_t end = written_ / kWritebackBytes * kWritebackBytes; end > handed_to_disk_) {
-    sync_file_range(descriptor_.number(), static_cast<off_t>(handed_to_disk_),
-                    static_cast<off_t>(end - handed_to_disk_), SYNC_FILE_RANGE_WRITE);
-    handed_to_disk_ = end;
+  if (const uint64_t end = written_ / kWritebackBytes * kWritebackBytes; end > written_back_) {
+    sync_file_range(descriptor_.number(), static_cast<off_t>(written_back_),
+                    static_cast<off_t>(end - written_back_), SYNC_FILE_RANGE_WRITE);
+    written_back_ = end;
   }
 }
 

@@ -5,18 +5,16 @@
 
 namespace backreel::detail {
 
-// Tests turn it off, to take the path of file systems that have no unnamed files, such as NFS.
+// Tests turn it off, to take the path of file systems without O_TMPFILE, such as NFS.
 inline constinit thread_local bool tries_unnamed_files = true;
 
-// As with an ordinary write, a link stays and what it leads to is replaced. That may not exist yet.
+// Follows symbolic links, so that a save keeps a link and replaces its target, which need not exist yet.
 std::filesystem::path without_links(const FileChecks& check);
 
-// New contents for a path, written beside it. The path changes only in `commit`, and all at once.
+// New contents for a path, written beside it. The path changes only in `commit`, and atomically.
 class OutputFile {
  public:
   explicit OutputFile(FileChecks check);
-  OutputFile(const OutputFile&) = delete;
-  OutputFile& operator=(const OutputFile&) = delete;
   ~OutputFile();
 
   void write(const void* source, size_t bytes);
@@ -30,7 +28,7 @@ class OutputFile {
   FileChecks check_;
   std::filesystem::path target_, temporary_;
   Descriptor descriptor_;
-  uint64_t written_ = 0, handed_to_disk_ = 0;
+  uint64_t written_ = 0, written_back_ = 0;
   bool temporary_exists_ = false;
 };
 

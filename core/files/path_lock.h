@@ -9,18 +9,16 @@ namespace backreel::detail {
 // path's file, so the lock is on an empty one beside it.
 class PathLock {
  public:
-  // A save waits for its turn, and a claim throws if there is another.
+  // If the lock is held, a save waits and a claim throws.
   enum class Purpose { save, claim };
 
   [[nodiscard]] PathLock(const FileChecks& check, Purpose purpose);
-  PathLock(const PathLock&) = delete;
-  PathLock& operator=(const PathLock&) = delete;
   ~PathLock();
 
  private:
-  bool is_in_place() const;
+  bool is_still_linked() const;
 
-  std::filesystem::path place_;
+  std::filesystem::path lock_path_;
   Descriptor descriptor_;
 };
 

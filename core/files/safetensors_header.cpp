@@ -26,7 +26,7 @@ struct StoredType {
   size_t bits() const { return opaque_bits != 0 ? opaque_bits : encoding.bits(); }
 };
 
-// Saving takes the first that has the dtype.
+// A save uses the first entry with the tensor's dtype.
 constexpr auto kTypes = std::to_array<StoredType>({
     {"BOOL", {boolean}},
     {"U8", {u8}},
@@ -96,9 +96,9 @@ class Collector {
  public:
   Collector(const FileChecks& check, uint64_t data_start) : check_(check), data_start_(data_start) {}
 
-  void meet(JsonPath path, const JsonValue& value) {
+  void add(JsonPath path, const JsonValue& value) {
     if (path.empty()) return check_.that(value.kind == Kind::object, "its header is not a JSON object");
-    if (path[0] == kMetadataKey) return meet_metadata(path, value);
+    if (path[0] == kMetadataKey) return add_metadata(path, value);
     if (path.size() == 1) {
       require(value.kind == Kind::object, path[0], "its entry must be an object");
       end_tensor();
@@ -107,7 +107,7 @@ class Collector {
       require(value.kind == Kind::string, path[0], "its dtype must be a string");
       fields_.dtype = value.text;
     } else if (path[1] == "shape" || path[1] == "data_offsets") {
-      meet_list(path, value, path[1] == "shape" ? fields_.shape : fields_.offsets);
+      add_to_list(path, value, path[1] == "shape" ? fields_.shape : fields_.offsets);
     }
   }
 
@@ -126,14 +126,14 @@ class Collector {
     if (!holds) check_.fail("tensor ", quote(name), ": ", parts...);
   }
 
-  void meet_metadata(JsonPath path, const JsonValue& value) {
+  void add_metadata(JsonPath path, const JsonValue& value) {
     const bool fits = path.size() == 1 ? value.kind == Kind::object || value.kind == Kind::null
                                        : value.kind == Kind::string;
     check_.that(fits, "its metadata must map names to strings, with nothing nested");
     if (path.size() == 2) header_.metadata[path[1]] = value.text;
   }
 
-  void meet_list(JsonPath path, const JsonValue& value, std::optional<std::vector<int64_t>>& list) const {
+  void add_to_list(JsonPath path, const JsonValue& value, std::optional<std::vector<int64_t>>& list) const {
     if (!list) {
       require(value.kind == Kind::array, path[0], "its ", path[1], " must be a list");
       list.emplace();
@@ -192,7 +192,7 @@ SafetensorsHeader read_safetensors_header(const InputFile& file) {
   const uint64_t data_start = sizeof(length) + length;
   Collector collector(file.check(), data_start);
   walk_json(file, sizeof(length), length,
-            [&](JsonPath path, const JsonValue& value) { collector.meet(path, value); });
+            [&](JsonPath path, const JsonValue& value) { collector.add(path, value); });
   SafetensorsHeader header = collector.finish();
   check_tiling(file, header, data_start);
   adopt_checksums(file, header);

@@ -18,8 +18,7 @@ struct SafetensorsHeader {
   Metadata metadata;
 };
 
-// Throws unless it is well formed, its tensors fill the rest of the file exactly, and it matches its checksum
-// if it has one.
+// Throws unless it is well formed, matches any checksum, and its tensors fill the rest of the file exactly.
 SafetensorsHeader read_safetensors_header(const InputFile& file);
 
 // As the header would describe it.
@@ -27,7 +26,7 @@ StoredTensor as_stored(const Tensor& tensor);
 
 using NamedTensors = std::vector<std::pair<std::string, Tensor>>;
 
-// With its length in front, for tensors whose bytes follow in this order.
+// The header with its length prefix, for tensors whose bytes follow in this order.
 std::string format_safetensors_header(const FileChecks& check, const NamedTensors& tensors,
                                       const Metadata& metadata);
 

@@ -25,7 +25,7 @@ bool is_one_of_several_shards(const std::string& name) {
   return name.find("-of-0") != std::string::npos && name.find("-of-00001.") == std::string::npos;
 }
 
-// The path itself or, of a folder, the one model in it.
+// The path itself or, for a folder, the one model in it.
 fs::path model_at(const FileChecks& check) {
   std::error_code error;
   if (!fs::is_directory(check.path(), error)) return check.path();
@@ -39,10 +39,10 @@ fs::path model_at(const FileChecks& check) {
   }
   check.call(error, "list");
   const std::vector<fs::path>& models = indexes.empty() ? files : indexes;
-  const auto rivals_index = [&](const fs::path& file) {
+  const auto has_own_index = [&](const fs::path& file) {
     return fs::exists(file.native() + ".index.json", error);
   };
-  check.that(models.size() == 1 && std::ranges::none_of(files, rivals_index), "it is a folder with ",
+  check.that(models.size() == 1 && std::ranges::none_of(files, has_own_index), "it is a folder with ",
              files.size(), " safetensors files and ", indexes.size(), " indexes of shards. Name one file");
   check.that(!indexes.empty() || !is_one_of_several_shards(models[0].filename()),
              "it is a folder with one shard, ", quote(models[0].filename().native()),
@@ -84,12 +84,12 @@ void SafetensorsReader::open_shards(const InputFile& index_file) {
 void SafetensorsReader::add(const std::string& name, const InputFile& file,
                             const SafetensorsHeader::Entry& entry) {
   tensors_[name] = entry.stored;
-  places_[name] = {&file, entry.offset, entry.stored.bytes, entry.encoding, entry.checksum};
+  locations_[name] = {&file, entry.offset, entry.stored.bytes, entry.encoding, entry.checksum};
   has_checksums_ = has_checksums_ || entry.checksum.has_value();
 }
 
 Encoding SafetensorsReader::encoding_of(const std::string& name) const {
-  const std::optional<Encoding>& encoding = places_.at(name).encoding;
+  const std::optional<Encoding>& encoding = locations_.at(name).encoding;
   if (encoding) return *encoding;
   check_.fail("tensor ", quote(name), " has the dtype ", quote(tensors_.at(name).stored_dtype),
               ", which this release does not know. SafetensorsFile loads the others by name");
@@ -128,51 +128,51 @@ TensorMap SafetensorsReader::load_all(Device device) const {
   return result;
 }
 
-std::vector<SafetensorsReader::Placed> SafetensorsReader::in_file_order(const TensorMap& tensors) const {
-  std::vector<Placed> result;
-  for (const auto& named : tensors) result.emplace_back(&places_.at(named.first), &named);
+std::vector<SafetensorsReader::Located> SafetensorsReader::in_file_order(const TensorMap& tensors) const {
+  std::vector<Located> result;
+  for (const auto& named : tensors) result.emplace_back(&locations_.at(named.first), &named);
   std::ranges::sort(result, {},
-                    [](const Placed& one) { return std::pair(one.first->file, one.first->offset); });
+                    [](const Located& one) { return std::pair(one.first->file, one.first->offset); });
   return result;
 }
 
 void SafetensorsReader::verify(const TensorMap& tensors) const {
   if (!has_checksums_) return;
-  std::vector<Placed> checked = in_file_order(tensors);
-  std::erase_if(checked, [](const Placed& one) { return !one.first->checksum; });
+  std::vector<Located> checked = in_file_order(tensors);
+  std::erase_if(checked, [](const Located& one) { return !one.first->checksum; });
   std::vector<FileRange> ranges(checked.size());
-  std::ranges::transform(checked, ranges.begin(), [](const Placed& one) { return one.first->range(); });
+  std::ranges::transform(checked, ranges.begin(), [](const Located& one) { return one.first->range(); });
   const std::vector<uint64_t> found = checksums_of(ranges);
   for (size_t i = 0; i < checked.size(); ++i) {
-    const auto [place, named] = checked[i];
-    if (found[i] != place->checksum) fail_checksum(place->file->check(), "tensor " + quote(named->first));
+    const auto [location, named] = checked[i];
+    if (found[i] != location->checksum)
+      fail_checksum(location->file->check(), "tensor " + quote(named->first));
   }
 }
 
 void SafetensorsReader::check_readable(const TensorMap& tensors) const {
-  for (const auto& [place, named] : in_file_order(tensors)) {
-    if (!place->checksum) place->file->check_readable(place->offset, place->bytes);
+  for (const auto& [location, named] : in_file_order(tensors)) {
+    if (!location->checksum) location->file->check_readable(location->offset, location->bytes);
   }
 }
 
-// Bytes that need no more than reading are cut into chunks, which all threads share with no pause between
-// tensors.
+// Tensors that need no conversion are read in chunks, in one parallel region with no barrier between them.
 void SafetensorsReader::read_into(const TensorMap& destinations) const {
   std::vector<std::pair<FileRange, std::byte*>> chunks;
   uint64_t total_bytes = 0;
-  for (const auto& [place, named] : in_file_order(destinations)) {
+  for (const auto& [location, named] : in_file_order(destinations)) {
     const auto& [name, tensor] = *named;
     const Encoding encoding = encoding_of(name);
     const bool is_verbatim = encoding.element == Element::plain && encoding.dtype != boolean;
     if (!is_verbatim || !is_dense_on_cpu(tensor) || tensor.dtype() != encoding.dtype) {
-      read_elements(*place->file, place->offset, tensor, encoding);
+      read_elements(*location->file, location->offset, tensor, encoding);
       continue;
     }
     ask_for_huge_pages(tensor);
-    total_bytes += place->bytes;
-    for (uint64_t done = 0; done < place->bytes; done += Input::kChunkBytes) {
-      const uint64_t bytes = std::min<uint64_t>(place->bytes - done, Input::kChunkBytes);
-      chunks.emplace_back(FileRange{place->file, place->offset + done, bytes},
+    total_bytes += location->bytes;
+    for (uint64_t done = 0; done < location->bytes; done += Input::kChunkBytes) {
+      const uint64_t bytes = std::min<uint64_t>(location->bytes - done, Input::kChunkBytes);
+      chunks.emplace_back(FileRange{location->file, location->offset + done, bytes},
                           static_cast<std::byte*>(tensor.raw_data()) + done);
     }
   }
@@ -186,16 +186,16 @@ void SafetensorsReader::read_into(const TensorMap& destinations) const {
 
 void SafetensorsReader::for_each_piece(const std::string& name, const Tensor& tensor,
                                        const PieceVisitor& visit) const {
-  const Place& place = places_.at(name);
-  read_pieces(*place.file, place.offset, tensor, encoding_of(name), visit);
+  const Location& location = locations_.at(name);
+  read_pieces(*location.file, location.offset, tensor, encoding_of(name), visit);
 }
 
 bool SafetensorsReader::stores_alike(const std::string& name, const std::string& other) const {
-  const auto checksum_at = [](const Place& place) {
-    return place.checksum ? *place.checksum : checksums_of(std::array{place.range()})[0];
+  const auto checksum_at = [](const Location& location) {
+    return location.checksum ? *location.checksum : checksums_of(std::array{location.range()})[0];
   };
   return tensors_.at(name).stored_dtype == tensors_.at(other).stored_dtype &&
-         checksum_at(places_.at(name)) == checksum_at(places_.at(other));
+         checksum_at(locations_.at(name)) == checksum_at(locations_.at(other));
 }
 
 }  // namespace detail

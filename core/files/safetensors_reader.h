@@ -7,7 +7,7 @@
 
 namespace backreel::detail {
 
-// What stands behind a SafetensorsFile: one file, or all the shards of an index.
+// The implementation of SafetensorsFile: one file, or all the shards of an index.
 class SafetensorsReader {
  public:
   explicit SafetensorsReader(const FileChecks& check);
@@ -25,17 +25,17 @@ class SafetensorsReader {
 
   // Throws unless those that have checksums match them.
   void verify(const TensorMap& tensors) const;
-  // Throws unless the disk gives all the bytes of those that have none.
+  // Throws unless those without checksums can be read in full.
   void check_readable(const TensorMap& tensors) const;
   // Converts where the dtypes differ. It does not verify.
   void read_into(const TensorMap& destinations) const;
-  // Gives each piece of `tensor` with the stored values that belong there.
+  // Calls read_pieces on the tensor of that name.
   void for_each_piece(const std::string& name, const Tensor& tensor, const PieceVisitor& visit) const;
   // Whether the two have the same dtype and bytes.
   bool stores_alike(const std::string& name, const std::string& other) const;
 
  private:
-  struct Place {
+  struct Location {
     const InputFile* file;
     uint64_t offset, bytes;
     std::optional<Encoding> encoding;
@@ -43,10 +43,10 @@ class SafetensorsReader {
 
     FileRange range() const { return {file, offset, bytes}; }
   };
-  using Placed = std::pair<const Place*, const TensorMap::value_type*>;
+  using Located = std::pair<const Location*, const TensorMap::value_type*>;
 
-  // Which a disk likes best.
-  std::vector<Placed> in_file_order(const TensorMap& tensors) const;
+  // For sequential reads.
+  std::vector<Located> in_file_order(const TensorMap& tensors) const;
   // Throws for a dtype that is unknown.
   Encoding encoding_of(const std::string& name) const;
   void open_shards(const InputFile& index_file);
@@ -57,7 +57,7 @@ class SafetensorsReader {
   FileChecks check_;
   std::list<InputFile> files_;
   std::map<std::string, StoredTensor> tensors_;
-  std::map<std::string, Place> places_;
+  std::map<std::string, Location> locations_;
   Metadata metadata_;
   bool has_checksums_ = false;
 };

@@ -27,11 +27,11 @@ void check_defined(const FileChecks& check, const TensorMap& tensors) {
   check.that(!tensors.contains(kChecksumsName), "the name ", kChecksumsName, " is a checkpoint's own");
 }
 
-std::vector<TensorMap> cut_into_shards(const TensorMap& tensors, uint64_t most_bytes) {
+std::vector<TensorMap> cut_into_shards(const TensorMap& tensors, uint64_t max_bytes) {
   std::vector<TensorMap> shards(1);
   uint64_t bytes = 0;
   for (const auto& [name, tensor] : tensors) {
-    if (!shards.back().empty() && bytes + byte_count(tensor) > most_bytes) {
+    if (!shards.back().empty() && bytes + byte_count(tensor) > max_bytes) {
       shards.emplace_back();
       bytes = 0;
     }
@@ -61,7 +61,7 @@ Names shards_in_use(const FileChecks& check) {
   return shards;
 }
 
-// Hugging Face's, unless one of those is taken: whichever index names it must stay whole.
+// Hugging Face's names, unless one exists already: it may belong to a model that must stay whole.
 std::vector<std::string> shard_names(const fs::path& folder, const std::string& prefix, size_t count) {
   const auto is_taken = [&](const std::string& name) {
     std::error_code ignored;
@@ -84,7 +84,7 @@ void write_sharded(const FileChecks& check, const TensorMap& tensors, const Safe
   check.that(!fs::is_symlink(check.path(), ignored),
              "it is a link, so its shards would belong in two folders. Save to the path that it leads to");
   // Two savers would choose the same names for their shards, and remove each other's.
-  const PathLock turn(check, PathLock::Purpose::save);
+  const PathLock lock(check, PathLock::Purpose::save);
   const fs::path folder = check.path().parent_path();
   constexpr uint64_t kDefaultShardBytes = 5'000'000'000;
   const std::vector<TensorMap> shards =
@@ -133,8 +133,7 @@ void write_with_checksums(const FileChecks& check, OutputFile& file, const Named
   std::map<std::string, uint64_t> by_name;
   for (const auto& [name, tensor] : tensors) {
     Checksum checksum;
-    // From a copy, so that the file gets the bytes that were hashed even if another thread is writing to
-    // them.
+    // From a copy, so that the file gets the bytes that were hashed even if another thread changes them.
     copy_bytes(tensor, [&](std::string_view bytes) {
       checksum.add(bytes.data(), bytes.size());
       file.write(bytes);

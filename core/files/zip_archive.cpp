@@ -70,7 +70,7 @@ zip_t* open_archive(const InputFile& file) {
 
 }  // namespace
 
-// The sizes decide what is allocated, so they are held against the bytes that are really there.
+// The sizes decide what is allocated, so they are checked against the file's real size.
 ZipArchive::ZipArchive(const InputFile& file)
     : check_(file.check()), archive_(open_archive(file), zip_discard) {
   constexpr uint64_t kBestDeflateRatio = 1032;

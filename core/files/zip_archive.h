@@ -14,10 +14,10 @@ class ZipArchive {
   // Throws unless it is a zip archive whose members can be as large as it says.
   explicit ZipArchive(const InputFile& file);
 
-  // Of its members, by their numbers.
+  // The members' names, by index.
   const std::vector<std::string>& names() const { return names_; }
-  // For one thread, and within the archive's life. Reading it in order is fast, and its last byte comes only
-  // if its CRC is right.
+  // Use the result on one thread, while the archive lives. Sequential reads are fast, and reading the last
+  // byte checks the CRC.
   std::unique_ptr<Input> open(size_t member) const;
 
  private:

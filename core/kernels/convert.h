@@ -50,7 +50,7 @@ BACKREEL_HOST_DEVICE Wide<T> widen(T value) {
   return convert<Wide<T>>(value);
 }
 
-// An f32 original counts only while it rounds to its 16-bit copy. Else the copy was written from outside.
+// The f32 master value if it still rounds to its 16-bit copy. Otherwise the copy was overwritten, and wins.
 template <NarrowFloat T>
 BACKREEL_HOST_DEVICE float unless_stale(float original, T copy) {
   return convert<T>(original).bits == copy.bits ? original : widen(copy);

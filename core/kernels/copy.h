@@ -4,7 +4,7 @@
 #include "core/kernels/map_params.h"
 #include "core/kernels/visit_dtype.h"
 
-// The elementwise families that tensors and the tape need, below any op.
+// The elementwise functors that tensors and the tape need, below any op.
 namespace backreel::detail {
 
 struct Cast {
@@ -51,7 +51,7 @@ struct AddFloats {
   }
 };
 
-// From an f32 sum and a 16-bit float to the new sum.
+// Updates an f32 accumulator from a 16-bit float: adds it, or takes it where the accumulator is stale.
 struct UpdateWideSum {
   static constexpr bool kKeepsBits = true;
 

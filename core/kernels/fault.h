@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cstdint>
-#include <string>
 
 #include "core/kernels/host_device.h"
 
@@ -15,10 +14,9 @@ struct Fault {
   std::array<int64_t, 3> values;
 };
 
-std::string fault_message(const Fault& fault);
 [[noreturn]] void throw_fault(const Fault& fault);
 
-// In a GPU's memory. It keeps the first fault until a blocking call collects it.
+// In a GPU's memory. It holds the first fault until a blocking call throws it.
 struct FaultSlot {
   unsigned taken;
   Fault fault;

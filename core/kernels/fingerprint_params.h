@@ -6,8 +6,8 @@
 
 namespace backreel::detail {
 
-// Hashes each piece of some memory, to notice later that other memory differs without keeping the first. Each
-// backend has a hash of its own.
+// Hashes a buffer in pieces, so that another can be compared with it after it is freed. The CPU and the GPU
+// use different hash functions.
 struct FingerprintParams {
   static constexpr int64_t kPieceBytes = 4096;
   static constexpr uintptr_t kAlignment = 16;
@@ -15,7 +15,7 @@ struct FingerprintParams {
   const void* data;
   int64_t bytes;  // Even.
   uint64_t* hashes;
-  bool compares;  // With `hashes`, and does not write them.
+  bool compares;  // Compare with `hashes` instead of writing them.
   FaultSink differs;
 
   void run(Cpu) const;

@@ -6,11 +6,11 @@
 
 namespace backreel::detail {
 
-// For work that needs its position or has several outputs. `family.visit(body)` calls `body` with a
-// function object, which each backend calls once for every index below `count`, in any order.
-template <class Family>
+// For work that needs its position or has several outputs. `functor.visit(body)` calls `body` with the
+// function object for its dtype, which each backend calls once for every index below `count`, in any order.
+template <class Functor>
 struct ForEachParams {
-  Family family;
+  Functor functor;
   int64_t count;
 
   void run(Cpu) const;

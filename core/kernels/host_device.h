@@ -15,7 +15,7 @@ BACKREEL_HOST_DEVICE constexpr int64_t divide_up(int64_t count, int64_t step) {
   return (count + step - 1) / step;
 }
 
-// Tags that pick a kernel's `run` overload.
+// Tags that pick the `run` overload of a kernel's params.
 struct Cpu {};
 struct Gpu {
   int index;

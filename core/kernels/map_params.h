@@ -11,7 +11,7 @@
 namespace backreel::detail {
 
 // An output and its inputs, all of one shape. Axis 0 moves fastest, and axes that can be walked as one
-// are already merged, so dense operands have a single axis.
+// are already coalesced, so dense operands have a single axis.
 struct Operands {
   static constexpr size_t kMaxCount = 4;
   using Axes = std::array<int64_t, Shape::kMaxRank>;
@@ -23,7 +23,7 @@ struct Operands {
   Axes sizes;
   std::array<Axes, kMaxCount> strides;  // In elements.
 
-  // Where each of Count operands from `first` on starts its `line`th run along axis 0.
+  // The offset of a line (the elements along axis 0) in each of Count operands, from operand `first` on.
   template <size_t Count>
   BACKREEL_HOST_DEVICE std::array<int64_t, Count> line_offsets(int64_t line, size_t first = 0) const {
     std::array<int64_t, Count> offsets{};
@@ -37,13 +37,13 @@ struct Operands {
   }
 };
 
-// The one elementwise mechanism. `family.visit(body)` calls `body` with a function object whose
+// The one elementwise mechanism. `functor.visit(body)` calls `body` with a function object whose
 // `Out operator()(In...) const` fixes the element types; each backend applies it to every position.
 // For narrow floats it must give what widening, working in f32 and rounding would, apart from a NaN's
-// payload, unless the family says kKeepsBits.
-template <class Family>
+// payload, unless the functor declares kKeepsBits.
+template <class Functor>
 struct MapParams {
-  Family family;
+  Functor functor;
   Operands operands;
 
   void run(Cpu) const;

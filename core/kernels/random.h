@@ -10,7 +10,7 @@
 
 namespace backreel::detail {
 
-// Every random tensor takes the next draw, and counts its own blocks from zero within it.
+// Each random tensor takes the next draw, the high half of Philox's counter. The low half indexes its blocks.
 struct GeneratorState {
   uint64_t seed = 0;
   uint64_t draw = 0;
@@ -27,7 +27,7 @@ struct Draw {
   }
 };
 
-// One index of the kernel fills one block of the dense output.
+// Each index of the launch fills one block of the dense output.
 struct RandomFill {
   static constexpr int64_t kBlockSize = 4;
   template <class T>

@@ -6,11 +6,11 @@
 
 namespace backreel::detail {
 
-// Raises a fault for an integer outside [least, most].
+// Raises a fault for an integer outside [min, max].
 struct RangeCheck {
   DType dtype;
   const void* values;
-  int64_t least, most;
+  int64_t min, max;
   FaultSink outside;
 
   template <class T>
@@ -25,7 +25,7 @@ template <class T>
 struct RangeCheck::Function : RangeCheck {
   BACKREEL_HOST_DEVICE void operator()(int64_t i) const {
     const T value = static_cast<const T*>(values)[i];
-    if (value < least || value > most) outside.raise(value, least, most);
+    if (value < min || value > max) outside.raise(value, min, max);
   }
 };
 

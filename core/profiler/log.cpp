@@ -43,9 +43,9 @@ void ProfileLog::add(const HostCall& call) {
 void ProfileLog::add(const QueuedWork& work) {
   Timeline& timeline = timelines_[work.device.index()];
   timeline.queued.push_back(work);
-  // Asking costs host time, so it waits until the answer is likely to be yes.
+  // Querying an event costs host time, so only those that have probably completed are queried.
   constexpr size_t kLag = 4096;
-  while (timeline.queued.size() > kLag && timeline.queued.front().end->has_passed()) settle_first(timeline);
+  while (timeline.queued.size() > kLag && timeline.queued.front().end->has_passed()) resolve_oldest(timeline);
 }
 
 void ProfileLog::add_cpu_work(const OpKey& op, ProfileClock::duration length) {
@@ -54,7 +54,7 @@ void ProfileLog::add_cpu_work(const OpKey& op, ProfileClock::duration length) {
 
 void ProfileLog::finish() {
   for (auto& [index, timeline] : timelines_) {
-    while (!timeline.queued.empty()) settle_first(timeline);
+    while (!timeline.queued.empty()) resolve_oldest(timeline);
     const double on_gpu = timeline.advance_to(runtime(Device::cuda(index)).now());
     const double shift = seconds_at(ProfileClock::now()) - on_gpu;
     for (TraceEvent& event : events_) event.start += event.track == track_of_gpu(index) ? shift : 0;
@@ -99,7 +99,7 @@ void ProfileLog::keep(const TraceEvent& event) {
   if (events_.size() < kMaxEvents) events_.push_back(event);
 }
 
-void ProfileLog::settle_first(Timeline& timeline) {
+void ProfileLog::resolve_oldest(Timeline& timeline) {
   const QueuedWork& work = timeline.queued.front();
   const double start = timeline.advance_to(work.start);
   const double seconds = timeline.advance_to(work.end) - start;

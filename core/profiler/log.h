@@ -39,14 +39,14 @@ struct QueuedWork {
   std::shared_ptr<const Event> start, end;
 };
 
-// What one profiler has seen. The caller keeps threads apart.
+// What one profiler has seen. It is not thread-safe.
 class ProfileLog {
  public:
   void add(const HostCall& call);
   void add(const QueuedWork& work);
   void add_cpu_work(const OpKey& op, ProfileClock::duration length);
 
-  // Waits for the GPUs, and sets their timelines by the host's clock.
+  // Waits for the GPUs, and aligns their timelines with the host's clock.
   void finish();
 
   std::vector<OpProfile> ops() const;
@@ -60,7 +60,7 @@ class ProfileLog {
     int64_t bytes;
   };
 
-  // Far-apart moments are compared coarsely, so each is placed from the one before it.
+  // The elapsed time between distant CUDA events loses precision, so each is timed from the one before it.
   struct Timeline {
     std::deque<QueuedWork> queued;
     std::shared_ptr<const Event> last;
@@ -71,7 +71,7 @@ class ProfileLog {
 
   OpProfile& row(const OpKey& op);
   void keep(const TraceEvent& event);
-  void settle_first(Timeline& timeline);
+  void resolve_oldest(Timeline& timeline);
   double seconds_at(ProfileClock::time_point time) const;
 
   ProfileClock::time_point start_ = ProfileClock::now();
@@ -80,7 +80,7 @@ class ProfileLog {
   std::map<int, Timeline> timelines_;  // By GPU.
 };
 
-// The logs that spans go to, from now until they are removed.
+// Spans go to each log between these two calls.
 void start_logging(ProfileLog& log);
 void stop_logging(ProfileLog& log);
 

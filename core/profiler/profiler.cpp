@@ -8,7 +8,6 @@
 #include <system_error>
 
 #include "core/profiler/log.h"
-#include "core/profiler/span.h"
 #include "core/runtime/capture.h"
 #include "core/util/fork.h"
 #include "core/util/message.h"

@@ -13,7 +13,6 @@
 #include "core/profiler/log.h"
 #include "core/runtime/backends.h"
 #include "core/runtime/capture.h"
-#include "core/tensor/storage_observer.h"
 #include "core/tensor/tensor_impl.h"
 #include "core/util/fork.h"
 
@@ -31,7 +30,7 @@ struct Listeners {
 };
 
 // A span that cannot be logged is left out. A broken GPU shows itself at the next call.
-void tell_logs(const auto& event) noexcept try {
+void for_each_log(const auto& event) noexcept try {
   Listeners& listeners = Listeners::all();
   const std::scoped_lock lock(listeners.mutex);
   for (ProfileLog* log : listeners.logs) event(*log);
@@ -71,14 +70,12 @@ class OpenSpan final : public StorageObserver {
  public:
   OpenSpan(std::string_view name, Span::Kind kind)
       : op_(name, kind == Span::Kind::backward), kind_(kind), outer_(std::exchange(current_span, this)) {}
-  OpenSpan(const OpenSpan&) = delete;
-  OpenSpan& operator=(const OpenSpan&) = delete;
 
   ~OpenSpan() {
     const ProfileClock::duration length = ProfileClock::now() - start_;
     current_span = outer_;
     if (outer_ != nullptr) outer_->inner_length_ += length;
-    tell_logs([&](ProfileLog& log) {
+    for_each_log([&](ProfileLog& log) {
       log.add(HostCall{op_, thread_number(), start_, length, length - inner_length_, bytes_});
     });
   }
@@ -91,12 +88,12 @@ class OpenSpan final : public StorageObserver {
   }
 
   void touches_only(const Tensor& tensor, int64_t elements) {
-    operand(tensor).most_bytes = elements * static_cast<int64_t>(element_size(tensor.dtype()));
+    operand(tensor).max_bytes = elements * static_cast<int64_t>(element_size(tensor.dtype()));
   }
 
   bool begin_work(Device device) {
     if (work_) return false;
-    for (const auto& [place, operand] : operands_) bytes_ += std::min(operand.bytes, operand.most_bytes);
+    for (const auto& [place, operand] : operands_) bytes_ += std::min(operand.bytes, operand.max_bytes);
     operands_.clear();
     if (device.is_cuda() && Capture::in_progress() != nullptr) return false;
     work_ = Work{device, runtime(device).now(), ProfileClock::now()};
@@ -109,7 +106,7 @@ class OpenSpan final : public StorageObserver {
     if (!work) return;
     const ProfileClock::duration length = ProfileClock::now() - work->submitted;
     std::shared_ptr<const Event> end;
-    tell_logs([&](ProfileLog& log) {
+    for_each_log([&](ProfileLog& log) {
       if (work->device.is_cpu()) return log.add_cpu_work(op_, length);
       if (!end) end = runtime(work->device).now();
       log.add(QueuedWork{op_, work->device, work->start, end});
@@ -125,7 +122,7 @@ class OpenSpan final : public StorageObserver {
 
   struct Operand {
     int64_t bytes = 0;
-    int64_t most_bytes = std::numeric_limits<int64_t>::max();
+    int64_t max_bytes = std::numeric_limits<int64_t>::max();
   };
 
   Operand& operand(const Tensor& tensor) {

@@ -31,7 +31,7 @@ class Span {
   [[nodiscard]] explicit Span(std::string_view name, Kind kind = Kind::forward)
       : state_(span_listeners.load(std::memory_order_relaxed) > 0 ? open(name, kind) : State::off) {
     ++open_spans;
-    StorageObserver::tell_all(&StorageObserver::given, name);
+    StorageObserver::notify(&StorageObserver::given, name);
   }
   Span(const Span&) = delete;
   Span& operator=(const Span&) = delete;

@@ -25,10 +25,10 @@ void CachingAllocator::reset_peak() { peak_bytes_ = live_bytes_.load(); }
 void CachingAllocator::empty_cache() {
   const std::scoped_lock lock(mutex_);
   release_cached();
-  most_live_bytes_ = 0;
+  max_live_bytes_ = 0;
 }
 
-// Eight classes to a doubling let changing shapes share blocks. The cap keeps a huge tensor from
+// Eight size classes per power of two let changing shapes share blocks. The cap keeps a huge tensor from
 // failing for its padding.
 size_t CachingAllocator::size_class(size_t bytes) {
   const size_t step = std::clamp(std::bit_floor(bytes) / 8, size_t{64}, size_t{64} << 20U);
@@ -49,9 +49,9 @@ CachingAllocator::Block CachingAllocator::take(size_t bytes, Fit fit) {
   return block;
 }
 
-CachingAllocator::Block CachingAllocator::borrow(void* room, size_t bytes) {
+CachingAllocator::Block CachingAllocator::borrow(void* memory, size_t bytes) {
   count_live(bytes);
-  return {.data = room, .bytes = bytes, .kind = Block::Kind::borrowed};
+  return {.data = memory, .bytes = bytes, .kind = Block::Kind::borrowed};
 }
 
 void CachingAllocator::give_back(const Block& block) noexcept {
@@ -74,10 +74,10 @@ CachingAllocator::Block CachingAllocator::take_shared(size_t bytes, bool cacheab
   Block block{.bytes = bytes, .kind = cacheable ? Block::Kind::cached : Block::Kind::uncached};
   const std::scoped_lock lock(mutex_);
   if (cacheable) block.data = reuse(bytes);
-  if (cacheable && block.data == nullptr && is_crowded(bytes)) reuse_nearby(block);
+  if (cacheable && block.data == nullptr && would_hold_too_much(bytes)) reuse_nearby(block);
   if (block.data == nullptr) block.data = acquire(bytes);
   count_live(bytes);
-  most_live_bytes_ = std::max(most_live_bytes_, live_bytes_.load());
+  max_live_bytes_ = std::max(max_live_bytes_, live_bytes_.load());
   return block;
 }
 
@@ -110,16 +110,16 @@ void* CachingAllocator::reuse(size_t bytes) {
   return data;
 }
 
-// Whether a new block would take the memory held well past the most that has been in use.
-bool CachingAllocator::is_crowded(size_t bytes) const {
+// Whether a new block would take the memory held well past the peak of live bytes.
+bool CachingAllocator::would_hold_too_much(size_t bytes) const {
   if (!memory_limit_) return false;
-  const size_t needed = std::max(most_live_bytes_, live_bytes_ + bytes);
-  return held_bytes() + bytes > std::min(needed + (needed / 2), most_held(needed));
+  const size_t needed = std::max(max_live_bytes_, live_bytes_ + bytes);
+  return held_bytes() + bytes > std::min(needed + (needed / 2), max_held_bytes(needed));
 }
 
 // Takes a block of up to twice the size. Failing that it frees one of half the size or more, whose users the
-// new block will serve too. Blocks thus only ever give way to larger ones, so any loop settles on a set of
-// them, where dropping the oldest could go on for ever.
+// new block will serve too. A block is only ever replaced by a larger one, so any loop converges on a fixed
+// set, where LRU eviction could thrash for ever.
 void CachingAllocator::reuse_nearby(Block& block) {
   for (size_t size = size_class(block.bytes + 1); size <= 2 * block.bytes; size = size_class(size + 1)) {
     block.data = reuse(size);
@@ -133,14 +133,14 @@ void CachingAllocator::reuse_nearby(Block& block) {
   }
 }
 
-// Half of the memory, or where tensors need nearly that or more, a part of what they leave.
-size_t CachingAllocator::most_held(size_t needed) const {
+// Half of the memory limit or, if that is more, the bytes needed plus a quarter of the rest.
+size_t CachingAllocator::max_held_bytes(size_t needed) const {
   const size_t limit = memory_limit_.value_or(std::numeric_limits<size_t>::max());
   return std::max(limit / 2, limit - ((limit - std::min(needed, limit)) / 4 * 3));
 }
 
 void* CachingAllocator::acquire(size_t bytes) {
-  if (held_bytes() + bytes > most_held(std::max(most_live_bytes_, live_bytes_ + bytes))) release_cached();
+  if (held_bytes() + bytes > max_held_bytes(std::max(max_live_bytes_, live_bytes_ + bytes))) release_cached();
   if (void* data = source_.acquire(bytes)) return data;
   release_cached();
   if (void* data = source_.acquire(bytes)) return data;

@@ -18,7 +18,7 @@ class MemorySource {
  public:
   virtual ~MemorySource() = default;
 
-  // Null when there is no room.
+  // Null when out of memory.
   virtual void* acquire(size_t bytes) = 0;
   virtual void release(void* block) noexcept = 0;
   // Sets every bit, which is a NaN in all the float types.
@@ -36,11 +36,9 @@ inline void (*before_each_block)() = nullptr;
 // its work in order, on one stream.
 class CachingAllocator {
  public:
-  // A GPU refuses a request that it has no room for. A host promises more than it has and kills the process
-  // later, so it gives its `memory_limit`, and the cache then stays near the size of what is in use.
+  // A GPU fails a request that does not fit. A host overcommits and kills the process later, so it passes a
+  // `memory_limit`, and the cache then stays near the size of what is in use.
   CachingAllocator(MemorySource& source, std::string device_name, std::optional<size_t> memory_limit);
-  CachingAllocator(const CachingAllocator&) = delete;
-  CachingAllocator& operator=(const CachingAllocator&) = delete;
   ~CachingAllocator() { empty_cache(); }
 
   MemoryStats stats() const;
@@ -63,16 +61,16 @@ class CachingAllocator {
   };
 
   Block take(size_t bytes, Fit fit);
-  Block borrow(void* room, size_t bytes);
+  Block borrow(void* memory, size_t bytes);
   void give_back(const Block& block) noexcept;
   Block take_shared(size_t bytes, bool cacheable);
   void give_back_shared(const Block& block) noexcept;
   void count_live(size_t bytes);
   void* reuse(size_t bytes);
-  bool is_crowded(size_t bytes) const;
+  bool would_hold_too_much(size_t bytes) const;
   void reuse_nearby(Block& block);
   size_t held_bytes() const { return live_bytes_ + spare_bytes_ + cached_bytes_; }
-  size_t most_held(size_t needed) const;
+  size_t max_held_bytes(size_t needed) const;
   void* acquire(size_t bytes);
   void release_cached();
 
@@ -82,12 +80,12 @@ class CachingAllocator {
   std::atomic<size_t> live_bytes_ = 0, peak_bytes_ = 0;
   mutable ForkSafeMutex mutex_;  // For the cache.
   size_t cached_bytes_ = 0, spare_bytes_ = 0;
-  size_t most_live_bytes_ = 0;  // Since the user last emptied the cache.
+  size_t max_live_bytes_ = 0;  // Since the user last emptied the cache.
   std::unordered_map<size_t, std::vector<void*>> cached_;
 };
 
-// A captured graph goes on using the blocks that were freed while it was recorded. So while a pool is its
-// thread's, what that thread frees is kept here for it alone, and counts as live until the pool's end.
+// A captured graph goes on using the blocks that were freed during its capture. So while a thread has a pool,
+// the blocks that it frees are reused by that thread alone, and count as live until the pool is destroyed.
 class PrivatePool {
  public:
   explicit PrivatePool(CachingAllocator& allocator) : allocator_(allocator) {}
@@ -96,9 +94,9 @@ class PrivatePool {
   ~PrivatePool();
 
   static constinit inline thread_local PrivatePool* of_this_thread = nullptr;
-  // For a block that no recorded work may have written to, poison included.
+  // For a block that no captured work may have written to, poison included.
   bool is_bypassed = false;
-  // The host had no room to list a freed block, which went to the shared cache. The graph must not run.
+  // The host had no memory to list a freed block, which went to the shared cache. The graph must not run.
   bool has_lost_block = false;
 
  private:
@@ -117,9 +115,9 @@ class Buffer {
  public:
   Buffer(CachingAllocator& allocator, size_t bytes, Fit fit = Fit::size_class)
       : allocator_(allocator), block_(allocator.take(bytes, fit)) {}
-  // In `room`, which outlives it. The allocator only counts the bytes.
-  Buffer(CachingAllocator& allocator, size_t bytes, void* room)
-      : allocator_(allocator), block_(allocator.borrow(room, bytes)) {}
+  // In `memory`, which outlives it. The allocator only counts the bytes.
+  Buffer(CachingAllocator& allocator, size_t bytes, void* memory)
+      : allocator_(allocator), block_(allocator.borrow(memory, bytes)) {}
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
   ~Buffer() { allocator_.give_back(block_); }

@@ -12,7 +12,7 @@ namespace backreel::detail {
 
 #if BACKREEL_WITH_CUDA
 
-GpuCensus find_gpus();
+GpuSearch find_gpus();
 Runtime& gpu_runtime(Gpu gpu);
 const GpuContext& gpu_context(Gpu gpu);
 
@@ -20,7 +20,7 @@ inline Runtime& runtime(Device device) {
   return device.is_cpu() ? cpu_runtime() : gpu_runtime(Gpu{device.index()});
 }
 
-// Around whatever is queued on a device.
+// The scope of a launch or a copy: it locks the stream, makes the GPU current and tells the profiler.
 class Submission {
  public:
   [[nodiscard]] explicit Submission(Device device) : gpu_(access_to(device)), span_(device) {}
@@ -44,7 +44,7 @@ class Submission {
 
 #else
 
-inline GpuCensus find_gpus() { return {.count = 0, .why_none = "backreel was built without CUDA"}; }
+inline GpuSearch find_gpus() { return {.count = 0, .why_none = "backreel was built without CUDA"}; }
 inline Runtime& runtime(Device /*device*/) { return cpu_runtime(); }
 using Submission = DeviceSpan;
 

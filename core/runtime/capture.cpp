@@ -13,18 +13,16 @@ namespace {
 
 constexpr Checks check("capture");
 
-constinit thread_local Capture* recording = nullptr;
+constinit thread_local Capture* capturing = nullptr;
 constinit thread_local bool runs_on_cpu = false;
 
 }  // namespace
 
-class Capture::Recorder final : public Footprint::Observer {
+class Capture::WriteTracker final : public Footprint::Observer {
  public:
-  explicit Recorder(Capture& capture) : Footprint::Observer(capture.footprint_), capture_(capture) {}
-  Recorder(const Recorder&) = delete;
-  Recorder& operator=(const Recorder&) = delete;
-  // Recording runs nothing, so its writes do not count.
-  ~Recorder() {
+  explicit WriteTracker(Capture& capture) : Footprint::Observer(capture.footprint_), capture_(capture) {}
+  // Capture runs nothing, so the version counters are restored.
+  ~WriteTracker() {
     for (const auto& [storage, version] : first_versions_) storage->version = version;
   }
 
@@ -44,17 +42,17 @@ class Capture::Recorder final : public Footprint::Observer {
 
 Capture::Capture(Device device) : device_(device), pool_(runtime(device).allocator()) {}
 
-Capture* Capture::in_progress() { return recording; }
+Capture* Capture::in_progress() { return capturing; }
 
 void Capture::run(const std::function<void()>& work) {
   graph_ = runtime(device_).capture([&] {
-    const Override in_progress(recording, this);
+    const Override in_progress(capturing, this);
     const Override pool(PrivatePool::of_this_thread, &pool_);
-    Recorder recorder(*this);  // NOLINT(misc-const-correctness): events change it.
+    WriteTracker tracker(*this);  // NOLINT(misc-const-correctness): events change it.
     work();
     if (pool_.has_lost_block) throw std::bad_alloc();
   });
-  kept_while_recording_.clear();
+  kept_while_capturing_.clear();
   for (Upload& constant : constants_) upload(constant.destination, std::exchange(constant.bytes, {}).data());
   for (const auto& [storage, views] : footprint_.used()) {
     if (!storage->device.is_cpu()) continue;
@@ -70,10 +68,10 @@ void Capture::check_nothing_escaped(Tensors handles) const {
 }
 
 void Capture::replay() {
-  // By their bytes, since a write through data() leaves no other trace.
-  for (const auto& [tensor, as_recorded] : host_constants_) {
+  // Compared by their bytes, since a write through data() leaves no other trace.
+  for (const auto& [tensor, as_captured] : host_constants_) {
     const size_t bytes = byte_count(tensor);
-    check.that(bytes == 0 || std::memcmp(dense(tensor).raw_data(), as_recorded.raw_data(), bytes) == 0,
+    check.that(bytes == 0 || std::memcmp(dense(tensor).raw_data(), as_captured.raw_data(), bytes) == 0,
                "the function read ", about(tensor),
                ", which has changed since. Pass it as an input, or keep it on ", device_);
   }
@@ -122,7 +120,7 @@ bool CpuCapture::is_in_progress() { return runs_on_cpu; }
 
 void refuse_waiting_in_capture(const char* op) {
   Checks(op).that(
-      recording == nullptr && !runs_on_cpu,
+      capturing == nullptr && !runs_on_cpu,
       "it waits for the GPU, which runs nothing while a function is being captured. Return the tensor "
       "from the function, and make this call outside it");
 }
@@ -133,13 +131,13 @@ void refuse_waiting_in_capture(const char* op, Device device) {
 
 void refuse_setting_in_capture(const char* op) {
   Checks(op).that(
-      recording == nullptr && !runs_on_cpu,
+      capturing == nullptr && !runs_on_cpu,
       "inside a captured function it would take effect only once. Make this call between replays");
 }
 
 Tensor values_from_host(Device device, size_t bytes, Capture::Fill fill) {
-  if (recording != nullptr && recording->device() == device) {
-    return recording->refreshed(bytes, std::move(fill));
+  if (capturing != nullptr && capturing->device() == device) {
+    return capturing->refreshed(bytes, std::move(fill));
   }
   Tensor values = allocate({static_cast<int64_t>(bytes)}, u8, device);
   std::vector<std::byte> host(bytes);

@@ -4,7 +4,6 @@
 
 #include <functional>
 #include <memory>
-#include <string_view>
 #include <vector>
 
 #include "core/runtime/footprint.h"
@@ -13,7 +12,7 @@
 
 namespace backreel::detail {
 
-// A GPU's work, recorded without being run, with all the memory that it touches.
+// A captured CUDA graph, with all the memory that it touches.
 class Capture {
  public:
   using Fill = std::function<void(void* host)>;
@@ -22,38 +21,37 @@ class Capture {
 
   // Calls `work` once. Other threads that use the GPU wait meanwhile.
   void run(const std::function<void()>& work);
-  // Throws unless each tensor that the work made is gone, or is held by these handles alone.
-  void check_nothing_escaped(Tensors handles) const;
+  void check_nothing_escaped(Tensors handles) const;  // See Footprint's.
   void replay();
   const Footprint& footprint() const { return footprint_; }
 
-  // The capture that this thread is recording, or null. The rest is for the work that it records.
+  // This thread's capture, or null. The members below are for the work that is being captured.
   static Capture* in_progress();
 
   Device device() const { return device_; }
-  // Memory that no recorded kernel has used, so it can be filled before a replay.
+  // Memory that no captured kernel has used, so it can be filled before a replay.
   Tensor reserve(const Shape& shape, DType dtype);
   // Bytes that `fill` writes anew before each replay.
   Tensor refreshed(size_t bytes, Fill fill);
-  // What the host holds now, for every replay.
+  // A snapshot of host memory, which every replay reads.
   Tensor constant(const Shape& shape, DType dtype, const void* host);
   Draw next_draw();
-  // It is called before each replay has changed anything, and throws to prevent it.
+  // `guard` runs before each replay has changed anything, and may throw to prevent it.
   void guard_replays(std::function<void()> guard) { guards_.push_back(std::move(guard)); }
   // For an object whose destructor waits for the GPU.
-  void keep_while_recording(std::shared_ptr<void> object) {
-    kept_while_recording_.push_back(std::move(object));
+  void keep_while_capturing(std::shared_ptr<void> object) {
+    kept_while_capturing_.push_back(std::move(object));
   }
 
  private:
-  class Recorder;
+  class WriteTracker;
   struct Upload {
     Tensor destination;
     std::vector<std::byte> bytes;
     Fill fill;
   };
   struct HostConstant {
-    Tensor tensor, as_recorded;
+    Tensor tensor, as_captured;
   };
 
   Device device_;
@@ -63,7 +61,7 @@ class Capture {
   std::vector<HostConstant> host_constants_;
   std::vector<Upload> constants_, refreshed_;
   std::vector<std::function<void()>> guards_;
-  std::vector<std::shared_ptr<void>> kept_while_recording_;
+  std::vector<std::shared_ptr<void>> kept_while_capturing_;
   const GeneratorState* first_draw_ = nullptr;  // On the GPU.
   uint64_t draws_ = 0;
 };
@@ -77,11 +75,11 @@ class CpuCapture final : public Footprint::Observer {
   static bool is_in_progress();
 };
 
-// For a call that would need results from the GPU. Given a device, it waits only if that is a GPU, or the CPU
-// in a function that was captured for it.
+// Throws during capture, for a call that would wait for the GPU. Given the CPU as its device, it throws only
+// inside a CpuCapture.
 void refuse_waiting_in_capture(const char* op);
 void refuse_waiting_in_capture(const char* op, Device device);
-// For a call that changes only the host, and so would not be replayed.
+// Likewise for a call that changes only host state, and so would not be replayed.
 void refuse_setting_in_capture(const char* op);
 
 // Bytes for a kernel on the device, which `fill` writes now or, in a capture, before each replay.

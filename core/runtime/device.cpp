@@ -13,7 +13,7 @@
 namespace backreel {
 namespace {
 
-const detail::GpuCensus& gpus() {
+const detail::GpuSearch& gpus() {
   return detail::made_once([] { return detail::find_gpus(); });
 }
 

@@ -4,8 +4,8 @@ struct CUctx_st;  // What CUcontext points to.
 
 namespace backreel::detail {
 
-// A thread's current GPU is that of its current context. The driver's calls can put back "none", where
-// cudaSetDevice would start GPU 0, and they can put back a context that the program made itself.
+// A thread's current GPU is that of its current context. The driver API can restore "no context", where
+// cudaSetDevice would initialize GPU 0, and can restore a context that the program created itself.
 struct GpuContext {
   CUctx_st* primary;
   bool is_default;  // A thread with no context counts as being on this GPU.
@@ -13,12 +13,12 @@ struct GpuContext {
   void (*make_current)(CUctx_st*);
 };
 
-// Makes a GPU the thread's current one until the end of a scope. Every call of CUDA's needs one.
+// Makes a GPU the thread's current one until the end of a scope. Every CUDA call needs one.
 class DeviceGuard {
  public:
   [[nodiscard]] explicit DeviceGuard(const GpuContext& gpu) : gpu_(gpu), callers_(gpu.current()) {
     if (callers_ != gpu.primary) gpu.make_current(gpu.primary);
-    // The current GPU stays the same, and most programs then never switch again.
+    // No context already means this GPU, so ours stays current, and most programs never switch again.
     if (callers_ == nullptr && gpu.is_default) callers_ = gpu.primary;
   }
   DeviceGuard(const DeviceGuard&) = delete;

@@ -9,7 +9,7 @@
 
 namespace backreel::detail {
 
-// The memory that a captured function makes, and the views of earlier memory that it reads or writes.
+// The memory that a captured function allocates, and the views of earlier memory that it reads or writes.
 class Footprint {
  public:
   using Views = std::unordered_map<const Storage*, Tensors>;

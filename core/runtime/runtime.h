@@ -14,7 +14,7 @@
 
 namespace backreel::detail {
 
-// A point in a GPU's queue of work.
+// A CUDA event: a point in a GPU's stream.
 class Event {
  public:
   virtual ~Event() = default;
@@ -22,11 +22,11 @@ class Event {
   virtual bool has_passed() const = 0;
   // Unlike `synchronize`, it leaves a kernel's fault for the next blocking call.
   virtual void wait() const = 0;
-  // Waits for it.
+  // Waits for both events.
   virtual double seconds_since(const Event& earlier) const = 0;
 };
 
-// Work that can be queued again and again.
+// An instantiated CUDA graph.
 class Graph {
  public:
   virtual ~Graph() = default;
@@ -48,10 +48,10 @@ class Runtime : public MemorySource {
   // Whether kernels here can use memory that a user points to. The CPU cannot tell.
   virtual bool can_reach(const void* /*address*/) { return true; }
 
-  // For a user's own calls, so it stays current.
+  // For a user's own CUDA calls: unlike with a DeviceGuard, the GPU stays current.
   virtual void make_current() {}
 
-  // All null on the CPU, which has no queue.
+  // All null on the CPU, which has no stream.
   virtual CUstream_st* stream() { return nullptr; }
   virtual FaultSlot* fault_slot() { return nullptr; }
   virtual std::unique_ptr<Event> now() { return nullptr; }
@@ -69,25 +69,23 @@ class Runtime : public MemorySource {
   std::shared_mutex stream_mutex_;
 };
 
-// Held while a thread queues work on a GPU. A capture takes whatever reaches the stream, so it holds it
-// alone. Inside another on the same GPU it does nothing.
+// Held while a thread queues work on a GPU. A capture takes whatever reaches the stream, so it takes the
+// lock exclusively. Inside another on the same GPU it does nothing.
 class StreamAccess {
  public:
-  enum class Mode { shared, alone };
+  enum class Mode { shared, exclusive };
 
   [[nodiscard]] explicit StreamAccess(Runtime& runtime, Mode mode = Mode::shared);
-  StreamAccess(const StreamAccess&) = delete;
-  StreamAccess& operator=(const StreamAccess&) = delete;
   ~StreamAccess();
 
  private:
   std::shared_lock<std::shared_mutex> shared_;
-  std::unique_lock<std::shared_mutex> alone_;
+  std::unique_lock<std::shared_mutex> exclusive_;
 };
 
 Runtime& cpu_runtime();
 
-struct GpuCensus {
+struct GpuSearch {
   int count = 0;
   std::string why_none;
 };

@@ -12,11 +12,11 @@ struct AddressWatch final : StorageObserver {
   explicit AddressWatch(Device device) : device(device) {}
 
   void used(const Tensor& tensor) override {
-    if (is_in_users_code() && tensor.device() == device && tensor.numel() > 0) has_loose_address = true;
+    if (is_in_users_code() && tensor.device() == device && tensor.numel() > 0) user_has_address = true;
   }
 
   Device device;
-  bool has_loose_address = false;
+  bool user_has_address = false;
   bool has_stream = false;
 };
 
@@ -24,12 +24,12 @@ constinit thread_local AddressWatch* watch = nullptr;
 
 }  // namespace
 
-void watch_own_kernels(Device device, const std::function<void()>& work) {
+void watch_user_kernels(Device device, const std::function<void()>& work) {
   AddressWatch seen(device);
   const Override on_this_thread(watch, &seen);
   const Override users_code(open_spans, 0);
   work();
-  Checks("capture").that(seen.has_stream || !seen.has_loose_address,
+  Checks("capture").that(seen.has_stream || !seen.user_has_address,
                          "the function takes the address of a tensor on ", device,
                          ", but does not call cuda_stream(), so a replay would lack its own kernels. Call "
                          "cuda_stream() inside the function, and launch on what it returns there");
@@ -40,7 +40,7 @@ void note_cuda_stream_call() {
 }
 
 void note_launch() {
-  if (watch != nullptr && is_in_users_code()) watch->has_loose_address = false;
+  if (watch != nullptr && is_in_users_code()) watch->user_has_address = false;
 }
 
 }  // namespace backreel::detail

@@ -15,7 +15,7 @@ int64_t broadcast_stride(const Tensor& tensor, size_t back) {
 
 }  // namespace
 
-Operands line_up(std::span<const Tensor* const> tensors) {
+Operands coalesce_operands(std::span<const Tensor* const> tensors) {
   const TensorImpl& out = TensorImpl::of(*tensors[0]);
   Operands operands;
   operands.elements = out.elements;

@@ -17,15 +17,15 @@ constexpr Checks check("from_blob");
 void wait_for_queued_work(Runtime& runtime) try {
   if (const std::unique_ptr<Event> last_use = runtime.now()) last_use->wait();
 } catch (const std::bad_alloc&) {
-  runtime.synchronize();  // It needs no memory, but takes a kernel's fault from the next blocking call.
+  runtime.synchronize();  // It needs no memory, but consumes any pending kernel fault.
 }
 
-// Hands a user's memory back at its end.
-struct Loan {
-  Loan(void* data, Device device) : data(data), device(device) {}
-  Loan(const Loan&) = delete;
-  Loan& operator=(const Loan&) = delete;
-  ~Loan() {
+// Calls the user's deleter, once the queued kernels are done with the memory.
+struct ExternalMemory {
+  ExternalMemory(void* data, Device device) : data(data), device(device) {}
+  ExternalMemory(const ExternalMemory&) = delete;
+  ExternalMemory& operator=(const ExternalMemory&) = delete;
+  ~ExternalMemory() {
     if (!deleter) return;
     try {
       wait_for_queued_work(runtime(device));
@@ -40,18 +40,16 @@ struct Loan {
   std::function<void(void*)> deleter;
 };
 
-struct LentStorage : Storage {
-  LentStorage(void* data, Device device, size_t bytes)
-      : Storage(device, bytes, data, 0), loan(std::make_shared<Loan>(data, device)) {
+struct ExternalStorage : Storage {
+  ExternalStorage(void* data, Device device, size_t bytes)
+      : Storage(device, bytes, data, 0), memory(std::make_shared<ExternalMemory>(data, device)) {
     is_lent = true;
   }
-  LentStorage(const LentStorage&) = delete;
-  LentStorage& operator=(const LentStorage&) = delete;
-  ~LentStorage() {
-    if (Capture* capture = Capture::in_progress()) capture->keep_while_recording(std::move(loan));
+  ~ExternalStorage() {
+    if (Capture* capture = Capture::in_progress()) capture->keep_while_capturing(std::move(memory));
   }
 
-  std::shared_ptr<Loan> loan;
+  std::shared_ptr<ExternalMemory> memory;
 };
 
 Shape checked_strides(const Shape& shape, const std::optional<Shape>& given) {
@@ -62,7 +60,7 @@ Shape checked_strides(const Shape& shape, const std::optional<Shape>& given) {
   constexpr int64_t kMaxSpan = int64_t{1} << 60;
   int64_t span = 1;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
-    // Other libraries leave any value in a stride that is never taken.
+    // Other libraries leave arbitrary values in strides that are never used.
     if (shape[axis] == 1 || element_count(shape) == 0) continue;
     strides[axis] = (*given)[axis];
     check.that(strides[axis] >= 0, "strides must not be negative, but are ", *given,
@@ -88,11 +86,11 @@ Tensor from_blob(void* data, DType dtype, const Shape& shape, const BlobOptions&
     check.that(runtime(options.device).can_reach(data), "the pointer is not to memory of ", options.device);
   }
 
-  const auto storage = std::make_shared<LentStorage>(data, options.device, bytes);
-  StorageObserver::tell_all<std::shared_ptr<Storage>>(&StorageObserver::made, storage);
+  const auto storage = std::make_shared<ExternalStorage>(data, options.device, bytes);
+  StorageObserver::notify<std::shared_ptr<Storage>>(&StorageObserver::made, storage);
   Tensor result = TensorImpl::make_tensor(std::make_shared<TensorImpl>(storage, 0, shape, strides, dtype));
   // Last, so that a failure leaves the memory with the caller.
-  storage->loan->deleter = options.deleter;
+  storage->memory->deleter = options.deleter;
   return result;
 }
 

@@ -16,11 +16,11 @@ struct About {
 std::ostream& operator<<(std::ostream& out, About about);
 inline About about(const Tensor& tensor) { return {tensor}; }
 
-// Ends a complaint about an undefined tensor, with the usual cause.
+// Ends an error about an undefined tensor, with the usual cause.
 inline constexpr const char* kWhyUndefined =
     " (as grad() is before backward, after zero_grad, and for a result of an op)";
 
-// Checks arguments in the name of one op. A `role` is the argument's name.
+// Argument checks whose errors name one op. A `role` is the argument's name.
 class Checks {
  public:
   // `op` must be a literal, since a GPU may report it long after the call.
@@ -75,11 +75,10 @@ constexpr bool is_16_bit_float(DType dtype) { return dtype == f16 || dtype == bf
 constexpr bool is_integer(DType dtype) { return dtype != boolean && !is_floating_point(dtype); }
 bool holds_exactly(DType integer_dtype, double value);
 
-// Floats of no axes and of two dtypes, which are the one case of promotion: a loss is f32, and what is added
-// to it may not be.
+// 0-d floats of two dtypes, the only case of type promotion: a loss is f32, and what is added may not be.
 bool are_mixed_scalars(const Tensor& a, const Tensor& b);
 
-// The dtype that sums and optimizer state of this float dtype are kept in.
+// The dtype that accumulators and optimizer state of this float dtype are kept in.
 constexpr DType wide_dtype(DType dtype) { return dtype == f64 ? f64 : f32; }
 
 }  // namespace backreel::detail

@@ -63,8 +63,8 @@ void download(void* host, const Tensor& source) {
 }
 
 void upload(const Tensor& destination, const void* host) {
-  StorageObserver::tell_all(&StorageObserver::given,
-                            std::string_view(static_cast<const char*>(host), byte_count(destination)));
+  StorageObserver::notify(&StorageObserver::given,
+                          std::string_view(static_cast<const char*>(host), byte_count(destination)));
   Capture* capture = Capture::in_progress();
   if (capture != nullptr && capture->device() == destination.device()) {
     return copy_into(destination, capture->constant(destination.shape(), destination.dtype(), host));

@@ -26,11 +26,11 @@ Tensor new_tensor(const Checks& check, const Shape& shape, const Options& option
   return result;
 }
 
-void check_integer_range(const Checks& check, const Tensor& tensor, int64_t least, int64_t most) {
+void check_integer_range(const Checks& check, const Tensor& tensor, int64_t min, int64_t max) {
   check.numeric("the result", tensor);
   if (tensor.dtype() == i64) return;
-  check.holds(tensor.dtype(), static_cast<double>(least));
-  check.holds(tensor.dtype(), static_cast<double>(most));
+  check.holds(tensor.dtype(), static_cast<double>(min));
+  check.holds(tensor.dtype(), static_cast<double>(max));
 }
 
 Tensor from_host(const void* values, size_t count, DType dtype, const Shape& shape, const Options& options) {

@@ -13,7 +13,7 @@ void set_generator_state(GeneratorState state);
 // Advances the generator, and returns the state of the first draw.
 GeneratorState take_draws(uint64_t count);
 
-// While one lives, it lists the draws of its thread. Where logs nest, only the innermost does.
+// While one lives, it logs the draws of its thread. Where logs nest, only the innermost does.
 class DrawLog {
  public:
   // Given draws to repeat, it hands those out in order, and its thread neither advances nor seeds the

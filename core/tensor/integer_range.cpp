@@ -16,10 +16,10 @@ namespace backreel::detail {
 namespace {
 
 struct Bounds {
-  int64_t least;
-  uint64_t most;
+  int64_t min;
+  uint64_t max;
 
-  bool covers(const Bounds& other) const { return least <= other.least && most >= other.most; }
+  bool covers(const Bounds& other) const { return min <= other.min && max >= other.max; }
 };
 
 template <class T>
@@ -39,7 +39,7 @@ bool fits(From value) {
   } else {
     // Both limits are powers of two, or zero, and so exact.
     constexpr double kEnd = 2.0 * static_cast<double>(uint64_t{1} << (std::numeric_limits<To>::digits - 1));
-    return std::trunc(value) >= static_cast<double>(kBoundsOf<To>.least) && value < kEnd;
+    return std::trunc(value) >= static_cast<double>(kBoundsOf<To>.min) && value < kEnd;
   }
 }
 
@@ -59,7 +59,7 @@ void read_as(const Checks& check, const Tensor& source, void* host) {
       const From value = values[i];
       if (!fits<To>(value)) {
         check.fail(std::setprecision(17), From{value}, " is outside the range of the type asked for, ",
-                   kBoundsOf<To>.least, " to ", kBoundsOf<To>.most, ". Read ", about(source),
+                   kBoundsOf<To>.min, " to ", kBoundsOf<To>.max, ". Read ", about(source),
                    " as a wider type");
       }
       // The host's type may be another of the same size, such as long long.
@@ -78,9 +78,9 @@ void check_cast(const Tensor& source, DType to) {
   const Tensor values = dense(source);
   const FaultSink outside{runtime(source.device()).fault_slot(), "cast",
                           "{} is outside the range of the new dtype, {} to {}"};
-  for_each_index(source.device(), source.numel(),
-                 RangeCheck{source.dtype(), values.raw_data(), bounds.least,
-                            static_cast<int64_t>(bounds.most), outside});
+  for_each_index(
+      source.device(), source.numel(),
+      RangeCheck{source.dtype(), values.raw_data(), bounds.min, static_cast<int64_t>(bounds.max), outside});
 }
 
 void read_integers(const Checks& check, const Tensor& source, HostType type, void* host) {

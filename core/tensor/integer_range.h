@@ -7,7 +7,7 @@
 // No conversion to an integer type wraps around.
 namespace backreel::detail {
 
-// Before a cast, if it is between integers and narrows. A GPU reports a value as it does a bad index.
+// Range-checks a narrowing cast between integers. A GPU reports a bad value as it does a bad index.
 void check_cast(const Tensor& source, DType to);
 
 // Writes the elements to the host in row-major order, and throws for one that the type cannot hold.

@@ -18,7 +18,7 @@ bool is_dense(const Shape& shape, const Shape& strides);
 
 // From the first element to the last, gaps included. No stride is negative.
 int64_t elements_spanned(const Shape& shape, const Shape& strides);
-// Whether each axis steps over all that those of smaller stride span, so that no two positions meet.
+// Whether each axis steps over all that those of smaller stride span, so that no two positions alias.
 bool has_nested_axes(const Shape& shape, const Shape& strides);
 
 Shape reversed(const Shape& shape);

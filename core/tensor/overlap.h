@@ -10,7 +10,7 @@
 // user's, and the host and the GPUs have one address space.
 namespace backreel::detail {
 
-// Tensors whose stretches of memory, each from its first element to its last, form one.
+// Tensors whose address ranges, each from its first element to its last, overlap to form one range.
 struct MemoryGroup {
   uintptr_t begin, end;
   std::vector<size_t> positions;  // In order of address.

@@ -6,9 +6,9 @@
 
 namespace backreel::detail {
 
-// Cuts tensors of one shape alike, into views of at most `most_elements` that follow each other in
+// Splits tensors of one shape in the same way, into views of at most `max_elements` that follow each other in
 // row-major order. That bounds the scratch memory of a pass over them.
-void for_each_piece(const Tensors& tensors, int64_t most_elements,
+void for_each_piece(const Tensors& tensors, int64_t max_elements,
                     const std::function<void(const Tensors& pieces)>& visit);
 
 }  // namespace backreel::detail

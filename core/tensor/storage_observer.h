@@ -10,8 +10,8 @@ namespace backreel::detail {
 
 struct Storage;
 
-// While one lives, it is told what its thread does with tensors, and may throw to refuse it.
-// Observers nest as scopes do, and all are told, the innermost first.
+// While one lives, it is notified of what its thread does with tensors, and may throw to refuse it.
+// Observers nest as scopes do, and all are notified, the innermost first.
 class StorageObserver {
  public:
   StorageObserver(const StorageObserver&) = delete;
@@ -24,14 +24,14 @@ class StorageObserver {
   virtual void written(const Tensor& /*tensor*/) {}
   // What happens next may depend on its requires_grad(), which this must not call in turn.
   virtual void asked_if_tracked(const Tensor& /*tensor*/) {}
-  // An op's name, or an argument other than a tensor or a shape. Each op tells of all that it depends on.
+  // An op's name, or an argument other than a tensor or a shape. Each op reports all that it depends on.
   virtual void given(const std::string_view& /*bytes*/) {}
 
   // Calls `event`, one of those above, on each observer of this thread.
   template <class Subject>
-  static void tell_all(void (StorageObserver::*event)(const Subject&), const Subject& subject) {
+  static void notify(void (StorageObserver::*event)(const Subject&), const Subject& subject) {
     if (innermost != nullptr) [[unlikely]] {
-      tell_each(event, subject);
+      notify_each(event, subject);
     }
   }
 
@@ -42,8 +42,8 @@ class StorageObserver {
  private:
   // Out of line, so that the smallest calls need not save registers for it.
   template <class Subject>
-  [[gnu::noinline]] static void tell_each(void (StorageObserver::*event)(const Subject&),
-                                          const Subject& subject) {
+  [[gnu::noinline]] static void notify_each(void (StorageObserver::*event)(const Subject&),
+                                            const Subject& subject) {
     // NOLINTNEXTLINE(misc-const-correctness): it overlooks the call through a pointer to a member.
     for (StorageObserver* observer = innermost; observer != nullptr; observer = observer->outer_) {
       (observer->*event)(subject);
@@ -54,11 +54,11 @@ class StorageObserver {
   StorageObserver* outer_;
 };
 
-// Each must have no padding.
+// Reports an op's scalar arguments to `given`. Each must have no padding.
 template <class... Numbers>
 void tell_numbers(const Numbers&... numbers) {
-  (StorageObserver::tell_all(&StorageObserver::given,
-                             std::string_view(reinterpret_cast<const char*>(&numbers), sizeof(numbers))),
+  (StorageObserver::notify(&StorageObserver::given,
+                           std::string_view(reinterpret_cast<const char*>(&numbers), sizeof(numbers))),
    ...);
 }
 

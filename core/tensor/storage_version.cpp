@@ -14,10 +14,10 @@ namespace {
 
 constexpr int64_t kBlockBytes = 1024;
 constexpr int64_t kBlocksPerTask = 256;
-// Lent memory may be a whole data set, and hashing all of that would cost more than the op that reads it.
+// External memory may be a whole data set, and hashing all of that would cost more than the op that reads it.
 constexpr int64_t kSampleBytes = int64_t{64} << 10;
 
-// The factor follows the place, so that a sum of these notices two pieces that were swapped.
+// The factor depends on the offset, so that a sum of these notices two pieces that were swapped.
 uint64_t hash_bytes(const Storage& storage, int64_t start, int64_t count) {
   return xxh3(storage.buffer.data<std::byte>() + start, count) * ((2 * static_cast<uint64_t>(start)) + 1);
 }
@@ -135,7 +135,7 @@ void expose(const Tensor& tensor) {
   if (!storage.device.is_cpu() || storage.is_exposed) return;
   const std::scoped_lock lock(mutex);
   if (storage.is_exposed) return;
-  if (storage.was_watched) {
+  if (storage.was_versioned) {
     storage.block_hashes.resize(divide_up(static_cast<int64_t>(storage.bytes), kBlockBytes));
     cpu::parallel_for_each(std::ssize(storage.block_hashes), kBlockBytes / 16, [&storage](int64_t block) {
       storage.block_hashes[block] = hash_block(storage, block);

@@ -6,20 +6,20 @@
 
 namespace backreel::detail {
 
-// Tells whether a tensor's elements have changed since it was taken. The library counts its own writes. Those
-// of a program, to CPU memory that it has lent or that is exposed to it, show only in a hash of the elements.
+// Detects changes to a tensor's elements. The library's own writes bump a version counter. A program's writes
+// to CPU memory that is external (from_blob) or exposed (eigen_view, to_dlpack) show only in a hash.
 class StorageVersion {
  public:
   StorageVersion() = default;
   explicit StorageVersion(const TensorImpl& tensor) : writes_(tensor.storage->version) {
     Storage& storage = *tensor.storage;
-    if (!storage.was_watched.load(std::memory_order_relaxed)) {
-      storage.was_watched.store(true, std::memory_order_relaxed);
+    if (!storage.was_versioned.load(std::memory_order_relaxed)) {
+      storage.was_versioned.store(true, std::memory_order_relaxed);
     }
     if (storage.is_exposed || storage.is_lent) take_fingerprint(tensor);
   }
 
-  // The tensor, where it is at hand, saves a look at the rest of its storage.
+  // Given the tensor, it need not hash the rest of the storage.
   bool is_stale(const Storage& storage, const TensorImpl* tensor = nullptr) const {
     return storage.version != writes_ || ((fingerprint_ || storage.is_exposed) && differs(storage, tensor));
   }

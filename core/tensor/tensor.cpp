@@ -15,7 +15,7 @@ namespace detail {
 namespace {
 
 // For a few elements on the CPU, the allocator's lock and lookups would cost more than the op does.
-struct Room {
+struct InlineBuffer {
   static constexpr size_t kBytes = 256;
   static constexpr size_t kAlignment = 64;
 
@@ -25,12 +25,12 @@ struct Room {
 };
 
 // NOLINTNEXTLINE(misc-multiple-inheritance): a member would be made only after the Storage that needs it.
-struct SmallStorage : Room, Storage {
+struct SmallStorage : InlineBuffer, Storage {
   explicit SmallStorage(size_t bytes) : Storage(Device::cpu(), bytes, start(), bytes) {}
 };
 
 std::shared_ptr<Storage> new_storage(Device device, size_t bytes, Fit fit) {
-  if (device.is_cpu() && bytes > 0 && bytes <= Room::kBytes && !memory_debug()) {
+  if (device.is_cpu() && bytes > 0 && bytes <= InlineBuffer::kBytes && !memory_debug()) {
     return std::make_shared<SmallStorage>(bytes);
   }
   return std::make_shared<Storage>(device, bytes, fit);
@@ -48,8 +48,8 @@ void read(const char* op, const Tensor& tensor, HostType type, void* host) {
 Storage::Storage(Device device, size_t bytes, Fit fit)
     : device(device), bytes(bytes), buffer(runtime(device).allocator(), bytes, fit) {}
 
-Storage::Storage(Device device, size_t bytes, void* room, size_t counted_bytes)
-    : device(device), bytes(bytes), buffer(runtime(device).allocator(), counted_bytes, room) {}
+Storage::Storage(Device device, size_t bytes, void* memory, size_t counted_bytes)
+    : device(device), bytes(bytes), buffer(runtime(device).allocator(), counted_bytes, memory) {}
 
 TensorImpl::TensorImpl(std::shared_ptr<Storage> storage, int64_t offset, const Shape& shape,
                        const Shape& strides, DType dtype)
@@ -75,7 +75,7 @@ Tensor allocate(const Shape& shape, DType dtype, Device device, Fit fit) {
   Checks("allocate").size(shape);
   const size_t bytes = static_cast<size_t>(element_count(shape)) * element_size(dtype);
   std::shared_ptr<Storage> storage = new_storage(device, bytes, fit);
-  StorageObserver::tell_all(&StorageObserver::made, storage);
+  StorageObserver::notify(&StorageObserver::made, storage);
   return TensorImpl::make_tensor(
       std::make_shared<TensorImpl>(std::move(storage), 0, shape, dense_strides(shape), dtype));
 }
@@ -116,7 +116,7 @@ bool may_overlap(const Tensor& a, const Tensor& b) {
 }
 
 void mark_written(const Tensor& tensor) {
-  StorageObserver::tell_all(&StorageObserver::written, tensor);
+  StorageObserver::notify(&StorageObserver::written, tensor);
   ++TensorImpl::of(tensor).storage->version;
 }
 
@@ -131,7 +131,7 @@ const Shape& Tensor::shape() const { return TensorImpl::of(*this).shape; }
 const Shape& Tensor::strides() const { return TensorImpl::of(*this).strides; }
 int Tensor::dim() const { return static_cast<int>(shape().size()); }
 int64_t Tensor::size(int dim) const {
-  // Checks::axis would tell a checkpoint of it, but this is no op.
+  // Checks::axis would report the dim to activation checkpointing, but this is not an op.
   if (!defined() || dim < -this->dim() || dim >= this->dim()) Checks("size").axis(dim, *this);
   return shape()[dim < 0 ? dim + this->dim() : dim];
 }
@@ -141,7 +141,7 @@ Device Tensor::device() const { return TensorImpl::of(*this).storage->device; }
 bool Tensor::is_contiguous() const { return TensorImpl::of(*this).contiguous; }
 bool Tensor::requires_grad() const {
   if (!defined()) return false;
-  StorageObserver::tell_all(&StorageObserver::asked_if_tracked, *this);
+  StorageObserver::notify(&StorageObserver::asked_if_tracked, *this);
   return impl_->requires_grad;
 }
 

@@ -4,7 +4,6 @@
 
 #include <atomic>
 #include <memory>
-#include <utility>
 #include <vector>
 
 #include "core/runtime/allocator.h"
@@ -18,7 +17,7 @@ struct Record;
 struct Storage {
   Storage(Device device, size_t bytes, Fit fit);
   // In memory that outlives it, of which the allocator counts `counted_bytes`.
-  Storage(Device device, size_t bytes, void* room, size_t counted_bytes);
+  Storage(Device device, size_t bytes, void* memory, size_t counted_bytes);
 
   Device device;
   size_t bytes;
@@ -30,8 +29,8 @@ struct Storage {
   // It is a user's memory, which other storages may cover too.
   bool is_lent = false;
   // For writes that are not counted: see storage_version.h.
-  std::atomic<bool> was_watched = false, is_exposed = false;
-  std::vector<uint64_t> block_hashes;  // From the moment that it was exposed, if it was watched before.
+  std::atomic<bool> was_versioned = false, is_exposed = false;
+  std::vector<uint64_t> block_hashes;  // Taken when it was exposed, if a StorageVersion was taken before.
 };
 
 // One output of a record. Core only carries it; autograd gives it meaning.
@@ -63,7 +62,7 @@ struct TensorImpl {
   // Tensor::raw_data, for the paths that every op takes.
   static void* data_of(const Tensor& tensor) {
     const TensorImpl& impl = of(tensor);
-    StorageObserver::tell_all(&StorageObserver::used, tensor);
+    StorageObserver::notify(&StorageObserver::used, tensor);
     return impl.storage->buffer.data<std::byte>() + (impl.offset * element_size(impl.dtype));
   }
   static Tensor make_tensor(std::shared_ptr<TensorImpl> impl);
@@ -89,7 +88,7 @@ Tensor narrow(const Tensor& base, int axis, int64_t start, int64_t length);
 // Whether several positions may share one element, which makes writing to them ambiguous.
 bool repeats_elements(const Tensor& tensor);
 
-// Whether the stretches of memory from each one's first element to its last meet.
+// Whether their address ranges, each from its first element to its last, intersect.
 bool may_overlap(const Tensor& a, const Tensor& b);
 
 // Call it before the write, which an observer may refuse.

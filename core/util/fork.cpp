@@ -44,9 +44,9 @@ void in_child() {
 
 void ForkGuard::enter() noexcept {
   if (own_guards++ > 0) return;
-  // It gives way, so that busy threads cannot starve a fork. But only for a time, since a guarded thread may
-  // be waiting for this one.
-  for (int turn = 0; turn < 100 && waiting_forks > 0; ++turn) std::this_thread::sleep_for(100us);
+  // It yields to a waiting fork, so that busy threads cannot starve it. But only for a time, since a guarded
+  // thread may be waiting for this one.
+  for (int attempt = 0; attempt < 100 && waiting_forks > 0; ++attempt) std::this_thread::sleep_for(100us);
   for (;;) {
     int threads = guarded_threads;
     if (threads == kForking) {

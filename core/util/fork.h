@@ -22,8 +22,7 @@ class ForkGuard {
   static void leave() noexcept;
 };
 
-// A mutex that a child never finds locked. Any number may exist, and be locked in any order that suits plain
-// ones.
+// A mutex that a child never finds locked. It adds no constraint on the order of locking.
 class ForkSafeMutex {
  public:
   void lock() {

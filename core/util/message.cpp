@@ -4,13 +4,6 @@
 
 namespace backreel::detail {
 
-std::ostringstream plain_stream() {
-  std::ostringstream stream;
-  stream.imbue(std::locale::classic());
-  stream.exceptions(std::ios::badbit);  // Or it would swallow a bad_alloc, and cut its text short.
-  return stream;
-}
-
 Part::Part(Manipulator& manipulator)
     : value_(reinterpret_cast<const void*>(&manipulator)), print_([](std::ostream& out, const void* erased) {
         out << reinterpret_cast<Manipulator*>(const_cast<void*>(erased));
@@ -22,7 +15,9 @@ void Part::print(std::ostream& out) const {
 }
 
 std::string join(std::initializer_list<Part> parts) {
-  std::ostringstream stream = plain_stream();
+  std::ostringstream stream;
+  stream.imbue(std::locale::classic());
+  stream.exceptions(std::ios::badbit);  // Or it would swallow a bad_alloc, and cut its text short.
   for (const Part& part : parts) part.print(stream);
   return stream.str();
 }

@@ -6,9 +6,6 @@
 
 namespace backreel::detail {
 
-// A stream whose numbers read the same whatever locale the program has set.
-std::ostringstream plain_stream();
-
 // Refers to anything that prints. With its type erased, all messages share one function, where an
 // instantiation for each would take a sixth of the library.
 class Part {
@@ -29,6 +26,7 @@ class Part {
   void (*print_)(std::ostream&, const void*) = nullptr;  // Null for text.
 };
 
+// Numbers print the same whatever locale the program has set.
 std::string join(std::initializer_list<Part> parts);
 
 template <class... Parts>

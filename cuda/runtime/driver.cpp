@@ -33,7 +33,7 @@ void make_context_current(CUcontext context) {
   set(context);
 }
 
-// The one that the CUDA runtime uses.
+// The context that the CUDA runtime uses.
 CUcontext start_primary_context(Gpu gpu) {
   CUdevice device = 0;
   CUcontext context = nullptr;
@@ -42,7 +42,7 @@ CUcontext start_primary_context(Gpu gpu) {
     status =
         driver_function<decltype(cuDevicePrimaryCtxRetain)>("cuDevicePrimaryCtxRetain")(&context, device);
   }
-  check_cuda(static_cast<cudaError_t>(status), "start the GPU");  // Both number their errors alike.
+  check_cuda(static_cast<cudaError_t>(status), "start the GPU");  // Both APIs use the same codes.
   return context;
 }
 
@@ -72,7 +72,7 @@ const GpuContext& gpu_context(Gpu gpu) {
   });
 }
 
-GpuCensus find_gpus() {
+GpuSearch find_gpus() {
   gpu::fork_depth_of_driver = fork_depth();
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);

@@ -7,13 +7,13 @@
 namespace backreel::detail::gpu {
 namespace {
 
-__global__ void sample_of_portable_code() {}
+__global__ void probe_kernel() {}
 
 }  // namespace
 
 int architecture_of_code_for(Gpu device) {
   cudaFuncAttributes attributes{};
-  const cudaError_t status = cudaFuncGetAttributes(&attributes, sample_of_portable_code);
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, probe_kernel);
   // There is none, or only PTX that the driver will not compile.
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
       status == cudaErrorJitCompilationDisabled || status == cudaErrorJitCompilerNotFound ||

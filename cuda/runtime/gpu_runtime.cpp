@@ -108,7 +108,7 @@ GpuRuntime::GpuRuntime(int index)
 void GpuRuntime::make_current() { check_cuda(cudaSetDevice(index_), "select the GPU"); }
 
 cudaStream_t GpuRuntime::stream() {
-  if (recording != this) return stream_;
+  if (capturing != this) return stream_;
   note_launch();
   return capture_stream_;
 }

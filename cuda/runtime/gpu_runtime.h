@@ -28,7 +28,7 @@ class GpuRuntime final : public Runtime {
 
   void make_current() override;
 
-  // On a thread that is recording, the one that is captured. Use it inside a Submission.
+  // On a thread that is capturing, this is the capture stream. Use it inside a Submission.
   cudaStream_t stream() override;
   FaultSlot* fault_slot() override { return fault_slot_; }
   std::unique_ptr<Event> now() override;
@@ -36,15 +36,15 @@ class GpuRuntime final : public Runtime {
 
   const GpuTraits& traits() const { return traits_; }
 
-  // For a kernel whose blocks draw their work by number. It is zero, and the kernel must leave it so.
+  // The atomic counter of a persistent kernel's tile scheduler. It is zero, and the kernel must leave it so.
   unsigned long long* ticket_counter() const { return ticket_counter_; }
-  // For a kernel whose blocks must know which of a team ends last. They too are zero, and must be left so.
+  // Atomic counters by which a group of blocks finds its last to finish. They too must be left at zero.
   unsigned* arrival_counters() const { return arrival_counters_; }
 
  private:
   explicit GpuRuntime(int index);
 
-  static constinit inline thread_local GpuRuntime* recording = nullptr;
+  static constinit inline thread_local GpuRuntime* capturing = nullptr;
 
   int index_;
   const GpuContext& context_;
@@ -61,7 +61,7 @@ class GpuRuntime final : public Runtime {
   std::mutex fault_mutex_;
 };
 
-// Working memory for kernels. It may go out of scope once they are launched, as the stream keeps its order.
+// A workspace for kernels. It may go out of scope once they are launched, as the stream keeps its order.
 template <class T>
 class Scratch {
  public:

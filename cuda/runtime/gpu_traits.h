@@ -7,10 +7,10 @@ struct GpuTraits {
   int multiprocessors;
   int compute_capability;  // As 90 for 9.0.
   int shared_bytes_per_block;
-  int f32_to_f64_ratio = 2;     // Of their rates. Consumer cards have 32 or 64.
-  int access_window_bytes = 0;  // The most that a launch can set an L2 cache policy for.
+  int f32_to_f64_ratio = 2;     // Of their throughputs. Consumer cards have 32 or 64.
+  int access_window_bytes = 0;  // The largest L2 access policy window.
 
-  // If so many blocks are to share a multiprocessor. The system takes 1 KiB for each.
+  // Shared memory per block, for this many resident blocks per SM. CUDA reserves 1 KiB for each.
   int shared_bytes_for_each(int blocks) const {
     return ((shared_bytes_per_block + 1024) / blocks / 128 * 128) - 1024;
   }

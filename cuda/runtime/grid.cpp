@@ -11,8 +11,8 @@
 namespace backreel::detail::gpu {
 namespace {
 
-// Code that the driver compiled from sm_80's PTX cannot wait for the previous kernel, on any GPU.
-bool kernels_can_wait(Gpu device) {
+// Code that the driver JIT-compiled from sm_80's PTX has no griddepcontrol.wait, on any GPU.
+bool supports_pdl(Gpu device) {
   return once_per_gpu(device, [device] { return new bool(architecture_of_code_for(device) >= 90); });
 }
 
@@ -33,7 +33,7 @@ void launch_untyped(Gpu device, const Grid& grid, const void* kernel, const void
     return attributes[config.numAttrs++].val;
   };
   config.attrs = attributes.data();
-  if (grid.pdl && kernels_can_wait(device)) {
+  if (grid.pdl && supports_pdl(device)) {
     add_attribute(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
         1;
   }
@@ -47,8 +47,8 @@ void launch_untyped(Gpu device, const Grid& grid, const void* kernel, const void
         .hitProp = cudaAccessPropertyStreaming,
         .missProp = cudaAccessPropertyStreaming};
   }
-  if (grid.shared_bytes > kSharedBytesWithoutAsking) {
-    // Always the most: the limit belongs to the kernel, which another thread may launch with another size.
+  if (grid.shared_bytes > kMaxSharedBytesWithoutOptIn) {
+    // Always the maximum: the limit belongs to the kernel, which another thread may launch with another size.
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                     runtime.traits().shared_bytes_per_block),
                "reserve shared memory");

@@ -11,18 +11,17 @@ namespace backreel::detail::gpu {
 // Where a kernel has no reason to want another size.
 constexpr int kBlockThreads = 256;
 constexpr int64_t kMaxBlocks = std::numeric_limits<int32_t>::max();
-constexpr size_t kSharedBytesWithoutAsking = 48 << 10;
+constexpr size_t kMaxSharedBytesWithoutOptIn = 48 << 10;
 
 struct Grid {
   int64_t blocks;
   int threads = kBlockThreads;
-  size_t shared_bytes =
-      0;  // A kernel that asks for over 48 KiB declares no shared variables of a fixed size.
-  // From sm_90, blocks may start while the previous kernel ends, and must wait for it themselves.
+  size_t shared_bytes = 0;  // Dynamic. A kernel that asks for over 48 KiB must have no static shared memory.
+  // Programmatic dependent launch (sm_90 on): it may overlap the previous kernel, and must call pdl_sync().
   bool pdl = false;
-  // Blocks that wait for each other need that. The launch fails if the GPU cannot hold them all.
+  // Cooperative launch, for blocks that wait for each other. It fails unless all can be resident at once.
   bool cooperative = false;
-  // Memory that the L2 cache should drop before all else, as far as the GPU's largest window reaches.
+  // Memory that L2 should evict first: a streaming access policy window, clamped to the GPU's largest.
   const void* read_once = nullptr;
   size_t read_once_bytes = 0;
 };

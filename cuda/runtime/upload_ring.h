@@ -8,8 +8,8 @@
 
 namespace backreel::detail::gpu {
 
-// Copies from the host without waiting for the stream, by way of pinned memory. It waits only when the
-// copies still queued fill the ring. Like the runtime that holds it, it is never destroyed.
+// Asynchronous host-to-device copies, staged through a pinned double buffer. It waits only when the
+// copies still queued fill both halves. Like the runtime that holds it, it is never destroyed.
 class UploadRing {
  public:
   explicit UploadRing(cudaStream_t stream);

@@ -1,3 +1,4 @@
+// One warp hashes each 4 KiB piece: its lanes mix and sum 16-byte loads, and lane 0 stores or compares.
 #include "core/kernels/fingerprint_params.h"
 #include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/warp.cuh"
@@ -7,16 +8,14 @@ namespace {
 
 using namespace gpu;
 
-// A small output then spreads over more multiprocessors.
-constexpr int kThreads = 64;
+constexpr int kThreads = 64;  // Small blocks spread a small buffer over more SMs.
 
-// Each step can be undone, so no change to one word leaves the sum as it was.
-__device__ uint64_t scrambled(uint64_t word, int position) {
+// Each step is invertible, so a change to one word always changes the sum.
+__device__ uint64_t mix(uint64_t word, int position) {
   const uint64_t spread = (word + (0x9e3779b97f4a7c15 * (position + 1))) * 0xd6e8feb86659fd93;
   return spread ^ (spread >> 32);
 }
 
-// A warp takes one piece.
 __global__ void __launch_bounds__(kThreads) hash_pieces(const FingerprintParams params) {
   constexpr int64_t kPiece = FingerprintParams::kPieceBytes;
   pdl_sync();
@@ -31,11 +30,11 @@ __global__ void __launch_bounds__(kThreads) hash_pieces(const FingerprintParams 
     for (int step = 0; step < static_cast<int>(kPiece / sizeof(ulonglong2) / kWarpThreads); ++step) {
       const int at = (step * kWarpThreads) + lane_index();
       const ulonglong2 words = reinterpret_cast<const ulonglong2*>(first)[at];
-      hash += scrambled(words.x, 2 * at) + scrambled(words.y, (2 * at) + 1);
+      hash += mix(words.x, 2 * at) + mix(words.y, (2 * at) + 1);
     }
   } else {
     for (int at = lane_index(); at < left / 2; at += kWarpThreads) {
-      hash += scrambled(reinterpret_cast<const uint16_t*>(first)[at], at);
+      hash += mix(reinterpret_cast<const uint16_t*>(first)[at], at);
     }
   }
   hash = reduce_lanes<kWarpThreads>(hash, [](uint64_t a, uint64_t b) { return a + b; });

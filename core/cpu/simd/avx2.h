@@ -6,7 +6,7 @@
 
 #include "core/cpu/simd/level.h"
 
-// For each choice among eight lanes, the chosen lanes' numbers, a byte each.
+// For each mask of eight lanes, the indices of its set lanes, a byte each.
 namespace backreel::detail::cpu::avx2 {
 inline constexpr std::array<uint64_t, 256> kChosenLanes = [] {
   std::array<uint64_t, 256> table{};
@@ -44,7 +44,7 @@ inline NarrowBits encode_halves(Floats values) {
 
 inline Ints add_pair_products(Ints a, Ints b, Ints sums) {
   sums += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-  asm("" : "+x"(sums));  // Or GCC puts the additions off, and runs out of registers for the products.
+  asm("" : "+x"(sums));  // Or GCC defers the additions, and runs out of registers for the products.
   return sums;
 }
 

@@ -33,13 +33,13 @@ inline NarrowBits encode_halves(Floats values) {
 
 inline Ints add_pair_products(Ints a, Ints b, Ints sums) {
   sums += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-  asm("" : "+v"(sums));  // Or GCC puts the additions off, and runs out of registers for the products.
+  asm("" : "+v"(sums));  // Or GCC defers the additions, and runs out of registers for the products.
   return sums;
 }
 
 inline bool can_fuse_pair_products() { return __builtin_cpu_supports("avx512vnni"); }
 
-// As an intrinsic it would need a level of its own.
+// Inline assembly, since the VNNI intrinsic would need a vector level of its own.
 inline Ints add_pair_products_fused(Ints a, Ints b, Ints sums) {
   asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
   return sums;

@@ -64,7 +64,7 @@ using Words = Vector<uint32_t>;
 // The bits of as many 16-bit floats as Floats has lanes.
 using NarrowBits = Vector<uint16_t, kLanes<float>>;
 
-// A vector of the lanes with these numbers, which count through a and then b. GCC 11 lacks the builtin.
+// Picks lanes by index from the concatenation of a and b. GCC 11 lacks the builtin.
 #if __has_builtin(__builtin_shufflevector)
 #define BACKREEL_SHUFFLE __builtin_shufflevector
 #else

@@ -43,17 +43,17 @@ inline NarrowBits encode_halves(Floats values) {
   return bits;
 }
 
-// Each lane of a and b holds two 16-bit integers. Adds both their products to the lane's sum.
+// pmaddwd and an add: each lane of a and b holds two 16-bit integers, whose dot product is accumulated.
 inline Ints add_pair_products(Ints a, Ints b, Ints sums) {
   const auto low = [](Ints pairs) { return Ints(Words(pairs) << 16) >> 16; };
   return sums + (low(a) * low(b)) + ((a >> 16) * (b >> 16));
 }
 
-// The same in one instruction, which only some processors of a level have.
+// The same in one instruction (VNNI's vpdpwssd), which only some processors of a level have.
 inline bool can_fuse_pair_products() { return false; }
 inline Ints add_pair_products_fused(Ints a, Ints b, Ints sums) { return add_pair_products(a, b, sums); }
 
-// These two touch only the first `count` words of memory, from 0 to a vector's. The other lanes load as 0.
+// Masked load and store of the first `count` words, from 0 to a whole vector. The other lanes load as 0.
 inline Words load_first(const void* from, int64_t count) {
   Words words{};
   std::memcpy(&words, from, 4 * count);
@@ -61,8 +61,7 @@ inline Words load_first(const void* from, int64_t count) {
 }
 inline void store_first(void* to, Words words, int64_t count) { std::memcpy(to, &words, 4 * count); }
 
-// Stores to an aligned address without reading its cache line first. Other threads may see the values only
-// after finish_streaming().
+// A non-temporal store to an aligned address. Other threads may see the values only after finish_streaming().
 inline void stream(void* to, Words words) { std::memcpy(to, &words, sizeof words); }
 inline void finish_streaming() {}
 

@@ -33,7 +33,7 @@ void store(void* to, V values) {
 
 template <class T>
 Vector<T> broadcast(T value) {
-  return value - Vector<T>{};  // Adding would turn -0 into +0, so the compiler would have to do it.
+  return value - Vector<T>{};  // An addition would turn -0 into +0, so it could not be optimized away.
 }
 
 template <class T>
@@ -56,9 +56,9 @@ V greater(V a, V b) {
 template <class V>
 constexpr int kLanesIn = sizeof(V) / sizeof(V{}[0]);
 
-// Each lane takes the value of the one whose number differs in this bit.
+// Each lane takes the value of the one whose index differs in this bit.
 template <int Bit, class V, int... Lane>
-V partners(V values, std::integer_sequence<int, Lane...> /*lanes*/) {
+V butterfly(V values, std::integer_sequence<int, Lane...> /*lanes*/) {
   return BACKREEL_SHUFFLE(values, values, (Lane ^ Bit)...);
 }
 
@@ -67,7 +67,7 @@ auto fold_lanes(V values) {
   if constexpr (Bit == 0) {
     return values[0];
   } else {
-    const V others = partners<Bit>(values, std::make_integer_sequence<int, kLanesIn<V>>());
+    const V others = butterfly<Bit>(values, std::make_integer_sequence<int, kLanesIn<V>>());
     return fold_lanes<V, Combine, Bit / 2>(Combine(values, others));
   }
 }
@@ -133,7 +133,7 @@ Words joined(V low, V high, std::integer_sequence<int, Lane...> /*lanes*/) {
   return Words(BACKREEL_SHUFFLE(low, high, Lane...));
 }
 
-// The bits of two half vectors.
+// Concatenates two half-width vectors.
 template <class V>
 Words joined(V low, V high) {
   return joined(low, high, std::make_integer_sequence<int, 2 * kLanesIn<V>>());

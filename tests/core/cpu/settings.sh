@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The environment's say in the CPU's threads and vector level, as the benchmark program reports them.
+# How the environment sets the CPU's threads and vector level, as the benchmark program reports them.
 set -euo pipefail
 bench=$1
 unset OMP_NUM_THREADS BACKREEL_CPU_VECTOR_LEVEL

@@ -41,22 +41,22 @@ CPU_TEST("threads: that many take part") {
   });
 }
 
-CPU_TEST("threads: each task is handed out once, alone or joined") {
+CPU_TEST("threads: each task is handed out once, singly or in a batch") {
   with_each_thread_count([] {
     for (const int64_t count : {0, 1, 2, 6, 7, 8, 5000}) {
-      std::vector<std::atomic<int>> turns(count);
+      std::vector<std::atomic<int>> visits(count);
       share_tasks(count, available_threads(), [&](Tasks& tasks) {
         while (const auto task = tasks.next()) {
           const int64_t joined = tasks.take_following(*task % 5);
-          for (int64_t i = *task; i <= *task + joined; ++i) ++turns.at(i);
+          for (int64_t i = *task; i <= *task + joined; ++i) ++visits.at(i);
         }
       });
-      CHECK(std::count(turns.begin(), turns.end(), 1) == count);
+      CHECK(std::count(visits.begin(), visits.end(), 1) == count);
     }
   });
 }
 
-CPU_TEST("threads: the others take over the share of one that is held up") {
+CPU_TEST("threads: the others steal the tasks of one that is held up") {
   const CpuSettings settings;
   set_num_threads(3);
   constexpr int64_t kCount = 300;

@@ -47,8 +47,8 @@ class SizeLimit {
   void (*handler_)(int) = std::signal(SIGXFSZ, SIG_IGN);
 };
 
-// Runs `save` again and again in another process, and kills that at a random moment.
-void kill_while_saving(const std::function<void()>& save, int64_t most_microseconds) {
+// Runs `save` again and again in another process, and kills that at a random time.
+void kill_while_saving(const std::function<void()>& save, int64_t max_microseconds) {
   const pid_t saver = fork();
   REQUIRE(saver >= 0);
   if (saver == 0) {
@@ -58,7 +58,7 @@ void kill_while_saving(const std::function<void()>& save, int64_t most_microseco
       _exit(1);
     }
   }
-  std::this_thread::sleep_for(std::chrono::microseconds(any_between(0, most_microseconds)));
+  std::this_thread::sleep_for(std::chrono::microseconds(any_between(0, max_microseconds)));
   kill(saver, SIGKILL);
   int status = 0;
   waitpid(saver, &status, 0);
@@ -145,7 +145,7 @@ CPU_TEST("files: a full disk leaves the old file whole") {
   });
 }
 
-CPU_TEST("files: a saver that is killed at a hundred random moments leaves a whole file each time [slow]") {
+CPU_TEST("files: a saver that is killed at a hundred random times leaves a whole file each time [slow]") {
   std::vector<TensorMap> models;
   for (const double value : {0, 1, 2}) {
     models.push_back({{"a", full({200'000}, value)}, {"b", full({9}, value)}});
@@ -154,9 +154,9 @@ CPU_TEST("files: a saver that is killed at a hundred random moments leaves a who
     for (const bool is_sharded : {false, true}) {
       const TemporaryFolder folder;
       const std::string path = folder / (is_sharded ? "index.json" : "checkpoint");
-      size_t turn = 0;
+      size_t saves = 0;
       const auto save = [&] {
-        const TensorMap& next = models[turn++ % models.size()];
+        const TensorMap& next = models[saves++ % models.size()];
         is_sharded ? save_safetensors(path, next, {.max_shard_bytes = 1}) : save_checkpoint(path, {next});
       };
       save();

@@ -41,7 +41,7 @@ DEVICE_TEST("profiler: counts calls and bytes by op, and backward under its op's
   expect_contains(printed(profile), "\nexp backward ");
 }
 
-DEVICE_TEST("profiler: an op that picks is credited with what it picks, however large the table") {
+DEVICE_TEST("profiler: a gather is credited with the elements that it indexes, however large the table") {
   for (const int64_t rows : {100, 1000}) {
     const Tensor table = leaf(normal({rows, 8}, device));
     const Tensor ids = integers({3, 1, 3}, device);

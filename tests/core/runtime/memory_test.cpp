@@ -175,7 +175,7 @@ class Listener final : public detail::StorageObserver {
   void written(const Tensor& /*tensor*/) override { events += 'w'; }
 };
 
-CPU_TEST("StorageObserver: hears its own thread and scope, and of a write before it happens") {
+CPU_TEST("StorageObserver: observes its own thread and scope, and sees a write before it happens") {
   Listener outer;
   Tensor x = empty({2});
   {

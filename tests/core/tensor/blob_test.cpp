@@ -113,7 +113,7 @@ GPU_TEST("from_blob: the deleter waits for queued kernels, also where a capture 
 }
 #endif
 
-GPU_TEST("from_blob: a capture sees overlaps with lent memory, and cannot wrap any") {
+GPU_TEST("from_blob: a capture sees overlaps with external memory, and cannot wrap any") {
   const Tensor memory = counted(4, device);
   const auto lent = [&] { return from_blob(memory.data<float>(), {4}, {device}); };
   const Function writes = [&](const Tensors& in) { return memory.detach().zero_() + in[0]; };

@@ -7,7 +7,7 @@ namespace {
 
 struct Format {
   DType dtype;
-  int fraction_bits, least_exponent;
+  int fraction_bits, min_exponent;
   double largest;
 };
 
@@ -18,7 +18,7 @@ constexpr std::array kFormats{Format{f8e4m3fn, 3, -6, 448}, Format{f8e5m2, 2, -1
 std::vector<double> all_values(const Format& format) {
   std::vector<double> values{0};
   while (values.back() < format.largest) {
-    const int exponent = std::max(std::ilogb(values.back()), format.least_exponent);
+    const int exponent = std::max(std::ilogb(values.back()), format.min_exponent);
     values.push_back(values.back() + std::ldexp(1.0, exponent - format.fraction_bits));
   }
   return values;

@@ -75,7 +75,7 @@ CPU_TEST("foreign writes: a change of any one element is seen, in any layout") {
   });
 }
 
-CPU_TEST("foreign writes: one by the owner of lent memory is an error") {
+CPU_TEST("foreign writes: one by the owner of external memory is an error") {
   for (const Loss& loss_of : losses()) {
     Eigen::MatrixXf matrix = Eigen::MatrixXf::Ones(100, 200);
     Tensor loss = loss_of(leaf(ones({100, 200})), tensor_view(matrix));
@@ -97,7 +97,7 @@ CPU_TEST("foreign writes: one by the owner of lent memory is an error") {
     std::fill_n(batches.begin(), kBatch, 2);
     EXPECT_ERROR(loss.backward(), kModified);
 
-    // Only a sample of so much is compared, until it has a view.
+    // Only a sample of so large a buffer is hashed, until eigen_view exposes it.
     loss = loss_of(leaf(ones({kBatch})), all.select(0, 1));
     eigen_view<float>(all)(1, 300) = 3;
     EXPECT_ERROR(loss.backward(), kModified);

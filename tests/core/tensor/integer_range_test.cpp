@@ -12,13 +12,13 @@ template <class T>
 void expect_limits_of(Device device) {
   using Limits = std::numeric_limits<T>;
   const auto number = [&](auto value) { return tensor({value}, {.device = device}); };
-  const auto least = static_cast<double>(Limits::min());
+  const auto lowest = static_cast<double>(Limits::min());
   const double end = std::ldexp(1.0, Limits::digits);
   const double last = std::nextafter(end, 0);
-  CHECK(number(least).template item<T>() == Limits::min());
+  CHECK(number(lowest).template item<T>() == Limits::min());
   CHECK(number(last).template item<T>() == static_cast<T>(last));
   CHECK(number(-0.9F).template item<T>() == 0);
-  for (const double beyond : {end, least - std::max(1.0, end / 1e9), kNan, kInf, -kInf}) {
+  for (const double beyond : {end, lowest - std::max(1.0, end / 1e9), kNan, kInf, -kInf}) {
     EXPECT_ERROR(number(beyond).template item<T>(), kOutside);
     EXPECT_ERROR(tensor({1.0, beyond}, {.device = device}).to_vector<T>(), kOutside);
   }

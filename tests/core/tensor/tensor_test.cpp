@@ -133,7 +133,7 @@ DEVICE_TEST("copies: any layout and dtype survives a round trip") {
   });
 }
 
-GPU_TEST("copies: an upload takes the values of the moment") {
+GPU_TEST("copies: an upload takes the values at the time of the call") {
   // Together they go several times round the pinned buffer that uploads pass through.
   Tensor host = zeros({700001});
   Tensors uploads;

@@ -43,7 +43,8 @@ struct MockDriver {
   }
 };
 
-CPU_TEST("current device: a guard puts back the caller's, starts no other, and switches only if it must") {
+CPU_TEST(
+    "current device: a guard restores the caller's, initializes no other, and switches only if it must") {
   using Contexts = std::vector<CUctx_st*>;
   const GpuContext first = MockDriver::gpu(0);
   const GpuContext second = MockDriver::gpu(1);
@@ -57,8 +58,7 @@ CPU_TEST("current device: a guard puts back the caller's, starts no other, and s
 CPU_TEST("a driver that is too old is named with both versions") {
   CHECK(detail::gpu::why_driver_is_too_old(12040, 13000) ==
         "the NVIDIA driver supports CUDA 12.4, but backreel was built with CUDA 13.0. Install a driver for "
-        "CUDA "
-        "13 or later, or build with an older toolkit");
+        "CUDA 13 or later, or build with an older toolkit");
 }
 
 #ifdef BACKREEL_TESTS_HAVE_CUDA

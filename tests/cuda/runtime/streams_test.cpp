@@ -13,21 +13,22 @@ namespace {
 constexpr const char* kLacksStream = "but does not call cuda_stream()";
 
 CPU_TEST("streams: an address that is taken outside any op needs a call of cuda_stream") {
-  using detail::watch_own_kernels;
+  using detail::watch_user_kernels;
   const Tensor weight = leaf(ones({4, 4}));
   AdamW optimizer({weight});
-  CHECK_NOTHROW(watch_own_kernels(device, [&] {
+  CHECK_NOTHROW(watch_user_kernels(device, [&] {
     const Function layer = [&](const Tensors& in) { return softmax(matmul(in[0], weight), 1); };
     sum(checkpoint(layer, {randn({2, 4})})).backward();
     clip_grad_norm({weight}, 1);
     optimizer.step();
     optimizer.zero_grad();
   }));
-  EXPECT_ERROR(watch_own_kernels(device, [&] { weight.data<float>(), exp(weight); }), kLacksStream);
+  EXPECT_ERROR(watch_user_kernels(device, [&] { weight.data<float>(), exp(weight); }), kLacksStream);
   const auto own_rule = [](const Tensor& dy) { return dy.raw_data(), dy * 2; };
-  EXPECT_ERROR(watch_own_kernels(device, [&] { sum(record("mine", {weight}, weight, own_rule)).backward(); }),
-               kLacksStream);
-  CHECK_NOTHROW(watch_own_kernels(device, [&] { detail::note_cuda_stream_call(), weight.data<float>(); }));
+  EXPECT_ERROR(
+      watch_user_kernels(device, [&] { sum(record("mine", {weight}, weight, own_rule)).backward(); }),
+      kLacksStream);
+  CHECK_NOTHROW(watch_user_kernels(device, [&] { detail::note_cuda_stream_call(), weight.data<float>(); }));
 }
 
 #ifdef BACKREEL_TESTS_HAVE_CUDA
