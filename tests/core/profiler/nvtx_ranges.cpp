@@ -35,9 +35,10 @@ void check_ranges(std::string& log) {
   });
   for (const int64_t size : {1, -1}) {
     const Tensor x = ones({1}, {.requires_grad = true});
+    const Tensor seed = ones({1});
     const Tensor y = record("mine", {x}, ones({1}), [size](const Tensor&) { return Tensors{ones({size})}; });
     const std::string ending = size < 0 ? " throws" : "";
-    expect_ranges(log, "backward{mine backward{ones{}}}" + ending, [&] { y.backward(); });
+    expect_ranges(log, "backward{mine backward{ones{}}}" + ending, [&] { y.backward(seed); });
   }
 }
 
