@@ -10,7 +10,7 @@
 
 namespace backreel::detail {
 
-bool is_spare(const Tensor& tensor) {
+bool is_reusable(const Tensor& tensor) {
   const TensorImpl& impl = TensorImpl::of(tensor);
   const bool reusable = TensorImpl::is_sole_owner(tensor) && impl.contiguous &&
                         static_cast<size_t>(impl.elements) * element_size(impl.dtype) == impl.storage->bytes;
@@ -23,8 +23,8 @@ bool is_spare(const Tensor& tensor) {
   return reusable;
 }
 
-Tensor spare_or_new(const Tensor& tensor) {
-  return is_spare(tensor) ? tensor : allocate_like(tensor, tensor.shape());
+Tensor reuse_or_allocate(const Tensor& tensor) {
+  return is_reusable(tensor) ? tensor : allocate_like(tensor, tensor.shape());
 }
 
 void add_into(const Tensor& out, const Tensor& total, const Tensor& addend) {
@@ -38,8 +38,8 @@ void accumulate(Tensor& total, Tensor addend, DType dtype) {
     return;
   }
   if (total.dtype() != dtype) total = copy_of(total, dtype, total.device());
-  if (is_spare(total)) return add_into(total, total, addend);
-  Tensor sum = addend.dtype() == dtype ? spare_or_new(addend) : allocate_like(total, total.shape());
+  if (is_reusable(total)) return add_into(total, total, addend);
+  Tensor sum = addend.dtype() == dtype ? reuse_or_allocate(addend) : allocate_like(total, total.shape());
   add_into(sum, total, addend);
   total = std::move(sum);
 }

@@ -15,13 +15,13 @@ DType accumulation_dtype(const BackwardContext& context, size_t input);
 Tensor take_accumulated_grad(const BackwardContext& context, size_t input);
 Tensor take_accumulated_grad(const BackwardContext& context, size_t input, DType dtype);
 // Always takes it, copied if need be to a reusable tensor of the accumulation dtype.
-Tensor take_spare_accumulated_grad(const BackwardContext& context, size_t input);
+Tensor take_reusable_accumulated_grad(const BackwardContext& context, size_t input);
 
 // Whether the tensor is the sole owner of its buffer and fills it densely. Only then may it be overwritten.
-bool is_spare(const Tensor& tensor);
+bool is_reusable(const Tensor& tensor);
 
 // The output for an elementwise function of a tensor that is not read again.
-Tensor spare_or_new(const Tensor& tensor);
+Tensor reuse_or_allocate(const Tensor& tensor);
 
 // The addend has the dtype of the other two, or 16 bits beside their f32. `out` may be either input.
 void add_into(const Tensor& out, const Tensor& total, const Tensor& addend);

@@ -55,7 +55,7 @@ void run_rule(const Record& record, const Rule& rule, std::span<Tensor> grads, P
     const DType dtype = record.outputs[i].dtype;
     if (grads[i].defined() && grads[i].dtype() != dtype) grads[i] = dense(grads[i], dtype);
   }
-  Tensors results = Turn{record, rule, grads, pending}.call_rule();
+  Tensors results = BackwardFrame{record, rule, grads, pending}.call_rule();
   check.that(results.size() == record.inputs.size(), record.name,
              " must return one gradient for each of its ", record.inputs.size(), " inputs, but returned ",
              results.size());

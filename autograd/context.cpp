@@ -14,16 +14,16 @@ using namespace detail;
 
 constexpr Checks check("backward");
 
-void check_index(const Turn& frame, std::string_view what, size_t index, size_t count) {
+void check_index(const BackwardFrame& frame, std::string_view what, size_t index, size_t count) {
   check.that(index < count, frame.record.name, " asked for ", what, ' ', index, ", but recorded ", count);
 }
 
-const Edge& edge_of(const Turn& frame, size_t input) {
+const Edge& edge_of(const BackwardFrame& frame, size_t input) {
   check_index(frame, "input", input, frame.record.inputs.size());
   return frame.record.inputs[input];
 }
 
-const Edge& needed_edge(const Turn& frame, std::string_view what, size_t input) {
+const Edge& needed_edge(const BackwardFrame& frame, std::string_view what, size_t input) {
   const Edge& edge = edge_of(frame, input);
   check.that(edge.record != nullptr, frame.record.name, " asked for the ", what, " of input ", input,
              ", which needs no gradient");
@@ -33,37 +33,37 @@ const Edge& needed_edge(const Turn& frame, std::string_view what, size_t input) 
 }  // namespace
 
 const Tensor& BackwardContext::grad(size_t output) const {
-  check_index(turn_, "the gradient of output", output, turn_.grads.size());
-  return turn_.grads[output];
+  check_index(frame_, "the gradient of output", output, frame_.grads.size());
+  return frame_.grads[output];
 }
 
 const Tensor& BackwardContext::saved(size_t index) const {
-  check_index(turn_, "saved tensor", index, turn_.rule.saved.size());
-  return turn_.rule.saved[index].tensor;
+  check_index(frame_, "saved tensor", index, frame_.rule.saved.size());
+  return frame_.rule.saved[index].tensor;
 }
 
-bool BackwardContext::needs(size_t input) const { return edge_of(turn_, input).record != nullptr; }
+bool BackwardContext::needs(size_t input) const { return edge_of(frame_, input).record != nullptr; }
 
 const Shape& BackwardContext::shape(size_t input) const {
-  return signature_at(needed_edge(turn_, "shape", input)).shape;
+  return signature_at(needed_edge(frame_, "shape", input)).shape;
 }
 
 DType BackwardContext::grad_dtype(size_t input) const {
-  return grad_dtype_at(needed_edge(turn_, "gradient dtype", input));
+  return grad_dtype_at(needed_edge(frame_, "gradient dtype", input));
 }
 
 DType detail::accumulation_dtype(const BackwardContext& context, size_t input) {
-  const Turn& frame = Turn::of(context);
+  const BackwardFrame& frame = BackwardFrame::of(context);
   return frame.pending.accumulation_dtype(needed_edge(frame, "gradient dtype", input));
 }
 
 Tensor detail::take_accumulated_grad(const BackwardContext& context, size_t input) {
-  const Edge& edge = edge_of(Turn::of(context), input);
+  const Edge& edge = edge_of(BackwardFrame::of(context), input);
   return edge.record ? take_accumulated_grad(context, input, signature_at(edge).dtype) : Tensor{};
 }
 
 Tensor detail::take_accumulated_grad(const BackwardContext& context, size_t input, DType dtype) {
-  const Turn& frame = Turn::of(context);
+  const BackwardFrame& frame = BackwardFrame::of(context);
   const Edge& edge = needed_edge(frame, "sum", input);
   Tensor& sum = frame.pending.at(edge);
   const bool is_plain = sum.defined() && sum.is_contiguous() && sum.dtype() == dtype &&
@@ -71,12 +71,12 @@ Tensor detail::take_accumulated_grad(const BackwardContext& context, size_t inpu
   return is_plain ? std::exchange(sum, {}) : Tensor{};
 }
 
-Tensor detail::take_spare_accumulated_grad(const BackwardContext& context, size_t input) {
-  const Turn& frame = Turn::of(context);
+Tensor detail::take_reusable_accumulated_grad(const BackwardContext& context, size_t input) {
+  const BackwardFrame& frame = BackwardFrame::of(context);
   const Edge& edge = needed_edge(frame, "sum", input);
   const DType dtype = frame.pending.accumulation_dtype(edge);
   Tensor sum = std::exchange(frame.pending.at(edge), {});
-  if (sum.defined() && (sum.dtype() != dtype || !is_spare(sum))) return copy_of(sum, dtype, sum.device());
+  if (sum.defined() && (sum.dtype() != dtype || !is_reusable(sum))) return copy_of(sum, dtype, sum.device());
   return sum;
 }
 

@@ -19,7 +19,7 @@ void LeafGradient::add(Tensor term, DType dtype) {
     accumulate(sum, std::move(term), accumulation_dtype);
     has_two_terms = is_16_bit_float(accumulation_dtype);
   } else {
-    sum = term.dtype() == accumulation_dtype && is_spare(term)
+    sum = term.dtype() == accumulation_dtype && is_reusable(term)
               ? std::move(term)
               : copy_of(term, accumulation_dtype, term.device());
   }
@@ -33,7 +33,7 @@ const Tensor& LeafGradient::read(DType dtype) {
 void LeafGradient::widen() {
   if (!visible.defined()) return;
   if (f32_sum.defined()) {
-    Tensor refreshed = spare_or_new(f32_sum);
+    Tensor refreshed = reuse_or_allocate(f32_sum);
     map_into(refreshed, UpdateWideSum{UpdateWideSum::By::refreshing, visible.dtype()}, f32_sum, visible);
     *this = {.f32_sum = std::move(refreshed)};
   } else {

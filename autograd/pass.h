@@ -73,13 +73,13 @@ class PendingGrads {
 };
 
 // The state behind a BackwardContext, for one call of a rule.
-struct Turn {
+struct BackwardFrame {
   const Record& record;
   const Rule& rule;
   std::span<const Tensor> grads;
   PendingGrads& pending;
 
-  static const Turn& of(const BackwardContext& context) { return context.turn_; }
+  static const BackwardFrame& of(const BackwardContext& context) { return context.frame_; }
   Tensors call_rule() const {
     if (!rule.is_user_defined) return rule.backward(BackwardContext(*this));
     const Override users_code(open_spans, 0);

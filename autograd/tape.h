@@ -88,7 +88,7 @@ struct Leaf {
 };
 
 // Where a view's elements lie in a dense gradient of its base tensor, skipping any views between.
-struct Window {
+struct ViewInfo {
   Edge base;
   Shape strides;
   int64_t offset = 0;
@@ -109,8 +109,8 @@ struct Record {
   SmallArray<Edge, 2> inputs;  // Null where no gradient is needed.
   SmallArray<Signature, 1> outputs;
   Rule rule;
-  SegmentRef segment_ref;                // In a segment, this stands in for the rule.
-  std::unique_ptr<const Window> window;  // Of a view.
+  SegmentRef segment_ref;                     // In a segment, this stands in for the rule.
+  std::unique_ptr<const ViewInfo> view_info;  // Of a view.
   std::string name;
 
   explicit Record(Call call);

@@ -135,7 +135,7 @@ Tensor Reducer::local_grad(size_t index, PendingGrads* pending) {
   }
   if (!term.defined()) return filled(parameter.shape(), dtype, parameter.device(), 0);
   has_term_[index] = 1;
-  return is_spare(term) ? term : copy_of(term);
+  return is_reusable(term) ? term : copy_of(term);
 }
 
 void Reducer::end() {

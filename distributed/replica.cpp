@@ -7,7 +7,7 @@
 #include "autograd/in_place.h"
 #include "autograd/tape.h"
 #include "core/runtime/capture.h"
-#include "ops/optim/parameters.h"
+#include "ops/optim/optimizer_state.h"
 
 namespace backreel::detail {
 namespace {

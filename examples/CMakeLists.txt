@@ -17,8 +17,8 @@ target_link_libraries(data_parallel PRIVATE backreel_best_world)
 # Everything of the trainer but main, so that the tests can reach it. Each program links a world after it:
 # with MPI, or of one.
 set(trainer_sources
-  flags.cpp loss_curve.cpp loss_record.cpp model.cpp output_file.cpp progress.cpp ranks.cpp recipe.cpp
-  run_file.cpp stop_signals.cpp text.cpp trainer.cpp)
+  flags.cpp loss_curve.cpp loss_files.cpp model.cpp output_file.cpp progress.cpp ranks.cpp recipe.cpp
+  checkpointer.cpp stop_signals.cpp text.cpp trainer.cpp)
 list(TRANSFORM trainer_sources PREPEND train_language_model/)
 add_library(language_model STATIC ${trainer_sources})
 backreel_strict(language_model)

@@ -48,7 +48,7 @@ Tensor SimulatedRounding::perturbed(const Tensor& values) {
 
 void SimulatedRounding::made(const std::shared_ptr<Storage>& storage) {
   unrounded_.erase(storage.get());  // Its address may be that of an earlier one.
-  if (storage->device.is_cpu() && !storage->is_lent) unrounded_.insert(storage.get());
+  if (storage->device.is_cpu() && !storage->is_external) unrounded_.insert(storage.get());
 }
 
 void SimulatedRounding::asked_if_tracked(const Tensor& tensor) {

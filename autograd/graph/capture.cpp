@@ -138,7 +138,7 @@ Tensors run_on_cpu(const MultiFunction& function, const Tensors& inputs) {
   static_inputs.check_no_aliasing(inputs, footprint);
   static_inputs.copy_back(inputs);
   for (Tensor& output : outputs) {
-    if (output.defined() && !is_spare(output)) output = copy_of(output);
+    if (output.defined() && !is_reusable(output)) output = copy_of(output);
   }
   return outputs;
 }

@@ -90,7 +90,7 @@ class Tracer : public StorageObserver {
 
   void made(const std::shared_ptr<Storage>& storage) final {
     known_.try_emplace(storage, Known{known_.size(), true});
-    trace_.has_user_code |= storage->is_lent;
+    trace_.has_user_code |= storage->is_external;
   }
 
   void used(const Tensor& tensor) final {

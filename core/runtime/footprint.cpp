@@ -14,7 +14,7 @@ bool any_overlaps(const Footprint::Views& views, const Tensor& tensor) {
   const Storage* own = storage_of(tensor);
   return std::ranges::any_of(views, [&](const auto& entry) {
     const auto& [storage, its_views] = entry;
-    return (storage == own || storage->is_lent || own->is_lent) &&
+    return (storage == own || storage->is_external || own->is_external) &&
            std::ranges::any_of(its_views, [&](const Tensor& view) { return may_overlap(view, tensor); });
   });
 }

@@ -43,7 +43,7 @@ struct ExternalMemory {
 struct ExternalStorage : Storage {
   ExternalStorage(void* data, Device device, size_t bytes)
       : Storage(device, bytes, data, 0), memory(std::make_shared<ExternalMemory>(data, device)) {
-    is_lent = true;
+    is_external = true;
   }
   ~ExternalStorage() {
     if (Capture* capture = Capture::in_progress()) capture->keep_while_capturing(std::move(memory));

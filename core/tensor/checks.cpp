@@ -106,7 +106,7 @@ int Checks::axis(int dim, const Tensor& tensor, int extra_axes) const {
   that(rank > 0, "dim is ", dim, ", but ", about(tensor), " has no axes");
   that(dim >= -rank && dim < rank, "dim must be from ", -rank, " to ", rank - 1, " for ", about(tensor),
        ", but is ", dim);
-  tell_numbers(dim);
+  notify_scalars(dim);
   return dim < 0 ? dim + rank : dim;
 }
 

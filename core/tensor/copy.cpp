@@ -75,7 +75,7 @@ void upload(const Tensor& destination, const void* host) {
 }
 
 void fill(const Tensor& destination, double value) {
-  tell_numbers(value);
+  notify_scalars(value);
   map_into(destination, Fill{.dtype = destination.dtype(), .value = value});
 }
 

@@ -125,7 +125,7 @@ Tensor detail::arange(int64_t start, int64_t end, int64_t step, const Options& o
   constexpr Checks check("arange");
   const Span span(check.op());
   check.that(step != 0, "step must not be 0");
-  tell_numbers(start, step);
+  notify_scalars(start, step);
   const uint64_t steps = step_count(start, end, step);
   const auto count = static_cast<int64_t>(std::min<uint64_t>(steps, std::numeric_limits<int64_t>::max()));
   Tensor result = new_tensor(check, {count}, options, i64);
@@ -141,7 +141,7 @@ Tensor linspace(double first, double last, int64_t count, const Options& options
   const Span span(check.op());
   Tensor result = new_tensor(check, {count}, options);
   check.floating("the result", result);
-  tell_numbers(first, last);
+  notify_scalars(first, last);
   const int64_t intervals = std::max<int64_t>(count - 1, 1);
   for_each_index(options.device, count, Linspace{result.dtype(), result.raw_data(), first, last, intervals});
   return result;

@@ -97,7 +97,7 @@ Tensor randint(int64_t low, int64_t high, const Shape& shape, const Options& opt
   check.that(low < high, "low must be below high, but they are ", low, " and ", high);
   Tensor result = new_tensor(check, shape, options, i64);
   check_integer_range(check, result, low, high - 1);
-  tell_numbers(low, high);
+  notify_scalars(low, high);
   const auto start = static_cast<uint64_t>(low);
   draw(options.device, UniformIntegers{next_draw(check, result), start, static_cast<uint64_t>(high) - start});
   return result;

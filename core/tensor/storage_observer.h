@@ -56,7 +56,7 @@ class StorageObserver {
 
 // Reports an op's scalar arguments to `given`. Each must have no padding.
 template <class... Numbers>
-void tell_numbers(const Numbers&... numbers) {
+void notify_scalars(const Numbers&... numbers) {
   (StorageObserver::notify(&StorageObserver::given,
                            std::string_view(reinterpret_cast<const char*>(&numbers), sizeof(numbers))),
    ...);

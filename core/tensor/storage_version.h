@@ -16,7 +16,7 @@ class StorageVersion {
     if (!storage.was_versioned.load(std::memory_order_relaxed)) {
       storage.was_versioned.store(true, std::memory_order_relaxed);
     }
-    if (storage.is_exposed || storage.is_lent) take_fingerprint(tensor);
+    if (storage.is_exposed || storage.is_external) take_fingerprint(tensor);
   }
 
   // Given the tensor, it need not hash the rest of the storage.

@@ -27,7 +27,7 @@ struct Storage {
   // A graph's next replay overwrites it, so a user may only be given a copy.
   bool is_replayed = false;
   // It is a user's memory, which other storages may cover too.
-  bool is_lent = false;
+  bool is_external = false;
   // For writes that are not counted: see storage_version.h.
   std::atomic<bool> was_versioned = false, is_exposed = false;
   std::vector<uint64_t> block_hashes;  // Taken when it was exposed, if a StorageVersion was taken before.
@@ -71,7 +71,7 @@ struct TensorImpl {
   // Whether nothing else can see the tensor's memory.
   static bool is_sole_owner(const Tensor& tensor) {
     const std::shared_ptr<Storage>& storage = tensor.impl_->storage;
-    return is_sole_handle(tensor) && storage.use_count() == 1 && !storage->is_lent;
+    return is_sole_handle(tensor) && storage.use_count() == 1 && !storage->is_external;
   }
 };
 

@@ -28,21 +28,21 @@ class GroupCursor {
       const int64_t size = group < groups_.count ? groups_.size(group) : 0;
       const int64_t end = Groups::add(rows_before_, inclusive_scan(size, Groups::add));
       // Not `end - size`, which is too small once the sum has saturated.
-      const int64_t end_below = __shfl_up_sync(kWholeWarp, end, 1);
+      const int64_t end_below = __shfl_up_sync(kFullMask, end, 1);
       const Range rows{std::min(lane_index() == 0 ? rows_before_ : end_below, groups_.rows),
                        std::min(end, groups_.rows)};
       const int64_t tiles = group < groups_.count ? tile_count(rows) : 0;
       const int64_t tiles_through = tiles_before_ + inclusive_sum(tiles);
 
-      if (const unsigned past = __ballot_sync(kWholeWarp, number < tiles_through); past != 0) {
+      if (const unsigned past = __ballot_sync(kFullMask, number < tiles_through); past != 0) {
         const int lane = __ffs(past) - 1;
         place = {first_group_ + lane,
-                 {from_lane(rows.begin, lane), from_lane(rows.end, lane)},
-                 number - from_lane(tiles_through - tiles, lane)};
+                 {warp_shuffle(rows.begin, lane), warp_shuffle(rows.end, lane)},
+                 number - warp_shuffle(tiles_through - tiles, lane)};
         return true;
       }
-      rows_before_ = from_lane(end, kWarpThreads - 1);
-      tiles_before_ = from_lane(tiles_through, kWarpThreads - 1);
+      rows_before_ = warp_shuffle(end, kWarpThreads - 1);
+      tiles_before_ = warp_shuffle(tiles_through, kWarpThreads - 1);
     }
     if (blockIdx.x == 0 && lane_index() == 0) groups_.check_total(rows_before_);
     return false;

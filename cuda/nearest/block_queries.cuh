@@ -36,8 +36,8 @@ __device__ PointRange tiles_of_any(const BlockQuery* queries) {
     const PointRange more = queries[done + lane_index()].points;
     points = {min(points.begin, more.begin), max(points.end, more.end)};
   }
-  const int end = __reduce_max_sync(kWholeWarp, points.end);
-  const int begin = min(__reduce_min_sync(kWholeWarp, points.begin), end);
+  const int end = __reduce_max_sync(kFullMask, points.end);
+  const int begin = min(__reduce_min_sync(kFullMask, points.begin), end);
   return {begin / kPackedTileRows, (end + kPackedTileRows - 1) / kPackedTileRows};
 }
 
@@ -45,8 +45,8 @@ __device__ PointRange tiles_of_any(const BlockQuery* queries) {
 __device__ inline PointRange tiles_of_all(const BlockQuery* queries, int point_count) {
   const BlockQuery& query = queries[lane_index() % kWarpQueries];
   const PointRange points = query.is_idle() ? PointRange{0, point_count} : query.points;
-  return {(__reduce_max_sync(kWholeWarp, points.begin) + kPackedTileRows - 1) / kPackedTileRows,
-          __reduce_min_sync(kWholeWarp, points.end) / kPackedTileRows};
+  return {(__reduce_max_sync(kFullMask, points.begin) + kPackedTileRows - 1) / kPackedTileRows,
+          __reduce_min_sync(kFullMask, points.end) / kPackedTileRows};
 }
 
 // Where the lane's query q stands among the block's.

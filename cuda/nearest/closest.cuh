@@ -9,8 +9,8 @@ namespace backreel::detail::gpu::search {
 __device__ inline Closest closest_among(Closest closest, int lanes) {
 #pragma unroll 1
   for (int distance = lanes / 2; distance > 0; distance /= 2) {
-    closest.offer(__shfl_xor_sync(kWholeWarp, closest.distance, distance),
-                  __shfl_xor_sync(kWholeWarp, closest.row, distance));
+    closest.offer(__shfl_xor_sync(kFullMask, closest.distance, distance),
+                  __shfl_xor_sync(kFullMask, closest.row, distance));
   }
   return closest;
 }

@@ -80,7 +80,7 @@ __device__ float estimate_distance(const Row<T>& x, const Row<T>& y, int feature
   const float share = x.has_whole_packs() && y.has_whole_packs()
                           ? estimate_share(x.packs(), y.packs(), features / Pack<T>::kCount)
                           : estimate_share(x.template packs<1>(), y.template packs<1>(), features);
-  return reduce_lanes<kEstimateLanes>(share, [](float a, float b) { return a + b; });
+  return warp_reduce<kEstimateLanes>(share, [](float a, float b) { return a + b; });
 }
 
 }  // namespace backreel::detail::gpu::search

@@ -55,7 +55,7 @@ __device__ __forceinline__ void sweep(const FilterJob& job, RingHeader& header, 
   const PointRange common = tiles_of_all(&header.queries[warp * kWarpQueries], job.point_count);
   PointRing ring(header, job.plan.ring);
   // The shuffle keeps the compiler from working this out again for every tile.
-  const uint32_t own_queries = from_lane(ring.place_of_query(first_warp * kWarpQueries), 0);
+  const uint32_t own_queries = warp_shuffle(ring.place_of_query(first_warp * kWarpQueries), 0);
   typename Engine::Sums sums = {};
   if (job.plan.ring.keeps_queries()) header.queries_kept.wait(0);
 
@@ -69,10 +69,10 @@ __device__ __forceinline__ void sweep(const FilterJob& job, RingHeader& header, 
       }
     }
     const float least[kLaneQueries] = {least_score_of(sums, 0), least_score_of(sums, 1)};
-    if (!__any_sync(kWholeWarp, lists[0].admits(least[0]) || lists[1].admits(least[1]))) continue;
+    if (!__any_sync(kFullMask, lists[0].admits(least[0]) || lists[1].admits(least[1]))) continue;
 #pragma unroll
     for (int q = 0; q < kLaneQueries; ++q) {
-      if (__any_sync(kWholeWarp, lists[q].admits(least[q]))) {
+      if (__any_sync(kFullMask, lists[q].admits(least[q]))) {
         lists[q].take(sums, q, header.queries[own_place(warp, q)], tile, least[q], job.bound, sightings[q]);
       }
     }
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kFilterThreads, 1) filter(const __grid_constan
   const int first_query_tile = blockIdx.x / job.plan.pieces * job.plan.ring.query_tiles;
   const int first_query = first_query_tile * kPackedTileRows;
   // The shuffle tells the compiler that all lanes have the same value.
-  const int warp = from_lane(warp_index(), 0);
+  const int warp = warp_shuffle(warp_index(), 0);
   const bool loads = warp == kScoringWarps;
   ptx::pdl_wait();
 

@@ -72,7 +72,7 @@ __device__ void widen_radius(Frame* frames, int frame, float length) {
     atomicMax(reinterpret_cast<uint32_t*>(&frames[frame].radius), bits);
   };
   const bool is_common = frame == common_frame;
-  const uint32_t warp_longest = max_of_lanes(is_common ? __float_as_uint(length) : 0);
+  const uint32_t warp_longest = warp_max(is_common ? __float_as_uint(length) : 0);
   if (lane_index() == 0) atomicMax(&longest, warp_longest);
   if (!is_common && length > 0) widen(__float_as_uint(length));
   __syncthreads();
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
     squared_length = pack_octets<RowLanes>(source, Row<float>(job.centres, frame, job.columns()),
                                            job.frames[frame].scale, is_point ? 1 : -2, packed, row);
   }
-  squared_length = reduce_lanes<RowLanes>(squared_length, [](float a, float b) { return a + b; });
+  squared_length = warp_reduce<RowLanes>(squared_length, [](float a, float b) { return a + b; });
   const bool fits = squared_length <= kHighestBar;
   const float length = fits ? sqrtf(squared_length) : 0;
 

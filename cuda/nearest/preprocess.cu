@@ -63,7 +63,7 @@ __device__ void choose_frame(const NearestParams& params, const FilterJob& job, 
   uint32_t largest[3] = {};
 #pragma unroll
   for (const float own : spreads) {
-    const uint32_t spread = max_of_lanes(__float_as_uint(own));
+    const uint32_t spread = warp_max(__float_as_uint(own));
     largest[2] = max(largest[2], min(largest[1], spread));
     largest[1] = max(largest[1], min(largest[0], spread));
     largest[0] = max(largest[0], spread);
@@ -104,9 +104,9 @@ __global__ void __launch_bounds__(kSurveyThreads)
   }
 
   const bool starts_frame = is_point && points >= kMinFilteredPoints && row == first_point;
-  for (uint32_t starts = __ballot_sync(kWholeWarp, starts_frame); starts != 0; starts &= starts - 1) {
+  for (uint32_t starts = __ballot_sync(kFullMask, starts_frame); starts != 0; starts &= starts - 1) {
     const int lane = __ffs(starts) - 1;
-    choose_frame<T>(params, job, from_lane(first_point, lane), from_lane(points, lane));
+    choose_frame<T>(params, job, warp_shuffle(first_point, lane), warp_shuffle(points, lane));
   }
 }
 

@@ -61,7 +61,7 @@ __device__ int lane_that_holds(int position, int end) {
   int lane = 0;
 #pragma unroll
   for (int step = kWarpThreads / 2; step > 0; step /= 2) {
-    if (from_lane(end, lane + step - 1) <= position) lane += step;
+    if (warp_shuffle(end, lane + step - 1) <= position) lane += step;
   }
   return lane;
 }
@@ -80,13 +80,13 @@ __device__ void measure_all(const FilterJob& job, int first_query, Contenders ow
   Result* results = &block_results[threadIdx.x - lane_index()];
   const int end = inclusive_sum(own.count);
   const int begin = end - own.count;
-  const int total = from_lane(end, kWarpThreads - 1);
+  const int total = warp_shuffle(end, kWarpThreads - 1);
   for (int done = 0; done < total; done += kWarpThreads) {
     const int pairs = min(total - done, kWarpThreads);
     const int position = done + min(lane_index(), pairs - 1);
     const int owner = lane_that_holds(position, end);
-    const int rank = position - from_lane(begin, owner);
-    const int first_point = from_lane(own.first_point, owner);
+    const int rank = position - warp_shuffle(begin, owner);
+    const int first_point = warp_shuffle(own.first_point, owner);
     const int query = first_query + owner;
     const int point =
         first_point == Contenders::kInSlots ? job.candidate(query, rank).point : first_point + rank;
@@ -110,9 +110,9 @@ __device__ Contenders narrow_by_estimates(const NearestParams& params, const Fil
     float result = 0;
     for (int done = 0; done < pairs; done += kTeams) {
       const int pair = done + (lane_index() / kEstimateLanes);
-      const float found = estimate_distance(Row<T>(params.x, from_lane(query, pair), features),
-                                            Row<T>(params.y, from_lane(point, pair), features), features);
-      const float own_pair = from_lane(found, lane_index() % kTeams * kEstimateLanes);
+      const float found = estimate_distance(Row<T>(params.x, warp_shuffle(query, pair), features),
+                                            Row<T>(params.y, warp_shuffle(point, pair), features), features);
+      const float own_pair = warp_shuffle(found, lane_index() % kTeams * kEstimateLanes);
       if (lane_index() >= done) result = own_pair;
     }
     return result;
@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(kSettleThreads, 4)
   ptx::pdl_wait();
 
   Contenders own = has_query ? find_contenders(job, query) : Contenders{};
-  const uint32_t left_over = __ballot_sync(kWholeWarp, has_query && own.count == 0);
+  const uint32_t left_over = __ballot_sync(kFullMask, has_query && own.count == 0);
   if (left_over != 0 && lane_index() == 0) add_leftovers(job.leftovers, first_query, left_over);
   __syncwarp();
   if (params.features >= kMinEstimatedFeatures) own = narrow_by_estimates<T>(params, job, first_query, own);

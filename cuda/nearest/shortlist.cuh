@@ -33,7 +33,7 @@ class Shortlist {
     least_score = admits(least_score) ? fmaxf(least_score, 0) : kHighestBar;
     const float earlier_least = least_;
     least_ =
-        fminf(least_, reduce_lanes<kQueryLanes>(least_score, [](float a, float b) { return fminf(a, b); }));
+        fminf(least_, warp_reduce<kQueryLanes>(least_score, [](float a, float b) { return fminf(a, b); }));
     bar_ = fminf(bar_, bound.bar(least_, query.length, query.radius));
     if (!admits(earlier_least)) count_ = 0;
 
@@ -64,7 +64,7 @@ class Shortlist {
 
   // This and the next are for the whole warp.
   __device__ Claim claim_slots(const FilterJob& job, int query, float shared_bar, Sightings& sightings) {
-    if (job.plan.pieces > 1) bar_ = fminf(bar_, __shfl_sync(kWholeWarp, shared_bar, 0, kQueryLanes));
+    if (job.plan.pieces > 1) bar_ = fminf(bar_, __shfl_sync(kFullMask, shared_bar, 0, kQueryLanes));
     const bool lost_some = count_ == kOverflowed && admits(least_);
     if (count_ == kOverflowed) count_ = 0;
     if (!admits(highest_)) drop_stale(sightings);
@@ -95,7 +95,7 @@ class Shortlist {
   static constexpr int kOverflowed = kMaxSightings + 1;
 
   __device__ static int from_last_lane(int value) {
-    return __shfl_sync(kWholeWarp, value, kQueryLanes - 1, kQueryLanes);
+    return __shfl_sync(kFullMask, value, kQueryLanes - 1, kQueryLanes);
   }
 
   __device__ void drop_stale(Sightings& sightings) {

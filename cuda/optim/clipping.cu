@@ -24,7 +24,7 @@ struct SumChunkSquares {
         total = fma(value, value, total);
       }
     });
-    return reduce_lanes<kWarpThreads>(total, [](double a, double b) { return a + b; });
+    return warp_reduce<kWarpThreads>(total, [](double a, double b) { return a + b; });
   }
 
   __device__ void operator()(int64_t i) const {

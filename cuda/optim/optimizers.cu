@@ -34,7 +34,7 @@ __device__ bool accepts_vector(const Update<Rule>& update, int64_t first) {
 
 template <class Rule>
 __global__ void __launch_bounds__(kBlockThreads, 4) check_chunks(const CheckUpdatesParams<Rule> params) {
-  const int64_t thread = thread_index_from_last_block();
+  const int64_t thread = reversed_thread_index();
   const int64_t chunk = thread / kWarpThreads;
   // The table comes from a memcpy, never from the previous kernel, so the search can precede the PDL wait.
   const Update<Rule> update = params.entry_of(chunk);

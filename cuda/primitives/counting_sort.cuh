@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kThreads)
   if (count > 0) counts.count_all(keys, count);
   const auto item = static_cast<int>(thread_index());
   const int key = item < count ? static_cast<int>(keys[item]) : -1;
-  const unsigned peers = __match_any_sync(kWholeWarp, key);
+  const unsigned peers = __match_any_sync(kFullMask, key);
   const int rank = __popc(peers & ((1U << lane_index()) - 1));
   if (key >= 0 && rank == 0) counts.by_warp[warp_index()][key] = __popc(peers);
   __syncthreads();

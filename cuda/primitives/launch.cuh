@@ -13,7 +13,7 @@
 
 namespace backreel::detail::gpu {
 
-inline Grid thread_for_each(int64_t count) { return {.blocks = divide_up(count, kBlockThreads)}; }
+inline Grid grid_for_threads(int64_t count) { return {.blocks = divide_up(count, kBlockThreads)}; }
 
 template <class... Arguments>
 void launch_grid(Gpu device, const Grid& grid, void (*kernel)(Arguments...),
@@ -33,14 +33,14 @@ __device__ inline int64_t thread_index() { return (int64_t{blockIdx.x} * blockDi
 
 // GEMMs go from their first row to their last. A kernel that goes in reverse starts with what the previous
 // kernel left in L2, and ends with what the next one reads first.
-__device__ inline int64_t thread_index_from_last_block() {
+__device__ inline int64_t reversed_thread_index() {
   return (int64_t{gridDim.x - 1 - blockIdx.x} * blockDim.x) + threadIdx.x;
 }
 
 template <class Function>
 __global__ void for_each_kernel(const __grid_constant__ Function function, int64_t count) {
   pdl_sync();
-  const int64_t i = thread_index_from_last_block();
+  const int64_t i = reversed_thread_index();
   if (i < count) function(i);
 }
 

@@ -97,7 +97,7 @@ class ThreadGroup {
 
   template <class Value, class Merge>
   static __device__ Value all_reduce_lanes(Value value, int lanes, const Merge& merge) {
-    const unsigned mask = kWholeWarp >> (kWarpThreads - lanes) << (lane_index() & -lanes);
+    const unsigned mask = kFullMask >> (kWarpThreads - lanes) << (lane_index() & -lanes);
     for (int distance = lanes / 2; distance > 0; distance /= 2) {
       value = merge(value, __shfl_xor_sync(mask, value, distance));
     }

@@ -5,7 +5,7 @@
 namespace backreel::detail::gpu {
 
 constexpr int kWarpThreads = 32;
-constexpr unsigned kWholeWarp = 0xffffffff;
+constexpr unsigned kFullMask = 0xffffffff;
 
 __device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpThreads); }
 __device__ inline int warp_index() { return static_cast<int>(threadIdx.x / kWarpThreads); }
@@ -15,7 +15,7 @@ template <int Width = kWarpThreads, int Step = 1, class T, class Combine>
 __device__ T inclusive_scan(T value, const Combine& combine) {
 #pragma unroll
   for (int distance = Step; distance < Width; distance *= 2) {
-    const T lower = __shfl_up_sync(kWholeWarp, value, distance, Width);
+    const T lower = __shfl_up_sync(kFullMask, value, distance, Width);
     if (lane_index() % Width >= distance) value = combine(lower, value);
   }
   return value;
@@ -28,35 +28,35 @@ __device__ T inclusive_sum(T value) {
 
 // A butterfly reduction over a subwarp of `Width` lanes, or every `Step`-th. Each of them gets the result.
 template <int Width, int Step = 1, class T, class Combine>
-__device__ T reduce_lanes(T value, const Combine& combine) {
+__device__ T warp_reduce(T value, const Combine& combine) {
 #pragma unroll
   for (int distance = Width / 2; distance >= Step; distance /= 2) {
-    value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
+    value = combine(value, __shfl_xor_sync(kFullMask, value, distance));
   }
   return value;
 }
 
 template <int Width = kWarpThreads, int Step = 1>
-__device__ uint32_t sum_of_lanes(uint32_t value) {
+__device__ uint32_t warp_sum(uint32_t value) {
   if constexpr (Width == kWarpThreads && Step == 1) {
-    return __reduce_add_sync(kWholeWarp, value);
+    return __reduce_add_sync(kFullMask, value);
   } else {
-    return reduce_lanes<Width, Step>(value, [](uint32_t a, uint32_t b) { return a + b; });
+    return warp_reduce<Width, Step>(value, [](uint32_t a, uint32_t b) { return a + b; });
   }
 }
 
 template <int Width = kWarpThreads>
-__device__ uint32_t max_of_lanes(uint32_t value) {
+__device__ uint32_t warp_max(uint32_t value) {
   if constexpr (Width == kWarpThreads) {
-    return __reduce_max_sync(kWholeWarp, value);
+    return __reduce_max_sync(kFullMask, value);
   } else {
-    return reduce_lanes<Width>(value, [](uint32_t a, uint32_t b) { return max(a, b); });
+    return warp_reduce<Width>(value, [](uint32_t a, uint32_t b) { return max(a, b); });
   }
 }
 
 template <class T>
-__device__ T from_lane(T value, int lane) {
-  return __shfl_sync(kWholeWarp, value, lane);
+__device__ T warp_shuffle(T value, int lane) {
+  return __shfl_sync(kFullMask, value, lane);
 }
 
 }  // namespace backreel::detail::gpu

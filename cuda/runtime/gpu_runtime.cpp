@@ -98,7 +98,7 @@ GpuRuntime::GpuRuntime(int index)
       traits_(traits_of(index)),
       uploads_(stream_),
       fault_slot_(new_zeroed<FaultSlot>(stream_)),
-      ticket_counter_(new_zeroed<unsigned long long>(stream_)),
+      tile_counter_(new_zeroed<unsigned long long>(stream_)),
       arrival_counters_(new_zeroed<unsigned>(stream_, kArrivalCounters)) {
   void* slot = nullptr;
   check_cuda(cudaMallocHost(&slot, sizeof(FaultSlot)), "start the GPU");

@@ -37,7 +37,7 @@ class GpuRuntime final : public Runtime {
   const GpuTraits& traits() const { return traits_; }
 
   // The atomic counter of a persistent kernel's tile scheduler. It is zero, and the kernel must leave it so.
-  unsigned long long* ticket_counter() const { return ticket_counter_; }
+  unsigned long long* tile_counter() const { return tile_counter_; }
   // Atomic counters by which a group of blocks finds its last to finish. They too must be left at zero.
   unsigned* arrival_counters() const { return arrival_counters_; }
 
@@ -55,7 +55,7 @@ class GpuRuntime final : public Runtime {
   GpuTraits traits_;
   UploadRing uploads_;
   FaultSlot* fault_slot_;
-  unsigned long long* ticket_counter_;
+  unsigned long long* tile_counter_;
   unsigned* arrival_counters_;
   FaultSlot* fetched_fault_ = nullptr;  // Pinned.
   std::mutex fault_mutex_;

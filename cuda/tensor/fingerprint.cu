@@ -19,7 +19,7 @@ __device__ uint64_t mix(uint64_t word, int position) {
 __global__ void __launch_bounds__(kThreads) hash_pieces(const FingerprintParams params) {
   constexpr int64_t kPiece = FingerprintParams::kPieceBytes;
   pdl_sync();
-  const int64_t piece = thread_index_from_last_block() / kWarpThreads;
+  const int64_t piece = reversed_thread_index() / kWarpThreads;
   const int64_t left = params.bytes - (piece * kPiece);
   if (left <= 0) return;
   const char* first = static_cast<const char*>(params.data) + (piece * kPiece);
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kThreads) hash_pieces(const FingerprintParams 
       hash += mix(reinterpret_cast<const uint16_t*>(first)[at], at);
     }
   }
-  hash = reduce_lanes<kWarpThreads>(hash, [](uint64_t a, uint64_t b) { return a + b; });
+  hash = warp_reduce<kWarpThreads>(hash, [](uint64_t a, uint64_t b) { return a + b; });
   if (lane_index() > 0) return;
   if (!params.compares) params.hashes[piece] = hash;
   if (params.compares && hash != earlier) params.differs.raise(0);

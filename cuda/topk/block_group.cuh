@@ -54,7 +54,7 @@ class BlockGroup {
     sync();
     uint32_t sum = 0;
     for (int i = lane_index(); i < part(); i += kWarpThreads) sum += values[i];
-    return sum_of_lanes(sum);
+    return warp_sum(sum);
   }
 
  private:

@@ -83,7 +83,7 @@ class Filter {
     for (;;) {
       pending =
           append(pending & tile_.passes(threshold), static_cast<uint32_t>(origin()) + start_ + own_first);
-      const unsigned full_rows = __ballot_sync(kWholeWarp, row_set_.own_count() > row_set_.capacity());
+      const unsigned full_rows = __ballot_sync(kFullMask, row_set_.own_count() > row_set_.capacity());
       if (full_rows == 0) [[likely]]
         return;
       trim_full_rows(full_rows, threshold);
@@ -131,7 +131,7 @@ class Filter {
       const int i = first + lane_index();
       if (i < kWarps * Width) both += counts[i] * (i / Width < warp_index() ? 0x10001 : 0x10000);
     }
-    both = sum_of_lanes<kWarpThreads, Width>(both);
+    both = warp_sum<kWarpThreads, Width>(both);
     return {(both & 0xffff) + in_warp - own, both >> 16};
   }
 

@@ -178,7 +178,7 @@ class RadixSelect {
     if (lane_index() == kWarpThreads - 1) warp_totals_[warp_index()] = warp_total;
     __syncthreads();
     const uint32_t total = lane_index() < kWarps ? warp_totals_[lane_index()] : 0;
-    return {sum_of_lanes(lane_index() < warp_index() ? total : 0), sum_of_lanes(total)};
+    return {warp_sum(lane_index() < warp_index() ? total : 0), warp_sum(total)};
   }
 
   // Finds the bin that holds the key of this rank, by warp, step, lane and element. Clears the histogram.
@@ -189,7 +189,7 @@ class RadixSelect {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       counts[step] = own_bins(step);
-      warp_total += step_totals[step] = sum_of_lanes(sum_of(counts[step]));
+      warp_total += step_totals[step] = warp_sum(sum_of(counts[step]));
     }
     reset();
     // Keys still to skip. It wraps around in threads whose bins lie past the cutoff.

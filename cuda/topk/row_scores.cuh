@@ -28,7 +28,7 @@ class RowScores {
     bool in_packs =
         params_.inner == 1 && (reinterpret_cast<uintptr_t>(first_) >> size_shift()) % kPackScores == 0;
     for (const uint32_t bits : wanted) in_packs = in_packs && bits == (bits & 0x11111111) * 0xf;
-    if (__all_sync(kWholeWarp, in_packs)) return load_packs<Stride>(start, wanted, scores);
+    if (__all_sync(kFullMask, in_packs)) return load_packs<Stride>(start, wanted, scores);
 
     const int64_t own = (start + lane_offset()) * params_.inner;
     if (params_.dtype == f32) {

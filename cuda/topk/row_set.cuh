@@ -66,10 +66,10 @@ class RowSet {
   }
 
   // If so, the threshold was too high and the fallback must run.
-  __device__ bool has_too_few() const { return __any_sync(kWholeWarp, own_row() < rows() && count_ < k_); }
+  __device__ bool has_too_few() const { return __any_sync(kFullMask, own_row() < rows() && count_ < k_); }
 
   __device__ Candidates trim_to_k(int row) {
-    const int count = from_lane(count_, row);
+    const int count = warp_shuffle(count_, row);
     if (count > k_) {
       keep_best<Threads>(candidates(row, count), k_);
       set_count(row, k_);

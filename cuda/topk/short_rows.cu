@@ -75,7 +75,7 @@ class ShortRow {
     }
     bool whole = true;
     for (const uint32_t bits : inside_) whole = whole && __popc(bits) == Count;
-    if (__all_sync(kWholeWarp, whole)) return;
+    if (__all_sync(kFullMask, whole)) return;
 #pragma unroll
     for (int s = 0; s < Segments; ++s) {
 #pragma unroll
@@ -114,7 +114,7 @@ class ShortRow {
     uint32_t estimate = k_ > 2 * Lanes ? min(halves[0], halves[1]) : best;
     if (k_ > 4 * Lanes) estimate = min(min(quarters[0], quarters[1]), min(quarters[2], quarters[3]));
     // Negating turns the maximum into a minimum that skips 0, the maximum of a subset outside the window.
-    return {0 - max_of_lanes<Lanes>(0 - estimate), max_of_lanes<Lanes>(best)};
+    return {0 - warp_max<Lanes>(0 - estimate), warp_max<Lanes>(best)};
   }
 
   __device__ void find_selected(Masks& selected) const {
@@ -136,7 +136,7 @@ class ShortRow {
     for (int s = 0; s < Segments; ++s) selected[s] = inside_[s];
     for (;;) {
       const bool searching = count_selected > k_ && lower < upper;
-      if (!__any_sync(kWholeWarp, searching)) break;
+      if (!__any_sync(kFullMask, searching)) break;
       Masks marked;
       int count = 0;
 #pragma unroll
@@ -144,7 +144,7 @@ class ShortRow {
         marked[s] = mark_at_least(keys[s], probe << unused_bits);
         count += __popc(marked[s]);
       }
-      count = sum_of_lanes<Lanes>(count);
+      count = warp_sum<Lanes>(count);
       if (searching && count >= k_) {
         lower = probe;
         count_selected = count;
@@ -158,7 +158,7 @@ class ShortRow {
       }
       probe = upper - ((upper - lower) / 2);
     }
-    if (__any_sync(kWholeWarp, count_selected > k_)) drop_late_ties(selected, above, k_ - count_above);
+    if (__any_sync(kFullMask, count_selected > k_)) drop_late_ties(selected, above, k_ - count_above);
   }
 
   // Calls visit(s, scan, earlier) for each segment s. `earlier` counts the row's marks before it.
@@ -170,7 +170,7 @@ class ShortRow {
       const MarkScan scan(marked[s]);
       const int running = inclusive_sum<Lanes, kSubwarpLanes>(scan.count());
       visit(s, scan, earlier_segments + running - scan.count());
-      if (s + 1 < Segments) earlier_segments += from_lane(running, kWarpThreads - 1);
+      if (s + 1 < Segments) earlier_segments += warp_shuffle(running, kWarpThreads - 1);
     }
   }
 

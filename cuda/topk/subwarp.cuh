@@ -74,7 +74,7 @@ class MarkScan {
 
   __device__ static PrefixSum scan_subwarp(uint32_t own) {
     const uint32_t running = inclusive_sum<kSubwarpLanes>(own);
-    return {running - own, __shfl_sync(kWholeWarp, running, kSubwarpLanes - 1, kSubwarpLanes)};
+    return {running - own, __shfl_sync(kFullMask, running, kSubwarpLanes - 1, kSubwarpLanes)};
   }
 
   uint32_t marked_, before_even_, before_odd_;

@@ -65,7 +65,7 @@ Tensor gradient_of_factor(const BackwardContext& context, size_t input) {
   const Tensor& other = context.saved(1 - input);
   const Shape& shape = context.shape(input);
   const Tensor accumulated = shape == grad.shape() ? take_accumulated_grad(context, input) : Tensor{};
-  Tensor out = spare_or_new(accumulated.defined() ? accumulated : grad);
+  Tensor out = reuse_or_allocate(accumulated.defined() ? accumulated : grad);
   if (accumulated.defined()) {
     map_into(out, AddScaledGradient{grad.dtype()}, accumulated, grad, other);
     return out;
@@ -88,7 +88,7 @@ Tensors gradients_of_both_factors(const BackwardContext& context) {
   const auto side = [&](size_t input) -> MultiplyGradients::Side {
     accumulated[input] = aligned(take_accumulated_grad(context, input));
     const bool adds = accumulated[input].defined();
-    grads[input] = adds || input == 0 ? spare_or_new(adds ? accumulated[input] : grad)
+    grads[input] = adds || input == 0 ? reuse_or_allocate(adds ? accumulated[input] : grad)
                                       : allocate_like(grad, grad.shape());
     return {context.saved(1 - input).raw_data(), data_or_null(accumulated[input]), grads[input].raw_data()};
   };

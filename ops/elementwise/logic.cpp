@@ -25,7 +25,7 @@ struct Comparison {
     const Span span(check.op());
     if (are_mixed_scalars(a, b)) return (*this)(promoted(a.detach(), b), promoted(b.detach(), a));
     check.alike("a", a, "b", b);
-    tell_numbers(relation);
+    notify_scalars(relation);
     Tensor out = allocate(check.broadcast(a.shape(), b.shape()), boolean, a.device());
     map_into(out, Compare{relation, a.dtype()}, a, b);
     return out;

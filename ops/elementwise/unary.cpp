@@ -22,7 +22,7 @@ using namespace detail::unary;
 Tensor apply_unary(const Checks& check, const UnaryFunction& function, const Tensor& x) {
   const Span span(check.op());
   const auto traits_of = []<class F>(const F& chosen) {
-    if constexpr (!std::is_empty_v<F>) tell_numbers(chosen);
+    if constexpr (!std::is_empty_v<F>) notify_scalars(chosen);
     return std::pair{F::kTakes, F::kSaves};
   };
   const auto [takes, saves] = std::visit(traits_of, function);
@@ -35,7 +35,7 @@ Tensor apply_unary(const Checks& check, const UnaryFunction& function, const Ten
     const Tensor& grad = context.grad();
     const Tensor& saved = context.saved(0);
     const UnaryGradient gradient{function, grad.dtype()};
-    const Tensor dx = spare_or_new(grad);
+    const Tensor dx = reuse_or_allocate(grad);
     saved.defined() ? map_into(dx, gradient, grad, saved) : map_into(dx, gradient, grad);
     return {dx};
   };

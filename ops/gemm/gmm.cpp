@@ -135,7 +135,7 @@ constexpr bool kHasGradientFromOutput = requires { requires Function::kSaves == 
 Tensor gradient_before(const FusedActivation& activation, const Tensor& grad, const Tensor& activated) {
   const auto gradient = [&]<class Function>(const Function& function) {
     if constexpr (kHasGradientFromOutput<Function>) {
-      const Tensor before = spare_or_new(grad);
+      const Tensor before = reuse_or_allocate(grad);
       map_into(before, UnaryGradient{function, grad.dtype()}, grad, activated);
       return before;
     }
@@ -184,7 +184,7 @@ void check_arguments(const Tensor& a, const Tensor& b, const Tensor& batch_sizes
 Tensor gmm(const Tensor& a, const Tensor& b, const Tensor& batch_sizes, const GmmOptions& options) {
   const Span span(check.op());
   check_arguments(a, b, batch_sizes, options.trans_b);
-  tell_numbers(options.trans_b, options.allow_tf32, options.activation);
+  notify_scalars(options.trans_b, options.allow_tf32, options.activation);
   const GroupedGemms gemms(batch_sizes, a, options.allow_tf32);
   PreparedGemm gemm = gemms.m_grouped(a, b, options.trans_b);
   const ActivationForms activation = forms_of(options.activation);

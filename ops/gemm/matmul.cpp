@@ -32,7 +32,7 @@ Tensor gemm(const Tensor& a, const Tensor& b, DType out_dtype, const Tensor& add
   }
   const MatrixOperand left(a);
   const MatrixOperand right(b);
-  Tensor out = addend.defined() && is_spare(addend) ? addend : allocate(shape, out_dtype, a.device());
+  Tensor out = addend.defined() && is_reusable(addend) ? addend : allocate(shape, out_dtype, a.device());
   launch(a.device(), MatmulParams{.dtype = a.dtype(),
                                   .out_dtype = out_dtype,
                                   .a = left.view(),

@@ -44,8 +44,8 @@ Tensor scatter_into(Tensor table, const Checks& check, const Tensor& gathered, i
 
 }  // namespace
 
-Tensor pick(const Checks& check, const Tensor& table, int axis, const Tensor& index, Indices kind,
-            const Shape& out_shape) {
+Tensor gather_along(const Checks& check, const Tensor& table, int axis, const Tensor& index, Indices kind,
+                    const Shape& out_shape) {
   const IndexArgument argument(check, "the index", index, table.device());
   const GatherMap map = gather_map(table.shape(), axis, index, argument, kind);
   check.size(out_shape);
@@ -63,14 +63,14 @@ Tensor scatter_add(const Checks& check, const Tensor& gathered, int axis, const 
                       kind);
 }
 
-Tensor tracked_pick(const Checks& check, const Tensor& table, int axis, const Tensor& index, Indices kind,
-                    const Shape& out_shape) {
-  const Tensor gathered = pick(check, table, axis, index, kind, out_shape);
+Tensor tracked_gather(const Checks& check, const Tensor& table, int axis, const Tensor& index, Indices kind,
+                      const Shape& out_shape) {
+  const Tensor gathered = gather_along(check, table, axis, index, kind, out_shape);
   const auto backward = [check, axis, kind](const BackwardContext& context) -> Tensors {
     // Adding in place spares each of many lookups a pass over the whole table. A sum kept in 16 bits has only
     // two terms.
     const DType dtype = accumulation_dtype(context, 0);
-    Tensor sum = is_16_bit_float(dtype) ? Tensor{} : take_spare_accumulated_grad(context, 0);
+    Tensor sum = is_16_bit_float(dtype) ? Tensor{} : take_reusable_accumulated_grad(context, 0);
     if (!sum.defined()) sum = filled(context.shape(0), dtype, context.grad().device(), 0);
     return {scatter_into(std::move(sum), check, context.grad(), axis, context.saved(0), kind)};
   };

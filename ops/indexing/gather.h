@@ -12,15 +12,15 @@ enum class Indices {
 };
 
 // Gathers along an axis of the table, and gives the result the shape `out_shape`. Not recorded.
-Tensor pick(const Checks& check, const Tensor& table, int axis, const Tensor& index, Indices kind,
-            const Shape& out_shape);
+Tensor gather_along(const Checks& check, const Tensor& table, int axis, const Tensor& index, Indices kind,
+                    const Shape& out_shape);
 
 // Its transpose, with the table's shape, in the dtype of `gathered` or the widened one. Not recorded.
 Tensor scatter_add(const Checks& check, const Tensor& gathered, int axis, const Tensor& index, Indices kind,
                    const Shape& table_shape, DType table_dtype);
 
 // `gather_along`, recorded under the op's name.
-Tensor tracked_pick(const Checks& check, const Tensor& table, int axis, const Tensor& index, Indices kind,
-                    const Shape& out_shape);
+Tensor tracked_gather(const Checks& check, const Tensor& table, int axis, const Tensor& index, Indices kind,
+                      const Shape& out_shape);
 
 }  // namespace backreel::detail

@@ -19,7 +19,7 @@ Tensor index_select(const Tensor& x, int dim, const Tensor& index) {
   const Span span(check.op());
   const int axis = check.axis(dim, x);
   check.that(index.defined() && index.dim() <= 1, "the index must be 1-D, but is ", about(index));
-  return tracked_pick(check, x, axis, index, Indices::per_slice, with_size(x.shape(), axis, index.numel()));
+  return tracked_gather(check, x, axis, index, Indices::per_slice, with_size(x.shape(), axis, index.numel()));
 }
 
 Tensor embedding(const Tensor& ids, const Tensor& table) {
@@ -29,8 +29,8 @@ Tensor embedding(const Tensor& ids, const Tensor& table) {
   check.that(!is_floating_point(ids.dtype()), "ids must be i32 or i64, but are ", about(ids),
              "; the order is (ids, table)");
   check.rank("the table", table, 2, "[entries, width]");
-  return tracked_pick(check, table, 0, ids, Indices::per_slice,
-                      with_axis(ids.shape(), ids.dim(), table.size(1)));
+  return tracked_gather(check, table, 0, ids, Indices::per_slice,
+                        with_axis(ids.shape(), ids.dim(), table.size(1)));
 }
 
 Tensor gather(const Tensor& x, int dim, const Tensor& index) {
@@ -46,7 +46,7 @@ Tensor gather(const Tensor& x, int dim, const Tensor& index) {
                ", but they are ", about(index), " and ", about(x));
     covered = covered.slice(other, 0, index.size(other));
   }
-  return tracked_pick(check, covered, axis, index, Indices::per_element, index.shape());
+  return tracked_gather(check, covered, axis, index, Indices::per_element, index.shape());
 }
 
 Tensor index_add(const Tensor& x, int dim, const Tensor& index, const Tensor& source) {
@@ -70,7 +70,8 @@ Tensor index_add(const Tensor& x, int dim, const Tensor& index, const Tensor& so
   }
   const auto backward = [axis, slices](const BackwardContext& context) -> Tensors {
     if (!context.needs(1)) return {context.grad(), {}};
-    return {context.grad(), pick(check, context.grad(), axis, context.saved(0), Indices::per_slice, slices)};
+    return {context.grad(),
+            gather_along(check, context.grad(), axis, context.saved(0), Indices::per_slice, slices)};
   };
   return record(check.op(),
                 {.inputs = {x, source}, .outputs = {out}, .saved = {index}, .backward = backward})[0];

@@ -20,13 +20,14 @@ namespace {
 
 using namespace detail;
 
-Window window_of(const Tensor& tracked) {
+ViewInfo view_info_of(const Tensor& tracked) {
   const Edge& source = TensorImpl::of(tracked).source;
-  return source.record->window ? *source.record->window : Window{source, dense_strides(tracked.shape())};
+  return source.record->view_info ? *source.record->view_info
+                                  : ViewInfo{source, dense_strides(tracked.shape())};
 }
 
-void set_window(const Tensor& tracked, Window window) {
-  TensorImpl::of(tracked).source.record->window = std::make_unique<Window>(std::move(window));
+void set_view_info(const Tensor& tracked, ViewInfo view_info) {
+  TensorImpl::of(tracked).source.record->view_info = std::make_unique<ViewInfo>(std::move(view_info));
 }
 
 Tensor reshaped(const Checks& check, const Tensor& x, const Shape& shape) {
@@ -38,9 +39,9 @@ Tensor reshaped(const Checks& check, const Tensor& x, const Shape& shape) {
   view = record_one(check.op(), {x}, std::move(view), {}, [](const BackwardContext& context) -> Tensors {
     return {context.grad().reshape(context.shape(0))};
   });
-  Window window = window_of(x);
-  if (const std::optional<Shape> in_base = reshaped_strides(x.shape(), window.strides, shape)) {
-    set_window(view, {std::move(window.base), *in_base, window.offset});
+  ViewInfo view_info = view_info_of(x);
+  if (const std::optional<Shape> in_base = reshaped_strides(x.shape(), view_info.strides, shape)) {
+    set_view_info(view, {std::move(view_info.base), *in_base, view_info.offset});
   }
   return view;
 }
@@ -60,8 +61,8 @@ Tensor permuted(const Checks& check, const Tensor& x, const std::vector<int>& ax
   view = record_one(
       check.op(), {x}, std::move(view), {},
       [inverse](const BackwardContext& context) -> Tensors { return {context.grad().permute(inverse)}; });
-  Window window = window_of(x);
-  set_window(view, {std::move(window.base), in_order(window.strides), window.offset});
+  ViewInfo view_info = view_info_of(x);
+  set_view_info(view, {std::move(view_info.base), in_order(view_info.strides), view_info.offset});
   return view;
 }
 
@@ -72,16 +73,16 @@ Tensor part_of(const Checks& check, const Tensor& x, int axis, int64_t first, co
   const auto kept = [&](const Shape& strides) {
     return shape.size() == strides.size() ? strides : without_axis(strides, axis);
   };
-  tell_numbers(first);
+  notify_scalars(first);
   Tensor view = view_of(x, shape, kept(x.strides()), first * x.strides()[axis]);
   if (!is_tracked(x)) return view;
 
-  const Window whole = window_of(x);
-  Window window{whole.base, kept(whole.strides), whole.offset + (first * whole.strides[axis])};
-  const auto backward = [strides = window.strides,
-                         offset = window.offset](const BackwardContext& context) -> Tensors {
+  const ViewInfo whole = view_info_of(x);
+  ViewInfo view_info{whole.base, kept(whole.strides), whole.offset + (first * whole.strides[axis])};
+  const auto backward = [strides = view_info.strides,
+                         offset = view_info.offset](const BackwardContext& context) -> Tensors {
     const Tensor& grad = context.grad();
-    const Tensor accumulated = take_spare_accumulated_grad(context, 0);
+    const Tensor accumulated = take_reusable_accumulated_grad(context, 0);
     const Tensor sum = accumulated.defined()
                            ? accumulated
                            : filled(context.shape(0), accumulation_dtype(context, 0), grad.device(), 0);
@@ -92,9 +93,9 @@ Tensor part_of(const Checks& check, const Tensor& x, int axis, int64_t first, co
   // A record takes nothing from its input but the edge.
   const Tensor base = x.detach();
   TensorImpl::of(base).requires_grad = true;
-  TensorImpl::of(base).source = window.base;
+  TensorImpl::of(base).source = view_info.base;
   view = record_one(check.op(), {base}, std::move(view), {}, backward);
-  set_window(view, std::move(window));
+  set_view_info(view, std::move(view_info));
   return view;
 }
 

@@ -93,7 +93,7 @@ Tensors distance_gradients(const Checks& check, const BackwardContext& context) 
   const Tensor& y = context.saved(1);
   const Tensor& indices = context.saved(2);
   const DType wide = wide_dtype(x.dtype());
-  const Tensor neighbours = pick(check, y, 0, indices, Indices::per_slice, x.shape());
+  const Tensor neighbours = gather_along(check, y, 0, indices, Indices::per_slice, x.shape());
   const Tensor weights = 2 * (x.dim() == 1 ? context.grad() : context.grad().unsqueeze(1));
   const Tensor dx =
       scaled_gradient(weights.expand(x.shape()), ScaleGradient::By::factor, x.to(wide) - neighbours.to(wide));

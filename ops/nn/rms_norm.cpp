@@ -22,7 +22,7 @@ Tensor rms_norm(const Tensor& x, const Tensor& gain, double eps) {
   check.that(gain.shape() == Shape{x.size(-1)}, "gain must be [", x.size(-1), "] for x ", about(x),
              ", but is ", about(gain));
   check.that(eps >= 0, "eps must be 0 or more, but is ", eps);
-  tell_numbers(eps);
+  notify_scalars(eps);
 
   const Tensor dense_x = aligned(x);
   const Tensor dense_gain = aligned(gain);

@@ -9,7 +9,7 @@
 #include "core/tensor/copy.h"
 #include "core/tensor/tensor_impl.h"
 #include "ops/optim/clipping_params.h"
-#include "ops/optim/parameters.h"
+#include "ops/optim/optimizer_state.h"
 
 namespace backreel {
 

@@ -1,7 +1,7 @@
 #include <backreel/optimizers.h>
 
 #include "ops/optim/optimizer_params.h"
-#include "ops/optim/parameters.h"
+#include "ops/optim/optimizer_state.h"
 
 namespace backreel {
 namespace {
@@ -17,24 +17,24 @@ void check_beta(std::string_view name, double value) {
 
 }  // namespace
 
-void Optimizer::zero_grad() { Parameters::of(*this).clear_grads(); }
+void Optimizer::zero_grad() { OptimizerState::of(*this).clear_grads(); }
 
-double Optimizer::lr() const { return Parameters::of(*this).lr(); }
+double Optimizer::lr() const { return OptimizerState::of(*this).lr(); }
 
-void Optimizer::set_lr(double lr) { Parameters::of(*this).set_lr(lr); }
+void Optimizer::set_lr(double lr) { OptimizerState::of(*this).set_lr(lr); }
 
 SGD::SGD(const Tensors& parameters, const SGDOptions& options) : options_(options) {
   check_nonnegative(kSgd, "momentum", options.momentum);
   check_nonnegative(kSgd, "weight_decay", options.weight_decay);
   std::vector<std::string> averages;
   if (options.momentum > 0) averages.emplace_back("velocity");
-  const Parameters::NamedOptions named{{"momentum", options.momentum},
-                                       {"weight_decay", options.weight_decay}};
-  parameters_ = std::make_shared<Parameters>(kSgd, parameters, averages, options.lr, named);
+  const OptimizerState::NamedOptions named{{"momentum", options.momentum},
+                                           {"weight_decay", options.weight_decay}};
+  parameters_ = std::make_shared<OptimizerState>(kSgd, parameters, averages, options.lr, named);
 }
 
 void SGD::step() {
-  Parameters::of(*this).step<SgdRule>([options = options_](double lr) {
+  OptimizerState::of(*this).step<SgdRule>([options = options_](double lr) {
     return SgdRule{.lr = lr, .momentum = options.momentum, .weight_decay = options.weight_decay};
   });
 }
@@ -45,15 +45,15 @@ AdamW::AdamW(const Tensors& parameters, const AdamWOptions& options) : options_(
   check_beta("beta1", options.beta1);
   check_beta("beta2", options.beta2);
   const std::vector<std::string> averages{"mean", "mean_square"};
-  const Parameters::NamedOptions named{{"beta1", options.beta1},
-                                       {"beta2", options.beta2},
-                                       {"eps", options.eps},
-                                       {"weight_decay", options.weight_decay}};
-  parameters_ = std::make_shared<Parameters>(kAdamW, parameters, averages, options.lr, named);
+  const OptimizerState::NamedOptions named{{"beta1", options.beta1},
+                                           {"beta2", options.beta2},
+                                           {"eps", options.eps},
+                                           {"weight_decay", options.weight_decay}};
+  parameters_ = std::make_shared<OptimizerState>(kAdamW, parameters, averages, options.lr, named);
 }
 
 void AdamW::step() {
-  Parameters::of(*this).step<AdamWRule>([options = options_](double lr) {
+  OptimizerState::of(*this).step<AdamWRule>([options = options_](double lr) {
     return AdamWRule{.lr = lr,
                      .beta1 = options.beta1,
                      .beta2 = options.beta2,

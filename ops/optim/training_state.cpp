@@ -13,7 +13,7 @@
 #include "core/tensor/generator.h"
 #include "core/tensor/tensor_impl.h"
 #include "ops/optim/load_in_place.h"
-#include "ops/optim/parameters.h"
+#include "ops/optim/optimizer_state.h"
 
 // Every later release must open what this writes. The manual describes the layout.
 namespace backreel {
@@ -59,7 +59,7 @@ class CheckpointContents {
     for (const auto& [name, parameter] : state.parameters) names_.emplace(&TensorImpl::of(parameter), name);
     for (size_t i = 0; i < state.optimizers.size(); ++i) {
       check.that(state.optimizers[i] != nullptr, "optimizer ", i, " is null");
-      add_optimizer(check, i, Parameters::of(*state.optimizers[i]));
+      add_optimizer(check, i, OptimizerState::of(*state.optimizers[i]));
     }
   }
 
@@ -141,13 +141,13 @@ class CheckpointContents {
   // A parameter that owns optimizer state.
   struct Owner {
     std::string name, prefix;
-    Parameters* optimizer;
-    Parameters::Entry* entry;
+    OptimizerState* optimizer;
+    OptimizerState::Entry* entry;
   };
 
   // State goes under its parameter's name, so the order of parameters and of optimizers may change.
-  void add_optimizer(const FileChecks& check, size_t position, Parameters& optimizer) {
-    for (Parameters::Entry& entry : optimizer.entries()) {
+  void add_optimizer(const FileChecks& check, size_t position, OptimizerState& optimizer) {
+    for (OptimizerState::Entry& entry : optimizer.entries()) {
       const auto name = names_.find(&TensorImpl::of(entry.value));
       check.that(name != names_.end(), "optimizer ", position, " has a parameter, ", about(entry.value),
                  ", that is not among the named ones");

@@ -51,7 +51,7 @@ struct MinOrMax {
     const int axis = value_check.axis(dim, x);
     const Tensor found = positions(value_check, x, axis);
     const Tensor indices = keepdim ? found : found.squeeze(axis);
-    return {tracked_pick(value_check, x, axis, found, Indices::distinct_per_element, indices.shape()),
+    return {tracked_gather(value_check, x, axis, found, Indices::distinct_per_element, indices.shape()),
             indices};
   }
 

@@ -94,7 +94,7 @@ TopK topk(const Tensor& x, int64_t k, const TopKOptions& options) {
   check.that(x.size(axis) <= TopKParams::kMaxLength, "the axis must be shorter than 2^32, but x is ",
              about(x));
 
-  tell_numbers(options.largest, options.sorted);
+  notify_scalars(options.largest, options.sorted);
   const Tensor indices = allocate(with_size(x.shape(), axis, k), i64, x.device());
   const Tensor dense_x = x.contiguous();
   if (indices.numel() > 0) {
@@ -104,7 +104,7 @@ TopK topk(const Tensor& x, int64_t k, const TopKOptions& options) {
     launch(x.device(), params);
   }
   return {
-      .values = tracked_pick(check, dense_x, axis, indices, Indices::distinct_per_element, indices.shape()),
+      .values = tracked_gather(check, dense_x, axis, indices, Indices::distinct_per_element, indices.shape()),
       .indices = indices};
 }
 

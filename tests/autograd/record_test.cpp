@@ -68,7 +68,7 @@ DEVICE_TEST("take_accumulated_grad: returns what later consumers sent, once") {
   const Tensor first = accumulating(x, taken);
   sum(first + x * 3 + x * 4).backward();
   expect_values(taken, {7, 7});
-  CHECK(detail::is_spare(taken));
+  CHECK(detail::is_reusable(taken));
   expect_values(x.grad(), {8, 8});
 
   sum(accumulating(x, taken)).backward();
@@ -82,7 +82,7 @@ DEVICE_TEST("take_accumulated_grad: a gradient that the caller also holds is not
   Tensor taken;
   (accumulating(x, taken) + x).backward(dy);
   expect_values(taken, {5, 6});
-  CHECK_FALSE(detail::is_spare(taken));
+  CHECK_FALSE(detail::is_reusable(taken));
   expect_values(x.grad(), {10, 12});
 }
 

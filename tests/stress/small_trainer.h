@@ -61,7 +61,7 @@ class SmallTrainer {
     return parameters_;
   }
 
-  Tensor consult_experts(const Tensor& x, const Tensor& bias) const {
+  Tensor moe(const Tensor& x, const Tensor& bias) const {
     const int64_t count = bias.numel();
     const Tensor normed = rms_norm(x, gain_);
     const TopK chosen = topk(matmul(normed, router_.slice(1, 0, count)) + bias, 2);
@@ -75,8 +75,8 @@ class SmallTrainer {
     const Tensor& tokens = batch[0];
     const Shifted shifted = token_shift_cached(embedding(tokens, table_).unsqueeze(0),
                                                {.cu_seqlens = batch[1], .cache = batch[2]});
-    const Tensor x = checkpoint([this](const Tensors& in) { return consult_experts(in[0], in[1]); },
-                                {shifted.y.squeeze(0), batch[3]});
+    const Tensor x =
+        checkpoint([this](const Tensors& in) { return moe(in[0], in[1]); }, {shifted.y.squeeze(0), batch[3]});
     const Tensor loss = cross_entropy(matmul(x + embedding(nearest(x, codes_), codes_), head_), tokens);
     loss.backward();
     // First, because an allocation of our own could otherwise fail once the step has been taken.

@@ -13,7 +13,7 @@
 namespace backreel {
 
 namespace detail {
-struct Turn;
+struct BackwardFrame;
 }
 
 /// While one lives, this thread records nothing and may write to tracked tensors in place.
@@ -62,10 +62,10 @@ class BackwardContext {
   DType grad_dtype(std::size_t input) const;
 
  private:
-  friend struct detail::Turn;
-  explicit BackwardContext(const detail::Turn& turn) : turn_(turn) {}
+  friend struct detail::BackwardFrame;
+  explicit BackwardContext(const detail::BackwardFrame& turn) : frame_(turn) {}
 
-  const detail::Turn& turn_;
+  const detail::BackwardFrame& frame_;
 };
 
 /// One call of an op, for the general form of `record`. Inputs and saved tensors may be undefined.

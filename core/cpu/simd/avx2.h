@@ -48,8 +48,8 @@ inline Ints add_pair_products(Ints a, Ints b, Ints sums) {
   return sums;
 }
 
-inline bool can_fuse_pair_products() { return false; }
-inline Ints add_pair_products_fused(Ints a, Ints b, Ints sums) { return add_pair_products(a, b, sums); }
+inline bool has_vnni() { return false; }
+inline Ints add_pair_products_vnni(Ints a, Ints b, Ints sums) { return add_pair_products(a, b, sums); }
 
 inline __m256i first_lanes(int64_t count) {
   return __m256i(Ints{0, 1, 2, 3, 4, 5, 6, 7} < static_cast<int32_t>(count));

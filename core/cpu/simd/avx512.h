@@ -37,10 +37,10 @@ inline Ints add_pair_products(Ints a, Ints b, Ints sums) {
   return sums;
 }
 
-inline bool can_fuse_pair_products() { return __builtin_cpu_supports("avx512vnni"); }
+inline bool has_vnni() { return __builtin_cpu_supports("avx512vnni"); }
 
 // Inline assembly, since the VNNI intrinsic would need a vector level of its own.
-inline Ints add_pair_products_fused(Ints a, Ints b, Ints sums) {
+inline Ints add_pair_products_vnni(Ints a, Ints b, Ints sums) {
   asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
   return sums;
 }

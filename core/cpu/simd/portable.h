@@ -50,8 +50,8 @@ inline Ints add_pair_products(Ints a, Ints b, Ints sums) {
 }
 
 // The same in one instruction (VNNI's vpdpwssd), which only some processors of a level have.
-inline bool can_fuse_pair_products() { return false; }
-inline Ints add_pair_products_fused(Ints a, Ints b, Ints sums) { return add_pair_products(a, b, sums); }
+inline bool has_vnni() { return false; }
+inline Ints add_pair_products_vnni(Ints a, Ints b, Ints sums) { return add_pair_products(a, b, sums); }
 
 // Masked load and store of the first `count` words, from 0 to a whole vector. The other lanes load as 0.
 inline Words load_first(const void* from, int64_t count) {

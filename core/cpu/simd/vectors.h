@@ -78,7 +78,7 @@ V added(V a, V b) {
 }
 
 // clang-format off
-template <class V> auto least_lane(V values) { return fold_lanes<V, lesser<V>>(values); }
+template <class V> auto min_lane(V values) { return fold_lanes<V, lesser<V>>(values); }
 template <class V> auto sum_of_lanes(V values) { return fold_lanes<V, added<V>>(values); }
 // clang-format on
 

@@ -34,9 +34,9 @@ class Mainloop {
 
   __device__ __forceinline__ void run(const Tile& tile, Accumulator& accumulator) {
     constexpr int kInterval = kTensorCorePromotionSteps * kTileK<T>;
-    accumulate_with_promotion<kInterval>(from_lane(tile.k_end - tile.k_begin, 0), accumulator, [&](int k) {
-      const int rows = from_lane(tile.rows, 0);
-      if (from_lane(tile.grouping == Grouping::m, 0)) {
+    accumulate_with_promotion<kInterval>(warp_shuffle(tile.k_end - tile.k_begin, 0), accumulator, [&](int k) {
+      const int rows = warp_shuffle(tile.rows, 0);
+      if (warp_shuffle(tile.grouping == Grouping::m, 0)) {
         run_at_smallest_n<kMGroupedRowStep, Major::k, BOrder>(rows, k, accumulator);
       } else {
         run_at_smallest_n<kKGroupedRowStep, Major::mn, Major::mn>(rows, k, accumulator);

@@ -21,7 +21,7 @@ Params::Params(Gpu device, const GmmLaunch& launch)
     : groups(launch.either().groups),
       clusters(std::max(GpuRuntime::of(device).traits().multiprocessors / kClusterBlocks, 1)),
       schedule(launch, clusters),
-      tile_counter(GpuRuntime::of(device).ticket_counter()),
+      tile_counter(GpuRuntime::of(device).tile_counter()),
       has_m_grouped(launch.m_grouped != nullptr),
       has_k_grouped(launch.k_grouped != nullptr) {
   const DType dtype = launch.either().dtype;

@@ -28,7 +28,7 @@ __device__ inline void schedule_tiles(const Params& params, SharedStorage& share
 
     shared.tile_wanted.wait(queue.count);
     if (lane_index() == 0) number = params.clusters + static_cast<int64_t>(atomicAdd(params.tile_counter, 1));
-    number = from_lane(number, 0);
+    number = warp_shuffle(number, 0);
   }
   // One number is taken after each tile, so this is the last.
   if (number == params.clusters + cursor.tiles_passed() - 1) *params.tile_counter = 0;

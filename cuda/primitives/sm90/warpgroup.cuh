@@ -9,7 +9,7 @@ constexpr int kWarpgroupWarps = 4;
 constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpThreads;
 
 // The shuffle tells the compiler that all lanes have the same value.
-__device__ inline int uniform_warp_index() { return from_lane(warp_index(), 0); }
+__device__ inline int uniform_warp_index() { return warp_shuffle(warp_index(), 0); }
 __device__ inline int warp_in_warpgroup() { return warp_index() % kWarpgroupWarps; }
 
 namespace ptx {

@@ -20,8 +20,8 @@ class Epilogue {
         columns_(block.columns.size()),
         is_non_temporal_(plan.is_non_temporal()) {}
 
-  Lookahead lookahead() const {
-    return is_non_temporal_ ? Lookahead() : Lookahead(out(0), columns_, rows_, stride_);
+  Prefetcher prefetcher() const {
+    return is_non_temporal_ ? Prefetcher() : Prefetcher(out(0), columns_, rows_, stride_);
   }
 
   void write(Panels<W> accumulator) const {

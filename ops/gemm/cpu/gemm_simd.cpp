@@ -64,9 +64,9 @@ class GemmWorker {
     Epilogue<W>(plan_, block, rows).write(accumulator);
   }
 
-  Lookahead output_lookahead(const Block& block, Range rows) const {
-    if (batch_.out_dtype == batch_.dtype) return Epilogue<T>(plan_, block, rows).lookahead();
-    return Epilogue<W>(plan_, block, rows).lookahead();
+  Prefetcher output_prefetcher(const Block& block, Range rows) const {
+    if (batch_.out_dtype == batch_.dtype) return Epilogue<T>(plan_, block, rows).prefetcher();
+    return Epilogue<W>(plan_, block, rows).prefetcher();
   }
 
   void gemm_block(const Block& block) {
@@ -89,7 +89,7 @@ class GemmWorker {
     const bool is_last = k_block.end == block.problem.k;
     const bool is_only = is_last && k_block.begin == 0;
     const Submatrix<T> next_b = b_after(block, k_block);
-    Lookahead b_ahead = next_b == packed_from_ ? Lookahead() : next_b.lookahead();
+    Prefetcher b_ahead = next_b == packed_from_ ? Prefetcher() : next_b.prefetcher();
     const int64_t b_lines = b_ahead.lines_per_step(panels * divide_up(block.rows.size(), kTileRows));
 
     for (int64_t first_row = block.rows.begin; first_row < block.rows.end; first_row += kPackedRows) {
@@ -99,7 +99,7 @@ class GemmWorker {
       for (int64_t row = end_row - first_row; row % (kTileRows / 3) != 0; ++row) {
         std::fill_n(a_ + (row * kPackedStride), k_block.size(), W{0});
       }
-      Lookahead a_ahead = a_after(block, first_row, k_block).lookahead();
+      Prefetcher a_ahead = a_after(block, first_row, k_block).prefetcher();
       const int64_t a_lines = a_ahead.lines_per_step(panels * divide_up(end_row - first_row, kTileRows));
 
       for (int64_t row = first_row; row < end_row; row += kTileRows) {
@@ -107,7 +107,7 @@ class GemmWorker {
         const Panels<W> accumulator{accumulator_ + (is_only ? 0 : (row - block.rows.begin) * panels * kWidth),
                                     kWidth, kTileRows * kWidth};
         const W* a = a_ + ((row - first_row) * kPackedStride);
-        Lookahead out_ahead = is_last ? output_lookahead(block, rows) : Lookahead();
+        Prefetcher out_ahead = is_last ? output_prefetcher(block, rows) : Prefetcher();
         const int64_t out_lines = out_ahead.lines_per_step(panels);
         for (int64_t column = 0; column < columns; column += kWidth) {
           a_ahead.fetch(a_lines);
@@ -129,15 +129,16 @@ class GemmWorker {
     std::fill_n(totals.first, rows * width, W{0});
     // By columns, a block of b is contiguous, and the next block is fetched. By rows, the next rows
     // are.
-    Lookahead ahead;
+    Prefetcher ahead;
     if (batch_.b.column_major && upcoming_) {
-      ahead = b_of(*upcoming_, {0, upcoming_->problem.k}).lookahead();
+      ahead = b_of(*upcoming_, {0, upcoming_->problem.k}).prefetcher();
     }
     for (int64_t done = 0; done < block.problem.k; done += kBlockK) {
       const Range k_block = k_block_at(block, done);
       pack(a_of(block, block.rows.begin, k_block), {a_, kPackedStride, kWidth});
       if (!batch_.b.column_major) {
-        ahead = b_of(block, {std::min(done + (2 * kLanes<W>), block.problem.k), block.problem.k}).lookahead();
+        ahead =
+            b_of(block, {std::min(done + (2 * kLanes<W>), block.problem.k), block.problem.k}).prefetcher();
       }
       skinny_kernel(a_, rows, b_of(block, k_block), accumulator, ahead);
       for (int64_t i = 0; i < rows * width; i += kLanes<W>) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/cpu/lookahead.h"
+#include "core/cpu/prefetcher.h"
 #include "core/cpu/simd/vectors.h"
 #include "ops/common/range.h"
 #include "ops/gemm/matrix.h"
@@ -25,8 +25,8 @@ struct Submatrix {
 
   bool operator==(const Submatrix&) const = default;
 
-  Lookahead lookahead() const {
-    return column_major ? Lookahead(first, rows, columns, stride) : Lookahead(first, columns, rows, stride);
+  Prefetcher prefetcher() const {
+    return column_major ? Prefetcher(first, rows, columns, stride) : Prefetcher(first, columns, rows, stride);
   }
 
   // The rows of the square with this corner, widened. It is 0 outside the submatrix. A test of the order at

@@ -9,11 +9,11 @@ namespace backreel::detail::cpu::BACKREEL_LEVEL {
 
 template <class T, bool ColumnMajor>
 [[gnu::noinline]] void skinny_by_squares(const Wide<T>* a, int64_t rows, Submatrix<T> b,
-                                         Panels<Wide<T>> accumulator, Lookahead& ahead) {
+                                         Panels<Wide<T>> accumulator, Prefetcher& ahead) {
   using W = Wide<T>;
   constexpr int64_t kSide = kLanes<W>;
-  constexpr int64_t kSquareLines = divide_up(kSide * kSide * sizeof(T), Lookahead::kLineBytes);
-  Lookahead local = ahead;  // No store can change a copy.
+  constexpr int64_t kSquareLines = divide_up(kSide * kSide * sizeof(T), Prefetcher::kLineBytes);
+  Prefetcher local = ahead;  // No store can change a copy.
   for (int64_t done = 0; done < b.rows; done += kSide) {
     for (int64_t column = 0; column < b.columns; column += kSide) {
       local.fetch(kSquareLines);
@@ -54,7 +54,7 @@ template <class T>
 // accumulator = a times b, for one block of K. `a` is packed, and filled up with 0 to whole vectors.
 template <class T>
 void skinny_kernel(const Wide<T>* a, int64_t rows, Submatrix<T> b, Panels<Wide<T>> accumulator,
-                   Lookahead& ahead) {
+                   Prefetcher& ahead) {
   // Squares of such a b would be mostly padding.
   const int64_t shorter_side = b.column_major ? std::min(b.rows, b.columns) : b.columns;
   if (rows * shorter_side <= 4) return skinny_by_elements(a, rows, b, accumulator);

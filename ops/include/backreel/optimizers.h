@@ -7,7 +7,7 @@
 namespace backreel {
 
 namespace detail {
-class Parameters;
+class OptimizerState;
 }
 
 /// The base of SGD and AdamW. They skip a parameter that has no gradient. They keep f32 master weights for
@@ -31,13 +31,13 @@ class Optimizer {
  private:
   friend class SGD;
   friend class AdamW;
-  friend class detail::Parameters;
+  friend class detail::OptimizerState;
 
   Optimizer() = default;
   Optimizer(Optimizer&&) noexcept = default;
   Optimizer& operator=(Optimizer&&) noexcept = default;
 
-  std::shared_ptr<detail::Parameters> parameters_;
+  std::shared_ptr<detail::OptimizerState> parameters_;
 };
 
 /// The hyperparameters of SGD.

@@ -100,7 +100,7 @@ class DirectSearcher {
     }
     // Points come in order, so only a shorter distance can win, or anything against NaN.
     Closest& closest = closest_[query];
-    const double shortest = least_lane(min);
+    const double shortest = min_lane(min);
     if (features.end < features_ || shortest >= closest.distance) return;
     for (int64_t i = 0; i < points.size(); ++i) {
       if (saved[i] > shortest) continue;

@@ -27,8 +27,8 @@ class FilteredSearcher {
         queries_(scratch.take<Query>(plan.max_queries())),
         packed_queries_(scratch.take<int32_t>(plan.max_queries() * pairs_)),
         packed_points_(scratch.take<int32_t>(chunk_points_ * (1 + pairs_))),
-        score_(can_fuse_pair_products() && plan.may_use_vnni() ? score_block<add_pair_products_fused>
-                                                               : score_block<add_pair_products>) {}
+        score_(has_vnni() && plan.may_use_vnni() ? score_block<add_pair_products_vnni>
+                                                 : score_block<add_pair_products>) {}
 
   // Queries that the filter cannot decide fall back to `direct`.
   void run(const Search& search, DirectSearcher& direct) {
@@ -122,7 +122,7 @@ class FilteredSearcher {
       score_(packed_queries_ + (first * pairs_), panels, pairs_, points.size(), *scores_);
       for (size_t i = 0; i < tile.size(); ++i) {
         if (lanes_at_least(broadcast(tile[i].threshold), scores_->min[i]) == 0) continue;
-        refine(tile[i], scores_->all[i].data(), least_lane(scores_->min[i]), points);
+        refine(tile[i], scores_->all[i].data(), min_lane(scores_->min[i]), points);
       }
     }
   }

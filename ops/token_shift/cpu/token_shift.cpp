@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <functional>
 
-#include "core/cpu/lookahead.h"
 #include "core/cpu/parallel.h"
+#include "core/cpu/prefetcher.h"
 #include "core/cpu/vectorised.h"
 #include "core/kernels/convert.h"
 #include "core/kernels/visit_dtype.h"
@@ -46,7 +46,7 @@ class Shifter {
  private:
   // In blocks, because a loop that also prefetches would not be vectorised.
   void subtract(const T* before, const T* current, T* out) const {
-    constexpr int64_t kLine = cpu::Lookahead::kLineBytes / sizeof(T);
+    constexpr int64_t kLine = cpu::Prefetcher::kLineBytes / sizeof(T);
     constexpr int64_t kBlock = 4 * kLine;
     const auto subtract_range = [&](int64_t first, int64_t count) {
       BACKREEL_INDEPENDENT_ITERATIONS
@@ -58,8 +58,8 @@ class Shifter {
     int64_t first = 0;
     for (; first + kBlock <= width_; first += kBlock) {
       for (int64_t i = 0; i < kBlock; i += kLine) {
-        cpu::fetch_ahead_of(unread + first + i);
-        cpu::fetch_ahead_of(out + first + i);
+        cpu::prefetch_ahead_of(unread + first + i);
+        cpu::prefetch_ahead_of(out + first + i);
       }
       subtract_range(first, kBlock);
     }

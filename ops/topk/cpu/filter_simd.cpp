@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "core/cpu/lookahead.h"
+#include "core/cpu/prefetcher.h"
 #include "core/kernels/visit_dtype.h"
 #include "ops/topk/cpu/candidates.h"
 #include "ops/topk/cpu/kernels.h"
@@ -102,7 +102,7 @@ class Selector {
     };
     int64_t i = 0;
     for (; i + kLine <= count; i += kLine) {
-      fetch_ahead_of(scores + i);
+      prefetch_ahead_of(scores + i);
       for (int64_t j = i; j < i + kLine; j += kStep) append(keys_of<W>(load_wide(scores + j), flip));
     }
     for (; i < count; i += kStep) {

@@ -29,7 +29,7 @@ Key kth_by_comparing(const Key* keys, int64_t count, int64_t k) {
     const Vector<Key> own = load(keys + i);
     min = lesser(min, count_above(keys, count, own) < static_cast<Key>(k) ? own : none);
   }
-  return least_lane(min);
+  return min_lane(min);
 }
 
 template <class Key>

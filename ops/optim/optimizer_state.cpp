@@ -1,4 +1,4 @@
-#include "ops/optim/parameters.h"
+#include "ops/optim/optimizer_state.h"
 
 #include <algorithm>
 #include <cmath>
@@ -35,13 +35,13 @@ void check_nonnegative(const Checks& check, std::string_view name, double value)
   check.that(std::isfinite(value) && value >= 0, name, " must be finite and 0 or more, but is ", value);
 }
 
-Parameters& Parameters::of(const Optimizer& optimizer) {
+OptimizerState& OptimizerState::of(const Optimizer& optimizer) {
   Checks("Optimizer").that(optimizer.parameters_ != nullptr, "this one has been moved from");
   return *optimizer.parameters_;
 }
 
-Parameters::Parameters(const Checks& check, const Tensors& values, std::vector<std::string> average_names,
-                       double lr, NamedOptions options)
+OptimizerState::OptimizerState(const Checks& check, const Tensors& values,
+                               std::vector<std::string> average_names, double lr, NamedOptions options)
     : check_(check), average_names_(std::move(average_names)), options_(std::move(options)), lr_(lr) {
   const Span span(check.op());
   check_nonnegative(check, "lr", lr);
@@ -67,17 +67,17 @@ Parameters::Parameters(const Checks& check, const Tensors& values, std::vector<s
   }
 }
 
-void Parameters::clear_grads() {
+void OptimizerState::clear_grads() {
   for (Entry& entry : entries_) entry.value.clear_grad();
 }
 
-void Parameters::set_lr(double lr) {
+void OptimizerState::set_lr(double lr) {
   check_nonnegative(check_, "lr", lr);
   refuse_setting_in_capture("set_lr");
   lr_ = lr;
 }
 
-std::vector<std::vector<Parameters::Entry*>> Parameters::with_grads_by_device() {
+std::vector<std::vector<OptimizerState::Entry*>> OptimizerState::with_grads_by_device() {
   std::vector<std::vector<Entry*>> groups;
   for (Entry& entry : entries_) {
     if (!entry.value.grad().defined()) continue;
@@ -89,7 +89,7 @@ std::vector<std::vector<Parameters::Entry*>> Parameters::with_grads_by_device() 
 }
 
 template <class Rule>
-struct Parameters::Pending {
+struct OptimizerState::Pending {
   std::vector<Entry*> entries;
   Tensors weights;  // Their values, or dense copies of them.
   Tensor table;     // A BadGradIndex, and then an Update for each entry.
@@ -103,7 +103,7 @@ struct Parameters::Pending {
 
 // All that can fail comes before the first write, on any device, so a step that throws has changed nothing.
 template <class Rule>
-void Parameters::step(const std::function<Rule(double)>& rule_for) {
+void OptimizerState::step(const std::function<Rule(double)>& rule_for) {
   const Span span(check_.op());
   const auto fault_sink = [this](Device device) {
     return FaultSink{
@@ -135,8 +135,8 @@ void Parameters::step(const std::function<Rule(double)>& rule_for) {
 }
 
 template <class Rule>
-Parameters::Pending<Rule> Parameters::prepare(const std::vector<Entry*>& entries,
-                                              const std::function<Rule(double)>& rule_for) {
+OptimizerState::Pending<Rule> OptimizerState::prepare(const std::vector<Entry*>& entries,
+                                                      const std::function<Rule(double)>& rule_for) {
   std::vector<Update<Rule>> updates;
   Tensors weights;
   int64_t chunks = 0;
@@ -171,7 +171,7 @@ Parameters::Pending<Rule> Parameters::prepare(const std::vector<Entry*>& entries
   return {entries, std::move(weights), std::move(table), chunks};
 }
 
-template void Parameters::step(const std::function<SgdRule(double)>&);
-template void Parameters::step(const std::function<AdamWRule(double)>&);
+template void OptimizerState::step(const std::function<SgdRule(double)>&);
+template void OptimizerState::step(const std::function<AdamWRule(double)>&);
 
 }  // namespace backreel::detail

@@ -12,21 +12,21 @@ inline void prefetch_line(uintptr_t address) {
 }
 
 // For a loop that reads in order. The hardware prefetcher stops at the end of each page.
-inline void fetch_ahead_of(const void* reading) {
+inline void prefetch_ahead_of(const void* reading) {
   prefetch_line(reinterpret_cast<uintptr_t>(reading) + 8192);
 }
 
 // Prefetches the memory that is needed next, a few cache lines at a time, while a kernel computes. The
 // hardware prefetcher starts only when the reading does.
-class Lookahead {
+class Prefetcher {
  public:
   static constexpr int64_t kLineBytes = 64;
 
-  Lookahead() = default;
+  Prefetcher() = default;
 
   // `rows` rows of `length` elements, which start `stride` elements apart.
   template <class T>
-  Lookahead(const T* first, int64_t length, int64_t rows = 1, int64_t stride = 0)
+  Prefetcher(const T* first, int64_t length, int64_t rows = 1, int64_t stride = 0)
       : row_(reinterpret_cast<uintptr_t>(first)),
         row_bytes_(length * sizeof(T)),
         stride_bytes_(stride * sizeof(T)),

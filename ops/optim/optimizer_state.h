@@ -17,7 +17,7 @@ namespace backreel::detail {
 void check_parameters(const Checks& check, const Tensors& parameters);
 
 // An optimizer's parameters, each with the state that it keeps for them. A captured step shares them.
-class Parameters : public std::enable_shared_from_this<Parameters> {
+class OptimizerState : public std::enable_shared_from_this<OptimizerState> {
  public:
   struct Entry {
     Tensor value;
@@ -30,11 +30,11 @@ class Parameters : public std::enable_shared_from_this<Parameters> {
   using NamedOptions = std::map<std::string, double>;
 
   // Throws for an optimizer that was moved from.
-  static Parameters& of(const Optimizer& optimizer);
+  static OptimizerState& of(const Optimizer& optimizer);
 
   // All state is allocated here, so that a step does not run out of memory half-way.
-  Parameters(const Checks& check, const Tensors& values, std::vector<std::string> average_names, double lr,
-             NamedOptions options);
+  OptimizerState(const Checks& check, const Tensors& values, std::vector<std::string> average_names,
+                 double lr, NamedOptions options);
 
   std::span<Entry> entries() { return entries_; }
   // As a checkpoint stores them.
