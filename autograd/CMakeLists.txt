@@ -1,5 +1,5 @@
 backreel_glob(sources *.cpp */*.cpp)
 backreel_module(backreel_autograd ${sources})
+backreel_precompile(backreel_autograd)
 target_include_directories(backreel_autograd PRIVATE include)
-backreel_keep_small(print_tape.cpp)
 backreel_public_headers(backreel)

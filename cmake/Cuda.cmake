@@ -1,14 +1,12 @@
-# Decides BACKREEL_WITH_CUDA, and enables the language if so.
+# Decides BACKREEL_WITH_CUDA, and if so enables the language and settles the architectures.
 
 set(BACKREEL_WITH_CUDA OFF)
+set(BACKREEL_WITH_SM90 OFF)
 if(NOT BACKREEL_CUDA)
   return()
 endif()
 
-# The check that builds with an old nvcc may have to take one from before this.
-if(NOT DEFINED BACKREEL_OLDEST_CUDA)
-  set(BACKREEL_OLDEST_CUDA 12.5)
-endif()
+set(BACKREEL_OLDEST_CUDA 12.5)
 
 # This also looks in /usr/local/cuda, which is often missing from PATH.
 if(BACKREEL_CUDA STREQUAL "AUTO")
@@ -29,17 +27,30 @@ endif()
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   set(CMAKE_CUDA_COMPILER "${CUDAToolkit_NVCC_EXECUTABLE}" CACHE FILEPATH "The CUDA compiler")
 endif()
-# Machine code for Ampere, Ada and Hopper, and PTX that the driver compiles for anything newer.
-set(default_architectures 80 90-real)
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES ${default_architectures})
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES "$ENV{CUDAARCHS}" CACHE STRING "The GPUs to compile for; empty for backreel's default")
 endif()
-enable_language(CUDA)
-
 # The kernels need Ampere, but a parent project that enabled CUDA may have nvcc's older default.
 list(FILTER CMAKE_CUDA_ARCHITECTURES EXCLUDE REGEX "^([1-7][0-9](-.*)?|all.*)$")
 if(NOT CMAKE_CUDA_ARCHITECTURES)
-  set(CMAKE_CUDA_ARCHITECTURES ${default_architectures})
+  # Machine code for Ampere and Ada, Hopper and both Blackwells, and PTX that the driver compiles for any other.
+  set(CMAKE_CUDA_ARCHITECTURES 80 90-real 100-real 120-real)
+endif()
+# A GPU that is newer than nvcc gets that PTX too.
+execute_process(COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} --list-gpu-code OUTPUT_VARIABLE known_to_nvcc)
+foreach(architecture IN LISTS CMAKE_CUDA_ARCHITECTURES)
+  string(REGEX MATCH "^[0-9][0-9][0-9]-real$" is_after_hopper ${architecture})
+  string(REPLACE -real "" number ${architecture})
+  if(is_after_hopper AND NOT known_to_nvcc MATCHES "sm_${number}")
+    list(REMOVE_ITEM CMAKE_CUDA_ARCHITECTURES ${architecture} 80 80-real)
+    list(PREPEND CMAKE_CUDA_ARCHITECTURES 80)
+  endif()
+endforeach()
+enable_language(CUDA)
+
+# Hopper's own kernels are left out only where Hopper could run none of the others.
+if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)(90|native|8[0-9](-virtual)?(;|$))")
+  set(BACKREEL_WITH_SM90 ON)
 endif()
 
 if(CMAKE_VERSION VERSION_LESS 3.25.2)

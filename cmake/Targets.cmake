@@ -82,9 +82,27 @@ function(backreel_module target)
   target_sources(backreel PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 
-# For sources of this folder whose speed does not matter.
-function(backreel_keep_small)
-  set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
+# For a target with kernels that use the private headers.
+function(backreel_cuda_code target)
+  target_link_libraries(${target} PRIVATE backreel_private_headers CUDA::cudart_static)
+  set_target_properties(${target} PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON)
+  # Params use std::array and std::min. As on the CPU, a multiply and an add fuse only where the code says fma.
+  target_compile_options(${target} PRIVATE
+    $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr --fmad=false -Xfatbin=-compress-all>)
+endfunction()
+
+# wgmma exists on sm_90a alone, so these kernels have one architecture whatever the others have. They have few
+# registers to spare, and a spill would cost speed that no test sees.
+function(backreel_sm90_code target)
+  backreel_cuda_code(${target})
+  set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_compile_options(${target} PRIVATE -gencode=arch=compute_90a,code=sm_90a -Xptxas=--warn-on-spills)
+endfunction()
+
+# Parsing the standard headers takes most of the time of a small file, so it is done once for each target.
+function(backreel_precompile target)
+  target_precompile_headers(${target} PRIVATE
+                            $<$<COMPILE_LANGUAGE:CXX>:${PROJECT_SOURCE_DIR}/cmake/standard_headers.h>)
 endfunction()
 
 # Eigen's templates are compiled for one instruction set. Under a namespace of its own, our copy cannot be

@@ -1,4 +1,4 @@
-# Each checks its own result, and exits with 1 if it is wrong.
+# Each checks its own result, and exits with 1 if it is wrong, or with 77 if it lacks its GPU.
 set(short_examples custom_op gated_moe gradient_table kmeans sparse_attention stream_in_chunks train_in_20_lines)
 foreach(example IN LISTS short_examples)
   backreel_program(${example} ${example}.cpp)
@@ -9,6 +9,11 @@ if(BACKREEL_WITH_CUDA)
   backreel_program(own_kernel own_kernel.cu)
   set_target_properties(own_kernel PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON)
   list(APPEND short_examples own_kernel)
+endif()
+if(BACKREEL_WITH_SM90)
+  backreel_program(hopper_gemm hopper_gemm.cu)
+  backreel_sm90_code(hopper_gemm)
+  list(APPEND short_examples hopper_gemm)
 endif()
 set(BACKREEL_SHORT_EXAMPLES ${short_examples} vq_autoencoder PARENT_SCOPE)
 backreel_program(data_parallel data_parallel.cpp)

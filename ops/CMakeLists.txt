@@ -2,8 +2,8 @@
 backreel_glob(sources */*.cpp)
 list(FILTER sources EXCLUDE REGEX "/reference/[^/]*$")
 backreel_module(backreel_ops ${sources})
+backreel_precompile(backreel_ops)
 target_include_directories(backreel_ops PRIVATE include ../autograd/include)
-backreel_keep_small(optim/tied_parameters.cpp optim/training_state.cpp)
 backreel_public_headers(backreel)
 
 backreel_glob(sources */cpu/*.cpp)

@@ -17,7 +17,7 @@ file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS
 backreel_program(backreel_tests main.cpp support/host_heap.cpp ${test_sources})
 target_link_libraries(backreel_tests PRIVATE test_support backreel_world_of_one nlohmann_json::nlohmann_json
                                              dlpack::dlpack Eigen3::Eigen OpenMP::OpenMP_CXX)
-target_precompile_headers(backreel_tests PRIVATE support/standard_headers.h)
+backreel_precompile(backreel_tests)
 if(BACKREEL_WITH_MPI)
   # Its header alone, for the one declaration that needs it.
   target_include_directories(backreel_tests SYSTEM PRIVATE ${MPI_CXX_INCLUDE_DIRS})
@@ -67,7 +67,7 @@ if(BACKREEL_BUILD_EXAMPLES)
 
   foreach(example IN LISTS BACKREEL_SHORT_EXAMPLES)
     add_test(NAME example_${example} COMMAND ${example})
-    set_tests_properties(example_${example} PROPERTIES LABELS quick)
+    set_tests_properties(example_${example} PROPERTIES LABELS quick SKIP_RETURN_CODE 77)
   endforeach()
   # Its steps are so short that threads which share their cores with another test mostly wait for each other.
   set_tests_properties(example_vq_autoencoder PROPERTIES ENVIRONMENT OMP_NUM_THREADS=1)
@@ -92,9 +92,12 @@ add_test(NAME unsafe_instructions COMMAND grep -rnE "__ldg|__restrict|[.]nc[. ]|
                                           ${PROJECT_SOURCE_DIR}/ops)
 set_tests_properties(unsafe_instructions PROPERTIES PASS_REGULAR_EXPRESSION "^\n?$")
 
+add_test(NAME dev_script COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/dev_script.sh ${PROJECT_SOURCE_DIR}/dev)
 add_test(NAME layers COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/layers.sh ${PROJECT_SOURCE_DIR})
 add_test(NAME faults_fit_the_sources COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/faults/plant_faults.sh)
 
+add_subdirectory(core/profiler)
+add_subdirectory(cuda/primitives)
 add_subdirectory(distributed)
 add_subdirectory(manual)
 

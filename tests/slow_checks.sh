@@ -21,9 +21,10 @@ skip() {
   skipped+=("$*")
 }
 
-# The quick tests, and each way of using the installed library.
+# The quick tests, and each way of using the installed library. It compiles the CUDA code even with no GPU.
 test_preset() {
   local preset build_dir
+  has_gpu || local CUDAARCHS=${CUDAARCHS:-80}
   use_preset "$1"
   install_missing pkg-config
   configure
@@ -116,13 +117,16 @@ check_ptx() {
   grep -m 1 -e -DCMAKE_CUDA_ARCHITECTURES= <<<"$complaint" || fail "with no code for the GPU, it said: $complaint"
 }
 
-# The oldest toolkit that the manual promises. A mirror that lacks it gives the one before, which is no easier.
+# The oldest toolkit that the manual promises. A mirror that lacks it gives the one after.
 check_oldest_cuda() {
   command -v micromamba >/dev/null || { skip "oldest_cuda, which needs micromamba" && return; }
   [[ $HOSTTYPE == x86_64 ]] || { skip "oldest_cuda, which needs x86-64" && return; }
   local preset build_dir toolkit=$root/build/oldest-cuda-toolkit
-  [[ -x $toolkit/bin/nvcc ]] || micromamba create --yes --quiet --prefix "$toolkit" --channel conda-forge \
-    'cuda-version<12.6' cuda-nvcc-impl cuda-cudart-static cuda-driver-dev libcublas-dev
+  local version
+  for version in 12.5 12.6; do
+    [[ -x $toolkit/bin/nvcc ]] || micromamba create --yes --quiet --prefix "$toolkit" --channel conda-forge \
+      "cuda-version=$version" cuda-nvcc-impl cuda-cudart-static cuda-driver-dev cuda-nvtx-dev libcublas-dev || true
+  done
   "$toolkit/bin/nvcc" --version | grep release
   use_preset oldest-cuda
   configure

@@ -29,7 +29,8 @@ jobs:
             https://developer.download.nvidia.com/compute/cuda/repos/debian12/x86_64/cuda-keyring_1.1-1_all.deb
           dpkg --install /tmp/keyring.deb
           apt-get -qq update
-          apt-get -qq install --yes --no-install-recommends cuda-nvcc-13-0 cuda-cudart-dev-13-0 libcublas-dev-13-0
+          apt-get -qq install --yes --no-install-recommends cuda-nvcc-13-0 cuda-cudart-dev-13-0 cuda-nvtx-13-0 \
+            libcublas-dev-13-0
           pip install --quiet --no-deps --target /opt/nccl nvidia-nccl-cu13==2.28.3
           echo /usr/local/cuda-13.0/bin >>"$GITHUB_PATH"
           echo NCCL_ROOT=/opt/nccl/nvidia/nccl >>"$GITHUB_ENV"

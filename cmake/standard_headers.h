@@ -1,6 +1,6 @@
 #pragma once
 
-// Parsed once, for the tests and for clang-tidy. They take most of the time of a small file.
+// Precompiled, for the build and for clang-tidy.
 #include <algorithm>
 #include <array>
 #include <atomic>
