@@ -1,8 +1,8 @@
 #pragma once
 
 #include "cuda/nearest/block_queries.cuh"
+#include "cuda/nearest/candidates.cuh"
 #include "cuda/nearest/producer.cuh"
-#include "cuda/nearest/shortlist.cuh"
 #include "cuda/primitives/launch.cuh"
 
 // The third step of a filtered search. A block takes some queries past a piece of their points, and

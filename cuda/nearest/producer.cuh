@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/nearest/stages.cuh"
+#include "cuda/nearest/shared_storage.cuh"
 
 // The warp that fills the filter's shared memory.
 namespace backreel::detail::gpu::search {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/nearest/stages.cuh"
+#include "cuda/nearest/shared_storage.cuh"
 
 // A lane's scores for one tile of points, as the tensor cores leave them in its registers.
 namespace backreel::detail::gpu::search {
