@@ -4,9 +4,9 @@
 #include "ops/nearest/nearest_params.h"
 
 // Batch ids, as the GPU's kernels check and search them.
-namespace backreel::detail::gpu::search {
+namespace backreel::detail::gpu::nearest {
 
-// By all threads of the grid.
+// Called by all threads of the grid.
 __device__ inline void check_ids(const BatchIds& batch) {
   if (batch.ids.data == nullptr) return;
   for (int64_t row = thread_index(); row < batch.rows; row += int64_t{gridDim.x} * blockDim.x) {
@@ -14,8 +14,7 @@ __device__ inline void check_ids(const BatchIds& batch) {
   }
 }
 
-// As BatchIds::rows_with, but it waits for memory once for every eightfold step. Unsorted ids give some range
-// within bounds.
+// BatchIds::rows_with as an 8-ary search, whose loads overlap. Unsorted ids give some range within bounds.
 template <class Id>
 __device__ Range find_rows_among(const Id* ids, unsigned rows, int64_t id) {
   constexpr int kBits = 3;
@@ -45,13 +44,13 @@ __device__ inline Range find_rows(const BatchIds& batch, int64_t id) {
                              : find_rows_among(static_cast<const int32_t*>(batch.ids.data), rows, id);
 }
 
-// The rows of y that a query may choose from. None is a fault.
+// The rows of y that a query may choose from. An empty range is a fault.
 __device__ inline Range find_candidates(const NearestParams& params, int64_t query,
                                         bool ids_were_checked = false) {
   const int64_t id = params.batch_x[query];
   const Range range = find_rows(params.batch_y, id);
   if (range.size() == 0 && __ldcg(&params.no_candidates.slot->taken) == 0) {
-    // Only the first fault is kept. If bad ids misled the search, they are the cause to name.
+    // Only the first fault is kept. If bad ids misled the search, they are the fault to report.
     if (!ids_were_checked) {
       params.batch_x.check(query);
 #pragma unroll 1
@@ -62,4 +61,4 @@ __device__ inline Range find_candidates(const NearestParams& params, int64_t que
   return range;
 }
 
-}  // namespace backreel::detail::gpu::search
+}  // namespace backreel::detail::gpu::nearest

@@ -5,10 +5,10 @@
 
 #include "cuda/nearest/packing.h"
 
-namespace backreel::detail::gpu::search {
+namespace backreel::detail::gpu::nearest {
 
-// How far the filter can be wrong, as derived in docs/internals/exact-nearest.md. A score is the tensor
-// cores' estimate of a squared distance, and all lengths are those of packed rows.
+// The filter's error bound, as derived in docs/internals/exact-nearest.md. A score is the tensor cores'
+// estimate of a squared distance, and all lengths are those of packed rows.
 struct ErrorBound {
   float rounding;      // Of a row, relative to its length.
   float underflow;     // Of a row, whatever its length.
@@ -22,7 +22,7 @@ struct ErrorBound {
   }
 
   // How far packing can move a row.
-  BACKREEL_HOST_DEVICE float shift(float length) const { return fmaf(rounding, length, underflow); }
+  BACKREEL_HOST_DEVICE float packing_error(float length) const { return fmaf(rounding, length, underflow); }
 
   // How far a score can be from the squared distance of two packed rows.
   BACKREEL_HOST_DEVICE float score_error(float query_length, float point_length) const {
@@ -31,31 +31,31 @@ struct ErrorBound {
   }
 
   // If some point has this score, neither it nor the true winner is farther from the query than this.
-  BACKREEL_HOST_DEVICE float reach(float score, float query_length) const {
+  BACKREEL_HOST_DEVICE float max_distance(float score, float query_length) const {
     const float error = accumulation * fmaf(8 * query_length, query_length, 1);
-    const float scored_distance = root((score + error) * fmaf(4, accumulation, 1));
-    return fmaf(4, shift(query_length), scored_distance) * fmaf(4, rounding, 1);
+    const float scored_distance = fast_sqrt((score + error) * fmaf(4, accumulation, 1));
+    return fmaf(4, packing_error(query_length), scored_distance) * fmaf(4, rounding, 1);
   }
 
-  // If some point has this score, the true winner's is below the bar. No point is longer than `radius`.
-  BACKREEL_HOST_DEVICE float bar(float score, float query_length, float radius) const {
-    const float distance = reach(score, query_length);
+  // If some point has this score, the true winner's is below the threshold. No point is longer than `radius`.
+  BACKREEL_HOST_DEVICE float threshold(float score, float query_length, float radius) const {
+    const float distance = max_distance(score, query_length);
     const float point_length = fminf(query_length + distance, radius);
-    const float query_shift = shift(query_length);
-    const float point_shift = shift(point_length);
-    const float moved = fmaf(fminf(distance, point_length), query_shift,
-                             (distance + query_shift + point_shift) * point_shift);
-    return score + fmaf(4, moved, 2 * score_error(query_length, point_length));
+    const float query_error = packing_error(query_length);
+    const float point_error = packing_error(point_length);
+    const float cross_terms = fmaf(fminf(distance, point_length), query_error,
+                                   (distance + query_error + point_error) * point_error);
+    return score + fmaf(4, cross_terms, 2 * score_error(query_length, point_length));
   }
 
-  // Whether the points that were too long to pack are sure to lose.
-  BACKREEL_HOST_DEVICE bool rules_out_long_points(float score, float query_length) const {
-    return query_length + reach(score, query_length) < 0.99F * kLongestPackedRow;
+  // Whether the points that were excluded, as too long to pack, are sure to lose.
+  BACKREEL_HOST_DEVICE bool rules_out_excluded(float score, float query_length) const {
+    return query_length + max_distance(score, query_length) < 0.99F * kMaxPackedLength;
   }
 
  private:
-  // The GPU's exact root is a subroutine, and its quick one is good to 2^-22.
-  BACKREEL_HOST_DEVICE static float root(float value) {
+  // The GPU's exact square root is a subroutine, and its approximate one is good to 2^-22.
+  BACKREEL_HOST_DEVICE static float fast_sqrt(float value) {
 #ifdef __CUDA_ARCH__
     asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
     return value;
@@ -70,4 +70,4 @@ BACKREEL_HOST_DEVICE bool is_surely_less(float first, float second, int features
   return fmaf(first, 1 + (0x1p-22F * static_cast<float>(features + 4)), 0x1p-120F) < second;
 }
 
-}  // namespace backreel::detail::gpu::search
+}  // namespace backreel::detail::gpu::nearest

@@ -4,117 +4,120 @@
 
 #include "cuda/nearest/scores.cuh"
 
-namespace backreel::detail::gpu::search {
+namespace backreel::detail::gpu::nearest {
 
-// The points of one tile that a lane found under the bar.
-struct Sighting {
-  float least_score;
+// The points of one tile that passed the threshold in one lane.
+struct TileHit {
+  float min_score;
   int tile;
   uint32_t mask;
 };
 
 // In local memory, which only the rare tile with a candidate touches.
-constexpr int kMaxSightings = 32;
-using Sightings = Sighting[kMaxSightings];
+constexpr int kMaxTileHits = 32;
+using TileHits = TileHit[kMaxTileHits];
 
-// One lane's candidates for one query. Its four lanes agree on the bar, which falls with the least score.
-class Shortlist {
+// One lane's candidates for one query. Its four lanes share a threshold, which falls with the best score.
+class CandidateList {
  public:
-  __device__ explicit Shortlist(const BlockQuery& query)
-      : bar_(query.is_idle() ? -std::numeric_limits<float>::infinity() : kHighestBar) {}
+  __device__ explicit CandidateList(const BlockQuery& query)
+      : threshold_(query.is_idle() ? -std::numeric_limits<float>::infinity() : kMaxThreshold) {}
 
-  __device__ bool admits(float score) const { return score < bar_; }
+  __device__ bool passes(float score) const { return score < threshold_; }
 
-  // For the whole warp, once any lane has a score under its bar.
-  template <class Sums>
-  __device__ void take(Sums& sums, int q, const BlockQuery& query, int tile, float least_score,
-                       const ErrorBound& bound, Sightings& sightings) {
-    // No squared distance is negative, so raising a score to 0 only lessens its error.
-    least_score = admits(least_score) ? fmaxf(least_score, 0) : kHighestBar;
-    const float earlier_least = least_;
-    least_ =
-        fminf(least_, warp_reduce<kQueryLanes>(least_score, [](float a, float b) { return fminf(a, b); }));
-    bar_ = fminf(bar_, bound.bar(least_, query.length, query.radius));
-    if (!admits(earlier_least)) count_ = 0;
+  // Called by the whole warp, if a score of any lane passes.
+  template <class Accumulator>
+  __device__ void add_tile(Accumulator& acc, int q, const BlockQuery& query, int tile, float min_score,
+                           const ErrorBound& bound, TileHits& hits) {
+    // No squared distance is negative, so raising a score to 0 only reduces its error.
+    min_score = passes(min_score) ? fmaxf(min_score, 0) : kMaxThreshold;
+    const float previous_min = min_score_;
+    min_score_ =
+        fminf(min_score_, warp_reduce<kQueryLanes>(min_score, [](float a, float b) { return fminf(a, b); }));
+    threshold_ = fminf(threshold_, bound.threshold(min_score_, query.length, query.radius));
+    if (!passes(previous_min)) count_ = 0;
 
-    const uint32_t mask = mask_under(bar_, sums, q);
-    if (!admits(least_score)) return;
-    if (count_ == kMaxSightings && !admits(highest_)) drop_stale(sightings);
-    if (count_ < kMaxSightings) sightings[count_] = {least_score, tile, mask};
-    highest_ = count_ == 0 ? least_score : fmaxf(highest_, least_score);
+    const uint32_t mask = passing_mask(threshold_, acc, q);
+    if (!passes(min_score)) return;
+    if (count_ == kMaxTileHits && !passes(max_listed_)) drop_stale(hits);
+    if (count_ < kMaxTileHits) hits[count_] = {min_score, tile, mask};
+    max_listed_ = count_ == 0 ? min_score : fmaxf(max_listed_, min_score);
     count_ = min(count_ + 1, kOverflowed);
   }
 
-  // Other blocks may have other points of the same query. Its first lane learns their lowest bar so far.
-  __device__ float share_bar(const FilterJob& job, int query) const {
-    if (lane_index() % kQueryLanes != 0 || least_ == kHighestBar) return bar_;
-    const auto lower = [](float& shared, float own) {
-      return __int_as_float(atomicMin(reinterpret_cast<int*>(&shared), __float_as_int(own)));
+  // Other splits have other points of the same query. Its first lane gets their lowest threshold so far.
+  __device__ float share_threshold(const FilterParams& filter, int query) const {
+    if (lane_index() % kQueryLanes != 0 || min_score_ == kMaxThreshold) return threshold_;
+    const auto atomic_min = [](float& global, float own) {
+      return __int_as_float(atomicMin(reinterpret_cast<int*>(&global), __float_as_int(own)));
     };
-    lower(job.queries[query].least_score, least_);
-    return lower(job.queries[query].bar, bar_);
+    atomic_min(filter.queries[query].min_score, min_score_);
+    return atomic_min(filter.queries[query].threshold, threshold_);
   }
 
-  // The slots that the four lanes have asked for together.
-  struct Claim {
-    int first;  // Known to the last lane.
+  // The slots that a query's four lanes have reserved together.
+  struct Reservation {
+    int first;  // Valid only in the last lane.
     int count;
-    int own_offset;
+    int lane_offset;
   };
 
-  // This and the next are for the whole warp.
-  __device__ Claim claim_slots(const FilterJob& job, int query, float shared_bar, Sightings& sightings) {
-    if (job.plan.pieces > 1) bar_ = fminf(bar_, __shfl_sync(kFullMask, shared_bar, 0, kQueryLanes));
-    const bool lost_some = count_ == kOverflowed && admits(least_);
+  // The whole warp calls this and store().
+  __device__ Reservation reserve_slots(const FilterParams& filter, int query, float lowest, TileHits& hits) {
+    if (filter.plan.splits > 1) {
+      threshold_ = fminf(threshold_, __shfl_sync(kFullMask, lowest, 0, kQueryLanes));
+    }
+    const bool lost_hits = count_ == kOverflowed && passes(min_score_);
     if (count_ == kOverflowed) count_ = 0;
-    if (!admits(highest_)) drop_stale(sightings);
-    int found = lost_some ? job.plan.slots + 1 : 0;
+    if (!passes(max_listed_)) drop_stale(hits);
+    int found = lost_hits ? filter.plan.slots + 1 : 0;
 #pragma unroll 1
-    for (int i = 0; i < count_; ++i) found += __popc(sightings[i].mask);
-    const int through_own = inclusive_sum<kQueryLanes>(found);
-    const bool claims = lane_index() % kQueryLanes == kQueryLanes - 1 && through_own > 0;
-    return {.first = claims ? atomicAdd(&job.queries[query].candidates, through_own) : 0,
-            .count = from_last_lane(through_own),
-            .own_offset = through_own - found};
+    for (int i = 0; i < count_; ++i) found += __popc(hits[i].mask);
+    const int inclusive = inclusive_sum<kQueryLanes>(found);
+    const bool reserves = lane_index() % kQueryLanes == kQueryLanes - 1 && inclusive > 0;
+    return {.first = reserves ? atomicAdd(&filter.queries[query].candidates, inclusive) : 0,
+            .count = from_last_lane(inclusive),
+            .lane_offset = inclusive - found};
   }
 
-  __device__ void publish(const FilterJob& job, int query, Claim claim, const Sightings& sightings) const {
-    const int first = from_last_lane(claim.first);
-    if (first + claim.count > job.plan.slots) return;
-    int slot = first + claim.own_offset;
+  __device__ void store(const FilterParams& filter, int query, Reservation slots,
+                        const TileHits& hits) const {
+    const int first = from_last_lane(slots.first);
+    if (first + slots.count > filter.plan.slots) return;
+    int slot = first + slots.lane_offset;
 #pragma unroll 1
     for (int i = 0; i < count_; ++i) {
-      const Sighting sighting = sightings[i];
-      for (uint32_t mask = sighting.mask; mask != 0; mask &= mask - 1) {
-        job.candidate(query, slot++) = {sighting.least_score, point_of(sighting.tile, __ffs(mask) - 1)};
+      const TileHit hit = hits[i];
+      for (uint32_t mask = hit.mask; mask != 0; mask &= mask - 1) {
+        filter.candidate(query, slot++) = {hit.min_score, point_of(hit.tile, __ffs(mask) - 1)};
       }
     }
   }
 
  private:
-  static constexpr int kOverflowed = kMaxSightings + 1;
+  static constexpr int kOverflowed = kMaxTileHits + 1;
 
   __device__ static int from_last_lane(int value) {
     return __shfl_sync(kFullMask, value, kQueryLanes - 1, kQueryLanes);
   }
 
-  __device__ void drop_stale(Sightings& sightings) {
+  __device__ void drop_stale(TileHits& hits) {
     int kept = 0;
-    highest_ = 0;
+    max_listed_ = 0;
 #pragma unroll 1
     for (int i = 0; i < count_; ++i) {
-      const Sighting sighting = sightings[i];
-      if (!admits(sighting.least_score)) continue;
-      sightings[kept++] = sighting;
-      highest_ = fmaxf(highest_, sighting.least_score);
+      const TileHit hit = hits[i];
+      if (!passes(hit.min_score)) continue;
+      hits[kept++] = hit;
+      max_listed_ = fmaxf(max_listed_, hit.min_score);
     }
     count_ = kept;
   }
 
-  float bar_;
-  float least_ = kHighestBar;  // Of all four lanes' scores.
-  float highest_ = 0;          // Of this lane's sightings.
+  float threshold_;
+  float min_score_ = kMaxThreshold;  // Of all four lanes' scores.
+  float max_listed_ = 0;             // The largest min_score among this lane's hits.
   int count_ = 0;
 };
 
-}  // namespace backreel::detail::gpu::search
+}  // namespace backreel::detail::gpu::nearest

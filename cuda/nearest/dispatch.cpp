@@ -6,10 +6,10 @@ namespace backreel::detail {
 namespace {
 
 using namespace gpu;
-using namespace gpu::search;
+using namespace gpu::nearest;
 
 void search_with_filter(Gpu device, const NearestParams& params,
-                        void (*launch_filter)(Gpu, const FilterJob&)) {
+                        void (*launch_filter)(Gpu, const FilterParams&)) {
   const int64_t queries = params.batch_x.rows;
   const int64_t points = params.batch_y.rows;
   const auto slices = static_cast<int>(packed_slices(params.features));
@@ -21,40 +21,40 @@ void search_with_filter(Gpu device, const NearestParams& params,
   bound.accumulation *= kernel_override.bound_scale;
 
   const bool has_batches = params.batch_y.ids.data != nullptr;
-  const int64_t frame_count = has_batches ? divide_up(points, kMinFilteredPoints) : 1;
+  const int64_t max_batches = has_batches ? divide_up(points, kMinFilteredPoints) : 1;
   const int64_t tile_bytes = int64_t{slices} * kSliceBytes;
-  const Scratch<Frame> frames(device, frame_count);
-  const Scratch<float> centres(device, frame_count * slices * kSliceColumns);
-  const Scratch<int> point_frames(device, has_batches ? points : 0);
+  const Scratch<BatchStats> stats(device, max_batches);
+  const Scratch<float> centres(device, max_batches * slices * kSliceColumns);
+  const Scratch<int> point_batches(device, has_batches ? points : 0);
   const Scratch<char> packed_x(device, divide_up(queries, kMaxBlockQueries) * kMaxQueryTiles * tile_bytes);
   const Scratch<char> packed_y(device, divide_up(points, kPackedTileRows) * tile_bytes);
   const Scratch<QueryState> states(device, queries);
   const Scratch<ScoredPoint> candidates(device, queries * plan.slots);
-  const Scratch<uint32_t> marks(device, divide_up(queries, 32));
-  const Scratch<int> counts(device, 1 + divide_up(queries, Leftovers::kSectionQueries));
-  const Scratch<Leftovers::Tile> tiles(device, divide_up(queries, Leftovers::kTileQueries));
-  const FilterJob job{.query_count = static_cast<int>(queries),
-                      .point_count = static_cast<int>(points),
-                      .plan = plan,
-                      .bound = bound,
-                      .frames = frames.data(),
-                      .centres = centres.data(),
-                      .point_frames = has_batches ? point_frames.data() : nullptr,
-                      .packed_x = {packed_x.data(), slices},
-                      .packed_y = {packed_y.data(), slices},
-                      .queries = states.data(),
-                      .candidates = candidates.data(),
-                      .leftovers = {.marks = marks.data(),
-                                    .section_counts = counts.data() + 1,
-                                    .tiles = tiles.data(),
-                                    .tile_count = counts.data()}};
+  const Scratch<uint32_t> bitmap(device, divide_up(queries, 32));
+  const Scratch<int> counts(device, 1 + divide_up(queries, Fallback::kSectionQueries));
+  const Scratch<Fallback::Tile> tiles(device, divide_up(queries, Fallback::kTileQueries));
+  const FilterParams filter{.query_count = static_cast<int>(queries),
+                            .point_count = static_cast<int>(points),
+                            .plan = plan,
+                            .bound = bound,
+                            .stats = stats.data(),
+                            .centres = centres.data(),
+                            .point_batches = has_batches ? point_batches.data() : nullptr,
+                            .packed_x = {packed_x.data(), slices},
+                            .packed_y = {packed_y.data(), slices},
+                            .queries = states.data(),
+                            .candidates = candidates.data(),
+                            .fallback = {.bitmap = bitmap.data(),
+                                         .section_counts = counts.data() + 1,
+                                         .tiles = tiles.data(),
+                                         .tile_count = counts.data()}};
 
-  launch_survey(device, params, job);
-  launch_pack(device, params, job);
-  launch_filter(device, job);
-  launch_settle(device, params, job);
-  launch_leftover_search(device, params, job.leftovers);
-  if (kernel_override.inspect != nullptr) (*kernel_override.inspect)(&job);
+  launch_preprocess(device, params, filter);
+  launch_pack(device, params, filter);
+  launch_filter(device, filter);
+  launch_refine(device, params, filter);
+  launch_tiled_nearest(device, params, filter.fallback);
+  if (kernel_override.inspect != nullptr) (*kernel_override.inspect)(&filter);
 }
 
 }  // namespace

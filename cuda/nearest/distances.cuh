@@ -2,12 +2,12 @@
 
 #include "cuda/nearest/rows.cuh"
 #include "cuda/primitives/warp.cuh"
+#include "ops/nearest/nearest_params.h"
 
-// The squared distance of two rows: exactly, or quickly.
-namespace backreel::detail::gpu::search {
+// Squared distances of rows, exact in f64 or estimated in f32, and the closest among lanes.
+namespace backreel::detail::gpu::nearest {
 
-// A term of the distance that defines the answer. The intrinsic is never fused with the addition that
-// follows, whatever the compiler's flags.
+// The intrinsic is never fused with the addition that follows, whatever the compiler's flags.
 __device__ inline double squared_difference(double a, double b) {
   const double difference = __dsub_rn(a, b);
   return __dmul_rn(difference, difference);
@@ -18,32 +18,32 @@ __device__ To element(const Elements* packs, int i) {
   return convert<To>(packs[i / Elements::kCount][i % Elements::kCount]);
 }
 
-// Reads `Batch` packs of each row before it needs the first, to wait for memory less often.
-template <int Batch, class Elements>
+// Loads `Unroll` packs of each row before it uses the first, to hide latency.
+template <int Unroll, class Elements>
 __device__ double add_packs(double sum, const Elements* x, const Elements* y, int64_t packs) {
 #pragma unroll 1
-  for (; packs >= Batch; packs -= Batch, x += Batch, y += Batch) {
-    Elements a[Batch];
-    Elements b[Batch];
+  for (; packs >= Unroll; packs -= Unroll, x += Unroll, y += Unroll) {
+    Elements a[Unroll];
+    Elements b[Unroll];
 #pragma unroll
-    for (int i = 0; i < Batch; ++i) {
+    for (int i = 0; i < Unroll; ++i) {
       a[i] = x[i];
       b[i] = y[i];
     }
 #pragma unroll
-    for (int f = 0; f < Batch * Elements::kCount; ++f) {
+    for (int f = 0; f < Unroll * Elements::kCount; ++f) {
       sum += squared_difference(element<double>(a, f), element<double>(b, f));
     }
   }
-  if constexpr (Batch > 1) return add_packs<(Batch + 2) / 4>(sum, x, y, packs);
+  if constexpr (Unroll > 1) return add_packs<(Unroll + 2) / 4>(sum, x, y, packs);
   return sum;
 }
 
 // One thread must add all features, because their order matters.
 template <class T>
 __device__ double exact_distance(const Row<T>& x, const Row<T>& y, int64_t features) {
-  if (x.has_whole_packs() && y.has_whole_packs()) {
-    return add_packs < sizeof(T) == 2 ? 4 : 8 > (0, x.packs(), y.packs(), features / Pack<T>::kCount);
+  if (x.is_vectorized() && y.is_vectorized()) {
+    return add_packs<(sizeof(T) == 2 ? 4 : 8)>(0, x.packs(), y.packs(), features / Pack<T>::kCount);
   }
   return add_packs<8>(0, x.template packs<1>(), y.template packs<1>(), features);
 }
@@ -51,22 +51,22 @@ __device__ double exact_distance(const Row<T>& x, const Row<T>& y, int64_t featu
 constexpr int kEstimateLanes = 8;
 
 template <class Elements>
-__device__ float estimate_share(const Elements* x, const Elements* y, int packs) {
-  constexpr int kBatch = 8;
+__device__ float partial_estimate(const Elements* x, const Elements* y, int packs) {
+  constexpr int kUnroll = 8;
   float sum = 0;
 #pragma unroll 1
-  for (int first = lane_index() % kEstimateLanes; first < packs; first += kBatch * kEstimateLanes) {
-    Elements a[kBatch] = {};
-    Elements b[kBatch] = {};
+  for (int first = lane_index() % kEstimateLanes; first < packs; first += kUnroll * kEstimateLanes) {
+    Elements a[kUnroll] = {};
+    Elements b[kUnroll] = {};
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
+    for (int i = 0; i < kUnroll; ++i) {
       if (const int pack = first + (i * kEstimateLanes); pack < packs) {
         a[i] = x[pack];
         b[i] = y[pack];
       }
     }
 #pragma unroll
-    for (int f = 0; f < kBatch * Elements::kCount; ++f) {
+    for (int f = 0; f < kUnroll * Elements::kCount; ++f) {
       const float difference = element<float>(a, f) - element<float>(b, f);
       sum = fmaf(difference, difference, sum);
     }
@@ -74,13 +74,23 @@ __device__ float estimate_share(const Elements* x, const Elements* y, int packs)
   return sum;
 }
 
-// In f32 and in any order. By a whole warp, of which each kEstimateLanes lanes have the same two rows.
+// In f32 and in any order. The whole warp calls it, and each subwarp of kEstimateLanes has its own two rows.
 template <class T>
 __device__ float estimate_distance(const Row<T>& x, const Row<T>& y, int features) {
-  const float share = x.has_whole_packs() && y.has_whole_packs()
-                          ? estimate_share(x.packs(), y.packs(), features / Pack<T>::kCount)
-                          : estimate_share(x.template packs<1>(), y.template packs<1>(), features);
-  return warp_reduce<kEstimateLanes>(share, [](float a, float b) { return a + b; });
+  const float partial = x.is_vectorized() && y.is_vectorized()
+                            ? partial_estimate(x.packs(), y.packs(), features / Pack<T>::kCount)
+                            : partial_estimate(x.template packs<1>(), y.template packs<1>(), features);
+  return warp_reduce<kEstimateLanes>(partial, [](float a, float b) { return a + b; });
 }
 
-}  // namespace backreel::detail::gpu::search
+// Reduces over each subwarp of `lanes` lanes.
+__device__ inline Closest warp_closest(Closest closest, int lanes) {
+#pragma unroll 1
+  for (int distance = lanes / 2; distance > 0; distance /= 2) {
+    closest.offer(__shfl_xor_sync(kFullMask, closest.distance, distance),
+                  __shfl_xor_sync(kFullMask, closest.row, distance));
+  }
+  return closest;
+}
+
+}  // namespace backreel::detail::gpu::nearest

@@ -1,138 +1,68 @@
 #pragma once
 
-#include "cuda/nearest/block_queries.cuh"
-#include "cuda/nearest/candidates.cuh"
-#include "cuda/nearest/producer.cuh"
+#include "cuda/nearest/mainloop.cuh"
 #include "cuda/primitives/launch.cuh"
 
-// The third step of a filtered search. A block takes some queries past a piece of their points, and
-// lists the points whose scores are under the bar. An `Engine` copies to shared memory and multiplies.
-namespace backreel::detail::gpu::search {
+// Step 3 of a filtered search: a warp-specialized GEMM that keeps only the points whose scores pass a
+// threshold. A block takes up to 256 queries and one split of their points. A producer warp streams tiles of
+// 128 points through a pipeline, and each consumer warp scores 16 queries against them. `Arch`, from sm80/ or
+// sm90/, supplies the copy and MMA instructions.
+namespace backreel::detail::gpu::nearest {
 
-// Takes a tile's stages from the ring, and scores a warp's queries against them. Few features leave so little
-// to do for a tile that counting its stages would show, hence `IsShallow`.
-template <class Engine, bool IsShallow>
-__device__ __forceinline__ void score_tile(const FilterJob& job, PointRing& ring, uint32_t own_queries,
-                                           typename Engine::Sums& sums) {
-  const RingShape shape = job.plan.ring;
-  const int slices = job.packed_x.slices;
-  int slice = 0;
-#pragma unroll 1
-  do {
-    const uint32_t queries = IsShallow || shape.keeps_queries() ? own_queries + (slice * kSliceBytes)
-                                                                : own_queries + ring.points();
-    ring.consumer_wait();
-    Engine::multiply(sums, queries, ring.points(),
-                     IsShallow ? slices : min(shape.stage_slices, slices - slice), slice > 0);
-    ring.consumer_release<Engine::kReleasingLanes>();
-    slice += shape.stage_slices;
-  } while (!IsShallow && slice < slices);
-}
-
-// For tiles that only other warps want.
-template <class Engine>
-__device__ void pass_tiles(const FilterJob& job, PointRing& ring, int tiles) {
-#pragma unroll 1
-  for (int tile = 0; tile < tiles; ++tile) {
-#pragma unroll 1
-    for (int slice = 0; slice < job.packed_x.slices; slice += job.plan.ring.stage_slices) {
-      ring.consumer_wait();
-      ring.consumer_release<Engine::kReleasingLanes>();
-    }
-  }
-}
-
-// Most tiles hold nothing under any bar, and cost only their least scores.
-template <class Engine, bool IsShallow>
-__device__ __forceinline__ void sweep(const FilterJob& job, RingHeader& header, int warp, PointRange tiles,
-                                      Shortlist (&lists)[kLaneQueries],
-                                      Sightings (&sightings)[kLaneQueries]) {
-  const int first_warp = warp & -Engine::kWarps;
-  const PointRange wanted =
-      tiles_of_any<Engine::kWarps * kWarpQueries>(&header.queries[first_warp * kWarpQueries]);
-  const int begin = min(max(wanted.begin, tiles.begin), tiles.end);
-  const int end = max(min(wanted.end, tiles.end), begin);
-  const PointRange common = tiles_of_all(&header.queries[warp * kWarpQueries], job.point_count);
-  PointRing ring(header, job.plan.ring);
-  // The shuffle keeps the compiler from working this out again for every tile.
-  const uint32_t own_queries = warp_shuffle(ring.place_of_query(first_warp * kWarpQueries), 0);
-  typename Engine::Sums sums = {};
-  if (job.plan.ring.keeps_queries()) header.queries_kept.wait(0);
-
-  pass_tiles<Engine>(job, ring, begin - tiles.begin);
-  for (int tile = begin; tile < end; ++tile) {
-    score_tile<Engine, IsShallow>(job, ring, own_queries, sums);
-    if (tile < common.begin || tile >= common.end) {
-#pragma unroll
-      for (int q = 0; q < kLaneQueries; ++q) {
-        hide_strangers(sums, q, tile, header.queries[own_place(warp, q)].points);
-      }
-    }
-    const float least[kLaneQueries] = {least_score_of(sums, 0), least_score_of(sums, 1)};
-    if (!__any_sync(kFullMask, lists[0].admits(least[0]) || lists[1].admits(least[1]))) continue;
-#pragma unroll
-    for (int q = 0; q < kLaneQueries; ++q) {
-      if (__any_sync(kFullMask, lists[q].admits(least[q]))) {
-        lists[q].take(sums, q, header.queries[own_place(warp, q)], tile, least[q], job.bound, sightings[q]);
-      }
-    }
-  }
-  pass_tiles<Engine>(job, ring, tiles.end - end);
-}
-
-template <class Engine, bool IsShallow>
-__global__ void __launch_bounds__(kFilterThreads, 1) filter(const __grid_constant__ FilterJob job) {
+template <class Arch, bool OneStage>
+__global__ void __launch_bounds__(kFilterThreads, 1)
+    filter_points(const __grid_constant__ FilterParams filter) {
   extern __shared__ __align__(128) char shared_bytes[];
-  RingHeader& header = *reinterpret_cast<RingHeader*>(shared_bytes);
+  SharedStorage& shared = *reinterpret_cast<SharedStorage*>(shared_bytes);
   if (threadIdx.x == 0) {
-    header.pipeline.init(Engine::kLoadingLanes, kScoringWarps * Engine::kReleasingLanes);
-    header.queries_kept.init(Engine::kLoadingLanes);
-    Engine::publish_barriers();
+    shared.pipeline.init(Arch::kProducerLanes, kConsumerWarps * Arch::kReleasingLanes);
+    shared.queries_full.init(Arch::kProducerLanes);
+    Arch::fence_barrier_init();
   }
   __syncthreads();
-  const int first_query_tile = blockIdx.x / job.plan.pieces * job.plan.ring.query_tiles;
+  const int first_query_tile = blockIdx.x / filter.plan.splits * filter.plan.pipeline.query_tiles;
   const int first_query = first_query_tile * kPackedTileRows;
-  // The shuffle tells the compiler that all lanes have the same value.
+  // The shuffle tells the compiler that the value is warp-uniform.
   const int warp = warp_shuffle(warp_index(), 0);
-  const bool loads = warp == kScoringWarps;
+  const bool is_producer = warp == kProducerWarp;
   ptx::pdl_wait();
 
-  if (loads) load_kept_queries<Engine>(job, header, first_query_tile);
-  describe_queries(job, first_query, warp, header);
+  if (is_producer) load_resident_queries<Arch>(filter, shared, first_query_tile);
+  load_block_queries(filter, first_query, warp, shared);
   const PointRange tiles =
-      tiles_of_any<kMaxBlockQueries>(header.queries).piece(blockIdx.x % job.plan.pieces, job.plan.pieces);
-  if (loads) return load_tiles<Engine>(job, header, first_query_tile, tiles);
+      tile_union<kMaxBlockQueries>(shared.queries).split(blockIdx.x % filter.plan.splits, filter.plan.splits);
+  if (is_producer) return produce<Arch>(filter, shared, first_query_tile, tiles);
 
-  Shortlist lists[kLaneQueries] = {Shortlist(header.queries[own_place(warp, 0)]),
-                                   Shortlist(header.queries[own_place(warp, 1)])};
-  Sightings sightings[kLaneQueries];
-  sweep<Engine, IsShallow>(job, header, warp, tiles, lists, sightings);
+  CandidateList lists[kLaneQueries] = {CandidateList(shared.queries[query_in_block(warp, 0)]),
+                                       CandidateList(shared.queries[query_in_block(warp, 1)])};
+  TileHits hits[kLaneQueries];
+  mainloop<Arch, OneStage>(filter, shared, warp, tiles, lists, hits);
   ptx::pdl_launch_dependents();
 
-  // Each step waits for memory, so both queries take it together.
-  const auto own_query = [&](int q) { return first_query + own_place(warp, q); };
-  float shared_bars[kLaneQueries];
-  Shortlist::Claim claims[kLaneQueries];
+  // Epilogue: write the candidates out. Each step waits for memory, so both queries take it together.
+  const auto own_query = [&](int q) { return first_query + query_in_block(warp, q); };
+  float thresholds[kLaneQueries];
+  CandidateList::Reservation reservations[kLaneQueries];
 #pragma unroll
-  for (int q = 0; q < kLaneQueries; ++q) shared_bars[q] = lists[q].share_bar(job, own_query(q));
+  for (int q = 0; q < kLaneQueries; ++q) thresholds[q] = lists[q].share_threshold(filter, own_query(q));
 #pragma unroll
   for (int q = 0; q < kLaneQueries; ++q) {
-    claims[q] = lists[q].claim_slots(job, own_query(q), shared_bars[q], sightings[q]);
+    reservations[q] = lists[q].reserve_slots(filter, own_query(q), thresholds[q], hits[q]);
   }
 #pragma unroll
-  for (int q = 0; q < kLaneQueries; ++q) lists[q].publish(job, own_query(q), claims[q], sightings[q]);
+  for (int q = 0; q < kLaneQueries; ++q) lists[q].store(filter, own_query(q), reservations[q], hits[q]);
 }
 
-template <class Engine>
-void launch_filter(Gpu device, const FilterJob& job) {
-  const RingShape ring = job.plan.ring;
-  const bool is_shallow = ring.kept_slices == ring.stage_slices;
+template <class Arch>
+void launch_filter(Gpu device, const FilterParams& filter) {
+  const PipelineShape shape = filter.plan.pipeline;
+  const bool one_stage = shape.resident_slices == shape.stage_slices;
   launch_grid(device,
-              {.blocks = divide_up(job.query_count, ring.block_queries()) * job.plan.pieces,
+              {.blocks = divide_up(filter.query_count, shape.block_queries()) * filter.plan.splits,
                .threads = kFilterThreads,
-               .shared_bytes = static_cast<size_t>(ring.shared_bytes()),
+               .shared_bytes = static_cast<size_t>(shape.shared_bytes()),
                .pdl = true},
-              is_shallow ? filter<Engine, true> : filter<Engine, false>, job);
+              one_stage ? filter_points<Arch, true> : filter_points<Arch, false>, filter);
 }
 
-}  // namespace backreel::detail::gpu::search
+}  // namespace backreel::detail::gpu::nearest

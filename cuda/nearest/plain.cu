@@ -1,35 +1,34 @@
-// The direct kernel for small problems: some lanes take a query, and deal its points among them.
 #include <bit>
 
 #include "core/kernels/visit_dtype.h"
 #include "cuda/nearest/batches.cuh"
-#include "cuda/nearest/closest.cuh"
 #include "cuda/nearest/distances.cuh"
 #include "cuda/nearest/launchers.h"
 
-namespace backreel::detail::gpu::search {
+// The direct kernel for small problems. A subwarp takes a query, and its lanes stride over the points.
+namespace backreel::detail::gpu::nearest {
 namespace {
 
 template <class T>
 __global__ void __launch_bounds__(kBlockThreads, 2)
     nearest_by_lanes(const NearestParams params, int lane_bits) {
   const int lanes = 1 << lane_bits;
-  const int member = lane_index() & (lanes - 1);
+  const int rank = lane_index() & (lanes - 1);
   const int64_t query = thread_index() >> lane_bits;
   const bool exists = query < params.batch_x.rows;
   const Row<T> x(params.x, query, params.features);
-  if (exists) x.prefetch(member, lanes);
+  if (exists) x.prefetch(rank, lanes);
   check_ids(params.batch_x);
   check_ids(params.batch_y);
 
   const Range candidates = exists ? find_candidates(params, query) : Range{0, 0};
   Closest closest;
-  for (int64_t point = candidates.begin + member; point < candidates.end; point += lanes) {
+  for (int64_t point = candidates.begin + rank; point < candidates.end; point += lanes) {
     const Row<T> y(params.y, point, params.features);
     closest.offer(exact_distance(x, y, params.features), point);
   }
-  closest = closest_among(closest, lanes);
-  if (exists && member == 0) params.answer(query, closest);
+  closest = warp_closest(closest, lanes);
+  if (exists && rank == 0) params.answer(query, closest);
 }
 
 }  // namespace
@@ -43,4 +42,4 @@ void launch_plain_nearest(Gpu device, const NearestParams& params) {
               [&]<class T>() { launch_grid(device, grid, nearest_by_lanes<T>, params, lane_bits); });
 }
 
-}  // namespace backreel::detail::gpu::search
+}  // namespace backreel::detail::gpu::nearest

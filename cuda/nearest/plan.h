@@ -7,15 +7,15 @@
 #include "ops/common/kernel_override.h"
 #include "ops/nearest/nearest_params.h"
 
-// Which kernels take a search, and how they divide it. No value in device memory has a say.
-namespace backreel::detail::gpu::search {
+// Which kernels run a search, and how they divide it. Nothing here reads device memory.
+namespace backreel::detail::gpu::nearest {
 
 enum class NearestChoice { plain, tiled, portable_filter, hopper_filter };
 
-// The tiled kernel takes so many queries past as many points at a time.
-constexpr int kDirectTile = Leftovers::kTileQueries;
+// The tiled kernel's tile is this many queries by as many points.
+constexpr int kDirectTile = Fallback::kTileQueries;
 
-// The filter counts rows in an int. With more features its bar would let every point through.
+// The filter counts rows in an int. With more features its threshold would let every point through.
 constexpr int64_t kMaxFilteredRows = int64_t{1} << 30;
 constexpr int64_t kMaxFilteredFeatures = int64_t{1} << 17;
 
@@ -36,7 +36,7 @@ inline NearestChoice choose_nearest(const NearestParams& params, const GpuTraits
   // How many batches there are is known only on the device, but ids suggest two at least.
   const int batches = params.batch_y.ids.data != nullptr ? 2 : 1;
   const int64_t tiles = divide_up(queries, kDirectTile) * divide_up(points / batches, kDirectTile);
-  // Below one round of tiles with 150 features the filter's four more launches save little, and on data that
+  // Below one wave of tiles with 150 features the filter's four more launches save little, and on data that
   // defeats it they would more than double the time.
   const bool pays_off = divide_up(tiles, gpu.multiprocessors) > 150 / ((params.features * slowdown) + 8);
   if (forced == KernelChoice::automatic && !pays_off) return NearestChoice::tiled;
@@ -44,61 +44,60 @@ inline NearestChoice choose_nearest(const NearestParams& params, const GpuTraits
                                                                           : NearestChoice::portable_filter;
 }
 
-// Keeps the queries if that leaves room for four stages of four slices, or of all that there are.
-inline RingShape shape_ring(int query_tiles, int slices, int shared_bytes) {
+// The queries are resident if that leaves room for four stages of four slices, or of all if there are fewer.
+inline PipelineShape plan_pipeline(int query_tiles, int slices, int shared_bytes) {
   constexpr int kMinStages = 4;
-  const int room = (shared_bytes - RingShape::kHeaderBytes) / kSliceBytes;
+  const int room = (shared_bytes - PipelineShape::kHeaderBytes) / kSliceBytes;
   const int beside_queries = room - (query_tiles * slices);
-  const bool keeps_queries = beside_queries >= kMinStages * std::min(slices, 4);
-  const int ring_slices = keeps_queries ? beside_queries : room / (1 + query_tiles);
-  const int64_t stages_per_tile = divide_up(slices, ring_slices / kMinStages);
+  const bool has_resident_queries = beside_queries >= kMinStages * std::min(slices, 4);
+  const int pipeline_slices = has_resident_queries ? beside_queries : room / (1 + query_tiles);
+  const int64_t stages_per_tile = divide_up(slices, pipeline_slices / kMinStages);
   const auto stage_slices = static_cast<int>(divide_up(slices, stages_per_tile));
   return {.query_tiles = query_tiles,
-          .kept_slices = keeps_queries ? slices : 0,
+          .resident_slices = has_resident_queries ? slices : 0,
           .stage_slices = stage_slices,
-          .stages = std::min(ring_slices / stage_slices, RingShape::kMaxStages)};
+          .stages = std::min(pipeline_slices / stage_slices, PipelineShape::kMaxStages)};
 }
 
-// The number that fills the GPU's last round of blocks best, given what each block costs to start and end.
-// Queries that a block cannot keep are read again for each tile. That takes three quarters longer unless
-// those of all running blocks stay in the cache, which more pieces bring about: their blocks share queries.
-inline int count_pieces(int64_t query_blocks, int64_t tiles, int slices, const RingShape& ring,
-                        int multiprocessors) {
+// The number that best fills the last wave of blocks, given each block's prologue and epilogue. Queries that
+// are not resident are read again for each tile. That takes three quarters longer unless those of all running
+// blocks stay in L2. More splits help there, since their blocks share queries.
+inline int choose_splits(int64_t query_blocks, int64_t tiles, int slices, const PipelineShape& shape,
+                         int sms) {
   constexpr int64_t kCachedBytes = 26 << 20;  // A block reaches about half of an H100's cache directly.
   const int64_t overhead_tiles = 4 + (80 / (slices + 1));
-  const int64_t reread_bytes = int64_t{ring.staged_query_tiles()} * slices * kSliceBytes;
-  const auto cost = [&](int pieces) {
-    const bool is_cached =
-        std::min(query_blocks, divide_up(multiprocessors, pieces)) * reread_bytes <= kCachedBytes;
-    const int64_t own_tiles = divide_up(tiles, pieces);
-    return divide_up(query_blocks * pieces, multiprocessors) *
-           (own_tiles + (is_cached ? 0 : own_tiles * 3 / 4) + overhead_tiles);
+  const int64_t reread_bytes = int64_t{shape.staged_query_tiles()} * slices * kSliceBytes;
+  const auto cost = [&](int splits) {
+    const bool is_cached = std::min(query_blocks, divide_up(sms, splits)) * reread_bytes <= kCachedBytes;
+    const int64_t split_tiles = divide_up(tiles, splits);
+    return divide_up(query_blocks * splits, sms) *
+           (split_tiles + (is_cached ? 0 : split_tiles * 3 / 4) + overhead_tiles);
   };
   int best = 1;
-  for (int pieces = 2; pieces <= std::min(tiles, divide_up(8 * int64_t{multiprocessors}, query_blocks));
-       ++pieces) {
-    if (cost(pieces) < cost(best)) best = pieces;
+  for (int splits = 2; splits <= std::min(tiles, divide_up(8 * int64_t{sms}, query_blocks)); ++splits) {
+    if (cost(splits) < cost(best)) best = splits;
   }
   return best;
 }
 
-// As many as are worth measuring, within a budget.
-inline int count_slots(int64_t queries, int64_t points) {
+// Enough for max_candidates(), within a memory budget.
+inline int choose_slots(int64_t queries, int64_t points) {
   constexpr int64_t kBudgetBytes = 64 << 20;
   const int64_t slots =
-      std::min(most_worth_measuring(points), kBudgetBytes / (queries * int64_t{sizeof(ScoredPoint)}));
+      std::min(max_candidates(points), kBudgetBytes / (queries * int64_t{sizeof(ScoredPoint)}));
   return FilterPlan::kSlotStep * static_cast<int>(std::clamp<int64_t>(slots / FilterPlan::kSlotStep, 1, 16));
 }
 
 inline FilterPlan plan_filter(int64_t queries, int64_t points, int slices, const GpuTraits& gpu) {
   const int64_t query_tiles = divide_up(queries, kPackedTileRows);
   const int64_t point_tiles = divide_up(points, kPackedTileRows);
-  const bool one_will_do = query_tiles == 1 || query_tiles * point_tiles <= gpu.multiprocessors;
-  const RingShape ring = shape_ring(one_will_do ? 1 : kMaxQueryTiles, slices, gpu.shared_bytes_per_block);
-  return {.ring = ring,
-          .pieces = count_pieces(divide_up(query_tiles, ring.query_tiles), point_tiles, slices, ring,
-                                 gpu.multiprocessors),
-          .slots = count_slots(queries, points)};
+  const bool is_small = query_tiles == 1 || query_tiles * point_tiles <= gpu.multiprocessors;
+  const PipelineShape shape =
+      plan_pipeline(is_small ? 1 : kMaxQueryTiles, slices, gpu.shared_bytes_per_block);
+  return {.pipeline = shape,
+          .splits = choose_splits(divide_up(query_tiles, shape.query_tiles), point_tiles, slices, shape,
+                                  gpu.multiprocessors),
+          .slots = choose_slots(queries, points)};
 }
 
-}  // namespace backreel::detail::gpu::search
+}  // namespace backreel::detail::gpu::nearest

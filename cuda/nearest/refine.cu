@@ -1,4 +1,3 @@
-// The fourth step of a filtered search: it chooses among each query's candidates.
 #include <bit>
 #include <limits>
 #include <type_traits>
@@ -9,55 +8,55 @@
 #include "cuda/nearest/launchers.h"
 #include "cuda/primitives/ptx.cuh"
 
-namespace backreel::detail::gpu::search {
+// Step 4 of a filtered search: picks the winner among each query's candidates. A warp takes up to 32 queries,
+// one to a lane, and spreads their distances over all its lanes.
+namespace backreel::detail::gpu::nearest {
 namespace {
 
-constexpr int kSettleThreads = 128;
+constexpr int kThreads = 128;
 // With fewer, the exact distance is as quick as an estimate.
 constexpr int kMinEstimatedFeatures = 33;
 
-// The points that may still win: those that follow each other from `first_point`, or else those in the
-// query's first slots.
-struct Contenders {
+// The points that may still win: consecutive ones from `first_point`, or those in the query's first slots.
+struct Candidates {
   static constexpr int kInSlots = -1;
   int count = 0;
   int first_point = kInSlots;
 };
 
-// Moves the candidates that are under the final bar to the first slots. A query that gets none is left to the
-// direct kernel.
-__device__ Contenders find_contenders(const FilterJob& job, int query) {
-  // Most queries have no more than these, which are read before it is known how many are there.
-  constexpr int kAtOnce = 4;
-  static_assert(FilterPlan::kSlotStep % kAtOnce == 0);
-  ScoredPoint some[kAtOnce];
+// Moves the candidates that pass the final threshold to the first slots. None means the fallback.
+__device__ Candidates compact_candidates(const FilterParams& filter, int query) {
+  // Most queries have at most this many, which are loaded before their count is known.
+  constexpr int kUnroll = 4;
+  static_assert(FilterPlan::kSlotStep % kUnroll == 0);
+  ScoredPoint loaded[kUnroll];
   const auto read_from = [&](int first) {
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) some[i] = job.candidate(query, first + i);
+    for (int i = 0; i < kUnroll; ++i) loaded[i] = filter.candidate(query, first + i);
   };
   read_from(0);
-  const QueryState state = job.queries[query];
-  const bool is_usable = state.is_filtered() && state.candidates <= job.plan.slots &&
-                         state.candidates <= most_worth_measuring(state.points()) &&
-                         job.bound.rules_out_long_points(state.least_score, state.length);
+  const QueryState state = filter.queries[query];
+  const bool is_usable = state.is_filtered() && state.candidates <= filter.plan.slots &&
+                         state.candidates <= max_candidates(state.points()) &&
+                         filter.bound.rules_out_excluded(state.min_score, state.length);
   const int candidates = is_usable ? state.candidates : 0;
 
-  Contenders kept;
+  Candidates kept;
   for (int first = 0;; read_from(first)) {
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i >= candidates || some[i].score >= state.bar) continue;
-      if (kept.count < first + i) job.candidate(query, kept.count) = some[i];
-      kept = {kept.count + 1, kept.count == 0 ? some[i].point : Contenders::kInSlots};
+    for (int i = 0; i < kUnroll; ++i) {
+      if (first + i >= candidates || loaded[i].score >= state.threshold) continue;
+      if (kept.count < first + i) filter.candidate(query, kept.count) = loaded[i];
+      kept = {kept.count + 1, kept.count == 0 ? loaded[i].point : Candidates::kInSlots};
     }
-    first += kAtOnce;
+    first += kUnroll;
     if (first >= candidates) break;
   }
-  return state.is_filtered() ? kept : Contenders{state.points(), state.first_point};
+  return state.is_filtered() ? kept : Candidates{state.points(), state.first_point};
 }
 
 // The first lane whose `end` is beyond `position`.
-__device__ int lane_that_holds(int position, int end) {
+__device__ int find_owner_lane(int position, int end) {
   int lane = 0;
 #pragma unroll
   for (int step = kWarpThreads / 2; step > 0; step /= 2) {
@@ -66,17 +65,17 @@ __device__ int lane_that_holds(int position, int end) {
   return lane;
 }
 
-// Lines up the contenders of a warp's queries and deals them to its lanes, since most queries have none to
-// measure and a few have many. The whole warp calls `measure(pairs, query, point)`, of which the first
-// `pairs` lanes count. Each result then goes to `collect(distance, point)` in the query's own lane.
-template <class Measure, class Collect>
-__device__ void measure_all(const FilterJob& job, int first_query, Contenders own, const Measure& measure,
-                            const Collect& collect) {
+// Balances the candidates of a warp's queries over its lanes, since most queries have none to compare and a
+// few have many. The whole warp calls `distance_of(pairs, query, point)`, and the first `pairs` lanes count.
+// Each result then goes to `collect(distance, point)` in the query's own lane.
+template <class Distance, class Collect>
+__device__ void for_each_pair(const FilterParams& filter, int first_query, Candidates own,
+                              const Distance& distance_of, const Collect& collect) {
   struct Result {
-    std::invoke_result_t<Measure, int, int, int> distance;
+    std::invoke_result_t<Distance, int, int, int> distance;
     int point;
   };
-  __shared__ Result block_results[kSettleThreads];
+  __shared__ Result block_results[kThreads];
   Result* results = &block_results[threadIdx.x - lane_index()];
   const int end = inclusive_sum(own.count);
   const int begin = end - own.count;
@@ -84,13 +83,13 @@ __device__ void measure_all(const FilterJob& job, int first_query, Contenders ow
   for (int done = 0; done < total; done += kWarpThreads) {
     const int pairs = min(total - done, kWarpThreads);
     const int position = done + min(lane_index(), pairs - 1);
-    const int owner = lane_that_holds(position, end);
+    const int owner = find_owner_lane(position, end);
     const int rank = position - warp_shuffle(begin, owner);
     const int first_point = warp_shuffle(own.first_point, owner);
     const int query = first_query + owner;
     const int point =
-        first_point == Contenders::kInSlots ? job.candidate(query, rank).point : first_point + rank;
-    results[lane_index()] = {measure(pairs, query, point), point};
+        first_point == Candidates::kInSlots ? filter.candidate(query, rank).point : first_point + rank;
+    results[lane_index()] = {distance_of(pairs, query, point), point};
     __syncwarp();
 #pragma unroll 1
     for (int lane = max(begin - done, 0); lane < min(end - done, kWarpThreads); ++lane) {
@@ -100,51 +99,51 @@ __device__ void measure_all(const FilterJob& job, int first_query, Contenders ow
   }
 }
 
-// By a whole warp. Leaves only the winner wherever f32 can tell it from the rest.
+// Called by the whole warp. Leaves only the winner wherever f32 can tell it from the rest.
 template <class T>
-__device__ Contenders narrow_by_estimates(const NearestParams& params, const FilterJob& job, int first_query,
-                                          Contenders own) {
-  constexpr int kTeams = kWarpThreads / kEstimateLanes;
+__device__ Candidates narrow_in_f32(const NearestParams& params, const FilterParams& filter, int first_query,
+                                    Candidates own) {
+  constexpr int kSubwarps = kWarpThreads / kEstimateLanes;
   const int features = static_cast<int>(params.features);
   const auto estimate = [&](int pairs, int query, int point) {
     float result = 0;
-    for (int done = 0; done < pairs; done += kTeams) {
+    for (int done = 0; done < pairs; done += kSubwarps) {
       const int pair = done + (lane_index() / kEstimateLanes);
       const float found = estimate_distance(Row<T>(params.x, warp_shuffle(query, pair), features),
                                             Row<T>(params.y, warp_shuffle(point, pair), features), features);
-      const float own_pair = warp_shuffle(found, lane_index() % kTeams * kEstimateLanes);
+      const float own_pair = warp_shuffle(found, lane_index() % kSubwarps * kEstimateLanes);
       if (lane_index() >= done) result = own_pair;
     }
     return result;
   };
-  float least = std::numeric_limits<float>::infinity();
-  float second = least;
+  float best = std::numeric_limits<float>::infinity();
+  float second = best;
   int winner = 0;
-  measure_all(job, first_query, own.count > 1 ? own : Contenders{}, estimate, [&](float distance, int point) {
-    if (distance < second) second = fmaxf(least, distance);
-    if (distance < least) {
-      least = distance;
+  const auto collect = [&](float distance, int point) {
+    if (distance < second) second = fmaxf(best, distance);
+    if (distance < best) {
+      best = distance;
       winner = point;
     }
-  });
-  return is_surely_less(least, second, features) ? Contenders{1, winner} : own;
+  };
+  for_each_pair(filter, first_query, own.count > 1 ? own : Candidates{}, estimate, collect);
+  return is_surely_less(best, second, features) ? Candidates{1, winner} : own;
 }
 
-// Each of a warp's first lanes has a query. It does not let the next kernel start early, whose blocks would
-// then crowd onto the multiprocessors that happen to be free.
+// It does not call pdl_launch_dependents: the fallback's blocks would crowd onto the SMs that are free first.
 template <class T>
-__global__ void __launch_bounds__(kSettleThreads, 4)
-    settle(const NearestParams params, const FilterJob job, int warp_queries) {
+__global__ void __launch_bounds__(kThreads, 4)
+    refine(const NearestParams params, const FilterParams filter, int warp_queries) {
   const int first_query = static_cast<int>(thread_index() / kWarpThreads) * warp_queries;
   const int query = first_query + lane_index();
-  const bool has_query = lane_index() < warp_queries && query < job.query_count;
+  const bool has_query = lane_index() < warp_queries && query < filter.query_count;
   ptx::pdl_wait();
 
-  Contenders own = has_query ? find_contenders(job, query) : Contenders{};
-  const uint32_t left_over = __ballot_sync(kFullMask, has_query && own.count == 0);
-  if (left_over != 0 && lane_index() == 0) add_leftovers(job.leftovers, first_query, left_over);
+  Candidates own = has_query ? compact_candidates(filter, query) : Candidates{};
+  const uint32_t undecided = __ballot_sync(kFullMask, has_query && own.count == 0);
+  if (undecided != 0 && lane_index() == 0) add_to_fallback(filter.fallback, first_query, undecided);
   __syncwarp();
-  if (params.features >= kMinEstimatedFeatures) own = narrow_by_estimates<T>(params, job, first_query, own);
+  if (params.features >= kMinEstimatedFeatures) own = narrow_in_f32<T>(params, filter, first_query, own);
   if (own.count == 1 && params.distances == nullptr) {
     params.out[query] = own.first_point;
     own = {};
@@ -156,23 +155,23 @@ __global__ void __launch_bounds__(kSettleThreads, 4)
                           params.features);
   };
   Closest closest;
-  measure_all(job, first_query, own, exact,
-              [&](double distance, int point) { closest.offer(distance, point); });
+  for_each_pair(filter, first_query, own, exact,
+                [&](double distance, int point) { closest.offer(distance, point); });
   if (own.count > 0) params.answer(query, closest);
 }
 
 }  // namespace
 
-void launch_settle(Gpu device, const NearestParams& params, const FilterJob& job) {
+void launch_refine(Gpu device, const NearestParams& params, const FilterParams& filter) {
   // Fewer queries to a warp keep the GPU busy when they are few.
   const int wanted_warps = 16 * GpuRuntime::of(device).traits().multiprocessors;
   const auto warp_queries = static_cast<int>(
-      std::bit_ceil(static_cast<unsigned>(std::clamp(job.query_count / wanted_warps, 1, kWarpThreads))));
-  const Grid grid{.blocks = divide_up(job.query_count, warp_queries * kSettleThreads / kWarpThreads),
-                  .threads = kSettleThreads,
+      std::bit_ceil(static_cast<unsigned>(std::clamp(filter.query_count / wanted_warps, 1, kWarpThreads))));
+  const Grid grid{.blocks = divide_up(filter.query_count, warp_queries * kThreads / kWarpThreads),
+                  .threads = kThreads,
                   .pdl = true};
   visit_among<float, BFloat16, Half>(
-      params.dtype, [&]<class T>() { launch_grid(device, grid, settle<T>, params, job, warp_queries); });
+      params.dtype, [&]<class T>() { launch_grid(device, grid, refine<T>, params, filter, warp_queries); });
 }
 
-}  // namespace backreel::detail::gpu::search
+}  // namespace backreel::detail::gpu::nearest

@@ -4,48 +4,94 @@
 #include "cuda/primitives/pipeline.cuh"
 #include "cuda/primitives/warp.cuh"
 
-namespace backreel::detail::gpu::search {
+// What the filter's warps share: the block's queries, the pipeline and its stages.
+namespace backreel::detail::gpu::nearest {
 
-// A warp scores so many queries, and one more warp loads for all.
-constexpr int kWarpQueries = 16;
-constexpr int kScoringWarps = kMaxBlockQueries / kWarpQueries;
-constexpr int kFilterThreads = (kScoringWarps + 1) * kWarpThreads;
+constexpr int kWarpQueries = 16;  // The M of one mma.sync, or of a warp's part of a wgmma.
+constexpr int kConsumerWarps = kMaxBlockQueries / kWarpQueries;
+constexpr int kProducerWarp = kConsumerWarps;
+constexpr int kFilterThreads = (kConsumerWarps + 1) * kWarpThreads;
 
 // Rows of y, or tiles of them.
 struct alignas(8) PointRange {
   int begin, end;
 
-  __device__ PointRange piece(int index, int pieces) const {
-    const int size = (end - begin + pieces - 1) / pieces;
+  __device__ PointRange split(int index, int splits) const {
+    const int size = (end - begin + splits - 1) / splits;
     return {min(begin + (index * size), end), min(begin + ((index + 1) * size), end)};
   }
 };
 
-// What does not change during a sweep. Registers are too few to hold it.
+// What is constant during the mainloop. It is in shared memory for lack of registers.
 struct alignas(16) BlockQuery {
-  PointRange points;  // If there are none, they change no minimum of `begin` and no maximum of `end`.
+  PointRange points;  // If idle, {point_count, 0}, which adds nothing to a union.
   float length, radius;
 
   __device__ bool is_idle() const { return points.end == 0; }
 };
 
 // The start of the filter's shared memory.
-struct RingHeader {
-  Pipeline<RingShape::kMaxStages> pipeline;
-  ptx::Mbarrier queries_kept;
+struct SharedStorage {
+  Pipeline<PipelineShape::kMaxStages> pipeline;
+  ptx::Mbarrier queries_full;
   BlockQuery queries[kMaxBlockQueries];
 };
-static_assert(sizeof(RingHeader) <= RingShape::kHeaderBytes);
+static_assert(sizeof(SharedStorage) <= PipelineShape::kHeaderBytes);
 
-// One warp's place in the ring of stages through which the points pass. A stage holds some slices of a tile
-// of points, then the same slices of each tile of queries unless those are kept.
-class PointRing {
+// Called by the whole block. Each consumer warp loads its own queries.
+__device__ inline void load_block_queries(const FilterParams& filter, int first_query, int warp,
+                                          SharedStorage& shared) {
+  const int index = (warp * kWarpQueries) + lane_index();
+  const bool loads = lane_index() < kWarpQueries && warp < kConsumerWarps;
+  QueryState state{};
+  if (loads && index < filter.plan.pipeline.block_queries() && first_query + index < filter.query_count) {
+    state = filter.queries[first_query + index];
+  }
+  const float radius = state.is_filtered() ? filter.stats[BatchStats::index(state.first_point)].radius : 0;
+  if (loads) {
+    shared.queries[index].points = state.is_filtered() ? PointRange{state.first_point, state.end_point}
+                                                       : PointRange{filter.point_count, 0};
+  }
+  // The producer can start while the radius is still in flight.
+  __syncthreads();
+  if (loads) {
+    shared.queries[index].length = state.length;
+    shared.queries[index].radius = radius;
+  }
+  __syncwarp();
+}
+
+// The smallest range of tiles that covers the points of these queries.
+template <int Count>
+__device__ PointRange tile_union(const BlockQuery* queries) {
+  PointRange points = queries[lane_index() % Count].points;
+#pragma unroll
+  for (int done = kWarpThreads; done < Count; done += kWarpThreads) {
+    const PointRange more = queries[done + lane_index()].points;
+    points = {min(points.begin, more.begin), max(points.end, more.end)};
+  }
+  const int end = __reduce_max_sync(kFullMask, points.end);
+  const int begin = min(__reduce_min_sync(kFullMask, points.begin), end);
+  return {begin / kPackedTileRows, (end + kPackedTileRows - 1) / kPackedTileRows};
+}
+
+// The tiles that lie wholly in the batch of each of a warp's queries, and so need no mask.
+__device__ inline PointRange tile_intersection(const BlockQuery* queries, int point_count) {
+  const BlockQuery& query = queries[lane_index() % kWarpQueries];
+  const PointRange points = query.is_idle() ? PointRange{0, point_count} : query.points;
+  return {(__reduce_max_sync(kFullMask, points.begin) + kPackedTileRows - 1) / kPackedTileRows,
+          __reduce_min_sync(kFullMask, points.end) / kPackedTileRows};
+}
+
+// One warp's current stage, and its address. A stage holds some slices of a tile of points, then the same
+// slices of each tile of queries unless those are resident.
+class StageCursor {
  public:
-  __device__ PointRing(RingHeader& header, RingShape shape) : header_(header), shape_(shape) {}
+  __device__ StageCursor(SharedStorage& shared, PipelineShape shape) : shared_(shared), shape_(shape) {}
 
-  __device__ ptx::Mbarrier& producer_acquire() const { return header_.pipeline.producer_acquire(state_); }
+  __device__ ptx::Mbarrier& producer_acquire() const { return shared_.pipeline.producer_acquire(state_); }
   __device__ void consumer_wait() const {
-    if (!was_full_) header_.pipeline.consumer_wait(state_);
+    if (!was_full_) shared_.pipeline.consumer_wait(state_);
   }
 
   __device__ void advance() {
@@ -53,37 +99,37 @@ class PointRing {
     points_ = state_.stage() == 0 ? first_stage() : points_ + shape_.stage_bytes();
   }
 
-  // By a whole warp that has done with the stage. So many of its lanes arrive.
+  // Called by the whole warp, of which `Lanes` lanes arrive. It also advances.
   template <int Lanes>
   __device__ void consumer_release() {
     __syncwarp();
-    if (lane_index() < Lanes) header_.pipeline.empty_barrier(state_).arrive();
+    if (lane_index() < Lanes) shared_.pipeline.empty_barrier(state_).arrive();
     advance();
-    // The test's latency passes as the warp looks at its scores.
-    was_full_ = header_.pipeline.is_full(state_);
+    // The test's latency is hidden while the warp scans its scores.
+    was_full_ = shared_.pipeline.is_full(state_);
   }
 
   __device__ uint32_t points() const { return points_; }
 
-  // The address of one of the block's queries if they are kept, else how far it is from a stage's points.
-  __device__ uint32_t place_of_query(int query) const {
+  // The address of a resident query, or else its offset from a stage's points.
+  __device__ uint32_t query_address(int query) const {
     const int tile = query / kPackedTileRows;
     const int row_offset = query % kPackedTileRows * kPackBytes;
-    if (!shape_.keeps_queries()) return ((1 + tile) * shape_.stage_slices * kSliceBytes) + row_offset;
-    return ptx::shared_address(&header_) + RingShape::kHeaderBytes +
-           (tile * shape_.kept_slices * kSliceBytes) + row_offset;
+    if (!shape_.has_resident_queries()) return ((1 + tile) * shape_.stage_slices * kSliceBytes) + row_offset;
+    return ptx::shared_address(&shared_) + PipelineShape::kHeaderBytes +
+           (tile * shape_.resident_slices * kSliceBytes) + row_offset;
   }
 
  private:
   __device__ uint32_t first_stage() const {
-    return ptx::shared_address(&header_) + RingShape::kHeaderBytes + shape_.kept_bytes();
+    return ptx::shared_address(&shared_) + PipelineShape::kHeaderBytes + shape_.resident_bytes();
   }
 
-  RingHeader& header_;
-  RingShape shape_;
-  PipelineState<RingShape::kMaxStages> state_;
+  SharedStorage& shared_;
+  PipelineShape shape_;
+  PipelineState<PipelineShape::kMaxStages> state_;
   uint32_t points_ = first_stage();
   bool was_full_ = false;
 };
 
-}  // namespace backreel::detail::gpu::search
+}  // namespace backreel::detail::gpu::nearest

@@ -10,7 +10,7 @@
 
 namespace backreel::detail {
 
-// The batch id of each row; all 0 where there is no vector.
+// The batch id of each row; all 0 if no ids were given.
 struct BatchIds {
   IndexView ids;
   int64_t rows;
@@ -42,7 +42,7 @@ struct Closest {
     const bool holds_nan = is_nan(distance);
     const bool offers_nan = is_nan(other_distance);
     const bool is_lower = other_row < row;
-    // With no early way out, a GPU needs no branch.
+    // No early return, so that a GPU needs no branch.
     const bool wins = holds_nan == offers_nan ? is_nearer || (is_lower && !is_farther) : holds_nan;
     distance = wins ? other_distance : distance;
     row = wins ? other_row : row;
@@ -59,7 +59,7 @@ struct NearestParams {
   FaultSink no_candidates;
   int64_t* out;
   void* distances;  // Null, or [batch_x.rows]: f64 for points of f64, else f32.
-  bool direct;      // Whether to work out every distance exactly, with no filter.
+  bool direct;      // Whether to compute every distance exactly, with no filter.
 
   BACKREEL_HOST_DEVICE void answer(int64_t query, Closest closest) const {
     out[query] = closest.row;
@@ -75,7 +75,7 @@ struct NearestParams {
     }
   }
 
-  // The rows of y that a query may choose from. None is a fault.
+  // The rows of y that a query may choose from. An empty range is a fault.
   BACKREEL_HOST_DEVICE Range candidates(int64_t query) const {
     const Range range = batch_y.rows_with(batch_x[query]);
     if (range.size() == 0) no_candidates.raise(batch_x[query], query);

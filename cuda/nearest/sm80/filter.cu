@@ -1,49 +1,48 @@
-// The filter on any supported GPU: cp.async and mma.sync.
+// The filter on any supported GPU: the whole producer warp issues cp.async, and consumers run mma.sync.
 #include "cuda/nearest/filter.cuh"
 
 #include "cuda/nearest/launchers.h"
 
-namespace backreel::detail::gpu::search {
+namespace backreel::detail::gpu::nearest {
 namespace {
 
-struct PortableEngine {
-  using Sums = float[kLaneQueries * kLaneScores];
-  static constexpr int kWarps = 1;
-  static constexpr int kLoadingLanes = kWarpThreads;
+struct Sm80 {
+  using Accumulator = float[kLaneQueries * kLaneScores];
+  static constexpr int kMmaWarps = 1;
+  static constexpr int kProducerLanes = kWarpThreads;
   static constexpr int kReleasingLanes = kWarpThreads;
 
-  __device__ static void publish_barriers() {}
-  __device__ static bool takes_part_in_loading() { return true; }
-  __device__ static void copy(uint32_t destination, const char* source, int bytes,
-                              ptx::Mbarrier& /*barrier*/) {
+  __device__ static void fence_barrier_init() {}
+  __device__ static bool is_producer_lane() { return true; }
+  __device__ static void copy(uint32_t destination, const char* source, int bytes, ptx::Mbarrier& /*full*/) {
 #pragma unroll 8
     for (int done = lane_index() * kPackBytes; done < bytes; done += kWarpThreads * kPackBytes) {
       ptx::cp_async(destination + done, source + done, kPackBytes);
     }
   }
-  __device__ static void announce(ptx::Mbarrier& barrier, int /*bytes*/) { barrier.arrive_after_cp_async(); }
-  __device__ static void finish_loading() {
+  __device__ static void commit(ptx::Mbarrier& full, int /*bytes*/) { full.arrive_after_cp_async(); }
+  __device__ static void producer_tail() {
     ptx::cp_async_commit();
     ptx::cp_async_wait<0>();
   }
 
-  __device__ __forceinline__ static void multiply(Sums& sums, uint32_t queries, uint32_t points, int slices,
-                                                  bool add) {
+  __device__ __forceinline__ static void mma(Accumulator& acc, uint32_t queries, uint32_t points, int slices,
+                                             bool accumulate) {
     constexpr int kFragmentRows = 16;
-    if (!add) {
+    if (!accumulate) {
 #pragma unroll
-      for (float& sum : sums) sum = 0;
+      for (float& score : acc) score = 0;
     }
     const int lane_offset =
-        (lane_index() / kFragmentRows * kOctetRowsBytes) + (lane_index() % kFragmentRows * kPackBytes);
+        (lane_index() / kFragmentRows * kChunkStride) + (lane_index() % kFragmentRows * kPackBytes);
 #pragma unroll 1
     for (int offset = lane_offset; offset < slices * kSliceBytes; offset += kSliceBytes) {
       const ptx::Fragment x = ptx::ldmatrix<false>(queries + offset);
 #pragma unroll
       for (int row = 0; row < kPackedTileRows; row += kFragmentRows) {
         const ptx::Fragment y = ptx::ldmatrix<false>(points + offset + (row * kPackBytes));
-        ptx::mma_sync<Half>(&sums[row / 2], x, y.registers[0], y.registers[2]);
-        ptx::mma_sync<Half>(&sums[(row / 2) + 4], x, y.registers[1], y.registers[3]);
+        ptx::mma_sync<Half>(&acc[row / 2], x, y.registers[0], y.registers[2]);
+        ptx::mma_sync<Half>(&acc[(row / 2) + 4], x, y.registers[1], y.registers[3]);
       }
     }
   }
@@ -51,6 +50,6 @@ struct PortableEngine {
 
 }  // namespace
 
-void launch_portable_filter(Gpu device, const FilterJob& job) { launch_filter<PortableEngine>(device, job); }
+void launch_portable_filter(Gpu device, const FilterParams& filter) { launch_filter<Sm80>(device, filter); }
 
-}  // namespace backreel::detail::gpu::search
+}  // namespace backreel::detail::gpu::nearest

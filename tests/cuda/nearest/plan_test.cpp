@@ -7,7 +7,7 @@ namespace backreel::testing {
 namespace {
 
 using namespace detail::gpu;
-using namespace detail::gpu::search;
+using namespace detail::gpu::nearest;
 using detail::KernelChoice;
 using detail::NearestParams;
 using enum NearestChoice;
@@ -36,7 +36,7 @@ CPU_TEST("nearest plan: small problems are direct, and large ones filtered") {
   }
 }
 
-CPU_TEST("nearest plan: a card with little f64 filters searches that an H100 takes directly") {
+CPU_TEST("nearest plan: a card with slow f64 filters searches that an H100 takes directly") {
   GpuTraits slow = kH100;
   slow.f32_to_f64_ratio = 64;
   CHECK(choice_for(search(1024, 512, 64)) == tiled);
@@ -58,10 +58,10 @@ CPU_TEST("nearest plan: batch ids halve the work that is expected") {
 }
 
 CPU_TEST("nearest plan: what the filter cannot or must not take is direct") {
-  NearestParams asked = search(8000, 8000, 64);
-  asked.direct = true;
-  for (const NearestParams& params :
-       {asked, search(8000, 8000, 64, f64), search(1000, int64_t{1} << 31, 1), search(1000, 1000, 1 << 20)}) {
+  NearestParams direct = search(8000, 8000, 64);
+  direct.direct = true;
+  for (const NearestParams& params : {direct, search(8000, 8000, 64, f64), search(1000, int64_t{1} << 31, 1),
+                                      search(1000, 1000, 1 << 20)}) {
     CHECK(choice_for(params) == tiled);
     CHECK(choose_nearest(params, kH100, KernelChoice::tuned) == tiled);
   }
@@ -73,31 +73,31 @@ CPU_TEST("nearest plan: a test can force each kernel on a small case") {
   CHECK(choose_nearest(search(1, 1, 1), kH100, KernelChoice::tuned) == hopper_filter);
 }
 
-CPU_TEST("nearest plan: the ring fits every GPU at every depth") {
+CPU_TEST("nearest plan: the pipeline fits every GPU with any number of features") {
   for (const GpuTraits& gpu : {kH100, kA100, kL4}) {
     for (int i = 0; i < 200 * kMaxQueryTiles; ++i) {
       const int slices = 1 + (i / kMaxQueryTiles);
-      const RingShape ring = shape_ring(1 + (i % kMaxQueryTiles), slices, gpu.shared_bytes_per_block);
+      const PipelineShape pipeline =
+          plan_pipeline(1 + (i % kMaxQueryTiles), slices, gpu.shared_bytes_per_block);
       INFO(slices, " slices on sm_", gpu.compute_capability);
-      CHECK(ring.shared_bytes() <= gpu.shared_bytes_per_block);
-      CHECK((ring.stages >= 4 && ring.stages <= RingShape::kMaxStages));
-      CHECK((ring.stage_slices >= 1 && ring.stage_slices <= slices));
-      CHECK((ring.kept_slices == 0 || ring.kept_slices == slices));
+      CHECK(pipeline.shared_bytes() <= gpu.shared_bytes_per_block);
+      CHECK((pipeline.stages >= 4 && pipeline.stages <= PipelineShape::kMaxStages));
+      CHECK((pipeline.stage_slices >= 1 && pipeline.stage_slices <= slices));
+      CHECK((pipeline.resident_slices == 0 || pipeline.resident_slices == slices));
     }
   }
 }
 
-CPU_TEST("nearest plan: points are split only to fill the GPU") {
-  CHECK(plan_filter(132 * int64_t{kMaxBlockQueries}, 100'000, 5, kH100).pieces == 1);
-  CHECK(plan_filter(33 * int64_t{kMaxBlockQueries}, 100'000, 5, kH100).pieces == 4);
-  CHECK(plan_filter(16, 10'000'000, 5, kH100).pieces == 132);
-  CHECK(plan_filter(16, 2 * int64_t{kPackedTileRows}, 5, kH100).pieces == 2);
+CPU_TEST("nearest plan: points are split only as far as fills the GPU") {
+  CHECK(plan_filter(132 * int64_t{kMaxBlockQueries}, 100'000, 5, kH100).splits == 1);
+  CHECK(plan_filter(33 * int64_t{kMaxBlockQueries}, 100'000, 5, kH100).splits == 4);
+  CHECK(plan_filter(16, 10'000'000, 5, kH100).splits == 132);
+  CHECK(plan_filter(16, 2 * int64_t{kPackedTileRows}, 5, kH100).splits == 2);
 }
 
-CPU_TEST(
-    "nearest plan: and so that queries which are read again stay in the cache, where the points are many") {
-  CHECK(plan_filter(132 * int64_t{kMaxBlockQueries}, 100'000, 64, kH100).pieces > 2);
-  CHECK(plan_filter(132 * int64_t{kMaxBlockQueries}, 256, 64, kH100).pieces == 1);
+CPU_TEST("nearest plan: many points are also split to keep streamed queries in L2") {
+  CHECK(plan_filter(132 * int64_t{kMaxBlockQueries}, 100'000, 64, kH100).splits > 2);
+  CHECK(plan_filter(132 * int64_t{kMaxBlockQueries}, 256, 64, kH100).splits == 1);
 }
 
 }  // namespace

@@ -4,23 +4,23 @@
 namespace backreel::testing {
 namespace {
 
-using namespace detail::gpu::search;
+using namespace detail::gpu::nearest;
 using detail::Override;
 
 Tensor lengths(const Tensor& rows) { return sqrt(sum(square(rows), 1)); }
 
-// No GPU errs by as much as the assumptions allow, so here an opponent does. Its errors are those that the
+// No GPU errs by as much as the assumptions allow, so here an adversary does. Its errors are those that the
 // manual derives, before any slack.
-CPU_TEST("nearest bound: the bar holds against the worst errors that it allows") {
+CPU_TEST("nearest bound: the threshold holds against the worst errors that it allows") {
   constexpr int64_t kCases = 500;
   const Options wide{.dtype = f64};
-  double most_used = 0;
+  double max_used = 0;
   for_each_seed(40, [&] {
     const int64_t features = any_of(std::array{1, 2, 3});
-    const int64_t depth = any_of(std::array{3, 200, 100'000});
-    const ErrorBound bound = ErrorBound::for_features(depth);
-    const double underflow = 0x1p-25 * std::sqrt(depth);
-    const double accumulation = 0x1p-20 * ((1.25 * static_cast<double>(packed_slices(depth))) + 1.625);
+    const int64_t columns = any_of(std::array{3, 200, 100'000});
+    const ErrorBound bound = ErrorBound::for_features(columns);
+    const double underflow = 0x1p-25 * std::sqrt(columns);
+    const double accumulation = 0x1p-20 * ((1.25 * static_cast<double>(packed_slices(columns))) + 1.625);
     const auto any_rows = [&] {
       return randn({kCases, features}, wide) * exp(3 * randn({kCases, 1}, wide) - 3);
     };
@@ -46,28 +46,28 @@ CPU_TEST("nearest bound: the bar holds against the worst errors that it allows")
     const auto near_distance = sum(square(x - near), 1).to_vector<double>();
     for (int64_t i = 0; i < kCases; ++i) {
       const auto error = [&](double length) { return accumulation * (std::pow(a[i] + length, 2) + 1); };
-      const auto least = static_cast<float>(std::max(near_distance[i] - error(near_length[i]), 0.0));
+      const auto lowest = static_cast<float>(std::max(near_distance[i] - error(near_length[i]), 0.0));
       const auto radius = static_cast<float>(std::max(far_length[i], near_length[i]));
-      const double bar = bound.bar(least, static_cast<float>(a[i]), radius);
-      most_used = std::max(most_used, (far_distance[i] + error(far_length[i]) - least) / (bar - least));
+      const double threshold = bound.threshold(lowest, static_cast<float>(a[i]), radius);
+      max_used = std::max(max_used, (far_distance[i] + error(far_length[i]) - lowest) / (threshold - lowest));
     }
   });
-  CHECK(most_used < 1);
-  CHECK(most_used > 0.9);
+  CHECK(max_used < 1);
+  CHECK(max_used > 0.9);
 }
 
 CPU_TEST("nearest bound: it covers a row that f16 rounds to zero") {
   const Tensor row = full({1, 200}, 0x1p-25, {.dtype = f64});
   REQUIRE(lengths(row.to(f16).to(f64)).item<double>() == 0);
-  CHECK(lengths(row).item<double>() < ErrorBound::for_features(200).shift(0));
+  CHECK(lengths(row).item<double>() < ErrorBound::for_features(200).packing_error(0));
 }
 
 CPU_TEST("nearest bound: points too long to pack are ruled out only where they must be farther") {
   const ErrorBound bound = ErrorBound::for_features(64);
   for (const float length : {0.0F, 100.0F, 9000.0F}) {
-    const float gap = kLongestPackedRow - length;
-    CHECK_FALSE(bound.rules_out_long_points(gap * gap, length));
-    CHECK(bound.rules_out_long_points(0.8F * gap * gap, length));
+    const float gap = kMaxPackedLength - length;
+    CHECK_FALSE(bound.rules_out_excluded(gap * gap, length));
+    CHECK(bound.rules_out_excluded(0.8F * gap * gap, length));
   }
 }
 
@@ -102,64 +102,64 @@ GPU_TEST("nearest bound: one made too small gives wrong answers") {
 }
 
 #ifdef BACKREEL_TESTS_HAVE_CUDA
-// As f64 [rows, features] on the CPU.
+// As f16 [rows, features] on the CPU.
 Tensor unpack(const PackedRows& packed, int64_t rows, int64_t features) {
-  const int64_t octets = 2 * int64_t{packed.slices};
-  const Tensor tiles =
-      empty({detail::divide_up(rows, kPackedTileRows), octets, kPackedTileRows, kOctet}, {.dtype = f16});
+  const int64_t chunks = 2 * int64_t{packed.slices};
+  const Tensor tiles = empty(
+      {detail::divide_up(rows, kPackedTileRows), chunks, kPackedTileRows, kChunkColumns}, {.dtype = f16});
   REQUIRE(cudaMemcpy(tiles.raw_data(), packed.bytes, tiles.numel() * sizeof(Half), cudaMemcpyDeviceToHost) ==
           cudaSuccess);
-  return tiles.transpose(1, 2).reshape({-1, octets * kOctet}).slice(0, 0, rows).slice(1, 0, features).to(f64);
+  return tiles.transpose(1, 2).reshape({-1, chunks * kChunkColumns}).slice(0, 0, rows).slice(1, 0, features);
 }
 
-// The largest error of each kind, as a share of its bound.
-struct Shares {
-  double shift = 0, score = 0, bar = 0;
+// The largest error of each kind, as a fraction of its bound.
+struct Ratios {
+  double packing = 0, score = 0, threshold = 0;
 };
 
-void measure(const FilterJob& job, const Tensor& x, const Tensor& y, Shares& shares) {
+void measure(const FilterParams& filter, const Tensor& x, const Tensor& y, Ratios& worst) {
   const int64_t features = x.size(1);
-  const Frame frame = download(job.frames, 1)[0];
-  const Tensor packed_x = unpack(job.packed_x, x.size(0), features) / -2;
-  const Tensor packed_y = unpack(job.packed_y, y.size(0), features);
+  const BatchStats stats = download(filter.stats, 1)[0];
+  const Tensor packed_x = unpack(filter.packed_x, x.size(0), features).to(f64) / -2;
+  const Tensor packed_y = unpack(filter.packed_y, y.size(0), features).to(f64);
   const Tensor packed = cat({packed_x, packed_y}, 0);
   const Tensor unrounded =
-      (cat({x, y}, 0).to(f64) - tensor(download(job.centres, features)).to(f64)) * frame.scale;
-  const auto length = lengths(packed).to_vector<double>();
-  const auto shift = lengths(packed - unrounded).to_vector<double>();
+      (cat({x, y}, 0).to(f64) - tensor(download(filter.centres, features)).to(f64)) * stats.scale;
+  const auto length = lengths(packed).to_vector<float>();
+  const auto moved = lengths(packed - unrounded).to_vector<double>();
   for (size_t row = 0; row < length.size(); ++row) {
-    shares.shift = std::max(shares.shift, shift[row] / job.bound.shift(static_cast<float>(length[row])));
+    worst.packing = std::max(worst.packing, moved[row] / filter.bound.packing_error(length[row]));
   }
 
-  const std::vector<QueryState> states = download(job.queries, x.size(0));
+  const std::vector<QueryState> states = download(filter.queries, x.size(0));
   const Nearest packed_nearest = reference::nearest_with_distances(packed_x, packed_y);
-  const auto least = packed_nearest.squared_distances.to_vector<double>();
+  const auto lowest = packed_nearest.squared_distances.to_vector<double>();
   const auto point_length = lengths(index_select(packed_y, 0, packed_nearest.indices)).to_vector<float>();
   const Tensor winners = index_select(packed_y, 0, reference::nearest(x, y));
   const auto winner = sum(square(packed_x - winners), 1).to_vector<double>();
   for (size_t query = 0; query < states.size(); ++query) {
     const QueryState& state = states[query];
     REQUIRE(state.is_filtered());
-    const double error = std::abs(state.least_score - least[query]);
-    shares.score = std::max(shares.score, error / job.bound.score_error(state.length, point_length[query]));
-    const double bar = job.bound.bar(state.least_score, state.length, frame.radius);
-    shares.bar = std::max(shares.bar, (winner[query] - state.least_score) / (bar - state.least_score));
+    const double error = std::abs(state.min_score - lowest[query]);
+    worst.score = std::max(worst.score, error / filter.bound.score_error(state.length, point_length[query]));
+    const double threshold = filter.bound.threshold(state.min_score, state.length, stats.radius);
+    worst.threshold =
+        std::max(worst.threshold, (winner[query] - state.min_score) / (threshold - state.min_score));
   }
 }
 
 GPU_TEST("nearest bound: real errors on hard data stay within it [slow]") {
   with_each_filter([&] {
-    Shares shares;
+    Ratios worst;
     const auto search = [&](const Tensor& x, const Tensor& y) {
-      inspect_search(
-          [&](const FilterJob& job) { measure(job, x.to(Device::cpu()), y.to(Device::cpu()), shares); }, x,
-          y);
+      const Device cpu = Device::cpu();
+      inspect_search([&](const FilterParams& filter) { measure(filter, x.to(cpu), y.to(cpu), worst); }, x, y);
     };
     for (const int64_t features : {1, 2, 12, 60, 200, 770}) {
       const auto [x, y] = near_ties(features, device);
       search(x, y);
       search(x + 1000, y + 1000);
-      // Tensor cores cut off the bits of small terms beside a large one. Here those all have one sign, and
+      // Tensor cores truncate the bits of small terms beside a large one. Here those all have one sign, and
       // the large terms cancel.
       const Tensor signs = floats({-1, 0, 1}, {3, 1, 1}, device).expand({3, 100, 1}).reshape({300, 1});
       const Tensor amplitudes = signs + (0.01 * normal({300, 1}, device));
@@ -167,14 +167,14 @@ GPU_TEST("nearest bound: real errors on hard data stay within it [slow]") {
         const Tensor pattern = std::ldexp(0.7, -exponent) * (1 + rand({1, features}, {.device = device}));
         pattern.select(1, 0).fill_(1.45);
         search(amplitudes * pattern * 1.001, amplitudes * pattern);
-        // With one near point, and that not too near, the least score shows an error of either sign in full.
+        // With one near point, not too near, the minimum score shows an error of either sign in full.
         search(1.1 * amplitudes * pattern, signs * pattern);
       }
     }
-    INFO("shift ", shares.shift, ", score ", shares.score, ", bar ", shares.bar);
-    CHECK(std::max({shares.shift, shares.score, shares.bar}) < 1);
+    INFO("packing ", worst.packing, ", score ", worst.score, ", threshold ", worst.threshold);
+    CHECK(std::max({worst.packing, worst.score, worst.threshold}) < 1);
     // Else the data would not be hard.
-    CHECK((shares.shift > 0.9 && shares.score > 0.01 && shares.bar > 0.3));
+    CHECK((worst.packing > 0.9 && worst.score > 0.01 && worst.threshold > 0.3));
   });
 }
 #endif

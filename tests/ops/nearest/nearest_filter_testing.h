@@ -28,14 +28,14 @@ std::vector<T> download(const T* source, int64_t count) {
 }
 
 // Searches, and calls `inspect` once the kernels are done.
-inline void inspect_search(const std::function<void(const detail::gpu::search::FilterJob&)>& inspect,
+inline void inspect_search(const std::function<void(const detail::gpu::nearest::FilterParams&)>& inspect,
                            const Tensor& x, const Tensor& y, const Tensor& batch_x = {},
                            const Tensor& batch_y = {}) {
   bool was_filtered = false;
-  const std::function<void(const void*)> after_launches = [&](const void* params) {
+  const std::function<void(const void*)> after_launches = [&](const void* filter) {
     was_filtered = true;
     synchronize(x.device());
-    inspect(*static_cast<const detail::gpu::search::FilterJob*>(params));
+    inspect(*static_cast<const detail::gpu::nearest::FilterParams*>(filter));
   };
   const detail::Override watched(detail::kernel_override.inspect, &after_launches);
   static_cast<void>(nearest(x, y, batch_x, batch_y));

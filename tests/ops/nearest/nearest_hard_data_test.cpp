@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cuda/nearest/plan.h"
+#include "ops/common/kernel_override.h"
 #include "tests/ops/nearest/nearest_testing.h"
 
 namespace backreel::testing {
@@ -22,11 +22,11 @@ Tensor drawn_from(const Tensor& points, int64_t rows) {
   return index_select(points, 0, randint(0, points.size(0), {rows}));
 }
 
-Tensor whole_numbers_like(const Tensor& points, int64_t least, int64_t most) {
-  return randint(least, most + 1, points.shape()).to(f64);
+Tensor whole_numbers_like(const Tensor& points, int64_t min, int64_t max) {
+  return randint(min, max + 1, points.shape()).to(f64);
 }
 
-// Beside the sizes at which a GPU's filter starts, fills a tile or runs out of candidates, or anywhere.
+// Any count, or one near where a GPU's filter starts, fills a tile or runs out of candidate slots.
 int64_t any_point_count() {
   if (any_bool()) return any_between(1, 700);
   return any_of(std::array{2, 16, 32, 128, 256, 640}) + any_between(-1, 1);
@@ -69,18 +69,18 @@ Tensor within_one_ulp(const Tensor& points, DType dtype) {
   return rounded.to(f64);
 }
 
-// Marks a few rows, many or all; in each, one coordinate or every one.
-Tensor any_marks(const Tensor& points) {
+// Selects a few rows, many or all; in each, one coordinate or every one.
+Tensor any_mask(const Tensor& points) {
   const Tensor rows = rand({points.size(0), 1}) < any_of(std::array{0.0, 0.01, 0.01, 0.1, 0.5, 0.99, 1.0});
   const Tensor one_in_each_row = arange(points.size(1)) == randint(0, points.size(1), {points.size(0), 1});
   return any_bool() ? rows : rows & one_in_each_row;
 }
 
 Batch with_some_replaced(const Batch& batch, double value) {
-  return {where(any_marks(batch.x), value, batch.x), where(any_marks(batch.y), value, batch.y)};
+  return {where(any_mask(batch.x), value, batch.x), where(any_mask(batch.y), value, batch.y)};
 }
 
-// The CPU has no filter, so more seeds would tell little there.
+// The sizes are aimed at the GPU's filter, so the CPU gets only a few seeds.
 void for_each_seed_and_dtype(Device device, int gpu_seeds, const std::function<void(DType)>& property) {
   constexpr std::array kNarrowFloats{f32, bf16, f32, f16};
   size_t turn = 0;
@@ -88,7 +88,7 @@ void for_each_seed_and_dtype(Device device, int gpu_seeds, const std::function<v
     const DType dtype = kNarrowFloats[turn++ % kNarrowFloats.size()];
     CAPTURE(dtype);
     // A large GPU would give each block of the filter a single tile.
-    const detail::Override forced(detail::kernel_override.multiprocessors, any_of(std::array{1, 4, 100)});
+    const detail::Override forced(detail::kernel_override.multiprocessors, any_of(std::array{1, 4, 100}));
     property(dtype);
   });
 }
@@ -191,7 +191,7 @@ DEVICE_TEST("nearest on hard data: outliers among the queries and the points") {
     const auto with_outliers = [](const Tensor& points) {
       const Tensor is_outlier = arange(points.size(0)).unsqueeze(1) == any_between(0, points.size(0));
       const Tensor far = any_of(std::array{1e2, 1e4, 1e10, 1e38}) * points;
-      return where(any_bool() ? is_outlier : any_marks(points), far, points);
+      return where(any_bool() ? is_outlier : any_mask(points), far, points);
     };
     return kept_finite({with_outliers(batch.x), with_outliers(batch.y)}, dtype);
   });

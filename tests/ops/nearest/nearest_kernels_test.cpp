@@ -1,30 +1,29 @@
 #include "tests/ops/nearest/nearest_filter_testing.h"
 
-// Cases aimed at the workings of the GPU's nearest kernels. Those that are hard for any filter run on the CPU
-// too.
+// Cases aimed at the GPU kernels' internals. Those that are hard for any filter run on the CPU too.
 namespace backreel::testing {
 namespace {
 
 using detail::kernel_override;
 using detail::Override;
 
-// One slice, one stage a tile, several stages a tile, and queries too deep to keep.
-constexpr std::array kRingFeatures{12, 13, 64, 200, 340, 700};
+// One slice, one stage a tile, several stages a tile, and queries too long to be resident.
+constexpr std::array kPipelineFeatures{12, 13, 64, 200, 340, 700};
 
-GPU_TEST("nearest kernels: every way through the ring, whole and in pieces") {
-  for (const int64_t features : kRingFeatures) {
+GPU_TEST("nearest kernels: every pipeline shape, with and without splits") {
+  for (const int64_t features : kPipelineFeatures) {
     const Tensor x = normal({270, features}, device);
     const Tensor y = normal({1300, features}, device);
     const Nearest expected = expected_nearest(x, y);
     for (const int multiprocessors : {1, 6, 100}) {
-      INFO(features, " features, planned for ", multiprocessors, " multiprocessors");
+      INFO(features, " features, planned for ", multiprocessors, " SMs");
       const Override forced(kernel_override.multiprocessors, multiprocessors);
       with_each_kernel(device, [&] { expect_both_forms_give(expected, x, y); });
     }
   }
 }
 
-DEVICE_TEST("nearest kernels: nearer points of other batches have no say") {
+DEVICE_TEST("nearest kernels: nearer points of other batches are masked") {
   // Every query is itself a point of the batches before and after its own.
   for (const int64_t size : {15, 16, 100, 128, 300}) {
     const Tensor queries = normal({size, 5}, device);
@@ -35,13 +34,13 @@ DEVICE_TEST("nearest kernels: nearer points of other batches have no say") {
 }
 
 DEVICE_TEST("nearest kernels: more candidates than a lane or a query can hold") {
-  const Override whole(kernel_override.multiprocessors, 1);
+  const Override unsplit(kernel_override.multiprocessors, 1);
   const Tensor x = normal({40, 6}, device);
   for (const int64_t copies : {3, 30, 100, 200}) {
     // Copies a tile apart all fall to one lane.
     const Tensor y = normal({1, 128, 6}, device).expand({copies, 128, 6}).reshape({-1, 6});
     expect_nearest_like_reference(x, y + (1e-6 * normal(y.shape(), device)));
-    // A better point after the flood makes what was lost harmless.
+    // A better point after the overflow makes the lost candidates harmless.
     expect_nearest_like_reference(x, cat({y, x.slice(0, 0, 20)}, 0));
   }
 }
@@ -62,7 +61,7 @@ DEVICE_TEST("nearest kernels: candidates that f32 puts in the wrong order") {
 }
 
 DEVICE_TEST("nearest kernels: every point better than the last") {
-  const Override whole(kernel_override.multiprocessors, 1);
+  const Override unsplit(kernel_override.multiprocessors, 1);
   const Tensor steps = arange(6000, {.dtype = f32, .device = device});
   for (const double stride : {1e-6, 1e-4, 1.0}) {
     expect_nearest_like_reference(-100 - abs(normal({20}, device)), steps * -stride / 60);
@@ -78,12 +77,12 @@ DEVICE_TEST("nearest kernels: a point too long to pack can win") {
   }
 }
 
-GPU_TEST("nearest kernels: few and many leftovers, over several sections") {
+GPU_TEST("nearest kernels: few and many fallback queries, over several sections") {
   const int64_t queries = 17000;
   const Tensor y = normal({600, 3}, device);
   for (const double share : {0.0005, 0.3}) {
-    const Tensor wild = rand({queries, 1}, {.device = device}) < share;
-    const Tensor x = normal({queries, 3}, device) * where(wild, 1e6, ones({1}, {.device = device}));
+    const Tensor is_outlier = rand({queries, 1}, {.device = device}) < share;
+    const Tensor x = normal({queries, 3}, device) * where(is_outlier, 1e6, ones({1}, {.device = device}));
     expect_nearest_like_reference(x, y, even_ids(queries, 3, device), even_ids(600, 3, device));
   }
 }
@@ -116,22 +115,22 @@ GPU_TEST("nearest kernels: bad ids in a large search are named, and the next cal
 }
 
 #ifdef BACKREEL_TESTS_HAVE_CUDA
-// A filter that lost every candidate would still give right answers, through the leftovers.
-GPU_TEST("nearest kernels: the filter leaves no ordinary query to the direct kernel") {
-  const auto expect_no_leftovers = [](const detail::gpu::search::FilterJob& job) {
-    CHECK(download(job.leftovers.tile_count, 1)[0] == 0);
+// A filter that lost every candidate would still give right answers, through the fallback.
+GPU_TEST("nearest kernels: the filter leaves no ordinary query to the fallback") {
+  const auto expect_no_fallback = [](const detail::gpu::nearest::FilterParams& filter) {
+    CHECK(download(filter.fallback.tile_count, 1)[0] == 0);
   };
   const Tensor batch_x = ids_of_batches({100, 0, 7, 163}, device);
   const Tensor batch_y = ids_of_batches({500, 95, 5, 700}, device);
-  for (const int64_t features : kRingFeatures) {
+  for (const int64_t features : kPipelineFeatures) {
     const Tensor x = normal({270, features}, device);
     const Tensor y = normal({1300, features}, device);
     for (const int multiprocessors : {1, 100}) {
-      INFO(features, " features, planned for ", multiprocessors, " multiprocessors");
+      INFO(features, " features, planned for ", multiprocessors, " SMs");
       const Override forced(kernel_override.multiprocessors, multiprocessors);
       with_each_filter([&] {
-        inspect_search(expect_no_leftovers, x, y);
-        inspect_search(expect_no_leftovers, x + 1000, y + 1000, batch_x, batch_y);
+        inspect_search(expect_no_fallback, x, y);
+        inspect_search(expect_no_fallback, x + 1000, y + 1000, batch_x, batch_y);
       });
     }
   }

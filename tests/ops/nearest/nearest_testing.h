@@ -12,7 +12,7 @@ inline Tensor ids_of_batches(const std::vector<int64_t>& sizes, Device device) {
   return integers(ids, device);
 }
 
-// Rows dealt evenly, with the remainder to the first groups.
+// Rows divided evenly, with the remainder to the first groups.
 inline Tensor even_ids(int64_t rows, int64_t groups, Device device) {
   std::vector<int64_t> sizes(rows % groups, (rows / groups) + 1);
   sizes.resize(groups, rows / groups);
@@ -22,8 +22,8 @@ inline Tensor even_ids(int64_t rows, int64_t groups, Device device) {
 // The reference's answer as the kernels store it: rounded once, and with one pattern of bits for NaN.
 inline Nearest expected_nearest(const Tensor& x, const Tensor& y, const Tensor& batch_x = {},
                                 const Tensor& batch_y = {}) {
-  const auto [sums, indices] = reference::nearest_with_distances(x, y, batch_x, batch_y);
-  return {.squared_distances = where(sums >= 0, sums, kNan).to(x.dtype() == f64 ? f64 : f32),
+  const auto [distances, indices] = reference::nearest_with_distances(x, y, batch_x, batch_y);
+  return {.squared_distances = where(distances >= 0, distances, kNan).to(x.dtype() == f64 ? f64 : f32),
           .indices = indices};
 }
 

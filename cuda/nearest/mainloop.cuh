@@ -1,0 +1,113 @@
+#pragma once
+
+#include "cuda/nearest/candidates.cuh"
+
+// The filter's mainloop: first the producer's side of the pipeline, then the consumers'.
+namespace backreel::detail::gpu::nearest {
+
+// It depends on no other warp, so it goes first.
+template <class Arch>
+__device__ void load_resident_queries(const FilterParams& filter, SharedStorage& shared,
+                                      int first_query_tile) {
+  const PipelineShape shape = filter.plan.pipeline;
+  if (!shape.has_resident_queries() || !Arch::is_producer_lane()) return;
+  Arch::copy(StageCursor(shared, shape).query_address(0), filter.packed_x.slice(first_query_tile, 0),
+             shape.resident_bytes(), shared.queries_full);
+  Arch::commit(shared.queries_full, shape.resident_bytes());
+}
+
+template <class Arch>
+__device__ void produce(const FilterParams& filter, SharedStorage& shared, int first_query_tile,
+                        PointRange tiles) {
+  if (!Arch::is_producer_lane()) return;
+  const PipelineShape shape = filter.plan.pipeline;
+  const int slices = filter.packed_x.slices;
+  StageCursor stage(shared, shape);
+  for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+    for (int slice = 0; slice < slices; slice += shape.stage_slices, stage.advance()) {
+      const int bytes = min(shape.stage_slices, slices - slice) * kSliceBytes;
+      ptx::Mbarrier& full = stage.producer_acquire();
+      Arch::copy(stage.points(), filter.packed_y.slice(tile, slice), bytes, full);
+      for (int i = 0; i < shape.staged_query_tiles(); ++i) {
+        Arch::copy(stage.points() + stage.query_address(i * kPackedTileRows),
+                   filter.packed_x.slice(first_query_tile + i, slice), bytes, full);
+      }
+      Arch::commit(full, (1 + shape.staged_query_tiles()) * bytes);
+    }
+  }
+  Arch::producer_tail();
+}
+
+// Scores a warp's queries against one tile. With few features a tile is so little work that the loop over its
+// stages would show, so `OneStage` compiles that out, for resident queries and one stage to a tile.
+template <class Arch, bool OneStage>
+__device__ __forceinline__ void score_tile(const FilterParams& filter, StageCursor& stage,
+                                           uint32_t warp_queries, typename Arch::Accumulator& acc) {
+  const PipelineShape shape = filter.plan.pipeline;
+  const int slices = filter.packed_x.slices;
+  int slice = 0;
+#pragma unroll 1
+  do {
+    const uint32_t queries = OneStage || shape.has_resident_queries() ? warp_queries + (slice * kSliceBytes)
+                                                                      : warp_queries + stage.points();
+    stage.consumer_wait();
+    Arch::mma(acc, queries, stage.points(), OneStage ? slices : min(shape.stage_slices, slices - slice),
+              slice > 0);
+    stage.consumer_release<Arch::kReleasingLanes>();
+    slice += shape.stage_slices;
+  } while (!OneStage && slice < slices);
+}
+
+// Releases the stages of tiles that only other warps need.
+template <class Arch>
+__device__ void skip_tiles(const FilterParams& filter, StageCursor& stage, int tiles) {
+#pragma unroll 1
+  for (int tile = 0; tile < tiles; ++tile) {
+#pragma unroll 1
+    for (int slice = 0; slice < filter.packed_x.slices; slice += filter.plan.pipeline.stage_slices) {
+      stage.consumer_wait();
+      stage.consumer_release<Arch::kReleasingLanes>();
+    }
+  }
+}
+
+// In most tiles no score passes, and a lane only takes the minimum of its scores.
+template <class Arch, bool OneStage>
+__device__ __forceinline__ void mainloop(const FilterParams& filter, SharedStorage& shared, int warp,
+                                         PointRange tiles, CandidateList (&lists)[kLaneQueries],
+                                         TileHits (&hits)[kLaneQueries]) {
+  const int first_warp = warp & -Arch::kMmaWarps;
+  const PointRange needed =
+      tile_union<Arch::kMmaWarps * kWarpQueries>(&shared.queries[first_warp * kWarpQueries]);
+  const int begin = min(max(needed.begin, tiles.begin), tiles.end);
+  const int end = max(min(needed.end, tiles.end), begin);
+  const PointRange unmasked = tile_intersection(&shared.queries[warp * kWarpQueries], filter.point_count);
+  StageCursor stage(shared, filter.plan.pipeline);
+  // The shuffle keeps the compiler from recomputing this for every tile.
+  const uint32_t warp_queries = warp_shuffle(stage.query_address(first_warp * kWarpQueries), 0);
+  typename Arch::Accumulator acc = {};
+  if (filter.plan.pipeline.has_resident_queries()) shared.queries_full.wait(0);
+
+  skip_tiles<Arch>(filter, stage, begin - tiles.begin);
+  for (int tile = begin; tile < end; ++tile) {
+    score_tile<Arch, OneStage>(filter, stage, warp_queries, acc);
+    if (tile < unmasked.begin || tile >= unmasked.end) {
+#pragma unroll
+      for (int q = 0; q < kLaneQueries; ++q) {
+        mask_other_batches(acc, q, tile, shared.queries[query_in_block(warp, q)].points);
+      }
+    }
+    const float lowest[kLaneQueries] = {min_score_of(acc, 0), min_score_of(acc, 1)};
+    if (!__any_sync(kFullMask, lists[0].passes(lowest[0]) || lists[1].passes(lowest[1]))) continue;
+#pragma unroll
+    for (int q = 0; q < kLaneQueries; ++q) {
+      if (__any_sync(kFullMask, lists[q].passes(lowest[q]))) {
+        lists[q].add_tile(acc, q, shared.queries[query_in_block(warp, q)], tile, lowest[q], filter.bound,
+                          hits[q]);
+      }
+    }
+  }
+  skip_tiles<Arch>(filter, stage, tiles.end - end);
+}
+
+}  // namespace backreel::detail::gpu::nearest
