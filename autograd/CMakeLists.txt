@@ -1,5 +1,5 @@
 backreel_glob(sources *.cpp */*.cpp)
 backreel_module(backreel_autograd ${sources})
-backreel_precompile(backreel_autograd)
 target_include_directories(backreel_autograd PRIVATE include)
+backreel_optimize_lightly(print_tape.cpp check/check.cpp check/compare_with_cpu.cpp check/gradcheck*.cpp)
 backreel_public_headers(backreel)

@@ -74,12 +74,27 @@ function(backreel_glob variable)
   set(${variable} ${sources} PARENT_SCOPE)
 endfunction()
 
+# Library code in C++ alone. Parsing the standard headers takes half the time of a small file, so all of it shares
+# one precompiled copy, and for that the same flags.
+function(backreel_host_code target)
+  backreel_library_code(${target})
+  target_link_libraries(${target} PRIVATE backreel_private_headers OpenMP::OpenMP_CXX)
+  if(target STREQUAL backreel_core)
+    target_precompile_headers(${target} PRIVATE ${PROJECT_SOURCE_DIR}/cmake/standard_headers.h)
+  else()
+    target_precompile_headers(${target} REUSE_FROM backreel_core)
+  endif()
+endfunction()
+
 # A part of the library. Of the public headers it sees core's, and those that it adds.
 function(backreel_module target)
   add_library(${target} OBJECT ${ARGN})
-  backreel_library_code(${target})
-  target_link_libraries(${target} PRIVATE backreel_private_headers)
   target_sources(backreel PRIVATE $<TARGET_OBJECTS:${target}>)
+  if(ARGN MATCHES "[.]cu(;|$)")
+    backreel_library_code(${target})
+  else()
+    backreel_host_code(${target})
+  endif()
 endfunction()
 
 # For a target with kernels that use the private headers.
@@ -99,10 +114,10 @@ function(backreel_sm90_code target)
   target_compile_options(${target} PRIVATE -gencode=arch=compute_90a,code=sm_90a -Xptxas=--warn-on-spills)
 endfunction()
 
-# Parsing the standard headers takes most of the time of a small file, so it is done once for each target.
-function(backreel_precompile target)
-  target_precompile_headers(${target} PRIVATE
-                            $<$<COMPILE_LANGUAGE:CXX>:${PROJECT_SOURCE_DIR}/cmake/standard_headers.h>)
+# For sources of this folder that run once, or only pass on work. They compile in two thirds of the time.
+function(backreel_optimize_lightly)
+  backreel_glob(sources ${ARGN})
+  set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 endfunction()
 
 # Eigen's templates are compiled for one instruction set. Under a namespace of its own, our copy cannot be

@@ -6,8 +6,7 @@ if(NOT BACKREEL_IS_X86_64)
   list(FILTER sources EXCLUDE REGEX "_avx2[.]cpp$")
 endif()
 backreel_module(backreel_core ${sources})
-backreel_precompile(backreel_core)
-target_link_libraries(backreel_core PRIVATE OpenMP::OpenMP_CXX xxHash::xxhash)
+target_link_libraries(backreel_core PRIVATE xxHash::xxhash)
 target_compile_definitions(backreel_core PRIVATE XXH_INLINE_ALL)
 if(BACKREEL_WITH_CUDA)
   target_link_libraries(backreel_core PRIVATE CUDA::toolkit)  # For NVTX, which is header-only.
@@ -16,10 +15,11 @@ set_source_files_properties(cpu/hash_avx2.cpp PROPERTIES COMPILE_OPTIONS -mavx2 
 
 backreel_glob(sources files/*.cpp)
 backreel_module(backreel_files ${sources})
-backreel_precompile(backreel_files)
 target_link_libraries(backreel_files PRIVATE nlohmann_json::nlohmann_json LibZip::zip)
 target_link_libraries(backreel PRIVATE LibZip::zip)
 # A namespace of its own, so that a user's release of the library cannot replace ours at link time.
 target_compile_definitions(backreel_files PRIVATE nlohmann=backreel_json)
 
+backreel_optimize_lightly(profiler/profiler.cpp tensor/print.cpp cpu/quota.cpp files/npy*.cpp files/npz.cpp
+                          files/other_formats.cpp files/path_lock.cpp files/shard_index.cpp files/zip_archive.cpp)
 backreel_public_headers(backreel)

@@ -1,9 +1,8 @@
 # Nothing here is built unless a library below is wanted.
 function(backreel_distributed_module target)
   add_library(${target} OBJECT EXCLUDE_FROM_ALL ${ARGN})
-  backreel_library_code(${target})
+  backreel_host_code(${target})
   target_include_directories(${target} PRIVATE include ../autograd/include ../ops/include)
-  target_link_libraries(${target} PRIVATE backreel_private_headers)
 endfunction()
 
 backreel_distributed_module(backreel_ranks

@@ -2,14 +2,13 @@
 backreel_glob(sources */*.cpp)
 list(FILTER sources EXCLUDE REGEX "/reference/[^/]*$")
 backreel_module(backreel_ops ${sources})
-backreel_precompile(backreel_ops)
 target_include_directories(backreel_ops PRIVATE include ../autograd/include)
+backreel_optimize_lightly(optim/tied_parameters.cpp optim/training_state.cpp)
 backreel_public_headers(backreel)
 
 backreel_glob(sources */cpu/*.cpp)
 list(FILTER sources EXCLUDE REGEX "_simd[.]cpp$")
 backreel_module(backreel_cpu_kernels ${sources})
-target_link_libraries(backreel_cpu_kernels PRIVATE OpenMP::OpenMP_CXX)
 
 # These are compiled once for each vector level. See core/cpu/simd/level.h.
 backreel_glob(sources */cpu/*_simd.cpp)

@@ -17,7 +17,7 @@ file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS
 backreel_program(backreel_tests main.cpp support/host_heap.cpp ${test_sources})
 target_link_libraries(backreel_tests PRIVATE test_support backreel_world_of_one nlohmann_json::nlohmann_json
                                              dlpack::dlpack Eigen3::Eigen OpenMP::OpenMP_CXX)
-backreel_precompile(backreel_tests)
+target_precompile_headers(backreel_tests PRIVATE ../cmake/standard_headers.h)
 if(BACKREEL_WITH_MPI)
   # Its header alone, for the one declaration that needs it.
   target_include_directories(backreel_tests SYSTEM PRIVATE ${MPI_CXX_INCLUDE_DIRS})

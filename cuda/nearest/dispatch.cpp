@@ -63,8 +63,11 @@ void NearestParams::run(Gpu device) const {
   switch (choose_nearest(*this, GpuRuntime::of(device).traits(), kernel_override.choice)) {
     case NearestChoice::plain: return launch_plain_nearest(device, *this);
     case NearestChoice::tiled: return launch_tiled_nearest(device, *this);
+    case NearestChoice::hopper_filter:
+#if BACKREEL_WITH_SM90
+      return search_with_filter(device, *this, launch_hopper_filter);
+#endif
     case NearestChoice::portable_filter: return search_with_filter(device, *this, launch_portable_filter);
-    case NearestChoice::hopper_filter: return search_with_filter(device, *this, launch_hopper_filter);
   }
 }
 
