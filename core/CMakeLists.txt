@@ -7,7 +7,6 @@ if(NOT BACKREEL_IS_X86_64)
 endif()
 backreel_module(backreel_core ${sources})
 target_link_libraries(backreel_core PRIVATE xxHash::xxhash)
-target_compile_definitions(backreel_core PRIVATE XXH_INLINE_ALL)
 if(BACKREEL_WITH_CUDA)
   target_link_libraries(backreel_core PRIVATE CUDA::toolkit)  # For NVTX, which is header-only.
 endif()

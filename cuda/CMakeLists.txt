@@ -1,3 +1,9 @@
+if(BACKREEL_WITH_SM90)
+  backreel_glob(sources */sm90/*.cu)
+  backreel_module(backreel_sm90 ${sources})
+  backreel_sm90_code(backreel_sm90)
+endif()
+
 backreel_glob(sources */*.cu */sm80/*.cu */*.cpp */*/*.cpp)
 backreel_module(backreel_cuda ${sources})
 backreel_cuda_code(backreel_cuda)
@@ -7,12 +13,6 @@ list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
 set_source_files_properties(runtime/gpu_code.cu PROPERTIES COMPILE_DEFINITIONS BACKREEL_ARCHITECTURES="${architectures}")
 if(BACKREEL_UNOPTIMIZED_KERNELS AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
   target_compile_options(backreel_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--Ofast-compile=max>)
-endif()
-
-if(BACKREEL_WITH_SM90)
-  backreel_glob(sources */sm90/*.cu)
-  backreel_module(backreel_sm90 ${sources})
-  backreel_sm90_code(backreel_sm90)
 endif()
 
 target_link_libraries(backreel PRIVATE CUDA::cudart_static CUDA::cublas CUDA::cublasLt)

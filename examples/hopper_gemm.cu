@@ -132,7 +132,7 @@ br::Tensor times_transpose(const br::Tensor& a, const br::Tensor& b) {
 
 int main() {
   const br::Device device = br::Device::best();
-  if (device.is_cpu() || GpuRuntime::of(Gpu{device.index()}).traits().compute_capability != 90) {
+  if (device.is_cpu() || traits_of(Gpu{device.index()}).compute_capability != 90) {
     std::cout << "Skipped: this example needs a Hopper GPU.\n";
     return 77;
   }

@@ -1,5 +1,6 @@
 #include "core/cpu/hash.h"
 
+#define XXH_INLINE_ALL
 #include <xxhash.h>
 
 #include "core/cpu/vector_level.h"

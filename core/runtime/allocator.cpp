@@ -35,7 +35,7 @@ size_t CachingAllocator::size_class(size_t bytes) {
   return (bytes + step - 1) / step * step;
 }
 
-CachingAllocator::Block CachingAllocator::take(size_t bytes, Fit fit) {
+Block CachingAllocator::take(size_t bytes, Fit fit) {
   if (bytes == 0) return {};
   if (before_each_block != nullptr) before_each_block();
   const bool debug = memory_debug();
@@ -47,11 +47,6 @@ CachingAllocator::Block CachingAllocator::take(size_t bytes, Fit fit) {
                                                                     : take_shared(size, cacheable);
   if (debug) source_.poison(block.data, block.bytes);
   return block;
-}
-
-CachingAllocator::Block CachingAllocator::borrow(void* memory, size_t bytes) {
-  count_live(bytes);
-  return {.data = memory, .bytes = bytes, .kind = Block::Kind::borrowed};
 }
 
 void CachingAllocator::give_back(const Block& block) noexcept {
@@ -70,7 +65,7 @@ void CachingAllocator::give_back(const Block& block) noexcept {
   }
 }
 
-CachingAllocator::Block CachingAllocator::take_shared(size_t bytes, bool cacheable) {
+Block CachingAllocator::take_shared(size_t bytes, bool cacheable) {
   Block block{.bytes = bytes, .kind = cacheable ? Block::Kind::cached : Block::Kind::uncached};
   const std::scoped_lock lock(mutex_);
   if (cacheable) block.data = reuse(bytes);
@@ -156,6 +151,16 @@ void CachingAllocator::release_cached() {
   cached_.clear();
   cached_bytes_ = 0;
 }
+
+Buffer::Buffer(CachingAllocator& allocator, size_t bytes, Fit fit)
+    : allocator_(allocator), block_(allocator.take(bytes, fit)) {}
+
+Buffer::Buffer(CachingAllocator& allocator, size_t bytes, void* memory)
+    : allocator_(allocator), block_{.data = memory, .bytes = bytes, .kind = Block::Kind::borrowed} {
+  allocator.count_live(bytes);
+}
+
+Buffer::~Buffer() { allocator_.give_back(block_); }
 
 PrivatePool::~PrivatePool() {
   for (const auto& [bytes, block] : free_) allocator_.give_back(block);

@@ -3,12 +3,12 @@
 #include <backreel/memory.h>
 
 #include <atomic>
-#include <cstddef>
 #include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
+#include "core/runtime/buffer.h"
 #include "core/util/fork.h"
 
 namespace backreel::detail {
@@ -24,10 +24,6 @@ class MemorySource {
   // Sets every bit, which is a NaN in all the float types.
   virtual void poison(void* block, size_t bytes) = 0;
 };
-
-// A size class lets a freed block serve other shapes, but pads it. What is large and stays, such as weights
-// from a file, is better off with an exact block, which is not cached.
-enum class Fit { size_class, exact };
 
 // For tests, which throw from it. It is called before any block is taken, a CPU kernel's scratch included.
 inline void (*before_each_block)() = nullptr;
@@ -51,17 +47,7 @@ class CachingAllocator {
   friend class Buffer;
   friend class PrivatePool;
 
-  struct Block {
-    enum class Kind { cached, uncached, borrowed };
-
-    void* data = nullptr;
-    size_t bytes = 0;
-    Kind kind = Kind::uncached;
-    size_t spare_bytes = 0;  // Past `bytes`, in a block of a larger class.
-  };
-
   Block take(size_t bytes, Fit fit);
-  Block borrow(void* memory, size_t bytes);
   void give_back(const Block& block) noexcept;
   Block take_shared(size_t bytes, bool cacheable);
   void give_back_shared(const Block& block) noexcept;
@@ -107,29 +93,7 @@ class PrivatePool {
   }
 
   CachingAllocator& allocator_;
-  std::unordered_multimap<size_t, CachingAllocator::Block> free_;
-};
-
-// Owns one block. One from the allocator is aligned to at least 64 bytes, or is null if it is empty.
-class Buffer {
- public:
-  Buffer(CachingAllocator& allocator, size_t bytes, Fit fit = Fit::size_class)
-      : allocator_(allocator), block_(allocator.take(bytes, fit)) {}
-  // In `memory`, which outlives it. The allocator only counts the bytes.
-  Buffer(CachingAllocator& allocator, size_t bytes, void* memory)
-      : allocator_(allocator), block_(allocator.borrow(memory, bytes)) {}
-  Buffer(const Buffer&) = delete;
-  Buffer& operator=(const Buffer&) = delete;
-  ~Buffer() { allocator_.give_back(block_); }
-
-  template <class T = void>
-  T* data() const {
-    return static_cast<T*>(block_.data);
-  }
-
- private:
-  CachingAllocator& allocator_;
-  CachingAllocator::Block block_;
+  std::unordered_multimap<size_t, Block> free_;
 };
 
 }  // namespace backreel::detail

@@ -4,6 +4,5 @@
 namespace backreel::detail {
 
 template void MapParams<UnaryValue>::run(Gpu) const;
-template void MapParams<UnaryGradient>::run(Gpu) const;
 
 }  // namespace backreel::detail

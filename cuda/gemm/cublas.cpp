@@ -9,7 +9,7 @@
 #include <mutex>
 
 #include "core/util/message.h"
-#include "cuda/runtime/gpu_runtime.h"
+#include "cuda/runtime/gpu.h"
 #include "cuda/runtime/per_gpu.h"
 #include "cuda/runtime/status.h"
 #include "ops/common/kernel_override.h"
@@ -35,7 +35,7 @@ template <class Handle>
 Handle create_handle(Gpu device, cublasStatus_t (*create)(Handle*)) {
   Handle handle = nullptr;
   if (create(&handle) != CUBLAS_STATUS_SUCCESS) {
-    GpuRuntime::of(device).allocator().empty_cache();
+    allocator_of(device).empty_cache();
     check_cublas(create(&handle));
   }
   return handle;
@@ -172,7 +172,7 @@ void legacy_gemm(Gpu device, cudaStream_t stream, const MatmulParams& params) {
 }  // namespace
 
 void MatmulParams::run(Gpu device) const {
-  cudaStream_t stream = GpuRuntime::of(device).stream();
+  cudaStream_t stream = stream_of(device);
   constexpr int64_t kMaxSide = int64_t{1} << 30;
   constexpr int64_t kMaxBatch = 65535;
   const bool fits_lt =

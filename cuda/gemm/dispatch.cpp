@@ -1,6 +1,7 @@
+#include "core/kernels/visit_dtype.h"
 #include "cuda/gemm/choice.h"
 #include "cuda/gemm/launchers.h"
-#include "cuda/runtime/gpu_runtime.h"
+#include "cuda/runtime/gpu.h"
 
 namespace backreel::detail {
 namespace {
@@ -8,14 +9,23 @@ namespace {
 using namespace gpu;
 
 GmmChoice choice_for(Gpu device, const GmmParams& params) {
-  const int compute_capability = BACKREEL_WITH_SM90 ? GpuRuntime::of(device).traits().compute_capability : 0;
+  const int compute_capability = BACKREEL_WITH_SM90 ? traits_of(device).compute_capability : 0;
   return choose_gmm(params, compute_capability, kernel_override.choice);
 }
 
-void launch_on_hopper([[maybe_unused]] Gpu device, [[maybe_unused]] const GmmLaunch& launch) {
-#if BACKREEL_WITH_SM90
-  launch_hopper_gmm(device, launch);
-#endif
+void launch_portable(Gpu device, const GmmParams& params) {
+  if (params.dtype == f32 && !params.allow_tf32) return launch_portable_gmm<float, false>(device, params);
+  visit_among<BFloat16, Half, float>(params.dtype,
+                                     [&]<class T>() { launch_portable_gmm<T, true>(device, params); });
+}
+
+void launch_hopper(Gpu device, const GmmLaunch& launch) {
+  const bool b_is_k_major = launch.m_grouped != nullptr && launch.m_grouped->b.column_major;
+  visit_among<BFloat16, Half, float>(launch.either().dtype, [&]<class T>() {
+    if constexpr (BACKREEL_WITH_SM90) {
+      b_is_k_major ? launch_hopper_gmm<T, true>(device, launch) : launch_hopper_gmm<T, false>(device, launch);
+    }
+  });
 }
 
 }  // namespace
@@ -23,16 +33,16 @@ void launch_on_hopper([[maybe_unused]] Gpu device, [[maybe_unused]] const GmmLau
 void GmmParams::run(Gpu device) const {
   switch (choice_for(device, *this)) {
     case GmmChoice::plain: return launch_plain_gmm(device, *this);
-    case GmmChoice::portable: return launch_portable_gmm(device, *this);
+    case GmmChoice::portable: return launch_portable(device, *this);
     case GmmChoice::hopper:
-      return launch_on_hopper(device,
-                              grouping == Grouping::m ? GmmLaunch{this, nullptr} : GmmLaunch{nullptr, this});
+      return launch_hopper(device,
+                           grouping == Grouping::m ? GmmLaunch{this, nullptr} : GmmLaunch{nullptr, this});
   }
 }
 
 void GmmBackwardParams::run(Gpu device) const {
   if (choice_for(device, da) == GmmChoice::hopper && choice_for(device, db) == GmmChoice::hopper) {
-    return launch_on_hopper(device, {.m_grouped = &da, .k_grouped = &db});
+    return launch_hopper(device, {.m_grouped = &da, .k_grouped = &db});
   }
   da.run(device);
   db.run(device);

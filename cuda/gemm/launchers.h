@@ -2,10 +2,12 @@
 
 #include "ops/gemm/gmm_params.h"
 
-// One for each GmmChoice. choice.h says which GEMMs each can take.
+// One for each GmmChoice. choice.h says which GEMMs each can take. The templates are instantiated in files of
+// their own, which compile in parallel.
 namespace backreel::detail::gpu {
 
 void launch_plain_gmm(Gpu device, const GmmParams& params);
+template <class T, bool OnTensorCores>
 void launch_portable_gmm(Gpu device, const GmmParams& params);
 
 // An M-grouped GEMM, a K-grouped one, or both in one launch. Null stands for none.
@@ -15,6 +17,7 @@ struct GmmLaunch {
 
   const GmmParams& either() const { return m_grouped != nullptr ? *m_grouped : *k_grouped; }
 };
+template <class T, bool BIsKMajor>
 void launch_hopper_gmm(Gpu device, const GmmLaunch& launch);
 
 }  // namespace backreel::detail::gpu

@@ -39,7 +39,7 @@ class TileCursor {
                                   ? (groups.rows / Side) + std::min(groups.count, groups.rows)
                                   : divide_up(params.m, Side) * groups.count;
     return std::clamp<int64_t>(row_tiles * divide_up(params.n, Side), 1,
-                               GpuRuntime::of(device).traits().multiprocessors * blocks_per_sm);
+                               traits_of(device).multiprocessors * blocks_per_sm);
   }
 
  private:

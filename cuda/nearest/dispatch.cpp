@@ -1,6 +1,6 @@
 #include "cuda/nearest/launchers.h"
 #include "cuda/nearest/plan.h"
-#include "cuda/runtime/gpu_runtime.h"
+#include "cuda/runtime/gpu.h"
 
 namespace backreel::detail {
 namespace {
@@ -13,7 +13,7 @@ void search_with_filter(Gpu device, const NearestParams& params,
   const int64_t queries = params.batch_x.rows;
   const int64_t points = params.batch_y.rows;
   const auto slices = static_cast<int>(packed_slices(params.features));
-  GpuTraits gpu = GpuRuntime::of(device).traits();
+  GpuTraits gpu = traits_of(device);
   gpu.multiprocessors = kernel_override.multiprocessors.value_or(gpu.multiprocessors);
   const FilterPlan plan = plan_filter(queries, points, slices, gpu);
   ErrorBound bound = ErrorBound::for_features(params.features);
@@ -54,13 +54,13 @@ void search_with_filter(Gpu device, const NearestParams& params,
   launch_filter(device, filter);
   launch_refine(device, params, filter);
   launch_tiled_nearest(device, params, filter.fallback);
-  if (kernel_override.inspect != nullptr) (*kernel_override.inspect)(&filter);
+  if (kernel_override.inspect != nullptr) kernel_override.inspect(&filter);
 }
 
 }  // namespace
 
 void NearestParams::run(Gpu device) const {
-  switch (choose_nearest(*this, GpuRuntime::of(device).traits(), kernel_override.choice)) {
+  switch (choose_nearest(*this, traits_of(device), kernel_override.choice)) {
     case NearestChoice::plain: return launch_plain_nearest(device, *this);
     case NearestChoice::tiled: return launch_tiled_nearest(device, *this);
     case NearestChoice::hopper_filter:

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "cuda/nearest/filter_params.h"
-#include "cuda/runtime/gpu_traits.h"
+#include "cuda/runtime/gpu.h"
 #include "ops/common/kernel_override.h"
 #include "ops/nearest/nearest_params.h"
 

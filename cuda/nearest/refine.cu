@@ -164,7 +164,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 
 void launch_refine(Gpu device, const NearestParams& params, const FilterParams& filter) {
   // Fewer queries to a warp keep the GPU busy when they are few.
-  const int wanted_warps = 16 * GpuRuntime::of(device).traits().multiprocessors;
+  const int wanted_warps = 16 * traits_of(device).multiprocessors;
   const auto warp_queries = static_cast<int>(
       std::bit_ceil(static_cast<unsigned>(std::clamp(filter.query_count / wanted_warps, 1, kWarpThreads))));
   const Grid grid{.blocks = divide_up(filter.query_count, warp_queries * kThreads / kWarpThreads),

@@ -7,7 +7,7 @@
 #include <type_traits>
 
 #include "cuda/primitives/ptx.cuh"
-#include "cuda/runtime/gpu_runtime.h"
+#include "cuda/runtime/gpu.h"
 #include "cuda/runtime/grid.h"
 #include "cuda/runtime/status.h"
 

@@ -12,6 +12,15 @@
 namespace backreel::detail {
 namespace gpu {
 
+// Whether an operand can be read in aligned vectors. As a template it would double the compile of a functor.
+[[gnu::noinline]] inline bool has_packs(const Operands& operands, size_t operand, int width,
+                                        size_t element_bytes) {
+  const Operands::Axes& strides = operands.strides[operand];
+  return strides[0] == 1 && is_aligned(operands.data[operand], width * element_bytes) &&
+         std::all_of(&strides[1], &strides[0] + operands.rank,
+                     [&](int64_t step) { return (step & (width - 1)) == 0; });
+}
+
 template <class Function, class Signature, class Positions>
 struct Mapper;
 
@@ -34,16 +43,9 @@ struct Mapper<Function, Out (Function::*)(In...) const, std::index_sequence<I...
                         operands,
                         vectors_per_line,
                         Divisor(vectors_per_line),
-                        {has_packs<Out>(operands, 0), has_packs<In>(operands, I + 1)...}};
+                        {has_packs(operands, 0, kVectorWidth, sizeof(Out)),
+                         has_packs(operands, I + 1, kVectorWidth, sizeof(In))...}};
     launch_for_each(device, operands.elements / operands.sizes[0] * vectors_per_line, mapper);
-  }
-
-  template <class T>
-  static bool has_packs(const Operands& operands, size_t operand) {
-    const Operands::Axes& strides = operands.strides[operand];
-    return strides[0] == 1 && is_aligned(operands.data[operand], kVectorWidth * sizeof(T)) &&
-           std::all_of(&strides[1], &strides[0] + operands.rank,
-                       [](int64_t step) { return step % kVectorWidth == 0; });
   }
 
   __device__ void operator()(int64_t vector) const {

@@ -42,9 +42,9 @@ void StableSort::sort(Gpu device, int64_t key_limit) {
   const auto key_bits = static_cast<int>(std::bit_width(static_cast<uint64_t>(key_limit - 1)));
   size_t bytes = 0;
   const auto run = [&](void* workspace) {
-    check_cuda(cub::DeviceRadixSort::SortPairs(workspace, bytes, keys, items, count, 0, key_bits,
-                                               GpuRuntime::of(device).stream()),
-               "sort indices");
+    check_cuda(
+        cub::DeviceRadixSort::SortPairs(workspace, bytes, keys, items, count, 0, key_bits, stream_of(device)),
+        "sort indices");
   };
   run(nullptr);  // Only sets `bytes`.
   run(Scratch<std::byte>(device, static_cast<int64_t>(bytes)).data());

@@ -23,7 +23,7 @@ int attribute(cudaDeviceAttr which, int index) {
   return value;
 }
 
-GpuTraits traits_of(int index) {
+GpuTraits query_traits(int index) {
   return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount, index),
           .compute_capability = (10 * attribute(cudaDevAttrComputeCapabilityMajor, index)) +
                                 attribute(cudaDevAttrComputeCapabilityMinor, index),
@@ -33,10 +33,10 @@ GpuTraits traits_of(int index) {
 }
 
 template <class T>
-T* new_zeroed(cudaStream_t stream, size_t count = 1) {
+T* new_zeroed(cudaStream_t stream) {
   void* block = nullptr;
-  check_cuda(cudaMalloc(&block, count * sizeof(T)), "start the GPU");
-  check_cuda(cudaMemsetAsync(block, 0, count * sizeof(T), stream), "start the GPU");
+  check_cuda(cudaMalloc(&block, sizeof(T)), "start the GPU");
+  check_cuda(cudaMemsetAsync(block, 0, sizeof(T), stream), "start the GPU");
   return static_cast<T*>(block);
 }
 
@@ -95,11 +95,10 @@ GpuRuntime::GpuRuntime(int index)
       context_(gpu_context(Gpu{index})),
       stream_(create_stream(cudaStreamDefault)),
       capture_stream_(create_stream(cudaStreamNonBlocking)),
-      traits_(traits_of(index)),
+      traits_(query_traits(index)),
       uploads_(stream_),
       fault_slot_(new_zeroed<FaultSlot>(stream_)),
-      tile_counter_(new_zeroed<unsigned long long>(stream_)),
-      arrival_counters_(new_zeroed<unsigned>(stream_, kArrivalCounters)) {
+      counters_(new_zeroed<Counters>(stream_)) {
   void* slot = nullptr;
   check_cuda(cudaMallocHost(&slot, sizeof(FaultSlot)), "start the GPU");
   fetched_fault_ = static_cast<FaultSlot*>(slot);
@@ -176,6 +175,11 @@ bool GpuRuntime::can_reach(const void* address) {
   if (found.type == cudaMemoryTypeUnregistered) return false;
   return found.devicePointer == address && (found.type != cudaMemoryTypeDevice || found.device == index_);
 }
+
+const GpuTraits& traits_of(Gpu device) { return GpuRuntime::of(device).traits(); }
+cudaStream_t stream_of(Gpu device) { return GpuRuntime::of(device).stream(); }
+CachingAllocator& allocator_of(Gpu device) { return GpuRuntime::of(device).allocator(); }
+Counters* counters_of(Gpu device) { return GpuRuntime::of(device).counters(); }
 
 }  // namespace gpu
 

@@ -4,10 +4,9 @@
 
 #include <mutex>
 
-#include "core/kernels/host_device.h"
 #include "core/runtime/device_guard.h"
 #include "core/runtime/runtime.h"
-#include "cuda/runtime/gpu_traits.h"
+#include "cuda/runtime/gpu.h"
 #include "cuda/runtime/upload_ring.h"
 
 namespace backreel::detail::gpu {
@@ -35,11 +34,7 @@ class GpuRuntime final : public Runtime {
   std::unique_ptr<Graph> capture(const std::function<void()>& work) override;
 
   const GpuTraits& traits() const { return traits_; }
-
-  // The atomic counter of a persistent kernel's tile scheduler. It is zero, and the kernel must leave it so.
-  unsigned long long* tile_counter() const { return tile_counter_; }
-  // Atomic counters by which a group of blocks finds its last to finish. They too must be left at zero.
-  unsigned* arrival_counters() const { return arrival_counters_; }
+  Counters* counters() const { return counters_; }
 
  private:
   explicit GpuRuntime(int index);
@@ -55,23 +50,9 @@ class GpuRuntime final : public Runtime {
   GpuTraits traits_;
   UploadRing uploads_;
   FaultSlot* fault_slot_;
-  unsigned long long* tile_counter_;
-  unsigned* arrival_counters_;
+  Counters* counters_;
   FaultSlot* fetched_fault_ = nullptr;  // Pinned.
   std::mutex fault_mutex_;
-};
-
-// A workspace for kernels. It may go out of scope once they are launched, as the stream keeps its order.
-template <class T>
-class Scratch {
- public:
-  Scratch(Gpu device, int64_t count)
-      : buffer_(GpuRuntime::of(device).allocator(), static_cast<size_t>(count) * sizeof(T)) {}
-
-  T* data() const { return buffer_.data<T>(); }
-
- private:
-  Buffer buffer_;
 };
 
 }  // namespace backreel::detail::gpu

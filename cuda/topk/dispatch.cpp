@@ -1,4 +1,4 @@
-#include "cuda/runtime/gpu_runtime.h"
+#include "cuda/runtime/gpu.h"
 #include "cuda/topk/launchers.h"
 #include "cuda/topk/plan.h"
 
@@ -7,7 +7,7 @@ namespace backreel::detail {
 void TopKParams::run(Gpu device) const {
   using namespace gpu;
   using namespace gpu::topk;
-  const TopKPlan plan = plan_topk(*this, GpuRuntime::of(device).traits(), kernel_override);
+  const TopKPlan plan = plan_topk(*this, traits_of(device), kernel_override);
   switch (plan.choice) {
     case TopKChoice::short_rows: return launch_short_rows_topk(device, *this);
     case TopKChoice::long_rows:

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "cuda/primitives/alignment.h"
-#include "cuda/runtime/gpu_traits.h"
+#include "cuda/runtime/gpu.h"
 #include "ops/topk/topk_params.h"
 
 namespace backreel::detail::gpu::topk {

@@ -131,7 +131,7 @@ void launch_split(Gpu device, const TopKParams& params, int parts) {
   const int workspace_size = 1 + (divide_up(8 * sizeof(T), kWideDigitBits) << kWideDigitBits) + (2 * parts);
   const Scratch<uint32_t> workspaces(device, params.rows() * workspace_size);
   check_cuda(cudaMemsetAsync(workspaces.data(), 0, params.rows() * workspace_size * sizeof(uint32_t),
-                             GpuRuntime::of(device).stream()),
+                             stream_of(device)),
              "clear scratch memory");
   launch_grid(device, {.blocks = params.rows() * parts, .threads = kWideThreads, .cooperative = true},
               topk_plain<T, kWideThreads, kWideDigitBits, BlockGroup>, params,

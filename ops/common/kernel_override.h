@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <optional>
 
 #include "core/util/override.h"
@@ -24,7 +23,7 @@ struct KernelOverride {
   // Scales the error bound of a filter that has one.
   float bound_scale = 1;
   // Called with the filter's params after its launches, while its workspace is still allocated.
-  const std::function<void(const void*)>* inspect = nullptr;
+  void (*inspect)(const void* params) = nullptr;
 };
 
 inline constinit thread_local KernelOverride kernel_override;

@@ -1,7 +1,7 @@
 #include "cuda/gemm/sm90/params.h"
 
 #include "core/kernels/visit_dtype.h"
-#include "cuda/runtime/gpu_runtime.h"
+#include "cuda/runtime/gpu.h"
 
 namespace backreel::detail::gpu::gemm_sm90 {
 namespace {
@@ -19,9 +19,9 @@ TmaBox box_of(DType dtype, Rounding rounding) {
 
 Params::Params(Gpu device, const GmmLaunch& launch)
     : groups(launch.either().groups),
-      clusters(std::max(GpuRuntime::of(device).traits().multiprocessors / kClusterBlocks, 1)),
+      clusters(std::max(traits_of(device).multiprocessors / kClusterBlocks, 1)),
       schedule(launch, clusters),
-      tile_counter(GpuRuntime::of(device).tile_counter()),
+      tile_counter(&counters_of(device)->tiles),
       has_m_grouped(launch.m_grouped != nullptr),
       has_k_grouped(launch.k_grouped != nullptr) {
   const DType dtype = launch.either().dtype;

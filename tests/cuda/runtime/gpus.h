@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/runtime/gpu_traits.h"
+#include "cuda/runtime/gpu.h"
 
 namespace backreel::testing {
 

@@ -32,12 +32,14 @@ inline void inspect_search(const std::function<void(const detail::gpu::nearest::
                            const Tensor& x, const Tensor& y, const Tensor& batch_x = {},
                            const Tensor& batch_y = {}) {
   bool was_filtered = false;
-  const std::function<void(const void*)> after_launches = [&](const void* filter) {
+  static std::function<void(const void*)> after_launches;
+  after_launches = [&](const void* filter) {
     was_filtered = true;
     synchronize(x.device());
     inspect(*static_cast<const detail::gpu::nearest::FilterParams*>(filter));
   };
-  const detail::Override watched(detail::kernel_override.inspect, &after_launches);
+  const detail::Override watched(detail::kernel_override.inspect,
+                                 [](const void* params) { after_launches(params); });
   static_cast<void>(nearest(x, y, batch_x, batch_y));
   REQUIRE(was_filtered);
 }

@@ -1,4 +1,5 @@
-#include "core/kernels/visit_dtype.h"
+#pragma once
+
 #include "cuda/gemm/sm90/epilogue.cuh"
 #include "cuda/gemm/sm90/mainloop.cuh"
 #include "cuda/gemm/sm90/producer.cuh"
@@ -9,7 +10,6 @@
 // consumer warpgroups run the mainloop and the epilogue. docs/internals/hopper-gmm.md has the design.
 namespace backreel::detail::gpu {
 namespace gemm_sm90 {
-namespace {
 
 constexpr int kThreads = kConsumerThreads + kWarpgroupThreads;
 constexpr int kProducerWarp = kConsumerWarps;
@@ -60,30 +60,25 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
   ptx::cluster_sync();  // Until here the other block may address this one's shared memory.
 }
 
-template <class T, class Activation>
-void launch_with(Gpu device, const GmmLaunch& launch) {
-  using Epilogue = StoreEpilogue<T, Activation>;
-  const Params params(device, launch);
-  const bool b_is_k_major = params.has_m_grouped && launch.m_grouped->b.column_major;
-  launch_grid(device,
-              {.blocks = params.clusters * kClusterBlocks,
-               .threads = kThreads,
-               .shared_bytes = sizeof(SharedStorage),
-               .pdl = true},
-              b_is_k_major ? gmm_hopper<T, ptx::Major::k, Epilogue> : gmm_hopper<T, ptx::Major::mn, Epilogue>,
-              params);
-}
-
-}  // namespace
 }  // namespace gemm_sm90
 
+template <class T, bool BIsKMajor>
 void launch_hopper_gmm(Gpu device, const GmmLaunch& launch) {
-  using gemm_sm90::launch_with;
-  const GmmParams& gemm = launch.either();
-  if (gemm.dtype == bf16) {
-    return std::visit([&]<class F>(F) { launch_with<BFloat16, F>(device, launch); }, gemm.activation);
+  using namespace gemm_sm90;
+  constexpr ptx::Major kBOrder = BIsKMajor ? ptx::Major::k : ptx::Major::mn;
+  const Params params(device, launch);
+  const Grid grid{.blocks = params.clusters * kClusterBlocks,
+                  .threads = kThreads,
+                  .shared_bytes = sizeof(SharedStorage),
+                  .pdl = true};
+  const auto launch_with = [&]<class Activation>(Activation) {
+    launch_grid(device, grid, gmm_hopper<T, kBOrder, StoreEpilogue<T, Activation>>, params);
+  };
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    std::visit(launch_with, launch.either().activation);
+  } else {
+    launch_with(Identity{});
   }
-  visit_among<Half, float>(gemm.dtype, [&]<class T>() { launch_with<T, Identity>(device, launch); });
 }
 
 }  // namespace backreel::detail::gpu

@@ -1,4 +1,5 @@
-#include "core/kernels/visit_dtype.h"
+#pragma once
+
 #include "cuda/gemm/choice.h"
 #include "cuda/gemm/launchers.h"
 #include "cuda/gemm/promotion.cuh"
@@ -9,7 +10,6 @@
 // quarter each, in a multistage mainloop fed by cp.async.
 namespace backreel::detail::gpu {
 namespace gemm_sm80 {
-namespace {
 
 constexpr int kBlocksPerSm = 2;
 
@@ -84,8 +84,12 @@ auto kernel_for_layout(const GmmParams& params) {
                                : gmm_portable<Accumulator, false, false, Aligned>;
 }
 
-template <class Accumulator>
-void launch(Gpu device, const GmmParams& params) {
+}  // namespace gemm_sm80
+
+template <class T, bool OnTensorCores>
+void launch_portable_gmm(Gpu device, const GmmParams& params) {
+  using namespace gemm_sm80;
+  using Accumulator = std::conditional_t<OnTensorCores, MmaAccumulator<T>, SimtAccumulator>;
   const Grid grid{TileCursor<kTile>::blocks(device, params, kBlocksPerSm), kThreads, kStages * kStageBytes};
   const bool aligned =
       is_16_byte_aligned(params.a, params.dtype) && is_16_byte_aligned(params.b, params.dtype);
@@ -93,16 +97,6 @@ void launch(Gpu device, const GmmParams& params) {
       device, grid,
       aligned ? kernel_for_layout<Accumulator, true>(params) : kernel_for_layout<Accumulator, false>(params),
       params);
-}
-
-}  // namespace
-}  // namespace gemm_sm80
-
-void launch_portable_gmm(Gpu device, const GmmParams& params) {
-  using namespace gemm_sm80;
-  if (params.dtype == f32 && !params.allow_tf32) return launch<SimtAccumulator>(device, params);
-  visit_among<BFloat16, Half, float>(params.dtype,
-                                     [&]<class T>() { launch<MmaAccumulator<T>>(device, params); });
 }
 
 }  // namespace backreel::detail::gpu

@@ -1,0 +1,3 @@
+#include "cuda/gemm/sm80/gmm.cuh"
+
+template void backreel::detail::gpu::launch_portable_gmm<float, true>(Gpu, const GmmParams&);

@@ -1,0 +1,3 @@
+#include "cuda/gemm/sm90/gmm.cuh"
+
+template void backreel::detail::gpu::launch_hopper_gmm<backreel::BFloat16, false>(Gpu, const GmmLaunch&);
