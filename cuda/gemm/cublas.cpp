@@ -8,6 +8,7 @@
 #include <bit>
 #include <mutex>
 
+#include "core/runtime/allocator.h"
 #include "core/util/message.h"
 #include "cuda/runtime/gpu.h"
 #include "cuda/runtime/per_gpu.h"

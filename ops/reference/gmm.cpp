@@ -40,15 +40,21 @@ Matrix rows_of(const HostMatrix& values, const Group& group) {
 
 Matrix gemm(const Matrix& left, const Matrix& right) { return left * right; }
 
+bool squares(Activation activation) {
+  if (activation == Activation::relu || activation == Activation::squared_relu)
+    return activation != Activation::relu;
+  Checks("reference::gmm").fail("there is no activation number ", static_cast<int>(activation));
+}
+
 double activate(Activation activation, double y) {
   if (activation == Activation::none) return y;
-  if (y <= 0) return 0;
-  return activation == Activation::relu ? y : y * y;
+  const double activated = squares(activation) ? y * y : y;
+  return y <= 0 ? 0 : activated;
 }
 
 double gradient_before(Activation activation, double grad, double y) {
-  if (y <= 0) return 0;
-  return activation == Activation::relu ? grad : 2 * y * grad;
+  const double before = squares(activation) ? 2 * y * grad : grad;
+  return y <= 0 ? 0 : before;
 }
 
 }  // namespace

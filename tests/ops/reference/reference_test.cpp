@@ -33,6 +33,10 @@ DEVICE_TEST("reference: gmm with an activation") {
   };
   expect(Activation::relu, 3, 15, 5);
   expect(Activation::squared_relu, 9, 90, 30);
+  const GmmOptions unknown{.activation = std::bit_cast<Activation>(99)};
+  EXPECT_ERROR(reference::gmm(a, b, tensor({2}), unknown), "no activation number 99");
+  EXPECT_ERROR(reference::gmm_backward(dy, a, b, tensor({2}), unknown), "no activation number 99");
+  EXPECT_ERROR(gmm(a, b, tensor({2}), unknown), "no activation number 99");
 }
 
 DEVICE_TEST("reference: token_shift and its gradients") {
