@@ -15,13 +15,6 @@ Tensor in_stored_order(const Tensor& tensor, bool is_fortran_order) {
 
 }  // namespace
 
-NpyHeader detail::read_loadable_npy_header(const Input& file) {
-  NpyHeader header = read_npy_header(file);
-  loadable_dtype(file.check(), header);
-  loadable_shape(file.check(), "its array", header.stored.shape);
-  return header;
-}
-
 Tensor detail::read_npy(const Input& file, Device device) {
   const NpyHeader header = read_loadable_npy_header(file);
   Tensor result = allocate(header.stored.shape, header.encoding.dtype, device, Fit::exact);

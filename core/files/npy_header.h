@@ -14,8 +14,8 @@ struct NpyHeader {
 
 // Throws unless it is well formed and, where we have its dtype, the array is all there.
 NpyHeader read_npy_header(const Input& file);
-// Throws, with the remedy, for a dtype that we lack.
-DType loadable_dtype(const FileChecks& check, const NpyHeader& header);
+// The same, but also throws, with the remedy, unless a Tensor can hold the array.
+NpyHeader read_loadable_npy_header(const Input& file);
 
 std::string format_npy_header(const FileChecks& check, const Tensor& tensor, const NpyOptions& options);
 
