@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "autograd/accumulated_grad.h"
-#include "autograd/backward_hook.h"
 #include "autograd/graph/captured_grads.h"
 #include "autograd/pass.h"
 #include "autograd/recompute/segment.h"

@@ -14,7 +14,6 @@ bool is_grad_enabled() { return grad_enabled; }
 NoGrad::NoGrad() : was_enabled_(std::exchange(grad_enabled, false)) {}
 NoGrad::~NoGrad() { grad_enabled = was_enabled_; }
 
-detail::EnableGrad::EnableGrad() : was_enabled_(std::exchange(grad_enabled, true)) {}
-detail::EnableGrad::~EnableGrad() { grad_enabled = was_enabled_; }
+detail::Override<bool> detail::enable_grad() { return {grad_enabled, true}; }
 
 }  // namespace backreel

@@ -2,19 +2,12 @@
 
 #include <backreel/autograd.h>
 
+#include "core/util/override.h"
+
 namespace backreel::detail {
 
-// Turns recording on for a scope, even inside NoGrad.
-class EnableGrad {
- public:
-  [[nodiscard]] EnableGrad();
-  EnableGrad(const EnableGrad&) = delete;
-  EnableGrad& operator=(const EnableGrad&) = delete;
-  ~EnableGrad();
-
- private:
-  bool was_enabled_;
-};
+// Turns recording on while the result lives, even inside NoGrad.
+[[nodiscard]] Override<bool> enable_grad();
 
 // Whether an op called now would record a gradient for this input.
 inline bool is_tracked(const Tensor& input) { return input.requires_grad() && is_grad_enabled(); }

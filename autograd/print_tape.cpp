@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ostream>
+#include <set>
 #include <unordered_map>
 
 #include "autograd/tape.h"
@@ -24,14 +25,12 @@ struct Entry {
 
 // The whole of each buffer that the record keeps alive, counted once.
 size_t saved_bytes(const Record& record) {
-  std::vector<const Storage*> counted;
+  std::set<const Storage*> counted;
   size_t bytes = 0;
   for (const auto& [tensor, version] : record.rule.saved) {
     if (!tensor.defined()) continue;
     const Storage* storage = TensorImpl::of(tensor).storage.get();
-    if (std::ranges::find(counted, storage) != counted.end()) continue;
-    counted.push_back(storage);
-    bytes += storage->bytes;
+    if (counted.insert(storage).second) bytes += storage->bytes;
   }
   return bytes;
 }
@@ -39,7 +38,7 @@ size_t saved_bytes(const Record& record) {
 std::vector<Entry> entries_behind(const Checks& check, const Tensor& result) {
   check.defined("the result", result);
   if (!result.requires_grad()) return {};
-  const auto lock = lock_tapes();
+  const std::scoped_lock lock(tapes_mutex);
   Records records = reachable_from(TensorImpl::of(result).source.record);
   std::ranges::reverse(records);
 

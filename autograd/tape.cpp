@@ -1,7 +1,6 @@
 #include "autograd/tape.h"
 
 #include <algorithm>
-#include <atomic>
 #include <queue>
 
 #include "core/profiler/span.h"

@@ -4,7 +4,6 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <string>
 #include <vector>
@@ -115,8 +114,6 @@ struct Record {
 
   explicit Record(Call call);
   explicit Record(const Tensor& leaf_tensor);
-  Record(const Record&) = delete;
-  Record& operator=(const Record&) = delete;
   ~Record();
 
   // Throws unless the record can run, and its saved tensors are unchanged.

@@ -3,16 +3,9 @@
 #include "autograd/recompute/segment.h"
 
 namespace backreel::detail {
-namespace {
-
-constinit ForkSafeMutex tapes_mutex;
-
-}  // namespace
-
-std::unique_lock<ForkSafeMutex> lock_tapes() { return std::unique_lock(tapes_mutex); }
 
 TapeReservation::TapeReservation(const std::shared_ptr<Record>& root, bool retains) : retains_(retains) {
-  const auto lock = lock_tapes();
+  const std::scoped_lock lock(tapes_mutex);
   records_ = reachable_from(root);
   const RecomputeSegment* checked = nullptr;
   for (const auto& record : records_) {
@@ -31,7 +24,7 @@ TapeReservation::TapeReservation(const std::shared_ptr<Record>& root, bool retai
 
 TapeReservation::~TapeReservation() {
   if (records_.back() == nullptr) return;
-  const auto lock = lock_tapes();
+  const std::scoped_lock lock(tapes_mutex);
   for (const auto& record : records_) {
     if (record == nullptr || record->leaf) continue;
     if (retains_) {

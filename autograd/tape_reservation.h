@@ -1,13 +1,11 @@
 #pragma once
 
-#include <mutex>
-
 #include "autograd/tape.h"
 
 namespace backreel::detail {
 
 // While it is held no pass starts, so a record that is not consumed yet cannot be freed.
-[[nodiscard]] std::unique_lock<ForkSafeMutex> lock_tapes();
+inline constinit ForkSafeMutex tapes_mutex;
 
 // Reserves the records of one backward pass, all or none. So of two threads that would free the same record,
 // one runs its whole pass and the other throws before it has changed anything.

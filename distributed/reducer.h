@@ -3,7 +3,7 @@
 #include <memory>
 #include <unordered_map>
 
-#include "autograd/backward_hook.h"
+#include "autograd/pass.h"
 #include "distributed/buckets.h"
 #include "distributed/replica.h"
 

@@ -70,7 +70,7 @@ Tensor GradcheckRunner::forward(const Tensors& inputs) const {
 
 GradcheckRunner::Outcome GradcheckRunner::forward_and_backward(Tensors inputs,
                                                                const Tensor& grad_output) const {
-  const EnableGrad enable_grad;
+  const auto recording = enable_grad();
   Tensors leaves;
   for (const size_t i : checked_) inputs[i] = leaves.emplace_back(alias_leaf(inputs[i]));
   const Tensor output = forward(inputs);

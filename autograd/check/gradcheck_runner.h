@@ -1,7 +1,5 @@
 #pragma once
 
-#include <backreel/check.h>
-
 #include <string>
 #include <vector>
 

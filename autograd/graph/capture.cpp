@@ -149,8 +149,6 @@ class TrackingGuard {
   class Observer final : public StorageObserver {
    public:
     explicit Observer(TrackingGuard& tracking) : tracking_(tracking) {}
-    Observer(const Observer&) = delete;
-    Observer& operator=(const Observer&) = delete;
     ~Observer() {
       std::erase_if(tracking_.states_, [](const auto& entry) { return entry.first.expired(); });
     }

@@ -84,28 +84,34 @@ std::string described(const RecordSignature& signature) {
 std::string described(const VersionCheck& read) { return message("a tensor (", read.signature, ')'); }
 
 // Traces one call of a segment's function on this thread.
-class Tracer : public StorageObserver {
+class Tracer final : public StorageObserver {
  public:
+  // Is given each new record, and its index in the segment.
+  using TakeRule = std::function<void(Record& record, size_t index)>;
+
   static constinit inline thread_local Tracer* current = nullptr;
 
-  void made(const std::shared_ptr<Storage>& storage) final {
+  Tracer(const std::vector<Draw>* to_repeat, TakeRule take_rule)
+      : log_(to_repeat), take_rule_(std::move(take_rule)) {}
+
+  void made(const std::shared_ptr<Storage>& storage) override {
     known_.try_emplace(storage, Known{known_.size(), true});
     trace_.has_user_code |= storage->is_external;
   }
 
-  void used(const Tensor& tensor) final {
+  void used(const Tensor& tensor) override {
     trace_.has_user_code |= is_in_users_code();
     note(tensor);
   }
 
-  void written(const Tensor& tensor) final {
+  void written(const Tensor& tensor) override {
     const auto found = known_.find(TensorImpl::of(tensor).storage);
     check.that(found != known_.end() && found->second.is_made,
                "the function runs twice, so it may write only to tensors that it made, but it writes to ",
                about(tensor), ", which existed before. Write to a clone(), or outside the function");
   }
 
-  void given(const std::string_view& bytes) final { add_to_calls(xxh3(bytes.data(), bytes.size())); }
+  void given(const std::string_view& bytes) override { add_to_calls(xxh3(bytes.data(), bytes.size())); }
 
   void recorded(Record& record) {
     // A rule may read what forward did not.
@@ -116,7 +122,7 @@ class Tracer : public StorageObserver {
       if (known_.try_emplace(read.storage, Known{known_.size()}).second) trace_.reads.push_back(read);
     }
     trace_.records.push_back(signature_of(record));
-    take_rule(record, trace_.records.size() - 1);
+    take_rule_(record, trace_.records.size() - 1);
   }
 
   Tensors call(const RecomputeSegment& segment) {
@@ -132,13 +138,7 @@ class Tracer : public StorageObserver {
     return std::move(trace_);
   }
 
- protected:
-  explicit Tracer(const std::vector<Draw>* to_repeat) : log_(to_repeat) { current = this; }
-  ~Tracer() { current = nullptr; }
-
  private:
-  virtual void take_rule(Record& record, size_t index) = 0;
-
   void add_to_calls(uint64_t value) {
     trace_.calls = std::rotl((trace_.calls ^ value) * 0x9e3779b97f4a7c15U, 29);
   }
@@ -163,36 +163,9 @@ class Tracer : public StorageObserver {
   // Weak pointers keep no buffer alive, and stay distinct where addresses would be used again.
   std::map<std::weak_ptr<Storage>, Known, std::owner_less<>> known_;
   DrawLog log_;
+  TakeRule take_rule_;
   Trace trace_;
-};
-
-class ForwardTracer final : public Tracer {
- public:
-  explicit ForwardTracer(std::shared_ptr<const RecomputeSegment> segment)
-      : Tracer(nullptr), segment_(std::move(segment)) {}
-
- private:
-  void take_rule(Record& record, size_t index) override {
-    if (record.rule.backward) record.segment_ref = {segment_, index};
-    record.rule.clear();
-  }
-
-  std::shared_ptr<const RecomputeSegment> segment_;
-};
-
-class RecomputeTracer final : public Tracer {
- public:
-  explicit RecomputeTracer(const Trace& forward) : Tracer(&forward.draws) {}
-  std::vector<Rule> take_rules() { return std::move(rules_); }
-
- private:
-  void take_rule(Record& record, size_t /*index*/) override {
-    rules_.push_back(std::move(record.rule));
-    record.consumed = true;
-    record.release();
-  }
-
-  std::vector<Rule> rules_;
+  Override<Tracer*> as_current_{current, this};
 };
 
 template <class... Parts>
@@ -274,12 +247,17 @@ void check_unchanged(const RecomputeSegment& segment) {
 std::vector<Rule> recompute(const RecomputeSegment& segment) {
   check_unchanged(segment);
   const Span span("recompute", Span::Kind::region);
-  const EnableGrad enable_grad;
-  RecomputeTracer tracer(segment.forward);
+  const auto recording = enable_grad();
+  std::vector<Rule> rules;
+  Tracer tracer(&segment.forward.draws, [&rules](Record& record, size_t /*index*/) {
+    rules.push_back(std::move(record.rule));
+    record.consumed = true;
+    record.release();
+  });
   const Tensors outputs = tracer.call(segment);
   check_same(segment.forward, tracer.take_trace());
   if (segment.forward.has_user_code) check_same_outputs(segment.fingerprints, outputs);
-  return tracer.take_rules();
+  return rules;
 }
 
 }  // namespace detail
@@ -291,7 +269,10 @@ Tensors checkpoint(const MultiFunction& function, const Tensors& inputs) {
   if (!is_grad_enabled() || is_inside_segment()) return function(inputs);
 
   const auto segment = std::make_shared<RecomputeSegment>(RecomputeSegment{function, inputs});
-  ForwardTracer tracer(segment);
+  Tracer tracer(nullptr, [&segment](Record& record, size_t index) {
+    if (record.rule.backward) record.segment_ref = {segment, index};
+    record.rule.clear();
+  });
   Tensors outputs = tracer.call(*segment);
   segment->forward = tracer.take_trace();
   if (!segment->forward.has_user_code) return outputs;

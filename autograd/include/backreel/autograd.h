@@ -63,7 +63,7 @@ class BackwardContext {
 
  private:
   friend struct detail::BackwardFrame;
-  explicit BackwardContext(const detail::BackwardFrame& turn) : frame_(turn) {}
+  explicit BackwardContext(const detail::BackwardFrame& frame) : frame_(frame) {}
 
   const detail::BackwardFrame& frame_;
 };
