@@ -4,6 +4,7 @@
 #include "autograd/in_place.h"
 #include "core/profiler/span.h"
 #include "core/tensor/copy.h"
+#include "core/tensor/layout.h"
 #include "distributed/flat.h"
 #include "distributed/group.h"
 #include "distributed/launcher.h"
@@ -89,9 +90,7 @@ Tensor Communicator::all_gather(const Tensor& tensor) const {
   check.defined("the tensor", tensor);
   check.that(tensor.shape().size() < Shape::kMaxRank, "the result has one more axis, so the tensor may have ",
              Shape::kMaxRank - 1, " at most, but is ", about(tensor));
-  Shape stacked{size()};
-  for (const int64_t length : tensor.shape()) stacked.push_back(length);
-  const Tensor all = allocate_like(tensor, stacked);
+  const Tensor all = allocate_like(tensor, with_axis(tensor.shape(), 0, size()));
   const Tensor own = dense(tensor);
 
   Group& group = Group::of(*this);

@@ -40,8 +40,9 @@ double bytes_of(const std::string& group) {
 // whatever the path says.
 double smallest_on_path(const std::string& mount, std::string path, LimitOf limit_of) {
   double smallest = limit_of(mount);
-  for (; path.starts_with('/'); path.erase(path.rfind('/')))
+  for (; path.starts_with('/'); path.erase(path.rfind('/'))) {
     smallest = std::min(smallest, limit_of(mount + path));
+  }
   return smallest;
 }
 

@@ -145,8 +145,9 @@ void SafetensorsReader::verify(const TensorMap& tensors) const {
   const std::vector<uint64_t> found = checksums_of(ranges);
   for (size_t i = 0; i < checked.size(); ++i) {
     const auto [location, named] = checked[i];
-    if (found[i] != location->checksum)
+    if (found[i] != location->checksum) {
       fail_checksum(location->file->check(), "tensor " + quote(named->first));
+    }
   }
 }
 

@@ -4,7 +4,6 @@
 #include <numbers>
 
 #include "core/kernels/convert.h"
-#include "core/kernels/for_each_params.h"
 #include "core/kernels/philox.h"
 #include "core/kernels/visit_dtype.h"
 

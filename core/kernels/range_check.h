@@ -1,7 +1,6 @@
 #pragma once
 
 #include "core/kernels/fault.h"
-#include "core/kernels/for_each_params.h"
 #include "core/kernels/visit_dtype.h"
 
 namespace backreel::detail {

@@ -11,7 +11,7 @@
 namespace backreel::detail {
 
 inline constinit std::atomic<int> running_profilers = 0;
-// Those, and an NVTX tool. It counts one until the first span has looked for it in the environment.
+// The running profilers, plus 1 for an NVTX tool, which is assumed until the first span has checked for it.
 inline constinit std::atomic<int> span_listeners = 1;
 
 // How deep this thread is inside the library's calls, whether or not a profiler runs. It is set to 0 around a

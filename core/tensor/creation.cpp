@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <span>
 
 #include "core/kernels/sequence.h"
@@ -66,11 +65,6 @@ Tensor constant(const Checks& check, const Shape& shape, double value, const Opt
   return result;
 }
 
-Options options_like(const char* op, const Tensor& like) {
-  Checks(op).defined("the input", like);
-  return like.options();
-}
-
 // In unsigned arithmetic, where the distance between any two i64 fits.
 uint64_t step_count(int64_t start, int64_t end, int64_t step) {
   if (step > 0 ? end <= start : end >= start) return 0;
@@ -107,18 +101,18 @@ Tensor full(const Shape& shape, double value, const Options& options) {
 Tensor scalar(double value, const Options& options) { return constant(Checks("scalar"), {}, value, options); }
 
 Tensor empty_like(const Tensor& like) {
-  const Options options = options_like("empty_like", like);
-  return empty(like.shape(), options);
+  Checks("empty_like").defined("the input", like);
+  return empty(like.shape(), like.options());
 }
 
 Tensor zeros_like(const Tensor& like) {
-  const Options options = options_like("zeros_like", like);
-  return zeros(like.shape(), options);
+  Checks("zeros_like").defined("the input", like);
+  return zeros(like.shape(), like.options());
 }
 
 Tensor ones_like(const Tensor& like) {
-  const Options options = options_like("ones_like", like);
-  return ones(like.shape(), options);
+  Checks("ones_like").defined("the input", like);
+  return ones(like.shape(), like.options());
 }
 
 Tensor detail::arange(int64_t start, int64_t end, int64_t step, const Options& options) {

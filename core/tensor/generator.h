@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "core/kernels/random.h"
+#include "core/util/override.h"
 
 namespace backreel::detail {
 
@@ -18,17 +19,14 @@ class DrawLog {
  public:
   // Given draws to repeat, it hands those out in order, and its thread neither advances nor seeds the
   // generator. Draws past their end are arbitrary, so compare the counts afterwards.
-  [[nodiscard]] explicit DrawLog(const std::vector<Draw>* to_repeat = nullptr);
-  DrawLog(const DrawLog&) = delete;
-  DrawLog& operator=(const DrawLog&) = delete;
-  ~DrawLog();
+  [[nodiscard]] explicit DrawLog(const std::vector<Draw>* to_repeat);
 
   bool repeats() const { return to_repeat_ != nullptr; }
   const std::vector<Draw>& draws() const { return draws_; }
   Draw next();
 
  private:
-  DrawLog* outer_;
+  Override<DrawLog*> as_innermost_;
   const std::vector<Draw>* to_repeat_;
   std::vector<Draw> draws_;
 };

@@ -65,9 +65,7 @@ GeneratorState take_draws(uint64_t count) {
 }
 
 DrawLog::DrawLog(const std::vector<Draw>* to_repeat)
-    : outer_(std::exchange(innermost_log, this)), to_repeat_(to_repeat) {}
-
-DrawLog::~DrawLog() { innermost_log = outer_; }
+    : as_innermost_(innermost_log, this), to_repeat_(to_repeat) {}
 
 Draw DrawLog::next() {
   if (!repeats()) return draws_.emplace_back(take_from_generator());

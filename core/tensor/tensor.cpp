@@ -122,10 +122,7 @@ void mark_written(const Tensor& tensor) {
 
 }  // namespace detail
 
-using detail::about;
-using detail::Checks;
-using detail::StorageObserver;
-using detail::TensorImpl;
+using namespace detail;
 
 const Shape& Tensor::shape() const { return TensorImpl::of(*this).shape; }
 const Shape& Tensor::strides() const { return TensorImpl::of(*this).strides; }
@@ -145,7 +142,7 @@ bool Tensor::requires_grad() const {
   return impl_->requires_grad;
 }
 
-Tensor Tensor::detach() const { return defined() ? detail::view_of(*this, shape(), strides()) : Tensor{}; }
+Tensor Tensor::detach() const { return defined() ? view_of(*this, shape(), strides()) : Tensor{}; }
 
 void* Tensor::raw_data() const { return TensorImpl::data_of(*this); }
 
@@ -155,11 +152,9 @@ void* Tensor::data_as(DType dtype) const {
   return raw_data();
 }
 
-void Tensor::read_all(void* host, detail::HostType type) const {
-  detail::read("to_vector", *this, type, host);
-}
+void Tensor::read_all(void* host, HostType type) const { detail::read("to_vector", *this, type, host); }
 
-void Tensor::read_item(void* host, detail::HostType type) const {
+void Tensor::read_item(void* host, HostType type) const {
   Checks("item").that(defined() && numel() == 1, "the tensor must have one element, but is ", about(*this));
   detail::read("item", *this, type, host);
 }
