@@ -37,7 +37,7 @@ void launch_plain_nearest(Gpu device, const NearestParams& params) {
   const auto points = static_cast<unsigned>(std::clamp<int64_t>(params.batch_y.rows, 1, kWarpThreads));
   const int lane_bits = std::bit_width(points - 1);
   // With no queries there are still ids to check.
-  const Grid grid = grid_for_threads(std::max(params.batch_x.rows << lane_bits, params.batch_y.rows));
+  const Grid grid{divide_up(std::max(params.batch_x.rows << lane_bits, params.batch_y.rows), kBlockThreads)};
   visit_float(params.dtype,
               [&]<class T>() { launch_grid(device, grid, nearest_by_lanes<T>, params, lane_bits); });
 }

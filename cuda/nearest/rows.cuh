@@ -1,6 +1,5 @@
 #pragma once
 
-#include "core/kernels/convert.h"
 #include "cuda/nearest/packing.h"
 #include "cuda/primitives/pack.cuh"
 #include "cuda/primitives/ptx.cuh"

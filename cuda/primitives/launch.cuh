@@ -13,8 +13,6 @@
 
 namespace backreel::detail::gpu {
 
-inline Grid grid_for_threads(int64_t count) { return {.blocks = divide_up(count, kBlockThreads)}; }
-
 template <class... Arguments>
 void launch_grid(Gpu device, const Grid& grid, void (*kernel)(Arguments...),
                  const std::type_identity_t<Arguments>&... arguments) {

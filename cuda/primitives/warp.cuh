@@ -10,6 +10,15 @@ constexpr unsigned kFullMask = 0xffffffff;
 __device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpThreads); }
 __device__ inline int warp_index() { return static_cast<int>(threadIdx.x / kWarpThreads); }
 
+__device__ inline bool has_bit(uint32_t mask, int bit) { return (mask >> bit & 1) != 0; }
+
+// `bit` may be negative, or 32 or more.
+__device__ inline uint32_t bits_below(int bit) { return __funnelshift_lc(~0U, 0, max(bit, 0)); }
+
+struct PrefixSum {
+  uint32_t exclusive, total;
+};
+
 // Scans within each subwarp of `Width` lanes, over all of them or every `Step`-th.
 template <int Width = kWarpThreads, int Step = 1, class T, class Combine>
 __device__ T inclusive_scan(T value, const Combine& combine) {

@@ -48,6 +48,13 @@ CUcontext start_primary_context(Gpu gpu) {
 
 }  // namespace
 
+void throw_cuda_error(cudaError_t status, const char* action) {
+  cudaGetLastError();  // Clears it, or the next unrelated check would find it.
+  const std::string text = message("cuda: could not ", action, ": ", cudaGetErrorString(status));
+  if (status == cudaErrorMemoryAllocation) throw OutOfMemory(text);
+  throw Error(text);
+}
+
 void* find_in_driver(const char* name) {
   static void* const driver = dlopen("libcuda.so.1", RTLD_LAZY);
   void* function = driver != nullptr ? dlsym(driver, name) : nullptr;

@@ -84,14 +84,15 @@ class CudaEvent final : public Event {
 GpuRuntime& GpuRuntime::of(Gpu device) {
   return once_per_gpu(device, [device] {
     const DeviceGuard guard(gpu_context(device));
-    architecture_of_code_for(device);  // So that the first call fails, whichever kernels it needs.
-    return new GpuRuntime(device.index);
+    // If the build has no code for this GPU, the first call fails, whichever kernels it needs.
+    return new GpuRuntime(device.index, architecture_of_code_for(device));
   });
 }
 
-GpuRuntime::GpuRuntime(int index)
+GpuRuntime::GpuRuntime(int index, int code_architecture)
     : Runtime(message("cuda:", index), std::nullopt),
       index_(index),
+      code_architecture_(code_architecture),
       context_(gpu_context(Gpu{index})),
       stream_(create_stream(cudaStreamDefault)),
       capture_stream_(create_stream(cudaStreamNonBlocking)),

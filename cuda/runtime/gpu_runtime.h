@@ -35,13 +35,15 @@ class GpuRuntime final : public Runtime {
 
   const GpuTraits& traits() const { return traits_; }
   Counters* counters() const { return counters_; }
+  // Code that the driver JIT-compiled from sm_80's PTX has no griddepcontrol.wait, on any GPU.
+  bool supports_pdl() const { return code_architecture_ >= 90; }
 
  private:
-  explicit GpuRuntime(int index);
+  GpuRuntime(int index, int code_architecture);
 
   static constinit inline thread_local GpuRuntime* capturing = nullptr;
 
-  int index_;
+  int index_, code_architecture_;
   const GpuContext& context_;
   // It is blocking, so that a user's work on the legacy default stream stays in order with ours.
   cudaStream_t stream_;

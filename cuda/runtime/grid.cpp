@@ -3,20 +3,10 @@
 #include <algorithm>
 #include <array>
 
-#include "cuda/runtime/gpu_code.h"
 #include "cuda/runtime/gpu_runtime.h"
-#include "cuda/runtime/per_gpu.h"
 #include "cuda/runtime/status.h"
 
 namespace backreel::detail::gpu {
-namespace {
-
-// Code that the driver JIT-compiled from sm_80's PTX has no griddepcontrol.wait, on any GPU.
-bool supports_pdl(Gpu device) {
-  return once_per_gpu(device, [device] { return new bool(architecture_of_code_for(device) >= 90); });
-}
-
-}  // namespace
 
 void launch_untyped(Gpu device, const Grid& grid, const void* kernel, const void** arguments) {
   if (grid.blocks == 0) return;
@@ -33,7 +23,7 @@ void launch_untyped(Gpu device, const Grid& grid, const void* kernel, const void
     return attributes[config.numAttrs++].val;
   };
   config.attrs = attributes.data();
-  if (grid.pdl && supports_pdl(device)) {
+  if (grid.pdl && runtime.supports_pdl()) {
     add_attribute(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
         1;
   }

@@ -8,17 +8,6 @@
 #include "cuda/runtime/status.h"
 
 namespace backreel::detail::gpu {
-namespace {
-
-// One thread copies far more slowly than the bus does.
-void copy_on_threads(std::byte* destination, const std::byte* source, size_t bytes) {
-  constexpr int64_t kChunkBytes = int64_t{512} << 10U;
-  cpu::parallel_for(static_cast<int64_t>(bytes), kChunkBytes, [&](int64_t begin, int64_t end) {
-    std::memcpy(destination + begin, source + begin, end - begin);
-  });
-}
-
-}  // namespace
 
 UploadRing::UploadRing(cudaStream_t stream) : stream_(stream) {
   for (Half& half : halves_) {
@@ -33,7 +22,11 @@ void UploadRing::upload(void* destination, const void* host, size_t bytes) {
     if (used_ == kHalfBytes) switch_halves();
     const size_t piece = std::min(bytes - done, kHalfBytes - used_);
     std::byte* staged = static_cast<std::byte*>(halves_[0].pinned) + used_;
-    copy_on_threads(staged, static_cast<const std::byte*>(host) + done, piece);
+    // One thread copies far more slowly than the bus does.
+    constexpr int64_t kTaskBytes = int64_t{512} << 10U;
+    cpu::parallel_for(static_cast<int64_t>(piece), kTaskBytes, [&](int64_t begin, int64_t end) {
+      std::memcpy(staged + begin, static_cast<const std::byte*>(host) + done + begin, end - begin);
+    });
     check_cuda(cudaMemcpyAsync(static_cast<std::byte*>(destination) + done, staged, piece,
                                cudaMemcpyHostToDevice, stream_),
                "copy to the GPU");

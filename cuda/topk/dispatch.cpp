@@ -1,5 +1,4 @@
 #include "cuda/runtime/gpu.h"
-#include "cuda/topk/launchers.h"
 #include "cuda/topk/plan.h"
 
 namespace backreel::detail {

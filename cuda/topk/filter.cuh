@@ -1,6 +1,5 @@
 #pragma once
 
-#include "cuda/topk/compaction.cuh"
 #include "cuda/topk/estimate.cuh"
 #include "cuda/topk/row_set.cuh"
 #include "cuda/topk/tile.cuh"

@@ -1,7 +1,7 @@
 #include "core/kernels/visit_dtype.h"
 #include "cuda/primitives/launch.cuh"
 #include "cuda/topk/filter.cuh"
-#include "cuda/topk/launchers.h"
+#include "cuda/topk/plan.h"
 #include "cuda/topk/split_merge.cuh"
 
 // A block takes a row set (up to four interleaved rows), or one part of it if rows are split. It estimates a

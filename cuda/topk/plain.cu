@@ -2,7 +2,7 @@
 #include "cuda/primitives/launch.cuh"
 #include "cuda/topk/bitonic_sort.cuh"
 #include "cuda/topk/block_group.cuh"
-#include "cuda/topk/launchers.h"
+#include "cuda/topk/plan.h"
 #include "cuda/topk/radix_select.cuh"
 
 // A block, or a block group, takes a row and radix-selects straight from global memory, each block on a

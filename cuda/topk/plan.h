@@ -54,4 +54,8 @@ inline TopKPlan plan_topk(const TopKParams& params, const GpuTraits& gpu, const 
   return {plan->parts > 1 ? split_rows : long_rows, *plan};
 }
 
+void launch_plain_topk(Gpu device, const TopKParams& params, int parts);
+void launch_short_rows_topk(Gpu device, const TopKParams& params);
+void launch_long_rows_topk(Gpu device, const TopKParams& params, const LongRowsPlan& plan);
+
 }  // namespace backreel::detail::gpu::topk

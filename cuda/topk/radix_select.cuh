@@ -5,7 +5,6 @@
 #include "cuda/primitives/pack.cuh"
 #include "cuda/primitives/warp.cuh"
 #include "cuda/topk/block_group.cuh"
-#include "cuda/topk/compaction.cuh"
 
 namespace backreel::detail::gpu::topk {
 

@@ -1,7 +1,6 @@
 #include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/ptx.cuh"
 #include "cuda/topk/bitonic_sort.cuh"
-#include "cuda/topk/launchers.h"
 #include "cuda/topk/plan.h"
 #include "cuda/topk/row_scores.cuh"
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "cuda/primitives/ptx.cuh"
-#include "cuda/topk/compaction.cuh"
 #include "cuda/topk/row_set.cuh"
 
 // Merges the candidates of a split row set. No block waits: each writes its own to global memory, and the

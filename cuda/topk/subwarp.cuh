@@ -3,7 +3,6 @@
 #include <cstdint>
 
 #include "cuda/primitives/warp.cuh"
-#include "cuda/topk/compaction.cuh"
 
 // A subwarp of eight lanes holds a segment: up to 256 consecutive scores of one row. They are striped over
 // the lanes in packs of four, so that one load covers a cache line.
