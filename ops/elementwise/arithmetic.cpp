@@ -14,7 +14,7 @@
 #include "ops/common/rows.h"
 #include "ops/elementwise/binary_params.h"
 #include "ops/elementwise/multiply_params.h"
-#include "ops/elementwise/scalar_beside.h"
+#include "ops/elementwise/scalars.h"
 #include "ops/elementwise/scaled_gradient.h"
 #include "ops/reduce/sums.h"
 
@@ -167,12 +167,12 @@ Tensor minimum(const Tensor& a, const Tensor& b) {
 
 Tensor maximum(const Tensor& a, double b) {
   const Span span("maximum");
-  return maximum(a, scalar_beside(Checks("maximum"), a, b));
+  return maximum(a, scalar_like(Checks("maximum"), a, b));
 }
 
 Tensor minimum(const Tensor& a, double b) {
   const Span span("minimum");
-  return minimum(a, scalar_beside(Checks("minimum"), a, b));
+  return minimum(a, scalar_like(Checks("minimum"), a, b));
 }
 
 }  // namespace backreel

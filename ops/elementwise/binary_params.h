@@ -1,7 +1,6 @@
 #pragma once
 
 #include "core/kernels/convert.h"
-#include "core/kernels/map_params.h"
 #include "core/kernels/visit_dtype.h"
 #include "ops/common/chain_rule.h"
 

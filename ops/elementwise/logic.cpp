@@ -9,7 +9,7 @@
 #include "core/tensor/copy.h"
 #include "core/tensor/tensor_impl.h"
 #include "ops/elementwise/binary_params.h"
-#include "ops/elementwise/scalar_beside.h"
+#include "ops/elementwise/scalars.h"
 #include "ops/reduce/sums.h"
 
 namespace backreel {
@@ -134,11 +134,11 @@ Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b) {
 
 Tensor where(const Tensor& condition, const Tensor& a, double b) {
   const Span span("where");
-  return where(condition, a, scalar_beside(Checks("where"), a, b));
+  return where(condition, a, scalar_like(Checks("where"), a, b));
 }
 Tensor where(const Tensor& condition, double a, const Tensor& b) {
   const Span span("where");
-  return where(condition, scalar_beside(Checks("where"), b, a), b);
+  return where(condition, scalar_like(Checks("where"), b, a), b);
 }
 
 }  // namespace backreel

@@ -19,8 +19,9 @@ namespace {
 using namespace detail;
 using namespace detail::unary;
 
-Tensor apply_unary(const Checks& check, const UnaryFunction& function, const Tensor& x) {
-  const Span span(check.op());
+Tensor unary_op(const char* op, const UnaryFunction& function, const Tensor& x) {
+  const Checks check(op);
+  const Span span(op);
   const auto traits_of = []<class F>(const F& chosen) {
     if constexpr (!std::is_empty_v<F>) notify_scalars(chosen);
     return std::pair{F::kTakes, F::kSaves};
@@ -41,11 +42,7 @@ Tensor apply_unary(const Checks& check, const UnaryFunction& function, const Ten
   };
   Tensor saved;
   if (saves != Saves::nothing) saved = saves == Saves::input ? x : y;
-  return record_one(check.op(), {x}, std::move(y), {saved}, backward);
-}
-
-Tensor unary_op(const char* op, const UnaryFunction& function, const Tensor& x) {
-  return apply_unary(Checks(op), function, x);
+  return record_one(op, {x}, std::move(y), {saved}, backward);
 }
 
 // For a function with a scalar operand, which an integer dtype must hold exactly.
@@ -53,7 +50,7 @@ Tensor scalar_op(const char* op, double operand, const UnaryFunction& function, 
   const Checks check(op);
   check.numeric("the input", x);
   check.holds(x.dtype(), operand);
-  return apply_unary(check, function, x);
+  return unary_op(op, function, x);
 }
 
 }  // namespace
@@ -78,7 +75,7 @@ Tensor squared_relu(const Tensor& x) {
   const Span span(check.op());
   check.floating("the input", x);
   // The fused gradient is computed from the square, which can overflow or underflow f16.
-  return x.dtype() == f16 ? square(relu(x)) : apply_unary(check, SquaredRelu{}, x);
+  return x.dtype() == f16 ? square(relu(x)) : unary_op(check.op(), SquaredRelu{}, x);
 }
 
 Tensor clamp(const Tensor& x, double low, double high) {
@@ -87,7 +84,7 @@ Tensor clamp(const Tensor& x, double low, double high) {
   check.that(low <= high, "low must be at most high, but they are ", low, " and ", high);
   if (!std::isinf(low) || low > 0) check.holds(x.dtype(), low);
   if (!std::isinf(high) || high < 0) check.holds(x.dtype(), high);
-  return apply_unary(check, Clamp{{}, low, high}, x);
+  return unary_op(check.op(), Clamp{{}, low, high}, x);
 }
 
 Tensor operator+(const Tensor& a, double b) { return scalar_op("add", b, ScaleAndShift{{}, 1, b}, a); }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "core/kernels/map_params.h"
 #include "core/kernels/visit_dtype.h"
 #include "ops/common/chain_rule.h"
 #include "ops/elementwise/unary_functions.h"

@@ -6,7 +6,7 @@
 #include "core/tensor/copy.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/tensor_impl.h"
-#include "ops/elementwise/scalar_beside.h"
+#include "ops/elementwise/scalars.h"
 
 namespace backreel {
 namespace {

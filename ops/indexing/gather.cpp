@@ -25,23 +25,6 @@ GatherMap gather_map(const Shape& table_shape, int axis, const Tensor& index, co
       .per_element = per_element};
 }
 
-// Adds to a table of the widened dtype, or fills one of 16 bits that holds zeros.
-Tensor scatter_into(Tensor table, const Checks& check, const Tensor& gathered, int axis, const Tensor& index,
-                    Indices kind) {
-  const IndexArgument argument(check, "the index", index, gathered.device());
-  const GatherMap map = gather_map(table.shape(), axis, index, argument, kind);
-  if (gathered.numel() == 0) return table;
-  const Tensor source = dense(gathered);
-  touches_only(table, gathered.numel());
-  launch(gathered.device(), ScatterAddParams{.dtype = gathered.dtype(),
-                                             .map = map,
-                                             .gathered = source.raw_data(),
-                                             .table_dtype = table.dtype(),
-                                             .table = table.raw_data(),
-                                             .distinct = kind == Indices::distinct_per_element});
-  return table;
-}
-
 }  // namespace
 
 Tensor gather_along(const Checks& check, const Tensor& table, int axis, const Tensor& index, Indices kind,
@@ -57,10 +40,20 @@ Tensor gather_along(const Checks& check, const Tensor& table, int axis, const Te
   return gathered;
 }
 
-Tensor scatter_add(const Checks& check, const Tensor& gathered, int axis, const Tensor& index, Indices kind,
-                   const Shape& table_shape, DType table_dtype) {
-  return scatter_into(filled(table_shape, table_dtype, gathered.device(), 0), check, gathered, axis, index,
-                      kind);
+Tensor scatter_add(const Checks& check, Tensor table, const Tensor& gathered, int axis, const Tensor& index,
+                   Indices kind) {
+  const IndexArgument argument(check, "the index", index, gathered.device());
+  const GatherMap map = gather_map(table.shape(), axis, index, argument, kind);
+  if (gathered.numel() == 0) return table;
+  const Tensor source = dense(gathered);
+  touches_only(table, gathered.numel());
+  launch(gathered.device(), ScatterAddParams{.dtype = gathered.dtype(),
+                                             .map = map,
+                                             .gathered = source.raw_data(),
+                                             .table_dtype = table.dtype(),
+                                             .table = table.raw_data(),
+                                             .distinct = kind == Indices::distinct_per_element});
+  return table;
 }
 
 Tensor tracked_gather(const Checks& check, const Tensor& table, int axis, const Tensor& index, Indices kind,
@@ -72,7 +65,7 @@ Tensor tracked_gather(const Checks& check, const Tensor& table, int axis, const 
     const DType dtype = accumulation_dtype(context, 0);
     Tensor sum = is_16_bit_float(dtype) ? Tensor{} : take_reusable_accumulated_grad(context, 0);
     if (!sum.defined()) sum = filled(context.shape(0), dtype, context.grad().device(), 0);
-    return {scatter_into(std::move(sum), check, context.grad(), axis, context.saved(0), kind)};
+    return {scatter_add(check, std::move(sum), context.grad(), axis, context.saved(0), kind)};
   };
   return record(check.op(),
                 {.inputs = {table}, .outputs = {gathered}, .saved = {index}, .backward = backward})[0];

@@ -15,9 +15,9 @@ enum class Indices {
 Tensor gather_along(const Checks& check, const Tensor& table, int axis, const Tensor& index, Indices kind,
                     const Shape& out_shape);
 
-// Its transpose, with the table's shape, in the dtype of `gathered` or the widened one. Not recorded.
-Tensor scatter_add(const Checks& check, const Tensor& gathered, int axis, const Tensor& index, Indices kind,
-                   const Shape& table_shape, DType table_dtype);
+// Its transpose adds to a table of the widened dtype, or fills a zeroed one of 16 bits. Not recorded.
+Tensor scatter_add(const Checks& check, Tensor table, const Tensor& gathered, int axis, const Tensor& index,
+                   Indices kind);
 
 // `gather_along`, recorded under the op's name.
 Tensor tracked_gather(const Checks& check, const Tensor& table, int axis, const Tensor& index, Indices kind,

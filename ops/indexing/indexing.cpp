@@ -62,7 +62,8 @@ Tensor index_add(const Tensor& x, int dim, const Tensor& index, const Tensor& so
 
   const DType wide = is_integer(x.dtype()) ? i64 : wide_dtype(x.dtype());
   const Tensor terms = wide == i64 ? dense(source, i64) : source;
-  const Tensor sums = scatter_add(check, terms, axis, index, Indices::per_slice, x.shape(), wide);
+  const Tensor sums =
+      scatter_add(check, filled(x.shape(), wide, x.device(), 0), terms, axis, index, Indices::per_slice);
   Tensor out = x.detach().to(wide) + sums;
   if (wide != x.dtype()) {
     const Tensor unrounded = std::exchange(out, allocate_like(x, x.shape()));

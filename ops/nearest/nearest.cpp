@@ -101,8 +101,8 @@ Tensors distance_gradients(const Checks& check, const BackwardContext& context) 
   Tensors grads(2);
   if (context.needs(0)) grads[0] = dx.to(context.grad_dtype(0));
   if (context.needs(1)) {
-    grads[1] =
-        scatter_add(check, -dx, 0, indices, Indices::per_slice, y.shape(), wide).to(context.grad_dtype(1));
+    const Tensor zeros = filled(y.shape(), wide, y.device(), 0);
+    grads[1] = scatter_add(check, zeros, -dx, 0, indices, Indices::per_slice).to(context.grad_dtype(1));
   }
   return grads;
 }

@@ -23,29 +23,20 @@ DType loss_dtype(const Tensor& input, const LossOptions& options) {
   return options.reduction == Reduction::none ? input.dtype() : wide_dtype(input.dtype());
 }
 
-// The kernels' view of the arguments, with the tensors that keep it valid.
-struct CrossEntropyArguments {
-  CrossEntropyArguments(const Tensor& given_logits, const Tensor& given_targets)
-      : logits(aligned(given_logits)),
-        argument(kCrossEntropy, "targets", given_targets, logits.device()),
-        targets(argument.bounded<Targets>(logits.size(1),
-                                          "targets must be from 0 to {}, but targets[{}] is {}")) {}
-
-  Tensor logits;
-  IndexArgument argument;
-  Targets targets;
-};
+Targets bounded_targets(const IndexArgument& targets, const Tensor& logits) {
+  return targets.bounded<Targets>(logits.size(1), "targets must be from 0 to {}, but targets[{}] is {}");
+}
 
 Tensors cross_entropy_backward(const BackwardContext& context) {
-  const CrossEntropyArguments inputs(context.saved(0), context.saved(1));
-  const Tensor& logits = inputs.logits;
+  const Tensor logits = aligned(context.saved(0));
+  const IndexArgument targets(kCrossEntropy, "targets", context.saved(1), logits.device());
   const Tensor& count = context.saved(3);
   const Tensor grad_loss = context.grad().to(wide_dtype(logits.dtype()));
   const Tensor grad = allocate_like(logits, logits.shape());
   for_each_row(logits,
                CrossEntropyGradient{.dtype = logits.dtype(),
                                     .logits = logits.raw_data(),
-                                    .targets = inputs.targets,
+                                    .targets = bounded_targets(targets, logits),
                                     .normalisers = context.saved(2).raw_data(),
                                     .count = count.defined() ? count.data<double>() : nullptr,
                                     .grad_loss = grad_loss.raw_data(),
@@ -64,12 +55,13 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, const LossOpti
   check.that(targets.defined() && targets.shape() == Shape{logits.size(0)}, "targets must be [n] for logits ",
              about(logits), ", but are ", about(targets));
 
-  const CrossEntropyArguments inputs(logits, targets);
+  const Tensor dense_logits = aligned(logits);
+  const IndexArgument argument(check, "targets", targets, logits.device());
   const Tensor terms = allocate({logits.size(0), 2}, f64, logits.device());
   const Tensor normalisers = allocate({logits.size(0), 3}, wide_dtype(logits.dtype()), logits.device());
   for_each_row(logits, CrossEntropy{.dtype = logits.dtype(),
-                                    .logits = inputs.logits.raw_data(),
-                                    .targets = inputs.targets,
+                                    .logits = dense_logits.raw_data(),
+                                    .targets = bounded_targets(argument, logits),
                                     .terms = terms.data<double>(),
                                     .normalisers = normalisers.raw_data()});
   const Tensor totals = options.reduction == Reduction::none ? terms : sum(terms, 0);

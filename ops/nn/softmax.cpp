@@ -16,7 +16,12 @@ namespace {
 
 using namespace detail;
 
-Tensor along_last_axis(const Checks& check, const Tensor& x, bool take_log) {
+Tensor along(const Checks& check, const Tensor& x, int dim, bool take_log) {
+  const Span span(check.op());
+  check.floating("the input", x);
+  if (const int axis = check.axis(dim, x); axis != x.dim() - 1) {
+    return along(check, x.transpose(axis, -1), -1, take_log).transpose(axis, -1).contiguous();
+  }
   const Tensor in = aligned(x);
   const Tensor out = allocate_like(x, x.shape());
   for_each_row(x, Softmax{x.dtype(), take_log, in.raw_data(), out.raw_data()});
@@ -29,14 +34,6 @@ Tensor along_last_axis(const Checks& check, const Tensor& x, bool take_log) {
     return {dx};
   };
   return record(check.op(), {.inputs = {x}, .outputs = {out}, .saved = {x}, .backward = backward})[0];
-}
-
-Tensor along(const Checks& check, const Tensor& x, int dim, bool take_log) {
-  const Span span(check.op());
-  check.floating("the input", x);
-  const int axis = check.axis(dim, x);
-  if (axis == x.dim() - 1) return along_last_axis(check, x, take_log);
-  return along_last_axis(check, x.transpose(axis, -1), take_log).transpose(axis, -1).contiguous();
 }
 
 }  // namespace

@@ -73,8 +73,8 @@ bool fits(const StoredTensor& stored, const Tensor& tensor, bool converts_floats
 }
 
 void check_fit(const FileChecks& check, const SafetensorsReader& file, const TensorMap& wanted,
-               const LoadRules& rules) {
-  const std::set<std::string> filled_by_others = TiedParameters(file, wanted).filled_by_others();
+               const std::function<bool(const std::string& name)>& may_be_extra, bool converts_floats) {
+  const std::set<std::string> filled_by_others = filled_through_ties(file, wanted);
   std::vector<std::string> missing;
   std::vector<std::string> extra;
   std::vector<std::string> different;
@@ -85,13 +85,13 @@ void check_fit(const FileChecks& check, const SafetensorsReader& file, const Ten
       const auto found = file.tensors().find(name);
       if (found == file.tensors().end()) {
         missing.push_back(quote(name));
-      } else if (!fits(found->second, tensor, rules.converts_floats)) {
+      } else if (!fits(found->second, tensor, converts_floats)) {
         different.push_back(message(quote(name), " (", describe(found->second), " in the file, ",
                                     tensor.dtype(), tensor.shape(), " here)"));
       }
     }
     for (const auto& [name, stored] : file.tensors()) {
-      const bool is_extra = !wanted.contains(name) && !rules.may_be_extra(name);
+      const bool is_extra = !wanted.contains(name) && !may_be_extra(name);
       if (is_extra && name.starts_with(kReservedPrefix) == is_reserved) extra.push_back(quote(name));
     }
   }
@@ -109,7 +109,7 @@ void load_in_place(const FileChecks& check, const SafetensorsReader& file, const
   file.verify(reads);
   file.check_readable(reads);
   for (const auto& [name, tensor] : reads) check_values(check, file, name, tensor);
-  for (const std::string& name : TiedParameters(file, destinations).check_agreement(check)) reads.erase(name);
+  for (const std::string& name : check_ties_agree(check, file, destinations)) reads.erase(name);
   for (const auto& [name, tensor] : destinations) mark_written(tensor);
   file.read_into(reads);
 }

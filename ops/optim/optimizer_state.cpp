@@ -67,10 +67,6 @@ OptimizerState::OptimizerState(const Checks& check, const Tensors& values,
   }
 }
 
-void OptimizerState::clear_grads() {
-  for (Entry& entry : entries_) entry.value.clear_grad();
-}
-
 void OptimizerState::set_lr(double lr) {
   check_nonnegative(check_, "lr", lr);
   refuse_setting_in_capture("set_lr");

@@ -42,7 +42,6 @@ class OptimizerState : public std::enable_shared_from_this<OptimizerState> {
   const NamedOptions& options() const { return options_; }
   double lr() const { return lr_; }
 
-  void clear_grads();
   void set_lr(double lr);
 
   // Updates each parameter that has a gradient. `rule_for` takes the learning rate.

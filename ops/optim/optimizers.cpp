@@ -17,7 +17,9 @@ void check_beta(std::string_view name, double value) {
 
 }  // namespace
 
-void Optimizer::zero_grad() { OptimizerState::of(*this).clear_grads(); }
+void Optimizer::zero_grad() {
+  for (auto& entry : OptimizerState::of(*this).entries()) entry.value.clear_grad();
+}
 
 double Optimizer::lr() const { return OptimizerState::of(*this).lr(); }
 

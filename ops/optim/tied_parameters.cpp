@@ -33,21 +33,19 @@ class ShadowMemory {
     words_.resize(((parts.back().end - begin_) / sizeof(int64_t)) + 1);
   }
 
-  Tensor view(const Tensor& tensor) { return view(tensor, tensor.dtype()); }
-  // As signed integers, of which -1 sets every bit.
-  Tensor bits(const Tensor& tensor) {
-    const auto as_wide = [&](DType dtype) { return element_size(dtype) == element_size(tensor.dtype()); };
-    return view(tensor, *std::ranges::find_if(kIntegers, as_wide));
-  }
-
- private:
-  static constexpr std::array kIntegers{i8, i16, i32, i64};
-
   Tensor view(const Tensor& tensor, DType dtype) {
     std::byte* first = reinterpret_cast<std::byte*>(words_.data()) + (address_of(tensor) - begin_);
     return from_blob(first, dtype, tensor.shape(), {.strides = tensor.strides()});
   }
 
+  // As signed integers, of which -1 sets every bit.
+  Tensor bits(const Tensor& tensor) {
+    constexpr std::array kIntegers{i8, i16, i32, i64};
+    const auto as_wide = [&](DType dtype) { return element_size(dtype) == element_size(tensor.dtype()); };
+    return view(tensor, *std::ranges::find_if(kIntegers, as_wide));
+  }
+
+ private:
   uintptr_t begin_;
   std::vector<int64_t> words_;
 };
@@ -74,33 +72,35 @@ bool has_every_bit_set(const Tensor& tensor) {
 // Loads them all, and then looks for one that has lost its values to another.
 void try_load(const FileChecks& check, const SafetensorsReader& file, const TensorMap& group) {
   ShadowMemory shadow(group);
-  for (const auto& [name, tensor] : group) file.read_into({{name, shadow.view(tensor)}});
+  for (const auto& [name, tensor] : group) file.read_into({{name, shadow.view(tensor, tensor.dtype())}});
   for (const auto& member : group) {
     const auto compare = [&](const Tensor& piece, const Tensor& stored) {
       const bool agrees = bytes_of(dense(piece)) == bytes_of(dense(stored, piece.dtype()));
       if (!agrees) fail_to_agree(check, group, member.first);
     };
-    file.for_each_piece(member.first, shadow.view(member.second), compare);
+    file.for_each_piece(member.first, shadow.view(member.second, member.second.dtype()), compare);
   }
+}
+
+std::vector<TensorMap> tied_groups(const TensorMap& parameters) {
+  const std::vector<TensorMap::value_type> named(parameters.begin(), parameters.end());
+  std::vector<TensorMap> groups;
+  for (const MemoryGroup& group : group_by_memory(values_of(parameters))) {
+    if (group.positions.size() == 1 && !repeats_elements(named[group.positions[0]].second)) continue;
+    groups.emplace_back();
+    for (const size_t position : group.positions) groups.back().insert(named[position]);
+  }
+  return groups;
 }
 
 }  // namespace
 
-TiedParameters::TiedParameters(const SafetensorsReader& file, const TensorMap& parameters) : file_(file) {
-  const std::vector<TensorMap::value_type> named(parameters.begin(), parameters.end());
-  for (const MemoryGroup& group : group_by_memory(values_of(parameters))) {
-    if (group.positions.size() == 1 && !repeats_elements(named[group.positions[0]].second)) continue;
-    groups_.emplace_back();
-    for (const size_t position : group.positions) groups_.back().insert(named[position]);
-  }
-}
-
-std::set<std::string> TiedParameters::filled_by_others() const {
+std::set<std::string> filled_through_ties(const SafetensorsReader& file, const TensorMap& parameters) {
   std::set<std::string> names;
-  for (const TensorMap& group : groups_) {
+  for (const TensorMap& group : tied_groups(parameters)) {
     Tensors given;
     for (const auto& [name, tensor] : group) {
-      if (file_.tensors().contains(name)) given.push_back(tensor);
+      if (file.tensors().contains(name)) given.push_back(tensor);
     }
     std::optional<ShadowMemory> marks;
     const auto is_covered = [&](const Tensor& tensor) {
@@ -114,21 +114,22 @@ std::set<std::string> TiedParameters::filled_by_others() const {
       return has_every_bit_set(marks->bits(tensor));
     };
     for (const auto& [name, tensor] : group) {
-      if (!file_.tensors().contains(name) && is_covered(tensor)) names.insert(name);
+      if (!file.tensors().contains(name) && is_covered(tensor)) names.insert(name);
     }
   }
   return names;
 }
 
-std::set<std::string> TiedParameters::check_agreement(const FileChecks& check) const {
+std::set<std::string> check_ties_agree(const FileChecks& check, const SafetensorsReader& file,
+                                       const TensorMap& parameters) {
   std::set<std::string> repeated;
-  for (const TensorMap& group : groups_) {
+  for (const TensorMap& group : tied_groups(parameters)) {
     // The usual tie is one tensor that was saved twice, which needs no trial load.
     TensorMap distinct;
     for (const auto& member : group) {
-      if (!file_.tensors().contains(member.first)) continue;
+      if (!file.tensors().contains(member.first)) continue;
       const bool repeats = std::ranges::any_of(distinct, [&](const auto& other) {
-        return is_same_view(member.second, other.second) && file_.stores_alike(member.first, other.first);
+        return is_same_view(member.second, other.second) && file.stores_alike(member.first, other.first);
       });
       if (repeats) {
         repeated.insert(member.first);
@@ -138,7 +139,7 @@ std::set<std::string> TiedParameters::check_agreement(const FileChecks& check) c
     }
     const bool may_clash =
         distinct.size() > 1 || (distinct.size() == 1 && repeats_elements(distinct.begin()->second));
-    if (may_clash) try_load(check, file_, distinct);
+    if (may_clash) try_load(check, file, distinct);
   }
   return repeated;
 }

@@ -4,22 +4,15 @@
 
 #include "core/files/safetensors_reader.h"
 
-namespace backreel::detail {
-
 // The parameters that share memory, as tied weights and views do, or whose elements repeat. A file need give
 // each element only once, and must not give it two values.
-class TiedParameters {
- public:
-  TiedParameters(const SafetensorsReader& file, const TensorMap& parameters);
+namespace backreel::detail {
 
-  // Those that the file lacks, and whose elements all belong to others that it has.
-  std::set<std::string> filled_by_others() const;
-  // Throws unless the file's values agree. Returns the names that need not be read, as they repeat another.
-  std::set<std::string> check_agreement(const FileChecks& check) const;
+// Those that the file lacks, and whose elements all belong to others that it has.
+std::set<std::string> filled_through_ties(const SafetensorsReader& file, const TensorMap& parameters);
 
- private:
-  const SafetensorsReader& file_;
-  std::vector<TensorMap> groups_;
-};
+// Throws unless the file's values agree. Returns the names that need not be read, as they repeat another.
+std::set<std::string> check_ties_agree(const FileChecks& check, const SafetensorsReader& file,
+                                       const TensorMap& parameters);
 
 }  // namespace backreel::detail

@@ -215,7 +215,7 @@ void load_checkpoint(const std::filesystem::path& path, TrainingState& state, co
   const auto may_be_extra = [&](const std::string& name) {
     return name.starts_with(kExtraPrefix) || optional.contains(name);
   };
-  check_fit(check, file, wanted, {.may_be_extra = may_be_extra});
+  check_fit(check, file, wanted, may_be_extra);
   contents.check_scalars(check);
   TensorMap extras;
   for (const auto& [name, stored] : file.tensors()) {
@@ -241,8 +241,8 @@ std::vector<std::string> load_parameters(const std::filesystem::path& path, cons
   const SafetensorsReader file(check);
   check_version(check, file);
   check_names(check, parameters);
-  check_fit(check, file, parameters,
-            {.may_be_extra = [](const std::string& /*name*/) { return true; }, .converts_floats = true});
+  const auto may_be_extra = [](const std::string& /*name*/) { return true; };
+  check_fit(check, file, parameters, may_be_extra, /*converts_floats=*/true);
   std::vector<std::string> unused;
   for (const auto& [name, stored] : file.tensors()) {
     if (!parameters.contains(name) && !name.starts_with(kReservedPrefix)) unused.push_back(name);

@@ -32,39 +32,25 @@ Tensor sum_over(const Tensor& x, const AxisSplit& split, const Shape& out_shape,
 
 enum class Kind { sum, mean };
 
-Checks checks_for(Kind kind, const Tensor& x) {
+// Along `dim`, or of all elements if there is none.
+Tensor total(Kind kind, const Tensor& x, std::optional<int> dim = {}, bool keepdim = false) {
   const Checks check(kind == Kind::sum ? "sum" : "mean");
   check.defined("the input", x);
   if (kind == Kind::mean) check.floating("the input", x);
   if (x.dtype() != boolean) check.numeric("the input", x);
-  return check;
-}
-
-// `kept` is the input's shape with 1 for what is summed.
-Tensor total(Kind kind, const Checks& check, const Tensor& x, const AxisSplit& split, const Shape& kept,
-             const Shape& out_shape) {
+  const Span span(check.op());
+  const int axis = dim ? check.axis(*dim, x) : 0;
+  const AxisSplit split = dim ? split_at(x.shape(), axis) : AxisSplit{1, x.numel(), 1};
+  const Shape kept = dim ? with_size(x.shape(), axis, 1) : Shape{};
   const double divisor = kind == Kind::mean ? static_cast<double>(split.length) : 1;
+
+  const Tensor out =
+      sum_over(x, split, dim && !keepdim ? without_axis(kept, axis) : kept, x.dtype(), divisor);
   const auto backward = [divisor, kept](const BackwardContext& context) -> Tensors {
     const Tensor share = divisor == 1 ? context.grad() : context.grad() / divisor;
     return {share.reshape(kept).expand(context.shape(0))};
   };
-  return record(check.op(), {.inputs = {x},
-                             .outputs = {sum_over(x, split, out_shape, x.dtype(), divisor)},
-                             .backward = backward})[0];
-}
-
-Tensor total_of_all(Kind kind, const Tensor& x) {
-  const Checks check = checks_for(kind, x);
-  const Span span(check.op());
-  return total(kind, check, x, {.outer = 1, .length = x.numel(), .inner = 1}, {}, {});
-}
-
-Tensor total_along(Kind kind, const Tensor& x, int dim, bool keepdim) {
-  const Checks check = checks_for(kind, x);
-  const Span span(check.op());
-  const int axis = check.axis(dim, x);
-  const Shape kept = with_size(x.shape(), axis, 1);
-  return total(kind, check, x, split_at(x.shape(), axis), kept, keepdim ? kept : without_axis(kept, axis));
+  return record(check.op(), {.inputs = {x}, .outputs = {out}, .backward = backward})[0];
 }
 
 }  // namespace
@@ -99,9 +85,9 @@ Tensor sum_to(const Tensor& grad, const Shape& shape, DType dtype) {
 
 using detail::Kind;
 
-Tensor sum(const Tensor& x) { return total_of_all(Kind::sum, x); }
-Tensor sum(const Tensor& x, int dim, bool keepdim) { return total_along(Kind::sum, x, dim, keepdim); }
-Tensor mean(const Tensor& x) { return total_of_all(Kind::mean, x); }
-Tensor mean(const Tensor& x, int dim, bool keepdim) { return total_along(Kind::mean, x, dim, keepdim); }
+Tensor sum(const Tensor& x) { return total(Kind::sum, x); }
+Tensor sum(const Tensor& x, int dim, bool keepdim) { return total(Kind::sum, x, dim, keepdim); }
+Tensor mean(const Tensor& x) { return total(Kind::mean, x); }
+Tensor mean(const Tensor& x, int dim, bool keepdim) { return total(Kind::mean, x, dim, keepdim); }
 
 }  // namespace backreel

@@ -15,17 +15,6 @@ using namespace detail;
 
 constexpr Checks check("token_shift");
 
-void check_arguments(const Tensor& x, const Tensor& cu_seqlens, const Tensor& cache) {
-  check_sequences(check, x, cu_seqlens);
-  if (!cache.defined()) return;
-  check.alike("x", x, "cache", cache);
-  const int64_t sequences = sequence_count(x, cu_seqlens);
-  const Shape flat{sequences, x.size(2)};
-  const Shape one_token{sequences, 1, x.size(2)};
-  check.that(cache.shape() == flat || cache.shape() == one_token, "cache must be ", flat, " or ", one_token,
-             ", a row for each sequence, but is ", about(cache));
-}
-
 // The arguments are those of TokenShiftParams. The outputs are dense, or undefined if not wanted.
 struct Shift {
   bool reversed;
@@ -50,9 +39,16 @@ void run(const Shift& shift, const Tensor& cu_seqlens) {
 Tensors shift_tokens(const Tensor& x, const ShiftOptions& options, bool with_cache) {
   const Span span(check.op());
   const auto& [cu_seqlens, cache] = options;
-  check_arguments(x, cu_seqlens, cache);
+  check_sequences(check, x, cu_seqlens);
+  const Shape flat{sequence_count(x, cu_seqlens), x.size(2)};
+  if (cache.defined()) {
+    check.alike("x", x, "cache", cache);
+    const Shape one_token{flat[0], 1, flat[1]};
+    check.that(cache.shape() == flat || cache.shape() == one_token, "cache must be ", flat, " or ", one_token,
+               ", a row for each sequence, but is ", about(cache));
+  }
   Tensors outputs{allocate_like(x, x.shape())};
-  if (with_cache) outputs.push_back(allocate_like(x, {sequence_count(x, cu_seqlens), x.size(2)}));
+  if (with_cache) outputs.push_back(allocate_like(x, flat));
   run({.reversed = false,
        .in = x,
        .carry_in = cache,
@@ -60,14 +56,12 @@ Tensors shift_tokens(const Tensor& x, const ShiftOptions& options, bool with_cac
        .carry_out = with_cache ? outputs[1] : Tensor{}},
       cu_seqlens);
 
-  const auto backward = [with_cache, shape = x.shape(),
-                         cache_shape = cache.defined() ? cache.shape()
-                                                       : Shape{}](const BackwardContext& context) -> Tensors {
+  const auto backward = [with_cache, shape = x.shape()](const BackwardContext& context) -> Tensors {
     const Tensor d_new_cache = with_cache ? context.grad(1) : Tensor{};
     const Tensor dy = context.grad(0).defined() ? context.grad(0)
                                                 : filled(shape, d_new_cache.dtype(), d_new_cache.device(), 0);
     const Tensor dx = context.needs(0) ? allocate_like(dy, shape) : Tensor{};
-    const Tensor d_cache = context.needs(1) ? allocate_like(dy, cache_shape) : Tensor{};
+    const Tensor d_cache = context.needs(1) ? allocate_like(dy, context.shape(1)) : Tensor{};
     run({.reversed = true, .in = dy, .carry_in = d_new_cache, .out = dx, .carry_out = d_cache},
         context.saved(0));
     return {dx, d_cache};

@@ -35,14 +35,9 @@ TopKParams make_params(const Tensor& readable_scores, int axis, int64_t k, const
           .length = length,
           .inner = inner,
           .outer_stride = outer_stride(readable_scores, axis).value_or(0),
-          .starts = {},
-          .ends = {},
           .k = k,
-          .largest = true,
-          .sorted = false,
           .out_dtype = out.dtype(),
-          .out = out.raw_data(),
-          .k_is_last_axis = false};
+          .out = out.raw_data()};
 }
 
 }  // namespace

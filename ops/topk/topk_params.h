@@ -51,13 +51,13 @@ struct TopKParams {
   const void* scores;
   int64_t outer, length, inner;
   int64_t outer_stride;
-  IndexView starts, ends;  // By outer index; absent for the whole axis.
+  IndexView starts = {}, ends = {};  // By outer index; absent for the whole axis.
   int64_t k;
-  bool largest;
-  bool sorted;      // Else in ascending position.
-  DType out_dtype;  // i32 or i64.
+  bool largest = true;
+  bool sorted = false;  // Else in ascending position.
+  DType out_dtype;      // i32 or i64.
   void* out;
-  bool k_is_last_axis;  // [outer, inner, k], else [outer, k, inner].
+  bool k_is_last_axis = false;  // [outer, inner, k], else [outer, k, inner].
 
   // One (outer, inner) pair.
   struct Row {

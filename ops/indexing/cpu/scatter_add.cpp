@@ -5,7 +5,6 @@
 #include "core/cpu/tasks.h"
 #include "core/cpu/vectorised.h"
 #include "core/kernels/convert.h"
-#include "core/kernels/visit_dtype.h"
 #include "ops/common/range.h"
 #include "ops/indexing/gather_params.h"
 

@@ -3,7 +3,6 @@
 #include "core/cpu/scratch.h"
 #include "ops/nearest/cpu/bound.h"
 #include "ops/nearest/cpu/cloud.h"
-#include "ops/nearest/cpu/plan.h"
 
 BACKREEL_VECTOR_CODE_BEGIN
 namespace backreel::detail::cpu::BACKREEL_LEVEL {

@@ -41,24 +41,22 @@ bool SearchPlan::filters(const Search& search) const {
          queries >= kMinFilteredPairs / points;
 }
 
-std::optional<Search> SearchPlan::Cursor::next() {
-  const NearestParams& params = plan_.params_;
-  if (queries_.size() == 0) {
-    const std::optional<int64_t> task = tasks_.next();
-    if (!task) return std::nullopt;
-    part_ = *task / plan_.tasks_in_part_;
-    const int64_t first = *task % plan_.tasks_in_part_;
-    const int64_t wanted = std::min(plan_.max_tasks_joined_, plan_.tasks_in_part_ - first);
-    const int64_t end = first + 1 + tasks_.take_following(wanted - 1);
-    queries_ = {first * kTaskQueries, std::min(params.batch_x.rows, end * kTaskQueries)};
+void SearchPlan::for_each_search(Tasks& tasks, const std::function<void(const Search&)>& body) const {
+  while (const std::optional<int64_t> task = tasks.next()) {
+    const int64_t part = *task / tasks_in_part_;
+    const int64_t first = *task % tasks_in_part_;
+    const int64_t joined = 1 + tasks.take_following(std::min(max_tasks_joined_, tasks_in_part_ - first) - 1);
+    const int64_t end = std::min(params_.batch_x.rows, (first + joined) * kTaskQueries);
+    for (int64_t query = first * kTaskQueries; query < end;) {
+      const Range batch = params_.batch_x.rows_with(params_.batch_x[query]);
+      const Range all = params_.candidates(query);
+      const int64_t share = divide_up(all.size(), parts_);
+      const Range points{all.clamp(all.begin + (part * share)), all.clamp(all.begin + ((part + 1) * share))};
+      // A small batch has nothing for the last parts.
+      if (points.size() > 0) body({{query, std::min(end, batch.end)}, points, batch, part});
+      query = batch.end;
+    }
   }
-  const Range batch = params.batch_x.rows_with(params.batch_x[queries_.begin]);
-  const Range queries{queries_.begin, std::min(queries_.end, batch.end)};
-  queries_.begin = queries.end;
-  const Range all = params.candidates(queries.begin);
-  const int64_t share = divide_up(all.size(), plan_.parts_);
-  const Range points{all.clamp(all.begin + (part_ * share)), all.clamp(all.begin + ((part_ + 1) * share))};
-  return Search{queries, points, batch, part_};
 }
 
 void SearchPlan::answer(const Search& search, int64_t query, Closest closest) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "core/cpu/tasks.h"
@@ -33,18 +34,8 @@ class SearchPlan {
   bool may_use_vnni() const { return choice_ != KernelChoice::portable; }
   bool needs_distances() const { return params_.distances != nullptr || parts_ > 1; }
 
-  // Turns one thread's tasks into searches.
-  class Cursor {
-   public:
-    Cursor(const SearchPlan& plan, Tasks& tasks) : plan_(plan), tasks_(tasks) {}
-    std::optional<Search> next();
-
-   private:
-    const SearchPlan& plan_;
-    Tasks& tasks_;
-    Range queries_{0, 0};  // Claimed, and not yet returned by next().
-    int64_t part_ = 0;
-  };
+  // Calls `body` for each search of the tasks that one thread claims.
+  void for_each_search(Tasks& tasks, const std::function<void(const Search&)>& body) const;
 
   // Threads may call it at once, for different queries or parts.
   void answer(const Search& search, int64_t query, Closest closest);

@@ -18,7 +18,7 @@ struct BlockScores {
   std::array<Ints, kTileQueries> min;  // Per lane.
 };
 
-// `queries` is [pairs, kStripQueries], negated. Each panel is [1 + pairs, kPanelPoints], and starts with the
+// `queries` is [pairs, kTileQueries], negated. Each panel is [1 + pairs, kPanelPoints], and starts with the
 // halves of the squared lengths.
 template <Ints (*AddProducts)(Ints, Ints, Ints)>
 [[gnu::noinline]] void score_block(const int32_t* queries, const int32_t* panel, int64_t pairs,

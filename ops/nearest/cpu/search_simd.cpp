@@ -10,17 +10,16 @@ void search(ThisLevel /*level*/, SearchPlan& plan, Tasks& tasks) {
   Scratch scratch;
   BACKREEL_LEVEL::DirectSearcher direct(plan, scratch);
   std::optional<BACKREEL_LEVEL::FilteredSearcher> filtered;
-  SearchPlan::Cursor cursor(plan, tasks);
-  while (const std::optional<Search> next = cursor.next()) {
-    if (next->points.size() == 0) continue;  // A small batch has nothing for the last parts.
-    if (plan.filters(*next)) {
+  const auto run = [&](const Search& next) {
+    if (plan.filters(next)) {
       if (!filtered) filtered.emplace(plan, scratch);
-      filtered->run(*next, direct);
+      filtered->run(next, direct);
     } else {
-      for (int64_t query = next->queries.begin; query < next->queries.end; ++query) direct.add(*next, query);
+      for (int64_t query = next.queries.begin; query < next.queries.end; ++query) direct.add(next, query);
     }
-    direct.finish(*next);
-  }
+    direct.finish(next);
+  };
+  plan.for_each_search(tasks, std::cref(run));
 }
 
 }  // namespace backreel::detail::cpu

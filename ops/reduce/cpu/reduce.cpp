@@ -126,39 +126,36 @@ template <class Reducer>
 constexpr bool kReadsF32 =
     std::is_same_v<Reducer, Sum::Reducer<float>> || std::is_same_v<Reducer, ArgExtreme::Reducer<float>>;
 
-template <class Reducer>
-void reduce(const Reducer& reducer, int64_t outer, int64_t length, int64_t inner) {
-  using State = Reducer::State;
-  const int64_t outputs = outer * inner;
-  if (outputs == 0) return;
-  const int64_t strip = std::min(inner, kStrip);
-  const int64_t max_splits = std::max<int64_t>(kMaxPartials / outputs, 1);
-  const int64_t split_length = std::max({kMinSplit, cpu::grain_for(strip), divide_up(length, max_splits)});
-  const int64_t splits = std::max<int64_t>(divide_up(length, split_length), 1);
-  const int64_t strips = divide_up(inner, kStrip);
-  std::vector<State> partials(splits > 1 ? outputs * splits : 0);
-
-  const Reduction<Reducer> reduction{reducer, length, inner, split_length, splits, strips, partials.data()};
-  const int64_t grain = cpu::grain_for((std::min(length, split_length) * strip) + cpu::kReductionLanes);
-  cpu::parallel_for(outer * strips * splits, grain, [&](int64_t begin, int64_t end) {
-    cpu::vectorised<kReadsF32<Reducer>>([reduction, begin, end] {
-      for (int64_t task = begin; task < end; ++task) reduction.run_task(task);
-    });
-  });
-
-  if (splits == 1) return;
-  cpu::parallel_for_each(outputs, splits, [&](int64_t output) {
-    State state = Reducer::identity();
-    for (int64_t i = 0; i < splits; ++i) state = reducer.merge(state, partials[(output * splits) + i]);
-    reducer.store(output, state);
-  });
-}
-
 }  // namespace
 
 template <class Functor>
 void ReduceParams<Functor>::run(Cpu /*cpu*/) const {
-  functor.visit([this](const auto& reducer) { reduce(reducer, outer, length, inner); });
+  functor.visit([&]<class Reducer>(const Reducer& reducer) {
+    using State = Reducer::State;
+    const int64_t outputs = outer * inner;
+    if (outputs == 0) return;
+    const int64_t strip = std::min(inner, kStrip);
+    const int64_t max_splits = std::max<int64_t>(kMaxPartials / outputs, 1);
+    const int64_t split_length = std::max({kMinSplit, cpu::grain_for(strip), divide_up(length, max_splits)});
+    const int64_t splits = std::max<int64_t>(divide_up(length, split_length), 1);
+    const int64_t strips = divide_up(inner, kStrip);
+    std::vector<State> partials(splits > 1 ? outputs * splits : 0);
+
+    const Reduction<Reducer> reduction{reducer, length, inner, split_length, splits, strips, partials.data()};
+    const int64_t grain = cpu::grain_for((std::min(length, split_length) * strip) + cpu::kReductionLanes);
+    cpu::parallel_for(outer * strips * splits, grain, [&](int64_t begin, int64_t end) {
+      cpu::vectorised<kReadsF32<Reducer>>([reduction, begin, end] {
+        for (int64_t task = begin; task < end; ++task) reduction.run_task(task);
+      });
+    });
+
+    if (splits == 1) return;
+    cpu::parallel_for_each(outputs, splits, [&](int64_t output) {
+      State state = Reducer::identity();
+      for (int64_t i = 0; i < splits; ++i) state = reducer.merge(state, partials[(output * splits) + i]);
+      reducer.store(output, state);
+    });
+  });
 }
 
 template void ReduceParams<Sum>::run(Cpu) const;

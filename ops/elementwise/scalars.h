@@ -8,7 +8,7 @@
 namespace backreel::detail {
 
 // A number as a tensor that broadcasts with `other`.
-inline Tensor scalar_beside(const Checks& check, const Tensor& other, double value) {
+inline Tensor scalar_like(const Checks& check, const Tensor& other, double value) {
   check.defined("the tensor beside the scalar", other);
   check.holds(other.dtype(), value);
   return filled({}, other.dtype(), other.device(), value);
