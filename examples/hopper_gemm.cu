@@ -35,7 +35,7 @@ struct alignas(kTileAlignment) SharedStorage {
 };
 
 struct GemmParams {
-  TensorMap a, b;
+  CUtensorMap a, b;
   float* out;
   int m, n, k;
 
@@ -58,7 +58,7 @@ __device__ void mainloop(const GemmParams& params, SharedStorage& shared, int wa
   using B = ptx::SwizzledOperand<TileB, ptx::Major::k>;
   PipelineState<kStages> state;
   int k = 0;
-  do {  // A path round the loop would make ptxas serialise the wgmmas.
+  do {  // If the loop could run zero times, ptxas would serialise the wgmmas.
     shared.pipeline.consumer_wait(state);
     const A a{ptx::shared_address(shared.stages[state.stage()].a + (warpgroup * TileA::kBytes / kConsumers))};
     const B b{ptx::shared_address(shared.stages[state.stage()].b)};

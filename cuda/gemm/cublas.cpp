@@ -8,9 +8,8 @@
 #include <bit>
 #include <mutex>
 
-#include "core/runtime/allocator.h"
 #include "core/util/message.h"
-#include "cuda/runtime/gpu.h"
+#include "cuda/runtime/gpu_runtime.h"
 #include "cuda/runtime/per_gpu.h"
 #include "cuda/runtime/status.h"
 #include "ops/common/kernel_override.h"
@@ -129,7 +128,7 @@ class LtMatmul {
     set(setter, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, matrices.batch_stride);
   }
 
-  // Of every line's start.
+  // The alignment common to all rows, or columns.
   static uint32_t alignment(const void* data, const Matrices& layout, DType dtype) {
     constexpr uint64_t kMax = 256;
     const uint64_t strides =

@@ -21,7 +21,7 @@ void launch_portable(Gpu device, const GmmParams& params) {
 
 void launch_hopper(Gpu device, const GmmLaunch& launch) {
   const bool b_is_k_major = launch.m_grouped != nullptr && launch.m_grouped->b.column_major;
-  visit_among<BFloat16, Half, float>(launch.either().dtype, [&]<class T>() {
+  visit_among<BFloat16, Half, float>(launch.primary().dtype, [&]<class T>() {
     if constexpr (BACKREEL_WITH_SM90) {
       b_is_k_major ? launch_hopper_gmm<T, true>(device, launch) : launch_hopper_gmm<T, false>(device, launch);
     }

@@ -6,14 +6,14 @@
 
 namespace backreel::detail::gpu {
 
-// A tile's group, and its number among that group's tiles.
+// A tile's group, and its index among that group's tiles.
 struct TileInGroup {
   int64_t group;
   Range rows;
-  int64_t number;
+  int64_t index;
 };
 
-// Finds the group of a tile, for tile numbers that only go up. Blocks read the sizes themselves, so the host
+// Finds the group of a tile, for tile indices that only go up. Blocks read the sizes themselves, so the host
 // never needs them and there is no set-up launch. A warp keeps its own copy, and looks at 32 groups at a
 // time. On the way it checks the sizes, and clips them to the rows there are.
 class GroupCursor {
@@ -22,7 +22,7 @@ class GroupCursor {
 
   // `tile_count` takes a group's rows. False past the last tile.
   template <class TileCount>
-  __device__ bool find(int64_t number, const TileCount& tile_count, TileInGroup& place) {
+  __device__ bool find(int64_t index, const TileCount& tile_count, TileInGroup& place) {
     for (; first_group_ < groups_.count; first_group_ += kWarpThreads) {
       const int64_t group = first_group_ + lane_index();
       const int64_t size = group < groups_.count ? groups_.size(group) : 0;
@@ -34,11 +34,11 @@ class GroupCursor {
       const int64_t tiles = group < groups_.count ? tile_count(rows) : 0;
       const int64_t tiles_through = tiles_before_ + inclusive_sum(tiles);
 
-      if (const unsigned past = __ballot_sync(kFullMask, number < tiles_through); past != 0) {
+      if (const unsigned past = __ballot_sync(kFullMask, index < tiles_through); past != 0) {
         const int lane = __ffs(past) - 1;
         place = {first_group_ + lane,
                  {warp_shuffle(rows.begin, lane), warp_shuffle(rows.end, lane)},
-                 number - warp_shuffle(tiles_through - tiles, lane)};
+                 index - warp_shuffle(tiles_through - tiles, lane)};
         return true;
       }
       rows_before_ = warp_shuffle(end, kWarpThreads - 1);
@@ -48,7 +48,7 @@ class GroupCursor {
     return false;
   }
 
-  // Goes back to the first group for another pass. The numbers carry on.
+  // Goes back to the first group for another pass. The indices carry on.
   __device__ void rewind() { first_group_ = rows_before_ = 0; }
 
   __device__ int64_t tiles_passed() const { return tiles_before_; }

@@ -15,7 +15,7 @@ struct GmmLaunch {
   const GmmParams* m_grouped;
   const GmmParams* k_grouped;
 
-  const GmmParams& either() const { return m_grouped != nullptr ? *m_grouped : *k_grouped; }
+  const GmmParams& primary() const { return m_grouped != nullptr ? *m_grouped : *k_grouped; }
 };
 template <class T, bool BIsKMajor>
 void launch_hopper_gmm(Gpu device, const GmmLaunch& launch);

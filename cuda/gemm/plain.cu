@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerSm)
 
   TileCursor<kTile> cursor(params);
   GemmProblem tile;
-  for (int64_t number = blockIdx.x; cursor.find(number, tile); number += gridDim.x) {
+  for (int64_t index = blockIdx.x; cursor.find(index, tile); index += gridDim.x) {
     Wide<T> accumulator[kThreadTile * kThreadTile] = {};
     Wide<T> promoted[kThreadTile * kThreadTile] = {};
     for (int64_t done = 0; done < tile.k; done += kTileK) {

@@ -17,18 +17,18 @@ __device__ inline GemmProblem corner_of(const GmmParams& params, const GemmProbl
           problem.k};
 }
 
-// Finds tiles of Side x Side by number, for numbers that only go up.
+// Finds tiles of Side x Side by index, for indices that only go up.
 template <int Side>
 class TileCursor {
  public:
   __device__ explicit TileCursor(const GmmParams& params) : params_(params), groups_(params.groups) {}
 
   // False past the last tile.
-  __device__ bool find(int64_t number, GemmProblem& tile) {
+  __device__ bool find(int64_t index, GemmProblem& tile) {
     TileInGroup place;
     const auto count = [this](Range rows) { return tile_count(params_.problem(0, rows)); };
-    if (!groups_.find(number, count, place)) return false;
-    tile = tile_of(params_.problem(place.group, place.rows), place.number);
+    if (!groups_.find(index, count, place)) return false;
+    tile = tile_of(params_.problem(place.group, place.rows), place.index);
     return true;
   }
 
@@ -49,12 +49,12 @@ class TileCursor {
 
   // Tiles are rasterized down bands a few tiles high, so that those in flight together share both operands in
   // L2.
-  __device__ GemmProblem tile_of(const GemmProblem& problem, int64_t number) const {
+  __device__ GemmProblem tile_of(const GemmProblem& problem, int64_t index) const {
     constexpr int64_t kBand = 8;
     const int64_t per_band = kBand * divide_up(problem.n, Side);
-    const int64_t top = number / per_band * kBand;
+    const int64_t top = index / per_band * kBand;
     const int64_t height = std::min(divide_up(problem.m, Side) - top, int64_t{kBand});
-    const int64_t within = number % per_band;
+    const int64_t within = index % per_band;
     return corner_of(params_, problem, (top + (within % height)) * Side, within / height * Side);
   }
 

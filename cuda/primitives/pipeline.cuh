@@ -12,7 +12,7 @@ struct PipelineState {
   unsigned count = 0;
 
   __device__ unsigned stage() const { return count % MaxStages; }
-  __device__ unsigned phase() const { return count / MaxStages; }
+  __device__ unsigned phase() const { return count / MaxStages; }  // Barriers look only at its parity.
 
   // A kernel that sizes its stages at run time says how many it has.
   __device__ void advance(unsigned stages = MaxStages) {

@@ -5,7 +5,7 @@
 
 #include "cuda/primitives/mma_types.h"
 
-// PTX instructions that neither CUDA C++ nor cuda::ptx offers, for sm_80 and later.
+// Inline PTX that cuda::ptx lacks, for sm_80 and later.
 namespace backreel::detail::gpu::ptx {
 
 __device__ inline uint32_t shared_address(const void* pointer) {
@@ -22,8 +22,8 @@ __device__ inline void cp_async(uint32_t destination, const void* source, int by
                : "memory");
 }
 
-// As cp_async, for all 16 bytes. It takes no cache hint, for which ptxas before 13.4 can emit an illegal
-// instruction: Grid::read_once stands in for one.
+// As cp_async, for all 16 bytes. It has no L2 cache hint, which ptxas before 13.4 miscompiles: use
+// Grid::read_once.
 __device__ inline void cp_async(uint32_t destination, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source) : "memory");
 }

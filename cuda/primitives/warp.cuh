@@ -59,7 +59,7 @@ __device__ uint32_t warp_max(uint32_t value) {
   if constexpr (Width == kWarpThreads) {
     return __reduce_max_sync(kFullMask, value);
   } else {
-    return warp_reduce<Width>(value, [](uint32_t a, uint32_t b) { return max(a, b); });
+    return warp_reduce<Width>(value, [](uint32_t a, uint32_t b) { return ::max(a, b); });
   }
 }
 

@@ -17,7 +17,7 @@ struct Grid {
   int64_t blocks;
   int threads = kBlockThreads;
   size_t shared_bytes = 0;  // Dynamic. A kernel that asks for over 48 KiB must have no static shared memory.
-  // Programmatic dependent launch (sm_90 on): it may overlap the previous kernel, and must call pdl_sync().
+  // Programmatic dependent launch (sm_90 on): it must call pdl_wait before it touches global memory.
   bool pdl = false;
   // Cooperative launch, for blocks that wait for each other. It fails unless all can be resident at once.
   bool cooperative = false;

@@ -132,7 +132,7 @@ ActivationForms forms_of(Activation activation) {
 template <class Function>
 constexpr bool kHasGradientFromOutput = requires { requires Function::kSaves == unary::Saves::output; };
 
-Tensor gradient_before(const FusedActivation& activation, const Tensor& grad, const Tensor& activated) {
+Tensor activation_backward(const FusedActivation& activation, const Tensor& grad, const Tensor& activated) {
   const auto gradient = [&]<class Function>(const Function& function) {
     if constexpr (kHasGradientFromOutput<Function>) {
       const Tensor before = reuse_or_allocate(grad);
@@ -147,7 +147,7 @@ Tensor gradient_before(const FusedActivation& activation, const Tensor& grad, co
 // The gradient rule: dgrad is M-grouped like the forward pass, and wgrad is K-grouped.
 Tensors gmm_backward(const BackwardContext& context, const GmmOptions& options,
                      const FusedActivation& fused) {
-  const Tensor dy = dense(gradient_before(fused, context.grad(), context.saved(3)));
+  const Tensor dy = dense(activation_backward(fused, context.grad(), context.saved(3)));
   const Tensor& a = context.saved(0);
   const bool trans_b = options.trans_b;
   const GroupedGemms gemms(context.saved(2), dy, options.allow_tf32);

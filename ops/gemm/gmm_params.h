@@ -74,7 +74,7 @@ struct GmmParams {
     return {.data = out, .batch_stride = m * n, .leading_stride = n, .column_major = false};
   }
 
-  // The gradient of a fused square comes from the result, for which f16's range is too short.
+  // Not f16: a fused gradient comes from the output, and a square can overflow or underflow f16.
   GmmTraits traits(Cpu /*cpu*/) const { return {.name = "cpu", .fuses_activation = dtype != f16}; }
   GmmTraits traits(Gpu) const;
 

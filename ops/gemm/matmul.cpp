@@ -59,7 +59,7 @@ Tensors gemm_backward(const BackwardContext& context) {
   return grads;
 }
 
-// An f32 addend beside 16 bits is added before the one rounding.
+// With 16-bit inputs, an f32 addend is added before the result is rounded.
 Tensor tracked_gemm(const Tensor& a, const Tensor& b, const Tensor& addend = {}) {
   const Tensor out = gemm(a, b, addend.defined() ? addend.dtype() : a.dtype(), dense(addend));
   return record(addend.defined() ? kAddmm.op() : check.op(), {.inputs = {a, b, addend},

@@ -40,21 +40,16 @@ Matrix rows_of(const HostMatrix& values, const Group& group) {
 
 Matrix gemm(const Matrix& left, const Matrix& right) { return left * right; }
 
-bool squares(Activation activation) {
-  if (activation == Activation::relu || activation == Activation::squared_relu)
-    return activation != Activation::relu;
+struct Activated {
+  double value, gradient;
+};
+
+// The activation of y, and y's gradient if the result's is `grad`.
+Activated activate(Activation activation, double y, double grad = 0) {
+  if (activation == Activation::none) return {y, grad};
+  if (activation == Activation::relu) return y <= 0 ? Activated{} : Activated{y, grad};
+  if (activation == Activation::squared_relu) return y <= 0 ? Activated{} : Activated{y * y, 2 * y * grad};
   Checks("reference::gmm").fail("there is no activation number ", static_cast<int>(activation));
-}
-
-double activate(Activation activation, double y) {
-  if (activation == Activation::none) return y;
-  const double activated = squares(activation) ? y * y : y;
-  return y <= 0 ? 0 : activated;
-}
-
-double gradient_before(Activation activation, double grad, double y) {
-  const double before = squares(activation) ? 2 * y * grad : grad;
-  return y <= 0 ? 0 : before;
 }
 
 }  // namespace
@@ -68,7 +63,7 @@ Tensor gmm(const Tensor& a, const Tensor& b, const Tensor& batch_sizes, const Gm
     out.matrix().middleRows(group.first_row, group.rows) =
         gemm(rows_of(inputs, group), weights_of(weights, group, options.trans_b));
   }
-  out.matrix() = out.matrix().unaryExpr([&](double y) { return activate(options.activation, y); });
+  out.matrix() = out.matrix().unaryExpr([&](double y) { return activate(options.activation, y).value; });
   return out.tensor();
 }
 
@@ -90,7 +85,7 @@ GmmGrads gmm_backward(const Tensor& dy, const Tensor& a, const Tensor& b, const 
     Matrix grad = rows_of(grads, group);
     if (options.activation != Activation::none) {
       grad = grad.binaryExpr(gemm(rows_of(inputs, group), w),
-                             [&](double g, double y) { return gradient_before(options.activation, g, y); });
+                             [&](double g, double y) { return activate(options.activation, y, g).gradient; });
     }
     da.matrix().middleRows(group.first_row, group.rows) = gemm(grad, w.transpose());
     const Matrix dw = gemm(rows_of(inputs, group).transpose(), grad);

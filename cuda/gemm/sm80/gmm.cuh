@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   extern __shared__ __align__(128) std::byte shared[];
   TileCursor<kTile> cursor(params);
   GemmProblem tile;
-  for (int64_t number = blockIdx.x; cursor.find(number, tile); number += gridDim.x) {
+  for (int64_t index = blockIdx.x; cursor.find(index, tile); index += gridDim.x) {
     const Accumulator accumulator =
         accumulate<Accumulator>(Operands(params.a, params.b, tile, shared), tile.k);
     if (sizeof(T) == 4 || (AColumnMajor && params.out_dtype == f32)) {
@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     } else {
       epilogue<T, Operands>(accumulator, params, tile, shared);
     }
-    __syncthreads();  // Stores pass through the stages.
+    __syncthreads();  // The epilogue reuses the stages' memory.
   }
 }
 

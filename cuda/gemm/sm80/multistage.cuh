@@ -60,7 +60,8 @@ class Operand {
   static constexpr int kChunksPerLine = kLineBytes / kPackBytes;
   static constexpr int kLinesPerPass = kThreads / kChunksPerLine;
 
-  // A warp reads one chunk each of eight successive lines or, of f32 that it must transpose, two of four.
+  // What the swizzle must keep free of bank conflicts: one chunk each of 8 lines, or for MN-major f32 two
+  // of 4.
   static constexpr int kLinesReadTogether = sizeof(T) == 4 && !KMajor ? 4 : 8;
   static_assert(kLinesPerPass % kLinesReadTogether == 0, "a thread's chunks must share one swizzle");
 

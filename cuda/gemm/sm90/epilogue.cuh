@@ -11,7 +11,6 @@ __device__ uint32_t activate(Function function, uint32_t pair) {
                                    function.value(__uint_as_float(pair & 0xffff0000)));
 }
 __device__ inline uint32_t activate(Identity /*function*/, uint32_t pair) { return pair; }
-#ifndef GENERIC
 // The same bits in one instruction. It keeps a NaN.
 __device__ inline uint32_t activate(unary::Relu /*function*/, uint32_t pair) {
   asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
@@ -22,21 +21,20 @@ __device__ inline uint32_t activate(unary::SquaredRelu /*function*/, uint32_t pa
   asm("mul.rn.bf16x2 %0, %0, %0;" : "+r"(pair));
   return pair;
 }
-#endif
 
 // The Hopper kernel's epilogue: rounds a warpgroup's accumulator, applies the activation, and stores it by
-// TMA, a slot of shared memory at a time. The accumulator is the transpose of the warpgroup's 64 columns of
+// TMA, one staging buffer at a time. The accumulator is the transpose of the warpgroup's 64 columns of
 // the tile. The tensor map clips each store to the tile's rows and to the output's columns.
 //
 // Any epilogue has this constructor, `begin`, `step` and `finish`.
-template <class T, class Activation>
+template <class T, class Function>
 class StoreEpilogue {
  public:
   __device__ StoreEpilogue(const Params& params, SharedStorage& shared, int warpgroup)
-      : params_(params), warpgroup_(warpgroup), slots_(ptx::shared_address(shared.out[warpgroup])) {}
+      : params_(params), warpgroup_(warpgroup), buffers_(ptx::shared_address(shared.out[warpgroup])) {}
 
   // After a tile's mainloop. It moves the results to other registers, which frees the accumulator for the
-  // next tile at once. Of f32 only half fit, so the first half is stored now.
+  // next tile at once. Those are 64, so the first half of an f32 tile is stored now.
   __device__ __forceinline__ void begin(const Tile& tile, const Accumulator& accumulator) {
     if constexpr (kOverlaps) flush();
     map_ = &params_.operands(tile).out;
@@ -56,9 +54,9 @@ class StoreEpilogue {
     if constexpr (!kOverlaps) flush();
   }
 
-  // Inside the next tile's mainloop. It stores one slot of what it holds, if anything.
+  // Inside the next tile's mainloop. It stores one buffer of what it holds, if anything.
   __device__ __forceinline__ void step() {
-    if (kOverlaps && row_ < end_row_) store_slot();
+    if (kOverlaps && row_ < end_row_) store_buffer();
   }
 
   // After the last tile. Shared memory must outlast the stores that read it.
@@ -68,11 +66,12 @@ class StoreEpilogue {
   }
 
  private:
-  static_assert(std::is_same_v<T, BFloat16> || std::is_same_v<Activation, Identity>);
+  static_assert(std::is_same_v<T, BFloat16> || std::is_same_v<Function, Identity>);
+  static_assert(std::is_empty_v<Function>, "an activation's constants would have to come in Params");
   // With TF32 the mainloop needs the registers, to transpose its operands.
   static constexpr bool kOverlaps = sizeof(T) == 2;
   static constexpr int kHeldWords = std::extent_v<Accumulator> / 2;
-  static constexpr int kSlotWords = sizeof(OutSlot) / 4 / kWarpgroupThreads;
+  static constexpr int kBufferWords = sizeof(StagingBuffer) / 4 / kWarpgroupThreads;
 
   static __device__ bool is_issuer() { return threadIdx.x % kWarpgroupThreads == 0; }
 
@@ -84,64 +83,64 @@ class StoreEpilogue {
 
   __device__ __forceinline__ void flush() {
 #pragma unroll 1
-    while (row_ < end_row_) store_slot();
+    while (row_ < end_row_) store_buffer();
   }
 
-  __device__ __forceinline__ void store_slot() {
-    const uint32_t slot = slots_ + (slots_stored_++ % kOutSlots * sizeof(OutSlot));
+  __device__ __forceinline__ void store_buffer() {
+    const uint32_t buffer = buffers_ + (buffers_stored_++ % kStagingBuffers * sizeof(StagingBuffer));
 #pragma unroll
-    for (int i = 0; i < kSlotWords; ++i) held_[i] = activate(Activation{}, held_[i]);
-    if (is_issuer()) ptx::tma_store_wait<kOutSlots - 1>();
+    for (int i = 0; i < kBufferWords; ++i) held_[i] = activate(Function{}, held_[i]);
+    if (is_issuer()) ptx::tma_store_wait<kStagingBuffers - 1>();
     sync_warpgroup(warpgroup_);
-    is_f32_ ? fill_with_f32(slot) : fill_with_pairs(slot);
+    is_f32_ ? stage_f32(buffer) : stage_16_bits(buffer);
     ptx::fence_proxy_async();
     sync_warpgroup(warpgroup_);
-    if (is_issuer()) issue_store(slot);
+    if (is_issuer()) issue_store(buffer);
 
     row_ += is_f32_ ? Box<float>::kRows : Box<Half>::kRows;
     // Registers cannot be indexed, so the rest move up.
 #pragma unroll
-    for (int i = kSlotWords; i < kHeldWords; ++i) held_[i - kSlotWords] = held_[i];
+    for (int i = kBufferWords; i < kHeldWords; ++i) held_[i - kBufferWords] = held_[i];
   }
 
-  __device__ __forceinline__ void fill_with_pairs(uint32_t slot) const {
+  __device__ __forceinline__ void stage_16_bits(uint32_t buffer) const {
     const int lane = lane_index();
     const int chunk = (2 * warp_in_warpgroup()) + (lane / 8 % 2);
-    const uint32_t row = slot + swizzled_offset((lane / 16 * 8) + (lane % 8), chunk);
+    const uint32_t row = buffer + swizzled_offset((lane / 16 * 8) + (lane % 8), chunk);
 #pragma unroll
-    for (int i = 0; i < kSlotWords; i += 4) ptx::stmatrix_trans(row + (4 * i * kSwizzleBytes), &held_[i]);
+    for (int i = 0; i < kBufferWords; i += 4) ptx::stmatrix_trans(row + (4 * i * kSwizzleBytes), &held_[i]);
   }
 
-  // The slot holds two boxes, side by side.
-  __device__ __forceinline__ void fill_with_f32(uint32_t slot) const {
+  // The buffer holds two boxes, side by side.
+  __device__ __forceinline__ void stage_f32(uint32_t buffer) const {
     constexpr int kSide = Box<float>::kColumns;
     const int column = (16 * warp_in_warpgroup()) + (lane_index() / 4);
     const int box_offset = column / kSide * Box<float>::kBytes;
-    const uint32_t first = slot + box_offset + swizzled_offset(2 * (lane_index() % 4), column % kSide / 4) +
+    const uint32_t first = buffer + box_offset + swizzled_offset(2 * (lane_index() % 4), column % kSide / 4) +
                            (column % 4 * sizeof(float));
 #pragma unroll
-    for (int i = 0; i < kSlotWords; ++i) {
-      // The swizzle is linear in XOR. Four addresses of their own would take registers that are not there.
+    for (int i = 0; i < kBufferWords; ++i) {
+      // The swizzle is linear in XOR, so one register serves for all four addresses.
       const uint32_t place = first ^ swizzled_offset(i % 2, i / 2 % 2 * 2);
       ptx::st_shared(place + (i / 4 * 8 * kSwizzleBytes), held_[i]);
     }
   }
 
-  __device__ void issue_store(uint32_t slot) const {
-    ptx::tma_store(*map_, ragged_coordinates(row_, end_row_, column_), __cvta_shared_to_generic(slot));
+  __device__ void issue_store(uint32_t buffer) const {
+    ptx::tma_store(*map_, ragged_coordinates(row_, end_row_, column_), __cvta_shared_to_generic(buffer));
     if (is_f32_) {
       ptx::tma_store(*map_, ragged_coordinates(row_, end_row_, column_ + Box<float>::kColumns),
-                     __cvta_shared_to_generic(slot + Box<float>::kBytes));
+                     __cvta_shared_to_generic(buffer + Box<float>::kBytes));
     }
     ptx::tma_store_commit();
   }
 
   const Params& params_;
   int warpgroup_;
-  uint32_t slots_;
-  unsigned slots_stored_ = 0;
+  uint32_t buffers_;
+  unsigned buffers_stored_ = 0;
 
-  const TensorMap* map_ = nullptr;
+  const CUtensorMap* map_ = nullptr;
   bool is_f32_ = sizeof(T) == 4;
   int column_ = 0, row_ = 0, end_row_ = 0;
   uint32_t held_[kHeldWords];

@@ -41,7 +41,7 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
   if (warp == 0) prefetch_at_start(params);
   if (warp == kProducerWarp && ptx::elect_one()) shared.init_barriers();
   __syncthreads();
-  ptx::cluster_sync();
+  ptx::cluster_sync_relaxed();
   ptx::pdl_launch_dependents();
 
   if (warp < kConsumerWarps) {
@@ -49,7 +49,7 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
     consume<T, BOrder, Epilogue>(params, shared, warp / kWarpgroupWarps);
   } else {
     ptx::setmaxnreg_dec<kProducerRegisters>();
-    ptx::pdl_wait();  // The consumers wait for these warps.
+    ptx::pdl_wait();  // Consumers need none, since they do nothing until these warps give them a tile.
     if (warp == kProducerWarp) {
       if (ptx::elect_one()) produce<T, BOrder>(params, shared);
       __syncwarp();
@@ -57,7 +57,7 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
       schedule_tiles(params, shared);
     }
   }
-  ptx::cluster_sync();  // Until here the other block may address this one's shared memory.
+  ptx::cluster_sync_relaxed();  // Until here the other block may address this one's shared memory.
 }
 
 }  // namespace gemm_sm90
@@ -71,11 +71,11 @@ void launch_hopper_gmm(Gpu device, const GmmLaunch& launch) {
                   .threads = kThreads,
                   .shared_bytes = sizeof(SharedStorage),
                   .pdl = true};
-  const auto launch_with = [&]<class Activation>(Activation) {
-    launch_grid(device, grid, gmm_hopper<T, kBOrder, StoreEpilogue<T, Activation>>, params);
+  const auto launch_with = [&]<class Function>(Function) {
+    launch_grid(device, grid, gmm_hopper<T, kBOrder, StoreEpilogue<T, Function>>, params);
   };
   if constexpr (std::is_same_v<T, BFloat16>) {
-    std::visit(launch_with, launch.either().activation);
+    std::visit(launch_with, launch.primary().activation);
   } else {
     launch_with(Identity{});
   }

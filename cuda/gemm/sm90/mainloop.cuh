@@ -23,9 +23,9 @@ __device__ inline void transpose_box(std::byte* box) {
 }
 
 // The Hopper kernel's mainloop, run by each consumer warpgroup. It swaps the operands, and computes its part
-// of a tile as b^T a^T, because only a wgmma's N can vary: so a tile costs as much as it has rows, to the
-// nearest 16. It calls `Epilogue::step` once a stage, which lets the previous tile's epilogue overlap its
-// wgmmas.
+// of a tile as b^T a^T, because only a wgmma's N can vary: so a tile costs as much as it has rows, rounded up
+// to 16, or to 64 if K-grouped. It calls `Epilogue::step` once a stage, which lets the previous tile's
+// epilogue overlap its wgmmas.
 template <class T, ptx::Major BOrder, class Epilogue>
 class Mainloop {
  public:

@@ -14,14 +14,14 @@ template <class T>
 using Box = TmaTile<T, kSwizzleBytes / sizeof(T)>;
 
 // The first bytes of an input, in equal shares for the blocks to prefetch.
-struct OperandHead {
+struct PrefetchRange {
   const std::byte* data;
   int block_bytes;
 };
 
 struct Operands {
-  TensorMap a, b, out;
-  OperandHead a_head, b_head;
+  CUtensorMap a, b, out;
+  PrefetchRange a_prefetch, b_prefetch;
 };
 
 // The Hopper kernel's argument, made on the host from shapes alone.
@@ -33,7 +33,7 @@ struct Params {
   int clusters;
   Schedule schedule;
   unsigned long long* tile_counter;
-  int group_step = 0;  // 0 where all groups share one matrix, which is then mapped as a batch of one.
+  int b_batch_step = 0;  // 0 where all groups share one matrix, which is then mapped as a batch of one.
   bool has_m_grouped, has_k_grouped;
   bool k_grouped_out_is_f32 = false;
 

@@ -11,7 +11,7 @@ template <class T, ptx::Major BOrder>
 class TileLoads {
  public:
   __device__ TileLoads(const Params& params, const Tile& tile)
-      : operands_(params.operands(tile)), tile_(tile), matrix_(tile.group * params.group_step) {}
+      : operands_(params.operands(tile)), tile_(tile), matrix_(tile.group * params.b_batch_step) {}
 
   // An empty group takes one step too. Its boxes arrive as zeros, and so its gradient is written.
   __device__ int steps() const { return max((tile_.k_end - tile_.k_begin + kSide - 1) / kSide, 1); }
@@ -102,16 +102,16 @@ __device__ inline void prefetch_at_start(const Params& params) {
     ptx::prefetch_l2(static_cast<const std::byte*>(sizes.data) + offset);
   }
   if (!ptx::elect_one()) return;
-  const auto prefetch_share = [](const OperandHead& head) {
-    if (head.block_bytes > 0)
-      ptx::bulk_prefetch(head.data + (blockIdx.x * head.block_bytes), head.block_bytes);
+  const auto prefetch_share = [](const PrefetchRange& range) {
+    if (range.block_bytes > 0)
+      ptx::bulk_prefetch(range.data + (blockIdx.x * range.block_bytes), range.block_bytes);
   };
   const auto prefetch = [&](const Operands& operands) {
     ptx::prefetch_tensor_map(operands.a);
     ptx::prefetch_tensor_map(operands.b);
     ptx::prefetch_tensor_map(operands.out);
-    prefetch_share(operands.a_head);
-    prefetch_share(operands.b_head);
+    prefetch_share(operands.a_prefetch);
+    prefetch_share(operands.b_prefetch);
   };
   if (params.has_m_grouped) prefetch(params.m_grouped);
   if (params.has_k_grouped) prefetch(params.k_grouped);

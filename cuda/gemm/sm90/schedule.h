@@ -12,8 +12,8 @@ namespace backreel::detail::gpu::gemm_sm90 {
 
 constexpr int kTileColumns = 256;
 constexpr int kMaxTileRows = 256;
-// The heights that the kernel has code for are the multiples of these. A K-grouped `a` is M-major, and its
-// 128-byte rows cannot be cut.
+// The heights that the kernel has code for are the multiples of these. A K-grouped `a` is M-major, so it
+// comes in whole 128-byte swizzle atoms.
 constexpr int kMGroupedRowStep = 16;
 constexpr int kKGroupedRowStep = 64;
 
@@ -30,7 +30,7 @@ struct alignas(16) Tile {
 };
 
 // An output cut into tiles of nearly equal height. So a group that is a row too tall for two tiles gets three
-// lower ones, and no tile is mostly padding.
+// shorter ones, and no tile is mostly padding.
 class TileGrid {
  public:
   BACKREEL_HOST_DEVICE TileGrid(int rows, int columns, int max_rows, int row_step)
@@ -43,18 +43,18 @@ class TileGrid {
 
   // Tiles are rasterized down bands a few tiles high, so that those in flight together share both operands in
   // L2.
-  BACKREEL_HOST_DEVICE Tile tile(int number) const {
+  BACKREEL_HOST_DEVICE Tile tile(int index) const {
     constexpr int kMaxBand = 10;
     const int band = parts(count_, parts(count_, kMaxBand));
-    const int top = number / (band * tiles_across_) * band;
+    const int top = index / (band * tiles_across_) * band;
     const int height = std::min(band, count_ - top);
-    const int within = number - (top * tiles_across_);
-    const int tile_row = top + (within % height);
+    const int within = index - (top * tiles_across_);
+    const int row_tile = top + (within % height);
 
     Tile tile{};
-    tile.is_top_of_band = tile_row == top;
-    tile.row = start_of(tile_row);
-    tile.rows = std::min(start_of(tile_row + 1), rows_) - tile.row;
+    tile.is_top_of_band = row_tile == top;
+    tile.row = start_of(row_tile);
+    tile.rows = std::min(start_of(row_tile + 1), rows_) - tile.row;
     tile.column = within / height * kTileColumns;
     return tile;
   }
@@ -65,9 +65,9 @@ class TileGrid {
     return static_cast<int>((count + step - 1) / step);
   }
 
-  BACKREEL_HOST_DEVICE int start_of(int tile_row) const {
+  BACKREEL_HOST_DEVICE int start_of(int row_tile) const {
     const int steps = parts(rows_, row_step_);
-    return ((tile_row * (steps / count_)) + std::min(tile_row, steps % count_)) * row_step_;
+    return ((row_tile * (steps / count_)) + std::min(row_tile, steps % count_)) * row_step_;
   }
 
   int rows_, row_step_, count_, tiles_across_;
@@ -83,7 +83,7 @@ BACKREEL_HOST_DEVICE Pass next(Pass pass) { return static_cast<Pass>(static_cast
 class Schedule {
  public:
   Schedule(const GmmLaunch& launch, int clusters) {
-    const Groups& groups = launch.either().groups;
+    const Groups& groups = launch.primary().groups;
     long_group_ = static_cast<int>(std::min(2 * groups.rows / groups.count, groups.rows));
     if (const GmmParams* gemm = launch.m_grouped) {
       m_grouped_ = {.n = static_cast<int>(gemm->n),
@@ -109,8 +109,8 @@ class Schedule {
     return tile_grid(pass, rows).tile_count();
   }
 
-  BACKREEL_HOST_DEVICE Tile tile(Pass pass, int group, Range rows, int number) const {
-    Tile tile = tile_grid(pass, rows).tile(number);
+  BACKREEL_HOST_DEVICE Tile tile(Pass pass, int group, Range rows, int index) const {
+    Tile tile = tile_grid(pass, rows).tile(index);
     tile.group = group;
     if (pass == Pass::m_grouped) {
       tile.grouping = Grouping::m;
@@ -133,18 +133,19 @@ class Schedule {
     return static_cast<double>(divide_up(columns, kTileColumns));
   }
 
-  // Where there are only a few waves of tiles, a last one that is half empty costs more than lower tiles do.
+  // Where there are only a few waves of tiles, a last one that is half empty costs more than shorter tiles
+  // do.
   static int height_that_fills_waves(const Groups& groups, double across, int clusters) {
     constexpr int kFewWaves = 4;
     const auto count = static_cast<double>(groups.count);
     const auto rows = static_cast<double>(groups.rows);
-    // A group's rows of tiles round up by a half on average. The root allows for their scatter.
+    // A group wastes half a tile's height on average. The root adds about one standard deviation.
     const double rounding = (count / 2) + (std::sqrt(count) / 3);
-    const double full_tile_rows = std::max((rows / kMaxTileRows) + rounding, std::min(count, rows));
-    const double waves = std::ceil(full_tile_rows * across / clusters);
+    const double full_row_tiles = std::max((rows / kMaxTileRows) + rounding, std::min(count, rows));
+    const double waves = std::ceil(full_row_tiles * across / clusters);
     if (waves > kFewWaves) return kMaxTileRows;
-    const double tile_rows = std::max(std::floor(waves * clusters / across) - rounding, 1.0);
-    const auto height = static_cast<int>(std::ceil(rows / tile_rows / kMGroupedRowStep)) * kMGroupedRowStep;
+    const double row_tiles = std::max(std::floor(waves * clusters / across) - rounding, 1.0);
+    const auto height = static_cast<int>(std::ceil(rows / row_tiles / kMGroupedRowStep)) * kMGroupedRowStep;
     return std::clamp(height, kMinTileRows, kMaxTileRows);
   }
 

@@ -6,19 +6,19 @@
 // The Hopper kernel's dynamic tile scheduler: one warp in each cluster.
 namespace backreel::detail::gpu::gemm_sm90 {
 
-// Tiles differ in cost, so clusters take their numbers from an atomic counter, as late as they can. Who
+// Tiles differ in cost, so clusters take their indices from an atomic counter, as late as they can. Who
 // computes a tile has no effect on its bits.
 __device__ inline void schedule_tiles(const Params& params, SharedStorage& shared) {
   const Schedule& schedule = params.schedule;
   GroupCursor cursor(params.groups);
   Pass pass = schedule.first_pass();
-  int64_t number = blockIdx.x / kClusterBlocks;
+  int64_t index = blockIdx.x / kClusterBlocks;
   for (PipelineState<kQueuedTiles> queue;; queue.advance()) {
     Tile tile{};
     for (; pass != schedule.end_pass(); pass = next(pass), cursor.rewind()) {
       TileInGroup place;
-      if (!cursor.find(number, [&](Range rows) { return schedule.tile_count(pass, rows); }, place)) continue;
-      tile = schedule.tile(pass, static_cast<int>(place.group), place.rows, static_cast<int>(place.number));
+      if (!cursor.find(index, [&](Range rows) { return schedule.tile_count(pass, rows); }, place)) continue;
+      tile = schedule.tile(pass, static_cast<int>(place.group), place.rows, static_cast<int>(place.index));
       break;
     }
     if (lane_index() < kClusterBlocks) {
@@ -27,11 +27,12 @@ __device__ inline void schedule_tiles(const Params& params, SharedStorage& share
     if (tile.rows == 0) break;
 
     shared.tile_wanted.wait(queue.count);
-    if (lane_index() == 0) number = params.clusters + static_cast<int64_t>(atomicAdd(params.tile_counter, 1));
-    number = warp_shuffle(number, 0);
+    if (lane_index() == 0) index = params.clusters + static_cast<int64_t>(atomicAdd(params.tile_counter, 1));
+    index = warp_shuffle(index, 0);
   }
-  // One number is taken after each tile, so this is the last.
-  if (number == params.clusters + cursor.tiles_passed() - 1) *params.tile_counter = 0;
+  // One index is taken after each tile. The cluster that took the last resets the counter for the next
+  // launch.
+  if (index == params.clusters + cursor.tiles_passed() - 1) *params.tile_counter = 0;
 }
 
 }  // namespace backreel::detail::gpu::gemm_sm90

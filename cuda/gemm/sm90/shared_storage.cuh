@@ -33,12 +33,12 @@ struct Stage {
   std::byte a[kMaxTileRows * kSwizzleBytes];
 };
 
-constexpr int kOutSlots = 2;
-using OutSlot = std::byte[Box<Half>::kBytes];
+constexpr int kStagingBuffers = 2;
+using StagingBuffer = std::byte[Box<Half>::kBytes];
 
 struct alignas(kTileAlignment) SharedStorage {
   Stage stages[kStages];
-  OutSlot out[kConsumers][kOutSlots];
+  StagingBuffer out[kConsumers][kStagingBuffers];
   Tile tiles[kQueuedTiles];
   ptx::Mbarrier tile_ready[kQueuedTiles];
   Pipeline<kStages> pipeline;

@@ -7,13 +7,13 @@ namespace backreel::detail::gpu::ptx {
 
 __device__ inline int cluster_rank() { return static_cast<int>(cuda::ptx::get_sreg_cluster_ctarank()); }
 
-// Must come between an mbarrier's `init` and the cluster_sync after which other blocks use it.
+// Must come between an mbarrier's `init` and the cluster_sync_relaxed after which other blocks use it.
 __device__ inline void fence_mbarrier_init() {
   cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
 }
 
-// It orders no memory, which spares a fence that would reach the whole GPU.
-__device__ inline void cluster_sync() {
+// It orders no memory, and so spares a GPU-wide fence.
+__device__ inline void cluster_sync_relaxed() {
   cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
   cuda::ptx::barrier_cluster_wait();
 }
@@ -25,12 +25,12 @@ __device__ inline uint32_t mapa(const void* own, int rank) {
   return address;
 }
 
-// cuda::ptx arrives at another block only with a release at cluster scope, which costs that same fence.
+// cuda::ptx arrives at another block only with a release at cluster scope, which emits a GPU-wide fence.
 __device__ inline void arrive_remote(Mbarrier& barrier, int rank) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(mapa(&barrier, rank)) : "memory");
 }
 
-// Sets another block's copy of `variable`, and arrives at its copy of the barrier.
+// Sets block `rank`'s copy of `variable`, and arrives at its copy of the barrier.
 template <class T>
 __device__ void st_async(T& variable, const T& value, Mbarrier& barrier, int rank) {
   static_assert(sizeof(T) % 16 == 0 && alignof(T) >= 16);

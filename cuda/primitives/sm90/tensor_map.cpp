@@ -11,12 +11,12 @@ namespace {
 int64_t in_bytes(const TmaBox& box, int64_t elements) { return elements * (kSwizzleBytes / box.columns); }
 
 // The first axis has no stride, and the others' are in bytes.
-TensorMap encode(const TmaBox& box, const void* data, const std::array<int64_t, 4>& sizes,
-                 const std::array<int64_t, 3>& strides) {
+CUtensorMap encode(const TmaBox& box, const void* data, const std::array<int64_t, 4>& sizes,
+                   const std::array<int64_t, 3>& strides) {
   static auto* const encoder = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const std::array<uint32_t, 4> box_sizes{box.columns, box.rows, 1, 1};
   const std::array<uint32_t, 4> steps{1, 1, 1, 1};
-  TensorMap map;
+  CUtensorMap map;
   const CUresult status = encoder(&map, box.type, sizes.size(), const_cast<void*>(data),
                                   reinterpret_cast<const cuuint64_t*>(sizes.data()),
                                   reinterpret_cast<const cuuint64_t*>(strides.data()), box_sizes.data(),
@@ -30,12 +30,12 @@ TensorMap encode(const TmaBox& box, const void* data, const std::array<int64_t, 
 
 }  // namespace
 
-TensorMap make_tensor_map(const TmaBox& box, const TmaTensor& tensor) {
+CUtensorMap make_tensor_map(const TmaBox& box, const TmaTensor& tensor) {
   return encode(box, tensor.data, {tensor.columns, tensor.rows, tensor.count, 1},
                 {in_bytes(box, tensor.row_stride), in_bytes(box, tensor.batch_stride), 0});
 }
 
-TensorMap make_ragged_map(const TmaBox& box, const void* data, int64_t columns, int64_t row_stride) {
+CUtensorMap make_ragged_map(const TmaBox& box, const void* data, int64_t columns, int64_t row_stride) {
   constexpr int64_t kWrapsAround = int64_t{1} << 34;  // 2^64 over kRaggedRows.
   const int64_t stride = in_bytes(box, row_stride);
   return encode(box, data, {columns, kRaggedRows, kRaggedRows + 1, kRaggedRows + 1},

@@ -10,7 +10,6 @@
 // Describes tensors, and the tiles that move at once, to the Tensor Memory Accelerator (TMA).
 namespace backreel::detail::gpu {
 
-using TensorMap = CUtensorMap;
 using TmaCoordinates = std::array<int, 4>;
 
 // Every tile uses the 128-byte swizzle, so its rows are this long and it starts on a multiple of 1024 bytes.
@@ -54,7 +53,7 @@ struct TmaTensor {
   int64_t count = 1, batch_stride = 0;
 };
 
-TensorMap make_tensor_map(const TmaBox& box, const TmaTensor& tensor);
+CUtensorMap make_tensor_map(const TmaBox& box, const TmaTensor& tensor);
 
 BACKREEL_HOST_DEVICE TmaCoordinates tma_coordinates(int row, int column, int matrix = 0) {
   return {column, row, matrix, 0};
@@ -65,7 +64,7 @@ BACKREEL_HOST_DEVICE TmaCoordinates tma_coordinates(int row, int column, int mat
 // The axis of rows claims to be kRaggedRows long, and a tile is placed so that this axis ends with its last
 // row. Two more axes undo the displacement: one steps forward by rows, and the other has a stride that wraps
 // around 2^64 to step back by kRaggedRows. The idea is from Triton's ragged descriptors.
-TensorMap make_ragged_map(const TmaBox& box, const void* data, int64_t columns, int64_t row_stride);
+CUtensorMap make_ragged_map(const TmaBox& box, const void* data, int64_t columns, int64_t row_stride);
 
 constexpr int kRaggedRows = 1 << 30;
 

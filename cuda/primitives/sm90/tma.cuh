@@ -10,7 +10,7 @@ namespace backreel::detail::gpu::ptx {
 using cuda::ptx::space_cluster;
 using cuda::ptx::space_global;
 
-__device__ inline void prefetch_tensor_map(const TensorMap& map) {
+__device__ inline void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
@@ -19,7 +19,7 @@ __device__ inline void bulk_prefetch(const void* address, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes) : "memory");
 }
 
-__device__ inline void tma_prefetch(const TensorMap& map, const TmaCoordinates& at) {
+__device__ inline void tma_prefetch(const CUtensorMap& map, const TmaCoordinates& at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at[0]),
                "r"(at[1]), "r"(at[2]), "r"(at[3])
                : "memory");
@@ -31,7 +31,7 @@ __device__ inline void bulk_load(void* destination, const void* source, int byte
 }
 
 // Whatever lies outside the tensor arrives as zeros, and counts toward the barrier's bytes all the same.
-__device__ inline void tma_load(void* tile, const TensorMap& map, const TmaCoordinates& at,
+__device__ inline void tma_load(void* tile, const CUtensorMap& map, const TmaCoordinates& at,
                                 Mbarrier& barrier) {
   cuda::ptx::cp_async_bulk_tensor(space_cluster, space_global, tile, &map, {at[0], at[1], at[2], at[3]},
                                   barrier.handle());
@@ -39,14 +39,14 @@ __device__ inline void tma_load(void* tile, const TensorMap& map, const TmaCoord
 
 // One read fills the same place, and signals the same barrier, in each of the cluster's blocks.
 template <int Blocks>
-__device__ void tma_load_multicast(void* tile, const TensorMap& map, const TmaCoordinates& at,
+__device__ void tma_load_multicast(void* tile, const CUtensorMap& map, const TmaCoordinates& at,
                                    Mbarrier& barrier) {
   cuda::ptx::cp_async_bulk_tensor(space_cluster, space_global, tile, &map, {at[0], at[1], at[2], at[3]},
                                   barrier.handle(), uint16_t{(1 << Blocks) - 1});
 }
 
 // Whatever lies outside the tensor is dropped.
-__device__ inline void tma_store(const TensorMap& map, const TmaCoordinates& at, const void* tile) {
+__device__ inline void tma_store(const CUtensorMap& map, const TmaCoordinates& at, const void* tile) {
   cuda::ptx::cp_async_bulk_tensor(space_global, cuda::ptx::space_shared, &map, {at[0], at[1], at[2], at[3]},
                                   tile);
 }

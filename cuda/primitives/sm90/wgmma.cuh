@@ -29,6 +29,7 @@ template <class Tile, Major Order>
 struct SwizzledOperand {
   using Element = typename Tile::Element;
   static_assert(Order == Major::k || Float16<Element>, "TF32 operands must be K-major");
+  static_assert(Order == Major::k || Tile::kRows % kWgmmaK<Element> == 0, "a tile must hold whole slices");
   static constexpr Major kOrder = Order;
   static constexpr int kSlices = (Order == Major::k ? Tile::kColumns : Tile::kRows) / kWgmmaK<Element>;
 
@@ -36,7 +37,8 @@ struct SwizzledOperand {
 
   // It counts in units of 16 bytes.
   __device__ uint64_t descriptor(int slice) const {
-    constexpr uint32_t kNextSlice = (Order == Major::k ? kSwizzleBytes : Tile::kBytes) / kSlices / 16;
+    constexpr uint32_t kNextSlice =
+        kWgmmaK<Element> * (Order == Major::k ? sizeof(Element) : kSwizzleBytes) / 16;
     constexpr uint32_t kLeadingOffset = Tile::kBytes / 16;
     constexpr uint32_t kStrideOffset = kTileAlignment / 16;
     constexpr uint32_t kSwizzle128 = 1U << 30;

@@ -11,7 +11,7 @@ namespace backreel::detail::cpu::BACKREEL_LEVEL {
 namespace {
 
 // The CPU's GEMM, blocked as in BLIS: one thread's work on a plan. For each block of K, a block's columns of
-// b are packed to stay in L2, and micro-panels of a pass over them from L1.
+// `b` are packed to stay in L2, and micro-panels of `a` pass over them from L1.
 template <class T>
 class GemmWorker {
  public:
@@ -74,7 +74,7 @@ class GemmWorker {
     do {  // A GEMM with K = 0 still writes its zeros.
       const Range k_block = k_block_at(block, done);
       const Submatrix<T> b = b_of(block, k_block);
-      // A line apart, panels do not compete for the same sets of the cache while they are filled.
+      // Each panel has one more row, which avoids conflicts between cache sets.
       const int64_t panel_rows = 1 + (kLanes<W> * divide_up(b.rows, kLanes<W>));
       const Panels<W> packed_b{b_, kWidth, panel_rows * kWidth};
       if (std::exchange(packed_from_, b) != b) pack(b, packed_b);
@@ -95,7 +95,7 @@ class GemmWorker {
     for (int64_t first_row = block.rows.begin; first_row < block.rows.end; first_row += kPackedRows) {
       const int64_t end_row = std::min(block.rows.end, first_row + kPackedRows);
       pack(a_of(block, first_row, k_block), {a_, kPackedStride, kWidth});
-      // Tiles at the edge read on, and whatever lay there could be subnormal, which is slow.
+      // The microkernel reads the padding rows, and subnormals there would be slow.
       for (int64_t row = end_row - first_row; row % (kTileRows / 3) != 0; ++row) {
         std::fill_n(a_ + (row * kPackedStride), k_block.size(), W{0});
       }

@@ -13,7 +13,7 @@ template <class T, bool ColumnMajor>
   using W = Wide<T>;
   constexpr int64_t kSide = kLanes<W>;
   constexpr int64_t kSquareLines = divide_up(kSide * kSide * sizeof(T), Prefetcher::kLineBytes);
-  Prefetcher local = ahead;  // No store can change a copy.
+  Prefetcher local = ahead;  // A copy aliases no store, so it stays in registers.
   for (int64_t done = 0; done < b.rows; done += kSide) {
     for (int64_t column = 0; column < b.columns; column += kSide) {
       local.fetch(kSquareLines);

@@ -13,7 +13,8 @@ enum class Activation { none, relu, squared_relu };
 struct GmmOptions {
   bool trans_b = false;     ///< b is [G, N, K], not [G, K, N].
   bool allow_tf32 = false;  ///< Permits, but does not require, rounding f32 inputs to TF32.
-  /// Bit-identical to calling the op afterwards. For bf16 the "hopper" kernel fuses it into its epilogue.
+  /// Bit-identical to calling the op afterwards. The "cpu" and "hopper" kernels can fuse it into their
+  /// epilogues.
   Activation activation = Activation::none;
 };
 

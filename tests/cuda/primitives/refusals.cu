@@ -27,4 +27,5 @@ __global__ void misuse() {
   ptx::wgmma<20>(d, half, half, 0, true);                         // error: a multiple of 16
   ptx::wgmma<128>(d, half, half, 0, true);                        // error: accumulator is too small
   ptx::SwizzledOperand<TmaTile<float, 32>, ptx::Major::mn> tf32;  // error: must be K-major
+  ptx::SwizzledOperand<TmaTile<Half, 40>, ptx::Major::mn> odd;    // error: whole slices
 }

@@ -126,12 +126,13 @@ DEVICE_TEST("squared_relu: equals its unfused form") {
 // The output and both gradients have the bits that the separate op gives.
 void expect_like_separate_activation(const Tensor& a_values, const Tensor& b_values, const Tensor& sizes,
                                      const Tensor& dy) {
-  for (const Activation activation : {Activation::relu, Activation::squared_relu}) {
+  using Pair = std::pair<Activation, Tensor (*)(const Tensor&)>;
+  for (const Pair& pair : {Pair{Activation::relu, relu}, Pair{Activation::squared_relu, squared_relu}}) {
+    const Activation activation = pair.first;
     with_each_kernel(a_values.device(), [&] {
       const Tensor a = leaf(a_values);
       const Tensor b = leaf(b_values);
-      const Tensor product = gmm(a, b, sizes);
-      const Tensor expected = activation == Activation::relu ? relu(product) : squared_relu(product);
+      const Tensor expected = pair.second(gmm(a, b, sizes));
       expected.backward(dy);
 
       const Tensor fused_a = leaf(a_values);
@@ -139,6 +140,7 @@ void expect_like_separate_activation(const Tensor& a_values, const Tensor& b_val
       const Tensor out = gmm(fused_a, fused_b, sizes, {.activation = activation});
       out.backward(dy);
       expect_same_bits(out, expected);
+      expect_same_bits(gmm(a_values, b_values, sizes, {.activation = activation}), expected);
       expect_same_bits(fused_a.grad(), a.grad());
       expect_same_bits(fused_b.grad(), b.grad());
     });

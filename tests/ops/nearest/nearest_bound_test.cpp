@@ -92,7 +92,7 @@ GPU_TEST("nearest bound: one made too small gives wrong answers") {
   const auto [x, y] = near_ties(3, device);
   const Tensor expected = reference::nearest(x, y).to(device);
   const auto wrong_answers = [&, &x = x, &y = y](float factor) {
-    const Override shrunk(kernel_override.bound_scale, factor);
+    const Override shrunk(detail::kernel_override.bound_scale, factor);
     return sum(nearest(x, y) != expected).item<int64_t>();
   };
   with_each_filter([&] {
