@@ -4,6 +4,8 @@
 
 namespace backreel::detail::gpu {
 
+using ::max;  // CUDA's, which backreel::max would hide in a file that has the public headers too.
+
 constexpr int kWarpThreads = 32;
 constexpr unsigned kFullMask = 0xffffffff;
 
@@ -59,7 +61,7 @@ __device__ uint32_t warp_max(uint32_t value) {
   if constexpr (Width == kWarpThreads) {
     return __reduce_max_sync(kFullMask, value);
   } else {
-    return warp_reduce<Width>(value, [](uint32_t a, uint32_t b) { return ::max(a, b); });
+    return warp_reduce<Width>(value, [](uint32_t a, uint32_t b) { return max(a, b); });
   }
 }
 
