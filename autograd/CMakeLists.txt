@@ -1,5 +1,4 @@
 backreel_glob(sources *.cpp */*.cpp)
 backreel_module(backreel_autograd ${sources})
 target_include_directories(backreel_autograd PRIVATE include)
-backreel_optimize_lightly(print_tape.cpp check/check.cpp check/compare_with_cpu.cpp check/gradcheck*.cpp)
 backreel_public_headers(backreel)

@@ -114,12 +114,6 @@ function(backreel_sm90_code target)
   target_compile_options(${target} PRIVATE -gencode=arch=compute_90a,code=sm_90a -Xptxas=--warn-on-spills)
 endfunction()
 
-# For sources of this folder that run once, or only pass on work. They compile in two thirds of the time.
-function(backreel_optimize_lightly)
-  backreel_glob(sources ${ARGN})
-  set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
-endfunction()
-
 # Eigen's templates are compiled for one instruction set. Under a namespace of its own, our copy cannot be
 # swapped at link time for one that the user's program built with other flags.
 function(backreel_use_eigen target namespace)

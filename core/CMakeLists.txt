@@ -19,6 +19,4 @@ target_link_libraries(backreel PRIVATE LibZip::zip)
 # A namespace of its own, so that a user's release of the library cannot replace ours at link time.
 target_compile_definitions(backreel_files PRIVATE nlohmann=backreel_json)
 
-backreel_optimize_lightly(profiler/profiler.cpp tensor/print.cpp cpu/quota.cpp files/npy*.cpp files/npz.cpp
-                          files/other_formats.cpp files/path_lock.cpp files/shard_index.cpp)
 backreel_public_headers(backreel)

@@ -29,9 +29,6 @@ add_library(language_model STATIC ${trainer_sources})
 backreel_host_code(language_model)
 target_include_directories(language_model PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/distributed/include)
 target_link_libraries(language_model PUBLIC backreel::backreel PRIVATE CLI11::CLI11)
-set(off_the_step ${trainer_sources} train_language_model/main.cpp train_language_model/setup.cpp)
-list(FILTER off_the_step EXCLUDE REGEX "/(model|text|trainer)[.]")
-backreel_optimize_lightly(${off_the_step})
 # Optimising CLI11's templates would only slow the build.
 set_source_files_properties(train_language_model/flags.cpp PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
 
@@ -41,11 +38,14 @@ file(GLOB_RECURSE own_text_files CONFIGURE_DEPENDS ${own_text_patterns})
 list(PREPEND own_text_files ${PROJECT_SOURCE_DIR}/README.md)
 add_custom_command(OUTPUT own_text.txt COMMAND ${CMAKE_COMMAND} -E cat ${own_text_files} > own_text.txt
                    DEPENDS ${own_text_files} COMMENT "Gathering the default training text" VERBATIM)
+# A target of its own, so that neither it nor the trainer's sources wait for the library.
+add_custom_target(own_text DEPENDS own_text.txt)
 set_source_files_properties(train_language_model/own_text.cpp PROPERTIES
                             OBJECT_DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/own_text.txt
                             COMPILE_DEFINITIONS OWN_TEXT="${CMAKE_CURRENT_BINARY_DIR}/own_text.txt")
 
 backreel_program(train_language_model train_language_model/main.cpp train_language_model/setup.cpp
                  train_language_model/own_text.cpp)
+add_dependencies(train_language_model own_text)
 target_link_libraries(train_language_model PRIVATE language_model backreel_best_world)
 backreel_install_program(train_language_model)

@@ -3,7 +3,6 @@ backreel_glob(sources */*.cpp)
 list(FILTER sources EXCLUDE REGEX "/reference/[^/]*$")
 backreel_module(backreel_ops ${sources})
 target_include_directories(backreel_ops PRIVATE include ../autograd/include)
-backreel_optimize_lightly(optim/tied_parameters.cpp optim/training_state.cpp)
 backreel_public_headers(backreel)
 
 backreel_glob(sources */cpu/*.cpp)

@@ -11,16 +11,6 @@ __device__ uint32_t activate(Function function, uint32_t pair) {
                                    function.value(__uint_as_float(pair & 0xffff0000)));
 }
 __device__ inline uint32_t activate(Identity /*function*/, uint32_t pair) { return pair; }
-// The same bits in one instruction. It keeps a NaN.
-__device__ inline uint32_t activate(unary::Relu /*function*/, uint32_t pair) {
-  asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
-  return pair;
-}
-__device__ inline uint32_t activate(unary::SquaredRelu /*function*/, uint32_t pair) {
-  pair = activate(unary::Relu{}, pair);
-  asm("mul.rn.bf16x2 %0, %0, %0;" : "+r"(pair));
-  return pair;
-}
 
 // The Hopper kernel's epilogue: rounds a warpgroup's accumulator, applies the activation, and stores it by
 // TMA, one staging buffer at a time. The accumulator is the transpose of the warpgroup's 64 columns of
