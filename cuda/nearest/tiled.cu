@@ -212,7 +212,7 @@ void launch_tiled_nearest(Gpu device, const NearestParams& params, const Fallbac
   const int resident_blocks = kBlocksPerSm * traits_of(device).multiprocessors;
   const int max_splits = std::min(2 * resident_blocks, kArrivalCounters);
   const Scratch<Closest> results(device, int64_t{max_splits} * kTile);
-  const SplitWorkspace workspace{max_splits, results.data(), counters_of(device)->arrivals.data()};
+  const SplitWorkspace workspace{max_splits, results.data(), counters_of(device).arrivals};
   const int64_t tiles = divide_up(params.batch_x.rows, kTile);
   Grid grid{.blocks = tiles * workspace.splits_per_tile(tiles, params.batch_y.rows)};
   if (fallback.tile_count != nullptr) {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <array>
-
 #include "core/kernels/host_device.h"
 #include "core/runtime/buffer.h"
 
@@ -29,13 +27,13 @@ const GpuTraits& traits_of(Gpu device);
 CUstream_st* stream_of(Gpu device);
 CachingAllocator& allocator_of(Gpu device);
 
-// Atomic counters. They are zero when a kernel starts, and it must leave them so.
+// Atomic counters on the GPU. They are zero when a kernel starts, and it must leave them so.
 constexpr int kArrivalCounters = 1024;
 struct Counters {
-  unsigned long long tiles;                         // For a persistent kernel's tile scheduler.
-  std::array<unsigned, kArrivalCounters> arrivals;  // By which a group of blocks finds its last to finish.
+  unsigned long long* tiles;  // For a persistent kernel's tile scheduler.
+  unsigned* arrivals;         // By one of these a group of blocks finds its last to finish.
 };
-Counters* counters_of(Gpu device);
+Counters counters_of(Gpu device);
 
 // A workspace for kernels. It may go out of scope once they are launched, as the stream keeps its order.
 template <class T>

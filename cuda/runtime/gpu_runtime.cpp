@@ -33,10 +33,10 @@ GpuTraits query_traits(int index) {
 }
 
 template <class T>
-T* new_zeroed(cudaStream_t stream) {
+T* new_zeroed(cudaStream_t stream, size_t count = 1) {
   void* block = nullptr;
-  check_cuda(cudaMalloc(&block, sizeof(T)), "start the GPU");
-  check_cuda(cudaMemsetAsync(block, 0, sizeof(T), stream), "start the GPU");
+  check_cuda(cudaMalloc(&block, count * sizeof(T)), "start the GPU");
+  check_cuda(cudaMemsetAsync(block, 0, count * sizeof(T), stream), "start the GPU");
   return static_cast<T*>(block);
 }
 
@@ -99,7 +99,9 @@ GpuRuntime::GpuRuntime(int index, int code_architecture)
       traits_(query_traits(index)),
       uploads_(stream_),
       fault_slot_(new_zeroed<FaultSlot>(stream_)),
-      counters_(new_zeroed<Counters>(stream_)) {
+      // Apart: allocated and zeroed as one block, they slow some short kernels measurably, for no known
+      // reason.
+      counters_{new_zeroed<unsigned long long>(stream_), new_zeroed<unsigned>(stream_, kArrivalCounters)} {
   void* slot = nullptr;
   check_cuda(cudaMallocHost(&slot, sizeof(FaultSlot)), "start the GPU");
   fetched_fault_ = static_cast<FaultSlot*>(slot);
@@ -180,7 +182,7 @@ bool GpuRuntime::can_reach(const void* address) {
 const GpuTraits& traits_of(Gpu device) { return GpuRuntime::of(device).traits(); }
 cudaStream_t stream_of(Gpu device) { return GpuRuntime::of(device).stream(); }
 CachingAllocator& allocator_of(Gpu device) { return GpuRuntime::of(device).allocator(); }
-Counters* counters_of(Gpu device) { return GpuRuntime::of(device).counters(); }
+Counters counters_of(Gpu device) { return GpuRuntime::of(device).counters(); }
 
 }  // namespace gpu
 

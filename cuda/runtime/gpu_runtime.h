@@ -34,7 +34,7 @@ class GpuRuntime final : public Runtime {
   std::unique_ptr<Graph> capture(const std::function<void()>& work) override;
 
   const GpuTraits& traits() const { return traits_; }
-  Counters* counters() const { return counters_; }
+  Counters counters() const { return counters_; }
   // Code that the driver JIT-compiled from sm_80's PTX has no griddepcontrol.wait, on any GPU.
   bool supports_pdl() const { return code_architecture_ >= 90; }
 
@@ -52,7 +52,7 @@ class GpuRuntime final : public Runtime {
   GpuTraits traits_;
   UploadRing uploads_;
   FaultSlot* fault_slot_;
-  Counters* counters_;
+  Counters counters_;
   FaultSlot* fetched_fault_ = nullptr;  // Pinned.
   std::mutex fault_mutex_;
 };

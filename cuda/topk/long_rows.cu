@@ -47,7 +47,7 @@ auto kernel_for(const LongRowsPlan& plan) {
 void launch_long_rows_topk(Gpu device, const TopKParams& params, const LongRowsPlan& plan) {
   const Scratch<Candidate> candidates(device, plan.lists() * plan.max_selected);
   const Scratch<int> counts(device, plan.lists());
-  const PartLists lists{candidates.data(), counts.data(), counters_of(device)->arrivals.data()};
+  const PartLists lists{candidates.data(), counts.data(), counters_of(device).arrivals};
   const int64_t scores_spanned = ((params.outer - 1) * params.outer_stride) + (params.length * params.inner);
   const Grid grid{.blocks = plan.blocks(),
                   .threads = plan.threads,

@@ -60,7 +60,7 @@ for i in "${!names[@]}"; do
     missed+=("${names[i]}")
     echo "MISSED ${names[i]}"
   else
-    echo "caught ${names[i]}, by $(sed -n 's/^TEST CASE: *//p' "$work/log" | head -1)"
+    echo "caught ${names[i]}, by $(sed -n 's/^TEST CASE: *//p' "$work/log" | tail -1)"
   fi
   restore "${files[i]}"
   planted=$((planted + 1))

@@ -21,7 +21,7 @@ Params::Params(Gpu device, const GmmLaunch& launch)
     : groups(launch.primary().groups),
       clusters(std::max(traits_of(device).multiprocessors / kClusterBlocks, 1)),
       schedule(launch, clusters),
-      tile_counter(&counters_of(device)->tiles),
+      tile_counter(counters_of(device).tiles),
       has_m_grouped(launch.m_grouped != nullptr),
       has_k_grouped(launch.k_grouped != nullptr) {
   const DType dtype = launch.primary().dtype;
