@@ -70,8 +70,9 @@ Clouds make_variant(const std::string& variant, const Clouds& normal) {
   if (variant == "near-duplicates") return {x, moved_by_an_ulp(duplicated(y))};
   if (variant == "identical") return {x, repeated(y.select(0, 0), y)};
   if (variant == "lattice") return {random_integers(3, x) + 0.5, random_integers(4, y)};
-  if (variant == "one-ulp")
+  if (variant == "one-ulp") {
     return {moved_by_an_ulp(repeated(y.select(0, 0), x)), moved_by_an_ulp(repeated(y.select(0, 0), y))};
+  }
   if (variant == "tiny-scale") return {1e-30 * x, 1e-30 * y};
   if (variant == "huge-scale") return {1e30 * x, 1e30 * y};
   if (variant == "mixed-scales") {

@@ -135,7 +135,7 @@ constexpr bool kHasGradientFromOutput = requires { requires Function::kSaves == 
 Tensor activation_backward(const FusedActivation& activation, const Tensor& grad, const Tensor& activated) {
   const auto gradient = [&]<class Function>(const Function& function) {
     if constexpr (kHasGradientFromOutput<Function>) {
-      const Tensor before = reuse_or_allocate(grad);
+      Tensor before = reuse_or_allocate(grad);
       map_into(before, UnaryGradient{function, grad.dtype()}, grad, activated);
       return before;
     }

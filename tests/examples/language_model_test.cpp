@@ -67,8 +67,9 @@ DEVICE_TEST("language model: a hundred steps give the same bits, eager, captured
     std::vector<double> losses(size.steps);
     for (double& loss : losses) loss = training.trainer.step();
     Tensors all{tensor(losses, {.device = device})};
-    for (const Tensor& parameter : training.model.parameters())
+    for (const Tensor& parameter : training.model.parameters()) {
       all.push_back(parameter.reshape({-1}).to(f64));
+    }
     return cat(all, 0);
   };
   const Tensor eager = losses_and_weights({.capture = false});
