@@ -117,13 +117,13 @@ check_ptx() {
   grep -m 1 -e -DCMAKE_CUDA_ARCHITECTURES= <<<"$complaint" || fail "with no code for the GPU, it said: $complaint"
 }
 
-# The oldest toolkit that the manual promises. A mirror that lacks it gives the one after.
+# The oldest toolkit that the manual promises. A mirror that lacks it gives the next that it has.
 check_oldest_cuda() {
   command -v micromamba >/dev/null || { skip "oldest_cuda, which needs micromamba" && return; }
   [[ $HOSTTYPE == x86_64 ]] || { skip "oldest_cuda, which needs x86-64" && return; }
   local preset build_dir toolkit=$root/build/oldest-cuda-toolkit
   local version
-  for version in 12.5 12.6; do
+  for version in 12.5 12.6 12.8; do
     [[ -x $toolkit/bin/nvcc ]] || micromamba create --yes --quiet --prefix "$toolkit" --channel conda-forge \
       "cuda-version=$version" cuda-nvcc-impl cuda-cudart-static cuda-driver-dev cuda-nvtx-dev libcublas-dev || true
   done
