@@ -85,6 +85,10 @@ add_test(NAME old_nvcc COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/cuda/runtime/old
                                ${PROJECT_SOURCE_DIR} -G ${CMAKE_GENERATOR})
 # CMake 4.4.0 stops with an error of its own at any toolkit that it does not accept.
 set_tests_properties(old_nvcc PROPERTIES SKIP_REGULAR_EXPRESSION "Unknown CMake command ._CUDAToolkit_")
+if(BACKREEL_WITH_CUDA)
+  add_test(NAME architectures COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/cuda/runtime/architectures.sh ${CMAKE_COMMAND}
+                                      ${PROJECT_SOURCE_DIR} ${CMAKE_CUDA_COMPILER} -G ${CMAKE_GENERATOR})
+endif()
 # ptxas before 13.4 miscompiles a cp.async with any cache hint. And a read through the non-coherent cache may be
 # stale, or be moved ahead of the wait, in a kernel that starts while the one before it writes.
 add_test(NAME unsafe_instructions COMMAND grep -rnE "__ldg|__restrict|[.]nc[. ]|createpolicy|cache_hint"
