@@ -12,7 +12,7 @@
 namespace backreel::detail {
 namespace gpu {
 
-// Whether an operand can be read in aligned vectors. As a template it would double the compile of a functor.
+// Whether an operand can be read in aligned vectors. Inlined, it would be compiled for each functor.
 [[gnu::noinline]] inline bool has_packs(const Operands& operands, size_t operand, int width,
                                         size_t element_bytes) {
   const Operands::Axes& strides = operands.strides[operand];
