@@ -6,7 +6,7 @@ cd "$1"
 # What kernels and their params may see of core: no tensors, and no tape.
 kernel_core='core/kernels/*|core/util/*'
 # The families that other ops are built from.
-basic_ops='ops/common/*|ops/elementwise/*|ops/indexing/*|ops/reduce/*'
+basic_ops='ops/common/*|ops/elementwise/*|ops/gemm/*|ops/indexing/*|ops/reduce/*'
 
 # Sets `allowed` to the patterns that a file may include. The first match counts.
 layer_of() {

@@ -1,4 +1,5 @@
-backreel_library(backreel_reference exhaustive_search.cpp gmm.cpp nearest.cpp token_shift.cpp topk.cpp)
+backreel_glob(sources *.cpp)
+backreel_library(backreel_reference ${sources})
 backreel_library_code(backreel_reference)
 backreel_use_eigen(backreel_reference backreel_reference_eigen)
 # For core's error messages and threads.

@@ -4,7 +4,7 @@
 #include "autograd/grad_mode.h"
 #include "core/profiler/span.h"
 #include "ops/common/rows.h"
-#include "ops/token_shift/sequences_argument.h"
+#include "ops/common/sequences_argument.h"
 #include "ops/token_shift/token_mix_params.h"
 
 namespace backreel {

@@ -5,7 +5,7 @@
 #include "core/runtime/backends.h"
 #include "core/tensor/copy.h"
 #include "core/tensor/tensor_impl.h"
-#include "ops/token_shift/sequences_argument.h"
+#include "ops/common/sequences_argument.h"
 #include "ops/token_shift/token_shift_params.h"
 
 namespace backreel {

@@ -9,6 +9,7 @@
 /// @namespace backreel
 /// The public API.
 
+#include <backreel/attention.h>
 #include <backreel/autograd.h>
 #include <backreel/blob.h>
 #include <backreel/capture.h>
@@ -23,6 +24,7 @@
 #include <backreel/files.h>
 #include <backreel/gmm.h>
 #include <backreel/indexing.h>
+#include <backreel/linear_cross_entropy.h>
 #include <backreel/matmul.h>
 #include <backreel/memory.h>
 #include <backreel/nearest.h>
@@ -31,8 +33,10 @@
 #include <backreel/profiler.h>
 #include <backreel/random.h>
 #include <backreel/reductions.h>
+#include <backreel/rope.h>
 #include <backreel/routing.h>
 #include <backreel/shape.h>
+#include <backreel/sort.h>
 #include <backreel/tensor.h>
 #include <backreel/threads.h>
 #include <backreel/token_shift.h>

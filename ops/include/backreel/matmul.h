@@ -12,4 +12,8 @@ Tensor matmul(const Tensor& a, const Tensor& b);
 /// bias, broadcasts to the result, and may be f32 with 16-bit operands.
 Tensor addmm(const Tensor& addend, const Tensor& a, const Tensor& b);
 
+/// x times the transpose of `weight` [out, in], plus the bias [out] if there is one, for x [..., in].
+/// The bias may be f32 with 16-bit x.
+Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {});
+
 }  // namespace backreel

@@ -181,7 +181,7 @@ DEVICE_TEST("token_shift: bad boundaries are refused, and the next call works") 
     EXPECT_FAULT(shift({0, 3, 2, 4}),
                  "token_shift: cu_seqlens must not decrease, but cu_seqlens[2] is 2 after 3");
     EXPECT_FAULT(shift({0, 1000000, 4}), "must not decrease");
-    EXPECT_FAULT(shift({0, 3}), "token_shift: cu_seqlens must end at the 4 tokens of x, but ends at 3");
+    EXPECT_FAULT(shift({0, 3}), "token_shift: cu_seqlens must end at the 4 tokens, but ends at 3");
     EXPECT_FAULT(shift({0, 2, 1000000}), "but ends at 1000000");
     expect_values(shift({0, 2, 4}).y.select(2, 0), {-1, 0, -1, 0});
   });
@@ -190,7 +190,7 @@ DEVICE_TEST("token_shift: bad boundaries are refused, and the next call works") 
 DEVICE_TEST("token_shift: bad arguments are refused") {
   const Tensor x = normal({2, 4, 3}, device);
   EXPECT_ERROR(token_shift(x, tensor({0, 4})),
-               "token_shift: with cu_seqlens x must be [1, T, D], but is f32[2,4,3]");
+               "token_shift: with cu_seqlens B must be 1, but x is f32[2,4,3]");
   EXPECT_ERROR(token_shift(x.slice(0, 0, 1), tensor({0})),
                "token_shift: cu_seqlens must be 1-D and run from 0");
   EXPECT_ERROR(token_shift(x.select(0, 0)), "token_shift: x must be [B, T, D], but is f32[4,3]");

@@ -2,13 +2,17 @@
 
 #include <backreel/gmm.h>
 #include <backreel/nearest.h>
+#include <backreel/reference/attention.h>
+#include <backreel/reference/basic.h>
+#include <backreel/reference/layers.h>
+#include <backreel/reference/linear.h>
 #include <backreel/tensor.h>
 #include <backreel/token_shift.h>
 #include <backreel/topk.h>
 
 #include <cstdint>
 
-/// Plain Eigen versions of the headline ops, with gradients derived by hand, to check others against.
+/// Plain Eigen versions of the ops, with gradients derived by hand, to check others against.
 /// They take any device and dtype, return CPU f64 or indices, record nothing, and share no code with the
 /// kernels. Link the CMake target `backreel::reference`.
 namespace backreel::reference {
