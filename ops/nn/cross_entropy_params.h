@@ -10,9 +10,10 @@ struct Targets {
   static constexpr int64_t kIgnored = -100;
 
   BoundedIndices classes;
+  int64_t first = 0;  // The target of row 0, where the rows are a chunk of a batch.
 
   BACKREEL_HOST_DEVICE int64_t operator[](int64_t row) const {
-    return classes.values[row] == kIgnored ? int64_t{kIgnored} : classes[row];
+    return classes.values[first + row] == kIgnored ? int64_t{kIgnored} : classes[first + row];
   }
 };
 
@@ -44,7 +45,7 @@ struct CrossEntropyGradient {
   const double* count;       // What a mean was divided by, or null.
   const void* grad_loss;     // Widened.
   int64_t grad_loss_stride;  // 0 where all rows share one.
-  void* grad_logits;
+  void* grad_logits;         // May be the logits: a thread uses only those that it goes on to replace.
 
   template <class T, class Group>
   BACKREEL_HOST_DEVICE void on_row(const Group& group, int64_t row) const {

@@ -8,8 +8,8 @@
 #include "core/tensor/tensor_impl.h"
 #include "ops/common/index_argument.h"
 #include "ops/common/rows.h"
-#include "ops/elementwise/scaled_gradient.h"
 #include "ops/nn/cross_entropy_params.h"
+#include "ops/nn/loss_terms.h"
 
 namespace backreel {
 namespace {
@@ -17,15 +17,6 @@ namespace {
 using namespace detail;
 
 constexpr Checks kCrossEntropy("cross_entropy");
-
-// A total soon overflows f16, and bf16 is too coarse to show a loss falling.
-DType loss_dtype(const Tensor& input, const LossOptions& options) {
-  return options.reduction == Reduction::none ? input.dtype() : wide_dtype(input.dtype());
-}
-
-Targets bounded_targets(const IndexArgument& targets, const Tensor& logits) {
-  return targets.bounded<Targets>(logits.size(1), "targets must be from 0 to {}, but targets[{}] is {}");
-}
 
 Tensors cross_entropy_backward(const BackwardContext& context) {
   const Tensor logits = aligned(context.saved(0));
@@ -36,7 +27,7 @@ Tensors cross_entropy_backward(const BackwardContext& context) {
   for_each_row(logits,
                CrossEntropyGradient{.dtype = logits.dtype(),
                                     .logits = logits.raw_data(),
-                                    .targets = bounded_targets(targets, logits),
+                                    .targets = bounded_targets(targets, logits.size(1)),
                                     .normalisers = context.saved(2).raw_data(),
                                     .count = count.defined() ? count.data<double>() : nullptr,
                                     .grad_loss = grad_loss.raw_data(),
@@ -61,15 +52,10 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, const LossOpti
   const Tensor normalisers = allocate({logits.size(0), 3}, wide_dtype(logits.dtype()), logits.device());
   for_each_row(logits, CrossEntropy{.dtype = logits.dtype(),
                                     .logits = dense_logits.raw_data(),
-                                    .targets = bounded_targets(argument, logits),
+                                    .targets = bounded_targets(argument, logits.size(1)),
                                     .terms = terms.data<double>(),
                                     .normalisers = normalisers.raw_data()});
-  const Tensor totals = options.reduction == Reduction::none ? terms : sum(terms, 0);
-  const Tensor count = options.reduction == Reduction::mean ? totals.select(0, 1) : Tensor{};
-  const Tensor total = totals.select(-1, 0);
-  // Where no row counts the total is zero, and this division keeps it so.
-  const Tensor reduced = count.defined() ? scaled_gradient(total, ScaleGradient::By::divisor, count) : total;
-  const Tensor loss = dense(reduced, loss_dtype(logits, options));
+  const auto [loss, count] = reduce_terms(terms, logits.dtype(), options);
   return record(check.op(), {.inputs = {logits},
                              .outputs = {loss},
                              .saved = {logits, targets, normalisers, count},
@@ -89,7 +75,7 @@ Tensor mse_loss(const Tensor& prediction, const Tensor& target, const LossOption
   if (options.reduction != Reduction::none) {
     loss = options.reduction == Reduction::mean && loss.numel() > 0 ? mean(loss) : sum(loss);
   }
-  return loss.to(loss_dtype(prediction, options));
+  return loss.to(loss_dtype(prediction.dtype(), options));
 }
 
 }  // namespace backreel
