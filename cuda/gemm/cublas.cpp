@@ -7,8 +7,10 @@
 #include <array>
 #include <bit>
 #include <mutex>
+#include <optional>
 
 #include "core/util/message.h"
+#include "cuda/gemm/realignment.h"
 #include "cuda/runtime/gpu_runtime.h"
 #include "cuda/runtime/per_gpu.h"
 #include "cuda/runtime/status.h"
@@ -169,16 +171,26 @@ void legacy_gemm(Gpu device, cudaStream_t stream, const MatmulParams& params) {
       compute_type(dtype), CUBLAS_GEMM_DEFAULT));
 }
 
-}  // namespace
-
-void MatmulParams::run(Gpu device) const {
+void cublas_gemm(Gpu device, const MatmulParams& params) {
   cudaStream_t stream = stream_of(device);
   constexpr int64_t kMaxSide = int64_t{1} << 30;
   constexpr int64_t kMaxBatch = 65535;
-  const bool fits_lt =
-      std::max({m, n, k, a.leading_stride, b.leading_stride}) <= kMaxSide && batch <= kMaxBatch;
-  if (fits_lt && may_take_tuned_kernel() && LtMatmul(*this).run(device, stream)) return;
-  legacy_gemm(device, stream, *this);
+  const int64_t longest =
+      std::max({params.m, params.n, params.k, params.a.leading_stride, params.b.leading_stride});
+  const bool fits_lt = longest <= kMaxSide && params.batch <= kMaxBatch;
+  if (fits_lt && may_take_tuned_kernel() && LtMatmul(params).run(device, stream)) return;
+  legacy_gemm(device, stream, params);
+}
+
+}  // namespace
+
+void MatmulParams::run(Gpu device) const {
+  const std::optional<realign::Plan> plan = realign::Plan::of(*this, kernel_override);
+  if (!plan) return cublas_gemm(device, *this);
+  const Scratch<std::byte> scratch(device, plan->scratch_bytes());
+  plan->run(
+      scratch.data(), [device](const CopyLines& copy) { copy.run(device); },
+      [device](const MatmulParams& tile) { cublas_gemm(device, tile); });
 }
 
 }  // namespace backreel::detail

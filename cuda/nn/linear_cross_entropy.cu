@@ -3,7 +3,7 @@
 //
 // A block takes a row, and thread t its packs t, t + threads and so on. The first pass is an online softmax.
 // It keeps as much of the row as fits in shared memory, and the second finds the rest in L2. A thread reads
-// only what it copied itself, so only the reductions need barriers.
+// only what it copied itself, so the passes need no barriers.
 #include <limits>
 #include <numbers>
 
@@ -67,10 +67,12 @@ struct Row {
     return values;
   }
 
-  __device__ void replace_target(int pack, Values& values, float value) const {
-    if (pack != target / kCount) return;
+  __device__ Values load_without_target(int pack) const {
+    Values values = load(pack);
+    if (pack != target / kCount) return values;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = i == target % kCount ? value : values[i];
+    for (int i = 0; i < kCount; ++i) values[i] = i == target % kCount ? -kInfinity : values[i];
+    return values;
   }
 
   __device__ void store_zeros() const {
@@ -81,7 +83,7 @@ struct Row {
 };
 
 template <class T>
-__global__ void __launch_bounds__(HeadRowsPlan::kMaxThreads)
+__global__ void __launch_bounds__(HeadRowsPlan::kMaxThreads, 1)
     block_per_row(const __grid_constant__ CrossEntropyInPlaceParams params, int kept_packs) {
   extern __shared__ uint4 shared_memory[];
   auto* by_warp = reinterpret_cast<float*>(shared_memory);
@@ -117,8 +119,7 @@ __global__ void __launch_bounds__(HeadRowsPlan::kMaxThreads)
   for (; pack < row.packs; pack += threads) {
     row.fetch(pack + (kStages * threads));
     ptx::cp_async_wait<kStages>();
-    Values values = row.load(pack);
-    row.replace_target(pack, values, -kInfinity);
+    const Values values = row.load_without_target(pack);
     const float old_max = own_max;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) own_max = fmaxf(own_max, values[i]);
@@ -146,9 +147,10 @@ __global__ void __launch_bounds__(HeadRowsPlan::kMaxThreads)
     Values values = row.load(pack);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] = approximate_exp(values[i] - row_max) * scale;
-    row.replace_target(pack, values, -others * scale);
     store_rounded(row.at(pack), values);
   }
+  __syncthreads();
+  if (threadIdx.x == 0) row.logits[row.target] = convert<T>(-others * scale);
 }
 
 }  // namespace
