@@ -13,13 +13,13 @@ namespace backreel::detail::gpu::realign {
 // cuBLAS's fast 16-bit kernels want each matrix to have lines that start and end on multiples of 16 bytes,
 // and its others run at about a fifth of their rate. So a large GEMM stages any other matrix in scratch
 // memory, padded with zeros. It is cut into tiles along the batch and the longer of M and N, which bounds
-// that memory. K is never cut, so a result is still rounded once.
+// that memory. K is never cut, so no rounding is added.
 class Plan {
  public:
   // None where the GEMM is aligned, or would not repay the copies. Tests force it with the tuned choice, and
   // the smallest tiles with `split`.
   static std::optional<Plan> of(const MatmulParams& gemm, const KernelOverride& forced) {
-    // What an H100 gains on so many FLOPs pays for the launches, and for a byte staged.
+    // The FLOPs whose speed-up pays for the launches, and for a byte staged, estimated from an H100's rates.
     constexpr double kLaunchFlops = 2e9;
     constexpr double kFlopsPerByte = 192;
     const bool is_forced = forced.choice == KernelChoice::tuned;
@@ -30,7 +30,7 @@ class Plan {
     const Tile whole(gemm, {0, gemm.batch}, {0, gemm.m}, {0, gemm.n});
     if (whole.scratch_bytes() == 0) return std::nullopt;
 
-    const Plan plan(gemm, forced.split.value_or(false));
+    Plan plan(gemm, forced.split.value_or(false));
     double staged_bytes = 0;
     plan.visit_tiles([&](const Tile& tile, const Fresh& fresh) {
       for (size_t i = 0; i < kMatrices; ++i) {
@@ -80,14 +80,16 @@ class Plan {
     };
     int64_t step = bulk;
     while (step > unit && cut_bytes(step) > max_bytes) step = round_up(divide_up(step, 2), unit);
-    for (int64_t first = 0; first < bulk; first += step)
+    for (int64_t first = 0; first < bulk; first += step) {
       cuts_.push_back({first, std::min(first + step, bulk)});
+    }
     if (bulk < length) cuts_.push_back({bulk, length});
 
     std::array<int64_t, kMatrices> largest{};
     visit_tiles([&](const Tile& tile, const Fresh& /*fresh*/) {
-      for (size_t i = 0; i < kMatrices; ++i)
+      for (size_t i = 0; i < kMatrices; ++i) {
         largest[i] = std::max(largest[i], tile.matrices[i].scratch_bytes());
+      }
     });
     for (size_t i = 0; i < kMatrices; ++i) offsets_[i + 1] = offsets_[i] + round_up(largest[i], 256);
   }

@@ -17,8 +17,10 @@
 #include "autograd/grad_mode.h"
 #include "autograd/recompute/segment.h"
 #include "core/profiler/span.h"
+#include "core/runtime/backends.h"
 #include "core/runtime/capture.h"
-#include "ops/common/rows.h"
+#include "core/tensor/apply.h"
+#include "core/tensor/tensor_impl.h"
 #include "ops/gemm/gemm.h"
 #include "ops/nn/head_plan.h"
 #include "ops/nn/linear_cross_entropy_params.h"
@@ -42,8 +44,8 @@ struct Head {
 
 Tensor padded_with_zeros(const Tensor& weight, int64_t classes) {
   const int64_t given = weight.size(0);
-  if (classes == given)
-    return weight.is_contiguous() || transposed(weight).is_contiguous() ? weight : copy_of(weight);
+  // A GEMM would copy a weight of other strides for each chunk.
+  if (classes == given) return transposed(weight).is_contiguous() ? weight : dense(weight);
   Tensor padded = allocate_like(weight, {classes, weight.size(1)});
   copy_into(narrow(padded, 0, 0, given), weight);
   fill(narrow(padded, 0, given, classes - given), 0);
