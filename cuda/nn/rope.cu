@@ -49,11 +49,10 @@ __device__ void rotate_vectors(const Head<T>& head, int64_t pair, int64_t pairs,
   for (int i = 0; i < Count; ++i) {
     const int first = Interleaved ? 2 * i : i;
     const int second = first + (Interleaved ? 1 : Count);
-    const Rotation<Wide<T>> rotation{cosines[i], sines[i]};
     const Wide<T> a = vectors[first / Count][first % Count];
     const Wide<T> b = vectors[second / Count][second % Count];
-    vectors[first / Count][first % Count] = rotation.first(a, b);
-    vectors[second / Count][second % Count] = rotation.second(a, b);
+    vectors[first / Count][first % Count] = (a * cosines[i]) - (b * sines[i]);
+    vectors[second / Count][second % Count] = (b * cosines[i]) + (a * sines[i]);
   }
   store_rounded(head.out + low, vectors[0]);
   store_rounded(head.out + high, vectors[1]);

@@ -11,9 +11,6 @@ namespace backreel::detail {
 template <class Real>
 struct Rotation {
   Real cosine, sine;
-
-  BACKREEL_HOST_DEVICE Real first(Real a, Real b) const { return (a * cosine) - (b * sine); }
-  BACKREEL_HOST_DEVICE Real second(Real a, Real b) const { return (b * cosine) + (a * sine); }
 };
 
 // In f32, to 2e-7. Only dropping the whole turns takes f64, and nothing branches, so a loop of it vectorises.
