@@ -40,25 +40,17 @@ OptimizerState& OptimizerState::of(const Optimizer& optimizer) {
   return *optimizer.parameters_;
 }
 
-OptimizerState::OptimizerState(const Checks& check, const Tensors& values,
-                               std::vector<std::string> average_names, double lr, NamedOptions options)
-    : check_(check), average_names_(std::move(average_names)), options_(std::move(options)), lr_(lr) {
+OptimizerState::OptimizerState(const Checks& check, std::vector<Group> groups)
+    : check_(check), groups_(std::move(groups)) {
   const Span span(check.op());
-  check_nonnegative(check, "lr", lr);
+  Tensors values;
+  for (const Group& group : groups_) {
+    check_nonnegative(check, "lr", group.lr);
+    values.insert(values.end(), group.parameters.begin(), group.parameters.end());
+  }
   check_parameters(check, values);
-  for (const Tensor& value : values) {
-    check.that(value.requires_grad(), "parameter ", entries_.size(), " (", about(value),
-               ") is not tracked. Call set_requires_grad() on it, or leave it out");
-    check.that(!repeats_elements(value), "parameter ", entries_.size(), " (", about(value),
-               ") is an expanded view, whose elements repeat. Use a clone()");
-    const DType wide = wide_dtype(value.dtype());
-    const auto zeros = [&] { return filled(value.shape(), wide, value.device(), 0); };
-    Entry entry;
-    if (wide != value.dtype()) entry.master = zeros();
-    for (size_t i = 0; i < average_names_.size(); ++i) entry.averages.push_back(zeros());
-    entry.steps = filled({}, i64, value.device(), 0);
-    entry.value = value;
-    entries_.push_back(std::move(entry));
+  for (size_t group = 0; group < groups_.size(); ++group) {
+    for (const Tensor& value : groups_[group].parameters) add_entry(value, group);
   }
   if (const auto shared = find_shared_elements(values)) {
     const auto [first, second] = *shared;
@@ -67,21 +59,57 @@ OptimizerState::OptimizerState(const Checks& check, const Tensors& values,
   }
 }
 
-void OptimizerState::set_lr(double lr) {
+void OptimizerState::add_entry(const Tensor& value, size_t group) {
+  check_.that(value.requires_grad(), "parameter ", entries_.size(), " (", about(value),
+              ") is not tracked. Call set_requires_grad() on it, or leave it out");
+  check_.that(!repeats_elements(value), "parameter ", entries_.size(), " (", about(value),
+              ") is an expanded view, whose elements repeat. Use a clone()");
+  const DType wide = wide_dtype(value.dtype());
+  const auto zeros = [&] { return filled(value.shape(), wide, value.device(), 0); };
+  Entry entry;
+  if (wide != value.dtype()) entry.master = zeros();
+  for (size_t i = 0; i < groups_[group].average_names.size(); ++i) entry.averages.push_back(zeros());
+  entry.steps = filled({}, i64, value.device(), 0);
+  entry.value = value;
+  entry.group = group;
+  entries_.push_back(std::move(entry));
+}
+
+void OptimizerState::check_group(size_t index) const {
+  check_.that(index < groups_.size(), "the group must be from 0 to ", groups_.size() - 1, ", but is ", index);
+}
+
+const OptimizerState::Group& OptimizerState::group(size_t index) const {
+  check_group(index);
+  return groups_[index];
+}
+
+// An empty group does not count: a checkpoint has nowhere to keep its rate.
+double OptimizerState::shared_lr() const {
+  const size_t first = entries_.front().group;
+  for (size_t i = first; i < groups_.size(); ++i) {
+    check_.that(groups_[i].parameters.empty() || groups_[i].lr == groups_[first].lr,
+                "there is no one learning rate, since group ", first, " has ", groups_[first].lr,
+                " and group ", i, " has ", groups_[i].lr, ". Use group_lr and set_group_lr");
+  }
+  return groups_[first].lr;
+}
+
+void OptimizerState::set_lr(size_t index, double lr) {
+  check_group(index);
   check_nonnegative(check_, "lr", lr);
-  refuse_setting_in_capture("set_lr");
-  lr_ = lr;
+  groups_[index].lr = lr;
 }
 
 std::vector<std::vector<OptimizerState::Entry*>> OptimizerState::with_grads_by_device() {
-  std::vector<std::vector<Entry*>> groups;
+  std::vector<std::vector<Entry*>> lists;
   for (Entry& entry : entries_) {
     if (!entry.value.grad().defined()) continue;
-    const auto device_of = [](const std::vector<Entry*>& group) { return group.front()->value.device(); };
-    const auto found = std::ranges::find(groups, entry.value.device(), device_of);
-    (found != groups.end() ? *found : groups.emplace_back()).push_back(&entry);
+    const auto device_of = [](const std::vector<Entry*>& list) { return list.front()->value.device(); };
+    const auto found = std::ranges::find(lists, entry.value.device(), device_of);
+    (found != lists.end() ? *found : lists.emplace_back()).push_back(&entry);
   }
-  return groups;
+  return lists;
 }
 
 template <class Rule>
@@ -99,7 +127,7 @@ struct OptimizerState::Pending {
 
 // All that can fail comes before the first write, on any device, so a step that throws has changed nothing.
 template <class Rule>
-void OptimizerState::step(const std::function<Rule(double)>& rule_for) {
+void OptimizerState::step(const RuleFor<Rule>& rule_for) {
   const Span span(check_.op());
   const auto fault_sink = [this](Device device) {
     return FaultSink{
@@ -132,7 +160,7 @@ void OptimizerState::step(const std::function<Rule(double)>& rule_for) {
 
 template <class Rule>
 OptimizerState::Pending<Rule> OptimizerState::prepare(const std::vector<Entry*>& entries,
-                                                      const std::function<Rule(double)>& rule_for) {
+                                                      const RuleFor<Rule>& rule_for) {
   std::vector<Update<Rule>> updates;
   Tensors weights;
   int64_t chunks = 0;
@@ -155,11 +183,13 @@ OptimizerState::Pending<Rule> OptimizerState::prepare(const std::vector<Entry*>&
     chunks += chunks_for(update.elements);
   }
 
-  // Each replay of a captured step calls this again, and so picks up the current learning rate.
+  // Each replay of a captured step calls this again, and so picks up the current learning rates.
   const size_t bytes = updates.size() * sizeof(Update<Rule>);
   const auto fill_table = [self = shared_from_this(), rule_for, updates, bytes](void* table) mutable {
-    const Rule rule = rule_for(self->lr_);
-    for (Update<Rule>& update : updates) update.rule = rule;
+    for (Update<Rule>& update : updates) {
+      const size_t group = self->entries_[update.position].group;
+      update.rule = rule_for(group, self->groups_[group].lr);
+    }
     std::memcpy(table, &kNoBadGrad, sizeof(BadGradIndex));
     std::memcpy(static_cast<std::byte*>(table) + sizeof(BadGradIndex), updates.data(), bytes);
   };
@@ -167,7 +197,7 @@ OptimizerState::Pending<Rule> OptimizerState::prepare(const std::vector<Entry*>&
   return {entries, std::move(weights), std::move(table), chunks};
 }
 
-template void OptimizerState::step(const std::function<SgdRule(double)>&);
-template void OptimizerState::step(const std::function<AdamWRule(double)>&);
+template void OptimizerState::step(const RuleFor<SgdRule>&);
+template void OptimizerState::step(const RuleFor<AdamWRule>&);
 
 }  // namespace backreel::detail

@@ -21,47 +21,55 @@ class OptimizerState : public std::enable_shared_from_this<OptimizerState> {
  public:
   struct Entry {
     Tensor value;
+    size_t group = 0;
     Tensor master;     // For 16-bit values. It starts stale, so the first step fills it.
     Tensors averages;  // Widened, starting at zero.
     Tensor steps;      // An i64 scalar on the same device, which alone knows whether a step was refused.
   };
 
-  // All but the learning rate, under the names of their fields.
-  using NamedOptions = std::map<std::string, double>;
+  struct Group {
+    Tensors parameters;
+    double lr;
+    std::map<std::string, double> options;   // The others, under the names of their fields.
+    std::vector<std::string> average_names;  // As a checkpoint stores them.
+  };
+
+  // Takes a group's number and its current learning rate.
+  template <class Rule>
+  using RuleFor = std::function<Rule(size_t group, double lr)>;
 
   // Throws for an optimizer that was moved from.
   static OptimizerState& of(const Optimizer& optimizer);
 
   // All state is allocated here, so that a step does not run out of memory half-way.
-  OptimizerState(const Checks& check, const Tensors& values, std::vector<std::string> average_names,
-                 double lr, NamedOptions options);
+  OptimizerState(const Checks& check, std::vector<Group> groups);
 
   std::span<Entry> entries() { return entries_; }
-  // As a checkpoint stores them.
-  const std::vector<std::string>& average_names() const { return average_names_; }
-  const NamedOptions& options() const { return options_; }
-  double lr() const { return lr_; }
+  size_t group_count() const { return groups_.size(); }
+  const Group& group(size_t index) const;
 
-  void set_lr(double lr);
+  // Throws unless all the parameters have one rate.
+  double shared_lr() const;
+  void set_lr(size_t index, double lr);
 
-  // Updates each parameter that has a gradient. `rule_for` takes the learning rate.
+  // Updates each parameter that has a gradient.
   template <class Rule>
-  void step(const std::function<Rule(double lr)>& rule_for);
+  void step(const RuleFor<Rule>& rule_for);
 
  private:
   // One device's part of a step, ready to launch.
   template <class Rule>
   struct Pending;
 
+  void add_entry(const Tensor& value, size_t group);
+  void check_group(size_t index) const;
   std::vector<std::vector<Entry*>> with_grads_by_device();
   template <class Rule>
-  Pending<Rule> prepare(const std::vector<Entry*>& entries, const std::function<Rule(double)>& rule_for);
+  Pending<Rule> prepare(const std::vector<Entry*>& entries, const RuleFor<Rule>& rule_for);
 
   Checks check_;
+  std::vector<Group> groups_;
   std::vector<Entry> entries_;
-  std::vector<std::string> average_names_;
-  NamedOptions options_;
-  double lr_;
 };
 
 void check_nonnegative(const Checks& check, std::string_view name, double value);

@@ -1,5 +1,6 @@
 #include <backreel/optimizers.h>
 
+#include "core/runtime/capture.h"
 #include "ops/optim/optimizer_params.h"
 #include "ops/optim/optimizer_state.h"
 
@@ -15,47 +16,92 @@ void check_beta(std::string_view name, double value) {
   kAdamW.that(value >= 0 && value < 1, name, " must be in [0, 1), but is ", value);
 }
 
+OptimizerState::Group checked_group(const Tensors& parameters, const SGDOptions& options) {
+  check_nonnegative(kSgd, "momentum", options.momentum);
+  check_nonnegative(kSgd, "weight_decay", options.weight_decay);
+  std::vector<std::string> averages;
+  if (options.momentum > 0) averages.emplace_back("velocity");
+  return {.parameters = parameters,
+          .lr = options.lr,
+          .options = {{"momentum", options.momentum}, {"weight_decay", options.weight_decay}},
+          .average_names = averages};
+}
+
+OptimizerState::Group checked_group(const Tensors& parameters, const AdamWOptions& options) {
+  check_nonnegative(kAdamW, "eps", options.eps);
+  check_nonnegative(kAdamW, "weight_decay", options.weight_decay);
+  check_beta("beta1", options.beta1);
+  check_beta("beta2", options.beta2);
+  return {.parameters = parameters,
+          .lr = options.lr,
+          .options = {{"beta1", options.beta1},
+                      {"beta2", options.beta2},
+                      {"eps", options.eps},
+                      {"weight_decay", options.weight_decay}},
+          .average_names = {"mean", "mean_square"}};
+}
+
+std::shared_ptr<OptimizerState> state_for(const Checks& check, const auto& groups) {
+  std::vector<OptimizerState::Group> checked;
+  checked.reserve(groups.size());
+  for (const auto& group : groups) checked.push_back(checked_group(group.parameters, group.options));
+  return std::make_shared<OptimizerState>(check, std::move(checked));
+}
+
 }  // namespace
 
 void Optimizer::zero_grad() {
   for (auto& entry : OptimizerState::of(*this).entries()) entry.value.clear_grad();
 }
 
-double Optimizer::lr() const { return OptimizerState::of(*this).lr(); }
+double Optimizer::lr() const { return OptimizerState::of(*this).shared_lr(); }
 
-void Optimizer::set_lr(double lr) { OptimizerState::of(*this).set_lr(lr); }
-
-SGD::SGD(const Tensors& parameters, const SGDOptions& options) : options_(options) {
-  check_nonnegative(kSgd, "momentum", options.momentum);
-  check_nonnegative(kSgd, "weight_decay", options.weight_decay);
-  std::vector<std::string> averages;
-  if (options.momentum > 0) averages.emplace_back("velocity");
-  const OptimizerState::NamedOptions named{{"momentum", options.momentum},
-                                           {"weight_decay", options.weight_decay}};
-  parameters_ = std::make_shared<OptimizerState>(kSgd, parameters, averages, options.lr, named);
+void Optimizer::set_lr(double lr) {
+  OptimizerState& state = OptimizerState::of(*this);
+  refuse_setting_in_capture("set_lr");
+  state.shared_lr();  // Refuses to flatten rates that differ.
+  for (size_t group = 0; group < state.group_count(); ++group) state.set_lr(group, lr);
 }
 
+size_t Optimizer::group_count() const { return OptimizerState::of(*this).group_count(); }
+
+double Optimizer::group_lr(size_t group) const { return OptimizerState::of(*this).group(group).lr; }
+
+void Optimizer::set_group_lr(size_t group, double lr) {
+  refuse_setting_in_capture("set_group_lr");
+  OptimizerState::of(*this).set_lr(group, lr);
+}
+
+template <class>
+SGD::SGD(const std::vector<ParameterGroup<SGDOptions>>& groups) {
+  parameters_ = state_for(kSgd, groups);
+  for (const auto& group : groups) options_.push_back(group.options);
+}
+template SGD::SGD(const std::vector<ParameterGroup<SGDOptions>>&);
+
+SGD::SGD(const Tensors& parameters, const SGDOptions& options)
+    : SGD(std::vector{ParameterGroup<SGDOptions>{parameters, options}}) {}
+
 void SGD::step() {
-  OptimizerState::of(*this).step<SgdRule>([options = options_](double lr) {
+  OptimizerState::of(*this).step<SgdRule>([by_group = options_](size_t group, double lr) {
+    const SGDOptions& options = by_group[group];
     return SgdRule{.lr = lr, .momentum = options.momentum, .weight_decay = options.weight_decay};
   });
 }
 
-AdamW::AdamW(const Tensors& parameters, const AdamWOptions& options) : options_(options) {
-  check_nonnegative(kAdamW, "eps", options.eps);
-  check_nonnegative(kAdamW, "weight_decay", options.weight_decay);
-  check_beta("beta1", options.beta1);
-  check_beta("beta2", options.beta2);
-  const std::vector<std::string> averages{"mean", "mean_square"};
-  const OptimizerState::NamedOptions named{{"beta1", options.beta1},
-                                           {"beta2", options.beta2},
-                                           {"eps", options.eps},
-                                           {"weight_decay", options.weight_decay}};
-  parameters_ = std::make_shared<OptimizerState>(kAdamW, parameters, averages, options.lr, named);
+template <class>
+AdamW::AdamW(const std::vector<ParameterGroup<AdamWOptions>>& groups) {
+  parameters_ = state_for(kAdamW, groups);
+  for (const auto& group : groups) options_.push_back(group.options);
 }
+template AdamW::AdamW(const std::vector<ParameterGroup<AdamWOptions>>&);
+
+AdamW::AdamW(const Tensors& parameters, const AdamWOptions& options)
+    : AdamW(std::vector{ParameterGroup<AdamWOptions>{parameters, options}}) {}
 
 void AdamW::step() {
-  OptimizerState::of(*this).step<AdamWRule>([options = options_](double lr) {
+  OptimizerState::of(*this).step<AdamWRule>([by_group = options_](size_t group, double lr) {
+    const AdamWOptions& options = by_group[group];
     return AdamWRule{.lr = lr,
                      .beta1 = options.beta1,
                      .beta2 = options.beta2,

@@ -73,7 +73,7 @@ class CheckpointContents {
     file.verify(found);
     file.read_into(found);
     for (const Owner& owner : owners_) {
-      for (const auto& [option, value] : owner.optimizer->options()) {
+      for (const auto& [option, value] : owner.group().options) {
         if (!file.tensors().contains(owner.prefix + option)) scalars.erase(owner.prefix + option);
       }
     }
@@ -83,7 +83,7 @@ class CheckpointContents {
     std::set<std::string> named;
     std::string differences;
     for (const Owner& owner : owners_) {
-      for (const auto& [option, value] : owner.optimizer->options()) {
+      for (const auto& [option, value] : owner.group().options) {
         const auto found = scalars.find(owner.prefix + option);
         const double stored = found != scalars.end() ? found->second.item<double>() : value;
         if (stored == value || is_changed(options, option) || !named.insert(option).second) continue;
@@ -99,7 +99,7 @@ class CheckpointContents {
   std::set<std::string> optional_names(const ResumeOptions& options) const {
     std::set<std::string> names;
     for (const Owner& owner : owners_) {
-      if (owner.optimizer->options().contains("momentum") && is_changed(options, "momentum")) {
+      if (owner.group().options.contains("momentum") && is_changed(options, "momentum")) {
         names.insert(owner.prefix + "velocity");
       }
     }
@@ -109,7 +109,7 @@ class CheckpointContents {
   // Throws unless `scalars` can be restored.
   void check_scalars(const FileChecks& check) const {
     for (const Owner& owner : owners_) {
-      const auto lr = scalars.at(owner.prefix + "lr").item<double>();
+      const double lr = stored_lr(owner);
       const auto steps = scalars.at(owner.prefix + "steps").item<int64_t>();
       if (!std::isfinite(lr) || lr < 0 || steps < 0) {
         check.fail("it is damaged: ", quote(owner.prefix), " has the rate ", lr, " after ", steps, " steps");
@@ -117,11 +117,22 @@ class CheckpointContents {
     }
   }
 
+  // The file has a rate for each parameter, but a group can take only one. A group's owners are adjacent.
+  void check_one_lr_per_group(const FileChecks& check) const {
+    for (size_t i = 1; i < owners_.size(); ++i) {
+      const Owner& first = owners_[i - 1];
+      const Owner& second = owners_[i];
+      if (&first.group() != &second.group() || stored_lr(first) == stored_lr(second)) continue;
+      check.fail(quote(first.name), " and ", quote(second.name),
+                 " are in one group here, but have the rates ", shortest_decimal(stored_lr(first)), " and ",
+                 shortest_decimal(stored_lr(second)),
+                 " in the file, so nothing was loaded. Group them as before, or name lr in changed_options");
+    }
+  }
+
   void restore_scalars(TrainingState& state, const ResumeOptions& options) const {
     for (const Owner& owner : owners_) {
-      if (!is_changed(options, "lr")) {
-        owner.optimizer->set_lr(scalars.at(owner.prefix + "lr").item<double>());
-      }
+      if (!is_changed(options, "lr")) owner.optimizer->set_lr(owner.entry->group, stored_lr(owner));
       copy_into(owner.entry->steps, scalars.at(owner.prefix + "steps"));
     }
     const auto* generator = scalars.at(kGeneratorKey).data<int64_t>();
@@ -143,9 +154,13 @@ class CheckpointContents {
     std::string name, prefix;
     OptimizerState* optimizer;
     OptimizerState::Entry* entry;
+
+    const OptimizerState::Group& group() const { return optimizer->group(entry->group); }
   };
 
-  // State goes under its parameter's name, so the order of parameters and of optimizers may change.
+  double stored_lr(const Owner& owner) const { return scalars.at(owner.prefix + "lr").item<double>(); }
+
+  // State goes under its parameter's name, so parameters, groups and optimizers may change order.
   void add_optimizer(const FileChecks& check, size_t position, OptimizerState& optimizer) {
     for (OptimizerState::Entry& entry : optimizer.entries()) {
       const auto name = names_.find(&TensorImpl::of(entry.value));
@@ -155,14 +170,15 @@ class CheckpointContents {
       if (scalars.contains(prefix + "lr")) {
         check.fail("parameter ", quote(name->second), " has two optimizers");
       }
-      scalars[prefix + "lr"] = tensor({optimizer.lr()}, Shape{});
-      for (const auto& [option, value] : optimizer.options()) {
+      const OptimizerState::Group& group = optimizer.group(entry.group);
+      scalars[prefix + "lr"] = tensor({group.lr}, Shape{});
+      for (const auto& [option, value] : group.options) {
         scalars[prefix + option] = tensor({value}, Shape{});
       }
       scalars[prefix + "steps"] = copy_of(entry.steps, i64, Device::cpu());
       if (entry.master.defined()) in_place[prefix + "master"] = entry.master;
       for (size_t i = 0; i < entry.averages.size(); ++i) {
-        in_place[prefix + optimizer.average_names()[i]] = entry.averages[i];
+        in_place[prefix + group.average_names[i]] = entry.averages[i];
       }
       owners_.push_back({name->second, prefix, &optimizer, &entry});
     }
@@ -217,6 +233,7 @@ void load_checkpoint(const std::filesystem::path& path, TrainingState& state, co
   };
   check_fit(check, file, wanted, may_be_extra);
   contents.check_scalars(check);
+  if (!is_changed(options, "lr")) contents.check_one_lr_per_group(check);
   TensorMap extras;
   for (const auto& [name, stored] : file.tensors()) {
     if (!name.starts_with(kExtraPrefix)) continue;

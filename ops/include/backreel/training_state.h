@@ -30,13 +30,15 @@ void save_checkpoint(const std::filesystem::path& path, const TrainingState& sta
 
 /// How `load_checkpoint` resumes.
 struct ResumeOptions {
-  /// The optimizers' options, such as "weight_decay" or "lr", that keep their current values over the file's.
+  /// The optimizers' options, such as "weight_decay" or "lr", that keep their current values over the file's,
+  /// in every parameter group.
   std::vector<std::string> changed_options = {};
 };
 
 /// Restores the state, the generator and the learning rates, and drops gradients. It throws before changing
-/// anything if a tensor is damaged, missing from the file, extra in it, or of another shape or dtype, or if
-/// any other option of an optimizer differs. The error names them.
+/// anything if a tensor is damaged, missing from the file, extra in it, or of another shape or dtype, if
+/// any other option of a parameter's group differs, or if the file has several rates for one group. The error
+/// names them.
 void load_checkpoint(const std::filesystem::path& path, TrainingState& state,
                      const ResumeOptions& options = {});
 
