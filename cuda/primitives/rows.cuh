@@ -12,16 +12,20 @@ namespace gpu::rows {
 
 template <class Group, class Function, bool SumsColumns>
 __global__ void __launch_bounds__(Group::kMaxThreads, Group::kMinBlocks)
-    group_per_row(const __grid_constant__ Function function, int64_t rows, int64_t width, int group_size,
+    group_per_row(const __grid_constant__ Function function, int64_t rows, int64_t width, const Plan plan,
                   Wide<typename Function::Element>* partial_sums) {
   pdl_sync();
-  Group group(width, group_size, SumsColumns ? partial_sums : nullptr);
-  const int size_bits = __ffs(group_size) - 1;
-  const int64_t groups = (int64_t{gridDim.x} * blockDim.x) >> size_bits;
-  // In reverse, for the reason given at reversed_thread_index.
+  const int64_t index = thread_index() >> (__ffs(plan.group_size) - 1);
+  // A spare group takes no rows, but a merge waits for the whole block.
+  if (index >= plan.groups && !plan.merges_in_block) return;
+  // Groups count back from the last row, for the reason given at reversed_thread_index. Their sums are placed
+  // likewise, which lines each up with its weight row.
+  const int64_t partial_row = plan.merges_in_block ? blockIdx.x : plan.groups - 1 - index;
+  const bool sums_columns = SumsColumns && partial_sums != nullptr;
+  Group group(width, plan.group_size, sums_columns ? partial_sums + (partial_row * width) : nullptr);
 #pragma unroll 1
-  for (int64_t row = thread_index() >> size_bits; row < rows; row += groups) function(group, rows - 1 - row);
-  if constexpr (SumsColumns) group.store_column_sums();
+  for (int64_t row = rows - 1 - index; row >= 0; row -= plan.groups) function(group, row);
+  if constexpr (SumsColumns) group.store_column_sums(plan.merges_in_block);
 }
 
 template <class Function, bool SumsColumns>
@@ -49,12 +53,13 @@ void RowParams<Functor>::run(Gpu device) const {
   visit([&]<class Typed>(const Typed& function) {
     using T = typename Typed::Element;
     const bool sums_columns = column_sums().out != nullptr;
-    const auto plan = rows::Plan::of(rows, width, sizeof(T), sums_columns);
+    const auto plan = rows::Plan::of(rows, width, sizeof(T), sums_columns, function.weight_rows());
     const Scratch<Wide<T>> partial_sums(device, sums_columns ? plan.partial_rows() * width : 0);
     launch_grid(device, {.blocks = plan.blocks, .threads = plan.threads, .pdl = true},
-                rows::kernel_for<Typed, SumsColumns<Functor>>(plan.access), function, rows, width,
-                plan.group_size, partial_sums.data());
-    if (sums_columns) reduce_partials(device, dtype_of<Wide<T>>(), partial_sums.data(), plan.partial_rows());
+                rows::kernel_for<Typed, SumsColumns<Functor>>(plan.access), function, rows, width, plan,
+                partial_sums.data());
+    const int64_t parts = plan.partial_rows() / function.weight_rows();
+    if (sums_columns) reduce_partials(device, dtype_of<Wide<T>>(), partial_sums.data(), parts);
   });
 }
 

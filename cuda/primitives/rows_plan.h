@@ -25,13 +25,14 @@ struct Plan {
   int group_size;  // A power of two. Above a warp, a block is one group.
   int threads;
   int64_t blocks;
+  // The groups that take rows: a multiple of the weight rows, so that each keeps to one of them.
+  int64_t groups;
+  bool merges_in_block;  // Whether a block's groups add up their column sums before they write them.
 
   bool in_registers() const { return access == Access::register_pack || access == Access::register_packs; }
-  int64_t groups() const { return blocks * (threads / group_size); }
-  // Groups with column sums in registers reduce them within the block first.
-  int64_t partial_rows() const { return in_registers() ? blocks : groups(); }
+  int64_t partial_rows() const { return merges_in_block ? blocks : groups; }
 
-  static Plan of(int64_t rows, int64_t width, int element_bytes, bool sums_columns) {
+  static Plan of(int64_t rows, int64_t width, int element_bytes, bool sums_columns, int64_t weight_rows = 1) {
     constexpr int kWarp = 32;
     const auto group_size_for = [](int64_t vectors, int each) {
       return static_cast<int>(
@@ -54,8 +55,11 @@ struct Plan {
     // Each group writes partial column sums, so launch only enough groups to fill a large GPU.
     constexpr int64_t kSummingThreads = 1 << 16;
     const int64_t max_threads = plan.access == Access::register_packs ? kSummingThreads : 2 * kSummingThreads;
-    plan.blocks = std::min(divide_up(rows, plan.threads / plan.group_size),
-                           sums_columns ? max_threads / plan.threads : kMaxBlocks);
+    const int per_block = plan.threads / plan.group_size;
+    const int64_t max_groups = (sums_columns ? max_threads / plan.threads : kMaxBlocks) * per_block;
+    plan.groups = std::min(rows, std::max<int64_t>(max_groups / weight_rows, 1) * weight_rows);
+    plan.blocks = divide_up(plan.groups, per_block);
+    plan.merges_in_block = plan.in_registers() && weight_rows == 1;
     return plan;
   }
 };

@@ -25,6 +25,8 @@ struct Coord {
 template <class Self, class T, int Count>
 class ThreadGroup {
  public:
+  static constexpr bool kHasAlignedRows = Count > 1;
+
   const int64_t width;
 
   __device__ ThreadGroup(int64_t width, int size) : width(width), size_(size) {}
@@ -147,9 +149,13 @@ class RegisterGroup : public ThreadGroup<RegisterGroup<T, Packs>, T, Pack<T>::kC
     this->for_each([&](Coord coord) { column_sums_[coord.slot][coord.element] += term(coord); });
   }
 
-  // The whole block calls it, and writes one row of partial sums.
-  __device__ void store_column_sums() const {
+  // Writes one row of partial sums: the group's own, or those of the whole block, which must then call it.
+  __device__ void store_column_sums(bool merges_in_block) const {
     if (partial_sums_ == nullptr) return;
+    if (!merges_in_block) {
+      auto* sums = reinterpret_cast<Pack<float, kCount>*>(partial_sums_);
+      return for_each_vector([&](int vector, int slot) { sums[vector] = column_sums_[slot]; });
+    }
     __shared__ __align__(16) float by_group[kMaxThreads * Packs * kCount];
     const auto columns = static_cast<int>(this->width);
     float* own = by_group + (threadIdx.x / this->size() * columns);
@@ -160,7 +166,7 @@ class RegisterGroup : public ThreadGroup<RegisterGroup<T, Packs>, T, Pack<T>::kC
       float total = 0;
 #pragma unroll 8
       for (int group = 0; group < groups; ++group) total += by_group[(group * columns) + column];
-      partial_sums_[(blockIdx.x * columns) + column] = total;
+      partial_sums_[column] = total;
     }
   }
 
@@ -168,7 +174,7 @@ class RegisterGroup : public ThreadGroup<RegisterGroup<T, Packs>, T, Pack<T>::kC
   static constexpr int kCount = Pack<T>::kCount;
 
   float* partial_sums_;
-  float column_sums_[Packs][kCount] = {};
+  Pack<float, kCount> column_sums_[Packs] = {};
 };
 
 // Reloads the row in each pass. For rows that do not fit in registers, or are not whole packs.
@@ -195,8 +201,7 @@ class StreamingGroup : public ThreadGroup<StreamingGroup<T, Count>, T, Count> {
   };
 
   __device__ StreamingGroup(int64_t width, int size, Wide<T>* partial_sums)
-      : StreamingGroup::ThreadGroup(width, size),
-        column_sums_(partial_sums == nullptr ? nullptr : partial_sums + (thread_index() / size * width)) {
+      : StreamingGroup::ThreadGroup(width, size), column_sums_(partial_sums) {
     if (column_sums_ != nullptr) this->for_each([&](Coord coord) { column_sums_[coord.column] = 0; });
   }
 
@@ -222,7 +227,7 @@ class StreamingGroup : public ThreadGroup<StreamingGroup<T, Count>, T, Count> {
     });
   }
 
-  __device__ void store_column_sums() const {}
+  __device__ void store_column_sums(bool /*merges_in_block*/) const {}
 
  private:
   Wide<T>* column_sums_;

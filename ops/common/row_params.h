@@ -12,7 +12,7 @@ constexpr size_t kMatrixAlignment = 16;
 // The output for the sums, over all rows, of the terms given to `add_to_columns`. They are rounded once.
 struct ColumnSums {
   DType dtype = f32;
-  void* out = nullptr;  // [width], or null if they are not wanted.
+  void* out = nullptr;  // [weight_rows, width], or null if they are not wanted.
 };
 
 template <class Functor>
@@ -22,22 +22,38 @@ concept SumsColumns = requires(Functor functor) { functor.column_sums; };
 template <class Functor>
 concept HasWeight = requires(Functor functor) { functor.weight_dtype; };
 
+// Its weights and column sums are [weight_rows, width], and row r goes with their row r % weight_rows. That
+// divides the number of rows.
+template <class Functor>
+concept HasWeightRows = requires(Functor functor) { functor.weight_rows; };
+
+template <class Functor>
+BACKREEL_HOST_DEVICE int64_t weight_rows_of(const Functor& functor) {
+  if constexpr (HasWeightRows<Functor>) {
+    return functor.weight_rows;
+  } else {
+    return 1;
+  }
+}
+
 // An f32 vector beside 16-bit rows would not fit a group's registers, and stays in the cache anyway.
+template <size_t Alignment>
 struct F32Vector {
-  const void* elements;
+  const float* elements;
 
   template <class Coord>
   BACKREEL_HOST_DEVICE float operator[](Coord coord) const {
-    return static_cast<const float*>(__builtin_assume_aligned(elements, kMatrixAlignment))[int64_t{coord}];
+    return static_cast<const float*>(__builtin_assume_aligned(elements, Alignment))[int64_t{coord}];
   }
 };
 
 template <class T, class Weight, class Group>
-BACKREEL_HOST_DEVICE auto load_weight(const Group& group, const void* vector) {
+BACKREEL_HOST_DEVICE auto load_weight(const Group& group, const void* weights, int64_t row = 0) {
   if constexpr (std::is_same_v<T, Weight>) {
-    return group.load(vector, 0);
+    return group.load(weights, row);
   } else {
-    return F32Vector{vector};
+    constexpr size_t kAlignment = Group::kHasAlignedRows ? kMatrixAlignment : sizeof(float);
+    return F32Vector<kAlignment>{static_cast<const float*>(weights) + (row * group.width)};
   }
 }
 
@@ -51,7 +67,8 @@ BACKREEL_HOST_DEVICE auto load_weight(const Group& group, const void* vector) {
 //   store(matrix, row, f)       rounds f(coord) into a row;
 //   sum(f) and max(f)           reduce f(coord) over the whole row, for every thread. Sums end in f64;
 //   add_to_columns(f)           adds f(coord) to the column sums;
-//   is_leader()                 true in one thread.
+//   is_leader()                 true in one thread;
+//   kHasAlignedRows             whether every row is aligned, and not only the first.
 template <class Functor>
 struct RowParams {
   Functor functor;
@@ -61,6 +78,8 @@ struct RowParams {
   struct Function {
     using Element = T;
     Functor functor;
+
+    BACKREEL_HOST_DEVICE int64_t weight_rows() const { return weight_rows_of(functor); }
 
     template <class Group>
     BACKREEL_HOST_DEVICE void operator()(Group& group, int64_t row) const {
@@ -88,11 +107,13 @@ struct RowParams {
     return {};
   }
 
-  // Reduces partial_sums [parts, width] to the column sums.
+  int64_t columns() const { return weight_rows_of(functor) * width; }
+
+  // Reduces partial_sums [parts, columns()] to the column sums.
   void reduce_partials(auto backend, DType dtype, const void* partial_sums, int64_t parts) const {
     const Sum sum{
         .dtype = dtype, .in = partial_sums, .out_dtype = column_sums().dtype, .out = column_sums().out};
-    ReduceParams<Sum>{sum, 1, parts, width}.run(backend);
+    ReduceParams<Sum>{sum, 1, parts, columns()}.run(backend);
   }
 
   void run(Cpu) const;

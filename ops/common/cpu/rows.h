@@ -30,6 +30,8 @@ struct RowOrZeros {
 // The CPU's thread group.
 template <class T>
 struct SingleThread {
+  static constexpr bool kHasAlignedRows = false;
+
   int64_t width;
   double* column_sums;  // Null if they are not wanted.
 
@@ -65,7 +67,11 @@ template <class Function>
 void run_rows(const Function& function, Range rows, SingleThread<typename Function::Element> group) {
   using T = Function::Element;
   cpu::vectorised<cpu::kIsF32<T>>([function, rows, group] {
-    for (int64_t row = rows.begin; row < rows.end; ++row) function(group, row);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      SingleThread<T> own = group;
+      if (own.column_sums != nullptr) own.column_sums += row % function.weight_rows() * own.width;
+      function(own, row);
+    }
   });
 }
 
@@ -75,14 +81,14 @@ void run_rows(const Function& function, Range rows, SingleThread<typename Functi
 template <class Functor>
 void RowParams<Functor>::run(Cpu cpu) const {
   constexpr int64_t kMaxPartialSums = 1 << 19;
-  const int64_t max_parts = std::clamp<int64_t>(kMaxPartialSums / std::max<int64_t>(width, 1), 1, 64);
+  const int64_t max_parts = std::clamp<int64_t>(kMaxPartialSums / std::max<int64_t>(columns(), 1), 1, 64);
   const bool sums_columns = column_sums().out != nullptr;
   const int64_t grain =
       std::max(cpu::grain_for((2 * width) + 64), sums_columns ? divide_up(rows, max_parts) : 1);
   const int64_t parts = divide_up(rows, grain);
-  std::vector<double> partial_sums(sums_columns ? parts * width : 0);
+  std::vector<double> partial_sums(sums_columns ? parts * columns() : 0);
   cpu::parallel_for(rows, grain, [&](int64_t begin, int64_t end) {
-    double* sums = sums_columns ? partial_sums.data() + (begin / grain * width) : nullptr;
+    double* sums = sums_columns ? partial_sums.data() + (begin / grain * columns()) : nullptr;
     visit([&](const auto& function) { cpu::rows::run_rows(function, {begin, end}, {width, sums}); });
   });
   if (sums_columns) reduce_partials(cpu, f64, partial_sums.data(), parts);

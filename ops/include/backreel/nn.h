@@ -2,6 +2,8 @@
 
 #include <backreel/tensor.h>
 
+#include <cstdint>
+
 namespace backreel {
 
 /// exp(x) over its sum along `dim`, without overflow. A row that is all -inf gives zeros.
@@ -11,6 +13,14 @@ Tensor log_softmax(const Tensor& x, int dim);
 
 /// x / sqrt(mean(x^2) + eps) * gain, over the last axis. `gain` is [width], and may be f32 with 16-bit x.
 Tensor rms_norm(const Tensor& x, const Tensor& gain, double eps = 1e-5);
+
+/// (x - mean) / sqrt(variance + eps) * gain + bias, over the last axis. The variance is the biased one.
+/// `gain` and `bias` are [width] or undefined, and may be f32 with 16-bit x.
+Tensor layer_norm(const Tensor& x, const Tensor& gain, const Tensor& bias = {}, double eps = 1e-5);
+/// layer_norm(), with a mean and a variance for each of `groups` equal parts of the last axis. Each row
+/// stands alone, as in PyTorch for an input of [rows, width].
+Tensor group_norm(const Tensor& x, std::int64_t groups, const Tensor& gain, const Tensor& bias = {},
+                  double eps = 1e-5);
 
 /// How a loss reduces its terms. A mean or a sum is f32 for 16-bit input, and 0 if there are no terms.
 enum class Reduction { mean, sum, none };

@@ -23,5 +23,21 @@ CPU_TEST("row plan: every shape gets whole thread groups, whose registers hold o
   });
 }
 
+CPU_TEST("row plan: a thread group keeps to one weight row, and the partial sums stay small") {
+  using detail::gpu::rows::Plan;
+  for_each_seed(500, [&] {
+    const int64_t width = any_between(1, 40) << any_between(0, 8);
+    const int64_t weight_rows = any_between(1, 1 << any_between(0, 18));
+    const int64_t rows = weight_rows * any_between(1, 1 << any_between(0, 16));
+    const Plan plan = Plan::of(rows, width, any_of(std::array{2, 4, 8}), true, weight_rows);
+    const int64_t spare = (plan.blocks * (plan.threads / plan.group_size)) - plan.groups;
+    CHECK((plan.groups % weight_rows == 0 && plan.partial_rows() % weight_rows == 0));
+    CHECK((plan.groups == weight_rows || plan.groups * plan.group_size <= 1 << 17));
+    CHECK((spare >= 0 && spare * plan.group_size < plan.threads));
+    // The kernel lets a spare group into its loop only where there is no row left for it.
+    if (plan.merges_in_block) CHECK((spare == 0 || plan.groups == rows));
+  });
+}
+
 }  // namespace
 }  // namespace backreel::testing
