@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <type_traits>
 
 // Reductions that vectorise. The number of lanes is fixed, so the order is the same at every vector level.
 namespace backreel::detail::cpu {
@@ -34,17 +35,22 @@ State fold_in_lanes(int64_t count, State first, const Term& term, const Merge& m
   return result;
 }
 
-// For any term. A loop that only stores the terms is one that compilers are sure to vectorise.
+// For any term. A loop that only stores the terms is one that compilers are sure to vectorise. Terms in f64
+// skip it: they are either cheap, or call the C library and stay scalar.
 template <class Total, class Term>
 Total sum_in_lanes(int64_t count, const Term& term) {
   constexpr int64_t kBlock = 512;
-  std::array<decltype(term(0)), kBlock> terms;
-  const auto stored = [&](int64_t i) -> Total { return terms[i]; };
+  const auto add = [](Total a, Total b) { return a + b; };
   Total total = 0;
   for (int64_t first = 0; first < count; first += kBlock) {
     const int64_t length = std::min(kBlock, count - first);
-    for (int64_t i = 0; i < length; ++i) terms[i] = term(first + i);
-    total += fold_in_lanes(length, Total{0}, stored, [](Total a, Total b) { return a + b; });
+    if constexpr (std::is_same_v<decltype(term(0)), double>) {
+      total += fold_in_lanes(length, Total{0}, [&](int64_t i) -> Total { return term(first + i); }, add);
+    } else {
+      std::array<decltype(term(0)), kBlock> terms;
+      for (int64_t i = 0; i < length; ++i) terms[i] = term(first + i);
+      total += fold_in_lanes(length, Total{0}, [&](int64_t i) -> Total { return terms[i]; }, add);
+    }
   }
   return total;
 }
