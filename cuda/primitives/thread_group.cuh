@@ -21,17 +21,32 @@ struct Coord {
   __device__ explicit operator int64_t() const { return column; }
 };
 
+// f32 weights beside 16-bit rows would not fit in a group's registers, and stay in the cache anyway.
+template <int Count>
+struct F32Row {
+  const void* matrix;
+  int64_t first_vector;
+
+  // In this form the compiler sees that each vector is aligned, and merges its loads.
+  __device__ float operator[](Coord coord) const {
+    const auto* elements = static_cast<const float*>(__builtin_assume_aligned(matrix, kPackBytes));
+    return elements[((first_vector + coord.vector) * Count) + coord.element];
+  }
+};
+
 // The CRTP base. `Self` has for_each_vector(body), which calls body(vector, slot).
 template <class Self, class T, int Count>
 class ThreadGroup {
  public:
-  static constexpr bool kHasAlignedRows = Count > 1;
-
   const int64_t width;
 
   __device__ ThreadGroup(int64_t width, int size) : width(width), size_(size) {}
 
   __device__ bool is_leader() const { return thread_rank() == 0; }
+
+  __device__ F32Row<Count> load_f32(const void* matrix, int64_t row) const {
+    return {matrix, row * (width / Count)};
+  }
 
   template <class Value>
   __device__ void store(void* matrix, int64_t row, const Value& value) const {

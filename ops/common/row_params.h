@@ -36,24 +36,12 @@ BACKREEL_HOST_DEVICE int64_t weight_rows_of(const Functor& functor) {
   }
 }
 
-// An f32 vector beside 16-bit rows would not fit a group's registers, and stays in the cache anyway.
-template <size_t Alignment>
-struct F32Vector {
-  const float* elements;
-
-  template <class Coord>
-  BACKREEL_HOST_DEVICE float operator[](Coord coord) const {
-    return static_cast<const float*>(__builtin_assume_aligned(elements, Alignment))[int64_t{coord}];
-  }
-};
-
 template <class T, class Weight, class Group>
 BACKREEL_HOST_DEVICE auto load_weight(const Group& group, const void* weights, int64_t row = 0) {
   if constexpr (std::is_same_v<T, Weight>) {
     return group.load(weights, row);
   } else {
-    constexpr size_t kAlignment = Group::kHasAlignedRows ? kMatrixAlignment : sizeof(float);
-    return F32Vector<kAlignment>{static_cast<const float*>(weights) + (row * group.width)};
+    return group.load_f32(weights, row);
   }
 }
 
@@ -64,11 +52,11 @@ BACKREEL_HOST_DEVICE auto load_weight(const Group& group, const void* weights, i
 // `f` a coordinate in the row, which converts to the column index.
 //   load(matrix, row)           a row whose [coord] is widened. If it fits, it is read once, into registers;
 //   load_or_zeros(matrix, row)  the same, and the matrix may be null;
+//   load_f32(matrix, row)       the same, for f32 weights beside 16-bit rows;
 //   store(matrix, row, f)       rounds f(coord) into a row;
 //   sum(f) and max(f)           reduce f(coord) over the whole row, for every thread. Sums end in f64;
 //   add_to_columns(f)           adds f(coord) to the column sums;
-//   is_leader()                 true in one thread;
-//   kHasAlignedRows             whether every row is aligned, and not only the first.
+//   is_leader()                 true in one thread.
 template <class Functor>
 struct RowParams {
   Functor functor;

@@ -27,7 +27,7 @@ class Standardizer {
     }
     const double squares =
         group.sum([&](auto i) { return double{centred(row[i])} * double{centred(row[i])}; });
-    scale_ = static_cast<Real>(1 / std::sqrt((squares / width) + (eps * unit_ * unit_)));
+    scale_ = static_cast<Real>(1 / std::sqrt((squares * (1 / width)) + (eps * unit_ * unit_)));
   }
 
   BACKREEL_HOST_DEVICE Real operator()(Real x) const { return centred(x) * scale_; }
@@ -81,7 +81,7 @@ struct GroupNormGradient : GroupNormInputs {
     const auto gains = load_weight<T, Weight>(group, gain, row % weight_rows);
     const auto prior = group.load_or_zeros(addend, row);
     const auto mean_of = [&](const auto& term) {
-      return static_cast<Wide<T>>(group.sum(term) / static_cast<double>(group.width));
+      return static_cast<Wide<T>>(group.sum(term) * (1 / static_cast<double>(group.width)));
     };
     const auto scaled = [&](auto i) { return dy[i] * gains[i]; };
     const Wide<T> mean = mean_of(scaled);

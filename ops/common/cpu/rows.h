@@ -30,8 +30,6 @@ struct RowOrZeros {
 // The CPU's thread group.
 template <class T>
 struct SingleThread {
-  static constexpr bool kHasAlignedRows = false;
-
   int64_t width;
   double* column_sums;  // Null if they are not wanted.
 
@@ -42,6 +40,9 @@ struct SingleThread {
   }
   RowOrZeros<T> load_or_zeros(const void* matrix, int64_t row) const {
     return {matrix == nullptr ? nullptr : load(matrix, row).elements};
+  }
+  Row<float> load_f32(const void* matrix, int64_t row) const {
+    return {static_cast<const float*>(matrix) + (row * width)};
   }
 
   void store(void* matrix, int64_t row, const auto& value) const {
