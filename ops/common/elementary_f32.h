@@ -6,6 +6,9 @@
 #include <cstdint>
 #include <limits>
 #include <numbers>
+#include <utility>
+
+#include "ops/common/gelu_logit.h"
 
 // The host's f32 overloads of elementary.h, within 4 ulps for every input.
 //
@@ -218,6 +221,31 @@ inline float silu_gradient(float g, float x) {
   return static_cast<float>(g * (x < 0 ? left : 1 - left));
 }
 
+// Both from one exponential, in f32. Near its root, the factor 1 - a + e^-a is a series in the distance.
+inline std::pair<float, float> silu_and_slope(float x) {
+  constexpr double kRoot = 1.2784645427610737;
+  constexpr auto kRootHead = static_cast<float>(kRoot);
+  constexpr auto kRootTail = static_cast<float>(kRoot - kRootHead);
+  const float a = std::abs(x);
+  const float scaled = scaled_exp(-a);
+  const float small = scaled * kTiny;
+  const float d = kRootHead - a + kRootTail;
+  const float series =
+      d * (kRootHead + (d * polynomial(d, 0.13923227F, 0.04641076F, 0.01160269F, 0.00232054F, 0.00038676F)));
+  const float factor = choose(std::abs(d) < 0.3F, series, 1 - a + small);
+  const float left = factor * scaled / (1 + (small * (2 + small))) * kTiny;
+  return {choose(x < 0, x * scaled * kTiny, x) / (1 + small), choose(x < 0, left, 1 - left)};
+}
+
+// The last term gives back what the sum with 1 rounded away.
+inline float softplus(float x) {
+  const float small = exp_of_nonpositive(-std::abs(x));
+  const float sum = 1 + small;
+  return clamp_min(0, x) + (log(sum) + ((small - (sum - 1)) / sum));
+}
+
+inline float exp2_of_product(float x, double factor) { return static_cast<float>(wide_exp2(x * factor)); }
+
 // The normal distribution's tail is a Gaussian times a ratio, fitted to 7e-9 until the result underflows.
 inline float gelu(float x) {
   const double a = clamp_max(40.0F, std::abs(x));
@@ -236,6 +264,21 @@ inline float gelu_gradient(float g, float x) {
       wide_gaussian(a) * (kRoot - a) *
       polynomial(a, 0.6650779951314, 0.7531147542355, 0.3774186648276, 0.0954311363754, 0.01039414332244) /
       polynomial(a, 1.0, 1.397983355507, 0.7921140769625, 0.2196303296598, 0.02605410421203);
+  return static_cast<float>(g * (x < 0 ? left : 1 - left));
+}
+
+inline float gelu_tanh(float x) {
+  return static_cast<float>(x / (1 + wide_exp2(GeluLogit::value<double>(x) * -std::numbers::log2e)));
+}
+
+// Arranged as silu_gradient is.
+inline float gelu_tanh_gradient(float g, float x) {
+  constexpr double kRoot = 0.7524614220710163;
+  constexpr double kSmallAtRoot = (kRoot * GeluLogit::slope(kRoot)) - 1;
+  const double a = clamp_max(40.0F, std::abs(x));
+  const double small =
+      kSmallAtRoot * wide_exp2((GeluLogit::value(kRoot) - GeluLogit::value(a)) * std::numbers::log2e);
+  const double left = small * (1 - (a * GeluLogit::slope(a)) + small) / ((1 + small) * (1 + small));
   return static_cast<float>(g * (x < 0 ? left : 1 - left));
 }
 

@@ -59,6 +59,7 @@ Tensor operator-(const Tensor& x) { return unary_op("negate", Negate{}, x); }
 Tensor abs(const Tensor& x) { return unary_op("abs", Abs{}, x); }
 Tensor square(const Tensor& x) { return unary_op("square", Square{}, x); }
 Tensor sqrt(const Tensor& x) { return unary_op("sqrt", Sqrt{}, x); }
+Tensor rsqrt(const Tensor& x) { return unary_op("rsqrt", Rsqrt{}, x); }
 Tensor exp(const Tensor& x) { return unary_op("exp", Exp{}, x); }
 Tensor log(const Tensor& x) { return unary_op("log", Log{}, x); }
 Tensor sin(const Tensor& x) { return unary_op("sin", Sin{}, x); }
@@ -68,7 +69,18 @@ Tensor sigmoid(const Tensor& x) { return unary_op("sigmoid", Sigmoid{}, x); }
 Tensor relu(const Tensor& x) { return unary_op("relu", Relu{}, x); }
 Tensor silu(const Tensor& x) { return unary_op("silu", Silu{}, x); }
 Tensor gelu(const Tensor& x) { return unary_op("gelu", Gelu{}, x); }
+Tensor gelu_tanh(const Tensor& x) { return unary_op("gelu_tanh", GeluTanh{}, x); }
+Tensor softplus(const Tensor& x) { return unary_op("softplus", Softplus{}, x); }
 Tensor pow(const Tensor& x, double exponent) { return unary_op("pow", Power{{}, exponent}, x); }
+
+Tensor pow(double base, const Tensor& exponent) {
+  constexpr Checks check("pow");
+  const Span span(check.op());
+  check.floating("the exponent", exponent);
+  const Exponential function{{}, base, std::log2(base)};
+  if (std::isnormal(function.log2_base)) return unary_op(check.op(), function, exponent);
+  return unary_op(check.op(), function, exponent.to(f64)).to(exponent.dtype());
+}
 
 Tensor squared_relu(const Tensor& x) {
   constexpr Checks check("squared_relu");

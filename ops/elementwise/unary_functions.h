@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cmath>
+#include <numbers>
 #include <variant>
 
 #include "core/kernels/convert.h"
@@ -50,6 +51,11 @@ struct Square : Function<Saves::input, Takes::numbers> {
 struct Sqrt : Function<Saves::output> {
   template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return std::sqrt(x); }
   template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T y) const { return g / (2 * y); }
+};
+
+struct Rsqrt : Function<Saves::input> {
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return 1 / std::sqrt(x); }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const { return -g * (value(x) / 2) / x; }
 };
 
 struct Exp : Function<Saves::output> {
@@ -108,6 +114,29 @@ struct Gelu : Function<Saves::input> {
   template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const { return elementary::gelu_gradient(g, x); }
 };
 
+struct GeluTanh : Function<Saves::input> {
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return elementary::gelu_tanh(x); }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const { return elementary::gelu_tanh_gradient(g, x); }
+};
+
+struct Softplus : Function<Saves::input> {
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return elementary::softplus(x); }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const { return g * elementary::logistic(x); }
+};
+
+// The base is never rounded to f32, since x would multiply that error. Below f64 its logarithm must be finite
+// and not 0.
+struct Exponential : Function<Saves::input> {
+  double base, log2_base;
+  template <class T> BACKREEL_HOST_DEVICE T value(T x) const {
+    if constexpr (std::is_same_v<T, double>) return std::pow(base, x);
+    else return elementary::exp2_of_product(x, log2_base);
+  }
+  template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const {
+    return base == 0 && x >= 0 ? 0 : g * (value(x) * T(log2_base * std::numbers::ln2));
+  }
+};
+
 struct Power : Function<Saves::input> {
   double exponent;
   template <class T> BACKREEL_HOST_DEVICE T value(T x) const { return elementary::pow(x, T(exponent)); }
@@ -145,7 +174,7 @@ struct DivideInto : Function<Saves::input> {
 // clang-format on
 
 using UnaryFunction =
-    std::variant<Negate, Abs, Square, Sqrt, Exp, Log, Sin, Cos, Tanh, Sigmoid, Relu, SquaredRelu, Silu, Gelu,
-                 Power, Clamp, ScaleAndShift, DivideBy, DivideInto>;
+    std::variant<Negate, Abs, Square, Sqrt, Rsqrt, Exp, Log, Sin, Cos, Tanh, Sigmoid, Relu, SquaredRelu, Silu,
+                 Gelu, GeluTanh, Softplus, Exponential, Power, Clamp, ScaleAndShift, DivideBy, DivideInto>;
 
 }  // namespace backreel::detail::unary

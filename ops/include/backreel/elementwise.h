@@ -47,17 +47,25 @@ Tensor operator/(const Tensor& a, const Tensor& b);
 Tensor operator/(const Tensor& a, double b);
 Tensor operator/(double a, const Tensor& b);
 /// @}
-Tensor pow(const Tensor& x, double exponent);  ///< x to a fixed power.
-Tensor sqrt(const Tensor& x);                  ///< The square root.
-Tensor exp(const Tensor& x);                   ///< e to the power x.
-Tensor log(const Tensor& x);                   ///< The natural logarithm.
-Tensor sin(const Tensor& x);                   ///< The sine, of radians.
-Tensor cos(const Tensor& x);                   ///< The cosine, of radians.
-Tensor tanh(const Tensor& x);                  ///< The hyperbolic tangent.
-Tensor sigmoid(const Tensor& x);               ///< 1 / (1 + exp(-x)).
-Tensor squared_relu(const Tensor& x);          ///< square(relu(x)) in one pass.
-Tensor silu(const Tensor& x);                  ///< x * sigmoid(x).
-Tensor gelu(const Tensor& x);                  ///< x times the normal CDF at x: the exact form, with erf.
+Tensor pow(const Tensor& x, double exponent);     ///< x to a fixed power.
+Tensor pow(double base, const Tensor& exponent);  ///< A fixed number to each power.
+Tensor sqrt(const Tensor& x);                     ///< The square root.
+Tensor rsqrt(const Tensor& x);                    ///< 1 / sqrt(x).
+Tensor exp(const Tensor& x);                      ///< e to the power x.
+Tensor log(const Tensor& x);                      ///< The natural logarithm.
+Tensor sin(const Tensor& x);                      ///< The sine, of radians.
+Tensor cos(const Tensor& x);                      ///< The cosine, of radians.
+Tensor tanh(const Tensor& x);                     ///< The hyperbolic tangent.
+Tensor sigmoid(const Tensor& x);                  ///< 1 / (1 + exp(-x)).
+Tensor squared_relu(const Tensor& x);             ///< square(relu(x)) in one pass.
+Tensor silu(const Tensor& x);                     ///< x * sigmoid(x).
+Tensor gelu(const Tensor& x);                     ///< x times the normal CDF at x: the exact form.
+Tensor gelu_tanh(const Tensor& x);                ///< Its approximation by tanh, as in GPT-2.
+Tensor softplus(const Tensor& x);                 ///< log(1 + exp(x)), without overflow.
+
+/// silu(gate) * up, in one pass forward and one backward. It saves only its inputs, and reads the halves of a
+/// last axis, as from split(), in place.
+Tensor swiglu(const Tensor& gate, const Tensor& up);
 
 /// @{ Compares each pair, in any dtype, giving booleans. A double is first rounded to a float tensor's dtype.
 /// NaN is unequal to everything. To compare whole tensors, see assert_equal().

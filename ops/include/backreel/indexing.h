@@ -2,15 +2,28 @@
 
 #include <backreel/tensor.h>
 
+#include <cstdint>
+#include <initializer_list>
+#include <vector>
+
 /// @file
-/// Joining and indexing. Indices are i32 or i64, not negative, and on the CPU or on the data's device.
-/// Gradients of repeated indices are added in a fixed order.
+/// Joining, splitting and indexing. Indices are i32 or i64, not negative, and on the CPU or on the data's
+/// device. Gradients of repeated indices are added in a fixed order.
 namespace backreel {
 
 /// Joins tensors along an existing axis.
 Tensor cat(const Tensors& tensors, int dim = 0);
 /// Joins tensors of one shape along a new axis.
 Tensor stack(const Tensors& tensors, int dim = 0);
+
+/// Views of consecutive parts of `dim`, each `size` long. The last may be shorter.
+Tensors split(const Tensor& x, std::int64_t size, int dim = 0);
+/// @{ The same with a length for each part. They must add up to the axis's.
+Tensors split(const Tensor& x, const std::vector<std::int64_t>& sizes, int dim = 0);
+Tensors split(const Tensor& x, std::initializer_list<std::int64_t> sizes, int dim = 0);
+/// @}
+/// A view of each slice along `dim`, without that axis: the inverse of stack().
+Tensors unbind(const Tensor& x, int dim = 0);
 
 /// The slices of `x` along `dim` that the 1-D index names.
 Tensor index_select(const Tensor& x, int dim, const Tensor& index);
