@@ -2,8 +2,6 @@
 
 #include <cub/device/device_radix_sort.cuh>
 
-#include <bit>
-
 #include "cuda/primitives/counting_sort.cuh"
 
 namespace backreel::detail::gpu {
@@ -31,15 +29,14 @@ StableSort::StableSort(Gpu device, int64_t count, const BoundedIndices& keys) : 
   if (counting_sort::supports(count, keys.limit)) {
     counting_sort::launch(device, keys, count, StoreSortedPair{keys_.data(), items_.data()}, nullptr);
   } else {
-    fill_and_sort(device, keys.limit, KeyAt{keys});
+    fill_and_sort(device, KeyBits::below(keys.limit), KeyAt{keys});
   }
 }
 
-void StableSort::sort(Gpu device, int64_t key_limit) {
+void StableSort::sort(Gpu device, int key_bits) {
   const int64_t count = sorted_.count;
   cub::DoubleBuffer<uint64_t> keys(keys_.data(), keys_.data() + count);
   cub::DoubleBuffer<int64_t> items(items_.data(), items_.data() + count);
-  const auto key_bits = static_cast<int>(std::bit_width(static_cast<uint64_t>(key_limit - 1)));
   size_t bytes = 0;
   const auto run = [&](void* workspace) {
     check_cuda(

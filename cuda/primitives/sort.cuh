@@ -1,5 +1,7 @@
 #pragma once
 
+#include <bit>
+
 #include "cuda/primitives/launch.cuh"
 #include "ops/common/index_view.h"
 #include "ops/common/range.h"
@@ -32,11 +34,24 @@ struct FillPairs {
 // Scattered sums sort their terms instead of using atomics, which fixes the order of the additions.
 class StableSort {
  public:
-  // `key_of(item)` runs on the GPU, and is below `key_limit`.
+  // How many of the keys' low bits may be set.
+  struct KeyBits {
+    int count;
+
+    static KeyBits below(int64_t limit) {
+      return {static_cast<int>(std::bit_width(static_cast<uint64_t>(limit - 1)))};
+    }
+  };
+
+  // `key_of(item)` runs on the GPU.
   template <class KeyOf>
-  StableSort(Gpu device, int64_t count, int64_t key_limit, const KeyOf& key_of) : StableSort(device, count) {
-    fill_and_sort(device, key_limit, key_of);
+  StableSort(Gpu device, int64_t count, KeyBits bits, const KeyOf& key_of) : StableSort(device, count) {
+    fill_and_sort(device, bits, key_of);
   }
+
+  template <class KeyOf>
+  StableSort(Gpu device, int64_t count, int64_t key_limit, const KeyOf& key_of)
+      : StableSort(device, count, KeyBits::below(key_limit), key_of) {}
 
   StableSort(Gpu device, int64_t count, const BoundedIndices& keys);
 
@@ -47,12 +62,12 @@ class StableSort {
       : keys_(device, 2 * count), items_(device, 2 * count), sorted_{keys_.data(), items_.data(), count} {}
 
   template <class KeyOf>
-  void fill_and_sort(Gpu device, int64_t key_limit, const KeyOf& key_of) {
+  void fill_and_sort(Gpu device, KeyBits bits, const KeyOf& key_of) {
     launch_for_each(device, sorted_.count, FillPairs<KeyOf>{key_of, keys_.data(), items_.data()});
-    if (sorted_.count > 1 && key_limit > 1) sort(device, key_limit);
+    if (sorted_.count > 1 && bits.count > 0) sort(device, bits.count);
   }
 
-  void sort(Gpu device, int64_t key_limit);
+  void sort(Gpu device, int key_bits);
 
   // Double buffers, for the passes of CUB's radix sort.
   Scratch<uint64_t> keys_;

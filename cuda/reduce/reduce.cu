@@ -1,6 +1,7 @@
 #include "cuda/primitives/launch.cuh"
 #include "cuda/reduce/plan.h"
 #include "ops/common/reduce_params.h"
+#include "ops/reduce/norm_params.h"
 
 // A block takes one split of a few outputs. Each thread reduces every (lanes * splits)th position of one
 // output, and a tree in shared memory merges an output's lanes. A second launch merges the splits.
@@ -77,5 +78,6 @@ void ReduceParams<Functor>::run(Gpu device) const {
 
 template void ReduceParams<Sum>::run(Gpu) const;
 template void ReduceParams<ArgExtreme>::run(Gpu) const;
+template void ReduceParams<Norm>::run(Gpu) const;
 
 }  // namespace backreel::detail

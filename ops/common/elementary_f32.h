@@ -225,15 +225,15 @@ inline float silu_gradient(float g, float x) {
 inline std::pair<float, float> silu_and_slope(float x) {
   constexpr double kRoot = 1.2784645427610737;
   constexpr auto kRootHead = static_cast<float>(kRoot);
-  constexpr auto kRootTail = static_cast<float>(kRoot - kRootHead);
+  constexpr auto kAtHead = static_cast<float>(kRoot * (kRoot - kRootHead));
   const float a = std::abs(x);
   const float scaled = scaled_exp(-a);
   const float small = scaled * kTiny;
-  const float d = kRootHead - a + kRootTail;
-  const float series =
-      d * (kRootHead + (d * polynomial(d, 0.13923227F, 0.04641076F, 0.01160269F, 0.00232054F, 0.00038676F)));
+  const float d = kRootHead - a;
+  const float series = d + polynomial(d, kAtHead, 0.27846454F, 0.13923227F, 0.04641076F, 0.01160269F,
+                                      0.00232054F, 0.00038676F);
   const float factor = choose(std::abs(d) < 0.3F, series, 1 - a + small);
-  const float left = factor * scaled / (1 + (small * (2 + small))) * kTiny;
+  const float left = factor * scaled / (1 + ((2 * small) + (small * small))) * kTiny;
   return {choose(x < 0, x * scaled * kTiny, x) / (1 + small), choose(x < 0, left, 1 - left)};
 }
 

@@ -78,4 +78,30 @@ Tensor index_add(const Tensor& x, int dim, const Tensor& index, const Tensor& so
                 {.inputs = {x, source}, .outputs = {out}, .saved = {index}, .backward = backward})[0];
 }
 
+Tensor bincount(const Tensor& x, int64_t length, const Tensor& weights) {
+  static constexpr Checks check("bincount");
+  const Span span(check.op());
+  check.that(x.defined() && is_integer(x.dtype()), "x must hold integers, but is ", about(x));
+  check.that(length >= 0, "length must be 0 or more, but is ", length);
+  check.size({length});
+  if (weights.defined()) {
+    check.numeric("weights", weights);
+    check.that(weights.shape() == x.shape(), "weights must have the shape of x, but they are ",
+               about(weights), " and ", about(x));
+  }
+  const Tensor bins = x.dtype() == i64 ? x : x.to(i32);
+  const Tensor terms = weights.defined() ? weights : filled(x.shape(), i64, x.device(), 1);
+  // A bin may have millions of terms, more than f32 can count.
+  const DType wide = is_integer(terms.dtype()) ? i64 : f64;
+  Tensor sums = scatter_add(check, filled({length}, wide, terms.device(), 0), dense(terms, wide), 0, bins,
+                            Indices::per_slice);
+  if (wide == i64) return sums;
+  const auto backward = [](const BackwardContext& context) -> Tensors {
+    return {gather_along(check, context.grad(), 0, context.saved(0), Indices::per_slice, context.shape(0))};
+  };
+  const Tensor out = sums.to(weights.dtype());
+  return record(check.op(),
+                {.inputs = {weights}, .outputs = {out}, .saved = {bins}, .backward = backward})[0];
+}
+
 }  // namespace backreel

@@ -43,6 +43,7 @@ struct MinOrMax {
 
   Tensor index(const Tensor& x) const {
     const Span span(index_check.op());
+    const NoGrad no_grad;
     return index(flattened(index_check, x), 0, false);
   }
 
@@ -55,22 +56,34 @@ struct MinOrMax {
             indices};
   }
 
+  // Ties share the gradient evenly.
+  Tensor shared(const Checks& check, const Tensor& x, int dim, bool keepdim) const {
+    const Span span(check.op());
+    const int axis = check.axis(dim, x);
+    const Tensor in = dense(x);
+    const Tensor found = positions(check, in, axis);
+    const Tensor extreme = gather_along(check, in, axis, found, Indices::distinct_per_element,
+                                        keepdim ? found.shape() : without_axis(x.shape(), axis));
+    const auto backward = [axis](const BackwardContext& context) -> Tensors {
+      const Tensor& input = context.saved(0);
+      const Shape kept = with_size(input.shape(), axis, 1);
+      const Tensor is_nan = input != input;  // NOLINT(misc-redundant-expression)
+      const Tensor ties = (input == context.saved(1).reshape(kept)) | is_nan;
+      const Tensor share = context.grad().reshape(kept).to(f64) / sum(ties, axis, true).to(f64);
+      return {where(ties, share.to(input.dtype()), 0)};
+    };
+    return record(check.op(),
+                  {.inputs = {x}, .outputs = {extreme}, .saved = {x, extreme}, .backward = backward})[0];
+  }
+
   Tensor value(const Tensor& x) const {
     const Span span(value_check.op());
-    const Tensor extreme = value(flattened(value_check, x), 0, false).values;
-    const auto backward = [](const BackwardContext& context) -> Tensors {
-      const Tensor& input = context.saved(0);
-      const Tensor ties =
-          (input == context.saved(1)) | (input != input);  // NOLINT(misc-redundant-expression): NaN.
-      return {where(ties, (context.grad().to(f64) / sum(ties).to(f64)).to(input.dtype()), 0)};
-    };
-    return record(value_check.op(),
-                  {.inputs = {x}, .outputs = {extreme}, .saved = {x, extreme}, .backward = backward})[0];
+    return shared(value_check, flattened(value_check, x), 0, false);
   }
 
   static Tensor flattened(const Checks& check, const Tensor& x) {
     check.defined("the input", x);
-    return x.detach().reshape({x.numel()});
+    return x.reshape({x.numel()});
   }
 };
 
@@ -83,6 +96,12 @@ Tensor max(const Tensor& x) { return kLargest.value(x); }
 Tensor min(const Tensor& x) { return kSmallest.value(x); }
 Extremes max(const Tensor& x, int dim, bool keepdim) { return kLargest.value(x, dim, keepdim); }
 Extremes min(const Tensor& x, int dim, bool keepdim) { return kSmallest.value(x, dim, keepdim); }
+Tensor amax(const Tensor& x, int dim, bool keepdim) {
+  return kLargest.shared(Checks("amax"), x, dim, keepdim);
+}
+Tensor amin(const Tensor& x, int dim, bool keepdim) {
+  return kSmallest.shared(Checks("amin"), x, dim, keepdim);
+}
 Tensor argmax(const Tensor& x) { return kLargest.index(x); }
 Tensor argmin(const Tensor& x) { return kSmallest.index(x); }
 Tensor argmax(const Tensor& x, int dim, bool keepdim) { return kLargest.index(x, dim, keepdim); }

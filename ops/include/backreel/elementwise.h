@@ -67,6 +67,10 @@ Tensor softplus(const Tensor& x);                 ///< log(1 + exp(x)), without 
 /// last axis, as from split(), in place.
 Tensor swiglu(const Tensor& gate, const Tensor& up);
 
+/// Zeroes each element with probability `p`, even a NaN, and divides the others by 1 - p. With p = 0, as for
+/// evaluation, it returns `x` itself. The mask follows manual_seed(), and is not saved for backward.
+Tensor dropout(const Tensor& x, double p);
+
 /// @{ Compares each pair, in any dtype, giving booleans. A double is first rounded to a float tensor's dtype.
 /// NaN is unequal to everything. To compare whole tensors, see assert_equal().
 Tensor operator==(const Tensor& a, const Tensor& b);

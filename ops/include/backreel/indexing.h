@@ -34,4 +34,14 @@ Tensor gather(const Tensor& x, int dim, const Tensor& index);
 /// The rows of `table` [entries, width] for ids of any shape, as [ids..., width].
 Tensor embedding(const Tensor& ids, const Tensor& table);
 
+/// How often each of 0 to `length` - 1 occurs among the integers `x`, of any shape, as i64 [length]. Any
+/// other value is an error. Given `weights` of x's shape, it adds those instead, with the dtypes of sum().
+Tensor bincount(const Tensor& x, std::int64_t length, const Tensor& weights = {});
+
+/// @{ The lower or upper triangle of each matrix of x [..., rows, columns], with zeros elsewhere. It reaches
+/// to the elements whose column minus row is `diagonal`, and includes them.
+Tensor tril(const Tensor& x, std::int64_t diagonal = 0);
+Tensor triu(const Tensor& x, std::int64_t diagonal = 0);
+/// @}
+
 }  // namespace backreel

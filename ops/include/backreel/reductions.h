@@ -3,6 +3,8 @@
 #include <backreel/tensor.h>
 
 #include <concepts>
+#include <initializer_list>
+#include <vector>
 
 namespace backreel {
 
@@ -23,6 +25,29 @@ Tensor logsumexp(const Tensor& x, int dim, bool keepdim = false);
 Tensor max(const Tensor& x);
 Tensor min(const Tensor& x);
 /// @}
+
+/// @{ The same along `dim`.
+Tensor amax(const Tensor& x, int dim, bool keepdim = false);
+Tensor amin(const Tensor& x, int dim, bool keepdim = false);
+/// @}
+
+/// @{ Over several axes at once, each listed once. As in PyTorch, an empty list stands for all of them.
+Tensor sum(const Tensor& x, const std::vector<int>& dims, bool keepdim = false);
+Tensor sum(const Tensor& x, std::initializer_list<int> dims, bool keepdim = false);
+Tensor mean(const Tensor& x, const std::vector<int>& dims, bool keepdim = false);
+Tensor mean(const Tensor& x, std::initializer_list<int> dims, bool keepdim = false);
+Tensor logsumexp(const Tensor& x, const std::vector<int>& dims, bool keepdim = false);
+Tensor logsumexp(const Tensor& x, std::initializer_list<int> dims, bool keepdim = false);
+Tensor amax(const Tensor& x, const std::vector<int>& dims, bool keepdim = false);
+Tensor amax(const Tensor& x, std::initializer_list<int> dims, bool keepdim = false);
+Tensor amin(const Tensor& x, const std::vector<int>& dims, bool keepdim = false);
+Tensor amin(const Tensor& x, std::initializer_list<int> dims, bool keepdim = false);
+/// @}
+
+/// The Euclidean norm along `dim`. No square overflows or underflows, and the gradient at zero is zero.
+Tensor norm(const Tensor& x, int dim, bool keepdim = false);
+/// x / max(norm(x, dim, true), eps), rounded once. Zeros stay zeros, even if `eps` is 0.
+Tensor normalize(const Tensor& x, int dim, double eps = 1e-12);
 
 /// What `max` and `min` return along an axis.
 struct Extremes {
@@ -49,10 +74,15 @@ template <class T>
 concept NotADim = std::same_as<T, bool> || std::floating_point<T>;
 }
 
-/// @{ Refuses what would convert to a dim: a lone `keepdim`, or a bound meant for `maximum` or `minimum`.
+/// @{ Refuses what would convert to a dim: a lone `keepdim` or `eps`, or a bound meant for `maximum` or
+/// `minimum`.
 Tensor sum(const Tensor&, detail::NotADim auto) = delete;
 Tensor mean(const Tensor&, detail::NotADim auto) = delete;
 Tensor logsumexp(const Tensor&, detail::NotADim auto) = delete;
+Tensor amax(const Tensor&, detail::NotADim auto) = delete;
+Tensor amin(const Tensor&, detail::NotADim auto) = delete;
+Tensor norm(const Tensor&, detail::NotADim auto) = delete;
+Tensor normalize(const Tensor&, detail::NotADim auto) = delete;
 Extremes max(const Tensor&, detail::NotADim auto) = delete;
 Extremes min(const Tensor&, detail::NotADim auto) = delete;
 Tensor argmax(const Tensor&, detail::NotADim auto) = delete;

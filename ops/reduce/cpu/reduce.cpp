@@ -8,6 +8,7 @@
 #include "ops/common/cpu/lanes.h"
 #include "ops/common/range.h"
 #include "ops/common/reduce_params.h"
+#include "ops/reduce/norm_params.h"
 
 // A task reduces one split of the axis, for a strip of adjacent outputs. A second pass merges the splits.
 namespace backreel::detail {
@@ -18,11 +19,11 @@ constexpr int64_t kMinSplit = 64;
 constexpr int64_t kMaxPartials = 1 << 18;
 
 // These two reduce `count` adjacent elements, the first of which is at `position` along the axis.
-template <class T>
-auto reduce_row(const Sum::Reducer<T>& reducer, int64_t offset, int64_t /*position*/, int64_t count) {
-  using State = Sum::Reducer<T>::State;
+template <class Reducer>
+auto reduce_row(const Reducer& reducer, int64_t offset, int64_t /*position*/, int64_t count) {
+  using State = Reducer::State;
   return cpu::fold_in_lanes(
-      count, State{0}, [&](int64_t i) { return reducer.load(offset + i, 0); },
+      count, State{}, [&](int64_t i) { return reducer.load(offset + i, 0); },
       [](State a, State b) { return a + b; });
 }
 
@@ -51,11 +52,11 @@ auto reduce_row(const ArgExtreme::Reducer<T>& reducer, int64_t offset, int64_t p
 }
 
 // These two reduce adjacent columns over some positions. `offset` is of the first element.
-template <class T, class State>
-void reduce_columns(const Sum::Reducer<T>& reducer, int64_t offset, int64_t stride, Range positions,
+template <class Reducer, class State>
+void reduce_columns(const Reducer& reducer, int64_t offset, int64_t stride, Range positions,
                     std::span<State> sums) {
   for (int64_t position = positions.begin; position < positions.end; ++position, offset += stride) {
-    for (int64_t i = 0; i < std::ssize(sums); ++i) sums[i] += reducer.load(offset + i, position);
+    for (int64_t i = 0; i < std::ssize(sums); ++i) sums[i] = sums[i] + reducer.load(offset + i, position);
   }
 }
 
@@ -124,7 +125,8 @@ struct Reduction {
 
 template <class Reducer>
 constexpr bool kReadsF32 =
-    std::is_same_v<Reducer, Sum::Reducer<float>> || std::is_same_v<Reducer, ArgExtreme::Reducer<float>>;
+    std::is_same_v<Reducer, Sum::Reducer<float>> || std::is_same_v<Reducer, ArgExtreme::Reducer<float>> ||
+    std::is_same_v<Reducer, Norm::Reducer<float>>;
 
 }  // namespace
 
@@ -160,5 +162,6 @@ void ReduceParams<Functor>::run(Cpu /*cpu*/) const {
 
 template void ReduceParams<Sum>::run(Cpu) const;
 template void ReduceParams<ArgExtreme>::run(Cpu) const;
+template void ReduceParams<Norm>::run(Cpu) const;
 
 }  // namespace backreel::detail

@@ -23,7 +23,7 @@ constexpr float kPi = std::numbers::pi_v<float>;
 constexpr std::array kHardSizes = std::to_array<float>({
     0, 1, 2, Limits::denorm_min(), Limits::min(), Limits::max(), Limits::infinity(), Limits::quiet_NaN(),
     0x1.62e42ep6F, 0x1.62e43p6F, 0x1.9fe368p6F,  // Where exp overflows, and where it reaches zero.
-    0x1.474974p0F, 0x1.80ead2p-1F,               // The roots of the derivatives of silu and gelu.
+    0x1.474974p0F, 0x1.80ead2p-1F, 0x1.8142a0p-1F,  // The roots of the derivatives of silu and the gelus.
     kPi / 2, kPi, 0x1.f9cbe2p7F, 0x1.47d0fep34F, 0x1.f37c8ap95F, 0x1.f37c8ap96F,  // Near k pi / 2.
 });
 // clang-format on
@@ -82,6 +82,11 @@ CPU_TEST("elementary functions: f32 values and gradients are within 4 ulps") {
   expect_accurate("sigmoid", sigmoid, x);
   expect_accurate("silu", silu, x);
   expect_accurate("gelu", gelu, x);
+  expect_accurate("gelu_tanh", gelu_tanh, x);
+  expect_accurate("softplus", softplus, x);
+  expect_accurate("rsqrt", rsqrt, x);
+  expect_accurate("swiglu", [](const Tensor& gate) { return swiglu(gate, ones_like(gate)); }, x);
+  expect_accurate("0.3^x", [](const Tensor& exponent) { return pow(0.3, exponent); }, x);
 }
 
 CPU_TEST("elementary functions: f32 powers are within 4 ulps, with the special cases of C") {

@@ -4,15 +4,20 @@ namespace backreel::testing {
 namespace {
 
 Tensor fused(const Tensors& in) { return swiglu(in[0], in[1]); }
-Tensor unfused(const Tensors& in) { return silu(in[0]) * in[1]; }
 
 DEVICE_TEST("swiglu: any shapes, layouts and float types") {
   for_each_seed(40, [&] {
     const DType dtype = any_of(kFloats);
     Shape shape = any_shape(0, 2, 0, 4);
     if (any_bool()) shape.push_back(any_of(std::array{8, 19, 32}));
-    expect_like_unfused(fused, unfused,
-                        {any_layout(normal(shape, device, dtype)), any_layout(normal(shape, device, dtype))});
+    const Tensor gate = any_layout(normal(shape, device, dtype)).set_requires_grad();
+    const Tensor up = any_layout(normal(shape, device, dtype)).set_requires_grad();
+    const Tensor dy = any_layout(normal(shape, device, dtype));
+    expect_rounded(swiglu(gate, up), reference::swiglu(gate, up));
+    swiglu(gate, up).backward(dy);
+    const reference::SwigluGrads expected = reference::swiglu_backward(dy, gate, up);
+    expect_rounded(gate.grad(), expected.dgate);
+    expect_rounded(up.grad(), expected.dup);
   });
 }
 

@@ -49,6 +49,15 @@ DEVICE_TEST("split and unbind: as slices, whichever parts are used") {
   });
 }
 
+DEVICE_TEST("split: as the reference") {
+  const Tensor x = leaf(normal({2, 6, 3}, device));
+  const Tensors parts = split(x, {1, 3, 2}, 1);
+  const Tensors expected = reference::split(x, {1, 3, 2}, 1);
+  for (size_t i = 0; i < expected.size(); ++i) expect_exact(parts[i], expected[i]);
+  (sum(square(parts[0])) + sum(square(parts[1])) + sum(square(parts[2]))).backward();
+  expect_exact(x.grad(), 2 * reference::split_backward(expected, 1));
+}
+
 DEVICE_TEST("split: gradients that lie in one buffer, in order or not") {
   const Tensor dy = floats({1, 2, 3, 4, 5, 6, 7, 8}, {2, 4}, device);
   const auto gradient = [&](size_t first, size_t second) {
