@@ -1,12 +1,15 @@
-#include <backreel/creation.h>
-#include <backreel/elementwise.h>
 #include <backreel/indexing.h>
 
 #include <algorithm>
+#include <utility>
 
+#include "autograd/record_one.h"
 #include "core/profiler/span.h"
+#include "core/runtime/backends.h"
 #include "core/tensor/checks.h"
-#include "core/tensor/storage_observer.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/tensor_impl.h"
+#include "ops/indexing/triangle_params.h"
 
 namespace backreel {
 namespace {
@@ -21,12 +24,22 @@ Tensor triangle(Side side, const Tensor& x, int64_t diagonal) {
   check.defined("the input", x);
   check.that(x.dim() >= 2, "the input must be [..., rows, columns], but is ", about(x));
   notify_scalars(diagonal);
-  if (x.numel() == 0) return x.clone();
-
-  const int64_t first = std::clamp(diagonal, -x.size(-2), x.size(-1));
-  const Tensor columns = arange(x.size(-1), {.device = x.device()});
-  const Tensor on_diagonal = arange(first, first + x.size(-2), {.device = x.device()}).unsqueeze(1);
-  return where(side == Side::lower ? columns <= on_diagonal : columns >= on_diagonal, x, 0);
+  Tensor out = allocate_like(x, x.shape());
+  if (x.numel() > 0) {
+    const Tensor in = dense(x);
+    launch(x.device(), TriangleParams{.dtype = x.dtype(),
+                                      .in = in.raw_data(),
+                                      .out = out.raw_data(),
+                                      .matrices = x.numel() / (x.size(-2) * x.size(-1)),
+                                      .rows = x.size(-2),
+                                      .columns = x.size(-1),
+                                      .is_lower = side == Side::lower,
+                                      .diagonal = std::clamp(diagonal, -x.size(-2), x.size(-1))});
+  }
+  const auto backward = [side, diagonal](const BackwardContext& context) -> Tensors {
+    return {triangle(side, context.grad(), diagonal)};
+  };
+  return record_one(check.op(), {x}, std::move(out), {}, backward);
 }
 
 }  // namespace

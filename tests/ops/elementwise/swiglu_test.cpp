@@ -43,6 +43,17 @@ DEVICE_TEST("swiglu: the halves of one tensor give the bits of their copies") {
   }
 }
 
+DEVICE_TEST("swiglu: the gradient of split halves is written once") {
+  const Tensor x = leaf(normal({64, 256}, device));
+  const Tensors halves = split(x, 128, 1);
+  const Tensor y = fused(halves);
+  const Tensor dy = ones_like(y);
+  reset_peak_memory(device);
+  const size_t before = memory_stats(device).live_bytes;
+  y.backward(dy);
+  CHECK(memory_stats(device).peak_bytes - before < 3 * sizeof(float) * y.numel());
+}
+
 DEVICE_TEST("swiglu: one tensor as both inputs, and a frozen input") {
   const Tensor x = normal({3, 8}, device, f64);
   expect_right_gradients([](const Tensors& in) { return swiglu(in[0], in[0]); }, {x});
