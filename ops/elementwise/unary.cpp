@@ -70,7 +70,7 @@ Tensor relu(const Tensor& x) { return unary_op("relu", Relu{}, x); }
 Tensor silu(const Tensor& x) { return unary_op("silu", Silu{}, x); }
 Tensor gelu(const Tensor& x) { return unary_op("gelu", Gelu{}, x); }
 Tensor gelu_tanh(const Tensor& x) { return unary_op("gelu_tanh", GeluTanh{}, x); }
-Tensor softplus(const Tensor& x) { return unary_op("softplus", Softplus{}, x); }
+Tensor qualified::softplus(const Tensor& x) { return unary_op("softplus", Softplus{}, x); }
 Tensor pow(const Tensor& x, double exponent) { return unary_op("pow", Power{{}, exponent}, x); }
 
 Tensor pow(double base, const Tensor& exponent) {

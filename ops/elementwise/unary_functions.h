@@ -129,8 +129,7 @@ struct Softplus : Function<Saves::input> {
 struct Exponential : Function<Saves::input> {
   double base, log2_base;
   template <class T> BACKREEL_HOST_DEVICE T value(T x) const {
-    if constexpr (std::is_same_v<T, double>) return std::pow(base, x);
-    else return elementary::exp2_of_product(x, log2_base);
+    return std::is_same_v<T, double> ? T(std::pow(base, double{x})) : elementary::exp2_of_product(x, log2_base);
   }
   template <class T> BACKREEL_HOST_DEVICE T gradient(T g, T x) const {
     return base == 0 && x >= 0 ? 0 : g * (value(x) * T(log2_base * std::numbers::ln2));

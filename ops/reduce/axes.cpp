@@ -42,7 +42,8 @@ struct Reduction {
     int64_t inner = 1;
     for (int axis = 0; axis < x.dim(); ++axis) {
       const bool is_inner = (reduced >> axis).none();
-      (reduced[axis] ? length : is_inner ? inner : outer) *= x.size(axis);
+      int64_t& kept = is_inner ? inner : outer;
+      (reduced[axis] ? length : kept) *= x.size(axis);
       (reduced[axis] || is_inner ? gathered : order).push_back(axis);
       if (keepdim || !reduced[axis]) result.push_back(reduced[axis] ? 1 : x.size(axis));
     }

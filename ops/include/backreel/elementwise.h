@@ -61,7 +61,12 @@ Tensor squared_relu(const Tensor& x);             ///< square(relu(x)) in one pa
 Tensor silu(const Tensor& x);                     ///< x * sigmoid(x).
 Tensor gelu(const Tensor& x);                     ///< x times the normal CDF at x: the exact form.
 Tensor gelu_tanh(const Tensor& x);                ///< Its approximation by tanh, as in GPT-2.
-Tensor softplus(const Tensor& x);                 ///< log(1 + exp(x)), without overflow.
+
+/// Out of reach of argument-dependent lookup, so that a program's own op of the same name is not ambiguous.
+namespace qualified {
+Tensor softplus(const Tensor& x);  ///< log(1 + exp(x)), without overflow. Call it as backreel::softplus.
+}  // namespace qualified
+using namespace qualified;
 
 /// silu(gate) * up, in one pass forward and one backward. It saves only its inputs, and reads the halves of a
 /// last axis, as from split(), in place.

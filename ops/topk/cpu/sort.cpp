@@ -16,7 +16,10 @@ using Items = std::vector<std::pair<uint64_t, int64_t>>;
 // A radix sort from the least significant digit, except for rows too short to repay its histograms.
 void sort_items(Items& items, Items& spare, int key_bits) {
   constexpr int kDigitBits = 8;
-  if (std::ssize(items) < key_bits) return std::sort(items.begin(), items.end());
+  if (std::ssize(items) < key_bits) {
+    std::ranges::sort(items);
+    return;
+  }
   spare.resize(items.size());
   for (int shift = 0; shift < key_bits; shift += kDigitBits) {
     std::array<size_t, 1U << kDigitBits> slots{};
