@@ -1,0 +1,25 @@
+#include "core/kernels/visit_dtype.h"
+#include "ops/attention/cpu/backward.h"
+#include "ops/attention/cpu/decode.h"
+#include "ops/attention/cpu/forward.h"
+
+namespace backreel::detail::cpu {
+
+void attend(ThisLevel /*level*/, AttentionPlan& plan, const AttentionGradients& gradients) {
+  using namespace BACKREEL_LEVEL;
+  // A worker has all its memory before it takes a task that another may wait for.
+  const auto work = [&](auto&& worker) {
+    while (const std::optional<AttentionTask> task = plan.next()) worker.run(*task);
+  };
+  visit_float(plan.params().dtype, [&]<class T>() {
+    using W = Wide<T>;
+    const RowAccess<W> access{read_row<T>, write_row<T>};
+    switch (plan.pass()) {
+      case AttentionPass::forward: return work(ForwardWorker<W>(plan, access));
+      case AttentionPass::decode: return work(DecodeWorker<T>(plan, access));
+      case AttentionPass::backward: return work(BackwardWorker<W>(plan, access, gradients));
+    }
+  });
+}
+
+}  // namespace backreel::detail::cpu

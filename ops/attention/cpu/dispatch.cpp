@@ -1,0 +1,68 @@
+#include <cstring>
+
+#include "core/cpu/parallel.h"
+#include "core/cpu/tasks.h"
+#include "ops/attention/cpu/plan.h"
+
+// attention on the CPU: one parallel region over a plan's tasks. The kernels are in attention_simd.cpp.
+namespace backreel::detail {
+namespace {
+
+using cpu::AttentionPass;
+
+void run_pass(const AttentionParams& params, AttentionPass pass,
+              const cpu::AttentionGradients& gradients = {}) {
+  cpu::AttentionPlan plan(params, pass);
+  const int threads = plan.is_worth_threads() ? cpu::available_threads() : 1;
+  cpu::visit_vector_level([&](auto level) {
+    cpu::share_tasks(plan.tasks(), threads, [&](cpu::Tasks& /*tasks*/) { attend(level, plan, gradients); });
+  });
+}
+
+// Zeroes a sequence's tokens outside `live`, in a dense tensor.
+void zero_outside(Range live, int64_t tokens, const AttentionProblem& problem, const Heads& x,
+                  int64_t token_size, DType dtype) {
+  const auto bytes = static_cast<int64_t>(element_size(dtype));
+  char* first = static_cast<char*>(x.data) +
+                (((problem.batch * x.batch_stride) + (problem.start * token_size)) * bytes);
+  std::memset(first, 0, live.begin * token_size * bytes);
+  std::memset(first + (live.end * token_size * bytes), 0, (tokens - live.end) * token_size * bytes);
+}
+
+}  // namespace
+
+void AttentionParams::run(Cpu /*cpu*/) const {
+  const int64_t statistics_bytes = dtype == DType::f64 ? 16 : 8;
+  if (statistics != nullptr) std::memset(statistics, 0, batch * heads * queries * statistics_bytes);
+  cpu::parallel_for_each(sequences.count, queries / sequences.count, [&](int64_t sequence) {
+    const AttentionProblem p = problem(sequence);
+    zero_outside(cpu::live_queries(p), p.queries, p, out, heads * value_width, dtype);
+  });
+  // Decoding sums a score in another order than the backward pass, whose max must match to the last bit. So
+  // the statistics always come from tiles, while the result does not depend on whether they are wanted.
+  const bool decodes = queries * heads_per_group() <= cpu::AttentionPlan::kMaxDecodeRows;
+  if (!decodes || statistics != nullptr) run_pass(*this, AttentionPass::forward);
+  if (decodes) run_pass(*this, AttentionPass::decode);
+}
+
+void AttentionBackwardParams::run(Cpu /*cpu*/) const {
+  const AttentionParams& f = forward;
+  cpu::parallel_for_each(f.sequences.count, f.keys * f.groups * f.width, [&](int64_t sequence) {
+    const AttentionProblem p = f.problem(sequence);
+    const int64_t keys = f.is_packed() ? p.keys : f.keys;
+    zero_outside(cpu::live_queries(p), p.queries, p, dq, f.heads * f.width, f.dtype);
+    zero_outside(cpu::live_keys(p), keys, p, dk, f.groups * f.width, f.dtype);
+    zero_outside(cpu::live_keys(p), keys, p, dv, f.groups * f.value_width, f.dtype);
+  });
+  cpu::AttentionGradients gradients{dy, dq, dk, dv, dk, dv};
+  std::unique_ptr<float[]> sums;  // NOLINT(modernize-avoid-c-arrays): a vector would be zeroed.
+  if (element_size(f.dtype) < sizeof(float)) {
+    const int64_t rows = f.batch * f.keys * f.groups;
+    sums = std::make_unique_for_overwrite<float[]>(rows * (f.width + f.value_width));  // NOLINT(*-c-arrays)
+    gradients.dk_sums.data = sums.get();
+    gradients.dv_sums.data = sums.get() + (rows * f.width);
+  }
+  run_pass(f, AttentionPass::backward, gradients);
+}
+
+}  // namespace backreel::detail

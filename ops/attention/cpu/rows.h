@@ -1,0 +1,125 @@
+#pragma once
+
+#include <forward_list>
+#include <vector>
+
+#include "core/cpu/scratch.h"
+#include "core/cpu/simd/vectors.h"
+#include "ops/attention/cpu/plan.h"
+
+// Rows of the wide type in a thread's memory, and copies between them and the tensors.
+BACKREEL_VECTOR_CODE_BEGIN
+namespace backreel::detail::cpu::BACKREEL_LEVEL {
+
+template <class T>
+struct Rows {
+  T* first;
+  int64_t stride;
+
+  T* operator[](int64_t row) const { return first + (row * stride); }
+  Rows from(int64_t row, int64_t column = 0) const { return {(*this)[row] + column, stride}; }
+};
+
+// Scratch, and past its limit the heap, which only rows of thousands of features reach.
+template <class W>
+class Workspace {
+ public:
+  W* take(int64_t count) {
+    bytes_ += padded(count) * sizeof(W);
+    return bytes_ <= Scratch::kMaxBytes ? scratch_.take<W>(count) : heap_.emplace_front(count).data();
+  }
+
+  // An odd number of cache lines apart, which spreads a column over the sets of the cache.
+  Rows<W> take_rows(int64_t rows, int64_t width) {
+    const int64_t stride = padded(width) | (64 / sizeof(W));
+    return {take(rows * stride), stride};
+  }
+
+ private:
+  Scratch scratch_;
+  int64_t bytes_ = 0;
+  std::forward_list<std::vector<W>> heap_;
+};
+
+struct Place {
+  int64_t batch, token, head;
+};
+
+inline Place place_of_key(const AttentionTask& task, int64_t group, int64_t key) {
+  return {task.problem.batch, task.problem.start + key, group};
+}
+
+inline Place place_of_row(const AttentionTask& task, int64_t group, int64_t row) {
+  return {task.problem.batch, task.problem.start + (row / task.heads_per_group),
+          (group * task.heads_per_group) + (row % task.heads_per_group)};
+}
+
+template <class W>
+SoftmaxStatistics<W>& statistics_at(const AttentionParams& params, Place place) {
+  const int64_t row = params.row_of({place.batch, 0, 0, 0, {}}, place.token, place.head);
+  return static_cast<SoftmaxStatistics<W>*>(params.statistics)[row];
+}
+
+// Fills the row up with 0 to its padded width.
+template <class T>
+void read_row(const Heads& x, const Place& place, int64_t width, Wide<T>* to) {
+  constexpr int64_t kStep = kLanes<Wide<T>>;
+  const T* from = x.at<T>(place.batch, place.token, place.head);
+  int64_t i = 0;
+  for (; i + kStep <= width; i += kStep) store(to + i, load_wide(from + i));
+  for (; i < padded(width); i += kStep) {
+    store(to + i, i < width ? load_wide(from + i, width - i) : Vector<Wide<T>>{});
+  }
+}
+
+template <class T>
+void write_row(const Heads& x, const Place& place, int64_t width, const Wide<T>* from, Wide<T> factor) {
+  T* to = x.at<T>(place.batch, place.token, place.head);
+  for (int64_t i = 0; i < width; i += kLanes<Wide<T>>)
+    store_narrowed(to + i, load(from + i) * factor, width - i);
+}
+
+// All that the tiled kernels know of the dtype, so that one copy of them serves f16, bf16 and f32.
+template <class W>
+struct RowAccess {
+  decltype(&read_row<W>) read;
+  decltype(&write_row<W>) write;
+
+  void read_keys(const Heads& x, int64_t width, const AttentionTask& task, int64_t group, Range keys,
+                 Rows<W> to) const {
+    for (int64_t i = 0; i < keys.size(); ++i)
+      read(x, place_of_key(task, group, keys.begin + i), width, to[i]);
+  }
+
+  void read_rows(const Heads& x, int64_t width, const AttentionTask& task, int64_t group, Range rows,
+                 Rows<W> to) const {
+    for (int64_t i = 0; i < rows.size(); ++i)
+      read(x, place_of_row(task, group, rows.begin + i), width, to[i]);
+  }
+};
+
+// to += factor * from, where `to` is padded.
+template <class W>
+void add_row(W* to, const W* from, int64_t width, W factor) {
+  for (int64_t i = 0; i < width; i += kLanes<W>) {
+    store(to + i, multiply_add(broadcast(factor), load_wide(from + i, width - i), load(to + i)));
+  }
+}
+
+// For whole vectors of rows and columns.
+template <class W>
+[[gnu::noinline]] void transpose_rows(Rows<W> from, int64_t rows, int64_t columns, Rows<W> to) {
+  for (int64_t row = 0; row < rows; row += kLanes<W>) {
+    for (int64_t column = 0; column < columns; column += kLanes<W>) {
+      Square<W> square;
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes<W>; ++i) square[i] = load(from[row + i] + column);
+      transpose<W>(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes<W>; ++i) store(to[column + i] + row, square[i]);
+    }
+  }
+}
+
+}  // namespace backreel::detail::cpu::BACKREEL_LEVEL
+BACKREEL_VECTOR_CODE_END
