@@ -13,10 +13,10 @@ void attend(ThisLevel /*level*/, AttentionPlan& plan, const AttentionGradients& 
   };
   visit_float(plan.params().dtype, [&]<class T>() {
     using W = Wide<T>;
-    const RowAccess<W> access{read_row<T>, write_row<T>};
+    const RowAccess<W> access{read_row<T>, write_row<T>, sizeof(T)};
     switch (plan.pass()) {
       case AttentionPass::forward: return work(ForwardWorker<W>(plan, access));
-      case AttentionPass::decode: return work(DecodeWorker<T>(plan, access));
+      case AttentionPass::decode: return work(DecodeWorker<W>(plan, access, kSlabKernels<T>));
       case AttentionPass::backward: return work(BackwardWorker<W>(plan, access, gradients));
     }
   });

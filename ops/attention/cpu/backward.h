@@ -24,8 +24,10 @@ class BackwardWorker {
       block_.read_tile(tile);
       for (int64_t row = 0; row < rows; row += kPanel<W>) differentiate(row, tile);
       // The tile's k and v have been used, and their gradients take their place.
-      multiply(as_is(p_), dy_rows_, tile.size(), params_.value_width, rows, block_.v);
-      multiply(as_is(ds_), q_rows_, tile.size(), params_.width, rows, block_.k);
+      multiply(as_is(p_), dy_rows_, tile.size(), params_.value_width, rows, block_.v,
+               block_.prefetcher(gradients_.dv_sums, params_.value_width, tile, sizeof(W)));
+      multiply(as_is(ds_), q_rows_, tile.size(), params_.width, rows, block_.k,
+               block_.prefetcher(gradients_.dk_sums, params_.width, tile, sizeof(W)));
       if (tile.end > task.previous_keys_begin) {
         while (plan_.progress(task.index - 1) < tile.end) std::this_thread::yield();
       }
@@ -68,14 +70,15 @@ class BackwardWorker {
   }
 
   // Works out a panel's columns of p and ds, and adds to its dq.
-  [[gnu::noinline]] void differentiate(int64_t row, Range tile) const {
+  [[gnu::noinline]] void differentiate(int64_t row, Range tile) {
     const Range keys = block_.task.keys_of(block_.panel_at(row), tile);
     const Range seen{keys.begin - tile.begin, keys.end - tile.begin};
     if (seen.size() > 0) {
       const Rows<W> p = p_.from(seen.begin, row);
       const Rows<W> ds = ds_.from(seen.begin, row);
       block_.score(row, tile, keys, p);
-      multiply_panel(as_is(block_.v.from(seen.begin)), dy_[row], seen.size(), params_.value_width, ds);
+      multiply_panel(as_is(block_.v.from(seen.begin)), dy_[row], seen.size(), params_.value_width, ds,
+                     kNothing<W>, block_.next_v);
       const Weight<W> weight(params_.scale);
       for (int64_t lane = 0; lane < kPanel<W>; lane += kLanes<W>) {
         const Vector<W> max = load(max_ + row + lane);
@@ -88,7 +91,7 @@ class BackwardWorker {
         }
       }
       multiply_panel(transposed(block_.k.from(seen.begin)), ds, params_.width, seen.size(), dq_[row],
-                     kOnes<W>.data());
+                     kOnes<W>.data(), block_.next_v);
     }
     for (const Range unseen : {Range{0, seen.begin}, Range{seen.end, round_up(tile.size(), kTileHeight)}}) {
       for (int64_t key = unseen.begin; key < unseen.end; ++key) {
@@ -99,8 +102,8 @@ class BackwardWorker {
   }
 
   // The first task to reach a key starts its sum, and the last one writes its gradient.
-  void add(Range tile, Rows<W> shares, int64_t width, const Heads& sums, const Heads& gradient,
-           W factor) const {
+  [[gnu::noinline]] void add(Range tile, Rows<W> shares, int64_t width, const Heads& sums,
+                             const Heads& gradient, W factor) const {
     const AttentionTask& task = block_.task;
     for (int64_t key = tile.begin; key < tile.end; ++key) {
       const Place place = place_of_key(task, task.groups.begin, key);

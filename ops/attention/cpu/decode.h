@@ -10,8 +10,11 @@ namespace backreel::detail::cpu::BACKREEL_LEVEL {
 
 // Lane i is the sum of the lanes of vector i. It is a transposition that adds as it goes.
 template <class W>
-[[gnu::always_inline]] inline Vector<W> sums_of_lanes(Square<W> x) {
+[[gnu::always_inline]] inline Vector<W> sums_of_lanes(const Square<W>& vectors) {
   using namespace transposition;
+  Square<W> x;  // GCC would copy a whole array in pieces that are too small to forward.
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes<W>; ++i) x[i] = load(reinterpret_cast<const W*>(&vectors[i]));
   constexpr int kBlock = kBlockBytes / sizeof(W);
   constexpr auto kEachLane = std::make_integer_sequence<int, kLanes<W>>();
 #pragma GCC unroll 2
@@ -34,33 +37,54 @@ template <class W>
   return x[0];
 }
 
-// Some keys of one group's k or v, with a width of whole vectors.
-template <class T>
+// Or GCC loads it again for each use.
+template <class V>
+[[gnu::always_inline]] inline V in_register(V x) {
+#ifdef __x86_64__
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
+// Some keys of one group's k or v, with a width of whole pairs of vectors.
 struct Slab {
-  Rows<T> rows;
-  int64_t keys, width;
+  const void* first;
+  int64_t stride, keys, width;
+  const char* ahead;  // Where to prefetch as many bytes as the slab has.
+
+  template <class T>
+  Rows<const T> rows() const {
+    return {static_cast<const T*>(first), stride};
+  }
 };
 
 // scores [Height, keys] = q times k transposed. The last key stands in for those that fill up a vector.
 template <int Height, class T, class W = Wide<T>>
-void score_slab(Rows<W> q, Slab<T> k, Rows<W> scores, Prefetcher& ahead) {
-  Prefetcher local = ahead;  // A copy aliases no store, so it stays in registers.
-  const int64_t lines = divide_up(2 * k.width * sizeof(T), Prefetcher::kLineBytes);
+void score_slab(const Rows<W>& q_rows, const Slab& slab, const Rows<W>& scores) {
+  const Rows<W> q = q_rows;
+  Slab k = slab;
   for (int64_t first = 0; first < k.keys; first += kLanes<W>) {
     std::array<Square<W>, Height> products;
 #pragma GCC unroll 1
     for (int key = 0; key < kLanes<W>; key += 2) {
-      local.fetch(lines);
-      const T* even = k.rows[std::min(first + key, k.keys - 1)];
-      const T* odd = k.rows[std::min(first + key + 1, k.keys - 1)];
+      const T* even = k.rows<T>()[std::min(first + key, k.keys - 1)];
+      const T* odd = k.rows<T>()[std::min(first + key + 1, k.keys - 1)];
       std::array<std::array<Vector<W>, 2>, Height> sums{};
-      for (int64_t i = 0; i < k.width; i += kLanes<W>) {
+      int64_t i = 0;
+      do {
+        prefetch_next<4 * kLanes<W> * sizeof(T)>(k.ahead);
+#pragma GCC unroll 2
+        for (int half = 0; half < 2; ++half, i += kLanes<W>) {
+          const Vector<W> of_even = load_wide(even + i);
+          const Vector<W> of_odd = load_wide(odd + i);
 #pragma GCC unroll 4
-        for (int row = 0; row < Height; ++row) {
-          sums[row][0] = multiply_add(load(q[row] + i), load_wide(even + i), sums[row][0]);
-          sums[row][1] = multiply_add(load(q[row] + i), load_wide(odd + i), sums[row][1]);
+          for (int row = 0; row < Height; ++row) {
+            const Vector<W> of_q = in_register(load(q[row] + i));
+            sums[row][0] = multiply_add(of_q, of_even, sums[row][0]);
+            sums[row][1] = multiply_add(of_q, of_odd, sums[row][1]);
+          }
         }
-      }
+      } while (i < k.width);
 #pragma GCC unroll 4
       for (int row = 0; row < Height; ++row) {
         products[row][key] = sums[row][0];
@@ -70,63 +94,58 @@ void score_slab(Rows<W> q, Slab<T> k, Rows<W> scores, Prefetcher& ahead) {
 #pragma GCC unroll 1
     for (int row = 0; row < Height; ++row) store(scores[row] + first, sums_of_lanes<W>(products[row]));
   }
-  ahead = local;
 }
 
 // out [Height, width] += weights times v.
 template <int Height, class T, class W = Wide<T>>
-void add_slab(Rows<W> weights, Slab<T> v, Rows<W> out, Prefetcher& ahead) {
-  Prefetcher local = ahead;
-  const int64_t lines = divide_up(v.keys * 2 * kLanes<W> * sizeof(T), Prefetcher::kLineBytes);
+void add_slab(const Rows<W>& out, const Slab& slab, const Rows<W>& weights) {
+  Slab v = slab;
   for (int64_t i = 0; i < v.width; i += 2 * kLanes<W>) {
-    local.fetch(lines);
-    multiply_tile<Height, 2>(as_is(weights), v.rows.from(0, i), v.keys, out.from(0, i), kOnes<W>.data());
-  }
-  ahead = local;
-}
-
-template <class T>
-void multiply_slab(bool is_v, int64_t rows, Rows<Wide<T>> a, Slab<T> b, Rows<Wide<T>> c, Prefetcher ahead) {
-  static constexpr std::array kKernels{
-      std::array{score_slab<1, T>, score_slab<2, T>, score_slab<3, T>, score_slab<4, T>},
-      std::array{add_slab<1, T>, add_slab<2, T>, add_slab<3, T>, add_slab<4, T>}};
-  for (int64_t row = 0; row < rows; row += 4) {
-    kKernels[is_v ? 1 : 0][std::min<int64_t>(rows - row, 4) - 1](a.from(row), b, c.from(row), ahead);
+    multiply_tile<Height, 2>(as_is(weights), v.rows<T>().from(0, i), v.keys, out.from(0, i), kOnes<W>.data(),
+                             v.ahead);
   }
 }
 
+// For k and for v, by height.
+template <class W>
+using SlabKernels = std::array<std::array<decltype(&add_slab<1, W>), 4>, 2>;
+
 template <class T>
+constexpr SlabKernels<Wide<T>> kSlabKernels{
+    {{score_slab<1, T>, score_slab<2, T>, score_slab<3, T>, score_slab<4, T>},
+     {add_slab<1, T>, add_slab<2, T>, add_slab<3, T>, add_slab<4, T>}}};
+
+template <class W>
 class DecodeWorker {
  public:
-  using W = Wide<T>;
+  DecodeWorker(AttentionPlan& plan, RowAccess<W> access, const SlabKernels<W>& kernels)
+      : params_(plan.params()), access_(access), kernels_(kernels), results_(plan, access) {}
 
-  DecodeWorker(AttentionPlan& plan, RowAccess<W> access)
-      : params_(plan.params()), access_(access), results_(plan, access) {}
-
-  void run(const AttentionTask& task) {
+  void run(const AttentionTask& task) const {
     const int64_t rows = task.rows.size();
+    const int64_t all_rows = params_.groups * rows;
     Workspace<W> memory;
-    const Rows<W> q = memory.take_rows(params_.groups * rows, whole(params_.width));
-    const Rows<W> out = memory.take_rows(params_.groups * rows, whole(params_.value_width));
-    const Rows<W> scores = memory.take_rows(params_.groups * rows, task.keys.size());
+    const Rows<W> q = memory.take_rows(all_rows, in_pairs(params_.width));
+    const Rows<W> out = memory.take_rows(all_rows, in_pairs(params_.value_width));
+    const Rows<W> scores = memory.take_rows(all_rows, task.keys.size());
     const Rows<W> staging =
         memory.take_rows(std::min(kStep, task.keys.size()), std::max(q.stride, out.stride));
-    W* sums = memory.take(params_.groups * rows);
+    W* max = memory.take(all_rows);
+    W* sum = memory.take(all_rows);
 
-    std::fill(q.first, q[params_.groups * rows], W{0});
-    std::fill(out.first, out[params_.groups * rows], W{0});
+    std::fill(q.first, q[all_rows], W{0});
+    std::fill(out.first, out[all_rows], W{0});
     for (int64_t group = 0; group < params_.groups; ++group) {
       access_.read_rows(params_.q, params_.width, task, group, task.rows, q.from(group * rows));
     }
-    W* maxima = memory.take(params_.groups * rows);
     sweep(task, false, q, scores, staging);
-    for (int64_t i = 0; i < params_.groups * rows; ++i) {
+    for (int64_t i = 0; i < all_rows; ++i) {
       const int64_t row = task.rows.begin + (i % rows);
-      weigh(task.keys, task.keys_of({row, row + 1}, task.keys), scores[i], maxima[i], sums[i]);
+      weigh(task.keys, task.keys_of({row, row + 1}, task.keys), scores[i], max[i], sum[i]);
     }
     sweep(task, true, out, scores, staging);
-    for (int64_t i = 0; i < params_.groups * rows; ++i) {
-      results_.put(task, i / rows, task.rows.begin + (i % rows), out[i], maxima[i], sums[i]);
+    for (int64_t i = 0; i < all_rows; ++i) {
+      results_.put(task, i / rows, task.rows.begin + (i % rows), out[i], max[i], sum[i]);
     }
     results_.finish(task, out.first);
   }
@@ -134,34 +153,36 @@ class DecodeWorker {
  private:
   static constexpr int64_t kStep = AttentionPlan::kDecodeStep;
 
-  static int64_t whole(int64_t width) { return round_up(width, 2 * kLanes<W>); }
+  static int64_t in_pairs(int64_t width) { return round_up(width, 2 * kLanes<W>); }
 
-  // Works out the scores from q and k, or `features` from the weights and v.
-  void sweep(const AttentionTask& task, bool is_v, Rows<W> features, Rows<W> scores, Rows<W> staging) const {
+  // Works out the scores from k and `features`, or `features` from the weights and v.
+  [[gnu::noinline]] void sweep(const AttentionTask& task, bool is_v, Rows<W> features, Rows<W> scores,
+                               Rows<W> staging) const {
     const Heads& x = is_v ? params_.v : params_.k;
     const int64_t width = is_v ? params_.value_width : params_.width;
     const int64_t rows = task.rows.size();
-    const auto slab_at = [&](bool of_v, int64_t key, int64_t group) {
-      const Heads& heads = of_v ? params_.v : params_.k;
-      return Slab<T>{{heads.at<T>(task.problem.batch, task.problem.start + key, group), heads.token_stride},
-                     std::min(kStep, task.keys.end - key),
-                     of_v ? params_.value_width : params_.width};
+    const auto address = [&](const Heads& of, int64_t group, int64_t key) {
+      return address_of(of, place_of_key(task, group, key), access_.element_bytes);
     };
+    // The groups share out the prefetching of the next step, in the order of its addresses.
+    const int64_t share_bytes =
+        (x.head_stride < x.token_stride ? kStep * width : x.head_stride) * access_.element_bytes;
     for (int64_t key = task.keys.begin; key < task.keys.end; key += kStep) {
-      for (int64_t group = 0; group < params_.groups; ++group) {
-        const Slab<T> slab = slab_at(is_v, key, group);
-        const Slab<T> next = key + kStep < task.keys.end ? slab_at(is_v, key + kStep, group)
-                                                         : slab_at(true, task.keys.begin, group);
-        const Prefetcher ahead(next.rows.first, next.width, next.keys, next.rows.stride);
-        Rows<W> a = features.from(group * rows);
-        Rows<W> c = scores.from(group * rows, key - task.keys.begin);
-        if (is_v) std::swap(a, c);
-        if (width == whole(width)) {
-          multiply_slab(is_v, rows, a, slab, c, ahead);
-        } else {
-          std::fill(staging.first, staging[slab.keys], W{0});
-          access_.read_keys(x, width, task, group, {key, key + slab.keys}, staging);
-          multiply_slab<W>(is_v, rows, a, {staging, slab.keys, whole(width)}, c, ahead);
+      const Range keys{key, task.keys.clamp(key + kStep)};
+      const char* ahead =
+          keys.end < task.keys.end ? address(x, 0, keys.end) : address(params_.v, 0, task.keys.begin);
+      for (int64_t group = 0; group < params_.groups; ++group, ahead += share_bytes) {
+        Slab slab{address(x, group, key), x.token_stride, keys.size(), width, ahead};
+        const SlabKernels<W>* kernels = &kernels_;
+        if (width != in_pairs(width)) {  // In place, the kernels would read past a row.
+          std::fill(staging.first, staging[keys.size()], W{0});
+          access_.read_keys(x, width, task, group, keys, staging);
+          slab = {staging.first, staging.stride, keys.size(), in_pairs(width), ahead};
+          kernels = &kSlabKernels<W>;
+        }
+        for (int64_t row = group * rows, left = rows; left > 0; row += 4, left -= 4) {
+          (*kernels)[is_v ? 1 : 0][std::min<int64_t>(left, 4) - 1](features.from(row), slab,
+                                                                   scores.from(row, key - task.keys.begin));
         }
       }
     }
@@ -188,6 +209,7 @@ class DecodeWorker {
 
   const AttentionParams& params_;
   RowAccess<W> access_;
+  const SlabKernels<W>& kernels_;
   Results<W> results_;
 };
 

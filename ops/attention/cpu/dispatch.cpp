@@ -1,6 +1,5 @@
 #include <cstring>
 
-#include "core/cpu/parallel.h"
 #include "core/cpu/tasks.h"
 #include "ops/attention/cpu/plan.h"
 
@@ -34,10 +33,10 @@ void zero_outside(Range live, int64_t tokens, const AttentionProblem& problem, c
 void AttentionParams::run(Cpu /*cpu*/) const {
   const int64_t statistics_bytes = dtype == DType::f64 ? 16 : 8;
   if (statistics != nullptr) std::memset(statistics, 0, batch * heads * queries * statistics_bytes);
-  cpu::parallel_for_each(sequences.count, queries / sequences.count, [&](int64_t sequence) {
+  for (int64_t sequence = 0; sequence < sequences.count; ++sequence) {
     const AttentionProblem p = problem(sequence);
     zero_outside(cpu::live_queries(p), p.queries, p, out, heads * value_width, dtype);
-  });
+  }
   // Decoding sums a score in another order than the backward pass, whose max must match to the last bit. So
   // the statistics always come from tiles, while the result does not depend on whether they are wanted.
   const bool decodes = queries * heads_per_group() <= cpu::AttentionPlan::kMaxDecodeRows;
@@ -47,13 +46,13 @@ void AttentionParams::run(Cpu /*cpu*/) const {
 
 void AttentionBackwardParams::run(Cpu /*cpu*/) const {
   const AttentionParams& f = forward;
-  cpu::parallel_for_each(f.sequences.count, f.keys * f.groups * f.width, [&](int64_t sequence) {
+  for (int64_t sequence = 0; sequence < f.sequences.count; ++sequence) {
     const AttentionProblem p = f.problem(sequence);
     const int64_t keys = f.is_packed() ? p.keys : f.keys;
     zero_outside(cpu::live_queries(p), p.queries, p, dq, f.heads * f.width, f.dtype);
     zero_outside(cpu::live_keys(p), keys, p, dk, f.groups * f.width, f.dtype);
     zero_outside(cpu::live_keys(p), keys, p, dv, f.groups * f.value_width, f.dtype);
-  });
+  }
   cpu::AttentionGradients gradients{dy, dq, dk, dv, dk, dv};
   std::unique_ptr<float[]> sums;  // NOLINT(modernize-avoid-c-arrays): a vector would be zeroed.
   if (element_size(f.dtype) < sizeof(float)) {

@@ -29,7 +29,7 @@ class ForwardWorker {
         block_.score(row, tile, keys, scores_);
         const std::array<W, kPanel<W>> kept = weigh(row, keys.size());
         multiply_panel(transposed(block_.v.from(keys.begin - tile.begin)), scores_, params_.value_width,
-                       keys.size(), out_[row], kept.data());
+                       keys.size(), out_[row], kept.data(), block_.next_v);
       }
     }
 
@@ -50,6 +50,7 @@ class ForwardWorker {
     std::array<Vector<W>, kTileVectors> max;
     std::array<Vector<W>, kTileVectors> sum{};
     for (int i = 0; i < kTileVectors; ++i) max[i] = load(max_ + row + (i * kLanes<W>));
+#pragma GCC unroll 1
     for (const W* at = first; at != end;) {
       for (int i = 0; i < kTileVectors; ++i, at += kLanes<W>) max[i] = greater(max[i], load(at));
     }

@@ -8,7 +8,7 @@ namespace {
 // Rows and keys are cut finer than is best for one thread, until there are about this many tasks.
 constexpr int64_t kEnoughTasks = 32;
 // The multiplications that repay a thread, or a split.
-constexpr int64_t kMinWork = 1 << 16;
+constexpr int64_t kMinWork = 1 << 17;
 
 int64_t wide_bytes(const AttentionParams& params) { return params.dtype == DType::f64 ? 8 : 4; }
 int64_t all_rows(const AttentionParams& params) { return params.batch * params.queries * params.heads; }
@@ -46,7 +46,7 @@ AttentionPlan::AttentionPlan(const AttentionParams& params, AttentionPass pass)
     scores += static_cast<double>(params.groups * cuts.rows.size()) * cuts.keys.size();
     has_splits |= cuts.splits > 1;
   }
-  is_worth_threads_ = scores * (padded(params.width) + padded(params.value_width)) > kMinWork;
+  is_worth_threads_ = scores * (padded(params.width) + padded(params.value_width)) > 2 * kMinWork;
   progress_ = std::vector<std::atomic<int64_t>>(tasks());
   if (!has_splits) return;
   // NOLINTNEXTLINE(modernize-avoid-c-arrays)
@@ -55,7 +55,7 @@ AttentionPlan::AttentionPlan(const AttentionParams& params, AttentionPass pass)
 }
 
 int64_t AttentionPlan::split_keys(int64_t keys) const {
-  constexpr int64_t kLongSplit = 512;
+  constexpr int64_t kLongSplit = 512;  // Repays a block's merge, and bounds the scores that decoding holds.
   if (pass_ == AttentionPass::backward) return std::max<int64_t>(keys, 1);
   if (pass_ == AttentionPass::forward) {
     const int64_t splits = std::max<int64_t>(kEnoughTasks * kRowStep / all_rows(params_), 1);

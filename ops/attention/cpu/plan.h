@@ -48,8 +48,8 @@ class AttentionPlan {
  public:
   static constexpr int64_t kRowStep = 48;  // Every level's panel divides it.
   static constexpr int64_t kTileKeys = 128;
-  static constexpr int64_t kMaxDecodeRows = 16;
-  static constexpr int64_t kDecodeStep = 16;
+  static constexpr int64_t kMaxDecodeRows = 16;  // Of one group.
+  static constexpr int64_t kDecodeStep = 16;     // Keys that are read of one group before the next.
 
   AttentionPlan(const AttentionParams& params, AttentionPass pass);
 

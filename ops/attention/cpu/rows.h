@@ -24,7 +24,7 @@ struct Rows {
 template <class W>
 class Workspace {
  public:
-  W* take(int64_t count) {
+  [[gnu::noinline]] W* take(int64_t count) {
     bytes_ += padded(count) * sizeof(W);
     return bytes_ <= Scratch::kMaxBytes ? scratch_.take<W>(count) : heap_.emplace_front(count).data();
   }
@@ -54,6 +54,12 @@ inline Place place_of_row(const AttentionTask& task, int64_t group, int64_t row)
           (group * task.heads_per_group) + (row % task.heads_per_group)};
 }
 
+inline const char* address_of(const Heads& x, Place place, int64_t element_bytes) {
+  const int64_t offset =
+      (place.batch * x.batch_stride) + (place.token * x.token_stride) + (place.head * x.head_stride);
+  return static_cast<const char*>(x.data) + (offset * element_bytes);
+}
+
 template <class W>
 SoftmaxStatistics<W>& statistics_at(const AttentionParams& params, Place place) {
   const int64_t row = params.row_of({place.batch, 0, 0, 0, {}}, place.token, place.head);
@@ -73,26 +79,28 @@ void read_row(const Heads& x, const Place& place, int64_t width, Wide<T>* to) {
 }
 
 template <class T>
-void write_row(const Heads& x, const Place& place, int64_t width, const Wide<T>* from, Wide<T> factor) {
+[[gnu::noinline]] void write_row(const Heads& x, const Place& place, int64_t width, const Wide<T>* from,
+                                 Wide<T> factor) {
   T* to = x.at<T>(place.batch, place.token, place.head);
   for (int64_t i = 0; i < width; i += kLanes<Wide<T>>)
     store_narrowed(to + i, load(from + i) * factor, width - i);
 }
 
-// All that the tiled kernels know of the dtype, so that one copy of them serves f16, bf16 and f32.
+// All that the workers know of the dtype, so that one copy of them serves f16, bf16 and f32.
 template <class W>
 struct RowAccess {
   decltype(&read_row<W>) read;
   decltype(&write_row<W>) write;
+  int64_t element_bytes;
 
-  void read_keys(const Heads& x, int64_t width, const AttentionTask& task, int64_t group, Range keys,
-                 Rows<W> to) const {
+  [[gnu::noinline]] void read_keys(const Heads& x, int64_t width, const AttentionTask& task, int64_t group,
+                                   Range keys, Rows<W> to) const {
     for (int64_t i = 0; i < keys.size(); ++i)
       read(x, place_of_key(task, group, keys.begin + i), width, to[i]);
   }
 
-  void read_rows(const Heads& x, int64_t width, const AttentionTask& task, int64_t group, Range rows,
-                 Rows<W> to) const {
+  [[gnu::noinline]] void read_rows(const Heads& x, int64_t width, const AttentionTask& task, int64_t group,
+                                   Range rows, Rows<W> to) const {
     for (int64_t i = 0; i < rows.size(); ++i)
       read(x, place_of_row(task, group, rows.begin + i), width, to[i]);
   }
@@ -100,7 +108,7 @@ struct RowAccess {
 
 // to += factor * from, where `to` is padded.
 template <class W>
-void add_row(W* to, const W* from, int64_t width, W factor) {
+[[gnu::noinline]] void add_row(W* to, const W* from, int64_t width, W factor) {
   for (int64_t i = 0; i < width; i += kLanes<W>) {
     store(to + i, multiply_add(broadcast(factor), load_wide(from + i, width - i), load(to + i)));
   }

@@ -58,7 +58,8 @@ class Results {
  public:
   Results(AttentionPlan& plan, RowAccess<W> access) : plan_(plan), access_(access) {}
 
-  void put(const AttentionTask& task, int64_t group, int64_t row, const W* values, W max, W sum) const {
+  [[gnu::noinline]] void put(const AttentionTask& task, int64_t group, int64_t row, const W* values, W max,
+                             W sum) const {
     if (task.splits == 1) return write(place_of_row(task, group, row), values, max, sum);
     W* partial = partial_of(task, task.split, group, row);
     std::copy_n(values, width_, partial);
@@ -67,7 +68,7 @@ class Results {
   }
 
   // Whichever split ends last merges them all, in order. `values` is room for a row.
-  void finish(const AttentionTask& task, W* values) const {
+  [[gnu::noinline]] void finish(const AttentionTask& task, W* values) const {
     if (task.splits == 1 || ++plan_.progress(task.index - task.split) < task.splits) return;
     for (int64_t group = task.groups.begin; group < task.groups.end; ++group) {
       for (int64_t row = task.rows.begin; row < task.rows.end; ++row) merge(task, group, row, values);

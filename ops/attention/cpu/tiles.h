@@ -37,22 +37,32 @@ struct RowBlock {
   Range tile_at(int64_t key) const { return {key, task.keys.clamp(key + AttentionPlan::kTileKeys)}; }
 
   // Reads a panel into `rows`, filled up with 0, and transposes that.
-  void read_panel(const Heads& x, int64_t width, int64_t row, Rows<W> rows, Rows<W> panel) const {
+  [[gnu::noinline]] void read_panel(const Heads& x, int64_t width, int64_t row, Rows<W> rows,
+                                    Rows<W> panel) const {
     access.read_rows(x, width, task, task.groups.begin, panel_at(row), rows);
     std::fill(rows[panel_at(row).size()], rows[kPanel<W>], W{0});
     transpose_rows(rows, kPanel<W>, padded(width), panel);
   }
 
-  void read_tile(Range tile) const {
+  [[gnu::noinline]] void read_tile(Range tile) {
+    next_k = prefetcher(params.k, params.width, tile_at(tile.end), access.element_bytes);
+    next_v = prefetcher(params.v, params.value_width, tile_at(tile.end), access.element_bytes);
     access.read_keys(params.k, params.width, task, task.groups.begin, tile, k);
     access.read_keys(params.v, params.value_width, task, task.groups.begin, tile, v);
     // Products run past the last key. Those results are ignored, but subnormals there would be slow.
     for (const Rows<W> x : {k, v}) std::fill(x[tile.size()], x[tile.size() + kTileHeight], W{0});
   }
 
+  Prefetcher prefetcher(const Heads& x, int64_t width, Range tile, int64_t element_bytes) const {
+    if (tile.size() == 0) return {};
+    const char* first = address_of(x, place_of_key(task, task.groups.begin, tile.begin), element_bytes);
+    return {first, width * element_bytes, tile.size(), x.token_stride * element_bytes};
+  }
+
   // The masked scores [keys, panel], for some keys of the tile.
-  void score(int64_t row, Range tile, Range keys, Rows<W> scores) const {
-    multiply_panel(as_is(k.from(keys.begin - tile.begin)), q[row], keys.size(), params.width, scores);
+  [[gnu::noinline]] void score(int64_t row, Range tile, Range keys, Rows<W> scores) {
+    multiply_panel(as_is(k.from(keys.begin - tile.begin)), q[row], keys.size(), params.width, scores,
+                   kNothing<W>, next_k);
     const Range rows = panel_at(row);
     if (task.problem.sees_all(task.queries_of(rows), keys)) return;
     for (int64_t key = keys.begin; key < keys.end; ++key) {
@@ -69,6 +79,7 @@ struct RowBlock {
   const AttentionParams& params;
   RowAccess<W> access;
   AttentionTask task{};
+  Prefetcher next_k, next_v;
   int64_t max_rows;
   int64_t max_keys = std::min(params.keys, AttentionPlan::kTileKeys) + kTileHeight;
   Workspace<W> memory;
