@@ -30,8 +30,7 @@ template <int Bytes>
 }
 
 // c [Height, Vectors] = a [Height, k] times b [k, Vectors], plus c times `kept` [Vectors] unless that is
-// null.
-// It prefetches as many bytes as it reads of b, from `ahead` on, if it is given that.
+// null. Given an address, it prefetches as many bytes from there as it reads of b.
 template <int Height, int Vectors, class W, class T, class... Address>
 [[gnu::always_inline]] inline void multiply_tile(Strided<W> a, Rows<T> b, int64_t k, Rows<W> c, const W* kept,
                                                  Address&... ahead) {
