@@ -1,29 +1,10 @@
 #include <backreel/reference.h>
 
-#include <algorithm>
-
+#include "ops/reference/boundaries.h"
 #include "ops/reference/host_values.h"
 
 namespace backreel::reference {
 namespace {
-
-std::vector<int64_t> boundaries_of(const Checks& check, const Tensor& tokens, const Tensor& cu_seqlens) {
-  check.rank("the tokens", tokens, 3, "[B, T, D]");
-  const int64_t length = tokens.size(1);
-  std::vector<int64_t> boundaries;
-  if (!cu_seqlens.defined()) {
-    for (int64_t sequence = 0; sequence <= tokens.size(0); ++sequence) {
-      boundaries.push_back(sequence * length);
-    }
-    return boundaries;
-  }
-  boundaries = integers(check, "cu_seqlens", cu_seqlens, {cu_seqlens.numel()});
-  check.that(tokens.size(0) == 1, "with cu_seqlens B must be 1, but the tokens are ", about(tokens));
-  check.that(!boundaries.empty() && boundaries.front() == 0 && boundaries.back() == length &&
-                 std::ranges::is_sorted(boundaries),
-             "cu_seqlens must rise from 0 to ", length, ", but is ", cu_seqlens);
-  return boundaries;
-}
 
 // A [sequences, D] copy of a cache or its gradient, with zeros for an undefined one.
 HostMatrix row_per_sequence(const Checks& check, const Tensor& cache, int64_t sequences, int64_t width) {
@@ -38,6 +19,7 @@ HostMatrix row_per_sequence(const Checks& check, const Tensor& cache, int64_t se
 
 Shifted token_shift(const Tensor& x, const ShiftOptions& options) {
   constexpr Checks check("reference::token_shift");
+  check.rank("the tokens", x, 3, "[B, T, D]");
   const std::vector<int64_t> boundaries = boundaries_of(check, x, options.cu_seqlens);
   const int64_t sequences = std::ssize(boundaries) - 1;
   const HostMatrix tokens(x);
@@ -56,6 +38,7 @@ Shifted token_shift(const Tensor& x, const ShiftOptions& options) {
 // Token t appears in y[t] with a minus, and with a plus in y[t + 1] or, if it is last, in the new cache.
 ShiftGrads token_shift_backward(const Tensor& dy, const Tensor& dcache_out, const Tensor& cu_seqlens) {
   constexpr Checks check("reference::token_shift_backward");
+  check.rank("the tokens", dy, 3, "[B, T, D]");
   const std::vector<int64_t> boundaries = boundaries_of(check, dy, cu_seqlens);
   const int64_t sequences = std::ssize(boundaries) - 1;
   const HostMatrix grads(dy);
