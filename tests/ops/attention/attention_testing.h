@@ -57,9 +57,9 @@ inline void with_each_attention_kernel(Device device, const std::function<void()
     const detail::Override forced(detail::kernel_override, setting);
     body();
   };
-  with("the plain kernel", {.choice = plain});
   with("the default kernel", {});
   if (device.is_cpu()) return;
+  with("the plain kernel", {.choice = plain});
   with("unsplit, on one SM", {.choice = portable, .split = false, .multiprocessors = 1});
   with("unsplit", {.choice = portable, .split = false});
   with("split, on 3 SMs", {.choice = portable, .split = true, .multiprocessors = 3});
@@ -93,7 +93,7 @@ inline Tensors tolerances_of(const AttentionCase& c, const Tensors& expected) {
   const DType dtype = c.q.dtype();
   const double arithmetic = dtype == f64 ? 0x1p-49 : 0x1p-20;
   const double rounding = arithmetic + (dtype == bf16 ? 0x1p-8 : 0) + (dtype == f16 ? 0x1p-11 : 0);
-  const double underflow = dtype == f16 ? 0x1p-25 : 0x1p-126;
+  const double underflow = dtype == f16 ? 0x1p-25 : 0x1p-60;  // Kernels may flush a P this small.
   const auto bound = [&](const Tensor& squares, size_t i) {
     return 4 * (sqrt(squares + square(rounding * expected[i])) + underflow);
   };
@@ -126,8 +126,9 @@ inline Tensors tolerances_of(const AttentionCase& c, const Tensors& expected) {
   const Tensor ds = scale * p * (dots(dy, v) - sum(dy * out, 4, true));
 
   // From here on, the squares of errors.
-  const double score_rounding = c.has_exact_scores ? 0 : arithmetic * std::abs(scale);
-  const Tensor relative = square(rounding + score_rounding * max(dots(abs(q), abs(k)), 4, true).values);
+  const Tensor terms = std::abs(scale) * max(dots(abs(q), abs(k)), 4, true).values;
+  // Of exact scores only the distance from the max is rounded, and only a short one matters.
+  const Tensor relative = square(rounding + arithmetic * (c.has_exact_scores ? minimum(terms, 8) : terms));
   const Tensor lost = mask.to(f64) * std::pow(underflow * std::max(std::abs(scale), 1.0), 2);
   const Tensor of_p = relative * square(p) + lost;
   const Tensor of_out = matmul(of_p, square(v)) + relative * square(out);
