@@ -108,8 +108,9 @@ class BackwardWorker {
     for (int64_t key = tile.begin; key < tile.end; ++key) {
       const Place place = place_of_key(task, task.groups.begin, key);
       W* share = shares[key - tile.begin];
-      if (key >= task.previous_keys_begin)
+      if (key >= task.previous_keys_begin) {
         add_row(share, sums.at<W>(place.batch, place.token, place.head), width, W{1});
+      }
       key < task.next_keys_end ? write_row<W>(sums, place, width, share, 1)
                                : block_.access.write(gradient, place, width, share, factor);
     }

@@ -46,7 +46,7 @@ class ForwardWorker {
   [[gnu::noinline]] std::array<W, kPanel<W>> weigh(int64_t row, int64_t keys) const {
     const Weight<W> weight(params_.scale);
     W* const first = scores_.first;
-    W* const end = scores_[keys];
+    const W* end = scores_[keys];
     std::array<Vector<W>, kTileVectors> max;
     std::array<Vector<W>, kTileVectors> sum{};
     for (int i = 0; i < kTileVectors; ++i) max[i] = load(max_ + row + (i * kLanes<W>));

@@ -82,8 +82,9 @@ template <class T>
 [[gnu::noinline]] void write_row(const Heads& x, const Place& place, int64_t width, const Wide<T>* from,
                                  Wide<T> factor) {
   T* to = x.at<T>(place.batch, place.token, place.head);
-  for (int64_t i = 0; i < width; i += kLanes<Wide<T>>)
+  for (int64_t i = 0; i < width; i += kLanes<Wide<T>>) {
     store_narrowed(to + i, load(from + i) * factor, width - i);
+  }
 }
 
 // All that the workers know of the dtype, so that one copy of them serves f16, bf16 and f32.
@@ -95,14 +96,16 @@ struct RowAccess {
 
   [[gnu::noinline]] void read_keys(const Heads& x, int64_t width, const AttentionTask& task, int64_t group,
                                    Range keys, Rows<W> to) const {
-    for (int64_t i = 0; i < keys.size(); ++i)
+    for (int64_t i = 0; i < keys.size(); ++i) {
       read(x, place_of_key(task, group, keys.begin + i), width, to[i]);
+    }
   }
 
   [[gnu::noinline]] void read_rows(const Heads& x, int64_t width, const AttentionTask& task, int64_t group,
                                    Range rows, Rows<W> to) const {
-    for (int64_t i = 0; i < rows.size(); ++i)
+    for (int64_t i = 0; i < rows.size(); ++i) {
       read(x, place_of_row(task, group, rows.begin + i), width, to[i]);
+    }
   }
 };
 
