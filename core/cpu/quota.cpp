@@ -64,6 +64,15 @@ double smallest_limit(const std::string& root, const std::string& controller, Li
   return smallest;
 }
 
+// From a line such as "MemAvailable:  1024 kB".
+std::optional<size_t> bytes_listed(const std::string& path, const std::string& label) {
+  std::ifstream file(path);
+  for (std::string word; file >> word;) {
+    if (size_t kilobytes = 0; word == label && file >> kilobytes) return kilobytes * 1024;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::optional<int> processor_quota(const std::string& root) {
@@ -76,6 +85,14 @@ std::optional<size_t> memory_quota(const std::string& root) {
   const double smallest = smallest_limit(root, "memory", bytes_of);
   // cgroup v1 says "no limit" with nearly 2^63.
   return smallest < 0x1p62 ? std::optional(static_cast<size_t>(smallest)) : std::nullopt;
+}
+
+size_t available_memory(const std::string& root) {
+  constexpr size_t kAll = std::numeric_limits<size_t>::max();
+  const size_t quota = memory_quota(root).value_or(kAll);
+  const size_t used = bytes_listed(root + "/proc/self/status", "RssAnon:").value_or(0);
+  return std::min(bytes_listed(root + "/proc/meminfo", "MemAvailable:").value_or(kAll),
+                  quota - std::min(used, quota));
 }
 
 }  // namespace backreel::detail::cpu

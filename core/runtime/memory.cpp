@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "core/cpu/quota.h"
 #include "core/runtime/backends.h"
 #include "core/runtime/capture.h"
 #include "core/util/fork.h"
@@ -27,6 +28,8 @@ void empty_cache(Device device) {
   detail::refuse_waiting_in_capture("empty_cache", device);
   detail::runtime(device).allocator().empty_cache();
 }
+
+std::size_t available_host_memory() { return detail::cpu::available_memory(); }
 
 void set_memory_debug(bool on) { debug_flag() = on; }
 bool memory_debug() { return debug_flag(); }

@@ -22,6 +22,10 @@ void reset_peak_memory(Device device);
 /// Releases cached blocks to the system.
 void empty_cache(Device device);
 
+/// How many more bytes of the host's memory this process can fill: what Linux calls available, within what is
+/// left of a container's limit. Past that an allocation may still succeed, and the process be killed.
+std::size_t available_host_memory();
+
 /// In debug mode every buffer is fresh from the system, exactly sized and filled with NaN, so that stray
 /// and uninitialised reads show. BACKREEL_DEBUG_MEMORY=1 turns it on from the start.
 void set_memory_debug(bool on);

@@ -24,6 +24,7 @@
 #include <backreel/files.h>
 #include <backreel/gmm.h>
 #include <backreel/indexing.h>
+#include <backreel/kv_cache.h>
 #include <backreel/linear_cross_entropy.h>
 #include <backreel/matmul.h>
 #include <backreel/memory.h>

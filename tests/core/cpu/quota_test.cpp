@@ -64,5 +64,18 @@ CPU_TEST("quota: memory, in either version") {
   CHECK(bytes(groups, {{"memory/job/memory.limit_in_bytes", "9223372036854771712\n"}}) == 0);
 }
 
+CPU_TEST("quota: available memory is the machine's, within what is left of the limit") {
+  const TemporaryFolder root;
+  std::filesystem::create_directories(root / "proc/self");
+  std::filesystem::create_directories(root / "sys/fs/cgroup");
+  write_bytes(root / "proc/meminfo", "MemTotal:  64 kB\nMemFree:  1 kB\nMemAvailable:  10 kB\n");
+  write_bytes(root / "proc/self/status", "Name:\tprogram\nRssAnon:\t 2 kB\n");
+  write_bytes(root / "proc/self/cgroup", "0::/\n");
+  for (const auto& [limit, bytes] : {std::pair{"max", 10240U}, {"8192", 6144U}, {"1024", 0U}}) {
+    write_bytes(root / "sys/fs/cgroup/memory.max", limit);
+    CHECK(detail::cpu::available_memory(root.path()) == bytes);
+  }
+}
+
 }  // namespace
 }  // namespace backreel::testing
