@@ -36,7 +36,7 @@ struct Case {
 // The bytes that a pass needs when it has the device to itself.
 struct Memory {
   std::size_t peak = 0;
-  // Two parts of the peak: the weights with the optimizer's state, and the weights' gradients.
+  // Two parts of a training step's peak: the weights with the optimizer's state, and their gradients.
   std::size_t state = 0, gradients = 0;
 };
 

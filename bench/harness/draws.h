@@ -45,6 +45,20 @@ inline Sizes draw_weighted(std::vector<double> weights, std::int64_t count) {
   return positions;
 }
 
+// Cuts the tokens at random into sequences, which may be empty.
+inline Sizes draw_boundaries(std::int64_t tokens, std::int64_t sequences) {
+  Sizes boundaries = draw_below(tokens + 1, sequences - 1);
+  boundaries.insert(boundaries.end(), {0, tokens});
+  std::ranges::sort(boundaries);
+  return boundaries;
+}
+
+inline Sizes lengths_between(Sizes boundaries) {
+  std::adjacent_difference(boundaries.begin(), boundaries.end(), boundaries.begin());
+  boundaries.erase(boundaries.begin());
+  return boundaries;
+}
+
 // The first and last of `length` positions and some drawn ones, in order and without repeats.
 inline Sizes sample_positions(std::int64_t length, Sizes also = {}, std::int64_t drawn = 14) {
   Sizes positions = draw_below(length, drawn);

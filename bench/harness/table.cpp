@@ -18,8 +18,10 @@ std::string with_unit(const Rate& rate) { return text(with_three_digits(rate.val
 std::string with_memory(const std::string& note, const std::optional<Memory>& memory) {
   if (!memory) return note;
   const auto mib = [](std::size_t bytes) { return decimal(in_mib(bytes), 1); };
-  return text(note, note.empty() ? "" : "; ", "peak ", mib(memory->peak), " MiB: ", mib(memory->state),
-              " weights and optimizer, ", mib(memory->gradients), " gradients");
+  const std::string parts =
+      text(": ", mib(memory->state), " weights and optimizer, ", mib(memory->gradients), " gradients");
+  return text(note, note.empty() ? "" : "; ", "peak ", mib(memory->peak), " MiB",
+              memory->state > 0 ? parts : "");
 }
 
 std::string shape_heading(const Benchmark& benchmark) { return joined(benchmark.axes, " x "); }

@@ -8,6 +8,7 @@
 #include "bench/harness/all_benchmarks.h"
 #include "bench/harness/checking.h"
 #include "bench/harness/draws.h"
+#include "bench/harness/floors.h"
 #include "bench/ops/nearest_clouds.h"
 
 namespace bench {
@@ -46,17 +47,7 @@ double multiply_adds(const NearestShape& shape) {
 // A GEMM with as many multiply-adds, and M, N and K about equal. x @ y^T would be no floor: it writes all
 // pairs, which a search does not. It is bf16 on a GPU, since an exact search may filter on tensor cores.
 Call dense_floor(const NearestShape& shape, Machine& machine) {
-  constexpr std::int64_t kAlignment = 16;
-  const auto aligned = [](double size) {
-    return std::max<std::int64_t>(std::llround(size / kAlignment), 1) * kAlignment;
-  };
-  const double work = multiply_adds(shape);
-  const std::int64_t side = aligned(std::cbrt(work));
-  const std::int64_t k = aligned(work / static_cast<double>(side * side));
-  const br::DType dtype = machine.device().is_cuda() ? br::bf16 : br::f32;
-  const br::Options data{.dtype = dtype, .device = machine.device()};
-  const Gemm problem{br::randn({side, k}, data), br::randn({k, side}, data), dtype};
-  return {"dense", [problem, &machine] { machine.gemm(problem); }};
+  return cube_floor(multiply_adds(shape), machine.device().is_cuda() ? br::bf16 : br::f32, machine);
 }
 
 // The reference holds y twice in f64, so many points are first cut down to the winners of each chunk.

@@ -2,8 +2,6 @@
 #include <backreel/reference.h>
 #include <backreel/token_shift.h>
 
-#include <numeric>
-
 #include "bench/harness/all_benchmarks.h"
 #include "bench/harness/checking.h"
 #include "bench/harness/draws.h"
@@ -12,21 +10,6 @@ namespace bench {
 namespace {
 
 constexpr std::int64_t kPackedSequences = 64;
-
-Sizes draw_boundaries(std::int64_t tokens) {
-  Sizes boundaries = draw_below(tokens + 1, kPackedSequences - 1);
-  boundaries.insert(boundaries.end(), {0, tokens});
-  std::ranges::sort(boundaries);
-  return boundaries;
-}
-
-Sizes lengths_between(const br::Tensor& boundaries) {
-  if (!boundaries.defined()) return {};
-  Sizes lengths = boundaries.to_vector<std::int64_t>();
-  std::adjacent_difference(lengths.begin(), lengths.end(), lengths.begin());
-  lengths.erase(lengths.begin());
-  return lengths;
-}
 
 // What a variant does not use is undefined.
 struct Operands {
@@ -55,7 +38,9 @@ Operands make_operands(const Case& c, br::Device device) {
   const bool packed = c.variant.starts_with("packed");
   const br::Shape shape = packed ? br::Shape{1, c.shape[0] * c.shape[1], c.shape[2]} : br::Shape(c.shape);
   Operands in{.x = br::randn(shape, data).set_requires_grad(), .dy = br::randn(shape, data)};
-  if (packed) in.boundaries = br::tensor(draw_boundaries(shape[1]), {.dtype = br::i32, .device = device});
+  if (packed)
+    in.boundaries =
+        br::tensor(draw_boundaries(shape[1], kPackedSequences), {.dtype = br::i32, .device = device});
   if (c.variant.ends_with("cached")) {
     in.cache = br::randn({packed ? kPackedSequences : shape[0], shape[2]}, data).set_requires_grad();
     in.dcache_out = br::randn(in.cache.shape(), data);
@@ -100,7 +85,8 @@ Fixture set_up(const Case& c, Machine& machine) {
           .passes = {{"forward", [in] { in.forward(); }}, {"backward", backward}},
           .floors = {{"copy", [x = in.x, &machine] { machine.copy(x, br::empty_like(x)); }}},
           .work = {2 * static_cast<double>(bytes_of(in.x).size()), Work::Unit::byte},
-          .group_sizes = lengths_between(in.boundaries)};
+          .group_sizes =
+              in.boundaries.defined() ? lengths_between(in.boundaries.to_vector<std::int64_t>()) : Sizes{}};
 }
 
 }  // namespace

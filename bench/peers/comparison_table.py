@@ -28,9 +28,8 @@ def print_heading(run: Json) -> None:
 
 
 def describe_memory(memory: Json) -> str:
-    return "peak {peak:.1f} MiB: {state:.1f} weights and optimizer, {gradients:.1f} gradients".format(
-        **memory
-    )
+    parts = ": {state:.1f} weights and optimizer, {gradients:.1f} gradients" if memory.get("state") else ""
+    return ("peak {peak:.1f} MiB" + parts).format(**memory)
 
 
 def remarks_on(result: Json) -> list[str]:
@@ -52,7 +51,7 @@ def remarks_on(result: Json) -> list[str]:
 
 
 def print_result(result: Json) -> None:
-    """A row for the best peer. Where several peers ran, each of their ways follows."""
+    """A row for the best peer. Where the peers have several ways, each follows."""
     peers, best = result["peers"], result.get("best_peer")
     print_row(
         result["op"],
@@ -68,13 +67,15 @@ def print_result(result: Json) -> None:
         f"{result['share']:.1%}",
         "; ".join(remarks_on(result)),
     )
-    if len(peers) == 1:
-        return
-    for name, peer in peers.items():
-        for way in peer.get("ways", []):
-            if is_comparable(way, result["pass"]) and "time_us" in way:
-                time = way["time_us"]
-                print_way(f"{name}, {way['call']}", f"{time:.1f}", f"{time / result['time_us']:.3f}x")
+    ways = [
+        (f"{name}, {way['call']}", way["time_us"])
+        for name, peer in peers.items()
+        for way in peer.get("ways", [])
+        if is_comparable(way, result["pass"]) and "time_us" in way
+    ]
+    if len(ways) > 1:
+        for name, time in ways:
+            print_way(name, f"{time:.1f}", f"{time / result['time_us']:.3f}x")
 
 
 def print_details(peers: dict[str, Json]) -> None:

@@ -3,7 +3,7 @@
 import gc
 import statistics
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,7 +15,7 @@ Case = Json
 FLOOR = "floor"
 
 # Passes that are backreel's other ways to do a pass, and so are compared with the same calls.
-SAME_WORK_AS = {"direct": ["forward"], "checkpointed": ["captured", "eager"]}
+SAME_WORK_AS = {"direct": ["forward"], "composed": ["both"], "checkpointed": ["captured", "eager"]}
 
 
 @dataclass
@@ -40,6 +40,8 @@ class Call:
     # What else there is to report once it has been timed.
     extra_fields: Callable[[], Json] = dict
     error: str | None = None
+    # Entered around each turn, untimed.
+    settings: Callable[[], AbstractContextManager[object]] = nullcontext
 
 
 class Timer(Protocol):
@@ -85,7 +87,8 @@ class Peer:
         """Times each call, and returns the microseconds that they took."""
         for call, times in self._working():
             try:
-                times.append(self._timer.time(call.run, times[-1] if times else None))
+                with call.settings():
+                    times.append(self._timer.time(call.run, times[-1] if times else None))
             except Exception as error:
                 call.error = in_one_line(error)
                 # It may have left work behind. A device that has failed shows in the next call's error.

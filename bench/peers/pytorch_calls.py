@@ -4,6 +4,7 @@ from itertools import accumulate, pairwise
 
 import torch
 
+import pytorch_layers
 import pytorch_model
 from peer import FLOOR, Call, Case, in_one_line
 
@@ -205,4 +206,14 @@ def tape(case: Case, like: torch.Tensor) -> list[Call]:
     return [Call("both", "eager", both)]
 
 
-OPS = {"gmm": gmm, "token_shift": token_shift, "topk": topk, "nearest": nearest, "step": step, "tape": tape}
+OPS = {
+    "gmm": gmm,
+    "token_shift": token_shift,
+    "topk": topk,
+    "nearest": nearest,
+    "attention": pytorch_layers.attention,
+    "head": pytorch_layers.head,
+    "linear": pytorch_layers.linear,
+    "step": step,
+    "tape": tape,
+}

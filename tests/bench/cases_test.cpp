@@ -27,9 +27,15 @@ std::vector<Case> cases_of(const Selection& selection, std::uint64_t seed = 0) {
 
 // Every variant and dtype of every op, with no switch and with all.
 std::vector<Case> small_cases() {
-  const std::map<std::string, Sizes> shapes{{"gmm", {5, 70, 24, 40}},        {"token_shift", {2, 50, 19}},
-                                            {"topk", {20, 90, 7}},           {"nearest", {31, 23, 5, 3}},
-                                            {"step", {16, 2, 3, 24, 3, 10}}, {"tape", {50, 7}}};
+  const std::map<std::string, Sizes> shapes{{"gmm", {5, 70, 24, 40}},
+                                            {"token_shift", {2, 50, 19}},
+                                            {"topk", {20, 90, 7}},
+                                            {"nearest", {31, 23, 5, 3}},
+                                            {"step", {16, 2, 3, 24, 3, 10}},
+                                            {"tape", {50, 7}},
+                                            {"attention", {3, 20, 20, 4, 2, 8}},
+                                            {"head", {20, 8, 37}},
+                                            {"linear", {9, 7, 11}}};
   std::vector<Case> cases;
   for (const Benchmark& benchmark : all_benchmarks()) {
     const auto dtypes = benchmark.name == "tape" ? std::vector{f32} : std::vector{bf16, f16, f32};
@@ -111,6 +117,30 @@ DEVICE_TEST("bench: nearest's check compares every row with the direct kernel's"
   for (std::int64_t row = 0; row < 40; ++row) {
     CHECK_THROWS_AS(fixture.check(with_element_changed(answer, 0, row)), WrongAnswer);
   }
+}
+
+DEVICE_TEST("bench: head's check notices a softmax that is slightly off") {
+  const std::unique_ptr<Machine> machine = machine_for(device);
+  const Benchmark* head = benchmark_named("head");
+  const Fixture fixture = head->set_up({head, "custom", {4, 8, 3000}, "normal", bf16, {}}, *machine);
+  Tensors answer = fixture.answer();
+  CHECK_NOTHROW(fixture.check(answer));
+  answer[2] = where(abs(answer[2]) < 1e-3, answer[2] * 1.05, answer[2]);
+  CHECK_THROWS_AS(fixture.check(answer), WrongAnswer);
+}
+
+DEVICE_TEST("bench: attention counts the pairs that the mask leaves, and a layer's memory its inputs") {
+  const std::unique_ptr<Machine> machine = machine_for(device);
+  const Benchmark* attention = benchmark_named("attention");
+  const auto fixture = [&](const std::string& variant, const Names& switches) {
+    return attention->set_up({attention, "custom", {2, 3, 500, 4, 2, 8}, variant, f32, switches}, *machine);
+  };
+  CHECK(fixture("full", {"forward"}).work.amount == 4 * 2 * 1500 * 4 * 8);
+  const Fixture causal = fixture("causal", {});
+  CHECK(causal.work.amount == 14 * 2 * (498 + 499 + 500) * 4 * 8);
+  CHECK_NOTHROW(causal.check(causal.answer()));
+  // The keys and values, and their gradients.
+  CHECK(causal.passes[0].memory.value_or(Memory{}).peak > 4 * sizeof(float) * 2 * 500 * 2 * 8);
 }
 
 DEVICE_TEST("bench: each pass of step is charged with its own memory, and no other's") {

@@ -61,6 +61,10 @@ DEVICE_TEST("bench: each op prints a row for each case and pass, with its floor"
                 "custom skewed bf16 trans-b f32-grad", "TFLOP/s"},
         Example{"token_shift --shape 2x3x4 --dtype f16,f32", 16, "backward", "GB/s    copy"},
         Example{"topk --shape 4x9x2 --variant causal --variant sorted", 2, "4x9x2", "GB/s    read"},
+        Example{"attention --shape 2x1x9x4x2x8 --variant cached --forward", 1, "forward", "GB/s"},
+        Example{"attention --shape 2x5x5x1x1x8 --variant packed,full", 2, "MiB\n", "TFLOP/s"},
+        Example{"head --shape 5x8x11", 2, "composed", "TFLOP/s   dense"},
+        Example{"linear --shape 5x8x11 --variant in-out", 1, "both", "TFLOP/s   dense"},
         Example{"step --shape 8x1x2x8x2x4", device.is_cpu() ? 2 : 3, "weights and optimizer", "TFLOP/s"},
         Example{"tape --shape 5x3", 3, "custom tracked f32", "us/op"},
         Example{"nearest --shape 9x5x3x2,1x1x1x1", 2, "custom normal f32", "TFLOP/s"},
@@ -78,7 +82,8 @@ DEVICE_TEST("bench: each op prints a row for each case and pass, with its floor"
 
 DEVICE_TEST("bench: the default cases are those sized for the device") {
   const std::string cases = run(text("--list --device ", device)).out;
-  CHECK(line_count(cases) == (device.is_cpu() ? 8 + 4 + 3 + 3 + 1 + 3 : 14 + 32 + 16 + 37 + 2 + 3));
+  CHECK(line_count(cases) ==
+        (device.is_cpu() ? 8 + 4 + 3 + 3 + 8 + 2 + 6 + 1 + 3 : 14 + 32 + 16 + 37 + 16 + 3 + 9 + 2 + 3));
   expect_contains(cases, device.is_cpu() ? "gmm cpu-wide skewed f32 8x4096x512x1024\n"
                                          : "gmm mixtral skewed bf16 8x16384x4096x14336\n");
   CHECK(run(text("topk --case long --variant normal --dtype f16 --list --device ", device)).out ==
@@ -210,6 +215,9 @@ CPU_TEST("bench: bad flags get one line that says what is wrong") {
   expect_refusal("topk --shape 4x8x9", "k must not exceed the length");
   expect_refusal("topk --shape 3x8x2 --variant interleaved", "the rows must be a multiple of 4");
   expect_refusal("nearest --shape 9x2x3x4", "every group needs a query and a point");
+  expect_refusal("attention --shape 1x4x4x3x2x8", "the groups must divide the heads");
+  expect_refusal("attention --shape 1x5x4x2x2x8", "causal queries must not outnumber the keys");
+  expect_refusal("attention --shape 1x3x4x2x2x8 --variant packed", "as many queries as keys");
   expect_refusal("step --shape 8x1x1x8x2x4", "there must be two experts");
   expect_refusal("tape --dtype bf16", "the dtype must be f32");
   expect_refusal("tape --shape 500001x1", "at most 500000 ops");
