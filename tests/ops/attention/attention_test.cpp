@@ -36,6 +36,11 @@ AttentionCase any_case(Device device, int64_t max_length) {
   return {any_layout(c.q), any_layout(c.k), any_layout(c.v), any_layout(c.dy), options};
 }
 
+// On a GPU each has tiles of its own.
+std::vector<int64_t> kernel_widths(Device device) {
+  return device.is_cpu() ? std::vector<int64_t>{64} : std::vector<int64_t>{64, 128, 256};
+}
+
 // With equal scores and one-hot rows, each element of out counts a few keys, and each of dv a few queries.
 AttentionCase counting_case(const AttentionSizes& n, Device device, const AttentionOptions& options) {
   const auto one_hot_rows = [](Tensor x) {
@@ -117,8 +122,7 @@ DEVICE_TEST("attention: each width of the tensor-core kernels, in both dtypes") 
 }
 
 DEVICE_TEST("attention: lengths on each side of a tile's edge [slow]") {
-  for (const int64_t width : {64, 128, 256}) {
-    if (device.is_cpu() && width > 64) break;
+  for (const int64_t width : kernel_widths(device)) {
     for (const int64_t queries : {1, 16, 17, 31, 33, 48, 49, 64, 65, 128, 129, 257}) {
       for (const int64_t keys : {1, 31, 32, 33, 63, 64, 65, 127, 128, 129, 257}) {
         expect_right_masks({.queries = queries, .keys = keys, .heads = 1, .width = width}, device,
@@ -136,8 +140,7 @@ DEVICE_TEST("attention: a group's heads straddle the tiles of rows") {
 }
 
 DEVICE_TEST("attention: windows on each side of a tile's edge [slow]") {
-  for (const int64_t width : {64, 128, 256}) {
-    if (device.is_cpu() && width > 64) break;
+  for (const int64_t width : kernel_widths(device)) {
     for (const int64_t window : {1, 2, 31, 32, 33, 63, 64, 65, 127, 128, 129, 256, 389}) {
       for (const int64_t queries : {5, 150, 390}) {
         expect_right_masks({.queries = queries, .keys = 390, .width = width}, device,
@@ -158,7 +161,7 @@ DEVICE_TEST("attention: a window on a cache") {
 }
 
 DEVICE_TEST("attention: decoding from a long cache [slow]") {
-  for (const int64_t width : {64, 128, 256}) {
+  for (const int64_t width : kernel_widths(device)) {
     const AttentionSizes n{.batch = 3, .queries = 1, .keys = 5000, .heads = 8, .groups = 2, .width = width};
     for (const int64_t window : {0, 1500}) {
       expect_right_masks(n, device,
@@ -170,7 +173,7 @@ DEVICE_TEST("attention: decoding from a long cache [slow]") {
 DEVICE_TEST("attention: packed sequences on each side of a tile's edge [slow]") {
   const Tensor boundaries =
       cumsum(integers({0, 0, 1, 63, 64, 65, 0, 0, 127, 2, 129, 128, 31, 33, 0}, device), 0);
-  for (const int64_t width : {64, 128, 256}) {
+  for (const int64_t width : kernel_widths(device)) {
     const AttentionSizes n{.queries = 643, .keys = 643, .heads = 3, .width = width};
     expect_right_masks(n, device, {.cu_seqlens = boundaries});
     expect_right_masks(n, device, {.causal = true, .cu_seqlens = boundaries});
