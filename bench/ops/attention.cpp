@@ -61,8 +61,9 @@ double count_pairs(const Sequences& sequences) {
 br::Tensors composed_answer(const br::Tensors& inputs, const br::Tensor& dy, bool causal) {
   constexpr std::int64_t kChunkQueries = 512;
   br::Tensors in;
-  for (const br::Tensor& input : inputs)
+  for (const br::Tensor& input : inputs) {
     in.push_back(input.to(br::f32).detach().set_requires_grad(dy.defined()));
+  }
   const br::Options on_device{.device = in[0].device()};
   const std::int64_t keys = in[1].size(1);
   const br::Tensor last_keys = br::arange(keys - in[0].size(1), keys, on_device).unsqueeze(1);

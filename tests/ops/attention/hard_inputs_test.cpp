@@ -41,7 +41,7 @@ DEVICE_TEST("attention: huge scores that tie share the weight evenly") {
   for (const DType dtype : {bf16, f32, f64}) {
     for (const int64_t queries : {1, 70}) {
       for (const double query : {0x1p18, -0x1p18, 0x1p50}) {
-        AttentionCase c = offset_case(queries, query, randint(1, 4, {140}) * 0x1p14, device, dtype);
+        const AttentionCase c = offset_case(queries, query, randint(1, 4, {140}) * 0x1p14, device, dtype);
         c.q.slice(3, 1).zero_();
         expect_like_reference(c);
       }
@@ -189,8 +189,9 @@ GPU_TEST("attention: sums of 200000 terms of one sign have no bias [slow]") {
   const Tensor v = positive(kTerms);
   const Tensor expected_out = reference::attention(q.slice(1, 0, 1), v, v);
   with_each_attention_kernel(device, [&] {
-    for (const int64_t queries : {1, 130})
+    for (const int64_t queries : {1, 130}) {
       expect_no_bias(attention(q.slice(1, 0, queries), v, v), expected_out);
+    }
   });
 
   // The values cancel, so each key's ds has the sign of its value.
