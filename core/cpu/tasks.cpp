@@ -53,8 +53,8 @@ std::optional<int64_t> Tasks::next() {
 int64_t Tasks::take_following(int64_t max_count) {
   Range& own = ranges_[own_];
   const std::scoped_lock lock(own.mutex);
-  // Half stays, for other threads to steal.
-  const int64_t taken = std::min(max_count, ranges_.size() > 1 ? (own.size() + 1) / 2 : own.size());
+  // A quarter stays, for other threads to steal.
+  const int64_t taken = std::min(max_count, own.size() - (ranges_.size() > 1 ? (own.size() + 2) / 4 : 0));
   own.begin += taken;
   return taken;
 }
