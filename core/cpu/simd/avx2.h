@@ -63,6 +63,16 @@ inline void store_first(void* to, Words words, int64_t count) {
   _mm256_maskstore_epi32(static_cast<int*>(to), first_lanes(count), __m256i(words));
 }
 
+inline __m128i load_block(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
+
+inline Words load_blocks(const char* const* from, int step, int64_t offset) {
+  return Words(_mm256_set_m128i(load_block(from[step] + offset), load_block(from[0] + offset)));
+}
+
+inline Words broadcast_block(const void* from) {
+  return Words(_mm256_broadcastsi128_si256(load_block(from)));
+}
+
 inline void stream(void* to, Words words) { _mm256_stream_si256(static_cast<__m256i*>(to), __m256i(words)); }
 inline void finish_streaming() { _mm_sfence(); }
 

@@ -53,6 +53,19 @@ inline void store_first(void* to, Words words, int64_t count) {
   _mm512_mask_storeu_epi32(to, (1U << count) - 1, __m512i(words));
 }
 
+inline __m128i load_block(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
+
+inline Words broadcast_block(const void* from) {
+  return Words(_mm512_maskz_broadcast_i32x4(kAllLanes, load_block(from)));
+}
+
+inline Words load_blocks(const char* const* from, int step, int64_t offset) {
+  auto blocks = __m512i(broadcast_block(from[0] + offset));
+  blocks = _mm512_inserti32x4(blocks, load_block(from[step] + offset), 1);
+  blocks = _mm512_inserti32x4(blocks, load_block(from[2 * step] + offset), 2);
+  return Words(_mm512_inserti32x4(blocks, load_block(from[3 * step] + offset), 3));
+}
+
 inline void stream(void* to, Words words) { _mm512_stream_si512(static_cast<__m512i*>(to), __m512i(words)); }
 inline void finish_streaming() { _mm_sfence(); }
 

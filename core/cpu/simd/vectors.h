@@ -155,9 +155,13 @@ void store_narrowed(T* to, Vector<Wide<T>> values, int64_t count) {
 template <class T>
 using Square = std::array<Vector<T>, kLanes<T>>;
 
-namespace transposition {
+// Shuffles are cheapest within blocks of 16 bytes, or between whole ones.
+constexpr int kBlockBytes = 16;
 
-constexpr int kBlockBytes = 16;  // Shuffles are cheapest within such blocks, or between whole ones.
+template <class T>
+constexpr int kBlockLanes = kBlockBytes / sizeof(T);
+
+namespace transposition {
 
 // Within each block, interleaves the first (or second) halves of a and b.
 template <int Block, int Half, class V, int... Lane>
@@ -173,23 +177,59 @@ V alternate_blocks(V a, V b, std::integer_sequence<int, Lane...> /*lanes*/) {
   return BACKREEL_SHUFFLE(a, b, ((((2 * (Lane / Block)) + Parity) * Block) + (Lane % Block))...);
 }
 
+// Eight bytes from each of the places that load_blocks() reads.
+template <int... Block>
+NarrowBits load_half_blocks(const char* const* from, int step, int64_t offset,
+                            std::integer_sequence<int, Block...> /*blocks*/) {
+  std::array<double, sizeof...(Block)> halves;  // Integers would take an instruction more to insert.
+  (std::memcpy(&halves[Block], from[Block * step] + offset, sizeof(double)), ...);
+  return NarrowBits(Vector<double, sizeof...(Block)>{halves[Block]...});
+}
+
 }  // namespace transposition
 
-template <class T>
-[[gnu::always_inline]] inline void transpose(Square<T>& rows) {
+// load_blocks(), widened: the first four of each block's eight elements, and then the others.
+template <NarrowFloat T>
+[[gnu::always_inline]] inline std::array<Floats, 2> load_wide_blocks(const char* const* from, int step,
+                                                                     int64_t offset) {
   using namespace transposition;
-  constexpr int kBlock = kBlockBytes / sizeof(T);
+  if constexpr (std::is_same_v<T, Half>) {
+    constexpr auto kEachBlock = std::make_integer_sequence<int, kVectorBytes / kBlockBytes>();
+    return {decode_halves(load_half_blocks(from, step, offset, kEachBlock)),
+            decode_halves(load_half_blocks(from, step, offset + (kBlockBytes / 2), kEachBlock))};
+  } else {
+    using Bits = Vector<uint16_t>;
+    constexpr auto kEachLane = std::make_integer_sequence<int, kLanes<uint16_t>>();
+    const auto bits = Bits(load_blocks(from, step, offset));
+    return {Floats(interleave<kBlockLanes<T>, 0>(Bits{}, bits, kEachLane)),
+            Floats(interleave<kBlockLanes<T>, 1>(Bits{}, bits, kEachLane))};
+  }
+}
+
+// Transposes each of the small squares that are one block wide.
+template <class T, size_t Rows>
+[[gnu::always_inline]] inline void transpose_blocks(std::array<Vector<T>, Rows>& rows) {
+  using namespace transposition;
+  constexpr int kBlock = kBlockLanes<T>;
   constexpr auto kEachLane = std::make_integer_sequence<int, kLanes<T>>();
 #pragma GCC unroll 2
   for (int step = kBlock / 2; step > 0; step /= 2) {
 #pragma GCC unroll 8
-    for (int pair = 0; pair < kLanes<T> / 2; ++pair) {
+    for (int pair = 0; pair < int{Rows} / 2; ++pair) {
       const int row = pair + (pair / step * step);
       const Vector<T> first = rows[row];
       rows[row] = interleave<kBlock, 0>(first, rows[row + step], kEachLane);
       rows[row + step] = interleave<kBlock, 1>(first, rows[row + step], kEachLane);
     }
   }
+}
+
+template <class T>
+[[gnu::always_inline]] inline void transpose(Square<T>& rows) {
+  using namespace transposition;
+  constexpr int kBlock = kBlockLanes<T>;
+  constexpr auto kEachLane = std::make_integer_sequence<int, kLanes<T>>();
+  transpose_blocks<T>(rows);
 #pragma GCC unroll 2
   for (int step = kBlock; step < kLanes<T>; step *= 2) {
 #pragma GCC unroll 8

@@ -4,7 +4,8 @@
 #include "ops/gemm/cpu/microkernel.h"
 #include "ops/gemm/cpu/packing.h"
 #include "ops/gemm/cpu/plan.h"
-#include "ops/gemm/cpu/skinny.h"
+#include "ops/gemm/cpu/skinny_columns.h"
+#include "ops/gemm/cpu/skinny_rows.h"
 
 BACKREEL_VECTOR_CODE_BEGIN
 namespace backreel::detail::cpu::BACKREEL_LEVEL {
@@ -20,8 +21,12 @@ class GemmWorker {
   void run(Tasks& tasks) {
     GemmPlan::Cursor cursor(plan_, tasks);
     while (const std::optional<Block> block = cursor.next()) {
-      upcoming_ = cursor.upcoming();
-      GemmPlan::is_skinny(block->problem) ? skinny_block(*block) : gemm_block(*block);
+      if (plan_.is_skinny(block->problem)) {
+        skinny_block(*block);
+      } else {
+        upcoming_ = cursor.upcoming();
+        gemm_block(*block);
+      }
     }
     if (plan_.is_non_temporal()) finish_streaming();
   }
@@ -34,6 +39,8 @@ class GemmWorker {
   static constexpr int64_t kPackedRows = 48;
   static_assert(kPackedRows % kTileRows == 0 && kPackedRows % kLanes<W> == 0);
   static_assert(GemmPlan::kTaskRows % kTileRows == 0 && GemmPlan::kColumnStep % kWidth == 0);
+
+  static int64_t padded(int64_t count) { return divide_up(count, kLanes<W>) * kLanes<W>; }
 
   static Range k_block_at(const Block& block, int64_t done) {
     return {done, std::min(block.problem.k, done + kBlockK)};
@@ -75,9 +82,8 @@ class GemmWorker {
       const Range k_block = k_block_at(block, done);
       const Submatrix<T> b = b_of(block, k_block);
       // Each panel has one more row, which avoids conflicts between cache sets.
-      const int64_t panel_rows = 1 + (kLanes<W> * divide_up(b.rows, kLanes<W>));
-      const Panels<W> packed_b{b_, kWidth, panel_rows * kWidth};
-      if (std::exchange(packed_from_, b) != b) pack(b, packed_b);
+      const Panels<W> packed_b{b_, kWidth, (padded(b.rows) + 1) * kWidth};
+      if (std::exchange(packed_from_, b) != b) pack<kPhases<T>>(b, packed_b);
       macrokernel(block, k_block, packed_b);
       done = k_block.end;
     } while (done < block.problem.k);
@@ -113,8 +119,8 @@ class GemmWorker {
           a_ahead.fetch(a_lines);
           b_ahead.fetch(b_lines);
           out_ahead.fetch(out_lines);
-          microkernel_for<W>(rows.size(), columns - column)(a, b.at(0, column), k_block.size(),
-                                                            accumulator.at(0, column), k_block.begin > 0);
+          microkernel_for<W, kPhases<T>>(rows.size(), columns - column)(
+              a, b.at(0, column), k_block.size(), accumulator.at(0, column), k_block.begin > 0);
         }
         if (is_last) write(block, rows, accumulator);
       }
@@ -122,29 +128,13 @@ class GemmWorker {
   }
 
   void skinny_block(const Block& block) {
-    const int64_t rows = block.rows.size();
-    const int64_t width = divide_up(block.columns.size(), kLanes<W>) * kLanes<W>;
-    const Panels<W> totals{accumulator_, width, kWidth};
-    const Panels<W> accumulator{accumulator_ + (rows * width), width, kWidth};
-    std::fill_n(totals.first, rows * width, W{0});
-    // By columns, a block of b is contiguous, and the next block is fetched. By rows, the next rows
-    // are.
-    Prefetcher ahead;
-    if (batch_.b.column_major && upcoming_) {
-      ahead = b_of(*upcoming_, {0, upcoming_->problem.k}).prefetcher();
-    }
-    for (int64_t done = 0; done < block.problem.k; done += kBlockK) {
-      const Range k_block = k_block_at(block, done);
-      pack(a_of(block, block.rows.begin, k_block), {a_, kPackedStride, kWidth});
-      if (!batch_.b.column_major) {
-        ahead =
-            b_of(block, {std::min(done + (2 * kLanes<W>), block.problem.k), block.problem.k}).prefetcher();
-      }
-      skinny_kernel(a_, rows, b_of(block, k_block), accumulator, ahead);
-      for (int64_t i = 0; i < rows * width; i += kLanes<W>) {
-        store(totals.first + i, load(totals.first + i) + load(accumulator.first + i));
-      }
-    }
+    const Range all{0, block.problem.k};
+    const Submatrix<T> a = Submatrix<T>::of(batch_.a, block.problem.a_offset, block.rows, all);
+    const Panels<W> totals{accumulator_, padded(block.columns.size()), kWidth};
+    std::fill_n(totals.first, block.rows.size() * totals.row_stride, W{0});
+    const Submatrix<T> b = b_of(block, all);
+    const bool has_dense_columns = b.column_major || b.stride == 1;
+    if (all.size() > 0) (has_dense_columns ? skinny_by_columns<T> : skinny_by_rows<T>)(a, b, totals);
     write(block, block.rows, totals);
   }
 

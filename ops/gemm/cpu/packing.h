@@ -3,6 +3,7 @@
 #include "core/cpu/prefetcher.h"
 #include "core/cpu/simd/vectors.h"
 #include "ops/common/range.h"
+#include "ops/gemm/cpu/microkernel.h"
 #include "ops/gemm/matrix.h"
 
 // Packing: copies of operands in the order and the type that the microkernel reads.
@@ -23,28 +24,34 @@ struct Submatrix {
             matrices.leading_stride, matrices.column_major, rows.size(), columns.size()};
   }
 
+  const T* at(int64_t row, int64_t column) const {
+    return first + (column_major ? (column * stride) + row : (row * stride) + column);
+  }
+
+  // Up to `count` columns, from `column` on.
+  Submatrix columns_from(int64_t column, int64_t count) const {
+    return {at(0, column), stride, column_major, rows, std::min(count, columns - column)};
+  }
+
   bool operator==(const Submatrix&) const = default;
 
   Prefetcher prefetcher() const {
     return column_major ? Prefetcher(first, rows, columns, stride) : Prefetcher(first, columns, rows, stride);
   }
 
-  // The rows of the square with this corner, widened. It is 0 outside the submatrix. A test of the order at
-  // run time would keep the square out of registers.
-  template <bool ColumnMajor>
+  // The rows of the square with this corner, widened, if it is column-major. It is 0 outside the submatrix.
   [[gnu::always_inline]] void load_square(int64_t row, int64_t column, Square<Wide<T>>& square) const {
-    const T* corner = ColumnMajor ? first + (column * stride) + row : first + (row * stride) + column;
+    const T* corner = first + (column * stride) + row;
     int64_t step = stride;
     Edge edge;
     if (row + kSide > rows || column + kSide > columns) [[unlikely]] {
-      copy_edge(corner, stride, ColumnMajor ? columns - column : rows - row,
-                ColumnMajor ? rows - row : columns - column, edge);
+      copy_edge(corner, stride, columns - column, rows - row, edge);
       corner = edge.data();
       step = kSide;
     }
 #pragma GCC unroll 16
     for (int line = 0; line < kSide; ++line) square[line] = load_wide(corner + (line * step));
-    if constexpr (ColumnMajor) transpose<Wide<T>>(square);
+    transpose<Wide<T>>(square);
   }
 
  private:
@@ -74,14 +81,16 @@ struct Panels {
   }
 };
 
-// Rows and columns are filled up with 0 to whole vectors, and the target must have room for that.
-template <class T>
+// Rows and columns are filled up with 0 to whole vectors, and the target must have room for that. Rows
+// are sorted into `Phases` phases.
+template <int Phases = 1, class T>
 [[gnu::noinline]] void pack(Submatrix<T> source, Panels<Wide<T>> target) {
+  const int64_t phase_rows = first_of_phase<Wide<T>, Phases>(1, source.rows);
   constexpr int64_t kSide = kLanes<Wide<T>>;
   if (!source.column_major) {
     for (int64_t row = 0; row < source.rows; ++row) {
       const T* from = source.first + (row * source.stride);
-      Wide<T>* to = target.at(row, 0);
+      Wide<T>* to = target.at((row % Phases * phase_rows) + (row / Phases), 0);
       int64_t left = source.columns;
       for (; left >= 2 * kSide; left -= 2 * kSide, from += 2 * kSide, to += target.panel_stride) {
         store(to, load_wide(from));
@@ -95,10 +104,12 @@ template <class T>
   for (int64_t column = 0; column < source.columns; column += kSide) {
     for (int64_t row = 0; row < source.rows; row += kSide) {
       Square<Wide<T>> square;
-      source.template load_square<true>(row, column, square);
-      Wide<T>* to = target.at(row, column);
+      source.load_square(row, column, square);
+      Wide<T>* to = target.at(row / Phases, column);
 #pragma GCC unroll 16
-      for (int line = 0; line < kSide; ++line) store(to + (line * target.row_stride), square[line]);
+      for (int line = 0; line < kSide; ++line) {
+        store(to + (((line % Phases * phase_rows) + (line / Phases)) * target.row_stride), square[line]);
+      }
     }
   }
 }

@@ -1,6 +1,7 @@
 #include "ops/gemm/cpu/plan.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace backreel::detail::cpu {
 namespace {
@@ -9,16 +10,24 @@ namespace {
 constexpr double kMinParallelCost = 1 << 19;
 // An element of an operand or of the output costs about as much as this many multiplications.
 constexpr double kElementCost = 8;
-constexpr int64_t kSkinnyBlockElements = 1 << 14;
+// Long streams start seldom, but leave other threads less to steal.
+constexpr int64_t kSkinnyBlockElements = 1 << 18;
 constexpr int64_t kMinTasksPerThread = 2;
 constexpr int64_t kStreamedBytes = int64_t{32} << 20;
+
+// A packed block of b takes up to this much of L2. Processors with AVX-512 have twice as much or more.
+int64_t max_packed_bytes() { return (vector_level() == VectorLevel::avx512 ? 384 : 256) << 10; }
 
 }  // namespace
 
 GemmPlan::GemmPlan(const GemmBatch& batch)
-    : batch_(batch), max_columns_(kMaxColumnBytes / (batch.dtype == f64 ? 8 : 4)) {
+    : batch_(batch),
+      max_columns_(kMaxColumnBytes / (batch.dtype == f64 ? 8 : 4)),
+      packed_elements_(max_packed_bytes() / (batch.dtype == f64 ? 8 : 4)) {
   double cost = 0;
   int64_t out_elements = 0;
+  int64_t gemms = 0;
+  bool are_all_skinny = true;
   for (int64_t i = 0, rows_before = 0; i < batch.count; ++i) {
     const GemmProblem problem = batch.problem(i, rows_before);
     if (problem.m == 0) continue;
@@ -27,12 +36,19 @@ GemmPlan::GemmPlan(const GemmBatch& batch)
     cost += (out * k) + (kElementCost * (out + (k * static_cast<double>(problem.m + problem.n))));
     out_elements += problem.m * problem.n;
     tasks_ += tasks_of(problem);
+    ++gemms;
+    are_all_skinny = are_all_skinny && is_skinny(problem);
   }
   is_non_temporal_ =
       batch.addend == nullptr && out_elements * element_size(batch.out_dtype) >= kStreamedBytes;
   if (cost < kMinParallelCost) return;
 
   threads_ = available_threads();
+  if (gemms < kMinTasksPerThread * threads_) {
+    skinny_parts_ = threads_ / std::gcd(threads_, gemms);
+    tasks_ = count_tasks();
+  }
+  if (are_all_skinny) return;
   while (threads_ > 1 && tasks_ < kMinTasksPerThread * threads_ && max_columns_ > kColumnStep) {
     max_columns_ /= 2;
     tasks_ = count_tasks();
@@ -41,13 +57,17 @@ GemmPlan::GemmPlan(const GemmBatch& batch)
 
 // The width of a GEMM's blocks, which are about equal.
 int64_t GemmPlan::columns_of(const GemmProblem& problem) const {
-  int64_t max_columns = max_columns_;
-  // A skinny GEMM is bound by memory, which is quickest when read contiguously.
-  if (is_skinny(problem)) max_columns *= 4;
-  if (is_skinny(problem) && batch_.b.column_major) {
-    max_columns = std::clamp(kSkinnyBlockElements / (problem.k + 1), kColumnStep, max_columns);
+  const int64_t packed_columns = packed_elements_ / std::clamp<int64_t>(problem.k, 1, kBlockK);
+  int64_t blocks = divide_up(problem.n, std::min(max_columns_, packed_columns / kColumnStep * kColumnStep));
+  if (is_skinny(problem)) {
+    // It is bound by memory, which is quickest when read contiguously.
+    int64_t max_columns = kMaxSkinnyColumns;
+    if (batch_.b.column_major) {
+      max_columns = std::clamp(kSkinnyBlockElements / (problem.k + 1), kColumnStep, max_columns);
+    }
+    blocks = divide_up(problem.n, max_columns * skinny_parts_) * skinny_parts_;
   }
-  return divide_up(divide_up(problem.n, divide_up(problem.n, max_columns)), kColumnStep) * kColumnStep;
+  return divide_up(divide_up(problem.n, blocks), kColumnStep) * kColumnStep;
 }
 
 int64_t GemmPlan::tasks_of(const GemmProblem& problem) const {

@@ -8,6 +8,13 @@
 
 namespace backreel::detail::cpu {
 
+// Every kernel sums in one order. K is cut into blocks, and a block's terms are dealt out to `kPhases`
+// partial sums in turn. Each of those is accumulated in order, and then they are all added to 0 in order.
+constexpr int64_t kBlockK = 256;
+// One chain of FMAs for each column cannot keep up with memory when the elements have only 16 bits.
+template <class T>
+constexpr int kPhases = sizeof(T) == 2 ? 4 : 1;
+
 // The GEMMs of one call of matmul or gmm.
 struct GemmBatch {
   DType dtype, out_dtype;
@@ -37,8 +44,7 @@ class GemmPlan {
   static constexpr int64_t kMaxRows = 44 * kTaskRows;
   static constexpr int64_t kMaxColumnBytes = 1536;
 
-  // A GEMM with so few rows uses each element of b too seldom to repay packing it.
-  static constexpr int64_t kMaxSkinnyRows = 8;
+  static constexpr int64_t kMaxSkinnyColumns = 1536;
 
   explicit GemmPlan(const GemmBatch& batch);
 
@@ -48,7 +54,9 @@ class GemmPlan {
   // Whether stores bypass the cache, which could not keep so large an output until it is read.
   bool is_non_temporal() const { return is_non_temporal_; }
 
-  static bool is_skinny(const GemmProblem& problem) { return problem.m <= kMaxSkinnyRows; }
+  // A GEMM with so few rows uses each element of b too seldom to repay packing it, which costs more if it
+  // must transpose.
+  bool is_skinny(const GemmProblem& problem) const { return problem.m <= (batch_.b.column_major ? 12 : 8); }
 
   // One thread's position in the plan.
   class Cursor {
@@ -80,7 +88,9 @@ class GemmPlan {
   int64_t count_tasks() const;
 
   const GemmBatch& batch_;
-  int64_t max_columns_;
+  int64_t max_columns_, packed_elements_;
+  // Skinny GEMMs are cut into a multiple of this many blocks, so that each thread gets as many.
+  int64_t skinny_parts_ = 1;
   int64_t tasks_ = 0;
   int threads_ = 1;
   bool is_non_temporal_ = false;

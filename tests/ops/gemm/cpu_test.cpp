@@ -48,16 +48,51 @@ CPU_TEST("gmm on the CPU: an output that is streamed past the cache [slow]") {
   });
 }
 
+CPU_TEST("matmul on the CPU: a few rows times a long b, whose columns do not fill the lanes [slow]") {
+  with_each_vector_level([&] {
+    for (const DType dtype : kFloats) {
+      const Tensor a = whole_numbers({3, 4101}, device, dtype);
+      const Tensor weight = whole_numbers({19, 4101}, device, dtype);
+      const Tensor expected = sum(a.to(f64).unsqueeze(1) * weight.to(f64), -1).to(dtype);
+      expect_exact(matmul(a, weight.transpose(0, 1)), expected);
+      expect_exact(matmul(a, weight.transpose(0, 1).contiguous()), expected);
+    }
+  });
+}
+
+void expect_independent_rows(const Tensor& a, const Tensor& b) {
+  const int64_t m = a.size(0);
+  const Tensor whole = matmul(a, b);
+  for (const Tensor& same_b : {b, b.transpose(0, 1).contiguous().transpose(0, 1)}) {
+    for (const int64_t rows : {1, 2, 3, 8, 9, 13}) {
+      INFO(a.dtype(), ", ", rows, " rows, strides ", same_b.strides());
+      expect_same_bits(matmul(a.slice(0, m - rows, m), same_b), whole.slice(0, m - rows, m));
+    }
+    expect_same_bits(matmul(a.slice(0, 0, 2), same_b.slice(1, 0, 2)), whole.slice(0, 0, 2).slice(1, 0, 2));
+    expect_same_bits(matmul(a, same_b.slice(1, 0, 1)), whole.slice(1, 0, 1));
+  }
+}
+
 CPU_TEST("matmul on the CPU: a row's result does not depend on the rows beside it") {
   with_each_vector_level([&] {
-    const Tensor a = normal({30, 700}, device);
-    const Tensor b = normal({700, 45}, device);
-    const Tensor whole = matmul(a, b);
-    for (const Tensor& same_b : {b, b.transpose(0, 1).contiguous().transpose(0, 1)}) {
-      for (const int64_t rows : {1, 8, 9}) {
-        expect_same_bits(matmul(a.slice(0, 30 - rows, 30), same_b), whole.slice(0, 30 - rows, 30));
-      }
-      expect_same_bits(matmul(a.slice(0, 0, 2), same_b.slice(1, 0, 2)), whole.slice(0, 0, 2).slice(1, 0, 2));
+    for (const DType dtype : kFloats) {
+      // The terms cancel, which leaves the rounding errors. So the order of the sum shows even in 16 bits.
+      const Tensor a = normal({14, 351}, device, dtype) * 64;
+      const Tensor b = normal({351, 35}, device, dtype);
+      expect_independent_rows(cat({a, a}, 1), cat({b, -b}, 0));
+    }
+    // A product that underflows is -0, and a kernel's padding would add +0 to it.
+    expect_independent_rows(full({14, 3}, -1e-30), full({3, 35}, 1e-30));
+  });
+}
+
+CPU_TEST("matmul on the CPU: a skinny GEMM has the same bits however threads share it [slow]") {
+  with_each_vector_level([&] {
+    for (const DType dtype : kFloats) {
+      const Tensor a = normal({13, 1024}, device, dtype);
+      const Tensor b = normal({1571, 1024}, device, dtype).transpose(0, 1);
+      const Tensor whole = matmul(a, b);
+      with_each_thread_count([&] { expect_same_bits(matmul(a.slice(0, 0, 2), b), whole.slice(0, 0, 2)); });
     }
   });
 }
