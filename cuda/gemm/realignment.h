@@ -23,8 +23,10 @@ class Plan {
     constexpr double kLaunchFlops = 2e9;
     constexpr double kFlopsPerByte = 192;
     const bool is_forced = forced.choice == KernelChoice::tuned;
-    const double flops =
-        2.0 * static_cast<double>(gemm.batch * gemm.m * gemm.n) * static_cast<double>(gemm.k);
+    // The slow kernels work out whole tiles, except for a product with a vector.
+    const int64_t side = std::min(gemm.m, gemm.n) > 1 ? 128 : 1;
+    const double flops = 2.0 * static_cast<double>(gemm.batch * round_up(gemm.m, side)) *
+                         static_cast<double>(round_up(gemm.n, side)) * static_cast<double>(gemm.k);
     if (element_size(gemm.dtype) != 2 || forced.choice == KernelChoice::plain) return std::nullopt;
     if (!is_forced && flops < kLaunchFlops) return std::nullopt;
     const Tile whole(gemm, {0, gemm.batch}, {0, gemm.m}, {0, gemm.n});

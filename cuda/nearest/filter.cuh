@@ -22,8 +22,7 @@ __global__ void __launch_bounds__(kFilterThreads, 1)
   __syncthreads();
   const int first_query_tile = blockIdx.x / filter.plan.splits * filter.plan.pipeline.query_tiles;
   const int first_query = first_query_tile * kPackedTileRows;
-  // The shuffle tells the compiler that the value is warp-uniform.
-  const int warp = warp_shuffle(warp_index(), 0);
+  const int warp = uniform_warp_index();
   const bool is_producer = warp == kProducerWarp;
   ptx::pdl_wait();
 

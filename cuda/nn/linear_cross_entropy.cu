@@ -26,11 +26,7 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 using Values = Pack<float, kCount>;
 
 // Good to about 2^-20 wherever the result matters, which is far finer than 16-bit logits.
-__device__ float approximate_exp(float x) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * std::numbers::log2e_v<float>));
-  return result;
-}
+__device__ float approximate_exp(float x) { return ptx::ex2(x * std::numbers::log2e_v<float>); }
 
 // Every thread gets the result. `by_warp` must not be used again.
 template <class Combine>

@@ -58,13 +58,34 @@ __device__ inline bool arrive_is_last(unsigned* counter, unsigned total) {
   return earlier == total - 1;
 }
 
+// Waits until a counter has reached `value`, and then sees all that was written before its release. Returns
+// what it found.
+__device__ inline unsigned wait_acquire(const unsigned* counter, unsigned value) {
+  unsigned seen;
+  do {
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+  } while (seen < value);
+  return seen;
+}
+
+__device__ inline void store_release(unsigned* counter, unsigned value) {
+  asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
+}
+
 // Counts an arrival, and waits until there have been `total`. It then sees all that the others wrote before.
 __device__ inline void arrive_and_wait(unsigned* counter, unsigned total) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
-  unsigned arrived;
-  do {
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(arrived) : "l"(counter) : "memory");
-  } while (arrived < total);
+  wait_acquire(counter, total);
+}
+
+// Among some of a block's warps. Barrier 0 belongs to __syncthreads.
+template <int Threads>
+__device__ void named_barrier_sync(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
+}
+template <int Threads>
+__device__ void named_barrier_arrive(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
 }
 
 // Programmatic dependent launch (PDL): a kernel launched with `pdl` must call this before it touches global
@@ -159,6 +180,26 @@ __device__ uint32_t round_pair(float first, float second) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
   }
   return pair;
+}
+
+template <Float16 T>
+__device__ float2 widen_pair(uint32_t pair) {
+  if constexpr (std::is_same_v<T, Half>) {
+    float2 values;
+    asm("{ .reg .f16 x, y; mov.b32 {x, y}, %2; cvt.f32.f16 %0, x; cvt.f32.f16 %1, y; }"
+        : "=f"(values.x), "=f"(values.y)
+        : "r"(pair));
+    return values;
+  } else {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  }
+}
+
+// Within 2 ulps. A subnormal result is 0.
+__device__ inline float ex2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
 }
 
 // a - b, for the two elements of type T in each word.

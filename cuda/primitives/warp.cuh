@@ -70,4 +70,7 @@ __device__ T warp_shuffle(T value, int lane) {
   return __shfl_sync(kFullMask, value, lane);
 }
 
+// The shuffle tells the compiler that all lanes have the same value.
+__device__ inline int uniform_warp_index() { return warp_shuffle(warp_index(), 0); }
+
 }  // namespace backreel::detail::gpu

@@ -53,7 +53,7 @@ void check_arguments(const Tensor& q, const Tensor& k, const Tensor& v, const At
 Tensor with_aligned_rows(const Tensor& x) {
   constexpr int64_t kBytes = 16;
   const auto size = static_cast<int64_t>(element_size(x.dtype()));
-  int64_t offsets = static_cast<int64_t>(reinterpret_cast<uintptr_t>(x.raw_data()) % kBytes);
+  auto offsets = static_cast<int64_t>(reinterpret_cast<uintptr_t>(x.raw_data()) % kBytes);
   for (int axis = 0; axis < 3; ++axis) offsets |= x.size(axis) > 1 ? x.strides()[axis] * size : 0;
   const bool is_contiguous = x.size(3) <= 1 || x.strides()[3] == 1;
   return is_contiguous && (offsets % kBytes == 0 || x.size(3) * size % kBytes != 0) ? x : copy_of(x);

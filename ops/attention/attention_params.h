@@ -26,6 +26,11 @@ struct AttentionProblem {
   int64_t queries, keys;
   Range diagonals;
 
+  template <class T>
+  BACKREEL_HOST_DEVICE T* at(const Heads& x, int64_t token, int64_t head) const {
+    return x.at<T>(batch, start + token, head);
+  }
+
   BACKREEL_HOST_DEVICE bool sees(int64_t query, int64_t key) const {
     return key < keys && key - query >= diagonals.begin && key - query < diagonals.end;
   }
@@ -40,6 +45,19 @@ struct AttentionProblem {
     if (key.begin >= keys) return {0, 0};
     const Range all{0, queries};
     return {all.clamp(key.begin + 1 - diagonals.end), all.clamp(std::min(key.end, keys) - diagonals.begin)};
+  }
+
+  // The keys that each of these queries sees. Its size may be negative.
+  BACKREEL_HOST_DEVICE Range keys_of_all(Range query) const {
+    const Range all{0, keys};
+    return {all.clamp(query.end - 1 + diagonals.begin), all.clamp(query.begin + diagonals.end)};
+  }
+
+  // The queries that see each of these keys. Its size may be negative.
+  BACKREEL_HOST_DEVICE Range queries_of_all(Range key) const {
+    if (key.end > keys) return {0, 0};
+    const Range all{0, queries};
+    return {all.clamp(key.end - diagonals.end), all.clamp(key.begin + 1 - diagonals.begin)};
   }
 
   // Whether the tile needs no mask.
@@ -69,6 +87,7 @@ struct AttentionParams {
   FaultSink bad_length;
 
   BACKREEL_HOST_DEVICE int64_t heads_per_group() const { return heads / groups; }
+  BACKREEL_HOST_DEVICE int64_t rows() const { return batch * heads * queries; }
   BACKREEL_HOST_DEVICE bool is_packed() const { return sequences.boundaries.data != nullptr; }
 
   // It stays in bounds even if the index arguments are bad.
@@ -82,6 +101,11 @@ struct AttentionParams {
     const int64_t end = causal ? p.keys - p.queries + 1 : p.keys;
     p.diagonals = {window > 0 ? end - window : -p.queries, end};
     return p;
+  }
+
+  // With those past kv_lengths.
+  BACKREEL_HOST_DEVICE int64_t stored_keys(const AttentionProblem& p) const {
+    return is_packed() ? p.keys : keys;
   }
 
   // For 0 to `sequences.count`.

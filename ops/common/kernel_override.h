@@ -18,6 +18,8 @@ struct KernelOverride {
   std::optional<bool> split = std::nullopt;
   // Plans for a GPU with this many SMs.
   std::optional<int> multiprocessors = std::nullopt;
+  // Plans for a GPU with this much shared memory for a block.
+  std::optional<int> shared_bytes_per_block = std::nullopt;
   // Makes a filter that guesses its threshold guess wrong, so that its fallback runs.
   bool force_fallback = false;
   // Scales the error bound of a filter that has one.

@@ -10,6 +10,7 @@ struct Range {
   int64_t begin, end;
 
   BACKREEL_HOST_DEVICE int64_t size() const { return end - begin; }
+  BACKREEL_HOST_DEVICE bool contains(int64_t position) const { return position >= begin && position < end; }
   // To [begin, end]. Unlike std::clamp it takes no references, which would spill to local memory.
   BACKREEL_HOST_DEVICE int64_t clamp(int64_t position) const {
     if (position < begin) return begin;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/kernels/convert.h"
-#include "cuda/gemm/promotion.cuh"
+#include "cuda/primitives/promotion.cuh"
 #include "cuda/gemm/sm80/multistage.cuh"
 
 // The portable kernel's two mainloops, in which a warp accumulates its quarter of a tile.

@@ -2,7 +2,7 @@
 
 #include "cuda/gemm/choice.h"
 #include "cuda/gemm/launchers.h"
-#include "cuda/gemm/promotion.cuh"
+#include "cuda/primitives/promotion.cuh"
 #include "cuda/gemm/sm80/accumulator.cuh"
 #include "cuda/gemm/tile_cursor.cuh"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/gemm/promotion.cuh"
+#include "cuda/primitives/promotion.cuh"
 #include "cuda/gemm/sm90/shared_storage.cuh"
 
 namespace backreel::detail::gpu::gemm_sm90 {

@@ -59,10 +59,10 @@ inline void with_each_attention_kernel(Device device, const std::function<void()
   };
   with("the default kernel", {});
   if (device.is_cpu()) return;
-  with("the plain kernel", {.choice = plain});
+  with("the plain kernel", {.choice = plain, .split = false});
+  with("the plain kernel, split", {.choice = plain, .split = true});
+  with("for 99 KiB of shared memory", {.choice = portable, .shared_bytes_per_block = 99 << 10});
   with("unsplit, on one SM", {.choice = portable, .split = false, .multiprocessors = 1});
-  with("unsplit", {.choice = portable, .split = false});
-  with("split, on 3 SMs", {.choice = portable, .split = true, .multiprocessors = 3});
   with("split", {.choice = portable, .split = true});
 }
 

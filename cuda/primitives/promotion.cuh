@@ -9,21 +9,28 @@ constexpr int kTensorCorePromotionSteps = 256;
 
 // Accumulator promotion: after each `Interval` of K the accumulator is added to a total in local memory, with
 // ordinary rounding, and starts again. `mainloop(length)` sets it for the next stretch of K, which is empty
-// if all of K is. It ends up with the total.
-template <int Interval, class Length, int Count, class Mainloop>
+// if all of K is. It ends up with the total. `rescaled(total, i)` brings the total so far to the scale of the
+// latest stretch.
+template <int Interval, class Length, int Count, class Mainloop, class Rescale>
 __device__ __forceinline__ void accumulate_with_promotion(Length k, float (&accumulator)[Count],
-                                                          const Mainloop& mainloop) {
+                                                          const Mainloop& mainloop, const Rescale& rescaled) {
   volatile float promoted[Count];
   for (Length done = 0;; done += Interval) {
     mainloop(static_cast<int>(std::min<Length>(k - done, Interval)));
     if (k <= Interval) return;
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      if (done > 0) accumulator[i] += promoted[i];
+      if (done > 0) accumulator[i] += rescaled(promoted[i], i);
       promoted[i] = accumulator[i];
     }
     if (k - done <= Interval) return;
   }
+}
+
+template <int Interval, class Length, int Count, class Mainloop>
+__device__ __forceinline__ void accumulate_with_promotion(Length k, float (&accumulator)[Count],
+                                                          const Mainloop& mainloop) {
+  accumulate_with_promotion<Interval>(k, accumulator, mainloop, [](float total, int /*i*/) { return total; });
 }
 
 }  // namespace backreel::detail::gpu

@@ -1,0 +1,174 @@
+#pragma once
+
+#include "cuda/attention/launchers.h"
+#include "cuda/attention/results.cuh"
+#include "cuda/attention/sm80/online_softmax.cuh"
+#include "cuda/primitives/promotion.cuh"
+
+// Attention's forward on mma.sync, after FlashAttention-2. A block takes a tile of rows through its keys,
+// which arrive by cp.async one step ahead. Each warp has whole rows, so scores and weights stay in its
+// registers.
+namespace backreel::detail::gpu {
+namespace attention_sm80 {
+
+template <class T, int Shape>
+class Forward {
+ public:
+  static constexpr int kWidth = kForwardShapes[Shape].width;
+  static constexpr int kWarpRows = kForwardShapes[Shape].warp_rows;
+  static constexpr int kRows = kForwardShapes[Shape].rows();
+  static constexpr int kKeys = kForwardShapes[Shape].keys;
+  static constexpr int kThreads = kForwardShapes[Shape].warps * kWarpThreads;
+  static constexpr int kBlocksPerSm = kForwardShapes[Shape].blocks_per_sm;
+  static constexpr int kTileBytes = (kRows + (4 * kKeys)) * kWidth * sizeof(T);
+  static_assert(kTileBytes + sizeof(QueryTile) <= kForwardShapes[Shape].shared_bytes());
+  static_assert(ForwardSchedule::kSplitStep % kKeys == 0);
+
+  __device__ Forward(const AttentionParams& params, const QueryTile& tile, uint32_t shared)
+      : params_(params), tile_(tile), heads_(params.heads_per_group()), q_{shared} {
+    const Range tokens{token_of(first_own_row()), token_of(first_own_row() + kWarpRows - 1) + 1};
+    unmasked_begin_ = static_cast<int>(tile.problem.keys_of_all(tokens).begin);
+    unmasked_end_ = static_cast<int>(tile.problem.keys_of_all(tokens).end);
+  }
+
+  __device__ void run(const ForwardSchedule& schedule) {
+    const auto keys = static_cast<int>(tile_.keys.size());
+    if (keys > 0) {
+      load_queries();
+      load_keys(0, 0);
+    }
+    OnlineSoftmax<T, kWarpRows> softmax(log2_scale(params_.scale));
+    Output out;
+    volatile float promoted_max[Output::kOwnRows];
+    int done = 0;
+    const auto mainloop = [&](int length) {
+      out = {};
+      if (done > 0) {
+#pragma unroll
+        for (int i = 0; i < Output::kOwnRows; ++i) promoted_max[i] = softmax.max(i);
+      }
+      for (const int end = done + length; done < end; done += kKeys) {
+        const int stage = done / kKeys % 2;
+        ptx::cp_async_wait<0>();
+        __syncthreads();
+        if (done + kKeys < keys) load_keys(1 - stage, done + kKeys);
+
+        Scores scores;
+        multiply_transposed(scores, own_queries(), k(stage));
+        mask(scores, static_cast<int>(tile_.keys.begin) + done);
+        softmax.update(scores, out);
+        add_product<kKeys>(
+            out, [&](int row, int key) { return scores.template rounded<T>(row, key); }, v(stage));
+      }
+    };
+    accumulate_with_promotion<kPromotionInterval>(keys, out.values, mainloop, [&](float total, int index) {
+      const int i = Output::own_row_of(index);
+      return total * softmax.correction(promoted_max[i], i);
+    });
+    softmax.finish(out);
+    store(schedule, softmax, out);
+  }
+
+ private:
+  using Tile = SharedTile<T, kWidth>;
+  using Scores = Accumulator<kWarpRows, kKeys>;
+  using Output = Accumulator<kWarpRows, kWidth>;
+
+  __device__ Tile k(int stage) const { return q_.from_row(kRows + (2 * stage * kKeys)); }
+  __device__ Tile v(int stage) const { return k(stage).from_row(kKeys); }
+  __device__ Tile own_queries() const { return q_.from_row(first_own_row()); }
+
+  // Rows count from the tile's first.
+  static __device__ int first_own_row() { return warp_index() * kWarpRows; }
+  __device__ bool has_row(int row) const { return row < static_cast<int>(tile_.rows.size()); }
+  __device__ int token_of(int row) const { return (static_cast<uint32_t>(tile_.rows.begin) + row) / heads_; }
+  __device__ int64_t head_of(int row) const {
+    return (tile_.group * heads_) + ((static_cast<uint32_t>(tile_.rows.begin) + row) % heads_);
+  }
+
+  __device__ void load_queries() const {
+    q_.template gather<kRows, kThreads>(0, tile_.rows.size(), params_.width, [&](int row) {
+      return tile_.problem.at<T>(params_.q, token_of(row), head_of(row));
+    });
+  }
+
+  __device__ void load_keys(int stage, int done) const {
+    const int count = static_cast<int>(tile_.keys.size()) - done;
+    const auto load = [&](Tile tile, const Heads& source, int width) {
+      const T* first = tile_.problem.at<T>(source, tile_.keys.begin + done, tile_.group);
+      tile.template load<kKeys, kThreads>(0, count, width, first, source.token_stride);
+    };
+    load(k(stage), params_.k, params_.width);
+    load(v(stage), params_.v, params_.value_width);
+    ptx::cp_async_commit();
+  }
+
+  __device__ void mask(Scores& scores, int first_key) const {
+    if (first_key >= unmasked_begin_ && first_key + kKeys <= unmasked_end_) return;
+#pragma unroll
+    for (int i = 0; i < Scores::kOwnRows; ++i) {
+      const int token = token_of(first_own_row() + Scores::row(i));
+      const Range seen = tile_.problem.keys_of({token, token + 1});
+      scores.mask(i, seen.begin - first_key, seen.end - first_key, -INFINITY);
+    }
+  }
+
+  __device__ void store(const ForwardSchedule& schedule, const OnlineSoftmax<T, kWarpRows>& softmax,
+                        Output& out) const {
+#pragma unroll
+    for (int i = 0; i < Output::kOwnRows; ++i) {
+      const int row = first_own_row() + Output::row(i);
+      if (!has_row(row)) continue;
+      const RowResult<float> result(params_, schedule, tile_, token_of(row), head_of(row));
+      if (Output::column(0) == 0) result.store_statistics(softmax.max(i), softmax.sum(i));
+      if (result.partial == nullptr) continue;
+#pragma unroll
+      for (int j = 0; j < Output::kOwnPairs; ++j) {
+        if (Output::column(j) >= params_.value_width) continue;
+        *reinterpret_cast<float2*>(result.partial + Output::column(j)) = {out.pair(i, j)[0],
+                                                                          out.pair(i, j)[1]};
+      }
+    }
+    if (schedule.splits > 1) return;
+    own_queries().store_through(out, params_.value_width, [&](int own_row) {
+      const int row = first_own_row() + own_row;
+      return has_row(row) ? tile_.problem.at<T>(params_.out, token_of(row), head_of(row)) : nullptr;
+    });
+  }
+
+  const AttentionParams& params_;
+  const QueryTile& tile_;
+  uint32_t heads_;
+  Tile q_;
+  int unmasked_begin_, unmasked_end_;  // The keys that all of the warp's rows see.
+};
+
+template <class T, int Shape>
+__global__ void __launch_bounds__(Forward<T, Shape>::kThreads, Forward<T, Shape>::kBlocksPerSm)
+    attention_forward(const __grid_constant__ AttentionParams params,
+                      const __grid_constant__ ForwardSchedule schedule) {
+  extern __shared__ __align__(128) std::byte shared[];
+  // There it leaves the registers to the mainloop.
+  auto& tile = *reinterpret_cast<QueryTile*>(shared + Forward<T, Shape>::kTileBytes);
+  pdl_sync();
+  if (threadIdx.x == 0) tile = schedule.find(params, blockIdx.x);
+  check_lengths(params);
+  __syncthreads();
+  if (tile.rows.size() > 0) Forward<T, Shape>(params, tile, ptx::shared_address(shared)).run(schedule);
+}
+
+}  // namespace attention_sm80
+
+template <class T>
+void launch_portable_attention(Gpu device, const AttentionParams& params, const ForwardPlan& plan) {
+  using namespace attention_sm80;
+  visit_shape<kForwardShapes.size()>(*plan.shape, [&]<int Shape>() {
+    const Grid grid{.blocks = plan.schedule.blocks(),
+                    .threads = Forward<T, Shape>::kThreads,
+                    .shared_bytes = static_cast<size_t>(kForwardShapes[Shape].shared_bytes()),
+                    .pdl = true};
+    launch_grid(device, grid, attention_forward<T, Shape>, params, plan.schedule);
+  });
+}
+
+}  // namespace backreel::detail::gpu

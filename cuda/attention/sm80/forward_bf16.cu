@@ -1,0 +1,5 @@
+#include "cuda/attention/sm80/forward.cuh"
+
+template void backreel::detail::gpu::launch_portable_attention<backreel::BFloat16>(Gpu,
+                                                                                   const AttentionParams&,
+                                                                                   const ForwardPlan&);
