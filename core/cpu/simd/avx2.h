@@ -65,7 +65,7 @@ inline void store_first(void* to, Words words, int64_t count) {
 
 inline __m128i load_block(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
 
-inline Words load_blocks(const char* const* from, int step, int64_t offset) {
+inline Words load_blocks(const char* const* from, int64_t step, int64_t offset) {
   return Words(_mm256_set_m128i(load_block(from[step] + offset), load_block(from[0] + offset)));
 }
 

@@ -59,7 +59,7 @@ inline Words broadcast_block(const void* from) {
   return Words(_mm512_maskz_broadcast_i32x4(kAllLanes, load_block(from)));
 }
 
-inline Words load_blocks(const char* const* from, int step, int64_t offset) {
+inline Words load_blocks(const char* const* from, int64_t step, int64_t offset) {
   auto blocks = __m512i(broadcast_block(from[0] + offset));
   blocks = _mm512_inserti32x4(blocks, load_block(from[step] + offset), 1);
   blocks = _mm512_inserti32x4(blocks, load_block(from[2 * step] + offset), 2);

@@ -62,7 +62,7 @@ inline Words load_first(const void* from, int64_t count) {
 inline void store_first(void* to, Words words, int64_t count) { std::memcpy(to, &words, 4 * count); }
 
 // A vector whose i-th block of 16 bytes is read at from[i * step] + offset.
-inline Words load_blocks(const char* const* from, int /*step*/, int64_t offset) {
+inline Words load_blocks(const char* const* from, int64_t /*step*/, int64_t offset) {
   return load_first(from[0] + offset, 4);
 }
 // The same 16 bytes in every block.

@@ -179,7 +179,7 @@ V alternate_blocks(V a, V b, std::integer_sequence<int, Lane...> /*lanes*/) {
 
 // Eight bytes from each of the places that load_blocks() reads.
 template <int... Block>
-NarrowBits load_half_blocks(const char* const* from, int step, int64_t offset,
+NarrowBits load_half_blocks(const char* const* from, int64_t step, int64_t offset,
                             std::integer_sequence<int, Block...> /*blocks*/) {
   std::array<double, sizeof...(Block)> halves;  // Integers would take an instruction more to insert.
   (std::memcpy(&halves[Block], from[Block * step] + offset, sizeof(double)), ...);
@@ -190,7 +190,7 @@ NarrowBits load_half_blocks(const char* const* from, int step, int64_t offset,
 
 // load_blocks(), widened: the first four of each block's eight elements, and then the others.
 template <NarrowFloat T>
-[[gnu::always_inline]] inline std::array<Floats, 2> load_wide_blocks(const char* const* from, int step,
+[[gnu::always_inline]] inline std::array<Floats, 2> load_wide_blocks(const char* const* from, int64_t step,
                                                                      int64_t offset) {
   using namespace transposition;
   if constexpr (std::is_same_v<T, Half>) {

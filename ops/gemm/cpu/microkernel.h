@@ -53,17 +53,19 @@ template <class W, int Phases, int Rows, int Vectors>
   }
 }
 
+template <class W, int Phases, int Rows>
+auto microkernel_of_width(int64_t columns) {
+  return columns <= kLanes<W> ? microkernel<W, Phases, Rows, 1> : microkernel<W, Phases, Rows, 2>;
+}
+
 // The microkernel for a tile that is cut off at this many rows and columns. It may work out rows up to the
 // next third of a tile, which the caller ignores.
-template <class W, int Step = 1>
+template <class W, int Phases>
 auto microkernel_for(int64_t rows, int64_t columns) {
   constexpr int64_t kThird = kTileRows / 3;
-  const bool is_narrow = columns <= kLanes<W>;
-  if (rows > 2 * kThird)
-    return is_narrow ? microkernel<W, Step, kTileRows, 1> : microkernel<W, Step, kTileRows, 2>;
-  if (rows > kThird)
-    return is_narrow ? microkernel<W, Step, 2 * kThird, 1> : microkernel<W, Step, 2 * kThird, 2>;
-  return is_narrow ? microkernel<W, Step, kThird, 1> : microkernel<W, Step, kThird, 2>;
+  if (rows > 2 * kThird) return microkernel_of_width<W, Phases, kTileRows>(columns);
+  if (rows > kThird) return microkernel_of_width<W, Phases, 2 * kThird>(columns);
+  return microkernel_of_width<W, Phases, kThird>(columns);
 }
 
 }  // namespace backreel::detail::cpu::BACKREEL_LEVEL

@@ -10,6 +10,9 @@
 BACKREEL_VECTOR_CODE_BEGIN
 namespace backreel::detail::cpu::BACKREEL_LEVEL {
 
+// Unrolling gains portable code little, and its conversions are long.
+constexpr int kUnrolledSteps = kVectorBytes > kBlockBytes ? 4 : 1;
+
 // Where each lane's column starts.
 template <class T>
 using Streams = std::array<const char*, kLanes<Wide<T>>>;
@@ -104,7 +107,7 @@ class ColumnStreams {
     int64_t i = k_block.begin;
 #pragma GCC unroll 1
     for (; i + (kLineSteps * kStep) <= k_block.end; i += kLineSteps * kStep) {
-#pragma GCC unroll 4
+#pragma GCC unroll kUnrolledSteps
       for (int step = 0; step < kLineSteps; ++step) {
 #pragma GCC unroll 4
         for (int lane = step; lane < kLanes<W>; lane += kLineSteps) {
@@ -137,6 +140,14 @@ int64_t run_of_columns(Submatrix<T> b) {
   const int64_t run = divide_up(b.columns, kLanes<Wide<T>>);
   const bool overfills_a_set = kLanes<Wide<T>> > kCacheWays && run * b.stride * sizeof(T) % kWayBytes == 0;
   return overfills_a_set ? run | 1 : run;
+}
+
+// Puts the lanes' results in the order of their columns. Each step's vector is `stride` after the last.
+template <class W>
+void join_runs(const W* sums, int64_t stride, int64_t run, int64_t columns, W* to) {
+  for (int64_t column = 0; column < columns; ++sums) {
+    for (int64_t step = 0; step < run && column < columns; ++step) to[column++] = sums[step * stride];
+  }
 }
 
 // totals = a times b. Rows of `totals` are dense.
@@ -185,12 +196,7 @@ template <class T>
     }
   }
   for (int64_t row = 0; row < a.rows; ++row) {
-    W* const to = totals.at(row, 0);
-    for (int64_t lane = 0, column = 0; column < b.columns; ++lane) {
-      for (int64_t step = 0; step < run && column < b.columns; ++step) {
-        to[column++] = sums[(((step * rows) + row) * kSide) + lane];
-      }
-    }
+    join_runs(sums + (row * kSide), rows * kSide, run, b.columns, totals.at(row, 0));
   }
 }
 
