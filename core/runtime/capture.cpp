@@ -105,6 +105,8 @@ Tensor Capture::constant(const Shape& shape, DType dtype, const void* host) {
 
 Draw Capture::next_draw() {
   if (first_draw_ == nullptr) {
+    // Activation checkpointing would take it for a step of its function, which the recomputation lacks.
+    const auto unobserved = StorageObserver::pause();
     const Tensor state = refreshed(sizeof(GeneratorState), [this](void* host) {
       const GeneratorState first = take_draws(draws_);
       std::memcpy(host, &first, sizeof(first));

@@ -6,6 +6,8 @@
 #include <string_view>
 #include <utility>
 
+#include "core/util/override.h"
+
 namespace backreel::detail {
 
 struct Storage;
@@ -34,6 +36,9 @@ class StorageObserver {
       notify_each(event, subject);
     }
   }
+
+  // While the result lives, none is notified.
+  [[nodiscard]] static Override<StorageObserver*> pause() { return {innermost, nullptr}; }
 
  protected:
   StorageObserver() : outer_(std::exchange(innermost, this)) {}

@@ -58,7 +58,7 @@ DEVICE_TEST("append_to_cache: backward notices a write to what it saved") {
   const Tensor cache = ones({1, 2, 1, 1}, {.device = device});
   const Tensor loss = sum(leaf(cache.clone()) * cache);
   append_to_cache(cache, cache.slice(1, 0, 1) * 2, integers({1}, device));
-  EXPECT_ERROR(loss.backward(), "written");
+  EXPECT_ERROR(loss.backward(), "modified in place");
 }
 
 }  // namespace
