@@ -46,8 +46,9 @@ std::optional<int> first_fit(const Shapes& shapes, const AttentionParams& params
   return found != shapes.end() ? std::optional<int>(found - shapes.begin()) : std::nullopt;
 }
 
-int64_t resident_blocks(const auto& shape, const GpuTraits& gpu) {
-  int blocks = shape.blocks_per_sm;
+template <class Shape>
+int64_t resident_blocks(const Shape& shape, const GpuTraits& gpu) {
+  int blocks = Shape::kBlocksPerSm;
   while (blocks > 1 && gpu.shared_bytes_for_each(blocks) < shape.shared_bytes()) --blocks;
   return int64_t{blocks} * gpu.multiprocessors;
 }
@@ -77,7 +78,7 @@ inline ForwardPlan plan_attention(const AttentionParams& params, const GpuTraits
   const bool is_decoding = params.queries * params.heads_per_group() <= kMaxDecodingRows;
   const std::optional<int> shape =
       first_fit(kForwardShapes, params, gpu, forced,
-                [&](const ForwardShape& shape) { return is_decoding || !shape.is_for_decoding(); });
+                [&](const ForwardShape& shape) { return is_decoding || !shape.is_for_decoding; });
   TileSlots tiles = TileSlots::of(params, params.queries, params.heads_per_group(),
                                   shape ? kForwardShapes[*shape].rows() : kPlainAttentionTile);
   const auto slice_bytes =

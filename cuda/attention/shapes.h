@@ -11,29 +11,33 @@ constexpr int kBlockStateBytes = 256;
 
 struct ForwardShape {
   int width;  // D and Dv are padded to it.
-  int warps, warp_rows, keys;
-  int blocks_per_sm;  // That the registers must allow.
+  int warp_rows, warp_keys;
+  // Whether its warps share the rows and divide the keys, and not the reverse.
+  bool is_for_decoding = false;
 
-  constexpr int rows() const { return warps * warp_rows; }
-  constexpr bool is_for_decoding() const { return warps == 1; }
+  static constexpr int kWarps = 4, kBlocksPerSm = 2;
+
+  constexpr int rows() const { return is_for_decoding ? warp_rows : kWarps * warp_rows; }
+  constexpr int keys() const { return is_for_decoding ? kWarps * warp_keys : warp_keys; }
   // Q, and two stages of K and V.
-  constexpr int shared_bytes() const { return ((rows() + (4 * keys)) * width * 2) + kBlockStateBytes; }
+  constexpr int shared_bytes() const { return ((rows() + (4 * keys())) * width * 2) + kBlockStateBytes; }
 };
 
 inline constexpr std::array kForwardShapes{
-    ForwardShape{.width = 64, .warps = 1, .warp_rows = 16, .keys = 64, .blocks_per_sm = 8},
-    ForwardShape{.width = 64, .warps = 4, .warp_rows = 32, .keys = 64, .blocks_per_sm = 2},
-    ForwardShape{.width = 128, .warps = 1, .warp_rows = 16, .keys = 64, .blocks_per_sm = 8},
-    ForwardShape{.width = 128, .warps = 4, .warp_rows = 32, .keys = 64, .blocks_per_sm = 2},
-    ForwardShape{.width = 256, .warps = 4, .warp_rows = 16, .keys = 32, .blocks_per_sm = 2},
+    ForwardShape{.width = 64, .warp_rows = 16, .warp_keys = 32, .is_for_decoding = true},
+    ForwardShape{.width = 64, .warp_rows = 32, .warp_keys = 64},
+    ForwardShape{.width = 128, .warp_rows = 16, .warp_keys = 16, .is_for_decoding = true},
+    ForwardShape{.width = 128, .warp_rows = 32, .warp_keys = 64},
+    ForwardShape{.width = 256, .warp_rows = 16, .warp_keys = 32},
 };
 
 struct BackwardShape {
   int width;
-  int warp_pairs, warp_keys, queries;
-  int blocks_per_sm;
+  int warp_keys, queries;
 
-  constexpr int keys() const { return warp_pairs * warp_keys; }
+  static constexpr int kWarpPairs = 4, kBlocksPerSm = 1;
+
+  constexpr int keys() const { return kWarpPairs * warp_keys; }
   // K and V, and two stages of Q, dY, dS and the rows' state.
   constexpr int shared_bytes() const {
     return (2 * keys() * width * 2) + (2 * queries * ((((2 * width) + keys()) * 2) + 16)) + kBlockStateBytes;
@@ -41,11 +45,11 @@ struct BackwardShape {
 };
 
 inline constexpr std::array kBackwardShapes{
-    BackwardShape{.width = 64, .warp_pairs = 4, .warp_keys = 32, .queries = 64, .blocks_per_sm = 1},
-    BackwardShape{.width = 128, .warp_pairs = 4, .warp_keys = 32, .queries = 64, .blocks_per_sm = 1},
+    BackwardShape{.width = 64, .warp_keys = 32, .queries = 64},
+    BackwardShape{.width = 128, .warp_keys = 32, .queries = 64},
     // For cards with 99 KiB of shared memory.
-    BackwardShape{.width = 128, .warp_pairs = 4, .warp_keys = 16, .queries = 32, .blocks_per_sm = 1},
-    BackwardShape{.width = 256, .warp_pairs = 4, .warp_keys = 16, .queries = 32, .blocks_per_sm = 1},
+    BackwardShape{.width = 128, .warp_keys = 16, .queries = 32},
+    BackwardShape{.width = 256, .warp_keys = 16, .queries = 32},
 };
 
 // The plain kernels' rows and keys.

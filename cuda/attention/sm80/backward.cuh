@@ -21,12 +21,11 @@ template <class T, int Shape>
 class Backward {
  public:
   static constexpr int kWidth = kBackwardShapes[Shape].width;
-  static constexpr int kPairs = kBackwardShapes[Shape].warp_pairs;
+  static constexpr int kPairs = BackwardShape::kWarpPairs;
   static constexpr int kWarpKeys = kBackwardShapes[Shape].warp_keys;
   static constexpr int kKeys = kBackwardShapes[Shape].keys();
   static constexpr int kQueries = kBackwardShapes[Shape].queries;
   static constexpr int kThreads = 2 * kPairs * kWarpThreads;
-  static constexpr int kBlocksPerSm = kBackwardShapes[Shape].blocks_per_sm;
 
   struct Shared {
     T k[kKeys][kWidth], v[kKeys][kWidth];
@@ -316,7 +315,7 @@ class Backward {
 };
 
 template <class T, int Shape>
-__global__ void __launch_bounds__(Backward<T, Shape>::kThreads, Backward<T, Shape>::kBlocksPerSm)
+__global__ void __launch_bounds__(Backward<T, Shape>::kThreads, BackwardShape::kBlocksPerSm)
     attention_backward(const __grid_constant__ AttentionBackwardParams params,
                        const __grid_constant__ BackwardWorkspace workspace,
                        const __grid_constant__ TileSlots key_tiles) {

@@ -6,8 +6,8 @@
 #include "cuda/primitives/promotion.cuh"
 
 // Attention's forward on mma.sync, after FlashAttention-2. A block takes a tile of rows through its keys,
-// which arrive by cp.async one step ahead. Each warp has whole rows, so scores and weights stay in its
-// registers.
+// which arrive by cp.async one step ahead. Each warp has rows of its own, or in decoding keys of its own, so
+// scores and weights stay in its registers.
 namespace backreel::detail::gpu {
 namespace attention_sm80 {
 
@@ -17,9 +17,10 @@ class Forward {
   static constexpr int kWidth = kForwardShapes[Shape].width;
   static constexpr int kWarpRows = kForwardShapes[Shape].warp_rows;
   static constexpr int kRows = kForwardShapes[Shape].rows();
-  static constexpr int kKeys = kForwardShapes[Shape].keys;
-  static constexpr int kThreads = kForwardShapes[Shape].warps * kWarpThreads;
-  static constexpr int kBlocksPerSm = kForwardShapes[Shape].blocks_per_sm;
+  static constexpr int kWarpKeys = kForwardShapes[Shape].warp_keys;
+  static constexpr int kKeys = kForwardShapes[Shape].keys();
+  static constexpr bool kDividesKeys = kForwardShapes[Shape].is_for_decoding;
+  static constexpr int kThreads = ForwardShape::kWarps * kWarpThreads;
   static constexpr int kTileBytes = (kRows + (4 * kKeys)) * kWidth * sizeof(T);
   static_assert(kTileBytes + sizeof(QueryTile) <= kForwardShapes[Shape].shared_bytes());
   static_assert(ForwardSchedule::kSplitStep % kKeys == 0);
@@ -34,8 +35,8 @@ class Forward {
   __device__ void run(const ForwardSchedule& schedule) {
     const auto keys = static_cast<int>(tile_.keys.size());
     if (keys > 0) {
-      load_queries();
       load_keys(0, 0);
+      load_queries();
     }
     OnlineSoftmax<T, kWarpRows> softmax(log2_scale(params_.scale));
     Output out;
@@ -49,29 +50,35 @@ class Forward {
       }
       for (const int end = done + length; done < end; done += kKeys) {
         const int stage = done / kKeys % 2;
+        ptx::cp_async_commit();
         ptx::cp_async_wait<0>();
         __syncthreads();
         if (done + kKeys < keys) load_keys(1 - stage, done + kKeys);
 
         Scores scores;
-        multiply_transposed(scores, own_queries(), k(stage));
-        mask(scores, static_cast<int>(tile_.keys.begin) + done);
+        multiply_transposed(scores, own_queries(), k(stage).from_row(first_own_key()));
+        mask(scores, static_cast<int>(tile_.keys.begin) + done + first_own_key());
         softmax.update(scores, out);
-        add_product<kKeys>(
-            out, [&](int row, int key) { return scores.template rounded<T>(row, key); }, v(stage));
+        add_product<kWarpKeys>(
+            out, [&](int row, int key) { return scores.template rounded<T>(row, key); },
+            v(stage).from_row(first_own_key()));
       }
     };
     accumulate_with_promotion<kPromotionInterval>(keys, out.values, mainloop, [&](float total, int index) {
       const int i = Output::own_row_of(index);
       return total * softmax.correction(promoted_max[i], i);
     });
+    if constexpr (kDividesKeys) {
+      softmax.template merge_warps<ForwardShape::kWarps>(out, __cvta_shared_to_generic(k(0).address));
+      if (warp_index() > 0) return;
+    }
     softmax.finish(out);
     store(schedule, softmax, out);
   }
 
  private:
   using Tile = SharedTile<T, kWidth>;
-  using Scores = Accumulator<kWarpRows, kKeys>;
+  using Scores = Accumulator<kWarpRows, kWarpKeys>;
   using Output = Accumulator<kWarpRows, kWidth>;
 
   __device__ Tile k(int stage) const { return q_.from_row(kRows + (2 * stage * kKeys)); }
@@ -79,7 +86,8 @@ class Forward {
   __device__ Tile own_queries() const { return q_.from_row(first_own_row()); }
 
   // Rows count from the tile's first.
-  static __device__ int first_own_row() { return warp_index() * kWarpRows; }
+  static __device__ int first_own_row() { return kDividesKeys ? 0 : warp_index() * kWarpRows; }
+  static __device__ int first_own_key() { return kDividesKeys ? warp_index() * kWarpKeys : 0; }
   __device__ bool has_row(int row) const { return row < static_cast<int>(tile_.rows.size()); }
   __device__ int token_of(int row) const { return (static_cast<uint32_t>(tile_.rows.begin) + row) / heads_; }
   __device__ int64_t head_of(int row) const {
@@ -100,11 +108,10 @@ class Forward {
     };
     load(k(stage), params_.k, params_.width);
     load(v(stage), params_.v, params_.value_width);
-    ptx::cp_async_commit();
   }
 
   __device__ void mask(Scores& scores, int first_key) const {
-    if (first_key >= unmasked_begin_ && first_key + kKeys <= unmasked_end_) return;
+    if (first_key >= unmasked_begin_ && first_key + kWarpKeys <= unmasked_end_) return;
 #pragma unroll
     for (int i = 0; i < Scores::kOwnRows; ++i) {
       const int token = token_of(first_own_row() + Scores::row(i));
@@ -144,7 +151,7 @@ class Forward {
 };
 
 template <class T, int Shape>
-__global__ void __launch_bounds__(Forward<T, Shape>::kThreads, Forward<T, Shape>::kBlocksPerSm)
+__global__ void __launch_bounds__(Forward<T, Shape>::kThreads, ForwardShape::kBlocksPerSm)
     attention_forward(const __grid_constant__ AttentionParams params,
                       const __grid_constant__ ForwardSchedule schedule) {
   extern __shared__ __align__(128) std::byte shared[];

@@ -47,6 +47,48 @@ class OnlineSoftmax {
     return ptx::ex2((earlier_max - max_[i]) * scale_);
   }
 
+  // For warps that had the same rows and different keys: the first takes on the others' sums and outputs.
+  template <int Warps, int Width>
+  __device__ void merge_warps(Accumulator<Rows, Width>& out, void* shared_memory) {
+    struct Exchange {
+      float max[Warps][kOwnRows][kWarpThreads], sum[Warps][kOwnRows][kWarpThreads];
+      float2 out[Warps][kOwnRows][Width / 8][kWarpThreads];
+    };
+    auto& exchange = *static_cast<Exchange*>(shared_memory);
+    const int lane = lane_index();
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) {
+      exchange.max[warp_index()][i][lane] = max_[i];
+      exchange.sum[warp_index()][i][lane] = sum_[i];
+    }
+    out.for_each_pair(
+        [&](int i, int j, const float* two) { exchange.out[warp_index()][i][j][lane] = {two[0], two[1]}; });
+    __syncthreads();
+    if (warp_index() > 0) return;
+
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) {
+      for (int warp = 1; warp < Warps; ++warp) max_[i] = fmaxf(max_[i], exchange.max[warp][i][lane]);
+      sum_[i] = 0;
+    }
+    out = {};
+#pragma unroll 1
+    for (int warp = 0; warp < Warps; ++warp) {
+      float factor[kOwnRows];
+#pragma unroll
+      for (int i = 0; i < kOwnRows; ++i) {
+        factor[i] = correction(exchange.max[warp][i][lane], i);
+        sum_[i] = fmaf(factor[i], exchange.sum[warp][i][lane], sum_[i]);
+      }
+      out.for_each_pair([&](int i, int j, float* two) {
+        const float2 other = exchange.out[warp][i][j][lane];
+        two[0] = fmaf(factor[i], other.x, two[0]);
+        two[1] = fmaf(factor[i], other.y, two[1]);
+      });
+    }
+  }
+
   // Divides `out` by the sums, which are then whole.
   template <int Width>
   __device__ void finish(Accumulator<Rows, Width>& out) {

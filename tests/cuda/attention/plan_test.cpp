@@ -60,7 +60,7 @@ CPU_TEST("attention's plan: tensor cores take 16-bit rows of whole vectors, on e
 CPU_TEST("attention's plan: keys are split only where the rows would leave SMs idle") {
   const ForwardSchedule decoding = plan_attention(causal(1, 1, 32768, 32, 8, 128), kH100, {}).schedule;
   CHECK(decoding.tiles.tile_rows == 16);
-  CHECK(decoding.blocks() >= 2 * kH100.multiprocessors);
+  CHECK(decoding.blocks() >= kH100.multiprocessors);
   CHECK(plan_attention(causal(1, 1, 100, 32, 8, 128), kH100, {}).schedule.splits == 1);
   CHECK(plan_attention(causal(4, 4096, 4096, 32, 8, 128), kH100, {}).schedule.splits == 1);
 }
