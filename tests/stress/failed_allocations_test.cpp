@@ -15,6 +15,8 @@ using enum AllocationFailure::Outcome;
 
 constexpr BatchShape kShape{.tokens = 24, .sequences = 3, .experts = 4};
 constexpr BatchShape kOtherShape{.tokens = 9, .sequences = 2, .experts = 3};
+// So few tokens that attention takes its kernels for decoding.
+constexpr BatchShape kDecodingShape{.tokens = 5, .sequences = 2, .experts = 2};
 
 struct MemoryUse {
   size_t device_bytes, cpu_bytes;
@@ -43,7 +45,10 @@ class Run {
     batch_ = trainer_.draw_batch(next);
   }
 
-  void step() { results_ = trainer_.step(batch_); }
+  void step() {
+    manual_seed(1);  // A step that failed may have drawn the mask of a dropout.
+    results_ = trainer_.step(batch_);
+  }
   void zero_grad() { trainer_.zero_grad(); }
 
   // Of the step's results and the weights, which also show a wrong optimizer moment or step count.
@@ -141,9 +146,31 @@ DEVICE_TEST("failed allocations: the same with the other dtypes, steps and failu
   }
 }
 
+SmallTrainer::Setup transformer(Device device, DType dtype, bool is_captured = false) {
+  return {.device = device, .dtype = dtype, .is_captured = is_captured, .is_transformer = true};
+}
+
+DEVICE_TEST("failed allocations: a transformer's step can be repeated after any block is refused") {
+  fail_each_block({.setup = transformer(device, bf16)});
+  fail_each_block({.setup = transformer(device, f32), .shape = kDecodingShape});
+}
+
+DEVICE_TEST("failed allocations: and after any operator new fails") {
+  fail_each_new(to_the_end, {.setup = transformer(device, bf16), .shape = kDecodingShape});
+}
+
+DEVICE_TEST("failed allocations: the same for a transformer's other steps [slow]") {
+  for (const DType dtype : {f32, bf16}) {
+    const Scenario scenario{
+        .setup = transformer(device, dtype), .earlier = {kOtherShape}, .shape = {128, 1, 2}};
+    for (const AllocationFailure::Lasts lasts : {one_allocation, to_the_end}) fail_each_new(lasts, scenario);
+  }
+}
+
 GPU_TEST("failed allocations: a refused block leaves no trace of a capture") {
   fail_each_block({.setup = {device, bf16, true}});
   fail_each_block({.setup = {device, f32, true}, .earlier = {kOtherShape}});
+  fail_each_block({.setup = transformer(device, bf16, true)});
 }
 
 GPU_TEST("failed allocations: nor does a failed operator new [slow]") {

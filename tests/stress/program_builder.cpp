@@ -70,6 +70,7 @@ Shape any_narrowing(const Shape& shape) {
 
 std::string spelled(const Value& value) { return "v" + printed(value.number); }
 std::string spelled(const std::vector<int>& axes) { return listed(axes); }
+std::string spelled(const std::vector<int64_t>& sizes) { return listed(sizes); }
 std::string spelled(bool flag) { return flag ? "true" : "false"; }
 
 std::string spelled(const Tensor& indices) {
@@ -85,7 +86,8 @@ std::string spelled(Activation activation) {
 const StepKinds& step_kinds() {
   static const StepKinds all = [] {
     StepKinds kinds{{"checkpoint", [](ProgramBuilder& b) { b.draw_steps_in_checkpoint(); }}};
-    for (const StepKinds& table : {view_steps(), elementwise_steps(), op_steps()}) {
+    for (const StepKinds& table : {view_steps(), elementwise_steps(), reduction_steps(), indexing_steps(),
+                                   layer_steps(), sequence_steps()}) {
       kinds.insert(kinds.end(), table.begin(), table.end());
     }
     return kinds;
@@ -180,6 +182,11 @@ Value ProgramBuilder::of_shape(const Shape& shape) {
   if (fitting.empty() || one_in(4)) return new_leaf(shape);
   const Value x = moderated(any_among(fitting));
   return x.shape() == shape ? x : STEP(x.reshape(shape), x, shape);
+}
+
+std::optional<Value> ProgramBuilder::maybe_of_shape(const Shape& shape) {
+  if (one_in(3)) return std::nullopt;
+  return of_shape(shape);
 }
 
 Value ProgramBuilder::broadcasting_with(const Value& other) {

@@ -3,6 +3,7 @@
 #include <backreel/backreel.h>
 
 #include <array>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -37,8 +38,12 @@ Shape any_factoring(int64_t elements, int rank);
 // With some leading axes dropped and some others set to 1, so that it broadcasts to `shape`.
 Shape any_narrowing(const Shape& shape);
 
-// An argument of a step is a Value, a Tensor of indices or a plain setting. These give it as the op takes it.
+// An argument of a step is a Value, which may be optional, a Tensor of indices or a plain setting. These give
+// it as the op takes it.
 inline Tensor resolved(const Value& value, const Tensors& values) { return values[value.number]; }
+inline Tensor resolved(const std::optional<Value>& value, const Tensors& values) {
+  return value ? values[value->number] : Tensor{};
+}
 inline Tensor resolved(const Tensor& indices, const Tensors& values) {
   return indices.defined() ? any_index_form(indices, values.front().device()) : indices;
 }
@@ -48,9 +53,14 @@ auto resolved(const auto& setting, const Tensors& /*values*/) { return setting; 
 std::string spelled(const Value& value);
 std::string spelled(const Tensor& indices);
 std::string spelled(const std::vector<int>& axes);
+std::string spelled(const std::vector<int64_t>& sizes);
 std::string spelled(Activation activation);
 std::string spelled(bool flag);
 std::string spelled(const auto& setting) { return printed(setting); }
+template <class T>
+std::string spelled(const std::optional<T>& argument) {
+  return argument ? spelled(*argument) : "{}";
+}
 
 class ProgramBuilder {
  public:
@@ -69,6 +79,7 @@ class ProgramBuilder {
   Value any();
   Value of_rank(int min_rank, int max_rank = Shape::kMaxRank);
   Value of_shape(const Shape& shape);
+  std::optional<Value> maybe_of_shape(const Shape& shape);
   Value broadcasting_with(const Value& other);
   Value new_leaf(const Shape& shape);
   // A function of `x` that stays well above zero.
@@ -95,6 +106,9 @@ class ProgramBuilder {
   Value number(const Tensor& sample);
   Value moderated(size_t number);
   void note_use(const Value& value) { std::erase(unused_, value.number); }
+  void note_use(const std::optional<Value>& value) {
+    if (value) note_use(*value);
+  }
   void note_use(const auto& /*other_argument*/) {}
   void write_line(const std::string& line);
 
@@ -113,10 +127,14 @@ struct StepKind {
 };
 using StepKinds = std::vector<StepKind>;
 
-// The tables, and all of them together.
+// The tables, and all of them together. To add an op, write a function that draws its arguments, and list it
+// in one.
 StepKinds view_steps();
 StepKinds elementwise_steps();
-StepKinds op_steps();
+StepKinds reduction_steps();
+StepKinds indexing_steps();
+StepKinds layer_steps();
+StepKinds sequence_steps();
 const StepKinds& step_kinds();
 
 }  // namespace backreel::testing

@@ -162,7 +162,7 @@ void check_same_bits(Device device, int count) {
   });
 }
 
-DEVICE_TEST("random programs: gradients match finite differences") { check_finite_differences(device, 70); }
+DEVICE_TEST("random programs: gradients match finite differences") { check_finite_differences(device, 100); }
 
 DEVICE_TEST("random programs: f64 and f32 in any layout match the CPU's dense f64") {
   check_against_cpu(device, 100, kSmall);

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <optional>
+
+#include "tests/stress/small_transformer.h"
 #include "tests/support/testing.h"
 
 namespace backreel::testing {
@@ -8,7 +11,8 @@ struct BatchShape {
   int64_t tokens, sequences, experts;
 };
 
-// A mixture of experts that learns to repeat its tokens, with every kind of op that a training step may have.
+// A mixture of experts or a transformer that learns to repeat its tokens. Between them they have every kind
+// of op that a training step may have.
 class SmallTrainer {
  public:
   static constexpr int64_t kMaxExperts = 8;
@@ -17,11 +21,12 @@ class SmallTrainer {
     Device device;
     DType dtype = f32;
     bool is_captured = false;
-    int64_t width = 16;
+    bool is_transformer = false;
+    int64_t width = 16;  // Of the mixture.
   };
 
   // It restarts the generator, so all trainers of one setup begin alike.
-  explicit SmallTrainer(const Setup& setup) : setup_(setup), optimizer_(make_parameters(), {.lr = 0.01}) {
+  explicit SmallTrainer(const Setup& setup) : setup_(setup), optimizer_(in_groups(make_parameters())) {
     step_ = [this](const Tensors& batch) { return learn(batch); };
     if (setup.is_captured) step_ = capture(setup.device, step_);
   }
@@ -35,17 +40,29 @@ class SmallTrainer {
             normal({shape.experts}, setup_.device, setup_.dtype)};
   }
 
-  // The loss, the gradients' norm and the next cache.
+  // The loss, the mixture's next cache and the gradients' norm.
   Tensors step(const Tensors& batch) { return step_(batch); }
   void zero_grad() { optimizer_.zero_grad(); }
 
   const Tensors& parameters() const { return parameters_; }
 
  private:
-  static constexpr int64_t kVocabulary = 16;
+  static constexpr int64_t kVocabulary = SmallTransformer::kVocabulary;
+
+  static std::vector<ParameterGroup<AdamWOptions>> in_groups(const Tensors& parameters) {
+    std::vector<ParameterGroup<AdamWOptions>> groups{{{}, {.lr = 0.01}},
+                                                     {{}, {.lr = 0.01, .weight_decay = 0}}};
+    for (const Tensor& one : parameters) groups[one.dim() == 1 ? 1 : 0].parameters.push_back(one);
+    return groups;
+  }
 
   Tensors make_parameters() {
     manual_seed(0);
+    if (setup_.is_transformer) {
+      parameters_ =
+          transformer_.emplace(Options{.dtype = setup_.dtype, .device = setup_.device}, 0.1).parameters();
+      return parameters_;
+    }
     const auto draw = [this](const Shape& shape) {
       return normal(shape, setup_.device, setup_.dtype) * 0.25;
     };
@@ -71,16 +88,22 @@ class SmallTrainer {
     return routing.combine(answers, softmax(chosen.values, -1), x);
   }
 
-  Tensors learn(const Tensors& batch) {
+  Tensors forward(const Tensors& batch) const {
     const Tensor& tokens = batch[0];
+    if (transformer_) return {transformer_->loss(tokens.unsqueeze(0), batch[1])};
     const Shifted shifted = token_shift_cached(embedding(tokens, table_).unsqueeze(0),
                                                {.cu_seqlens = batch[1], .cache = batch[2]});
     const Tensor x =
         checkpoint([this](const Tensors& in) { return moe(in[0], in[1]); }, {shifted.y.squeeze(0), batch[3]});
-    const Tensor loss = cross_entropy(matmul(x + embedding(nearest(x, codes_), codes_), head_), tokens);
-    loss.backward();
+    return {cross_entropy(matmul(x + embedding(nearest(x, codes_), codes_), head_), tokens), shifted.cache};
+  }
+
+  Tensors learn(const Tensors& batch) {
+    Tensors results = forward(batch);
+    results[0].backward();
+    for (Tensor& result : results) result = result.detach();
     // First, because an allocation of our own could otherwise fail once the step has been taken.
-    Tensors results{loss.detach(), clip_grad_norm(parameters_, 0.5), shifted.cache.detach()};
+    results.push_back(clip_grad_norm(parameters_, 0.5));
     optimizer_.step();
     optimizer_.zero_grad();
     return results;
@@ -89,6 +112,7 @@ class SmallTrainer {
   Setup setup_;
   Tensors parameters_;
   Tensor table_, gain_, router_, experts_, codes_, head_;
+  std::optional<SmallTransformer> transformer_;
   AdamW optimizer_;
   MultiFunction step_;
 };

@@ -4,6 +4,7 @@
 #include <optional>
 #include <utility>
 
+#include "tests/stress/small_transformer.h"
 #include "tests/support/testing.h"
 
 // Whole models on the user's own threads. Each returns its results, and the test's thread checks them.
@@ -12,21 +13,27 @@ namespace {
 
 constexpr int kThreads = 4;
 constexpr int kSteps = 12;
-constexpr int64_t kSequences = 2, kLength = 24, kVocabulary = 16, kWidth = 32, kExperts = 4, kCodes = 80;
+constexpr int64_t kSequences = 2, kLength = 24, kWidth = 32, kExperts = 4, kCodes = 80;
+constexpr int64_t kVocabulary = SmallTransformer::kVocabulary;
 
-// A mixture of experts with a codebook, which between them use every kind of kernel.
+// A mixture of experts, a codebook and a transformer, which between them use every kind of kernel.
 class Model {
  public:
   Model(Device device, DType dtype) : options_{.dtype = dtype, .device = device} {}
 
-  Tensors parameters() const { return {table_, gain_, router_, up_, down_, codes_, head_}; }
+  Tensors parameters() const {
+    Tensors all = transformer_.parameters();
+    all.insert(all.end(), {table_, gain_, router_, up_, down_, codes_, head_});
+    return all;
+  }
   Device device() const { return options_.device; }
 
   // Of learning to repeat ids [sequences, length].
   Tensor loss(const Tensor& ids) const {
     const Tensor x = checkpoint([this](const Tensors& in) { return block(in[0]); }, {embedding(ids, table_)});
     const Tensor distances = nearest_with_distances(x, codes_).squared_distances;
-    return cross_entropy(matmul(x, head_), ids.reshape({-1})).to(f32) + (0.01 * mean(distances).to(f32));
+    return cross_entropy(matmul(x, head_), ids.reshape({-1})).to(f32) + (0.01 * mean(distances).to(f32)) +
+           transformer_.loss(ids);
   }
 
  private:
@@ -46,6 +53,7 @@ class Model {
   Tensor router_ = weights({kWidth, kExperts});
   Tensor up_ = weights({kExperts, kWidth, 2 * kWidth}), down_ = weights({kExperts, 2 * kWidth, kWidth});
   Tensor codes_ = weights({kCodes, kWidth}), head_ = weights({kWidth, kVocabulary});
+  SmallTransformer transformer_{options_};  // With no dropout, whose masks would go to the threads by timing.
 };
 
 // Not from the generator, since it is a matter of timing which thread gets which of its numbers.

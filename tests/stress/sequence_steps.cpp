@@ -1,0 +1,96 @@
+#include "tests/stress/program_builder.h"
+
+// Ops that depend on the order of tokens, as steps of random programs.
+namespace backreel::testing {
+namespace {
+
+struct Sequences {
+  Value x;
+  Tensor boundaries;  // Undefined unless they are packed.
+  int64_t count;
+};
+
+Sequences any_sequences(ProgramBuilder& b) {
+  if (any_bool()) {
+    const Value x = b.of_rank(3, 3);
+    return {x, {}, x.size(0)};
+  }
+  const Value tokens = b.of_rank(2, 2);
+  const int64_t count = any_between(1, 3);
+  return {STEP(tokens.unsqueeze(0), tokens), tensor(any_boundaries(tokens.size(0), count)), count};
+}
+
+void draw_token_shift(ProgramBuilder& b) {
+  const auto [x, boundaries, count] = any_sequences(b);
+  STEP(token_shift(x, boundaries), x, boundaries);
+}
+
+Tensors both(const Shifted& shifted) { return {shifted.y, shifted.cache}; }
+
+void draw_token_shift_cached(ProgramBuilder& b) {
+  const auto [x, boundaries, count] = any_sequences(b);
+  if (any_between(0, 3) == 0) {
+    STEP(both(token_shift_cached(x, {.cu_seqlens = boundaries})), x, boundaries);
+    return;
+  }
+  const Value cache = b.of_shape(any_bool() ? Shape{count, x.size(2)} : Shape{count, 1, x.size(2)});
+  STEP(both(token_shift_cached(x, {.cu_seqlens = boundaries, .cache = cache})), x, boundaries, cache);
+}
+
+void draw_token_mix(ProgramBuilder& b) {
+  const auto [x, boundaries, count] = any_sequences(b);
+  const Value mu = b.of_shape({x.size(2)});
+  STEP(token_mix(x, mu, boundaries), x, mu, boundaries);
+}
+
+// [B, T, H, D]. A reshaped value alone would seldom have a width that tensor cores take.
+Value any_heads(ProgramBuilder& b) {
+  if (any_bool()) return b.of_rank(4, 4);
+  return b.of_shape({any_between(1, 2), b.any_size(), any_between(1, 4), b.any_size()});
+}
+
+void draw_rope(ProgramBuilder& b) {
+  const Value x = any_heads(b);
+  const Tensor positions = randint(-3, 6, any_bool() ? Shape{x.size(1)} : Shape{x.size(0), x.size(1)});
+  const bool interleaved = any_bool();
+  const std::optional<Value> frequencies = b.maybe_of_shape({any_between(x.size(3) / 4, x.size(3) / 2)});
+  require(frequencies || x.size(3) % 2 == 0);
+  STEP(rope(x, positions, {50, interleaved, frequencies}), x, positions, interleaved, frequencies);
+}
+
+enum class Lengths { whole, packed, cached };
+
+void draw_attention(ProgramBuilder& b, Lengths kind) {
+  Value q = any_heads(b);
+  if (kind == Lengths::packed) {
+    const Shape row{1, q.size(0) * q.size(1), q.size(2), q.size(3)};
+    q = STEP(q.reshape(row), q, row);
+  }
+  const int64_t keys = kind == Lengths::packed || any_bool() ? q.size(1) : b.any_size();
+  require(q.numel() * keys <= 1'000'000);
+  const int64_t groups = q.size(2) == 0 ? 0 : any_factoring(q.size(2), 2)[0];
+  const Value k = b.of_shape({q.size(0), keys, groups, q.size(3)});
+  const Value v = b.of_shape(any_bool() ? k.shape() : resized(k.shape(), 3, b.any_size()));
+  const bool causal = any_bool();
+  const auto scale = any_of(std::array<std::optional<double>, 5>{std::nullopt, std::nullopt, 0.2, -0.3, 0});
+  const int64_t window = causal && any_bool() ? any_between(1, keys + 1) : 0;
+  const Tensor boundaries =
+      kind == Lengths::packed ? tensor(any_boundaries(keys, any_between(1, 3))) : Tensor{};
+  const Tensor lengths = kind == Lengths::cached ? any_indices(keys + 1, {q.size(0)}) : Tensor{};
+  STEP(attention(q, k, v, {causal, scale, window, boundaries, lengths}), q, k, v, causal, scale, window,
+       boundaries, lengths);
+}
+
+}  // namespace
+
+StepKinds sequence_steps() {
+  return {{"token_shift", draw_token_shift},
+          {"token_shift_cached", draw_token_shift_cached},
+          {"token_mix", draw_token_mix},
+          {"rope", draw_rope},
+          {"attention", [](ProgramBuilder& b) { draw_attention(b, Lengths::whole); }},
+          {"packed attention", [](ProgramBuilder& b) { draw_attention(b, Lengths::packed); }},
+          {"cached attention", [](ProgramBuilder& b) { draw_attention(b, Lengths::cached); }}};
+}
+
+}  // namespace backreel::testing
