@@ -56,6 +56,14 @@ DEVICE_TEST("sort: any bits, and many ties, in each kernel") {
   }
 }
 
+// A radix sort skips the digits that all keys share.
+DEVICE_TEST("sort: one element that differs from all the others finds its place") {
+  for (const DType dtype : {i32, f32}) {
+    const Tensor x = (arange(100, {.device = device}) == 40).to(dtype);
+    for (const bool descending : {false, true}) expect_sorted(x, {.descending = descending});
+  }
+}
+
 DEVICE_TEST("sort: a million elements [slow]") {
   expect_sorted(normal({1 << 20}, device), {});
   expect_sorted(normal({4096, 257}, device, bf16), {.dim = 0, .descending = true});
