@@ -49,3 +49,5 @@ backreel_program(train_language_model train_language_model/main.cpp train_langua
 add_dependencies(train_language_model own_text)
 target_link_libraries(train_language_model PRIVATE language_model backreel_best_world)
 backreel_install_program(train_language_model)
+
+add_subdirectory(published_model)
