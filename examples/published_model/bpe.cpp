@@ -115,8 +115,9 @@ void Bpe::encode(std::string_view word, std::vector<std::int32_t>& ids) const {
   if (takes_whole_words_) {
     std::string spelled;
     for (const unsigned char byte : word) spelled += alphabet().letters[byte];
-    if (const auto token = vocabulary_.find(spelled); token != vocabulary_.end())
+    if (const auto token = vocabulary_.find(spelled); token != vocabulary_.end()) {
       return ids.push_back(token->second);
+    }
   }
 
   // A linked list. Each symbol has the merge that it could make with the next.
@@ -130,8 +131,9 @@ void Bpe::encode(std::string_view word, std::vector<std::int32_t>& ids) const {
   for (const unsigned char byte : word) {
     // As in `tokenizers`, a byte that the vocabulary lacks is dropped, and its neighbours may then merge.
     const std::int64_t at = std::ssize(symbols);
-    if (byte_ids_[byte] != kNone)
+    if (byte_ids_[byte] != kNone) {
       symbols.push_back({.id = byte_ids_[byte], .previous = at - 1, .next = at + 1});
+    }
   }
   const std::int64_t end = std::ssize(symbols);
 

@@ -112,8 +112,9 @@ std::string oniguruma_to_pcre2(std::string_view expression, const Setting& origi
       expression.remove_prefix(escape.size());
       continue;
     }
-    if (const std::string_view doubt = doubtful_syntax(expression, is_in_class); !doubt.empty())
+    if (const std::string_view doubt = doubtful_syntax(expression, is_in_class); !doubt.empty()) {
       refuse(doubt);
+    }
     if (next == '[' || next == ']') is_in_class = next == '[';
     pattern += next;
     expression.remove_prefix(1);

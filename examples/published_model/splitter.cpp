@@ -58,8 +58,9 @@ void Splitter::split(std::string_view text, const PieceVisitor& visit) const {
     // The interpreter backtracks on the heap.
     if (result == PCRE2_ERROR_JIT_STACKLIMIT) result = search(PCRE2_NO_JIT);
     if (result == PCRE2_ERROR_NOMATCH) break;
-    if (result < 0)
+    if (result < 0) {
       throw std::runtime_error("the tokenizer's regular expression failed: " + pcre2_message(result));
+    }
     if (gaps_ == Gaps::keep && at < bounds[0]) visit(text.substr(at, bounds[0] - at));
     visit(text.substr(bounds[0], bounds[1] - bounds[0]));
   }

@@ -121,8 +121,9 @@ CPU_TEST("tokenizer: a setting that is not implemented is named") {
       {R"("ids":[0])", R"("ids":[999])", "ids[0] is 999"},
       {R"(,{"Sequence":{"id":"A","type_id":0}})", "", "single must have the text once"},
   };
-  for (const auto& edit : edits)
+  for (const auto& edit : edits) {
     expect_contains(message_of([&] { edited("llama3", edit[0], edit[1]); }), edit[2]);
+  }
 }
 
 CPU_TEST("tokenizer: an expression that PCRE2 might read differently is refused") {

@@ -9,8 +9,9 @@
 
 int main(int argc, char** argv) try {
   const std::string_view mode = argc == 3 ? argv[2] : "";
-  if (mode != "encode" && mode != "decode")
+  if (mode != "encode" && mode != "decode") {
     throw std::runtime_error("it needs a tokenizer.json, and encode or decode");
+  }
   std::ios::sync_with_stdio(false);
   const published::Tokenizer tokenizer(argv[1]);
   std::stringstream input;
