@@ -3,32 +3,14 @@
 #include <CLI/CLI.hpp>
 
 #include <algorithm>
-#include <charconv>
-#include <limits>
 #include <map>
 #include <ostream>
 
 #include "output_file.h"
+#include "whole_number.h"
 
 namespace lm {
 namespace {
-
-// CLI11 alone would read 010 as octal, and clip a number that overflows.
-template <class Integer>
-CLI::Validator whole_number_from(Integer min) {
-  const auto normalise = [min](std::string& text) -> std::string {
-    Integer value = 0;
-    const char* end = text.data() + text.size();
-    const auto [stop, error] = std::from_chars(text.data(), end, value);
-    if (error != std::errc{} || stop != end || value < min) {
-      return "must be a whole number from " + std::to_string(min) + " to " +
-             std::to_string(std::numeric_limits<Integer>::max()) + ", but is '" + text + "'";
-    }
-    text = std::to_string(value);
-    return "";
-  };
-  return {normalise, ""};
-}
 
 // Bound directly, CLI11 would take an empty string for none.
 CLI::Option* add_string(CLI::App& app, const std::string& flag, std::optional<std::string>& value,

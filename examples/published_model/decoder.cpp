@@ -1,0 +1,43 @@
+#include "decoder.h"
+
+#include <cmath>
+#include <stdexcept>
+
+namespace published {
+
+// One uniform number picks a token from the running sum of the probabilities, likeliest first.
+br::Tensor choose_token(const br::Tensor& logits, const Sampling& sampling) {
+  if (sampling.temperature == 0) return br::argmax(logits, 0, true);
+  const auto [values, tokens] = br::sort(logits, 0, true);
+  const br::Tensor scores = values.to(br::f64);
+  const br::Tensor sums =
+      br::cumsum(br::softmax((scores - scores.slice(0, 0, 1)) / sampling.temperature, 0), 0);
+  const br::Tensor kept = br::min(br::where(sums >= sampling.top_p, sums, sums.slice(0, -1)));
+  return br::index_select(tokens, 0, br::sum(sums < kept * br::rand({1}, sums.options()), 0, true));
+}
+
+Decoder::Decoder(const Model& model, std::int64_t capacity, const Sampling& sampling)
+    : model_(model),
+      sampling_(sampling),
+      cache_(model.new_cache(capacity)),
+      step_(
+          br::capture(model.device(), [this](const br::Tensors& token) { return choose_after(token[0]); })) {}
+
+// -1 stands for logits that are not finite, so that one read tells the host both.
+br::Tensor Decoder::choose_after(const br::Tensor& tokens) {
+  const br::Tensor logits = model_.next_logits(tokens, cache_);
+  return br::where(br::abs(br::max(logits)) < HUGE_VAL, choose_token(logits, sampling_), -1);
+}
+
+std::int32_t Decoder::feed(std::span<const std::int32_t> tokens) {
+  br::Tensor rest = br::tensor(std::vector(tokens.begin(), tokens.end())).unsqueeze(0);
+  for (; rest.size(1) > kChunk; rest = rest.slice(1, kChunk))
+    model_.next_logits(rest.slice(1, 0, kChunk), cache_);
+  const auto token = (tokens.size() == 1 ? step_({rest}) : choose_after(rest)).item<std::int32_t>();
+  if (token < 0)
+    throw std::runtime_error(
+        "the logits are not finite: a weight is not, or the dtype is too narrow. Try --dtype f32");
+  return token;
+}
+
+}  // namespace published

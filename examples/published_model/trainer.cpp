@@ -1,0 +1,80 @@
+#include "trainer.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace published {
+namespace {
+
+// The learning rate: a linear warm-up over a tenth of the steps, then a linear decay towards zero.
+double rate_at(std::int64_t step, const TrainerOptions& options) {
+  const auto steps = static_cast<double>(options.steps);
+  const auto done = static_cast<double>(step);
+  const double warm_up = std::ceil(steps / 10);
+  return options.lr * std::min((done + 1) / warm_up, (steps - done) / (steps - warm_up + 1));
+}
+
+br::Tensors tracked_parameters(const Model& model) {
+  br::Tensors parameters;
+  for (auto [name, parameter] : model.parameters()) parameters.push_back(parameter.set_requires_grad());
+  return parameters;
+}
+
+// Gains and biases do not decay.
+br::AdamW optimizer_for(const br::Tensors& parameters) {
+  br::Tensors matrices;
+  br::Tensors vectors;
+  for (const br::Tensor& parameter : parameters)
+    (parameter.dim() > 1 ? matrices : vectors).push_back(parameter);
+  br::AdamW optimizer(matrices, {.weight_decay = 0.1});
+  if (!vectors.empty()) optimizer.add_group(vectors, {.weight_decay = 0});
+  return optimizer;
+}
+
+br::Tensor loss_on(const Model& model, const br::Tensor& windows, bool recompute) {
+  return model.loss(windows.slice(1, 0, -1), windows.slice(1, 1), recompute);
+}
+
+}  // namespace
+
+Trainer::Trainer(const Model& model, const TrainerOptions& options)
+    : options_(options),
+      parameters_(tracked_parameters(model)),
+      optimizer_(optimizer_for(parameters_)),
+      state_{.parameters = model.parameters(), .optimizers = {&optimizer_}} {
+  update_ = br::capture(model.device(), [this, &model](const br::Tensors& windows) {
+    const br::Tensor loss = loss_on(model, windows[0], options_.recompute);
+    loss.backward();
+    br::clip_grad_norm(parameters_, 1);
+    optimizer_.step();
+    optimizer_.zero_grad();
+    return loss.detach();
+  });
+}
+
+br::Tensor Trainer::step(const br::Tensor& windows) {
+  optimizer_.set_lr(rate_at(state_.step++, options_));
+  return update_({windows});
+}
+
+double mean_loss(const Model& model, const br::Tensor& tokens, std::int64_t length) {
+  const br::NoGrad no_grad;
+  const std::int64_t targets = tokens.numel() - 1;
+  double total = 0;
+  for (std::int64_t start = 0; start < targets; start += length) {
+    const br::Tensor window = tokens.slice(0, start, start + length + 1).unsqueeze(0);
+    total += loss_on(model, window, false).item<double>() * static_cast<double>(window.numel() - 1);
+  }
+  return total / static_cast<double>(targets);
+}
+
+void load_trained(const std::filesystem::path& checkpoint, const Model& model) {
+  const br::NoGrad no_grad;
+  const br::SafetensorsFile file(checkpoint);
+  for (auto [name, parameter] : model.parameters()) {
+    const std::string master = "backreel/optimizer/" + name + "/master";
+    parameter.copy_(file.load(file.tensors().contains(master) ? master : name));
+  }
+}
+
+}  // namespace published
