@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2034,SC2154 # It shares preset, build_dir and root with dev.
 # The checks of `./dev check-all`, which reads this file. Each is a function named check_NAME.
 
-slow_checks=(levels arm threads soak scaling faults ptx oldest_cuda shared subprojects compilers debian)
+slow_checks=(levels arm threads published soak scaling faults ptx oldest_cuda shared subprojects compilers debian)
 
 use_preset() {
   preset=$1
@@ -79,6 +79,23 @@ check_threads() {
   configure
   build backreel_tests
   OMP_NUM_THREADS=1 TSAN_OPTIONS=halt_on_error=1 run_tests --source-file='*stress/threads_test.cpp'
+}
+
+# Both published models beside transformers. Granite is fine-tuned with LoRA, so that 16 GB are enough.
+check_published() {
+  local folder model program scripts=$root/tests/examples/published venv=$root/build/transformers
+  install_missing python3-venv libpcre2-dev
+  [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
+  "$venv/bin/pip" install --quiet --disable-pip-version-check --requirement "$scripts/requirements.txt"
+  configure
+  for program in print_tokens write_answers generate finetune; do build $program; done
+  for model in HuggingFaceTB/SmolLM2-135M-Instruct:0 ibm-granite/granite-3.1-1b-a400m-instruct:8; do
+    echo "== ${model%:*}"
+    find_model "${model%:*}"
+    "$venv/bin/python" "$scripts/compare_tokens.py" "$folder" "$build_dir/tests/print_tokens"
+    "$venv/bin/python" "$scripts/compare_models.py" "$folder" "$build_dir/tests/write_answers" \
+      "$build_dir"/examples/{generate,finetune} --lora "${model#*:}"
+  done
 }
 
 check_soak() {

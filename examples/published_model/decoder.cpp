@@ -8,7 +8,7 @@ namespace published {
 // One uniform number picks a token from the running sum of the probabilities, likeliest first.
 br::Tensor choose_token(const br::Tensor& logits, const Sampling& sampling) {
   if (sampling.temperature == 0) return br::argmax(logits, 0, true);
-  const auto [values, tokens] = br::sort(logits, 0, true);
+  const auto [values, tokens] = br::sort(logits, {.descending = true});
   const br::Tensor scores = values.to(br::f64);
   const br::Tensor sums =
       br::cumsum(br::softmax((scores - scores.slice(0, 0, 1)) / sampling.temperature, 0), 0);

@@ -22,13 +22,11 @@ br::Tensors tracked_parameters(const Model& model) {
 
 // Gains and biases do not decay.
 br::AdamW optimizer_for(const br::Tensors& parameters) {
-  br::Tensors matrices;
-  br::Tensors vectors;
+  std::vector<br::ParameterGroup<br::AdamWOptions>> groups{{{}, {.weight_decay = 0}},
+                                                           {{}, {.weight_decay = 0.1}}};
   for (const br::Tensor& parameter : parameters)
-    (parameter.dim() > 1 ? matrices : vectors).push_back(parameter);
-  br::AdamW optimizer(matrices, {.weight_decay = 0.1});
-  if (!vectors.empty()) optimizer.add_group(vectors, {.weight_decay = 0});
-  return optimizer;
+    groups[parameter.dim() == 1 ? 0 : 1].parameters.push_back(parameter);
+  return br::AdamW(groups);
 }
 
 br::Tensor loss_on(const Model& model, const br::Tensor& windows, bool recompute) {
