@@ -19,16 +19,20 @@ set(BACKREEL_SHORT_EXAMPLES ${short_examples} vq_autoencoder PARENT_SCOPE)
 backreel_program(data_parallel data_parallel.cpp)
 target_link_libraries(data_parallel PRIVATE backreel_best_world)
 
-# Everything of the trainer but main, so that the tests can reach it. Each program links a world after it:
-# with MPI, or of one.
-set(trainer_sources
-  flags.cpp loss_curve.cpp loss_files.cpp model.cpp output_file.cpp progress.cpp ranks.cpp recipe.cpp
-  checkpointer.cpp stop_signals.cpp text.cpp trainer.cpp)
+# What finetune borrows from the trainer. Each program links a world after it: with MPI, or of one.
+set(support_sources output_file.cpp progress.cpp stop_signals.cpp text.cpp)
+list(TRANSFORM support_sources PREPEND train_language_model/)
+add_library(trainer_support STATIC ${support_sources})
+backreel_host_code(trainer_support)
+target_include_directories(trainer_support PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/distributed/include)
+target_link_libraries(trainer_support PUBLIC backreel::backreel)
+
+# The rest of the trainer but main, so that the tests can reach it.
+set(trainer_sources checkpointer.cpp flags.cpp loss_curve.cpp loss_files.cpp model.cpp ranks.cpp recipe.cpp trainer.cpp)
 list(TRANSFORM trainer_sources PREPEND train_language_model/)
 add_library(language_model STATIC ${trainer_sources})
 backreel_host_code(language_model)
-target_include_directories(language_model PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/distributed/include)
-target_link_libraries(language_model PUBLIC backreel::backreel PRIVATE CLI11::CLI11)
+target_link_libraries(language_model PUBLIC trainer_support PRIVATE CLI11::CLI11)
 # Optimising CLI11's templates would only slow the build.
 set_source_files_properties(train_language_model/flags.cpp PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
 

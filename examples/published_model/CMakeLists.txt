@@ -10,7 +10,7 @@ backreel_glob(sources *.cpp)
 list(FILTER sources EXCLUDE REGEX "/(generate|finetune)[.]cpp$")
 add_library(published_model STATIC ${sources})
 backreel_host_code(published_model)
-target_link_libraries(published_model PUBLIC backreel::backreel
+target_link_libraries(published_model PUBLIC trainer_support
                                       PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json PCRE2::8BIT)
 # Optimising CLI11's templates would only slow the build.
 backreel_glob(flags_sources *flags.cpp)
@@ -21,3 +21,4 @@ foreach(program generate finetune)
   target_link_libraries(${program} PRIVATE published_model)
   set_target_properties(${program} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/examples)
 endforeach()
+target_link_libraries(finetune PRIVATE backreel_world_of_one)
