@@ -19,15 +19,16 @@ set(BACKREEL_SHORT_EXAMPLES ${short_examples} vq_autoencoder PARENT_SCOPE)
 backreel_program(data_parallel data_parallel.cpp)
 target_link_libraries(data_parallel PRIVATE backreel_best_world)
 
-# What finetune borrows from the trainer. Each program links a world after it: with MPI, or of one.
+# The trainer's parts that published_model/ uses too.
 set(support_sources output_file.cpp progress.cpp stop_signals.cpp text.cpp)
 list(TRANSFORM support_sources PREPEND train_language_model/)
-add_library(trainer_support STATIC ${support_sources})
+add_library(trainer_support OBJECT ${support_sources})
 backreel_host_code(trainer_support)
 target_include_directories(trainer_support PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/distributed/include)
 target_link_libraries(trainer_support PUBLIC backreel::backreel)
 
-# The rest of the trainer but main, so that the tests can reach it.
+# Everything of the trainer but main, so that the tests can reach it. Each program links a world after it:
+# with MPI, or of one.
 set(trainer_sources checkpointer.cpp flags.cpp loss_curve.cpp loss_files.cpp model.cpp ranks.cpp recipe.cpp trainer.cpp)
 list(TRANSFORM trainer_sources PREPEND train_language_model/)
 add_library(language_model STATIC ${trainer_sources})
