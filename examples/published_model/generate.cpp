@@ -1,7 +1,5 @@
 // Continues a text with a published model. The continuation alone goes to stdout.
 // To read it as a tutorial, take model.cpp first and decoder.cpp next.
-#include <unistd.h>
-
 #include <algorithm>
 #include <chrono>
 #include <iomanip>
@@ -59,7 +57,7 @@ void generate(const GenerateFlags& flags) {
   }
   print(text.finish());
 
-  if (isatty(STDERR_FILENO) != 0) std::cerr << '\n';
+  std::cerr << '\n';
   report_speed("prompt", std::ssize(prompt), first - start);
   if (steps > 0) report_speed("decoding", steps, Clock::now() - first);
   if (!is_end() && limit < flags.tokens)
