@@ -77,8 +77,9 @@ void read_rope(const JsonFile& file, Config& config) {
   if (old_form.is_set() && new_form.is_set()) old_form.fail("and rope_parameters must not both be given");
   const Setting rope = old_form.is_set() ? old_form : new_form;
   file["rope_interleaved"].require("false");
-  for (const Setting& part : {file["partial_rotary_factor"], rope["partial_rotary_factor"]})
+  for (const Setting& part : {file["partial_rotary_factor"], rope["partial_rotary_factor"]}) {
     part.require("1");
+  }
 
   const double theta = positive_or(rope["rope_theta"], positive_or(file["rope_theta"], 10000));
   config.rope_frequencies = rope_frequencies(theta, config.head_width);
@@ -136,8 +137,9 @@ Config read_config(const std::filesystem::path& folder, Purpose purpose) {
   }
   const JsonFile file(folder / "config.json");
   const std::string type = file["model_type"].string();
-  if (type != "llama" && type != "granitemoe")
+  if (type != "llama" && type != "granitemoe") {
     file["model_type"].refuse("only llama and granitemoe are implemented");
+  }
   const bool is_llama = type == "llama";
   for (const Setting& name : file["architectures"].items()) {
     name.require(is_llama ? R"("LlamaForCausalLM")" : R"("GraniteMoeForCausalLM")");

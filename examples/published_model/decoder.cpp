@@ -20,8 +20,10 @@ Decoder::Decoder(const Model& model, std::int64_t capacity, const Sampling& samp
     : model_(model),
       sampling_(sampling),
       cache_(model.new_cache(capacity)),
-      step_(
-          br::capture(model.device(), [this](const br::Tensors& token) { return choose_after(token[0]); })) {}
+      step_([this](const br::Tensors& token) { return choose_after(token[0]); }) {
+  // The CPU has no graph to gain by, and would only pay for capture's checks.
+  if (model.device().is_cuda()) step_ = br::capture(model.device(), step_);
+}
 
 // -1 stands for logits that are not finite, so that one read tells the host both.
 br::Tensor Decoder::choose_after(const br::Tensor& tokens) {
@@ -31,12 +33,14 @@ br::Tensor Decoder::choose_after(const br::Tensor& tokens) {
 
 std::int32_t Decoder::feed(std::span<const std::int32_t> tokens) {
   br::Tensor rest = br::tensor(std::vector(tokens.begin(), tokens.end())).unsqueeze(0);
-  for (; rest.size(1) > kChunk; rest = rest.slice(1, kChunk))
+  for (; rest.size(1) > kChunk; rest = rest.slice(1, kChunk)) {
     model_.next_logits(rest.slice(1, 0, kChunk), cache_);
+  }
   const auto token = (tokens.size() == 1 ? step_({rest}) : choose_after(rest)).item<std::int32_t>();
-  if (token < 0)
+  if (token < 0) {
     throw std::runtime_error(
         "the logits are not finite: a weight is not, or the dtype is too narrow. Try --dtype f32");
+  }
   return token;
 }
 

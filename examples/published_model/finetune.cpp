@@ -84,9 +84,9 @@ class Run {
       if (!is_asked_to_stop()) report_held_out(model, state.step);
     }
     save(state);
-    if (is_asked_to_stop())
-      std::cout << "stopped after step " << state.step << "; the same command resumes\n";
-    return !is_asked_to_stop();
+    if (!is_asked_to_stop()) return true;
+    std::cout << "stopped after step " << state.step << "; the same command resumes\n";
+    return false;
   }
 
   void train_until(std::int64_t end, Trainer& trainer) {

@@ -67,8 +67,9 @@ std::optional<GenerateFlags> parse_generate_flags(int argc, const char* const* a
                  "Draws among the likeliest tokens that have this much probability (default: 1)")
       ->check(number_that([](double value) { return value > 0 && value <= 1; }, "above 0 and at most 1"));
   if (!parse(app, argc, argv)) return std::nullopt;
-  if (app.count("--prompt") + app.count("--prompt-file") == 0)
+  if (app.count("--prompt") + app.count("--prompt-file") == 0) {
     throw std::invalid_argument("--prompt or --prompt-file is required");
+  }
   if (app.count("--top-p") > 0 && app.count("--temperature") == 0) flags.sampling.temperature = 1;
   return flags;
 }

@@ -37,9 +37,10 @@ void generate(const GenerateFlags& flags) {
 
   const WeightFiles weights(flags.model);
   const br::DType dtype = flags.dtype.value_or(weights.dtype());
-  if (device.is_cpu())
+  if (device.is_cpu()) {
     require_memory(bytes_to_generate(config, weights.count(), dtype, std::ssize(prompt), capacity),
                    kMemoryAdvice);
+  }
   const Model model = weights.load(config, dtype, device);
   Decoder decoder(model, capacity, flags.sampling);
   br::manual_seed(flags.seed);
@@ -60,8 +61,9 @@ void generate(const GenerateFlags& flags) {
   std::cerr << '\n';
   report_speed("prompt", std::ssize(prompt), first - start);
   if (steps > 0) report_speed("decoding", steps, Clock::now() - first);
-  if (!is_end() && limit < flags.tokens)
+  if (!is_end() && limit < flags.tokens) {
     std::cerr << "stopped at the model's length of " << config.max_length << " tokens\n";
+  }
 }
 
 }  // namespace

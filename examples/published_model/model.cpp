@@ -113,8 +113,8 @@ br::Tensor Model::Linear::by_expert(const br::Tensor& rows, const br::Routing& r
 br::Tensor Model::embed(const br::Tensor& tokens) const {
   br::Tensor x = br::embedding(tokens, embedding_);
   if (config_.pad_token && x.requires_grad()) {  // Its row gets no gradient from here, as in transformers.
-    x = br::where(tokens.to(device()).unsqueeze(-1) == static_cast<double>(*config_.pad_token), x.detach(),
-                  x);
+    const br::Tensor is_pad = tokens.to(device()) == static_cast<double>(*config_.pad_token);
+    x = br::where(is_pad.unsqueeze(-1), x.detach(), x);
   }
   const double scale = config_.embedding_multiplier / config_.residual_multiplier;
   return scale == 1 ? x : x * scale;
@@ -148,8 +148,11 @@ br::Tensor Model::attend(std::size_t index, const br::Tensor& x, const br::Tenso
   } else {
     v = v.contiguous();  // A view would keep all of qkv until backward.
   }
-  const br::Tensor y = br::attention(qk.slice(2, 0, config_.heads), k, v, options);
-  return layer.out(y.reshape({x.size(0), x.size(1), -1}), x);
+  // Once the last layer has filled its cache, only the last token matters.
+  const bool is_last = cache != nullptr && index + 1 == layers_.size();
+  const auto needed = [is_last](const br::Tensor& all) { return is_last ? all.slice(1, -1) : all; };
+  const br::Tensor y = br::attention(needed(qk.slice(2, 0, config_.heads)), k, v, options);
+  return layer.out(y.reshape({y.size(0), y.size(1), -1}), needed(x));
 }
 
 // Routing sorts the tokens by expert, so that one gmm serves all the experts. The counts stay on the device.
@@ -197,9 +200,10 @@ br::Tensor Model::next_logits(const br::Tensor& tokens, Cache& cache) const {
   const br::Tensor positions = cache.length + br::arange(tokens.size(1), {.device = device()});
   cache.length.copy_(positions.slice(0, -1) + 1);
   br::Tensor x = embed(tokens);
-  for (std::size_t i = 0; i < layers_.size(); ++i)
+  for (std::size_t i = 0; i < layers_.size(); ++i) {
     x = feed_forward(layers_[i], attend(i, x, positions, &cache));
-  return br::linear(final_norm(x.select(1, -1)), head_).squeeze(0);
+  }
+  return br::linear(final_norm(x), head_).reshape({-1});
 }
 
 void Model::merge_adapters() {

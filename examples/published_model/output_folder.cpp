@@ -35,7 +35,7 @@ std::string in_float32(const std::string& config_text) {
   return config.dump(2) + '\n';
 }
 
-const fs::path& made(const fs::path& folder, const fs::path& model) {
+fs::path made(const fs::path& folder, const fs::path& model) {
   std::error_code error;
   if (fs::equivalent(folder, model, error)) {
     throw std::runtime_error("--out is the model's own folder, whose files would be lost. Name another");
@@ -65,8 +65,9 @@ void OutputFolder::require_same_run(const fs::path& file) const {
   br::Metadata stored = br::SafetensorsFile(file).metadata();
   std::string differences;
   for (const auto& [key, value] : fingerprint_) {
-    if (!stored.contains(key))
+    if (!stored.contains(key)) {
       throw std::runtime_error("'" + file.string() + "' is of another model. Name another --out");
+    }
     if (stored[key] == value) continue;
     differences += differences.empty() ? "" : ", ";
     differences += key.starts_with("--") ? key + " " + stored[key] : "another " + key;

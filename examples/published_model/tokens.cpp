@@ -51,16 +51,19 @@ std::vector<std::int32_t> encode_prompt(const Tokenizer& tokenizer, const Config
   require_utf8(prompt, "the prompt");
   // Spares encoding one that is far too long.
   std::size_t longest = 1;
-  for (std::int32_t id = 0; id < tokenizer.size(); ++id)
+  for (std::int32_t id = 0; id < tokenizer.size(); ++id) {
     longest = std::max(longest, tokenizer.bytes_of(id).size());
+  }
   const auto fewest = static_cast<std::int64_t>(prompt.size() / longest);
   if (fewest > config.max_length) refuse_length("the prompt has at least " + std::to_string(fewest), config);
 
   std::vector<std::int32_t> tokens = encode(tokenizer, config, prompt);
-  if (prompt.empty() || tokens.empty())
+  if (prompt.empty() || tokens.empty()) {
     throw std::runtime_error("the prompt is empty, so there is nothing to continue");
-  if (std::ssize(tokens) > config.max_length)
+  }
+  if (std::ssize(tokens) > config.max_length) {
     refuse_length("the prompt has " + std::to_string(tokens.size()), config);
+  }
   return tokens;
 }
 
@@ -76,8 +79,9 @@ Corpus read_corpus(const Tokenizer& tokenizer, const Config& config, const std::
   const std::int64_t held_out = std::min<std::int64_t>(tokens.numel() / 10, 4096);
   const std::int64_t training = tokens.numel() - held_out;
   const std::string too_short = "'" + path + "' is too short: it has ";
-  if (held_out < 2)
+  if (held_out < 2) {
     throw std::runtime_error(too_short + std::to_string(tokens.numel()) + " tokens, and needs 20");
+  }
   if (length && *length >= training) {
     throw std::runtime_error(too_short + std::to_string(training) +
                              " tokens to train on, so --length must be less");

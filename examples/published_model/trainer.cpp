@@ -24,8 +24,9 @@ br::Tensors tracked_parameters(const Model& model) {
 br::AdamW optimizer_for(const br::Tensors& parameters) {
   std::vector<br::ParameterGroup<br::AdamWOptions>> groups{{{}, {.weight_decay = 0}},
                                                            {{}, {.weight_decay = 0.1}}};
-  for (const br::Tensor& parameter : parameters)
+  for (const br::Tensor& parameter : parameters) {
     groups[parameter.dim() == 1 ? 0 : 1].parameters.push_back(parameter);
+  }
   return br::AdamW(groups);
 }
 

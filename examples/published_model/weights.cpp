@@ -34,8 +34,9 @@ bool is_plain_float(const br::StoredTensor& stored) {
 // As in transformers, a single file wins over shards.
 std::filesystem::path weights_in(const std::filesystem::path& folder) {
   for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
-    if (std::filesystem::is_symlink(folder / name) || std::filesystem::exists(folder / name))
+    if (std::filesystem::is_symlink(folder / name) || std::filesystem::exists(folder / name)) {
       return folder / name;
+    }
   }
   return folder;
 }

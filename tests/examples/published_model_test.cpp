@@ -180,6 +180,22 @@ DEVICE_TEST("published: sampling follows the temperature, within the top p") {
   expect_shares({.temperature = 1e-320}, {0, 1, 0, 0, 0});
 }
 
+DEVICE_TEST("published: a captured step samples what an eager one does") {
+  const Model model = model_for(kSamples / "granite", {}, bf16, device);
+  const auto sample = [&](bool captures) {
+    Cache cache = model.new_cache(10);
+    Function step = [&](const Tensors& token) {
+      return choose_token(model.next_logits(token[0].unsqueeze(0), cache), {.temperature = 1, .top_p = 0.9});
+    };
+    if (captures) step = capture(device, step);
+    manual_seed(1);
+    Tensors tokens{integers({5}, device)};
+    while (tokens.size() <= 10) tokens.push_back(step({tokens.back()}));
+    return cat(tokens);
+  };
+  expect_same_bits(sample(true), sample(false));
+}
+
 DEVICE_TEST("published: a model can be built from tensors, and logits that overflow are an error") {
   const Config config = read_config(kSamples / "granite", Purpose::generation);
   const Model random(config, random_weights({.device = device}));
@@ -221,8 +237,9 @@ CPU_TEST("published: a setting that is unknown, absurd or not implemented is nam
       {"granite", "{", R"({"shared_intermediate_size": 8,)", "shared_intermediate_size"},
       {"granite", R"(per_tok": 2)", R"(per_tok": 6)", "num_experts_per_tok"},
       {"granite", R"(residual_multiplier": 0.7)", R"(residual_multiplier": 0)", "residual_multiplier"}};
-  for (const auto& [model, from, to, complaint] : cases)
+  for (const auto& [model, from, to, complaint] : cases) {
     expect_contains(Copy(model).with(from, to).failure(), complaint);
+  }
 }
 
 CPU_TEST("published: a setting is refused only where it would change the result") {
