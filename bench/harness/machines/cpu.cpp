@@ -2,6 +2,7 @@
 #include <backreel/threads.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <cstring>
@@ -12,26 +13,42 @@
 namespace bench {
 namespace {
 
+constexpr std::size_t kChunkBytes = std::size_t{256} << 10U;
+
 // Calls body(chunk) on chunks that cover the bytes, on as many threads as the library uses.
 template <class Body>
-void for_each_chunk(std::span<std::byte> bytes, const Body& body) {
-  constexpr std::size_t kChunkBytes = std::size_t{256} << 10U;
+void for_each_chunk(std::span<std::byte> bytes, const Body& body, std::size_t chunk_bytes = kChunkBytes) {
   if (bytes.empty()) return;
-  if (bytes.size() <= kChunkBytes) return body(bytes);
+  if (bytes.size() <= chunk_bytes) return body(bytes);
 #pragma omp parallel for schedule(static) default(shared) num_threads(br::num_threads())
-  for (std::size_t start = 0; start < bytes.size(); start += kChunkBytes) {
-    body(bytes.subspan(start, std::min(kChunkBytes, bytes.size() - start)));
+  for (std::size_t start = 0; start < bytes.size(); start += chunk_bytes) {
+    body(bytes.subspan(start, std::min(chunk_bytes, bytes.size() - start)));
   }
 }
 
+// The hardware prefetches each stream by itself, and one alone leaves a third of the bandwidth unused.
 std::uint64_t xor_of_words(std::span<const std::byte> bytes) {
-  std::uint64_t folded = 0;
-  for (std::size_t i = 0; i < bytes.size() / sizeof(folded); ++i) {
-    std::uint64_t word = 0;
-    std::memcpy(&word, bytes.data() + (i * sizeof(word)), sizeof(word));
-    folded ^= word;
+  using Words = std::uint64_t __attribute__((vector_size(16)));
+  constexpr std::size_t kStreams = 8;
+  std::array<Words, 4> line{};
+  const std::size_t stride = bytes.size() / kStreams / sizeof(line) * sizeof(line);
+  const auto fold = [&](std::size_t start, Words& folded) {
+    Words words;
+    std::memcpy(&words, bytes.data() + start, sizeof(words));
+    folded ^= words;
+  };
+  for (std::size_t start = 0; start < stride; start += sizeof(line)) {
+    for (std::size_t stream = 0; stream < kStreams; ++stream) {
+      for (std::size_t i = 0; i < line.size(); ++i) {
+        fold(start + (stream * stride) + (i * sizeof(Words)), line[i]);
+      }
+    }
   }
-  return folded;
+  Words folded = line[0] ^ line[1] ^ line[2] ^ line[3];
+  for (std::size_t end = (kStreams * stride) + sizeof(Words); end <= bytes.size(); end += sizeof(Words)) {
+    fold(end - sizeof(Words), folded);
+  }
+  return folded[0] ^ folded[1];
 }
 
 std::string processor_name() {
@@ -72,8 +89,10 @@ class CpuMachine : public Machine {
     const auto load = [this](std::span<std::byte> chunk) {
       checksum_.store(xor_of_words(chunk), std::memory_order_relaxed);
     };
-    for_each_chunk(bytes_of(traffic.read), load);
-    for_each_chunk(bytes_of(traffic.also_read), load);
+    // One chunk of whole cache lines for each thread, since long streams are the fastest.
+    for (const std::span bytes : {bytes_of(traffic.read), bytes_of(traffic.also_read)}) {
+      for_each_chunk(bytes, load, std::max(kChunkBytes, ((bytes.size() / br::num_threads() / 64) + 1) * 64));
+    }
     for_each_chunk(bytes_of(traffic.written),
                    [](std::span<std::byte> chunk) { std::memset(chunk.data(), 0, chunk.size()); });
   }
