@@ -1,3 +1,10 @@
+# The part that needs no tokenizer, and so no PCRE2. The benchmark uses it too.
+set(network_sources config.cpp decoder.cpp json_file.cpp model.cpp trainer.cpp weights.cpp)
+list(TRANSFORM network_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+add_library(published_network STATIC ${network_sources})
+backreel_host_code(published_network)
+target_link_libraries(published_network PUBLIC trainer_support PRIVATE nlohmann_json::nlohmann_json)
+
 find_package(PCRE2 QUIET)
 if(NOT PCRE2_FOUND)
   message(STATUS "backreel: building without generate and finetune, which need PCRE2. Install libpcre2-dev, or add "
@@ -5,12 +12,13 @@ if(NOT PCRE2_FOUND)
   return()
 endif()
 
-# Everything but the two mains, so that the tests can reach it.
+# All else but the two mains, so that the tests can reach it.
 backreel_glob(sources *.cpp)
 list(FILTER sources EXCLUDE REGEX "/(generate|finetune)[.]cpp$")
+list(REMOVE_ITEM sources ${network_sources})
 add_library(published_model STATIC ${sources})
 backreel_host_code(published_model)
-target_link_libraries(published_model PUBLIC trainer_support
+target_link_libraries(published_model PUBLIC published_network
                                       PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json PCRE2::8BIT)
 # Optimising CLI11's templates would only slow the build.
 backreel_glob(flags_sources *flags.cpp)
