@@ -1,5 +1,5 @@
 # For each NAME, ops/NAME.cpp defines NAME_benchmark().
-set(ops gmm token_shift topk nearest attention head linear step tape)
+set(ops gmm token_shift topk nearest attention head linear model step tape)
 
 list(TRANSFORM ops APPEND "_benchmark()" OUTPUT_VARIABLE op_functions)
 list(JOIN op_functions ";\nBenchmark " op_declarations)
@@ -13,7 +13,8 @@ backreel_strict(benchmarks)
 target_include_directories(benchmarks PUBLIC ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_BINARY_DIR}/generated)
 target_link_libraries(benchmarks
   PUBLIC backreel::backreel backreel::reference
-  PRIVATE language_model backreel_world_of_one CLI11::CLI11 nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
+  PRIVATE language_model published_network backreel_world_of_one CLI11::CLI11
+          nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
 # No timed work is in these, and optimising their templates would only slow the build.
 set_source_files_properties(harness/flags.cpp harness/json.cpp PROPERTIES COMPILE_OPTIONS -O0)
 

@@ -46,12 +46,13 @@ Call Layer::as_pass(const std::string& name) const {
   return {.name = name, .run = *this, .memory = Memory{.peak = peak}};
 }
 
-void require_near(const std::string& what, const br::Tensor& actual, const br::Tensor& expected) {
+void require_near(const std::string& what, const br::Tensor& actual, const br::Tensor& expected,
+                  double slack) {
   const br::Tensor wanted = expected.to(actual.device()).to(br::f32);
   const double error = root_mean_square(actual.to(br::f32) - wanted);
   // What cancels to exactly 0 in theory does so from terms of about 1.
   const double size = root_mean_square(wanted);
-  const double scale = size > 0 ? size : 1;
+  const double scale = slack * (size > 0 ? size : 1);
   double limit = 1e-4 * scale;
   if (actual.dtype() == br::bf16) limit = 1e-2 * scale;
   if (actual.dtype() == br::f16) limit = (2e-3 * scale) + 0x1p-24;  // Gradients may be subnormal.

@@ -26,6 +26,8 @@ struct Layer {
 };
 
 // The error's root mean square must be within a few roundings of `expected`'s, to the dtype of `actual`.
-void require_near(const std::string& what, const br::Tensor& actual, const br::Tensor& expected);
+// `slack` multiplies that limit.
+void require_near(const std::string& what, const br::Tensor& actual, const br::Tensor& expected,
+                  double slack = 1);
 
 }  // namespace bench

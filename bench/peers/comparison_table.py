@@ -2,7 +2,7 @@
 
 from peer import Json, is_comparable
 
-ROW = "{:<12}{:<35} {:<25}{:<13}{:>11}  {:<9}{:>11}{:>9}{:>8}{:>11}{:>8}  {}"
+ROW = "{:<12}{:<35} {:<24} {:<13}{:>11}  {:<9}{:>11}{:>9}{:>8}{:>11}{:>8}  {}"
 HEADING = ("op", "case", "shape", "pass", "time us", "best peer", "peer us", "speed-up")
 FLOOR_HEADING = ("floor", "floor us", "share")
 # A peer's way has its name across the columns from the case to the best peer.
@@ -29,7 +29,8 @@ def print_heading(run: Json) -> None:
 
 def describe_memory(memory: Json) -> str:
     parts = ": {state:.1f} weights and optimizer, {gradients:.1f} gradients" if memory.get("state") else ""
-    return ("peak {peak:.1f} MiB" + parts).format(**memory)
+    before = ", {before:.0f} before the model" if "before" in memory else ""
+    return ("peak {peak:.1f} MiB" + parts + before).format(**memory)
 
 
 def remarks_on(result: Json) -> list[str]:

@@ -190,6 +190,13 @@ def step(case: Case, like: torch.Tensor) -> list[Call]:
     return calls
 
 
+def model(case: Case, like: torch.Tensor) -> list[Call]:
+    # The other ops need not wait for transformers to load, or have it at all.
+    import pytorch_transformers
+
+    return pytorch_transformers.calls_for(case, like)
+
+
 def tape(case: Case, like: torch.Tensor) -> list[Call]:
     ops, elements = case["shape"].values()
     x, dy = randn(like, elements).requires_grad_(), randn(like, elements)
@@ -214,6 +221,7 @@ OPS = {
     "attention": pytorch_layers.attention,
     "head": pytorch_layers.head,
     "linear": pytorch_layers.linear,
+    "model": model,
     "step": step,
     "tape": tape,
 }

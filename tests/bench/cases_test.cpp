@@ -7,6 +7,7 @@
 #include "bench/harness/checking.h"
 #include "bench/harness/format.h"
 #include "bench/harness/measure.h"
+#include "bench/harness/resident.h"
 #include "bench/harness/selection.h"
 #include "bench/ops/nearest_clouds.h"
 #include "bench/ops/step_batches.h"
@@ -35,7 +36,8 @@ std::vector<Case> small_cases() {
                                             {"tape", {50, 7}},
                                             {"attention", {3, 20, 20, 4, 2, 8}},
                                             {"head", {20, 8, 37}},
-                                            {"linear", {9, 7, 11}}};
+                                            {"linear", {9, 7, 11}},
+                                            {"model", {37, 16, 1, 2, 1, 8, 3, 2, 1, 5}}};
   std::vector<Case> cases;
   for (const Benchmark& benchmark : all_benchmarks()) {
     const auto dtypes = benchmark.name == "tape" ? std::vector{f32} : std::vector{bf16, f16, f32};
@@ -157,6 +159,32 @@ DEVICE_TEST("bench: each pass of step is charged with its own memory, and no oth
     CHECK(memory.gradients == 2 * kWeights);
     CHECK(memory.peak > memory.state + memory.gradients);
   }
+}
+
+DEVICE_TEST("bench: a model's decoding reads only the chosen experts, and goes on past its cache's end") {
+  const std::unique_ptr<Machine> machine = machine_for(device);
+  const Benchmark* model = benchmark_named("model");
+  const auto fixture = [&](std::int64_t experts, std::int64_t choices) {
+    return model->set_up({model, "custom", {37, 16, 2, 2, 1, 8, experts, choices, 1, 5}, "decode", bf16, {}},
+                         *machine);
+  };
+  constexpr int kShared = (37 * 16) + 16 + (2 * 16 * (2 + 16 + 8 + 8 + 16));
+  constexpr int kExpert = 2 * 3 * 8 * 16;
+  CHECK(fixture(5, 2).work.amount == 2 * (kShared + (2 * 5 * 16) + (2 * kExpert)));
+  const Fixture llama = fixture(1, 1);
+  CHECK(llama.work.amount == 2 * (kShared + kExpert));
+  for (int token = 0; token < 300; ++token) llama.passes[0].run();
+  CHECK_NOTHROW(llama.check(llama.answer()));
+}
+
+CPU_TEST("bench: the peak resident size counts memory that was touched and freed since its reset") {
+  constexpr std::size_t kBytes = std::size_t{64} << 20U;
+  empty_cache(device);
+  reset_peak_resident_bytes();
+  const std::size_t before = peak_resident_bytes();
+  CHECK(ones({kBytes}, {.dtype = u8}).numel() == kBytes);
+  empty_cache(device);
+  CHECK(peak_resident_bytes() > before + (kBytes / 2));
 }
 
 CPU_TEST("bench: step's batches differ, have skewed bytes, and target the next byte") {

@@ -65,6 +65,7 @@ DEVICE_TEST("bench: each op prints a row for each case and pass, with its floor"
         Example{"attention --shape 2x5x5x1x1x8 --variant packed,full", 2, "MiB\n", "TFLOP/s"},
         Example{"head --shape 5x8x11", 2, "composed", "TFLOP/s   dense"},
         Example{"linear --shape 5x8x11 --variant in-out", 1, "both", "TFLOP/s   dense"},
+        Example{"model --case tiny", 3, "tiny finetune", "GB/s    read"},
         Example{"step --shape 8x1x2x8x2x4", device.is_cpu() ? 2 : 3, "weights and optimizer", "TFLOP/s"},
         Example{"tape --shape 5x3", 3, "custom tracked f32", "us/op"},
         Example{"nearest --shape 9x5x3x2,1x1x1x1", 2, "custom normal f32", "TFLOP/s"},
@@ -82,8 +83,8 @@ DEVICE_TEST("bench: each op prints a row for each case and pass, with its floor"
 
 DEVICE_TEST("bench: the default cases are those sized for the device") {
   const std::string cases = run(text("--list --device ", device)).out;
-  CHECK(line_count(cases) ==
-        (device.is_cpu() ? 8 + 4 + 3 + 3 + 8 + 2 + 6 + 1 + 3 : 14 + 32 + 16 + 37 + 16 + 3 + 9 + 2 + 3));
+  CHECK(line_count(cases) == (device.is_cpu() ? 8 + 4 + 3 + 3 + 8 + 2 + 6 + 5 + 1 + 3
+                                              : 14 + 32 + 16 + 37 + 16 + 3 + 9 + 3 + 2 + 3));
   expect_contains(cases, device.is_cpu() ? "gmm cpu-wide skewed f32 8x4096x512x1024\n"
                                          : "gmm mixtral skewed bf16 8x16384x4096x14336\n");
   CHECK(run(text("topk --case long --variant normal --dtype f16 --list --device ", device)).out ==
@@ -219,6 +220,10 @@ CPU_TEST("bench: bad flags get one line that says what is wrong") {
   expect_refusal("attention --shape 1x5x4x2x2x8", "causal queries must not outnumber the keys");
   expect_refusal("attention --shape 1x3x4x2x2x8 --variant packed", "as many queries as keys");
   expect_refusal("step --shape 8x1x1x8x2x4", "there must be two experts");
+  expect_refusal("model --shape 9x10x1x2x1x8x1x1x1x4", "the heads must be of an even width");
+  expect_refusal("model --shape 9x12x1x3x2x8x1x1x1x4", "the groups must divide the heads");
+  expect_refusal("model --shape 9x8x1x2x1x8x2x3x1x4", "the choices must not exceed the experts");
+  expect_refusal("model --shape 9x8x1x2x1x8x1x1x2x4", "only finetune takes a batch");
   expect_refusal("tape --dtype bf16", "the dtype must be f32");
   expect_refusal("tape --shape 500001x1", "at most 500000 ops");
   expect_refusal("gmm --random 0", "--random must be a whole number from 1");
