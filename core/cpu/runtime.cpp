@@ -1,12 +1,12 @@
 #include "core/runtime/runtime.h"
 
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
 
+#include "core/cpu/huge_page_heap.h"
 #include "core/cpu/quota.h"
 #include "core/util/fork.h"
 
@@ -28,16 +28,17 @@ class CpuRuntime final : public Runtime {
   CpuRuntime() : Runtime("cpu", usable_memory()) {}
 
   void* acquire(size_t bytes) override {
+    const bool is_large = bytes >= 2 * cpu::kHugePage;
+    // A sanitizer sees only overruns of malloc's blocks.
+    if (!is_large && bytes >= cpu::kHugePage / 8 && !memory_debug()) return shared_pages_.take(bytes);
     void* block = nullptr;
-    const bool is_large = bytes >= 2 * kHugePage;
-    if (posix_memalign(&block, is_large ? kHugePage : kCacheLine, bytes) != 0) return nullptr;
-#ifdef MADV_HUGEPAGE
-    // Huge pages are quicker to touch for the first time and to stride through. It is only advice.
-    if (is_large) madvise(block, bytes, MADV_HUGEPAGE);
-#endif
+    if (posix_memalign(&block, is_large ? cpu::kHugePage : kCacheLine, bytes) != 0) return nullptr;
+    if (is_large) cpu::advise_huge_pages(block, bytes);
     return block;
   }
-  void release(void* block) noexcept override { std::free(block); }
+  void release(void* block) noexcept override {
+    if (!shared_pages_.give_back(block)) std::free(block);
+  }
   void poison(void* block, size_t bytes) override { std::memset(block, 0xff, bytes); }
 
   void upload(void* destination, const void* host, size_t bytes) override {
@@ -48,7 +49,8 @@ class CpuRuntime final : public Runtime {
 
  private:
   static constexpr size_t kCacheLine = 64;
-  static constexpr size_t kHugePage = size_t{2} << 20U;
+
+  cpu::HugePageHeap shared_pages_;
 };
 
 }  // namespace
