@@ -1,8 +1,8 @@
 #pragma once
 
 #include "core/kernels/convert.h"
-#include "cuda/primitives/promotion.cuh"
 #include "cuda/gemm/sm80/multistage.cuh"
+#include "cuda/primitives/promotion.cuh"
 
 // The portable kernel's two mainloops, in which a warp accumulates its quarter of a tile.
 namespace backreel::detail::gpu::gemm_sm80 {

@@ -2,9 +2,9 @@
 
 #include "cuda/gemm/choice.h"
 #include "cuda/gemm/launchers.h"
-#include "cuda/primitives/promotion.cuh"
 #include "cuda/gemm/sm80/accumulator.cuh"
 #include "cuda/gemm/tile_cursor.cuh"
+#include "cuda/primitives/promotion.cuh"
 
 // Grouped matmul for sm_80 and later, in every type but f64. A block of four warps takes a 128x128 tile, a
 // quarter each, in a multistage mainloop fed by cp.async.

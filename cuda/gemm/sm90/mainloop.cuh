@@ -1,7 +1,7 @@
 #pragma once
 
-#include "cuda/primitives/promotion.cuh"
 #include "cuda/gemm/sm90/shared_storage.cuh"
+#include "cuda/primitives/promotion.cuh"
 
 namespace backreel::detail::gpu::gemm_sm90 {
 
