@@ -38,7 +38,9 @@ std::filesystem::path weights_in(const std::filesystem::path& folder) {
       return folder / name;
     }
   }
-  return folder;
+  throw std::runtime_error("'" + folder.string() +
+                           "' has neither model.safetensors nor the model.safetensors.index.json that lists "
+                           "shards. A pickle (.bin, .pt) or a GGUF file is not read");
 }
 
 }  // namespace

@@ -40,6 +40,9 @@ expect_refusal "too little memory: this needs about" long --prompt a --tokens 20
 cp -r llama broken
 rm broken/model-00002-*
 expect_refusal model-00002-of broken "${prompt[@]}"
+cp -r granite pickled
+mv pickled/{model.safetensors,pytorch_model.bin}
+expect_refusal "'pickled' has neither model.safetensors nor" pickled "${prompt[@]}"
 expect_refusal "'nowhere' is not a folder" nowhere "${prompt[@]}"
 expect_refusal "the prompt is empty" llama --prompt ""
 expect_refusal "UTF-8" llama --prompt $'caf\xe9'
