@@ -38,6 +38,7 @@ class Run {
 
   void finish() {
     if (out_.has_model()) {
+      out_.add_small_files();
       std::cout << "this run has already finished\n";
     } else {
       out_.require_room(bytes_of_checkpoint(config_, weights_.count(), recipe_),

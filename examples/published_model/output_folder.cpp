@@ -109,14 +109,18 @@ void OutputFolder::save_checkpoint(br::TrainingState& state) const {
   br::save_checkpoint(checkpoint(), state);
 }
 
-void OutputFolder::save_model(const br::TensorMap& weights) const {
-  require_only_own_files();
+void OutputFolder::add_small_files() const {
   const fs::path partial = path_ / ".backreel-finetune.partial";
   for (const auto& [name, contents] : small_files_) {
     if (fs::exists(path_ / name)) continue;
     lm::write_file(partial, contents);
     fs::rename(partial, path_ / name);
   }
+}
+
+void OutputFolder::save_model(const br::TensorMap& weights) const {
+  require_only_own_files();
+  add_small_files();
   br::save_safetensors(path_ / kWeights, weights, {.metadata = fingerprint_});
 }
 

@@ -21,6 +21,8 @@ class OutputFolder {
   void require_room(double checkpoint_bytes, double model_bytes) const;
 
   void save_checkpoint(br::TrainingState& state) const;
+  // Those of the config, the tokenizer's files and the chat template that are not there yet.
+  void add_small_files() const;
   // The weights are f32. They go last, after the files that describe them.
   void save_model(const br::TensorMap& weights) const;
   void remove_checkpoint() const;

@@ -96,7 +96,9 @@ for run in "llama --dtype bf16" "granite --lora 2"; do
   results_of "${flags[@]/text.txt/windows.txt}" --out stopped >/dev/null
   grep -q "^resuming after step" out || fail "it did not resume"
   diff -r whole stopped || fail "a resumed run ended with other files"
+  rm stopped/tokenizer.json
   results_of "${flags[@]}" --out stopped | grep -q "already finished" || fail "a finished run started again"
+  diff -r whole stopped || fail "a finished run left its model incomplete"
 done
 cmp {granite,whole}/chat_template.jinja || fail "the chat template was not kept"
 [[ ! -e whole/finetune.checkpoint ]] || fail "the checkpoint outlived the run"
