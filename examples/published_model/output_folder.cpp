@@ -85,7 +85,7 @@ void OutputFolder::require_only_own_files() const {
     const std::string name = entry.path().filename();
     const bool is_of_a_model = name == kCheckpoint || name.ends_with(".safetensors") ||
                                name.ends_with(".index.json") || name == "pytorch_model.bin" ||
-                               std::ranges::count(kSmallFiles, name) > 0;
+                               name == "adapter_config.json" || std::ranges::count(kSmallFiles, name) > 0;
     const bool is_own = entry.is_regular_file() &&
                         (name == kCheckpoint || name == kWeights ||
                          (small_files_.contains(name) && small_files_.at(name) == contents_of(entry.path())));

@@ -121,6 +121,8 @@ expect_refusal "is of another model" granite --text text.txt --out llama
 expect_refusal "notes/vocab.json' is of another model" llama --text text.txt --out notes
 expect_refusal "holds a run with" llama --text text.txt --out whole
 [[ $(files) == "$before" ]] || fail "a refused run changed a file"
+mkdir adapter && echo '{}' >adapter/adapter_config.json
+expect_refusal "adapter_config.json' is of another model" llama --text text.txt --out adapter
 expect_refusal "cannot make the folder" llama --text text.txt --out text.txt
 
 printf 'one two' >tiny.txt
