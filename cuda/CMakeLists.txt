@@ -12,7 +12,10 @@ target_compile_definitions(backreel_cuda PRIVATE BACKREEL_WITH_SM90=$<BOOL:${BAC
 list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
 set_source_files_properties(runtime/gpu_code.cu PROPERTIES COMPILE_DEFINITIONS BACKREEL_ARCHITECTURES="${architectures}")
 if(BACKREEL_UNOPTIMIZED_KERNELS AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
-  target_compile_options(backreel_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--Ofast-compile=max>)
+  list(FILTER sources INCLUDE REGEX "[.]cu$")
+  # With nothing inlined, ptxas overlays this one's shared variables so badly that a kernel needs over 48 KiB.
+  list(FILTER sources EXCLUDE REGEX "/group_norm[.]cu$")
+  set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS --Ofast-compile=max)
 endif()
 
 target_link_libraries(backreel PRIVATE CUDA::cudart_static CUDA::cublas CUDA::cublasLt)

@@ -2,7 +2,6 @@
 
 #include <sys/mman.h>
 
-#include <algorithm>
 #include <cstdint>
 #include <new>
 
@@ -44,19 +43,20 @@ bool HugePageHeap::give_back(void* block) noexcept {
   const std::scoped_lock lock(mutex_);
   auto span = spans_.find(static_cast<char*>(block));
   if (span == spans_.end()) return false;
-  char* begin = page_below(span->first);
-  const char* end = page_above(span->first + span->second.bytes);
+  madvise(block, span->second.bytes, MADV_DONTNEED);
   span->second.is_free = true;
   join_with_next(span);
   if (span != spans_.begin()) join_with_next(std::prev(span));
   span = std::prev(spans_.upper_bound(static_cast<char*>(block)));
 
-  // Those of its pages that no other block lies on.
-  begin = std::max(begin, page_above(span->first));
-  end = std::min<const char*>(end, page_below(span->first + span->second.bytes));
-  if (begin < end) madvise(begin, end - begin, MADV_DONTNEED);
+  const auto [first, bytes] = std::pair{span->first, span->second.bytes};
+  if (bytes >= kRegionBytes && bytes % kHugePage == 0 && page_below(first) == first) {
+    munmap(first, bytes);
+    spans_.erase(span);
+    return true;
+  }
   try {
-    free_.emplace(span->second.bytes, span->first);
+    free_.emplace(bytes, first);
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it is listed when a neighbour is freed.
   }
   return true;

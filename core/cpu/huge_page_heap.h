@@ -14,7 +14,7 @@ inline constexpr size_t kHugePage = size_t{2} << 20U;
 void advise_huge_pages(void* block, size_t bytes);
 
 // Packs blocks that are too small for huge pages of their own, such as a small model's weights, into shared
-// ones. A page goes back to the system once no block lies on it. Its address is kept, to be used again.
+// ones. A block's memory goes back to the system with it, and a region's addresses once it is empty.
 class HugePageHeap {
  public:
   static constexpr size_t kRegionBytes = 16 * kHugePage;

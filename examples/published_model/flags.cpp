@@ -4,6 +4,7 @@
 
 #include <charconv>
 #include <iostream>
+#include <span>
 
 #include "examples/train_language_model/whole_number.h"
 
@@ -41,6 +42,12 @@ void add_common_flags(CLI::App& app, CommonFlags& flags, const std::vector<br::D
 }
 
 bool parse(CLI::App& app, int argc, const char* const* argv) try {
+  // CLI11 would take the next argument for the value.
+  for (const std::string_view argument : std::span(argv, argc)) {
+    if (argument.starts_with("--") && argument.find('=') == argument.size() - 1) {
+      throw std::invalid_argument(br::printable(argument) + " has no value");
+    }
+  }
   app.parse(argc, argv);
   return true;
 } catch (const CLI::CallForHelp&) {

@@ -16,7 +16,7 @@ constexpr std::string_view kDigit = R"([\p{N}\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16F
 Splitter splitter_of(const Setting& split) {
   split["pattern"]["String"].require("null");
   const Setting expression = split["pattern"]["Regex"];
-  const std::string& behavior = split["behavior"].string();
+  const std::string behavior = split["behavior"].string();
   const bool is_inverted = split["invert"].boolean();
   if (behavior != "Isolated" && (behavior != "Removed" || !is_inverted)) {
     split["behavior"].refuse("only Isolated, and Removed with invert, are implemented");

@@ -80,7 +80,7 @@ AddedTokenLists read_added_tokens(const Setting& list, const Bpe& bpe) {
   std::unordered_set<std::string> contents;
   std::int64_t next_id = std::ssize(bpe.vocabulary());
   for (const Setting& token : list.items()) {
-    const std::string& content = token["content"].string();
+    const std::string content = token["content"].string();
     if (content.empty()) token["content"].refuse("a token cannot be empty");
     if (!contents.insert(content).second) token["content"].refuse("an earlier token is the same");
     // `tokenizers` numbers them itself, so a file that disagrees has two meanings.

@@ -59,7 +59,11 @@ Tensor with_aligned_rows(const Tensor& x) {
   return is_contiguous && (offsets % kBytes == 0 || x.size(3) * size % kBytes != 0) ? x : copy_of(x);
 }
 
-Heads heads_of(const Tensor& x) { return {x.raw_data(), x.strides()[0], x.strides()[1], x.strides()[2]}; }
+// An axis of size 1 may have any stride, and kernels form the addresses of a tile's padding too.
+Heads heads_of(const Tensor& x) {
+  const auto stride = [&](int axis) { return x.size(axis) > 1 ? x.strides()[axis] : 0; };
+  return {x.raw_data(), stride(0), stride(1), stride(2)};
+}
 
 // The kernels' params, with the tensors that keep them valid. Lengths on the CPU are checked here.
 class Arguments {

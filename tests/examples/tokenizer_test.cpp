@@ -46,7 +46,7 @@ CPU_TEST("tokenizer: ids and text are those of `tokenizers`") {
   const published::JsonFile answers(path_of("answers"));
   std::map<std::string, Tokenizer> tokenizers;
   for (const published::Setting& answer : answers["cases"].items()) {
-    const std::string& kind = answer["kind"].string();
+    const std::string kind = answer["kind"].string();
     const Tokenizer& tokenizer = tokenizers.try_emplace(kind, path_of(kind)).first->second;
     Ids ids;
     for (const published::Setting& id : answer["ids"].items()) ids.push_back(id.integer(0, 999));

@@ -46,7 +46,7 @@ CPU_TEST("huge page heap: blocks never overlap, and keep their contents while ot
   for (const Block& block : blocks) heap.give_back(block.data);
 }
 
-CPU_TEST("huge page heap: freed neighbours join, and a page is released with its last block") {
+CPU_TEST("huge page heap: freed neighbours join, and memory and empty regions go back to the system") {
   constexpr size_t kQuarter = kHugePage / 4;
   HugePageHeap heap;
   std::array<char*, 5> blocks{};
@@ -55,12 +55,12 @@ CPU_TEST("huge page heap: freed neighbours join, and a page is released with its
   for (const int i : {0, 2, 1}) heap.give_back(blocks[i]);
   CHECK(heap.take(3 * kQuarter) == blocks[0]);
   heap.give_back(blocks[0]);
+  CHECK(!is_resident(blocks[0]));
   CHECK(blocks[3][0] == 1);
   heap.give_back(blocks[3]);
-  CHECK(!is_resident(blocks[0]));
   CHECK(blocks[4][0] == 1);
   heap.give_back(blocks[4]);
-  CHECK(heap.take(HugePageHeap::kRegionBytes) == blocks[0]);
+  CHECK(msync(blocks[0], kHugePage, MS_ASYNC) == -1);  // It is unmapped.
 }
 
 }  // namespace
