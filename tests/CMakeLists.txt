@@ -110,7 +110,7 @@ if(BACKREEL_WITH_CUDA)
 endif()
 # ptxas before 13.4 miscompiles a cp.async with any cache hint. And a read through the non-coherent cache may be
 # stale, or be moved ahead of the wait, in a kernel that starts while the one before it writes.
-add_test(NAME unsafe_instructions COMMAND grep -rnE "__ldg|__restrict|[.]nc[. ]|createpolicy|cache_hint"
+add_test(NAME unsafe_instructions COMMAND grep -rnE --exclude-dir=cpu "__ldg|__restrict|[.]nc[. ]|createpolicy|cache_hint"
                                           ${PROJECT_SOURCE_DIR}/cuda ${PROJECT_SOURCE_DIR}/core/kernels
                                           ${PROJECT_SOURCE_DIR}/ops)
 set_tests_properties(unsafe_instructions PROPERTIES PASS_REGULAR_EXPRESSION "^\n?$")

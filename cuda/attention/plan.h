@@ -67,7 +67,9 @@ inline int64_t splits_for(int64_t tiles, int64_t resident, int64_t keys, int64_t
   constexpr int64_t kMaxWaves = 4;
   const int64_t to_fill = std::min(resident / tiles, keys / min_keys);
   const int64_t to_balance = std::min(kMaxWaves * resident / tiles, keys / (16 * min_keys));
-  return std::max<int64_t>({to_fill, to_balance, 1});
+  // As many as it takes, once each has whole steps.
+  const int64_t steps = divide_up(keys, ForwardSchedule::kSplitStep);
+  return divide_up(steps, divide_up(steps, std::max<int64_t>({to_fill, to_balance, 1})));
 }
 
 }  // namespace attention_plan
