@@ -29,7 +29,9 @@ class HostMatrix {
   Eigen::Map<Matrix> matrix() const {
     int64_t rows = 1;
     for (int axis = 0; axis + 1 < tensor_.dim(); ++axis) rows *= tensor_.size(axis);
-    return {tensor_.data<double>(), rows, tensor_.size(-1)};
+    // Eigen adds offsets to the pointer of an empty matrix too, so it must not be null.
+    static double nothing = 0;
+    return {tensor_.numel() > 0 ? tensor_.data<double>() : &nothing, rows, tensor_.size(-1)};
   }
 
  private:
