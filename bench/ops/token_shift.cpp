@@ -38,9 +38,10 @@ Operands make_operands(const Case& c, br::Device device) {
   const bool packed = c.variant.starts_with("packed");
   const br::Shape shape = packed ? br::Shape{1, c.shape[0] * c.shape[1], c.shape[2]} : br::Shape(c.shape);
   Operands in{.x = br::randn(shape, data).set_requires_grad(), .dy = br::randn(shape, data)};
-  if (packed)
+  if (packed) {
     in.boundaries =
         br::tensor(draw_boundaries(shape[1], kPackedSequences), {.dtype = br::i32, .device = device});
+  }
   if (c.variant.ends_with("cached")) {
     in.cache = br::randn({packed ? kPackedSequences : shape[0], shape[2]}, data).set_requires_grad();
     in.dcache_out = br::randn(in.cache.shape(), data);

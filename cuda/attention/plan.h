@@ -87,7 +87,8 @@ inline ForwardPlan plan_attention(const AttentionParams& params, const GpuTraits
       params.keys * (params.width + params.value_width) * static_cast<int64_t>(element_size(params.dtype));
   tiles.section = std::clamp<int64_t>(kL2BytesForKeys / slice_bytes, 1, tiles.slices);
 
-  const int64_t resident = shape ? resident_blocks(kForwardShapes[*shape], gpu) : 2 * gpu.multiprocessors;
+  const int64_t resident =
+      shape ? resident_blocks(kForwardShapes[*shape], gpu) : int64_t{2} * gpu.multiprocessors;
   const int64_t splits =
       splits_for(tiles.count(), resident, within_window(params, length_of(params, params.keys)),
                  ForwardSchedule::kSplitStep * (is_decoding ? 1 : 4));

@@ -43,8 +43,9 @@ struct TileSlots {
     const int64_t slot = last_first ? slots - 1 - (index % full / width) : index % full / width;
     const auto groups = static_cast<uint32_t>(params.groups);
     const int64_t among_all = (slice * slots) + slot;
-    if (!params.is_packed())
+    if (!params.is_packed()) {
       return {params.problem(slice / groups), slice % groups, slot * tile_rows, among_all};
+    }
 
     const auto first_slot = [&](int64_t sequence) {
       const int64_t start =
