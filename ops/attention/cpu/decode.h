@@ -15,7 +15,7 @@ template <class W>
   Square<W> x;  // GCC would copy a whole array in pieces that are too small to forward.
 #pragma GCC unroll 16
   for (int i = 0; i < kLanes<W>; ++i) x[i] = load(reinterpret_cast<const W*>(&vectors[i]));
-  constexpr int kBlock = kBlockBytes / sizeof(W);
+  constexpr int kBlock = kBlockLanes<W>;
   constexpr auto kEachLane = std::make_integer_sequence<int, kLanes<W>>();
 #pragma GCC unroll 2
   for (int step = kBlock / 2; step > 0; step /= 2) {

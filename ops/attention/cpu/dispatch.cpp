@@ -32,7 +32,7 @@ void zero_outside(Range live, int64_t tokens, const AttentionProblem& problem, c
 
 void AttentionParams::run(Cpu /*cpu*/) const {
   const int64_t statistics_bytes = dtype == DType::f64 ? 16 : 8;
-  if (statistics != nullptr) std::memset(statistics, 0, batch * heads * queries * statistics_bytes);
+  if (statistics != nullptr) std::memset(statistics, 0, rows() * statistics_bytes);
   for (int64_t sequence = 0; sequence < sequences.count; ++sequence) {
     const AttentionProblem p = problem(sequence);
     zero_outside(cpu::live_queries(p), p.queries, p, out, heads * value_width, dtype);
@@ -48,7 +48,7 @@ void AttentionBackwardParams::run(Cpu /*cpu*/) const {
   const AttentionParams& f = forward;
   for (int64_t sequence = 0; sequence < f.sequences.count; ++sequence) {
     const AttentionProblem p = f.problem(sequence);
-    const int64_t keys = f.is_packed() ? p.keys : f.keys;
+    const int64_t keys = f.stored_keys(p);
     zero_outside(cpu::live_queries(p), p.queries, p, dq, f.heads * f.width, f.dtype);
     zero_outside(cpu::live_keys(p), keys, p, dk, f.groups * f.width, f.dtype);
     zero_outside(cpu::live_keys(p), keys, p, dv, f.groups * f.value_width, f.dtype);

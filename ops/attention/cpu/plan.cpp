@@ -11,13 +11,12 @@ constexpr int64_t kEnoughTasks = 32;
 constexpr int64_t kMinWork = 1 << 17;
 
 int64_t wide_bytes(const AttentionParams& params) { return params.dtype == DType::f64 ? 8 : 4; }
-int64_t all_rows(const AttentionParams& params) { return params.batch * params.queries * params.heads; }
 
 // A block pays once for each tile of keys that it copies, and its own rows should stay in L2.
 int64_t block_rows(const AttentionParams& params) {
   constexpr int64_t kBlockBytes = 288 << 10;
   const int64_t fitting = kBlockBytes / ((params.width + params.value_width) * wide_bytes(params));
-  const int64_t steps = std::min(fitting, all_rows(params) / kEnoughTasks) / AttentionPlan::kRowStep;
+  const int64_t steps = std::min(fitting, params.rows() / kEnoughTasks) / AttentionPlan::kRowStep;
   return std::clamp<int64_t>(steps, 1, 12) * AttentionPlan::kRowStep;
 }
 
@@ -58,7 +57,7 @@ int64_t AttentionPlan::split_keys(int64_t keys) const {
   constexpr int64_t kLongSplit = 512;  // Repays a block's merge, and bounds the scores that decoding holds.
   if (pass_ == AttentionPass::backward) return std::max<int64_t>(keys, 1);
   if (pass_ == AttentionPass::forward) {
-    const int64_t splits = std::max<int64_t>(kEnoughTasks * kRowStep / all_rows(params_), 1);
+    const int64_t splits = std::max<int64_t>(kEnoughTasks * kRowStep / params_.rows(), 1);
     return std::max(kLongSplit, round_up(divide_up(keys, splits), kTileKeys));
   }
   const int64_t key_work = params_.queries * params_.heads * (params_.width + params_.value_width);
