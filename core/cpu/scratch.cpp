@@ -48,7 +48,7 @@ Scratch::~Scratch() {
 void* Scratch::take_bytes(int64_t bytes) {
   if (before_each_block != nullptr) before_each_block();
   const int64_t offset = used;
-  used += divide_up(bytes, kCacheLine) * kCacheLine;
+  used += round_up(bytes, kCacheLine);
   if (used > kMaxBytes) {
     throw Error(message("internal error: a CPU kernel asked for ", used, " bytes of scratch"));
   }

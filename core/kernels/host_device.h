@@ -15,6 +15,10 @@ BACKREEL_HOST_DEVICE constexpr int64_t divide_up(int64_t count, int64_t step) {
   return (count + step - 1) / step;
 }
 
+BACKREEL_HOST_DEVICE constexpr int64_t round_up(int64_t count, int64_t step) {
+  return divide_up(count, step) * step;
+}
+
 // Tags that pick the `run` overload of a kernel's params.
 struct Cpu {};
 struct Gpu {

@@ -14,8 +14,6 @@ constexpr int64_t kPackElements = kPackBytes / 2;
 // The positions of a tile's matrices.
 constexpr size_t kA = 0, kB = 1, kOut = 2, kMatrices = 3;
 
-inline int64_t round_up(int64_t count, int64_t step) { return divide_up(count, step) * step; }
-
 inline bool has_aligned_lines(const Lines& lines) {
   return is_aligned(lines.data) && (lines.line_stride | lines.matrix_stride) % kPackBytes == 0;
 }

@@ -15,8 +15,7 @@ struct CopyOrZero {
 
   __device__ void operator()(int64_t i) const {
     const Range kept = params.kept_columns(by_rows.remainder(by_columns.quotient(i)));
-    const int64_t column = by_columns.remainder(i);
-    const bool is_kept = column >= kept.begin && column < kept.end;
+    const bool is_kept = kept.contains(by_columns.remainder(i));
     static_cast<Bits*>(params.out)[i] = is_kept ? static_cast<const Bits*>(params.in)[i] : Bits{0};
   }
 };

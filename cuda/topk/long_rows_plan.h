@@ -93,7 +93,7 @@ inline std::optional<LongRowsPlan> plan_long_rows(const TopKParams& params, cons
                       .width = width,
                       .score_bytes = score_bytes,
                       .max_selected = static_cast<int>(selected),
-                      .capacity = static_cast<int>(divide_up(min_capacity, kStep) * kStep),
+                      .capacity = static_cast<int>(round_up(min_capacity, kStep)),
                       .row_sets = params.outer * divide_up(params.inner, width),
                       .prefetches = prefetches};
     if (plan.blocks_per_sm(gpu) == 0) continue;

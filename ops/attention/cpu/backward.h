@@ -65,7 +65,7 @@ class BackwardWorker {
       const auto [max, sum] =
           i < block_.task.rows.size() ? statistics_at<W>(params_, place_at(i)) : SoftmaxStatistics<W>{0, 1};
       max_[i] = max;
-      inverse_sum_[i] = 1 / sum;
+      inverse_sum_[i] = inverse_of(sum);
     }
   }
 

@@ -10,8 +10,6 @@
 
 namespace backreel::detail::cpu {
 
-constexpr int64_t round_up(int64_t count, int64_t step) { return divide_up(count, step) * step; }
-
 // A width in whole vectors and whole tiles of every level.
 constexpr int64_t padded(int64_t width) { return round_up(width, 16); }
 

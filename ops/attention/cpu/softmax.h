@@ -15,6 +15,12 @@ constexpr W kMasked = -std::numeric_limits<W>::infinity();
 template <class W>
 constexpr W kNoMax = std::numeric_limits<W>::lowest();
 
+// A row whose scores are all masked has no weights to divide.
+template <class W>
+W inverse_of(W sum) {
+  return sum == 0 ? 0 : 1 / sum;
+}
+
 // exp(scale * (score - max)), for a score up to the max.
 template <class W>
 class Weight {
@@ -96,7 +102,7 @@ class Results {
   }
 
   void write(Place place, const W* values, W max, W sum) const {
-    access_.write(params_.out, place, params_.value_width, values, 1 / sum);
+    access_.write(params_.out, place, params_.value_width, values, inverse_of(sum));
     if (plan_.pass() == AttentionPass::forward && params_.statistics != nullptr) {
       statistics_at<W>(params_, place) = {max, sum};
     }

@@ -40,7 +40,7 @@ class GemmWorker {
   static_assert(kPackedRows % kTileRows == 0 && kPackedRows % kLanes<W> == 0);
   static_assert(GemmPlan::kTaskRows % kTileRows == 0 && GemmPlan::kColumnStep % kWidth == 0);
 
-  static int64_t padded(int64_t count) { return divide_up(count, kLanes<W>) * kLanes<W>; }
+  static int64_t padded(int64_t count) { return round_up(count, kLanes<W>); }
 
   static Range k_block_at(const Block& block, int64_t done) {
     return {done, std::min(block.problem.k, done + kBlockK)};

@@ -162,10 +162,10 @@ template <class T>
   const int64_t run = run_of_columns(b);
   const int64_t a_stride = (divide_up(std::min(a.columns, kMaxPackedK), kBlockK) * kBlockK) + kPackedPadding;
   // A last row that is alone needs no others.
-  const int64_t rows = a.rows % kRowsAtOnce == 1 ? a.rows : divide_up(a.rows, kRowsAtOnce) * kRowsAtOnce;
+  const int64_t rows = a.rows % kRowsAtOnce == 1 ? a.rows : round_up(a.rows, kRowsAtOnce);
   const int64_t bytes_per_row = kBlockK * sizeof(T) / rows;
   Scratch scratch;
-  W* const packed = scratch.take<W>(divide_up(rows, kSide) * kSide * a_stride);
+  W* const packed = scratch.take<W>(round_up(rows, kSide) * a_stride);
   W* const sums = scratch.take<W>(run * rows * kSide);
   std::fill_n(sums, run * rows * kSide, W{0});
 

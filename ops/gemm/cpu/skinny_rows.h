@@ -39,7 +39,7 @@ template <class T>
   const int64_t size = a.rows * width;
   const int64_t stride = kPhases<T> * b.stride;
   Scratch scratch;
-  W* const packed = scratch.take<W>(divide_up(a.rows, kSide) * kSide * kPackedStride);
+  W* const packed = scratch.take<W>(round_up(a.rows, kSide) * kPackedStride);
   W* const sums = scratch.take<W>(kPhases<T> * size);
   const int64_t lead = std::min(b.rows - 1, kRowsAtOnce + kSide);
   Prefetcher ahead(b.at(lead, 0), b.columns, b.rows - lead, b.stride);

@@ -60,7 +60,7 @@ class Selector {
       const double expected = static_cast<double>(k_) / static_cast<double>(skip);
       rank = std::min(k_, std::lround(expected + (3 * std::sqrt(expected)) + 2));
     }
-    const int64_t groups = divide_up(2 * rank, kLine) * kLine;
+    const int64_t groups = round_up(2 * rank, kLine);
     if (2 * groups * skip > length_) return kNoThreshold;
 
     Key* maxima = candidates_.work;

@@ -59,6 +59,20 @@ DEVICE_TEST("attention: a huge score that is masked does not drown the others") 
   }
 }
 
+DEVICE_TEST("attention: a query whose scores all overflow to -inf gives zeros, as in softmax") {
+  for (const DType dtype : {bf16, f32, f64}) {
+    for (const int64_t queries : {1, 70}) {
+      const double huge = dtype == f64 ? 1e200 : 1e30;
+      const AttentionCase c = offset_case(queries, huge, full({140}, -huge, {.dtype = f64}), device, dtype);
+      with_each_attention_kernel(device, [&] {
+        for (const Tensor& result : results_of(c)) expect_zeros(result);
+      });
+      if (dtype != f64) continue;
+      for (const Tensor& result : reference_results_of(c)) expect_zeros(result);
+    }
+  }
+}
+
 DEVICE_TEST("attention: a sum of values beyond the range of f16") {
   AttentionCase c = normal_case({.queries = 3, .keys = 300}, device, f16);
   c.q.zero_();
