@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/attention/sm80/key_tile.cuh"
+#include "cuda/primitives/mbarrier.cuh"
 #include "cuda/primitives/promotion.cuh"
 
 // Attention's backward on mma.sync, in five GEMMs. A block keeps a tile of keys, and steps through the tiles
@@ -34,6 +35,7 @@ class Backward {
     uint32_t weights[2][kKeys / kStep][kQueries / kStep][4][kWarpThreads];
     RowState rows[2][kQueries];
     KeyTile<T, kKeys, kQueries> tile;
+    ptx::Mbarrier p_ready[kPairs];  // Each step is a phase.
   };
   static_assert(sizeof(Shared) <= kBackwardShapes[Shape].shared_bytes());
 
@@ -162,7 +164,7 @@ class Backward {
         publish(weights[m][n], stage, m, n);
       }
     }
-    ptx::named_barrier_arrive<2 * kWarpThreads>(1 + pair());
+    shared_.p_ready[pair()].arrive();
   }
 
   __device__ void mask(Scores& p, Step step) const {
@@ -182,7 +184,7 @@ class Backward {
       for (int e = 0; e < 2; ++e)
         two[e] = fmaf(two[e], kUnbias<T>, -shared_.rows[stage][Scores::column(j) + e].delta);
     });
-    ptx::named_barrier_sync<2 * kWarpThreads>(1 + pair());
+    shared_.p_ready[pair()].wait(stage);
 #pragma unroll
     for (int n = 0; n < kQueries / kStep; ++n) {
 #pragma unroll
@@ -324,6 +326,7 @@ __global__ void __launch_bounds__(Backward<T, Shape>::kThreads, BackwardShape::k
   pdl_sync();
   if (threadIdx.x == 0) {
     const unsigned ticket = atomicAdd(workspace.ticket, 1);
+    for (ptx::Mbarrier& barrier : shared.p_ready) barrier.init(kWarpThreads);
     shared.tile.keys = 0;
     if (ticket < kNoTicket) shared.tile = {params, workspace, key_tiles.find(params.forward, ticket, false)};
   }
