@@ -1,13 +1,15 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 #include "cuda/primitives/alignment.h"
 #include "ops/common/kernel_override.h"
 #include "ops/gemm/gmm_params.h"
+#include "ops/gemm/matmul_params.h"
 
-// Which kernel takes a grouped GEMM. No value in device memory has a say.
+// Which kernel takes a GEMM. No value in device memory has a say.
 namespace backreel::detail::gpu {
 
 enum class GmmChoice { plain, portable, hopper };
@@ -42,6 +44,30 @@ inline GmmChoice choose_gmm(const GmmParams& params, int compute_capability, Ker
   const bool on_tensor_cores = params.dtype != f32 || params.allow_tf32;
   const bool hopper_can = compute_capability == 90 && on_tensor_cores && fits_tensor_maps(params);
   return hopper_can && forced != KernelChoice::portable ? GmmChoice::hopper : GmmChoice::portable;
+}
+
+// A dense GEMM as one group, if the Hopper kernel should take it from cuBLAS. That kernel stores a tile while
+// it multiplies the next, which pays where there are many waves of tiles.
+inline std::optional<GmmParams> as_hopper_gmm(const MatmulParams& dense, int compute_capability,
+                                              KernelChoice forced) {
+  const bool is_large = std::min(dense.m, dense.n) >= 1024 && dense.m * dense.n >= 40 << 20 && dense.k >= 256;
+  const bool has_its_form =
+      dense.batch == 1 && dense.addend == nullptr && dense.out_dtype == dense.dtype && !dense.a.column_major;
+  if (!has_its_form || !(is_large || forced == KernelChoice::tuned)) return std::nullopt;
+  const GmmParams gemm{
+      .grouping = Grouping::m,
+      .dtype = dense.dtype,
+      .out_dtype = dense.out_dtype,
+      .allow_tf32 = false,
+      .groups = {.sizes = {}, .count = 1, .rows = dense.m, .negative_size = {}, .wrong_total = {}},
+      .a = dense.a,
+      .b = dense.b,
+      .out = dense.out,
+      .m = 0,
+      .n = dense.n,
+      .k = dense.k};
+  if (choose_gmm(gemm, compute_capability, forced) != GmmChoice::hopper) return std::nullopt;
+  return gemm;
 }
 
 }  // namespace backreel::detail::gpu

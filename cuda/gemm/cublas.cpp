@@ -7,22 +7,18 @@
 #include <array>
 #include <bit>
 #include <mutex>
-#include <optional>
 
 #include "core/util/message.h"
-#include "cuda/gemm/realignment.h"
+#include "cuda/gemm/launchers.h"
 #include "cuda/runtime/gpu_runtime.h"
 #include "cuda/runtime/per_gpu.h"
 #include "cuda/runtime/status.h"
 #include "ops/common/kernel_override.h"
-#include "ops/gemm/matmul_params.h"
 
 // cuBLAS is column-major, so it is asked for the transpose of the result: b^T a^T. Its workspace comes from
 // our allocator, where a captured graph can own it.
-namespace backreel::detail {
+namespace backreel::detail::gpu {
 namespace {
-
-using namespace gpu;
 
 constexpr size_t kMaxWorkspaceBytes = size_t{32} << 20U;
 
@@ -171,7 +167,9 @@ void legacy_gemm(Gpu device, cudaStream_t stream, const MatmulParams& params) {
       compute_type(dtype), CUBLAS_GEMM_DEFAULT));
 }
 
-void cublas_gemm(Gpu device, const MatmulParams& params) {
+}  // namespace
+
+void launch_cublas_gemm(Gpu device, const MatmulParams& params) {
   cudaStream_t stream = stream_of(device);
   constexpr int64_t kMaxSide = int64_t{1} << 30;
   constexpr int64_t kMaxBatch = 65535;
@@ -182,15 +180,4 @@ void cublas_gemm(Gpu device, const MatmulParams& params) {
   legacy_gemm(device, stream, params);
 }
 
-}  // namespace
-
-void MatmulParams::run(Gpu device) const {
-  const std::optional<realign::Plan> plan = realign::Plan::of(*this, kernel_override);
-  if (!plan) return cublas_gemm(device, *this);
-  const Scratch<std::byte> scratch(device, plan->scratch_bytes());
-  plan->run(
-      scratch.data(), [device](const CopyLines& copy) { copy.run(device); },
-      [device](const MatmulParams& tile) { cublas_gemm(device, tile); });
-}
-
-}  // namespace backreel::detail
+}  // namespace backreel::detail::gpu

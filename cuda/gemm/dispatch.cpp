@@ -1,6 +1,7 @@
 #include "core/kernels/visit_dtype.h"
 #include "cuda/gemm/choice.h"
 #include "cuda/gemm/launchers.h"
+#include "cuda/gemm/realignment.h"
 #include "cuda/runtime/gpu.h"
 
 namespace backreel::detail {
@@ -8,9 +9,10 @@ namespace {
 
 using namespace gpu;
 
+int usable_capability(Gpu device) { return BACKREEL_WITH_SM90 ? traits_of(device).compute_capability : 0; }
+
 GmmChoice choice_for(Gpu device, const GmmParams& params) {
-  const int compute_capability = BACKREEL_WITH_SM90 ? traits_of(device).compute_capability : 0;
-  return choose_gmm(params, compute_capability, kernel_override.choice);
+  return choose_gmm(params, usable_capability(device), kernel_override.choice);
 }
 
 void launch_portable(Gpu device, const GmmParams& params) {
@@ -28,7 +30,23 @@ void launch_hopper(Gpu device, const GmmLaunch& launch) {
   });
 }
 
+void launch_dense(Gpu device, const MatmulParams& params) {
+  const std::optional<GmmParams> gemm =
+      as_hopper_gmm(params, usable_capability(device), kernel_override.choice);
+  gemm ? launch_hopper(device, {.m_grouped = &*gemm, .k_grouped = nullptr})
+       : launch_cublas_gemm(device, params);
+}
+
 }  // namespace
+
+void MatmulParams::run(Gpu device) const {
+  const std::optional<realign::Plan> plan = realign::Plan::of(*this, kernel_override);
+  if (!plan) return launch_dense(device, *this);
+  const Scratch<std::byte> scratch(device, plan->scratch_bytes());
+  plan->run(
+      scratch.data(), [device](const CopyLines& copy) { copy.run(device); },
+      [device](const MatmulParams& tile) { launch_dense(device, tile); });
+}
 
 void GmmParams::run(Gpu device) const {
   switch (choice_for(device, *this)) {

@@ -14,7 +14,7 @@ namespace backreel::detail {
 
 // Consecutive groups of `rows` rows.
 struct Groups {
-  IndexView sizes;
+  IndexView sizes;  // Absent for one group of all the rows.
   int64_t count, rows;
   FaultSink negative_size, wrong_total;
 
@@ -26,7 +26,7 @@ struct Groups {
 
   // A negative size is reported and read as 0.
   BACKREEL_HOST_DEVICE int64_t size(int64_t group) const {
-    const int64_t size = sizes[group];
+    const int64_t size = sizes.at_or(group, rows);
     if (size < 0) negative_size.raise(group, size);
     return add(0, size < 0 ? 0 : size);
   }

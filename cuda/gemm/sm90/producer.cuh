@@ -98,7 +98,7 @@ __device__ inline void prefetch_at_start(const Params& params) {
   constexpr int kCacheLineBytes = 128;
   const IndexView& sizes = params.groups.sizes;
   if (const int offset = lane_index() * kCacheLineBytes;
-      offset < params.groups.count * (sizes.is_64_bit ? 8 : 4)) {
+      sizes.data != nullptr && offset < params.groups.count * (sizes.is_64_bit ? 8 : 4)) {
     ptx::prefetch_l2(static_cast<const std::byte*>(sizes.data) + offset);
   }
   if (!ptx::elect_one()) return;

@@ -8,13 +8,13 @@ namespace {
 using detail::GmmParams;
 using detail::Grouping;
 using detail::KernelChoice;
+using detail::MatmulParams;
 
 constexpr int kHopper = 90;
 
 // Only its address is looked at.
 alignas(16) std::array<std::byte, 32> memory;
 
-// The sizes are null, so reading one would crash.
 GmmParams aligned_gemm(DType dtype, Grouping grouping = Grouping::m) {
   GmmParams gemm{};
   gemm.grouping = grouping;
@@ -76,6 +76,29 @@ CPU_TEST("gmm's choice: a test can force each kernel") {
   CHECK(choice(aligned_gemm(bf16), kHopper, KernelChoice::plain) == "plain");
   CHECK(choice(aligned_gemm(bf16), kHopper, KernelChoice::portable) == "portable");
   CHECK(choice(aligned_gemm(bf16), kHopper, KernelChoice::tuned) == "hopper");
+}
+
+CPU_TEST("matmul's choice: the Hopper kernel takes one 16-bit GEMM with a large result") {
+  const auto takes = [](auto change, int compute_capability = kHopper,
+                        KernelChoice forced = KernelChoice::automatic) {
+    const detail::Matrices operand{memory.data(), 0, 8192, false};
+    MatmulParams gemm{bf16, bf16, operand, operand, nullptr, memory.data(), 1, 8192, 8192, 1024};
+    change(gemm);
+    return detail::gpu::as_hopper_gmm(gemm, compute_capability, forced).has_value();
+  };
+  const auto unchanged = [](MatmulParams&) {};
+  CHECK(takes(unchanged));
+  CHECK(takes([](MatmulParams& gemm) { gemm.b.column_major = true; }));
+  CHECK(takes([](MatmulParams& gemm) { gemm.m = 1; }, kHopper, KernelChoice::tuned));
+  CHECK(!takes(unchanged, 80));
+  CHECK(!takes(unchanged, kHopper, KernelChoice::portable));
+  CHECK(!takes([](MatmulParams& gemm) { gemm.m = 2048; }));
+  CHECK(!takes([](MatmulParams& gemm) { gemm.n += 1; }));
+  CHECK(!takes([](MatmulParams& gemm) { gemm.batch = 2; }));
+  CHECK(!takes([](MatmulParams& gemm) { gemm.addend = gemm.out; }));
+  CHECK(!takes([](MatmulParams& gemm) { gemm.a.column_major = true; }));
+  CHECK(!takes([](MatmulParams& gemm) { gemm.out_dtype = f32; }));
+  CHECK(!takes([](MatmulParams& gemm) { gemm.dtype = gemm.out_dtype = f32; }));
 }
 
 }  // namespace

@@ -36,6 +36,20 @@ DEVICE_TEST("matmul: large enough for threads and tensor cores") {
   }
 }
 
+GPU_TEST("matmul: a result large enough for the Hopper kernel is exact, in each layout") {
+  for (const DType dtype : {bf16, f16}) {
+    for (const int64_t n : {8200, 8203}) {
+      // Integers, whose sums f32 holds exactly.
+      const Tensor a = randint(-4, 5, {6001, 272}, {.device = device}).to(dtype).slice(1, 8);
+      const Tensor b = randint(-4, 5, {n, 264}, {.device = device}).to(dtype).transpose(0, 1);
+      const Tensor expected = matmul(a.to(f32), b.to(f32)).to(dtype);
+      for (const Tensor& right : {b, b.contiguous()}) {
+        CHECK(sum(matmul(a, right) != expected).item<int64_t>() == 0);
+      }
+    }
+  }
+}
+
 DEVICE_TEST("matmul: vectors") {
   const Tensor matrix = floats({1, 2, 3, 4}, {2, 2}, device);
   const Tensor vector = floats({1, 10}, {2}, device);
