@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <map>
 #include <numbers>
 #include <stdexcept>
 
@@ -137,19 +138,16 @@ Config read_config(const std::filesystem::path& folder, Purpose purpose) {
   }
   const JsonFile file(folder / "config.json");
   const std::string type = file["model_type"].string();
-  if (type != "llama" && type != "granitemoe") {
-    file["model_type"].refuse("only llama and granitemoe are implemented");
-  }
-  const bool is_llama = type == "llama";
-  for (const Setting& name : file["architectures"].items()) {
-    name.require(is_llama ? R"("LlamaForCausalLM")" : R"("GraniteMoeForCausalLM")");
-  }
+  const std::map<std::string, std::string> architectures{{"llama", "LlamaForCausalLM"},
+                                                         {"granitemoe", "GraniteMoeForCausalLM"}};
+  if (!architectures.contains(type)) file["model_type"].refuse("only llama and granitemoe are implemented");
+  for (const Setting& name : file["architectures"].items()) name.require('"' + architectures.at(type) + '"');
 
   Config config;
   read_sizes(file, config);
   read_rope(file, config);
-  if (!is_llama) read_granite(file, purpose, config);
-  config.mlp_bias = is_llama && file["mlp_bias"].boolean_or(false);
+  if (type == "granitemoe") read_granite(file, purpose, config);
+  config.mlp_bias = type == "llama" && file["mlp_bias"].boolean_or(false);
   config.attention_bias = file["attention_bias"].boolean_or(false);
   config.tied_head = file["tie_word_embeddings"].boolean_or(false);
   config.norm_eps = positive_or(file["rms_norm_eps"], 1e-6);

@@ -95,7 +95,7 @@ class Run {
     lm::Progress progress(std::cout, isatty(STDOUT_FILENO) != 0, recipe_.steps,
                           recipe_.batch * recipe_.length, state.step);
     while (state.step < end && !is_asked_to_stop()) {
-      const auto loss = trainer.step(corpus_.draw_windows(recipe_.batch)).item<double>();
+      const double loss = trainer.step_and_wait(corpus_.draw_windows(recipe_.batch));
       progress.add_step(finite(loss, state.step));
       if (Clock::now() - last_save_ < std::chrono::seconds(flags_.save_every)) continue;
       try {

@@ -43,7 +43,9 @@ void add_common_flags(CLI::App& app, CommonFlags& flags, const std::vector<br::D
 
 bool parse(CLI::App& app, int argc, const char* const* argv) try {
   // CLI11 would take the next argument for the value.
-  for (const std::string_view argument : std::span(argv, argc)) {
+  for (int i = 1; i < argc; ++i) {
+    const std::string_view argument = argv[i];
+    if (argument == "--prompt") ++i;  // Any text is a prompt.
     if (argument.starts_with("--") && argument.find('=') == argument.size() - 1) {
       throw std::invalid_argument(br::printable(argument) + " has no value");
     }

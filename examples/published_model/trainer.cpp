@@ -56,6 +56,16 @@ br::Tensor Trainer::step(const br::Tensor& windows) {
   return update_({windows});
 }
 
+// The optimizer refuses a gradient that is not finite, but in terms of its parameters' numbers.
+double Trainer::step_and_wait(const br::Tensor& windows) try {
+  return step(windows).item<double>();
+} catch (const br::OutOfMemory&) {
+  throw;
+} catch (const br::Error& error) {
+  throw br::Error("step " + std::to_string(state_.step) + " failed (" + error.what() +
+                  "). If training has diverged, try a lower --lr");
+}
+
 double mean_loss(const Model& model, const br::Tensor& tokens, std::int64_t length) {
   const br::NoGrad no_grad;
   const std::int64_t targets = tokens.numel() - 1;
@@ -72,7 +82,13 @@ void load_trained(const std::filesystem::path& checkpoint, const Model& model) {
   const br::SafetensorsFile file(checkpoint);
   for (auto [name, parameter] : model.parameters()) {
     const std::string master = "backreel/optimizer/" + name + "/master";
-    parameter.copy_(file.load(file.tensors().contains(master) ? master : name));
+    br::Tensor trained = file.load(file.tensors().contains(master) ? master : name);
+    // Training began from rounded weights. An adapter's start is no part of the model.
+    if (const br::DType dtype = *file.tensors().at(name).dtype;
+        dtype != br::f32 && !name.ends_with(".lora_a")) {
+      trained = trained.to(br::f32) + (parameter - parameter.to(dtype).to(br::f32));
+    }
+    parameter.copy_(trained);
   }
 }
 

@@ -21,6 +21,7 @@ class Trainer {
   // One update on tokens [batch, length + 1], each the target of the one before it. Returns their loss
   // without waiting for it.
   br::Tensor step(const br::Tensor& windows);
+  double step_and_wait(const br::Tensor& windows);
 
   // To save, or to load into.
   br::TrainingState& state() { return state_; }
@@ -36,7 +37,8 @@ class Trainer {
 // In nats a token, over consecutive windows of `length` from tokens [count].
 double mean_loss(const Model& model, const br::Tensor& tokens, std::int64_t length);
 
-// Sets the parameters from a trainer's checkpoint, with the f32 master weights of those trained in 16 bits.
+// Applies a trainer's checkpoint to the model that it began from, in f32 on the CPU. Weights that were
+// trained in 16 bits take their f32 masters, and keep the low bits that they had.
 void load_trained(const std::filesystem::path& checkpoint, const Model& model);
 
 }  // namespace published

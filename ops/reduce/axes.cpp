@@ -27,6 +27,7 @@ struct Reduction {
   Checks check;
   Tensor (*along_axis)(const Tensor& x, int dim, bool keepdim);
   void (Checks::*check_dtype)(std::string_view role, const Tensor& tensor) const;
+  bool chooses_an_element = false;
 
   // The axes are merged into one, so that the result is rounded only once. They gather at the last of them,
   // which copies whole runs, or nothing if they are adjacent.
@@ -47,6 +48,8 @@ struct Reduction {
       (reduced[axis] || is_inner ? gathered : order).push_back(axis);
       if (keepdim || !reduced[axis]) result.push_back(reduced[axis] ? 1 : x.size(axis));
     }
+    check.that(length > 0 || !chooses_an_element, "there must be an element to choose, but the input is ",
+               about(x));
     order.insert(order.end(), gathered.begin(), gathered.end());
     return along_axis(x.permute(order).reshape({outer, length, inner}), 1, true).reshape(result);
   }
@@ -55,8 +58,8 @@ struct Reduction {
 constexpr Reduction kSum{Checks("sum"), sum, &Checks::defined};
 constexpr Reduction kMean{Checks("mean"), mean, &Checks::floating};
 constexpr Reduction kLogSumExp{Checks("logsumexp"), logsumexp, &Checks::floating};
-constexpr Reduction kAmax{Checks("amax"), amax, &Checks::numeric};
-constexpr Reduction kAmin{Checks("amin"), amin, &Checks::numeric};
+constexpr Reduction kAmax{Checks("amax"), amax, &Checks::numeric, true};
+constexpr Reduction kAmin{Checks("amin"), amin, &Checks::numeric, true};
 
 }  // namespace
 

@@ -29,6 +29,7 @@ sed -i 's/"max_position_embeddings": 4096/"max_position_embeddings": 8/' short/c
 results_of short --prompt a >/dev/null
 grep -q "stopped at the model's length of 8" err || fail "it did not stop at the model's length"
 expect_refusal "tokens, but the model takes at most 8" short --prompt "1 2 3 4 5 6 7 8 9"
+results_of llama --prompt --title= --tokens 1 >/dev/null
 expect_refusal "--prompt= has no value" short --prompt= --tokens
 expect_refusal "the prompt has at least" short --prompt "$(seq 1000)"
 echo "{\"eos_token_id\": [$(seq -s , 0 402)]}" >short/generation_config.json

@@ -150,6 +150,43 @@ DEVICE_TEST("published: updates too small for bf16 are kept") {
   assert_close(abs(gain - before), full(gain.shape(), 1e-5), {.atol = 3e-7});
 }
 
+DEVICE_TEST("published: training in bf16 keeps the low bits of f32 weights, with LoRA too") {
+  const Config config = read_config(kSamples / "granite", Purpose::training);
+  const TensorMap exact = Model(config, random_weights({})).weights();
+  const auto model_in = [&](DType dtype, Device where, int64_t rank) {
+    const auto copy = [&](const std::string& name, const Shape&) {
+      return exact.at(name).to(where).to(dtype).clone();
+    };
+    return Model(config, copy, rank);
+  };
+  for (const int64_t rank : {0, 2}) {
+    const Model narrow = model_in(bf16, device, rank);
+    Trainer trainer(narrow, {.lr = 1e-9});
+    trainer.step(randint(0, 400, {2, 9}));
+    const TemporaryFile checkpoint;
+    save_checkpoint(checkpoint.path(), trainer.state());
+
+    const Model wide = model_in(f32, Device::cpu(), rank);
+    load_trained(checkpoint.path(), wide);
+    for (const auto& [name, parameter] : wide.weights())
+      assert_close(parameter, exact.at(name), {.rtol = 0, .atol = 1e-8});
+    if (rank == 0) continue;
+    for (const auto& [name, adapter] : wide.parameters()) {
+      assert_close(adapter, narrow.parameters().at(name).to(Device::cpu()).to(f32),
+                   {.rtol = 0, .atol = 1e-8});
+    }
+  }
+}
+
+DEVICE_TEST("published: a step whose gradient is not finite is named, with advice") {
+  const Model model = model_for(kSamples / "llama", {}, f32, device);
+  Trainer trainer(model, {.steps = 2});
+  const Tensor windows = randint(0, 400, {2, 9});
+  CHECK(std::isfinite(trainer.step_and_wait(windows)));
+  model.weights().at("model.norm.weight").detach().fill_(kNan);
+  EXPECT_ERROR(trainer.step_and_wait(windows), "step 2 failed (AdamW");
+}
+
 DEVICE_TEST("published: the held-out loss counts each target once") {
   const Model model = model_for(kSamples / "granite", {}, f32, device);
   const Tensor tokens = randint(0, 400, {8});
