@@ -77,8 +77,9 @@ double scale_of(const Tensor& q, const AttentionOptions& options) {
 Row probabilities(const Query& query, const HostMatrix& q, const HostMatrix& k, double scale) {
   const Row dots = q.matrix().row(query.row) * query.rows_seen(k).transpose();
   const double best = scale < 0 ? dots.minCoeff() : dots.maxCoeff();
-  if ((std::copysign(1, scale) * dots.array() == -std::numeric_limits<double>::infinity()).all())
+  if ((std::copysign(1, scale) * dots.array() == -std::numeric_limits<double>::infinity()).all()) {
     return Row::Zero(query.keys);
+  }
   const Row weights = dots.unaryExpr([&](double dot) { return std::exp(scale * (dot - best)); });
   return weights / weights.sum();
 }
