@@ -53,7 +53,7 @@ inline std::optional<GmmParams> as_hopper_gmm(const MatmulParams& dense, int com
   const bool is_large = std::min(dense.m, dense.n) >= 1024 && dense.m * dense.n >= 40 << 20 && dense.k >= 256;
   const bool has_its_form =
       dense.batch == 1 && dense.addend == nullptr && dense.out_dtype == dense.dtype && !dense.a.column_major;
-  if (!has_its_form || !(is_large || forced == KernelChoice::tuned)) return std::nullopt;
+  if (!has_its_form || (!is_large && forced != KernelChoice::tuned)) return std::nullopt;
   const GmmParams gemm{
       .grouping = Grouping::m,
       .dtype = dense.dtype,

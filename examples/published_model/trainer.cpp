@@ -83,9 +83,9 @@ void load_trained(const std::filesystem::path& checkpoint, const Model& model) {
   for (auto [name, parameter] : model.parameters()) {
     const std::string master = "backreel/optimizer/" + name + "/master";
     br::Tensor trained = file.load(file.tensors().contains(master) ? master : name);
+    const br::DType dtype = file.tensors().at(name).dtype.value_or(br::f32);
     // Training began from rounded weights. An adapter's start is no part of the model.
-    if (const br::DType dtype = *file.tensors().at(name).dtype;
-        dtype != br::f32 && !name.ends_with(".lora_a")) {
+    if (dtype != br::f32 && !name.ends_with(".lora_a")) {
       trained = trained.to(br::f32) + (parameter - parameter.to(dtype).to(br::f32));
     }
     parameter.copy_(trained);

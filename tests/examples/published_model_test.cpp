@@ -168,8 +168,9 @@ DEVICE_TEST("published: training in bf16 keeps the low bits of f32 weights, with
 
     const Model wide = model_in(f32, Device::cpu(), rank);
     load_trained(checkpoint.path(), wide);
-    for (const auto& [name, parameter] : wide.weights())
+    for (const auto& [name, parameter] : wide.weights()) {
       assert_close(parameter, exact.at(name), {.rtol = 0, .atol = 1e-8});
+    }
     if (rank == 0) continue;
     for (const auto& [name, adapter] : wide.parameters()) {
       assert_close(adapter, narrow.parameters().at(name).to(Device::cpu()).to(f32),
