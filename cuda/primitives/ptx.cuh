@@ -83,10 +83,6 @@ template <int Threads>
 __device__ void named_barrier_sync(int barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
 }
-template <int Threads>
-__device__ void named_barrier_arrive(int barrier) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
-}
 
 // Programmatic dependent launch (PDL): a kernel launched with `pdl` must call this before it touches global
 // memory. It must not read through the non-coherent cache, which is for memory that nothing writes while the

@@ -67,7 +67,7 @@ int64_t GemmPlan::columns_of(const GemmProblem& problem) const {
     }
     blocks = divide_up(problem.n, max_columns * skinny_parts_) * skinny_parts_;
   }
-  return divide_up(divide_up(problem.n, blocks), kColumnStep) * kColumnStep;
+  return round_up(divide_up(problem.n, blocks), kColumnStep);
 }
 
 int64_t GemmPlan::tasks_of(const GemmProblem& problem) const {

@@ -160,7 +160,7 @@ template <class T>
   // The hardware prefetcher stops at the end of each page. A much longer lead than this disturbs it.
   constexpr int64_t kLeadBytes = 256;
   const int64_t run = run_of_columns(b);
-  const int64_t a_stride = (divide_up(std::min(a.columns, kMaxPackedK), kBlockK) * kBlockK) + kPackedPadding;
+  const int64_t a_stride = round_up(std::min(a.columns, kMaxPackedK), kBlockK) + kPackedPadding;
   // A last row that is alone needs no others.
   const int64_t rows = a.rows % kRowsAtOnce == 1 ? a.rows : round_up(a.rows, kRowsAtOnce);
   const int64_t bytes_per_row = kBlockK * sizeof(T) / rows;

@@ -7,9 +7,7 @@
 BACKREEL_VECTOR_CODE_BEGIN
 namespace backreel::detail::cpu::BACKREEL_LEVEL {
 
-constexpr int64_t padded_features(int64_t features) {
-  return divide_up(features, kLanes<float>) * kLanes<float>;
-}
+constexpr int64_t padded_features(int64_t features) { return round_up(features, kLanes<float>); }
 
 // Room for a row in f64, with the zeros after it that estimate_distance() needs.
 inline double* take_padded_row(Scratch& scratch, int64_t features) {

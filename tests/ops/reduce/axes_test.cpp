@@ -71,6 +71,7 @@ DEVICE_TEST("reductions over axes: integers, NaN and no elements") {
   expect_values(sum(none, {0, 2}), {0, 0});
   expect_values(logsumexp(none, {0, 2}), {-kInf, -kInf});
   CHECK(amax(none, {1, 2}).shape() == Shape{0});
+  EXPECT_ERROR(amax(none, {0, 2}), "amax: there must be an element to choose");
   EXPECT_ERROR(amax(zeros({2, 0, 3}), {0, 1}),
                "amax: there must be an element to choose, but the input is f32[2,0,3]");
 }
