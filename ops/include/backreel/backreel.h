@@ -28,6 +28,7 @@
 #include <backreel/linear_cross_entropy.h>
 #include <backreel/matmul.h>
 #include <backreel/memory.h>
+#include <backreel/moe.h>
 #include <backreel/nearest.h>
 #include <backreel/nn.h>
 #include <backreel/optimizers.h>
