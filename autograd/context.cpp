@@ -80,4 +80,13 @@ Tensor detail::take_reusable_accumulated_grad(const BackwardContext& context, si
   return sum;
 }
 
+Tensor detail::reuse_saved_or_allocate(const BackwardContext& context, size_t index) {
+  const Tensor& saved = context.saved(index);
+  if (BackwardFrame::of(context).record.retaining_passes > 0 || !is_reusable(saved)) {
+    return allocate_like(saved, saved.shape());
+  }
+  mark_written(saved);  // So that a pass which fails from here on cannot be run again.
+  return saved;
+}
+
 }  // namespace backreel

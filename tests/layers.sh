@@ -18,13 +18,13 @@ layer_of() {
     core/*) allowed='core/!(files)/*' ;;
     autograd/*) allowed='core/*|autograd/*' ;;
     ops/reference/*) allowed='core/@(cpu|util)/*|core/tensor/checks.h|ops/reference/*' ;;
-    ops/*_params.h) allowed="$kernel_core|ops/@(common|$family)/*" ;;
+    ops/*_params.h) allowed="$kernel_core|ops/@(common|gemm|$family)/*" ;;
     ops/*/cpu/*) allowed="$kernel_core|core/cpu/*|ops/@(common|$family)/*" ;;
     ops/common/*) allowed='core/*|ops/common/*' ;;
     ops/*) allowed="core/*|autograd/*|$basic_ops|ops/$family/*" ;;
     cuda/runtime/*) allowed='core/*|cuda/runtime/*' ;;
     cuda/primitives/*) allowed="$kernel_core|ops/common/*|cuda/@(runtime|primitives)/*" ;;
-    cuda/*) allowed="$kernel_core|ops/@(common|$family)/*|cuda/@(runtime|primitives|$family)/*" ;;
+    cuda/*) allowed="$kernel_core|ops/@(common|gemm|$family)/*|cuda/@(runtime|primitives|gemm|$family)/*" ;;
     distributed/*) allowed='core/*|autograd/*|ops/optim/*|cuda/runtime/*|distributed/*' ;;
     tools/*) allowed='core/*|autograd/check/*|tools/*' ;;
     bench/harness/*) allowed='bench/harness/*' ;;

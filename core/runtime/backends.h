@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <type_traits>
 
 #include "core/kernels/host_device.h"
 #include "core/profiler/span.h"
@@ -62,6 +63,15 @@ template <class Params>
 void launch(Device device, const Params& params) {
   const Submission submission(device);
   visit_backend(device, [&](auto backend) { params.run(backend); });
+}
+
+// For a kernel that has no CPU form. The device must be a GPU.
+template <class Params>
+void launch_on_gpu(Device device, const Params& params) {
+  const Submission submission(device);
+  visit_backend(device, [&]<class Backend>(Backend backend) {
+    if constexpr (std::is_same_v<Backend, Gpu>) params.run(backend);
+  });
 }
 
 }  // namespace backreel::detail

@@ -41,8 +41,7 @@ inline bool fits_tensor_maps(const GmmParams& params) {
 
 inline GmmChoice choose_gmm(const GmmParams& params, int compute_capability, KernelChoice forced) {
   if (forced == KernelChoice::plain || params.dtype == f64) return GmmChoice::plain;
-  const bool on_tensor_cores = params.dtype != f32 || params.allow_tf32;
-  const bool hopper_can = compute_capability == 90 && on_tensor_cores && fits_tensor_maps(params);
+  const bool hopper_can = compute_capability == 90 && fits_tensor_maps(params);
   return hopper_can && forced != KernelChoice::portable ? GmmChoice::hopper : GmmChoice::portable;
 }
 
@@ -51,21 +50,20 @@ inline GmmChoice choose_gmm(const GmmParams& params, int compute_capability, Ker
 inline std::optional<GmmParams> as_hopper_gmm(const MatmulParams& dense, int compute_capability,
                                               KernelChoice forced) {
   const bool is_large = std::min(dense.m, dense.n) >= 1024 && dense.m * dense.n >= 40 << 20 && dense.k >= 256;
-  const bool has_its_form =
-      dense.batch == 1 && dense.addend == nullptr && dense.out_dtype == dense.dtype && !dense.a.column_major;
+  const bool has_its_form = element_size(dense.dtype) == 2 && dense.batch == 1 && dense.addend == nullptr &&
+                            dense.out_dtype == dense.dtype && !dense.a.column_major;
   if (!has_its_form || (!is_large && forced != KernelChoice::tuned)) return std::nullopt;
-  const GmmParams gemm{
-      .grouping = Grouping::m,
-      .dtype = dense.dtype,
-      .out_dtype = dense.out_dtype,
-      .allow_tf32 = false,
-      .groups = {.sizes = {}, .count = 1, .rows = dense.m, .negative_size = {}, .wrong_total = {}},
-      .a = dense.a,
-      .b = dense.b,
-      .out = dense.out,
-      .m = 0,
-      .n = dense.n,
-      .k = dense.k};
+  const GmmParams gemm{.grouping = Grouping::m,
+                       .dtype = dense.dtype,
+                       .out_dtype = dense.out_dtype,
+                       .allow_tf32 = false,
+                       .groups = {.sizes = {}, .count = 1, .rows = dense.m},
+                       .a = dense.a,
+                       .b = dense.b,
+                       .out = dense.out,
+                       .m = 0,
+                       .n = dense.n,
+                       .k = dense.k};
   if (choose_gmm(gemm, compute_capability, forced) != GmmChoice::hopper) return std::nullopt;
   return gemm;
 }

@@ -16,18 +16,21 @@ GmmChoice choice_for(Gpu device, const GmmParams& params) {
 }
 
 void launch_portable(Gpu device, const GmmParams& params) {
-  if (params.dtype == f32 && !params.allow_tf32) return launch_portable_gmm<float, false>(device, params);
+  if (params.is_exact_f32()) return launch_portable_gmm<float, false>(device, params);
   visit_among<BFloat16, Half, float>(params.dtype,
                                      [&]<class T>() { launch_portable_gmm<T, true>(device, params); });
 }
 
 void launch_hopper(Gpu device, const GmmLaunch& launch) {
   const bool b_is_k_major = launch.m_grouped != nullptr && launch.m_grouped->b.column_major;
-  visit_among<BFloat16, Half, float>(launch.primary().dtype, [&]<class T>() {
+  const auto launch_as = [&]<class T, bool IsExactF32 = false>() {
     if constexpr (BACKREEL_WITH_SM90) {
-      b_is_k_major ? launch_hopper_gmm<T, true>(device, launch) : launch_hopper_gmm<T, false>(device, launch);
+      b_is_k_major ? launch_hopper_gmm<T, true, IsExactF32>(device, launch)
+                   : launch_hopper_gmm<T, false, IsExactF32>(device, launch);
     }
-  });
+  };
+  if (launch.primary().is_exact_f32()) return launch_as.operator()<float, true>();
+  visit_among<BFloat16, Half, float>(launch.primary().dtype, launch_as);
 }
 
 void launch_dense(Gpu device, const MatmulParams& params) {
@@ -68,7 +71,10 @@ void GmmBackwardParams::run(Gpu device) const {
 
 GmmTraits GmmParams::traits(Gpu device) const {
   const GmmChoice choice = choice_for(device, *this);
-  return {.name = name_of(choice), .fuses_activation = choice == GmmChoice::hopper && dtype == bf16};
+  const bool is_hopper = choice == GmmChoice::hopper;
+  return {.name = name_of(choice),
+          .fuses_activation = is_hopper && dtype == bf16,
+          .can_gather = is_hopper && element_size(dtype) == 2};
 }
 
 }  // namespace backreel::detail

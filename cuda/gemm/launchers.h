@@ -20,7 +20,7 @@ struct GmmLaunch {
 
   const GmmParams& primary() const { return m_grouped != nullptr ? *m_grouped : *k_grouped; }
 };
-template <class T, bool BIsKMajor>
+template <class T, bool BIsKMajor, bool IsExactF32>
 void launch_hopper_gmm(Gpu device, const GmmLaunch& launch);
 
 }  // namespace backreel::detail::gpu

@@ -10,10 +10,10 @@ namespace {
 
 using namespace gpu;
 
-struct StoreRow {
-  int64_t* row_of_slot;
+struct KeyOfSlot {
+  ExpertIds experts;
 
-  __device__ void operator()(int slot, int /*expert*/, int row) const { row_of_slot[slot] = row; }
+  __device__ int64_t operator()(int64_t slot) const { return experts[slot]; }
 };
 
 // After the radix sort, thread i handles row i and expert i.
@@ -22,8 +22,8 @@ struct StoreRowsAndSizes {
   SortedItems slots;
 
   __device__ void operator()(int64_t i) const {
-    if (i < slots.count) params.row_of_slot[slots.items[i]] = i;
-    if (i < params.experts.limit) params.batch_sizes[i] = slots.count_below(i + 1) - slots.count_below(i);
+    if (i < slots.count) params.place(slots.items[i], slots.keys[i], i);
+    if (i < params.experts.ids.limit) params.set_size(i, {slots.count_below(i), slots.count_below(i + 1)});
   }
 };
 
@@ -41,12 +41,29 @@ struct UnpermuteVector {
     const T* addend = static_cast<const T*>(params.addend);
     const Values added = addend == nullptr ? Values{} : load_widened<Count>(addend + (i * Count));
     Values sums{};
-#pragma unroll 2
-    for (int64_t slot = first_slot; slot < first_slot + slots.choices; ++slot) {
-      const Values terms = load_widened<Count>(column + (slots.row_of[slot] * params.width));
-      const Wide<T> weight = slots.weight<T>(slot);
+    // Each batch's loads are all in flight before the first is used.
+    constexpr int kBatch = 4;
+    for (int64_t first = 0; first < slots.choices; first += kBatch) {
+      int64_t rows[kBatch];
+      Wide<T> weights[kBatch];
+      Pack<T, Count> terms[kBatch] = {};
 #pragma unroll
-      for (int j = 0; j < Count; ++j) sums[j] += weight * terms[j];
+      for (int k = 0; k < kBatch; ++k) {
+        const bool exists = first + k < slots.choices;
+        rows[k] = exists ? slots.row_of[first_slot + first + k] : -1;
+        weights[k] = exists ? slots.weight<T>(first_slot + first + k) : 0;
+      }
+#pragma unroll
+      for (int k = 0; k < kBatch; ++k) {
+        if (rows[k] >= 0) terms[k] = load_cs<T, Count>(column + (rows[k] * params.width));
+      }
+#pragma unroll
+      for (int k = 0; k < kBatch; ++k) {
+        const Wide<T> weight = rows[k] >= 0 ? weights[k] : 0;
+        const Values values = widened(terms[k]);
+#pragma unroll
+        for (int j = 0; j < Count; ++j) sums[j] += weight * values[j];
+      }
     }
 #pragma unroll
     for (int j = 0; j < Count; ++j) sums[j] += added[j];
@@ -57,11 +74,11 @@ struct UnpermuteVector {
 }  // namespace
 
 void RoutingParams::run(Gpu device) const {
-  if (counting_sort::supports(slots, experts.limit)) {
-    return counting_sort::launch(device, experts, slots, StoreRow{row_of_slot}, batch_sizes);
+  if (counting_sort::supports(count, experts.key_limit())) {
+    return counting_sort::launch(device, experts, experts.key_limit(), count, *this);
   }
-  const StableSort by_expert(device, slots, experts);
-  launch_for_each(device, std::max(slots, experts.limit), StoreRowsAndSizes{*this, by_expert.sorted()});
+  const StableSort by_expert(device, count, experts.key_limit(), KeyOfSlot{experts});
+  launch_for_each(device, std::max(count, experts.ids.limit), StoreRowsAndSizes{*this, by_expert.sorted()});
 }
 
 void UnpermuteTokensParams::run(Gpu device) const {

@@ -50,28 +50,50 @@ struct RawPack {
   }
 };
 
-// Rounds the values, 16-bit ones in pairs, and stores them as one vector.
+// 16-bit elements are rounded in pairs.
 template <class T, int Count>
-__device__ void store_rounded(T* first, const Pack<Wide<T>, Count>& values) {
+__device__ Pack<T, Count> rounded(const Pack<Wide<T>, Count>& values) {
   if constexpr (NarrowFloat<T> && Count > 1) {
     Pack<uint32_t, Count / 2> pairs;
 #pragma unroll
     for (int i = 0; i < Count / 2; ++i) pairs[i] = ptx::round_pair<T>(values[2 * i], values[(2 * i) + 1]);
-    *reinterpret_cast<Pack<uint32_t, Count / 2>*>(first) = pairs;
+    return bits_as<Pack<T, Count>>(pairs);
   } else if constexpr (NarrowFloat<T>) {
-    *first = convert<T>(values[0]);
+    return {convert<T>(values[0])};
   } else {
-    *reinterpret_cast<Pack<T, Count>*>(first) = values;
+    return values;
   }
+}
+
+template <class T, int Count>
+__device__ void store_rounded(T* first, const Pack<Wide<T>, Count>& values) {
+  using Words =
+      std::conditional_t<NarrowFloat<T> && (Count > 1), Pack<uint32_t, (Count + 1) / 2>, Pack<T, Count>>;
+  *reinterpret_cast<Words*>(first) = bits_as<Words>(rounded<T>(values));
+}
+
+// 16-bit elements are taken in pairs, which keeps a pack in as few registers as it has words.
+template <class T, int Count>
+__device__ Pack<Wide<T>, Count> widened(const Pack<T, Count>& pack) {
+  Pack<Wide<T>, Count> values;
+  if constexpr (NarrowFloat<T> && Count > 1) {
+    const auto pairs = bits_as<Pack<uint32_t, Count / 2>>(pack);
+#pragma unroll
+    for (int i = 0; i < Count; i += 2) {
+      const float2 pair = ptx::widen_pair<T>(pairs[i / 2]);
+      values[i] = pair.x;
+      values[i + 1] = pair.y;
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) values[i] = widen(pack[i]);
+  }
+  return values;
 }
 
 template <int Count, class T>
 __device__ Pack<Wide<T>, Count> load_widened(const T* first) {
-  const auto pack = load_cs<T, Count>(first);
-  Pack<Wide<T>, Count> values;
-#pragma unroll
-  for (int i = 0; i < Count; ++i) values[i] = widen(pack[i]);
-  return values;
+  return widened(load_cs<T, Count>(first));
 }
 
 // Calls body<T, Count>(). A kernel's "vector" is Count elements: a whole pack if `has_packs`, or else one.

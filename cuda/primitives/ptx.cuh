@@ -28,6 +28,14 @@ __device__ inline void cp_async(uint32_t destination, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source) : "memory");
 }
 
+// As cp_async, for all 16 bytes or none. It takes fewer instructions than a count of bytes.
+__device__ inline void cp_async_or_zeros(uint32_t destination, const void* source, bool is_zeros) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
+                   destination),
+               "l"(source), "r"(int{is_zeros})
+               : "memory");
+}
+
 // As cp_async, for 4 or 8 bytes.
 template <int Bytes>
 __device__ void cp_async_small(uint32_t destination, const void* source) {
@@ -99,6 +107,16 @@ __device__ inline void pdl_launch_dependents() {
 #endif
 }
 
+// base + index * bytes, in one instruction. The compiler would widen the factors, and take five.
+template <class T>
+__device__ T* mad_wide(int index, int bytes, T* base) {
+  uint64_t address;
+  asm("mad.wide.s32 %0, %1, %2, %3;"
+      : "=l"(address)
+      : "r"(index), "r"(bytes), "l"(__cvta_generic_to_global(base)));
+  return static_cast<T*>(__cvta_global_to_generic(address));
+}
+
 // Doubles the mask, and adds 1 if value >= threshold, which must not be 0. The carry makes it two
 // instructions.
 __device__ inline void shift_in_comparison(uint32_t& mask, uint32_t value, uint32_t threshold) {
@@ -152,6 +170,15 @@ __device__ void mma_sync(float* d, const Fragment& a, uint32_t b_top, uint32_t b
   }
 }
 
+// As mma_sync, in f64 with a K of 8, from sm_90 on. Each pair is a lane's two elements along K: of its two
+// rows of a, and of its column of b.
+__device__ inline void mma_sync_f64(double* d, double2 a_top, double2 a_bottom, double2 b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
+      : "d"(a_top.x), "d"(a_bottom.x), "d"(a_top.y), "d"(a_bottom.y), "d"(b.x), "d"(b.y));
+}
+
 // Given a plain cast, the compiler would keep an accumulator as integers and copy it around every wgmma.
 __device__ inline uint32_t bits_of_accumulator(float value) {
   uint32_t bits;
@@ -196,6 +223,13 @@ __device__ inline float ex2(float x) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
   return power;
+}
+
+// Within an ulp. A subnormal result is 0.
+__device__ inline float rcp(float x) {
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
+  return reciprocal;
 }
 
 // a - b, for the two elements of type T in each word.

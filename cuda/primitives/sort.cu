@@ -17,17 +17,18 @@ struct StoreSortedPair {
   uint64_t* keys;
   int64_t* items;
 
-  __device__ void operator()(int item, int key, int position) const {
+  __device__ void place(int item, int key, int position) const {
     keys[position] = key;
     items[position] = item;
   }
+  __device__ void set_size(int /*key*/, Range /*positions*/) const {}
 };
 
 }  // namespace
 
 StableSort::StableSort(Gpu device, int64_t count, const BoundedIndices& keys) : StableSort(device, count) {
   if (counting_sort::supports(count, keys.limit)) {
-    counting_sort::launch(device, keys, count, StoreSortedPair{keys_.data(), items_.data()}, nullptr);
+    counting_sort::launch(device, keys, keys.limit, count, StoreSortedPair{keys_.data(), items_.data()});
   } else {
     fill_and_sort(device, KeyBits::below(keys.limit), KeyAt{keys});
   }

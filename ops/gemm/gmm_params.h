@@ -16,7 +16,8 @@ namespace backreel::detail {
 struct Groups {
   IndexView sizes;  // Absent for one group of all the rows.
   int64_t count, rows;
-  FaultSink negative_size, wrong_total;
+  FaultSink negative_size = {}, wrong_total = {};
+  bool may_leave_rows = false;  // Whether the last rows may be in no group. No GEMM touches those.
 
   // Beyond any real total, and small enough that two can be added.
   static constexpr int64_t kSaturated = int64_t{1} << 61;
@@ -32,7 +33,7 @@ struct Groups {
   }
 
   BACKREEL_HOST_DEVICE void check_total(int64_t total) const {
-    if (total != rows) wrong_total.raise(rows, total);
+    if (total != rows && !may_leave_rows) wrong_total.raise(rows, total);
   }
 };
 
@@ -45,10 +46,11 @@ enum class Grouping : uint8_t {
   k,
 };
 
-// What the kernel that would take a call is named, and whether it has the epilogue's activations.
+// The kernel that would take a call.
 struct GmmTraits {
   std::string_view name;
   bool fuses_activation;
+  bool can_gather = false;  // Whether it has the forms of ops/moe/fused_params.h.
 };
 
 // One GEMM for each group.
@@ -69,6 +71,8 @@ struct GmmParams {
     }
     return {a.offset(0, rows.begin), b.offset(rows.begin, 0), group * m * n, m, n, rows.size()};
   }
+
+  bool is_exact_f32() const { return dtype == f32 && !allow_tf32; }
 
   Matrices out_matrices() const {
     return {.data = out, .batch_stride = m * n, .leading_stride = n, .column_major = false};

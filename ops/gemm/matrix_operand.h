@@ -18,6 +18,9 @@ class MatrixOperand {
       : column_major_(order == Order::either && !has_lines(tensor, -1, -2) && has_lines(tensor, -2, -1)),
         tensor_(column_major_ || has_lines(tensor, -1, -2) ? tensor : copy_of(tensor)) {}
 
+  const Tensor& tensor() const { return tensor_; }
+  bool is_column_major() const { return column_major_; }
+
   Matrices view() const {
     const int along = column_major_ ? -2 : -1;
     const int across = column_major_ ? -1 : -2;

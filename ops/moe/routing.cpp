@@ -4,59 +4,14 @@
 #include "autograd/accumulated_grad.h"
 #include "autograd/grad_mode.h"
 #include "core/profiler/span.h"
-#include "core/runtime/backends.h"
+#include "core/tensor/copy.h"
 #include "core/tensor/tensor_impl.h"
-#include "ops/common/index_argument.h"
-#include "ops/common/rows.h"
-#include "ops/moe/routing_params.h"
+#include "ops/moe/permutation.h"
 
 namespace backreel {
 namespace {
 
 using namespace detail;
-
-// Permute and unpermute are each other's gradient, so neither needs a scatter-add. Undefined means absent.
-struct PermuteArguments {
-  Tensor weights = {}, rows = {}, expert_outputs = {}, grad_weights = {};
-};
-
-Slots slots_of(const Tensor& row_of_slot, const Tensor& dense_weights) {
-  return {row_of_slot.data<int64_t>(), row_of_slot.size(1), data_or_null(dense_weights),
-          dense_weights.defined() && dense_weights.dtype() == f32};
-}
-
-void permute_tokens(const Tensor& row_of_slot, const Tensor& tokens, const PermuteArguments& args) {
-  const Tensor source = aligned(tokens);
-  const Tensor weights = dense(args.weights);
-  const Tensor expert_outputs = aligned(args.expert_outputs);
-  if (source.numel() == 0 && args.grad_weights.defined()) fill(args.grad_weights, 0);
-  for_each_row(
-      source.device(), row_of_slot.numel(), source.size(1),
-      PermuteTokens{.dtype = source.dtype(),
-                    .slots = slots_of(row_of_slot, weights),
-                    .tokens = source.raw_data(),
-                    .rows = data_or_null(args.rows),
-                    .expert_outputs = data_or_null(expert_outputs),
-                    .grad_weights = data_or_null(args.grad_weights),
-                    .grad_weights_dtype = args.grad_weights.defined() ? args.grad_weights.dtype() : f32});
-}
-
-Tensor unpermute_tokens(const Tensor& row_of_slot, const Tensor& rows, const Tensor& weights,
-                        const Tensor& addend) {
-  const Tensor source = aligned(rows);
-  const Tensor dense_weights = dense(weights);
-  const Tensor dense_addend = aligned(addend);
-  Tensor out = allocate_like(rows, {row_of_slot.size(0), rows.size(1)});
-  if (out.numel() == 0) return out;
-  launch(out.device(), UnpermuteTokensParams{.dtype = out.dtype(),
-                                             .slots = slots_of(row_of_slot, dense_weights),
-                                             .tokens = out.size(0),
-                                             .width = out.size(1),
-                                             .rows = source.raw_data(),
-                                             .addend = data_or_null(dense_addend),
-                                             .out = out.raw_data()});
-  return out;
-}
 
 Tensors dispatch_backward(const BackwardContext& context) {
   return {unpermute_tokens(context.saved(0), context.grad(), {}, take_accumulated_grad(context, 0))};
@@ -91,18 +46,10 @@ Routing::Routing(const Tensor& experts, int64_t expert_count) {
   const Span span(check.op());
   check.rank("experts", experts, 2, "[tokens, choices]");
   check.that(expert_count > 0, "expert_count must be 1 or more, but is ", expert_count);
-  const Device device = experts.device();
-  const IndexArgument argument(check, "experts", experts, device);
-  const BoundedIndices ids =
-      argument.bounded(expert_count, "experts must be from 0 to {}, but the one at position {} is {}");
-
-  check.size({expert_count});
-  batch_sizes_ = allocate({expert_count}, i64, device);
-  row_of_slot_ = allocate(experts.shape(), i64, device);
-  launch(device, RoutingParams{.experts = ids,
-                               .slots = experts.numel(),
-                               .batch_sizes = batch_sizes_.data<int64_t>(),
-                               .row_of_slot = row_of_slot_.data<int64_t>()});
+  const SortedSlots sorted =
+      sort_slots(check, experts, expert_count, experts.device(), {.last_group_takes_empty_slots = true});
+  batch_sizes_ = sorted.batch_sizes;
+  row_of_slot_ = sorted.row_of_slot;
 }
 
 Tensor Routing::dispatch(const Tensor& x) const {

@@ -12,25 +12,36 @@ __device__ uint32_t activate(Function function, uint32_t pair) {
 }
 __device__ inline uint32_t activate(Identity /*function*/, uint32_t pair) { return pair; }
 
+// Where a tile goes. The map is ragged over the rows of all groups. If the output is transposed it is a plain
+// map of [groups, columns, rows].
+struct Output {
+  const CUtensorMap* map;
+  bool is_f32, is_transposed;
+};
+
 // The Hopper kernel's epilogue: rounds a warpgroup's accumulator, applies the activation, and stores it by
 // TMA, one staging buffer at a time. The accumulator is the transpose of the warpgroup's 64 columns of
 // the tile. The tensor map clips each store to the tile's rows and to the output's columns.
 //
 // Any epilogue has this constructor, `begin`, `step` and `finish`.
-template <class T, class Function>
+template <class Gemm, class Function>
 class StoreEpilogue {
+  using T = typename Gemm::Element;
+
  public:
-  __device__ StoreEpilogue(const Params& params, SharedStorage& shared, int warpgroup)
-      : params_(params), warpgroup_(warpgroup), buffers_(ptx::shared_address(shared.out[warpgroup])) {}
+  __device__ StoreEpilogue(const Gemm& gemm, SharedStorage& shared, int warpgroup)
+      : gemm_(gemm), warpgroup_(warpgroup), buffers_(ptx::shared_address(shared.out[warpgroup])) {}
 
   // After a tile's mainloop. It moves the results to other registers, which frees the accumulator for the
   // next tile at once. Those are 64, so the first half of an f32 tile is stored now.
   __device__ __forceinline__ void begin(const Tile& tile, const Accumulator& accumulator) {
     if constexpr (kOverlaps) flush();
-    map_ = &params_.operands(tile).out;
-    is_f32_ = sizeof(T) == 4 || (tile.grouping == Grouping::k && params_.k_grouped_out_is_f32);
+    const Output output = gemm_.output(tile);
+    map_ = output.map;
+    is_f32_ = sizeof(T) == 4 || output.is_f32;
+    transposed_matrix_ = output.is_transposed ? tile.group : -1;
     column_ = block_column(tile) + (warpgroup_ * ptx::kWgmmaM);
-    row_ = tile.out_row;
+    row_ = output.is_transposed ? tile.row : tile.out_row;
     const int end_row = row_ + tile.rows;
     if (is_f32_) {
       end_row_ = min(end_row, row_ + (kMaxTileRows / 2));
@@ -65,6 +76,8 @@ class StoreEpilogue {
 
   static __device__ bool is_issuer() { return threadIdx.x % kWarpgroupThreads == 0; }
 
+  __device__ bool is_transposed() const { return transposed_matrix_ >= 0; }
+
   template <class Word>
   __device__ __forceinline__ void hold(const Word& word) {
 #pragma unroll
@@ -82,7 +95,11 @@ class StoreEpilogue {
     for (int i = 0; i < kBufferWords; ++i) held_[i] = activate(Function{}, held_[i]);
     if (is_issuer()) ptx::tma_store_wait<kStagingBuffers - 1>();
     sync_warpgroup(warpgroup_);
-    is_f32_ ? stage_f32(buffer) : stage_16_bits(buffer);
+    if (is_transposed()) {
+      stage_transposed(buffer);
+    } else {
+      is_f32_ ? stage_f32(buffer) : stage_16_bits(buffer);
+    }
     ptx::fence_proxy_async();
     sync_warpgroup(warpgroup_);
     if (is_issuer()) issue_store(buffer);
@@ -116,22 +133,43 @@ class StoreEpilogue {
     }
   }
 
-  __device__ void issue_store(uint32_t buffer) const {
-    ptx::tma_store(*map_, ragged_coordinates(row_, end_row_, column_), __cvta_shared_to_generic(buffer));
+  // For a transposed output, which is in the accumulator's own orientation.
+  __device__ __forceinline__ void stage_transposed(uint32_t buffer) const {
+    const int lane = lane_index();
+    const int top = 16 * warp_in_warpgroup();
     if (is_f32_) {
-      ptx::tma_store(*map_, ragged_coordinates(row_, end_row_, column_ + Box<float>::kColumns),
-                     __cvta_shared_to_generic(buffer + Box<float>::kBytes));
+      const uint32_t first = buffer + swizzled_offset(top + (lane / 4), lane % 4 / 2) + (lane % 2 * 8);
+#pragma unroll
+      for (int i = 0; i < kBufferWords; ++i) {
+        ptx::st_shared((first ^ (i / 4 * 32)) + (i / 2 % 2 * 8 * kSwizzleBytes) + (i % 2 * 4), held_[i]);
+      }
+    } else {
+      const uint32_t first = buffer + swizzled_offset(top + (lane % 16), lane / 16);
+#pragma unroll
+      for (int i = 0; i < kBufferWords; i += 4) ptx::stmatrix(first ^ (i / 4 * 32), &held_[i]);
     }
+  }
+
+  __device__ void issue_store(uint32_t buffer) const {
+    const auto store = [&](int column, uint32_t box) {
+      ptx::tma_store(*map_,
+                     is_transposed() ? tma_coordinates(column, row_, transposed_matrix_)
+                                     : ragged_coordinates(row_, end_row_, column),
+                     __cvta_shared_to_generic(box));
+    };
+    store(column_, buffer);
+    if (is_f32_) store(column_ + Box<float>::kColumns, buffer + Box<float>::kBytes);
     ptx::tma_store_commit();
   }
 
-  const Params& params_;
+  const Gemm& gemm_;
   int warpgroup_;
   uint32_t buffers_;
   unsigned buffers_stored_ = 0;
 
   const CUtensorMap* map_ = nullptr;
   bool is_f32_ = sizeof(T) == 4;
+  int transposed_matrix_ = -1;
   int column_ = 0, row_ = 0, end_row_ = 0;
   uint32_t held_[kHeldWords];
 };

@@ -1,3 +1,4 @@
 #include "cuda/gemm/sm90/gmm.cuh"
 
-template void backreel::detail::gpu::launch_hopper_gmm<backreel::BFloat16, true>(Gpu, const GmmLaunch&);
+template void backreel::detail::gpu::launch_hopper_gmm<backreel::BFloat16, true, false>(Gpu,
+                                                                                        const GmmLaunch&);

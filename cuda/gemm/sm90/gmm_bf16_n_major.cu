@@ -1,3 +1,4 @@
 #include "cuda/gemm/sm90/gmm.cuh"
 
-template void backreel::detail::gpu::launch_hopper_gmm<backreel::BFloat16, false>(Gpu, const GmmLaunch&);
+template void backreel::detail::gpu::launch_hopper_gmm<backreel::BFloat16, false, false>(Gpu,
+                                                                                         const GmmLaunch&);

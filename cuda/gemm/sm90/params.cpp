@@ -9,28 +9,41 @@ namespace {
 // More than this would hold up the first tiles' own loads.
 constexpr int64_t kPrefetchBytes = 2 << 20;
 
+}  // namespace
+
 TmaBox box_of(DType dtype, Rounding rounding) {
   TmaBox box{};
   visit_among<BFloat16, Half, float>(dtype, [&]<class T>() { box = Box<T>::box(rounding); });
   return box;
 }
 
-}  // namespace
+CUtensorMap map_of_matrices(const TmaBox& box, const Matrices& matrices, int64_t count, int64_t k,
+                            int64_t n) {
+  return make_tensor_map(box, {.data = matrices.data,
+                               .rows = matrices.column_major ? n : k,
+                               .columns = matrices.column_major ? k : n,
+                               .row_stride = matrices.leading_stride,
+                               .count = matrices.batch_stride == 0 ? 1 : count,
+                               .batch_stride = matrices.batch_stride});
+}
+
+Persistent::Persistent(Gpu device, const Groups& divided)
+    : groups(divided),
+      clusters(std::max(traits_of(device).multiprocessors / kClusterBlocks, 1)),
+      tile_counter(counters_of(device).tiles) {}
 
 Params::Params(Gpu device, const GmmLaunch& launch)
-    : groups(launch.primary().groups),
-      clusters(std::max(traits_of(device).multiprocessors / kClusterBlocks, 1)),
+    : Persistent(device, launch.primary().groups),
       schedule(launch, clusters),
-      tile_counter(counters_of(device).tiles),
       has_m_grouped(launch.m_grouped != nullptr),
       has_k_grouped(launch.k_grouped != nullptr) {
   const DType dtype = launch.primary().dtype;
-  const TmaBox box = box_of(dtype, Rounding::to_tf32);
+  const TmaBox box = box_of(dtype, launch.primary().allow_tf32 ? Rounding::to_tf32 : Rounding::none);
   const auto ragged_input = [&](const Matrices& matrix, int64_t columns) {
     return make_ragged_map(box, matrix.data, columns, matrix.leading_stride);
   };
   const auto output = [](const GmmParams& gemm) {
-    return make_ragged_map(box_of(gemm.out_dtype, Rounding::none), gemm.out, gemm.n, gemm.n);
+    return make_ragged_map(box_of(gemm.out_dtype), gemm.out, gemm.n, gemm.n);
   };
   const auto range = [&](const Matrices& input, int64_t elements) {
     const int64_t bytes = std::min(elements * static_cast<int64_t>(element_size(dtype)), kPrefetchBytes);
@@ -43,12 +56,7 @@ Params::Params(Gpu device, const GmmLaunch& launch)
     b_batch_step = b.batch_stride == 0 ? 0 : 1;
     const int64_t disjoint_matrices = b.batch_stride >= gemm.k * gemm.n ? groups.count : 1;
     m_grouped = {.a = ragged_input(gemm.a, gemm.k),
-                 .b = make_tensor_map(box, {.data = b.data,
-                                            .rows = b.column_major ? gemm.n : gemm.k,
-                                            .columns = b.column_major ? gemm.k : gemm.n,
-                                            .row_stride = b.leading_stride,
-                                            .count = b_batch_step == 0 ? 1 : groups.count,
-                                            .batch_stride = b.batch_stride}),
+                 .b = map_of_matrices(box, b, groups.count, gemm.k, gemm.n),
                  .out = output(gemm),
                  .a_prefetch = range(gemm.a, groups.rows * gemm.k),
                  .b_prefetch = range(b, disjoint_matrices * gemm.k * gemm.n)};

@@ -13,6 +13,11 @@ constexpr int kClusterBlocks = 2;
 template <class T>
 using Box = TmaTile<T, kSwizzleBytes / sizeof(T)>;
 
+TmaBox box_of(DType dtype, Rounding rounding = Rounding::none);
+
+// For the `b` of an M-grouped GEMM, [count, k, n]. If they all share one matrix, it is a batch of one.
+CUtensorMap map_of_matrices(const TmaBox& box, const Matrices& matrices, int64_t count, int64_t k, int64_t n);
+
 // The first bytes of an input, in equal shares for the blocks to prefetch.
 struct PrefetchRange {
   const std::byte* data;
@@ -24,15 +29,21 @@ struct Operands {
   PrefetchRange a_prefetch, b_prefetch;
 };
 
-// The Hopper kernel's argument, made on the host from shapes alone.
-struct Params {
+// What every GEMM on the Hopper kernel has.
+struct Persistent {
+  Persistent(Gpu device, const Groups& divided);
+
+  Groups groups;
+  int clusters;
+  unsigned long long* tile_counter;
+};
+
+// gmm's argument to it, made on the host from shapes alone.
+struct Params : Persistent {
   Params(Gpu device, const GmmLaunch& launch);
 
   Operands m_grouped{}, k_grouped{};
-  Groups groups;
-  int clusters;
   Schedule schedule;
-  unsigned long long* tile_counter;
   int b_batch_step = 0;  // 0 where all groups share one matrix, which is then mapped as a batch of one.
   bool has_m_grouped, has_k_grouped;
   bool k_grouped_out_is_f32 = false;

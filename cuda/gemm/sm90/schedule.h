@@ -12,6 +12,7 @@ namespace backreel::detail::gpu::gemm_sm90 {
 
 constexpr int kTileColumns = 256;
 constexpr int kMaxTileRows = 256;
+constexpr int kMaxF64TileRows = kMaxTileRows / 2;  // Of exact f32, whose accumulator is twice as wide.
 // The heights that the kernel has code for are the multiples of these. A K-grouped `a` is M-major, so it
 // comes in whole 128-byte swizzle atoms.
 constexpr int kMGroupedRowStep = 16;
@@ -20,7 +21,9 @@ constexpr int kKGroupedRowStep = 64;
 // What a cluster computes at a time: up to kMaxTileRows rows by kTileColumns columns of one group's output.
 struct alignas(16) Tile {
   Grouping grouping;
-  bool is_top_of_band;
+  bool is_top_of_band : 1, is_leftmost : 1;
+  bool is_second : 1;  // Of two K-grouped GEMMs in one launch.
+  int16_t columns;
   int group;
   int row;      // Of the GEMM's `a`.
   int out_row;  // Counted through all groups.
@@ -35,6 +38,7 @@ class TileGrid {
  public:
   BACKREEL_HOST_DEVICE TileGrid(int rows, int columns, int max_rows, int row_step)
       : rows_(rows),
+        columns_(columns),
         row_step_(row_step),
         count_(parts(rows, max_rows)),
         tiles_across_(parts(columns, kTileColumns)) {}
@@ -56,6 +60,8 @@ class TileGrid {
     tile.row = start_of(row_tile);
     tile.rows = std::min(start_of(row_tile + 1), rows_) - tile.row;
     tile.column = within / height * kTileColumns;
+    tile.columns = static_cast<int16_t>(std::min(columns_ - tile.column, int{kTileColumns}));
+    tile.is_leftmost = tile.column == 0;
     return tile;
   }
 
@@ -70,7 +76,7 @@ class TileGrid {
     return ((row_tile * (steps / count_)) + std::min(row_tile, steps % count_)) * row_step_;
   }
 
-  int rows_, row_step_, count_, tiles_across_;
+  int rows_, columns_, row_step_, count_, tiles_across_;
 };
 
 // The kernel goes through the groups once for each pass. Costly tiles come first, so that cheap ones fill the
@@ -82,7 +88,8 @@ BACKREEL_HOST_DEVICE Pass next(Pass pass) { return static_cast<Pass>(static_cast
 // It is made on the host, which knows the shapes but not the sizes of the groups.
 class Schedule {
  public:
-  Schedule(const GmmLaunch& launch, int clusters) {
+  Schedule(const GmmLaunch& launch, int clusters)
+      : tallest_(launch.primary().is_exact_f32() ? kMaxF64TileRows : kMaxTileRows) {
     const Groups& groups = launch.primary().groups;
     long_group_ = static_cast<int>(std::min(2 * groups.rows / groups.count, groups.rows));
     if (const GmmParams* gemm = launch.m_grouped) {
@@ -95,7 +102,7 @@ class Schedule {
       k_grouped_ = {.m = static_cast<int>(gemm->m), .n = static_cast<int>(gemm->n)};
     }
     const double total_k =
-        static_cast<double>(groups.rows) / kMaxTileRows *
+        static_cast<double>(groups.rows) / tallest_ *
         ((tiles_across(m_grouped_.n) * m_grouped_.k) + (tiles_across(k_grouped_.n) * k_grouped_.m));
     k_per_cluster_ = static_cast<int>(std::clamp(total_k / clusters, 64.0, 0x1p29));
   }
@@ -135,18 +142,18 @@ class Schedule {
 
   // Where there are only a few waves of tiles, a last one that is half empty costs more than shorter tiles
   // do.
-  static int height_that_fills_waves(const Groups& groups, double across, int clusters) {
+  int height_that_fills_waves(const Groups& groups, double across, int clusters) const {
     constexpr int kFewWaves = 4;
     const auto count = static_cast<double>(groups.count);
     const auto rows = static_cast<double>(groups.rows);
     // A group wastes half a tile's height on average. The root adds about one standard deviation.
     const double rounding = (count / 2) + (std::sqrt(count) / 3);
-    const double full_row_tiles = std::max((rows / kMaxTileRows) + rounding, std::min(count, rows));
+    const double full_row_tiles = std::max((rows / tallest_) + rounding, std::min(count, rows));
     const double waves = std::ceil(full_row_tiles * across / clusters);
-    if (waves > kFewWaves) return kMaxTileRows;
+    if (waves > kFewWaves) return tallest_;
     const double row_tiles = std::max(std::floor(waves * clusters / across) - rounding, 1.0);
     const auto height = static_cast<int>(std::ceil(rows / row_tiles / kMGroupedRowStep)) * kMGroupedRowStep;
-    return std::clamp(height, kMinTileRows, kMaxTileRows);
+    return std::clamp(height, kMinTileRows, tallest_);
   }
 
   BACKREEL_HOST_DEVICE TileGrid tile_grid(Pass pass, Range rows) const {
@@ -155,9 +162,11 @@ class Schedule {
     const bool is_in_pass = (size > long_group_) == (pass == Pass::long_k_groups);
     // No tile of a very long group should outlast all the rest of the work.
     const int halvings = (size > k_per_cluster_ ? 1 : 0) + (size > 2 * k_per_cluster_ ? 1 : 0);
-    return {is_in_pass ? k_grouped_.m : 0, k_grouped_.n, kMaxTileRows >> halvings, kKGroupedRowStep};
+    return {is_in_pass ? k_grouped_.m : 0, k_grouped_.n, std::max(tallest_ >> halvings, int{kMinTileRows}),
+            kKGroupedRowStep};
   }
 
+  int tallest_;
   // An absent GEMM has no columns, and so no tiles.
   struct {
     int n = 0, k = 0, max_rows = kMaxTileRows;

@@ -8,9 +8,10 @@ namespace backreel::detail::gpu::gemm_sm90 {
 
 // Tiles differ in cost, so clusters take their indices from an atomic counter, as late as they can. Who
 // computes a tile has no effect on its bits.
-__device__ inline void schedule_tiles(const Params& params, SharedStorage& shared) {
-  const Schedule& schedule = params.schedule;
-  GroupCursor cursor(params.groups);
+template <class Gemm>
+__device__ void schedule_tiles(const Gemm& gemm, SharedStorage& shared) {
+  const auto& schedule = gemm.schedule;
+  GroupCursor cursor(gemm.groups);
   Pass pass = schedule.first_pass();
   int64_t index = blockIdx.x / kClusterBlocks;
   for (PipelineState<kQueuedTiles> queue;; queue.advance()) {
@@ -27,12 +28,12 @@ __device__ inline void schedule_tiles(const Params& params, SharedStorage& share
     if (tile.rows == 0) break;
 
     shared.tile_wanted.wait(queue.count);
-    if (lane_index() == 0) index = params.clusters + static_cast<int64_t>(atomicAdd(params.tile_counter, 1));
+    if (lane_index() == 0) index = gemm.clusters + static_cast<int64_t>(atomicAdd(gemm.tile_counter, 1));
     index = warp_shuffle(index, 0);
   }
   // One index is taken after each tile. The cluster that took the last resets the counter for the next
   // launch.
-  if (index == params.clusters + cursor.tiles_passed() - 1) *params.tile_counter = 0;
+  if (index == gemm.clusters + cursor.tiles_passed() - 1) *gemm.tile_counter = 0;
 }
 
 }  // namespace backreel::detail::gpu::gemm_sm90

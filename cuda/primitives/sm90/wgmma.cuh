@@ -11,6 +11,9 @@
 // A and B in shared memory. One instruction takes 32 bytes of K: a slice.
 namespace backreel::detail::gpu::ptx {
 
+// No wgmma may be in flight across a call, and __forceinline__ does not go on a lambda.
+#define BACKREEL_INLINE_LAMBDA __attribute__((always_inline))
+
 constexpr int kWgmmaM = 64;
 constexpr int kMaxWgmmaN = 256;
 template <MmaElement T>
@@ -166,8 +169,14 @@ __device__ __forceinline__ void wgmma_wait_all(float (&d)[Count]) {
   for (int i = 0; i < N / 2; ++i) asm volatile("" : "+f"(d[i]));
 }
 
-// Stores four 8x8 matrices of 16-bit elements, each transposed. Lanes 8i to 8i + 7 give the addresses of the
-// rows of matrix i.
+// Stores four 8x8 matrices of 16-bit elements. Lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
+__device__ inline void stmatrix(uint32_t row_address, const uint32_t* registers) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+               "r"(registers[0]), "r"(registers[1]), "r"(registers[2]), "r"(registers[3])
+               : "memory");
+}
+
+// The same, with each matrix transposed.
 __device__ inline void stmatrix_trans(uint32_t row_address, const uint32_t* registers) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
                "r"(registers[0]), "r"(registers[1]), "r"(registers[2]), "r"(registers[3])

@@ -10,7 +10,8 @@ namespace backreel {
 /// Each (token, choice) pair gets one row; within an expert, rows keep the tokens' order.
 class Routing {
  public:
-  /// `experts` is [tokens, choices], as from topk, with values below `expert_count`.
+  /// `experts` is [tokens, choices], as from topk, with values below `expert_count`. A slot whose expert is
+  /// -1 gets a row of zeros at the end of the last group, which `combine` ignores.
   Routing(const Tensor& experts, std::int64_t expert_count);
 
   /// i64 [expert_count]: how many rows each expert has.

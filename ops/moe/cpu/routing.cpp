@@ -25,7 +25,7 @@ void unpermute_block(const UnpermuteTokensParams& params, int64_t token, int64_t
     for (int64_t i = 0; i < count; ++i) sums[i] += weight * widen(terms[i]);
   };
   for (int64_t slot = token * slots.choices; slot < (token + 1) * slots.choices; ++slot) {
-    add(params.rows, slots.row_of[slot], slots.weight<T>(slot));
+    if (slots.row_of[slot] >= 0) add(params.rows, slots.row_of[slot], slots.weight<T>(slot));
   }
   if (params.addend != nullptr) add(params.addend, token, 1);
   T* out = static_cast<T*>(params.out) + (token * params.width) + first_column;
@@ -36,11 +36,11 @@ void unpermute_block(const UnpermuteTokensParams& params, int64_t token, int64_t
 
 // A counting sort.
 void RoutingParams::run(Cpu /*cpu*/) const {
-  std::fill_n(batch_sizes, experts.limit, 0);
-  for (int64_t slot = 0; slot < slots; ++slot) ++batch_sizes[experts[slot]];
-  std::vector<int64_t> next_row(experts.limit);
-  std::exclusive_scan(batch_sizes, batch_sizes + experts.limit, next_row.begin(), int64_t{0});
-  for (int64_t slot = 0; slot < slots; ++slot) row_of_slot[slot] = next_row[experts[slot]]++;
+  std::vector<int64_t> starts(experts.key_limit() + 1);
+  for (int64_t slot = 0; slot < count; ++slot) ++starts[experts[slot] + 1];
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  for (int64_t key = 0; key < experts.key_limit(); ++key) set_size(key, {starts[key], starts[key + 1]});
+  for (int64_t slot = 0; slot < count; ++slot) place(slot, experts[slot], starts[experts[slot]]++);
 }
 
 void UnpermuteTokensParams::run(Cpu /*cpu*/) const {

@@ -1,0 +1,3 @@
+#include "cuda/moe/sm90/gemms.cuh"
+
+template struct backreel::detail::gpu::HopperMoe<backreel::BFloat16>;
