@@ -11,11 +11,10 @@ using namespace gpu;
 
 template <class T, int Count, ExpertFunction Function>
 __device__ Pack<Wide<T>, Count> load_up(const T* gate, int64_t hidden) {
-  if constexpr (is_gated(Function)) return load_widened<Count>(gate + hidden);
   Pack<Wide<T>, Count> ones;
 #pragma unroll
   for (int i = 0; i < Count; ++i) ones[i] = 1;
-  return ones;
+  return is_gated(Function) ? load_widened<Count>(gate + hidden) : ones;
 }
 
 template <class T, int Count, ExpertFunction Function>
