@@ -36,6 +36,7 @@
 #include <backreel/random.h>
 #include <backreel/reductions.h>
 #include <backreel/rope.h>
+#include <backreel/router.h>
 #include <backreel/routing.h>
 #include <backreel/shape.h>
 #include <backreel/sort.h>
