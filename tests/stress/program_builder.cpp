@@ -87,7 +87,7 @@ const StepKinds& step_kinds() {
   static const StepKinds all = [] {
     StepKinds kinds{{"checkpoint", [](ProgramBuilder& b) { b.draw_steps_in_checkpoint(); }}};
     for (const StepKinds& table : {view_steps(), elementwise_steps(), reduction_steps(), indexing_steps(),
-                                   layer_steps(), sequence_steps()}) {
+                                   layer_steps(), sequence_steps(), router_steps()}) {
       kinds.insert(kinds.end(), table.begin(), table.end());
     }
     return kinds;

@@ -135,6 +135,7 @@ StepKinds reduction_steps();
 StepKinds indexing_steps();
 StepKinds layer_steps();
 StepKinds sequence_steps();
+StepKinds router_steps();
 const StepKinds& step_kinds();
 
 }  // namespace backreel::testing
