@@ -79,7 +79,7 @@ class WgmmaMainloop {
   template <int N, Major A>
   __device__ __forceinline__ void loop_with_transposes(int k, Accumulator& accumulator) {
     const auto own_b = [&](Stage& stage) { return stage.b + (warpgroup_ * ptx::kWgmmaM * kSwizzleBytes); };
-    const auto transpose = [&](int ahead) {
+    const auto transpose = [&](int ahead) BACKREEL_INLINE_LAMBDA {
       const PipelineState<kStages> state{state_.count + ahead};
       Stage& stage = shared_.stages[state.stage()];
       shared_.pipeline.consumer_wait(state);
@@ -91,22 +91,21 @@ class WgmmaMainloop {
       shared_.transposed[(transposes_ + ahead) % 2].arrive();
     };
     transpose(0);
+    if (k > kTileK<T>) transpose(1);
     int left = k;
 #pragma unroll 1
     do {
-      if (left > kTileK<T>) transpose(1);
-      ptx::wgmma_wait<0>();
-      if (left != k) release(state_.minus(1));
       shared_.transposed[transposes_ % 2].wait(transposes_ / 2);
       Stage& stage = shared_.stages[state_.stage()];
       ptx::wgmma_group<N, 4>(accumulator, Operand<Major::k>{ptx::shared_address(own_b(stage))},
                              Operand<Major::k>{ptx::shared_address(stage.a)}, 0, left != k);
+      if (left > 2 * kTileK<T>) transpose(2);
+      ptx::wgmma_wait_all<N>(accumulator);
+      release(state_);
       state_.advance();
       ++transposes_;
       left -= kTileK<T>;
     } while (left > 0);
-    ptx::wgmma_wait_all<N>(accumulator);
-    release(state_.minus(1));
   }
 
   // With a large N, a group of wgmmas is always in flight. A small one is bound by memory, and gains more
