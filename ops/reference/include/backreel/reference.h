@@ -6,6 +6,7 @@
 #include <backreel/reference/basic.h>
 #include <backreel/reference/layers.h>
 #include <backreel/reference/linear.h>
+#include <backreel/reference/moe.h>
 #include <backreel/reference/router.h>
 #include <backreel/tensor.h>
 #include <backreel/token_shift.h>
