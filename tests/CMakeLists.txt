@@ -13,7 +13,7 @@ target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS
 
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS
   api/*_test.cpp core/*_test.cpp autograd/*_test.cpp ops/*_test.cpp cuda/*_test.cpp
-  stress/*.cpp distributed/world_of_one_test.cpp)
+  ops/*_testing.cpp stress/*.cpp distributed/world_of_one_test.cpp)
 backreel_program(backreel_tests main.cpp support/host_heap.cpp ${test_sources})
 target_link_libraries(backreel_tests PRIVATE test_support backreel_world_of_one nlohmann_json::nlohmann_json
                                              dlpack::dlpack Eigen3::Eigen OpenMP::OpenMP_CXX)

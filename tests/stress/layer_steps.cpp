@@ -132,6 +132,21 @@ void draw_mixture_of_experts(ProgramBuilder& b) {
   STEP(mixture_of_experts(tokens, scores, experts), tokens, scores, experts);
 }
 
+void draw_moe(ProgramBuilder& b) {
+  const Value x = b.of_rank(2, 2);
+  const int64_t count = any_between(1, 3);
+  const Tensor experts = any_indices(count + 1, {x.size(0), any_between(1, 2)}) - 1;
+  const Value weights = b.of_shape(experts.shape());
+  const auto activation = static_cast<int>(any_between(0, 2));
+  const int64_t hidden = b.any_size();
+  const bool is_gated = ExpertActivation(activation) != ExpertActivation::squared_relu;
+  const Value gate_up = b.of_shape({count, is_gated ? 2 * hidden : hidden, x.size(1)});
+  const Value down = b.of_shape({count, x.size(1), hidden});
+  const std::optional<Value> residual = b.maybe_of_shape(x.shape());
+  STEP(moe(x, experts, weights, gate_up, down, {ExpertActivation(activation), residual}), x, experts, weights,
+       gate_up, down, activation, residual);
+}
+
 }  // namespace
 
 StepKinds layer_steps() {
@@ -148,7 +163,8 @@ StepKinds layer_steps() {
           {"gmm", draw_gmm},
           {"dispatch", draw_dispatch},
           {"combine", draw_combine},
-          {"mixture of experts", draw_mixture_of_experts}};
+          {"mixture of experts", draw_mixture_of_experts},
+          {"moe", draw_moe}};
 }
 
 }  // namespace backreel::testing

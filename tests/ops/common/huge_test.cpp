@@ -39,6 +39,29 @@ GPU_TEST("huge: gmm [slow]") {
   CHECK(error_ratio(b.grad().select(0, 0), first_db) < 0.01);
 }
 
+// The tokens, the pre-activation and the experts' outputs all pass 2^31 elements.
+GPU_TEST("huge: moe [slow]") {
+  const Tensor x = leaf(huge_matrix(device));
+  const Tensor experts = (arange(kRows, {.device = device}) >= kRows - 100).to(i32).unsqueeze(1);
+  const Tensor weights = leaf(normal({kRows, 1}, device));
+  const Tensor gate_up = leaf(normal({2, kWidth, kWidth}, device, bf16) / 8);
+  const Tensor down = leaf(normal({2, kWidth, kWidth / 2}, device, bf16) / 8);
+  const Tensor dy = huge_matrix(device);
+  const Tensor y = moe(x, experts, weights, gate_up, down);
+  y.backward(dy);
+
+  for (const Tensor& rows : {sampled_rows(kRows - 100), arange(kRows - 100, kRows)}) {
+    const Tensors in{on_rows(x, rows), on_rows(experts, rows), on_rows(weights, rows)};
+    const auto expected = reference::moe_backward(on_rows(dy, rows), in[0], in[1], in[2], gate_up, down);
+    CHECK(error_ratio(on_rows(y, rows), reference::moe(in[0], in[1], in[2], gate_up, down)) < 0.01);
+    CHECK(error_ratio(on_rows(x.grad(), rows), expected.dx) < 0.01);
+    CHECK(error_ratio(on_rows(weights.grad(), rows), expected.dweights) < 0.01);
+    if (rows.numel() != 100) continue;
+    CHECK(error_ratio(gate_up.grad().select(0, 1), expected.dgate_up.select(0, 1)) < 0.01);
+    CHECK(error_ratio(down.grad().select(0, 1), expected.ddown.select(0, 1)) < 0.01);
+  }
+}
+
 GPU_TEST("huge: token_shift [slow]") {
   const Tensor dy = huge_matrix(device);
   const Tensor values = huge_matrix(device);

@@ -47,6 +47,22 @@ CPU_TEST("same bits: GEMMs, at any number of threads") {
   }
 }
 
+CPU_TEST("same bits: moe, at any number of threads") {
+  for (const DType dtype : {f32, bf16}) {
+    for (const int64_t tokens : {2, 211}) {
+      const Tensor experts = randint(-1, 5, {tokens, 3});
+      const Tensors inputs{normal({tokens, 301}, device, dtype), normal({tokens, 3}, device, dtype),
+                           normal({5, 186, 301}, device, dtype), normal({5, 301, 93}, device, dtype)};
+      const Function layer = [&](const Tensors& in) { return moe(in[0], experts, in[1], in[2], in[3]); };
+      expect_same_bits_with(with_each_thread_count, [&] {
+        Tensors results = differentiated(layer, inputs);
+        results.push_back(layer(inputs));
+        return results;
+      });
+    }
+  }
+}
+
 CPU_TEST("same bits: the supporting ops, at any number of threads and at any vector level") {
   for (const DType dtype : {f32, bf16}) {
     const Tensors inputs{normal({301, 251}, device, dtype), normal({251}, device, dtype)};
