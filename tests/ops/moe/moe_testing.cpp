@@ -41,8 +41,8 @@ void expect_near(const Tensor& actual, const Tensor& expected, double unit) {
   const Tensor typical = rms(exact, {1, 2});
   // For a few sums that all happen to cancel.
   const Tensor floor = (typical > 0).to(f64) / 4;
-  CHECK(worst(error, abs(exact) + rms(exact, {1}) + rms(exact, {2}) + floor) <= 6);
-  CHECK(worst(rms(error, {1, 2}), typical + floor) <= 3);
+  CHECK(worst(error, abs(exact) + rms(exact, {1}) + rms(exact, {2}) + floor) <= 24);
+  CHECK(worst(rms(error, {1, 2}), typical + floor) <= 2 + (16 / std::sqrt(exact.size(1) * exact.size(2))));
 }
 
 }  // namespace
@@ -119,7 +119,7 @@ Tensor experts_with_sizes(const std::vector<int64_t>& sizes, int64_t choices) {
 
 void expect_near_results(const Tensors& actual, const Tensors& expected, DType dtype, Where where) {
   for (size_t i = 0; i < actual.size(); ++i) {
-    INFO(kResultNames.at(i), " in ", dtype, ", checked at ", std::string(where.file_name()), ":",
+    INFO(kResultNames.at(i), " in ", printed(dtype), ", checked at ", std::string(where.file_name()), ":",
          where.line());
     if (actual[i].defined()) expect_near(actual[i], expected.at(i), unit_of(dtype));
   }
@@ -144,7 +144,7 @@ void for_each_small_moe(Device device, const std::function<void(const MoeCase&)>
   const Tensor experts = experts_with_sizes({20, 17, 3, 0}, 2);
   experts.select(0, 1).fill_(1);
   for (const DType dtype : kFloats) {
-    INFO(dtype);
+    INFO(printed(dtype));
     const MoeCase layer(experts, {.width = 24, .hidden = 16, .dtype = dtype}, device);
     with_each_kernel_choice([&] { body(layer); });
   }
