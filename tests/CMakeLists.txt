@@ -47,7 +47,8 @@ set_tests_properties(cuda_quick cuda_debug_memory cuda_slow PROPERTIES
                      SKIP_REGULAR_EXPRESSION "There is no GPU" RESOURCE_LOCK gpu)
 
 if(BACKREEL_BUILD_TOOLS)
-  target_sources(backreel_tests PRIVATE tools/check_test.cpp tools/false_passes_test.cpp tools/json_test.cpp)
+  target_sources(backreel_tests PRIVATE tools/check_test.cpp tools/false_passes_test.cpp tools/json_test.cpp
+                                        tools/moe_test.cpp)
   target_link_libraries(backreel_tests PRIVATE checker)
 
   backreel_program(copy_tensors core/files/copy_tensors.cpp)

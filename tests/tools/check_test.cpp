@@ -245,7 +245,7 @@ CPU_TEST("backreel-check: bad input is never a pass") {
   right.with({}, {"--rtol", "nan"}).expect(kRefuses, "must be finite");
   right.with({}, {"--frobnicate"}).expect(kRefuses, "--frobnicate");
   expect_run({}, kRefuses, "there is no command");
-  expect_run({"softmax", "x"}, kRefuses, "'softmax' is no command. Give one of gmm, token_shift");
+  expect_run({"softmax", "x"}, kRefuses, "'softmax' is no command. Give one of gmm, moe, token_shift");
   expect_run({"gmm"}, kRefuses, "path is required");
   expect_run({"list", sample("mistake.pkl")}, kRefuses, "it is a pickle");
   expect_run({"list", TemporaryFolder().path()}, kRefuses, "holds neither");

@@ -5,9 +5,10 @@
 
 namespace checker {
 
-extern const Op kGmm, kTokenShift, kNearest, kTopK, kTopKSelector;
+extern const Op kGmm, kMoe, kTokenShift, kNearest, kTopK, kTopKSelector;
 
 bool check_gmm(const Flags& flags, std::ostream& out);
+bool check_moe(const Flags& flags, std::ostream& out);
 bool check_token_shift(const Flags& flags, std::ostream& out);
 bool check_nearest(const Flags& flags, std::ostream& out);
 bool check_topk(const Flags& flags, std::ostream& out);

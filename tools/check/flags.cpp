@@ -57,9 +57,23 @@ void add_topk_flags(CLI::App& command, Flags& flags) {
   command.add_option("-k,--k", flags.k, "How many were asked for (default: as many as there are)");
 }
 
+void add_moe_flags(CLI::App& command, Flags& flags) {
+  using enum br::ExpertActivation;
+  static const std::map<std::string, br::ExpertActivation> kActivations{
+      {"swiglu", swiglu}, {"geglu", geglu}, {"squared_relu", squared_relu}};
+  command
+      .add_option_function<std::string>(
+          "--activation", [&flags](const std::string& name) { flags.activation = kActivations.at(name); },
+          "What each expert applies (default: swiglu)")
+      ->check(CLI::IsMember(kActivations));
+  command.add_flag("--transposed", flags.transposed, "gate_up is [E, D, 2N] and down is [E, N, D]");
+}
+
 void add_commands(CLI::App& app, Flags& flags) {
   CLI::App& gmm = add_op(app, flags, kGmm, check_gmm);
   gmm.add_flag("--trans-b", flags.trans_b, "b is [G, N, K]");
+  CLI::App& moe = add_op(app, flags, kMoe, check_moe);
+  add_moe_flags(moe, flags);
   CLI::App& token_shift = add_op(app, flags, kTokenShift, check_token_shift);
   CLI::App& nearest = add_op(app, flags, kNearest, check_nearest);
   add_choice_flags(nearest, flags);
@@ -79,7 +93,7 @@ void add_commands(CLI::App& app, Flags& flags) {
   add_command(app, flags, "list", list_file, "A file's tensors and metadata, without loading it")
       .group("Files");
 
-  for (CLI::App* command : {&gmm, &token_shift, &nearest, &compare}) add_tolerance(*command, flags);
+  for (CLI::App* command : {&gmm, &moe, &token_shift, &nearest, &compare}) add_tolerance(*command, flags);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <backreel/dtype.h>
+#include <backreel/moe.h>
 
 #include <cstdint>
 #include <iosfwd>
@@ -24,6 +25,8 @@ struct Flags {
   bool json = false;
 
   bool trans_b = false;
+  backreel::ExpertActivation activation = backreel::ExpertActivation::swiglu;
+  bool transposed = false;
   std::optional<std::int64_t> k;
   int dim = -1;
   bool smallest = false, unsorted = false;
