@@ -114,7 +114,7 @@ DEVICE_TEST("moe: Inf or NaN in a token, its weight or its gradient reaches only
   for_each_small_moe(device, [&](const MoeCase& given) {
     // Token 0 is where a kernel may send the loads of rows that it masks.
     for (const int64_t token : {0, -1}) {
-      MoeCase clean = copy_of(given);
+      const MoeCase clean = copy_of(given);
       clean.experts.select(0, token).fill_(1);
       const Tensors expected = clean.results();
       const int64_t row = token < 0 ? clean.dy.size(0) - 1 : token;
@@ -163,8 +163,9 @@ DEVICE_TEST("moe: a token's result and gradients have the same bits whatever the
       changed.slice(0, 1, 4).copy_(values.slice(0, 1, 4));
       return changed;
     };
-    for (const MoeTensor input : {kX, kWeights, kResidual})
+    for (const MoeTensor input : {kX, kWeights, kResidual}) {
       other.inputs[input] = with_other_rows(layer.inputs[input]);
+    }
     other.dy = with_other_rows(layer.dy);
     const Tensors actual = other.results();
     for (const MoeTensor result : {kX, kWeights, kY}) {

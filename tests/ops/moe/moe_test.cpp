@@ -317,8 +317,9 @@ DEVICE_TEST("moe: bad arguments are refused") {
       return layer;
     };
     expect_refused(with(input.unsqueeze(0)), kRoles[i], true);
-    for (int axis = 0; axis < input.dim(); ++axis)
+    for (int axis = 0; axis < input.dim(); ++axis) {
       expect_refused(with(input.slice(axis, 1)), kRoles[i], true);
+    }
     for (const DType dtype : {f16, f64, i32}) expect_refused(with(input.to(dtype)), kRoles[i], false);
     if (i != kWeights) expect_refused(with(input.to(f32)), kRoles[i], false);
     if (i != kResidual) expect_refused(with({}), kRoles[i], true);
