@@ -29,6 +29,7 @@ std::vector<Case> cases_of(const Selection& selection, std::uint64_t seed = 0) {
 // Every variant and dtype of every op, with no switch and with all.
 std::vector<Case> small_cases() {
   const std::map<std::string, Sizes> shapes{{"gmm", {5, 70, 24, 40}},
+                                            {"moe", {11, 8, 6, 5, 2}},
                                             {"token_shift", {2, 50, 19}},
                                             {"topk", {20, 90, 7}},
                                             {"nearest", {31, 23, 5, 3}},
@@ -66,6 +67,11 @@ Fixture gmm_fixture(Machine& machine, const Sizes& shape, const std::string& var
                     const Names& switches = {}) {
   const Benchmark* gmm = benchmark_named("gmm");
   return gmm->set_up({gmm, "custom", shape, variant, f32, switches}, machine);
+}
+
+Fixture moe_fixture(Machine& machine, const Sizes& shape, const std::string& variant, const Names& switches) {
+  const Benchmark* moe = benchmark_named("moe");
+  return moe->set_up({moe, "custom", shape, variant, f32, switches}, machine);
 }
 
 DEVICE_TEST("bench: each check passes the right answer, and rejects one wrong element in any tensor") {
@@ -129,6 +135,39 @@ DEVICE_TEST("bench: head's check notices a softmax that is slightly off") {
   CHECK_NOTHROW(fixture.check(answer));
   answer[2] = where(abs(answer[2]) < 1e-3, answer[2] * 1.05, answer[2]);
   CHECK_THROWS_AS(fixture.check(answer), WrongAnswer);
+}
+
+DEVICE_TEST("bench: moe checks the gradients of each activation and layout, and of unused experts") {
+  const std::unique_ptr<Machine> machine = machine_for(device);
+  for (const Names& switches : {Names{"geglu"}, Names{"transposed"}, Names{"squared-relu", "transposed"}}) {
+    const Fixture fixture = moe_fixture(*machine, {2, 8, 8, 7, 2}, "even", switches);
+    REQUIRE(fixture.group_sizes.back() == 0);
+    const Tensors answer = fixture.answer();
+    CHECK_NOTHROW(fixture.check(answer));
+    CHECK_THROWS_AS(fixture.check(with_element_changed(answer, 3, -1)), WrongAnswer);
+    Tensors transposed = answer;
+    transposed[4] = answer[4].transpose(1, 2);
+    CHECK_THROWS_AS(fixture.check(transposed), WrongAnswer);
+  }
+}
+
+DEVICE_TEST("bench: moe's router draws experts evenly, or with weight 1 / (g + 1), without repeats") {
+  const std::unique_ptr<Machine> machine = machine_for(device);
+  const auto expect_loads = [&](const std::string& variant, std::int64_t choices, const Tensor& expected) {
+    const Fixture fixture = moe_fixture(*machine, {33000, 3, 1, 3, choices}, variant, {"forward"});
+    CHECK_NOTHROW(assert_close(tensor(fixture.group_sizes).to(f64), expected, {.atol = 400}));
+    CHECK(fixture.work.amount == 2 * 33000 * choices * 3 * 3);
+  };
+  expect_loads("even", 1, tensor({11000., 11000., 11000.}));
+  expect_loads("skewed", 1, tensor({18000., 9000., 6000.}));
+  expect_loads("skewed", 2, tensor({28750., 21800., 15450.}));
+}
+
+CPU_TEST("bench: moe's decoding counts the bytes of the chosen experts alone") {
+  const std::unique_ptr<Machine> machine = machine_for(device);
+  const Fixture fixture = moe_fixture(*machine, {1, 8, 5, 7, 2}, "even", {"forward"});
+  CHECK(fixture.group_sizes == Sizes{1, 1, 0, 0, 0, 0, 0});
+  CHECK(fixture.work.amount == sizeof(float) * 2 * 3 * 8 * 5);
 }
 
 DEVICE_TEST("bench: attention counts the pairs that the mask leaves, and a layer's memory its inputs") {

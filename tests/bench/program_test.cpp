@@ -59,6 +59,9 @@ DEVICE_TEST("bench: each op prints a row for each case and pass, with its floor"
   for (const Example& example :
        {Example{"gmm --case tiny --shape 3x9x5x7 --dtype bf16 --trans-b --f32-grad", 4,
                 "custom skewed bf16 trans-b f32-grad", "TFLOP/s"},
+        Example{"moe --shape 9x8x5x4x2 --transposed", 4, "composed", "TFLOP/s"},
+        Example{"moe --shape 1x8x5x7x2 --variant even --forward", 2, "2 experts, loads up to 1; peak",
+                "GB/s"},
         Example{"token_shift --shape 2x3x4 --dtype f16,f32", 16, "backward", "GB/s    copy"},
         Example{"topk --shape 4x9x2 --variant causal --variant sorted", 2, "4x9x2", "GB/s    read"},
         Example{"attention --shape 2x1x9x4x2x8 --variant cached --forward", 1, "forward", "GB/s"},
@@ -83,8 +86,8 @@ DEVICE_TEST("bench: each op prints a row for each case and pass, with its floor"
 
 DEVICE_TEST("bench: the default cases are those sized for the device") {
   const std::string cases = run(text("--list --device ", device)).out;
-  CHECK(line_count(cases) == (device.is_cpu() ? 8 + 4 + 3 + 3 + 8 + 2 + 6 + 5 + 1 + 3
-                                              : 14 + 32 + 16 + 37 + 16 + 3 + 9 + 3 + 2 + 3));
+  CHECK(line_count(cases) == (device.is_cpu() ? 8 + 14 + 4 + 3 + 3 + 8 + 2 + 6 + 5 + 1 + 3
+                                              : 14 + 23 + 32 + 16 + 37 + 16 + 3 + 9 + 3 + 2 + 3));
   expect_contains(cases, device.is_cpu() ? "gmm cpu-wide skewed f32 8x4096x512x1024\n"
                                          : "gmm mixtral skewed bf16 8x16384x4096x14336\n");
   CHECK(run(text("topk --case long --variant normal --dtype f16 --list --device ", device)).out ==
@@ -213,6 +216,9 @@ CPU_TEST("bench: bad flags get one line that says what is wrong") {
   expect_refusal("gmm --shape 4x0x16x16", "--shape: rows must be a whole number from 1");
   expect_refusal("gmm --shape 4x64x16x", "--shape: n must be a whole number from 1");
   expect_refusal("gmm --shape 4x64x99999999999999999999x16", "--shape: k must be a whole number from 1");
+  expect_refusal("moe --shape 4x8x8x2x3", "the choices must not exceed the experts");
+  expect_refusal("moe --shape 4x8x8x9x3", "the experts must not exceed the width");
+  expect_refusal("moe --geglu --squared-relu", "there must be one activation");
   expect_refusal("topk --shape 4x8x9", "k must not exceed the length");
   expect_refusal("topk --shape 3x8x2 --variant interleaved", "the rows must be a multiple of 4");
   expect_refusal("nearest --shape 9x2x3x4", "every group needs a query and a point");
