@@ -15,7 +15,7 @@ Case = Json
 FLOOR = "floor"
 
 # Passes that are backreel's other ways to do a pass, and so are compared with the same calls.
-SAME_WORK_AS = {"direct": ["forward"], "composed": ["both"], "checkpointed": ["captured", "eager"]}
+SAME_WORK_AS = {"direct": ["forward"], "composed": ["forward", "both"], "checkpointed": ["captured", "eager"]}
 
 
 @dataclass

@@ -6,6 +6,7 @@ import torch
 
 import pytorch_layers
 import pytorch_model
+import pytorch_moe
 from peer import FLOOR, Call, Case, in_one_line
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
@@ -215,6 +216,7 @@ def tape(case: Case, like: torch.Tensor) -> list[Call]:
 
 OPS = {
     "gmm": gmm,
+    "moe": pytorch_moe.calls_for,
     "token_shift": token_shift,
     "topk": topk,
     "nearest": nearest,
