@@ -18,10 +18,10 @@ struct Sizes {
   double embedding = width * c.vocabulary;
   double mlp = 3 * hidden * width * std::max<std::int64_t>(c.experts, 1);
 
-  // What backward needs of one token in one layer.
+  // What one token needs in one layer. Backward needs the experts' inputs and outputs only with adapters.
+  double expert_rows() const { return c.experts > 0 ? 2 * width * c.choices : 0; }
   double activations() const {
-    return (4 * width) + (2 * queries) + keys_and_values +
-           (c.choices * ((3 * hidden) + (c.experts > 0 ? 2 * width : 0)));
+    return (4 * width) + (2 * queries) + keys_and_values + (3 * hidden * c.choices) + expert_rows();
   }
   double adapters(std::int64_t rank) const {
     const double of_mlp = ((2 * width) + (3 * hidden)) * std::max<std::int64_t>(c.experts, 1);
@@ -58,7 +58,8 @@ double bytes_to_finetune(const Config& config, double weights, const Recipe& rec
   if (device.is_cuda()) return with_margin(saving);
 
   const double element = br::element_size(recipe.dtype);
-  const double saved = sizes.layers * (recompute ? sizes.width : sizes.activations());
+  const double kept = sizes.activations() - (recipe.lora_rank > 0 ? 0 : sizes.expert_rows());
+  const double saved = sizes.layers * (recompute ? sizes.width : kept);
   const double activations = 1.0 * recipe.batch * recipe.length * (saved + (2 * sizes.activations()));
   const double training = (element * (weights + activations)) +
                           ((element + optimizer_bytes(recipe.dtype)) * trained) +

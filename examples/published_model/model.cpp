@@ -104,8 +104,7 @@ br::Tensor Model::Linear::by_expert(const br::Tensor& rows, const br::Routing& r
   const auto times = [&](const br::Tensor& x, const br::Tensor& matrices) {
     return br::gmm(x, matrices, routing.batch_sizes(), {.trans_b = true});
   };
-  const br::Tensor y = times(rows, weight);
-  return lora_a.defined() ? y + times(times(rows, lora_a), lora_b) : y;
+  return times(rows, weight) + times(times(rows, lora_a), lora_b);
 }
 
 // Granite multiplies each contribution to x by a constant. Dividing x by it, once, comes to the same, since
@@ -155,7 +154,6 @@ br::Tensor Model::attend(std::size_t index, const br::Tensor& x, const br::Tenso
   return layer.out(y.reshape({y.size(0), y.size(1), -1}), needed(x));
 }
 
-// Routing sorts the tokens by expert, so that one gmm serves all the experts. The counts stay on the device.
 br::Tensor Model::feed_forward(const Layer& layer, const br::Tensor& x) const {
   const auto activate = [this](const br::Tensor& gate_up) {
     const br::Tensors halves = br::split(gate_up, config_.hidden, -1);
@@ -165,11 +163,16 @@ br::Tensor Model::feed_forward(const Layer& layer, const br::Tensor& x) const {
 
   const br::Tensor tokens = x.reshape({-1, config_.width});
   const br::Tensor normed = norm(tokens, layer.mlp_gain);
-  const br::TopK chosen = br::topk(br::linear(normed, layer.router), config_.choices);
-  const br::Routing routing(chosen.indices, config_.experts);
+  const auto [experts, weights] = br::route(br::linear(normed, layer.router), config_.choices);
+  if (!layer.gate_up.lora_a.defined()) {
+    return br::moe(normed, experts, weights, layer.gate_up.weight, layer.down.weight, {.residual = tokens})
+        .reshape(x.shape());
+  }
+  // moe has no adapters, and merging them first would cost a copy and a gradient of every frozen matrix.
+  const br::Routing routing(experts, config_.experts);
   const br::Tensor hidden = activate(layer.gate_up.by_expert(routing.dispatch(normed), routing));
   const br::Tensor outputs = layer.down.by_expert(hidden, routing);
-  return routing.combine(outputs, br::softmax(chosen.values, -1), tokens).reshape(x.shape());
+  return routing.combine(outputs, weights, tokens).reshape(x.shape());
 }
 
 br::Tensor Model::loss(const br::Tensor& tokens, const br::Tensor& targets, bool recompute) const {

@@ -51,6 +51,7 @@ class Model {
     br::Tensor weight, bias = {}, lora_a = {}, lora_b = {};
 
     br::Tensor operator()(const br::Tensor& x, const br::Tensor& residual = {}) const;
+    // With the adapter, on rows that are sorted by expert.
     br::Tensor by_expert(const br::Tensor& rows, const br::Routing& routing) const;
   };
   struct Layer {

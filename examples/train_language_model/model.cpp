@@ -44,17 +44,14 @@ br::Tensor Model::Layer::mix_tokens(const br::Tensor& x, br::Tensor* cache) cons
   return br::addmm(x, normed + mu * shifted.y, mix);
 }
 
-// Routing sorts the tokens by expert, so that one gmm serves all the experts. The counts stay on the device.
+// The matrices are stored as [experts, in, out], and moe takes their transposes without a copy.
 br::Tensor Model::Layer::moe(const br::Tensor& x) const {
   const br::Tensor tokens = x.reshape({-1, x.size(-1)});
   const br::Tensor normed = br::rms_norm(tokens, expert_gain);
-  const br::TopK chosen = br::topk(br::matmul(normed, router), 2);
-  const br::Routing routing(chosen.indices, router.size(1));
-
-  const br::Tensor hidden = br::gmm(routing.dispatch(normed), up, routing.batch_sizes(),
-                                    {.activation = br::Activation::squared_relu});
-  const br::Tensor outputs = br::gmm(hidden, down, routing.batch_sizes());
-  return routing.combine(outputs, br::softmax(chosen.values, -1), tokens).reshape(x.shape());
+  const br::Route chosen = br::route(br::matmul(normed, router), 2);
+  return br::moe(normed, chosen.experts, chosen.weights, up.transpose(1, 2), down.transpose(1, 2),
+                 {.activation = br::ExpertActivation::squared_relu, .residual = tokens})
+      .reshape(x.shape());
 }
 
 br::Tensor Model::logits(const br::Tensor& bytes, const ForwardOptions& options) const {

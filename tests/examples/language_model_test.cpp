@@ -97,6 +97,21 @@ DEVICE_TEST("language model: a run that is saved and resumed ends with the same 
   CHECK(run_to(20, true) == uninterrupted);
 }
 
+// With width equal to hidden, no shape shows a matrix that is read as its transpose. The losses are those
+// that the writer of the file went on to, with its experts in Routing and gmm.
+DEVICE_TEST("language model: a stored checkpoint with square experts gives the losses of its writer") {
+  const std::string path = sample("trainer_square_v2.safetensors");
+  const lm::Recipe recipe = lm::stored_recipe(path);
+  REQUIRE(recipe.size.width == recipe.size.hidden);
+  const std::string text = rhyme();
+  const lm::Model model(recipe.size, recipe.dtype, device);
+  lm::Trainer trainer(model, recipe.size, lm::split_text(text, recipe.size.length));
+  lm::Checkpointer(path, recipe, trainer.state(), {}).load();
+  const std::vector losses{trainer.held_out_loss(), trainer.step(), trainer.step(), trainer.step()};
+  CHECK_NOTHROW(
+      assert_close(tensor(losses), tensor({0.261611, 0.272980, 0.342764, 0.307509}), {.atol = 1e-4}));
+}
+
 DEVICE_TEST("language model: weights that are not finite never replace a checkpoint") {
   const TemporaryFile file("earlier");
   TrainingRun training(device);

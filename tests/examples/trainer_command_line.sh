@@ -67,11 +67,11 @@ losses=$(LC_ALL=C awk -F, 'NR > 1 { printf "%.3f\n", $2 }' kept.csv)
 grep -q '<polyline' new.svg || fail "the chart has no curve"
 results_of --text text.bin --steps 3 --profile steps.json >profiled
 grep -qE '^AdamW +3 ' profiled || fail "the profile does not count three optimizer steps"
-grep -qF '"name":"gmm backward"' steps.json || fail "the trace has no backward"
+grep -qF '"name":"moe backward"' steps.json || fail "the trace has no backward"
 BACKREEL_PROFILE=whole.json results_of --text text.bin --steps 3 --seed 1 --no-capture >profiled
 cmp -s first profiled || fail "profiling changed the result"
-grep -qE '^gmm backward +24 ' err || fail "the variable gave no table"
-grep -qF '"name":"gmm backward"' whole.json || fail "the variable gave no trace"
+grep -qE '^moe backward +12 ' err || fail "the variable gave no table"
+grep -qF '"name":"moe backward"' whole.json || fail "the variable gave no trace"
 BACKREEL_PROFILE=missing/trace results_of --text text.bin --steps 1 >/dev/null
 grep -qF "BACKREEL_PROFILE: cannot write 'missing/trace': No such file" err || fail "a lost trace went unreported"
 if [[ -w /dev/full ]]; then
