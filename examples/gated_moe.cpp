@@ -19,38 +19,32 @@ constexpr int kSteps = 300;
 constexpr double kBalanceWeight = 0.05;
 constexpr double kZLossWeight = 1e-3;
 
+// The last two axes are [out, in].
 br::Tensor weight(const br::Shape& shape, br::Device device) {
   const br::Tensor values = br::randn(shape, {.device = device});
-  return (values / std::sqrt(values.size(-2))).set_requires_grad();
+  return (values / std::sqrt(values.size(-1))).set_requires_grad();
 }
 
 struct Output {
-  br::Tensor y, loads, balance_loss, z_loss;
+  br::Tensor y, experts, balance_loss, z_loss;
 };
 
 struct GatedMoe {
   explicit GatedMoe(br::Device device)
-      : router(weight({kWidth, kExperts}, device)),
-        gate(weight({kExperts, kWidth, kHidden}, device)),
-        up(weight({kExperts, kWidth, kHidden}, device)),
-        down(weight({kExperts, kHidden, kWidth}, device)) {}
+      : router(weight({kExperts, kWidth}, device)),
+        gate_up(weight({kExperts, 2 * kHidden, kWidth}, device)),
+        down(weight({kExperts, kWidth, kHidden}, device)) {}
 
   Output operator()(const br::Tensor& x) const {
-    const br::Tensor logits = br::matmul(x, router);
-    const br::TopK chosen = br::topk(logits, kChoices);
-    const br::Routing routing(chosen.indices, kExperts);
-    const br::Tensor& sizes = routing.batch_sizes();
-    const br::Tensor rows = routing.dispatch(x);
-    const br::Tensor hidden = br::silu(br::gmm(rows, gate, sizes)) * br::gmm(rows, up, sizes);
-    // Counts have no gradient, so the loss reaches the router through its mean probabilities.
-    const br::Tensor loads = sizes.to(x.dtype()) / rows.size(0);
-    return {.y = routing.combine(br::gmm(hidden, down, sizes), br::softmax(chosen.values, -1)),
-            .loads = loads,
-            .balance_loss = kExperts * br::sum(loads * br::mean(br::softmax(logits, -1), 0)),
+    const br::Tensor logits = br::linear(x, router);
+    const br::Route chosen = br::route(logits, kChoices);
+    return {.y = br::moe(x, chosen.experts, chosen.weights, gate_up, down),
+            .experts = chosen.experts,
+            .balance_loss = br::load_balancing_loss(logits, chosen.experts),
             .z_loss = br::mean(br::square(br::logsumexp(logits, -1)))};
   }
 
-  br::Tensor router, gate, up, down;
+  br::Tensor router, gate_up, down;
 };
 
 struct Result {
@@ -64,12 +58,12 @@ Result train(double balance_weight, br::Device device) {
   // The shared offset makes every token favour the same experts, as real activations do.
   const auto draw = [&](std::int64_t count) { return br::randn({count, kWidth}, {.device = device}) + 1; };
   const auto loss_of = [&](const br::Tensor& x, const Output& out) {
-    return br::mse_loss(out.y, br::tanh(br::matmul(x, teacher)));
+    return br::mse_loss(out.y, br::tanh(br::linear(x, teacher)));
   };
   const br::Tensor held_out = draw(16 * kTokens);
   const auto first_loss = loss_of(held_out, model(held_out)).item<double>();
 
-  br::AdamW optimizer({model.router, model.gate, model.up, model.down}, {.lr = 1e-2});
+  br::AdamW optimizer({model.router, model.gate_up, model.down}, {.lr = 1e-2});
   for (int step = 0; step < kSteps; ++step) {
     const br::Tensor x = draw(kTokens);
     const Output out = model(x);
@@ -80,9 +74,11 @@ Result train(double balance_weight, br::Device device) {
 
   const Output out = model(held_out);
   const auto last_loss = loss_of(held_out, out).item<double>();
+  const br::Tensor loads =
+      br::bincount(out.experts.reshape({-1}), kExperts).to(br::f32) / out.experts.numel();
   std::cout << "balance weight " << balance_weight << ": loss " << first_loss << " -> " << last_loss
-            << "\nloads " << out.loads << '\n';
-  return {first_loss, last_loss, br::min(out.loads).item<double>(), br::max(out.loads).item<double>()};
+            << "\nloads " << loads << '\n';
+  return {first_loss, last_loss, br::min(loads).item<double>(), br::max(loads).item<double>()};
 }
 
 }  // namespace
