@@ -17,6 +17,7 @@ constexpr const char* kGeglu = "geglu";
 constexpr const char* kSquaredRelu = "squared-relu";
 constexpr const char* kTransposed = "transposed";
 constexpr std::int64_t kMaxDecodedTokens = 64;
+constexpr double kDyDeviation = 0.125;
 
 struct MoeShape {
   explicit MoeShape(const Sizes& shape)
@@ -152,7 +153,7 @@ Fixture set_up(const Case& c, Machine& machine) {
   const br::Tensor down = matrices(experts, width, hidden);
   const br::Tensor logits = draw_logits(c, machine.device());
   const br::Tensor x = br::cat({logits, br::randn({tokens, width - experts}, data)}, 1);
-  const br::Tensor dy = backward ? br::randn(x.shape(), data) : br::Tensor{};
+  const br::Tensor dy = backward ? br::randn(x.shape(), data) * kDyDeviation : br::Tensor{};
   const br::Tensors routers = routers_for(loads_of(logits, choices), x);
   const Sizes loads = loads_of(br::linear(x, routers[0]), choices);
   const std::int64_t used = std::ssize(loads) - std::ranges::count(loads, 0);

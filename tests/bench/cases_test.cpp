@@ -29,7 +29,7 @@ std::vector<Case> cases_of(const Selection& selection, std::uint64_t seed = 0) {
 // Every variant and dtype of every op, with no switch and with all.
 std::vector<Case> small_cases() {
   const std::map<std::string, Sizes> shapes{{"gmm", {5, 70, 24, 40}},
-                                            {"moe", {11, 8, 6, 5, 2}},
+                                            {"moe", {23, 8, 6, 5, 2}},
                                             {"token_shift", {2, 50, 19}},
                                             {"topk", {20, 90, 7}},
                                             {"nearest", {31, 23, 5, 3}},
