@@ -156,7 +156,7 @@ DEVICE_TEST("bench: moe's router draws experts evenly, or with weight 1 / (g + 1
   const auto expect_loads = [&](const std::string& variant, std::int64_t choices, const Tensor& expected) {
     const Fixture fixture = moe_fixture(*machine, {33000, 3, 1, 3, choices}, variant, {"forward"});
     CHECK_NOTHROW(assert_close(tensor(fixture.group_sizes).to(f64), expected, {.atol = 400}));
-    CHECK(fixture.work.amount == 2 * 33000 * choices * 3 * 3);
+    CHECK(fixture.work.amount == choices * 33000 * 2 * 3 * 3);
   };
   expect_loads("even", 1, tensor({11000., 11000., 11000.}));
   expect_loads("skewed", 1, tensor({18000., 9000., 6000.}));
