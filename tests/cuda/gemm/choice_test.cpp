@@ -40,7 +40,7 @@ CPU_TEST("gmm's choice: Hopper takes what its tensor cores may multiply") {
     CHECK(choice(aligned_gemm(f16, grouping)) == "hopper");
     CHECK(choice(aligned_gemm(f64, grouping)) == "plain");
     GmmParams gemm = aligned_gemm(f32, grouping);
-    CHECK(choice(gemm) == "portable");
+    CHECK(choice(gemm) == "hopper");
     gemm.allow_tf32 = true;
     CHECK(choice(gemm) == "hopper");
   }

@@ -41,7 +41,8 @@ DEVICE_TEST("gmm: names the kernel that a call would take") {
   CHECK(name(bf16, 8) == fastest);
   CHECK(name(f32, 4, {.allow_tf32 = true}) == fastest);
   CHECK(name(bf16, 9) == "portable");
-  CHECK(name(f32, 8) == "portable");
+  CHECK(name(f32, 8) == fastest);
+  CHECK(name(f32, 7) == "portable");
   CHECK(name(f64, 8) == "plain");
 }
 
