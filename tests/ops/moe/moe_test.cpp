@@ -291,7 +291,7 @@ DEVICE_TEST("moe: an expert outside -1 to E - 1 is refused") {
       layer.experts.select(0, 3).select(0, 1).fill_(static_cast<double>(id));
       const std::string cause = "but the one at position 7 is " + printed(id);
       EXPECT_FAULT(layer(layer.inputs), cause);
-      EXPECT_FAULT(layer(layer.leaves()).backward(layer.dy), "moe: experts must be from -1 to 3");
+      EXPECT_FAULT(layer(layer.leaves()).backward(layer.dy), "moe: experts must be from 0 to 3");
       EXPECT_ERROR(layer.reference_results(), cause);
       layer.experts = layer.experts.to(Device::cpu());
       EXPECT_ERROR(layer(layer.inputs), cause);
