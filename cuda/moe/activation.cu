@@ -50,7 +50,7 @@ __device__ void on_row(const ActivateBackwardParams& params, int64_t slot, int64
       of_gate[i] = grads.of_gate;
       of_up[i] = grads.of_up;
       weighted[i] = grads.weighted;
-      of_weight += grads.of_weight;
+      of_weight += products[i] * grads.activation;
     }
     if (T* const grad_pre = static_cast<T*>(params.grad_pre)) {
       store_rounded(grad_pre + in_pre, of_gate);
@@ -64,15 +64,13 @@ __device__ void on_row(const ActivateBackwardParams& params, int64_t slot, int64
   }
 }
 
-template <class T, int Count, class Params>
+template <class T, int Count, ExpertFunction Function, class Params>
 struct OnSlot {
   Params params;
 
   __device__ void operator()(int64_t thread) const {
     const int64_t slot = thread / kWarpThreads;
-    visit_function(params.layer.function, [&]<ExpertFunction Function>() {
-      on_row<T, Count, Function>(params, slot, params.slots.row_of[slot]);
-    });
+    on_row<T, Count, Function>(params, slot, params.slots.row_of[slot]);
   }
 };
 
@@ -81,7 +79,9 @@ void launch_warp_per_slot(Gpu device, const Params& params) {
   const HiddenLayer& layer = params.layer;
   const bool has_packs = layer.hidden * element_size(layer.dtype) % kPackBytes == 0;
   visit_vector_width(layer.dtype, has_packs, [&]<class T, int Count>() {
-    launch_for_each(device, params.count * kWarpThreads, OnSlot<T, Count, Params>{params});
+    visit_function(layer.function, [&]<ExpertFunction Function>() {
+      launch_for_each(device, params.count * kWarpThreads, OnSlot<T, Count, Function, Params>{params});
+    });
   });
 }
 

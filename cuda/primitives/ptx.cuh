@@ -28,10 +28,13 @@ __device__ inline void cp_async(uint32_t destination, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source) : "memory");
 }
 
+#ifndef GATHER_L2
+#define GATHER_L2 ".L2::256B"
+#endif
 // As cp_async, for all 16 bytes or none. It takes fewer instructions than a count of bytes.
 __device__ inline void cp_async_or_zeros(uint32_t destination, const void* source, bool is_zeros) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
-                   destination),
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global" GATHER_L2
+               " [%0], [%1], 16, p; }" ::"r"(destination),
                "l"(source), "r"(int{is_zeros})
                : "memory");
 }
@@ -105,16 +108,6 @@ __device__ inline void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
-}
-
-// base + index * bytes, in one instruction. The compiler would widen the factors, and take five.
-template <class T>
-__device__ T* mad_wide(int index, int bytes, T* base) {
-  uint64_t address;
-  asm("mad.wide.s32 %0, %1, %2, %3;"
-      : "=l"(address)
-      : "r"(index), "r"(bytes), "l"(__cvta_generic_to_global(base)));
-  return static_cast<T*>(__cvta_global_to_generic(address));
 }
 
 // Doubles the mask, and adds 1 if value >= threshold, which must not be 0. The carry makes it two

@@ -15,7 +15,7 @@ BACKREEL_HOST_DEVICE constexpr bool is_gated(ExpertFunction function) {
 
 // Calls body<function>().
 template <class Body>
-BACKREEL_HOST_DEVICE void visit_function(ExpertFunction function, const Body& body) {
+void visit_function(ExpertFunction function, const Body& body) {
   if (function == ExpertFunction::silu) return body.template operator()<ExpertFunction::silu>();
   if (function == ExpertFunction::gelu) return body.template operator()<ExpertFunction::gelu>();
   body.template operator()<ExpertFunction::squared_relu>();
@@ -39,14 +39,14 @@ BACKREEL_HOST_DEVICE std::pair<W, W> value_and_slope(W x) {
 template <class W>
 struct ActivationGradients {
   BACKREEL_HOST_DEVICE ActivationGradients(W product, W weight, std::pair<W, W> at_gate, W up)
-      : of_gate(weight * product * (up * at_gate.second)),
+      : activation(at_gate.first * up),
+        of_gate(weight * product * (up * at_gate.second)),
         of_up(weight * product * at_gate.first),
-        of_weight(product * (at_gate.first * up)),
-        weighted(weight * (at_gate.first * up)) {}
+        weighted(weight * activation) {}
 
+  W activation;  // The weight's gradient is the sum of this times the product.
   W of_gate, of_up;
-  W of_weight;  // This element's term.
-  W weighted;   // The activation times the weight, from which `down`'s gradient comes.
+  W weighted;  // The activation times the weight, from which `down`'s gradient comes.
 };
 
 // The matrices here and below are dense, and aligned as for RowParams. Rows of empty slots are not touched.

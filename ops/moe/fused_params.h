@@ -51,6 +51,9 @@ struct FusedWgradsParams {
   Groups groups;
   std::array<GatheredWgrad, 2> wgrads;
 
+  // For the width and the sources, which they share.
+  const GatheredWgrad& either() const { return wgrads[wgrads[0].features > 0 ? 0 : 1]; }
+
   void run(Gpu) const;
 };
 

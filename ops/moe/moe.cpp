@@ -231,7 +231,9 @@ bool can_fuse(const Tensor& x, int64_t rows, const MatrixOperand& gate_up, const
                          .m = 0,
                          .n = shape[2],
                          .k = shape[1]};
-    return shape[0] * std::max(shape[1], shape[2]) <= 1 << 29 &&  // The wgrads' rows, and a token's bytes.
+    // The wgrads' rows and the epilogues' vectors are counted in 32 bits.
+    return shape[0] * std::max(shape[1], shape[2]) <= 1 << 30 &&
+           rows * gate_up.tensor().size(1) < int64_t{1} << 35 &&
            visit_backend(x.device(), [&](auto backend) { return gemm.traits(backend).can_gather; });
   };
   return can_gather(gate_up) && can_gather(down);

@@ -14,15 +14,19 @@
 //   MGrouped, KGrouped             the TileLayout of each kind of tile, the same if there is one kind;
 //   schedule                       which cuts the groups into tiles;
 //   prefetch_at_start()            for one thread of each block;
-//   map_of_a, coordinates_of_a     where a box of `a` lies, and the same for `b`, or else `gathered_box`.
+//   map_of_a, coordinates_of_a     where a box of `a` lies, and the same for `b`, or else `gathered`.
 namespace backreel::detail::gpu::gemm_sm90 {
 
 constexpr int kThreads = kConsumerThreads + kWarpgroupThreads;
 constexpr int kProducerWarp = kConsumerWarps;
 constexpr int kSchedulerWarp = kProducerWarp + 1;
-constexpr int kFirstGatherWarp = kSchedulerWarp + 1;  // There is one for each consumer warpgroup.
-constexpr int kConsumerRegisters = 232;
-constexpr int kProducerRegisters = 40;
+constexpr int kFirstGatherWarp = kSchedulerWarp + 1;
+
+// A gather keeps many addresses in flight.
+template <class Gemm>
+constexpr int kProducerRegisters = Gemm::kGathers ? 56 : 40;
+template <class Gemm>
+constexpr int kConsumerRegisters = Gemm::kGathers ? 224 : 232;
 
 template <class Gemm>
 __device__ __forceinline__ void consume(const Gemm& gemm, SharedStorage& shared, int warpgroup) {
@@ -51,10 +55,10 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
   ptx::pdl_launch_dependents();
 
   if (warp < kConsumerWarps) {
-    ptx::setmaxnreg_inc<kConsumerRegisters>();
+    ptx::setmaxnreg_inc<kConsumerRegisters<Gemm>>();
     consume(gemm, shared, warp / kWarpgroupWarps);
   } else {
-    ptx::setmaxnreg_dec<kProducerRegisters>();
+    ptx::setmaxnreg_dec<kProducerRegisters<Gemm>>();
     ptx::pdl_wait();  // Consumers need none, since they do nothing until these warps give them a tile.
     if (warp == kProducerWarp) {
       if (ptx::elect_one()) produce(gemm, shared);

@@ -1,30 +1,10 @@
 #pragma once
 
 #include "cuda/gemm/sm90/shared_storage.cuh"
+#include "cuda/gemm/sm90/tf32_operands.cuh"
 #include "cuda/primitives/promotion.cuh"
 
 namespace backreel::detail::gpu::gemm_sm90 {
-
-#ifndef LOOKAHEAD
-#define LOOKAHEAD 1
-#endif
-
-// Transposes a box of f32 in place. A whole warp calls it.
-__device__ inline void transpose_box(std::byte* box) {
-  constexpr int kSide = Box<float>::kRows;
-  const int lane = lane_index();
-  float column[kSide];
-#pragma unroll
-  for (int row = 0; row < kSide; ++row) {
-    column[row] = reinterpret_cast<float*>(box + swizzled_offset(row, lane / 4))[lane % 4];
-  }
-  __syncwarp();
-#pragma unroll
-  for (int i = 0; i < kSide; i += 4) {
-    *reinterpret_cast<float4*>(box + swizzled_offset(lane, i / 4)) = {column[i], column[i + 1], column[i + 2],
-                                                                      column[i + 3]};
-  }
-}
 
 // The Hopper kernel's mainloop, run by each consumer warpgroup. It swaps the operands, and computes its part
 // of a tile as b^T a^T, because only a wgmma's N can vary: so a tile costs as much as it has rows, rounded up
@@ -59,52 +39,59 @@ class WgmmaMainloop {
 
  private:
   using Major = ptx::Major;
-  static constexpr bool kIsTf32 = sizeof(T) == 4;
   template <Major Order>
-  using Operand = ptx::SwizzledOperand<Box<T>, kIsTf32 ? Major::k : Order>;
+  using Operand = ptx::SwizzledOperand<Box<T>, Order>;
 
   template <class Layout>
   __device__ __forceinline__ void run_at_smallest_n(int rows, int k, Accumulator& accumulator) {
     visit_smallest_height<Layout::kRowStep, kMaxTileRows>(rows, [&]<int N>() BACKREEL_INLINE_LAMBDA {
-      if constexpr (kIsTf32 && (LOOKAHEAD == 2   ? Layout::kB
-                                : LOOKAHEAD == 1 ? Layout::kA
-                                                 : Major::k) == Major::mn) {
-        loop_with_transposes<N, Layout::kA>(k, accumulator);
+      if constexpr (sizeof(T) == 4 && Layout::kB == Major::mn) {
+        loop_from_registers<N, Layout::kA>(k, accumulator);
       } else {
         loop_over_k<N, Layout::kA, Layout::kB>(k, accumulator);
       }
     });
   }
 
+  // For TF32 with an N-major b. The other warpgroup's wgmmas run while this one loads its registers. Each
+  // warp transposes one box of an M-major a, a stage ahead.
   template <int N, Major A>
-  __device__ __forceinline__ void loop_with_transposes(int k, Accumulator& accumulator) {
-    const auto own_b = [&](Stage& stage) { return stage.b + (warpgroup_ * ptx::kWgmmaM * kSwizzleBytes); };
-    const auto transpose = [&](int ahead) BACKREEL_INLINE_LAMBDA {
-      const PipelineState<kStages> state{state_.count + ahead};
-      Stage& stage = shared_.stages[state.stage()];
+  __device__ __forceinline__ void loop_from_registers(int k, Accumulator& accumulator) {
+    const auto prepare = [&](PipelineState<kStages> state) {
       shared_.pipeline.consumer_wait(state);
-      const int warp = warp_in_warpgroup();
-      if (warp < ptx::kWgmmaM / Box<T>::kRows) transpose_box(own_b(stage) + (warp * Box<T>::kBytes));
-      const int box = (warpgroup_ * kWarpgroupWarps) + warp;
-      if (A == Major::mn && box * Box<T>::kRows < N) transpose_box(stage.a + (box * Box<T>::kBytes));
-      ptx::fence_proxy_async();
-      shared_.transposed[(transposes_ + ahead) % 2].arrive();
+      if constexpr (A == Major::mn) {
+        const int box = (warpgroup_ * kWarpgroupWarps) + warp_in_warpgroup();
+        if (box * Box<T>::kRows < N) {
+          transpose_box_evens_first(shared_.stages[state.stage()].a + (box * Box<T>::kBytes));
+        }
+        ptx::fence_proxy_async();
+#ifndef BAR_SYNC
+        shared_.transposed[transposes_.stage()].arrive();
+#endif
+      }
     };
-    transpose(0);
-    if (k > kTileK<T>) transpose(1);
+    if constexpr (A == Major::mn) prepare(state_);
     int left = k;
 #pragma unroll 1
     do {
-      shared_.transposed[transposes_ % 2].wait(transposes_ / 2);
-      Stage& stage = shared_.stages[state_.stage()];
-      ptx::wgmma_group<N, 4>(accumulator, Operand<Major::k>{ptx::shared_address(own_b(stage))},
-                             Operand<Major::k>{ptx::shared_address(stage.a)}, 0, left != k);
-      if (left > 2 * kTileK<T>) transpose(2);
-      ptx::wgmma_wait_all<N>(accumulator);
-      release(state_);
+      if constexpr (A == Major::k) prepare(state_);
+      const Stage& stage = shared_.stages[state_.stage()];
+      const ptx::RegisterOperand b = load_columns < A == Major::mn > (stage, warpgroup_);
+      if constexpr (A == Major::mn) {
+#ifdef BAR_SYNC
+        sync_consumers();
+#else
+        shared_.transposed[transposes_.stage()].wait(transposes_.phase());
+        transposes_.advance();
+#endif
+      }
+      ptx::wgmma_group<N, ptx::RegisterOperand::kSlices>(
+          accumulator, b, Operand<Major::k>{ptx::shared_address(stage.a)}, 0, left != k);
       state_.advance();
-      ++transposes_;
       left -= kTileK<T>;
+      if (A == Major::mn && left > 0) prepare(state_);
+      ptx::wgmma_wait_all<N>(accumulator);
+      shared_.release(state_.minus(1));
     } while (left > 0);
   }
 
@@ -119,10 +106,9 @@ class WgmmaMainloop {
       Stage& stage = shared_.stages[state_.stage()];
       std::byte* const own_b = stage.b + (warpgroup_ * ptx::kWgmmaM * kSwizzleBytes);
       shared_.pipeline.consumer_wait(state_);
-#ifndef NO_FENCE
-      if constexpr (Gemm::kGathers) ptx::fence_proxy_async();  // wgmma is to read what cp.async wrote.
+#ifdef FENCE
+      if constexpr (Gemm::kGathers) ptx::fence_proxy_async();
 #endif
-      if constexpr (kIsTf32 && B == Major::mn) make_k_major<A>(stage.a, own_b, N);
       const Operand<B> b{ptx::shared_address(own_b)};
       const Operand<A> a{ptx::shared_address(stage.a)};
 
@@ -138,13 +124,13 @@ class WgmmaMainloop {
         } while (++slice * ptx::kWgmmaK<T> < left);
       }
       ptx::wgmma_wait<kInFlight>();
-      if (kInFlight == 0 || !is_first) release(state_.minus(kInFlight));
+      if (kInFlight == 0 || !is_first) shared_.release(state_.minus(kInFlight));
       state_.advance();
       epilogue_.step();
       left -= kTileK<T>;
     } while (left > 0);
     ptx::wgmma_wait_all<N>(accumulator);
-    if constexpr (kInFlight > 0) release(state_.minus(1));
+    if constexpr (kInFlight > 0) shared_.release(state_.minus(1));
   }
 
   // For a warpgroup that has none of the tile's columns.
@@ -152,34 +138,16 @@ class WgmmaMainloop {
 #pragma unroll 1
     for (; steps > 0; --steps, state_.advance()) {
       shared_.pipeline.consumer_wait(state_);
-      release(state_);
+      shared_.release(state_);
       epilogue_.step();
     }
   }
-
-  // TF32 wgmmas read only K-major operands.
-  template <Major A>
-  __device__ void make_k_major(std::byte* a, std::byte* own_b, int rows) const {
-    const int warp = warp_in_warpgroup();
-    if (warp < ptx::kWgmmaM / Box<T>::kRows) transpose_box(own_b + (warp * Box<T>::kBytes));
-    if constexpr (A == Major::k) {
-      ptx::fence_proxy_async();
-      sync_warpgroup(warpgroup_);
-    } else {
-      const int box = (warpgroup_ * kWarpgroupWarps) + warp;
-      if (box * Box<T>::kRows < rows) transpose_box(a + (box * Box<T>::kBytes));
-      ptx::fence_proxy_async();
-      sync_consumers();
-    }
-  }
-
-  __device__ void release(PipelineState<kStages> state) { shared_.release(state); }
 
   SharedStorage& shared_;
   int warpgroup_;
   Epilogue& epilogue_;
   PipelineState<kStages> state_;
-  unsigned transposes_ = 0;
+  PipelineState<2> transposes_;
 };
 
 }  // namespace backreel::detail::gpu::gemm_sm90

@@ -12,6 +12,7 @@ namespace backreel::detail::gpu::gemm_sm90 {
 constexpr int kConsumers = 2;  // Warpgroups.
 constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
 constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
+constexpr int kGatherWarps = 2;
 constexpr int kBlockColumns = kTileColumns / kClusterBlocks;
 static_assert(kBlockColumns == kConsumers * ptx::kWgmmaM && kMaxTileRows == ptx::kMaxWgmmaN);
 
@@ -76,7 +77,7 @@ struct alignas(kTileAlignment) SharedStorage {
   __device__ void init_barriers(bool gathers) {
     for (ptx::Mbarrier& barrier : tile_ready) barrier.init(1);
     // A multicast load fills a stage in both blocks, so the consumers of both must release it.
-    pipeline.init(1 + (gathers ? kConsumers * kWarpThreads : 0), kClusterBlocks * kConsumerWarps);
+    pipeline.init(1 + (gathers ? kGatherWarps * kWarpThreads : 0), kClusterBlocks * kConsumerWarps);
     tile_wanted.init(1);
     for (ptx::Mbarrier& barrier : transposed) barrier.init(kConsumerThreads);
     ptx::fence_mbarrier_init();

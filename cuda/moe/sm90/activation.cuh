@@ -9,6 +9,12 @@
 // moe's activation and its gradient, as the `Rows` of a RowEpilogue.
 namespace backreel::detail::gpu::moe_sm90 {
 
+#ifndef H_DISTANCE
+#define H_DISTANCE 3
+#endif
+#ifndef STORE
+#define STORE(p, v) (*(p) = (v))
+#endif
 // As value_and_slope, to a few ulps of f32. An exact division is a call, which no wgmma may be in flight
 // across.
 template <ExpertFunction Function>
@@ -34,143 +40,159 @@ inline int64_t interleaved_features(const HiddenLayer& layer) {
   return is_gated(layer.function) ? 2 * round_up(layer.hidden, kInterleave) : layer.hidden;
 }
 
-template <class T, class Void>
-__device__ T* element(Void* matrix, int width, int row, int column) {
-  return ptx::mad_wide(row, width * sizeof(T), static_cast<T*>(matrix) + column);
+// The matrices are indexed in vectors, by 32 bits, which makes an address one instruction.
+constexpr int kVectorCount = Pack<Half>::kCount;
+
+__device__ inline uint32_t in_vectors(int64_t elements) {
+  return static_cast<uint32_t>(elements) / kVectorCount;
 }
 
-// Predicated, since a branch that splits a warp would cost the mainloop its uniform registers. With
-// `Streams` it is st.global.cs, for what nothing will read soon.
-template <bool Streams = false, class T, int Count>
-__device__ void store_if(bool condition, T* first, const Pack<T, Count>& pack) {
-  using Bits = std::conditional_t<sizeof(pack) == sizeof(uint4), uint4, uint2>;
-  const auto bits = bits_as<Bits>(pack);
-  if (condition)
-    Streams ? __stcs(reinterpret_cast<Bits*>(first), bits) : __stwb(reinterpret_cast<Bits*>(first), bits);
-}
-
+// Predicated, since a branch that splits a warp would cost the mainloop its uniform registers.
 template <class T>
+__device__ void store_if(bool condition, void* matrix, uint32_t vector,
+                         const Pack<float, kVectorCount>& values) {
+  const auto bits = bits_as<uint4>(rounded<T>(values));
+  if (condition) STORE(static_cast<uint4*>(matrix) + vector, bits);
+}
+
+// Half a warp takes a row. A lane has a vector of the gate and the same of up, or else two of the row.
+template <class T, ExpertFunction Function>
 class ActivateRows {
  public:
+  static constexpr int kRowsPerStep = 2;
+  static constexpr int kRowsAhead = 0;
+
   template <class Gemm>
   __device__ explicit ActivateRows(const Gemm& gemm) : params_(gemm.epilogue) {}
 
-  __device__ void begin(const Tile& tile, int /*first_row*/, int /*end_row*/) {
-    const int in_tile = lane_index() * Pack<T>::kCount;
-    const int column = (tile.row + in_tile) >> (is_gated(params_.layer.function) ? 1 : 0);
-    column_ = in_tile < tile.rows && column < params_.layer.hidden ? column : -1;
+  __device__ void begin(const Tile& tile, int first_row, int /*count*/) {
+    const uint32_t first = in_vectors(kIsGated ? tile.row / 2 : tile.row);
+    const uint32_t end = min(first + in_vectors(kIsGated ? tile.rows / 2 : tile.rows), hidden());
+    column_ = first + (lane_index() % kRowLanes);
+    vectors_left_ = static_cast<int>(end - column_);
+    row_start_ = (first_row + (lane_index() / kRowLanes)) * hidden();
   }
 
-  __device__ __forceinline__ void on_row(int row, int /*end_row*/, int /*index*/, StagedRow<T> staged) const {
-    visit_function(params_.layer.function, [&]<ExpertFunction Function>() {
-      constexpr bool kIsGated = is_gated(Function);
-      constexpr int kCount = Pack<T>::kCount / (kIsGated ? 2 : 1);
-      const int hidden = static_cast<int>(params_.layer.hidden);
-      const int own = lane_index() * kCount;
-      const int place = kIsGated ? own + (own / kInterleave * kInterleave) : own;
-      const auto gate = staged.template load<kCount>(place);
-      const auto up = kIsGated ? staged.template load<kCount>(place + kInterleave) : gate;
+  __device__ __forceinline__ void step(int index, int count, StagedRows<T> staged) {
+    const int row = index + (lane_index() / kRowLanes);
+    const int own = lane_index() % kRowLanes;
+    constexpr int kBox = kInterleave / kVectorCount;
+    const int place = kIsGated ? own + (own / kBox * kBox) : own;
+    const RawPack<T> first = staged.load(row, place);
+    const RawPack<T> second = staged.load(row, place + (kIsGated ? kBox : kRowLanes));
+    const bool has_first = row < count && vectors_left_ > 0;
+    const bool has_second = row < count && vectors_left_ > (kIsGated ? 0 : kRowLanes);
 
-      const auto gates = widened(gate);
-      auto values = widened(up);
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        values[i] = approximate<Function>(gates[i]).first * (kIsGated ? values[i] : 1);
-      }
-      T* const pre = element<T>(params_.pre, kIsGated ? 2 * hidden : hidden, row, column_);
-      const bool keeps = column_ >= 0 && params_.pre != nullptr;
-      store_if<true>(keeps, pre, gate);
-      if constexpr (kIsGated) store_if<true>(keeps, pre + hidden, up);
-      store_if(column_ >= 0, element<T>(params_.out, hidden, row, column_), rounded<T>(values));
-    });
+    // Nothing reads the pre-activation soon.
+    uint4* const pre = static_cast<uint4*>(params_.pre);
+    const uint32_t in_pre = (kIsGated ? 2 * row_start_ : row_start_) + column_;
+    if (has_first && pre != nullptr) __stcs(pre + in_pre, first.bits);
+    if (has_second && pre != nullptr) __stcs(pre + (in_pre + (kIsGated ? hidden() : kRowLanes)), second.bits);
+
+    store_if<T>(has_first, params_.out, row_start_ + column_, activated(first, second));
+    if constexpr (!kIsGated) {
+      store_if<T>(has_second, params_.out, row_start_ + column_ + kRowLanes, activated(second, second));
+    }
+    row_start_ += kRowsPerStep * hidden();
   }
 
  private:
+  static constexpr bool kIsGated = is_gated(Function);
+  static constexpr int kRowLanes = kWarpThreads / kRowsPerStep;
+
+  __device__ uint32_t hidden() const { return in_vectors(params_.layer.hidden); }
+
+  static __device__ __forceinline__ Pack<float, kVectorCount> activated(RawPack<T> gate, RawPack<T> up) {
+    Pack<float, kVectorCount> values;
+#pragma unroll
+    for (int i = 0; i < kVectorCount; ++i)
+      values[i] = approximate<Function>(gate[i]).first * (kIsGated ? up[i] : 1);
+    return values;
+  }
+
   const ActivateParams& params_;
-  int column_ = -1;  // This lane's first of the hidden layer, if it has any.
+  uint32_t row_start_ = 0, column_ = 0;  // Of this lane, in the activation.
+  int vectors_left_ = 0;                 // From its column to the tile's end.
 };
 
 // The weights' gradients are left in parts, one for this many features of each row.
 constexpr int kFeaturesPerPart = kRowStep;
 
-// A row's pre-activation is loaded a step before its use, and brought to L2 before that.
-template <class T>
+// A warp takes a row. Its pre-activation is loaded a step before its use, and brought to L2 before that.
+template <class T, ExpertFunction Function>
 class ActivateBackwardRows {
  public:
+  static constexpr int kRowsPerStep = 1;
+  static constexpr int kRowsAhead = 1;
+
   template <class Gemm>
   __device__ explicit ActivateBackwardRows(const Gemm& gemm)
-      : params_(gemm.epilogue), sources_(gemm.gathered.sources), parts_(gemm.parts) {}
+      : params_(gemm.epilogue), sources_(gemm.sources), parts_(gemm.parts) {}
 
-  __device__ __forceinline__ void begin(const Tile& tile, int first_row, int end_row) {
-    if (first_row >= end_row) return;
-    const int in_tile = lane_index() * kCount;
-    is_in_tile_ = in_tile < tile.rows;
-    column_ = tile.row + (is_in_tile_ ? in_tile : 0);  // A lane past the end reads with the first.
-    load(first_row);
-    weights_ = sources_[min(first_row + lane_index(), end_row - 1)].weight;
+  __device__ __forceinline__ void begin(const Tile& tile, int first_row, int count) {
+    is_in_tile_ = lane_index() * kVectorCount < tile.rows;
+    column_ = in_vectors(tile.row) + (is_in_tile_ ? lane_index() : 0);  // The others read with the first.
+    row_ = first_row - kRowsAhead;
 #pragma unroll
-    for (int ahead = 1; ahead < kPrefetchDistance; ++ahead) prefetch(first_row + ahead, end_row);
+    for (int ahead = 1; ahead < kPrefetchDistance; ++ahead) prefetch(ahead, ahead - kRowsAhead < count);
   }
 
-  __device__ __forceinline__ void on_row(int row, int end_row, int index, StagedRow<T> staged) {
-    const float weight = warp_shuffle(weights_, index);
-    const auto products = bits_as<RawPack<T>>(staged.template load<kCount>(lane_index() * kCount));
-    const RawPack<T> gate = gate_;
-    const RawPack<T> up = up_;
-    if (row + 1 < end_row) load(row + 1);
-    prefetch(row + kPrefetchDistance, end_row);
-
-    float of_weight = 0;
-    visit_function(params_.layer.function, [&]<ExpertFunction Function>() {
-      Pack<float, kCount> of_gate, of_up, weighted;
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const ActivationGradients<float> grads(products[i], weight, approximate<Function>(gate[i]),
-                                               is_gated(Function) ? up[i] : 1);
-        of_gate[i] = grads.of_gate;
-        of_up[i] = grads.of_up;
-        weighted[i] = grads.weighted;
-        of_weight += grads.of_weight;
-      }
-      T* const grad_pre = element<T>(params_.grad_pre, pre_width(), row, column_);
-      const bool has_grad_pre = is_in_tile_ && params_.grad_pre != nullptr;
-      store_if(has_grad_pre, grad_pre, rounded<T>(of_gate));
-      if constexpr (is_gated(Function)) store_if(has_grad_pre, grad_pre + hidden(), rounded<T>(of_up));
-      store_if(is_in_tile_ && params_.weighted != nullptr,
-               element<T>(params_.weighted, hidden(), row, column_), rounded<T>(weighted));
-    });
-    if (parts_ == nullptr) return;
-    constexpr int kLanesPerPart = kFeaturesPerPart / kCount;
-    of_weight =
-        warp_reduce<kLanesPerPart>(is_in_tile_ ? of_weight : 0, [](float a, float b) { return a + b; });
-    float* const part = &parts_[(column_ / kFeaturesPerPart * params_.count) + row];
-    if (is_in_tile_ && lane_index() % kLanesPerPart == 0) *part = of_weight;
+  __device__ __forceinline__ void step(int index, int count, StagedRows<T> staged) {
+    prefetch(kPrefetchDistance, index + kPrefetchDistance < count);
+    if (index >= 0) differentiate(staged.load(index, lane_index()));
+    ++row_;
+    if (index + 1 < count) {
+      weight_ = sources_[row_].weight;
+      gate_.bits = __ldcs(pre() + in_pre(row_));
+      if constexpr (kIsGated) up_.bits = __ldcs(pre() + (in_pre(row_) + hidden()));
+    }
   }
 
  private:
-  static constexpr int kCount = Pack<T>::kCount;
-  static constexpr int kPrefetchDistance = 3;
+  static constexpr bool kIsGated = is_gated(Function);
+  static constexpr int kPrefetchDistance = H_DISTANCE;
 
-  __device__ int hidden() const { return static_cast<int>(params_.layer.hidden); }
-  __device__ int pre_width() const { return static_cast<int>(params_.layer.pre_width()); }
-  __device__ const T* pre(int row) const { return element<const T>(params_.pre, pre_width(), row, column_); }
-
-  __device__ __forceinline__ void load(int row) {
-    gate_ = RawPack<T>::load_cs(pre(row));
-    if (is_gated(params_.layer.function)) up_ = RawPack<T>::load_cs(pre(row) + hidden());
-  }
+  __device__ uint32_t hidden() const { return in_vectors(params_.layer.hidden); }
+  __device__ uint32_t in_pre(uint32_t row) const { return (row * (kIsGated ? 2 : 1) * hidden()) + column_; }
+  __device__ const uint4* pre() const { return static_cast<const uint4*>(params_.pre); }
 
   // Even lanes ask for the gate's sectors, and odd ones for up's.
-  __device__ __forceinline__ void prefetch(int row, int end_row) const {
-    if (row < end_row) ptx::prefetch_l2(pre(row) + (lane_index() % 2 * (pre_width() - hidden())));
+  __device__ __forceinline__ void prefetch(int ahead, bool exists) const {
+    const uint4* const vector = pre() + (in_pre(row_ + ahead) + (kIsGated ? lane_index() % 2 * hidden() : 0));
+    if (H_DISTANCE > 1 && exists) ptx::prefetch_l2(vector);
+  }
+
+  __device__ __forceinline__ void differentiate(RawPack<T> products) const {
+    Pack<float, kVectorCount> of_gate, of_up, weighted;
+    float of_weight = 0;
+#pragma unroll
+    for (int i = 0; i < kVectorCount; ++i) {
+      const ActivationGradients<float> grads(products[i], weight_, approximate<Function>(gate_[i]),
+                                             kIsGated ? up_[i] : 1);
+      of_gate[i] = grads.of_gate;
+      of_up[i] = grads.of_up;
+      weighted[i] = grads.weighted;
+      of_weight = fma(products[i], grads.activation, of_weight);
+    }
+    constexpr int kLanesPerPart = kFeaturesPerPart / kVectorCount;
+    of_weight =
+        warp_reduce<kLanesPerPart>(is_in_tile_ ? of_weight : 0, [](float a, float b) { return a + b; });
+
+    const bool has_grad_pre = is_in_tile_ && params_.grad_pre != nullptr;
+    store_if<T>(has_grad_pre, params_.grad_pre, in_pre(row_), of_gate);
+    if constexpr (kIsGated) store_if<T>(has_grad_pre, params_.grad_pre, in_pre(row_) + hidden(), of_up);
+    store_if<T>(is_in_tile_ && params_.weighted != nullptr, params_.weighted, (row_ * hidden()) + column_,
+                weighted);
+    float* const part = parts_ + ((column_ / kLanesPerPart * static_cast<uint32_t>(params_.count)) + row_);
+    if (is_in_tile_ && lane_index() % kLanesPerPart == 0) *part = of_weight;
   }
 
   const ActivateBackwardParams& params_;
   const RowSource* const& sources_;
-  float* const& parts_;  // [parts, rows], or null.
+  float* const& parts_;  // [parts, rows].
   bool is_in_tile_ = false;
-  int column_ = 0;
-  float weights_ = 0;  // Lane i has that of the warp's row i.
+  uint32_t row_ = 0, column_ = 0;
+  float weight_ = 0;
   RawPack<T> gate_{}, up_{};
 };
 

@@ -14,9 +14,8 @@ namespace moe_sm90 {
 using ptx::Major;
 
 template <class T>
-__device__ GatheredBox box_of(const GatheredRows& rows, int row, int end_row, int column) {
-  return {static_cast<const std::byte*>(rows.tokens), static_cast<int>(rows.width * sizeof(T)), row, end_row,
-          column * static_cast<int>(sizeof(T))};
+GatheredMatrix matrix_of(const GatheredRows& rows) {
+  return {static_cast<const std::byte*>(rows.tokens), static_cast<uint32_t>(rows.width * sizeof(T))};
 }
 
 // Each expert's gathered tokens times its matrix [width, features], whose order is that of the kernel's `a`.
@@ -27,7 +26,8 @@ struct TokensTimesMatrices : Persistent {
       : Persistent(device, divided),
         map(map_of_matrices(Box<T>::box(), matrices, groups.count, rows.width, features)),
         schedule(groups, tile_features, rows.width, clusters),
-        gathered(rows),
+        tokens(matrix_of<T>(rows)),
+        sources(rows.sources),
         batch_step(matrices.batch_stride == 0 ? 0 : 1) {}
 
   using Element = T;
@@ -41,22 +41,21 @@ struct TokensTimesMatrices : Persistent {
     return coordinates_in_matrix<Order>(feature, k, tile.group * batch_step);
   }
 
-  __device__ int source_of(int row) const { return gathered.sources[row].token; }
-  __device__ GatheredBox gathered_box(const Tile& tile, int warpgroup) const {
-    return box_of<T>(gathered, tile.column + dealt_column(warpgroup), tile.column + tile.columns, 0);
-  }
+  __device__ const GatheredMatrix& gathered(const Tile& /*tile*/) const { return tokens; }
+  __device__ int source_of(int row) const { return sources[row].token; }
 
   CUtensorMap map;
   MGroupedSchedule schedule;
-  GatheredRows gathered;
+  GatheredMatrix tokens;
+  const RowSource* sources;
   int batch_step;
 };
 
-template <class T, Major Order>
+template <class T, Major Order, ExpertFunction Function>
 struct Activate : TokensTimesMatrices<T, Order> {
   using Base = TokensTimesMatrices<T, Order>;
   using Mainloop = WgmmaMainloop<Activate>;
-  using Epilogue = RowEpilogue<Activate, ActivateRows<T>>;
+  using Epilogue = RowEpilogue<Activate, ActivateRows<T, Function>>;
 
   Activate(Gpu device, const FusedActivateParams& params)
       : Base(device, params.groups, params.x, params.gate_up, params.epilogue.layer.pre_width(),
@@ -67,16 +66,16 @@ struct Activate : TokensTimesMatrices<T, Order> {
   __device__ TmaCoordinates coordinates_of_a(const Tile& tile, int feature, int k) const {
     const int box = feature / kInterleave;
     const int in_matrix = (box / 2 * kInterleave) + (box % 2 * static_cast<int>(epilogue.layer.hidden));
-    return Base::coordinates_of_a(tile, is_gated(epilogue.layer.function) ? in_matrix : feature, k);
+    return Base::coordinates_of_a(tile, is_gated(Function) ? in_matrix : feature, k);
   }
 
   ActivateParams epilogue;
 };
 
-template <class T, Major Order>
+template <class T, Major Order, ExpertFunction Function>
 struct ActivateBackward : TokensTimesMatrices<T, Order> {
   using Mainloop = WgmmaMainloop<ActivateBackward>;
-  using Epilogue = RowEpilogue<ActivateBackward, ActivateBackwardRows<T>>;
+  using Epilogue = RowEpilogue<ActivateBackward, ActivateBackwardRows<T, Function>>;
 
   ActivateBackward(Gpu device, const FusedActivateBackwardParams& params, float* weight_parts)
       : TokensTimesMatrices<T, Order>(device, params.groups, params.dy, params.down,
@@ -106,25 +105,31 @@ template <class T>
 struct Wgrads : Persistent {
   struct Operands {
     CUtensorMap hidden, out;
-    GatheredWgrad wgrad;
+    GatheredMatrix tokens;
+    bool is_wanted, out_is_f32, out_is_transposed;
   };
 
   Wgrads(Gpu device, const FusedWgradsParams& params)
       : Persistent(device, params.groups),
         first(operands_of(params.wgrads[0])),
         second(operands_of(params.wgrads[1])),
-        gathered(params.wgrads[first.wgrad.features > 0 ? 0 : 1].gathered),
-        schedule(groups, {first.wgrad.features, second.wgrad.features}, gathered.width, clusters) {}
+        sources(params.either().gathered.sources),
+        schedule(groups, {params.wgrads[0].features, params.wgrads[1].features},
+                 params.either().gathered.width, clusters) {}
 
   Operands operands_of(const GatheredWgrad& wgrad) const {
     if (wgrad.features == 0) return {};
-    const TmaBox box = gemm_sm90::box_of(wgrad.out_dtype);
+    const TmaBox box = box_of(wgrad.out_dtype);
     const int64_t width = wgrad.gathered.width;
-    return {make_ragged_map(Box<T>::box(), wgrad.hidden, wgrad.features, wgrad.features),
-            wgrad.out_is_transposed ? make_tensor_map(box, {wgrad.out, width, wgrad.features, wgrad.features,
-                                                            groups.count, width * wgrad.features})
-                                    : make_ragged_map(box, wgrad.out, width, width),
-            wgrad};
+    const TmaTensor transposed{wgrad.out,      width,        wgrad.features,
+                               wgrad.features, groups.count, width * wgrad.features};
+    return {.hidden = make_ragged_map(Box<T>::box(), wgrad.hidden, wgrad.features, wgrad.features),
+            .out = wgrad.out_is_transposed ? make_tensor_map(box, transposed)
+                                           : make_ragged_map(box, wgrad.out, width, width),
+            .tokens = matrix_of<T>(wgrad.gathered),
+            .is_wanted = true,
+            .out_is_f32 = wgrad.out_dtype == f32,
+            .out_is_transposed = wgrad.out_is_transposed};
   }
 
   using Element = T;
@@ -137,52 +142,51 @@ struct Wgrads : Persistent {
   __device__ const Operands& operands(const Tile& tile) const { return tile.is_second ? second : first; }
 
   __device__ void prefetch_at_start() const {
-    if (first.wgrad.features > 0) ptx::prefetch_tensor_map(first.hidden);
-    if (second.wgrad.features > 0) ptx::prefetch_tensor_map(second.hidden);
+    if (first.is_wanted) ptx::prefetch_tensor_map(first.hidden);
+    if (second.is_wanted) ptx::prefetch_tensor_map(second.hidden);
   }
   __device__ const CUtensorMap& map_of_a(const Tile& tile) const { return operands(tile).hidden; }
   __device__ TmaCoordinates coordinates_of_a(const Tile& tile, int feature, int k) const {
     return ragged_coordinates(k, tile.k_end, feature);
   }
 
-  __device__ int source_of(int row) const { return gathered.sources[row].token; }
-  __device__ GatheredBox gathered_box(const Tile& tile, int warpgroup) const {
-    return box_of<T>(operands(tile).wgrad.gathered, tile.k_begin, tile.k_end,
-                     block_column(tile) + (warpgroup * ptx::kWgmmaM));
-  }
+  __device__ const GatheredMatrix& gathered(const Tile& tile) const { return operands(tile).tokens; }
+  __device__ int source_of(int row) const { return sources[row].token; }
 
   __device__ Output output(const Tile& tile) const {
     const Operands& own = operands(tile);
-    return {&own.out, own.wgrad.out_dtype == f32, own.wgrad.out_is_transposed};
+    return {&own.out, own.out_is_f32, own.out_is_transposed};
   }
 
   Operands first, second;
-  GatheredRows gathered;  // For what the two have in common.
+  const RowSource* sources;
   WgradSchedule schedule;
 };
 
-template <template <class, Major> class Gemm, class T, class... Arguments>
-void launch_in_order_of(const Matrices& matrices, Gpu device, const Arguments&... arguments) {
-  matrices.column_major ? launch_gemm(device, Gemm<T, Major::k>(device, arguments...))
-                        : launch_gemm(device, Gemm<T, Major::mn>(device, arguments...));
+template <template <class, Major, ExpertFunction> class Gemm, class T, class Params, class... More>
+void launch_for(Gpu device, const Matrices& matrices, const Params& params, const More&... more) {
+  visit_function(params.epilogue.layer.function, [&]<ExpertFunction Function>() {
+    matrices.column_major ? launch_gemm(device, Gemm<T, Major::k, Function>(device, params, more...))
+                          : launch_gemm(device, Gemm<T, Major::mn, Function>(device, params, more...));
+  });
 }
 
 }  // namespace moe_sm90
 
 template <class T>
 void HopperMoe<T>::launch(Gpu device, const FusedActivateParams& params) {
-  moe_sm90::launch_in_order_of<moe_sm90::Activate, T>(params.gate_up, device, params);
+  moe_sm90::launch_for<moe_sm90::Activate, T>(device, params.gate_up, params);
 }
 
 template <class T>
 void HopperMoe<T>::launch(Gpu device, const FusedActivateBackwardParams& params) {
   using namespace moe_sm90;
   const ActivateBackwardParams& epilogue = params.epilogue;
-  const int64_t count =
-      epilogue.grad_weights == nullptr ? 0 : divide_up(epilogue.layer.hidden, kFeaturesPerPart);
+  const int64_t count = divide_up(epilogue.layer.hidden, kFeaturesPerPart);
   const Scratch<float> parts(device, count * epilogue.count);
-  launch_in_order_of<ActivateBackward, T>(params.down, device, params, count > 0 ? parts.data() : nullptr);
-  if (count > 0) launch_for_each(device, epilogue.count, SumWeightParts{epilogue, parts.data(), count});
+  launch_for<ActivateBackward, T>(device, params.down, params, parts.data());
+  if (epilogue.grad_weights == nullptr) return;
+  launch_for_each(device, epilogue.count, SumWeightParts{epilogue, parts.data(), count});
 }
 
 template <class T>

@@ -64,6 +64,23 @@ struct InterleavedOperand {
   }
 };
 
+// Four slices of an A of TF32, each laid out as for mma_sync in every warp. The registers must not change
+// until the wgmmas are done.
+struct RegisterOperand {
+  using Element = float;
+  static constexpr int kSlices = 4;
+
+  Fragment slices[kSlices];
+
+  __device__ uint64_t first_two(int slice) const {
+    uint64_t both;
+    asm("mov.b64 %0, {%1, %2};"
+        : "=l"(both)
+        : "r"(slices[slice].registers[0]), "r"(slices[slice].registers[1]));
+    return both;
+  }
+};
+
 // An asm statement must spell out its registers.
 // clang-format off
 #define BACKREEL_D_16 "%0, %1, %2, %3, %4, %5, %6, %7"
@@ -101,23 +118,34 @@ struct InterleavedOperand {
 #define BACKREEL_BOUND_240 BACKREEL_BOUND_224, BACKREEL_BIND_8(112)
 #define BACKREEL_BOUND_256 BACKREEL_BOUND_240, BACKREEL_BIND_8(120)
 
-#define BACKREEL_WGMMA(n, types, descriptors, scale_d, transposes)                                    \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, " scale_d ", 0;\n"                                     \
-               "wgmma.mma_async.sync.aligned.m64n" #n types " {" BACKREEL_D_##n "}, " descriptors     \
+// i0 to i4 name the five operands that follow the accumulator's.
+#define BACKREEL_WGMMA(n, types, i0, i1, i2, transposes)                                              \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, " i2 ", 0;\n"                                          \
+               "wgmma.mma_async.sync.aligned.m64n" #n types " {" BACKREEL_D_##n "}, " i0 ", " i1      \
                ", p, 1, 1" transposes "; }"                                                           \
                : BACKREEL_BOUND_##n                                                                   \
                : "l"(a.descriptor(slice)), "l"(b.descriptor(slice)), "r"(int{accumulate}),            \
                  "n"(int{A::kOrder == Major::mn}), "n"(int{B::kOrder == Major::mn})                   \
                : "memory")
-#define BACKREEL_WGMMA_N(n, descriptors, scale_d, transposes)                                         \
+#define BACKREEL_WGMMA_FROM_REGISTERS(n, i0, i1, i2, i3, i4)                                          \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, " i2 ", 0; .reg .b32 x, y; mov.b64 {x, y}, " i0 ";\n"  \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k8.f32.tf32.tf32 {" BACKREEL_D_##n "}, "       \
+               "{x, y, " i3 ", " i4 "}, " i1 ", p, 1, 1; }"                                           \
+               : BACKREEL_BOUND_##n                                                                   \
+               : "l"(a.first_two(slice)), "l"(b.descriptor(slice)), "r"(int{accumulate}),             \
+                 "r"(a.slices[slice].registers[2]), "r"(a.slices[slice].registers[3])                 \
+               : "memory")
+#define BACKREEL_WGMMA_N(n, i0, i1, i2, i3, i4)                                                       \
   if constexpr (N == n) {                                                                             \
     if constexpr (std::is_same_v<T, Half>) {                                                          \
-      BACKREEL_WGMMA(n, "k16.f32.f16.f16", descriptors, scale_d, ", " transposes);                    \
+      BACKREEL_WGMMA(n, "k16.f32.f16.f16", i0, i1, i2, ", " i3 ", " i4);                              \
     } else if constexpr (std::is_same_v<T, BFloat16>) {                                               \
-      BACKREEL_WGMMA(n, "k16.f32.bf16.bf16", descriptors, scale_d, ", " transposes);                  \
+      BACKREEL_WGMMA(n, "k16.f32.bf16.bf16", i0, i1, i2, ", " i3 ", " i4);                            \
+    } else if constexpr (std::is_same_v<A, RegisterOperand>) {                                        \
+      BACKREEL_WGMMA_FROM_REGISTERS(n, i0, i1, i2, i3, i4);                                           \
     } else {                                                                                          \
       static_assert(std::is_same_v<T, float>, "wgmma has no instruction for this type");              \
-      BACKREEL_WGMMA(n, "k8.f32.tf32.tf32", descriptors, scale_d, "");                                \
+      BACKREEL_WGMMA(n, "k8.f32.tf32.tf32", i0, i1, i2, "");                                          \
     }                                                                                                 \
   }
 
@@ -127,22 +155,22 @@ __device__ __forceinline__ void wgmma(float (&d)[Count], A a, B b, int slice, bo
   static_assert(std::is_same_v<T, typename B::Element>, "wgmma's operands must have one type");
   static_assert(N > 0 && N <= kMaxWgmmaN && N % 16 == 0, "wgmma's N must be a multiple of 16, up to 256");
   static_assert(sizeof(d) >= sizeof(Accumulator<N>), "the accumulator is too small for this N");
-  BACKREEL_WGMMA_N(16, "%8, %9", "%10", "%11, %12")
-  BACKREEL_WGMMA_N(32, "%16, %17", "%18", "%19, %20")
-  BACKREEL_WGMMA_N(48, "%24, %25", "%26", "%27, %28")
-  BACKREEL_WGMMA_N(64, "%32, %33", "%34", "%35, %36")
-  BACKREEL_WGMMA_N(80, "%40, %41", "%42", "%43, %44")
-  BACKREEL_WGMMA_N(96, "%48, %49", "%50", "%51, %52")
-  BACKREEL_WGMMA_N(112, "%56, %57", "%58", "%59, %60")
-  BACKREEL_WGMMA_N(128, "%64, %65", "%66", "%67, %68")
-  BACKREEL_WGMMA_N(144, "%72, %73", "%74", "%75, %76")
-  BACKREEL_WGMMA_N(160, "%80, %81", "%82", "%83, %84")
-  BACKREEL_WGMMA_N(176, "%88, %89", "%90", "%91, %92")
-  BACKREEL_WGMMA_N(192, "%96, %97", "%98", "%99, %100")
-  BACKREEL_WGMMA_N(208, "%104, %105", "%106", "%107, %108")
-  BACKREEL_WGMMA_N(224, "%112, %113", "%114", "%115, %116")
-  BACKREEL_WGMMA_N(240, "%120, %121", "%122", "%123, %124")
-  BACKREEL_WGMMA_N(256, "%128, %129", "%130", "%131, %132")
+  BACKREEL_WGMMA_N(16, "%8", "%9", "%10", "%11", "%12")
+  BACKREEL_WGMMA_N(32, "%16", "%17", "%18", "%19", "%20")
+  BACKREEL_WGMMA_N(48, "%24", "%25", "%26", "%27", "%28")
+  BACKREEL_WGMMA_N(64, "%32", "%33", "%34", "%35", "%36")
+  BACKREEL_WGMMA_N(80, "%40", "%41", "%42", "%43", "%44")
+  BACKREEL_WGMMA_N(96, "%48", "%49", "%50", "%51", "%52")
+  BACKREEL_WGMMA_N(112, "%56", "%57", "%58", "%59", "%60")
+  BACKREEL_WGMMA_N(128, "%64", "%65", "%66", "%67", "%68")
+  BACKREEL_WGMMA_N(144, "%72", "%73", "%74", "%75", "%76")
+  BACKREEL_WGMMA_N(160, "%80", "%81", "%82", "%83", "%84")
+  BACKREEL_WGMMA_N(176, "%88", "%89", "%90", "%91", "%92")
+  BACKREEL_WGMMA_N(192, "%96", "%97", "%98", "%99", "%100")
+  BACKREEL_WGMMA_N(208, "%104", "%105", "%106", "%107", "%108")
+  BACKREEL_WGMMA_N(224, "%112", "%113", "%114", "%115", "%116")
+  BACKREEL_WGMMA_N(240, "%120", "%121", "%122", "%123", "%124")
+  BACKREEL_WGMMA_N(256, "%128", "%129", "%130", "%131", "%132")
 }
 // clang-format on
 

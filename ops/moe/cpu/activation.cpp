@@ -60,7 +60,7 @@ void differentiate(const ActivateBackwardParams& params, int64_t slot, int64_t r
       of_gate[i] = convert<T>(grads.of_gate);
       of_up[i] = convert<T>(grads.of_up);
       weighted[i] = convert<T>(grads.weighted);
-      of_weight[i] += grads.of_weight;
+      of_weight[i] += widen(products[i]) * grads.activation;
     }
     const auto store = [length](const std::array<T, kBlock>& block, void* matrix, int64_t offset) {
       if (matrix != nullptr) std::copy_n(block.begin(), length, static_cast<T*>(matrix) + offset);
