@@ -28,13 +28,10 @@ __device__ inline void cp_async(uint32_t destination, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source) : "memory");
 }
 
-#ifndef GATHER_L2
-#define GATHER_L2 ".L2::256B"
-#endif
 // As cp_async, for all 16 bytes or none. It takes fewer instructions than a count of bytes.
 __device__ inline void cp_async_or_zeros(uint32_t destination, const void* source, bool is_zeros) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global" GATHER_L2
-               " [%0], [%1], 16, p; }" ::"r"(destination),
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
+                   destination),
                "l"(source), "r"(int{is_zeros})
                : "memory");
 }

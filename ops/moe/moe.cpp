@@ -3,15 +3,14 @@
 
 #include "autograd/accumulated_grad.h"
 #include "autograd/grad_mode.h"
+#include "ops/common/kernel_override.h"
 #include "ops/common/rows.h"
 #include "ops/gemm/gemm.h"
-#include "ops/gemm/grouped_gemms.h"
-#include "ops/moe/fused_params.h"
-#include "ops/moe/permutation.h"
+#include "ops/moe/expert_rows.h"
+#include "ops/moe/gemv_params.h"
 
 // The layer is: sort the slots by expert; gather, multiply by gate_up and activate; multiply by down; sum
-// each token's rows. The second step and its gradients are fused where the GEMM kernel can gather, and
-// composed of separate passes elsewhere. docs/internals/hopper-moe.md has the design.
+// each token's rows. docs/internals/moe-kernels.md has the design.
 namespace backreel {
 namespace {
 
@@ -21,122 +20,6 @@ constexpr Checks check("moe");
 
 enum Input : uint8_t { kX, kWeights, kGateUp, kDown, kResidual };
 enum Saved : uint8_t { kPre = kDown + 1, kBatchSizes, kRowOfSlot, kSources };  // After the first four inputs.
-
-// What forward and backward share.
-class Layer {
- public:
-  Layer(const HiddenLayer& hidden, const SortedSlots& sorted, const Tensor& weights)
-      : hidden_(hidden),
-        sorted_(sorted),
-        weights_(dense(weights)),
-        gemms_({.sizes = {sorted.batch_sizes.raw_data(), true},
-                .count = sorted.batch_sizes.numel(),
-                .rows = rows(),
-                .may_leave_rows = true},
-               std::min(sorted.batch_sizes.numel(), rows()), false) {}
-
-  struct Activated {
-    Tensor pre, activation;
-  };
-
-  Activated activate(const Tensor& x, const MatrixOperand& gate_up, bool keeps_pre) const {
-    Activated out;
-    if (!is_fused()) {
-      out.pre = gemms_.m_grouped(permuted(x), gate_up.tensor(), true).run(device());
-    } else if (keeps_pre) {
-      out.pre = allocate_rows(hidden_.pre_width());
-    }
-    out.activation = allocate_rows(hidden_.hidden);
-    const ActivateParams params{hidden_, slots(), rows(), data_or_null(out.pre), out.activation.raw_data()};
-    if (is_fused()) {
-      touches_only(gate_up.tensor(), rows() * hidden_.pre_width() * x.size(1));
-      launch_on_gpu(device(),
-                    FusedActivateParams{gemms_.groups(), gathered(x), gate_up.transposed_view(), params});
-    } else {
-      launch(device(), params);
-    }
-    return out;
-  }
-
-  // Multiplies each row by its expert's matrix, and sums each token's products.
-  Tensor combine(Tensor rows, const Tensor& matrices, bool is_forward, const Tensor& addend) const {
-    const Tensor products = gemms_.m_grouped(std::exchange(rows, {}), matrices, is_forward).run(device());
-    return unpermute_tokens(sorted_.row_of_slot, products, is_forward ? weights_ : Tensor{}, addend);
-  }
-
-  // The outputs of ActivateBackwardParams. Undefined ones are not wanted.
-  struct HiddenGradients {
-    Tensor of_pre, weighted, of_weights;
-  };
-
-  void activate_backward(const Tensor& dy, const MatrixOperand& down, const Tensor& pre,
-                         const HiddenGradients& out) const {
-    ActivateBackwardParams params{
-        .layer = hidden_,
-        .slots = slots(),
-        .count = rows(),
-        .pre = pre.raw_data(),
-        .products = nullptr,
-        .grad_pre = data_or_null(out.of_pre),
-        .weighted = data_or_null(out.weighted),
-        .grad_weights = data_or_null(out.of_weights),
-        .grad_weights_dtype = out.of_weights.defined() ? out.of_weights.dtype() : f32};
-    if (is_fused()) {
-      return launch_on_gpu(device(),
-                           FusedActivateBackwardParams{gemms_.groups(), gathered(dy), down.view(), params});
-    }
-    const Tensor products = gemms_.m_grouped(permuted(dy), down.tensor(), false).run(device());
-    params.products = products.raw_data();
-    launch(device(), params);
-  }
-
-  // For each expert, the transpose of its rows of `hidden` times its tokens, or the transpose of that.
-  struct Wgrad {
-    Tensor hidden, tokens;  // `hidden` is undefined if the gradient is not wanted.
-    bool is_transposed;
-    DType dtype;
-  };
-
-  Tensors wgrads(const std::array<Wgrad, 2>& wanted) const {
-    Tensors out(wanted.size());
-    FusedWgradsParams fused{.dtype = hidden_.dtype, .groups = gemms_.groups(), .wgrads = {}};
-    for (size_t i = 0; i < wanted.size(); ++i) {
-      const auto& [hidden, tokens, is_transposed, dtype] = wanted[i];
-      if (!hidden.defined()) continue;
-      const Tensor rows = is_fused() ? tokens : permuted(tokens);
-      PreparedGemm gemm =
-          gemms_.k_grouped(is_transposed ? rows : hidden, is_transposed ? hidden : rows, dtype);
-      out[i] = is_fused() ? gemm.allocate_out(device()) : gemm.run(device());
-      fused.wgrads[i] = {hidden.raw_data(), hidden.size(1), gathered(tokens),
-                         out[i].raw_data(), is_transposed,  dtype};
-    }
-    if (is_fused() && (out[0].defined() || out[1].defined())) launch_on_gpu(device(), fused);
-    return out;
-  }
-
-  Tensor allocate_rows(int64_t width) const { return allocate({rows(), width}, hidden_.dtype, device()); }
-
- private:
-  bool is_fused() const { return sorted_.sources.defined(); }
-  int64_t rows() const { return sorted_.row_of_slot.numel(); }
-  Device device() const { return sorted_.row_of_slot.device(); }
-  Slots slots() const { return slots_of(sorted_.row_of_slot, weights_); }
-
-  GatheredRows gathered(const Tensor& tokens) const {
-    return {tokens.raw_data(), tokens.size(1), static_cast<const RowSource*>(data_or_null(sorted_.sources))};
-  }
-
-  Tensor permuted(const Tensor& tokens) const {
-    const Tensor rows = allocate_rows(tokens.size(1));
-    permute_tokens(sorted_.row_of_slot, tokens, {.rows = rows});
-    return rows;
-  }
-
-  HiddenLayer hidden_;
-  SortedSlots sorted_;
-  Tensor weights_;
-  GroupedGemms gemms_;
-};
 
 // x's gradient comes before the matrices', so that its rows, the largest tensor here, are gone by then.
 Tensors moe_backward(const BackwardContext& context, const HiddenLayer& hidden) {
@@ -148,24 +31,25 @@ Tensors moe_backward(const BackwardContext& context, const HiddenLayer& hidden) 
   const Tensor& weights = context.saved(kWeights);
   const MatrixOperand gate_up(context.saved(kGateUp));
   const MatrixOperand down(context.saved(kDown));
-  const Layer layer(hidden, {context.saved(kBatchSizes), context.saved(kRowOfSlot), context.saved(kSources)},
-                    weights);
+  const ExpertRows rows(
+      hidden, {context.saved(kBatchSizes), context.saved(kRowOfSlot), context.saved(kSources)}, weights);
   const auto grad_dtype = [&](Input input) { return context.needs(input) ? context.grad_dtype(input) : f32; };
-  const Layer::HiddenGradients grads{
+  const ExpertRows::HiddenGradients grads{
       .of_pre = needs_pre ? reuse_saved_or_allocate(context, kPre) : Tensor{},
-      .weighted = context.needs(kDown) ? layer.allocate_rows(hidden.hidden) : Tensor{},
+      .weighted = context.needs(kDown) ? rows.allocate_rows(hidden.hidden) : Tensor{},
       .of_weights =
           context.needs(kWeights) ? allocate(weights.shape(), grad_dtype(kWeights), dy.device()) : Tensor{}};
-  layer.activate_backward(dy, down, context.saved(kPre), grads);
-  const Tensor dx = context.needs(kX) ? layer.combine(grads.of_pre, gate_up.tensor(), false,
-                                                      take_accumulated_grad(context, kX))
-                                      : Tensor{};
+  rows.activate_backward(dy, down, context.saved(kPre), grads);
+  const Tensor dx = context.needs(kX)
+                        ? rows.token_gradients(grads.of_pre, gate_up, take_accumulated_grad(context, kX))
+                        : Tensor{};
 
   // Each comes in its matrix's own layout, so that the tensor behind a transposed view gets a dense gradient.
-  const Tensors wgrads =
-      layer.wgrads({{{context.needs(kGateUp) ? grads.of_pre : Tensor{}, aligned(context.saved(kX)),
-                      gate_up.is_column_major(), grad_dtype(kGateUp)},
-                     {grads.weighted, dy, !down.is_column_major(), grad_dtype(kDown)}}});
+  const ExpertRows::Wgrad of_gate_up{context.needs(kGateUp) ? grads.of_pre : Tensor{},
+                                     aligned(context.saved(kX)), gate_up.is_column_major(),
+                                     grad_dtype(kGateUp)};
+  const ExpertRows::Wgrad of_down{grads.weighted, dy, !down.is_column_major(), grad_dtype(kDown)};
+  const auto wgrads = rows.wgrads({of_gate_up, of_down});
   const auto shaped_like = [](const MatrixOperand& matrices, const Tensor& wgrad) {
     return wgrad.defined() && matrices.is_column_major() ? transposed(wgrad) : wgrad;
   };
@@ -216,27 +100,62 @@ HiddenLayer check_arguments(const Tensor& x, const Tensor& experts, const Tensor
   return hidden;
 }
 
-// Whether a kernel that can gather takes the layer's GEMMs. These two have the sizes and strides of them all.
-bool can_fuse(const Tensor& x, int64_t rows, const MatrixOperand& gate_up, const MatrixOperand& down) {
-  const auto can_gather = [&](const MatrixOperand& matrices) {
-    const Shape& shape = matrices.tensor().shape();
-    const GmmParams gemm{.grouping = Grouping::m,
-                         .dtype = x.dtype(),
-                         .out_dtype = x.dtype(),
-                         .allow_tf32 = false,
-                         .groups = {.sizes = {}, .count = shape[0], .rows = rows},
-                         .a = {nullptr, 0, shape[1], false},
-                         .b = matrices.view(),
-                         .out = nullptr,
-                         .m = 0,
-                         .n = shape[2],
-                         .k = shape[1]};
-    // The wgrads' rows and the epilogues' vectors are counted in 32 bits.
-    return shape[0] * std::max(shape[1], shape[2]) <= 1 << 30 &&
-           rows * gate_up.tensor().size(1) < int64_t{1} << 35 &&
-           visit_backend(x.device(), [&](auto backend) { return gemm.traits(backend).can_gather; });
+// With no more slots than experts, reading a matrix for each slot costs little more than reading it once.
+bool takes_gemvs(int64_t slots, const MatrixOperand& gate_up, const MatrixOperand& down) {
+  const auto has_aligned_rows = [](const MatrixOperand& operand) {
+    const Matrices matrices = operand.view();
+    const Tensor& tensor = operand.tensor();
+    const size_t bytes =
+        (tensor.size(2) | matrices.leading_stride | matrices.batch_stride) * element_size(tensor.dtype());
+    return !matrices.column_major && tensor.numel() > 0 &&
+           (reinterpret_cast<uintptr_t>(matrices.data) | bytes) % kMatrixAlignment == 0;
   };
-  return can_gather(gate_up) && can_gather(down);
+  const bool is_allowed = may_take_tuned_kernel() && kernel_override.choice != KernelChoice::tuned;
+  return is_allowed && down.tensor().device().is_cuda() && slots > 0 && slots <= down.tensor().size(0) &&
+         has_aligned_rows(gate_up) && has_aligned_rows(down);
+}
+
+struct Forward {
+  Tensor y;
+  Tensor pre;  // This and the sorted slots are for backward.
+  SortedSlots sorted;
+};
+
+Forward forward(const HiddenLayer& hidden, const Tensor& x, const Tensor& experts, const Tensor& weights,
+                const MatrixOperand& gate_up, const MatrixOperand& down, const Tensor& residual, bool keeps) {
+  const ExpertsArgument chosen(check, experts, down.tensor().size(0), x.device());
+  const int64_t slots = experts.numel();
+  const bool by_gemvs = takes_gemvs(slots, gate_up, down);
+  Forward out;
+  if (keeps || !by_gemvs) {
+    const bool fuses = ExpertRows::can_fuse(slots, gate_up, down);
+    out.sorted = chosen.sort({.weights = fuses ? weights : Tensor{}, .dtype = x.dtype()});
+  }
+  if (!by_gemvs) {
+    const ExpertRows rows(hidden, out.sorted, weights);
+    ExpertRows::Activated activated = rows.activate(x, gate_up, keeps);
+    return {rows.output(std::move(activated.activation), down, residual), activated.pre, out.sorted};
+  }
+
+  out.y = allocate_like(x, x.shape());
+  if (keeps) out.pre = allocate({slots, hidden.pre_width()}, x.dtype(), x.device());
+  const Tensor dense_residual = dense(residual);
+  touches_only(gate_up.tensor(), slots * hidden.pre_width() * x.size(1));
+  touches_only(down.tensor(), slots * hidden.hidden * x.size(1));
+  launch_on_gpu(x.device(),
+                ExpertGemvsParams{.layer = hidden,
+                                  .experts = chosen.ids(),
+                                  .slots = {static_cast<int64_t*>(data_or_null(out.sorted.row_of_slot)),
+                                            experts.size(1), weights.raw_data(), weights.dtype() == f32},
+                                  .tokens = x.size(0),
+                                  .width = x.size(1),
+                                  .x = x.raw_data(),
+                                  .gate_up = gate_up.view(),
+                                  .down = down.view(),
+                                  .residual = data_or_null(dense_residual),
+                                  .pre = data_or_null(out.pre),
+                                  .out = out.y.raw_data()});
+  return out;
 }
 
 }  // namespace
@@ -246,25 +165,18 @@ Tensor moe(const Tensor& x, const Tensor& experts, const Tensor& weights, const 
   const Span span(check.op());
   const HiddenLayer hidden = check_arguments(x, experts, weights, gate_up, down, options);
   notify_scalars(options.activation);
-  const MatrixOperand first(gate_up);
-  const MatrixOperand second(down);
-  const bool fuses = can_fuse(x, experts.numel(), first, second);
-  const SortedSlots sorted = sort_slots(check, experts, down.size(0), x.device(),
-                                        {.weights = fuses ? weights : Tensor{}, .dtype = x.dtype()});
-
-  const Layer layer(hidden, sorted, weights);
   const bool keeps = is_tracked(x) || is_tracked(weights) || is_tracked(gate_up) || is_tracked(down);
-  auto [pre, activation] = layer.activate(aligned(x), first, keeps);
-  if (!keeps) pre = {};
-  const Tensor y = layer.combine(std::move(activation), second.tensor(), true, options.residual);
+  const auto [y, pre, sorted] = forward(hidden, aligned(x), experts, dense(weights), MatrixOperand(gate_up),
+                                        MatrixOperand(down), options.residual, keeps);
+  const Tensors saved =
+      keeps ? Tensors{keep_for(gate_up, x), weights,       gate_up, down, pre, sorted.batch_sizes,
+                      sorted.row_of_slot,   sorted.sources}
+            : Tensors{};
+  const auto backward = [hidden](const BackwardContext& context) { return moe_backward(context, hidden); };
   return record(check.op(), {.inputs = {x, weights, gate_up, down, options.residual},
                              .outputs = {y},
-                             .saved = keeps ? Tensors{keep_for(gate_up, x), weights, gate_up, down, pre,
-                                                      sorted.batch_sizes, sorted.row_of_slot, sorted.sources}
-                                            : Tensors{},
-                             .backward = [hidden](const BackwardContext& context) {
-                               return moe_backward(context, hidden);
-                             }})[0];
+                             .saved = saved,
+                             .backward = backward})[0];
 }
 
 }  // namespace backreel

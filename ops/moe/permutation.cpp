@@ -2,29 +2,34 @@
 
 #include "core/runtime/backends.h"
 #include "core/tensor/tensor_impl.h"
-#include "ops/common/index_argument.h"
 #include "ops/common/rows.h"
 
 namespace backreel::detail {
 
-SortedSlots sort_slots(const Checks& check, const Tensor& experts, int64_t expert_count, Device device,
-                       const SortOptions& options) {
-  const IndexArgument argument(check, "experts", experts, device);
-  const auto ids = argument.bounded<ExpertIds>(
-      expert_count, "experts must be from 0 to {}, but the one at position {} is {} (-1 stands for none)");
+ExpertsArgument::ExpertsArgument(const Checks& check, const Tensor& experts, int64_t expert_count,
+                                 Device device)
+    : argument_(check, "experts", experts, device),
+      ids_(argument_.bounded<ExpertIds>(
+          expert_count,
+          "experts must be from 0 to {}, but the one at position {} is {} (-1 stands for none)")),
+      shape_(experts.shape()),
+      device_(device) {
   check.size({expert_count});
+}
+
+SortedSlots ExpertsArgument::sort(const SortOptions& options) const {
   const Tensor weights = dense(options.weights);
-  SortedSlots sorted{.batch_sizes = allocate({expert_count}, i64, device),
-                     .row_of_slot = allocate(experts.shape(), i64, device),
-                     .sources = weights.defined() ? allocate({experts.numel()}, i64, device) : Tensor{}};
+  SortedSlots sorted{.batch_sizes = allocate({ids_.ids.limit}, i64, device_),
+                     .row_of_slot = allocate(shape_, i64, device_),
+                     .sources = weights.defined() ? allocate(shape_, i64, device_) : Tensor{}};
   static_assert(sizeof(RowSource) == sizeof(int64_t));
-  launch(device, RoutingParams{.experts = ids,
-                               .count = experts.numel(),
-                               .slots = slots_of(sorted.row_of_slot, weights),
-                               .batch_sizes = sorted.batch_sizes.data<int64_t>(),
-                               .last_group_takes_empty_slots = options.last_group_takes_empty_slots,
-                               .sources = static_cast<RowSource*>(data_or_null(sorted.sources)),
-                               .dtype = options.dtype});
+  launch(device_, RoutingParams{.experts = ids_,
+                                .count = sorted.row_of_slot.numel(),
+                                .slots = slots_of(sorted.row_of_slot, weights),
+                                .batch_sizes = sorted.batch_sizes.data<int64_t>(),
+                                .last_group_takes_empty_slots = options.last_group_takes_empty_slots,
+                                .sources = static_cast<RowSource*>(data_or_null(sorted.sources)),
+                                .dtype = options.dtype});
   return sorted;
 }
 

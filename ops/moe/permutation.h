@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/tensor/checks.h"
+#include "ops/common/index_argument.h"
 #include "ops/moe/routing_params.h"
 
 // Sorts slots by expert, and moves tokens to their rows and back. Nothing here is recorded.
@@ -17,9 +17,20 @@ struct SortOptions {
   DType dtype = bf16;
 };
 
-// It checks `experts` [tokens, choices], whose rank the caller has checked.
-SortedSlots sort_slots(const Checks& check, const Tensor& experts, int64_t expert_count, Device device,
-                       const SortOptions& options);
+// The `experts` argument [tokens, choices], on the data's device. The caller has checked its rank.
+class ExpertsArgument {
+ public:
+  ExpertsArgument(const Checks& check, const Tensor& experts, int64_t expert_count, Device device);
+
+  const ExpertIds& ids() const { return ids_; }
+  SortedSlots sort(const SortOptions& options) const;
+
+ private:
+  IndexArgument argument_;
+  ExpertIds ids_;
+  Shape shape_;
+  Device device_;
+};
 
 // The weights must be dense, or undefined.
 Slots slots_of(const Tensor& row_of_slot, const Tensor& weights);

@@ -46,8 +46,8 @@ Routing::Routing(const Tensor& experts, int64_t expert_count) {
   const Span span(check.op());
   check.rank("experts", experts, 2, "[tokens, choices]");
   check.that(expert_count > 0, "expert_count must be 1 or more, but is ", expert_count);
-  const SortedSlots sorted =
-      sort_slots(check, experts, expert_count, experts.device(), {.last_group_takes_empty_slots = true});
+  const SortedSlots sorted = ExpertsArgument(check, experts, expert_count, experts.device())
+                                 .sort({.last_group_takes_empty_slots = true});
   batch_sizes_ = sorted.batch_sizes;
   row_of_slot_ = sorted.row_of_slot;
 }

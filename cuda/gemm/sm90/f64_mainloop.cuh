@@ -36,10 +36,6 @@ class F64Mainloop {
   using Sums = double[kMaxF64TileRows / 2];
   static constexpr int kSide = Box<float>::kRows;
   static constexpr int kSliceK = 8;
-#ifndef F64_UNROLL
-#define F64_UNROLL 2
-#endif
-  static constexpr int kUnroll = F64_UNROLL;
 
   // A lane's two elements of the 8 x 8 block at `index` along M or N. It takes adjacent ones along K, and not
   // those that mma names, which changes no product as both operands do so.
@@ -68,7 +64,7 @@ class F64Mainloop {
     for (; steps > 0; --steps, state_.advance()) {
       const Stage& stage = shared_.stages[state_.stage()];
       shared_.pipeline.consumer_wait(state_);
-#pragma unroll kUnroll
+#pragma unroll 2
       for (int slice = 0; slice < kSide / kSliceK; ++slice) {
         const double2 top = fragment<B>(stage.b, column_, slice);
         const double2 bottom = fragment<B>(stage.b, column_ + 8, slice);

@@ -6,6 +6,9 @@
 
 namespace backreel::detail::gpu::gemm_sm90 {
 
+#ifndef IN_FLIGHT
+#define IN_FLIGHT 1
+#endif
 // The Hopper kernel's mainloop, run by each consumer warpgroup. It swaps the operands, and computes its part
 // of a tile as b^T a^T, because only a wgmma's N can vary: so a tile costs as much as it has rows, rounded up
 // to 16, or to 64 if K-grouped. It calls `Epilogue::step` once a stage, which lets the previous tile's
@@ -57,39 +60,34 @@ class WgmmaMainloop {
   // warp transposes one box of an M-major a, a stage ahead.
   template <int N, Major A>
   __device__ __forceinline__ void loop_from_registers(int k, Accumulator& accumulator) {
+    constexpr bool kTransposes = A == Major::mn;
     const auto prepare = [&](PipelineState<kStages> state) {
       shared_.pipeline.consumer_wait(state);
-      if constexpr (A == Major::mn) {
+      if constexpr (kTransposes) {
         const int box = (warpgroup_ * kWarpgroupWarps) + warp_in_warpgroup();
         if (box * Box<T>::kRows < N) {
           transpose_box_evens_first(shared_.stages[state.stage()].a + (box * Box<T>::kBytes));
         }
         ptx::fence_proxy_async();
-#ifndef BAR_SYNC
         shared_.transposed[transposes_.stage()].arrive();
-#endif
       }
     };
-    if constexpr (A == Major::mn) prepare(state_);
+    if constexpr (kTransposes) prepare(state_);
     int left = k;
 #pragma unroll 1
     do {
-      if constexpr (A == Major::k) prepare(state_);
+      if constexpr (!kTransposes) prepare(state_);
       const Stage& stage = shared_.stages[state_.stage()];
-      const ptx::RegisterOperand b = load_columns < A == Major::mn > (stage, warpgroup_);
-      if constexpr (A == Major::mn) {
-#ifdef BAR_SYNC
-        sync_consumers();
-#else
+      const ptx::RegisterOperand b = load_columns<kTransposes>(stage, warpgroup_);
+      if constexpr (kTransposes) {
         shared_.transposed[transposes_.stage()].wait(transposes_.phase());
         transposes_.advance();
-#endif
       }
       ptx::wgmma_group<N, ptx::RegisterOperand::kSlices>(
           accumulator, b, Operand<Major::k>{ptx::shared_address(stage.a)}, 0, left != k);
       state_.advance();
       left -= kTileK<T>;
-      if (A == Major::mn && left > 0) prepare(state_);
+      if (kTransposes && left > 0) prepare(state_);
       ptx::wgmma_wait_all<N>(accumulator);
       shared_.release(state_.minus(1));
     } while (left > 0);
@@ -99,15 +97,15 @@ class WgmmaMainloop {
   // from releasing each stage at once.
   template <int N, Major A, Major B>
   __device__ __forceinline__ void loop_over_k(int k, Accumulator& accumulator) {
-    constexpr int kInFlight = N > kMaxTileRows / 2 ? 1 : 0;
+    constexpr int kInFlight = N > kMaxTileRows / 2 ? IN_FLIGHT : 0;
     int left = k;
 #pragma unroll 1
     do {
       Stage& stage = shared_.stages[state_.stage()];
       std::byte* const own_b = stage.b + (warpgroup_ * ptx::kWgmmaM * kSwizzleBytes);
       shared_.pipeline.consumer_wait(state_);
-#ifdef FENCE
-      if constexpr (Gemm::kGathers) ptx::fence_proxy_async();
+#ifndef NO_FENCE
+      if constexpr (Gemm::kGathers) ptx::fence_proxy_async();  // wgmma is to read what cp.async wrote.
 #endif
       const Operand<B> b{ptx::shared_address(own_b)};
       const Operand<A> a{ptx::shared_address(stage.a)};
@@ -123,10 +121,11 @@ class WgmmaMainloop {
           ptx::wgmma_group<N, 1>(accumulator, b, a, slice, !is_first || slice > 0);
         } while (++slice * ptx::kWgmmaK<T> < left);
       }
+      if (IN_FLIGHT == 0) epilogue_.step();
       ptx::wgmma_wait<kInFlight>();
       if (kInFlight == 0 || !is_first) shared_.release(state_.minus(kInFlight));
       state_.advance();
-      epilogue_.step();
+      if (IN_FLIGHT == 1) epilogue_.step();
       left -= kTileK<T>;
     } while (left > 0);
     ptx::wgmma_wait_all<N>(accumulator);

@@ -107,6 +107,5 @@ __device__ inline int dealt_column(int warpgroup) {
 __device__ inline void sync_warpgroup(int warpgroup) {
   ptx::named_barrier_sync<kWarpgroupThreads>(1 + warpgroup);
 }
-__device__ inline void sync_consumers() { ptx::named_barrier_sync<kConsumerThreads>(1 + kConsumers); }
 
 }  // namespace backreel::detail::gpu::gemm_sm90

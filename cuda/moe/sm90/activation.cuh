@@ -9,12 +9,6 @@
 // moe's activation and its gradient, as the `Rows` of a RowEpilogue.
 namespace backreel::detail::gpu::moe_sm90 {
 
-#ifndef H_DISTANCE
-#define H_DISTANCE 3
-#endif
-#ifndef STORE
-#define STORE(p, v) (*(p) = (v))
-#endif
 // As value_and_slope, to a few ulps of f32. An exact division is a call, which no wgmma may be in flight
 // across.
 template <ExpertFunction Function>
@@ -47,12 +41,17 @@ __device__ inline uint32_t in_vectors(int64_t elements) {
   return static_cast<uint32_t>(elements) / kVectorCount;
 }
 
-// Predicated, since a branch that splits a warp would cost the mainloop its uniform registers.
 template <class T>
-__device__ void store_if(bool condition, void* matrix, uint32_t vector,
-                         const Pack<float, kVectorCount>& values) {
-  const auto bits = bits_as<uint4>(rounded<T>(values));
-  if (condition) STORE(static_cast<uint4*>(matrix) + vector, bits);
+__device__ uint4 rounded_bits(const Pack<float, kVectorCount>& values) {
+  return bits_as<uint4>(rounded<T>(values));
+}
+
+// Every lane computes the value and its address, which leaves a predicated store. A branch that splits a warp
+// would cost the mainloop its uniform registers.
+template <class Value>
+__device__ void store_if(bool condition, void* array, uint32_t index, Value value) {
+  Value* const address = static_cast<Value*>(array) + index;
+  if (condition) *address = value;
 }
 
 // Half a warp takes a row. A lane has a vector of the gate and the same of up, or else two of the row.
@@ -89,9 +88,9 @@ class ActivateRows {
     if (has_first && pre != nullptr) __stcs(pre + in_pre, first.bits);
     if (has_second && pre != nullptr) __stcs(pre + (in_pre + (kIsGated ? hidden() : kRowLanes)), second.bits);
 
-    store_if<T>(has_first, params_.out, row_start_ + column_, activated(first, second));
+    store_if(has_first, params_.out, row_start_ + column_, activated(first, second));
     if constexpr (!kIsGated) {
-      store_if<T>(has_second, params_.out, row_start_ + column_ + kRowLanes, activated(second, second));
+      store_if(has_second, params_.out, row_start_ + column_ + kRowLanes, activated(second, second));
     }
     row_start_ += kRowsPerStep * hidden();
   }
@@ -102,12 +101,13 @@ class ActivateRows {
 
   __device__ uint32_t hidden() const { return in_vectors(params_.layer.hidden); }
 
-  static __device__ __forceinline__ Pack<float, kVectorCount> activated(RawPack<T> gate, RawPack<T> up) {
+  static __device__ __forceinline__ uint4 activated(RawPack<T> gate, RawPack<T> up) {
     Pack<float, kVectorCount> values;
 #pragma unroll
-    for (int i = 0; i < kVectorCount; ++i)
+    for (int i = 0; i < kVectorCount; ++i) {
       values[i] = approximate<Function>(gate[i]).first * (kIsGated ? up[i] : 1);
-    return values;
+    }
+    return rounded_bits<T>(values);
   }
 
   const ActivateParams& params_;
@@ -118,82 +118,111 @@ class ActivateRows {
 // The weights' gradients are left in parts, one for this many features of each row.
 constexpr int kFeaturesPerPart = kRowStep;
 
-// A warp takes a row. Its pre-activation is loaded a step before its use, and brought to L2 before that.
+// A warp takes a row, and a lane loads one vector of the gate and one of up. Without a gate half a warp does,
+// and a lane loads two of the row. They are loaded a step before their use, and brought to L2 before that.
 template <class T, ExpertFunction Function>
 class ActivateBackwardRows {
+  static constexpr bool kIsGated = is_gated(Function);
+
  public:
-  static constexpr int kRowsPerStep = 1;
-  static constexpr int kRowsAhead = 1;
+  static constexpr int kRowsPerStep = kIsGated ? 1 : 2;
+  static constexpr int kRowsAhead = kRowsPerStep;
 
   template <class Gemm>
   __device__ explicit ActivateBackwardRows(const Gemm& gemm)
       : params_(gemm.epilogue), sources_(gemm.sources), parts_(gemm.parts) {}
 
   __device__ __forceinline__ void begin(const Tile& tile, int first_row, int count) {
-    is_in_tile_ = lane_index() * kVectorCount < tile.rows;
-    column_ = in_vectors(tile.row) + (is_in_tile_ ? lane_index() : 0);  // The others read with the first.
-    row_ = first_row - kRowsAhead;
+    column_ = in_vectors(tile.row) + place();
+    vectors_left_ = static_cast<int>(in_vectors(tile.rows)) - place();
+    row_ = first_row + own_row() - kRowsAhead;
 #pragma unroll
-    for (int ahead = 1; ahead < kPrefetchDistance; ++ahead) prefetch(ahead, ahead - kRowsAhead < count);
-  }
-
-  __device__ __forceinline__ void step(int index, int count, StagedRows<T> staged) {
-    prefetch(kPrefetchDistance, index + kPrefetchDistance < count);
-    if (index >= 0) differentiate(staged.load(index, lane_index()));
-    ++row_;
-    if (index + 1 < count) {
-      weight_ = sources_[row_].weight;
-      gate_.bits = __ldcs(pre() + in_pre(row_));
-      if constexpr (kIsGated) up_.bits = __ldcs(pre() + (in_pre(row_) + hidden()));
+    for (int ahead = kRowsAhead; ahead < kPrefetchDistance; ahead += kRowsPerStep) {
+      prefetch(ahead, own_row() + ahead - kRowsAhead < count);
     }
   }
 
+  __device__ __forceinline__ void step(int index, int count, StagedRows<T> staged) {
+    const int own = index + own_row();
+    prefetch(kPrefetchDistance, own + kPrefetchDistance < count);
+    if (index >= 0) {
+      float of_weight = 0;
+#pragma unroll
+      for (int i = 0; i < kRowsPerStep; ++i) {
+        const int offset = i * kLanesPerPart;
+        of_weight += differentiate(staged.load(own, place() + offset), loaded_[i], offset,
+                                   own < count && offset < vectors_left_);
+      }
+      of_weight = warp_reduce<kLanesPerPart>(of_weight, [](float a, float b) { return a + b; });
+      store_if(own < count && vectors_left_ > 0 && lane_index() % kLanesPerPart == 0, parts_,
+               (column_ / kPartVectors * static_cast<uint32_t>(params_.count)) + row_, of_weight);
+    }
+    row_ += kRowsPerStep;
+    const bool exists = own + kRowsPerStep < count;
+    load_if(exists, weight_, &sources_[row_].weight);
+    load_if(exists && vectors_left_ > 0, loaded_[0].bits, pre() + in_pre(row_));
+    load_if(exists && vectors_left_ > (kIsGated ? 0 : kLanesPerPart), loaded_[1].bits,
+            pre() + (in_pre(row_) + second()));
+  }
+
  private:
-  static constexpr bool kIsGated = is_gated(Function);
-  static constexpr int kPrefetchDistance = H_DISTANCE;
+  static constexpr int kRowLanes = kWarpThreads / kRowsPerStep;
+  static constexpr int kPartVectors = kFeaturesPerPart / kVectorCount;
+  static constexpr int kLanesPerPart = kPartVectors / kRowsPerStep;
+  static constexpr int kPrefetchDistance = 3 * kRowsPerStep;
+
+  static __device__ int own_row() { return lane_index() / kRowLanes; }
+  // Of this lane's first vector, in the tile.
+  static __device__ int place() {
+    return (lane_index() % kRowLanes / kLanesPerPart * kPartVectors) + (lane_index() % kLanesPerPart);
+  }
 
   __device__ uint32_t hidden() const { return in_vectors(params_.layer.hidden); }
+  __device__ uint32_t second() const { return kIsGated ? hidden() : kLanesPerPart; }
   __device__ uint32_t in_pre(uint32_t row) const { return (row * (kIsGated ? 2 : 1) * hidden()) + column_; }
   __device__ const uint4* pre() const { return static_cast<const uint4*>(params_.pre); }
 
-  // Even lanes ask for the gate's sectors, and odd ones for up's.
-  __device__ __forceinline__ void prefetch(int ahead, bool exists) const {
-    const uint4* const vector = pre() + (in_pre(row_ + ahead) + (kIsGated ? lane_index() % 2 * hidden() : 0));
-    if (H_DISTANCE > 1 && exists) ptx::prefetch_l2(vector);
+  template <class Value>
+  static __device__ void load_if(bool condition, Value& value, const Value* address) {
+    if (condition) value = __ldcs(address);
   }
 
-  __device__ __forceinline__ void differentiate(RawPack<T> products) const {
+  // Two lanes share a sector, so odd ones ask for the second vector's.
+  __device__ __forceinline__ void prefetch(int ahead, bool exists) const {
+    const uint4* const vector = pre() + (in_pre(row_ + ahead) + (lane_index() % 2 * second()));
+    if (exists && vectors_left_ > (kIsGated ? 0 : kLanesPerPart)) ptx::prefetch_l2(vector);
+  }
+
+  // For the vector at `offset` from this lane's first. Returns its part of the weight's gradient.
+  __device__ __forceinline__ float differentiate(RawPack<T> products, RawPack<T> gate, int offset,
+                                                 bool exists) const {
     Pack<float, kVectorCount> of_gate, of_up, weighted;
     float of_weight = 0;
 #pragma unroll
     for (int i = 0; i < kVectorCount; ++i) {
-      const ActivationGradients<float> grads(products[i], weight_, approximate<Function>(gate_[i]),
-                                             kIsGated ? up_[i] : 1);
+      const ActivationGradients<float> grads(products[i], weight_, approximate<Function>(gate[i]),
+                                             kIsGated ? loaded_[1][i] : 1);
       of_gate[i] = grads.of_gate;
       of_up[i] = grads.of_up;
       weighted[i] = grads.weighted;
       of_weight = fma(products[i], grads.activation, of_weight);
     }
-    constexpr int kLanesPerPart = kFeaturesPerPart / kVectorCount;
-    of_weight =
-        warp_reduce<kLanesPerPart>(is_in_tile_ ? of_weight : 0, [](float a, float b) { return a + b; });
-
-    const bool has_grad_pre = is_in_tile_ && params_.grad_pre != nullptr;
-    store_if<T>(has_grad_pre, params_.grad_pre, in_pre(row_), of_gate);
-    if constexpr (kIsGated) store_if<T>(has_grad_pre, params_.grad_pre, in_pre(row_) + hidden(), of_up);
-    store_if<T>(is_in_tile_ && params_.weighted != nullptr, params_.weighted, (row_ * hidden()) + column_,
-                weighted);
-    float* const part = parts_ + ((column_ / kLanesPerPart * static_cast<uint32_t>(params_.count)) + row_);
-    if (is_in_tile_ && lane_index() % kLanesPerPart == 0) *part = of_weight;
+    const bool has_grad_pre = exists && params_.grad_pre != nullptr;
+    store_if(has_grad_pre, params_.grad_pre, in_pre(row_) + offset, rounded_bits<T>(of_gate));
+    if constexpr (kIsGated)
+      store_if(has_grad_pre, params_.grad_pre, in_pre(row_) + hidden(), rounded_bits<T>(of_up));
+    store_if(exists && params_.weighted != nullptr, params_.weighted, (row_ * hidden()) + column_ + offset,
+             rounded_bits<T>(weighted));
+    return exists ? of_weight : 0;
   }
 
   const ActivateBackwardParams& params_;
   const RowSource* const& sources_;
   float* const& parts_;  // [parts, rows].
-  bool is_in_tile_ = false;
   uint32_t row_ = 0, column_ = 0;
+  int vectors_left_ = 0;  // From this lane's column to the tile's end.
   float weight_ = 0;
-  RawPack<T> gate_{}, up_{};
+  RawPack<T> loaded_[2] = {};
 };
 
 }  // namespace backreel::detail::gpu::moe_sm90

@@ -3,9 +3,6 @@
 #include "cuda/gemm/sm90/shared_storage.cuh"
 #include "cuda/primitives/pack.cuh"
 
-#ifndef PACED
-#define PACED 1
-#endif
 // An epilogue for tiles whose columns are tokens. It rounds the accumulator, and hands it to a functor a
 // token or two at a time, spread over a warp in whole vectors. So the functor is elementwise code with
 // coalesced loads and stores. Warps need not wait for each other.
@@ -64,7 +61,7 @@ class RowEpilogue {
   // tile at about the same time, and together they would ask for more than memory can give.
   __device__ __forceinline__ void step() {
     credit_ += kSteps;
-    if (PACED && credit_ < stages_) return;
+    if (credit_ < stages_) return;
     credit_ -= stages_;
     if (index_ < count_) advance();
   }

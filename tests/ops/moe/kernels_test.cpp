@@ -68,6 +68,29 @@ GPU_TEST("moe: experts, widths and hidden widths on each side of a warp, a slab,
   }
 }
 
+GPU_TEST("moe: the GEMVs of decoding, small enough for the sanitizer") {
+  const Override portable(kernel_override.choice, KernelChoice::portable);
+  struct Sizes {
+    int64_t tokens, choices, width, hidden;
+  };
+  // More choices than a block has warps, and rows longer than a warp takes in one round of loads.
+  for (const auto [tokens, choices, width, hidden] :
+       {Sizes{1, 1, 8, 8}, {1, 11, 72, 24}, {5, 2, 1096, 40}, {3, 4, 40, 1096}}) {
+    for (const DType dtype : kFloats) {
+      for (const ExpertActivation activation : kExpertActivations) {
+        INFO(tokens, " x ", choices, ", D ", width, ", N ", hidden, ", ", dtype);
+        const MoeCase layer(any_experts(tokens, choices, 12),
+                            {12, width, hidden, dtype, activation, any_bool()}, device);
+        const Tensors results = layer.results();
+        expect_near_results(results, layer.reference_results(), dtype);
+        expect_same_bits(layer(layer.inputs), results[kY]);
+      }
+    }
+  }
+  const MoeCase bad(tensor({0, 4}).reshape({1, 2}).to(device), {}, device);
+  EXPECT_FAULT(bad(bad.inputs), "moe: experts must be from 0 to 3, but the one at position 1 is 4");
+}
+
 // A tile's epilogue overlaps the next tile's mainloop, which may be shorter than it or longer.
 GPU_TEST("moe: many tiles for each cluster") {
   const Override few(kernel_override.multiprocessors, std::optional(4));

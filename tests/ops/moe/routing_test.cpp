@@ -42,6 +42,26 @@ DEVICE_TEST("Routing: gradients") {
   }
 }
 
+DEVICE_TEST("Routing: an expert of -1 gets a row of zeros in the last group, which combine ignores") {
+  const Routing routing(integers({-1, 0, 1, -1, -1, -1}, device).reshape({3, 2}), 3);
+  expect_same_bits(routing.batch_sizes(), integers({1, 1, 4}, device));
+
+  const Tensor x = leaf(floats({10, 20, kNan}, {3, 1}, device));
+  const Tensor rows = routing.dispatch(x);
+  expect_values(rows, {10, 20, 0, 0, 0, 0});
+  rows.backward(floats({1, 2, kNan, kNan, kNan, kNan}, {6, 1}, device));
+  expect_values(x.grad(), {1, 2, 0});
+
+  const Tensor y = leaf(floats({3, 4, kNan, kNan, kNan, kNan}, {6, 1}, device));
+  const Tensor weights = leaf(floats({kNan, 2, 3, kNan, kNan, kNan}, {3, 2}, device));
+  const Tensor combined = routing.combine(y, weights);
+  expect_values(combined, {6, 12, 0});
+  combined.backward(floats({5, 7, kNan}, {3, 1}, device));
+  expect_values(y.grad(), {10, 21, 0, 0, 0, 0});
+  expect_values(weights.grad(), {0, 15, 28, 0, 0, 0});
+  EXPECT_FAULT(Routing(integers({-2}, device).reshape({1, 1}), 3), "position 0 is -2 (-1 stands for none)");
+}
+
 DEVICE_TEST("Routing: bad arguments are refused") {
   const Tensor experts = integers({0, 3}, device).reshape({2, 1});
   EXPECT_FAULT(Routing(experts, 3), "Routing: experts must be from 0 to 2, but the one at position 1 is 3");
@@ -56,8 +76,8 @@ DEVICE_TEST("Routing: bad arguments are refused") {
 
 DEVICE_TEST("Routing: is a stable sort at every size") {
   for_each_seed(30, [&] {
-    const int64_t tokens = any_of(std::array{1, 31, 1024, 1025, 9000});
-    const int64_t expert_count = any_of(std::array{1, 8, 33, 512, 513});
+    const int64_t tokens = any_of(std::array{1, 31, 1024, 1025, 8192, 8193, 20000});
+    const int64_t expert_count = any_of(std::array{1, 8, 33, 512, 543, 544});
     INFO(tokens, " tokens to ", expert_count, " experts");
     const Tensor experts = randint(any_between(0, expert_count - 1), expert_count, {tokens, 1});
     const std::vector<int64_t> chosen = experts.to_vector<int64_t>();

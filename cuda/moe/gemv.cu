@@ -1,0 +1,145 @@
+#include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/pack.cuh"
+#include "cuda/primitives/warp.cuh"
+#include "ops/moe/gemv_params.h"
+
+// Decoding: one kernel for gate_up and the activation, and one for down and the sum over a token's choices. A
+// warp takes a few rows of one slot's matrix. Blocks that are next to each other take the same rows for
+// different slots, so that an expert with several is read from memory once.
+namespace backreel::detail {
+namespace {
+
+using namespace gpu;
+
+constexpr int kWarps = kBlockThreads / kWarpThreads;
+constexpr int kGateUpRows = 2;  // The gate's and up's, or else two of the one matrix.
+constexpr int kDownRows = 4;
+
+template <class T>
+__device__ const T* row_of(const Matrices& matrices, int64_t expert, int64_t row) {
+  return static_cast<const T*>(matrices.data) + (expert * matrices.batch_stride) +
+         (row * matrices.leading_stride);
+}
+
+// Every lane gets them all.
+template <class T, int Rows>
+__device__ Pack<Wide<T>, Rows> dot_products(const T* const (&rows)[Rows], const T* vector, int64_t length) {
+  constexpr int kCount = Pack<T>::kCount;
+  Pack<Wide<T>, Rows> sums{};
+#pragma unroll 4
+  for (int64_t k = lane_index() * kCount; k < length; k += kWarpThreads * kCount) {
+    const auto factors = widened(*reinterpret_cast<const Pack<T>*>(vector + k));
+#pragma unroll
+    for (int i = 0; i < Rows; ++i) {
+      const auto terms = load_widened<kCount>(rows[i] + k);
+      Wide<T> sum = 0;  // Of its own, so that the long chain has an eighth of the terms.
+#pragma unroll
+      for (int j = 0; j < kCount; ++j) sum = fma(terms[j], factors[j], sum);
+      sums[i] += sum;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < Rows; ++i)
+    sums[i] = warp_reduce<kWarpThreads>(sums[i], [](auto a, auto b) { return a + b; });
+  return sums;
+}
+
+template <class T, ExpertFunction Function>
+__global__ void __launch_bounds__(kBlockThreads)
+    gate_up_gemv(const __grid_constant__ ExpertGemvsParams params, unsigned slots, T* activation) {
+  constexpr bool kIsGated = is_gated(Function);
+  pdl_sync();
+  const unsigned slot = blockIdx.x % slots;
+  const int64_t hidden = params.layer.hidden;
+  const int64_t first =
+      ((int64_t{blockIdx.x / slots} * kWarps) + warp_index()) * (kIsGated ? 1 : kGateUpRows);
+  const int64_t second = first + (kIsGated ? hidden : 1);
+  const int64_t expert = params.experts[slot];
+  if (expert == params.experts.ids.limit || first >= hidden) return;
+
+  const T* const token =
+      static_cast<const T*>(params.x) + (slot / static_cast<unsigned>(params.slots.choices) * params.width);
+  const auto pre = rounded<T>(
+      dot_products<T>({row_of<T>(params.gate_up, expert, first), row_of<T>(params.gate_up, expert, second)},
+                      token, params.width));
+  if (lane_index() != 0) return;
+  if (params.pre != nullptr) {
+    T* const row = static_cast<T*>(params.pre) + (params.slots.row_of[slot] * params.layer.pre_width());
+    row[first] = pre[0];
+    row[second] = pre[1];
+  }
+  const auto activated = [](T gate, Wide<T> up) {
+    return convert<T>(value_and_slope<Function>(widen(gate)).first * up);
+  };
+  activation[(slot * hidden) + first] = activated(pre[0], kIsGated ? widen(pre[1]) : 1);
+  if constexpr (!kIsGated) activation[(slot * hidden) + second] = activated(pre[1], 1);
+}
+
+// A block takes kDownRows features of one token, and its warps take the choices in turn.
+template <class T>
+__global__ void __launch_bounds__(kBlockThreads)
+    down_gemv(const __grid_constant__ ExpertGemvsParams params, const T* activation) {
+  __shared__ Wide<T> by_warp[kWarps][kDownRows];
+  const auto tokens = static_cast<unsigned>(params.tokens);
+  const int64_t token = blockIdx.x % tokens;
+  const int64_t first = int64_t{blockIdx.x / tokens} * kDownRows;
+  const int64_t hidden = params.layer.hidden;
+  const int64_t choices = params.slots.choices;
+  const auto for_each_choice = [&](const auto& body) {
+    for (int64_t choice = warp_index(); choice < choices; choice += blockDim.x / kWarpThreads) {
+      const int64_t slot = (token * choices) + choice;
+      const int64_t expert = params.experts.unreported(slot);
+      if (expert == params.experts.ids.limit) continue;
+      body(slot, expert);
+    }
+  };
+  const auto row = [&](int64_t expert, int i) {
+    return row_of<T>(params.down, expert, std::min(first + i, params.width - 1));
+  };
+  // Every block of gate_up_gemv has passed its own wait by now, so only the activation is still to come.
+  for_each_choice([&](int64_t /*slot*/, int64_t expert) {
+    const int64_t k = lane_index() * (kCacheLineBytes / sizeof(T));
+    for (int i = 0; i < kDownRows && k < hidden; ++i) ptx::prefetch_l2(row(expert, i) + k);
+  });
+  pdl_sync();
+
+  Pack<Wide<T>, kDownRows> sums{};
+  for_each_choice([&](int64_t slot, int64_t expert) {
+    const T* rows[kDownRows];
+#pragma unroll
+    for (int i = 0; i < kDownRows; ++i) rows[i] = row(expert, i);
+    const auto products = dot_products<T>(rows, activation + (slot * hidden), hidden);
+#pragma unroll
+    for (int i = 0; i < kDownRows; ++i) sums[i] += params.slots.weight<T>(slot) * products[i];
+  });
+  if (lane_index() == 0) {
+#pragma unroll
+    for (int i = 0; i < kDownRows; ++i) by_warp[warp_index()][i] = sums[i];
+  }
+  __syncthreads();
+  if (threadIdx.x >= kDownRows || first + threadIdx.x >= params.width) return;
+  const int64_t index = (token * params.width) + first + threadIdx.x;
+  Wide<T> sum = 0;
+  for (int warp = 0; warp < blockDim.x / kWarpThreads; ++warp) sum += by_warp[warp][threadIdx.x];
+  if (params.residual != nullptr) sum += widen(static_cast<const T*>(params.residual)[index]);
+  static_cast<T*>(params.out)[index] = convert<T>(sum);
+}
+
+}  // namespace
+
+void ExpertGemvsParams::run(Gpu device) const {
+  visit_float(layer.dtype, [&]<class T>() {
+    const int64_t count = tokens * slots.choices;
+    const Scratch<T> activation(device, count * layer.hidden);
+    visit_function(layer.function, [&]<ExpertFunction Function>() {
+      launch_grid(device, {.blocks = count * divide_up(layer.pre_width(), kWarps * kGateUpRows), .pdl = true},
+                  gate_up_gemv<T, Function>, *this, count, activation.data());
+    });
+    const Grid grid{.blocks = tokens * divide_up(width, kDownRows),
+                    .threads = static_cast<int>(std::min<int64_t>(slots.choices, kWarps)) * kWarpThreads,
+                    .pdl = true};
+    launch_grid(device, grid, down_gemv<T>, *this, activation.data());
+  });
+}
+
+}  // namespace backreel::detail
