@@ -81,6 +81,7 @@ void add_common_flags(CLI::App& app, Flags& flags) {
              "Add rounds until a case's calls have taken this long");
   add_number(app, "--cpu-turn", flags.budget.cpu_turn_seconds, 0, 60,
              "On the CPU, the seconds for which a call is repeated in each round");
+  add_number(app, "--gpu-turn", flags.budget.gpu_turn_seconds, 0, 60, "The same on a GPU");
   app.add_option_function<std::string>(
          "--json", [&flags](const std::string& path) { flags.json_path = path; },
          "Also write the results here")

@@ -20,7 +20,8 @@ Json describe_run(const Machine& machine, const Flags& flags) {
           {"hardware", machine.hardware()},
           {"threads", br::num_threads()},
           {"seed", flags.seed},
-          {"cpu_turn_seconds", flags.budget.cpu_turn_seconds}};
+          {"cpu_turn_seconds", flags.budget.cpu_turn_seconds},
+          {"gpu_turn_seconds", flags.budget.gpu_turn_seconds}};
 }
 
 Json describe_case(const Case& c) {

@@ -62,7 +62,7 @@ Rate Measurement::rate(const Timing& pass) const {
 
 Measurement measure(const Fixture& fixture, Machine& machine, const TimingBudget& budget,
                     const TimedCall& peer) {
-  const double turn_seconds = machine.device().is_cpu() ? budget.cpu_turn_seconds : 0;
+  const double turn_seconds = machine.device().is_cpu() ? budget.cpu_turn_seconds : budget.gpu_turn_seconds;
   std::vector<TimedCall> timed_calls;
   for (const auto* calls : {&fixture.passes, &fixture.floors}) {
     for (const Call& call : *calls) {

@@ -9,6 +9,7 @@ struct TimingBudget {
   std::int64_t min_rounds = 9;
   double target_seconds = 0.2;
   double cpu_turn_seconds = 0.04;
+  double gpu_turn_seconds = 0;
 };
 
 // Runs something once and returns its microseconds.

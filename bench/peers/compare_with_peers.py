@@ -71,7 +71,8 @@ def run_with_peers(command: list[str], comparison: Comparison) -> bool:
             event, body = message["event"], message["body"]
             match event:
                 case "run":
-                    settings = {key: body[key] for key in ("device", "seed", "threads", "cpu_turn_seconds")}
+                    keys = ("device", "seed", "threads", "cpu_turn_seconds", "gpu_turn_seconds")
+                    settings = {key: body[key] for key in keys}
                     peers, absent = load_peers(
                         Run(**settings, program=Path(command[0]), process_id=program.pid)
                     )

@@ -26,6 +26,7 @@ class Run:
     seed: int
     threads: int
     cpu_turn_seconds: float
+    gpu_turn_seconds: float
     program: Path
     process_id: int
 

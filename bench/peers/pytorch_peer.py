@@ -1,5 +1,6 @@
 """PyTorch as a peer, timed by the method of bench/harness/machines/."""
 
+import statistics
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -14,18 +15,23 @@ SHORT_MICROSECONDS = 1000
 
 
 class GpuTimer:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, turn_seconds: float) -> None:
         torch.cuda.set_device(device)
+        self._turn_seconds = turn_seconds
         self._stream = torch.cuda.current_stream()
         self._l2_flush_buffer = torch.empty((256 << 20) // 4, dtype=torch.int32, device=device)
         self._start = torch.cuda.Event(enable_timing=True)
         self._stop = torch.cuda.Event(enable_timing=True)
 
     def time(self, call: Callable[[], object], last_time: float | None) -> float:
+        """By the rule of time_repeatedly in bench/harness/measure.h."""
         # This process has just been woken, which would count against a short call.
         if last_time is not None and last_time < SHORT_MICROSECONDS:
             self._time_once(call)
-        return self._time_once(call)
+        times = [self._time_once(call)]
+        while sum(times) < 1e6 * self._turn_seconds:
+            times.append(self._time_once(call))
+        return statistics.median_high(times[len(times) // 2 :])
 
     def wait_until_idle(self) -> None:
         self._stream.synchronize()
@@ -50,6 +56,6 @@ def make_peer(run: Run) -> Peer:
     device = torch.device(run.device)
     version, calls_on_device = str(torch.__version__), partial(calls_for, device=device)
     if device.type == "cuda":
-        return Peer(version, calls_on_device, GpuTimer(device), empty_gpu_cache)
+        return Peer(version, calls_on_device, GpuTimer(device, run.gpu_turn_seconds), empty_gpu_cache)
     torch.set_num_threads(run.threads)
     return Peer(version, calls_on_device, CpuTimer(run))

@@ -23,11 +23,11 @@ __device__ const T* row_of(const Matrices& matrices, int64_t expert, int64_t row
 
 // Every lane gets them all.
 template <class T, int Rows>
-__device__ Pack<Wide<T>, Rows> dot_products(const T* const (&rows)[Rows], const T* vector, int64_t length) {
+__device__ Pack<Wide<T>, Rows> dot_products(const T* const (&rows)[Rows], const T* vector, int length) {
   constexpr int kCount = Pack<T>::kCount;
   Pack<Wide<T>, Rows> sums{};
-#pragma unroll 4
-  for (int64_t k = lane_index() * kCount; k < length; k += kWarpThreads * kCount) {
+#pragma unroll(8 / Rows)
+  for (int k = lane_index() * kCount; k < length; k += kWarpThreads * kCount) {
     const auto factors = widened(*reinterpret_cast<const Pack<T>*>(vector + k));
 #pragma unroll
     for (int i = 0; i < Rows; ++i) {
@@ -42,6 +42,19 @@ __device__ Pack<Wide<T>, Rows> dot_products(const T* const (&rows)[Rows], const 
   for (int i = 0; i < Rows; ++i)
     sums[i] = warp_reduce<kWarpThreads>(sums[i], [](auto a, auto b) { return a + b; });
   return sums;
+}
+
+// Memory would idle between the two kernels. So each thread of the first asks L2 for one line of its slot's
+// down.
+template <class T>
+__device__ void prefetch_down(const ExpertGemvsParams& params, unsigned slots, int64_t expert,
+                              unsigned line) {
+  constexpr unsigned kMaxLines = (16 << 20) / kCacheLineBytes;
+  if (line >= kMaxLines / slots) return;
+  const unsigned element = line * (kCacheLineBytes / sizeof(T));
+  const auto hidden = static_cast<unsigned>(params.layer.hidden);
+  if (element / hidden < params.width)
+    ptx::prefetch_l2(row_of<T>(params.down, expert, element / hidden) + (element % hidden));
 }
 
 template <class T, ExpertFunction Function>
@@ -62,6 +75,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   const auto pre = rounded<T>(
       dot_products<T>({row_of<T>(params.gate_up, expert, first), row_of<T>(params.gate_up, expert, second)},
                       token, params.width));
+  prefetch_down<T>(params, slots, expert, (blockIdx.x / slots * kBlockThreads) + threadIdx.x);
   if (lane_index() != 0) return;
   if (params.pre != nullptr) {
     T* const row = static_cast<T*>(params.pre) + (params.slots.row_of[slot] * params.layer.pre_width());
@@ -77,7 +91,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 // A block takes kDownRows features of one token, and its warps take the choices in turn.
 template <class T>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, 4)
     down_gemv(const __grid_constant__ ExpertGemvsParams params, const T* activation) {
   __shared__ Wide<T> by_warp[kWarps][kDownRows];
   const auto tokens = static_cast<unsigned>(params.tokens);
@@ -85,33 +99,21 @@ __global__ void __launch_bounds__(kBlockThreads)
   const int64_t first = int64_t{blockIdx.x / tokens} * kDownRows;
   const int64_t hidden = params.layer.hidden;
   const int64_t choices = params.slots.choices;
-  const auto for_each_choice = [&](const auto& body) {
-    for (int64_t choice = warp_index(); choice < choices; choice += blockDim.x / kWarpThreads) {
-      const int64_t slot = (token * choices) + choice;
-      const int64_t expert = params.experts.unreported(slot);
-      if (expert == params.experts.ids.limit) continue;
-      body(slot, expert);
-    }
-  };
-  const auto row = [&](int64_t expert, int i) {
-    return row_of<T>(params.down, expert, std::min(first + i, params.width - 1));
-  };
-  // Every block of gate_up_gemv has passed its own wait by now, so only the activation is still to come.
-  for_each_choice([&](int64_t /*slot*/, int64_t expert) {
-    const int64_t k = lane_index() * (kCacheLineBytes / sizeof(T));
-    for (int i = 0; i < kDownRows && k < hidden; ++i) ptx::prefetch_l2(row(expert, i) + k);
-  });
   pdl_sync();
 
   Pack<Wide<T>, kDownRows> sums{};
-  for_each_choice([&](int64_t slot, int64_t expert) {
+  for (int64_t choice = warp_index(); choice < choices; choice += blockDim.x / kWarpThreads) {
+    const int64_t slot = (token * choices) + choice;
+    const int64_t expert = params.experts.unreported(slot);
+    if (expert == params.experts.ids.limit) continue;
     const T* rows[kDownRows];
 #pragma unroll
-    for (int i = 0; i < kDownRows; ++i) rows[i] = row(expert, i);
+    for (int i = 0; i < kDownRows; ++i)
+      rows[i] = row_of<T>(params.down, expert, std::min(first + i, params.width - 1));
     const auto products = dot_products<T>(rows, activation + (slot * hidden), hidden);
 #pragma unroll
     for (int i = 0; i < kDownRows; ++i) sums[i] += params.slots.weight<T>(slot) * products[i];
-  });
+  }
   if (lane_index() == 0) {
 #pragma unroll
     for (int i = 0; i < kDownRows; ++i) by_warp[warp_index()][i] = sums[i];

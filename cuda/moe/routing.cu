@@ -27,47 +27,72 @@ struct StoreRowsAndSizes {
   }
 };
 
-// A thread takes one vector of one token, and loops over the token's choices.
+// A thread takes two vectors of one token, half a row apart, and loops over the token's choices. With one it
+// would spend as many instructions on the rows and weights as on the sums, and fall behind memory.
 template <class T, int Count>
-struct UnpermuteVector {
+struct UnpermuteVectors {
+  static constexpr int kVectors = 2;
+  using Values = Pack<Wide<T>, Count>;
+
   UnpermuteTokensParams params;
-  Divisor by_vectors;
+  int64_t threads_per_token;
+  Divisor by_threads;
 
   __device__ void operator()(int64_t i) const {
-    using Values = Pack<Wide<T>, Count>;
-    const Slots& slots = params.slots;
-    const int64_t first_slot = by_vectors.quotient(i) * slots.choices;
-    const T* column = static_cast<const T*>(params.rows) + (by_vectors.remainder(i) * Count);
-    const T* addend = static_cast<const T*>(params.addend);
-    const Values added = addend == nullptr ? Values{} : load_widened<Count>(addend + (i * Count));
-    Values sums{};
-    // Each batch's loads are all in flight before the first is used.
-    constexpr int kBatch = 4;
-    for (int64_t first = 0; first < slots.choices; first += kBatch) {
-      int64_t rows[kBatch];
-      Wide<T> weights[kBatch];
-      Pack<T, Count> terms[kBatch] = {};
+    const int64_t token = by_threads.quotient(i);
+    const int64_t first = (i - (token * threads_per_token)) * Count;
+    const int64_t second = first + (threads_per_token * Count);
+    const int64_t columns[kVectors] = {first, second < params.width ? second : first};
+
+    Values sums[kVectors] = {};
+    const int64_t choices = params.slots.choices;
+    for (int64_t choice = 0; choice < choices; choice += kBatch) {
+      add_batch((token * choices) + choice, choices - choice, columns, sums);
+    }
 #pragma unroll
-      for (int k = 0; k < kBatch; ++k) {
-        const bool exists = first + k < slots.choices;
-        rows[k] = exists ? slots.row_of[first_slot + first + k] : -1;
-        weights[k] = exists ? slots.weight<T>(first_slot + first + k) : 0;
-      }
+    for (int v = 0; v < kVectors; ++v) {
+      const int64_t index = (token * params.width) + columns[v];
+      if (params.addend != nullptr)
+        add(1, load_cs<T, Count>(static_cast<const T*>(params.addend) + index), sums[v]);
+      store_rounded(static_cast<T*>(params.out) + index, sums[v]);
+    }
+  }
+
+ private:
+  static constexpr int kBatch = 4;
+
+  static __device__ void add(Wide<T> weight, const Pack<T, Count>& terms, Values& sums) {
+    const Values values = widened(terms);
 #pragma unroll
-      for (int k = 0; k < kBatch; ++k) {
-        if (rows[k] >= 0) terms[k] = load_cs<T, Count>(column + (rows[k] * params.width));
-      }
+    for (int j = 0; j < Count; ++j) sums[j] = fma(weight, values[j], sums[j]);
+  }
+
+  // All its loads are in flight before the first is used.
+  __device__ void add_batch(int64_t slot, int64_t count, const int64_t (&columns)[kVectors],
+                            Values (&sums)[kVectors]) const {
+    using Bits = std::conditional_t<sizeof(Pack<T, Count>) == sizeof(uint4), uint4, Pack<T, Count>>;
+    int64_t rows[kBatch];
+    Wide<T> weights[kBatch];
+    Bits terms[kBatch][kVectors];
 #pragma unroll
-      for (int k = 0; k < kBatch; ++k) {
-        const Wide<T> weight = rows[k] >= 0 ? weights[k] : 0;
-        const Values values = widened(terms[k]);
+    for (int k = 0; k < kBatch; ++k) {
+      rows[k] = k < count ? params.slots.row_of[slot + k] : -1;
+      weights[k] = k < count ? params.slots.weight<T>(slot + k) : 0;
+    }
 #pragma unroll
-        for (int j = 0; j < Count; ++j) sums[j] += weight * values[j];
+    for (int k = 0; k < kBatch; ++k) {
+      const T* const row = static_cast<const T*>(params.rows) + (rows[k] * params.width);
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+        terms[k][v] = rows[k] >= 0 ? bits_as<Bits>(load_cs<T, Count>(row + columns[v])) : Bits{};
       }
     }
 #pragma unroll
-    for (int j = 0; j < Count; ++j) sums[j] += added[j];
-    store_rounded(static_cast<T*>(params.out) + (i * Count), sums);
+    for (int k = 0; k < kBatch; ++k) {
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v)
+        add(rows[k] >= 0 ? weights[k] : 0, bits_as<Pack<T, Count>>(terms[k][v]), sums[v]);
+    }
   }
 };
 
@@ -83,7 +108,9 @@ void RoutingParams::run(Gpu device) const {
 
 void UnpermuteTokensParams::run(Gpu device) const {
   visit_vector_width(dtype, width * element_size(dtype) % kPackBytes == 0, [&]<class T, int Count>() {
-    launch_for_each(device, tokens * width / Count, UnpermuteVector<T, Count>{*this, Divisor(width / Count)});
+    using Vectors = UnpermuteVectors<T, Count>;
+    const int64_t threads = divide_up(width / Count, Vectors::kVectors);
+    launch_for_each(device, tokens * threads, Vectors{*this, threads, Divisor(threads)});
   });
 }
 

@@ -17,13 +17,14 @@ __device__ __forceinline__ void accumulate_with_promotion(Length k, float (&accu
   volatile float promoted[Count];
   for (Length done = 0;; done += Interval) {
     mainloop(static_cast<int>(std::min<Length>(k - done, Interval)));
-    if (k <= Interval) return;
+    // In a loop of their own the loads overlap. Volatile would put each behind the store before it.
+    if (done > 0) {
 #pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      if (done > 0) accumulator[i] += rescaled(promoted[i], i);
-      promoted[i] = accumulator[i];
+      for (int i = 0; i < Count; ++i) accumulator[i] += rescaled(promoted[i], i);
     }
     if (k - done <= Interval) return;
+#pragma unroll
+    for (int i = 0; i < Count; ++i) promoted[i] = accumulator[i];
   }
 }
 

@@ -107,7 +107,7 @@ bool takes_gemvs(int64_t slots, const MatrixOperand& gate_up, const MatrixOperan
     const Tensor& tensor = operand.tensor();
     const size_t bytes =
         (tensor.size(2) | matrices.leading_stride | matrices.batch_stride) * element_size(tensor.dtype());
-    return !matrices.column_major && tensor.numel() > 0 &&
+    return !matrices.column_major && tensor.numel() > 0 && tensor.size(2) <= 1 << 30 &&
            (reinterpret_cast<uintptr_t>(matrices.data) | bytes) % kMatrixAlignment == 0;
   };
   const bool is_allowed = may_take_tuned_kernel() && kernel_override.choice != KernelChoice::tuned;

@@ -197,8 +197,8 @@ CPU_TEST("bench: a peer is told each case, and gets a turn in every round") {
   Names events;
   for (std::string line; std::getline(lines, line);) events.push_back(Json::parse(line)["event"]);
   CHECK(joined(events, " ") == "run case turn turn turn results");
-  expect_contains(outcome.out,
-                  text(R"("threads":)", num_threads(), R"(,"seed":0,"cpu_turn_seconds":0.001})"));
+  expect_contains(outcome.out, text(R"("threads":)", num_threads(),
+                                    R"(,"seed":0,"cpu_turn_seconds":0.001,"gpu_turn_seconds":0.0})"));
   expect_contains(outcome.out, R"("shape":{"groups":1,"rows":6,"k":2,"n":2},"group_sizes":[6]})");
 
   expect_contains(run(command, "0\n").err, "the peer stopped answering");

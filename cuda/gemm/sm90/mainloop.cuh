@@ -6,9 +6,6 @@
 
 namespace backreel::detail::gpu::gemm_sm90 {
 
-#ifndef IN_FLIGHT
-#define IN_FLIGHT 1
-#endif
 // The Hopper kernel's mainloop, run by each consumer warpgroup. It swaps the operands, and computes its part
 // of a tile as b^T a^T, because only a wgmma's N can vary: so a tile costs as much as it has rows, rounded up
 // to 16, or to 64 if K-grouped. It calls `Epilogue::step` once a stage, which lets the previous tile's
@@ -97,16 +94,14 @@ class WgmmaMainloop {
   // from releasing each stage at once.
   template <int N, Major A, Major B>
   __device__ __forceinline__ void loop_over_k(int k, Accumulator& accumulator) {
-    constexpr int kInFlight = N > kMaxTileRows / 2 ? IN_FLIGHT : 0;
+    constexpr int kInFlight = N > kMaxTileRows / 2 ? 1 : 0;
     int left = k;
 #pragma unroll 1
     do {
       Stage& stage = shared_.stages[state_.stage()];
       std::byte* const own_b = stage.b + (warpgroup_ * ptx::kWgmmaM * kSwizzleBytes);
       shared_.pipeline.consumer_wait(state_);
-#ifndef NO_FENCE
       if constexpr (Gemm::kGathers) ptx::fence_proxy_async();  // wgmma is to read what cp.async wrote.
-#endif
       const Operand<B> b{ptx::shared_address(own_b)};
       const Operand<A> a{ptx::shared_address(stage.a)};
 
@@ -121,11 +116,10 @@ class WgmmaMainloop {
           ptx::wgmma_group<N, 1>(accumulator, b, a, slice, !is_first || slice > 0);
         } while (++slice * ptx::kWgmmaK<T> < left);
       }
-      if (IN_FLIGHT == 0) epilogue_.step();
       ptx::wgmma_wait<kInFlight>();
       if (kInFlight == 0 || !is_first) shared_.release(state_.minus(kInFlight));
       state_.advance();
-      if (IN_FLIGHT == 1) epilogue_.step();
+      epilogue_.step();
       left -= kTileK<T>;
     } while (left > 0);
     ptx::wgmma_wait_all<N>(accumulator);

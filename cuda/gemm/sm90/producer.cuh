@@ -5,9 +5,6 @@
 // The Hopper kernel's producer: one thread in each block, which fills the pipeline's stages by TMA.
 namespace backreel::detail::gpu::gemm_sm90 {
 
-#ifndef PF
-#define PF 1
-#endif
 // For a box of one matrix of a batch, which starts at `index` along its M or N axis.
 template <ptx::Major Order>
 __device__ TmaCoordinates coordinates_in_matrix(int index, int k, int matrix) {
@@ -36,8 +33,8 @@ class TileLoads {
     const auto ask = [](int, const CUtensorMap& map, const TmaCoordinates& at) {
       ptx::tma_prefetch(map, at);
     };
-    if (PF == 2 || (PF == 1 && tile_.is_top_of_band)) for_each_of_b(step, ask);
-    if (PF >= 2 || (PF == 1 && tile_.is_leftmost)) for_each_of_a(step, ask);
+    if (tile_.is_top_of_band) for_each_of_b(step, ask);
+    if (tile_.is_leftmost) for_each_of_a(step, ask);
   }
 
  private:

@@ -79,7 +79,7 @@ GPU_TEST("moe: the GEMVs of decoding, small enough for the sanitizer") {
     for (const DType dtype : kFloats) {
       for (const ExpertActivation activation : kExpertActivations) {
         INFO(tokens, " x ", choices, ", D ", width, ", N ", hidden, ", ", dtype);
-        const MoeCase layer(any_experts(tokens, choices, 12),
+        const MoeCase layer(topk(rand({tokens, 13}), choices).indices - 1,
                             {12, width, hidden, dtype, activation, any_bool()}, device);
         const Tensors results = layer.results();
         expect_near_results(results, layer.reference_results(), dtype);
