@@ -101,6 +101,13 @@ DEVICE_TEST("moe: either matrix may be a transposed view, even where it is squar
   }
 }
 
+DEVICE_TEST("moe: a hidden layer wider than the activation takes at once") {
+  for (const ExpertActivation activation : kExpertActivations) {
+    expect_moe_like_reference(
+        {any_experts(5, 2, 4), {.width = 8, .hidden = 523, .dtype = f32, .activation = activation}, device});
+  }
+}
+
 DEVICE_TEST("moe: decoding 1 to 64 tokens under NoGrad") {
   const NoGrad no_grad;
   for (const DType dtype : kFloats) {
