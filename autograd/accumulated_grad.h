@@ -23,7 +23,7 @@ bool is_reusable(const Tensor& tensor);
 // The output for an elementwise function of a tensor that is not read again.
 Tensor reuse_or_allocate(const Tensor& tensor);
 
-// The same for a saved tensor, which is reused only if no other backward pass will read it.
+// The same for a saved tensor, which is reused only if no other backward pass or replay will read it.
 Tensor reuse_saved_or_allocate(const BackwardContext& context, size_t index);
 
 // The addend has the dtype of the other two, or 16 bits beside their f32. `out` may be either input.

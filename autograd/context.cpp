@@ -4,6 +4,7 @@
 
 #include "autograd/accumulated_grad.h"
 #include "autograd/pass.h"
+#include "core/runtime/capture.h"
 #include "core/tensor/checks.h"
 #include "core/tensor/copy.h"
 
@@ -82,9 +83,10 @@ Tensor detail::take_reusable_accumulated_grad(const BackwardContext& context, si
 
 Tensor detail::reuse_saved_or_allocate(const BackwardContext& context, size_t index) {
   const Tensor& saved = context.saved(index);
-  if (BackwardFrame::of(context).record.retaining_passes > 0 || !is_reusable(saved)) {
-    return allocate_like(saved, saved.shape());
-  }
+  const Capture* const capture = Capture::in_progress();
+  const bool is_read_again = BackwardFrame::of(context).record.retaining_passes > 0 ||
+                             (capture != nullptr && !capture->footprint().has_made(saved));
+  if (is_read_again || !is_reusable(saved)) return allocate_like(saved, saved.shape());
   mark_written(saved);  // So that a pass which fails from here on cannot be run again.
   return saved;
 }

@@ -39,9 +39,13 @@ inline bool fits_tensor_maps(const GmmParams& params) {
          fits(params.b, params.dtype) && fits(params.out_matrices(), params.out_dtype);
 }
 
-inline GmmChoice choose_gmm(const GmmParams& params, int compute_capability, KernelChoice forced) {
+// The Hopper kernel takes exact f32 on f64 tensor cores, which some cards have at a small part of the usual
+// rate.
+inline GmmChoice choose_gmm(const GmmParams& params, int compute_capability, KernelChoice forced,
+                            int f32_to_f64_ratio = 2) {
   if (forced == KernelChoice::plain || params.dtype == f64) return GmmChoice::plain;
-  const bool hopper_can = compute_capability == 90 && fits_tensor_maps(params);
+  const bool hopper_can = compute_capability == 90 && fits_tensor_maps(params) &&
+                          (!params.is_exact_f32() || f32_to_f64_ratio <= 2);
   return hopper_can && forced != KernelChoice::portable ? GmmChoice::hopper : GmmChoice::portable;
 }
 

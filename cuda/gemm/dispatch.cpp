@@ -12,7 +12,8 @@ using namespace gpu;
 int usable_capability(Gpu device) { return BACKREEL_WITH_SM90 ? traits_of(device).compute_capability : 0; }
 
 GmmChoice choice_for(Gpu device, const GmmParams& params) {
-  return choose_gmm(params, usable_capability(device), kernel_override.choice);
+  return choose_gmm(params, usable_capability(device), kernel_override.choice,
+                    traits_of(device).f32_to_f64_ratio);
 }
 
 void launch_portable(Gpu device, const GmmParams& params) {

@@ -17,14 +17,20 @@ __device__ __forceinline__ void accumulate_with_promotion(Length k, float (&accu
   volatile float promoted[Count];
   for (Length done = 0;; done += Interval) {
     mainloop(static_cast<int>(std::min<Length>(k - done, Interval)));
-    // In a loop of their own the loads overlap. Volatile would put each behind the store before it.
-    if (done > 0) {
+    if (k <= Interval) return;
+    // Volatile accesses keep their order. So only the loads of one batch overlap, in the few spare registers.
+    constexpr int kBatch = 8;
+    static_assert(Count % kBatch == 0);
 #pragma unroll
-      for (int i = 0; i < Count; ++i) accumulator[i] += rescaled(promoted[i], i);
+    for (int first = 0; first < Count; first += kBatch) {
+#pragma unroll
+      for (int i = first; i < first + kBatch; ++i) {
+        if (done > 0) accumulator[i] += rescaled(promoted[i], i);
+      }
+#pragma unroll
+      for (int i = first; i < first + kBatch; ++i) promoted[i] = accumulator[i];
     }
     if (k - done <= Interval) return;
-#pragma unroll
-    for (int i = 0; i < Count; ++i) promoted[i] = accumulator[i];
   }
 }
 

@@ -75,7 +75,7 @@ struct ActivateBackwardParams {
   int64_t count;
   const void* pre;
   const void* products;
-  // Each may be null. `grad_pre` may be `pre`, and `weighted` may be `products`.
+  // Each may be null. `grad_pre` may be `pre`.
   void *grad_pre, *weighted, *grad_weights;
   DType grad_weights_dtype;
 

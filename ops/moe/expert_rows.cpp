@@ -73,6 +73,7 @@ void ExpertRows::activate_backward(const Tensor& dy, const MatrixOperand& down, 
       .grad_weights = data_or_null(out.of_weights),
       .grad_weights_dtype = out.of_weights.defined() ? out.of_weights.dtype() : f32};
   if (!is_fused()) return launch(device(), params);
+  touches_only(down.tensor(), rows() * hidden_.hidden * dy.size(1));
   launch_on_gpu(device(), FusedActivateBackwardParams{gemms_.groups(), gathered(dy), down.view(), params});
 }
 

@@ -28,7 +28,7 @@ class ExpertRows {
 
   // The outputs of ActivateBackwardParams. Undefined ones are not wanted.
   struct HiddenGradients {
-    Tensor of_pre, weighted, of_weights;
+    Tensor weighted, of_weights, of_pre;
   };
   void activate_backward(const Tensor& dy, const MatrixOperand& down, const Tensor& pre,
                          const HiddenGradients& out) const;

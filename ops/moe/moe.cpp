@@ -35,10 +35,10 @@ Tensors moe_backward(const BackwardContext& context, const HiddenLayer& hidden) 
       hidden, {context.saved(kBatchSizes), context.saved(kRowOfSlot), context.saved(kSources)}, weights);
   const auto grad_dtype = [&](Input input) { return context.needs(input) ? context.grad_dtype(input) : f32; };
   const ExpertRows::HiddenGradients grads{
-      .of_pre = needs_pre ? reuse_saved_or_allocate(context, kPre) : Tensor{},
       .weighted = context.needs(kDown) ? rows.allocate_rows(hidden.hidden) : Tensor{},
       .of_weights =
-          context.needs(kWeights) ? allocate(weights.shape(), grad_dtype(kWeights), dy.device()) : Tensor{}};
+          context.needs(kWeights) ? allocate(weights.shape(), grad_dtype(kWeights), dy.device()) : Tensor{},
+      .of_pre = needs_pre ? reuse_saved_or_allocate(context, kPre) : Tensor{}};
   rows.activate_backward(dy, down, context.saved(kPre), grads);
   const Tensor dx = context.needs(kX)
                         ? rows.token_gradients(grads.of_pre, gate_up, take_accumulated_grad(context, kX))

@@ -96,8 +96,7 @@ class Gatherer {
   static __device__ int own_line() { return lane_index() / kLanesPerLine; }
   static __device__ int own_chunk() { return lane_index() % kLanesPerLine; }
 
-  // The empty statements keep the compiler from splitting the multiply-adds, to hoist half of each, and from
-  // sinking them below the wait for the stage.
+  // The empty statements keep the compiler from splitting the multiply-adds, to hoist half of each.
   template <size_t Count>
   static __device__ __forceinline__ auto locate(const GatheredMatrix& matrix, uint32_t byte,
                                                 std::array<uint32_t, Count>& sources) {

@@ -8,8 +8,8 @@ namespace backreel::detail::gpu::gemm_sm90 {
 
 // The Hopper kernel's mainloop, run by each consumer warpgroup. It swaps the operands, and computes its part
 // of a tile as b^T a^T, because only a wgmma's N can vary: so a tile costs as much as it has rows, rounded up
-// to 16, or to 64 if K-grouped. It calls `Epilogue::step` once a stage, which lets the previous tile's
-// epilogue overlap its wgmmas.
+// to its layout's step. It calls `Epilogue::step` once a stage, which lets the previous tile's epilogue
+// overlap its wgmmas.
 template <class Gemm>
 class WgmmaMainloop {
   using T = typename Gemm::Element;
@@ -66,7 +66,7 @@ class WgmmaMainloop {
           transpose_box_evens_first(shared_.stages[state.stage()].a + (box * Box<T>::kBytes));
         }
         ptx::fence_proxy_async();
-        shared_.transposed[transposes_.stage()].arrive();
+        shared_.transposed.arrive();
       }
     };
     if constexpr (kTransposes) prepare(state_);
@@ -76,10 +76,7 @@ class WgmmaMainloop {
       if constexpr (!kTransposes) prepare(state_);
       const Stage& stage = shared_.stages[state_.stage()];
       const ptx::RegisterOperand b = load_columns<kTransposes>(stage, warpgroup_);
-      if constexpr (kTransposes) {
-        shared_.transposed[transposes_.stage()].wait(transposes_.phase());
-        transposes_.advance();
-      }
+      if constexpr (kTransposes) shared_.transposed.wait(transposes_++);
       ptx::wgmma_group<N, ptx::RegisterOperand::kSlices>(
           accumulator, b, Operand<Major::k>{ptx::shared_address(stage.a)}, 0, left != k);
       state_.advance();
@@ -140,7 +137,7 @@ class WgmmaMainloop {
   int warpgroup_;
   Epilogue& epilogue_;
   PipelineState<kStages> state_;
-  PipelineState<2> transposes_;
+  unsigned transposes_ = 0;
 };
 
 }  // namespace backreel::detail::gpu::gemm_sm90

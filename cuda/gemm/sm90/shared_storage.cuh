@@ -72,14 +72,14 @@ struct alignas(kTileAlignment) SharedStorage {
   ptx::Mbarrier tile_ready[kQueuedTiles];
   Pipeline<kStages> pipeline;
   ptx::Mbarrier tile_wanted;
-  ptx::Mbarrier transposed[2];
+  ptx::Mbarrier transposed;  // A phase for each stage of a TF32 wgrad.
 
   __device__ void init_barriers(bool gathers) {
     for (ptx::Mbarrier& barrier : tile_ready) barrier.init(1);
     // A multicast load fills a stage in both blocks, so the consumers of both must release it.
     pipeline.init(1 + (gathers ? kGatherWarps * kWarpThreads : 0), kClusterBlocks * kConsumerWarps);
     tile_wanted.init(1);
-    for (ptx::Mbarrier& barrier : transposed) barrier.init(kConsumerThreads);
+    transposed.init(kConsumerThreads);
     ptx::fence_mbarrier_init();
   }
 

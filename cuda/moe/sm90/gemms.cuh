@@ -7,7 +7,7 @@
 #include "cuda/moe/sm90/activation.cuh"
 
 // moe's fused GEMMs, on the Hopper kernel. Only TMA can multicast, so what is gathered is always the kernel's
-// `b`, which a block has to itself. docs/internals/hopper-moe.md has the design.
+// `b`, which a block has to itself. docs/internals/moe-kernels.md has the design.
 namespace backreel::detail::gpu {
 namespace moe_sm90 {
 

@@ -46,6 +46,16 @@ CPU_TEST("gmm's choice: Hopper takes what its tensor cores may multiply") {
   }
 }
 
+CPU_TEST("gmm's choice: exact f32 stays on CUDA cores where f64 is slow") {
+  const auto with_slow_f64 = [](const GmmParams& gemm) {
+    return name_of(detail::gpu::choose_gmm(gemm, kHopper, KernelChoice::automatic, 64));
+  };
+  GmmParams gemm = aligned_gemm(f32);
+  CHECK(with_slow_f64(gemm) == "portable");
+  gemm.allow_tf32 = true;
+  CHECK(with_slow_f64(gemm) == "hopper");
+}
+
 CPU_TEST("gmm's choice: older and newer GPUs take the portable kernel") {
   for (const int compute_capability : {80, 86, 89, 100, 120}) {
     CHECK(choice(aligned_gemm(bf16), compute_capability) == "portable");

@@ -264,6 +264,22 @@ DEVICE_TEST("moe: a captured step follows the experts of each call") {
   });
 }
 
+GPU_TEST("moe: a captured backward that frees the tape can be replayed too") {
+  for_each_small_moe(device, [&](const MoeCase& layer) {
+    Tensors in = layer.leaves();
+    const Tensor y = layer(in);
+    const MultiFunction backward = capture(device, MultiFunction([&](const Tensors& /*inputs*/) {
+                                             y.backward(layer.dy);
+                                             return Tensors{};
+                                           }));
+    for (int replay = 0; replay < 3; ++replay) {
+      backward({});
+      expect_same_bits(in[kX].grad(), layer.results()[kX]);
+      for (Tensor& input : in) input.clear_grad();
+    }
+  });
+}
+
 DEVICE_TEST("moe: keeps nothing of size tokens x choices x width for backward") {
   constexpr int64_t kTokens = 128;
   constexpr int64_t kChoices = 8;
