@@ -41,9 +41,9 @@ class Gatherer {
     uint32_t byte = own_chunk() * kPackBytes;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, byte += kSwizzleBytes) {
-      const auto lines = locate(matrix, byte, sources);
       fill_stage(warp_ * kBoxLines, [&](const auto& copy) {
         if (first_row > last_row) return;
+        const auto lines = locate(matrix, byte, sources);
 #pragma unroll
         for (int i = 0; i < lines.size(); ++i) copy(i * kLinesPerCopy, lines[i], byte >= matrix.row_bytes);
       });
@@ -61,16 +61,19 @@ class Gatherer {
     const int steps = steps_of<T>(tile);
     int first_row = tile.k_begin + (warp_ * kWarpThreads);
     uint32_t source = source_of(first_row);
+    uint32_t next_source = source_of(first_row + kBoxLines);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, first_row += kBoxLines) {
       std::array<uint32_t, kWarpThreads / kLinesPerCopy> sources;
 #pragma unroll
       for (int i = 0; i < sources.size(); ++i)
         sources[i] = warp_shuffle(source, (i * kLinesPerCopy) + own_line());
-      source = source_of(first_row + kBoxLines);
       const auto lines = locate(matrix, byte, sources);
       const int rows = tile.k_end - first_row;
       fill_stage(warp_ * kWarpThreads, [&](const auto& copy) {
+        // Here, because ptxas makes the wait for a stage wait for all loads too.
+        source = next_source;
+        next_source = source_of(first_row + (2 * kBoxLines));
         const auto copy_all = [&](const auto& is_past_end) {
 #pragma unroll
           for (int i = 0; i < lines.size(); ++i) {
@@ -107,7 +110,6 @@ class Gatherer {
     for (int i = 0; i < Count; ++i) {
       asm volatile("" : "+r"(sources[i]));
       lines[i] = column + (uint64_t{sources[i]} * matrix.row_bytes);
-      asm volatile("" : "+l"(lines[i]));
     }
     return lines;
   }

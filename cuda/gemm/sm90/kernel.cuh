@@ -22,11 +22,8 @@ constexpr int kProducerWarp = kConsumerWarps;
 constexpr int kSchedulerWarp = kProducerWarp + 1;
 constexpr int kFirstGatherWarp = kSchedulerWarp + 1;
 
-// A gather keeps many addresses in flight.
-template <class Gemm>
-constexpr int kProducerRegisters = Gemm::kGathers ? 56 : 40;
-template <class Gemm>
-constexpr int kConsumerRegisters = Gemm::kGathers ? 224 : 232;
+constexpr int kConsumerRegisters = 232;
+constexpr int kProducerRegisters = 40;
 
 template <class Gemm>
 __device__ __forceinline__ void consume(const Gemm& gemm, SharedStorage& shared, int warpgroup) {
@@ -55,10 +52,10 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
   ptx::pdl_launch_dependents();
 
   if (warp < kConsumerWarps) {
-    ptx::setmaxnreg_inc<kConsumerRegisters<Gemm>>();
+    ptx::setmaxnreg_inc<kConsumerRegisters>();
     consume(gemm, shared, warp / kWarpgroupWarps);
   } else {
-    ptx::setmaxnreg_dec<kProducerRegisters<Gemm>>();
+    ptx::setmaxnreg_dec<kProducerRegisters>();
     ptx::pdl_wait();  // Consumers need none, since they do nothing until these warps give them a tile.
     if (warp == kProducerWarp) {
       if (ptx::elect_one()) produce(gemm, shared);

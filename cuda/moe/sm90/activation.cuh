@@ -144,25 +144,23 @@ class ActivateBackwardRows {
 
   __device__ __forceinline__ void step(int index, int count, StagedRows<T> staged) {
     const int own = index + own_row();
+    // The loads come first: ptxas makes the mainloop wait for any that are still in flight when this returns.
+    const Inputs in = next_;
+    load_next(own + kRowsPerStep < count);
     prefetch(kPrefetchDistance, own + kPrefetchDistance < count);
     if (index >= 0) {
       float of_weight = 0;
 #pragma unroll
       for (int i = 0; i < kRowsPerStep; ++i) {
         const int offset = i * kLanesPerPart;
-        of_weight += differentiate(staged.load(own, place() + offset), loaded_[i], offset,
-                                   own < count && offset < vectors_left_);
+        of_weight +=
+            differentiate(staged.load(own, place() + offset), in, i, own < count && offset < vectors_left_);
       }
       of_weight = warp_reduce<kLanesPerPart>(of_weight, [](float a, float b) { return a + b; });
       store_if(own < count && vectors_left_ > 0 && lane_index() % kLanesPerPart == 0, parts_,
                (column_ / kPartVectors * static_cast<uint32_t>(params_.count)) + row_, of_weight);
     }
     row_ += kRowsPerStep;
-    const bool exists = own + kRowsPerStep < count;
-    load_if(exists, weight_, &sources_[row_].weight);
-    load_if(exists && vectors_left_ > 0, loaded_[0].bits, pre() + in_pre(row_));
-    load_if(exists && vectors_left_ > (kIsGated ? 0 : kLanesPerPart), loaded_[1].bits,
-            pre() + (in_pre(row_) + second()));
   }
 
  private:
@@ -170,6 +168,11 @@ class ActivateBackwardRows {
   static constexpr int kPartVectors = kFeaturesPerPart / kVectorCount;
   static constexpr int kLanesPerPart = kPartVectors / kRowsPerStep;
   static constexpr int kPrefetchDistance = 3 * kRowsPerStep;
+
+  struct Inputs {
+    RawPack<T> vectors[2];
+    float weight;
+  };
 
   static __device__ int own_row() { return lane_index() / kRowLanes; }
   // Of this lane's first vector, in the tile.
@@ -182,9 +185,15 @@ class ActivateBackwardRows {
   __device__ uint32_t in_pre(uint32_t row) const { return (row * (kIsGated ? 2 : 1) * hidden()) + column_; }
   __device__ const uint4* pre() const { return static_cast<const uint4*>(params_.pre); }
 
-  template <class Value>
-  static __device__ void load_if(bool condition, Value& value, const Value* address) {
-    if (condition) value = __ldcs(address);
+  __device__ __forceinline__ void load_next(bool exists) {
+    const auto load_if = [](bool condition, auto& value, const auto* address) {
+      if (condition) value = __ldcs(address);
+    };
+    const uint32_t row = row_ + kRowsPerStep;
+    load_if(exists, next_.weight, &sources_[row].weight);
+    load_if(exists && vectors_left_ > 0, next_.vectors[0].bits, pre() + in_pre(row));
+    load_if(exists && vectors_left_ > (kIsGated ? 0 : kLanesPerPart), next_.vectors[1].bits,
+            pre() + (in_pre(row) + second()));
   }
 
   // Two lanes share a sector, so odd ones ask for the second vector's.
@@ -193,15 +202,17 @@ class ActivateBackwardRows {
     if (exists && vectors_left_ > (kIsGated ? 0 : kLanesPerPart)) ptx::prefetch_l2(vector);
   }
 
-  // For the vector at `offset` from this lane's first. Returns its part of the weight's gradient.
-  __device__ __forceinline__ float differentiate(RawPack<T> products, RawPack<T> gate, int offset,
+  // For one of this lane's vectors of products. Returns its part of the weight's gradient.
+  __device__ __forceinline__ float differentiate(RawPack<T> products, const Inputs& in, int vector,
                                                  bool exists) const {
+    const int offset = vector * kLanesPerPart;
     Pack<float, kVectorCount> of_gate, of_up, weighted;
     float of_weight = 0;
 #pragma unroll
     for (int i = 0; i < kVectorCount; ++i) {
-      const ActivationGradients<float> grads(products[i], weight_, approximate<Function>(gate[i]),
-                                             kIsGated ? loaded_[1][i] : 1);
+      const ActivationGradients<float> grads(products[i], in.weight,
+                                             approximate<Function>(in.vectors[vector][i]),
+                                             kIsGated ? in.vectors[1][i] : 1);
       of_gate[i] = grads.of_gate;
       of_up[i] = grads.of_up;
       weighted[i] = grads.weighted;
@@ -221,8 +232,7 @@ class ActivateBackwardRows {
   float* const& parts_;  // [parts, rows].
   uint32_t row_ = 0, column_ = 0;
   int vectors_left_ = 0;  // From this lane's column to the tile's end.
-  float weight_ = 0;
-  RawPack<T> loaded_[2] = {};
+  Inputs next_ = {};
 };
 
 }  // namespace backreel::detail::gpu::moe_sm90
