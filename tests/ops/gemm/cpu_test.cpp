@@ -51,11 +51,13 @@ CPU_TEST("gmm on the CPU: an output that is streamed past the cache [slow]") {
 CPU_TEST("matmul on the CPU: a few rows times a long b, whose columns do not fill the lanes [slow]") {
   with_each_vector_level([&] {
     for (const DType dtype : kFloats) {
-      const Tensor a = whole_numbers({3, 4101}, device, dtype);
-      const Tensor weight = whole_numbers({19, 4101}, device, dtype);
-      const Tensor expected = sum(a.to(f64).unsqueeze(1) * weight.to(f64), -1).to(dtype);
-      expect_exact(matmul(a, weight.transpose(0, 1)), expected);
-      expect_exact(matmul(a, weight.transpose(0, 1).contiguous()), expected);
+      for (const int64_t rows : {1, 3, 11}) {
+        const Tensor a = whole_numbers({rows, 4101}, device, dtype);
+        const Tensor weight = whole_numbers({19, 4101}, device, dtype);
+        const Tensor expected = sum(a.to(f64).unsqueeze(1) * weight.to(f64), -1).to(dtype);
+        expect_exact(matmul(a, weight.transpose(0, 1)), expected);
+        expect_exact(matmul(a, weight.transpose(0, 1).contiguous()), expected);
+      }
     }
   });
 }
@@ -64,10 +66,12 @@ void expect_independent_rows(const Tensor& a, const Tensor& b) {
   const int64_t m = a.size(0);
   const Tensor whole = matmul(a, b);
   for (const Tensor& same_b : {b, b.transpose(0, 1).contiguous().transpose(0, 1)}) {
-    for (const int64_t rows : {1, 2, 3, 8, 9, 13}) {
+    for (const int64_t rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 12, 13}) {
       INFO(a.dtype(), ", ", rows, " rows, strides ", same_b.strides());
       expect_same_bits(matmul(a.slice(0, m - rows, m), same_b), whole.slice(0, m - rows, m));
     }
+    const Tensor column_major_a = a.transpose(0, 1).contiguous().transpose(0, 1);
+    expect_same_bits(matmul(column_major_a.slice(0, 0, 5), same_b), whole.slice(0, 0, 5));
     expect_same_bits(matmul(a.slice(0, 0, 2), same_b.slice(1, 0, 2)), whole.slice(0, 0, 2).slice(1, 0, 2));
     expect_same_bits(matmul(a, same_b.slice(1, 0, 1)), whole.slice(1, 0, 1));
   }
