@@ -22,8 +22,12 @@ constexpr int kProducerWarp = kConsumerWarps;
 constexpr int kSchedulerWarp = kProducerWarp + 1;
 constexpr int kFirstGatherWarp = kSchedulerWarp + 1;
 
-constexpr int kConsumerRegisters = 232;
-constexpr int kProducerRegisters = 40;
+// A gather of new rows at each step gains from more addresses in flight, and its epilogue can spare the
+// registers.
+template <class Gemm>
+constexpr int kProducerRegisters = Gemm::kGathers && Gemm::MGrouped::kB == ptx::Major::mn ? 56 : 40;
+template <class Gemm>
+constexpr int kConsumerRegisters = (504 - kProducerRegisters<Gemm>) / kConsumers;
 
 template <class Gemm>
 __device__ __forceinline__ void consume(const Gemm& gemm, SharedStorage& shared, int warpgroup) {
@@ -52,10 +56,10 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
   ptx::pdl_launch_dependents();
 
   if (warp < kConsumerWarps) {
-    ptx::setmaxnreg_inc<kConsumerRegisters>();
+    ptx::setmaxnreg_inc<kConsumerRegisters<Gemm>>();
     consume(gemm, shared, warp / kWarpgroupWarps);
   } else {
-    ptx::setmaxnreg_dec<kProducerRegisters>();
+    ptx::setmaxnreg_dec<kProducerRegisters<Gemm>>();
     ptx::pdl_wait();  // Consumers need none, since they do nothing until these warps give them a tile.
     if (warp == kProducerWarp) {
       if (ptx::elect_one()) produce(gemm, shared);
