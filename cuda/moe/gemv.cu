@@ -39,8 +39,9 @@ __device__ Pack<Wide<T>, Rows> dot_products(const T* const (&rows)[Rows], const 
     }
   }
 #pragma unroll
-  for (int i = 0; i < Rows; ++i)
+  for (int i = 0; i < Rows; ++i) {
     sums[i] = warp_reduce<kWarpThreads>(sums[i], [](auto a, auto b) { return a + b; });
+  }
   return sums;
 }
 
@@ -53,8 +54,9 @@ __device__ void prefetch_down(const ExpertGemvsParams& params, unsigned slots, i
   if (line >= kMaxLines / slots) return;
   const unsigned element = line * (kCacheLineBytes / sizeof(T));
   const auto hidden = static_cast<unsigned>(params.layer.hidden);
-  if (element / hidden < params.width)
+  if (element / hidden < params.width) {
     ptx::prefetch_l2(row_of<T>(params.down, expert, element / hidden) + (element % hidden));
+  }
 }
 
 template <class T, ExpertFunction Function>
@@ -108,8 +110,9 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
     if (expert == params.experts.ids.limit) continue;
     const T* rows[kDownRows];
 #pragma unroll
-    for (int i = 0; i < kDownRows; ++i)
+    for (int i = 0; i < kDownRows; ++i) {
       rows[i] = row_of<T>(params.down, expert, std::min(first + i, params.width - 1));
+    }
     const auto products = dot_products<T>(rows, activation + (slot * hidden), hidden);
 #pragma unroll
     for (int i = 0; i < kDownRows; ++i) sums[i] += params.slots.weight<T>(slot) * products[i];

@@ -52,8 +52,9 @@ struct UnpermuteVectors {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       const int64_t index = (token * params.width) + columns[v];
-      if (params.addend != nullptr)
+      if (params.addend != nullptr) {
         add(1, load_cs<T, Count>(static_cast<const T*>(params.addend) + index), sums[v]);
+      }
       store_rounded(static_cast<T*>(params.out) + index, sums[v]);
     }
   }
@@ -90,8 +91,9 @@ struct UnpermuteVectors {
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
 #pragma unroll
-      for (int v = 0; v < kVectors; ++v)
+      for (int v = 0; v < kVectors; ++v) {
         add(rows[k] >= 0 ? weights[k] : 0, bits_as<Pack<T, Count>>(terms[k][v]), sums[v]);
+      }
     }
   }
 };

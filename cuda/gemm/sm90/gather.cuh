@@ -66,8 +66,9 @@ class Gatherer {
     for (int step = 0; step < steps; ++step, first_row += kBoxLines) {
       std::array<uint32_t, kWarpThreads / kLinesPerCopy> sources;
 #pragma unroll
-      for (int i = 0; i < sources.size(); ++i)
+      for (int i = 0; i < sources.size(); ++i) {
         sources[i] = warp_shuffle(source, (i * kLinesPerCopy) + own_line());
+      }
       const auto lines = locate(matrix, byte, sources);
       const int rows = tile.k_end - first_row;
       fill_stage(warp_ * kWarpThreads, [&](const auto& copy) {

@@ -46,7 +46,9 @@ void differentiate(const ActivateBackwardParams& params, int64_t slot, int64_t r
   using W = Wide<T>;
   const int64_t hidden = params.layer.hidden;
   const W weight = params.slots.weight<T>(slot);
-  std::array<T, kBlock> of_gate, of_up, weighted;
+  std::array<T, kBlock> of_gate;
+  std::array<T, kBlock> of_up;
+  std::array<T, kBlock> weighted;
   std::array<W, kBlock> of_weight{};
   for (int64_t first = 0; first < hidden; first += kBlock) {
     const int64_t length = std::min(kBlock, hidden - first);

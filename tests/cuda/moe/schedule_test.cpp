@@ -22,8 +22,9 @@ std::vector<Tile> tiles_of(const auto& schedule, const std::vector<int64_t>& siz
     detail::Range rows{0, 0};
     for (int group = 0; group < std::ssize(sizes); ++group) {
       rows = {rows.end, rows.end + sizes[group]};
-      for (int i = 0; i < schedule.tile_count(pass, rows); ++i)
+      for (int i = 0; i < schedule.tile_count(pass, rows); ++i) {
         tiles.push_back(schedule.tile(pass, group, rows, i));
+      }
     }
   }
   return tiles;
