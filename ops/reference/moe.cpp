@@ -111,6 +111,7 @@ Tensor moe(const Tensor& x, const Tensor& experts, const Tensor& weights, const 
   const HostMatrix second(down);
   const HostMatrix y = HostMatrix::zeros(x.shape());
   for (int64_t index = 0; index < down.size(0); ++index) {
+    if (layer.slots_of_expert[index].empty()) continue;
     const Expert expert(layer, index, tokens, first, second);
     for (int64_t row = 0; row < expert.rows(); ++row) {
       y.matrix().row(expert.token(row)) += expert.at_slot(shares, row) * expert.outputs.row(row);
@@ -135,6 +136,7 @@ MoeGrads moe_backward(const Tensor& dy, const Tensor& x, const Tensor& experts, 
   const HostMatrix dgate_up = HostMatrix::zeros(gate_up.shape());
   const HostMatrix ddown = HostMatrix::zeros(down.shape());
   for (int64_t index = 0; index < down.size(0); ++index) {
+    if (layer.slots_of_expert[index].empty()) continue;
     const Expert expert(layer, index, tokens, first, second);
     Matrix doutputs = expert.rows_of(grads);
     for (int64_t row = 0; row < expert.rows(); ++row) {
