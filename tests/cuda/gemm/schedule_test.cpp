@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "tests/cuda/gemm/schedule_testing.h"
 #include "tests/support/testing.h"
 
 namespace backreel::testing {
@@ -10,8 +11,6 @@ namespace {
 using namespace detail::gpu::gemm_sm90;
 using detail::GmmParams;
 using detail::Grouping;
-
-constexpr int kClustersOfH100 = 66;
 
 // `da` is [rows, k] and `db` is [groups, k, n].
 struct Backward {
@@ -22,7 +21,6 @@ struct Backward {
 
   int64_t rows() const { return std::reduce(sizes.begin(), sizes.end()); }
 
-  // In the order in which the kernel takes them.
   std::vector<Tile> tiles() const {
     GmmParams da{};
     da.groups.count = std::ssize(sizes);
@@ -32,18 +30,7 @@ struct Backward {
     da.k = db.n = n;
     const Schedule schedule({.m_grouped = wants_da ? &da : nullptr, .k_grouped = wants_db ? &db : nullptr},
                             clusters);
-
-    std::vector<Tile> tiles;
-    for (Pass pass = schedule.first_pass(); pass != schedule.end_pass(); pass = next(pass)) {
-      detail::Range range{0, 0};
-      for (int group = 0; group < std::ssize(sizes); ++group) {
-        range = {range.end, range.end + sizes[group]};
-        for (int i = 0; i < schedule.tile_count(pass, range); ++i) {
-          tiles.push_back(schedule.tile(pass, group, range, i));
-        }
-      }
-    }
-    return tiles;
+    return tiles_of(schedule, sizes);
   }
 };
 

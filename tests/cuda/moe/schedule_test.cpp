@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "tests/cuda/gemm/schedule_testing.h"
 #include "tests/support/testing.h"
 
 namespace backreel::testing {
@@ -9,25 +10,8 @@ namespace {
 
 using namespace detail::gpu::moe_sm90;
 
-constexpr int kClustersOfH100 = 66;
-
 detail::Groups groups_of(const std::vector<int64_t>& sizes) {
   return {.sizes = {}, .count = std::ssize(sizes), .rows = std::reduce(sizes.begin(), sizes.end())};
-}
-
-// In the order in which the kernel takes them.
-std::vector<Tile> tiles_of(const auto& schedule, const std::vector<int64_t>& sizes) {
-  std::vector<Tile> tiles;
-  for (Pass pass = schedule.first_pass(); pass != schedule.end_pass(); pass = next(pass)) {
-    detail::Range rows{0, 0};
-    for (int group = 0; group < std::ssize(sizes); ++group) {
-      rows = {rows.end, rows.end + sizes[group]};
-      for (int i = 0; i < schedule.tile_count(pass, rows); ++i) {
-        tiles.push_back(schedule.tile(pass, group, rows, i));
-      }
-    }
-  }
-  return tiles;
 }
 
 // Counts the tiles over each element of a matrix.
