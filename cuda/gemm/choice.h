@@ -49,6 +49,19 @@ inline GmmChoice choose_gmm(const GmmParams& params, int compute_capability, Ker
   return hopper_can && forced != KernelChoice::portable ? GmmChoice::hopper : GmmChoice::portable;
 }
 
+// Whether the GEMV kernel should take a dense GEMM from cuBLAS. It starts sooner, which pays where there is
+// little to read. But it reads b once for each row of a, and one warp sums the whole of K.
+inline bool takes_gemv(const MatmulParams& gemm, KernelChoice forced) {
+  const int64_t bytes = gemm.k * static_cast<int64_t>(element_size(gemm.dtype));
+  const bool has_its_form = gemm.batch == 1 && !gemm.a.column_major && gemm.b.column_major &&
+                            bytes % kPackBytes == 0 && is_16_byte_aligned(gemm.a, gemm.dtype) &&
+                            is_16_byte_aligned(gemm.b, gemm.dtype);
+  if (!has_its_form || forced == KernelChoice::plain || forced == KernelChoice::tuned) return false;
+  if (gemm.m > 8 || bytes > 16 << 10) return false;
+  constexpr int64_t kWarpBytes = 2 << 10;  // What a warp loads at once. A shorter row takes as long.
+  return gemm.m * gemm.n * std::max(bytes, kWarpBytes) <= 16 << 20;
+}
+
 // A dense GEMM as one group, if the Hopper kernel should take it from cuBLAS. That kernel stores a tile while
 // it multiplies the next, which pays where there are many waves of tiles.
 inline std::optional<GmmParams> as_hopper_gmm(const MatmulParams& dense, int compute_capability,

@@ -44,6 +44,7 @@ void launch_dense(Gpu device, const MatmulParams& params) {
 }  // namespace
 
 void MatmulParams::run(Gpu device) const {
+  if (takes_gemv(*this, kernel_override.choice)) return launch_gemv(device, *this);
   const std::optional<realign::Plan> plan = realign::Plan::of(*this, kernel_override);
   if (!plan) return launch_dense(device, *this);
   const Scratch<std::byte> scratch(device, plan->scratch_bytes());

@@ -3,11 +3,12 @@
 #include "ops/gemm/gmm_params.h"
 #include "ops/gemm/matmul_params.h"
 
-// cuBLAS, and one for each GmmChoice. choice.h says which GEMMs each can take. The templates are instantiated
-// in files of their own, which compile in parallel.
+// cuBLAS, the GEMV, and one for each GmmChoice. choice.h says which GEMMs each can take. The templates are
+// instantiated in files of their own, which compile in parallel.
 namespace backreel::detail::gpu {
 
 void launch_cublas_gemm(Gpu device, const MatmulParams& params);
+void launch_gemv(Gpu device, const MatmulParams& params);
 
 void launch_plain_gmm(Gpu device, const GmmParams& params);
 template <class T, bool OnTensorCores>

@@ -111,5 +111,34 @@ CPU_TEST("matmul's choice: the Hopper kernel takes one 16-bit GEMM with a large 
   CHECK(!takes([](MatmulParams& gemm) { gemm.dtype = gemm.out_dtype = f32; }));
 }
 
+CPU_TEST("matmul's choice: the GEMV kernel takes a few rows times aligned, K-major weights") {
+  const auto takes = [](auto change, KernelChoice forced = KernelChoice::automatic) {
+    const detail::Matrices x{memory.data(), 0, 1 << 16, false};
+    const detail::Matrices weights{memory.data(), 0, 1 << 16, true};
+    MatmulParams gemm{bf16, bf16, x, weights, nullptr, memory.data(), 1, 2, 1001, 1024};
+    change(gemm);
+    return detail::gpu::takes_gemv(gemm, forced);
+  };
+  const auto unchanged = [](MatmulParams&) {};
+  CHECK(takes(unchanged));
+  CHECK(takes(unchanged, KernelChoice::portable));
+  CHECK(takes([](MatmulParams& gemm) { gemm.m = 8; }));
+  CHECK(takes([](MatmulParams& gemm) { gemm.addend = gemm.out; }));
+  CHECK(takes([](MatmulParams& gemm) { gemm.out_dtype = f32; }));
+  CHECK(takes([](MatmulParams& gemm) { gemm.dtype = gemm.out_dtype = f64; }));
+  CHECK(!takes(unchanged, KernelChoice::plain));
+  CHECK(!takes(unchanged, KernelChoice::tuned));
+  CHECK(!takes([](MatmulParams& gemm) { gemm.batch = 2; }));
+  CHECK(!takes([](MatmulParams& gemm) { gemm.a.column_major = true; }));
+  CHECK(!takes([](MatmulParams& gemm) { gemm.b.column_major = false; }));
+  CHECK(!takes([](MatmulParams& gemm) { gemm.a.data = &memory[2]; }));
+  CHECK(!takes([](MatmulParams& gemm) { gemm.b.leading_stride += 4; }));
+  CHECK(!takes([](MatmulParams& gemm) { gemm.k = 1020; }));
+  CHECK(!takes([](MatmulParams& gemm) { gemm.m = 9, gemm.n = 1; }));
+  CHECK(!takes([](MatmulParams& gemm) { gemm.k = 1 << 16, gemm.n = 1; }));
+  CHECK(!takes([](MatmulParams& gemm) { gemm.n = 50000; }));
+  CHECK(!takes([](MatmulParams& gemm) { gemm.m = 1, gemm.n = 50000, gemm.k = 8; }));
+}
+
 }  // namespace
 }  // namespace backreel::testing

@@ -56,6 +56,49 @@ DEVICE_TEST("linear: any shapes, strides and float types are as the reference") 
   });
 }
 
+DEVICE_TEST("linear: a few rows, whose lines are aligned or not, are as the reference") {
+  for_each_seed(60, [&] {
+    const DType dtype = any_of(kFloats);
+    const int64_t in = any_of(std::array{8, 248, 520, 1024, 1032, 2048});
+    const int64_t out = any_of(std::array{1, 7, 33});
+    // NaN lies between the lines.
+    const auto lines = [&](int64_t count) {
+      const int64_t start = any_of(std::array{0, 0, 8, 8, 1});
+      Tensor matrix =
+          full({count, in + 16}, kNan, {.dtype = dtype, .device = device}).slice(1, start, start + in);
+      matrix.copy_(randint(-1, 2, {count, in}));
+      return matrix;
+    };
+    const Tensor x = lines(any_of(std::array{1, 1, 3, 8, 9}));
+    const Tensor weight = lines(out);
+    const Tensor bias =
+        any_bool() ? small_integers({out}, device, dtype != f64 && any_bool() ? f32 : dtype) : Tensor{};
+    INFO(x.shape(), " by ", weight.shape(), " in ", dtype);
+    expect_exact(linear(x, weight, bias), reference::linear(x, weight, bias));
+  });
+}
+
+DEVICE_TEST("matmul: a few rows of a gradient are added to in place") {
+  for (const DType dtype : kFloats) {
+    const Tensor x = leaf(small_integers({3, 5}, device, dtype));
+    const Tensor weight = small_integers({5, 16}, device, dtype);
+    const Tensor dy = small_integers({3, 16}, device, dtype);
+    const Tensor y = matmul(x, weight) + matmul(x, weight) + matmul(x, weight);
+    y.backward(dy);
+    expect_exact(x.grad(), 3 * reference::linear(dy, weight, {}));
+  }
+}
+
+DEVICE_TEST("linear: it reads the weights that the op before it wrote") {
+  const Tensor x = ones({1, 512}, {.device = device});
+  Tensor weight = zeros({300, 512}, x.options());
+  const Function step = capture(device, [&](const Tensors& value) {
+    weight.copy_(value[0]);
+    return linear(x, weight);
+  });
+  for (const double value : {1, 2, 3}) expect_exact(step({scalar(value)}), full({1, 300}, 512 * value));
+}
+
 DEVICE_TEST("linear: gradients of a weight and an input that are used again") {
   for (const Function& layer : spellings()) {
     const auto twice = [&](const Tensors& in) { return layer({layer(in), in[1]}) * layer(in) + in[0]; };
