@@ -1,6 +1,6 @@
+#include "cuda/gemm/gemv.cuh"
+
 #include "cuda/primitives/launch.cuh"
-#include "cuda/primitives/pack.cuh"
-#include "cuda/primitives/warp.cuh"
 #include "ops/moe/gemv_params.h"
 
 // Decoding: one kernel for gate_up and the activation, and one for down and the sum over a token's choices. A
@@ -21,36 +21,12 @@ __device__ const T* row_of(const Matrices& matrices, int64_t expert, int64_t row
          (row * matrices.leading_stride);
 }
 
-// Every lane gets them all.
-template <class T, int Rows>
-__device__ Pack<Wide<T>, Rows> dot_products(const T* const (&rows)[Rows], const T* vector, int length) {
-  constexpr int kCount = Pack<T>::kCount;
-  Pack<Wide<T>, Rows> sums{};
-#pragma unroll(8 / Rows)
-  for (int k = lane_index() * kCount; k < length; k += kWarpThreads * kCount) {
-    const auto factors = widened(*reinterpret_cast<const Pack<T>*>(vector + k));
-#pragma unroll
-    for (int i = 0; i < Rows; ++i) {
-      const auto terms = load_widened<kCount>(rows[i] + k);
-      Wide<T> sum = 0;  // Of its own, so that the long chain has an eighth of the terms.
-#pragma unroll
-      for (int j = 0; j < kCount; ++j) sum = fma(terms[j], factors[j], sum);
-      sums[i] += sum;
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < Rows; ++i) {
-    sums[i] = warp_reduce<kWarpThreads>(sums[i], [](auto a, auto b) { return a + b; });
-  }
-  return sums;
-}
-
 // Memory would idle between the two kernels. So each thread of the first asks L2 for one line of its slot's
 // down.
 template <class T>
 __device__ void prefetch_down(const ExpertGemvsParams& params, unsigned slots, int64_t expert,
                               unsigned line) {
-  constexpr unsigned kMaxLines = (16 << 20) / kCacheLineBytes;
+  constexpr unsigned kMaxLines = kMaxPrefetchBytes / kCacheLineBytes;
   if (line >= kMaxLines / slots) return;
   const unsigned element = line * (kCacheLineBytes / sizeof(T));
   const auto hidden = static_cast<unsigned>(params.layer.hidden);
@@ -60,20 +36,20 @@ __device__ void prefetch_down(const ExpertGemvsParams& params, unsigned slots, i
 }
 
 template <class T, ExpertFunction Function>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, 4)
     gate_up_gemv(const __grid_constant__ ExpertGemvsParams params, unsigned slots, T* activation) {
   constexpr bool kIsGated = is_gated(Function);
-  pdl_sync();
   const unsigned slot = blockIdx.x % slots;
   const int64_t hidden = params.layer.hidden;
   const int64_t first =
       ((int64_t{blockIdx.x / slots} * kWarps) + warp_index()) * (kIsGated ? 1 : kGateUpRows);
   const int64_t second = first + (kIsGated ? hidden : 1);
+  const T* const token =
+      static_cast<const T*>(params.x) + (slot / static_cast<unsigned>(params.slots.choices) * params.width);
+  pdl_sync();
   const int64_t expert = params.experts[slot];
   if (expert == params.experts.ids.limit || first >= hidden) return;
 
-  const T* const token =
-      static_cast<const T*>(params.x) + (slot / static_cast<unsigned>(params.slots.choices) * params.width);
   const auto pre = rounded<T>(
       dot_products<T>({row_of<T>(params.gate_up, expert, first), row_of<T>(params.gate_up, expert, second)},
                       token, params.width));
@@ -97,16 +73,22 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
     down_gemv(const __grid_constant__ ExpertGemvsParams params, const T* activation) {
   __shared__ Wide<T> by_warp[kWarps][kDownRows];
   const auto tokens = static_cast<unsigned>(params.tokens);
-  const int64_t token = blockIdx.x % tokens;
+  const unsigned token = blockIdx.x % tokens;
   const int64_t first = int64_t{blockIdx.x / tokens} * kDownRows;
   const int64_t hidden = params.layer.hidden;
-  const int64_t choices = params.slots.choices;
+  const auto choices = static_cast<unsigned>(params.slots.choices);
+  const int64_t index = (token * params.width) + first + threadIdx.x;
+  const bool stores = threadIdx.x < kDownRows && first + threadIdx.x < params.width;
   pdl_sync();
 
+  // Loaded long before its use, so that nothing waits for it alone.
+  T residual{};
+  if (stores && params.residual != nullptr) residual = static_cast<const T*>(params.residual)[index];
   Pack<Wide<T>, kDownRows> sums{};
-  for (int64_t choice = warp_index(); choice < choices; choice += blockDim.x / kWarpThreads) {
-    const int64_t slot = (token * choices) + choice;
+  for (unsigned choice = warp_index(); choice < choices; choice += blockDim.x / kWarpThreads) {
+    const unsigned slot = (token * choices) + choice;
     const int64_t expert = params.experts.unreported(slot);
+    const Wide<T> weight = params.slots.weight<T>(slot);
     if (expert == params.experts.ids.limit) continue;
     const T* rows[kDownRows];
 #pragma unroll
@@ -115,19 +97,18 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
     }
     const auto products = dot_products<T>(rows, activation + (slot * hidden), hidden);
 #pragma unroll
-    for (int i = 0; i < kDownRows; ++i) sums[i] += params.slots.weight<T>(slot) * products[i];
+    for (int i = 0; i < kDownRows; ++i) sums[i] += weight * products[i];
   }
   if (lane_index() == 0) {
 #pragma unroll
     for (int i = 0; i < kDownRows; ++i) by_warp[warp_index()][i] = sums[i];
   }
   __syncthreads();
-  if (threadIdx.x >= kDownRows || first + threadIdx.x >= params.width) return;
-  const int64_t index = (token * params.width) + first + threadIdx.x;
+  if (!stores) return;
   Wide<T> sum = 0;
+#pragma unroll 1
   for (int warp = 0; warp < blockDim.x / kWarpThreads; ++warp) sum += by_warp[warp][threadIdx.x];
-  if (params.residual != nullptr) sum += widen(static_cast<const T*>(params.residual)[index]);
-  static_cast<T*>(params.out)[index] = convert<T>(sum);
+  static_cast<T*>(params.out)[index] = convert<T>(sum + widen(residual));
 }
 
 }  // namespace
