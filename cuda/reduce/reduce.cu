@@ -38,10 +38,23 @@ __global__ void __launch_bounds__(ReducePlan::kThreads)
 
   State state = Reducer::identity();
   if (output < plan.outputs) {
-#pragma unroll 8
-    for (int64_t i = (split * plan.lanes) + lane; i < plan.length; i += plan.splits * plan.lanes) {
-      state = reducer.merge(state, reducer.load(first + (i * plan.inner), i));
+    // A batch is loaded before any of it is merged, or each load would wait behind a merge's branches.
+    constexpr int kBatch = 8;
+    const int64_t stride = plan.splits * plan.lanes;
+    const auto load = [&](int64_t position) {
+      return reducer.load(first + (position * plan.inner), position);
+    };
+    int64_t i = (split * plan.lanes) + lane;
+#pragma unroll 1
+    for (; i + ((kBatch - 1) * stride) < plan.length; i += kBatch * stride) {
+      State batch[kBatch];
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) batch[j] = load(i + (j * stride));
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) state = reducer.merge(state, batch[j]);
     }
+#pragma unroll 4
+    for (; i < plan.length; i += stride) state = reducer.merge(state, load(i));
   }
   for (int half = plan.lanes / 2; half > 0; half /= 2) {
     if (lane >= half && lane < 2 * half) states[thread] = state;
