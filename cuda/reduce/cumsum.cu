@@ -9,6 +9,8 @@ namespace {
 using namespace gpu;
 
 constexpr int64_t kChunk = 32;
+// Elements that are loaded together. The output may be the input, so no load can pass a store by itself.
+constexpr int kBatch = 8;
 
 template <class T>
 struct SumChunk {
@@ -25,9 +27,20 @@ struct SumChunk {
     const int64_t start = params.offset(i / params.inner / chunks, first, i % params.inner);
     const int64_t stride = params.reversed ? -params.inner : params.inner;
     Total total = is_first_pass || chunk == 0 ? 0 : totals[i - params.inner];
-    for (int64_t step = 0; step < kChunk && first + step < params.length; ++step) {
-      total += widen(static_cast<const T*>(params.in)[start + (step * stride)]);
-      if (!is_first_pass) static_cast<T*>(params.out)[start + (step * stride)] = convert<T>(total);
+    const auto steps = static_cast<int>(std::min(int64_t{kChunk}, params.length - first));
+#pragma unroll 1
+    for (int done = 0; done < steps; done += kBatch) {
+      T batch[kBatch];
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) {
+        batch[j] = static_cast<const T*>(params.in)[start + (min(done + j, steps - 1) * stride)];
+      }
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) {
+        if (done + j >= steps) break;
+        total += widen(batch[j]);
+        if (!is_first_pass) static_cast<T*>(params.out)[start + ((done + j) * stride)] = convert<T>(total);
+      }
     }
     if (is_first_pass) totals[i] = total;
   }
