@@ -1,5 +1,7 @@
 #include "cuda/runtime/gpu_runtime.h"
 
+#include <algorithm>
+
 #include "core/runtime/backends.h"
 #include "core/runtime/user_kernels.h"
 #include "core/util/message.h"
@@ -102,9 +104,9 @@ GpuRuntime::GpuRuntime(int index, int code_architecture)
       // Apart: allocated and zeroed as one block, they slow some short kernels measurably, for no known
       // reason.
       counters_{new_zeroed<unsigned long long>(stream_), new_zeroed<unsigned>(stream_, kArrivalCounters)} {
-  void* slot = nullptr;
-  check_cuda(cudaMallocHost(&slot, sizeof(FaultSlot)), "start the GPU");
-  fetched_fault_ = static_cast<FaultSlot*>(slot);
+  void* pinned = nullptr;
+  check_cuda(cudaMallocHost(&pinned, sizeof(Fetched)), "start the GPU");
+  fetched_ = static_cast<Fetched*>(pinned);
 }
 
 void GpuRuntime::make_current() { check_cuda(cudaSetDevice(index_), "select the GPU"); }
@@ -149,25 +151,33 @@ void GpuRuntime::upload(void* destination, const void* host, size_t bytes) {
   uploads_.upload(destination, host, bytes);
 }
 
+// A copy to pageable memory waits for the GPU, and the fault slot's would then be a second round trip. So a
+// small one goes through pinned memory.
 void GpuRuntime::download(void* host, const void* source, size_t bytes) {
+  if (bytes <= sizeof(Fetched::download)) return fetch_and_wait(host, source, bytes);
   const DeviceGuard guard(context_);
-  if (bytes > 0) {
-    check_cuda(cudaMemcpyAsync(host, source, bytes, cudaMemcpyDeviceToHost, stream()), "copy from the GPU");
-  }
+  check_cuda(cudaMemcpyAsync(host, source, bytes, cudaMemcpyDeviceToHost, stream()), "copy from the GPU");
   synchronize();
 }
 
-void GpuRuntime::synchronize() {
+void GpuRuntime::synchronize() { fetch_and_wait(nullptr, nullptr, 0); }
+
+void GpuRuntime::fetch_and_wait(void* host, const void* source, size_t bytes) {
   const StreamAccess access(*this);
   const DeviceGuard guard(context_);
-  const std::scoped_lock lock(fault_mutex_);
-  check_cuda(
-      cudaMemcpyAsync(fetched_fault_, fault_slot_, sizeof(FaultSlot), cudaMemcpyDeviceToHost, stream()),
-      "finish the GPU's work");
+  const std::scoped_lock lock(fetched_mutex_);
+  auto& [slot, download] = *fetched_;
+  if (bytes > 0) {
+    check_cuda(cudaMemcpyAsync(download.data(), source, bytes, cudaMemcpyDeviceToHost, stream()),
+               "copy from the GPU");
+  }
+  check_cuda(cudaMemcpyAsync(&slot, fault_slot_, sizeof(FaultSlot), cudaMemcpyDeviceToHost, stream()),
+             "finish the GPU's work");
   check_cuda(cudaStreamSynchronize(stream()), "finish the GPU's work");
-  if (fetched_fault_->taken == 0) return;
+  std::copy_n(download.data(), bytes, static_cast<std::byte*>(host));
+  if (slot.taken == 0) return;
   check_cuda(cudaMemsetAsync(fault_slot_, 0, sizeof(FaultSlot), stream_), "clear a fault");
-  throw_fault(fetched_fault_->fault);
+  throw_fault(slot.fault);
 }
 
 bool GpuRuntime::can_reach(const void* address) {

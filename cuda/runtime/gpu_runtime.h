@@ -2,6 +2,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <array>
+#include <cstddef>
 #include <mutex>
 
 #include "core/runtime/device_guard.h"
@@ -39,7 +41,16 @@ class GpuRuntime final : public Runtime {
   bool supports_pdl() const { return code_architecture_ >= 90; }
 
  private:
+  // In pinned memory.
+  struct Fetched {
+    FaultSlot slot;
+    std::array<std::byte, 4096> download;
+  };
+
   GpuRuntime(int index, int code_architecture);
+
+  // Waits for the stream, and throws any fault. On the way it copies bytes that fit in Fetched to the host.
+  void fetch_and_wait(void* host, const void* source, size_t bytes);
 
   static constinit inline thread_local GpuRuntime* capturing = nullptr;
 
@@ -53,8 +64,8 @@ class GpuRuntime final : public Runtime {
   UploadRing uploads_;
   FaultSlot* fault_slot_;
   Counters counters_;
-  FaultSlot* fetched_fault_ = nullptr;  // Pinned.
-  std::mutex fault_mutex_;
+  Fetched* fetched_ = nullptr;
+  std::mutex fetched_mutex_;
 };
 
 }  // namespace backreel::detail::gpu
