@@ -4,16 +4,30 @@
 #include <stdexcept>
 
 namespace published {
+namespace {
 
-// One uniform number picks a token from the running sum of the probabilities, likeliest first.
+// NaN counts as the largest.
+br::Tensor if_finite(const br::Tensor& largest_logit, const br::Tensor& token) {
+  return br::where(br::abs(largest_logit) < HUGE_VAL, token, -1);
+}
+
+}  // namespace
+
+// One uniform number picks a token from the running sum of the probabilities, likeliest first. They are not
+// normalized: top_p is scaled by their total instead.
 br::Tensor choose_token(const br::Tensor& logits, const Sampling& sampling) {
-  if (sampling.temperature == 0) return br::argmax(logits, 0, true);
+  if (sampling.temperature == 0) {
+    const auto [largest, token] = br::max(logits, 0, true);
+    return if_finite(largest, token);
+  }
   const auto [values, tokens] = br::sort(logits, {.descending = true});
   const br::Tensor scores = values.to(br::f64);
-  const br::Tensor sums =
-      br::cumsum(br::softmax((scores - scores.slice(0, 0, 1)) / sampling.temperature, 0), 0);
-  const br::Tensor kept = br::min(br::where(sums >= sampling.top_p, sums, sums.slice(0, -1)));
-  return br::index_select(tokens, 0, br::sum(sums < kept * br::rand({1}, sums.options()), 0, true));
+  const br::Tensor largest = scores.slice(0, 0, 1);
+  const br::Tensor sums = br::cumsum(br::exp((scores - largest) / sampling.temperature), 0);
+  const br::Tensor total = sums.slice(0, -1);
+  const br::Tensor kept = br::min(br::where(sums >= total * sampling.top_p, sums, total));
+  const br::Tensor rank = br::sum(sums < kept * br::rand({1}, sums.options()), 0, true);
+  return if_finite(largest, br::index_select(tokens, 0, rank));
 }
 
 Decoder::Decoder(const Model& model, std::int64_t capacity, const Sampling& sampling)
@@ -25,10 +39,8 @@ Decoder::Decoder(const Model& model, std::int64_t capacity, const Sampling& samp
   if (model.device().is_cuda()) step_ = br::capture(model.device(), step_);
 }
 
-// -1 stands for logits that are not finite, so that one read tells the host both.
 br::Tensor Decoder::choose_after(const br::Tensor& tokens) {
-  const br::Tensor logits = model_.next_logits(tokens, cache_);
-  return br::where(br::abs(br::max(logits)) < HUGE_VAL, choose_token(logits, sampling_), -1);
+  return choose_token(model_.next_logits(tokens, cache_), sampling_);
 }
 
 std::int32_t Decoder::feed(std::span<const std::int32_t> tokens) {

@@ -11,7 +11,8 @@ struct Sampling {
   double top_p = 1;        // Only the fewest, likeliest tokens that have this much probability are drawn.
 };
 
-// A token for logits [vocabulary], as i64 [1]. It does not wait for the device.
+// A token for logits [vocabulary], as i64 [1]. It does not wait for the device, so it gives -1 if the largest
+// logit is not finite.
 br::Tensor choose_token(const br::Tensor& logits, const Sampling& sampling);
 
 // Continues one sequence, a token at a time.

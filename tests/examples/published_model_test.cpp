@@ -216,6 +216,12 @@ DEVICE_TEST("published: sampling follows the temperature, within the top p") {
   expect_shares({.temperature = 1, .top_p = 0.7}, {0, 0.667, 0, 0.333, 0});
   expect_shares({.temperature = 1000, .top_p = 1e-9}, {0, 1, 0, 0, 0});
   expect_shares({.temperature = 1e-320}, {0, 1, 0, 0, 0});
+  for (const double temperature : {0, 1}) {
+    for (const double bad : {kNan, kInf, -kInf}) {
+      expect_values(choose_token(floats({-kInf, bad, -kInf}, {3}, device), {.temperature = temperature}),
+                    {-1});
+    }
+  }
 }
 
 DEVICE_TEST("published: a captured step samples what an eager one does") {
