@@ -8,8 +8,8 @@
 
 namespace backreel::detail {
 
-// Copies x [batch, tokens, groups, width] into the cache, from each sequence's length on.
-struct AppendToCacheParams {
+// Copies x [batch, tokens, groups, width] into its cache, from each sequence's length on.
+struct CacheAppend {
   struct Operand {
     void* data;
     std::array<int64_t, 4> strides;
@@ -21,24 +21,38 @@ struct AppendToCacheParams {
     }
   };
 
-  DType dtype;
   Operand cache, x;
   int64_t batch, tokens, groups, width;
   BoundedIndices lengths;
 
   BACKREEL_HOST_DEVICE int64_t rows() const { return batch * tokens * groups; }
 
-  // A sequence with a bad length keeps what it had.
+  // `to` is for a length of 0.
   template <class T>
-  BACKREEL_HOST_DEVICE void copy(int64_t row, int64_t first, int64_t end) const {
+  struct Row {
+    int64_t sequence;
+    const T* from;
+    T* to;
+  };
+  template <class T>
+  BACKREEL_HOST_DEVICE Row<T> locate(int64_t row) const {
     const int64_t sequence = row / groups / tokens;
     const int64_t token = row / groups % tokens;
-    const int64_t length = lengths[sequence];
-    if (length != lengths.values[sequence]) return;
-    const T* from = x.row<T>(sequence, token, row % groups);
-    T* to = cache.row<T>(sequence, length + token, row % groups);
-    for (int64_t i = first; i < end; ++i) to[i * cache.strides[3]] = from[i * x.strides[3]];
+    return {sequence, x.row<T>(sequence, token, row % groups), cache.row<T>(sequence, token, row % groups)};
   }
+
+  // Null for a sequence with a bad length, which keeps what it had.
+  template <class T>
+  BACKREEL_HOST_DEVICE T* destination(const Row<T>& row) const {
+    const int64_t length = lengths[row.sequence];
+    return length == lengths.values[row.sequence] ? row.to + (length * cache.strides[1]) : nullptr;
+  }
+};
+
+// Appends to one cache, or to two that do not overlap. The second is absent if it has no rows.
+struct AppendToCacheParams {
+  DType dtype;
+  std::array<CacheAppend, 2> appends;
 
   void run(Cpu) const;
   void run(Gpu) const;

@@ -9,4 +9,9 @@ namespace backreel {
 /// position. As with copy_(), both tensors must be untracked, except under NoGrad.
 void append_to_cache(const Tensor& cache, const Tensor& x, const Tensor& lengths);
 
+/// Appends `k` to `key_cache` and `v` to `value_cache`, in one launch unless the caches share memory. `k`
+/// and `v` have one dtype and one T, and the caches one S.
+void append_to_cache(const Tensor& key_cache, const Tensor& value_cache, const Tensor& k, const Tensor& v,
+                     const Tensor& lengths);
+
 }  // namespace backreel

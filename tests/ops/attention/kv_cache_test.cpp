@@ -27,6 +27,34 @@ DEVICE_TEST("append_to_cache: x may be a part of the cache") {
   expect_values(cache, {1, 1, 2, 3});
 }
 
+DEVICE_TEST("append_to_cache: keys and values at once are as each alone, whatever their widths") {
+  for_each_seed(30, [&] {
+    const DType dtype = any_of(kFloats);
+    const int64_t batch = any_between(0, 3);
+    const int64_t tokens = any_between(0, 4);
+    const Tensor lengths = randint(0, 6 - tokens, {batch});
+    Tensors caches;
+    Tensors news;
+    Tensors expected;
+    for (const int64_t width : {any_of(std::array{0, 3, 130}), any_of(std::array{0, 3, 130})}) {
+      expected.push_back(normal({batch, 5, 2, width}, device, dtype));
+      caches.push_back(any_layout(expected.back().clone()));
+      news.push_back(any_layout(normal({batch, tokens, 2, width}, device, dtype)));
+      append_to_cache(expected.back(), news.back(), lengths);
+    }
+    append_to_cache(caches[0], caches[1], news[0], news[1], any_index_form(lengths, device));
+    expect_same_bits(cat(caches, 3), cat(expected, 3));
+  });
+}
+
+DEVICE_TEST("append_to_cache: keys and values may share memory with each other's caches") {
+  const Tensor both = floats({1, 2, 3, 4, 5, 6}, {1, 3, 1, 2}, device);
+  const Tensor keys = both.slice(3, 0, 1);
+  const Tensor values = both.slice(3, 1);
+  append_to_cache(keys, values, values.slice(1, 0, 2), keys.slice(1, 0, 2), integers({1}, device));
+  expect_values(both, {1, 2, 2, 1, 4, 3});
+}
+
 DEVICE_TEST("append_to_cache: a replay follows the length on the device") {
   const Tensor cache = zeros({1, 4, 1, 1}, {.device = device});
   Tensor length = integers({0}, device);
@@ -51,7 +79,13 @@ DEVICE_TEST("append_to_cache: bad arguments are named, and write nothing") {
   EXPECT_ERROR(append_to_cache(cache, x, integers({0, 0}, device)), "lengths must be [B]");
   EXPECT_ERROR(append_to_cache(cache, leaf(x), start), "x must be untracked");
   EXPECT_ERROR(append_to_cache(leaf(cache), x, start), "must be untracked");
-  expect_values(cache, {0, 0, 0});
+  const Tensor other = zeros_like(cache);
+  EXPECT_FAULT(append_to_cache(cache, other, x, x, start + 2), "lengths[0] is 2");
+  EXPECT_ERROR(append_to_cache(cache, other, x, leaf(x), start), "v must be untracked");
+  EXPECT_ERROR(append_to_cache(cache, other.to(f64), x, x.to(f64), start), "k and v must have one dtype");
+  EXPECT_ERROR(append_to_cache(cache, other, x, x.slice(1, 1), start), "one T and their caches one S");
+  EXPECT_ERROR(append_to_cache(cache, other.slice(1, 1), x, x, start), "one T and their caches one S");
+  expect_values(cat({cache, other}), {0, 0, 0, 0, 0, 0});
 }
 
 DEVICE_TEST("append_to_cache: backward notices a write to what it saved") {
