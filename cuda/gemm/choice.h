@@ -59,6 +59,7 @@ inline bool takes_gemv(const MatmulParams& gemm, KernelChoice forced) {
   if (!has_its_form || forced == KernelChoice::plain || forced == KernelChoice::tuned) return false;
   if (gemm.m > 8 || bytes > 16 << 10) return false;
   constexpr int64_t kWarpBytes = 2 << 10;  // What a warp loads at once. A shorter row takes as long.
+  if (gemm.m == 1 && bytes >= kWarpBytes) return true;
   return gemm.m * gemm.n * std::max(bytes, kWarpBytes) <= 16 << 20;
 }
 

@@ -126,6 +126,7 @@ CPU_TEST("matmul's choice: the GEMV kernel takes a few rows times aligned, K-maj
   CHECK(takes([](MatmulParams& gemm) { gemm.addend = gemm.out; }));
   CHECK(takes([](MatmulParams& gemm) { gemm.out_dtype = f32; }));
   CHECK(takes([](MatmulParams& gemm) { gemm.dtype = gemm.out_dtype = f64; }));
+  CHECK(takes([](MatmulParams& gemm) { gemm.m = 1, gemm.n = 50000; }));
   CHECK(!takes(unchanged, KernelChoice::plain));
   CHECK(!takes(unchanged, KernelChoice::tuned));
   CHECK(!takes([](MatmulParams& gemm) { gemm.batch = 2; }));
