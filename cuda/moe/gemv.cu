@@ -21,23 +21,10 @@ __device__ const T* row_of(const Matrices& matrices, int64_t expert, int64_t row
          (row * matrices.leading_stride);
 }
 
-// Memory would idle between the two kernels. So each thread of the first asks L2 for one line of its slot's
-// down.
-template <class T>
-__device__ void prefetch_down(const ExpertGemvsParams& params, unsigned slots, int64_t expert,
-                              unsigned line) {
-  constexpr unsigned kMaxLines = kMaxPrefetchBytes / kCacheLineBytes;
-  if (line >= kMaxLines / slots) return;
-  const unsigned element = line * (kCacheLineBytes / sizeof(T));
-  const auto hidden = static_cast<unsigned>(params.layer.hidden);
-  if (element / hidden < params.width) {
-    ptx::prefetch_l2(row_of<T>(params.down, expert, element / hidden) + (element % hidden));
-  }
-}
-
 template <class T, ExpertFunction Function>
 __global__ void __launch_bounds__(kBlockThreads, 4)
-    gate_up_gemv(const __grid_constant__ ExpertGemvsParams params, unsigned slots, T* activation) {
+    gate_up_gemv(const __grid_constant__ ExpertGemvsParams params, unsigned slots, int prefetched_rows,
+                 T* activation) {
   constexpr bool kIsGated = is_gated(Function);
   const unsigned slot = blockIdx.x % slots;
   const int64_t hidden = params.layer.hidden;
@@ -53,7 +40,12 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
   const auto pre = rounded<T>(
       dot_products<T>({row_of<T>(params.gate_up, expert, first), row_of<T>(params.gate_up, expert, second)},
                       token, params.width));
-  prefetch_down<T>(params, slots, expert, (blockIdx.x / slots * kBlockThreads) + threadIdx.x);
+  // Memory would idle between the two kernels. So a slot's warps take turns to ask L2 for rows of its down.
+  const int64_t warps = params.layer.pre_width() / kGateUpRows;
+#pragma unroll 1
+  for (int64_t row = kIsGated ? first : first / kGateUpRows; row < prefetched_rows; row += warps) {
+    prefetch_row(row_of<T>(params.down, expert, row), hidden);
+  }
   if (lane_index() != 0) return;
   if (params.pre != nullptr) {
     T* const row = static_cast<T*>(params.pre) + (params.slots.row_of[slot] * params.layer.pre_width());
@@ -117,9 +109,13 @@ void ExpertGemvsParams::run(Gpu device) const {
   visit_float(layer.dtype, [&]<class T>() {
     const int64_t count = tokens * slots.choices;
     const Scratch<T> activation(device, count * layer.hidden);
+    // No warp asks for more than four.
+    const int64_t prefetched_rows =
+        std::min({width, 4 * layer.pre_width() / kGateUpRows,
+                  kMaxPrefetchBytes / (count * layer.hidden * int64_t{sizeof(T)})});
     visit_function(layer.function, [&]<ExpertFunction Function>() {
       launch_grid(device, {.blocks = count * divide_up(layer.pre_width(), kWarps * kGateUpRows), .pdl = true},
-                  gate_up_gemv<T, Function>, *this, count, activation.data());
+                  gate_up_gemv<T, Function>, *this, count, prefetched_rows, activation.data());
     });
     const Grid grid{.blocks = tokens * divide_up(width, kDownRows),
                     .threads = static_cast<int>(std::min<int64_t>(slots.choices, kWarps)) * kWarpThreads,
