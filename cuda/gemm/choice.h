@@ -19,13 +19,6 @@ inline std::string_view name_of(GmmChoice choice) {
   return choice == GmmChoice::portable ? "portable" : "hopper";
 }
 
-// Whether every row, or column if column-major, starts on a multiple of 16 bytes.
-inline bool is_16_byte_aligned(const Matrices& matrices, DType dtype) {
-  const auto bytes = static_cast<int64_t>(element_size(dtype));
-  return is_aligned(matrices.data) && matrices.leading_stride * bytes % kPackBytes == 0 &&
-         matrices.batch_stride * bytes % kPackBytes == 0;
-}
-
 // Tensor maps need aligned rows, at least one element, 32-bit coordinates and bounded strides.
 inline bool fits_tensor_maps(const GmmParams& params) {
   const auto in_range = [](int64_t size) { return size > 0 && size <= 1 << 30; };

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <backreel/dtype.h>
+
 #include <cstdint>
 
 #include "core/kernels/host_device.h"
@@ -17,6 +19,12 @@ struct Matrices {
     return column_major ? (column * leading_stride) + row : (row * leading_stride) + column;
   }
 };
+
+// Whether every row, or column if column-major, starts on a multiple of 16 bytes.
+inline bool is_16_byte_aligned(const Matrices& matrices, DType dtype) {
+  const size_t strides = (matrices.leading_stride | matrices.batch_stride) * element_size(dtype);
+  return (reinterpret_cast<uintptr_t>(matrices.data) | strides) % 16 == 0;
+}
 
 // One GEMM of a batch or a grouped GEMM: out [m, n] = a [m, k] times b [k, n]. The offsets locate the three,
 // and the output is dense.

@@ -103,12 +103,10 @@ HiddenLayer check_arguments(const Tensor& x, const Tensor& experts, const Tensor
 // With no more slots than experts, reading a matrix for each slot costs little more than reading it once.
 bool takes_gemvs(int64_t slots, const MatrixOperand& gate_up, const MatrixOperand& down) {
   const auto has_aligned_rows = [](const MatrixOperand& operand) {
-    const Matrices matrices = operand.view();
     const Tensor& tensor = operand.tensor();
-    const size_t bytes =
-        (tensor.size(2) | matrices.leading_stride | matrices.batch_stride) * element_size(tensor.dtype());
-    return !matrices.column_major && tensor.numel() > 0 && tensor.size(2) <= 1 << 30 &&
-           (reinterpret_cast<uintptr_t>(matrices.data) | bytes) % kMatrixAlignment == 0;
+    return !operand.is_column_major() && tensor.numel() > 0 && tensor.size(2) <= 1 << 30 &&
+           tensor.size(2) * element_size(tensor.dtype()) % kMatrixAlignment == 0 &&
+           is_16_byte_aligned(operand.view(), tensor.dtype());
   };
   const bool is_allowed = may_take_tuned_kernel() && kernel_override.choice != KernelChoice::tuned;
   return is_allowed && down.tensor().device().is_cuda() && slots > 0 && slots <= down.tensor().size(0) &&
@@ -142,19 +140,17 @@ Forward forward(const HiddenLayer& hidden, const Tensor& x, const Tensor& expert
   const Tensor dense_residual = dense(residual);
   touches_only(gate_up.tensor(), slots * hidden.pre_width() * x.size(1));
   touches_only(down.tensor(), slots * hidden.hidden * x.size(1));
-  launch_on_gpu(x.device(),
-                ExpertGemvsParams{.layer = hidden,
-                                  .experts = chosen.ids(),
-                                  .slots = {static_cast<int64_t*>(data_or_null(out.sorted.row_of_slot)),
-                                            experts.size(1), weights.raw_data(), weights.dtype() == f32},
-                                  .tokens = x.size(0),
-                                  .width = x.size(1),
-                                  .x = x.raw_data(),
-                                  .gate_up = gate_up.view(),
-                                  .down = down.view(),
-                                  .residual = data_or_null(dense_residual),
-                                  .pre = data_or_null(out.pre),
-                                  .out = out.y.raw_data()});
+  launch_on_gpu(x.device(), ExpertGemvsParams{.layer = hidden,
+                                              .experts = chosen.ids(),
+                                              .slots = slots_of(out.sorted.row_of_slot, weights),
+                                              .tokens = x.size(0),
+                                              .width = x.size(1),
+                                              .x = x.raw_data(),
+                                              .gate_up = gate_up.view(),
+                                              .down = down.view(),
+                                              .residual = data_or_null(dense_residual),
+                                              .pre = data_or_null(out.pre),
+                                              .out = out.y.raw_data()});
   return out;
 }
 

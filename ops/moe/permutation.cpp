@@ -34,7 +34,8 @@ SortedSlots ExpertsArgument::sort(const SortOptions& options) const {
 }
 
 Slots slots_of(const Tensor& row_of_slot, const Tensor& weights) {
-  return {row_of_slot.data<int64_t>(), row_of_slot.size(1), data_or_null(weights),
+  const Tensor& either = row_of_slot.defined() ? row_of_slot : weights;
+  return {static_cast<int64_t*>(data_or_null(row_of_slot)), either.size(1), data_or_null(weights),
           weights.defined() && weights.dtype() == f32};
 }
 

@@ -32,7 +32,7 @@ class ExpertsArgument {
   Device device_;
 };
 
-// The weights must be dense, or undefined.
+// The weights must be dense. One of the two may be undefined.
 Slots slots_of(const Tensor& row_of_slot, const Tensor& weights);
 
 // Permute and unpermute are each other's gradient, so neither needs a scatter-add. Undefined means absent.

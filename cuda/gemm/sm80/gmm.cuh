@@ -1,6 +1,5 @@
 #pragma once
 
-#include "cuda/gemm/choice.h"
 #include "cuda/gemm/launchers.h"
 #include "cuda/gemm/sm80/accumulator.cuh"
 #include "cuda/gemm/tile_cursor.cuh"
