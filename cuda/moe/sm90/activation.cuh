@@ -157,8 +157,8 @@ class ActivateBackwardRows {
             differentiate(staged.load(own, place() + offset), in, i, own < count && offset < vectors_left_);
       }
       of_weight = warp_reduce<kLanesPerPart>(of_weight, [](float a, float b) { return a + b; });
-      store_if(own < count && vectors_left_ > 0 && lane_index() % kLanesPerPart == 0, parts_,
-               (column_ / kPartVectors * static_cast<uint32_t>(params_.count)) + row_, of_weight);
+      store_if(parts_ != nullptr && own < count && vectors_left_ > 0 && lane_index() % kLanesPerPart == 0,
+               parts_, (column_ / kPartVectors * static_cast<uint32_t>(params_.count)) + row_, of_weight);
     }
     row_ += kRowsPerStep;
   }
@@ -229,7 +229,7 @@ class ActivateBackwardRows {
 
   const ActivateBackwardParams& params_;
   const RowSource* const& sources_;
-  float* const& parts_;  // [parts, rows].
+  float* const& parts_;  // [parts, rows], or null.
   uint32_t row_ = 0, column_ = 0;
   int vectors_left_ = 0;  // From this lane's column to the tile's end.
   Inputs next_ = {};

@@ -183,7 +183,7 @@ void HopperMoe<T>::launch(Gpu device, const FusedActivateBackwardParams& params)
   using namespace moe_sm90;
   const ActivateBackwardParams& epilogue = params.epilogue;
   const int64_t count = divide_up(epilogue.layer.hidden, kFeaturesPerPart);
-  const Scratch<float> parts(device, count * epilogue.count);
+  const Scratch<float> parts(device, epilogue.grad_weights != nullptr ? count * epilogue.count : 0);
   launch_for<ActivateBackward, T>(device, params.down, params, parts.data());
   if (epilogue.grad_weights == nullptr) return;
   launch_for_each(device, epilogue.count, SumWeightParts{epilogue, parts.data(), count});
