@@ -42,8 +42,8 @@ struct ScaleChunks {
   ClipParams params;
 
   __device__ void operator()(int64_t i) const {
-    if (i == 0) *params.norm = params.total->norm();
-    const double factor = params.factor();
+    if (i == 0) *params.clipping.norm = params.clipping.total->norm();
+    const double factor = params.clipping.factor();
     if (factor == 1) return;
     const int64_t chunk = i / kWarpThreads;
     const ListedGradient grad = params.entry_of(chunk);

@@ -14,18 +14,12 @@ double rate_at(std::int64_t step, const TrainerOptions& options) {
   return options.lr * std::min((done + 1) / warm_up, (steps - done) / (steps - warm_up + 1));
 }
 
-br::Tensors tracked_parameters(const Model& model) {
-  br::Tensors parameters;
-  for (auto [name, parameter] : model.parameters()) parameters.push_back(parameter.set_requires_grad());
-  return parameters;
-}
-
 // Gains and biases do not decay.
-br::AdamW optimizer_for(const br::Tensors& parameters) {
+br::AdamW optimizer_for(const Model& model) {
   std::vector<br::ParameterGroup<br::AdamWOptions>> groups{{{}, {.weight_decay = 0}},
                                                            {{}, {.weight_decay = 0.1}}};
-  for (const br::Tensor& parameter : parameters) {
-    groups[parameter.dim() == 1 ? 0 : 1].parameters.push_back(parameter);
+  for (auto [name, parameter] : model.parameters()) {
+    groups[parameter.dim() == 1 ? 0 : 1].parameters.push_back(parameter.set_requires_grad());
   }
   return br::AdamW(groups);
 }
@@ -38,14 +32,12 @@ br::Tensor loss_on(const Model& model, const br::Tensor& windows, bool recompute
 
 Trainer::Trainer(const Model& model, const TrainerOptions& options)
     : options_(options),
-      parameters_(tracked_parameters(model)),
-      optimizer_(optimizer_for(parameters_)),
+      optimizer_(optimizer_for(model)),
       state_{.parameters = model.parameters(), .optimizers = {&optimizer_}} {
   update_ = br::capture(model.device(), [this, &model](const br::Tensors& windows) {
     const br::Tensor loss = loss_on(model, windows[0], options_.recompute);
     loss.backward();
-    br::clip_grad_norm(parameters_, 1);
-    optimizer_.step();
+    optimizer_.clip_and_step(1);
     optimizer_.zero_grad();
     return loss.detach();
   });

@@ -28,7 +28,6 @@ class Trainer {
 
  private:
   TrainerOptions options_;
-  br::Tensors parameters_;
   br::AdamW optimizer_;
   br::Function update_;  // From windows to the loss: on a GPU, one graph.
   br::TrainingState state_;

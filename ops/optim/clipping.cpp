@@ -1,3 +1,5 @@
+#include "ops/optim/clipping.h"
+
 #include <backreel/optimizers.h>
 #include <backreel/reductions.h>
 
@@ -8,21 +10,16 @@
 #include "core/runtime/capture.h"
 #include "core/tensor/copy.h"
 #include "core/tensor/tensor_impl.h"
-#include "ops/optim/clipping_params.h"
 #include "ops/optim/optimizer_state.h"
 
 namespace backreel {
 
 using namespace detail;
 
-Tensor clip_grad_norm(const Tensors& parameters, double max_norm) {
-  constexpr Checks check("clip_grad_norm");
-  const Span span(check.op());
-  check_parameters(check, parameters);
+MeasuredGradients::MeasuredGradients(const Checks& check, const Tensors& parameters, double max_norm) {
   check.that(max_norm >= 0, "max_norm must be 0 or more, but is ", max_norm);
 
   const Device device = parameters[0].device();
-  Tensors grads;
   std::vector<ListedGradient> listed;
   int64_t chunks = 0;
   for (const Tensor& parameter : parameters) {
@@ -33,21 +30,30 @@ Tensor clip_grad_norm(const Tensors& parameters, double max_norm) {
     chunks += chunks_for(grad.numel());
     grads.push_back(std::move(grad));
   }
-  if (grads.empty()) return filled({}, f64, device, 0);
+  norm = allocate({}, f64, device);
+  if (grads.empty()) {
+    fill(norm, 0);
+    return;
+  }
 
   const size_t bytes = listed.size() * sizeof(ListedGradient);
-  const Tensor table = values_from_host(
-      device, bytes, [listed, bytes](void* host) { std::memcpy(host, listed.data(), bytes); });
-  const TensorList<const ListedGradient> list{static_cast<const ListedGradient*>(table.raw_data()),
-                                              std::ssize(listed), chunks};
+  table_ = values_from_host(device, bytes,
+                            [listed, bytes](void* host) { std::memcpy(host, listed.data(), bytes); });
+  list = {static_cast<const ListedGradient*>(table_.raw_data()), std::ssize(listed), chunks};
   const Tensor by_chunk = allocate({chunks, 2}, f64, device);
   launch(device, SumSquaresParams{list, static_cast<SumOfSquares*>(by_chunk.raw_data())});
-  const Tensor total = sum(by_chunk, 0);
-  Tensor norm = allocate({}, f64, device);
-  for (const Tensor& grad : grads) mark_written(grad);
-  launch(device,
-         ClipParams{list, static_cast<const SumOfSquares*>(total.raw_data()), max_norm, norm.data<double>()});
-  return norm;
+  total_ = sum(by_chunk, 0);
+  clipping = {static_cast<const SumOfSquares*>(total_.raw_data()), max_norm, norm.data<double>()};
+}
+
+Tensor clip_grad_norm(const Tensors& parameters, double max_norm) {
+  constexpr Checks check("clip_grad_norm");
+  const Span span(check.op());
+  check_parameters(check, parameters);
+  const MeasuredGradients measured(check, parameters, max_norm);
+  for (const Tensor& grad : measured.grads) mark_written(grad);
+  if (!measured.grads.empty()) launch(measured.norm.device(), ClipParams{measured.list, measured.clipping});
+  return measured.norm;
 }
 
 }  // namespace backreel

@@ -49,16 +49,20 @@ struct SumSquaresParams : TensorList<const ListedGradient> {
   void run(Gpu) const;
 };
 
-struct ClipParams : TensorList<const ListedGradient> {
+struct Clipping {
   const SumOfSquares* total;
   double max_norm;
-  double* norm;
+  double* norm;  // An output.
 
   // No factor repairs a gradient that is not finite. It is left for the optimizer to refuse.
   BACKREEL_HOST_DEVICE double factor() const {
     const double found = total->norm();
     return found > max_norm && !std::isinf(found) ? max_norm / found : 1;
   }
+};
+
+struct ClipParams : TensorList<const ListedGradient> {
+  Clipping clipping;
 
   void run(Cpu) const;
   void run(Gpu) const;

@@ -5,15 +5,33 @@
 
 #include "core/kernels/convert.h"
 #include "core/kernels/fault.h"
+#include "ops/optim/clipping_params.h"
 #include "ops/optim/tensor_list.h"
 
 // A step is two launches per device. The first looks for a gradient that is not finite or would overflow, and
 // the second updates all parameters or none. The host cannot know which, so the device counts the steps.
 namespace backreel::detail {
 
+// Clipping's factor. It may be too small for f32, and a GPU multiplies slowly in f64, so f32 has it in two.
+class GradientScale {
+ public:
+  BACKREEL_HOST_DEVICE explicit GradientScale(double factor)
+      : factor_(factor),
+        first_(factor < 0x1p-126 ? 0x1p-126F : 1),
+        second_(static_cast<float>(factor < 0x1p-126 ? factor * 0x1p126 : factor)) {}
+
+  BACKREEL_HOST_DEVICE double operator()(double grad) const { return grad * factor_; }
+  BACKREEL_HOST_DEVICE float operator()(float grad) const { return grad * first_ * second_; }
+
+ private:
+  double factor_;
+  float first_, second_;
+};
+
 // One dense parameter's step. On widened values, a rule has
 //   begin_step(step)                   computes what depends on the step's number, counted from 1;
 //   accepts<T>(weight, grad, average)  says whether the element stays finite;
+//   accepts_all(sum_of_squares)        says whether the gradients' norm alone proves that of every element;
 //   rule(weight, grad, averages...)    updates the running averages, and returns the new weight.
 template <class Rule>
 struct Update {
@@ -43,10 +61,31 @@ struct Update {
 using BadGradIndex = unsigned long long;  // NOLINT(google-runtime-int): atomicMin takes no other.
 constexpr BadGradIndex kNoBadGrad = ~BadGradIndex{0};
 
-// It also calls each rule's begin_step.
+// What the check tells the update.
+struct Verdict {
+  BadGradIndex first_bad_grad = kNoBadGrad;
+  GradientScale scale = GradientScale(1);
+};
+
+// It also begins each entry's step.
 template <class Rule>
 struct CheckUpdatesParams : TensorList<Update<Rule>> {
-  BadGradIndex* first_bad_grad;  // Initially kNoBadGrad.
+  Verdict* verdict;
+  Clipping clipping;  // Its total is null for a step that does not clip.
+
+  BACKREEL_HOST_DEVICE bool clips() const { return clipping.total != nullptr; }
+  BACKREEL_HOST_DEVICE bool accepts_all() const {
+    return clips() && Rule::accepts_all(clipping.total->plain);
+  }
+  BACKREEL_HOST_DEVICE GradientScale scale() const { return GradientScale(clips() ? clipping.factor() : 1); }
+
+  BACKREEL_HOST_DEVICE void begin_step(int64_t entry) const {
+    Update<Rule>& update = this->entries[entry];
+    update.rule.begin_step(*update.steps + 1);
+    if (entry > 0 || !clips()) return;
+    verdict->scale = scale();
+    *clipping.norm = clipping.total->norm();
+  }
 
   void run(Cpu) const;
   void run(Gpu) const;
@@ -54,7 +93,7 @@ struct CheckUpdatesParams : TensorList<Update<Rule>> {
 
 template <class Rule>
 struct UpdateParams : TensorList<Update<Rule>> {
-  const BadGradIndex* first_bad_grad;  // On the CPU the host has already seen that there is none.
+  const Verdict* verdict;  // On the CPU the host has already seen that no gradient is bad.
   FaultSink refused;
 
   void run(Cpu) const;
@@ -70,6 +109,8 @@ struct SgdRule {
   double lr, momentum, weight_decay;
 
   BACKREEL_HOST_DEVICE void begin_step(int64_t /*step*/) {}
+
+  static BACKREEL_HOST_DEVICE bool accepts_all(double /*sum_of_squares*/) { return false; }
 
   template <class T, class W>
   BACKREEL_HOST_DEVICE bool accepts(W weight, W grad, W velocity) const {
@@ -100,6 +141,7 @@ struct AdamWRule {
   BACKREEL_HOST_DEVICE bool accepts(W /*weight*/, W grad, W /*mean*/) const {
     return is_finite(2 * grad * grad);
   }
+  static BACKREEL_HOST_DEVICE bool accepts_all(double sum_of_squares) { return sum_of_squares < 0x1p126; }
 
   // The decay alone is often below the weight's ulp, so it is added to the update before the rounding.
   template <class W>

@@ -11,6 +11,7 @@
 #include "core/tensor/copy.h"
 #include "core/tensor/overlap.h"
 #include "core/tensor/tensor_impl.h"
+#include "ops/optim/clipping.h"
 #include "ops/optim/optimizer_params.h"
 
 namespace backreel::detail {
@@ -116,18 +117,18 @@ template <class Rule>
 struct OptimizerState::Pending {
   std::vector<Entry*> entries;
   Tensors weights;  // Their values, or dense copies of them.
-  Tensor table;     // A BadGradIndex, and then an Update for each entry.
+  Tensor table;     // A Verdict, and then an Update for each entry.
   int64_t chunks;
 
-  BadGradIndex* first_bad_grad() const { return static_cast<BadGradIndex*>(table.raw_data()); }
+  Verdict* verdict() const { return static_cast<Verdict*>(table.raw_data()); }
   TensorList<Update<Rule>> updates() const {
-    return {reinterpret_cast<Update<Rule>*>(first_bad_grad() + 1), std::ssize(entries), chunks};
+    return {reinterpret_cast<Update<Rule>*>(verdict() + 1), std::ssize(entries), chunks};
   }
 };
 
 // All that can fail comes before the first write, on any device, so a step that throws has changed nothing.
 template <class Rule>
-void OptimizerState::step(const RuleFor<Rule>& rule_for) {
+Tensor OptimizerState::step(const RuleFor<Rule>& rule_for, std::optional<double> max_norm) {
   const Span span(check_.op());
   const auto fault_sink = [this](Device device) {
     return FaultSink{
@@ -137,13 +138,20 @@ void OptimizerState::step(const RuleFor<Rule>& rule_for) {
   };
   std::vector<Pending<Rule>> pending;
   for (const auto& entries : with_grads_by_device()) pending.push_back(prepare(entries, rule_for));
+  std::optional<MeasuredGradients> measured;
+  if (max_norm) {
+    Tensors parameters;
+    for (const Entry& entry : entries_) parameters.push_back(entry.value);
+    measured.emplace(check_, parameters, *max_norm);
+  }
+  const Clipping clipping = measured ? measured->clipping : Clipping{};
   for (const Pending<Rule>& one : pending) {
     const Device device = one.table.device();
-    launch(device, CheckUpdatesParams<Rule>{one.updates(), one.first_bad_grad()});
+    launch(device, CheckUpdatesParams<Rule>{one.updates(), one.verdict(), clipping});
     // A single GPU skips the update and reports the fault itself, but one device cannot stop another.
     if (device.is_cuda() && pending.size() == 1) break;
-    const Tensor on_host = dense(narrow(one.table, 0, 0, sizeof(BadGradIndex)), u8, Device::cpu());
-    const BadGradIndex first_bad_grad = *static_cast<const BadGradIndex*>(on_host.raw_data());
+    const Tensor on_host = dense(narrow(one.table, 0, 0, sizeof(Verdict)), u8, Device::cpu());
+    const BadGradIndex first_bad_grad = static_cast<const Verdict*>(on_host.raw_data())->first_bad_grad;
     if (first_bad_grad != kNoBadGrad) fault_sink(device).raise(static_cast<int64_t>(first_bad_grad));
   }
   for (const Pending<Rule>& one : pending) {
@@ -151,11 +159,12 @@ void OptimizerState::step(const RuleFor<Rule>& rule_for) {
   }
   for (const Pending<Rule>& one : pending) {
     const Device device = one.table.device();
-    launch(device, UpdateParams<Rule>{one.updates(), one.first_bad_grad(), fault_sink(device)});
+    launch(device, UpdateParams<Rule>{one.updates(), one.verdict(), fault_sink(device)});
     for (size_t i = 0; i < one.entries.size(); ++i) {
       if (!one.entries[i]->value.is_contiguous()) copy_into(one.entries[i]->value, one.weights[i]);
     }
   }
+  return measured ? measured->norm : Tensor{};
 }
 
 template <class Rule>
@@ -190,14 +199,15 @@ OptimizerState::Pending<Rule> OptimizerState::prepare(const std::vector<Entry*>&
       const size_t group = self->entries_[update.position].group;
       update.rule = rule_for(group, self->groups_[group].lr);
     }
-    std::memcpy(table, &kNoBadGrad, sizeof(BadGradIndex));
-    std::memcpy(static_cast<std::byte*>(table) + sizeof(BadGradIndex), updates.data(), bytes);
+    const Verdict initial;
+    std::memcpy(table, &initial, sizeof(Verdict));
+    std::memcpy(static_cast<std::byte*>(table) + sizeof(Verdict), updates.data(), bytes);
   };
-  Tensor table = values_from_host(weights.front().device(), sizeof(BadGradIndex) + bytes, fill_table);
+  Tensor table = values_from_host(weights.front().device(), sizeof(Verdict) + bytes, fill_table);
   return {entries, std::move(weights), std::move(table), chunks};
 }
 
-template void OptimizerState::step(const RuleFor<SgdRule>&);
-template void OptimizerState::step(const RuleFor<AdamWRule>&);
+template Tensor OptimizerState::step(const RuleFor<SgdRule>&, std::optional<double>);
+template Tensor OptimizerState::step(const RuleFor<AdamWRule>&, std::optional<double>);
 
 }  // namespace backreel::detail

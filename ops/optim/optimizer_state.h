@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -52,9 +53,9 @@ class OptimizerState : public std::enable_shared_from_this<OptimizerState> {
   double shared_lr() const;
   void set_lr(size_t index, double lr);
 
-  // Updates each parameter that has a gradient.
+  // Updates each parameter that has a gradient. Given `max_norm`, it clips, and returns the norm.
   template <class Rule>
-  void step(const RuleFor<Rule>& rule_for);
+  Tensor step(const RuleFor<Rule>& rule_for, std::optional<double> max_norm = {});
 
  private:
   // One device's part of a step, ready to launch.

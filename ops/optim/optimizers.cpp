@@ -48,6 +48,24 @@ std::shared_ptr<OptimizerState> state_for(const Checks& check, const auto& group
   return std::make_shared<OptimizerState>(check, std::move(checked));
 }
 
+OptimizerState::RuleFor<SgdRule> rules_of(const std::vector<SGDOptions>& by_group) {
+  return [by_group](size_t group, double lr) {
+    const SGDOptions& options = by_group[group];
+    return SgdRule{.lr = lr, .momentum = options.momentum, .weight_decay = options.weight_decay};
+  };
+}
+
+OptimizerState::RuleFor<AdamWRule> rules_of(const std::vector<AdamWOptions>& by_group) {
+  return [by_group](size_t group, double lr) {
+    const AdamWOptions& options = by_group[group];
+    return AdamWRule{.lr = lr,
+                     .beta1 = options.beta1,
+                     .beta2 = options.beta2,
+                     .eps = options.eps,
+                     .decay = lr * options.weight_decay};
+  };
+}
+
 }  // namespace
 
 void Optimizer::zero_grad() {
@@ -82,11 +100,10 @@ template SGD::SGD(const std::vector<ParameterGroup<SGDOptions>>&);
 SGD::SGD(const Tensors& parameters, const SGDOptions& options)
     : SGD(std::vector{ParameterGroup<SGDOptions>{parameters, options}}) {}
 
-void SGD::step() {
-  OptimizerState::of(*this).step<SgdRule>([by_group = options_](size_t group, double lr) {
-    const SGDOptions& options = by_group[group];
-    return SgdRule{.lr = lr, .momentum = options.momentum, .weight_decay = options.weight_decay};
-  });
+void SGD::step() { OptimizerState::of(*this).step(rules_of(options_)); }
+
+Tensor SGD::clip_and_step(double max_norm) {
+  return OptimizerState::of(*this).step(rules_of(options_), max_norm);
 }
 
 template <class>
@@ -99,15 +116,10 @@ template AdamW::AdamW(const std::vector<ParameterGroup<AdamWOptions>>&);
 AdamW::AdamW(const Tensors& parameters, const AdamWOptions& options)
     : AdamW(std::vector{ParameterGroup<AdamWOptions>{parameters, options}}) {}
 
-void AdamW::step() {
-  OptimizerState::of(*this).step<AdamWRule>([by_group = options_](size_t group, double lr) {
-    const AdamWOptions& options = by_group[group];
-    return AdamWRule{.lr = lr,
-                     .beta1 = options.beta1,
-                     .beta2 = options.beta2,
-                     .eps = options.eps,
-                     .decay = lr * options.weight_decay};
-  });
+void AdamW::step() { OptimizerState::of(*this).step(rules_of(options_)); }
+
+Tensor AdamW::clip_and_step(double max_norm) {
+  return OptimizerState::of(*this).step(rules_of(options_), max_norm);
 }
 
 }  // namespace backreel

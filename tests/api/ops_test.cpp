@@ -96,6 +96,10 @@ TEST_CASE("API: optimizers [cpu]") {
   optimizer.set_lr(optimizer.lr() / 2);
   optimizer.step();
   CHECK(is_near(w, -2.5));
+  CHECK(is_near(optimizer.clip_and_step(10), 2));
+  CHECK(is_near(adamw.clip_and_step(10), 2));
+  CHECK(is_near(sgd.clip_and_step(0), 2));
+  CHECK(is_near(w, -5.3));
   optimizer.zero_grad();
   CHECK(!w.grad().defined());
 }

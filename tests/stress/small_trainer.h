@@ -104,7 +104,7 @@ class SmallTrainer {
     for (Tensor& result : results) result = result.detach();
     // First, because an allocation of our own could otherwise fail once the step has been taken.
     results.push_back(clip_grad_norm(parameters_, 0.5));
-    optimizer_.step();
+    setup_.is_transformer ? void(optimizer_.clip_and_step(0.25)) : optimizer_.step();
     optimizer_.zero_grad();
     return results;
   }

@@ -31,6 +31,9 @@ class Optimizer {
   /// Updates each parameter in place. If a gradient is not finite or would cause an overflow, it changes
   /// nothing in any group and throws: on a GPU, at the next blocking call.
   virtual void step() = 0;
+  /// clip_grad_norm() on all the parameters and then step(), in fewer passes over memory. The update scales
+  /// each gradient as it reads it, so grad() stays as it is. Returns the norm before clipping.
+  virtual Tensor clip_and_step(double max_norm) = 0;
   /// Drops the gradients, so that grad() is undefined.
   void zero_grad();
   /// The learning rate that all the parameters share. It throws if the groups' rates differ.
@@ -75,6 +78,7 @@ class SGD : public Optimizer {
   explicit SGD(const std::vector<ParameterGroup<SGDOptions>>& groups);
 
   void step() override;
+  Tensor clip_and_step(double max_norm) override;
 
  private:
   std::vector<SGDOptions> options_;  // By group.
@@ -97,6 +101,7 @@ class AdamW : public Optimizer {
   explicit AdamW(const std::vector<ParameterGroup<AdamWOptions>>& groups);
 
   void step() override;
+  Tensor clip_and_step(double max_norm) override;
 
  private:
   std::vector<AdamWOptions> options_;  // By group.

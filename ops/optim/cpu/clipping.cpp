@@ -26,8 +26,8 @@ void SumSquaresParams::run(Cpu /*cpu*/) const {
 }
 
 void ClipParams::run(Cpu /*cpu*/) const {
-  *norm = total->norm();
-  const double scale = factor();
+  *clipping.norm = clipping.total->norm();
+  const double scale = clipping.factor();
   if (scale == 1) return;
   cpu::parallel_for_each(chunks, kListChunk, [this, scale](int64_t chunk) {
     const ListedGradient& grad = entry_of(chunk);

@@ -144,21 +144,80 @@ DEVICE_TEST("clip_grad_norm: is right at any scale, and makes no NaN") {
   expect_values(clip_grad_norm({leaf(ones({1}, {.device = device}))}, 1), {0});
 }
 
-// A run with a refused step in its middle must end as one without it.
+// In f64, scaling a gradient in place rounds it as the update does.
+template <class Optimizer>
+void expect_like_two_calls(Device device, const auto& options, bool is_captured) {
+  Tensors weights;
+  Tensors twins;
+  for (const int64_t size : {0, 5, 4097}) {
+    for (const DType dtype : kFloats) {
+      weights.push_back(leaf(any_layout(normal({size}, device, dtype))));
+      twins.push_back(leaf(weights.back().detach().to(f64).clone()));
+    }
+  }
+  Optimizer optimizer(weights, options);
+  Optimizer of_twins(twins, options);
+  Function step = [&](const Tensors& grads) {
+    optimizer.zero_grad();
+    for (size_t i = 0; i < grads.size(); ++i) weights[i].backward(grads[i]);
+    return optimizer.clip_and_step(100);
+  };
+  if (is_captured) step = capture(device, step);
+  for (const double size : {8.0, 0.5, 100.0}) {
+    Tensors grads;
+    for (const Tensor& twin : twins) {
+      grads.push_back(normal(twin.shape(), device, weights[grads.size()].dtype()) * size);
+      twin.backward(grads.back().to(f64));
+    }
+    const Tensor norm = step(grads);
+    expect_rounded(norm, clip_grad_norm(twins, 100));
+    of_twins.step();
+    of_twins.zero_grad();
+    for (size_t i = 0; i < weights.size(); ++i) {
+      expect_rounded(weights[i], twins[i]);
+      expect_same_bits(weights[i].grad(), grads[i]);
+    }
+  }
+}
+
+DEVICE_TEST("clip_and_step: is clip_grad_norm and then step, but leaves the gradients as they are") {
+  for (const bool is_captured : {false, true}) {
+    expect_like_two_calls<AdamW>(device, AdamWOptions{.lr = 0.5, .eps = 0.5}, is_captured);
+    expect_like_two_calls<SGD>(device, SGDOptions{.lr = 0.5, .momentum = 0.5}, is_captured);
+  }
+}
+
+DEVICE_TEST("clip_and_step: refuses only what is still too large once it is clipped") {
+  Tensor w = leaf(zeros({2}, {.device = device}));
+  SGD sgd({w}, {.lr = 0x1p40});
+  AdamW adamw({w}, {.lr = 1, .weight_decay = 0});
+  expect_values(adamw.clip_and_step(1), {0});
+  w.set_grad(floats({0x3p120, 0x4p120}, {2}, device));
+  EXPECT_FAULT(sgd.clip_and_step(0x1p100), "SGD: the gradient of parameter 0");
+  EXPECT_FAULT(adamw.clip_and_step(0x1p100), "AdamW: the gradient of parameter 0");
+  expect_values(sgd.clip_and_step(0x5p-40), {0x5p120});
+  expect_values(w, {-3, -4});
+  adamw.clip_and_step(1);
+  expect_rounded(w, tensor({-4.0, -5.0}));
+}
+
+// A run with a refused step in its middle must end as one without it, also with a limit that clips nothing.
 template <class Optimizer>
 void expect_refused(Device device, DType dtype, double bad, const auto& options, bool is_captured) {
   INFO(bad, " in ", printed(dtype));
-  std::array<Tensors, 2> runs;
-  for (const bool has_bad_step : {false, true}) {
+  std::vector<Tensors> runs;
+  for (const auto& kind : {std::pair{false, false}, {true, false}, {true, true}}) {
+    const bool has_bad_step = kind.first;
+    const bool clips = kind.second;
     manual_seed(1);
-    Tensors& weights = runs[has_bad_step ? 1 : 0];
+    Tensors& weights = runs.emplace_back();
     weights = {leaf(normal({7}, device, dtype)), leaf(normal({0}, device, dtype)),
                leaf(normal({101, 99}, device, dtype).transpose(0, 1)), leaf(normal({5000}, device, dtype))};
     Optimizer optimizer(weights, options);
     Function step = [&](const Tensors& grads) {
       optimizer.zero_grad();
       for (size_t i = 0; i < grads.size(); ++i) weights[i].backward(grads[i]);
-      optimizer.step();
+      clips ? void(optimizer.clip_and_step(kInf)) : optimizer.step();
       return Tensor{};
     };
     if (is_captured) step = capture(device, step);
@@ -172,7 +231,9 @@ void expect_refused(Device device, DType dtype, double bad, const auto& options,
       EXPECT_FAULT(step(grads), ": the gradient of parameter 2 is infinite, NaN or so large");
     }
   }
-  for (size_t i = 0; i < runs[0].size(); ++i) expect_same_bits(runs[1][i], runs[0][i]);
+  for (const Tensors& run : runs) {
+    for (size_t i = 0; i < run.size(); ++i) expect_same_bits(run[i], runs[0][i]);
+  }
 }
 
 DEVICE_TEST("optimizers: a non-finite or overflowing gradient is refused, and the step changes nothing") {
@@ -195,6 +256,7 @@ GPU_TEST("optimizers: a refusal on one device stops the step on all") {
     AdamW optimizer(weights);
     for (size_t i = 0; i < 2; ++i) weights[i].backward(full({3}, i == bad ? kInf : 1, weights[i].options()));
     EXPECT_ERROR(optimizer.step(), "AdamW: the gradient of parameter " + printed(bad));
+    EXPECT_ERROR(optimizer.clip_and_step(1), "AdamW: the first parameter and each other");
     for (const Tensor& weight : weights) expect_values(weight, {1, 1, 1});
   }
 }
@@ -249,6 +311,7 @@ CPU_TEST("optimizers: bad parameters are refused with the remedy") {
   EXPECT_ERROR(AdamW({w}, {.beta2 = 1}), "AdamW: beta2 must be in [0, 1), but is 1");
   EXPECT_ERROR(SGD({w}).set_lr(kNan), "SGD: lr must be finite and 0 or more");
   EXPECT_ERROR(clip_grad_norm({w}, -1), "clip_grad_norm: max_norm must be 0 or more");
+  EXPECT_ERROR(AdamW({w}).clip_and_step(kNan), "AdamW: max_norm must be 0 or more");
 }
 
 }  // namespace
