@@ -17,6 +17,11 @@ Tensor take_accumulated_grad(const BackwardContext& context, size_t input, DType
 // Always takes it, copied if need be to a reusable tensor of the accumulation dtype.
 Tensor take_reusable_accumulated_grad(const BackwardContext& context, size_t input);
 
+// Uninitialised memory for an input's gradient, which the rule must return as it is, for that input alone.
+// It is dense and like `like`, or for a slice may be its place in the base's gradient. Then its last axis is
+// contiguous, and each row is aligned to 16 bytes.
+Tensor allocate_grad(const BackwardContext& context, size_t input, const Tensor& like);
+
 // Whether the tensor is the sole owner of its buffer and fills it densely. Only then may it be overwritten.
 bool is_reusable(const Tensor& tensor);
 

@@ -97,6 +97,11 @@ class RecomputedRules {
 void run(const std::shared_ptr<Record>& record, std::span<Tensor> grads, PendingGrads& pending,
          RecomputedRules& recomputed) {
   recomputed.move_to(record->segment_ref);
+  if (pending.partitions().has(*record)) {
+    const Span span(record->name, Span::Kind::backward);
+    pending.at(record->inputs[0]) = pending.partitions().add(*record, std::exchange(grads[0], {}));
+    return;
+  }
   if (std::ranges::none_of(grads, &Tensor::defined)) return;
   if (record->leaf) return accumulate_into_leaf(record, std::move(grads[0]));
   record->rule.check_unchanged(record->name);  // An earlier backward function may have written to something.

@@ -81,6 +81,13 @@ Tensor detail::take_reusable_accumulated_grad(const BackwardContext& context, si
   return sum;
 }
 
+Tensor detail::allocate_grad(const BackwardContext& context, size_t input, const Tensor& like) {
+  const BackwardFrame& frame = BackwardFrame::of(context);
+  const Edge& edge = edge_of(frame, input);
+  const Tensor place = edge.record ? frame.pending.partitions().lend(*edge.record) : Tensor{};
+  return place.defined() ? place : allocate_like(like, like.shape());
+}
+
 Tensor detail::reuse_saved_or_allocate(const BackwardContext& context, size_t index) {
   const Tensor& saved = context.saved(index);
   const Capture* const capture = Capture::in_progress();

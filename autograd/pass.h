@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "autograd/partitions.h"
 #include "autograd/tape.h"
 #include "core/profiler/span.h"
 #include "core/tensor/checks.h"
@@ -16,7 +17,7 @@ namespace backreel::detail {
 class PendingGrads {
  public:
   // The records are in the order of `reachable_from`.
-  explicit PendingGrads(const Records& records) {
+  explicit PendingGrads(const Records& records) : partitions_(records) {
     sequences_.reserve(records.size());
     starts_.reserve(records.size() + 1);
     starts_.push_back(0);
@@ -37,6 +38,7 @@ class PendingGrads {
   }
 
   Tensor& at(const Edge& edge) { return grads_[slot_of(edge)]; }
+  Partitions& partitions() { return partitions_; }
 
   // A sum of two terms is rounded only once anyway, so 16-bit gradients accumulate in f32 only from three.
   DType accumulation_dtype(const Edge& edge) {
@@ -70,6 +72,7 @@ class PendingGrads {
   Tensors grads_;
   std::vector<size_t> terms_;  // How many edges lead to each 16-bit output.
   size_t next_ = 0, found_ = 0;
+  Partitions partitions_;
 };
 
 // The state behind a BackwardContext, for one call of a rule.

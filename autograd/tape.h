@@ -91,6 +91,7 @@ struct ViewInfo {
   Edge base;
   Shape strides;
   int64_t offset = 0;
+  bool is_part = false;  // A slice: the record's one input is the base, and its rule adds to these elements.
 };
 
 // One call of an op, or a leaf. Results own their records, and records own those of their inputs.

@@ -33,8 +33,9 @@ struct Head {
     token = static_cast<int>(tiling.by_heads.quotient(index));
     const int64_t head = index - (token * params.heads);
     const int64_t row = tiling.by_length.quotient(first_token + token);
-    in = params.input<T>(row, first_token + token - (row * params.length), head);
-    out = params.output<T>(first_token + token, head);
+    const int64_t step = first_token + token - (row * params.length);
+    in = params.x.at<T>(row, step, head);
+    out = params.out.at<T>(row, step, head);
   }
 };
 
@@ -114,9 +115,12 @@ __global__ void __launch_bounds__(kBlockThreads)
 }  // namespace
 
 void RopeParams::run(Gpu device) const {
-  const auto offsets = static_cast<size_t>(batch_stride | token_stride | head_stride | width | pairs);
-  const bool has_packs = is_aligned(x) && is_aligned(out) && offsets * element_size(dtype) % kPackBytes == 0;
-  visit_vector_width(dtype, has_packs, [&]<class T, int Count>() {
+  const auto has_packs = [this](const StridedHeads& of) {
+    const auto offsets =
+        static_cast<size_t>(of.batch_stride | of.token_stride | of.head_stride | width | pairs);
+    return is_aligned(of.data) && offsets * element_size(dtype) % kPackBytes == 0;
+  };
+  visit_vector_width(dtype, has_packs(x) && has_packs(out), [&]<class T, int Count>() {
     // Enough for each thread to outweigh the wait for the rotations.
     constexpr int64_t kTileElements = int64_t{4} * kBlockThreads * Pack<T>::kCount;
     const auto chunk = static_cast<int>(std::clamp<int64_t>(pairs, 1, kBlockThreads));

@@ -66,19 +66,9 @@ Tensor permuted(const Checks& check, const Tensor& x, const std::vector<int>& ax
   return view;
 }
 
-// Slices an axis from `first`, or selects if `shape` lacks the axis. The gradient is added straight into the
-// accumulated gradient of the base tensor, so that many views cost no more than their own elements.
-Tensor part_of(const Checks& check, const Tensor& x, int axis, int64_t first, const Shape& shape) {
-  const Span span(check.op());
-  const auto kept = [&](const Shape& strides) {
-    return shape.size() == strides.size() ? strides : without_axis(strides, axis);
-  };
-  notify_scalars(first);
-  Tensor view = view_of(x, shape, kept(x.strides()), first * x.strides()[axis]);
-  if (!is_tracked(x)) return view;
-
-  const ViewInfo whole = view_info_of(x);
-  ViewInfo view_info{whole.base, kept(whole.strides), whole.offset + (first * whole.strides[axis])};
+// The gradient is added straight into the accumulated gradient of the base tensor, so that many views cost no
+// more than their own elements. Parts that make up their base are left to `Partitions`.
+Tensor record_part(const Checks& check, Tensor view, ViewInfo view_info) {
   const auto backward = [strides = view_info.strides,
                          offset = view_info.offset](const BackwardContext& context) -> Tensors {
     const Tensor& grad = context.grad();
@@ -91,12 +81,28 @@ Tensor part_of(const Checks& check, const Tensor& x, int axis, int64_t first, co
     return {sum};
   };
   // A record takes nothing from its input but the edge.
-  const Tensor base = x.detach();
+  const Tensor base = view.detach();
   TensorImpl::of(base).requires_grad = true;
   TensorImpl::of(base).source = view_info.base;
   view = record_one(check.op(), {base}, std::move(view), {}, backward);
+  view_info.is_part = true;
   set_view_info(view, std::move(view_info));
   return view;
+}
+
+// Slices an axis from `first`, or selects if `shape` lacks the axis.
+Tensor part_of(const Checks& check, const Tensor& x, int axis, int64_t first, const Shape& shape) {
+  const Span span(check.op());
+  const auto kept = [&](const Shape& strides) {
+    return shape.size() == strides.size() ? strides : without_axis(strides, axis);
+  };
+  notify_scalars(first);
+  Tensor view = view_of(x, shape, kept(x.strides()), first * x.strides()[axis]);
+  if (!is_tracked(x)) return view;
+
+  const ViewInfo whole = view_info_of(x);
+  return record_part(check, std::move(view),
+                     {whole.base, kept(whole.strides), whole.offset + (first * whole.strides[axis])});
 }
 
 Tensor copied(const Checks& check, const Tensor& x, DType dtype, Device device) {
@@ -105,6 +111,11 @@ Tensor copied(const Checks& check, const Tensor& x, DType dtype, Device device) 
   // f8 is too coarse to carry a gradient, so a backward through it is refused, not rounded away.
   if (is_floating_point(dtype) && !is_arithmetic_float(dtype)) {
     return record(message("the cast to ", dtype), {.inputs = {x}, .outputs = {std::move(copy)}})[0];
+  }
+  // A copy of a slice is itself a part, so that a kernel can write its gradient in place.
+  if (is_tracked(x) && dtype == x.dtype() && device == x.device()) {
+    const ViewInfo* view_info = TensorImpl::of(x).source.record->view_info.get();
+    if (view_info != nullptr && view_info->is_part) return record_part(check, std::move(copy), *view_info);
   }
   const auto backward = [source = x.device()](const BackwardContext& context) -> Tensors {
     const Tensor& grad = context.grad();

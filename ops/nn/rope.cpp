@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "autograd/accumulated_grad.h"
 #include "autograd/grad_mode.h"
 #include "core/profiler/span.h"
 #include "core/runtime/backends.h"
@@ -43,9 +44,14 @@ void check_arguments(const Tensor& x, const Tensor& positions, const RopeOptions
   }
 }
 
-Tensor rotate(const Tensor& x, const Tensor& positions, const RopeOptions& options, bool inverse) {
+StridedHeads heads_in(const Tensor& x) {
+  return {x.raw_data(), x.strides()[0], x.strides()[1], x.strides()[2]};
+}
+
+Tensor rotate(const Tensor& x, const Tensor& positions, const RopeOptions& options, bool inverse,
+              Tensor out = {}) {
   const IndexArgument indices(check, "positions", positions, x.device());
-  Tensor out = allocate_like(x, x.shape());
+  if (!out.defined()) out = allocate_like(x, x.shape());
   if (out.numel() == 0) return out;
 
   const Tensor in = x.strides()[3] == 1 ? x : copy_of(x);
@@ -53,11 +59,8 @@ Tensor rotate(const Tensor& x, const Tensor& positions, const RopeOptions& optio
   const Tensor frequencies = given.defined() ? dense(given, wide_dtype(given.dtype()), x.device()) : given;
   const int64_t pairs = given.defined() ? given.size(0) : x.size(3) / 2;
   launch(x.device(), RopeParams{.dtype = x.dtype(),
-                                .x = in.raw_data(),
-                                .batch_stride = in.strides()[0],
-                                .token_stride = in.strides()[1],
-                                .head_stride = in.strides()[2],
-                                .out = out.raw_data(),
+                                .x = heads_in(in),
+                                .out = heads_in(out),
                                 .batch = x.size(0),
                                 .length = x.size(1),
                                 .heads = x.size(2),
@@ -102,7 +105,10 @@ Tensor rope(const Tensor& x, const Tensor& positions, const RopeOptions& options
                          interleaved = options.interleaved](const BackwardContext& context) {
     const RopeOptions saved{.theta = theta, .interleaved = interleaved, .frequencies = context.saved(1)};
     Tensors grads(2);
-    if (context.needs(0)) grads[0] = rotate(context.grad(), context.saved(0), saved, true);
+    if (context.needs(0)) {
+      grads[0] =
+          rotate(context.grad(), context.saved(0), saved, true, allocate_grad(context, 0, context.grad()));
+    }
     if (context.needs(1)) {
       grads[1] = frequencies_gradient(context.grad(), context.saved(2), context.saved(0), saved)
                      .to(context.grad_dtype(1));

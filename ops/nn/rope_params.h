@@ -31,13 +31,21 @@ BACKREEL_HOST_DEVICE Rotation<float> rotation_by_turns(double turns) {
           .sine = is_odd ? quadrant * cosine : sign * sine};
 }
 
-// `x` is [batch, length, heads, width] with a contiguous last axis, and `out` is dense. Neither is empty.
-// A token is an index into [batch, length].
+// [batch, length, heads, width], with a contiguous last axis.
+struct StridedHeads {
+  void* data;
+  int64_t batch_stride, token_stride, head_stride;
+
+  template <class T>
+  BACKREEL_HOST_DEVICE T* at(int64_t row, int64_t step, int64_t head) const {
+    return static_cast<T*>(data) + (row * batch_stride) + (step * token_stride) + (head * head_stride);
+  }
+};
+
+// Neither `x` nor `out` is empty. A token is an index into [batch, length].
 struct RopeParams {
   DType dtype;
-  const void* x;
-  int64_t batch_stride, token_stride, head_stride;
-  void* out;
+  StridedHeads x, out;
   int64_t batch, length, heads, width;
   int64_t pairs;
   bool interleaved;
@@ -81,15 +89,6 @@ struct RopeParams {
     } else {
       return rotation_by_turns(angle);
     }
-  }
-
-  template <class T>
-  BACKREEL_HOST_DEVICE const T* input(int64_t row, int64_t step, int64_t head) const {
-    return static_cast<const T*>(x) + (row * batch_stride) + (step * token_stride) + (head * head_stride);
-  }
-  template <class T>
-  BACKREEL_HOST_DEVICE T* output(int64_t token, int64_t head) const {
-    return static_cast<T*>(out) + (((token * heads) + head) * width);
   }
 
   void run(Cpu) const;

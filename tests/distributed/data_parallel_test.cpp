@@ -64,6 +64,16 @@ RANKS_TEST("DataParallel: weights by share, in any dtype and with any bucket siz
   }
 }
 
+RANKS_TEST("DataParallel: a parameter that is used in slices is sent once they are all in") {
+  const Tensor fused = parameter({3, 4}, device, bf16);
+  DataParallel parallel(ranks, {fused}, {.bucket_bytes = 1});
+  const double slope = ranks.size() * (ranks.rank() + 1);
+  Tensor loss = line(fused.select(0, 0), slope);
+  for (const int64_t row : {1, 2}) loss = loss + line(fused.select(0, row), slope);
+  parallel.backward(loss);
+  expect_gradient(fused, ranks.size() * mean_number(ranks));
+}
+
 RANKS_TEST("DataParallel: a gradient that a rank lacks is zero, and one that all lack stays undefined") {
   const Tensor on_last = parameter({4}, device);
   const Tensor unused = parameter({4}, device);

@@ -38,6 +38,17 @@ void draw_slice(ProgramBuilder& b) {
   STEP(x.slice(axis, start, end), x, axis, start, end);
 }
 
+Tensor swap_parts(const Tensor& x, int axis, int64_t cut) {
+  return cat({x.slice(axis, cut).contiguous(), x.slice(axis, 0, cut)}, axis);
+}
+
+void draw_partition(ProgramBuilder& b) {
+  const Value x = b.of_rank(1);
+  const int axis = any_axis(x.dim());
+  const int64_t cut = any_between(0, x.size(axis));
+  STEP(swap_parts(x, axis, cut), x, axis, cut);
+}
+
 void draw_select(ProgramBuilder& b) {
   const Value x = b.of_rank(1);
   const int axis = any_axis(x.dim());
@@ -72,17 +83,12 @@ void draw_unsqueeze(ProgramBuilder& b) {
 }  // namespace
 
 StepKinds view_steps() {
-  return {{"reshape", draw_reshape},
-          {"transpose", draw_transpose},
-          {"permute", draw_permute},
-          {"slice", draw_slice},
-          {"select", draw_select},
-          {"expand", draw_expand},
-          {"squeeze", draw_squeeze},
-          {"unsqueeze", draw_unsqueeze},
-          UNARY_KIND(x.contiguous()),
-          UNARY_KIND(x.clone()),
-          UNARY_KIND(x.to(Device::cpu()).to(x.device()))};
+  return {{"reshape", draw_reshape},     {"transpose", draw_transpose},
+          {"permute", draw_permute},     {"slice", draw_slice},
+          {"partition", draw_partition}, {"select", draw_select},
+          {"expand", draw_expand},       {"squeeze", draw_squeeze},
+          {"unsqueeze", draw_unsqueeze}, UNARY_KIND(x.contiguous()),
+          UNARY_KIND(x.clone()),         UNARY_KIND(x.to(Device::cpu()).to(x.device()))};
 }
 
 }  // namespace backreel::testing

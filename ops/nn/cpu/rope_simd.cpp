@@ -59,8 +59,8 @@ void rotate(const RopeParams params, const double* frequencies, Range tokens) {
     const int64_t step = token % params.length;
     fill_table<Interleaved>(params.position(row, step), frequencies, params.pairs, cosines, sines);
     for (int64_t head = 0; head < params.heads; ++head) {
-      const T* in = params.input<T>(row, step, head);
-      T* out = params.output<T>(token, head);
+      const T* in = params.x.at<T>(row, step, head);
+      T* out = params.out.at<T>(row, step, head);
       rotate_head<Interleaved>(in, out, params.pairs, cosines, sines);
       std::copy(in + rotated, in + params.width, out + rotated);
     }
