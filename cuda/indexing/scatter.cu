@@ -22,7 +22,8 @@ struct ScatterDistinct {
     const int64_t destination = (params.map.table_slice(i / slice_size) * slice_size) + (i % slice_size);
     const T term = static_cast<const T*>(params.gathered)[i];
     if (NarrowFloat<T> && params.table_dtype == params.dtype) {
-      static_cast<T*>(params.table)[destination] = term;
+      T& sum = static_cast<T*>(params.table)[destination];
+      sum = convert<T>(widen(sum) + widen(term));
     } else {
       static_cast<Wide<T>*>(params.table)[destination] += widen(term);
     }
@@ -56,7 +57,10 @@ struct Chunks {
 
   __device__ void store_sums(int64_t destination, int64_t vector, Sums sums) const {
     const int64_t at = (destination * vectors) + vector;
-    if (!table_is_wide) return store_rounded(static_cast<T*>(table) + (at * Count), sums);
+    if (!table_is_wide) {
+      add(sums, Pack<T, Count>(static_cast<const Pack<T, Count>*>(table)[at]));
+      return store_rounded(static_cast<T*>(table) + (at * Count), sums);
+    }
     add(sums, static_cast<const Sums*>(table)[at]);
     static_cast<Sums*>(table)[at] = sums;
   }

@@ -60,11 +60,10 @@ Tensor tracked_gather(const Checks& check, const Tensor& table, int axis, const 
                       const Shape& out_shape) {
   const Tensor gathered = gather_along(check, table, axis, index, kind, out_shape);
   const auto backward = [check, axis, kind](const BackwardContext& context) -> Tensors {
-    // Adding in place spares each of many lookups a pass over the whole table. A sum kept in 16 bits has only
-    // two terms.
-    const DType dtype = accumulation_dtype(context, 0);
-    Tensor sum = is_16_bit_float(dtype) ? Tensor{} : take_reusable_accumulated_grad(context, 0);
-    if (!sum.defined()) sum = filled(context.shape(0), dtype, context.grad().device(), 0);
+    // Adding in place spares each of many lookups a pass over the whole table.
+    Tensor sum = take_reusable_accumulated_grad(context, 0);
+    if (!sum.defined())
+      sum = filled(context.shape(0), accumulation_dtype(context, 0), context.grad().device(), 0);
     return {scatter_add(check, std::move(sum), context.grad(), axis, context.saved(0), kind)};
   };
   return record(check.op(),

@@ -15,7 +15,7 @@ enum class Indices {
 Tensor gather_along(const Checks& check, const Tensor& table, int axis, const Tensor& index, Indices kind,
                     const Shape& out_shape);
 
-// Its transpose adds to a table of the widened dtype, or fills a zeroed one of 16 bits. Not recorded.
+// Its transpose adds to a table of the same dtype, or of the widened one. Not recorded.
 Tensor scatter_add(const Checks& check, Tensor table, const Tensor& gathered, int axis, const Tensor& index,
                    Indices kind);
 

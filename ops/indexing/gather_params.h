@@ -41,7 +41,7 @@ struct ScatterAddParams {
   GatherMap map;
   const void* gathered;
   DType table_dtype;  // The same, or the widened one.
-  void* table;        // It is added to. In 16 bits it must hold zeros.
+  void* table;        // It is added to. In 16 bits each element is rounded once.
   bool distinct;      // A promise that no two slices have one destination.
 
   void visit(const auto& body) const { visit_among<float, BFloat16, Half, double, int64_t>(dtype, body); }

@@ -74,6 +74,19 @@ DEVICE_TEST("gradient sums: one or two terms take no f32") {
   CHECK(peak_bytes_of(device, [&] { twice.backward(dy); }) == kBytes);
 }
 
+DEVICE_TEST("gradient sums: a lookup adds to a 16-bit gradient in place") {
+  const Tensor w = leaf(floats({1, 0, 0, 1, 1, 0}, {3, 2}, device, bf16));
+  const Tensor largest = sum(max(w, 1).values);
+  (largest + sum(w * 2)).backward();
+  expect_values(w.grad(), {3, 2, 2, 3, 3, 2});
+
+  const Tensor table = leaf(ones({512, 64}, {.dtype = bf16, .device = device}));
+  const Tensor looked_up = sum(embedding(tensor({3, 0, 3}), table));
+  const Tensor total = looked_up + sum(table * 2);
+  CHECK(peak_bytes_of(device, [&] { total.backward(); }) < 1.5 * 2 * table.numel());
+  expect_values(table.grad().slice(0, 0, 5).select(1, 63), {3, 2, 2, 4, 2});
+}
+
 DEVICE_TEST("gradient sums: a write to a gradient kept in f32 counts, and other elements keep their digits") {
   Tensor w = leaf(ones({2}, {.dtype = bf16, .device = device}));
   const auto add = [&](double value) { w.backward(full({2}, value, w.options())); };

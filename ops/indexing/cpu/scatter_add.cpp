@@ -67,7 +67,7 @@ void sum_tile(const ScatterAddParams& params, const Tile& tile) {
   add_terms<T>(params, tile, sums, width);
   for (int64_t row = 0; row < tile.rows.size(); ++row, sums += width) {
     T* to = static_cast<T*>(params.table) + corner + (row * inner);
-    for (int64_t i = 0; i < width; ++i) to[i] = convert<T>(sums[i]);
+    for (int64_t i = 0; i < width; ++i) to[i] = convert<T>(sums[i] + widen(to[i]));
   }
 }
 
