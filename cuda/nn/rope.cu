@@ -40,23 +40,18 @@ struct Head {
 };
 
 // Rotates Count pairs, which lie in two vectors.
-template <bool Interleaved, class T, int Count>
-__device__ void rotate_vectors(const Head<T>& head, int64_t pair, int64_t pairs,
-                               const Pack<Wide<T>, Count> cosines, const Pack<Wide<T>, Count> sines) {
-  const int64_t low = Interleaved ? 2 * pair : pair;
-  const int64_t high = low + (Interleaved ? Count : pairs);
-  Pack<Wide<T>, Count> vectors[] = {load_widened<Count>(head.in + low), load_widened<Count>(head.in + high)};
+template <bool Interleaved, class Real, int Count>
+__device__ void rotate_vectors(Pack<Real, Count> (&vectors)[2], const Pack<Real, Count> cosines,
+                               const Pack<Real, Count> sines) {
 #pragma unroll
   for (int i = 0; i < Count; ++i) {
     const int first = Interleaved ? 2 * i : i;
     const int second = first + (Interleaved ? 1 : Count);
-    const Wide<T> a = vectors[first / Count][first % Count];
-    const Wide<T> b = vectors[second / Count][second % Count];
+    const Real a = vectors[first / Count][first % Count];
+    const Real b = vectors[second / Count][second % Count];
     vectors[first / Count][first % Count] = (a * cosines[i]) - (b * sines[i]);
     vectors[second / Count][second % Count] = (b * cosines[i]) + (a * sines[i]);
   }
-  store_rounded(head.out + low, vectors[0]);
-  store_rounded(head.out + high, vectors[1]);
 }
 
 template <class T, int Count>
@@ -99,8 +94,14 @@ __global__ void __launch_bounds__(kBlockThreads)
       if (pair >= params.pairs) continue;
       const Head<T> head(params, tiling, first_token, index);
       const int slot = (head.token * vectors) + vector;
-      params.interleaved ? rotate_vectors<true>(head, pair, params.pairs, cosines[slot], sines[slot])
-                         : rotate_vectors<false>(head, pair, params.pairs, cosines[slot], sines[slot]);
+      const int64_t low = params.interleaved ? 2 * pair : pair;
+      const int64_t high = low + (params.interleaved ? Count : params.pairs);
+      Pack<Real, Count> two[] = {load_widened<Count>(head.in + low), load_widened<Count>(head.in + high)};
+      params.interleaved ? rotate_vectors<true>(two, cosines[slot], sines[slot])
+                         : rotate_vectors<false>(two, cosines[slot], sines[slot]);
+      // Outside the branch: the compiler would merge the two sides' stores, and split them into words.
+      store_rounded(head.out + low, two[0]);
+      store_rounded(head.out + high, two[1]);
     }
   }
 
