@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 }  // namespace
 
 void RopeParams::run(Gpu device) const {
-  const auto has_packs = [this](const StridedHeads& of) {
+  const auto has_packs = [this](const Heads& of) {
     const auto offsets =
         static_cast<size_t>(of.batch_stride | of.token_stride | of.head_stride | width | pairs);
     return is_aligned(of.data) && offsets * element_size(dtype) % kPackBytes == 0;

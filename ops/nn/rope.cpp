@@ -44,9 +44,7 @@ void check_arguments(const Tensor& x, const Tensor& positions, const RopeOptions
   }
 }
 
-StridedHeads heads_in(const Tensor& x) {
-  return {x.raw_data(), x.strides()[0], x.strides()[1], x.strides()[2]};
-}
+Heads heads_in(const Tensor& x) { return {x.raw_data(), x.strides()[0], x.strides()[1], x.strides()[2]}; }
 
 Tensor rotate(const Tensor& x, const Tensor& positions, const RopeOptions& options, bool inverse,
               Tensor out = {}) {

@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "core/kernels/convert.h"
+#include "ops/common/heads.h"
 #include "ops/common/index_view.h"
 
 namespace backreel::detail {
@@ -31,21 +32,10 @@ BACKREEL_HOST_DEVICE Rotation<float> rotation_by_turns(double turns) {
           .sine = is_odd ? quadrant * cosine : sign * sine};
 }
 
-// [batch, length, heads, width], with a contiguous last axis.
-struct StridedHeads {
-  void* data;
-  int64_t batch_stride, token_stride, head_stride;
-
-  template <class T>
-  BACKREEL_HOST_DEVICE T* at(int64_t row, int64_t step, int64_t head) const {
-    return static_cast<T*>(data) + (row * batch_stride) + (step * token_stride) + (head * head_stride);
-  }
-};
-
 // Neither `x` nor `out` is empty. A token is an index into [batch, length].
 struct RopeParams {
   DType dtype;
-  StridedHeads x, out;
+  Heads x, out;
   int64_t batch, length, heads, width;
   int64_t pairs;
   bool interleaved;

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/kernels/host_device.h"
+
+namespace backreel::detail {
+
+// [batch, tokens, heads, width], with a contiguous last axis.
+struct Heads {
+  void* data;
+  int64_t batch_stride, token_stride, head_stride;
+
+  template <class T>
+  BACKREEL_HOST_DEVICE T* at(int64_t batch, int64_t token, int64_t head) const {
+    return static_cast<T*>(data) + (batch * batch_stride) + (token * token_stride) + (head * head_stride);
+  }
+};
+
+}  // namespace backreel::detail
