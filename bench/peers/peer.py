@@ -17,6 +17,9 @@ FLOOR = "floor"
 # Passes that are backreel's other ways to do a pass, and so are compared with the same calls.
 SAME_WORK_AS = {"direct": ["forward"], "composed": ["forward", "both"], "checkpointed": ["captured", "eager"]}
 
+# The turns of a call that is timed alone, with its warm-up.
+TURNS_ALONE = 10
+
 
 @dataclass
 class Run:
@@ -43,6 +46,9 @@ class Call:
     error: str | None = None
     # Entered around each turn, untimed.
     settings: Callable[[], AbstractContextManager[object]] = nullcontext
+    # It needs the device's memory to itself. So it has all its turns at once, within one entry of `settings`,
+    # before the benchmark's first.
+    is_alone: bool = False
 
 
 class Timer(Protocol):
@@ -83,19 +89,17 @@ class Peer:
             self._timer.wait_until_idle()
         except Exception as error:
             self._samples, self._error = [], in_one_line(error)
+        for call, times in self._working():
+            if call.is_alone:
+                self._take_turns(call, times, TURNS_ALONE)
+                self._free_memory()
 
     def time_turn(self) -> float:
         """Times each call, and returns the microseconds that they took."""
         for call, times in self._working():
-            try:
-                with call.settings():
-                    times.append(self._timer.time(call.run, times[-1] if times else None))
-            except Exception as error:
-                call.error = in_one_line(error)
-                # It may have left work behind. A device that has failed shows in the next call's error.
-                with suppress(RuntimeError):
-                    self._timer.wait_until_idle()
-        return sum(times[-1] for _, times in self._working())
+            if not call.is_alone:
+                self._take_turns(call, times, 1)
+        return sum(times[-1] for call, times in self._working() if not call.is_alone)
 
     def result(self, pass_name: str) -> Json:
         if self._error is not None:
@@ -117,8 +121,22 @@ class Peer:
 
     def release(self) -> None:
         self._samples, self._error = [], None
+        self._free_memory()
+
+    def _free_memory(self) -> None:
         gc.collect()
         self._empty_cache()
+
+    def _take_turns(self, call: Call, times: list[float], count: int) -> None:
+        try:
+            with call.settings():
+                for _ in range(count):
+                    times.append(self._timer.time(call.run, times[-1] if times else None))
+        except Exception as error:
+            call.error = in_one_line(error)
+            # It may have left work behind. A device that has failed shows in the next call's error.
+            with suppress(RuntimeError):
+                self._timer.wait_until_idle()
 
     def _working(self) -> list[tuple[Call, list[float]]]:
         return [(call, times) for call, times in self._samples if call.error is None]

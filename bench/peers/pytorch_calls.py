@@ -193,9 +193,9 @@ def step(case: Case, like: torch.Tensor) -> list[Call]:
 
 def model(case: Case, like: torch.Tensor) -> list[Call]:
     # The other ops need not wait for transformers to load, or have it at all.
-    import pytorch_transformers
+    import pytorch_published_calls
 
-    return pytorch_transformers.calls_for(case, like)
+    return pytorch_published_calls.calls_for(case, like)
 
 
 def tape(case: Case, like: torch.Tensor) -> list[Call]:

@@ -62,7 +62,9 @@ FLASH: dict[str, Settings] = {
 FUSED: dict[str, Settings] = {"cuDNN": partial(attention_backend, SDPBackend.CUDNN_ATTENTION), **FLASH}
 
 
-def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, causal: bool) -> torch.Tensor:
+def attend(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, causal: bool, scale: float | None = None
+) -> torch.Tensor:
     """In backreel's layout. PyTorch's is_causal aligns the starts of queries and keys, not their ends."""
     queries, keys = q.size(1), k.size(1)
     return functional.scaled_dot_product_attention(
@@ -71,6 +73,7 @@ def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, causal: bool) -
         v.transpose(1, 2),
         attn_mask=causal_lower_right(queries, keys) if causal and 1 < queries < keys else None,
         is_causal=causal and queries == keys,
+        scale=scale,
         enable_gqa=True,
     ).transpose(1, 2)
 

@@ -104,18 +104,22 @@ def mix_tokens(x: Tensor, gain: Tensor, mu: Tensor, mix: Tensor) -> Tensor:
     return torch.lerp(normed, functional.pad(normed, (0, 0, 1, -1)), mu) @ mix
 
 
+def sort_by_expert(chosen: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each sorted row's slot in `chosen`, each slot's row, and where each expert's rows end."""
+    # Narrow keys sort faster, and bincount would wait for the device.
+    experts, slot_of_row = (
+        chosen.flatten().to(torch.int16 if count < 2**15 else torch.int32).sort(stable=True)
+    )
+    all_rows = torch.arange(experts.size(0), device=chosen.device)
+    row_of_slot = torch.empty_like(slot_of_row).scatter_(0, slot_of_row, all_rows)
+    all_experts = torch.arange(count, dtype=experts.dtype, device=chosen.device)
+    return slot_of_row, row_of_slot, torch.searchsorted(experts, all_experts, right=True, out_int32=True)
+
+
 def moe(x: Tensor, gain: Tensor, router: Tensor, up: Tensor, down: Tensor) -> Tensor:
     tokens = rms_norm(x, gain).view(-1, x.size(-1))
     scores, chosen = (tokens @ router).topk(2, sorted=False)
-
-    # Narrow keys sort faster, and bincount would wait for the device.
-    experts = chosen.flatten().to(torch.int16)
-    slot_of_row = experts.argsort(stable=True)
-    all_rows = torch.arange(experts.size(0), device=x.device)
-    row_of_slot = torch.empty_like(slot_of_row).scatter_(0, slot_of_row, all_rows)
-    all_experts = torch.arange(up.size(0), dtype=torch.int16, device=x.device)
-    ends = (experts <= all_experts.unsqueeze(1)).sum(1, dtype=torch.int32)
-
+    slot_of_row, row_of_slot, ends = sort_by_expert(chosen, up.size(0))
     hidden = gmm(TakeRows.apply(tokens, slot_of_row // 2, row_of_slot), up, ends)
     outputs = TakeRows.apply(gmm(hidden.relu().square(), down, ends), row_of_slot, slot_of_row)
     return (outputs.view(-1, 2, x.size(-1)) * scores.softmax(-1).unsqueeze(2)).sum(1).view_as(x)

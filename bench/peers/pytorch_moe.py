@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from peer import Call, Case, in_one_line
+from pytorch_graph import captured
 from pytorch_layers import Layer
-from pytorch_model import TakeRows, has_grouped_kernel
+from pytorch_model import TakeRows, has_grouped_kernel, sort_by_expert
 
 
 def draw_logits(case: Case, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -66,11 +67,7 @@ class Moe:
     def grouped(self) -> Tensor:
         """It gathers in both directions, and in bf16 never waits for the GPU."""
         chosen, weights = self.route()
-        experts, slot_of_row = chosen.int().sort(stable=True)
-        all_rows = torch.arange(experts.size(0), device=experts.device)
-        row_of_slot = torch.empty_like(slot_of_row).scatter_(0, slot_of_row, all_rows)
-        all_experts = torch.arange(self.experts, dtype=experts.dtype, device=experts.device)
-        ends = torch.searchsorted(experts, all_experts, right=True, out_int32=True)
+        slot_of_row, row_of_slot, ends = sort_by_expert(chosen, self.experts)
         rows = TakeRows.apply(self.x, slot_of_row // self.choices, row_of_slot)
         hidden = self.activate(torch._grouped_mm(rows, self.gate_up.mT, ends))
         outputs = TakeRows.apply(torch._grouped_mm(hidden, self.down.mT, ends), row_of_slot, slot_of_row)
@@ -115,18 +112,8 @@ class Moe:
 
 def as_graph(call: Call) -> Call:
     """The same kernels, without the time that Python takes to queue the short ones."""
-
-    @cache
-    def captured() -> torch.cuda.CUDAGraph:
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            call.run()
-            with torch.cuda.graph(graph, stream=stream):
-                call.run()
-        return graph
-
-    return Call(call.pass_name, f"{call.name} + graph", lambda: captured().replay())
+    replay = cache(lambda: captured(call.run))
+    return Call(call.pass_name, f"{call.name} + graph", lambda: replay()())
 
 
 def calls_for(case: Case, like: Tensor) -> list[Call]:

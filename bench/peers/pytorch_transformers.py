@@ -1,11 +1,9 @@
-"""The cases of `model`, in transformers with random weights. bench/ops/model.cpp has the same settings."""
+"""A published model in transformers, with random weights. bench/ops/model.cpp has the same settings."""
 
 import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from itertools import cycle
-from pathlib import Path
 
 import torch
 import transformers
@@ -13,11 +11,8 @@ import transformers
 from peer import Call, Case, Json
 
 FOLLOWING_TOKENS = 128
-BATCHES = 16
-UNTIMED_STEPS = 2
 # The weights hardly move, so the routing stays even however many steps are timed.
 RATE = 1e-12
-MIB = 2**20
 
 SMOLLM: Json = {"model_type": "llama", "rms_norm_eps": 1e-5, "rope_theta": 1e5, "pad_token_id": 2}
 GRANITE: Json = {
@@ -38,7 +33,8 @@ def kinds_of_experts(shape: Json) -> list[str]:
     return ["grouped_mm", "eager"] if can_group else ["eager"]
 
 
-def new_model(shape: Json, dtype: torch.dtype, device: torch.device) -> transformers.PreTrainedModel:
+def new_model(case: Case, dtype: torch.dtype, device: torch.device) -> transformers.PreTrainedModel:
+    shape = case["shape"]
     experts = {"num_local_experts": shape["experts"], "num_experts_per_tok": shape["choices"]}
     config = transformers.AutoConfig.for_model(
         **(GRANITE | experts if shape["experts"] > 1 else SMOLLM),
@@ -71,6 +67,10 @@ class Generation:
         self._cache, self._fed = transformers.DynamicCache(config=self._model.config), 0
         return self._feed(self._tokens.size(1) - FOLLOWING_TOKENS)
 
+    def prompt_cache(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Each layer's keys and values."""
+        return [(layer.keys[0], layer.values[0]) for layer in self._after_prompt[0].layers]
+
     def decode(self) -> int:
         if self._fed == self._tokens.size(1):
             self._cache, self._fed = copy.deepcopy(self._after_prompt)
@@ -86,67 +86,40 @@ class Generation:
         return int(out.logits.argmax())
 
 
-def generation(case: Case, like: torch.Tensor) -> list[Call]:
-    shape = case["shape"]
-    model = new_model(shape, like.dtype, like.device).eval()
-    tokens = torch.randint(shape["classes"], (1, shape["length"] + FOLLOWING_TOKENS), device=like.device)
-
+def generation_calls(case: Case, state: Generation, model: transformers.PreTrainedModel) -> list[Call]:
     def with_experts(kind: str) -> AbstractContextManager[object]:
         model.set_experts_implementation(kind)
         return nullcontext()
 
-    state = Generation(model, tokens)
     pass_name, run = (
         ("token", state.decode) if case["variant"] == "decode" else ("forward", state.read_prompt)
     )
-    if shape["experts"] == 1:
+    if case["shape"]["experts"] == 1:
         return [Call(pass_name, "transformers", run)]
     # batched_mm copies an expert's weights for each token, so it suits decoding alone.
-    kinds = kinds_of_experts(shape) + (["batched_mm"] if pass_name == "token" else [])
+    kinds = kinds_of_experts(case["shape"]) + (["batched_mm"] if pass_name == "token" else [])
     return [
         Call(pass_name, f"transformers, {kind}", run, settings=partial(with_experts, kind)) for kind in kinds
     ]
 
 
-def peak_bytes(device: torch.device) -> int:
-    """On the CPU, the process's resident size, as in bench/harness/resident.h."""
-    if device.type == "cuda":
-        return int(torch.cuda.max_memory_allocated())
-    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
-
-
-def finetune(case: Case, like: torch.Tensor) -> list[Call]:
-    shape, device = case["shape"], like.device
-    batches = cycle(
-        torch.randint(shape["classes"], (BATCHES, shape["batch"], shape["length"]), device=device)
-    )
-    if like.is_cuda:
-        torch.cuda.reset_peak_memory_stats()
-    else:
-        Path("/proc/self/clear_refs").write_text("5")
-    before = peak_bytes(device)
+def new_step(case: Case, like: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A step on windows [batch, length + 1], which returns the loss."""
     # In 16 bits the weights stay f32, like backreel's master copies.
-    model = new_model(shape, torch.float32, device).train()
+    model = new_model(case, torch.float32, like.device).train()
     gains = [weight for weight in model.parameters() if weight.dim() == 1]
     matrices = [weight for weight in model.parameters() if weight.dim() > 1]
     groups = [{"params": gains, "weight_decay": 0}, {"params": matrices, "weight_decay": 0.1}]
     optimizer = torch.optim.AdamW(groups, lr=RATE, fused=True)
 
-    def step() -> float:
-        tokens = next(batches)
-        with torch.autocast(device.type, like.dtype, enabled=like.dtype != torch.float32):
+    def step(windows: torch.Tensor) -> torch.Tensor:
+        tokens = windows[:, :-1]
+        with torch.autocast(like.device.type, like.dtype, enabled=like.dtype != torch.float32):
             loss = model(tokens, labels=tokens, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
-        return float(loss.item())
+        return loss.detach()
 
-    for _ in range(UNTIMED_STEPS):
-        step()
-    memory = {"peak": peak_bytes(device) / MIB, "before": before / MIB}
-    return [Call("step", "transformers", step, lambda: {"memory_mib": memory})]
-
-
-def calls_for(case: Case, like: torch.Tensor) -> list[Call]:
-    return finetune(case, like) if case["variant"] == "finetune" else generation(case, like)
+    return step

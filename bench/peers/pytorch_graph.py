@@ -1,0 +1,25 @@
+"""A call of PyTorch as a CUDA graph."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+
+
+def captured(run: Callable[[], Result]) -> Callable[[], Result]:
+    """Runs it once to warm up. Each replay then returns the same tensors, with new values."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        run()
+        with torch.cuda.graph(graph, stream=stream):
+            outputs = run()
+
+    # A graph does not own the tensors that it reads, so this keeps `run` and with it those.
+    def replay(_owner: object = run) -> Result:
+        graph.replay()
+        return outputs
+
+    return replay
