@@ -2,9 +2,8 @@
 # Usage: published_command_lines.sh GENERATE FINETUNE
 here=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
 generate=$(realpath "$1") finetune=$(realpath "$2")
-# shellcheck source=tests/examples/trainer_support.sh
-source "$here/trainer_support.sh"
-export OMP_NUM_THREADS=1
+# shellcheck source=tests/examples/finetune_support.sh
+source "$here/finetune_support.sh"
 cp -r "$here"/published/{llama,granite} .
 prompt=(--prompt "The quick brown fox")
 
@@ -60,20 +59,6 @@ for line in $(seq 150); do echo "The quick brown fox $line jumps over the lazy d
 { printf '\xef\xbb\xbf' && sed 's/$/\r/' text.txt; } >windows.txt
 echo '{{ messages }}' >granite/chat_template.jinja
 sizes=(--steps 1000 --batch 2 --length 16 --lr 0.003)
-
-# Starts a run that saves after each step, and signals it once it has saved anew.
-interrupt() {
-  local signal=$1 before status=0
-  shift
-  before=$(stat -c %i.%y stopped/finetune.checkpoint 2>/dev/null || true)
-  "$finetune" "$@" --out stopped --save-every 0 >out 2>err &
-  until [[ $(stat -c %i.%y stopped/finetune.checkpoint 2>/dev/null || true) != "$before" ]]; do
-    kill -0 $! || fail "it ended without a checkpoint"
-  done
-  kill "-$signal" $!
-  wait $! 2>/dev/null || status=$?
-  [[ $status == $((128 + $(kill -l "$signal"))) ]] || fail "$signal gave status $status"
-}
 
 for run in "llama --dtype bf16" "granite --lora 2"; do
   read -ra flags <<<"$run"
