@@ -15,7 +15,21 @@ from matplotlib.ticker import PercentFormatter
 Json = dict[str, Any]
 
 OUR_COLOUR, THEIR_COLOUR, LINE_COLOUR = "#1f6feb", "#b4bac2", "#57606a"
+AHEAD_COLOUR = "#c2410c"
 BAR_HEIGHT = 0.38
+
+# The headline's words. Its rows are models, then these layers, then other ops.
+LAYERS = {"attention": "Attention", "moe": "Expert layer", "head": "Head and loss"}
+MODELS = {"granite": "Granite", "llama": "Llama", "qwen3": "Qwen3", "gpt2": "GPT-2"}
+MODEL_PASSES = {"step": "a fine-tuning step", "token": "decoding a token", "forward": "reading a prompt"}
+SIZES = {
+    "model": "{layers} layers, {batch} x {length} tokens",
+    "attention": "{batch} x {keys} tokens, {heads} heads of {width}",
+    "moe": "{tokens} tokens, {choices} of {experts} experts",
+    "head": "{tokens} tokens, {classes} classes",
+}
+# Libraries that are timed as one of PyTorch's ways.
+OWN_NAMES = ("cuDNN", "SonicMoE", "Liger")
 
 # Text stays text, and the same results give the same bytes.
 STYLE: Any = {"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "backreel"}
@@ -85,45 +99,94 @@ def draw(document: Json) -> Figure:
 
 
 def time_label_of(microseconds: float) -> str:
-    return f"{microseconds / 1000:#.3g} ms" if microseconds >= 1000 else f"{microseconds:.3g} us"
+    time, unit = (microseconds / 1000, "ms") if microseconds >= 999.5 else (microseconds, "us")
+    return f"{time:.{(time < 99.95) + (time < 9.995)}f} {unit}"
 
 
-def draw_headline(document: Json) -> Figure:
-    """A compact chart of each case's first pass: backreel's time as a part of the best peer's."""
-    first_passes: dict[str, Json] = {}
-    for result in document["results"]:
-        shape = " x ".join(map(str, result["shape"].values()))
-        size = result["case"] if result["op"] == "step" else shape
-        first_passes.setdefault(f"{result['op']}, {result['dtype']} {size}", result)
-    if not first_passes:
+def title_of(result: Json) -> tuple[str, str]:
+    """What was timed, in words, and its sizes."""
+    op, shape = result["op"], result["shape"]
+    name = result["case"].removesuffix("-step").removesuffix("-decode")
+    name = MODELS.get(name, name)
+    sizes = SIZES.get(op, " x ".join(f"{{{axis}}}" for axis in shape)).format(**shape)
+    if op == "model":
+        return f"{name}, {MODEL_PASSES[result['pass']]}", sizes
+    work = "with gradients" if result["pass"] == "both" else result["pass"]
+    variant = f", {result['variant']}" if op in ("attention", "moe") else ""
+    return f"{LAYERS.get(op, op)}, {work}", f"{name}{variant}: {sizes}"
+
+
+def best_way_of(result: Json) -> str:
+    peer = result["best_peer"]
+    call: str = result["peers"][peer]["call"]
+    return call if call.startswith(OWN_NAMES) else f"{peer} ({call})"
+
+
+def draw_headline_row(axes: Axes, row: int, result: Json, remark: str) -> None:
+    """The slower of the two fills the width."""
+    ours, theirs = result["time_us"], result["peers"][result["best_peer"]]["time_us"]
+    is_behind, slower = theirs < ours, max(ours, theirs)
+    their_colour = AHEAD_COLOUR if is_behind else THEIR_COLOUR
+    for place, time, colour in [(row - 0.19, ours, OUR_COLOUR), (row + 0.19, theirs, their_colour)]:
+        axes.barh(place, time / slower, BAR_HEIGHT, color=colour)
+        axes.text(1.22, place, time_label_of(time), ha="right", va="center", fontsize=8)
+    ratio = f"{slower / min(ours, theirs):.2f}x"
+    verdict = f"the peer is ahead, by {ratio}" if is_behind else f"backreel is {ratio} as fast"
+    title, sizes = title_of(result)
+    axes.text(-0.03, row - 0.19, title, ha="right", va="center", fontweight="bold")
+    axes.text(-0.03, row + 0.19, sizes, ha="right", va="center", fontsize=8, color=LINE_COLOUR)
+    colour = AHEAD_COLOUR if is_behind else OUR_COLOUR
+    axes.text(1.27, row - 0.19, verdict, va="center", fontweight="bold", color=colour)
+    axes.text(1.27, row + 0.19, best_way_of(result) + remark, va="center", fontsize=8, color=LINE_COLOUR)
+
+
+def draw_headline(documents: list[Json]) -> Figure:
+    """Each case's first pass beside the best peer. A later file's result replaces an earlier one's."""
+    rows: dict[tuple[str, ...], tuple[Json, str]] = {}
+    for document in documents:
+        for result in document["results"]:
+            key = tuple(
+                str(result[field]) for field in ("op", "case", "variant", "dtype", "switches", "shape")
+            )
+            if rows.get(key, (result,))[0]["pass"] == result["pass"]:
+                rows[key] = result, document["hardware"]
+    if not rows:
         raise ValueError("there are no results to draw")
-    figure = Figure(figsize=(7.5, 0.5 + 0.28 * len(first_passes)), layout="constrained")
-    axes = figure.subplots()
-    rows = range(len(first_passes))
-    axes.barh(rows, 1, 2 * BAR_HEIGHT, color=THEIR_COLOUR, label=peer_label_of(document))
-    parts = [1 / result["speedup"] for result in first_passes.values()]
-    axes.barh(rows, parts, 2 * BAR_HEIGHT, color=OUR_COLOUR, label="backreel")
-    for row, result in zip(rows, first_passes.values(), strict=True):
-        ours, speedup = result["time_us"], result["speedup"]
-        label = f"{speedup:#.3g}x: {time_label_of(ours)} against {time_label_of(ours * speedup)}"
-        axes.text(1.03 * max(1, *parts), row, label, va="center")
-    axes.set_yticks(rows, list(first_passes))
-    axes.set(xlim=(0, max(1, *parts)), ylim=(len(rows) - 0.5, -0.5), xticks=[])
-    axes.tick_params(length=0)
-    axes.spines[:].set_visible(False)
-    axes.set_xlabel(f"time on {document['hardware']}; shorter is faster")
-    figure.legend(loc="outside upper center", ncols=2, frameon=False, reverse=True)
+    hardware = documents[0]["hardware"]
+    dtypes = " and ".join(sorted({result["dtype"] for result, _ in rows.values()}))
+    height = 0.3 + 0.42 * len(rows)
+    figure = Figure(figsize=(9, height))
+    axes = figure.add_axes((0.35, 0.3 / height, 0.27, 1 - 0.3 / height))
+    order = ["model", *LAYERS]
+    ordered = sorted(rows.values(), key=lambda row: [*order, row[0]["op"]].index(row[0]["op"]))
+    for row, (result, own_hardware) in enumerate(ordered):
+        if "best_peer" not in result:
+            raise ValueError(f"no peer was timed on {result['op']} {result['case']}")
+        draw_headline_row(axes, row, result, "" if own_hardware == hardware else f", on {own_hardware}")
+    axes.set(xlim=(0, 1), ylim=(len(rows) - 0.4, -0.6))
+    axes.set_axis_off()
+    caption = f"Time in {dtypes} on {hardware}: backreel above, the best peer below. Shorter is faster."
+    figure.text(0.5, 0.12 / height, caption, ha="center", color=LINE_COLOUR)
     return figure
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path, help="JSON from compare_with_peers.py or ./dev bench")
+    parser.add_argument(
+        "results", type=Path, nargs="+", help="JSON from compare_with_peers.py or ./dev bench"
+    )
     parser.add_argument("chart", type=Path, help="the SVG file to write")
-    parser.add_argument("--headline", action="store_true", help="draw times beside the peer's, compactly")
+    parser.add_argument(
+        "--headline", action="store_true", help="draw times beside the best peer's, from one or more files"
+    )
     arguments = parser.parse_args()
+    if arguments.chart.suffix == ".json":
+        parser.error("the last file is the chart to write, and must not be JSON")
+    if len(arguments.results) > 1 and not arguments.headline:
+        parser.error("only --headline takes several files of results")
+    documents = [json.loads(path.read_bytes()) for path in arguments.results]
     with matplotlib.rc_context(STYLE):
-        figure = (draw_headline if arguments.headline else draw)(json.loads(arguments.results.read_bytes()))
+        figure = draw_headline(documents) if arguments.headline else draw(documents[0])
         figure.savefig(arguments.chart, metadata={"Date": None})
 
 
