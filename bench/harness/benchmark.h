@@ -28,6 +28,7 @@ struct Case {
   std::string variant;
   br::DType dtype = br::f32;
   Names switches;
+  std::string config = {};  // The folder of a published model whose settings it has, if any.
 
   bool has(std::string_view option) const { return std::ranges::count(switches, option) > 0; }
   bool operator==(const Case&) const = default;
@@ -75,7 +76,8 @@ struct Workload {
   SizedFor sized_for = SizedFor::gpu;
   Names variants = {};
   std::vector<br::DType> dtypes = {};
-  Names switches = {};  // On, whether or not the user gives them.
+  Names switches = {};      // On, whether or not the user gives them.
+  std::string config = {};  // With one, the shape holds only the batch and the length.
 };
 
 struct Switch {
@@ -94,6 +96,8 @@ struct Benchmark {
   std::string (*why_invalid)(const Case&) = nullptr;
   // Optional: a random shape for a case whose other fields are set.
   Sizes (*draw_shape)(const Case&) = nullptr;
+  // Optional: the whole shape of a case that has a config. Throws if that cannot be read.
+  Sizes (*shape_from_config)(const Case&) = nullptr;
 };
 
 }  // namespace bench

@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 
 #include <charconv>
+#include <filesystem>
 #include <limits>
 
 #include "bench/harness/all_benchmarks.h"
@@ -23,20 +24,32 @@ Number parse_number(std::string_view what, std::string_view digits, Number min, 
                                    "number from ", min, " to ", max, ", but is '", digits, "'"));
 }
 
-Sizes parse_shape(const Benchmark& benchmark, const std::string& shape) {
-  if (std::ranges::count(shape, 'x') + 1 != std::ssize(benchmark.axes)) {
-    throw std::invalid_argument(text("--shape of ", benchmark.name, " must be ",
-                                     joined(benchmark.axes, " x "), ", such as ",
-                                     joined(benchmark.workloads[0].shape, "x"), ", but is '", shape, "'"));
+// `what` names the flag in an error.
+Sizes parse_sizes(const std::string& what, const Names& axes, const Sizes& example,
+                  const std::string& shape) {
+  if (std::ranges::count(shape, 'x') + 1 != std::ssize(axes)) {
+    throw std::invalid_argument(text(what, " must be ", joined(axes, " x "), ", such as ",
+                                     joined(example, "x"), ", but is '", shape, "'"));
   }
   Sizes sizes;
   std::istringstream parts(shape);
-  for (const std::string& axis : benchmark.axes) {
+  for (const std::string& axis : axes) {
     std::string digits;
     std::getline(parts, digits, 'x');
-    sizes.push_back(parse_number("--shape: " + axis, digits, 1, std::numeric_limits<std::int32_t>::max()));
+    sizes.push_back(
+        parse_number(text(what, ": ", axis), digits, 1, std::numeric_limits<std::int32_t>::max()));
   }
   return sizes;
+}
+
+// Absolute, so that it has a name, and a peer cannot take it for a model to download.
+std::string folder_of_config(const std::filesystem::path& path) {
+  const bool is_file = path.filename() == "config.json";
+  if (!std::filesystem::is_regular_file(is_file ? path : path / "config.json") || path.empty()) {
+    throw std::invalid_argument(
+        text("--config must be a config.json or a folder with one, but is '", path.string(), "'"));
+  }
+  return std::filesystem::canonical(is_file ? std::filesystem::absolute(path).parent_path() : path);
 }
 
 template <class Number>
@@ -99,6 +112,24 @@ Names workload_names(const Benchmark& benchmark) {
   return names;
 }
 
+void add_config_flags(CLI::App& command, Selection& selection) {
+  const auto take_config = [&](const std::string& path) {
+    selection.configs.push_back(folder_of_config(path));
+  };
+  const auto take_tokens = [&](const std::string& sizes) {
+    selection.tokens = parse_sizes("--tokens", {"batch", "length"}, {8, 2048}, sizes);
+  };
+  CLI::Option* config =
+      add_list(command, "--config", take_config, "A published model's config.json, or its folder")
+          ->type_name("PATH");
+  command
+      .add_option_function<std::string>(
+          "--tokens", take_tokens,
+          text("batch x length for --config (default: ", joined(selection.tokens, "x"), ")"))
+      ->type_name("SHAPE")
+      ->needs(config);
+}
+
 void add_op_flags(CLI::App& command, const Benchmark& benchmark, Selection& selection) {
   const auto append_to = [](Names& names) {
     return [&names](const std::string& name) { names.push_back(name); };
@@ -112,13 +143,17 @@ void add_op_flags(CLI::App& command, const Benchmark& benchmark, Selection& sele
   }
   add_list(
       command, "--shape",
-      [&](const std::string& shape) { selection.shapes.push_back(parse_shape(benchmark, shape)); },
+      [&](const std::string& shape) {
+        selection.shapes.push_back(
+            parse_sizes("--shape", benchmark.axes, benchmark.workloads[0].shape, shape));
+      },
       text("Your own: ", joined(benchmark.axes, " x "), ", such as ",
            joined(benchmark.workloads[0].shape, "x")))
       ->type_name("SHAPE");
   if (benchmark.draw_shape != nullptr) {
     add_number(command, "--random", selection.random_shapes, 1, 10'000, "How many random shapes");
   }
+  if (benchmark.shape_from_config != nullptr) add_config_flags(command, selection);
   add_choices(command, "--variant", benchmark.variants, append_to(selection.variants), "Kinds of input");
   for (const Switch& option : benchmark.switches) {
     command.add_flag_callback(

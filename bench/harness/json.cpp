@@ -27,8 +27,10 @@ Json describe_run(const Machine& machine, const Flags& flags) {
 Json describe_case(const Case& c) {
   Json shape;
   for (std::size_t axis = 0; axis < c.shape.size(); ++axis) shape[c.benchmark->axes[axis]] = c.shape[axis];
-  return {{"op", c.benchmark->name}, {"case", c.name},         {"variant", c.variant},
-          {"dtype", text(c.dtype)},  {"switches", c.switches}, {"shape", shape}};
+  Json description{{"op", c.benchmark->name}, {"case", c.name},         {"variant", c.variant},
+                   {"dtype", text(c.dtype)},  {"switches", c.switches}, {"shape", shape}};
+  if (!c.config.empty()) description["config"] = c.config;
+  return description;
 }
 
 Json describe_failure(const Case& c, const std::string& error) {

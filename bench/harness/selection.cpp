@@ -2,6 +2,7 @@
 
 #include <backreel/random.h>
 
+#include <filesystem>
 #include <stdexcept>
 
 #include "bench/harness/all_benchmarks.h"
@@ -21,8 +22,8 @@ std::vector<br::DType> default_dtypes(const Benchmark& benchmark, br::Device dev
 
 std::vector<Workload> chosen_workloads(const Benchmark& benchmark, const Selection& selection,
                                        br::Device device) {
-  const bool by_default =
-      selection.workloads.empty() && selection.shapes.empty() && selection.random_shapes == 0;
+  const bool by_default = selection.workloads.empty() && selection.shapes.empty() &&
+                          selection.configs.empty() && selection.random_shapes == 0;
   const auto sized_for = device.is_cuda() ? Workload::SizedFor::gpu : Workload::SizedFor::cpu;
   std::vector<Workload> chosen;
   for (const Workload& workload : benchmark.workloads) {
@@ -32,6 +33,10 @@ std::vector<Workload> chosen_workloads(const Benchmark& benchmark, const Selecti
     }
   }
   for (const Sizes& shape : selection.shapes) chosen.push_back({.name = "custom", .shape = shape});
+  for (const std::string& folder : selection.configs) {
+    chosen.push_back(
+        {.name = std::filesystem::path(folder).filename(), .shape = selection.tokens, .config = folder});
+  }
   return chosen;
 }
 
@@ -50,8 +55,10 @@ void add_fixed_cases(const Benchmark& benchmark, const Selection& selection, br:
     for (const br::DType dtype : or_default(selection.dtypes, or_default(workload.dtypes, dtypes))) {
       for (const std::string& variant :
            or_default(selection.variants, or_default(workload.variants, benchmark.default_variants))) {
-        const Case c{&benchmark, workload.name, workload.shape,
-                     variant,    dtype,         switches_of(workload, selection)};
+        Case c{&benchmark,     workload.name, workload.shape,
+               variant,        dtype,         switches_of(workload, selection),
+               workload.config};
+        if (!c.config.empty()) c.shape = benchmark.shape_from_config(c);
         if (std::ranges::count(cases, c) == 0) cases.push_back(c);
       }
     }

@@ -13,6 +13,8 @@ struct Selection {
   Names variants = {};
   std::vector<br::DType> dtypes = {};
   Names switches = {};
+  Names configs = {};        // Folders of published models.
+  Sizes tokens = {1, 1024};  // The batch and the length, for those.
 };
 
 // Throws std::invalid_argument if one of them cannot be run.

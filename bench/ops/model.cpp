@@ -34,8 +34,14 @@ enum Axis : std::uint8_t {
   kLength
 };
 
-// What the sizes leave open is SmolLM2's for one expert, and Granite's for more.
-Config config_of(const Sizes& shape) {
+// Without a config, what the sizes leave open is SmolLM2's for one expert, and Granite's for more.
+Config config_of(const Case& c) {
+  using published::Purpose;
+  if (!c.config.empty()) {
+    return published::read_config(c.config,
+                                  c.variant == "finetune" ? Purpose::training : Purpose::generation);
+  }
+  const Sizes& shape = c.shape;
   const bool is_granite = shape[kExperts] > 1;
   const std::int64_t head_width = shape[kWidth] / shape[kHeads];
   Config config{.vocabulary = shape[kClasses],
@@ -59,11 +65,26 @@ Config config_of(const Sizes& shape) {
   return config;
 }
 
+Sizes shape_from_config(const Case& c) {
+  const Config config = config_of(c);
+  return {config.vocabulary,
+          config.width,
+          config.layers,
+          config.heads,
+          config.kv_heads,
+          config.hidden,
+          std::max<std::int64_t>(config.experts, 1),
+          config.choices,
+          c.shape[0],
+          c.shape[1]};
+}
+
 // The multiply-adds of a token's forward pass through one layer, if it sees so many keys.
 double layer_work(const Config& c, double keys) {
   const std::int64_t rows =
-      (2 * c.width) + (2 * c.kv_heads * c.head_width) + c.experts + (3 * c.choices * c.hidden);
-  return static_cast<double>(c.width) * (static_cast<double>(rows) + (2 * keys));
+      (2 * (c.heads + c.kv_heads) * c.head_width) + c.experts + (3 * c.choices * c.hidden);
+  return (static_cast<double>(c.width) * static_cast<double>(rows)) +
+         (2 * keys * static_cast<double>(c.heads * c.head_width));
 }
 
 // One GEMM for each layer: a single one would need far more memory than the model.
@@ -80,7 +101,7 @@ Call dense_floor(double multiply_adds, const Case& c, Machine& machine) {
 class Generation {
  public:
   Generation(const Case& c, br::Device device, std::int64_t following)
-      : model_(config_of(c.shape), published::random_weights({.dtype = c.dtype, .device = device})),
+      : model_(config_of(c), published::random_weights({.dtype = c.dtype, .device = device})),
         prompt_length_(c.shape[kLength]),
         tokens_(br::randint(0, c.shape[kClasses], {prompt_length_ + following}).to_vector<std::int32_t>()) {}
 
@@ -148,6 +169,8 @@ Fixture set_up_decode(const Case& c, Machine& machine) {
   const auto generation = std::make_shared<Generation>(c, machine.device(), kFollowing);
   std::int64_t bytes = 0;
   for (const auto& [name, weight] : generation->model().weights()) {
+    // Of an embedding that is not the head too, a token reads one row.
+    if (name == "model.embed_tokens.weight" && !generation->model().config().tied_head) continue;
     const std::int64_t all = std::ssize(bytes_of(weight));
     bytes += weight.dim() == 3 ? all / c.shape[kExperts] * c.shape[kChoices] : all;
   }
@@ -219,7 +242,7 @@ Fixture set_up_finetune(const Case& c, Machine& machine) {
   constexpr std::int64_t kSteps = 1'000'000'000;
   const br::Device device = machine.device();
   const TrainingData data{
-      .config = config_of(c.shape),
+      .config = config_of(c),
       .weights = {.dtype = c.dtype, .device = device},
       .seed = draw_between(0, std::numeric_limits<std::int32_t>::max()),
       .batches = br::randint(0, c.shape[kClasses], {kBatches, c.shape[kBatch], c.shape[kLength] + 1},
@@ -260,7 +283,8 @@ Fixture set_up(const Case& c, Machine& machine) {
 
 std::string why_invalid(const Case& c) {
   const Sizes& shape = c.shape;
-  if (shape[kWidth] % (2 * shape[kHeads]) != 0) return "the heads must be of an even width";
+  const bool heads_fit = !c.config.empty() || shape[kWidth] % (2 * shape[kHeads]) == 0;
+  if (!heads_fit) return "the heads must be of an even width";
   if (shape[kHeads] % shape[kGroups] != 0) return "the groups must divide the heads";
   if (shape[kChoices] > shape[kExperts]) return "the choices must not exceed the experts";
   return shape[kBatch] > 1 && c.variant != "finetune" ? "only finetune takes a batch of more than 1" : "";
@@ -294,7 +318,8 @@ Benchmark model_benchmark() {
                         {"cpu-odd", {10007, 280, 5, 5, 1, 333, 7, 3, 1, 301}, kCpu},
                         {"tiny", {37, 16, 2, 2, 1, 24, 1, 1, 1, 7}, kOnRequest}},
           .set_up = set_up,
-          .why_invalid = why_invalid};
+          .why_invalid = why_invalid,
+          .shape_from_config = shape_from_config};
 }
 
 }  // namespace bench

@@ -5,6 +5,10 @@
 namespace bench {
 namespace {
 
+br::Tensor project(const br::Tensor& x, const br::Tensor& weight) {
+  return br::matmul(x, weight.transpose(0, 1));
+}
+
 // The weights whose published names have one prefix.
 struct Block {
   const published::Model& model;
@@ -13,14 +17,15 @@ struct Block {
   br::Tensor weight(const std::string& name) const {
     return model.weights().at(prefix + name + ".weight").to(br::f32);
   }
+  br::Tensor linear(const br::Tensor& x, const std::string& name) const {
+    const br::Tensor y = project(x, weight(name));
+    const auto bias = model.weights().find(prefix + name + ".bias");
+    return bias == model.weights().end() ? y : y + bias->second.to(br::f32);
+  }
   br::Tensor normalize(const br::Tensor& x, const std::string& gain) const {
     return x / br::sqrt(br::mean(x * x, -1, true) + model.config().norm_eps) * weight(gain);
   }
 };
-
-br::Tensor project(const br::Tensor& x, const br::Tensor& weight) {
-  return br::matmul(x, weight.transpose(0, 1));
-}
 
 // x is [heads, length, width].
 br::Tensor rotate(const br::Tensor& x, const std::vector<double>& frequencies) {
@@ -35,9 +40,7 @@ br::Tensor rotate(const br::Tensor& x, const std::vector<double>& frequencies) {
 br::Tensor attend(const Block& layer, const br::Tensor& x) {
   const published::Config& c = layer.model.config();
   const auto heads_of = [&](const std::string& name) {
-    return project(x, layer.weight("self_attn." + name))
-        .reshape({x.size(0), -1, c.head_width})
-        .transpose(0, 1);
+    return layer.linear(x, "self_attn." + name).reshape({x.size(0), -1, c.head_width}).transpose(0, 1);
   };
   const br::Tensor q = rotate(heads_of("q_proj"), c.rope_frequencies) *
                        c.attention_scale.value_or(1 / std::sqrt(c.head_width));
@@ -52,7 +55,7 @@ br::Tensor attend(const Block& layer, const br::Tensor& x) {
     const br::Tensor scores = project(q.select(0, head), k.select(0, group)) + mask;
     heads.push_back(br::matmul(br::softmax(scores, -1), v.select(0, group)));
   }
-  return project(br::cat(heads, 1), layer.weight("self_attn.o_proj"));
+  return layer.linear(br::cat(heads, 1), "self_attn.o_proj");
 }
 
 br::Tensor mlp(const br::Tensor& x, const br::Tensor& gate, const br::Tensor& up, const br::Tensor& down) {
@@ -62,7 +65,8 @@ br::Tensor mlp(const br::Tensor& x, const br::Tensor& gate, const br::Tensor& up
 br::Tensor feed_forward(const Block& layer, const br::Tensor& x) {
   const published::Config& c = layer.model.config();
   if (c.experts == 0) {
-    return mlp(x, layer.weight("mlp.gate_proj"), layer.weight("mlp.up_proj"), layer.weight("mlp.down_proj"));
+    return layer.linear(br::silu(layer.linear(x, "mlp.gate_proj")) * layer.linear(x, "mlp.up_proj"),
+                        "mlp.down_proj");
   }
   const br::Tensor scores = project(x, layer.weight("block_sparse_moe.router.layer"));
   const br::Tensor better = br::sum(scores.unsqueeze(1) > scores.unsqueeze(2), 2);
@@ -91,7 +95,8 @@ br::Tensor plain_logits(const published::Model& model, const br::Tensor& tokens,
     x = x + (attend(layer, layer.normalize(x, "input_layernorm")) * c.residual_multiplier);
     x = x + (feed_forward(layer, layer.normalize(x, "post_attention_layernorm")) * c.residual_multiplier);
   }
-  return project(whole.normalize(x.slice(0, -count), "norm"), embedding) / c.logits_scaling;
+  const br::Tensor head = c.tied_head ? embedding : Block{model, ""}.weight("lm_head");
+  return project(whole.normalize(x.slice(0, -count), "norm"), head) / c.logits_scaling;
 }
 
 double plain_loss(const published::Model& model, const br::Tensor& windows) {

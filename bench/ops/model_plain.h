@@ -2,8 +2,7 @@
 
 #include "examples/published_model/model.h"
 
-// A model with a tied head and no biases, in elementary ops and in f32. It has no cache, and every expert
-// sees every token.
+// A model in elementary ops and in f32. It has no cache, and every expert sees every token.
 namespace bench {
 
 namespace br = backreel;

@@ -33,10 +33,12 @@ def kinds_of_experts(shape: Json) -> list[str]:
     return ["grouped_mm", "eager"] if can_group else ["eager"]
 
 
-def new_model(case: Case, dtype: torch.dtype, device: torch.device) -> transformers.PreTrainedModel:
+def config_of(case: Case) -> transformers.PreTrainedConfig:
+    if "config" in case:
+        return transformers.AutoConfig.from_pretrained(case["config"])
     shape = case["shape"]
     experts = {"num_local_experts": shape["experts"], "num_experts_per_tok": shape["choices"]}
-    config = transformers.AutoConfig.for_model(
+    return transformers.AutoConfig.for_model(
         **(GRANITE | experts if shape["experts"] > 1 else SMOLLM),
         vocab_size=shape["classes"],
         hidden_size=shape["width"],
@@ -47,11 +49,13 @@ def new_model(case: Case, dtype: torch.dtype, device: torch.device) -> transform
         max_position_embeddings=shape["length"] + FOLLOWING_TOKENS,
         tie_word_embeddings=True,
     )
+
+
+def new_model(case: Case, dtype: torch.dtype, device: torch.device) -> transformers.PreTrainedModel:
+    config, kind = config_of(case), kinds_of_experts(case["shape"])[0]
     from_config: Callable[..., transformers.PreTrainedModel] = transformers.AutoModelForCausalLM.from_config
     with device:
-        return from_config(
-            config, dtype=dtype, attn_implementation="sdpa", experts_implementation=kinds_of_experts(shape)[0]
-        )
+        return from_config(config, dtype=dtype, attn_implementation="sdpa", experts_implementation=kind)
 
 
 class Generation:

@@ -160,6 +160,49 @@ CPU_TEST("bench: the JSON file gives a step's memory, and the tape's time for on
   CHECK(!tape.contains("memory_mib"));
 }
 
+DEVICE_TEST("bench: model takes its settings from a config, and needs no weights") {
+  const TemporaryFolder folder;
+  const std::string sizes = R"("vocab_size": 37, "hidden_size": 10, "head_dim": 8, "intermediate_size": 24,
+      "num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2, "attention_bias": true})";
+  const auto results = [&](const std::string& flags) {
+    const Outcome outcome = run(text("model --rounds 1 --seconds 0 --cpu-turn 0 --dtype f32 --device ",
+                                     device, " --json ", folder / "out.json", " --config ", flags));
+    INFO(outcome.err);
+    REQUIRE(outcome.status == 0);
+    return Json::parse(read_bytes(folder / "out.json"))["results"];
+  };
+  write_bytes(folder / "config.json", R"({"model_type": "llama", "mlp_bias": true, )" + sizes);
+  const Json llama = results(folder.path() + "/ --tokens 1x5");
+  REQUIRE(llama.size() == 3);
+  CHECK(llama[0]["config"] == std::filesystem::canonical(folder.path()).string());
+  // The head, the gains, and the projections with their biases. The embedding does not count.
+  constexpr int kWeights = 370 + 30 + (64 * 11) + (10 * 33) + (48 * 11) + (10 * 25);
+  CHECK(llama[0]["rate"].get<double>() * llama[0]["time_us"].get<double>() * 1e3 ==
+        doctest::Approx(4 * kWeights));
+
+  write_bytes(folder / "config.json", R"({"model_type": "granitemoe", "attention_dropout": 0.1, )" + sizes);
+  const Json granite = results(folder / "config.json --variant prompt --tokens 1x6");
+  CHECK(granite[0]["shape"] == Json{{"classes", 37},
+                                    {"width", 10},
+                                    {"layers", 1},
+                                    {"heads", 4},
+                                    {"groups", 2},
+                                    {"hidden", 24},
+                                    {"experts", 8},
+                                    {"choices", 2},
+                                    {"batch", 1},
+                                    {"length", 6}});
+
+  const std::string command = "model --config " + folder.path();
+  expect_refusal(command, "attention_dropout");
+  expect_refusal(command + " --variant decode --tokens 2x8", "only finetune takes a batch");
+  expect_refusal(command + " --tokens 8", "--tokens must be batch x length");
+  expect_refusal(command + "/out.json", "--config must be a config.json or a folder with one");
+  expect_refusal("model --tokens 1x8", "--tokens requires --config");
+  write_bytes(folder / "config.json", R"({"model_type": "gpt2"})");
+  expect_refusal(command, "only llama and granitemoe are implemented");
+}
+
 CPU_TEST("bench: a wrong answer is reported and not timed, and the next case still runs") {
   static int timed_wrong_answers = 0;
   const auto set_up = [](const Case& c, Machine&) -> Fixture {
