@@ -6,22 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from pytorch_published import Config, Model, Weights, layer, norm
+from pytorch_loss import chunked_loss
+from pytorch_published import Model, Weights, layer, norm
 
 BETAS, EPS, DECAY = (0.9, 0.999), 1e-8, 0.1
-# The tokens whose logits are held at once.
-CHUNK = 4096
 ATTENTION = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
-
-
-def losses_and_grad(logits: Tensor, targets: Tensor, count: int, config: Config) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and the gradient of the mean over `count` tokens."""
-    classes = torch.arange(logits.size(1), device=logits.device)
-    scaled = torch.where(classes < config.classes, logits.float() / config.logits_scaling, -torch.inf)
-    log_chances = scaled.log_softmax(1)
-    is_target = classes == targets.unsqueeze(1)
-    grad = (log_chances.exp() - is_target.float()) / (count * config.logits_scaling)
-    return -torch.where(is_target, log_chances, 0).sum(1), grad.to(logits.dtype)
 
 
 class Slot(NamedTuple):
@@ -72,7 +61,6 @@ class Trainer:
             torch.tensor(value, device=model.head.device) for value in (rate, BETAS, 0.0)
         )
         self._layer, self._adamw = model.compiled(layer), model.compiled(adamw)
-        self._losses_and_grad = model.compiled(losses_and_grad)
 
     def step(self, windows: Tensor) -> Tensor:
         loss = self.backward(windows[:, :-1], windows[:, 1:].flatten())
@@ -86,21 +74,11 @@ class Trainer:
             for weights in model.layers:
                 x = self._layer(x, weights, model.rope, model.config)
         x = norm(x, model.ends["gain"], model.config).flatten(0, 1)
-        with torch.no_grad():
-            loss, dx, model.head.grad = self._head(x, targets)
+        loss, dx, model.head.grad = chunked_loss(
+            x, model.head, targets, model.config.classes, model.config.logits_scaling
+        )
         x.backward(dx)
         return loss
-
-    def _head(self, x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The loss, and the gradients of x and of the head, a chunk of tokens at a time."""
-        head, config = self._model.head, self._model.config
-        losses, dx, head_grad = [], torch.empty_like(x), torch.zeros_like(head)
-        for rows, own_targets, own_dx in zip(*(part.split(CHUNK) for part in (x, targets, dx)), strict=True):
-            own_losses, grad = self._losses_and_grad(rows @ head.T, own_targets, x.size(0), config)
-            torch.mm(grad, head, out=own_dx)
-            head_grad.addmm_(grad.T, rows)
-            losses.append(own_losses)
-        return torch.cat(losses).mean(), dx, head_grad
 
     def update(self) -> None:
         with torch.no_grad():

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
 from peer import Call, Case, Json, in_one_line
+from pytorch_loss import chunked_loss, padded
 
 Forward = Callable[[], torch.Tensor]
 Settings = Callable[[], AbstractContextManager[object]]
@@ -30,6 +31,11 @@ class Layer:
             return torch.autograd.grad(out, self._inputs, self._dy.to(out.dtype))
 
         pass_name, run = ("both", both) if self._has_backward else ("forward", forward)
+        return self.call(pass_name, name, run, settings)
+
+    def call(
+        self, pass_name: str, name: str, run: Callable[[], object], settings: Settings = nullcontext
+    ) -> Call:
         return Call(pass_name, name, run, partial(self._memory_of, run, settings), settings=settings)
 
     def _memory_of(self, run: Callable[[], object], settings: Settings) -> Json:
@@ -119,6 +125,11 @@ def head(case: Case, like: torch.Tensor) -> list[Call]:
     ]
     if not like.is_cuda:
         return calls
+    # A function may be compiled for only a few shapes.
+    torch.compiler.reset()
+    calls.append(
+        layer.call("both", "compiled, in chunks", partial(chunked_loss, x, padded(weight), targets, classes))
+    )
     try:
         from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
     except ImportError as error:

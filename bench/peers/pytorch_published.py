@@ -9,13 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from pytorch_layers import attend
+from pytorch_loss import padded
 from pytorch_model import TakeRows, gmm, sort_by_expert
 
 Weights = dict[str, Tensor]
 Result = TypeVar("Result")
-
-# cuBLAS has its fast kernels only for aligned rows of logits.
-CLASS_MULTIPLE = 128
 
 
 class Config(NamedTuple):
@@ -70,17 +68,13 @@ class Model:
             groups=given.num_key_value_heads,
             choices=getattr(given, "num_experts_per_tok", 1),
             eps=given.rms_norm_eps,
-            pad_token=given.pad_token_id,
+            pad_token=body.embed_tokens.padding_idx,
             attention_scale=body.layers[0].self_attn.scaling,
             embedding_multiplier=getattr(given, "embedding_multiplier", 1.0),
             residual_multiplier=getattr(given, "residual_multiplier", 1.0),
             logits_scaling=getattr(given, "logits_scaling", 1.0),
         )
         self.layers = [weights_of_layer(layer) for layer in body.layers]
-
-        def padded(table: Tensor) -> Tensor:
-            return functional.pad(table.detach(), (0, 0, 0, -table.size(0) % CLASS_MULTIPLE))
-
         self.ends = {"embedding": padded(body.embed_tokens.weight), "gain": body.norm.weight.detach().clone()}
         if not given.tie_word_embeddings:
             self.ends["head"] = padded(source.lm_head.weight)

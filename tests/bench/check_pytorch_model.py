@@ -11,6 +11,7 @@ import transformers
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "bench" / "peers"))
 
 import pytorch_finetune
+import pytorch_loss
 from pytorch_decode import Decoder
 from pytorch_published import Model
 from pytorch_transformers import FOLLOWING_TOKENS, GRANITE, SMOLLM, Generation
@@ -84,7 +85,7 @@ def check_decoding(source: transformers.PreTrainedModel) -> None:
 
 def main() -> None:
     torch.manual_seed(0)
-    pytorch_finetune.CHUNK = 18
+    pytorch_loss.CHUNK = 18
     # With a tiny one, AdamW would magnify the rounding of small gradients, and hide the clipping.
     pytorch_finetune.EPS = 1e-2
     # The grouped GEMM compiles only in bf16, whose roundings would hide mistakes.
