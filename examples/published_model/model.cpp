@@ -139,8 +139,7 @@ br::Tensor Model::attend(std::size_t index, const br::Tensor& x, const br::Tenso
   br::Tensor v = qkv.slice(2, -config_.kv_heads);
   br::AttentionOptions options{.causal = true, .scale = config_.attention_scale};
   if (cache != nullptr) {
-    br::append_to_cache(cache->keys[index], k, positions.slice(0, 0, 1));
-    br::append_to_cache(cache->values[index], v, positions.slice(0, 0, 1));
+    br::append_to_cache(cache->keys[index], cache->values[index], k, v, positions.slice(0, 0, 1));
     k = cache->keys[index];
     v = cache->values[index];
     options.kv_lengths = cache->length;
