@@ -7,6 +7,7 @@
 #include <cmath>
 #include <limits>
 
+#include "autograd/accumulated_grad.h"
 #include "autograd/grad_mode.h"
 #include "core/profiler/span.h"
 #include "core/runtime/backends.h"
@@ -114,7 +115,7 @@ Tensors attention_backward(const BackwardContext& context, AttentionOptions opti
   const Tensor& k = context.saved(1);
   const Tensor& v = context.saved(2);
   const Tensor& out = context.saved(3);
-  Tensors grads{allocate_like(q, q.shape()), allocate_like(k, k.shape()), allocate_like(v, v.shape())};
+  Tensors grads{allocate_grad(context, 0, q), allocate_grad(context, 1, k), allocate_grad(context, 2, v)};
   if (out.numel() == 0 || k.numel() == 0) {
     for (const Tensor& grad : grads) fill(grad, 0);
     return grads;

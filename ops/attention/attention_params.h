@@ -4,20 +4,10 @@
 
 #include <algorithm>
 
+#include "ops/common/heads.h"
 #include "ops/common/sequences.h"
 
 namespace backreel::detail {
-
-// [batch, tokens, heads, width], with unit stride along the width. Strides are in elements.
-struct Heads {
-  void* data;
-  int64_t batch_stride, token_stride, head_stride;
-
-  template <class T>
-  BACKREEL_HOST_DEVICE T* at(int64_t batch, int64_t token, int64_t head) const {
-    return static_cast<T*>(data) + (batch * batch_stride) + (token * token_stride) + (head * head_stride);
-  }
-};
 
 // One sequence, and its mask: query i sees key j if j - i lies in `diagonals`. Both count from the
 // sequence's start, which is token `start` of row `batch` in q, k and v alike.
