@@ -55,7 +55,13 @@ struct UnpermuteVectors {
       if (params.addend != nullptr) {
         add(1, load_cs<T, Count>(static_cast<const T*>(params.addend) + index), sums[v]);
       }
-      store_rounded(static_cast<T*>(params.out) + index, sums[v]);
+      T* out = static_cast<T*>(params.out) + index;
+      if constexpr (sizeof(Pack<T, Count>) == sizeof(uint4)) {
+        // The compiler would split a plain store into words here.
+        __stwb(reinterpret_cast<uint4*>(out), bits_as<uint4>(rounded<T>(sums[v])));
+      } else {
+        store_rounded(out, sums[v]);
+      }
     }
   }
 
