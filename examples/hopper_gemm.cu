@@ -68,7 +68,7 @@ __device__ void mainloop(const GemmParams& params, SharedStorage& shared, int wa
     if (k > 0 && lane_index() == 0) shared.pipeline.empty_barrier(state.minus(1)).arrive();
     state.advance();
   } while ((k += TileA::kColumns) < params.k);
-  ptx::wgmma_wait_all<TileB::kRows>(accumulator);
+  ptx::wgmma_wait_for<TileB::kRows>(accumulator);
 }
 
 __device__ void epilogue(const GemmParams& params, const Accumulator& accumulator, int warp_row,

@@ -73,6 +73,7 @@ if(BACKREEL_BUILD_EXAMPLES)
     add_dependencies(test_programs generate finetune)
     add_test(NAME published_command_lines COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/examples/published_command_lines.sh
                                                   $<TARGET_FILE:generate> $<TARGET_FILE:finetune>)
+    add_test(NAME finetune_resume COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/examples/finetune_resume.sh $<TARGET_FILE:finetune>)
   else()
     foreach(source IN LISTS example_test_sources)
       file(STRINGS ${source} needs_it REGEX "^#include .*published")
@@ -121,6 +122,7 @@ add_test(NAME layers COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/layers.sh ${PROJEC
 add_test(NAME faults_fit_the_sources COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/faults/plant_faults.sh)
 
 add_subdirectory(core/profiler)
+add_subdirectory(cuda/attention)
 add_subdirectory(cuda/primitives)
 add_subdirectory(distributed)
 add_subdirectory(manual)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cuda/attention/backward_workspace.h"
 #include "cuda/attention/plan.h"
 
 // The templates are instantiated in files of their own, which compile in parallel.
@@ -13,8 +14,16 @@ template <class T>
 void launch_portable_attention(Gpu device, const AttentionParams& params, const ForwardPlan& plan);
 template <class T>
 void launch_portable_attention_backward(Gpu device, const AttentionBackwardParams& params,
-                                        const BackwardPlan& plan);
+                                        const BackwardPlan& plan, const BackwardWorkspace& workspace);
 
+template <class T>
+void launch_hopper_attention(Gpu device, const AttentionParams& params, const ForwardPlan& plan);
+template <class T>
+void launch_hopper_attention_backward(Gpu device, const AttentionBackwardParams& params,
+                                      const BackwardPlan& plan, const BackwardWorkspace& workspace);
+
+void launch_prepare_backward(Gpu device, const AttentionBackwardParams& params,
+                             const BackwardWorkspace& workspace);
 void launch_merge_splits(Gpu device, const AttentionParams& params, const ForwardSchedule& schedule);
 
 }  // namespace backreel::detail::gpu

@@ -52,6 +52,31 @@ inline constexpr std::array kBackwardShapes{
     BackwardShape{.width = 256, .warp_keys = 16, .queries = 32},
 };
 
+// Hopper's kernels have one block to an SM. A consumer warpgroup has 64 rows, or in backward 64 keys. Forward
+// gains more from another warpgroup than from a longer step, so it has as many as the registers allow.
+struct HopperForwardShape {
+  int width;
+  int warpgroups, keys, stages;
+
+  constexpr int rows() const { return 64 * warpgroups; }
+};
+
+inline constexpr std::array kHopperForwardShapes{
+    HopperForwardShape{.width = 64, .warpgroups = 4, .keys = 64, .stages = 6},
+    HopperForwardShape{.width = 128, .warpgroups = 3, .keys = 80, .stages = 3},
+};
+
+struct HopperBackwardShape {
+  int width;
+
+  static constexpr int kWarpgroups = 2, kKeys = 64 * kWarpgroups;
+
+  // So that each warpgroup has 64 x 64 of a step's dQ.
+  constexpr int queries() const { return 64 * kKeys / width; }
+};
+
+inline constexpr std::array kHopperBackwardShapes{HopperBackwardShape{64}, HopperBackwardShape{128}};
+
 // The plain kernels' rows and keys.
 constexpr int kPlainAttentionTile = 64;
 

@@ -1,6 +1,9 @@
 #pragma once
 
-#include "cuda/attention/sm80/key_tile.cuh"
+#include "cuda/attention/key_tile.cuh"
+#include "cuda/attention/launchers.h"
+#include "cuda/attention/sm80/gemms.cuh"
+#include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/mbarrier.cuh"
 #include "cuda/primitives/promotion.cuh"
 
@@ -14,7 +17,7 @@
 // memory. And the two are out of step, so that one's exponentials overlap the other's MMAs.
 //
 // dQ = dS K is a sum over blocks. They add to it in global memory, in the order of their keys, each waiting
-// for its turn. Tiles go to blocks by ticket, so a block only ever waits for one that has started.
+// for its turn.
 namespace backreel::detail::gpu {
 namespace attention_sm80 {
 
@@ -88,7 +91,9 @@ class Backward {
       __syncthreads();
       pass_turn(last, 0);
     }
-    store(gradient);
+    tile_.store(gradient, has_dv() ? backward_.dv : backward_.dk,
+                has_dv() ? params_.value_width : params_.width,
+                has_dv() ? kUnbias<T> : static_cast<float>(params_.scale), pair() * kWarpKeys, own_keys());
   }
 
  private:
@@ -152,10 +157,10 @@ class Backward {
 #pragma unroll
       for (int e = 0; e < 2; ++e) {
         const RowState& row = shared_.rows[stage][Scores::column(j) + e];
-        two[e] = ptx::ex2(fmaf(two[e] - row.max, scale, row.log_factor));
+        two[e] = ptx::ex2(fmaf(two[e] - row.large_max, scale, row.offset));
       }
     });
-    mask(scores, step);
+    if (tile_.needs_mask(step)) tile_.mask(scores, step, pair() * kWarpKeys, 0);
 #pragma unroll
     for (int n = 0; n < kQueries / kStep; ++n) {
 #pragma unroll
@@ -165,17 +170,6 @@ class Backward {
       }
     }
     shared_.p_ready[pair()].arrive();
-  }
-
-  __device__ void mask(Scores& p, Step step) const {
-    if (step.first_query >= tile_.seeing_all.begin && step.first_query + kQueries <= tile_.seeing_all.end)
-      return;
-#pragma unroll
-    for (int i = 0; i < Scores::kOwnRows; ++i) {
-      const int key = tile_.first_key + (pair() * kWarpKeys) + Scores::row(i);
-      const Span seeing = Span::of(tile_.problem.queries_of({key, key + 1}));
-      p.mask(i, seeing.begin - step.first_query, seeing.end - step.first_query, 0);
-    }
   }
 
   __device__ void make_ds(Weights& weights, Scores& dp, int stage) const {
@@ -220,6 +214,7 @@ class Backward {
     ptx::store_release(tile_.progress, tile_.number_of(step) - steps_before);
   }
 
+  // As [width / 16, rows, 16], so that a warp's access to 8 rows is contiguous.
   __device__ float* partial_dq(Step step, int row, int column) const {
     return workspace_.dq +
            ((((column / kStep) * workspace_.row_count) + tile_.row_of(params_, step) + row) * kStep);
@@ -280,32 +275,7 @@ class Backward {
       });
       return;
     }
-    const auto scale = static_cast<float>(params_.scale);
-    T* result =
-        tile_.dq + tile_.offset_in(backward_.dq, {step.first_query + first_row, step.head}) + first_column;
-    dq.for_each_pair([&](int i, int j, const float* two) {
-      if (!has_row(i) || first_column + (8 * j) >= params_.width) return;
-      *reinterpret_cast<uint32_t*>(result + (dq.row(i) * backward_.dq.token_stride) + dq.column(j)) =
-          ptx::round_pair<T>(two[0] * scale, two[1] * scale);
-    });
-  }
-
-  __device__ void store(Gradient& gradient) const {
-    const int first_own_key = tile_.first_key + (pair() * kWarpKeys);
-    const float scale = has_dv() ? kUnbias<T> : static_cast<float>(params_.scale);
-    // A P of 0 times a NaN must not reach a key that no query sees.
-    const Span seen = tile_.seen_keys;
-    gradient.for_each_pair([&](int i, int /*j*/, float* two) {
-      const bool is_seen = seen.contains(first_own_key + Gradient::row(i));
-      two[0] = is_seen ? two[0] * scale : 0;
-      two[1] = is_seen ? two[1] * scale : 0;
-    });
-    const Heads& result = has_dv() ? backward_.dv : backward_.dk;
-    own_keys().store_through(gradient, has_dv() ? params_.value_width : params_.width, [&](int own_key) {
-      const int key = first_own_key + own_key;
-      return key < tile_.first_key + tile_.keys ? tile_.problem.template at<T>(result, key, tile_.group)
-                                                : nullptr;
-    });
+    tile_.store_dq(dq, backward_, {step.first_query + first_row, step.head}, first_column);
   }
 
   const AttentionBackwardParams& backward_;
@@ -325,10 +295,8 @@ __global__ void __launch_bounds__(Backward<T, Shape>::kThreads, BackwardShape::k
   auto& shared = *reinterpret_cast<Backward<T, Shape>::Shared*>(bytes);
   pdl_sync();
   if (threadIdx.x == 0) {
-    const unsigned ticket = atomicAdd(workspace.ticket, 1);
     for (ptx::Mbarrier& barrier : shared.p_ready) barrier.init(kWarpThreads);
-    shared.tile.keys = 0;
-    if (ticket < kNoTicket) shared.tile = {params, workspace, key_tiles.find(params.forward, ticket, false)};
+    shared.tile.take_next(params, workspace, key_tiles);
   }
   __syncthreads();
   if (shared.tile.keys > 0) Backward<T, Shape>(params, workspace, shared).run();
@@ -338,22 +306,12 @@ __global__ void __launch_bounds__(Backward<T, Shape>::kThreads, BackwardShape::k
 
 template <class T>
 void launch_portable_attention_backward(Gpu device, const AttentionBackwardParams& backward,
-                                        const BackwardPlan& plan) {
+                                        const BackwardPlan& plan, const BackwardWorkspace& workspace) {
   using namespace attention_sm80;
-  const AttentionParams& params = backward.forward;
-  const BackwardShape& shape = kBackwardShapes[*plan.shape];
-  const Scratch<RowState> rows(device, params.rows());
-  const Scratch<float> dq(device, params.keys > shape.keys() ? params.rows() * shape.width : 0);
-  const Scratch<unsigned> counters(device, 1 + plan.key_tiles.count());
-  const BackwardWorkspace workspace{params.rows(), rows.data(), dq.data(), counters.data() + 1,
-                                    counters.data()};
-  launch_grid(device, {.blocks = divide_up(params.rows() * kRowLanes, kBlockThreads), .pdl = true},
-              prepare_backward<T>, backward, workspace, plan.key_tiles.count(), Divisor(params.heads),
-              Divisor(params.queries));
   visit_shape<kBackwardShapes.size()>(*plan.shape, [&]<int Shape>() {
     const Grid grid{.blocks = plan.key_tiles.count(),
                     .threads = Backward<T, Shape>::kThreads,
-                    .shared_bytes = static_cast<size_t>(shape.shared_bytes()),
+                    .shared_bytes = static_cast<size_t>(kBackwardShapes[Shape].shared_bytes()),
                     .pdl = true};
     launch_grid(device, grid, attention_backward<T, Shape>, backward, workspace, plan.key_tiles);
   });

@@ -1,9 +1,8 @@
 #pragma once
 
 #include "cuda/attention/launchers.h"
-#include "cuda/attention/results.cuh"
-#include "cuda/attention/sm80/online_softmax.cuh"
-#include "cuda/primitives/promotion.cuh"
+#include "cuda/attention/online_softmax.cuh"
+#include "cuda/attention/sm80/gemms.cuh"
 
 // Attention's forward on mma.sync, after FlashAttention-2. A block takes a tile of rows through its keys,
 // which arrive by cp.async one step ahead. Each warp has rows of its own, or in decoding keys of its own, so
@@ -40,14 +39,8 @@ class Forward {
     }
     OnlineSoftmax<T, kWarpRows> softmax(log2_scale(params_.scale));
     Output out;
-    volatile float promoted_max[Output::kOwnRows];
     int done = 0;
-    const auto mainloop = [&](int length) {
-      out = {};
-      if (done > 0) {
-#pragma unroll
-        for (int i = 0; i < Output::kOwnRows; ++i) promoted_max[i] = softmax.max(i);
-      }
+    softmax.template accumulate<kPromotionInterval>(keys, out, [&](int length) {
       for (const int end = done + length; done < end; done += kKeys) {
         const int stage = done / kKeys % 2;
         ptx::cp_async_commit();
@@ -58,22 +51,20 @@ class Forward {
         Scores scores;
         multiply_transposed(scores, own_queries(), k(stage).from_row(first_own_key()));
         mask(scores, static_cast<int>(tile_.keys.begin) + done + first_own_key());
-        softmax.update(scores, out);
+        softmax.update(scores, [&](const auto& factors) { out.scale_rows(factors); });
         add_product<kWarpKeys>(
             out, [&](int row, int key) { return scores.template rounded<T>(row, key); },
             v(stage).from_row(first_own_key()));
       }
-    };
-    accumulate_with_promotion<kPromotionInterval>(keys, out.values, mainloop, [&](float total, int index) {
-      const int i = Output::own_row_of(index);
-      return total * softmax.correction(promoted_max[i], i);
     });
     if constexpr (kDividesKeys) {
       softmax.template merge_warps<ForwardShape::kWarps>(out, __cvta_shared_to_generic(k(0).address));
       if (warp_index() > 0) return;
     }
-    softmax.finish(out);
-    store(schedule, softmax, out);
+    softmax.store(params_, schedule, tile_, out, own_queries(), [&](int own_row) {
+      const int row = first_own_row() + own_row;
+      return RowPlace{row < static_cast<int>(tile_.rows.size()), token_of(row), head_of(row)};
+    });
   }
 
  private:
@@ -88,10 +79,10 @@ class Forward {
   // Rows count from the tile's first.
   static __device__ int first_own_row() { return kDividesKeys ? 0 : warp_index() * kWarpRows; }
   static __device__ int first_own_key() { return kDividesKeys ? warp_index() * kWarpKeys : 0; }
-  __device__ bool has_row(int row) const { return row < static_cast<int>(tile_.rows.size()); }
   __device__ int token_of(int row) const { return (static_cast<uint32_t>(tile_.rows.begin) + row) / heads_; }
-  __device__ int64_t head_of(int row) const {
-    return (tile_.group * heads_) + ((static_cast<uint32_t>(tile_.rows.begin) + row) % heads_);
+  __device__ int head_of(int row) const {
+    return (static_cast<int>(tile_.group) * heads_) +
+           ((static_cast<uint32_t>(tile_.rows.begin) + row) % heads_);
   }
 
   __device__ void load_queries() const {
@@ -118,29 +109,6 @@ class Forward {
       const Range seen = tile_.problem.keys_of({token, token + 1});
       scores.mask(i, seen.begin - first_key, seen.end - first_key, -INFINITY);
     }
-  }
-
-  __device__ void store(const ForwardSchedule& schedule, const OnlineSoftmax<T, kWarpRows>& softmax,
-                        Output& out) const {
-#pragma unroll
-    for (int i = 0; i < Output::kOwnRows; ++i) {
-      const int row = first_own_row() + Output::row(i);
-      if (!has_row(row)) continue;
-      const RowResult<float> result(params_, schedule, tile_, token_of(row), head_of(row));
-      if (Output::column(0) == 0) result.store_statistics(softmax.max(i), softmax.sum(i));
-      if (result.partial == nullptr) continue;
-#pragma unroll
-      for (int j = 0; j < Output::kOwnPairs; ++j) {
-        if (Output::column(j) >= params_.value_width) continue;
-        *reinterpret_cast<float2*>(result.partial + Output::column(j)) = {out.pair(i, j)[0],
-                                                                          out.pair(i, j)[1]};
-      }
-    }
-    if (schedule.splits > 1) return;
-    own_queries().store_through(out, params_.value_width, [&](int own_row) {
-      const int row = first_own_row() + own_row;
-      return has_row(row) ? tile_.problem.at<T>(params_.out, token_of(row), head_of(row)) : nullptr;
-    });
   }
 
   const AttentionParams& params_;

@@ -27,7 +27,7 @@ constexpr int kFirstGatherWarp = kSchedulerWarp + 1;
 template <class Gemm>
 constexpr int kProducerRegisters = Gemm::kGathers && Gemm::MGrouped::kB == ptx::Major::mn ? 56 : 40;
 template <class Gemm>
-constexpr int kConsumerRegisters = (504 - kProducerRegisters<Gemm>) / kConsumers;
+constexpr int kConsumerRegisters = consumer_registers(kConsumers, kProducerRegisters<Gemm>);
 
 template <class Gemm>
 __device__ __forceinline__ void consume(const Gemm& gemm, SharedStorage& shared, int warpgroup) {

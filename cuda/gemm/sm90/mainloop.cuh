@@ -75,14 +75,14 @@ class WgmmaMainloop {
     do {
       if constexpr (!kTransposes) prepare(state_);
       const Stage& stage = shared_.stages[state_.stage()];
-      const ptx::RegisterOperand b = load_columns<kTransposes>(stage, warpgroup_);
+      const Tf32Columns b = load_columns<kTransposes>(stage, warpgroup_);
       if constexpr (kTransposes) shared_.transposed.wait(transposes_++);
-      ptx::wgmma_group<N, ptx::RegisterOperand::kSlices>(
+      ptx::wgmma_group<N, Tf32Columns::kSlices>(
           accumulator, b, Operand<Major::k>{ptx::shared_address(stage.a)}, 0, left != k);
       state_.advance();
       left -= kTileK<T>;
       if (kTransposes && left > 0) prepare(state_);
-      ptx::wgmma_wait_all<N>(accumulator);
+      ptx::wgmma_wait_for<N>(accumulator);
       shared_.release(state_.minus(1));
     } while (left > 0);
   }
@@ -119,7 +119,7 @@ class WgmmaMainloop {
       epilogue_.step();
       left -= kTileK<T>;
     } while (left > 0);
-    ptx::wgmma_wait_all<N>(accumulator);
+    ptx::wgmma_wait_for<N>(accumulator);
     if constexpr (kInFlight > 0) shared_.release(state_.minus(1));
   }
 

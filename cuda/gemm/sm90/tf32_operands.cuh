@@ -27,14 +27,16 @@ __device__ inline void transpose_box_evens_first(std::byte* box) {
 }
 
 // A warpgroup's columns of an N-major b.
+using Tf32Columns = ptx::RegisterOperand<float, 4>;
+
 template <bool EvensFirst>
-__device__ __forceinline__ ptx::RegisterOperand load_columns(const Stage& stage, int warpgroup) {
+__device__ __forceinline__ Tf32Columns load_columns(const Stage& stage, int warpgroup) {
   constexpr int kSide = Box<float>::kColumns;
   const int column = (warpgroup * ptx::kWgmmaM) + (warp_in_warpgroup() * 16) + (lane_index() / 4);
   const std::byte* const box = stage.b + (column / kSide * Box<float>::kBytes) + (column % 4 * sizeof(float));
-  ptx::RegisterOperand b;
+  Tf32Columns b;
 #pragma unroll
-  for (int slice = 0; slice < ptx::RegisterOperand::kSlices; ++slice) {
+  for (int slice = 0; slice < Tf32Columns::kSlices; ++slice) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int k = EvensFirst ? (lane_index() % 4 * 2) + (i / 2) : (lane_index() % 4) + (i / 2 * 4);

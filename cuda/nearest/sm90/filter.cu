@@ -32,7 +32,7 @@ struct Sm90 {
       ptx::wgmma_group<kPackedTileRows, 1>(acc, Operand{queries}, Operand{points}, slice,
                                            accumulate || slice > 0);
     } while (++slice < slices);
-    ptx::wgmma_wait_all<kPackedTileRows>(acc);
+    ptx::wgmma_wait_for<kPackedTileRows>(acc);
   }
 };
 

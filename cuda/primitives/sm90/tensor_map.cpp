@@ -6,40 +6,43 @@
 #include "cuda/runtime/driver.h"
 
 namespace backreel::detail::gpu {
-namespace {
 
-int64_t in_bytes(const TmaBox& box, int64_t elements) { return elements * (kSwizzleBytes / box.columns); }
-
-// The first axis has no stride, and the others' are in bytes.
-CUtensorMap encode(const TmaBox& box, const void* data, const std::array<int64_t, 4>& sizes,
-                   const std::array<int64_t, 3>& strides) {
+CUtensorMap make_tensor_map(const TmaBox& box, const void* data, int64_t columns,
+                            std::initializer_list<TmaAxis> axes) {
   static auto* const encoder = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  const std::array<uint32_t, 4> box_sizes{box.columns, box.rows, 1, 1};
-  const std::array<uint32_t, 4> steps{1, 1, 1, 1};
+  std::array<cuuint64_t, 5> sizes{static_cast<cuuint64_t>(columns)};
+  std::array<cuuint64_t, 4> strides{};  // In bytes. The first axis has none.
+  std::array<uint32_t, 5> box_sizes{box.columns};
+  const std::array<uint32_t, 5> steps{1, 1, 1, 1, 1};
+  for (size_t i = 0; const TmaAxis& axis : axes) {
+    strides.at(i++) = axis.stride * (kSwizzleBytes / box.columns);
+    sizes[i] = axis.size;
+    box_sizes[i] = axis.box;
+  }
   CUtensorMap map;
-  const CUresult status = encoder(&map, box.type, sizes.size(), const_cast<void*>(data),
-                                  reinterpret_cast<const cuuint64_t*>(sizes.data()),
-                                  reinterpret_cast<const cuuint64_t*>(strides.data()), box_sizes.data(),
-                                  steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encoder(&map, box.type, 1 + axes.size(), const_cast<void*>(data), sizes.data(), strides.data(),
+              box_sizes.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw Error(message("the CUDA driver refused a tensor map, with error ", status));
   }
   return map;
 }
 
-}  // namespace
-
 CUtensorMap make_tensor_map(const TmaBox& box, const TmaTensor& tensor) {
-  return encode(box, tensor.data, {tensor.columns, tensor.rows, tensor.count, 1},
-                {in_bytes(box, tensor.row_stride), in_bytes(box, tensor.batch_stride), 0});
+  return make_tensor_map(
+      box, tensor.data, tensor.columns,
+      {{tensor.rows, tensor.row_stride, box.rows}, {tensor.count, tensor.batch_stride}, {1, 0}});
 }
 
 CUtensorMap make_ragged_map(const TmaBox& box, const void* data, int64_t columns, int64_t row_stride) {
-  constexpr int64_t kWrapsAround = int64_t{1} << 34;  // 2^64 over kRaggedRows.
-  const int64_t stride = in_bytes(box, row_stride);
-  return encode(box, data, {columns, kRaggedRows, kRaggedRows + 1, kRaggedRows + 1},
-                {stride, stride, kWrapsAround - stride});
+  // In bytes, 2^64 over kRaggedRows.
+  const int64_t wraps_around = (int64_t{1} << 34) / (kSwizzleBytes / box.columns);
+  return make_tensor_map(box, data, columns,
+                         {{kRaggedRows, row_stride, box.rows},
+                          {kRaggedRows + 1, row_stride},
+                          {kRaggedRows + 1, wraps_around - row_stride}});
 }
 
 }  // namespace backreel::detail::gpu

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <initializer_list>
 
 #include "cuda/primitives/mma_types.h"
 
@@ -45,6 +46,15 @@ struct TmaTile {
     return {rounds ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32, kColumns, kRows};
   }
 };
+
+struct TmaAxis {
+  int64_t size, stride;  // In elements.
+  uint32_t box = 1;      // How much of the axis a tile has.
+};
+
+// For rows of `columns` elements, along up to four more axes. The product of their boxes is a tile's rows.
+CUtensorMap make_tensor_map(const TmaBox& box, const void* data, int64_t columns,
+                            std::initializer_list<TmaAxis> axes);
 
 // A batch of row-major matrices. Strides are in elements, and they and `data` are multiples of 16 bytes.
 struct TmaTensor {

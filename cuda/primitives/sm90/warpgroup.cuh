@@ -11,6 +11,12 @@ constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpThreads;
 
 __device__ inline int warp_in_warpgroup() { return warp_index() % kWarpgroupWarps; }
 
+// For a block that has an SM to itself, and one producer warpgroup. Registers are given out by eights.
+BACKREEL_HOST_DEVICE constexpr int consumer_registers(int warpgroups, int producer_registers) {
+  const int at_launch = 512 / (warpgroups + 1) / 8 * 8;
+  return ((at_launch * (warpgroups + 1)) - producer_registers) / warpgroups / 8 * 8;
+}
+
 namespace ptx {
 
 // True in one lane of a whole warp. Unlike a test of the lane, it tells the compiler that there is just one.

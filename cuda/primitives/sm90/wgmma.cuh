@@ -8,7 +8,7 @@
 #include "cuda/primitives/sm90/warpgroup.cuh"
 
 // The tensor cores of sm_90a. A warpgroup computes D [64, N] = A [64, K] times B [K, N], perhaps plus D, with
-// A and B in shared memory. One instruction takes 32 bytes of K: a slice.
+// B in shared memory, and A there or in registers. One instruction takes 32 bytes of K: a slice.
 namespace backreel::detail::gpu::ptx {
 
 // No wgmma may be in flight across a call, and __forceinline__ does not go on a lambda.
@@ -50,6 +50,16 @@ struct SwizzledOperand {
   }
 };
 
+// A K-major operand whose K is longer than a tile's rows. Its tiles follow each other along K.
+template <class Tile>
+struct LongOperand : SwizzledOperand<Tile, Major::k> {
+  using First = SwizzledOperand<Tile, Major::k>;
+
+  __device__ uint64_t descriptor(int slice) const {
+    return First::descriptor((slice % First::kSlices) + (slice / First::kSlices * Tile::kBytes / 32));
+  }
+};
+
 // A K-major operand with no swizzle: 16 bytes of each of `Rows` rows, then the next 16 of each.
 template <MmaElement T, int Rows>
 struct InterleavedOperand {
@@ -64,19 +74,20 @@ struct InterleavedOperand {
   }
 };
 
-// Four slices of an A of TF32, each laid out as for mma_sync in every warp. The registers must not change
-// until the wgmmas are done.
+// Slices of an A, each laid out as for mma_sync in every warp. The registers must not change until the wgmmas
+// are done.
+template <MmaElement T, int Slices>
 struct RegisterOperand {
-  using Element = float;
-  static constexpr int kSlices = 4;
+  using Element = T;
+  static constexpr int kSlices = Slices;
 
   Fragment slices[kSlices];
 
-  __device__ uint64_t first_two(int slice) const {
+  __device__ uint64_t two_registers(int slice, int first) const {
     uint64_t both;
     asm("mov.b64 %0, {%1, %2};"
         : "=l"(both)
-        : "r"(slices[slice].registers[0]), "r"(slices[slice].registers[1]));
+        : "r"(slices[slice].registers[first]), "r"(slices[slice].registers[first + 1]));
     return both;
   }
 };
@@ -118,34 +129,35 @@ struct RegisterOperand {
 #define BACKREEL_BOUND_240 BACKREEL_BOUND_224, BACKREEL_BIND_8(112)
 #define BACKREEL_BOUND_256 BACKREEL_BOUND_240, BACKREEL_BIND_8(120)
 
-// i0 to i4 name the five operands that follow the accumulator's.
-#define BACKREEL_WGMMA(n, types, i0, i1, i2, transposes)                                              \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, " i2 ", 0;\n"                                          \
-               "wgmma.mma_async.sync.aligned.m64n" #n types " {" BACKREEL_D_##n "}, " i0 ", " i1      \
-               ", p, 1, 1" transposes "; }"                                                           \
-               : BACKREEL_BOUND_##n                                                                   \
-               : "l"(a.descriptor(slice)), "l"(b.descriptor(slice)), "r"(int{accumulate}),            \
-                 "n"(int{A::kOrder == Major::mn}), "n"(int{B::kOrder == Major::mn})                   \
-               : "memory")
-#define BACKREEL_WGMMA_FROM_REGISTERS(n, i0, i1, i2, i3, i4)                                          \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, " i2 ", 0; .reg .b32 x, y; mov.b64 {x, y}, " i0 ";\n"  \
-               "wgmma.mma_async.sync.aligned.m64n" #n "k8.f32.tf32.tf32 {" BACKREEL_D_##n "}, "       \
-               "{x, y, " i3 ", " i4 "}, " i1 ", p, 1, 1; }"                                           \
-               : BACKREEL_BOUND_##n                                                                   \
-               : "l"(a.first_two(slice)), "l"(b.descriptor(slice)), "r"(int{accumulate}),             \
-                 "r"(a.slices[slice].registers[2]), "r"(a.slices[slice].registers[3])                 \
-               : "memory")
+// i0 to i4 name the five operands that follow the accumulator's. TF32 takes no flags that transpose.
+#define BACKREEL_WGMMA(n, types, i0, i1, i2, i3, transposes_a, transposes_b)                          \
+  if constexpr (requires { a.slices; }) {                                                             \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, " i2 ", 0; .reg .b32 a<4>;\n"                        \
+                 "mov.b64 {a0, a1}, " i0 "; mov.b64 {a2, a3}, " i3 ";\n"                              \
+                 "wgmma.mma_async.sync.aligned.m64n" #n types " {" BACKREEL_D_##n "}, "               \
+                 "{a0, a1, a2, a3}, " i1 ", p, 1, 1" transposes_b "; }"                               \
+                 : BACKREEL_BOUND_##n                                                                 \
+                 : "l"(a.two_registers(slice, 0)), "l"(b.descriptor(slice)), "r"(int{accumulate}),    \
+                   "l"(a.two_registers(slice, 2)), "n"(int{B::kOrder == Major::mn})                   \
+                 : "memory");                                                                         \
+  } else {                                                                                            \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, " i2 ", 0;\n"                                        \
+                 "wgmma.mma_async.sync.aligned.m64n" #n types " {" BACKREEL_D_##n "}, " i0 ", " i1    \
+                 ", p, 1, 1" transposes_a transposes_b "; }"                                          \
+                 : BACKREEL_BOUND_##n                                                                 \
+                 : "l"(a.descriptor(slice)), "l"(b.descriptor(slice)), "r"(int{accumulate}),          \
+                   "n"(int{A::kOrder == Major::mn}), "n"(int{B::kOrder == Major::mn})                 \
+                 : "memory");                                                                         \
+  }
 #define BACKREEL_WGMMA_N(n, i0, i1, i2, i3, i4)                                                       \
   if constexpr (N == n) {                                                                             \
     if constexpr (std::is_same_v<T, Half>) {                                                          \
-      BACKREEL_WGMMA(n, "k16.f32.f16.f16", i0, i1, i2, ", " i3 ", " i4);                              \
+      BACKREEL_WGMMA(n, "k16.f32.f16.f16", i0, i1, i2, i3, ", " i3, ", " i4)                          \
     } else if constexpr (std::is_same_v<T, BFloat16>) {                                               \
-      BACKREEL_WGMMA(n, "k16.f32.bf16.bf16", i0, i1, i2, ", " i3 ", " i4);                            \
-    } else if constexpr (std::is_same_v<A, RegisterOperand>) {                                        \
-      BACKREEL_WGMMA_FROM_REGISTERS(n, i0, i1, i2, i3, i4);                                           \
+      BACKREEL_WGMMA(n, "k16.f32.bf16.bf16", i0, i1, i2, i3, ", " i3, ", " i4)                        \
     } else {                                                                                          \
       static_assert(std::is_same_v<T, float>, "wgmma has no instruction for this type");              \
-      BACKREEL_WGMMA(n, "k8.f32.tf32.tf32", i0, i1, i2, "");                                          \
+      BACKREEL_WGMMA(n, "k8.f32.tf32.tf32", i0, i1, i2, i3, "", "")                                   \
     }                                                                                                 \
   }
 
@@ -189,12 +201,18 @@ __device__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-// Waits for every group. Binding the accumulator keeps the compiler from reading it sooner.
+// Keeps the compiler from moving an accumulator's reads up, or its writes down, past this point.
 template <int N, int Count>
-__device__ __forceinline__ void wgmma_wait_all(float (&d)[Count]) {
-  wgmma_wait<0>();
+__device__ __forceinline__ void pin(float (&d)[Count]) {
 #pragma unroll
   for (int i = 0; i < N / 2; ++i) asm volatile("" : "+f"(d[i]));
+}
+
+// As wgmma_wait, where that completes this accumulator.
+template <int N, int Pending = 0, int Count>
+__device__ __forceinline__ void wgmma_wait_for(float (&d)[Count]) {
+  wgmma_wait<Pending>();
+  pin<N>(d);
 }
 
 // Stores four 8x8 matrices of 16-bit elements. Lanes 8i to 8i + 7 give the addresses of the rows of matrix i.

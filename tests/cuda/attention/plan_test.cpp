@@ -53,8 +53,33 @@ CPU_TEST("attention's plan: tensor cores take 16-bit rows of whole vectors, on e
   CHECK(has_shape(causal(2, 500, 500, 8, 2, 256), kA100) == kBoth);
   CHECK(has_shape(causal(2, 500, 500, 8, 2, 256), kAda) == std::pair{true, false});
   const AttentionParams usual = causal(2, 500, 500, 8, 2, 128);
-  CHECK(plan_attention_backward(usual, kA100, {}).shape == plan_attention_backward(usual, kH100, {}).shape);
+  CHECK(plan_attention_backward(usual, kA100, {}).shape ==
+        plan_attention_backward(usual, kH100, {.choice = KernelChoice::portable}).shape);
   CHECK(!plan_attention(usual, kH100, {.choice = KernelChoice::plain}).shape);
+}
+
+CPU_TEST(
+    "attention's plan: Hopper's kernels take widths up to 128, but not decoding, and a test can force "
+    "either") {
+  const auto is_hopper = [](const AttentionParams& params, const GpuTraits& gpu,
+                            KernelChoice choice = KernelChoice::automatic) {
+    return std::pair{plan_attention(params, gpu, {.choice = choice}).is_hopper,
+                     plan_attention_backward(params, gpu, {.choice = choice}).is_hopper};
+  };
+  constexpr std::pair kBoth{true, true};
+  constexpr std::pair kNeither{false, false};
+  for (const int64_t width : {8, 64, 80, 128}) {
+    const AttentionParams params = causal(2, 500, 500, 14, 2, width, f16);
+    CHECK(is_hopper(params, kH100) == kBoth);
+    CHECK(is_hopper(params, kH100, KernelChoice::portable) == kNeither);
+    CHECK(is_hopper(params, kA100, KernelChoice::tuned) == kNeither);
+    CHECK(plan_attention(params, kH100, {}).schedule.tiles.tile_rows % 7 == 0);
+  }
+  CHECK(is_hopper(causal(2, 500, 500, 8, 2, 136), kH100) == kNeither);
+  CHECK(is_hopper(causal(2, 500, 500, 8, 2, 64, f32), kH100) == kNeither);
+  CHECK(!is_hopper(causal(2, 500, 500, 257, 1, 64), kH100).first);
+  CHECK(!is_hopper(causal(2, 1, 500, 8, 2, 64), kH100).first);
+  CHECK(is_hopper(causal(2, 1, 500, 8, 2, 64), kH100, KernelChoice::tuned) == kBoth);
 }
 
 CPU_TEST("attention's plan: keys are split only where the rows would leave SMs idle") {
@@ -79,7 +104,8 @@ CPU_TEST("attention's schedule: blocks cover each row and the keys that it sees 
       params.sequences.boundaries = {.data = boundaries.data(), .is_64_bit = true};
       params.sequences.count = std::ssize(boundaries) - 1;
     }
-    ForwardSchedule schedule = plan_attention(params, kH100, {.split = any_bool()}).schedule;
+    ForwardSchedule schedule =
+        plan_attention(params, any_bool() ? kH100 : kA100, {.split = any_bool()}).schedule;
     schedule.tiles.section = any_between(1, schedule.tiles.slices);
 
     // For each row: the blocks that had it, and its keys less those that they took.
@@ -107,6 +133,7 @@ CPU_TEST("attention's schedule: a tile of keys has a later ticket than the one b
     const AttentionParams params = causal(any_between(1, 5), 100, any_between(1, 2000), 6, 3, 64);
     TileSlots tiles = plan_attention_backward(params, kH100, {}).key_tiles;
     tiles.section = any_between(1, tiles.slices);
+    tiles.band = any_between(1, tiles.slots);
     std::vector<bool> has_started(tiles.count());
     for (int64_t ticket = 0; ticket < tiles.count(); ++ticket) {
       const TileSlots::Tile tile = tiles.find(params, ticket, false);

@@ -121,10 +121,24 @@ DEVICE_TEST("attention: each width of the tensor-core kernels, in both dtypes") 
   }
 }
 
+// Three blocks add to a query's dQ in turn: one stores, one adds, and one writes the result.
+GPU_TEST("attention: several tiles of rows and of keys, in each width") {
+  for (const int64_t width : {64, 128}) {
+    for (const AttentionOptions& options :
+         {AttentionOptions{},
+          {.causal = true},
+          {.causal = true, .window = 150},
+          {.causal = true, .cu_seqlens = integers({0, 7, 290, 330}, device)}}) {
+      expect_like_reference(normal_case({.queries = 330, .keys = 330, .width = width}, device,
+                                        any_of(std::array{f16, bf16}), options));
+    }
+  }
+}
+
 DEVICE_TEST("attention: lengths on each side of a tile's edge [slow]") {
   for (const int64_t width : kernel_widths(device)) {
-    for (const int64_t queries : {1, 16, 17, 31, 33, 48, 49, 64, 65, 128, 129, 257}) {
-      for (const int64_t keys : {1, 31, 32, 33, 63, 64, 65, 127, 128, 129, 257}) {
+    for (const int64_t queries : {1, 16, 17, 31, 33, 48, 49, 64, 65, 128, 129, 193, 257}) {
+      for (const int64_t keys : {1, 31, 32, 33, 63, 64, 65, 81, 127, 128, 129, 257}) {
         expect_right_masks({.queries = queries, .keys = keys, .heads = 1, .width = width}, device,
                            {.causal = any_between(0, 3) > 0});
       }
@@ -133,7 +147,8 @@ DEVICE_TEST("attention: lengths on each side of a tile's edge [slow]") {
 }
 
 DEVICE_TEST("attention: a group's heads straddle the tiles of rows") {
-  for (const auto& [queries, heads] : {std::pair{1, 17}, {2, 24}, {7, 7}, {43, 3}, {1, 130}}) {
+  for (const auto& [queries, heads] :
+       {std::pair{1, 17}, {2, 24}, {7, 7}, {43, 3}, {90, 3}, {1, 130}, {3, 130}, {2, 257}}) {
     expect_right_masks({.queries = queries, .keys = 70, .heads = heads}, device,
                        {.causal = true, .window = 33});
   }
@@ -307,7 +322,7 @@ DEVICE_TEST("attention: the same bits on each run, in any layout, and for any nu
   }
 }
 
-GPU_TEST("attention: the same bits when there are many more tiles than SMs [slow]") {
+GPU_TEST("attention: the same bits in twenty runs, with many more tiles than SMs [slow]") {
   for (const int64_t width : {64, 128, 256}) {
     for (const AttentionOptions& options :
          {AttentionOptions{},
@@ -316,15 +331,18 @@ GPU_TEST("attention: the same bits when there are many more tiles than SMs [slow
           {.causal = true, .cu_seqlens = integers(any_boundaries(6000, 9), device)}}) {
       const AttentionCase c = normal_case(
           {.queries = 6000, .keys = 6000, .heads = 16, .groups = 8, .width = width}, device, f16, options);
-      const Tensors first = results_of(c);
-      for (int run = 0; run < 3; ++run) {
-        const Tensors again = results_of(c);
-        for_each_result([&](size_t i) { CHECK(sum(again[i] != first[i]).item<int64_t>() == 0); });
+      for (const auto choice : {detail::KernelChoice::automatic, detail::KernelChoice::portable}) {
+        const detail::Override forced(detail::kernel_override.choice, choice);
+        const Tensors first = results_of(c);
+        for (int run = 1; run < 20; ++run) {
+          const Tensors again = results_of(c);
+          for_each_result([&](size_t i) { CHECK(sum(again[i] != first[i]).item<int64_t>() == 0); });
+        }
+        // The last group again, in f32.
+        const auto last = [](const Tensor& x) { return x.slice(2, -x.size(2) / 8).to(f32); };
+        const Tensors wide = results_of({last(c.q), last(c.k), last(c.v), last(c.dy), options});
+        for_each_result([&](size_t i) { CHECK(error_ratio(last(first[i]), wide[i]) < 1e-3); });
       }
-      // The last group again, in f32.
-      const auto last = [](const Tensor& x) { return x.slice(2, -x.size(2) / 8).to(f32); };
-      const Tensors wide = results_of({last(c.q), last(c.k), last(c.v), last(c.dy), options});
-      for_each_result([&](size_t i) { CHECK(error_ratio(last(first[i]), wide[i]) < 1e-3); });
     }
   }
 }

@@ -64,6 +64,8 @@ inline void with_each_attention_kernel(Device device, const std::function<void()
   with("for 99 KiB of shared memory", {.choice = portable, .shared_bytes_per_block = 99 << 10});
   with("unsplit, on one SM", {.choice = portable, .split = false, .multiprocessors = 1});
   with("split", {.choice = portable, .split = true});
+  with("Hopper's, unsplit, on two SMs", {.choice = tuned, .split = false, .multiprocessors = 2});
+  with("Hopper's, split", {.choice = tuned, .split = true});
 }
 
 // Booleans [B or 1, 1, T, S] on the CPU, straight from the definitions.

@@ -37,6 +37,15 @@ DEVICE_TEST("attention: scores that climb or fall steeply from tile to tile") {
   }
 }
 
+// A GPU folds a small max into the exponent's offset, and subtracts a large one.
+DEVICE_TEST("attention: rows with small scores beside rows with large ones") {
+  for (const DType dtype : {f16, bf16}) {
+    const AttentionCase c = offset_case(140, 0, randint(15, 17, {300}), device, dtype);
+    c.q.select(3, 0).copy_(randint(-2, 3, {1, 140, 2}) * randint(16, 25, {1, 140, 2}));
+    expect_like_reference(c);
+  }
+}
+
 DEVICE_TEST("attention: huge scores that tie share the weight evenly") {
   for (const DType dtype : {bf16, f32, f64}) {
     for (const int64_t queries : {1, 70}) {
@@ -156,6 +165,23 @@ DEVICE_TEST("attention: NaN or infinity in the cache's unused part is never used
           expect_zeros(unused(actual[2], row));
           expect_zeros(unused(actual[3], row));
         }
+      });
+    }
+  }
+}
+
+DEVICE_TEST("attention: NaN in keys before every window, or in queries before the first key, is never used") {
+  for (const DType dtype : {bf16, f32}) {
+    for (const auto& [queries, keys] : {std::pair{70, 260}, {260, 150}}) {
+      const AttentionCase c =
+          normal_case({.queries = queries, .keys = keys}, device, dtype, {.causal = true, .window = 40});
+      const AttentionCase bad{c.q.clone(), c.k.clone(), c.v.clone(), c.dy.clone(), c.options};
+      for (const Tensor& x : {bad.k, bad.v}) x.slice(1, 0, std::max(keys - queries - 39, 0)).fill_(kNan);
+      for (const Tensor& x : {bad.q, bad.dy}) x.slice(1, 0, std::max(queries - keys, 0)).fill_(kNan);
+      with_each_attention_kernel(device, [&] {
+        const Tensors expected = results_of(c);
+        const Tensors actual = results_of(bad);
+        for_each_result([&](size_t i) { expect_exact(actual[i], expected[i]); });
       });
     }
   }

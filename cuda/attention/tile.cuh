@@ -7,9 +7,8 @@
 #include "cuda/primitives/ptx.cuh"
 #include "cuda/primitives/warp.cuh"
 
-// Tiles of 16-bit elements in shared memory, tiles of f32 in a warp's registers, and the two GEMMs between
-// them.
-namespace backreel::detail::gpu::attention_sm80 {
+// Tiles of 16-bit elements in shared memory, and tiles of f32 in a warp's registers.
+namespace backreel::detail::gpu::attention_parts {
 
 constexpr int kStep = 16;  // The side of a fragment.
 constexpr int kChunk = 8;  // Elements in 16 bytes.
@@ -22,7 +21,12 @@ __device__ inline float log2_scale(double scale) {
   return static_cast<float>(scale) * std::numbers::log2e_v<float>;
 }
 
-// In mma.sync's layout: a lane has every 8th row from lane / 4, and of each 8 columns the pair at lane % 4.
+// Whether scale * (score - max) may be one fma, with the scaled max as its addend. That is then rounded by at
+// most 2^-17, which is no more than the score itself. A larger max is subtracted first.
+__device__ inline bool is_foldable(float max, float log2_scale) { return fabsf(max * log2_scale) < 128; }
+
+// In mma.sync's layout, and for 16 rows wgmma's: a lane has every 8th row from lane / 4, and of each 8
+// columns the pair at lane % 4.
 template <int Rows, int Columns>
 struct Accumulator {
   static constexpr int kOwnRows = Rows / 8, kOwnPairs = Columns / 8;
@@ -43,6 +47,13 @@ struct Accumulator {
 #pragma unroll
       for (int i = 0; i < kOwnRows; ++i) body(i, j, pair(i, j));
     }
+  }
+
+  __device__ void scale_rows(const float (&factors)[kOwnRows]) {
+    for_each_pair([&](int i, int /*j*/, float* two) {
+      two[0] *= factors[i];
+      two[1] *= factors[i];
+    });
   }
 
   // Sets an own row to `fill` outside columns [begin, end).
@@ -142,53 +153,6 @@ struct SharedTile {
   }
 };
 
-// c += a b, over a depth of `K`. `a(row, k)` and `b(k, column)` give the operands' fragments. Each of b's is
-// asked for two turns before its use, which hides the latency of ldmatrix.
-template <class T, int K, int Rows, int Columns>
-__device__ void multiply_add(Accumulator<Rows, Columns>& c, const auto& a, const auto& b) {
-  constexpr int kAcross = Columns / kStep;
-  constexpr int kTurns = K / kStep * kAcross;
-  constexpr int kAhead = 2;
-  ptx::Fragment left[K / kStep][Rows / kStep];
-  ptx::Fragment right[kTurns];
-#pragma unroll
-  for (int turn = -kAhead; turn < kTurns; ++turn) {
-    if (const int next = turn + kAhead; next < kTurns) {
-#pragma unroll
-      for (int m = 0; m < Rows / kStep; ++m) {
-        if (next % kAcross == 0) left[next / kAcross][m] = a(m * kStep, next / kAcross * kStep);
-      }
-      right[next] = b(next / kAcross * kStep, next % kAcross * kStep);
-    }
-    if (turn < 0) continue;
-    const auto& [registers] = right[turn];
-#pragma unroll
-    for (int m = 0; m < Rows / kStep; ++m) {
-      const int j = turn % kAcross * 2;
-      ptx::mma_sync<T>(c.pair(2 * m, j), left[turn / kAcross][m], registers[0], registers[1]);
-      ptx::mma_sync<T>(c.pair(2 * m, j + 1), left[turn / kAcross][m], registers[2], registers[3]);
-    }
-  }
-}
-
-// c = a b^T, for as many of their first rows as c has.
-template <class T, int Width, int Rows, int Columns>
-__device__ void multiply_transposed(Accumulator<Rows, Columns>& c, SharedTile<T, Width> a,
-                                    SharedTile<T, Width> b) {
-  c = {};
-  multiply_add<T, Width>(
-      c, [&](int row, int k) { return a.template fragment<false, true>(row, k); },
-      [&](int k, int column) { return b.template fragment<false, false>(column, k); });
-}
-
-// c += a b, for `K` rows of b and its columns from `first_column` on.
-template <int K, class T, int Width, int Rows, int Columns>
-__device__ void add_product(Accumulator<Rows, Columns>& c, const auto& a, SharedTile<T, Width> b,
-                            int first_column = 0) {
-  multiply_add<T, K>(
-      c, a, [&](int k, int column) { return b.template fragment<true, true>(k, first_column + column); });
-}
-
 // Calls body<Index>() for a position in a list of `Count` shapes.
 template <int Count, class Body>
 void visit_shape(int index, const Body& body) {
@@ -197,4 +161,4 @@ void visit_shape(int index, const Body& body) {
   }
 }
 
-}  // namespace backreel::detail::gpu::attention_sm80
+}  // namespace backreel::detail::gpu::attention_parts
