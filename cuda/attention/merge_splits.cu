@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kMaxWarps = 8;
 // The splits that a warp has in flight.
-constexpr int kBatch = 4;
+constexpr int kBatch = 16;
 
 // One feature of a row, over some of its keys.
 template <class W>
@@ -21,22 +21,21 @@ struct Part {
   W max = std::numeric_limits<W>::lowest(), sum = 0;
   W total = 0;  // The result times the sum.
 
-  // Takes on `count` others, at most `Count`, whose loads all start before the first is needed.
+  // Takes on up to `Count` others. Lane i works out the factor of the i-th, whose statistics it is given.
   template <int Count>
-  __device__ void merge(W scale, int count, const auto& other) {
-    Part parts[Count + 1] = {*this};
+  __device__ void merge(W scale, SoftmaxStatistics<W> other, const W (&results)[Count]) {
+    const W new_max =
+        warp_reduce<Count>(other.sum != 0 ? fmax(max, other.max) : max, [](W a, W b) { return fmax(a, b); });
+    const W own_factor = std::exp(scale * (max - new_max));
+    const W weight = other.sum * std::exp(scale * fmin(other.max - new_max, W{0}));
+    max = new_max;
+    sum = fma(own_factor, sum, warp_reduce<Count>(weight, [](W a, W b) { return a + b; }));
+    total *= own_factor;
 #pragma unroll
-    for (int i = 0; i < Count; ++i) parts[i + 1] = other(min(i, count - 1));
-#pragma unroll
-    for (const Part& part : parts) max = part.sum != 0 ? fmax(max, part.max) : max;
-    sum = total = 0;
-#pragma unroll
-    for (int i = 0; i <= Count; ++i) {
-      const W factor = i <= count ? std::exp(scale * fmin(parts[i].max - max, W{0})) : 0;
-      sum = fma(factor, parts[i].sum, sum);
-      total = i <= count ? fma(factor, parts[i].total, total) : total;
-    }
+    for (int i = 0; i < Count; ++i) total = fma(warp_shuffle(weight, i), results[i], total);
   }
+
+  __device__ W result() const { return sum == 0 ? 0 : total / sum; }
 };
 
 template <class T>
@@ -44,7 +43,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpThreads)
     merge_splits(const __grid_constant__ AttentionParams params,
                  const __grid_constant__ ForwardSchedule schedule) {
   using W = Wide<T>;
-  __shared__ W by_warp[kMaxWarps][3][kWarpThreads];
+  __shared__ W results_by_warp[kMaxWarps][kWarpThreads];
+  __shared__ SoftmaxStatistics<W> statistics_by_warp[kMaxWarps];
   // There are splits only where rows are few, so 32 bits do.
   const auto chunks = static_cast<uint32_t>(divide_up(params.value_width, kWarpThreads));
   const uint32_t row = blockIdx.x / chunks;
@@ -61,26 +61,27 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpThreads)
   pdl_sync();
 
   Part<W> own;
+  const int64_t stride = params.rows() * params.value_width;
   for (int first = warp_index() * kBatch; first < splits; first += warps * kBatch) {
-    own.template merge<kBatch>(scale, splits - first, [&](int i) {
-      const int64_t offset = (first + i) * params.rows();
-      const auto [max, sum] = statistics[offset];
-      return Part<W>{max, sum, sum * partial[offset * params.value_width]};
-    });
+    W results[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) results[i] = first + i < splits ? partial[(first + i) * stride] : 0;
+    const int split = first + (lane_index() % kBatch);
+    own.merge(scale, split < splits ? statistics[split * params.rows()] : SoftmaxStatistics<W>{}, results);
   }
-  const auto slot = [&](int warp, int field) -> W& { return by_warp[warp][field][lane_index()]; };
-  slot(warp_index(), 0) = own.max;
-  slot(warp_index(), 1) = own.sum;
-  slot(warp_index(), 2) = own.total;
-  __syncthreads();
-  if (warp_index() > 0 || feature >= params.value_width) return;
-
-  for (int first = 1; first < warps; first += 2 * kBatch) {
-    own.template merge<2 * kBatch>(scale, warps - first, [&](int i) {
-      return Part<W>{slot(first + i, 0), slot(first + i, 1), slot(first + i, 2)};
-    });
+  if (warps > 1) {
+    results_by_warp[warp_index()][lane_index()] = own.result();
+    if (lane_index() == 0) statistics_by_warp[warp_index()] = {own.max, own.sum};
+    __syncthreads();
+    if (warp_index() > 0) return;
+    W results[kMaxWarps];
+#pragma unroll
+    for (int i = 0; i < kMaxWarps; ++i) results[i] = i < warps ? results_by_warp[i][lane_index()] : 0;
+    const int warp = lane_index() % kMaxWarps;
+    own = {};
+    own.merge(scale, warp < warps ? statistics_by_warp[warp] : SoftmaxStatistics<W>{}, results);
   }
-  *out = convert<T>(own.sum == 0 ? 0 : own.total / own.sum);
+  if (feature < params.value_width) *out = convert<T>(own.result());
   if (feature == 0 && params.statistics != nullptr) {
     static_cast<SoftmaxStatistics<W>*>(params.statistics)[row] = {own.sum == 0 ? 0 : own.max, own.sum};
   }

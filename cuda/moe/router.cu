@@ -260,8 +260,8 @@ int64_t lanes_for(const Router& router, int logits_each) {
 }
 
 template <class Params>
-void launch_subwarps(Gpu device, void (*kernel)(Params, int), const Params& params, int logits_each) {
-  const auto lanes = static_cast<int>(std::min<int64_t>(lanes_for(params, logits_each), kWarpThreads));
+void launch_subwarps(Gpu device, void (*kernel)(Params, int), const Params& params, int64_t wanted_lanes) {
+  const auto lanes = static_cast<int>(std::min<int64_t>(wanted_lanes, kWarpThreads));
   launch_grid(device,
               {.blocks = divide_up(params.tokens * lanes, kThreads), .threads = kThreads, .pdl = true},
               kernel, params, lanes);
@@ -289,15 +289,19 @@ void RouteParams::run(Gpu device) const {
   if (dtype != f64 && expert_count % kVector == 0 && lanes_for(*this, each) <= kWarpThreads &&
       may_take_tuned_kernel()) {
     const bool has_short_keys = bias == nullptr && (1 << unused_key_bits(dtype)) >= kMaxExpertsInRegisters;
+    // A whole warp finds a max in one instruction.
+    const int64_t lanes = tokens * kWarpThreads <= kThreads ? kWarpThreads : lanes_for(*this, each);
     return launch_subwarps(device, has_short_keys ? kernel_for<uint32_t>(each) : kernel_for<uint64_t>(each),
-                           *this, each);
+                           *this, lanes);
   }
-  visit_float(dtype, [&]<class T>() { launch_subwarps(device, route_plain<T>, *this, each); });
+  visit_float(dtype,
+              [&]<class T>() { launch_subwarps(device, route_plain<T>, *this, lanes_for(*this, each)); });
 }
 
 void RouteGradientParams::run(Gpu device) const {
-  visit_float(dtype,
-              [&]<class T>() { launch_subwarps(device, route_gradient<T>, *this, logits_per_lane(*this)); });
+  visit_float(dtype, [&]<class T>() {
+    launch_subwarps(device, route_gradient<T>, *this, lanes_for(*this, logits_per_lane(*this)));
+  });
 }
 
 }  // namespace backreel::detail

@@ -14,6 +14,13 @@ template <class Group, class Function, bool SumsColumns>
 __global__ void __launch_bounds__(Group::kMaxThreads, Group::kMinBlocks)
     group_per_row(const __grid_constant__ Function function, int64_t rows, int64_t width, const Plan plan,
                   Wide<typename Function::Element>* partial_sums) {
+  // With few rows, the wait for the gain would be much of the time.
+  if constexpr (requires { function.functor.gain; }) {
+    const int64_t offset = thread_index() * kCacheLineBytes;
+    if (offset < width * sizeof(typename Function::Element)) {
+      ptx::prefetch_l2(static_cast<const std::byte*>(function.functor.gain) + offset);
+    }
+  }
   pdl_sync();
   const int64_t index = thread_index() >> (__ffs(plan.group_size) - 1);
   // A spare group takes no rows, but a merge waits for the whole block.

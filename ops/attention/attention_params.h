@@ -80,9 +80,16 @@ struct AttentionParams {
   BACKREEL_HOST_DEVICE int64_t rows() const { return batch * heads * queries; }
   BACKREEL_HOST_DEVICE bool is_packed() const { return sequences.boundaries.data != nullptr; }
 
+  // Volatile, so that a kernel can guess at it before its PDL wait, and read it again after.
+  BACKREEL_HOST_DEVICE int64_t length_of(int64_t sequence) const {
+    if (kv_lengths.data == nullptr) return keys;
+    return kv_lengths.is_64_bit ? static_cast<const volatile int64_t*>(kv_lengths.data)[sequence]
+                                : static_cast<const volatile int32_t*>(kv_lengths.data)[sequence];
+  }
+
   // It stays in bounds even if the index arguments are bad.
   BACKREEL_HOST_DEVICE AttentionProblem problem(int64_t sequence) const {
-    AttentionProblem p{sequence, 0, queries, Range{0, keys}.clamp(kv_lengths.at_or(sequence, keys)), {}};
+    AttentionProblem p{sequence, 0, queries, Range{0, keys}.clamp(length_of(sequence)), {}};
     if (is_packed()) {
       const Range tokens = sequences.range(sequence);
       const int64_t length = tokens.begin < tokens.end ? tokens.size() : 0;

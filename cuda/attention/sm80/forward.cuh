@@ -31,6 +31,16 @@ class Forward {
     unmasked_end_ = static_cast<int>(tile.problem.keys_of_all(tokens).end);
   }
 
+  static __device__ void prefetch_keys(const AttentionParams& params, const QueryTile& tile) {
+    const int64_t key = tile.keys.begin + threadIdx.x;
+    if (threadIdx.x >= kKeys || key >= tile.keys.end) return;
+    for (int column = 0; column < kWidth; column += kCacheLineBytes / sizeof(T)) {
+      if (column < params.width) ptx::prefetch_l2(tile.problem.at<T>(params.k, key, tile.group) + column);
+      if (column < params.value_width)
+        ptx::prefetch_l2(tile.problem.at<T>(params.v, key, tile.group) + column);
+    }
+  }
+
   __device__ void run(const ForwardSchedule& schedule) {
     const auto keys = static_cast<int>(tile_.keys.size());
     if (keys > 0) {
@@ -125,11 +135,22 @@ __global__ void __launch_bounds__(Forward<T, Shape>::kThreads, ForwardShape::kBl
   extern __shared__ __align__(128) std::byte shared[];
   // There it leaves the registers to the mainloop.
   auto& tile = *reinterpret_cast<QueryTile*>(shared + Forward<T, Shape>::kTileBytes);
+  // Decoding is bound by latency, and its length is seldom the previous kernel's result. So it finds its
+  // tile, and asks L2 for the first keys, before it waits. Then it checks the guess.
+  const bool guesses = Forward<T, Shape>::kDividesKeys && !params.is_packed();
+  if (guesses) {
+    if (threadIdx.x == 0) tile = schedule.find(params, blockIdx.x);
+    __syncthreads();
+    Forward<T, Shape>::prefetch_keys(params, tile);
+    __syncthreads();
+  }
   pdl_sync();
-  if (threadIdx.x == 0) tile = schedule.find(params, blockIdx.x);
-  check_lengths(params);
+  if (threadIdx.x == 0 && (!guesses || params.length_of(tile.problem.batch) != tile.problem.keys)) {
+    tile = schedule.find(params, blockIdx.x);
+  }
   __syncthreads();
   if (tile.rows.size() > 0) Forward<T, Shape>(params, tile, ptx::shared_address(shared)).run(schedule);
+  check_lengths(params);
 }
 
 }  // namespace attention_sm80
