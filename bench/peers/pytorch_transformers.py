@@ -13,6 +13,8 @@ from peer import Call, Case, Json
 FOLLOWING_TOKENS = 128
 # The weights hardly move, so the routing stays even however many steps are timed.
 RATE = 1e-12
+# That of backreel's random weights. It bears on the routing, so a config's own is not used.
+INITIALIZER_RANGE = 0.02
 
 SMOLLM: Json = {"model_type": "llama", "rms_norm_eps": 1e-5, "rope_theta": 1e5, "pad_token_id": 2}
 GRANITE: Json = {
@@ -35,7 +37,7 @@ def kinds_of_experts(shape: Json) -> list[str]:
 
 def config_of(case: Case) -> transformers.PreTrainedConfig:
     if "config" in case:
-        return transformers.AutoConfig.from_pretrained(case["config"])
+        return transformers.AutoConfig.from_pretrained(case["config"], initializer_range=INITIALIZER_RANGE)
     shape = case["shape"]
     experts = {"num_local_experts": shape["experts"], "num_experts_per_tok": shape["choices"]}
     return transformers.AutoConfig.for_model(
@@ -48,6 +50,7 @@ def config_of(case: Case) -> transformers.PreTrainedConfig:
         intermediate_size=shape["hidden"],
         max_position_embeddings=shape["length"] + FOLLOWING_TOKENS,
         tie_word_embeddings=True,
+        initializer_range=INITIALIZER_RANGE,
     )
 
 
