@@ -121,6 +121,7 @@ void add_config_flags(CLI::App& command, Selection& selection) {
   };
   CLI::Option* config =
       add_list(command, "--config", take_config, "A published model's config.json, or its folder")
+          ->delimiter('\0')
           ->type_name("PATH");
   command
       .add_option_function<std::string>(

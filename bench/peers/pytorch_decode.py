@@ -74,9 +74,9 @@ class Decoder:
         self._caches = [(pad(keys).contiguous(), pad(values).mT.contiguous()) for keys, values in prompt]
         self._position = torch.tensor([self._start], device=tokens.device)
         self._nothing = torch.zeros(model.config.choices, model.head.size(1), device=tokens.device)
-        self._layer = model.compiled(layer, is_tuned=True)
+        self._layer = model.compiled(layer)
         self._first = model.compiled(self._embed)
-        self._last = model.compiled(self._choose, is_tuned=True)
+        self._last = model.compiled(self._choose)
 
     def decode(self) -> tuple[Tensor, Tensor]:
         """The greedy choice, and the logits."""

@@ -2,7 +2,6 @@
 
 import gc
 import math
-import os
 import time
 from collections.abc import Callable
 from itertools import pairwise
@@ -11,9 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
-
-# Inductor reads this when it is first used, and with the analysis on it fails to compile this model.
-os.environ.setdefault("TORCHINDUCTOR_COALESCE_TILING_ANALYSIS", "0")
 
 VOCABULARY = 256
 MIB = 1 << 20
@@ -158,7 +154,9 @@ class Trainer:
         self._loss_of: Callable[..., Tensor] = loss_of
         if compiled:
             torch.compiler.reset()
-            self._loss_of = torch.compile(loss_of, fullgraph=True, dynamic=False)
+            # With this analysis on, Inductor fails to compile this model.
+            options = {"triton.coalesce_tiling_analysis": False}
+            self._loss_of = torch.compile(loss_of, fullgraph=True, dynamic=False, options=options)
         self._graph: torch.cuda.CUDAGraph | None = None
         self._extra_fields: dict[str, Any] = {}
 

@@ -89,10 +89,10 @@ class Model:
         rows = functional.embedding(tokens, self.ends["embedding"], self.config.pad_token)
         return rows * self.config.embedding_multiplier
 
-    def compiled(self, function: Callable[..., Result], *, is_tuned: bool = False) -> Callable[..., Result]:
+    def compiled(self, function: Callable[..., Result]) -> Callable[..., Result]:
         options = {
             # This also turns each product with one row into a reduction, which can be fused.
-            "coordinate_descent_tuning": is_tuned,
+            "coordinate_descent_tuning": True,
             "assert_indirect_indexing": False,
             # So that a sum over a token's experts needs no kernel of its own.
             "unroll_reductions_threshold": max(8, self.config.choices + 1),

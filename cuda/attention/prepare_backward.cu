@@ -28,8 +28,9 @@ __global__ void __launch_bounds__(kBlockThreads)
     is_bad = __syncthreads_or(is_bad) != 0;
     if (threadIdx.x == 0) *workspace.ticket = is_bad ? kNoTicket : 0;
   }
-  for (int64_t i = thread_index(); i < workspace.progress_count; i += int64_t{gridDim.x} * kBlockThreads)
+  for (int64_t i = thread_index(); i < workspace.progress_count; i += int64_t{gridDim.x} * kBlockThreads) {
     workspace.progress[i] = 0;
+  }
 
   const int64_t index = std::min(thread_index() / kRowLanes, params.rows() - 1);
   const int64_t head = heads.remainder(index);

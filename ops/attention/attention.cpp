@@ -60,12 +60,6 @@ Tensor with_aligned_rows(const Tensor& x) {
   return is_contiguous && (offsets % kBytes == 0 || x.size(3) * size % kBytes != 0) ? x : copy_of(x);
 }
 
-// An axis of size 1 may have any stride, and kernels form the addresses of a tile's padding too.
-Heads heads_of(const Tensor& x) {
-  const auto stride = [&](int axis) { return x.size(axis) > 1 ? x.strides()[axis] : 0; };
-  return {x.raw_data(), stride(0), stride(1), stride(2)};
-}
-
 // The kernels' params, with the tensors that keep them valid. Lengths on the CPU are checked here.
 class Arguments {
  public:
@@ -77,10 +71,10 @@ class Arguments {
         sequences_(check, q, options.cu_seqlens),
         kv_lengths_(check, "kv_lengths", options.kv_lengths, q.device()),
         params_{.dtype = q.dtype(),
-                .q = heads_of(q_),
-                .k = heads_of(k_),
-                .v = heads_of(v_),
-                .out = heads_of(out),
+                .q = Heads::of(q_),
+                .k = Heads::of(k_),
+                .v = Heads::of(v_),
+                .out = Heads::of(out),
                 .statistics = data_or_null(statistics),
                 .batch = q.size(0),
                 .queries = q.size(1),
@@ -125,10 +119,10 @@ Tensors attention_backward(const BackwardContext& context, AttentionOptions opti
   const Arguments arguments(q, k, v, options, out, context.saved(4));
   const Tensor dy = with_aligned_rows(context.grad());
   launch(q.device(), AttentionBackwardParams{.forward = arguments.params(),
-                                             .dy = heads_of(dy),
-                                             .dq = heads_of(grads[0]),
-                                             .dk = heads_of(grads[1]),
-                                             .dv = heads_of(grads[2])});
+                                             .dy = Heads::of(dy),
+                                             .dq = Heads::of(grads[0]),
+                                             .dk = Heads::of(grads[1]),
+                                             .dv = Heads::of(grads[2])});
   return grads;
 }
 

@@ -121,7 +121,7 @@ struct AttentionParams {
   void run(Gpu) const;
 };
 
-// Writes every element of the three gradients, which are dense.
+// Writes every element of the three gradients, whose rows are aligned as the inputs' are.
 struct AttentionBackwardParams {
   AttentionParams forward;
   Heads dy, dq, dk, dv;

@@ -44,8 +44,6 @@ void check_arguments(const Tensor& x, const Tensor& positions, const RopeOptions
   }
 }
 
-Heads heads_in(const Tensor& x) { return {x.raw_data(), x.strides()[0], x.strides()[1], x.strides()[2]}; }
-
 Tensor rotate(const Tensor& x, const Tensor& positions, const RopeOptions& options, bool inverse,
               Tensor out = {}) {
   const IndexArgument indices(check, "positions", positions, x.device());
@@ -57,8 +55,8 @@ Tensor rotate(const Tensor& x, const Tensor& positions, const RopeOptions& optio
   const Tensor frequencies = given.defined() ? dense(given, wide_dtype(given.dtype()), x.device()) : given;
   const int64_t pairs = given.defined() ? given.size(0) : x.size(3) / 2;
   launch(x.device(), RopeParams{.dtype = x.dtype(),
-                                .x = heads_in(in),
-                                .out = heads_in(out),
+                                .x = Heads::of(in),
+                                .out = Heads::of(out),
                                 .batch = x.size(0),
                                 .length = x.size(1),
                                 .heads = x.size(2),

@@ -8,8 +8,8 @@
 // Attention's backward on sm_90a, in five GEMMs. A block keeps a tile of keys, and steps through the tiles of
 // queries that see them, last first, for each head of the group. Each of two consumer warpgroups has 64 keys:
 //
-//   S^T = K Q^T,  dP^T = V dY^T;    P^T and dS^T;    half of the last step's dQ = dS K,  dV += P^T dY,  dK +=
-//   dS^T Q
+//   S^T = K Q^T,    dP^T = V dY^T,    P^T = exp(S^T),    dS^T = P^T (dP^T - delta),
+//   half of the last step's dQ = dS K,    dV += P^T dY,    dK += dS^T Q
 //
 // dQ needs the dS of both. Since it comes a step late, they need not keep in step, and one's exponentials
 // overlap the other's wgmmas. One producer warp loads by TMA, one brings the rows' state, and one for each
@@ -26,12 +26,12 @@ class BackwardConsumer {
   __device__ __forceinline__ void run() {
     if (tile_.steps > 0) await_keys();
     Gradients gradients;
-    accumulate_with_promotion<kPromotionInterval / kQueries>(
-        tile_.steps, gradients.values, [&](int length) BACKREEL_INLINE_LAMBDA {
-          gradients = {};
-          for (const unsigned end = done() + warp_shuffle(length, 0); done() < end; state_.advance())
-            run_step(gradients);
-        });
+    const auto stretch = [&](int steps) BACKREEL_INLINE_LAMBDA {
+      gradients = {};
+      const unsigned end = done() + warp_shuffle(steps, 0);
+      for (; done() < end; state_.advance()) run_step(gradients);
+    };
+    accumulate_with_promotion<kPromotionInterval / kQueries>(tile_.steps, gradients.values, stretch);
     if (done() > 0) {
       QueryGradient dq;
       shared_.ds_done.wait(done() - 1);
@@ -181,8 +181,9 @@ class BackwardConsumer {
     const bool is_last = done() > 0 && tile_.is_last(shared_.dq_step[half()][last_square().stage()]);
     ptx::wgmma_wait_for<DqSquare::kSide, Pending>(dq.values);
     if (done() == 0) return;
-    if (!is_last)
+    if (!is_last) {
       return dq.for_each_pair([&](int i, int j, const float* two) { square.own(i, j) = {two[0], two[1]}; });
+    }
 
     const Step step = shared_.dq_step[half()][last_square().stage()];
     if (!tile_.is_first(step)) {
@@ -212,8 +213,9 @@ __global__ void __launch_bounds__(BackwardShared<T, Shape>::kThreads, 1)
   auto& shared = *reinterpret_cast<Shared*>(bytes);
   const int warp = uniform_warp_index();
   if (threadIdx.x == kWarpThreads) {
-    for (const HeadsMap* heads : {&arguments.k, &arguments.v, &arguments.q, &arguments.dy})
+    for (const HeadsMap* heads : {&arguments.k, &arguments.v, &arguments.q, &arguments.dy}) {
       ptx::prefetch_tensor_map(heads->map);
+    }
     shared.pipeline.init(1 + kWarpThreads, Shared::kConsumerWarps);
     shared.keys_full.init(1);
     shared.ds_done.init(Shared::kConsumerWarps);

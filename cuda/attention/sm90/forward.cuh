@@ -148,12 +148,13 @@ class ForwardConsumer {
     skip_to(first_step * kKeys);
     Softmax softmax(log2_scale(arguments_.params.scale));
     Output out;
-    softmax.template accumulate<kPromotionInterval / kKeys>(end_step - first_step, out,
-                                                            [&](int steps) BACKREEL_INLINE_LAMBDA {
-                                                              if (steps > 0) mainloop(steps, softmax, out);
-                                                            });
+    const auto stretch = [&](int steps) BACKREEL_INLINE_LAMBDA {
+      if (steps > 0) mainloop(steps, softmax, out);
+    };
+    softmax.template accumulate<kPromotionInterval / kKeys>(end_step - first_step, out, stretch);
     skip_to(work().keys);
 
+    // The result goes out through Q's memory, once the whole warpgroup has read that.
     ptx::named_barrier_sync<kWarpgroupThreads>(1 + (warp_ / kWarpgroupWarps));
     softmax.store(arguments_.params, arguments_.schedule, work().tile, out,
                   shared_.q[q_state_.stage()].staging(warp_),
@@ -258,8 +259,9 @@ __global__ void __launch_bounds__(ForwardShared<T, Shape>::kThreads, 1)
   auto& shared = *reinterpret_cast<Shared*>(bytes);
   const int warp = uniform_warp_index();
   if (threadIdx.x == 0) {
-    for (const HeadsMap* heads : {&arguments.q, &arguments.k, &arguments.v})
+    for (const HeadsMap* heads : {&arguments.q, &arguments.k, &arguments.v}) {
       ptx::prefetch_tensor_map(heads->map);
+    }
     shared.q_pipeline.init(1, Shared::kConsumerWarps);
     shared.k_pipeline.init(1, Shared::kConsumerWarps);
     shared.v_pipeline.init(1, Shared::kConsumerWarps);

@@ -58,6 +58,21 @@ DEVICE_TEST("attention: huge scores that tie share the weight evenly") {
   }
 }
 
+// Were a score to differ between the passes by one ulp, its probability would be infinite, or 0.
+DEVICE_TEST("attention: backward finds forward's bits of huge scores that are rounded") {
+  for (const int64_t width : {64, 128}) {
+    for (const int64_t queries : {1, 200}) {
+      AttentionCase c = normal_case({.queries = queries, .keys = 300, .width = width}, device, bf16);
+      c = {c.q * 1e5, c.k * 1e5, c.v, ones_like(c.dy), {}};
+      with_each_attention_kernel(device, [&] {
+        // Each query of the two heads gives all its weight to one key.
+        expect_exact(sum(results_of(c)[3].to(f32), 1),
+                     full({1, 1, width}, 2.0 * static_cast<double>(queries)));
+      });
+    }
+  }
+}
+
 DEVICE_TEST("attention: a huge score that is masked does not drown the others") {
   for (const DType dtype : {f16, f32}) {
     const Tensor keys = zeros({100});
