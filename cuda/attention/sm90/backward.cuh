@@ -38,7 +38,7 @@ class BackwardConsumer {
       issue_last_dq(dq);
       hand_over<0>(dq);
       ptx::fence_proxy_async();
-      arrive(shared_.dq_pipeline[half()].empty_barrier(last_square()));
+      shared_.dq_pipeline[half()].empty_barrier(last_square()).arrive();
     }
     // The other warpgroup may still read K, but not these rows of V.
     const AttentionBackwardParams& backward = arguments_.params;
@@ -67,24 +67,19 @@ class BackwardConsumer {
   static __device__ Gradient& part_of(Gradients& both, int i) {
     return reinterpret_cast<Gradient*>(both.values)[i];
   }
-  static __device__ void arrive(ptx::Mbarrier& barrier) {
-    __syncwarp();
-    if (ptx::elect_one()) barrier.arrive();
-  }
 
   // A window may leave out the first keys, and a NaN there must reach nothing.
   __device__ void await_keys() const {
-    constexpr int kConsumerThreads = Shared::kConsumerWarps * kWarpThreads;
     shared_.keys_full.wait(0);
     const int unseen = tile_.seen_keys.begin - tile_.first_key;
     if (unseen <= 0) return;
 #pragma unroll 1
-    for (int i = threadIdx.x; i < unseen * (kSwizzleBytes / kPackBytes); i += kConsumerThreads) {
+    for (int i = threadIdx.x; i < unseen * (kSwizzleBytes / kPackBytes); i += Shared::kConsumerThreads) {
       for (auto& box : shared_.k.boxes) reinterpret_cast<uint4*>(box)[i] = {};
       for (auto& box : shared_.v.boxes) reinterpret_cast<uint4*>(box)[i] = {};
     }
     ptx::fence_proxy_async();
-    ptx::named_barrier_sync<kConsumerThreads>(1);
+    ptx::named_barrier_sync<Shared::kConsumerThreads>(1);
   }
 
   __device__ __forceinline__ void run_step(Gradients& gradients) {
@@ -112,10 +107,10 @@ class BackwardConsumer {
     if constexpr (!kStoresFirst) store_ds(ds);
     hand_over<2>(dq);
     ptx::fence_proxy_async();
-    arrive(shared_.ds_done);
-    if (done() > 0) arrive(shared_.dq_pipeline[half()].empty_barrier(last_square()));
+    shared_.ds_done.arrive();
+    if (done() > 0) shared_.dq_pipeline[half()].empty_barrier(last_square()).arrive();
     ptx::wgmma_wait_for<2 * kWidth>(gradients.values);
-    arrive(shared_.pipeline.empty_barrier(state_));
+    shared_.pipeline.empty_barrier(state_).arrive();
   }
 
   // Waits for S and dP, and turns them into P and dS.
@@ -216,10 +211,10 @@ __global__ void __launch_bounds__(BackwardShared<T, Shape>::kThreads, 1)
     for (const HeadsMap* heads : {&arguments.k, &arguments.v, &arguments.q, &arguments.dy}) {
       ptx::prefetch_tensor_map(heads->map);
     }
-    shared.pipeline.init(1 + kWarpThreads, Shared::kConsumerWarps);
+    shared.pipeline.init(1 + kWarpThreads, Shared::kConsumerThreads);
     shared.keys_full.init(1);
-    shared.ds_done.init(Shared::kConsumerWarps);
-    for (auto& pipeline : shared.dq_pipeline) pipeline.init(1, kWarpgroupWarps);
+    shared.ds_done.init(Shared::kConsumerThreads);
+    for (auto& pipeline : shared.dq_pipeline) pipeline.init(1, kWarpgroupThreads);
     ptx::fence_proxy_async();
   }
   pdl_sync();

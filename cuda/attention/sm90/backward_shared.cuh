@@ -58,7 +58,8 @@ struct BackwardShared {
   static constexpr int kStages = 2;
   static constexpr int kWarpgroups = HopperBackwardShape::kWarpgroups, kKeys = HopperBackwardShape::kKeys;
   static constexpr int kConsumerWarps = kWarpgroups * kWarpgroupWarps;
-  static constexpr int kThreads = (kWarpgroups + 1) * kWarpgroupThreads;
+  static constexpr int kConsumerThreads = kWarpgroups * kWarpgroupThreads;
+  static constexpr int kThreads = kConsumerThreads + kWarpgroupThreads;
   using Rows = StepRows<kQueries>;
 
   Boxes<T, kKeys, kWidth> k, v;

@@ -164,8 +164,7 @@ class ForwardConsumer {
                     return RowPlace{row < rows, first_token + token_of(row),
                                     first_head + row - (token_of(row) * arguments_.heads)};
                   });
-    __syncwarp();
-    release(shared_.q_pipeline, q_state_);
+    shared_.q_pipeline.empty_barrier(q_state_).arrive();
   }
 
   __device__ __forceinline__ void mainloop(int steps, Softmax& softmax, Output& out) {
@@ -262,7 +261,7 @@ __global__ void __launch_bounds__(ForwardShared<T, Shape>::kThreads, 1)
     for (const HeadsMap* heads : {&arguments.q, &arguments.k, &arguments.v}) {
       ptx::prefetch_tensor_map(heads->map);
     }
-    shared.q_pipeline.init(1, Shared::kConsumerWarps);
+    shared.q_pipeline.init(1, Shared::kConsumerWarps * kWarpThreads);
     shared.k_pipeline.init(1, Shared::kConsumerWarps);
     shared.v_pipeline.init(1, Shared::kConsumerWarps);
     ptx::fence_proxy_async();
