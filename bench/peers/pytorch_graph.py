@@ -1,9 +1,12 @@
 """A call of PyTorch as a CUDA graph."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import TypeVar
 
 import torch
+
+from peer import Call
 
 Result = TypeVar("Result")
 
@@ -23,3 +26,9 @@ def captured(run: Callable[[], Result]) -> Callable[[], Result]:
         return outputs
 
     return replay
+
+
+def as_graph(call: Call) -> Call:
+    """The same kernels, without the time that Python takes to queue the short ones."""
+    replay = cache(lambda: captured(call.run))
+    return Call(call.pass_name, f"{call.name} + graph", lambda: replay()(), settings=call.settings)

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
 from peer import Call, Case, Json, in_one_line
+from pytorch_graph import as_graph
 from pytorch_loss import chunked_loss, padded
 
 Forward = Callable[[], torch.Tensor]
@@ -96,7 +97,8 @@ def attention(case: Case, like: torch.Tensor) -> list[Call]:
     backends: dict[str, Settings] = FUSED if has_fused_backends else {"default": nullcontext}
     if not lengths:
         whole = partial(attend, q, k, v, causal=case["variant"] != "full")
-        return [layer.way(name, whole, settings) for name, settings in backends.items()]
+        calls = [layer.way(name, whole, settings) for name, settings in backends.items()]
+        return [*calls, as_graph(calls[0])] if has_fused_backends else calls
 
     def loop() -> torch.Tensor:
         parts = zip(*(tensor.split(lengths, 1) for tensor in (q, k, v)), strict=True)
@@ -112,7 +114,8 @@ def attention(case: Case, like: torch.Tensor) -> list[Call]:
     if not has_fused_backends:
         return [layer.way("loop of default", loop)]
     calls = [layer.way(name, packed, settings) for name, settings in FLASH.items()]
-    return [layer.way("loop of cuDNN", loop, FUSED["cuDNN"]), *calls]
+    looped = layer.way("loop of cuDNN", loop, FUSED["cuDNN"])
+    return [looped, as_graph(looped), *calls]
 
 
 def head(case: Case, like: torch.Tensor) -> list[Call]:

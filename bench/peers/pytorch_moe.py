@@ -1,7 +1,6 @@
 """PyTorch's ways to do the cases of moe, and SonicMoE's."""
 
 from collections.abc import Callable, Iterator
-from functools import cache
 from itertools import cycle
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from peer import Call, Case, in_one_line
-from pytorch_graph import captured
+from pytorch_graph import as_graph
 from pytorch_layers import Layer
 from pytorch_model import TakeRows, has_grouped_kernel, sort_by_expert
 
@@ -108,12 +107,6 @@ class Moe:
             )[0]
 
         return forward
-
-
-def as_graph(call: Call) -> Call:
-    """The same kernels, without the time that Python takes to queue the short ones."""
-    replay = cache(lambda: captured(call.run))
-    return Call(call.pass_name, f"{call.name} + graph", lambda: replay()())
 
 
 def calls_for(case: Case, like: Tensor) -> list[Call]:
