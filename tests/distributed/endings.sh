@@ -11,8 +11,13 @@ fail() {
 
 # Takes the number of ranks, the program's arguments, and a part of the output.
 expect_failure() {
-  local status=0
-  output=$(timeout 30 "$mpirun" -n "$1" "$program" "$2" "$3" 2>&1) || status=$?
+  local status
+  # On a busy machine Open MPI 4's launcher can deadlock in its own exit, after it has ended a failed job.
+  for _ in 1 2 3 4; do
+    status=0
+    output=$(timeout 30 "$mpirun" -n "$1" "$program" "$2" "$3" 2>&1) || status=$?
+    [[ $status == 124 && $output == *"job has been aborted"* ]] || break
+  done
   [[ $status != 0 && $status != 124 ]] || fail "a rank that $2 and $3 gave status $status"
   [[ $output == *"${4:-}"* ]] || fail "a rank that $2 and $3 did not lead to: $4"
 }
