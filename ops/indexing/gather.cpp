@@ -62,8 +62,9 @@ Tensor tracked_gather(const Checks& check, const Tensor& table, int axis, const 
   const auto backward = [check, axis, kind](const BackwardContext& context) -> Tensors {
     // Adding in place spares each of many lookups a pass over the whole table.
     Tensor sum = take_reusable_accumulated_grad(context, 0);
-    if (!sum.defined())
+    if (!sum.defined()) {
       sum = filled(context.shape(0), accumulation_dtype(context, 0), context.grad().device(), 0);
+    }
     return {scatter_add(check, std::move(sum), context.grad(), axis, context.saved(0), kind)};
   };
   return record(check.op(),
