@@ -38,6 +38,7 @@
 #include <backreel/rope.h>
 #include <backreel/router.h>
 #include <backreel/routing.h>
+#include <backreel/rwkv.h>
 #include <backreel/shape.h>
 #include <backreel/sort.h>
 #include <backreel/tensor.h>

@@ -1,0 +1,150 @@
+#include <backreel/autograd.h>
+#include <backreel/rwkv.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "autograd/grad_mode.h"
+#include "core/profiler/span.h"
+#include "core/tensor/layout.h"
+#include "ops/common/rows.h"
+#include "ops/common/sequences_argument.h"
+#include "ops/rwkv/rwkv7_params.h"
+
+namespace backreel {
+namespace {
+
+using namespace detail;
+
+constexpr Checks check("rwkv7");
+
+// The record's inputs end at kState, and its saved tensors go on.
+enum Index : std::uint8_t { kR, kW, kK, kV, kA, kB, kState, kChunkStates, kCuSeqlens };
+
+Shape states_shape(int64_t count, const Tensor& r, const Tensor& v) {
+  return {count, r.size(2), r.size(3), v.size(3)};
+}
+
+void check_arguments(const Tensors& in, const Rwkv7Options& options) {
+  const Tensor& r = in[kR];
+  check.floating("r", r);
+  check.rank("r", r, 4, "[B, T, H, K]");
+  check.parameter("r", r, "w", in[kW]);
+  for (const auto& [role, i] : {std::pair{"w", kW}, {"k", kK}, {"a", kA}, {"b", kB}}) {
+    if (i != kW) check.alike("r", r, role, in[i]);
+    check.that(in[i].shape() == r.shape(), "r and ", role, " must both be [B, T, H, K], but they are ",
+               about(r), " and ", about(in[i]));
+  }
+  check.alike("r", r, "v", in[kV]);
+  check.rank("v", in[kV], 4, "[B, T, H, V]");
+  check.that(without_axis(in[kV].shape(), 3) == without_axis(r.shape(), 3),
+             "r must be [B, T, H, K] and v [B, T, H, V], but they are ", about(r), " and ", about(in[kV]));
+  check_cu_seqlens(check, "r", r, options.cu_seqlens);
+  check.that(std::abs(options.scale) <= std::numeric_limits<float>::max(),
+             "scale must be finite in f32, but is ", options.scale);
+
+  const Shape shape = states_shape(sequence_count(r, options.cu_seqlens), r, in[kV]);
+  check.size(shape);
+  const Tensor& state = options.state;
+  if (!state.defined()) return;
+  check.same_device("r", r, "state", state);
+  check.that(state.shape() == shape && state.dtype() == wide_dtype(r.dtype()), "state must be ",
+             wide_dtype(r.dtype()), shape, ", which is [sequences, H, K, V], but is ", about(state));
+}
+
+Rwkv7Tensors pointers_of(const Tensors& x) {
+  return {x[kR].raw_data(), x[kW].raw_data(), x[kK].raw_data(),
+          x[kV].raw_data(), x[kA].raw_data(), x[kB].raw_data()};
+}
+
+// The kernels' params, with the tensors that keep them valid.
+class Arguments {
+ public:
+  Arguments(Tensors saved, double scale)
+      : tensors_(std::move(saved)), sequences_(check, tensors_[kR], tensors_[kCuSeqlens]), scale_(scale) {
+    for (size_t i = kR; i <= kState; ++i) tensors_[i] = aligned(tensors_[i]);
+  }
+
+  Rwkv7Params params(const Tensor& y = {}, const Tensor& final_states = {}) const {
+    const Tensor& r = tensors_[kR];
+    return {.dtype = r.dtype(),
+            .w_dtype = tensors_[kW].dtype(),
+            .in = pointers_of(tensors_),
+            .initial_states = data_or_null(tensors_[kState]),
+            .chunk_states = data_or_null(tensors_[kChunkStates]),
+            .y = data_or_null(y),
+            .final_states = data_or_null(final_states),
+            .sequences = sequences_.sequences(),
+            .heads = r.size(2),
+            .width = r.size(3),
+            .value_width = tensors_[kV].size(3),
+            .scale = scale_};
+  }
+
+ private:
+  Tensors tensors_;
+  SequencesArgument sequences_;
+  double scale_;
+};
+
+Tensors rwkv7_backward(const BackwardContext& context, double scale) {
+  Tensors saved;
+  for (size_t i = kR; i <= kCuSeqlens; ++i) saved.push_back(context.saved(i));
+  const Tensor& r = saved[kR];
+  const Tensor& v = saved[kV];
+  Tensors grads;
+  for (size_t i = kR; i <= kB; ++i) grads.push_back(allocate_like(saved[i], saved[i].shape()));
+  grads.push_back(
+      allocate(states_shape(sequence_count(r, saved[kCuSeqlens]), r, v), wide_dtype(r.dtype()), r.device()));
+
+  if (grads[kState].numel() == 0) {
+    for (const Tensor& grad : grads) fill(grad, 0);
+  } else {
+    const Tensor dy =
+        context.grad(0).defined() ? aligned(context.grad(0)) : filled(v.shape(), v.dtype(), v.device(), 0);
+    const Tensor d_final_states = aligned(context.grad(1));
+    const Arguments arguments(saved, scale);
+    launch(r.device(), Rwkv7BackwardParams{.forward = arguments.params(),
+                                           .dy = dy.raw_data(),
+                                           .d_final_states = data_or_null(d_final_states),
+                                           .grads = pointers_of(grads),
+                                           .d_initial_states = grads[kState].raw_data()});
+  }
+  for (size_t i = kR; i <= kState; ++i) {
+    if (!context.needs(i)) grads[i] = {};
+  }
+  return grads;
+}
+
+}  // namespace
+
+Rwkv7 rwkv7(const Tensor& r, const Tensor& w, const Tensor& k, const Tensor& v, const Tensor& a,
+            const Tensor& b, const Rwkv7Options& options) {
+  const Span span(check.op());
+  const Tensors inputs{r, w, k, v, a, b, options.state};
+  check_arguments(inputs, options);
+  notify_scalars(options.scale);
+
+  const auto states = [&](int64_t count) {
+    return allocate(states_shape(count, r, v), wide_dtype(r.dtype()), r.device());
+  };
+  const Tensor y = allocate_like(v, v.shape());
+  const Tensor final_states = states(sequence_count(r, options.cu_seqlens));
+  const bool saves_chunks = r.size(1) > kRwkvChunk && std::ranges::any_of(inputs, is_tracked);
+  Tensors saved = inputs;
+  saved.push_back(saves_chunks ? states(((r.size(0) * r.size(1)) - 1) / kRwkvChunk) : Tensor{});
+  saved.push_back(options.cu_seqlens);
+
+  const Arguments arguments(saved, options.scale);
+  final_states.numel() == 0 ? fill(y, 0) : launch(r.device(), arguments.params(y, final_states));
+
+  const auto backward = [scale = options.scale](const BackwardContext& context) {
+    return rwkv7_backward(context, scale);
+  };
+  const Tensors outputs = record(
+      check.op(), {.inputs = inputs, .outputs = {y, final_states}, .saved = saved, .backward = backward});
+  return {.y = outputs[0], .state = outputs[1]};
+}
+
+}  // namespace backreel
