@@ -107,7 +107,7 @@ struct AttentionParams {
 
   // For 0 to `sequences.count`.
   BACKREEL_HOST_DEVICE void check(int64_t i) const {
-    if (is_packed()) return sequences.check(i);
+    if (is_packed()) return static_cast<void>(sequences.check(i));
     const int64_t length = i < batch ? kv_lengths.at_or(i, keys) : 0;
     if (length < 0 || length > keys) bad_length.raise(keys, i, length);
   }

@@ -30,12 +30,19 @@ struct Sequences {
     return partition_point(0, count - 1, [&](int64_t i) { return boundaries[i + 1] <= token; });
   }
 
-  // For boundaries 0 to `count`.
-  BACKREEL_HOST_DEVICE void check(int64_t i) const {
+  // For boundaries 0 to `count`. Returns whether this one is valid.
+  BACKREEL_HOST_DEVICE bool check(int64_t i) const {
     const int64_t boundary = start(i);
-    if (i == 0 && boundary != 0) bad_start.raise(boundary);
-    if (i > 0 && boundary < start(i - 1)) decreasing.raise(i, boundary, start(i - 1));
-    if (i == count && boundary != tokens) bad_end.raise(tokens, boundary);
+    if (i == 0 && boundary != 0) {
+      bad_start.raise(boundary);
+    } else if (i > 0 && boundary < start(i - 1)) {
+      decreasing.raise(i, boundary, start(i - 1));
+    } else if (i == count && boundary != tokens) {
+      bad_end.raise(tokens, boundary);
+    } else {
+      return true;
+    }
+    return false;
   }
 };
 

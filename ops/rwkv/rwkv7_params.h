@@ -7,7 +7,7 @@
 namespace backreel::detail {
 
 // Each sequence is cut into chunks of this many tokens, from its own start.
-constexpr int kRwkvChunk = 64;
+constexpr int kRwkvChunk = 32;
 
 // The inputs, or their gradients: dense, and aligned to 16 bytes. v is [tokens, heads, value_width], and the
 // others are [tokens, heads, width].

@@ -1,0 +1,56 @@
+#pragma once
+
+#include "cuda/primitives/launch.cuh"
+#include "cuda/rwkv/sm90/schedule.h"
+
+// The queue from which persistent blocks take their work.
+namespace backreel::detail::gpu::rwkv_sm90 {
+
+// One head of one chunk.
+struct Work {
+  Chunk chunk;
+  int head;
+  unsigned ticket;
+
+  __device__ bool exists() const { return chunk.sequence >= 0; }
+};
+
+struct ChunkQueue {
+  const Chunk* chunks;
+  unsigned* next_ticket;
+  unsigned* progress;  // For each sequence, head and warp: how many chunks have sent their state.
+  unsigned tickets, heads;
+
+  // One thread makes these two calls, with other work between them to hide the atomic's latency.
+  __device__ unsigned claim() const { return atomicAdd(next_ticket, 1); }
+  __device__ Work work_for(unsigned ticket) const {
+    if (ticket >= tickets) return {{-1, 0, 0, 0, true}, 0, ticket};
+    return {chunks[ticket / heads], static_cast<int>(ticket % heads), ticket};
+  }
+
+  // For a whole block, by way of its shared memory.
+  __device__ Work first_work(Work& shared) const {
+    if (threadIdx.x == 0) shared = work_for(claim());
+    __syncthreads();
+    return shared;
+  }
+};
+
+// Launches the kernels that fill a queue, and owns its memory. They check the boundaries, and leave the queue
+// empty if those are bad.
+class QueueMemory {
+ public:
+  QueueMemory(Gpu device, const Rwkv7Params& params, bool reversed, int blocks_per_sm);
+
+  const ChunkQueue& queue() const { return queue_; }
+  int64_t blocks() const { return std::min<int64_t>(queue_.tickets, resident_blocks_); }
+
+ private:
+  int64_t resident_blocks_;
+  ChunkSchedule schedule_;
+  Scratch<Chunk> chunks_;
+  Scratch<unsigned> counters_;
+  ChunkQueue queue_;
+};
+
+}  // namespace backreel::detail::gpu::rwkv_sm90

@@ -1,0 +1,144 @@
+#pragma once
+
+#include "cuda/primitives/pack.cuh"
+#include "cuda/rwkv/sm90/strong_decay.cuh"
+
+// What both passes compute from a chunk's inputs alone, before its state arrives.
+namespace backreel::detail::gpu::rwkv_sm90 {
+
+// A chunk's decay is weak if it leaves every channel at least 2 to this power. RWKV-7's own leaves 2^-28.
+constexpr float kMinWeakLog2Decay = -48;
+
+struct ChunkTiles {
+  // a, then scale * r, each decayed from the chunk's start.
+  SplitTile queries;
+  // b, then k, each decayed to the chunk's end. A weak decay's total is divided out, so that a query times a
+  // key has just the decay between them.
+  SplitTile keys;
+  // The queries times the keys, masked. In place of the quadrant L = a b^T it has the inverse of I - L.
+  SplitTile scores;
+};
+
+// The factors of the queries and keys in ChunkTiles.
+template <class T>
+struct ChunkFactors {
+  const Inputs<T>& in;
+  const Decays& decays;
+  float boost[2];
+
+  __device__ ChunkFactors(const Inputs<T>& inputs, const Decays& whole_chunk, bool is_weak)
+      : in(inputs),
+        decays(whole_chunk),
+        boost{is_weak ? ptx::ex2(-in.log2_total[0]) : 1, is_weak ? ptx::ex2(-in.log2_total[1]) : 1} {}
+
+  __device__ float of_a(int i) const { return decays.before[i]; }
+  __device__ float of_r(int i) const { return decays.before[i] * in.decay[i] * in.scale; }
+  __device__ float of_keys(int i) const { return decays.after[i] * boost[channel_of(i)]; }
+
+  __device__ __forceinline__ void store_operands(ChunkTiles& tiles) const {
+    tiles.queries.store_transposed(0, split<kTokens>([&](int i) { return in.a[i] * of_a(i); }));
+    tiles.queries.store_transposed(kTokens, split<kTokens>([&](int i) { return in.r[i] * of_r(i); }));
+    tiles.keys.store_transposed(0, split<kTokens>([&](int i) { return in.b[i] * of_keys(i); }));
+    tiles.keys.store_transposed(kTokens, split<kTokens>([&](int i) { return in.k[i] * of_keys(i); }));
+  }
+};
+
+// An r sees its own token's keys, and an a only earlier ones. A select also removes what overflowed.
+__device__ __forceinline__ void mask_causally(ptx::Accumulator<kWidth>& scores) {
+#pragma unroll
+  for (int i = 0; i < kWidth / 2; ++i) {
+    if (column_of(i) % kTokens >= (row_of(i) % kTokens) + (row_of(0) / kTokens)) scores[i] = 0;
+  }
+}
+
+// L in f32 fills just the bytes that its inverse will have: half of each row in hi, and half in lo.
+__device__ inline float* lower_at(SplitTile& scores, int row, int column) {
+  std::byte* box = column < kTokens / 2 ? scores.hi : scores.lo;
+  return reinterpret_cast<float*>(box + swizzled_offset(row, column / 4 % 4)) + (column % 4);
+}
+
+// One warp replaces L by the inverse of I - L, by substitution in f32. A lane computes a row.
+__device__ __forceinline__ void invert(SplitTile& scores) {
+  const int lane = lane_index();
+  float row[kTokens];
+#pragma unroll
+  for (int i = 0; i < kTokens; ++i) row[i] = i == lane ? 1 : 0;
+#pragma unroll
+  for (int pivot = kTokens - 1; pivot > 0; --pivot) {
+#pragma unroll
+    for (int first = (kTokens - 4); first >= 0; first -= 4) {
+      if (first >= pivot) continue;
+      const auto lower = *reinterpret_cast<const Pack<float, 4>*>(lower_at(scores, pivot, first));
+#pragma unroll
+      for (int i = 3; i >= 0; --i) {
+        if (first + i < pivot) row[first + i] = fmaf(row[pivot], lower[i], row[first + i]);
+      }
+    }
+  }
+  __syncwarp();
+  const auto parts = split<2 * kTokens>(row);
+#pragma unroll
+  for (int i = 0; i < kTokens / 8; ++i) {
+    const auto store = [&](std::byte* box, const ptx::Fragment& words) {
+      *reinterpret_cast<uint4*>(box + swizzled_offset(lane, i)) = bits_as<uint4>(words);
+    };
+    store(scores.hi, parts.hi.slices[i]);
+    store(scores.lo, parts.lo.slices[i]);
+  }
+}
+
+// Fills the tiles, but for the inverse, and each channel's total decay. Returns whether the decay is weak.
+// `meanwhile` is for global loads, whose latency the product then hides.
+template <class T, class Meanwhile>
+__device__ __forceinline__ bool score(ChunkTiles& tiles, float* total_decays, const Inputs<T>& in,
+                                      const InputRows& rows, const Meanwhile& meanwhile) {
+  if (lane_index() % 4 == 0) {
+    for (int c = 0; c < 2; ++c) total_decays[row_of(2 * c)] = ptx::ex2(in.log2_total[c]);
+  }
+  const bool is_weak =
+      __syncthreads_and(in.log2_total[0] >= kMinWeakLog2Decay && in.log2_total[1] >= kMinWeakLog2Decay);
+  ptx::Accumulator<kWidth> scores;
+  if (is_weak) {
+    ChunkFactors<T>(in, Decays::over(in.decay), true).store_operands(tiles);
+    publish_tiles();
+    multiply<kWidth, kWidth>(scores, tiles.queries.operand<Major::k>(), tiles.keys.operand<Major::k>(),
+                             false);
+    meanwhile();
+    ptx::wgmma_wait_for<kWidth>(scores);
+  } else {
+    Decays decays(in.decay);
+    score_by_levels(scores, decays, in, rows, tiles.queries, tiles.keys);
+    ChunkFactors<T>(in, decays, false).store_operands(tiles);
+    meanwhile();
+  }
+
+  mask_causally(scores);
+  if (row_of(0) < kTokens) {
+#pragma unroll
+    for (int i = 0; i < kPerThread; i += 2) {
+      *reinterpret_cast<float2*>(lower_at(tiles.scores, row_of(i), column_of(i))) = {scores[i],
+                                                                                     scores[i + 1]};
+    }
+  } else {
+    tiles.scores.store(0, split<kTokens>(scores));
+  }
+  tiles.scores.store(kTokens, split<kTokens>(scores + kPerThread));
+  publish_tiles();
+  return is_weak;
+}
+
+// The warps take turns, which spreads this work over the SM's four schedulers.
+__device__ __forceinline__ void finish_scores(ChunkTiles& tiles, const Work& work) {
+  if (warp_index() == work.ticket % kWarpgroupWarps) invert(tiles.scores);
+  publish_tiles();
+}
+
+// u = (I - L)^-1 z is what each token's a reads from the state before it.
+__device__ __forceinline__ auto solve(const ChunkTiles& tiles, float* z) {
+  ptx::Accumulator<kTokens> u;
+  multiply<kTokens, kTokens>(u, split<kTokens>(z), tiles.scores.operand<Major::k>(), false);
+  ptx::wgmma_wait_for<kTokens>(u);
+  return split<kTokens>(u);
+}
+
+}  // namespace backreel::detail::gpu::rwkv_sm90

@@ -1,0 +1,154 @@
+#pragma once
+
+#include "cuda/rwkv/sm90/scan.cuh"
+
+// The scores and their gradients, for a chunk whose decay is too strong to divide by.
+//
+// Two different tokens lie in sibling blocks at exactly one level. There the earlier block's keys decay to
+// the boundary between the two, and the later block's queries decay from it. So no factor is above 1.
+namespace backreel::detail::gpu::rwkv_sm90 {
+
+// One level's operands. A token takes part as a query or as a key, so two matrices hold all four.
+template <class T, int Size>
+struct Level {
+  const Inputs<T>& in;
+  const Decays& decays;
+
+  // Side 0 is a or b, and side 1 is r or k.
+  __device__ float factor(int side, int i) const {
+    if (!is_later<Size>(i)) return decays.after[i];
+    return side == 0 ? decays.before[i] : decays.before[i] * in.decay[i] * in.scale;
+  }
+  __device__ float value(int side, int i) const {
+    const float query = side == 0 ? in.a[i] : in.r[i];
+    const float key = side == 0 ? in.b[i] : in.k[i];
+    return (is_later<Size>(i) ? query : key) * factor(side, i);
+  }
+  __device__ __forceinline__ auto operand(int side) const {
+    return split<kTokens>([&](int i) { return value(side, i); });
+  }
+};
+
+// Leaves anything in the scores that the causal mask hides. `decays` goes from blocks of one token to the
+// whole chunk, and the two tiles are scratch.
+template <class T>
+__device__ __forceinline__ void score_by_levels(ptx::Accumulator<kWidth>& scores, Decays& decays,
+                                                const Inputs<T>& in, const InputRows& rows, SplitTile& even,
+                                                SplitTile& odd) {
+  // A token's own key has not decayed.
+  using Undecayed = ptx::SwizzledOperand<TmaTile<T, 2 * kTokens>, Major::k>;
+  ptx::wgmma_group<kWidth, kWidth / kSliceColumns>(scores, Undecayed{rows.a.address()},
+                                                   Undecayed{rows.b.address()}, 0, false);
+  ptx::wgmma_wait_for<kWidth>(scores);
+#pragma unroll
+  for (float& score : scores) score *= in.scale;
+
+  for_each_level([&]<int Size>() BACKREEL_INLINE_LAMBDA {
+    SplitTile& tile = Size == 2 || Size == 8 ? odd : even;
+    const Level<T, Size> level{in, decays};
+    tile.store_transposed(0, level.operand(0));
+    tile.store_transposed(kTokens, level.operand(1));
+    publish_tiles();
+    ptx::Accumulator<kWidth> products;
+    multiply<kWidth, kWidth>(products, tile.operand<Major::k>(), tile.operand<Major::k>(), false);
+    decays.merge<Size>();
+    ptx::wgmma_wait_for<kWidth>(products);
+    // Pairs that part at a higher level are overwritten there.
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) {
+      if ((row_of(i) ^ column_of(i)) % kTokens >= Size) scores[i] = products[i];
+    }
+  });
+  __syncthreads();
+}
+
+// The gradients of the inputs that have K channels, as one thread holds them.
+struct Gradients {
+  float queries[2 * kPerThread];  // Of a, then r.
+  float keys[2 * kPerThread];     // Of b, then k.
+  float w[kPerThread];
+};
+
+// The scores' gradients between two octets of tokens, as the right operand for the gradient of octet `to`.
+// Register 2 * to's side + from's side holds that pair of sides.
+template <int Size>
+__device__ __forceinline__ Split<ptx::Fragment> couplings(const SplitTile& d_scores, int to, int from) {
+  const int lane = lane_index();
+  const auto offset = [&](int query, int query_side, int key, int key_side) {
+    return swizzled_offset((query_side * kTokens) + (8 * query) + (lane % 8), (key_side * kTokens / 8) + key);
+  };
+  const int as_query = offset(to, lane / 16, from, lane / 8 % 2);
+  const int as_key = offset(from, lane / 8 % 2, to, lane / 16);
+  if (to != from) return to > from ? d_scores.ldmatrix<false>(as_query) : d_scores.ldmatrix<true>(as_key);
+
+  // The causal mask has left zeros above the diagonal, so an OR joins the two triangles.
+  const auto is_at_level = [&](int i) { return ((lane / 4) ^ column_of(i)) / Size == 1; };
+  const uint32_t mask = (is_at_level(0) ? 0xffff : 0) | (is_at_level(1) ? 0xffff0000 : 0);
+  Split<ptx::Fragment> both = d_scores.ldmatrix<false>(as_query);
+  const Split<ptx::Fragment> transposed = d_scores.ldmatrix<true>(as_key);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    both.hi.registers[i] = (both.hi.registers[i] | transposed.hi.registers[i]) & mask;
+    both.lo.registers[i] = (both.lo.registers[i] | transposed.lo.registers[i]) & mask;
+  }
+  return both;
+}
+
+// Adds what reaches the inputs through the scores. Each warp works alone, on its own channels.
+template <class T>
+__device__ __forceinline__ void add_gradients_by_levels(Gradients& grads, const Inputs<T>& in,
+                                                        const SplitTile& d_scores) {
+#pragma unroll
+  for (int i = 0; i < kPerThread; ++i) {
+    const float with_b = in.scale * d_scores.at(kTokens + column_of(i), column_of(i));
+    const float with_k = in.scale * d_scores.at(kTokens + column_of(i), kTokens + column_of(i));
+    grads.queries[kPerThread + i] += fmaf(with_b, in.b[i], with_k * in.k[i]);
+    grads.keys[i] = fmaf(with_b, in.r[i], grads.keys[i]);
+    grads.keys[kPerThread + i] = fmaf(with_k, in.r[i], grads.keys[kPerThread + i]);
+  }
+
+  Decays decays(in.decay);
+  for_each_level([&]<int Size>() BACKREEL_INLINE_LAMBDA {
+    const Level<T, Size> level{in, decays};
+    const auto first = level.operand(0);
+    const auto second = level.operand(1);
+    float terms[kPerThread];  // Each operand times its gradient, which is the gradient of its log factor.
+#pragma unroll
+    for (int to = 0; to < kTokens / 8; ++to) {
+      float d[2][4] = {};
+#pragma unroll
+      for (int from = 0; from < kTokens / 8; ++from) {
+        if (Size < 8 ? from != to : 8 * (from ^ to) / Size != 1) continue;
+        const int i = 4 * from;
+        const Split<ptx::Fragment> operand{
+            {first.hi.pair(i), first.hi.pair(i + 2), second.hi.pair(i), second.hi.pair(i + 2)},
+            {first.lo.pair(i), first.lo.pair(i + 2), second.lo.pair(i), second.lo.pair(i + 2)}};
+        const Split<ptx::Fragment> coupling = couplings<Size>(d_scores, to, from);
+        multiply_in_warp(d[0], operand, coupling, 0, 1);
+        multiply_in_warp(d[1], operand, coupling, 2, 3);
+      }
+#pragma unroll
+      for (int i = 4 * to; i < 4 * (to + 1); ++i) {
+#pragma unroll
+        for (int side = 0; side < 2; ++side) {
+          float& query = grads.queries[(side * kPerThread) + i];
+          float& key = grads.keys[(side * kPerThread) + i];
+          if (is_later<Size>(i)) {
+            query = fmaf(d[side][i % 4], level.factor(side, i), query);
+          } else {
+            key = fmaf(d[side][i % 4], level.factor(side, i), key);
+          }
+        }
+        const float second_term = d[1][i % 4] * level.value(1, i);
+        terms[i] = fmaf(d[0][i % 4], level.value(0, i), second_term);
+        if (is_later<Size>(i)) grads.w[i] += second_term;
+      }
+    }
+    const auto sums = Scan<Sum>::over<Size>(terms);
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i) grads.w[i] += is_later<Size>(i) ? sums.after[i] : sums.before[i];
+    decays.merge<Size>();
+  });
+}
+
+}  // namespace backreel::detail::gpu::rwkv_sm90
