@@ -11,8 +11,19 @@ namespace backreel::detail::gpu::rwkv_sm90 {
 
 constexpr int kBackwardBlocksPerSm = 2;
 
+// The inputs that outlive their rows in shared memory.
+template <class T>
+struct Inputs {
+  Packed<T, kTokens> a, r, b, k, v, dy;
+};
+
 struct BackwardInputRows : InputRows {
   Rows dy;
+
+  template <class T>
+  __device__ __forceinline__ Inputs<T> read() const {
+    return {a.read<T>(), r.read<T>(), b.read<T>(), k.read<T>(), v.read<T>(), dy.read<T>()};
+  }
 
   __device__ __forceinline__ void start_load(const Rwkv7BackwardParams& params, const Work& work);
 };
@@ -36,7 +47,7 @@ struct BackwardShared {
     } states;
     BackwardInputRows inputs;
   };
-  float total_decays[kWidth];
+  TotalDecays totals;
   Work next;
 };
 
@@ -77,8 +88,8 @@ __device__ __forceinline__ void dot_rows(float (&dots)[2], const SplitTile& firs
 // From the tiles of S, D, X and P. `on_tiles_free` runs when those four are no longer needed.
 template <class T, class OnTilesFree>
 __device__ __forceinline__ void differentiate_inputs(Gradients& grads, BackwardShared& shared,
-                                                     const Inputs<T>& in, bool is_weak,
-                                                     const OnTilesFree& on_tiles_free) {
+                                                     const Inputs<T>& in, const Factors& factors,
+                                                     bool is_weak, const OnTilesFree& on_tiles_free) {
   ChunkTiles& tiles = shared.tiles;
   const auto x = shared.values.x.operand<Major::k>();
   const auto p = shared.values.p.operand<Major::k>();
@@ -86,8 +97,8 @@ __device__ __forceinline__ void differentiate_inputs(Gradients& grads, BackwardS
   multiply<kWidth, kWidth>(d_scores, p, x, false);
   multiply<kWidth, kWidth>(grads.keys, shared.states.d.operand<Major::k>(), x, false);
   multiply<kWidth, kWidth>(grads.queries, shared.states.s.operand<Major::k>(), p, false);
-  const Decays decays = Decays::over(in.decay);
-  const ChunkFactors<T> factors(in, decays, is_weak);
+  const Decays decays = Decays::over(factors.decay);
+  const ChunkFactors chunk(factors, decays, is_weak);
   ptx::wgmma_wait_for<kWidth, 2 * kGroupsPerProduct>(d_scores);
   mask_causally(d_scores);
   tiles.scores.store(0, split<kWidth>(d_scores));
@@ -96,7 +107,7 @@ __device__ __forceinline__ void differentiate_inputs(Gradients& grads, BackwardS
   // query that is not earlier. Each query or key times its gradient is the sum of its terms.
   float state_terms[2], key_terms[kPerThread];
   const auto terms_of_keys = [&](int i) {
-    return factors.of_keys(i) * fmaf(in.b[i], grads.keys[i], in.k[i] * grads.keys[kPerThread + i]);
+    return chunk.of_keys(i) * fmaf(in.b[i], grads.keys[i], in.k[i] * grads.keys[kPerThread + i]);
   };
   dot_rows(state_terms, shared.states.s, shared.states.d);
   ptx::wgmma_wait_for<kWidth>(grads.keys);
@@ -111,7 +122,8 @@ __device__ __forceinline__ void differentiate_inputs(Gradients& grads, BackwardS
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) {
       const int c = channel_of(i);
-      grads.w[i] = fmaf(state_terms[c], is_weak ? 1 : ptx::ex2(in.log2_total[c]), earlier_keys.before[i]);
+      grads.w[i] =
+          fmaf(state_terms[c], is_weak ? 1 : ptx::ex2(factors.log2_total[c]), earlier_keys.before(i));
     }
   };
   if (is_weak) {
@@ -131,18 +143,27 @@ __device__ __forceinline__ void differentiate_inputs(Gradients& grads, BackwardS
 #pragma unroll
   for (int i = 0; i < kPerThread; ++i) {
     const float to_queries = terms_of_keys(i) - key_terms[i];
-    grads.queries[i] *= factors.of_a(i);
-    grads.queries[kPerThread + i] *= factors.of_r(i);
-    grads.keys[i] *= factors.of_keys(i);
-    grads.keys[kPerThread + i] *= factors.of_keys(i);
+    grads.queries[i] *= chunk.of_a(i);
+    grads.queries[kPerThread + i] *= chunk.of_r(i);
+    grads.keys[i] *= chunk.of_keys(i);
+    grads.keys[kPerThread + i] *= chunk.of_keys(i);
     const float own = fmaf(in.r[i], grads.queries[kPerThread + i], -to_queries);
     later_terms[i] = fmaf(in.a[i], grads.queries[i], own);
     grads.w[i] += own;
   }
   const auto later = Scan<Sum>::over(later_terms);
 #pragma unroll
-  for (int i = 0; i < kPerThread; ++i) grads.w[i] += later.after[i];
-  if (!is_weak) add_gradients_by_levels(grads, in, tiles.scores);
+  for (int i = 0; i < kPerThread; ++i) grads.w[i] += later.after(i);
+  if (is_weak) return;
+
+  // Each warp reads back only what it has stored.
+  auto& rows = reinterpret_cast<OperandRows&>(tiles.queries);
+  in.a.store_transposed(rows.a.address());
+  in.r.store_transposed(rows.r.address());
+  in.b.store_transposed(rows.b.address());
+  in.k.store_transposed(rows.k.address());
+  __syncwarp();
+  add_gradients_by_levels<T>(grads, factors, rows, tiles.scores);
 }
 
 // dv is in its rows already.
@@ -156,8 +177,8 @@ __device__ __forceinline__ void store_gradients(const Rwkv7BackwardParams& param
   rows.b.write<T>([&](int i) { return grads.keys[i]; });
   rows.k.write<T>([&](int i) { return grads.keys[kPerThread + i]; });
   if (has_f32_w) {
-    place.for_each_element(
-        [&](int i, int64_t element) { __stcs(static_cast<float*>(params.grads.w) + element, grads.w[i]); });
+    place.for_each_element(static_cast<float*>(params.grads.w),
+                           [&](int i, float* element) { __stcs(element, grads.w[i]); });
   } else {
     rows.w.write<T>([&](int i) { return grads.w[i]; });
   }
@@ -178,18 +199,21 @@ __device__ __forceinline__ Work backward_chunk(const Rwkv7BackwardParams& params
   ChunkTiles& tiles = shared.tiles;
   const unsigned next_ticket = threadIdx.x == 0 ? queue.claim() : 0;
   finish_loads();
-  const auto v = split(shared.inputs.v.read<T>());
-  const auto dy = split(shared.inputs.dy.read<T>());
-  const Inputs<T> in(forward, work, shared.inputs);
-  shared.values.x.store_transposed(kTokens, v);
-  shared.values.p.store_transposed(kTokens, dy);
+  Factors factors;
+  factors.read<T>(forward, work, shared.inputs);
 
   // Forward again, as far as u.
   State state;
-  const bool is_weak = score(tiles, shared.total_decays, in, shared.inputs, [&]() BACKREEL_INLINE_LAMBDA {
+  Inputs<T> in;
+  const bool is_weak = score<T>(tiles, shared.totals, factors, shared.inputs, [&]() BACKREEL_INLINE_LAMBDA {
     state.load(forward, saved_state(forward, work));
     if (threadIdx.x == 0) shared.next = queue.work_for(next_ticket);
+    in = shared.inputs.read<T>();
   });
+  const auto v = split(in.v);
+  const auto dy = split(in.dy);
+  shared.values.x.store_transposed(kTokens, v);
+  shared.values.p.store_transposed(kTokens, dy);
   finish_scores(tiles, work);
   const auto s = split<kWidth>(state.values);
   ptx::Accumulator<kTokens> z;
@@ -202,26 +226,22 @@ __device__ __forceinline__ Work backward_chunk(const Rwkv7BackwardParams& params
   State gradient;
   handoff.try_receive(gradient);
   ptx::wgmma_wait_for<kTokens>(z);
-  shared.values.x.store_transposed(0, solve(tiles, z));
+  shared.values.x.store_transposed(0, solve<Major::k>(tiles, z));
 
-  ptx::Accumulator<kWidth> du_and_dv, update;
-  multiply<kWidth, kTokens>(du_and_dv, dy, tiles.scores.operand<Major::mn>(kTokens), false);
+  ptx::Accumulator<kTokens> du, dv;
+  multiply<kTokens, kTokens>(du, dy, tiles.scores.operand<Major::mn>(kTokens), false);
+  multiply<kTokens, kTokens>(dv, dy, tiles.scores.operand<Major::mn>(kTokens, kTokens), false);
   handoff.receive(gradient);
-  const auto d = split<kWidth>([&](int i) {
-    return is_weak ? shared.total_decays[column_of(i)] * gradient.values[i] : gradient.values[i];
-  });
-  multiply<kWidth, kWidth>(du_and_dv, d, tiles.keys.operand<Major::k>(), true);
+  const auto d = split<kWidth>(
+      [&](int i) { return shared.totals.of_update[first_column() + column_step(i)] * gradient.values[i]; });
+  multiply<kTokens, kWidth>(du, d, tiles.keys.operand<Major::k>(), true);
+  multiply<kTokens, kWidth>(dv, d, tiles.keys.operand<Major::k>(kTokens), true);
   shared.states.d.store_transposed(0, d);
-  ptx::wgmma_wait_for<kWidth>(du_and_dv);
+  ptx::wgmma_wait_for<kTokens, kGroupsPerProduct>(du);
 
-  ptx::Accumulator<kTokens> solved, dv;
-  multiply<kTokens, kTokens>(solved, split<kTokens>(du_and_dv), tiles.scores.operand<Major::mn>(), false);
-  ptx::wgmma_wait_for<kTokens>(solved);
+  const auto dz = solve<Major::mn>(tiles, du);
+  ptx::Accumulator<kWidth> update;
   multiply<kWidth, kTokens>(update, dy, tiles.queries.operand<Major::mn>(kTokens), false);
-  const auto dz = split<kTokens>(solved);
-#pragma unroll
-  for (int i = 0; i < kPerThread; ++i) dv[i] = du_and_dv[kPerThread + i];
-  ptx::pin<kTokens>(dv);
   multiply<kWidth, kTokens>(update, dz, tiles.queries.operand<Major::mn>(), true);
   multiply<kTokens, kTokens>(dv, dz, tiles.scores.operand<Major::mn>(0, kTokens), true);
   shared.values.p.store_transposed(0, dz);
@@ -230,7 +250,8 @@ __device__ __forceinline__ Work backward_chunk(const Rwkv7BackwardParams& params
   if (work.chunk.tokens > 0) {
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) {
-      gradient.values[i] = fmaf(shared.total_decays[column_of(i)], gradient.values[i], update[i]);
+      gradient.values[i] =
+          fmaf(shared.totals.of_state[first_column() + column_step(i)], gradient.values[i], update[i]);
     }
   }
   handoff.send(gradient, d_state);
@@ -240,7 +261,7 @@ __device__ __forceinline__ Work backward_chunk(const Rwkv7BackwardParams& params
 
   const Work next = shared.next;
   Gradients grads;
-  differentiate_inputs(grads, shared, in, is_weak, [&]() BACKREEL_INLINE_LAMBDA {
+  differentiate_inputs(grads, shared, in, factors, is_weak, [&]() BACKREEL_INLINE_LAMBDA {
     if (next.exists()) shared.inputs.start_load(params, next);
     rounded_dv.store_transposed(shared.gradients.v.address());
   });
@@ -252,8 +273,7 @@ template <class T>
 __global__ void __launch_bounds__(kWarpgroupThreads, kBackwardBlocksPerSm)
     rwkv7_backward(const __grid_constant__ Rwkv7BackwardParams params,
                    const __grid_constant__ ChunkQueue queue) {
-  extern __shared__ BackwardShared backward_shared[];
-  BackwardShared& shared = backward_shared[0];
+  auto& shared = shared_memory<BackwardShared>();
   pdl_sync();
   Work work = queue.first_work(shared.next);
   if (work.exists()) shared.inputs.start_load(params, work);

@@ -41,57 +41,68 @@ struct alignas(kTileAlignment) Rows {
 class Place {
  public:
   __device__ Place(const Rwkv7Params& params, const Work& work, int64_t width)
-      : first_(((work.chunk.first_token * params.heads) + work.head) * width),
-        pitch_(params.heads * width),
+      : first_(work.first_row * static_cast<unsigned>(width)),
+        pitch_(unhoisted(static_cast<unsigned>(params.heads * width))),
+        thread_(unhoisted(threadIdx.x)),
         tokens_(work.chunk.tokens),
         width_(static_cast<int>(width)) {}
 
   __device__ __forceinline__ void start_load(Rows& rows, const void* tensor) const {
-    for_each_vector([&](int offset, int64_t element, bool is_inside) {
-      ptx::cp_async_or_zeros(rows.address() + offset, static_cast<const uint16_t*>(tensor) + element,
-                             !is_inside);
-    });
+    for_each_vector(static_cast<const uint16_t*>(tensor),
+                    [&](int offset, const void* vector, bool is_inside) {
+                      ptx::cp_async_or_zeros(rows.address() + offset, vector, !is_inside);
+                    });
   }
 
   __device__ __forceinline__ void store(void* tensor, const Rows& rows) const {
-    for_each_vector([&](int offset, int64_t element, bool is_inside) {
-      const uint4 vector = *reinterpret_cast<const uint4*>(rows.bytes + offset);
-      if (is_inside) __stcs(reinterpret_cast<uint4*>(static_cast<uint16_t*>(tensor) + element), vector);
+    for_each_vector(static_cast<uint16_t*>(tensor), [&](int offset, void* vector, bool is_inside) {
+      const uint4 bits = *reinterpret_cast<const uint4*>(rows.bytes + offset);
+      if (is_inside) __stcs(static_cast<uint4*>(vector), bits);
     });
   }
 
   // An f32 tensor goes straight between global memory and registers.
   __device__ __forceinline__ void prefetch(const float* tensor) const {
-    for_each_vector([&](int /*offset*/, int64_t element, bool is_inside) {
-      if (is_inside) ptx::prefetch_l2(tensor + element);
+    for_each_vector(tensor, [&](int /*offset*/, const void* vector, bool is_inside) {
+      if (is_inside) ptx::prefetch_l2(vector);
     });
   }
-  template <class Body>
-  __device__ __forceinline__ void for_each_element(const Body& body) const {
+  template <class Float, class Body>
+  __device__ __forceinline__ void for_each_element(Float* tensor, const Body& body) const {
+    Float* first = tensor + first_ + ((first_column() * pitch_) + first_row());
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) {
-      if (column_of(i) < tokens_ && row_of(i) < width_) body(i, first_ + (column_of(i) * pitch_) + row_of(i));
+      if (column_step(i) < tokens_ - first_column() && row_step(i) < width_ - first_row()) {
+        body(i, first + (column_step(i) * pitch_) + row_step(i));
+      }
     }
   }
 
  private:
-  template <class Body>
-  __device__ __forceinline__ void for_each_vector(const Body& body) const {
-    const int vector = static_cast<int>(threadIdx.x % 8);
+  template <class Element, class Body>
+  __device__ __forceinline__ void for_each_vector(Element* tensor, const Body& body) const {
+    constexpr int kRowsAtOnce = kWarpgroupThreads / 8;
+    const int row = static_cast<int>(thread_ / 8);
+    const int vector = static_cast<int>(thread_ % 8);
 #pragma unroll
-    for (int first_row = 0; first_row < kTokens; first_row += kWarpgroupThreads / 8) {
-      const int row = first_row + static_cast<int>(threadIdx.x / 8);
-      body(swizzled_offset(row, vector), first_ + (row * pitch_) + (8 * vector),
-           row < tokens_ && 8 * vector < width_);
+    for (int rows = 0; rows < kTokens; rows += kRowsAtOnce) {
+      body(swizzled_offset(row, vector) + (rows * kSwizzleBytes),
+           tensor + first_ + (((row + rows) * pitch_) + (8 * vector)),
+           row + rows < tokens_ && 8 * vector < width_);
     }
   }
 
-  int64_t first_, pitch_;
+  uint64_t first_;
+  unsigned pitch_, thread_;
   int tokens_, width_;
 };
 
-struct InputRows {
-  Rows a, r, b, k;  // Each pair is also a box, of queries or of keys.
+// The queries, then the keys. Each pair is also a box.
+struct OperandRows {
+  Rows a, r, b, k;
+};
+
+struct InputRows : OperandRows {
   Rows w, v;
 
   __device__ __forceinline__ void start_load(const Rwkv7Params& params, const Work& work) {
@@ -116,25 +127,20 @@ __device__ inline void finish_loads() {
   publish_tiles();
 }
 
-// A thread's part of the inputs that have K channels.
-template <class T>
-struct Inputs {
-  Packed<T, kTokens> a, r, b, k;
+// A thread's part of what scales the queries and keys.
+struct Factors {
   float scale;
   float decay[kPerThread];
   float log2_total[2];  // Of the whole chunk's decay. A sum keeps more of a faint decay than a product would.
 
-  __device__ __forceinline__ Inputs(const Rwkv7Params& params, const Work& work, const InputRows& rows)
-      : a(rows.a.read<T>()),
-        r(rows.r.read<T>()),
-        b(rows.b.read<T>()),
-        k(rows.k.read<T>()),
-        scale(static_cast<float>(params.scale)) {
+  template <class T>
+  __device__ __forceinline__ void read(const Rwkv7Params& params, const Work& work, const InputRows& rows) {
+    scale = static_cast<float>(params.scale);
     float w[kPerThread] = {};
     if (params.w_dtype == f32) {
-      Place(params, work, params.width).for_each_element([&](int i, int64_t element) {
-        w[i] = __ldcs(static_cast<const float*>(params.in.w) + element);
-      });
+      Place(params, work, params.width)
+          .for_each_element(static_cast<const float*>(params.in.w),
+                            [&](int i, const float* element) { w[i] = __ldcs(element); });
     } else {
       const Packed<T, kTokens> packed = rows.w.read<T>();
 #pragma unroll

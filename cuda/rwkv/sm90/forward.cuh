@@ -15,7 +15,7 @@ constexpr int kForwardBlocksPerSm = 3;
 struct ForwardShared {
   ChunkTiles tiles;
   InputRows inputs;
-  float total_decays[kWidth];
+  TotalDecays totals;
   Work next;
 
   __device__ Rows& y() { return reinterpret_cast<Rows&>(tiles.queries); }
@@ -29,34 +29,37 @@ __device__ __forceinline__ Work forward_chunk(const Rwkv7Params& params, const C
   const Chunk& chunk = work.chunk;
   const unsigned next_ticket = threadIdx.x == 0 ? queue.claim() : 0;
   finish_loads();
-  const auto v = split(shared.inputs.v.read<T>());
 
+  Packed<T, kTokens> packed_v;
   State state;
   Handoff handoff(params, queue, work,
                   chunk.step == 0 ? state_of(params, params.initial_states, work)
                                   : state_before(params, work, chunk.first_token));
-  const bool is_weak = score(tiles, shared.total_decays, Inputs<T>(params, work, shared.inputs),
-                             shared.inputs, [&]() BACKREEL_INLINE_LAMBDA {
-                               if (threadIdx.x == 0) shared.next = queue.work_for(next_ticket);
-                               handoff.try_receive(state);
-                             });
+  Factors factors;
+  factors.read<T>(params, work, shared.inputs);
+  score<T>(tiles, shared.totals, factors, shared.inputs, [&]() BACKREEL_INLINE_LAMBDA {
+    if (threadIdx.x == 0) shared.next = queue.work_for(next_ticket);
+    handoff.try_receive(state);
+    packed_v = shared.inputs.v.read<T>();
+  });
   const Work next = shared.next;
   if (next.exists()) shared.inputs.start_load(params, next);
   finish_scores(tiles, work);
 
   // The update has its own accumulator, since tensor cores would truncate the state at every chunk.
-  ptx::Accumulator<kWidth> z_and_y, update;
-  multiply<kWidth, kTokens>(z_and_y, v, tiles.scores.operand<Major::k>(0, kTokens), false);
-  multiply<kWidth, kTokens>(update, v, tiles.keys.operand<Major::mn>(kTokens), false);
+  ptx::Accumulator<kWidth> update;
+  ptx::Accumulator<kTokens> z, y;
+  const auto v = split(packed_v);
+  multiply<kTokens, kTokens>(z, v, tiles.scores.operand<Major::k>(0, kTokens), false);
+  multiply<kTokens, kTokens>(y, v, tiles.scores.operand<Major::k>(kTokens, kTokens), false);
   handoff.receive(state);
-  multiply<kWidth, kWidth>(z_and_y, split<kWidth>(state.values), tiles.queries.operand<Major::k>(), true);
-  ptx::wgmma_wait_for<kWidth>(z_and_y);
+  const auto s = split<kWidth>(state.values);
+  multiply<kTokens, kWidth>(z, s, tiles.queries.operand<Major::k>(), true);
+  multiply<kTokens, kWidth>(y, s, tiles.queries.operand<Major::k>(kTokens), true);
+  ptx::wgmma_wait_for<kTokens, kGroupsPerProduct>(z);
 
-  const auto u = solve(tiles, z_and_y);
-  ptx::Accumulator<kTokens> y;
-#pragma unroll
-  for (int i = 0; i < kPerThread; ++i) y[i] = z_and_y[kPerThread + i];
-  ptx::pin<kTokens>(y);
+  const auto u = solve<Major::k>(tiles, z);
+  multiply<kWidth, kTokens>(update, v, tiles.keys.operand<Major::mn>(kTokens), false);
   multiply<kWidth, kTokens>(update, u, tiles.keys.operand<Major::mn>(), true);
   multiply<kTokens, kTokens>(y, u, tiles.scores.operand<Major::k>(kTokens), true);
   ptx::wgmma_wait_for<kWidth, kGroupsPerProduct>(update);
@@ -64,8 +67,9 @@ __device__ __forceinline__ Work forward_chunk(const Rwkv7Params& params, const C
   if (chunk.tokens > 0) {
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) {
-      const float decay = shared.total_decays[column_of(i)];
-      state.values[i] = fmaf(decay, state.values[i], is_weak ? decay * update[i] : update[i]);
+      const int channel = first_column() + column_step(i);
+      state.values[i] = fmaf(shared.totals.of_state[channel], state.values[i],
+                             shared.totals.of_update[channel] * update[i]);
     }
   }
   handoff.send(state, chunk.is_last ? state_of(params, params.final_states, work)
@@ -82,8 +86,7 @@ __device__ __forceinline__ Work forward_chunk(const Rwkv7Params& params, const C
 template <class T>
 __global__ void __launch_bounds__(kWarpgroupThreads, kForwardBlocksPerSm)
     rwkv7_forward(const __grid_constant__ Rwkv7Params params, const __grid_constant__ ChunkQueue queue) {
-  extern __shared__ ForwardShared forward_shared[];
-  ForwardShared& shared = forward_shared[0];
+  auto& shared = shared_memory<ForwardShared>();
   pdl_sync();
   Work work = queue.first_work(shared.next);
   if (work.exists()) shared.inputs.start_load(params, work);

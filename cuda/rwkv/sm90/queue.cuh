@@ -9,8 +9,9 @@ namespace backreel::detail::gpu::rwkv_sm90 {
 // One head of one chunk.
 struct Work {
   Chunk chunk;
-  int head;
-  unsigned ticket;
+  unsigned ticket, head;
+  unsigned state;      // Its index in [sequences, heads].
+  uint64_t first_row;  // In [tokens, heads].
 
   __device__ bool exists() const { return chunk.sequence >= 0; }
 };
@@ -24,8 +25,10 @@ struct ChunkQueue {
   // One thread makes these two calls, with other work between them to hide the atomic's latency.
   __device__ unsigned claim() const { return atomicAdd(next_ticket, 1); }
   __device__ Work work_for(unsigned ticket) const {
-    if (ticket >= tickets) return {{-1, 0, 0, 0, true}, 0, ticket};
-    return {chunks[ticket / heads], static_cast<int>(ticket % heads), ticket};
+    const Chunk chunk = ticket < tickets ? chunks[ticket / heads] : Chunk{-1, 0, 0, 0, true};
+    const unsigned head = ticket % heads;
+    return {chunk, ticket, head, (chunk.sequence * heads) + head,
+            (uint64_t{heads} * chunk.first_token) + head};
   }
 
   // For a whole block, by way of its shared memory.

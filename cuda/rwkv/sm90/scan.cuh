@@ -33,16 +33,14 @@ struct Sum {
 // For each token, what comes before it and what comes after it in its block. No step divides or subtracts, so
 // a decay of 0 is no special case, and nothing cancels.
 template <class Combine>
-struct Scan {
-  float before[kPerThread], after[kPerThread];
-  float total[kPerThread];
-
+class Scan {
+ public:
   // With blocks of one token.
-  __device__ __forceinline__ explicit Scan(const float (&values)[kPerThread]) {
+  __device__ __forceinline__ explicit Scan(const float (&values)[kPerThread]) : values_(values) {
 #pragma unroll
-    for (int i = 0; i < kPerThread; ++i) {
-      before[i] = after[i] = Combine::kIdentity;
-      total[i] = values[i];
+    for (int i = 0; i < kPairs; ++i) {
+      before_[i] = after_[i] = Combine::kIdentity;
+      total_[i] = Combine{}(values[2 * i], values[(2 * i) + 1]);
     }
   }
 
@@ -54,28 +52,40 @@ struct Scan {
     return scan;
   }
 
+  // `Size` is that of the blocks at present.
+  template <int Size = kTokens>
+  __device__ float before(int i) const {
+    return Size > 1 && i % 2 == 1 ? Combine{}(before_[i / 2], values_[i - 1]) : before_[i / 2];
+  }
+  template <int Size = kTokens>
+  __device__ float after(int i) const {
+    return Size > 1 && i % 2 == 0 ? Combine{}(after_[i / 2], values_[i + 1]) : after_[i / 2];
+  }
+
   // From blocks of `Size` tokens to blocks of twice as many.
   template <int Size>
   __device__ __forceinline__ void merge() {
-    float sibling[kPerThread];
+    if constexpr (Size > 1) {
+      float sibling[kPairs];
 #pragma unroll
-    for (int i = 0; i < kPerThread; ++i) {
-      if constexpr (Size == 2 || Size == 4) {
-        sibling[i] = i % 2 == 0 ? __shfl_xor_sync(kFullMask, total[i], Size / 2) : sibling[i - 1];
-      } else {
-        sibling[i] = total[i ^ (Size == 1 ? 1 : Size / 2)];
+      for (int i = 0; i < kPairs; ++i) {
+        sibling[i] = Size < 8 ? __shfl_xor_sync(kFullMask, total_[i], Size / 2) : total_[i ^ (Size / 4)];
       }
-    }
 #pragma unroll
-    for (int i = 0; i < kPerThread; ++i) {
-      if (is_later<Size>(i)) {
-        before[i] = Combine{}(before[i], sibling[i]);
-      } else {
-        after[i] = Combine{}(after[i], sibling[i]);
+      for (int i = 0; i < kPairs; ++i) {
+        before_[i] = Combine{}(before_[i], is_later<Size>(2 * i) ? sibling[i] : Combine::kIdentity);
+        after_[i] = Combine{}(after_[i], is_later<Size>(2 * i) ? Combine::kIdentity : sibling[i]);
+        total_[i] = Combine{}(total_[i], sibling[i]);
       }
-      total[i] = Combine{}(total[i], sibling[i]);
     }
   }
+
+ private:
+  // A thread has pairs of adjacent tokens, and the scan runs over those.
+  static constexpr int kPairs = kPerThread / 2;
+
+  const float (&values_)[kPerThread];
+  float before_[kPairs], after_[kPairs], total_[kPairs];
 };
 
 using Decays = Scan<Product>;

@@ -19,47 +19,55 @@ struct ChunkTiles {
   SplitTile scores;
 };
 
+// Each channel's decay over the chunk, and what the keys' product still lacks of it.
+struct TotalDecays {
+  float of_state[kWidth], of_update[kWidth];
+};
+
 // The factors of the queries and keys in ChunkTiles.
-template <class T>
 struct ChunkFactors {
-  const Inputs<T>& in;
+  const Factors& factors;
   const Decays& decays;
   float boost[2];
 
-  __device__ ChunkFactors(const Inputs<T>& inputs, const Decays& whole_chunk, bool is_weak)
-      : in(inputs),
+  __device__ ChunkFactors(const Factors& of_tokens, const Decays& whole_chunk, bool is_weak)
+      : factors(of_tokens),
         decays(whole_chunk),
-        boost{is_weak ? ptx::ex2(-in.log2_total[0]) : 1, is_weak ? ptx::ex2(-in.log2_total[1]) : 1} {}
+        boost{is_weak ? ptx::ex2(-factors.log2_total[0]) : 1,
+              is_weak ? ptx::ex2(-factors.log2_total[1]) : 1} {}
 
-  __device__ float of_a(int i) const { return decays.before[i]; }
-  __device__ float of_r(int i) const { return decays.before[i] * in.decay[i] * in.scale; }
-  __device__ float of_keys(int i) const { return decays.after[i] * boost[channel_of(i)]; }
+  __device__ float of_a(int i) const { return decays.before(i); }
+  __device__ float of_r(int i) const { return decays.before(i) * factors.decay[i] * factors.scale; }
+  __device__ float of_keys(int i) const { return decays.after(i) * boost[channel_of(i)]; }
 
-  __device__ __forceinline__ void store_operands(ChunkTiles& tiles) const {
-    tiles.queries.store_transposed(0, split<kTokens>([&](int i) { return in.a[i] * of_a(i); }));
-    tiles.queries.store_transposed(kTokens, split<kTokens>([&](int i) { return in.r[i] * of_r(i); }));
-    tiles.keys.store_transposed(0, split<kTokens>([&](int i) { return in.b[i] * of_keys(i); }));
-    tiles.keys.store_transposed(kTokens, split<kTokens>([&](int i) { return in.k[i] * of_keys(i); }));
+  template <class T>
+  __device__ __forceinline__ void store_operands(ChunkTiles& tiles, const OperandRows& rows) const {
+    const auto a = rows.a.read<T>(), r = rows.r.read<T>(), b = rows.b.read<T>(), k = rows.k.read<T>();
+    tiles.queries.store_transposed(0, split<kTokens>([&](int i) { return a[i] * of_a(i); }));
+    tiles.queries.store_transposed(kTokens, split<kTokens>([&](int i) { return r[i] * of_r(i); }));
+    tiles.keys.store_transposed(0, split<kTokens>([&](int i) { return b[i] * of_keys(i); }));
+    tiles.keys.store_transposed(kTokens, split<kTokens>([&](int i) { return k[i] * of_keys(i); }));
   }
 };
 
 // An r sees its own token's keys, and an a only earlier ones. A select also removes what overflowed.
 __device__ __forceinline__ void mask_causally(ptx::Accumulator<kWidth>& scores) {
+  const int end = unhoisted((first_row() % kTokens) + (first_row() / kTokens) - first_column());
 #pragma unroll
   for (int i = 0; i < kWidth / 2; ++i) {
-    if (column_of(i) % kTokens >= (row_of(i) % kTokens) + (row_of(0) / kTokens)) scores[i] = 0;
+    if ((column_step(i) % kTokens) - row_step(i) >= end) scores[i] = 0;
   }
 }
 
 // L in f32 fills just the bytes that its inverse will have: half of each row in hi, and half in lo.
 __device__ inline float* lower_at(SplitTile& scores, int row, int column) {
-  std::byte* box = column < kTokens / 2 ? scores.hi : scores.lo;
+  std::byte* box = scores.hi + (column / (kTokens / 2) * Box::kBytes);
   return reinterpret_cast<float*>(box + swizzled_offset(row, column / 4 % 4)) + (column % 4);
 }
 
 // One warp replaces L by the inverse of I - L, by substitution in f32. A lane computes a row.
 __device__ __forceinline__ void invert(SplitTile& scores) {
-  const int lane = lane_index();
+  const int lane = unhoisted(lane_index());
   float row[kTokens];
 #pragma unroll
   for (int i = 0; i < kTokens; ++i) row[i] = i == lane ? 1 : 0;
@@ -90,34 +98,40 @@ __device__ __forceinline__ void invert(SplitTile& scores) {
 // Fills the tiles, but for the inverse, and each channel's total decay. Returns whether the decay is weak.
 // `meanwhile` is for global loads, whose latency the product then hides.
 template <class T, class Meanwhile>
-__device__ __forceinline__ bool score(ChunkTiles& tiles, float* total_decays, const Inputs<T>& in,
+__device__ __forceinline__ bool score(ChunkTiles& tiles, TotalDecays& totals, const Factors& factors,
                                       const InputRows& rows, const Meanwhile& meanwhile) {
+  const bool is_weak = __syncthreads_and(factors.log2_total[0] >= kMinWeakLog2Decay &&
+                                         factors.log2_total[1] >= kMinWeakLog2Decay);
   if (lane_index() % 4 == 0) {
-    for (int c = 0; c < 2; ++c) total_decays[row_of(2 * c)] = ptx::ex2(in.log2_total[c]);
+#pragma unroll
+    for (int c = 0; c < 2; ++c) {
+      const float total = ptx::ex2(factors.log2_total[c]);
+      totals.of_state[first_row() + (8 * c)] = total;
+      totals.of_update[first_row() + (8 * c)] = is_weak ? total : 1;
+    }
   }
-  const bool is_weak =
-      __syncthreads_and(in.log2_total[0] >= kMinWeakLog2Decay && in.log2_total[1] >= kMinWeakLog2Decay);
   ptx::Accumulator<kWidth> scores;
   if (is_weak) {
-    ChunkFactors<T>(in, Decays::over(in.decay), true).store_operands(tiles);
+    ChunkFactors(factors, Decays::over(factors.decay), true).store_operands<T>(tiles, rows);
     publish_tiles();
     multiply<kWidth, kWidth>(scores, tiles.queries.operand<Major::k>(), tiles.keys.operand<Major::k>(),
                              false);
     meanwhile();
     ptx::wgmma_wait_for<kWidth>(scores);
   } else {
-    Decays decays(in.decay);
-    score_by_levels(scores, decays, in, rows, tiles.queries, tiles.keys);
-    ChunkFactors<T>(in, decays, false).store_operands(tiles);
+    Decays decays(factors.decay);
+    score_by_levels<T>(scores, decays, factors, rows, tiles.queries, tiles.keys);
+    ChunkFactors(factors, decays, false).store_operands<T>(tiles, rows);
     meanwhile();
   }
 
   mask_causally(scores);
-  if (row_of(0) < kTokens) {
+  if (first_row() < kTokens) {
+    const int row = unhoisted(first_row());
 #pragma unroll
     for (int i = 0; i < kPerThread; i += 2) {
-      *reinterpret_cast<float2*>(lower_at(tiles.scores, row_of(i), column_of(i))) = {scores[i],
-                                                                                     scores[i + 1]};
+      *reinterpret_cast<float2*>(lower_at(tiles.scores, row + row_step(i),
+                                          first_column() + column_step(i))) = {scores[i], scores[i + 1]};
     }
   } else {
     tiles.scores.store(0, split<kTokens>(scores));
@@ -133,10 +147,11 @@ __device__ __forceinline__ void finish_scores(ChunkTiles& tiles, const Work& wor
   publish_tiles();
 }
 
-// u = (I - L)^-1 z is what each token's a reads from the state before it.
+// u = (I - L)^-1 z is what each token's a reads from the state before it. Major::mn transposes the inverse.
+template <Major Order>
 __device__ __forceinline__ auto solve(const ChunkTiles& tiles, float* z) {
   ptx::Accumulator<kTokens> u;
-  multiply<kTokens, kTokens>(u, split<kTokens>(z), tiles.scores.operand<Major::k>(), false);
+  multiply<kTokens, kTokens>(u, split<kTokens>(z), tiles.scores.operand<Order>(), false);
   ptx::wgmma_wait_for<kTokens>(u);
   return split<kTokens>(u);
 }

@@ -11,9 +11,19 @@ using ptx::Major;
 using Box = TmaTile<BFloat16, ptx::kWgmmaM>;
 constexpr int kSliceColumns = ptx::kWgmmaK<BFloat16>;
 
-// The place of a thread's element i, in an accumulator or an operand in registers.
-__device__ inline int row_of(int i) { return (16 * warp_index()) + (lane_index() / 4) + (8 * (i / 2 % 2)); }
-__device__ inline int column_of(int i) { return (8 * (i / 4)) + (2 * (lane_index() % 4)) + (i % 2); }
+// A thread's element i, in an accumulator or an operand in registers, is this far from its first.
+__device__ constexpr int row_step(int i) { return 8 * (i / 2 % 2); }
+__device__ constexpr int column_step(int i) { return (8 * (i / 4)) + (i % 2); }
+__device__ inline int first_row() { return (16 * warp_index()) + (lane_index() / 4); }
+__device__ inline int first_column() { return 2 * (lane_index() % 4); }
+
+// Hides a value's origin. The compiler would compute all that follows from a thread's index before the loop
+// over chunks, and spill it.
+template <class Integer>
+__device__ Integer unhoisted(Integer value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 
 // What a lane gives to ldmatrix or stmatrix for a slice of such a matrix, in a box that holds it as it is, or
 // transposed.
@@ -67,16 +77,19 @@ struct Split {
   Operand hi, lo;
 };
 
-template <int Columns, class Element>
-__device__ __forceinline__ Split<Packed<BFloat16, Columns>> split(const Element& element) {
+template <int Columns>
+__device__ __forceinline__ Split<Packed<BFloat16, Columns>> split(float* values) {
   using Part = Packed<BFloat16, Columns>;
-  const Part hi = Part::rounded(element);
-  return {hi, Part::rounded([&](int i) { return element(i) - hi[i]; })};
+  const Part hi = Part::rounded([&](int i) { return values[i]; });
+  return {hi, Part::rounded([&](int i) { return values[i] - hi[i]; })};
 }
 
-template <int Columns>
-__device__ __forceinline__ auto split(float* values) {
-  return split<Columns>([&](int i) { return values[i]; });
+template <int Columns, std::invocable<int> Element>
+__device__ __forceinline__ auto split(const Element& element) {
+  float values[Columns / 2];
+#pragma unroll
+  for (int i = 0; i < Columns / 2; ++i) values[i] = element(i);
+  return split<Columns>(values);
 }
 
 // Both 16-bit types split exactly.
@@ -130,6 +143,16 @@ struct alignas(kTileAlignment) SplitTile {
     matrix.lo.store_transposed(address() + Box::kBytes + (first_row * kSwizzleBytes));
   }
 };
+
+// The block's shared memory, at a constant address, so that every descriptor is an immediate. It follows the
+// 1 KiB that CUDA reserves. Given a symbol, ptxas would keep some hundred descriptors in registers.
+template <class Shared>
+__device__ Shared& shared_memory() {
+  constexpr uint32_t kAddress = 1024;
+  extern __shared__ __align__(kTileAlignment) std::byte bytes[];
+  if (ptx::shared_address(bytes) != kAddress) __trap();
+  return *static_cast<Shared*>(__cvta_shared_to_generic(kAddress));
+}
 
 // Lets every warp's wgmmas read what each thread has stored.
 __device__ inline void publish_tiles() {

@@ -14,27 +14,30 @@ struct State {
 #pragma unroll
     for (float& value : values) value = 0;
     if (from == nullptr) return;
-    for_each_element(params, [&](int i, int offset) { values[i] = __ldcg(from + offset); });
+    for_each_element(params, from, [&](int i, const float* element) { values[i] = __ldcg(element); });
   }
   __device__ __forceinline__ void store(const Rwkv7Params& params, float* to) const {
-    for_each_element(params, [&](int i, int offset) { to[offset] = values[i]; });
+    for_each_element(params, to, [&](int i, float* element) { *element = values[i]; });
   }
 
-  template <class Body>
-  static __device__ __forceinline__ void for_each_element(const Rwkv7Params& params, const Body& body) {
+  template <class Float, class Body>
+  static __device__ __forceinline__ void for_each_element(const Rwkv7Params& params, Float* state,
+                                                          const Body& body) {
     const auto for_widths = [&](int width, int value_width) BACKREEL_INLINE_LAMBDA {
+      Float* first = state + ((first_column() * value_width) + first_row());
 #pragma unroll
       for (int i = 0; i < kWidth / 2; ++i) {
-        if (column_of(i) < width && row_of(i) < value_width)
-          body(i, (column_of(i) * value_width) + row_of(i));
+        // Widths are multiples of 8, so a warp's lanes agree.
+        if (8 * (i / 4) < width && (value_width == kWidth || first_row() + row_step(i) < value_width)) {
+          body(i, first + (column_step(i) * value_width) + row_step(i));
+        }
       }
     };
     // Constants make each offset an immediate.
     if (params.width == kWidth && params.value_width == kWidth) {
-      __builtin_assume(threadIdx.x < kWarpgroupThreads);
       for_widths(kWidth, kWidth);
     } else {
-      for_widths(static_cast<int>(params.width), static_cast<int>(params.value_width));
+      for_widths(unhoisted(static_cast<int>(params.width)), unhoisted(static_cast<int>(params.value_width)));
     }
   }
 };
@@ -45,8 +48,7 @@ class Handoff {
   __device__ Handoff(const Rwkv7Params& params, const ChunkQueue& queue, const Work& work, const float* from)
       : params_(params),
         chunk_(work.chunk),
-        progress_(queue.progress + (((chunk_.sequence * params.heads) + work.head) * kWarpgroupWarps) +
-                  warp_index()),
+        progress_(queue.progress + (size_t{work.state} * kWarpgroupWarps) + warp_index()),
         from_(from) {}
 
   // Starts the loads, if the chunk before has sent the state already.
@@ -82,13 +84,13 @@ class Handoff {
 template <class Void>
 __device__ auto* state_of(const Rwkv7Params& params, Void* states, const Work& work) {
   using Float = std::conditional_t<std::is_const_v<Void>, const float, float>;
-  return states != nullptr ? static_cast<Float*>(states) + params.state_offset(work.chunk.sequence, work.head)
-                           : nullptr;
+  const auto size = static_cast<unsigned>(params.width * params.value_width);
+  return states != nullptr ? static_cast<Float*>(states) + (size_t{work.state} * size) : nullptr;
 }
 
 // Where forward keeps the state before a token that starts a later chunk. With no backward to come, it is
 // updated in place.
-__device__ inline float* state_before(const Rwkv7Params& params, const Work& work, int token) {
+__device__ inline float* state_before(const Rwkv7Params& params, const Work& work, unsigned token) {
   return params.chunk_states != nullptr
              ? static_cast<float*>(params.chunk_states) + params.chunk_state_offset(token, work.head)
              : state_of(params, params.final_states, work);

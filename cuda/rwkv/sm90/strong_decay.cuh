@@ -8,44 +8,55 @@
 // the boundary between the two, and the later block's queries decay from it. So no factor is above 1.
 namespace backreel::detail::gpu::rwkv_sm90 {
 
-// One level's operands. A token takes part as a query or as a key, so two matrices hold all four.
+// One level's operands. A token takes part as a query or as a key, so two matrices hold all four: side 0 has
+// a or b, and side 1 has r or k.
 template <class T, int Size>
-struct Level {
-  const Inputs<T>& in;
-  const Decays& decays;
+class Level {
+ public:
+  __device__ __forceinline__ Level(const OperandRows& rows, const Factors& factors, const Decays& decays)
+      : factors_(factors), decays_(decays) {
+    // A lane gives ldmatrix the row of one token, so it can choose between the token's query and its key.
+#pragma unroll
+    for (int slice = 0; slice < kTokens / kSliceColumns; ++slice) {
+      const int offset = transposed_slice_offset(slice);
+      const uint32_t first = (offset & (Size * kSwizzleBytes)) != 0 ? rows.a.address() : rows.b.address();
+      unscaled_[0].slices[slice] = ptx::ldmatrix<true>(first + offset);
+      unscaled_[1].slices[slice] = ptx::ldmatrix<true>(first + sizeof(Rows) + offset);
+    }
+  }
 
-  // Side 0 is a or b, and side 1 is r or k.
   __device__ float factor(int side, int i) const {
-    if (!is_later<Size>(i)) return decays.after[i];
-    return side == 0 ? decays.before[i] : decays.before[i] * in.decay[i] * in.scale;
+    if (!is_later<Size>(i)) return decays_.after<Size>(i);
+    return side == 0 ? decays_.before<Size>(i) : decays_.before<Size>(i) * factors_.decay[i] * factors_.scale;
   }
-  __device__ float value(int side, int i) const {
-    const float query = side == 0 ? in.a[i] : in.r[i];
-    const float key = side == 0 ? in.b[i] : in.k[i];
-    return (is_later<Size>(i) ? query : key) * factor(side, i);
-  }
+  __device__ float value(int side, int i) const { return unscaled_[side][i] * factor(side, i); }
   __device__ __forceinline__ auto operand(int side) const {
     return split<kTokens>([&](int i) { return value(side, i); });
   }
+
+ private:
+  const Factors& factors_;
+  const Decays& decays_;
+  Packed<T, kTokens> unscaled_[2];
 };
 
 // Leaves anything in the scores that the causal mask hides. `decays` goes from blocks of one token to the
 // whole chunk, and the two tiles are scratch.
 template <class T>
 __device__ __forceinline__ void score_by_levels(ptx::Accumulator<kWidth>& scores, Decays& decays,
-                                                const Inputs<T>& in, const InputRows& rows, SplitTile& even,
-                                                SplitTile& odd) {
+                                                const Factors& factors, const OperandRows& rows,
+                                                SplitTile& even, SplitTile& odd) {
   // A token's own key has not decayed.
   using Undecayed = ptx::SwizzledOperand<TmaTile<T, 2 * kTokens>, Major::k>;
   ptx::wgmma_group<kWidth, kWidth / kSliceColumns>(scores, Undecayed{rows.a.address()},
                                                    Undecayed{rows.b.address()}, 0, false);
   ptx::wgmma_wait_for<kWidth>(scores);
 #pragma unroll
-  for (float& score : scores) score *= in.scale;
+  for (float& score : scores) score *= factors.scale;
 
   for_each_level([&]<int Size>() BACKREEL_INLINE_LAMBDA {
     SplitTile& tile = Size == 2 || Size == 8 ? odd : even;
-    const Level<T, Size> level{in, decays};
+    const Level<T, Size> level(rows, factors, decays);
     tile.store_transposed(0, level.operand(0));
     tile.store_transposed(kTokens, level.operand(1));
     publish_tiles();
@@ -54,9 +65,10 @@ __device__ __forceinline__ void score_by_levels(ptx::Accumulator<kWidth>& scores
     decays.merge<Size>();
     ptx::wgmma_wait_for<kWidth>(products);
     // Pairs that part at a higher level are overwritten there.
+    const unsigned apart = unhoisted((first_row() % kTokens) ^ first_column());
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) {
-      if ((row_of(i) ^ column_of(i)) % kTokens >= Size) scores[i] = products[i];
+      if ((apart ^ row_step(i) ^ (column_step(i) % kTokens)) >= Size) scores[i] = products[i];
     }
   });
   __syncthreads();
@@ -73,7 +85,7 @@ struct Gradients {
 // Register 2 * to's side + from's side holds that pair of sides.
 template <int Size>
 __device__ __forceinline__ Split<ptx::Fragment> couplings(const SplitTile& d_scores, int to, int from) {
-  const int lane = lane_index();
+  const unsigned lane = unhoisted(lane_index());
   const auto offset = [&](int query, int query_side, int key, int key_side) {
     return swizzled_offset((query_side * kTokens) + (8 * query) + (lane % 8), (key_side * kTokens / 8) + key);
   };
@@ -82,7 +94,7 @@ __device__ __forceinline__ Split<ptx::Fragment> couplings(const SplitTile& d_sco
   if (to != from) return to > from ? d_scores.ldmatrix<false>(as_query) : d_scores.ldmatrix<true>(as_key);
 
   // The causal mask has left zeros above the diagonal, so an OR joins the two triangles.
-  const auto is_at_level = [&](int i) { return ((lane / 4) ^ column_of(i)) / Size == 1; };
+  const auto is_at_level = [&](int i) { return ((lane / 4) ^ ((2 * (lane % 4)) + i)) / Size == 1; };
   const uint32_t mask = (is_at_level(0) ? 0xffff : 0) | (is_at_level(1) ? 0xffff0000 : 0);
   Split<ptx::Fragment> both = d_scores.ldmatrix<false>(as_query);
   const Split<ptx::Fragment> transposed = d_scores.ldmatrix<true>(as_key);
@@ -96,22 +108,23 @@ __device__ __forceinline__ Split<ptx::Fragment> couplings(const SplitTile& d_sco
 
 // Adds what reaches the inputs through the scores. Each warp works alone, on its own channels.
 template <class T>
-__device__ __forceinline__ void add_gradients_by_levels(Gradients& grads, const Inputs<T>& in,
-                                                        const SplitTile& d_scores) {
+__device__ __forceinline__ void add_gradients_by_levels(Gradients& grads, const Factors& factors,
+                                                        const OperandRows& rows, const SplitTile& d_scores) {
+  const auto r = rows.r.read<T>(), b = rows.b.read<T>(), k = rows.k.read<T>();
+  const int column = unhoisted(first_column()) & 6;
 #pragma unroll
   for (int i = 0; i < kPerThread; ++i) {
-    const float with_b = in.scale * d_scores.at(kTokens + column_of(i), column_of(i));
-    const float with_k = in.scale * d_scores.at(kTokens + column_of(i), kTokens + column_of(i));
-    grads.queries[kPerThread + i] += fmaf(with_b, in.b[i], with_k * in.k[i]);
-    grads.keys[i] = fmaf(with_b, in.r[i], grads.keys[i]);
-    grads.keys[kPerThread + i] = fmaf(with_k, in.r[i], grads.keys[kPerThread + i]);
+    const int token = column + column_step(i);
+    const float with_b = factors.scale * d_scores.at(kTokens + token, token);
+    const float with_k = factors.scale * d_scores.at(kTokens + token, kTokens + token);
+    grads.queries[kPerThread + i] += fmaf(with_b, b[i], with_k * k[i]);
+    grads.keys[i] = fmaf(with_b, r[i], grads.keys[i]);
+    grads.keys[kPerThread + i] = fmaf(with_k, r[i], grads.keys[kPerThread + i]);
   }
 
-  Decays decays(in.decay);
+  Decays decays(factors.decay);
   for_each_level([&]<int Size>() BACKREEL_INLINE_LAMBDA {
-    const Level<T, Size> level{in, decays};
-    const auto first = level.operand(0);
-    const auto second = level.operand(1);
+    const Level<T, Size> level(rows, factors, decays);
     float terms[kPerThread];  // Each operand times its gradient, which is the gradient of its log factor.
 #pragma unroll
     for (int to = 0; to < kTokens / 8; ++to) {
@@ -119,10 +132,9 @@ __device__ __forceinline__ void add_gradients_by_levels(Gradients& grads, const 
 #pragma unroll
       for (int from = 0; from < kTokens / 8; ++from) {
         if (Size < 8 ? from != to : 8 * (from ^ to) / Size != 1) continue;
-        const int i = 4 * from;
-        const Split<ptx::Fragment> operand{
-            {first.hi.pair(i), first.hi.pair(i + 2), second.hi.pair(i), second.hi.pair(i + 2)},
-            {first.lo.pair(i), first.lo.pair(i + 2), second.lo.pair(i), second.lo.pair(i + 2)}};
+        // Its K is the octet's side 0, then its side 1.
+        const auto octet = split<kSliceColumns>([&](int i) { return level.value(i / 4, (4 * from) + (i % 4)); });
+        const Split<ptx::Fragment> operand{octet.hi.slices[0], octet.lo.slices[0]};
         const Split<ptx::Fragment> coupling = couplings<Size>(d_scores, to, from);
         multiply_in_warp(d[0], operand, coupling, 0, 1);
         multiply_in_warp(d[1], operand, coupling, 2, 3);
@@ -146,7 +158,8 @@ __device__ __forceinline__ void add_gradients_by_levels(Gradients& grads, const 
     }
     const auto sums = Scan<Sum>::over<Size>(terms);
 #pragma unroll
-    for (int i = 0; i < kPerThread; ++i) grads.w[i] += is_later<Size>(i) ? sums.after[i] : sums.before[i];
+    for (int i = 0; i < kPerThread; ++i)
+      grads.w[i] += is_later<Size>(i) ? sums.template after<Size>(i) : sums.template before<Size>(i);
     decays.merge<Size>();
   });
 }
