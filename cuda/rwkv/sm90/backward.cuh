@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/rwkv/sm90/scores.cuh"
+#include "cuda/rwkv/sm90/gradients.cuh"
 #include "cuda/rwkv/sm90/state.cuh"
 
 // In forward.cuh's terms, with X = [u; v], P = [dz; dy], and D the next state's gradient:
@@ -11,19 +11,8 @@ namespace backreel::detail::gpu::rwkv_sm90 {
 
 constexpr int kBackwardBlocksPerSm = 2;
 
-// The inputs that outlive their rows in shared memory.
-template <class T>
-struct Inputs {
-  Packed<T, kTokens> a, r, b, k, v, dy;
-};
-
 struct BackwardInputRows : InputRows {
   Rows dy;
-
-  template <class T>
-  __device__ __forceinline__ Inputs<T> read() const {
-    return {a.read<T>(), r.read<T>(), b.read<T>(), k.read<T>(), v.read<T>(), dy.read<T>()};
-  }
 
   __device__ __forceinline__ void start_load(const Rwkv7BackwardParams& params, const Work& work);
 };
@@ -36,19 +25,15 @@ struct BackwardShared {
   ChunkTiles tiles;
   // Once their products are done, the tiles make room for this chunk's results and the next one's inputs.
   union {
-    struct {
-      SplitTile x, p;
-    } values;
+    ValueTiles values;
     GradientRows gradients;
   };
   union {
-    struct {
-      SplitTile s, d;
-    } states;
+    StateTiles states;
     BackwardInputRows inputs;
   };
   TotalDecays totals;
-  Work next;
+  Agenda agenda;
 };
 
 // The state that forward had before this chunk.
@@ -65,105 +50,6 @@ __device__ __forceinline__ void BackwardInputRows::start_load(const Rwkv7Backwar
   if (const float* state = saved_state(forward, work); threadIdx.x == 0 && state != nullptr) {
     ptx::bulk_prefetch(state, static_cast<int>(forward.width * forward.value_width * sizeof(float)));
   }
-}
-
-// The dot product of each of this thread's two rows in one tile with the same row in another.
-__device__ __forceinline__ void dot_rows(float (&dots)[2], const SplitTile& first, const SplitTile& second) {
-  float products[2][4] = {};
-#pragma unroll
-  for (int slice = 0; slice < kWidth / kSliceColumns; ++slice) {
-    const auto left = first.ldmatrix<false>(slice_offset(slice));
-    const auto right = second.ldmatrix<false>(slice_offset(slice));
-    multiply_in_warp(products[0], left, right, 0, 2);
-    multiply_in_warp(products[1], left, right, 1, 3);
-  }
-  const int row = lane_index() / 4;
-#pragma unroll
-  for (int c = 0; c < 2; ++c) {
-    dots[c] =
-        warp_shuffle(row % 2 == 0 ? products[c][2 * c] : products[c][(2 * c) + 1], (4 * row) + (row / 2));
-  }
-}
-
-// From the tiles of S, D, X and P. `on_tiles_free` runs when those four are no longer needed.
-template <class T, class OnTilesFree>
-__device__ __forceinline__ void differentiate_inputs(Gradients& grads, BackwardShared& shared,
-                                                     const Inputs<T>& in, const Factors& factors,
-                                                     bool is_weak, const OnTilesFree& on_tiles_free) {
-  ChunkTiles& tiles = shared.tiles;
-  const auto x = shared.values.x.operand<Major::k>();
-  const auto p = shared.values.p.operand<Major::k>();
-  ptx::Accumulator<kWidth> d_scores;
-  multiply<kWidth, kWidth>(d_scores, p, x, false);
-  multiply<kWidth, kWidth>(grads.keys, shared.states.d.operand<Major::k>(), x, false);
-  multiply<kWidth, kWidth>(grads.queries, shared.states.s.operand<Major::k>(), p, false);
-  const Decays decays = Decays::over(factors.decay);
-  const ChunkFactors chunk(factors, decays, is_weak);
-  ptx::wgmma_wait_for<kWidth, 2 * kGroupsPerProduct>(d_scores);
-  mask_causally(d_scores);
-  tiles.scores.store(0, split<kWidth>(d_scores));
-
-  // A token's w scales every term that passes it: from the state or an earlier key, to the next state or a
-  // query that is not earlier. Each query or key times its gradient is the sum of its terms.
-  float state_terms[2], key_terms[kPerThread];
-  const auto terms_of_keys = [&](int i) {
-    return chunk.of_keys(i) * fmaf(in.b[i], grads.keys[i], in.k[i] * grads.keys[kPerThread + i]);
-  };
-  dot_rows(state_terms, shared.states.s, shared.states.d);
-  ptx::wgmma_wait_for<kWidth>(grads.keys);
-  ptx::pin<kWidth>(grads.queries);
-#pragma unroll
-  for (int i = 0; i < kPerThread; ++i) key_terms[i] = terms_of_keys(i);
-  publish_tiles();
-
-  const auto before_decay = [&]() BACKREEL_INLINE_LAMBDA {
-    on_tiles_free();
-    const auto earlier_keys = Scan<Sum>::over(key_terms);
-#pragma unroll
-    for (int i = 0; i < kPerThread; ++i) {
-      const int c = channel_of(i);
-      grads.w[i] =
-          fmaf(state_terms[c], is_weak ? 1 : ptx::ex2(factors.log2_total[c]), earlier_keys.before(i));
-    }
-  };
-  if (is_weak) {
-    multiply<kWidth, kWidth>(grads.keys, tiles.queries.operand<Major::mn>(),
-                             tiles.scores.operand<Major::mn>(), true);
-    multiply<kWidth, kWidth>(grads.queries, tiles.keys.operand<Major::mn>(), tiles.scores.operand<Major::k>(),
-                             true);
-    before_decay();
-    ptx::wgmma_wait_for<kWidth>(grads.keys);
-    ptx::pin<kWidth>(grads.queries);
-  } else {
-    before_decay();
-  }
-
-  // The later queries' terms, less those that they have from keys which are not earlier.
-  float later_terms[kPerThread];
-#pragma unroll
-  for (int i = 0; i < kPerThread; ++i) {
-    const float to_queries = terms_of_keys(i) - key_terms[i];
-    grads.queries[i] *= chunk.of_a(i);
-    grads.queries[kPerThread + i] *= chunk.of_r(i);
-    grads.keys[i] *= chunk.of_keys(i);
-    grads.keys[kPerThread + i] *= chunk.of_keys(i);
-    const float own = fmaf(in.r[i], grads.queries[kPerThread + i], -to_queries);
-    later_terms[i] = fmaf(in.a[i], grads.queries[i], own);
-    grads.w[i] += own;
-  }
-  const auto later = Scan<Sum>::over(later_terms);
-#pragma unroll
-  for (int i = 0; i < kPerThread; ++i) grads.w[i] += later.after(i);
-  if (is_weak) return;
-
-  // Each warp reads back only what it has stored.
-  auto& rows = reinterpret_cast<OperandRows&>(tiles.queries);
-  in.a.store_transposed(rows.a.address());
-  in.r.store_transposed(rows.r.address());
-  in.b.store_transposed(rows.b.address());
-  in.k.store_transposed(rows.k.address());
-  __syncwarp();
-  add_gradients_by_levels<T>(grads, factors, rows, tiles.scores);
 }
 
 // dv is in its rows already.
@@ -191,47 +77,60 @@ __device__ __forceinline__ void store_gradients(const Rwkv7BackwardParams& param
   Place(params.forward, work, params.forward.value_width).store(params.grads.v, rows.v);
 }
 
-// Returns the next work item, whose loads it has started.
+// It starts the loads for the next chunk too.
 template <class T>
-__device__ __forceinline__ Work backward_chunk(const Rwkv7BackwardParams& params, const ChunkQueue& queue,
-                                               BackwardShared& shared, const Work& work) {
+__device__ __forceinline__ void backward_chunk(const Rwkv7BackwardParams& params, const ChunkQueue& queue,
+                                               BackwardShared& shared, int turn) {
+  const Work& work = shared.agenda.items[turn];
+  const Work& next = shared.agenda.items[1 - turn];
   const Rwkv7Params& forward = params.forward;
   ChunkTiles& tiles = shared.tiles;
-  const unsigned next_ticket = threadIdx.x == 0 ? queue.claim() : 0;
+  const unsigned next_ticket = Agenda::is_claimer() ? queue.claim() : 0;
   finish_loads();
   Factors factors;
   factors.read<T>(forward, work, shared.inputs);
 
   // Forward again, as far as u.
   State state;
-  Inputs<T> in;
+  Operands<T> in;
+  Packed<T, kTokens> packed_v, packed_dy;
   const bool is_weak = score<T>(tiles, shared.totals, factors, shared.inputs, [&]() BACKREEL_INLINE_LAMBDA {
-    state.load(forward, saved_state(forward, work));
-    if (threadIdx.x == 0) shared.next = queue.work_for(next_ticket);
+    state.load(forward, saved_state(forward, work), !work.chunk.is_last);
     in = shared.inputs.read<T>();
+    packed_v = shared.inputs.v.read<T>();
+    packed_dy = shared.inputs.dy.read<T>();
   });
-  const auto v = split(in.v);
-  const auto dy = split(in.dy);
+  shared.agenda.look_ahead(queue, turn, next_ticket);
+  publish_tiles();
+  const auto v = split(packed_v);
+  const auto dy = split(packed_dy);
   shared.values.x.store_transposed(kTokens, v);
   shared.values.p.store_transposed(kTokens, dy);
-  finish_scores(tiles, work);
   const auto s = split<kWidth>(state.values);
   ptx::Accumulator<kTokens> z;
   multiply<kTokens, kTokens>(z, v, tiles.scores.operand<Major::k>(0, kTokens), false);
   multiply<kTokens, kWidth>(z, s, tiles.queries.operand<Major::k>(), true);
   shared.states.s.store_transposed(0, s);
   float* const d_state = state_of(forward, params.d_initial_states, work);
-  Handoff handoff(forward, queue, work,
-                  work.chunk.step == 0 ? state_of(forward, params.d_final_states, work) : d_state);
+  const Handoff handoff(queue, work);
   State gradient;
-  handoff.try_receive(gradient);
+  const auto load_gradient = [&]() BACKREEL_INLINE_LAMBDA {
+    const bool is_first = work.chunk.step == 0;
+    gradient.load(forward, is_first ? state_of(forward, params.d_final_states, work) : d_state, !is_first);
+  };
+  const bool has_arrived = shared.agenda.has_state_arrived;
+  gradient = {};
+  if (has_arrived) load_gradient();
   ptx::wgmma_wait_for<kTokens>(z);
   shared.values.x.store_transposed(0, solve<Major::k>(tiles, z));
 
   ptx::Accumulator<kTokens> du, dv;
   multiply<kTokens, kTokens>(du, dy, tiles.scores.operand<Major::mn>(kTokens), false);
   multiply<kTokens, kTokens>(dv, dy, tiles.scores.operand<Major::mn>(kTokens, kTokens), false);
-  handoff.receive(gradient);
+  if (!has_arrived) {
+    handoff.wait();
+    gradient.load(forward, d_state, true);
+  }
   const auto d = split<kWidth>(
       [&](int i) { return shared.totals.of_update[first_column() + column_step(i)] * gradient.values[i]; });
   multiply<kTokens, kWidth>(du, d, tiles.keys.operand<Major::k>(), true);
@@ -254,19 +153,19 @@ __device__ __forceinline__ Work backward_chunk(const Rwkv7BackwardParams& params
           fmaf(shared.totals.of_state[first_column() + column_step(i)], gradient.values[i], update[i]);
     }
   }
-  handoff.send(gradient, d_state);
+  gradient.store(forward, d_state, !work.chunk.is_last);
+  handoff.signal();
   ptx::wgmma_wait_for<kTokens>(dv);
   const auto rounded_dv = Packed<T, kTokens>::rounded([&](int i) { return dv[i]; });
   publish_tiles();
 
-  const Work next = shared.next;
   Gradients grads;
-  differentiate_inputs(grads, shared, in, factors, is_weak, [&]() BACKREEL_INLINE_LAMBDA {
-    if (next.exists()) shared.inputs.start_load(params, next);
-    rounded_dv.store_transposed(shared.gradients.v.address());
-  });
+  differentiate_inputs(grads, tiles, shared.values, shared.states, in, factors, is_weak,
+                       [&]() BACKREEL_INLINE_LAMBDA {
+                         if (next.exists()) shared.inputs.start_load(params, next);
+                         rounded_dv.store_transposed(shared.gradients.v.address());
+                       });
   store_gradients<T>(params, work, shared.gradients, grads);
-  return next;
 }
 
 template <class T>
@@ -275,9 +174,10 @@ __global__ void __launch_bounds__(kWarpgroupThreads, kBackwardBlocksPerSm)
                    const __grid_constant__ ChunkQueue queue) {
   auto& shared = shared_memory<BackwardShared>();
   pdl_sync();
-  Work work = queue.first_work(shared.next);
-  if (work.exists()) shared.inputs.start_load(params, work);
-  while (work.exists()) work = backward_chunk<T>(params, queue, shared, work);
+  shared.agenda.start(queue);
+  if (shared.agenda.items[0].exists()) shared.inputs.start_load(params, shared.agenda.items[0]);
+  for (int turn = 0; shared.agenda.items[turn].exists(); turn = 1 - turn)
+    backward_chunk<T>(params, queue, shared, turn);
 }
 
 }  // namespace backreel::detail::gpu::rwkv_sm90

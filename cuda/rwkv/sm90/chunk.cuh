@@ -97,9 +97,19 @@ class Place {
   int tokens_, width_;
 };
 
+template <class T>
+struct Operands {
+  Packed<T, kTokens> a, r, b, k;
+};
+
 // The queries, then the keys. Each pair is also a box.
 struct OperandRows {
   Rows a, r, b, k;
+
+  template <class T>
+  __device__ __forceinline__ Operands<T> read() const {
+    return {a.read<T>(), r.read<T>(), b.read<T>(), k.read<T>()};
+  }
 };
 
 struct InputRows : OperandRows {
@@ -124,7 +134,7 @@ struct InputRows : OperandRows {
 __device__ inline void finish_loads() {
   ptx::cp_async_commit();
   ptx::cp_async_wait<0>();
-  publish_tiles();
+  __syncthreads();
 }
 
 // A thread's part of what scales the queries and keys.

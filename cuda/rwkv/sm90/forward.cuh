@@ -16,35 +16,44 @@ struct ForwardShared {
   ChunkTiles tiles;
   InputRows inputs;
   TotalDecays totals;
-  Work next;
+  Agenda agenda;
 
   __device__ Rows& y() { return reinterpret_cast<Rows&>(tiles.queries); }
 };
 
-// Returns the next work item, whose loads it has started.
+// It starts the loads for the next chunk too.
 template <class T>
-__device__ __forceinline__ Work forward_chunk(const Rwkv7Params& params, const ChunkQueue& queue,
-                                              ForwardShared& shared, const Work& work) {
+__device__ __forceinline__ void forward_chunk(const Rwkv7Params& params, const ChunkQueue& queue,
+                                              ForwardShared& shared, int turn) {
+  const Work& work = shared.agenda.items[turn];
+  const Work& next = shared.agenda.items[1 - turn];
   ChunkTiles& tiles = shared.tiles;
   const Chunk& chunk = work.chunk;
-  const unsigned next_ticket = threadIdx.x == 0 ? queue.claim() : 0;
+  const unsigned next_ticket = Agenda::is_claimer() ? queue.claim() : 0;
   finish_loads();
 
   Packed<T, kTokens> packed_v;
-  State state;
-  Handoff handoff(params, queue, work,
-                  chunk.step == 0 ? state_of(params, params.initial_states, work)
-                                  : state_before(params, work, chunk.first_token));
   Factors factors;
   factors.read<T>(params, work, shared.inputs);
-  score<T>(tiles, shared.totals, factors, shared.inputs, [&]() BACKREEL_INLINE_LAMBDA {
-    if (threadIdx.x == 0) shared.next = queue.work_for(next_ticket);
-    handoff.try_receive(state);
-    packed_v = shared.inputs.v.read<T>();
-  });
-  const Work next = shared.next;
-  if (next.exists()) shared.inputs.start_load(params, next);
-  finish_scores(tiles, work);
+  score<T>(tiles, shared.totals, factors, shared.inputs,
+           [&]() BACKREEL_INLINE_LAMBDA { packed_v = shared.inputs.v.read<T>(); });
+  shared.agenda.look_ahead(queue, turn, next_ticket);
+  publish_tiles();
+
+  State state;
+  const Handoff handoff(queue, work);
+  const float* from = chunk.step == 0 ? state_of(params, params.initial_states, work)
+                                      : state_before(params, work, chunk.first_token);
+  const bool has_arrived = shared.agenda.has_state_arrived;
+  const auto load_next = [&] {
+    if (next.exists()) shared.inputs.start_load(params, next);
+  };
+  if (!has_arrived) {
+    load_next();
+    handoff.wait();
+  }
+  state.load(params, from, chunk.step > 0);
+  if (has_arrived) load_next();
 
   // The update has its own accumulator, since tensor cores would truncate the state at every chunk.
   ptx::Accumulator<kWidth> update;
@@ -52,7 +61,6 @@ __device__ __forceinline__ Work forward_chunk(const Rwkv7Params& params, const C
   const auto v = split(packed_v);
   multiply<kTokens, kTokens>(z, v, tiles.scores.operand<Major::k>(0, kTokens), false);
   multiply<kTokens, kTokens>(y, v, tiles.scores.operand<Major::k>(kTokens, kTokens), false);
-  handoff.receive(state);
   const auto s = split<kWidth>(state.values);
   multiply<kTokens, kWidth>(z, s, tiles.queries.operand<Major::k>(), true);
   multiply<kTokens, kWidth>(y, s, tiles.queries.operand<Major::k>(kTokens), true);
@@ -72,15 +80,17 @@ __device__ __forceinline__ Work forward_chunk(const Rwkv7Params& params, const C
                              shared.totals.of_update[channel] * update[i]);
     }
   }
-  handoff.send(state, chunk.is_last ? state_of(params, params.final_states, work)
-                                    : state_before(params, work, chunk.first_token + kTokens));
+  state.store(params,
+              chunk.is_last ? state_of(params, params.final_states, work)
+                            : state_before(params, work, chunk.first_token + kTokens),
+              !chunk.is_last);
+  handoff.signal();
 
   ptx::wgmma_wait_for<kTokens>(y);
   __syncthreads();
   shared.y().write<T>([&](int i) { return y[i]; });
   __syncthreads();
   Place(params, work, params.value_width).store(params.y, shared.y());
-  return next;
 }
 
 template <class T>
@@ -88,9 +98,10 @@ __global__ void __launch_bounds__(kWarpgroupThreads, kForwardBlocksPerSm)
     rwkv7_forward(const __grid_constant__ Rwkv7Params params, const __grid_constant__ ChunkQueue queue) {
   auto& shared = shared_memory<ForwardShared>();
   pdl_sync();
-  Work work = queue.first_work(shared.next);
-  if (work.exists()) shared.inputs.start_load(params, work);
-  while (work.exists()) work = forward_chunk<T>(params, queue, shared, work);
+  shared.agenda.start(queue);
+  if (shared.agenda.items[0].exists()) shared.inputs.start_load(params, shared.agenda.items[0]);
+  for (int turn = 0; shared.agenda.items[turn].exists(); turn = 1 - turn)
+    forward_chunk<T>(params, queue, shared, turn);
 }
 
 }  // namespace backreel::detail::gpu::rwkv_sm90

@@ -9,7 +9,7 @@ namespace backreel::detail::gpu::rwkv_sm90 {
 // One head of one chunk.
 struct Work {
   Chunk chunk;
-  unsigned ticket, head;
+  unsigned head;
   unsigned state;      // Its index in [sequences, heads].
   uint64_t first_row;  // In [tokens, heads].
 
@@ -27,15 +27,7 @@ struct ChunkQueue {
   __device__ Work work_for(unsigned ticket) const {
     const Chunk chunk = ticket < tickets ? chunks[ticket / heads] : Chunk{-1, 0, 0, 0, true};
     const unsigned head = ticket % heads;
-    return {chunk, ticket, head, (chunk.sequence * heads) + head,
-            (uint64_t{heads} * chunk.first_token) + head};
-  }
-
-  // For a whole block, by way of its shared memory.
-  __device__ Work first_work(Work& shared) const {
-    if (threadIdx.x == 0) shared = work_for(claim());
-    __syncthreads();
-    return shared;
+    return {chunk, head, (chunk.sequence * heads) + head, (uint64_t{heads} * chunk.first_token) + head};
   }
 };
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/primitives/pack.cuh"
+#include "cuda/rwkv/sm90/inverse.cuh"
 #include "cuda/rwkv/sm90/strong_decay.cuh"
 
 // What both passes compute from a chunk's inputs alone, before its state arrives.
@@ -42,11 +42,11 @@ struct ChunkFactors {
 
   template <class T>
   __device__ __forceinline__ void store_operands(ChunkTiles& tiles, const OperandRows& rows) const {
-    const auto a = rows.a.read<T>(), r = rows.r.read<T>(), b = rows.b.read<T>(), k = rows.k.read<T>();
-    tiles.queries.store_transposed(0, split<kTokens>([&](int i) { return a[i] * of_a(i); }));
-    tiles.queries.store_transposed(kTokens, split<kTokens>([&](int i) { return r[i] * of_r(i); }));
-    tiles.keys.store_transposed(0, split<kTokens>([&](int i) { return b[i] * of_keys(i); }));
-    tiles.keys.store_transposed(kTokens, split<kTokens>([&](int i) { return k[i] * of_keys(i); }));
+    const Operands<T> in = rows.read<T>();
+    tiles.queries.store_transposed(0, split<kTokens>([&](int i) { return in.a[i] * of_a(i); }));
+    tiles.queries.store_transposed(kTokens, split<kTokens>([&](int i) { return in.r[i] * of_r(i); }));
+    tiles.keys.store_transposed(0, split<kTokens>([&](int i) { return in.b[i] * of_keys(i); }));
+    tiles.keys.store_transposed(kTokens, split<kTokens>([&](int i) { return in.k[i] * of_keys(i); }));
   }
 };
 
@@ -59,44 +59,8 @@ __device__ __forceinline__ void mask_causally(ptx::Accumulator<kWidth>& scores) 
   }
 }
 
-// L in f32 fills just the bytes that its inverse will have: half of each row in hi, and half in lo.
-__device__ inline float* lower_at(SplitTile& scores, int row, int column) {
-  std::byte* box = scores.hi + (column / (kTokens / 2) * Box::kBytes);
-  return reinterpret_cast<float*>(box + swizzled_offset(row, column / 4 % 4)) + (column % 4);
-}
-
-// One warp replaces L by the inverse of I - L, by substitution in f32. A lane computes a row.
-__device__ __forceinline__ void invert(SplitTile& scores) {
-  const int lane = unhoisted(lane_index());
-  float row[kTokens];
-#pragma unroll
-  for (int i = 0; i < kTokens; ++i) row[i] = i == lane ? 1 : 0;
-#pragma unroll
-  for (int pivot = kTokens - 1; pivot > 0; --pivot) {
-#pragma unroll
-    for (int first = (kTokens - 4); first >= 0; first -= 4) {
-      if (first >= pivot) continue;
-      const auto lower = *reinterpret_cast<const Pack<float, 4>*>(lower_at(scores, pivot, first));
-#pragma unroll
-      for (int i = 3; i >= 0; --i) {
-        if (first + i < pivot) row[first + i] = fmaf(row[pivot], lower[i], row[first + i]);
-      }
-    }
-  }
-  __syncwarp();
-  const auto parts = split<2 * kTokens>(row);
-#pragma unroll
-  for (int i = 0; i < kTokens / 8; ++i) {
-    const auto store = [&](std::byte* box, const ptx::Fragment& words) {
-      *reinterpret_cast<uint4*>(box + swizzled_offset(lane, i)) = bits_as<uint4>(words);
-    };
-    store(scores.hi, parts.hi.slices[i]);
-    store(scores.lo, parts.lo.slices[i]);
-  }
-}
-
-// Fills the tiles, but for the inverse, and each channel's total decay. Returns whether the decay is weak.
-// `meanwhile` is for global loads, whose latency the product then hides.
+// Fills the tiles and the totals, and returns whether the decay is weak. The caller must publish the tiles.
+// `meanwhile` runs while the tensor cores work, and is the last to read the rows.
 template <class T, class Meanwhile>
 __device__ __forceinline__ bool score(ChunkTiles& tiles, TotalDecays& totals, const Factors& factors,
                                       const InputRows& rows, const Meanwhile& meanwhile) {
@@ -126,25 +90,9 @@ __device__ __forceinline__ bool score(ChunkTiles& tiles, TotalDecays& totals, co
   }
 
   mask_causally(scores);
-  if (first_row() < kTokens) {
-    const int row = unhoisted(first_row());
-#pragma unroll
-    for (int i = 0; i < kPerThread; i += 2) {
-      *reinterpret_cast<float2*>(lower_at(tiles.scores, row + row_step(i),
-                                          first_column() + column_step(i))) = {scores[i], scores[i + 1]};
-    }
-  } else {
-    tiles.scores.store(0, split<kTokens>(scores));
-  }
-  tiles.scores.store(kTokens, split<kTokens>(scores + kPerThread));
-  publish_tiles();
+  tiles.scores.store(0, split<kWidth>(scores));
+  if (uniform_warp_index() < kInverseWarps) invert(tiles.scores, scores);
   return is_weak;
-}
-
-// The warps take turns, which spreads this work over the SM's four schedulers.
-__device__ __forceinline__ void finish_scores(ChunkTiles& tiles, const Work& work) {
-  if (warp_index() == work.ticket % kWarpgroupWarps) invert(tiles.scores);
-  publish_tiles();
 }
 
 // u = (I - L)^-1 z is what each token's a reads from the state before it. Major::mn transposes the inverse.

@@ -47,6 +47,7 @@ __device__ __forceinline__ void score_by_levels(ptx::Accumulator<kWidth>& scores
                                                 const Factors& factors, const OperandRows& rows,
                                                 SplitTile& even, SplitTile& odd) {
   // A token's own key has not decayed.
+  publish_tiles();
   using Undecayed = ptx::SwizzledOperand<TmaTile<T, 2 * kTokens>, Major::k>;
   ptx::wgmma_group<kWidth, kWidth / kSliceColumns>(scores, Undecayed{rows.a.address()},
                                                    Undecayed{rows.b.address()}, 0, false);
@@ -106,22 +107,26 @@ __device__ __forceinline__ Split<ptx::Fragment> couplings(const SplitTile& d_sco
   return both;
 }
 
-// Adds what reaches the inputs through the scores. Each warp works alone, on its own channels.
+// Adds what reaches the inputs through the scores of a token's r with its own keys.
 template <class T>
-__device__ __forceinline__ void add_gradients_by_levels(Gradients& grads, const Factors& factors,
-                                                        const OperandRows& rows, const SplitTile& d_scores) {
-  const auto r = rows.r.read<T>(), b = rows.b.read<T>(), k = rows.k.read<T>();
+__device__ __forceinline__ void add_undecayed_gradients(Gradients& grads, const Operands<T>& in, float scale,
+                                                        const SplitTile& d_scores) {
   const int column = unhoisted(first_column()) & 6;
 #pragma unroll
   for (int i = 0; i < kPerThread; ++i) {
     const int token = column + column_step(i);
-    const float with_b = factors.scale * d_scores.at(kTokens + token, token);
-    const float with_k = factors.scale * d_scores.at(kTokens + token, kTokens + token);
-    grads.queries[kPerThread + i] += fmaf(with_b, b[i], with_k * k[i]);
-    grads.keys[i] = fmaf(with_b, r[i], grads.keys[i]);
-    grads.keys[kPerThread + i] = fmaf(with_k, r[i], grads.keys[kPerThread + i]);
+    const float with_b = scale * d_scores.at(kTokens + token, token);
+    const float with_k = scale * d_scores.at(kTokens + token, kTokens + token);
+    grads.queries[kPerThread + i] += fmaf(with_b, in.b[i], with_k * in.k[i]);
+    grads.keys[i] = fmaf(with_b, in.r[i], grads.keys[i]);
+    grads.keys[kPerThread + i] = fmaf(with_k, in.r[i], grads.keys[kPerThread + i]);
   }
+}
 
+// The same for all other scores. Each warp works alone, on its own channels.
+template <class T>
+__device__ __forceinline__ void add_gradients_by_levels(Gradients& grads, const Factors& factors,
+                                                        const OperandRows& rows, const SplitTile& d_scores) {
   Decays decays(factors.decay);
   for_each_level([&]<int Size>() BACKREEL_INLINE_LAMBDA {
     const Level<T, Size> level(rows, factors, decays);
@@ -133,7 +138,8 @@ __device__ __forceinline__ void add_gradients_by_levels(Gradients& grads, const 
       for (int from = 0; from < kTokens / 8; ++from) {
         if (Size < 8 ? from != to : 8 * (from ^ to) / Size != 1) continue;
         // Its K is the octet's side 0, then its side 1.
-        const auto octet = split<kSliceColumns>([&](int i) { return level.value(i / 4, (4 * from) + (i % 4)); });
+        const auto octet =
+            split<kSliceColumns>([&](int i) { return level.value(i / 4, (4 * from) + (i % 4)); });
         const Split<ptx::Fragment> operand{octet.hi.slices[0], octet.lo.slices[0]};
         const Split<ptx::Fragment> coupling = couplings<Size>(d_scores, to, from);
         multiply_in_warp(d[0], operand, coupling, 0, 1);
