@@ -40,20 +40,17 @@ __device__ __forceinline__ void forward_chunk(const Rwkv7Params& params, const C
   shared.agenda.look_ahead(queue, turn, next_ticket);
   publish_tiles();
 
-  State state;
-  const Handoff handoff(queue, work);
-  const float* from = chunk.step == 0 ? state_of(params, params.initial_states, work)
-                                      : state_before(params, work, chunk.first_token);
-  const bool has_arrived = shared.agenda.has_state_arrived;
-  const auto load_next = [&] {
-    if (next.exists()) shared.inputs.start_load(params, next);
+  State state{};
+  const auto load_state = [&]() BACKREEL_INLINE_LAMBDA {
+    const bool is_first = chunk.step == 0;
+    state.load(params,
+               is_first ? state_of(params, params.initial_states, work)
+                        : state_before(params, work, chunk.first_token),
+               !is_first);
   };
-  if (!has_arrived) {
-    load_next();
-    handoff.wait();
-  }
-  state.load(params, from, chunk.step > 0);
-  if (has_arrived) load_next();
+  const bool has_arrived = shared.agenda.has_state_arrived;
+  if (has_arrived) load_state();
+  if (next.exists()) shared.inputs.start_load(params, next);
 
   // The update has its own accumulator, since tensor cores would truncate the state at every chunk.
   ptx::Accumulator<kWidth> update;
@@ -61,13 +58,21 @@ __device__ __forceinline__ void forward_chunk(const Rwkv7Params& params, const C
   const auto v = split(packed_v);
   multiply<kTokens, kTokens>(z, v, tiles.scores.operand<Major::k>(0, kTokens), false);
   multiply<kTokens, kTokens>(y, v, tiles.scores.operand<Major::k>(kTokens, kTokens), false);
+  multiply<kWidth, kTokens>(update, v, tiles.keys.operand<Major::mn>(kTokens), false);
+  const Handoff handoff(queue, work);
+  if (!has_arrived) {
+    const float* from = state_before(params, work, chunk.first_token);
+    handoff.wait();
+    state.load(params, from, true);
+  }
+  float* to = chunk.is_last ? state_of(params, params.final_states, work)
+                            : state_before(params, work, chunk.first_token + kTokens);
   const auto s = split<kWidth>(state.values);
   multiply<kTokens, kWidth>(z, s, tiles.queries.operand<Major::k>(), true);
   multiply<kTokens, kWidth>(y, s, tiles.queries.operand<Major::k>(kTokens), true);
   ptx::wgmma_wait_for<kTokens, kGroupsPerProduct>(z);
 
   const auto u = solve<Major::k>(tiles, z);
-  multiply<kWidth, kTokens>(update, v, tiles.keys.operand<Major::mn>(kTokens), false);
   multiply<kWidth, kTokens>(update, u, tiles.keys.operand<Major::mn>(), true);
   multiply<kTokens, kTokens>(y, u, tiles.scores.operand<Major::k>(kTokens), true);
   ptx::wgmma_wait_for<kWidth, kGroupsPerProduct>(update);
@@ -80,10 +85,7 @@ __device__ __forceinline__ void forward_chunk(const Rwkv7Params& params, const C
                              shared.totals.of_update[channel] * update[i]);
     }
   }
-  state.store(params,
-              chunk.is_last ? state_of(params, params.final_states, work)
-                            : state_before(params, work, chunk.first_token + kTokens),
-              !chunk.is_last);
+  state.store(params, to, !chunk.is_last);
   handoff.signal();
 
   ptx::wgmma_wait_for<kTokens>(y);
