@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/attention/tile.cuh"
+#include "cuda/primitives/sm90/heads_map.h"
 #include "cuda/primitives/sm90/tma.cuh"
 #include "cuda/primitives/sm90/wgmma.cuh"
 #include "ops/attention/attention_params.h"
@@ -11,31 +12,6 @@ namespace backreel::detail::gpu::attention_sm90 {
 using namespace attention_parts;
 
 constexpr int kBoxColumns = kSwizzleBytes / 2;
-
-// A tensor map of q, k, v or dy in which each load sets its own last token, so that it brings zeros from
-// there on. The axis of tokens starts `tokens` before the tensor, and a tile is placed so that this axis ends
-// with its last token. One more axis steps forward by tokens, and undoes the displacement.
-struct HeadsMap {
-  CUtensorMap map;
-  int tokens;
-
-  template <class T>
-  static HeadsMap of(const Heads& x, const std::array<int64_t, 4>& shape, int box_tokens, int box_heads = 1) {
-    const auto [batch, tokens, heads, width] = shape;
-    const uintptr_t displaced = reinterpret_cast<uintptr_t>(x.data) - (tokens * x.token_stride * sizeof(T));
-    return {make_tensor_map(TmaTile<T, 8>::box(), reinterpret_cast<const void*>(displaced), width,
-                            {{heads, x.head_stride, static_cast<uint32_t>(box_heads)},
-                             {tokens, x.token_stride, static_cast<uint32_t>(box_tokens)},
-                             {tokens + 1, x.token_stride},
-                             {batch, x.batch_stride}}),
-            static_cast<int>(tokens)};
-  }
-};
-
-// Where a load starts and ends. Tokens count from the start of the batch's row.
-struct HeadsPlace {
-  int batch, head, token, end_token;
-};
 
 // Rows of `Width` elements in shared memory, as a swizzled box for each 64 columns.
 template <class T, int Rows, int Width>
@@ -48,9 +24,7 @@ struct alignas(kTileAlignment) Boxes {
   __device__ void load(const HeadsMap& from, const HeadsPlace& at, ptx::Mbarrier& barrier) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const std::array<int, 5> coordinates{i * kBoxColumns, at.head, from.tokens - (at.end_token - at.token),
-                                           at.end_token, at.batch};
-      ptx::tma_load(boxes[i], from.map, coordinates, barrier);
+      ptx::tma_load(boxes[i], from.map, at.coordinates(from.tokens, i * kBoxColumns), barrier);
     }
   }
 

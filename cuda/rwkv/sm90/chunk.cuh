@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "cuda/rwkv/sm90/queue.cuh"
+#include "cuda/rwkv/sm90/agenda.cuh"
 #include "cuda/rwkv/sm90/split.cuh"
 
 // How a chunk's rows of one head move between global memory, shared memory and registers.
@@ -37,64 +37,35 @@ struct alignas(kTileAlignment) Rows {
   }
 };
 
-// Where a work item lies in the tensors of one width. Eight adjacent threads move a row.
-class Place {
- public:
-  __device__ Place(const Rwkv7Params& params, const Work& work, int64_t width)
-      : first_(work.first_row * static_cast<unsigned>(width)),
-        pitch_(unhoisted(static_cast<unsigned>(params.heads * width))),
-        thread_(unhoisted(threadIdx.x)),
-        tokens_(work.chunk.tokens),
-        width_(static_cast<int>(width)) {}
-
-  __device__ __forceinline__ void start_load(Rows& rows, const void* tensor) const {
-    for_each_vector(static_cast<const uint16_t*>(tensor),
-                    [&](int offset, const void* vector, bool is_inside) {
-                      ptx::cp_async_or_zeros(rows.address() + offset, vector, !is_inside);
-                    });
-  }
-
-  __device__ __forceinline__ void store(void* tensor, const Rows& rows) const {
-    for_each_vector(static_cast<uint16_t*>(tensor), [&](int offset, void* vector, bool is_inside) {
-      const uint4 bits = *reinterpret_cast<const uint4*>(rows.bytes + offset);
-      if (is_inside) __stcs(static_cast<uint4*>(vector), bits);
-    });
-  }
-
-  // An f32 tensor goes straight between global memory and registers.
-  __device__ __forceinline__ void prefetch(const float* tensor) const {
-    for_each_vector(tensor, [&](int /*offset*/, const void* vector, bool is_inside) {
-      if (is_inside) ptx::prefetch_l2(vector);
-    });
-  }
-  template <class Float, class Body>
-  __device__ __forceinline__ void for_each_element(Float* tensor, const Body& body) const {
-    Float* first = tensor + first_ + ((first_column() * pitch_) + first_row());
+// An f32 w, or its gradient, goes straight between global memory and registers.
+template <class Body>
+__device__ __forceinline__ void for_each_f32(const Rwkv7Params& params, const Work& work, void* tensor,
+                                             const Body& body) {
+  const unsigned pitch = unhoisted(static_cast<unsigned>(params.heads * params.width));
+  const int tokens = work.chunk.tokens - first_column();
+  const int rows = static_cast<int>(params.width) - first_row();
+  float* first = static_cast<float*>(tensor) + (size_t{pitch} * (work.chunk.first_token + first_column())) +
+                 ((work.head * static_cast<unsigned>(params.width)) + first_row());
 #pragma unroll
-    for (int i = 0; i < kPerThread; ++i) {
-      if (column_step(i) < tokens_ - first_column() && row_step(i) < width_ - first_row()) {
-        body(i, first + (column_step(i) * pitch_) + row_step(i));
-      }
-    }
+  for (int i = 0; i < kPerThread; ++i) {
+    if (column_step(i) < tokens && row_step(i) < rows)
+      body(i, first + (column_step(i) * pitch) + row_step(i));
   }
+}
 
- private:
-  template <class Element, class Body>
-  __device__ __forceinline__ void for_each_vector(Element* tensor, const Body& body) const {
-    constexpr int kRowsAtOnce = kWarpgroupThreads / 8;
-    const int row = static_cast<int>(thread_ / 8);
-    const int vector = static_cast<int>(thread_ % 8);
-#pragma unroll
-    for (int rows = 0; rows < kTokens; rows += kRowsAtOnce) {
-      body(swizzled_offset(row, vector) + (rows * kSwizzleBytes),
-           tensor + first_ + (((row + rows) * pitch_) + (8 * vector)),
-           row + rows < tokens_ && 8 * vector < width_);
-    }
+inline CUtensorMap map_of(const Rwkv7Params& params, const void* tensor, int64_t width) {
+  const Heads heads{const_cast<void*>(tensor), 0, params.heads * width, width};
+  return HeadsMap::of<BFloat16>(heads, {1, params.sequences.tokens, params.heads, width}, kTokens).map;
+}
+
+// Of the inputs or their gradients. An f32 w does not use its map.
+struct TensorMaps {
+  CUtensorMap a, r, b, k, w, v;
+
+  static TensorMaps of(const Rwkv7Params& params, const Rwkv7Tensors& x) {
+    const auto map = [&](const void* tensor) { return map_of(params, tensor, params.width); };
+    return {map(x.a), map(x.r), map(x.b), map(x.k), map(x.w), map_of(params, x.v, params.value_width)};
   }
-
-  uint64_t first_;
-  unsigned pitch_, thread_;
-  int tokens_, width_;
 };
 
 template <class T>
@@ -112,30 +83,47 @@ struct OperandRows {
   }
 };
 
-struct InputRows : OperandRows {
+// The inputs, or their gradients.
+struct TensorRows : OperandRows {
   Rows w, v;
 
-  __device__ __forceinline__ void start_load(const Rwkv7Params& params, const Work& work) {
-    const Place place(params, work, params.width);
-    if (params.w_dtype == f32) {
-      place.prefetch(static_cast<const float*>(params.in.w));
-    } else {
-      place.start_load(w, params.in.w);
+  // The producer warp calls it. The barrier also expects `more_rows` loads of the caller's.
+  __device__ __forceinline__ void start_load(const Rwkv7Params& params, const TensorMaps& maps,
+                                             const Work& work, ptx::Mbarrier& barrier, int more_rows) {
+    if (ptx::elect_one()) {
+      barrier.arrive_expect_tx(sizeof(Rows) * (more_rows + (params.w_dtype == f32 ? 5 : 6)));
+      const auto at = work.coordinates(params);
+      for_each(params, maps,
+               [&](Rows& rows, const CUtensorMap& map) { ptx::tma_load(&rows, map, at, barrier); });
     }
-    place.start_load(a, params.in.a);
-    place.start_load(r, params.in.r);
-    place.start_load(b, params.in.b);
-    place.start_load(k, params.in.k);
-    Place(params, work, params.value_width).start_load(v, params.in.v);
+    if (params.w_dtype == f32 && lane_index() < work.chunk.tokens) {
+      const int64_t row = ((work.chunk.first_token + lane_index()) * params.heads) + work.head;
+      const float* first = static_cast<const float*>(params.in.w) + (row * params.width);
+      ptx::prefetch_l2(first);
+      ptx::prefetch_l2(first + params.width - 1);
+    }
+  }
+
+  // The producer calls it.
+  __device__ __forceinline__ void start_store(const Rwkv7Params& params, const TensorMaps& maps,
+                                              const Work& work) {
+    const auto at = work.coordinates(params);
+    for_each(params, maps, [&](Rows& rows, const CUtensorMap& map) { ptx::tma_store(map, at, &rows); });
+    ptx::tma_store_commit();
+  }
+
+ private:
+  template <class Body>
+  __device__ __forceinline__ void for_each(const Rwkv7Params& params, const TensorMaps& maps,
+                                           const Body& body) {
+    if (params.w_dtype != f32) body(w, maps.w);
+    body(a, maps.a);
+    body(r, maps.r);
+    body(b, maps.b);
+    body(k, maps.k);
+    body(v, maps.v);
   }
 };
-
-// Waits for every thread's loads.
-__device__ inline void finish_loads() {
-  ptx::cp_async_commit();
-  ptx::cp_async_wait<0>();
-  __syncthreads();
-}
 
 // A thread's part of what scales the queries and keys.
 struct Factors {
@@ -144,13 +132,11 @@ struct Factors {
   float log2_total[2];  // Of the whole chunk's decay. A sum keeps more of a faint decay than a product would.
 
   template <class T>
-  __device__ __forceinline__ void read(const Rwkv7Params& params, const Work& work, const InputRows& rows) {
+  __device__ __forceinline__ void read(const Rwkv7Params& params, const Work& work, const TensorRows& rows) {
     scale = static_cast<float>(params.scale);
     float w[kPerThread] = {};
     if (params.w_dtype == f32) {
-      Place(params, work, params.width)
-          .for_each_element(static_cast<const float*>(params.in.w),
-                            [&](int i, const float* element) { w[i] = __ldcs(element); });
+      for_each_f32(params, work, params.in.w, [&](int i, const float* element) { w[i] = __ldcs(element); });
     } else {
       const Packed<T, kTokens> packed = rows.w.read<T>();
 #pragma unroll

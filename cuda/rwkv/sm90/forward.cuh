@@ -10,47 +10,61 @@
 // The kernel computes the transposes, so that each result is the next product's left operand, in registers.
 namespace backreel::detail::gpu::rwkv_sm90 {
 
-constexpr int kForwardBlocksPerSm = 3;
+#ifndef EAGER
+#define EAGER 0
+#endif
+constexpr Occupancy kForwardOccupancy{.blocks_per_sm = 3, .blocks_per_state = 4};
+
+struct ForwardArguments {
+  TensorMaps in;
+  CUtensorMap y;
+  Rwkv7Params params;
+  ChunkQueue queue;
+
+  __device__ void locate_states(Work& work) const {
+    const Chunk& chunk = work.chunk;
+    work.from = chunk.step == 0 ? work.part_of(params, params.initial_states)
+                                : work.state_before(params, chunk.first_token);
+    work.to = chunk.is_last ? work.part_of(params, params.final_states)
+                            : work.state_before(params, chunk.first_token + kTokens);
+  }
+};
 
 struct ForwardShared {
-  ChunkTiles tiles;
-  InputRows inputs;
+  union {
+    ChunkTiles tiles;
+    Rows y;
+  };
+  TensorRows inputs;
   TotalDecays totals;
   Agenda agenda;
 
-  __device__ Rows& y() { return reinterpret_cast<Rows&>(tiles.queries); }
+  __device__ __forceinline__ void start_load(const ForwardArguments& arguments, int turn) {
+    if (!is_producer_warp() || !agenda.work(turn).exists()) return;
+    inputs.start_load(arguments.params, arguments.in, agenda.work(turn), agenda.inputs_barrier(), 0);
+  }
 };
 
-// It starts the loads for the next chunk too.
 template <class T>
-__device__ __forceinline__ void forward_chunk(const Rwkv7Params& params, const ChunkQueue& queue,
-                                              ForwardShared& shared, int turn) {
-  const Work& work = shared.agenda.items[turn];
-  const Work& next = shared.agenda.items[1 - turn];
+__device__ __forceinline__ void forward_chunk(const ForwardArguments& arguments, ForwardShared& shared,
+                                              int turn) {
+  const Rwkv7Params& params = arguments.params;
   ChunkTiles& tiles = shared.tiles;
-  const Chunk& chunk = work.chunk;
-  const unsigned next_ticket = Agenda::is_claimer() ? queue.claim() : 0;
-  finish_loads();
-
-  Packed<T, kTokens> packed_v;
+  shared.agenda.inputs_barrier().wait(turn);
   Factors factors;
-  factors.read<T>(params, work, shared.inputs);
+  factors.read<T>(params, shared.agenda.work(turn), shared.inputs);
+  if (is_producer()) ptx::tma_store_wait<0>();
+  Packed<T, kTokens> packed_v;
   score<T>(tiles, shared.totals, factors, shared.inputs,
            [&]() BACKREEL_INLINE_LAMBDA { packed_v = shared.inputs.v.read<T>(); });
-  shared.agenda.look_ahead(queue, turn, next_ticket);
+  shared.agenda.look_ahead(arguments, turn);
+  const Work work = shared.agenda.work(turn);
   publish_tiles();
 
   State state{};
-  const auto load_state = [&]() BACKREEL_INLINE_LAMBDA {
-    const bool is_first = chunk.step == 0;
-    state.load(params,
-               is_first ? state_of(params, params.initial_states, work)
-                        : state_before(params, work, chunk.first_token),
-               !is_first);
-  };
-  const bool has_arrived = shared.agenda.has_state_arrived;
-  if (has_arrived) load_state();
-  if (next.exists()) shared.inputs.start_load(params, next);
+  const bool has_arrived = shared.agenda.has_state_arrived();
+  if (has_arrived) state.load(params, work.from, work.chunk.step > 0);
+  shared.start_load(arguments, turn + 1);
 
   // The update has its own accumulator, since tensor cores would truncate the state at every chunk.
   ptx::Accumulator<kWidth> update;
@@ -59,14 +73,10 @@ __device__ __forceinline__ void forward_chunk(const Rwkv7Params& params, const C
   multiply<kTokens, kTokens>(z, v, tiles.scores.operand<Major::k>(0, kTokens), false);
   multiply<kTokens, kTokens>(y, v, tiles.scores.operand<Major::k>(kTokens, kTokens), false);
   multiply<kWidth, kTokens>(update, v, tiles.keys.operand<Major::mn>(kTokens), false);
-  const Handoff handoff(queue, work);
   if (!has_arrived) {
-    const float* from = state_before(params, work, chunk.first_token);
-    handoff.wait();
-    state.load(params, from, true);
+    work.wait();
+    state.load(params, work.from, true);
   }
-  float* to = chunk.is_last ? state_of(params, params.final_states, work)
-                            : state_before(params, work, chunk.first_token + kTokens);
   const auto s = split<kWidth>(state.values);
   multiply<kTokens, kWidth>(z, s, tiles.queries.operand<Major::k>(), true);
   multiply<kTokens, kWidth>(y, s, tiles.queries.operand<Major::k>(kTokens), true);
@@ -77,7 +87,7 @@ __device__ __forceinline__ void forward_chunk(const Rwkv7Params& params, const C
   multiply<kTokens, kTokens>(y, u, tiles.scores.operand<Major::k>(kTokens), true);
   ptx::wgmma_wait_for<kWidth, kGroupsPerProduct>(update);
 
-  if (chunk.tokens > 0) {
+  if (work.chunk.tokens > 0) {
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) {
       const int channel = first_column() + column_step(i);
@@ -85,25 +95,30 @@ __device__ __forceinline__ void forward_chunk(const Rwkv7Params& params, const C
                              shared.totals.of_update[channel] * update[i]);
     }
   }
-  state.store(params, to, !chunk.is_last);
-  handoff.signal();
+  state.store(params, work.to, !work.chunk.is_last);
+  // The release waits for those stores. Unless the chain is the bottleneck, y goes first.
+  if (!has_arrived || EAGER) work.signal();
 
   ptx::wgmma_wait_for<kTokens>(y);
   __syncthreads();
-  shared.y().write<T>([&](int i) { return y[i]; });
-  __syncthreads();
-  Place(params, work, params.value_width).store(params.y, shared.y());
+  shared.y.write<T>([&](int i) { return y[i]; });
+  publish_tiles();
+  if (is_producer()) {
+    ptx::tma_store(arguments.y, work.coordinates(params), &shared.y);
+    ptx::tma_store_commit();
+  }
+  if (has_arrived && !EAGER) work.signal();
 }
 
 template <class T>
-__global__ void __launch_bounds__(kWarpgroupThreads, kForwardBlocksPerSm)
-    rwkv7_forward(const __grid_constant__ Rwkv7Params params, const __grid_constant__ ChunkQueue queue) {
+__global__ void __launch_bounds__(kWarpgroupThreads, kForwardOccupancy.blocks_per_sm)
+    rwkv7_forward(const __grid_constant__ ForwardArguments arguments) {
   auto& shared = shared_memory<ForwardShared>();
   pdl_sync();
-  shared.agenda.start(queue);
-  if (shared.agenda.items[0].exists()) shared.inputs.start_load(params, shared.agenda.items[0]);
-  for (int turn = 0; shared.agenda.items[turn].exists(); turn = 1 - turn)
-    forward_chunk<T>(params, queue, shared, turn);
+  shared.agenda.start(arguments);
+  shared.start_load(arguments, 0);
+  for (int turn = 0; shared.agenda.work(turn).exists(); ++turn) forward_chunk<T>(arguments, shared, turn);
+  if (is_producer()) ptx::tma_store_wait<0>();
 }
 
 }  // namespace backreel::detail::gpu::rwkv_sm90

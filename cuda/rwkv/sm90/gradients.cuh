@@ -66,6 +66,21 @@ __device__ __forceinline__ void sum_terms(Gradients& grads, const Operands<T>& i
   for (int i = 0; i < kPerThread; ++i) grads.w[i] += sums.after(i);
 }
 
+// dw before any score's gradient is in. Under a strong decay dw is far smaller than the terms that do not
+// pass it, so nothing here subtracts.
+template <class T>
+__device__ __forceinline__ void sum_state_terms(Gradients& grads, const Operands<T>& in,
+                                                const Factors& factors, const float (&undecayed)[2]) {
+  float to_state[kPerThread];
+#pragma unroll
+  for (int i = 0; i < kPerThread; ++i) to_state[i] = key_terms(grads, in, i);
+  const auto keys = Scan<Sum>::over(to_state);
+  const auto earlier = [&](int i) {
+    return fmaf(undecayed[channel_of(i)], ptx::ex2(factors.log2_total[channel_of(i)]), keys.before(i));
+  };
+  sum_terms(grads, in, earlier, [](int /*i*/) { return 0.F; });
+}
+
 // `on_tiles_free` runs once no warp needs the value tiles or the state tiles.
 template <class T, class OnTilesFree>
 __device__ __forceinline__ void differentiate_inputs(Gradients& grads, ChunkTiles& tiles,
@@ -107,27 +122,18 @@ __device__ __forceinline__ void differentiate_inputs(Gradients& grads, ChunkTile
         grads, in, [&](int i) { return state_terms[channel_of(i)]; },
         [&](int i) { return key_terms(grads, in, i); });
   } else {
-    // Under a strong decay dw is far smaller than those terms, so this route subtracts nothing.
     on_tiles_free();
-    unscale(grads, ChunkFactors(factors, decays, false));
-    float to_state[kPerThread];
-#pragma unroll
-    for (int i = 0; i < kPerThread; ++i) to_state[i] = key_terms(grads, in, i);
-    const auto keys = Scan<Sum>::over(to_state);
-    for (int c = 0; c < 2; ++c) state_terms[c] *= ptx::ex2(factors.log2_total[c]);
-    sum_terms(
-        grads, in, [&](int i) { return state_terms[channel_of(i)] + keys.before(i); },
-        [](int /*i*/) { return 0.F; });
-    add_undecayed_gradients(grads, in, factors.scale, tiles.scores);
-
-    // Each warp reads back only what it has stored.
+    // The inputs leave the registers for a tile that is now free. A warp reads back only its own part.
     auto& rows = reinterpret_cast<OperandRows&>(tiles.queries);
     in.a.store_transposed(rows.a.address());
     in.r.store_transposed(rows.r.address());
     in.b.store_transposed(rows.b.address());
     in.k.store_transposed(rows.k.address());
     __syncwarp();
+    unscale(grads, ChunkFactors(factors, decays, false));
+    sum_state_terms(grads, rows.read<T>(), factors, state_terms);
     add_gradients_by_levels<T>(grads, factors, rows, tiles.scores);
+    add_undecayed_gradients(grads, rows.read<T>(), factors.scale, tiles.scores);
   }
 }
 

@@ -36,10 +36,13 @@ int64_t counters_for(const Rwkv7Params& params) {
 
 }  // namespace
 
-QueueMemory::QueueMemory(Gpu device, const Rwkv7Params& params, bool reversed, int blocks_per_sm)
-    : resident_blocks_(int64_t{blocks_per_sm} *
-                       kernel_override.multiprocessors.value_or(traits_of(device).multiprocessors)),
-      schedule_{params.sequences, reversed, divide_up(resident_blocks_, params.heads)},
+QueueMemory::QueueMemory(Gpu device, const Rwkv7Params& params, bool reversed, const Occupancy& occupancy)
+    : blocks_(std::min(int64_t{occupancy.blocks_per_sm} *
+                           kernel_override.multiprocessors.value_or(traits_of(device).multiprocessors),
+                       params.heads * params.sequences.count *
+                           std::min<int64_t>(occupancy.blocks_per_state,
+                                             ChunkSchedule::chunks_in(params.sequences.even_length)))),
+      schedule_{params.sequences, reversed, divide_up(blocks_, params.heads)},
       chunks_(device, schedule_.slots()),
       counters_(device, counters_for(params)),
       queue_{.chunks = chunks_.data(),

@@ -5,20 +5,8 @@
 // Scans along a chunk's tokens, within aligned blocks of tokens that double in size at each level.
 namespace backreel::detail::gpu::rwkv_sm90 {
 
-// Calls body<Size>() for the sizes 1, 2, 4 and so on below End.
-template <int End = kTokens, int Size = 1, class Body>
-__device__ __forceinline__ void for_each_level(const Body& body) {
-  if constexpr (Size < End) {
-    body.template operator()<Size>();
-    for_each_level<End, 2 * Size>(body);
-  }
-}
-
 // Whether an element's token is in the later of the two blocks of this size that merge next.
-template <int Size>
-__device__ bool is_later(int i) {
-  return Size == 2 || Size == 4 ? (lane_index() & (Size / 2)) != 0 : (i & (Size == 1 ? 1 : Size / 2)) != 0;
-}
+__device__ inline bool is_later(int i, int size) { return ((first_column() | column_step(i)) & size) != 0; }
 
 struct Product {
   static constexpr float kIdentity = 1;
@@ -44,39 +32,38 @@ class Scan {
     }
   }
 
-  // With blocks of `Size` tokens.
-  template <int Size = kTokens>
-  static __device__ __forceinline__ Scan over(const float (&values)[kPerThread]) {
+  static __device__ __forceinline__ Scan over(const float (&values)[kPerThread], int size = kTokens) {
     Scan scan(values);
-    for_each_level<Size>([&]<int Half>() BACKREEL_INLINE_LAMBDA { scan.template merge<Half>(); });
+#pragma unroll
+    for (int half = 1; half < kTokens; half *= 2) {
+      if (half < size) scan.merge(half);
+    }
     return scan;
   }
 
-  // `Size` is that of the blocks at present.
-  template <int Size = kTokens>
-  __device__ float before(int i) const {
-    return Size > 1 && i % 2 == 1 ? Combine{}(before_[i / 2], values_[i - 1]) : before_[i / 2];
+  // `size` is that of the blocks at present.
+  __device__ float before(int i, int size = kTokens) const {
+    return size > 1 && i % 2 == 1 ? Combine{}(before_[i / 2], values_[i - 1]) : before_[i / 2];
   }
-  template <int Size = kTokens>
-  __device__ float after(int i) const {
-    return Size > 1 && i % 2 == 0 ? Combine{}(after_[i / 2], values_[i + 1]) : after_[i / 2];
+  __device__ float after(int i, int size = kTokens) const {
+    return size > 1 && i % 2 == 0 ? Combine{}(after_[i / 2], values_[i + 1]) : after_[i / 2];
   }
 
-  // From blocks of `Size` tokens to blocks of twice as many.
-  template <int Size>
-  __device__ __forceinline__ void merge() {
-    if constexpr (Size > 1) {
-      float sibling[kPairs];
+  // From blocks of `size` tokens to blocks of twice as many.
+  __device__ __forceinline__ void merge(int size) {
+    if (size == 1) return;
+    float sibling[kPairs];
 #pragma unroll
-      for (int i = 0; i < kPairs; ++i) {
-        sibling[i] = Size < 8 ? __shfl_xor_sync(kFullMask, total_[i], Size / 2) : total_[i ^ (Size / 4)];
-      }
+    for (int i = 0; i < kPairs; ++i) {
+      sibling[i] = size < 8    ? __shfl_xor_sync(kFullMask, total_[i], size / 2)
+                   : size == 8 ? total_[i ^ 2]
+                               : total_[i ^ 4];
+    }
 #pragma unroll
-      for (int i = 0; i < kPairs; ++i) {
-        before_[i] = Combine{}(before_[i], is_later<Size>(2 * i) ? sibling[i] : Combine::kIdentity);
-        after_[i] = Combine{}(after_[i], is_later<Size>(2 * i) ? Combine::kIdentity : sibling[i]);
-        total_[i] = Combine{}(total_[i], sibling[i]);
-      }
+    for (int i = 0; i < kPairs; ++i) {
+      before_[i] = Combine{}(before_[i], is_later(2 * i, size) ? sibling[i] : Combine::kIdentity);
+      after_[i] = Combine{}(after_[i], is_later(2 * i, size) ? Combine::kIdentity : sibling[i]);
+      total_[i] = Combine{}(total_[i], sibling[i]);
     }
   }
 

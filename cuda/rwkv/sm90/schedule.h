@@ -15,6 +15,8 @@ struct alignas(16) Chunk {
   unsigned step;  // How many of its sequence's chunks come before it, in the direction of the pass.
   int16_t tokens;
   bool is_last;
+
+  static BACKREEL_HOST_DEVICE Chunk none() { return {-1, 0, 0, 0, true}; }
 };
 
 struct ChunkSchedule {
@@ -67,7 +69,7 @@ struct ChunkSchedule {
   BACKREEL_HOST_DEVICE Chunk chunk(int64_t sequence, int64_t step) const {
     const Range tokens = sequences.range(sequence);
     const int64_t steps = chunks_in(tokens.size());
-    if (step < 0 || step >= steps) return {-1, 0, 0, 0, true};
+    if (step < 0 || step >= steps) return Chunk::none();
     const int64_t first = tokens.begin + ((reversed ? steps - 1 - step : step) * kRwkvChunk);
     return {static_cast<int>(sequence), static_cast<int>(first), static_cast<unsigned>(step),
             static_cast<int16_t>(std::min(tokens.end - first, int64_t{kRwkvChunk})), step == steps - 1};

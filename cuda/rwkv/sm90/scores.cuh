@@ -63,7 +63,7 @@ __device__ __forceinline__ void mask_causally(ptx::Accumulator<kWidth>& scores) 
 // `meanwhile` runs while the tensor cores work, and is the last to read the rows.
 template <class T, class Meanwhile>
 __device__ __forceinline__ bool score(ChunkTiles& tiles, TotalDecays& totals, const Factors& factors,
-                                      const InputRows& rows, const Meanwhile& meanwhile) {
+                                      const OperandRows& rows, const Meanwhile& meanwhile) {
   const bool is_weak = __syncthreads_and(factors.log2_total[0] >= kMinWeakLog2Decay &&
                                          factors.log2_total[1] >= kMinWeakLog2Decay);
   if (lane_index() % 4 == 0) {

@@ -4,10 +4,9 @@
 
 #include "cuda/rwkv/sm90/chunk.cuh"
 
-// The state, or its gradient, and how it passes from a chunk's block to the next chunk's.
 namespace backreel::detail::gpu::rwkv_sm90 {
 
-// Transposed, so that it can be the left operand: a row is one of V, and a column is one of K.
+// The state or its gradient, transposed so that it can be the left operand: rows are V, and columns are K.
 //
 // Users see it as [K, V]. Between chunks a state of the full width lies in the order of its registers, which
 // takes a quarter of the loads and stores.
@@ -63,84 +62,6 @@ struct State {
         if (first_row() + row_step(i) < value_width)
           body(first + i, column + (column_step(i) * value_width) + row_step(i));
       }
-    }
-  }
-};
-
-// A work item's part of the states of all sequences, which may be null.
-template <class Void>
-__device__ auto* state_of(const Rwkv7Params& params, Void* states, const Work& work) {
-  using Float = std::conditional_t<std::is_const_v<Void>, const float, float>;
-  const auto size = static_cast<unsigned>(params.width * params.value_width);
-  return states != nullptr ? static_cast<Float*>(states) + (size_t{work.state} * size) : nullptr;
-}
-
-// Where forward keeps the state before a token that starts a later chunk. With no backward to come, it is
-// updated in place.
-__device__ inline float* state_before(const Rwkv7Params& params, const Work& work, unsigned token) {
-  return params.chunk_states != nullptr
-             ? static_cast<float*>(params.chunk_states) + params.chunk_state_offset(token, work.head)
-             : state_of(params, params.final_states, work);
-}
-
-// A warp's rows of the state meet no other's, so each warp has its own counter, and waits for no barrier.
-class Handoff {
- public:
-  __device__ Handoff(const ChunkQueue& queue, const Work& work) : queue_(queue), work_(work) {}
-
-  // One warp looks for all four.
-  __device__ bool has_arrived() const {
-    const unsigned step = work_.chunk.step;
-    return step == 0 ||
-           __all_sync(kFullMask, ptx::wait_acquire(progress(lane_index() % kWarpgroupWarps), 0) == step);
-  }
-
-  __device__ void wait() const {
-    constexpr unsigned kNanosecondsPerHandoff = 1000;  // At the least.
-    const unsigned step = work_.chunk.step;
-    const unsigned* counter = progress(warp_index());
-    // Polls from far down the chain would only slow the handoff that is under way.
-    while (ptx::wait_acquire(counter, 0) + 1 < step) __nanosleep(kNanosecondsPerHandoff / 2);
-    ptx::wait_acquire(counter, step);
-    __syncwarp();
-  }
-
-  // After this warp's stores.
-  __device__ void signal() const {
-    __syncwarp();
-    if (!work_.chunk.is_last && lane_index() == 0)
-      ptx::store_release(progress(warp_index()), work_.chunk.step + 1);
-    __syncwarp();
-  }
-
- private:
-  __device__ unsigned* progress(int warp) const {
-    return queue_.progress + (size_t{work_.state} * kWarpgroupWarps) + warp;
-  }
-
-  const ChunkQueue& queue_;
-  const Work& work_;
-};
-
-// What a block knows of its work. The two warps that the inverse leaves idle do the waiting for global
-// memory.
-struct Agenda {
-  Work items[2];  // This one and the next, by turns.
-  bool has_state_arrived;
-
-  static __device__ bool is_claimer() { return threadIdx.x == kWarpgroupThreads - 1; }
-
-  __device__ void start(const ChunkQueue& queue) {
-    if (is_claimer()) items[0] = queue.work_for(queue.claim());
-    __syncthreads();
-  }
-
-  // Before a barrier, with the ticket that the claimer has drawn.
-  __device__ void look_ahead(const ChunkQueue& queue, int turn, unsigned ticket) {
-    if (is_claimer()) items[1 - turn] = queue.work_for(ticket);
-    if (uniform_warp_index() == kWarpgroupWarps - 2) {
-      const bool has_arrived = Handoff(queue, items[turn]).has_arrived();
-      if (lane_index() == 0) has_state_arrived = has_arrived;
     }
   }
 };

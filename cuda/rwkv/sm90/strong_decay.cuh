@@ -10,24 +10,26 @@ namespace backreel::detail::gpu::rwkv_sm90 {
 
 // One level's operands. A token takes part as a query or as a key, so two matrices hold all four: side 0 has
 // a or b, and side 1 has r or k.
-template <class T, int Size>
+template <class T>
 class Level {
  public:
-  __device__ __forceinline__ Level(const OperandRows& rows, const Factors& factors, const Decays& decays)
-      : factors_(factors), decays_(decays) {
+  __device__ __forceinline__ Level(const OperandRows& rows, const Factors& factors, const Decays& decays,
+                                   int size)
+      : factors_(factors), decays_(decays), size_(size) {
     // A lane gives ldmatrix the row of one token, so it can choose between the token's query and its key.
 #pragma unroll
     for (int slice = 0; slice < kTokens / kSliceColumns; ++slice) {
       const int offset = transposed_slice_offset(slice);
-      const uint32_t first = (offset & (Size * kSwizzleBytes)) != 0 ? rows.a.address() : rows.b.address();
+      const uint32_t first = (offset & (size * kSwizzleBytes)) != 0 ? rows.a.address() : rows.b.address();
       unscaled_[0].slices[slice] = ptx::ldmatrix<true>(first + offset);
       unscaled_[1].slices[slice] = ptx::ldmatrix<true>(first + sizeof(Rows) + offset);
     }
   }
 
   __device__ float factor(int side, int i) const {
-    if (!is_later<Size>(i)) return decays_.after<Size>(i);
-    return side == 0 ? decays_.before<Size>(i) : decays_.before<Size>(i) * factors_.decay[i] * factors_.scale;
+    if (!is_later(i, size_)) return decays_.after(i, size_);
+    return side == 0 ? decays_.before(i, size_)
+                     : decays_.before(i, size_) * factors_.decay[i] * factors_.scale;
   }
   __device__ float value(int side, int i) const { return unscaled_[side][i] * factor(side, i); }
   __device__ __forceinline__ auto operand(int side) const {
@@ -37,6 +39,7 @@ class Level {
  private:
   const Factors& factors_;
   const Decays& decays_;
+  int size_;
   Packed<T, kTokens> unscaled_[2];
 };
 
@@ -47,7 +50,6 @@ __device__ __forceinline__ void score_by_levels(ptx::Accumulator<kWidth>& scores
                                                 const Factors& factors, const OperandRows& rows,
                                                 SplitTile& even, SplitTile& odd) {
   // A token's own key has not decayed.
-  publish_tiles();
   using Undecayed = ptx::SwizzledOperand<TmaTile<T, 2 * kTokens>, Major::k>;
   ptx::wgmma_group<kWidth, kWidth / kSliceColumns>(scores, Undecayed{rows.a.address()},
                                                    Undecayed{rows.b.address()}, 0, false);
@@ -55,23 +57,25 @@ __device__ __forceinline__ void score_by_levels(ptx::Accumulator<kWidth>& scores
 #pragma unroll
   for (float& score : scores) score *= factors.scale;
 
-  for_each_level([&]<int Size>() BACKREEL_INLINE_LAMBDA {
-    SplitTile& tile = Size == 2 || Size == 8 ? odd : even;
-    const Level<T, Size> level(rows, factors, decays);
+  // Unrolled, backward's code would overflow the instruction cache.
+#pragma unroll 1
+  for (int size = 1; size < kTokens; size *= 2) {
+    SplitTile& tile = size == 2 || size == 8 ? odd : even;
+    const Level<T> level(rows, factors, decays, size);
     tile.store_transposed(0, level.operand(0));
     tile.store_transposed(kTokens, level.operand(1));
     publish_tiles();
     ptx::Accumulator<kWidth> products;
     multiply<kWidth, kWidth>(products, tile.operand<Major::k>(), tile.operand<Major::k>(), false);
-    decays.merge<Size>();
+    decays.merge(size);
     ptx::wgmma_wait_for<kWidth>(products);
     // Pairs that part at a higher level are overwritten there.
     const unsigned apart = unhoisted((first_row() % kTokens) ^ first_column());
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) {
-      if ((apart ^ row_step(i) ^ (column_step(i) % kTokens)) >= Size) scores[i] = products[i];
+      if ((apart ^ row_step(i) ^ (column_step(i) % kTokens)) >= size) scores[i] = products[i];
     }
-  });
+  }
   __syncthreads();
 }
 
@@ -84,8 +88,8 @@ struct Gradients {
 
 // The scores' gradients between two octets of tokens, as the right operand for the gradient of octet `to`.
 // Register 2 * to's side + from's side holds that pair of sides.
-template <int Size>
-__device__ __forceinline__ Split<ptx::Fragment> couplings(const SplitTile& d_scores, int to, int from) {
+__device__ __forceinline__ Split<ptx::Fragment> couplings(const SplitTile& d_scores, int size, int to,
+                                                          int from) {
   const unsigned lane = unhoisted(lane_index());
   const auto offset = [&](int query, int query_side, int key, int key_side) {
     return swizzled_offset((query_side * kTokens) + (8 * query) + (lane % 8), (key_side * kTokens / 8) + key);
@@ -95,7 +99,7 @@ __device__ __forceinline__ Split<ptx::Fragment> couplings(const SplitTile& d_sco
   if (to != from) return to > from ? d_scores.ldmatrix<false>(as_query) : d_scores.ldmatrix<true>(as_key);
 
   // The causal mask has left zeros above the diagonal, so an OR joins the two triangles.
-  const auto is_at_level = [&](int i) { return ((lane / 4) ^ ((2 * (lane % 4)) + i)) / Size == 1; };
+  const auto is_at_level = [&](int i) { return ((lane / 4) ^ ((2 * (lane % 4)) + i)) / size == 1; };
   const uint32_t mask = (is_at_level(0) ? 0xffff : 0) | (is_at_level(1) ? 0xffff0000 : 0);
   Split<ptx::Fragment> both = d_scores.ldmatrix<false>(as_query);
   const Split<ptx::Fragment> transposed = d_scores.ldmatrix<true>(as_key);
@@ -128,20 +132,21 @@ template <class T>
 __device__ __forceinline__ void add_gradients_by_levels(Gradients& grads, const Factors& factors,
                                                         const OperandRows& rows, const SplitTile& d_scores) {
   Decays decays(factors.decay);
-  for_each_level([&]<int Size>() BACKREEL_INLINE_LAMBDA {
-    const Level<T, Size> level(rows, factors, decays);
+#pragma unroll
+  for (int size = 1; size < kTokens; size *= 2) {
+    const Level<T> level(rows, factors, decays, size);
     float terms[kPerThread];  // Each operand times its gradient, which is the gradient of its log factor.
 #pragma unroll
     for (int to = 0; to < kTokens / 8; ++to) {
       float d[2][4] = {};
 #pragma unroll
       for (int from = 0; from < kTokens / 8; ++from) {
-        if (Size < 8 ? from != to : 8 * (from ^ to) / Size != 1) continue;
+        if (size < 8 ? from != to : 8 * (from ^ to) / size != 1) continue;
         // Its K is the octet's side 0, then its side 1.
         const auto octet =
             split<kSliceColumns>([&](int i) { return level.value(i / 4, (4 * from) + (i % 4)); });
         const Split<ptx::Fragment> operand{octet.hi.slices[0], octet.lo.slices[0]};
-        const Split<ptx::Fragment> coupling = couplings<Size>(d_scores, to, from);
+        const Split<ptx::Fragment> coupling = couplings(d_scores, size, to, from);
         multiply_in_warp(d[0], operand, coupling, 0, 1);
         multiply_in_warp(d[1], operand, coupling, 2, 3);
       }
@@ -151,7 +156,7 @@ __device__ __forceinline__ void add_gradients_by_levels(Gradients& grads, const 
         for (int side = 0; side < 2; ++side) {
           float& query = grads.queries[(side * kPerThread) + i];
           float& key = grads.keys[(side * kPerThread) + i];
-          if (is_later<Size>(i)) {
+          if (is_later(i, size)) {
             query = fmaf(d[side][i % 4], level.factor(side, i), query);
           } else {
             key = fmaf(d[side][i % 4], level.factor(side, i), key);
@@ -159,15 +164,15 @@ __device__ __forceinline__ void add_gradients_by_levels(Gradients& grads, const 
         }
         const float second_term = d[1][i % 4] * level.value(1, i);
         terms[i] = fmaf(d[0][i % 4], level.value(0, i), second_term);
-        if (is_later<Size>(i)) grads.w[i] += second_term;
+        if (is_later(i, size)) grads.w[i] += second_term;
       }
     }
-    const auto sums = Scan<Sum>::over<Size>(terms);
+    const auto sums = Scan<Sum>::over(terms, size);
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i)
-      grads.w[i] += is_later<Size>(i) ? sums.template after<Size>(i) : sums.template before<Size>(i);
-    decays.merge<Size>();
-  });
+      grads.w[i] += is_later(i, size) ? sums.after(i, size) : sums.before(i, size);
+    decays.merge(size);
+  }
 }
 
 }  // namespace backreel::detail::gpu::rwkv_sm90
