@@ -99,7 +99,7 @@ __device__ __forceinline__ Split<ptx::Fragment> couplings(const SplitTile& d_sco
   if (to != from) return to > from ? d_scores.ldmatrix<false>(as_query) : d_scores.ldmatrix<true>(as_key);
 
   // The causal mask has left zeros above the diagonal, so an OR joins the two triangles.
-  const auto is_at_level = [&](int i) { return ((lane / 4) ^ ((2 * (lane % 4)) + i)) / size == 1; };
+  const auto is_at_level = [&](int i) { return (((lane / 4) ^ ((2 * (lane % 4)) + i)) & -size) == size; };
   const uint32_t mask = (is_at_level(0) ? 0xffff : 0) | (is_at_level(1) ? 0xffff0000 : 0);
   Split<ptx::Fragment> both = d_scores.ldmatrix<false>(as_query);
   const Split<ptx::Fragment> transposed = d_scores.ldmatrix<true>(as_key);
@@ -132,20 +132,19 @@ template <class T>
 __device__ __forceinline__ void add_gradients_by_levels(Gradients& grads, const Factors& factors,
                                                         const OperandRows& rows, const SplitTile& d_scores) {
   Decays decays(factors.decay);
-#pragma unroll
+#pragma unroll 1
   for (int size = 1; size < kTokens; size *= 2) {
     const Level<T> level(rows, factors, decays, size);
+    // A slice is one octet of tokens: its side 0, then its side 1.
+    const auto octets = split<kWidth>([&](int i) { return level.value(i / 4 % 2, (4 * (i / 8)) + (i % 4)); });
     float terms[kPerThread];  // Each operand times its gradient, which is the gradient of its log factor.
 #pragma unroll
     for (int to = 0; to < kTokens / 8; ++to) {
       float d[2][4] = {};
 #pragma unroll
       for (int from = 0; from < kTokens / 8; ++from) {
-        if (size < 8 ? from != to : 8 * (from ^ to) / size != 1) continue;
-        // Its K is the octet's side 0, then its side 1.
-        const auto octet =
-            split<kSliceColumns>([&](int i) { return level.value(i / 4, (4 * from) + (i % 4)); });
-        const Split<ptx::Fragment> operand{octet.hi.slices[0], octet.lo.slices[0]};
+        if (from == to ? size >= 8 : size != ((from ^ to) == 1 ? 8 : 16)) continue;
+        const Split<ptx::Fragment> operand{octets.hi.slices[from], octets.lo.slices[from]};
         const Split<ptx::Fragment> coupling = couplings(d_scores, size, to, from);
         multiply_in_warp(d[0], operand, coupling, 0, 1);
         multiply_in_warp(d[1], operand, coupling, 2, 3);
