@@ -11,7 +11,7 @@ namespace backreel::detail::gpu::rwkv_sm90 {
 // One head of one chunk.
 struct Work {
   Chunk chunk;
-  unsigned head;
+  unsigned slot, head;
   // A warp's rows of the state meet no other's, so each warp has its own counter.
   unsigned* progress;
   const float* from;  // The state, or its gradient. Null for zeros.
@@ -55,7 +55,8 @@ struct Work {
   // After this warp has stored its part of `to`.
   __device__ void signal() const {
     __syncwarp();
-    if (!chunk.is_last && lane_index() == 0) ptx::store_release(progress + warp_index(), chunk.step + 1);
+    if (chunk.ends_run && !chunk.is_last && lane_index() == 0)
+      ptx::store_release(progress + warp_index(), chunk.step + 1);
     __syncwarp();
   }
 };
@@ -77,7 +78,8 @@ class Agenda {
     if (is_producer()) {
       inputs_barrier_.init(1);
       ticket_ = atomicAdd(arguments.queue.next_ticket, 1);
-      advance(arguments, items_[0]);
+      items_[1].chunk = Chunk::none();
+      advance(arguments, items_[1], items_[0]);
     }
     ptx::fence_proxy_async();
     __syncthreads();
@@ -86,11 +88,11 @@ class Agenda {
   // The block must synchronize before it reads the next work, or has_state_arrived.
   template <class Arguments>
   __device__ __forceinline__ void look_ahead(const Arguments& arguments, int turn) {
-    if (is_producer()) advance(arguments, items_[(turn + 1) % 2]);
+    if (is_producer()) advance(arguments, work(turn), items_[(turn + 1) % 2]);
     if (uniform_warp_index() == kWarpgroupWarps - 2) {
       const Work& now = work(turn);
       const bool has_arrived =
-          now.chunk.step == 0 ||
+          now.chunk.step == 0 || now.slot % arguments.queue.run != 0 ||
           __all_sync(kFullMask,
                      ptx::wait_acquire(now.progress + (lane_index() % kWarpgroupWarps), 0) == now.chunk.step);
       if (lane_index() == 0) has_state_arrived_ = has_arrived;
@@ -98,20 +100,23 @@ class Agenda {
   }
 
  private:
-  // Looks one ticket up while it draws the next.
+  // After a run, it looks one ticket up while it draws the next.
   template <class Arguments>
-  __device__ __forceinline__ void advance(const Arguments& arguments, Work& to) {
+  __device__ __forceinline__ void advance(const Arguments& arguments, const Work& now, Work& next) {
     const ChunkQueue& queue = arguments.queue;
-    Work work{.chunk = ticket_ < queue.tickets ? queue.chunks[ticket_ / queue.heads] : Chunk::none(),
-              .head = ticket_ % queue.heads};
-    const unsigned drawn = atomicAdd(queue.next_ticket, 1);
+    const bool ends_run = now.chunk.ends_run;
+    Work work{.chunk = Chunk::none(),
+              .slot = ends_run ? ticket_ / queue.heads * queue.run : now.slot + 1,
+              .head = ends_run ? ticket_ % queue.heads : now.head};
+    if (!ends_run || ticket_ < queue.tickets) work.chunk = queue.chunks[work.slot];
+    const unsigned ticket = ends_run ? atomicAdd(queue.next_ticket, 1) : ticket_;
     if (work.exists()) {
       work.progress =
           queue.progress + (size_t{(work.chunk.sequence * queue.heads) + work.head} * kWarpgroupWarps);
       arguments.locate_states(work);
     }
-    to = work;
-    ticket_ = drawn;
+    next = work;
+    ticket_ = ticket;
   }
 
   Work items_[2];

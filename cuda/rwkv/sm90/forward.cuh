@@ -10,9 +10,6 @@
 // The kernel computes the transposes, so that each result is the next product's left operand, in registers.
 namespace backreel::detail::gpu::rwkv_sm90 {
 
-#ifndef EAGER
-#define EAGER 0
-#endif
 constexpr Occupancy kForwardOccupancy{.blocks_per_sm = 3, .blocks_per_state = 4};
 
 struct ForwardArguments {
@@ -96,8 +93,7 @@ __device__ __forceinline__ void forward_chunk(const ForwardArguments& arguments,
     }
   }
   state.store(params, work.to, !work.chunk.is_last);
-  // The release waits for those stores. Unless the chain is the bottleneck, y goes first.
-  if (!has_arrived || EAGER) work.signal();
+  work.signal();
 
   ptx::wgmma_wait_for<kTokens>(y);
   __syncthreads();
@@ -107,7 +103,6 @@ __device__ __forceinline__ void forward_chunk(const ForwardArguments& arguments,
     ptx::tma_store(arguments.y, work.coordinates(params), &shared.y);
     ptx::tma_store_commit();
   }
-  if (has_arrived && !EAGER) work.signal();
 }
 
 template <class T>

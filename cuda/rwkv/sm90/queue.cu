@@ -37,19 +37,17 @@ int64_t counters_for(const Rwkv7Params& params) {
 }  // namespace
 
 QueueMemory::QueueMemory(Gpu device, const Rwkv7Params& params, bool reversed, const Occupancy& occupancy)
-    : blocks_(std::min(int64_t{occupancy.blocks_per_sm} *
-                           kernel_override.multiprocessors.value_or(traits_of(device).multiprocessors),
-                       params.heads * params.sequences.count *
-                           std::min<int64_t>(occupancy.blocks_per_state,
-                                             ChunkSchedule::chunks_in(params.sequences.even_length)))),
-      schedule_{params.sequences, reversed, divide_up(blocks_, params.heads)},
+    : schedule_(
+          ChunkSchedule::of(params, reversed, occupancy,
+                            kernel_override.multiprocessors.value_or(traits_of(device).multiprocessors))),
       chunks_(device, schedule_.slots()),
       counters_(device, counters_for(params)),
       queue_{.chunks = chunks_.data(),
              .next_ticket = counters_.data(),
              .progress = counters_.data() + 1,
-             .tickets = static_cast<unsigned>(schedule_.slots() * params.heads),
-             .heads = static_cast<unsigned>(params.heads)} {
+             .tickets = static_cast<unsigned>(schedule_.slots() / schedule_.run * params.heads),
+             .heads = static_cast<unsigned>(params.heads),
+             .run = static_cast<unsigned>(schedule_.run)} {
   check_cuda(cudaMemsetAsync(counters_.data(), 0, counters_for(params) * sizeof(unsigned), stream_of(device)),
              "clear counters");
   std::optional<StableSort> sort;

@@ -6,18 +6,12 @@
 // The queue from which persistent blocks take their work.
 namespace backreel::detail::gpu::rwkv_sm90 {
 
-// A ticket stands for one head of one chunk.
+// A ticket stands for one head of one run.
 struct ChunkQueue {
   const Chunk* chunks;
   unsigned* next_ticket;
   unsigned* progress;  // For each sequence, head and warp: how many chunks have sent their state.
-  unsigned tickets, heads;
-};
-
-struct Occupancy {
-  int blocks_per_sm;
-  // One head of one sequence keeps only this many blocks busy. More would just wait, and slow the handoffs.
-  int blocks_per_state;
+  unsigned tickets, heads, run;
 };
 
 // Launches the kernels that fill a queue, and owns its memory. They check the boundaries, and leave the queue
@@ -27,10 +21,9 @@ class QueueMemory {
   QueueMemory(Gpu device, const Rwkv7Params& params, bool reversed, const Occupancy& occupancy);
 
   const ChunkQueue& queue() const { return queue_; }
-  int64_t blocks() const { return blocks_; }
+  int64_t blocks() const { return schedule_.blocks; }
 
  private:
-  int64_t blocks_;
   ChunkSchedule schedule_;
   Scratch<Chunk> chunks_;
   Scratch<unsigned> counters_;

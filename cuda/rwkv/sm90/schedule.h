@@ -15,8 +15,15 @@ struct alignas(16) Chunk {
   unsigned step;  // How many of its sequence's chunks come before it, in the direction of the pass.
   int16_t tokens;
   bool is_last;
+  bool ends_run;  // Or else the same block goes on to the chunk in the next slot.
 
-  static BACKREEL_HOST_DEVICE Chunk none() { return {-1, 0, 0, 0, true}; }
+  static BACKREEL_HOST_DEVICE Chunk none() { return {-1, 0, 0, 0, true, true}; }
+};
+
+struct Occupancy {
+  int blocks_per_sm;
+  // One head of one sequence keeps only this many blocks busy. More would just wait, and slow the handoffs.
+  int blocks_per_state;
 };
 
 struct ChunkSchedule {
@@ -24,8 +31,24 @@ struct ChunkSchedule {
 
   Sequences sequences;
   bool reversed;
-  // Sequences of even length go in groups of this many, so that a state is still in L2 when it is next read.
-  int64_t group;
+  int64_t blocks;
+  int64_t run;  // A block takes up to this many consecutive chunks of a head, which then need no handoff.
+
+  static ChunkSchedule of(const Rwkv7Params& params, bool reversed, const Occupancy& occupancy,
+                          int multiprocessors) {
+    const Sequences& sequences = params.sequences;
+    const int64_t states = sequences.count * params.heads;
+    const int64_t steps = chunks_in(sequences.even_length);
+    const int64_t blocks = std::min(int64_t{occupancy.blocks_per_sm} * multiprocessors,
+                                    states * std::min<int64_t>(occupancy.blocks_per_state, steps));
+    // A run cannot overlap the one before it, so there must be states to spare. It is also the grain in which
+    // the blocks' work is balanced.
+    constexpr int64_t kMinRunsPerBlock = 32;
+    const bool has_runs = sequences.boundaries.data == nullptr && 4 * states >= 5 * blocks;
+    const int64_t run =
+        std::clamp<int64_t>(states * steps / (blocks * kMinRunsPerBlock), 1, has_runs ? steps : 1);
+    return {sequences, reversed, blocks, run};
+  }
 
   static BACKREEL_HOST_DEVICE int64_t chunks_in(int64_t tokens) {
     return std::max<int64_t>(divide_up(tokens, kRwkvChunk), 1);
@@ -36,7 +59,7 @@ struct ChunkSchedule {
   // For packed sequences, whose lengths the host may not know, this is a bound.
   BACKREEL_HOST_DEVICE int64_t slots() const {
     return is_packed() ? (sequences.tokens / kRwkvChunk) + sequences.count
-                       : sequences.count * chunks_in(sequences.even_length);
+                       : sequences.count * round_up(chunks_in(sequences.even_length), run);
   }
 
   // Even sequences' slots are in the order of the schedule. Packed ones' must be sorted by key, stably.
@@ -47,13 +70,7 @@ struct ChunkSchedule {
           partition_point(0, sequences.count - 1, [&](int64_t i) { return first_slot(i + 1) <= slot; });
       return chunk(sequence, slot - first_slot(sequence));
     }
-    const int64_t steps = chunks_in(sequences.even_length);
-    // The last group also takes the remainder, which would be too few to fill the GPU.
-    const int64_t last_group = std::max<int64_t>((sequences.count / group) - 1, 0) * group;
-    const int64_t first = std::min(slot / (group * steps) * group, last_group);
-    const int64_t members = first == last_group ? sequences.count - first : group;
-    const int64_t within = slot - (first * steps);
-    return chunk(first + (within % members), within / members);
+    return chunk(slot / run % sequences.count, (slot / run / sequences.count * run) + (slot % run));
   }
 
   // How far through its sequence a chunk is. So a long sequence starts first and ends last, and the short
@@ -71,8 +88,10 @@ struct ChunkSchedule {
     const int64_t steps = chunks_in(tokens.size());
     if (step < 0 || step >= steps) return Chunk::none();
     const int64_t first = tokens.begin + ((reversed ? steps - 1 - step : step) * kRwkvChunk);
-    return {static_cast<int>(sequence), static_cast<int>(first), static_cast<unsigned>(step),
-            static_cast<int16_t>(std::min(tokens.end - first, int64_t{kRwkvChunk})), step == steps - 1};
+    return {
+        static_cast<int>(sequence),  static_cast<int>(first),
+        static_cast<unsigned>(step), static_cast<int16_t>(std::min(tokens.end - first, int64_t{kRwkvChunk})),
+        step == steps - 1,           step == steps - 1 || (step + 1) % run == 0};
   }
 };
 
