@@ -8,6 +8,7 @@
 #include <backreel/reference/linear.h>
 #include <backreel/reference/moe.h>
 #include <backreel/reference/router.h>
+#include <backreel/reference/rwkv.h>
 #include <backreel/tensor.h>
 #include <backreel/token_shift.h>
 #include <backreel/topk.h>
