@@ -6,12 +6,10 @@
 #include <vector>
 
 #include "core/cpu/vector_level.h"
+#include "core/cpu/workspace.h"
 #include "ops/attention/attention_params.h"
 
 namespace backreel::detail::cpu {
-
-// A width in whole vectors and whole tiles of every level.
-constexpr int64_t padded(int64_t width) { return round_up(width, 16); }
 
 // A row is one query of one head. A group's rows are numbered by query and then by head, so that its heads
 // share each tile of keys, and a block of rows spans few queries.

@@ -1,45 +1,12 @@
 #pragma once
 
-#include <forward_list>
-#include <vector>
-
-#include "core/cpu/scratch.h"
 #include "core/cpu/simd/vectors.h"
+#include "core/cpu/workspace.h"
 #include "ops/attention/cpu/plan.h"
 
 // Rows of the wide type in a thread's memory, and copies between them and the tensors.
 BACKREEL_VECTOR_CODE_BEGIN
 namespace backreel::detail::cpu::BACKREEL_LEVEL {
-
-template <class T>
-struct Rows {
-  T* first;
-  int64_t stride;
-
-  T* operator[](int64_t row) const { return first + (row * stride); }
-  Rows from(int64_t row, int64_t column = 0) const { return {(*this)[row] + column, stride}; }
-};
-
-// Scratch, and past its limit the heap, which only rows of thousands of features reach.
-template <class W>
-class Workspace {
- public:
-  [[gnu::noinline]] W* take(int64_t count) {
-    bytes_ += padded(count) * sizeof(W);
-    return bytes_ <= Scratch::kMaxBytes ? scratch_.take<W>(count) : heap_.emplace_front(count).data();
-  }
-
-  // An odd number of cache lines apart, which spreads a column over the sets of the cache.
-  Rows<W> take_rows(int64_t rows, int64_t width) {
-    const int64_t stride = padded(width) | (64 / sizeof(W));
-    return {take(rows * stride), stride};
-  }
-
- private:
-  Scratch scratch_;
-  int64_t bytes_ = 0;
-  std::forward_list<std::vector<W>> heap_;
-};
 
 struct Place {
   int64_t batch, token, head;
