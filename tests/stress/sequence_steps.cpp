@@ -81,6 +81,32 @@ void draw_attention(ProgramBuilder& b, Lengths kind) {
        boundaries, lengths);
 }
 
+// Makes the decay and the removal weak enough that the state stays bounded, and keeps the program's dtype.
+Tensors bounded_rwkv7(const Tensors& in, const Tensor& boundaries, const Tensor& state, double scale) {
+  const DType dtype = in[0].dtype();
+  const Tensor wide = state.defined() ? state.to(dtype == f64 ? f64 : f32) : state;
+  const double width = static_cast<double>(in[0].size(3));
+  const Rwkv7 out = rwkv7(in[0], sin(in[1]) - 1.2, in[2], in[3], sin(in[4]), sin(in[5]) / (width + 1),
+                          {boundaries, wide, scale});
+  return {out.y, out.state.to(dtype)};
+}
+
+void draw_rwkv7(ProgramBuilder& b) {
+  const Value r = any_heads(b);
+  const Value w = b.of_shape(r.shape());
+  const Value k = b.of_shape(r.shape());
+  const Value v = b.of_shape(any_bool() ? r.shape() : resized(r.shape(), 3, b.any_size()));
+  const Value a = b.of_shape(r.shape());
+  const Value beta = b.of_shape(r.shape());
+  const bool is_packed = r.size(0) == 1 && any_bool();
+  const int64_t count = is_packed ? any_between(1, 3) : r.size(0);
+  const Tensor boundaries = is_packed ? tensor(any_boundaries(r.size(1), count)) : Tensor{};
+  const std::optional<Value> state = b.maybe_of_shape({count, r.size(2), r.size(3), v.size(3)});
+  const double scale = any_of(std::array{1.0, -0.3});
+  STEP(bounded_rwkv7({r, w, k, v, a, beta}, boundaries, state, scale), r, w, k, v, a, beta, boundaries, state,
+       scale);
+}
+
 }  // namespace
 
 StepKinds sequence_steps() {
@@ -88,6 +114,7 @@ StepKinds sequence_steps() {
           {"token_shift_cached", draw_token_shift_cached},
           {"token_mix", draw_token_mix},
           {"rope", draw_rope},
+          {"rwkv7", draw_rwkv7},
           {"attention", [](ProgramBuilder& b) { draw_attention(b, Lengths::whole); }},
           {"packed attention", [](ProgramBuilder& b) { draw_attention(b, Lengths::packed); }},
           {"cached attention", [](ProgramBuilder& b) { draw_attention(b, Lengths::cached); }}};

@@ -1,4 +1,5 @@
 // Tensors of more than 2^31 elements, where a 32-bit offset would wrap. They are sized for an 80 GB card.
+#include "tests/ops/rwkv/rwkv7_testing.h"
 #include "tests/support/testing.h"
 
 namespace backreel::testing {
@@ -76,6 +77,20 @@ GPU_TEST("huge: token_shift [slow]") {
     expect_exact(shifted.cache, on_rows(values, tensor({kRows - 101, kRows - 1})));
     CHECK(count_differences(y.slice(0, 1, -100), values.slice(0, 0, -101) - values.slice(0, 1, -100)) == 0);
   });
+}
+
+GPU_TEST("huge: rwkv7's tokens [slow]") {
+  // Inputs share their memory, to leave room for the results.
+  const Tensor x = normal({129, 4096, 64, kWidth}, device, bf16);
+  const Tensor b = normalize(normal(x.shape(), device, bf16), 3);
+  rwkv::expect_large_case_right(
+      {.in = {x, sigmoid(x) * -0.6, b, x, b * -0.5, b, {}}, .dy = x, .dstate_out = {}});
+}
+
+GPU_TEST("huge: rwkv7's states [slow]") {
+  rwkv::Case c = rwkv::normal_case({.batch = 8200, .length = 1, .heads = 64}, device, bf16);
+  c.dstate_out = {};
+  rwkv::expect_large_case_right(c);
 }
 
 GPU_TEST("huge: nearest [slow]") {

@@ -1,3 +1,4 @@
+#include "tests/ops/rwkv/rwkv7_testing.h"
 #include "tests/support/cpu_testing.h"
 
 // Every case is large enough to be shared between threads, and fits no vector evenly.
@@ -60,6 +61,14 @@ CPU_TEST("same bits: moe, at any number of threads") {
         return results;
       });
     }
+  }
+}
+
+CPU_TEST("same bits: rwkv7, at any number of threads") {
+  for (const DType dtype : {bf16, f64}) {
+    const rwkv::Case c = rwkv::normal_case(
+        {.length = 211, .heads = 3, .width = 19, .boundaries = {0, 3, 3, 150, 211}}, device, dtype);
+    expect_same_bits_with(with_each_thread_count, [&] { return rwkv::results_of(c); });
   }
 }
 
