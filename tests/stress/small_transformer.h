@@ -41,7 +41,9 @@ class SmallTransformer {
   static Tensor penalty(const Tensor& x, const Tensor& targets) {
     const Tensor ranked = sort(bincount(targets, kVocabulary, rsqrt(norm(x, 1) + 1))).values;
     const Tensor spread = amax(softplus(tril(x)), 0) - amin(gelu_tanh(triu(x)), 0);
-    return mean(pow(0.5, ranked.unsqueeze(1) + spread), {0, 1});
+    const Tensor key = normalize(x.reshape({1, -1, kHeads, kHeadWidth}), -1);
+    const Tensor recalled = rwkv7(key, -sigmoid(key), key, key, -key, key).y;
+    return mean(pow(0.5, ranked.unsqueeze(1) + spread), {0, 1}) + mean(recalled);
   }
 
   Tensor weights(const Shape& shape) const { return leaf(0.2 * randn(shape, options_)); }

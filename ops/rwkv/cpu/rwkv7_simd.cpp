@@ -88,6 +88,7 @@ class Worker {
   void scan(Range tokens) {
     if (tokens.size() == 0) return;
     read_token(tokens.begin, 0);
+    // A step that changes nothing gives the first u.
     advance<false>(state_, p_.width, columns_,
                    {ones_, zeros_, zeros_, zeros_, zeros_, zeros_, a_[0], y_, u_[0]});
     for (int64_t token = tokens.begin, t = 0; token < tokens.end; ++token) {
@@ -132,7 +133,10 @@ class Worker {
         const auto copy = [&](Rows<W> from, auto& to) {
           std::memcpy(&to, from[t] + (tile * kTileColumns), sizeof to);
         };
-        copy(u_, x.u), copy(v_, x.v), copy(du_, x.du), copy(dy_, x.dy);
+        copy(u_, x.u);
+        copy(v_, x.v);
+        copy(du_, x.du);
+        copy(dy_, x.dy);
       }
     }
     for (int64_t row = 0; row < p_.width; row += kLanes<W>) {
@@ -142,8 +146,11 @@ class Worker {
           std::memcpy(&to, from[t] + row, sizeof to);
           sum = {};
         };
-        copy(decay_, x.decay, x.d_decay), copy(b_, x.b, x.db), copy(k_, x.k, x.dk), copy(a_, x.a, x.da),
-            copy(r_, x.r, x.dr);
+        copy(decay_, x.decay, x.d_decay);
+        copy(b_, x.b, x.db);
+        copy(k_, x.k, x.dk);
+        copy(a_, x.a, x.da);
+        copy(r_, x.r, x.dr);
       }
       for (int64_t tile = 0; tile < tiles_; ++tile) {
         sum_tile(state_before_.from(tile * kTileColumns, row), grad_after_.from(tile * kTileColumns, row),
@@ -207,7 +214,7 @@ class Worker {
     }
   }
 
-  // Zeroed, so that the padding of a row is.
+  // Zeroed, since the padding of a row joins the sums over V.
   [[gnu::noinline]] Rows<W> take_rows(int64_t rows, int64_t width) {
     const Rows<W> taken = workspace_.take_rows(rows, width);
     std::fill(taken[0], taken[rows], W{0});
@@ -220,6 +227,7 @@ class Worker {
   }
 
   static constexpr int64_t kPrefetchTokens = 4;
+  static constexpr int64_t kColumnStep = std::max<int64_t>(kLanes<W> * kStripVectors, kTileColumns);
 
   const Rwkv7Params& p_;
   const Rwkv7BackwardParams* backward_;
@@ -227,9 +235,9 @@ class Worker {
   RowAccess<W> log_decay_ = p_.w_dtype == p_.dtype ? data_ : RowAccess<W>{read_row<W>, write_row<W>};
   W scale_ = static_cast<W>(p_.scale);
   int64_t head_ = 0;
-  int64_t columns_ = round_up(p_.value_width, std::max<int64_t>(kStripVectors* kLanes<W>, kTileColumns));
+  int64_t columns_ = round_up(p_.value_width, kColumnStep);
   int64_t tiles_ = divide_up(p_.value_width, kTileColumns);
-  // How many tokens backward holds, and forward none. Either has one more slot, for the next token's u.
+  // Backward holds a chunk's tokens, and forward only the present one. One more slot is for the next token.
   int64_t held_ = backward_ == nullptr ? 0 : std::min<int64_t>(p_.sequences.tokens, kRwkvChunk);
   int64_t slots_ = std::max<int64_t>(held_, 1) + 1;
 

@@ -43,7 +43,9 @@ struct Precision {
 Precision precision_of(const Case& c) {
   const Tensor& r = c.in[kR];
   const auto fits = [](int64_t width) { return width % 8 == 0 && width <= 64; };
-  if (!r.device().is_cpu() && detail::may_take_tuned_kernel() && element_size(r.dtype()) == 2 &&
+  using enum detail::KernelChoice;
+  const detail::KernelChoice choice = detail::kernel_override.choice;
+  if (!r.device().is_cpu() && (choice == automatic || choice == tuned) && element_size(r.dtype()) == 2 &&
       fits(r.size(3)) && fits(c.in[kV].size(3))) {
     return {.roundings = 1.4, .arithmetic = 8e-4};
   }
