@@ -85,7 +85,7 @@ void draw_attention(ProgramBuilder& b, Lengths kind) {
 Tensors bounded_rwkv7(const Tensors& in, const Tensor& boundaries, const Tensor& state, double scale) {
   const DType dtype = in[0].dtype();
   const Tensor wide = state.defined() ? state.to(dtype == f64 ? f64 : f32) : state;
-  const double width = static_cast<double>(in[0].size(3));
+  const auto width = static_cast<double>(in[0].size(3));
   const Rwkv7 out = rwkv7(in[0], sin(in[1]) - 1.2, in[2], in[3], sin(in[4]), sin(in[5]) / (width + 1),
                           {boundaries, wide, scale});
   return {out.y, out.state.to(dtype)};

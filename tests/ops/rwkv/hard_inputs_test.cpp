@@ -90,8 +90,9 @@ DEVICE_TEST("rwkv7: packed lengths of 0, 1, 63, 64 and 65 are each as if run alo
         for (size_t j = 0; j < parts.size(); ++j) parts[j].push_back(results[j]);
       }
       Tensors expected;
-      for (size_t j = 0; j < parts.size(); ++j)
+      for (size_t j = 0; j < parts.size(); ++j) {
         expected.push_back(cat(parts[j], j == kState || j == kStateOut ? 0 : 1));
+      }
       INFO(printed(dtype), ", cu_seqlens ", printed(c.cu_seqlens));
       with_each_rwkv7_kernel(device, [&] { expect_accurate(c, results_of(c), expected); });
     }

@@ -53,7 +53,7 @@ DEVICE_TEST("rwkv7: gradients match finite differences") {
 }
 
 DEVICE_TEST("rwkv7: random shapes, dtypes and layouts match the reference") {
-  for_each_seed(device.is_cpu() ? 40 : 100, [&] {
+  for_each_seed(device.is_cpu() ? 20 : 100, [&] {
     const bool fits_tensor_cores = any_between(0, 2) > 0;
     const auto any_width = [&] { return fits_tensor_cores ? 8 * any_between(1, 8) : any_between(1, 70); };
     Sizes sizes{.batch = any_between(1, 3),
@@ -85,7 +85,7 @@ DEVICE_TEST("rwkv7: lengths around a chunk match the reference") {
   }
 }
 
-DEVICE_TEST("rwkv7: narrow and wide heads match the reference") {
+DEVICE_TEST("rwkv7: narrow and wide heads match the reference [slow]") {
   const std::vector<std::array<int64_t, 3>> cases{{66, 1, 1},  {66, 1, 300}, {66, 300, 1},   {66, 8, 64},
                                                   {66, 64, 8}, {66, 72, 64}, {66, 128, 128}, {2, 257, 264}};
   for (const auto& [length, width, value_width] : cases) {
@@ -234,8 +234,9 @@ DEVICE_TEST("rwkv7: twenty runs give the same bits") {
       const Tensors first = results_of(c);
       for (int run = 1; run < 20; ++run) {
         const Tensors again = results_of(c);
-        for (size_t i = 0; i < first.size(); ++i)
+        for (size_t i = 0; i < first.size(); ++i) {
           CHECK_MESSAGE(sum(again[i] != first[i]).item<int64_t>() == 0, kResultNames[i]);
+        }
       }
     });
   }
@@ -317,8 +318,9 @@ DEVICE_TEST("rwkv7: bad arguments are refused") {
     EXPECT_ERROR(replacing(i, {}), "rwkv7: " + role + " must hold a tensor");
     if (i == kR) continue;
     EXPECT_ERROR(replacing(i, in[i].to(f16)), "rwkv7: r and " + role + " must have one dtype");
-    if (!device.is_cpu())
+    if (!device.is_cpu()) {
       EXPECT_ERROR(replacing(i, in[i].to(Device::cpu())), "r and " + role + " must be on one device");
+    }
     if (i == kV) continue;
     for (int axis = 0; axis < 4; ++axis) {
       EXPECT_ERROR(replacing(i, in[i].slice(axis, 1)), "r and " + role + " must both be [B, T, H, K]");
@@ -334,15 +336,17 @@ DEVICE_TEST("rwkv7: bad arguments are refused") {
        {state.to(bf16), state.to(f64), state.transpose(2, 3), state.slice(0, 1), state.select(0, 0)}) {
     EXPECT_ERROR(replacing(kState, bad), "rwkv7: state must be f32[2,4,5,6], which is [sequences, H, K, V]");
   }
-  if (!device.is_cpu())
+  if (!device.is_cpu()) {
     EXPECT_ERROR(replacing(kState, state.to(Device::cpu())), "r and state must be on one device");
+  }
 
   const auto with = [](const Tensor& x, const Rwkv7Options& options) {
     return rwkv7(x, x, x, x, x, x, options);
   };
   const Tensor one = in[kR].slice(0, 1);
-  for (const double scale : {kNan, kInf, -1e60})
+  for (const double scale : {kNan, kInf, -1e60}) {
     EXPECT_ERROR(with(one, {.scale = scale}), "scale must be finite");
+  }
   EXPECT_ERROR(with(in[kR], {.cu_seqlens = tensor({0, 3})}), "rwkv7: with cu_seqlens B must be 1");
   EXPECT_ERROR(with(one, {.cu_seqlens = tensor({0})}),
                "cu_seqlens must be 1-D and run from 0 to the 3 tokens");

@@ -88,11 +88,11 @@ Case Case::without_states() const {
   return c;
 }
 
-Case normal_case(const Sizes& n, Device device, DType dtype) {
-  const Shape keys{n.batch, n.length, n.heads, n.width};
-  const Shape values{n.batch, n.length, n.heads, n.value_width};
-  const Shape states{n.boundaries.empty() ? n.batch : std::ssize(n.boundaries) - 1, n.heads, n.width,
-                     n.value_width};
+Case normal_case(const Sizes& sizes, Device device, DType dtype) {
+  const Shape keys{sizes.batch, sizes.length, sizes.heads, sizes.width};
+  const Shape values{sizes.batch, sizes.length, sizes.heads, sizes.value_width};
+  const Shape states{sizes.boundaries.empty() ? sizes.batch : std::ssize(sizes.boundaries) - 1, sizes.heads,
+                     sizes.width, sizes.value_width};
   const Options options{.dtype = dtype, .device = device};
   const DType wide = dtype == f64 ? f64 : f32;
   const Tensor kappa = normalize(randn(keys, options), 3);
@@ -100,7 +100,7 @@ Case normal_case(const Sizes& n, Device device, DType dtype) {
                  randn(values, options), -kappa, kappa * rand(keys, options), normal(states, device, wide)},
           .dy = randn(values, options),
           .dstate_out = normal(states, device, wide),
-          .cu_seqlens = n.boundaries.empty() ? Tensor{} : integers(n.boundaries, device)};
+          .cu_seqlens = sizes.boundaries.empty() ? Tensor{} : integers(sizes.boundaries, device)};
 }
 
 Rwkv7 call(const Case& c, const Tensors& in) {
