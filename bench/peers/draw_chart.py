@@ -19,17 +19,18 @@ AHEAD_COLOUR = "#c2410c"
 BAR_HEIGHT = 0.38
 
 # The headline's words. Its rows are models, then these layers, then other ops.
-LAYERS = {"attention": "Attention", "moe": "Expert layer", "head": "Head and loss"}
+LAYERS = {"attention": "Attention", "rwkv7": "RWKV-7", "moe": "Expert layer", "head": "Head and loss"}
 MODELS = {"granite": "Granite", "llama": "Llama", "qwen3": "Qwen3", "gpt2": "GPT-2"}
 MODEL_PASSES = {"step": "a fine-tuning step", "token": "decoding a token", "forward": "reading a prompt"}
 SIZES = {
     "model": "{layers} layers, {batch} x {length} tokens",
     "attention": "{batch} x {keys} tokens, {heads} heads of {width}",
+    "rwkv7": "{batch} x {length} tokens, {heads} heads of {width}",
     "moe": "{tokens} tokens, {choices} of {experts} experts",
     "head": "{tokens} tokens, {classes} classes",
 }
 # Libraries that are timed as one of PyTorch's ways.
-OWN_NAMES = ("cuDNN", "SonicMoE", "Liger")
+OWN_NAMES = ("cuDNN", "SonicMoE", "Liger", "fla ")
 
 # Text stays text, and the same results give the same bytes.
 STYLE: Any = {"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "backreel"}
@@ -112,7 +113,7 @@ def title_of(result: Json) -> tuple[str, str]:
     if op == "model":
         return f"{name}, {MODEL_PASSES[result['pass']]}", sizes
     work = "with gradients" if result["pass"] == "both" else result["pass"]
-    variant = f", {result['variant']}" if op in ("attention", "moe") else ""
+    variant = f", {result['variant']}" if op in ("attention", "rwkv7", "moe") else ""
     return f"{LAYERS.get(op, op)}, {work}", f"{name}{variant}: {sizes}"
 
 

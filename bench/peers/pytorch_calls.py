@@ -7,6 +7,7 @@ import torch
 import pytorch_layers
 import pytorch_model
 import pytorch_moe
+import pytorch_rwkv7
 from peer import FLOOR, Call, Case, in_one_line
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
@@ -218,6 +219,7 @@ OPS = {
     "gmm": gmm,
     "moe": pytorch_moe.calls_for,
     "token_shift": token_shift,
+    "rwkv7": pytorch_rwkv7.calls_for,
     "topk": topk,
     "nearest": nearest,
     "attention": pytorch_layers.attention,

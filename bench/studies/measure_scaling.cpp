@@ -9,6 +9,7 @@
 #include "bench/harness/format.h"
 #include "bench/harness/measure.h"
 #include "bench/harness/selection.h"
+#include "bench/ops/layer.h"
 #include "bench/studies/command_line.h"
 
 namespace bench {
@@ -31,6 +32,7 @@ struct Study {
 std::vector<Study> studies() {
   return {{"gmm", {"rows", "k", "n"}, {{"rows"}, {"groups", "rows"}, {"k"}, {"n"}}},
           {"token_shift", {"batch", "tokens", "width"}, {{"tokens"}, {"width"}}},
+          {"rwkv7", {"batch", "length", "heads", "width"}, {{"length"}, {"heads"}}},
           {"topk", {"rows", "length"}, {{"rows"}, {"length"}}},
           {"nearest", {"queries", "points", "features"}, {{"queries"}, {"points"}, {"features"}}},
           {"step", {"width", "layers", "hidden", "batch", "length"}, {{"length"}, {"layers"}}}};
@@ -46,11 +48,12 @@ double product_of(const Case& c, const Names& axes) {
   return product;
 }
 
-// Of the cases that run on the device by default. The other axes break a tie, and then the first wins.
+// Of the cases that run on the device by default. The other axes break a tie, then backward, and then
+// the first wins.
 Case largest_case(const Study& study, br::Device device) {
   const Benchmark& benchmark = *std::ranges::find(all_benchmarks(), study.op, &Benchmark::name);
   return std::ranges::max(select_cases({.benchmark = &benchmark}, device, 0), {}, [&](const Case& c) {
-    return std::pair{product_of(c, study.work_axes), product_of(c, benchmark.axes)};
+    return std::tuple{product_of(c, study.work_axes), product_of(c, benchmark.axes), !c.has(kForward)};
   });
 }
 

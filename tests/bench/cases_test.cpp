@@ -31,6 +31,7 @@ std::vector<Case> small_cases() {
   const std::map<std::string, Sizes> shapes{{"gmm", {5, 70, 24, 40}},
                                             {"moe", {23, 8, 6, 5, 2}},
                                             {"token_shift", {2, 50, 19}},
+                                            {"rwkv7", {3, 7, 2, 8}},
                                             {"topk", {20, 90, 7}},
                                             {"nearest", {31, 23, 5, 3}},
                                             {"step", {16, 2, 3, 24, 3, 10}},
@@ -182,6 +183,38 @@ DEVICE_TEST("bench: attention counts the pairs that the mask leaves, and a layer
   CHECK_NOTHROW(causal.check(causal.answer()));
   // The keys and values, and their gradients.
   CHECK(causal.passes[0].memory.value_or(Memory{}).peak > 4 * sizeof(float) * 2 * 500 * 2 * 8);
+}
+
+DEVICE_TEST("bench: rwkv7's check passes several chunks of each variant, and notices 5% in any result") {
+  const std::unique_ptr<Machine> machine = machine_for(device);
+  const Benchmark* rwkv7 = benchmark_named("rwkv7");
+  for (const std::string& variant : rwkv7->variants) {
+    INFO(variant);
+    const Fixture fixture = rwkv7->set_up({rwkv7, "custom", {2, 70, 1, 64}, variant, bf16, {}}, *machine);
+    const Tensors answer = fixture.answer();
+    CHECK_NOTHROW(fixture.check(answer));
+    for (std::size_t which = 0; which < answer.size() && variant == "cached"; ++which) {
+      Tensors wrong = answer;
+      wrong[which] = answer[which] * 1.05;
+      CHECK_THROWS_AS(fixture.check(wrong), WrongAnswer);
+    }
+  }
+}
+
+DEVICE_TEST("bench: rwkv7 counts the bytes that it must move, and a step's state must keep f32's digits") {
+  const std::unique_ptr<Machine> machine = machine_for(device);
+  const Benchmark* rwkv7 = benchmark_named("rwkv7");
+  const auto fixture = [&](const std::string& variant, const Names& switches) {
+    return rwkv7->set_up({rwkv7, "custom", {3, 1, 2, 8}, variant, bf16, switches}, *machine);
+  };
+  CHECK(fixture("weak", {}).work.amount == 20 * 2 * 48);
+  const Fixture step = fixture("cached", {"forward"});
+  CHECK(step.work.amount == (7 * 2 * 48) + (2 * 4 * 48 * 8));
+  CHECK(step.floors.back().name == "copy");
+  Tensors answer = step.answer();
+  CHECK_NOTHROW(step.check(answer));
+  answer[1] = answer[1].to(bf16).to(f32);
+  CHECK_THROWS_AS(step.check(answer), WrongAnswer);
 }
 
 DEVICE_TEST("bench: each pass of step is charged with its own memory, and no other's") {

@@ -64,6 +64,7 @@ DEVICE_TEST("bench: each op prints a row for each case and pass, with its floor"
                 "GB/s"},
         Example{"token_shift --shape 2x3x4 --dtype f16,f32", 16, "backward", "GB/s    copy"},
         Example{"topk --shape 4x9x2 --variant causal --variant sorted", 2, "4x9x2", "GB/s    read"},
+        Example{"rwkv7 --shape 2x5x2x8 --variant strong,packed", 2, "MiB\n", "GB/s    memory"},
         Example{"attention --shape 2x1x9x4x2x8 --variant cached --forward", 1, "forward", "GB/s"},
         Example{"attention --shape 2x5x5x1x1x8 --variant packed,full", 2, "MiB\n", "TFLOP/s"},
         Example{"head --shape 5x8x11", 2, "composed", "TFLOP/s   dense"},
