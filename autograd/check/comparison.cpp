@@ -115,7 +115,8 @@ class MismatchFinder {
     const double allowed = allowance_.atol(position, static_cast<double>(expected)) +
                            (allowance_.rtol * size) + (unrounded == 0 ? 0 : subnormal_ulp_);
     if (std::isfinite(error) && error <= allowed) return;
-    ++found_.count;
+    if (found_.count++ == 0) found_.first = position;
+    found_.last = position;
     overflows_ += overflows ? 1 : 0;
     keep_worst(worst_absolute_, {error, position, actual, expected, allowed});
     keep_worst(worst_relative_, {error / size, position, actual, expected, allowed});

@@ -18,6 +18,8 @@ struct Mismatches {
   double max_abs_error = 0;
   // Empty if there are none.
   std::string description;
+  // Their lowest and highest row-major position.
+  int64_t first = 0, last = 0;
 };
 
 // A few roundings: enough for a short chain of ops, but well below a 5% fault. 0 for a storage-only dtype.

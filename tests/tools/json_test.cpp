@@ -60,7 +60,8 @@ CPU_TEST("backreel-check: --json also reports bad input") {
     CHECK(json.at("passed") == false);
     expect_contains(json.at("error").get<std::string>(), cause);
   };
-  for (const char* command : {"gmm", "moe", "token_shift", "nearest", "topk", "topk_selector", "list"}) {
+  for (const char* command :
+       {"gmm", "moe", "token_shift", "rwkv7", "nearest", "topk", "topk_selector", "list"}) {
     expect_error({command, "no \"such\" file", "--json"}, "no \"such\" file");
   }
   expect_error({"gmm", "--frobnicate", "x", "--json"}, "--frobnicate");

@@ -75,6 +75,9 @@ void add_commands(CLI::App& app, Flags& flags) {
   CLI::App& moe = add_op(app, flags, kMoe, check_moe);
   add_moe_flags(moe, flags);
   CLI::App& token_shift = add_op(app, flags, kTokenShift, check_token_shift);
+  CLI::App& rwkv7 = add_op(app, flags, kRwkv7, check_rwkv7);
+  rwkv7.add_option("--scale", flags.scale, "What y is multiplied by (default: 1)");
+  rwkv7.add_flag("--transposed", flags.transposed, "States and their gradients are [sequences, H, V, K]");
   CLI::App& nearest = add_op(app, flags, kNearest, check_nearest);
   add_choice_flags(nearest, flags);
 
@@ -93,7 +96,8 @@ void add_commands(CLI::App& app, Flags& flags) {
   add_command(app, flags, "list", list_file, "A file's tensors and metadata, without loading it")
       .group("Files");
 
-  for (CLI::App* command : {&gmm, &moe, &token_shift, &nearest, &compare}) add_tolerance(*command, flags);
+  for (CLI::App* command : {&gmm, &moe, &token_shift, &rwkv7, &nearest, &compare})
+    add_tolerance(*command, flags);
 }
 
 }  // namespace
@@ -122,6 +126,7 @@ std::optional<Flags> parse_flags(const std::vector<std::string>& arguments, std:
   for (const double bound : {flags.rtol.value_or(0), flags.atol.value_or(0)}) {
     kChecks.that(std::isfinite(bound) && bound >= 0, "--rtol and --atol must be finite and 0 or more");
   }
+  kChecks.that(std::isfinite(flags.scale), "--scale must be finite");
   return flags;
 }
 

@@ -90,10 +90,14 @@ Mismatches Verdict::mismatches_of_computed(const Tensor& actual, const Tensor& e
 }
 
 void Verdict::add_computed(const std::string& name, const Tensor& actual, const Tensor& expected,
-                           const Tensor& scale) {
-  if (check_shape(name, actual, expected)) {
-    add_result(name, actual, expected, mismatches_of_computed(actual, expected, scale));
+                           const Tensor& scale, const Place& place) {
+  if (!check_shape(name, actual, expected)) return;
+  Mismatches found = mismatches_of_computed(actual, expected, scale);
+  if (place && found.count > 0) {
+    found.description +=
+        message("\n  the first is at ", place(found.first), "\n  the last is at ", place(found.last));
   }
+  add_result(name, actual, expected, found);
 }
 
 void Verdict::add_sums(const std::string& name, const Tensor& actual, const Tensor& expected,

@@ -30,6 +30,9 @@ struct Remark {
 // Gathers findings: a table with a row for each tensor, and remarks below it.
 class Verdict {
  public:
+  // Puts a row-major position into words.
+  using Place = std::function<std::string(std::int64_t)>;
+
   explicit Verdict(const Flags& flags) : flags_(flags) {}
   // The inputs' floats set the precision, unless a flag does.
   Verdict(const Flags& flags, const Case& given);
@@ -37,9 +40,10 @@ class Verdict {
   // These five do nothing where `actual` is undefined.
 
   // For an op's result, which may be off by a rounding of its own, and by the precision times `scale`. That
-  // has a size for each element, or is undefined.
+  // has a size for each element, or is undefined. With `place`, it says where the first and last mismatch
+  // are.
   void add_computed(const std::string& name, const Tensor& actual, const Tensor& expected,
-                    const Tensor& scale = {});
+                    const Tensor& scale = {}, const Place& place = {});
   // The same for sums, whose scale is the L2 norm of their terms. They must also be right on average.
   void add_sums(const std::string& name, const Tensor& actual, const Tensor& expected, const Tensor& scale);
   // For values of unknown origin, which pass within precision * (|expected| + their typical size).
