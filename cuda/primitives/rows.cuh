@@ -29,10 +29,23 @@ __global__ void __launch_bounds__(Group::kMaxThreads, Group::kMinBlocks)
   // likewise, which lines each up with its weight row.
   const int64_t partial_row = plan.merges_in_block ? blockIdx.x : plan.groups - 1 - index;
   const bool sums_columns = SumsColumns && partial_sums != nullptr;
-  Group group(width, plan.group_size, sums_columns ? partial_sums + (partial_row * width) : nullptr);
+  Group group(width, plan.group_size,
+              sums_columns ? partial_sums + (partial_row * Function::kSumSets * width) : nullptr);
 #pragma unroll 1
   for (int64_t row = rows - 1 - index; row >= 0; row -= plan.groups) function(group, row);
   if constexpr (SumsColumns) group.store_column_sums(plan.merges_in_block);
+}
+
+template <class Function, bool SumsColumns>
+auto kernel_for_many_operands(Plan::Access access) {
+  using T = typename Function::Element;
+  constexpr int kSets = std::max(Function::kSumSets, 1);
+  if constexpr (sizeof(T) < 8) {
+    if (access == Plan::Access::register_pack) {
+      return group_per_row<RegisterGroup<T, 1, kSets>, Function, SumsColumns>;
+    }
+  }
+  return group_per_row<StreamingGroup<T, 1, kSets, kBlockThreads>, Function, SumsColumns>;
 }
 
 template <class Function, bool SumsColumns>
@@ -60,11 +73,19 @@ void RowParams<Functor>::run(Gpu device) const {
   visit([&]<class Typed>(const Typed& function) {
     using T = typename Typed::Element;
     const bool sums_columns = column_sums().out != nullptr;
-    const auto plan = rows::Plan::of(rows, width, sizeof(T), sums_columns, function.weight_rows());
-    const Scratch<Wide<T>> partial_sums(device, sums_columns ? plan.partial_rows() * width : 0);
-    launch_grid(device, {.blocks = plan.blocks, .threads = plan.threads, .pdl = true},
-                rows::kernel_for<Typed, SumsColumns<Functor>>(plan.access), function, rows, width, plan,
-                partial_sums.data());
+    const auto plan = rows::Plan::of(rows, width, sizeof(T), sums_columns, function.weight_rows(),
+                                     HasManyOperands<Functor>);
+    const Scratch<Wide<T>> partial_sums(device,
+                                        sums_columns ? plan.partial_rows() * Typed::kSumSets * width : 0);
+    const auto kernel = [&] {
+      if constexpr (HasManyOperands<Functor>) {
+        return rows::kernel_for_many_operands<Typed, SumsColumns<Functor>>(plan.access);
+      } else {
+        return rows::kernel_for<Typed, SumsColumns<Functor>>(plan.access);
+      }
+    }();
+    launch_grid(device, {.blocks = plan.blocks, .threads = plan.threads, .pdl = true}, kernel, function, rows,
+                width, plan, partial_sums.data());
     const int64_t parts = plan.partial_rows() / function.weight_rows();
     if (sums_columns) reduce_partials(device, dtype_of<Wide<T>>(), partial_sums.data(), parts);
   });

@@ -125,11 +125,11 @@ class ThreadGroup {
 };
 
 // Issues all of a row's loads at once and keeps the row in registers, so that it is read once.
-template <class T, int Packs>
-class RegisterGroup : public ThreadGroup<RegisterGroup<T, Packs>, T, Pack<T>::kCount> {
+template <class T, int Packs, int SumSets = 1>
+class RegisterGroup : public ThreadGroup<RegisterGroup<T, Packs, SumSets>, T, Pack<T>::kCount> {
  public:
   static constexpr int kMaxThreads = kBlockThreads;
-  static constexpr int kMinBlocks = Packs == 1 ? 4 : 2;
+  static constexpr int kMinBlocks = Packs * SumSets == 1 ? 4 : 2;
 
   struct Row {
     RawPack<T> packs[Packs];
@@ -160,21 +160,31 @@ class RegisterGroup : public ThreadGroup<RegisterGroup<T, Packs>, T, Pack<T>::kC
   }
 
   template <class Term>
-  __device__ void add_to_columns(const Term& term) {
-    this->for_each([&](Coord coord) { column_sums_[coord.slot][coord.element] += term(coord); });
+  __device__ void add_to_columns(const Term& term, int set = 0) {
+    this->for_each([&](Coord coord) { column_sums_[set][coord.slot][coord.element] += term(coord); });
   }
 
   // Writes one row of partial sums: the group's own, or those of the whole block, which must then call it.
   __device__ void store_column_sums(bool merges_in_block) const {
     if (partial_sums_ == nullptr) return;
-    if (!merges_in_block) {
-      auto* sums = reinterpret_cast<Pack<float, kCount>*>(partial_sums_);
-      return for_each_vector([&](int vector, int slot) { sums[vector] = column_sums_[slot]; });
+    if constexpr (SumSets == 1) {
+      if (merges_in_block) return store_block_sums();
     }
+#pragma unroll
+    for (int set = 0; set < SumSets; ++set) {
+      auto* sums = reinterpret_cast<Pack<float, kCount>*>(partial_sums_ + (set * this->width));
+      for_each_vector([&](int vector, int slot) { sums[vector] = column_sums_[set][slot]; });
+    }
+  }
+
+ private:
+  static constexpr int kCount = Pack<T>::kCount;
+
+  __device__ void store_block_sums() const {
     __shared__ __align__(16) float by_group[kMaxThreads * Packs * kCount];
     const auto columns = static_cast<int>(this->width);
     float* own = by_group + (threadIdx.x / this->size() * columns);
-    this->for_each([&](Coord coord) { own[coord.column] = column_sums_[coord.slot][coord.element]; });
+    this->for_each([&](Coord coord) { own[coord.column] = column_sums_[0][coord.slot][coord.element]; });
     __syncthreads();
     const int groups = blockDim.x / this->size();
     for (int column = threadIdx.x; column < columns; column += blockDim.x) {
@@ -185,18 +195,15 @@ class RegisterGroup : public ThreadGroup<RegisterGroup<T, Packs>, T, Pack<T>::kC
     }
   }
 
- private:
-  static constexpr int kCount = Pack<T>::kCount;
-
   float* partial_sums_;
-  Pack<float, kCount> column_sums_[Packs] = {};
+  Pack<float, kCount> column_sums_[SumSets][Packs] = {};
 };
 
 // Reloads the row in each pass. For rows that do not fit in registers, or are not whole packs.
-template <class T, int Count>
-class StreamingGroup : public ThreadGroup<StreamingGroup<T, Count>, T, Count> {
+template <class T, int Count, int SumSets = 1, int MaxThreads = kMaxGroupSize>
+class StreamingGroup : public ThreadGroup<StreamingGroup<T, Count, SumSets, MaxThreads>, T, Count> {
  public:
-  static constexpr int kMaxThreads = kMaxGroupSize;
+  static constexpr int kMaxThreads = MaxThreads;
   static constexpr int kMinBlocks = 1;
 
   template <bool MayBeAbsent>
@@ -217,12 +224,15 @@ class StreamingGroup : public ThreadGroup<StreamingGroup<T, Count>, T, Count> {
 
   __device__ StreamingGroup(int64_t width, int size, Wide<T>* partial_sums)
       : StreamingGroup::ThreadGroup(width, size), column_sums_(partial_sums) {
-    if (column_sums_ != nullptr) this->for_each([&](Coord coord) { column_sums_[coord.column] = 0; });
+    if (column_sums_ == nullptr) return;
+    for (int set = 0; set < SumSets; ++set) {
+      this->for_each([&](Coord coord) { column_sums_[(set * width) + coord.column] = 0; });
+    }
   }
 
   template <class Body>
   __device__ void for_each_vector(const Body& body) const {
-#pragma unroll(Count == 1 ? 4 : 2)
+#pragma unroll(MaxThreads < kMaxGroupSize ? 1 : Count == 1 ? 4 : 2)
     for (int64_t i = this->thread_rank(); i < this->width / Count; i += this->size()) body(i, 0);
   }
 
@@ -232,9 +242,9 @@ class StreamingGroup : public ThreadGroup<StreamingGroup<T, Count>, T, Count> {
   }
 
   template <class Term>
-  __device__ void add_to_columns(const Term& term) const {
+  __device__ void add_to_columns(const Term& term, int set = 0) const {
     if (column_sums_ == nullptr) return;
-    auto* sums = reinterpret_cast<Pack<Wide<T>, Count>*>(column_sums_);
+    auto* sums = reinterpret_cast<Pack<Wide<T>, Count>*>(column_sums_ + (set * this->width));
     for_each_vector([&](int64_t vector, int slot) {
       Pack<Wide<T>, Count> pack = sums[vector];
       this->for_each_coord(vector, slot, [&](Coord coord) { pack[coord.element] += term(coord); });

@@ -3,7 +3,9 @@
 
 namespace backreel::detail {
 
-template void RowParams<TokenMix>::run(Gpu) const;
-template void RowParams<TokenMixGradient>::run(Gpu) const;
+template void RowParams<TokenMix<1>>::run(Gpu) const;
+template void RowParams<TokenMix<kMaxMixes>>::run(Gpu) const;
+template void RowParams<TokenMixGradient<1>>::run(Gpu) const;
+template void RowParams<TokenMixGradient<kMaxMixes>>::run(Gpu) const;
 
 }  // namespace backreel::detail

@@ -12,11 +12,21 @@ constexpr size_t kMatrixAlignment = 16;
 // The output for the sums, over all rows, of the terms given to `add_to_columns`. They are rounded once.
 struct ColumnSums {
   DType dtype = f32;
-  void* out = nullptr;  // [weight_rows, width], or null if they are not wanted.
+  void* out = nullptr;  // [weight_rows, sets, width], or null if they are not wanted.
 };
 
 template <class Functor>
 concept SumsColumns = requires(Functor functor) { functor.column_sums; };
+
+// A functor with many operands says so by its number of sets of column sums, which may be 0. A GPU thread
+// then holds only one pack of each.
+template <class Functor>
+concept HasManyOperands = requires { Functor::kSumSets; };
+
+template <class Functor>
+constexpr int kSumSetsOf = 1;
+template <HasManyOperands Functor>
+constexpr int kSumSetsOf<Functor> = Functor::kSumSets;
 
 // A weight is a vector, like a gain, that may be f32 beside 16-bit rows. The functor has on_row<T, Weight>.
 template <class Functor>
@@ -55,7 +65,7 @@ BACKREEL_HOST_DEVICE auto load_weight(const Group& group, const void* weights, i
 //   load_f32(matrix, row)       the same, for f32 weights beside 16-bit rows;
 //   store(matrix, row, f)       rounds f(coord) into a row;
 //   sum(f) and max(f)           reduce f(coord) over the whole row, for every thread. Sums end in f64;
-//   add_to_columns(f)           adds f(coord) to the column sums;
+//   add_to_columns(f, set = 0)  adds f(coord) to a set of column sums;
 //   is_leader()                 true in one thread.
 template <class Functor>
 struct RowParams {
@@ -65,6 +75,7 @@ struct RowParams {
   template <class T, class Weight = T>
   struct Function {
     using Element = T;
+    static constexpr int kSumSets = kSumSetsOf<Functor>;
     Functor functor;
 
     BACKREEL_HOST_DEVICE int64_t weight_rows() const { return weight_rows_of(functor); }
@@ -95,7 +106,7 @@ struct RowParams {
     return {};
   }
 
-  int64_t columns() const { return weight_rows_of(functor) * width; }
+  int64_t columns() const { return weight_rows_of(functor) * kSumSetsOf<Functor> * width; }
 
   // Reduces partial_sums [parts, columns()] to the column sums.
   void reduce_partials(auto backend, DType dtype, const void* partial_sums, int64_t parts) const {

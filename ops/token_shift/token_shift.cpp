@@ -6,6 +6,7 @@
 #include "core/tensor/copy.h"
 #include "core/tensor/tensor_impl.h"
 #include "ops/common/sequences_argument.h"
+#include "ops/token_shift/cache.h"
 #include "ops/token_shift/token_shift_params.h"
 
 namespace backreel {
@@ -13,15 +14,13 @@ namespace {
 
 using namespace detail;
 
-constexpr Checks check("token_shift");
-
 // The arguments are those of TokenShiftParams. The outputs are dense, or undefined if not wanted.
 struct Shift {
   bool reversed;
   Tensor in, carry_in, out, carry_out;
 };
 
-void run(const Shift& shift, const Tensor& cu_seqlens) {
+void run(const Checks& check, const Shift& shift, const Tensor& cu_seqlens) {
   const Tensor in = dense(shift.in);
   const Tensor carry_in = dense(shift.carry_in);
   const SequencesArgument argument(check, in, cu_seqlens);
@@ -35,8 +34,9 @@ void run(const Shift& shift, const Tensor& cu_seqlens) {
                                        .carry_out = data_or_null(shift.carry_out)});
 }
 
-// Gives y, and the new cache if `with_cache`.
-Tensors shift_tokens(const Tensor& x, const ShiftOptions& options, bool with_cache) {
+enum class Outputs : std::uint8_t { y, cache, both };
+
+Shifted shift_tokens(const Checks& check, const Tensor& x, const ShiftOptions& options, Outputs wanted) {
   const Span span(check.op());
   const auto& [cu_seqlens, cache] = options;
   check_sequences(check, x, cu_seqlens);
@@ -47,38 +47,40 @@ Tensors shift_tokens(const Tensor& x, const ShiftOptions& options, bool with_cac
     check.that(cache.shape() == flat || cache.shape() == one_token, "cache must be ", flat, " or ", one_token,
                ", a row for each sequence, but is ", about(cache));
   }
-  Tensors outputs{allocate_like(x, x.shape())};
-  if (with_cache) outputs.push_back(allocate_like(x, flat));
-  run({.reversed = false,
-       .in = x,
-       .carry_in = cache,
-       .out = outputs[0],
-       .carry_out = with_cache ? outputs[1] : Tensor{}},
-      cu_seqlens);
+  const Tensor y = wanted != Outputs::cache ? allocate_like(x, x.shape()) : Tensor{};
+  const Tensor new_cache = wanted != Outputs::y ? allocate_like(x, flat) : Tensor{};
+  run(check, {.reversed = false, .in = x, .carry_in = cache, .out = y, .carry_out = new_cache}, cu_seqlens);
 
-  const auto backward = [with_cache, shape = x.shape()](const BackwardContext& context) -> Tensors {
-    const Tensor d_new_cache = with_cache ? context.grad(1) : Tensor{};
-    const Tensor dy = context.grad(0).defined() ? context.grad(0)
-                                                : filled(shape, d_new_cache.dtype(), d_new_cache.device(), 0);
+  const auto backward = [check, wanted, shape = x.shape()](const BackwardContext& context) -> Tensors {
+    const Tensor d_new_cache =
+        wanted != Outputs::y ? context.grad(wanted == Outputs::both ? 1 : 0) : Tensor{};
+    const Tensor dy = wanted != Outputs::cache && context.grad(0).defined()
+                          ? context.grad(0)
+                          : filled(shape, d_new_cache.dtype(), d_new_cache.device(), 0);
     const Tensor dx = context.needs(0) ? allocate_like(dy, shape) : Tensor{};
     const Tensor d_cache = context.needs(1) ? allocate_like(dy, context.shape(1)) : Tensor{};
-    run({.reversed = true, .in = dy, .carry_in = d_new_cache, .out = dx, .carry_out = d_cache},
+    run(check, {.reversed = true, .in = dy, .carry_in = d_new_cache, .out = dx, .carry_out = d_cache},
         context.saved(0));
     return {dx, d_cache};
   };
-  return record(check.op(),
-                {.inputs = {x, cache}, .outputs = outputs, .saved = {cu_seqlens}, .backward = backward});
+  Tensors outputs = wanted == Outputs::both ? Tensors{y, new_cache} : Tensors{y.defined() ? y : new_cache};
+  outputs = record(check.op(),
+                   {.inputs = {x, cache}, .outputs = outputs, .saved = {cu_seqlens}, .backward = backward});
+  return {.y = y.defined() ? outputs.front() : y, .cache = new_cache.defined() ? outputs.back() : new_cache};
 }
 
 }  // namespace
 
+Tensor detail::next_cache(const Checks& check, const Tensor& x, const ShiftOptions& options) {
+  return shift_tokens(check, x, options, Outputs::cache).cache;
+}
+
 Tensor token_shift(const Tensor& x, const Tensor& cu_seqlens) {
-  return shift_tokens(x, {.cu_seqlens = cu_seqlens}, false)[0];
+  return shift_tokens(Checks("token_shift"), x, {.cu_seqlens = cu_seqlens}, Outputs::y).y;
 }
 
 Shifted token_shift_cached(const Tensor& x, const ShiftOptions& options) {
-  const Tensors outputs = shift_tokens(x, options, true);
-  return {.y = outputs[0], .cache = outputs[1]};
+  return shift_tokens(Checks("token_shift"), x, options, Outputs::both);
 }
 
 }  // namespace backreel

@@ -27,19 +27,25 @@ struct RowOrZeros {
   Wide<T> operator[](int64_t i) const { return elements == nullptr ? 0 : widen(elements[i]); }
 };
 
-// The CPU's thread group.
-template <class T>
+// The CPU's thread group. With many operands, an absent one reads a row of zeros: the compiler would else
+// copy each loop for every combination of them.
+template <class T, bool HasZeros>
 struct SingleThread {
   int64_t width;
   double* column_sums;  // Null if they are not wanted.
+  const void* zeros;
 
   static bool is_leader() { return true; }
 
   Row<T> load(const void* matrix, int64_t row) const {
     return {static_cast<const T*>(matrix) + (row * width)};
   }
-  RowOrZeros<T> load_or_zeros(const void* matrix, int64_t row) const {
-    return {matrix == nullptr ? nullptr : load(matrix, row).elements};
+  auto load_or_zeros(const void* matrix, int64_t row) const {
+    if constexpr (HasZeros) {
+      return matrix == nullptr ? load(zeros, 0) : load(matrix, row);
+    } else {
+      return RowOrZeros<T>{matrix == nullptr ? nullptr : load(matrix, row).elements};
+    }
   }
   Row<float> load_f32(const void* matrix, int64_t row) const {
     return {static_cast<const float*>(matrix) + (row * width)};
@@ -51,10 +57,11 @@ struct SingleThread {
     for (int64_t i = 0; i < width; ++i) out[i] = convert<T>(value(i));
   }
 
-  void add_to_columns(const auto& term) const {
+  void add_to_columns(const auto& term, int set = 0) const {
     if (column_sums == nullptr) return;
+    double* sums = column_sums + (set * width);
     BACKREEL_INDEPENDENT_ITERATIONS
-    for (int64_t i = 0; i < width; ++i) column_sums[i] += term(i);
+    for (int64_t i = 0; i < width; ++i) sums[i] += term(i);
   }
 
   double sum(const auto& term) const { return cpu::sum_in_lanes<double>(width, term); }
@@ -64,13 +71,15 @@ struct SingleThread {
   }
 };
 
-template <class Function>
-void run_rows(const Function& function, Range rows, SingleThread<typename Function::Element> group) {
+template <bool HasZeros, class Function>
+void run_rows(const Function& function, Range rows,
+              SingleThread<typename Function::Element, HasZeros> group) {
   using T = Function::Element;
   cpu::vectorised<cpu::kIsF32<T>>([function, rows, group] {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      SingleThread<T> own = group;
-      if (own.column_sums != nullptr) own.column_sums += row % function.weight_rows() * own.width;
+      auto own = group;
+      if (own.column_sums != nullptr)
+        own.column_sums += row % function.weight_rows() * Function::kSumSets * own.width;
       function(own, row);
     }
   });
@@ -88,9 +97,12 @@ void RowParams<Functor>::run(Cpu cpu) const {
       std::max(cpu::grain_for((2 * width) + 64), sums_columns ? divide_up(rows, max_parts) : 1);
   const int64_t parts = divide_up(rows, grain);
   std::vector<double> partial_sums(sums_columns ? parts * columns() : 0);
+  const std::vector<std::byte> zeros(HasManyOperands<Functor> ? width * element_size(functor.dtype) : 0);
   cpu::parallel_for(rows, grain, [&](int64_t begin, int64_t end) {
     double* sums = sums_columns ? partial_sums.data() + (begin / grain * columns()) : nullptr;
-    visit([&](const auto& function) { cpu::rows::run_rows(function, {begin, end}, {width, sums}); });
+    visit([&](const auto& function) {
+      cpu::rows::run_rows<HasManyOperands<Functor>>(function, {begin, end}, {width, sums, zeros.data()});
+    });
   });
   if (sums_columns) reduce_partials(cpu, f64, partial_sums.data(), parts);
 }

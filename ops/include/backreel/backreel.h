@@ -39,6 +39,7 @@
 #include <backreel/router.h>
 #include <backreel/routing.h>
 #include <backreel/rwkv.h>
+#include <backreel/rwkv_block.h>
 #include <backreel/shape.h>
 #include <backreel/sort.h>
 #include <backreel/tensor.h>

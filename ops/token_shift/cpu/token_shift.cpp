@@ -6,8 +6,6 @@
 #include "core/cpu/vectorised.h"
 #include "core/kernels/convert.h"
 #include "core/kernels/visit_dtype.h"
-#include "ops/common/cpu/rows.h"
-#include "ops/token_shift/token_mix_params.h"
 #include "ops/token_shift/token_shift_params.h"
 
 // A task takes a range of tokens. A second pass copies the last token of each sequence to carry_out.
@@ -96,8 +94,5 @@ void TokenShiftParams::run(Cpu /*cpu*/) const {
     }
   });
 }
-
-template void RowParams<TokenMix>::run(Cpu) const;
-template void RowParams<TokenMixGradient>::run(Cpu) const;
 
 }  // namespace backreel::detail
