@@ -30,7 +30,7 @@ target_link_libraries(trainer_support PUBLIC backreel::backreel)
 # Everything of the trainer but main, so that the tests can reach it. Each program links a world after it:
 # with MPI, or of one.
 set(trainer_sources checkpointer.cpp flags.cpp loss_curve.cpp loss_files.cpp model.cpp ranks.cpp recipe.cpp trainer.cpp
-    rwkv7_block.cpp)
+    attention_block.cpp rwkv7_block.cpp)
 list(TRANSFORM trainer_sources PREPEND train_language_model/)
 add_library(language_model STATIC ${trainer_sources})
 backreel_host_code(language_model)

@@ -27,6 +27,8 @@ void add_file(CLI::App& app, const std::string& flag, std::optional<std::string>
 void add_flags(CLI::App& app, Flags& flags) {
   add_file(app, "--text", flags.text, "What to learn from (default: backreel's own docs and sources)");
   app.add_option("--size", flags.size, "The model (default: tiny)")->check(CLI::IsMember(named_sizes()));
+  app.add_option("--mixer", flags.mixer, "How a token sees those before it (default: shift)")
+      ->check(CLI::IsMember(named_mixers()));
   app.add_option("--steps", flags.steps,
                  "Training steps (default: 600 for tiny, 1500 for small, 100 for large)")
       ->transform(whole_number_from<std::int64_t>(1));

@@ -12,8 +12,8 @@ namespace lm {
 
 struct Flags {
   std::optional<std::string> text;
-  // Where these four are not given, a resumed run keeps its own.
-  std::optional<std::string> size;
+  // Where these five are not given, a resumed run keeps its own.
+  std::optional<std::string> size, mixer;
   std::optional<std::int64_t> steps;
   std::optional<std::int32_t> batch;
   std::optional<std::uint64_t> seed;

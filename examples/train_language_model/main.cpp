@@ -43,10 +43,12 @@ void report(const br::Profile& profile, const std::string& trace_path) {
 }
 
 void describe(const lm::Setup& setup, const lm::Model& model, const br::Communicator& ranks) {
+  const lm::Mixer mixer = setup.recipe.size.mixer;
   std::int64_t weights = 0;
   for (const br::Tensor& parameter : model.parameters()) weights += parameter.numel();
-  std::cout << br::printable(setup.recipe.size_name) << " model, " << weights << " weights in "
-            << setup.recipe.dtype << " on " << model.device() << ", " << setup.text.size()
+  std::cout << br::printable(setup.recipe.size_name) << " model"
+            << (mixer == lm::Mixer::shift ? "" : " with " + lm::name_of(mixer)) << ", " << weights
+            << " weights in " << setup.recipe.dtype << " on " << model.device() << ", " << setup.text.size()
             << " bytes of text\n";
   if (ranks.size() == 1) return;
   std::cout << ranks.size() << " ranks split a batch of " << setup.recipe.size.batch << '\n';

@@ -38,6 +38,13 @@ class Stored {
     return value;
   }
 
+  // The default is not written down.
+  Mixer mixer() const {
+    if (!file_.metadata().contains("mixer")) return Mixer::shift;
+    require(named_mixers().contains(text("mixer")), "mixer");
+    return named_mixers().at(text("mixer"));
+  }
+
   bool has(const std::string& name) const { return file_.tensors().contains(name); }
 
   const br::StoredTensor& tensor(const std::string& name, std::size_t rank) const {
@@ -70,6 +77,7 @@ class Stored {
 Recipe new_recipe(const Flags& flags, std::string_view text, br::Device device) {
   const std::string size_name = flags.size.value_or("tiny");
   Size size = named_sizes().at(size_name);
+  size.mixer = named_mixers().at(flags.mixer.value_or(name_of(size.mixer)));
   size.steps = flags.steps.value_or(size.steps);
   size.batch = flags.batch.value_or(size.batch);
   return {size_name, size, device.is_cuda() ? br::bf16 : br::f32, flags.seed.value_or(0),
@@ -77,24 +85,28 @@ Recipe new_recipe(const Flags& flags, std::string_view text, br::Device device) 
 }
 
 br::Metadata metadata_for(const Recipe& recipe) {
-  return {{"size", recipe.size_name},
-          {"batch", std::to_string(recipe.size.batch)},
-          {"length", std::to_string(recipe.size.length)},
-          {"steps", std::to_string(recipe.size.steps)},
-          {"rate", shortest_digits(recipe.size.rate)},
-          {"seed", std::to_string(recipe.seed)},
-          {"text", recipe.text}};
+  br::Metadata metadata{{"size", recipe.size_name},
+                        {"batch", std::to_string(recipe.size.batch)},
+                        {"length", std::to_string(recipe.size.length)},
+                        {"steps", std::to_string(recipe.size.steps)},
+                        {"rate", shortest_digits(recipe.size.rate)},
+                        {"seed", std::to_string(recipe.seed)},
+                        {"text", recipe.text}};
+  if (recipe.size.mixer != Mixer::shift) metadata["mixer"] = name_of(recipe.size.mixer);
+  return metadata;
 }
 
 Recipe stored_recipe(const std::string& checkpoint) {
   const Stored stored(checkpoint);
   const br::StoredTensor& up = stored.tensor("layers.0.up", 3);
+  const Mixer mixer = stored.mixer();
+  const std::string square = mixer == Mixer::shift ? "mix" : name_of(mixer) + ".o_proj.weight";
   // A model is built before the rest is checked, so it must not be far larger than the file.
   std::int64_t layers = 0;
   for (std::string layer = "layers.0."; stored.has(layer + "up");
        layer = "layers." + std::to_string(++layers) + ".") {
     stored.require_shape(layer + "up", up.shape);
-    stored.require_shape(layer + "mix", {up.shape[1], up.shape[1]});
+    stored.require_shape(layer + square, {up.shape[1], up.shape[1]});
   }
   return {.size_name = stored.text("size"),
           .size = {.width = up.shape[1],
@@ -104,7 +116,8 @@ Recipe stored_recipe(const std::string& checkpoint) {
                    .batch = stored.number<std::int32_t>("batch", 1),
                    .length = stored.number<std::int32_t>("length", 1),
                    .steps = stored.number<std::int64_t>("steps", 1),
-                   .rate = stored.number<double>("rate", 0)},
+                   .rate = stored.number<double>("rate", 0),
+                   .mixer = mixer},
           .dtype = up.dtype.value_or(br::f32),
           .seed = stored.number<std::uint64_t>("seed", 0),
           .text = stored.text("text")};
@@ -119,6 +132,8 @@ Recipe resumed_recipe(const std::string& checkpoint, const Flags& flags, std::st
                                              : "name another checkpoint, or add --change " + change));
   };
   require(flags.size.value_or(recipe.size_name) == recipe.size_name, "with --size " + recipe.size_name);
+  const std::string mixer = name_of(recipe.size.mixer);
+  require(flags.mixer.value_or(mixer) == mixer, "with --mixer " + mixer);
   require(flags.seed.value_or(recipe.seed) == recipe.seed, "with --seed " + std::to_string(recipe.seed));
 
   const std::string stored_text = std::exchange(recipe.text, fingerprint(flags, text));

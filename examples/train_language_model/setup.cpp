@@ -47,6 +47,8 @@ Setup set_up(const Flags& flags, const br::Communicator& ranks) {
   Setup setup = on_all_or_none(ranks, [&] { return local_setup(flags, ranks); });
   require_same(ranks, setup.text, "has another text than rank 0");
   require_same(ranks, setup.resumes ? "resumes" : "starts", kOtherCheckpoint);
+  // First, since it decides which keys follow.
+  require_same(ranks, name_of(setup.recipe.size.mixer), "has another 'mixer' than rank 0");
   for (const auto& [key, value] : metadata_for(setup.recipe)) {
     require_same(ranks, value, "has another '" + key + "' than rank 0");
   }

@@ -36,7 +36,7 @@ Trainer::Trainer(const Model& model, const Size& size, const SplitText& text, co
       ranks_(ranks),
       share_(share_of(size.batch, ranks)),
       parallel_(ranks, model.parameters(), {.share = static_cast<double>(share_.count())}),
-      optimizer_(model.parameters(), {.weight_decay = 0.1}) {
+      optimizer_(model.parameter_groups()) {
   update_ = [this, options = ForwardOptions{.recompute = method.recompute}](const br::Tensors& batch) {
     const br::Tensor loss = loss_of(batch[0], batch[1], options);
     parallel_.backward(loss);

@@ -3,7 +3,6 @@
 #include <backreel/autograd.h>
 
 #include "core/runtime/backends.h"
-#include "core/tensor/checks.h"
 #include "core/tensor/copy.h"
 #include "core/tensor/tensor_impl.h"
 #include "ops/common/row_params.h"
@@ -37,14 +36,6 @@ void for_each_row(const Tensor& tensor, const Functor& functor) {
 inline Tensor gradient_by_column(const BackwardContext& context, size_t input, const Tensor& rows) {
   if (!context.needs(input)) return {};
   Tensor sums = allocate({rows.size(-1)}, context.grad_dtype(input), rows.device());
-  if (rows.numel() == 0) fill(sums, 0);
-  return sums;
-}
-
-// Allocates the column sums of a functor with many operands. They are rounded as each set is copied out.
-template <HasManyOperands Functor>
-Tensor allocate_sum_sets(const Tensor& rows, int64_t weight_rows, int64_t width) {
-  Tensor sums = allocate({weight_rows, Functor::kSumSets, width}, wide_dtype(rows.dtype()), rows.device());
   if (rows.numel() == 0) fill(sums, 0);
   return sums;
 }

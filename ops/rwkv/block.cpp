@@ -2,9 +2,11 @@
 #include <backreel/rwkv_block.h>
 
 #include <algorithm>
+#include <array>
 #include <span>
 
 #include "core/profiler/span.h"
+#include "core/tensor/checks.h"
 #include "ops/common/rows.h"
 #include "ops/rwkv/block_params.h"
 
@@ -77,7 +79,9 @@ class Operands {
       if (in_[i].defined()) grads[i] = allocate_like(like(), like().shape());
     }
     using Functor = decltype(make(grads, ColumnSums{}));
-    const Tensor sums = allocate_sum_sets<Functor>(like(), like().size(2), like().size(3));
+    const Tensor sums = allocate({like().size(2), Functor::kSumSets, like().size(3)},
+                                 wide_dtype(like().dtype()), like().device());
+    if (like().numel() == 0) fill(sums, 0);
     for_each_row(like(), make(grads, column_sums_in(sums)));
     for (size_t i = 0; i < grads.size(); ++i) {
       if (!context.needs(i)) {

@@ -1,7 +1,7 @@
 #include <backreel/autograd.h>
 #include <backreel/token_shift.h>
 
-#include <numeric>
+#include <algorithm>
 
 #include "autograd/grad_mode.h"
 #include "core/profiler/span.h"
@@ -18,87 +18,68 @@ using namespace detail;
 // Of the record's inputs and its saved tensors. Only the latter have kCuSeqlens.
 enum Index : std::uint8_t { kX, kMu, kCache, kCuSeqlens };
 
+int count_of(const Tensor& mu) { return mu.dim() == 1 ? 1 : static_cast<int>(mu.size(0)); }
+
 // The kernels' params, with the tensors that keep them valid. `like` has the shape and dtype of x.
-template <int Count>
 class Arguments {
  public:
-  Arguments(const Checks& check, const Tensor& like, const Tensor& x, const Tensor& mu,
-            const ShiftOptions& options)
-      : like_(like),
-        x_(aligned(x)),
-        mu_(aligned(mu)),
-        cache_(aligned(options.cache)),
-        sequences_(check, like, options.cu_seqlens) {}
-
-  int mixes() const { return Count == 1 ? 1 : static_cast<int>(mu_.size(0)); }
-
-  // On a GPU, a piece is whole packs and takes a warp at most.
-  int64_t pieces() const {
-    const int64_t width = like_.size(2);
-    const bool is_cut = Count > 1 && like_.device().is_cuda() && width > 0 && width % 8 == 0;
-    return is_cut ? width / std::gcd(width, 128) : 1;
-  }
-  int64_t piece_width() const { return like_.size(2) / pieces(); }
-
-  TokenMixInputs<Count> inputs() const {
-    TokenMixInputs<Count> inputs{{},      like_.dtype(),    mu_.dtype(),    sequences_.sequences(),
-                                 mixes(), data_or_null(x_), mu_.raw_data(), data_or_null(cache_)};
-    if constexpr (Count > 1) inputs.weight_rows = pieces();
-    return inputs;
+  Arguments(const Checks& check, const Tensor& like, Tensors saved)
+      : dtype_(like.dtype()), saved_(std::move(saved)), sequences_(check, like, saved_[kCuSeqlens]) {
+    for (size_t i = kX; i <= kCache; ++i) saved_[i] = aligned(saved_[i]);
   }
 
-  void run(const auto& functor) const {
-    for_each_row(like_.device(), like_.size(0) * like_.size(1) * pieces(), piece_width(), functor);
+  TokenMixInputs inputs() const {
+    const Tensor& mu = saved_[kMu];
+    return {dtype_,
+            mu.dtype(),
+            sequences_.sequences(),
+            count_of(mu),
+            data_or_null(saved_[kX]),
+            mu.raw_data(),
+            data_or_null(saved_[kCache])};
   }
 
  private:
-  Tensor like_, x_, mu_, cache_;
+  DType dtype_;
+  Tensors saved_;
   SequencesArgument sequences_;
 };
 
-template <int Count>
 Tensors mix_backward(const Checks& check, const BackwardContext& context) {
   const Tensor& mu = context.saved(kMu);
-  std::array<Tensor, Count> dy;
-  std::array<const void*, Count> grad_outputs{};
-  Tensor like;
-  for (int m = 0; m < (Count == 1 ? 1 : mu.size(0)); ++m) {
-    dy[m] = aligned(context.grad(m));
-    grad_outputs[m] = data_or_null(dy[m]);
-    if (dy[m].defined()) like = dy[m];
-  }
-  const Arguments<Count> arguments(check, like, context.saved(kX), mu,
-                                   {context.saved(kCuSeqlens), context.saved(kCache)});
+  Tensors dy;
+  for (int m = 0; m < count_of(mu); ++m) dy.push_back(aligned(context.grad(m)));
+  const Tensor like = *std::ranges::find_if(dy, &Tensor::defined);
+  const Arguments arguments(check, like,
+                            {context.saved(kX), mu, context.saved(kCache), context.saved(kCuSeqlens)});
   const Tensor dx = context.needs(kX) ? allocate_like(like, like.shape()) : Tensor{};
   const Tensor d_cache =
       context.needs(kCache) ? filled(context.shape(kCache), like.dtype(), like.device(), 0) : Tensor{};
-  Tensor sums;
-  if constexpr (Count == 1) {
-    sums = gradient_by_column(context, kMu, like);
-  } else if (context.needs(kMu)) {
-    sums = allocate_sum_sets<TokenMixGradient<Count>>(like, arguments.pieces(), arguments.piece_width());
+  const Tensor d_mu =
+      context.needs(kMu) ? allocate(mu.shape(), context.grad_dtype(kMu), like.device()) : Tensor{};
+  if (like.numel() == 0) {
+    if (d_mu.defined()) fill(d_mu, 0);
+  } else if (mu.dim() == 1) {
+    for_each_row(
+        like, TokenMixGradient{arguments.inputs(), like.raw_data(), data_or_null(dx), column_sums_in(d_mu)});
+  } else {
+    TokenMixesGradientParams params{arguments.inputs(), like.size(2),          {},
+                                    data_or_null(dx),   data_or_null(d_cache), column_sums_in(d_mu)};
+    std::ranges::transform(dy, params.grad_outputs.begin(), data_or_null);
+    launch(like.device(), params);
   }
-  arguments.run(TokenMixGradient<Count>{arguments.inputs(), grad_outputs, data_or_null(dx),
-                                        data_or_null(d_cache), column_sums_in(sums)});
-  if (Count > 1 && sums.defined()) {
-    sums =
-        copy_of(sums.slice(1, 0, arguments.mixes()).transpose(0, 1), context.grad_dtype(kMu), like.device());
-  }
-  return {dx, sums.defined() && sums.shape() != mu.shape() ? sums.reshape(mu.shape()) : sums, d_cache};
+  return {dx, d_mu, d_cache};
 }
 
-template <int Count>
 Tensors mix(const Checks& check, const Tensor& x, const Tensor& mu, const ShiftOptions& options) {
-  const Arguments<Count> arguments(check, x, x, mu, options);
-  TokenMix<Count> functor{arguments.inputs(), {}};
+  const Arguments arguments(check, x, {x, mu, options.cache, options.cu_seqlens});
+  TokenMix functor{arguments.inputs(), {}};
   Tensors outputs;
-  for (int m = 0; m < arguments.mixes(); ++m) {
+  for (int m = 0; m < functor.mixes; ++m) {
     functor.out[m] = outputs.emplace_back(allocate_like(x, x.shape())).raw_data();
   }
-  arguments.run(functor);
-  const auto backward = [check](const BackwardContext& context) {
-    return mix_backward<Count>(check, context);
-  };
+  for_each_row(x, functor);
+  const auto backward = [check](const BackwardContext& context) { return mix_backward(check, context); };
   return record(check.op(), {.inputs = {x, mu, options.cache},
                              .outputs = outputs,
                              .saved = {keep_for(mu, x), mu, keep_for(mu, options.cache), options.cu_seqlens},
@@ -114,7 +95,7 @@ Tensor token_mix(const Tensor& x, const Tensor& mu, const Tensor& cu_seqlens) {
   check.parameter("x", x, "mu", mu);
   check.that(mu.shape() == Shape{x.size(2)}, "mu must be [", x.size(2), "] for x ", about(x), ", but is ",
              about(mu));
-  return mix<1>(check, x, mu, {.cu_seqlens = cu_seqlens})[0];
+  return mix(check, x, mu, {.cu_seqlens = cu_seqlens})[0];
 }
 
 Mixes token_mixes(const Tensor& x, const Tensor& mu, const ShiftOptions& options) {
@@ -126,8 +107,7 @@ Mixes token_mixes(const Tensor& x, const Tensor& mu, const ShiftOptions& options
              ", but is ", about(mu));
   for (int64_t first = 0; first < mu.size(0); first += kMaxMixes) {
     const Tensor some = mu.size(0) > kMaxMixes ? mu.slice(0, first, first + kMaxMixes) : mu;
-    const Tensors y =
-        some.size(0) == 1 ? mix<1>(check, x, some, options) : mix<kMaxMixes>(check, x, some, options);
+    const Tensors y = mix(check, x, some, options);
     mixes.y.insert(mixes.y.end(), y.begin(), y.end());
   }
   return mixes;

@@ -24,12 +24,26 @@ TEST_CASE("API: gmm and routing [cpu]") {
   CHECK((values(grads.da) == Values{3, 4} && values(grads.db) == Values{-2, 1}));
 }
 
+TEST_CASE("API: the stages of RWKV-7's block [cpu]") {
+  const auto head = [](double value) { return shaped({value}, {1, 1, 1, 1}); };
+  const auto weight = [](double value) { return shaped({value}, {1, 1}); };
+  const br::Rwkv7Projections projections{
+      .w = head(0), .k = head(2), .v = head(1), .rate = head(0), .v_first = head(5), .v_share = head(0)};
+  const br::Rwkv7Inputs in = br::rwkv7_inputs(projections, weight(1), weight(1));
+  CHECK(values(in.w)[0] == doctest::Approx(-0.303265));
+  CHECK(values(br::stack({in.k, in.v, in.a, in.b})) == Values{1, 3, -1, 0.5});
+  const br::Rwkv7OutputWeights weights{.gain = weight(9), .bias = weight(1), .r_k = weight(2)};
+  CHECK(values(br::rwkv7_output(head(7), head(1), in.k, in.v, head(2), weights)) == Values{14});
+}
+
 TEST_CASE("API: token shift [cpu]") {
   const br::Tensor x = shaped({1, 2, 4}, {1, 3, 1});
   const br::Tensor boundaries = br::tensor({0, 2, 3});
   CHECK(values(br::token_shift(x, boundaries)) == Values{-1, -1, -4});
   CHECK(values(br::token_mix(x, shaped({1}, {1}), boundaries)) == Values{0, 1, 0});
   const br::ShiftOptions options{.cu_seqlens = boundaries, .cache = shaped({10, 20}, {2, 1})};
+  const br::Mixes mixes = br::token_mixes(x, shaped({0, 1}, {2, 1}), options);
+  CHECK((values(mixes.y[1]) == Values{10, 1, 20} && values(mixes.cache) == Values{2, 4}));
   for (const br::Shifted& shifted :
        {br::token_shift_cached(x, options), br::reference::token_shift(x, options)}) {
     CHECK((values(shifted.y) == Values{9, -1, 16} && values(shifted.cache) == Values{2, 4}));

@@ -20,21 +20,31 @@ Tensor loss_of(const lm::Model& model, const Tensor& windows) {
 }
 
 RANKS_TEST("language model: the ranks' gradients are one process's on the whole batch") {
-  const lm::Model model(kSize, f32, device);
-  const lm::Share share = lm::share_of(kSize.batch, ranks);
-  DataParallel parallel(ranks, model.parameters(),
-                        {.share = static_cast<double>(share.count()), .bucket_bytes = 20000});
-  const Tensor windows = randint(0, lm::kVocabulary, {kSize.batch, kSize.length + 1});
-  ranks.broadcast(windows);
+  for (const auto& named : lm::named_mixers()) {
+    lm::Size size = kSize;
+    size.mixer = named.second;
+    const lm::Model model(size, f32, device);
+    const lm::Share share = lm::share_of(kSize.batch, ranks);
+    DataParallel parallel(ranks, model.parameters(),
+                          {.share = static_cast<double>(share.count()), .bucket_bytes = 20000});
+    const Tensor windows = randint(0, lm::kVocabulary, {kSize.batch, kSize.length + 1});
+    ranks.broadcast(windows);
 
-  loss_of(model, windows).backward();
-  Tensors expected;
-  for (Tensor parameter : model.parameters()) {
-    expected.push_back(parameter.grad());
-    parameter.clear_grad();
+    // RWKV-7 starts with matrices of zeros, which would hide most gradients.
+    for (const Tensor& parameter : model.parameters()) {
+      Tensor values = parameter.detach();
+      ranks.broadcast(values.copy_(values + 0.05 * normal(values.shape(), device)));
+    }
+
+    loss_of(model, windows).backward();
+    Tensors expected;
+    for (Tensor parameter : model.parameters()) {
+      expected.push_back(parameter.grad());
+      parameter.clear_grad();
+    }
+    parallel.backward(loss_of(model, windows.slice(0, share.begin, share.end)));
+    for (size_t i = 0; i < expected.size(); ++i) expect_rounded(model.parameters()[i].grad(), expected[i]);
   }
-  parallel.backward(loss_of(model, windows.slice(0, share.begin, share.end)));
-  for (size_t i = 0; i < expected.size(); ++i) expect_rounded(model.parameters()[i].grad(), expected[i]);
 }
 
 RANKS_TEST("language model: all ranks hold the same bits after 50 steps, however a step is run") {

@@ -70,6 +70,7 @@ expect_one_complaint "cannot write 'missing/curve'" -n 2 "${cpu[@]}" --loss-csv 
 # As on two machines whose files differ.
 expect_one_complaint "rank 1: cannot read 'missing'" -n 1 "${cpu[@]}" --text text : -n 1 "${cpu[@]}" --text missing
 expect_one_complaint "rank 1 has another text" -n 1 "${cpu[@]}" --text text : -n 1 "${cpu[@]}" --text "$prose"
+expect_one_complaint "rank 1 has another 'mixer'" -n 1 "${cpu[@]}" : -n 1 "${cpu[@]}" --mixer rwkv7
 cpu+=(--text text --steps 10000000 --change steps --checkpoint)
 expect_one_complaint "rank 1 does not find the checkpoint" -n 1 "${cpu[@]}" shared : -n 1 "${cpu[@]}" elsewhere
 expect_one_complaint "rank 1 does not find the checkpoint" -n 1 "${cpu[@]}" shared : -n 1 "${cpu[@]}" whole

@@ -31,70 +31,95 @@ struct TrainingRun {
   lm::Trainer trainer;
 };
 
-DEVICE_TEST("language model: cached decoding gives the logits of the whole sequence") {
-  for (const DType dtype : {f32, f64}) {
-    const lm::Model model(kSize, dtype, device);
-    const Tensor bytes = randint(0, lm::kVocabulary, {3, 12});
-    Tensors caches;
-    Tensors pieces{model.logits(bytes.slice(1, 0, 4), {.caches = &caches})};
-    for (int64_t t = 4; t < 12; ++t) {
-      pieces.push_back(model.logits(bytes.slice(1, t, t + 1), {.caches = &caches}));
-    }
-    expect_rounded(cat(pieces, 1), model.logits(bytes));
-    CHECK(error_ratio(model.logits(bytes.slice(1, 11, 12)), pieces.back()) > 0.1);
+// Calls the body with a size for each mixer.
+void with_each_mixer(const std::function<void(const lm::Size&)>& body) {
+  for (const auto& named : lm::named_mixers()) {
+    INFO("the mixer ", named.first);
+    lm::Size size = kSize;
+    size.mixer = named.second;
+    body(size);
   }
+}
+
+DEVICE_TEST("language model: cached decoding gives the logits of the whole sequence") {
+  const NoGrad no_grad;
+  with_each_mixer([&](const lm::Size& size) {
+    for (const DType dtype : {f32, f64}) {
+      const lm::Model model(size, dtype, device);
+      // RWKV-7 starts with matrices of zeros.
+      for (Tensor parameter : model.parameters()) {
+        parameter.copy_(parameter + 0.05 * normal(parameter.shape(), device, dtype));
+      }
+      const int64_t length = size.length + 5;  // Beyond attention's window.
+      const Tensor bytes = randint(0, lm::kVocabulary, {3, length});
+      lm::Caches caches = model.new_caches(3, length);
+      Tensors pieces{model.logits(bytes.slice(1, 0, 4), {.caches = &caches})};
+      for (int64_t t = 4; t < length; ++t) {
+        pieces.push_back(model.logits(bytes.slice(1, t, t + 1), {.caches = &caches}));
+      }
+      expect_rounded(cat(pieces, 1), model.logits(bytes));
+      CHECK(error_ratio(model.logits(bytes.slice(1, -1)), pieces.back()) > 0.1);
+    }
+  });
 }
 
 DEVICE_TEST("language model: learns, with the same live memory after every step") {
-  TrainingRun training(device);
-  CHECK(training.trainer.held_out_loss() > 5);
-  training.trainer.step();  // A captured step takes its memory now.
-  const size_t before = memory_stats(device).live_bytes;
-  for (int64_t step = 1; step < kSize.steps; ++step) {
-    training.trainer.step();
-    CHECK(memory_stats(device).live_bytes == before);
-  }
-  CHECK(training.trainer.held_out_loss() < 0.6);
-  expect_contains(training.model.sample("the", 60), "at on the ");
+  with_each_mixer([&](const lm::Size& size) {
+    TrainingRun training(device, {}, size);
+    CHECK(training.trainer.held_out_loss() > 5);
+    training.trainer.step();  // A captured step takes its memory now.
+    const size_t before = memory_stats(device).live_bytes;
+    for (int64_t step = 1; step < size.steps; ++step) {
+      training.trainer.step();
+      CHECK(memory_stats(device).live_bytes == before);
+    }
+    CHECK(training.trainer.held_out_loss() < 0.6);
+    // Far beyond the length of training.
+    expect_contains(training.model.sample("the", 200).substr(100), "at on the ");
+  });
 }
 
-DEVICE_TEST("language model: a hundred steps give the same bits, eager, captured or recomputed") {
-  const auto losses_and_weights = [&](const lm::Method& method) {
-    manual_seed(7);
-    lm::Size size = kSize;
-    size.steps = 100;
-    TrainingRun training(device, method, size);
-    std::vector<double> losses(size.steps);
-    for (double& loss : losses) loss = training.trainer.step();
-    Tensors all{tensor(losses, {.device = device})};
-    for (const Tensor& parameter : training.model.parameters()) {
-      all.push_back(parameter.reshape({-1}).to(f64));
+DEVICE_TEST("language model: many steps give the same bits, eager, captured or recomputed") {
+  with_each_mixer([&](lm::Size size) {
+    size.steps = size.mixer == lm::Mixer::shift ? 100 : 10;
+    const auto losses_and_weights = [&](const lm::Method& method) {
+      manual_seed(7);
+      TrainingRun training(device, method, size);
+      std::vector<double> losses(size.steps);
+      for (double& loss : losses) loss = training.trainer.step();
+      Tensors all{tensor(losses, {.device = device})};
+      for (const Tensor& parameter : training.model.parameters()) {
+        all.push_back(parameter.reshape({-1}).to(f64));
+      }
+      return cat(all, 0);
+    };
+    const Tensor eager = losses_and_weights({.capture = false});
+    for (const bool capture : {false, true}) {
+      for (const bool recompute : {false, true}) {
+        expect_same_bits(losses_and_weights({capture, recompute}), eager);
+      }
     }
-    return cat(all, 0);
-  };
-  const Tensor eager = losses_and_weights({.capture = false});
-  for (const bool capture : {false, true}) {
-    for (const bool recompute : {false, true}) {
-      expect_same_bits(losses_and_weights({capture, recompute}), eager);
-    }
-  }
+  });
 }
 
 DEVICE_TEST("language model: a run that is saved and resumed ends with the same bits") {
-  const TemporaryFile file;
-  const auto run_to = [&](int64_t last_step, bool resumes) {
-    manual_seed(resumes ? 8 : 7);
-    TrainingRun training(device);
-    lm::Checkpointer saved(file.path(), {"test", kSize, f32, 7, "own"}, training.trainer.state(), {});
-    std::vector<double> losses = resumes ? saved.load() : std::vector<double>{};
-    while (std::ssize(losses) < last_step) losses.push_back(training.trainer.step());
-    saved.save(losses);
-    return file.read();
-  };
-  const std::string uninterrupted = run_to(20, false);
-  CHECK(run_to(1, false) != uninterrupted);
-  run_to(9, true);
-  CHECK(run_to(20, true) == uninterrupted);
+  with_each_mixer([&](const lm::Size& size) {
+    const TemporaryFile file;
+    const auto run_to = [&](int64_t last_step, bool resumes) {
+      manual_seed(resumes ? 8 : 7);
+      TrainingRun training(device, {}, size);
+      lm::Checkpointer saved(file.path(), {"test", size, f32, 7, "own"}, training.trainer.state(), {});
+      std::vector<double> losses = resumes ? saved.load() : std::vector<double>{};
+      while (std::ssize(losses) < last_step) losses.push_back(training.trainer.step());
+      saved.save(losses);
+      return file.read();
+    };
+    const std::string uninterrupted = run_to(20, false);
+    CHECK(run_to(1, false) != uninterrupted);
+    run_to(9, true);
+    CHECK(run_to(20, true) == uninterrupted);
+    CHECK(lm::stored_recipe(file.path()).size.mixer == size.mixer);
+  });
 }
 
 // With width equal to hidden, no shape shows a matrix that is read as its transpose. The losses are those

@@ -18,6 +18,7 @@ expect_refusal "'huge.txt' does not fit in memory" --text huge.txt
 expect_refusal "needs 650 bytes, but it has 10" --text short.txt
 expect_refusal "--frobnicate" --frobnicate
 expect_refusal "huge" --size huge
+expect_refusal "lstm not in {attention,rwkv7,shift}" --mixer lstm
 expect_refusal "--steps: must be a whole number from 1" --steps 0
 expect_refusal "--seed: must be a whole number from 0" --seed -1
 expect_refusal "cpu, cuda, cuda:N or auto" --device tpu
@@ -46,7 +47,7 @@ expect_refusal "too short" --loss-csv kept.csv --loss-svg new.svg --text short.t
 cmp -s text.bin text.copy || fail "a refused run changed the text"
 
 results_of --help >help
-for flag in --text --no-capture --recompute --profile --loss-csv --loss-svg --checkpoint --change --prompt; do
+for flag in --text --mixer --no-capture --recompute --profile --loss-csv --loss-svg --checkpoint --change --prompt; do
   grep -q -- $flag help || fail "the help does not list $flag"
 done
 
@@ -65,6 +66,12 @@ cmp -s first with_flags || fail "the way that a step runs changed the result"
 losses=$(LC_ALL=C awk -F, 'NR > 1 { printf "%.3f\n", $2 }' kept.csv)
 [[ $losses == "$(awk '/^step / { print $4 }' first)" ]] || fail "the table's losses are not those printed"
 grep -q '<polyline' new.svg || fail "the chart has no curve"
+results_of --text text.bin --steps 3 --seed 1 --mixer shift >named
+cmp -s first named || fail "the default mixer is not shift"
+for mixer in rwkv7 attention; do
+  results_of --text text.bin --steps 1 --batch 2 --sample-bytes 3 --mixer $mixer >mixed
+  grep -q "^tiny model with $mixer," mixed || fail "--mixer $mixer was not taken"
+done
 results_of --text text.bin --steps 3 --profile steps.json >profiled
 grep -qE '^AdamW +3 ' profiled || fail "the profile does not count three optimizer steps"
 grep -qF '"name":"moe backward"' steps.json || fail "the trace has no backward"

@@ -43,6 +43,18 @@ void draw_token_mix(ProgramBuilder& b) {
   STEP(token_mix(x, mu, boundaries), x, mu, boundaries);
 }
 
+Tensors all_of(Mixes mixes) {
+  mixes.y.push_back(mixes.cache);
+  return mixes.y;
+}
+
+void draw_token_mixes(ProgramBuilder& b) {
+  const auto [x, boundaries, count] = any_sequences(b);
+  const Value mu = b.of_shape({any_between(1, 7), x.size(2)});
+  const std::optional<Value> cache = b.maybe_of_shape({count, x.size(2)});
+  STEP(all_of(token_mixes(x, mu, {boundaries, cache})), x, mu, boundaries, cache);
+}
+
 // [B, T, H, D]. A reshaped value alone would seldom have a width that tensor cores take.
 Value any_heads(ProgramBuilder& b) {
   if (any_bool()) return b.of_rank(4, 4);
@@ -56,6 +68,31 @@ void draw_rope(ProgramBuilder& b) {
   const std::optional<Value> frequencies = b.maybe_of_shape({any_between(x.size(3) / 4, x.size(3) / 2)});
   require(frequencies || x.size(3) % 2 == 0);
   STEP(rope(x, positions, {50, interleaved, frequencies}), x, positions, interleaved, frequencies);
+}
+
+Tensors all_of(const Rwkv7Inputs& x) { return {x.w, x.k, x.v, x.a, x.b}; }
+
+void draw_rwkv7_inputs(ProgramBuilder& b) {
+  const Value w = any_heads(b);
+  const Shape by_head{w.size(2), w.size(3)};
+  // The removal key has no derivative at zero.
+  const Value k = b.positive(b.of_shape(w.shape()));
+  const Value k_k = b.positive(b.of_shape(by_head));
+  const Value k_a = b.of_shape(by_head);
+  const Value v = b.of_shape(w.shape());
+  const Value rate = b.of_shape(w.shape());
+  const std::optional<Value> first = b.maybe_of_shape(w.shape());
+  const std::optional<Value> share = first ? std::optional(b.of_shape(w.shape())) : std::nullopt;
+  STEP(all_of(rwkv7_inputs({w, k, v, rate, first, share}, k_k, k_a)), w, k, v, rate, first, share, k_k, k_a);
+}
+
+void draw_rwkv7_output(ProgramBuilder& b) {
+  const Value y = any_heads(b);
+  const auto data = [&] { return b.of_shape(y.shape()); };
+  const auto weight = [&] { return b.of_shape({y.size(2), y.size(3)}); };
+  const auto [r, k, v, gate] = std::array{data(), data(), data(), data()};
+  const auto [gain, bias, r_k] = std::array{weight(), weight(), weight()};
+  STEP(rwkv7_output(y, r, k, v, gate, {gain, bias, r_k}, 0.1), y, r, k, v, gate, gain, bias, r_k);
 }
 
 enum class Lengths { whole, packed, cached };
@@ -87,6 +124,9 @@ StepKinds sequence_steps() {
   return {{"token_shift", draw_token_shift},
           {"token_shift_cached", draw_token_shift_cached},
           {"token_mix", draw_token_mix},
+          {"token_mixes", draw_token_mixes},
+          {"rwkv7_inputs", draw_rwkv7_inputs},
+          {"rwkv7_output", draw_rwkv7_output},
           {"rope", draw_rope},
           {"attention", [](ProgramBuilder& b) { draw_attention(b, Lengths::whole); }},
           {"packed attention", [](ProgramBuilder& b) { draw_attention(b, Lengths::packed); }},

@@ -27,25 +27,19 @@ struct RowOrZeros {
   Wide<T> operator[](int64_t i) const { return elements == nullptr ? 0 : widen(elements[i]); }
 };
 
-// The CPU's thread group. With many operands, an absent one reads a row of zeros: the compiler would else
-// copy each loop for every combination of them.
-template <class T, bool HasZeros>
+// The CPU's thread group.
+template <class T>
 struct SingleThread {
   int64_t width;
   double* column_sums;  // Null if they are not wanted.
-  const void* zeros;
 
   static bool is_leader() { return true; }
 
   Row<T> load(const void* matrix, int64_t row) const {
     return {static_cast<const T*>(matrix) + (row * width)};
   }
-  auto load_or_zeros(const void* matrix, int64_t row) const {
-    if constexpr (HasZeros) {
-      return matrix == nullptr ? load(zeros, 0) : load(matrix, row);
-    } else {
-      return RowOrZeros<T>{matrix == nullptr ? nullptr : load(matrix, row).elements};
-    }
+  RowOrZeros<T> load_or_zeros(const void* matrix, int64_t row) const {
+    return {matrix == nullptr ? nullptr : load(matrix, row).elements};
   }
   Row<float> load_f32(const void* matrix, int64_t row) const {
     return {static_cast<const float*>(matrix) + (row * width)};
@@ -71,13 +65,12 @@ struct SingleThread {
   }
 };
 
-template <bool HasZeros, class Function>
-void run_rows(const Function& function, Range rows,
-              SingleThread<typename Function::Element, HasZeros> group) {
+template <class Function>
+void run_rows(const Function& function, Range rows, SingleThread<typename Function::Element> group) {
   using T = Function::Element;
   cpu::vectorised<cpu::kIsF32<T>>([function, rows, group] {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      auto own = group;
+      SingleThread<T> own = group;
       if (own.column_sums != nullptr)
         own.column_sums += row % function.weight_rows() * Function::kSumSets * own.width;
       function(own, row);
@@ -97,12 +90,9 @@ void RowParams<Functor>::run(Cpu cpu) const {
       std::max(cpu::grain_for((2 * width) + 64), sums_columns ? divide_up(rows, max_parts) : 1);
   const int64_t parts = divide_up(rows, grain);
   std::vector<double> partial_sums(sums_columns ? parts * columns() : 0);
-  const std::vector<std::byte> zeros(HasManyOperands<Functor> ? width * element_size(functor.dtype) : 0);
   cpu::parallel_for(rows, grain, [&](int64_t begin, int64_t end) {
     double* sums = sums_columns ? partial_sums.data() + (begin / grain * columns()) : nullptr;
-    visit([&](const auto& function) {
-      cpu::rows::run_rows<HasManyOperands<Functor>>(function, {begin, end}, {width, sums, zeros.data()});
-    });
+    visit([&](const auto& function) { cpu::rows::run_rows(function, {begin, end}, {width, sums}); });
   });
   if (sums_columns) reduce_partials(cpu, f64, partial_sums.data(), parts);
 }
