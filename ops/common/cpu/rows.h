@@ -51,10 +51,11 @@ struct SingleThread {
     for (int64_t i = 0; i < width; ++i) out[i] = convert<T>(value(i));
   }
 
-  void add_to_columns(const auto& term) const {
+  void add_to_columns(const auto& term, int set = 0) const {
     if (column_sums == nullptr) return;
+    double* sums = column_sums + (set * width);
     BACKREEL_INDEPENDENT_ITERATIONS
-    for (int64_t i = 0; i < width; ++i) column_sums[i] += term(i);
+    for (int64_t i = 0; i < width; ++i) sums[i] += term(i);
   }
 
   double sum(const auto& term) const { return cpu::sum_in_lanes<double>(width, term); }
@@ -70,7 +71,8 @@ void run_rows(const Function& function, Range rows, SingleThread<typename Functi
   cpu::vectorised<cpu::kIsF32<T>>([function, rows, group] {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       SingleThread<T> own = group;
-      if (own.column_sums != nullptr) own.column_sums += row % function.weight_rows() * own.width;
+      if (own.column_sums != nullptr)
+        own.column_sums += row % function.weight_rows() * Function::kSumSets * own.width;
       function(own, row);
     }
   });
