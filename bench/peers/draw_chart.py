@@ -19,13 +19,20 @@ AHEAD_COLOUR = "#c2410c"
 BAR_HEIGHT = 0.38
 
 # The headline's words. Its rows are models, then these layers, then other ops.
-LAYERS = {"attention": "Attention", "rwkv7": "RWKV-7", "moe": "Expert layer", "head": "Head and loss"}
+LAYERS = {
+    "attention": "Attention",
+    "rwkv7": "RWKV-7",
+    "rwkv7_block": "RWKV-7 block",
+    "moe": "Expert layer",
+    "head": "Head and loss",
+}
 MODELS = {"granite": "Granite", "llama": "Llama", "qwen3": "Qwen3", "gpt2": "GPT-2"}
 MODEL_PASSES = {"step": "a fine-tuning step", "token": "decoding a token", "forward": "reading a prompt"}
 SIZES = {
     "model": "{layers} layers, {batch} x {length} tokens",
     "attention": "{batch} x {keys} tokens, {heads} heads of {width}",
     "rwkv7": "{batch} x {length} tokens, {heads} heads of {width}",
+    "rwkv7_block": "{batch} x {length} tokens, {heads} heads of {width}",
     "moe": "{tokens} tokens, {choices} of {experts} experts",
     "head": "{tokens} tokens, {classes} classes",
 }

@@ -220,6 +220,7 @@ OPS = {
     "moe": pytorch_moe.calls_for,
     "token_shift": token_shift,
     "rwkv7": pytorch_rwkv7.calls_for,
+    "rwkv7_block": pytorch_rwkv7.block_calls_for,
     "topk": topk,
     "nearest": nearest,
     "attention": pytorch_layers.attention,

@@ -1,7 +1,7 @@
-"""The ways to do the cases of rwkv7: flash-linear-attention's on a GPU, and a loop of PyTorch on the CPU."""
+"""The ways to do rwkv7 and its block: flash-linear-attention's on a GPU, and a PyTorch loop on the CPU."""
 
+from collections.abc import Callable
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,7 +42,7 @@ def fla_ways(
 
     options = {"scale": 1.0, "initial_state": state, "output_final_state": state is not None}
 
-    def way(name: str, function: Any, **own: object) -> Call:
+    def way(name: str, function: Callable[..., tuple[Tensor, ...]], **own: object) -> Call:
         return layer.way(f"fla {name}", lambda: function(*inputs, **options, **own)[0])
 
     # That kernel has no backward.
@@ -74,3 +74,24 @@ def calls_for(case: Case, like: Tensor) -> list[Call]:
         return torch.cat([loop(list(part)) for part in parts], 1)
 
     return [layer.way("loop", loop_over_sequences if lengths else lambda: loop(inputs, state))]
+
+
+def block_calls_for(case: Case, like: Tensor) -> list[Call]:
+    """fla's layer, whose kernels need a GPU. Its low-rank maps have the same ranks as backreel's."""
+    if not like.is_cuda:
+        return []
+    from fla.layers.rwkv7 import RWKV7Attention
+
+    batch, length, heads, width = case["shape"].values()
+    with like.device:
+        block = RWKV7Attention(
+            hidden_size=heads * width, head_dim=width, layer_idx=1, num_hidden_layers=2, fuse_norm=True
+        )
+    block.to(like)
+    for name, parameter in block.named_parameters():
+        if name.endswith(".weight") and parameter.dim() == 2:
+            torch.nn.init.normal_(parameter, std=parameter.size(1) ** -0.5)
+    x, v_first, dy = (like.new_empty(batch, length, heads * width).normal_() for _ in range(3))
+    layer = Layer(case, [x, v_first, *block.parameters()], dy / 16)
+    eager = layer.way("fla RWKV7Attention", lambda: block(x, v_first=v_first)[0])
+    return [eager, as_graph(eager)]

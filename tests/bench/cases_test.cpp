@@ -32,6 +32,7 @@ std::vector<Case> small_cases() {
                                             {"moe", {23, 8, 6, 5, 2}},
                                             {"token_shift", {2, 50, 19}},
                                             {"rwkv7", {3, 7, 2, 8}},
+                                            {"rwkv7_block", {2, 5, 2, 8}},
                                             {"topk", {20, 90, 7}},
                                             {"nearest", {31, 23, 5, 3}},
                                             {"step", {16, 2, 3, 24, 3, 10}},

@@ -64,7 +64,7 @@ DEVICE_TEST("bench: each op prints a row for each case and pass, with its floor"
                 "GB/s"},
         Example{"token_shift --shape 2x3x4 --dtype f16,f32", 16, "backward", "GB/s    copy"},
         Example{"topk --shape 4x9x2 --variant causal --variant sorted", 2, "4x9x2", "GB/s    read"},
-        Example{"rwkv7 --shape 2x5x2x8 --variant strong,packed", 2, "MiB\n", "GB/s    memory"},
+        Example{"rwkv7 --shape 2x5x2x8 --variant strong,packed", 2, "MiB\n", "GB/s  memory"},
         Example{"attention --shape 2x1x9x4x2x8 --variant cached --forward", 1, "forward", "GB/s"},
         Example{"attention --shape 2x5x5x1x1x8 --variant packed,full", 2, "MiB\n", "TFLOP/s"},
         Example{"head --shape 5x8x11", 2, "composed", "TFLOP/s   dense"},
@@ -87,8 +87,8 @@ DEVICE_TEST("bench: each op prints a row for each case and pass, with its floor"
 
 DEVICE_TEST("bench: the default cases are those sized for the device") {
   const std::string cases = run(text("--list --device ", device)).out;
-  CHECK(line_count(cases) == (device.is_cpu() ? 8 + 14 + 4 + 3 + 3 + 8 + 2 + 6 + 5 + 1 + 3
-                                              : 14 + 23 + 32 + 16 + 37 + 16 + 3 + 9 + 3 + 2 + 3));
+  CHECK(line_count(cases) == (device.is_cpu() ? 8 + 14 + 4 + 12 + 2 + 3 + 3 + 8 + 2 + 6 + 5 + 1 + 3
+                                              : 14 + 23 + 32 + 26 + 6 + 16 + 37 + 16 + 3 + 9 + 3 + 2 + 3));
   expect_contains(cases, device.is_cpu() ? "gmm cpu-wide skewed f32 8x4096x512x1024\n"
                                          : "gmm mixtral skewed bf16 8x16384x4096x14336\n");
   CHECK(run(text("topk --case long --variant normal --dtype f16 --list --device ", device)).out ==

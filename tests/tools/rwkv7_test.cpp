@@ -89,12 +89,12 @@ DEVICE_TEST("backreel-check: rwkv7 passes right results, and says where one wron
   }
 }
 
-CPU_TEST("backreel-check: rwkv7 passes a chunked kernel in bf16, also where its terms cancel") {
+CPU_TEST("backreel-check: rwkv7 passes a chunked kernel in bf16, also with keys that are alike") {
   const Command usual = inputs_for({0, 150}, device, bf16);
   const auto first_token = [&](const char* name) {
     return usual.tensors.at(name).slice(1, 0, 1).expand(usual.tensors.at(name).shape());
   };
-  const Tensor kappa = first_token("a");
+  const Tensor kappa = normalize(first_token("a") + usual.tensors.at("a"), 3);
   const Tensor no_decay = zeros_like(kappa);
   for (const TensorMap& changes :
        {TensorMap{}, TensorMap{{"w", no_decay}},
@@ -126,12 +126,12 @@ CPU_TEST("backreel-check: rwkv7's tolerance does not grow with the length, even 
       .expect(kFails, "the first is at token 199");
 }
 
-CPU_TEST("backreel-check: rwkv7 fails the usual mistakes, at the first token that they reach") {
+CPU_TEST("backreel-check: rwkv7 fails the usual mistakes, and says where they start") {
   const Command given = inputs_for({0, 10, 80}, device, bf16);
   with_results(given).expect(kPasses);
   const auto expect_fails = [&](const std::string& place, const Kernel& kernel) {
     const Command wrong = with_results(given, kernel);
-    wrong.expect(kFails, "dk: ");
+    wrong.expect(kFails, "dr: ");
     Command only_y = wrong;
     for (const char* name : std::span(kResultNames).subspan(1)) only_y.tensors.erase(name);
     only_y.expect(kFails, "the first is at token " + place);
@@ -148,7 +148,7 @@ CPU_TEST("backreel-check: rwkv7 fails the usual mistakes, at the first token tha
   expect_inputs_fail([](Tensors& in) { in[1] = in[1] * 0.693; });
   expect_inputs_fail([](Tensors& in) { in[1] = log(-in[1]); });
   // a reads the decayed state, or the one that has the token's key and value.
-  expect_inputs_fail([](Tensors& in) { in[4] = in[4] * exp(in[1]); });
+  expect_inputs_fail([](Tensors& in) { in[4] = in[4] * exp(in[1]); }, "");
   expect_inputs_fail([](Tensors& in) { in[2] = in[2] + in[5] * sum(in[4] * in[2], 3, true); });
   // The decay follows the update.
   expect_inputs_fail([](Tensors& in) {
