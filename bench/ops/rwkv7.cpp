@@ -60,8 +60,9 @@ void check_head(const Layer& layer, const Sizes& starts, const br::Tensors& answ
   const auto [dr, dw, dk, dv, da, db, dstate] = br::reference::rwkv7_backward(
       tokens_of(layer.dy), {}, in[0], in[1], in[2], in[3], in[4], in[5], options);
   const br::Tensors grads{dr, dw, dk, dv, da, db};
-  for (std::size_t i = 0; i < kState; ++i)
+  for (std::size_t i = 0; i < kState; ++i) {
     require(text('d', "rwkvab"[i]), tokens_of(answer[i + 1]), grads[i]);
+  }
   if (options.state.defined()) require("dstate", state_of(answer[kState + 1]), dstate);
 }
 

@@ -1,3 +1,4 @@
+#include <numbers>
 #include <span>
 
 #include "tests/tools/check_testing.h"
@@ -108,8 +109,9 @@ CPU_TEST("backreel-check: rwkv7 fails a tenth too much of any result, at any sca
   const Command usual = inputs_for({0, 40}, device, bf16);
   for (const double scale : {1e-8, 1e8}) {
     Command scaled = usual;
-    for (const char* name : {"v", "state", "dy", "dstate_out"})
+    for (const char* name : {"v", "state", "dy", "dstate_out"}) {
       scaled.tensors[name] = usual.tensors.at(name) * scale;
+    }
     const Command right = with_results(scaled);
     right.expect(kPasses);
     for (const std::string name : kResultNames) {
@@ -145,7 +147,7 @@ CPU_TEST("backreel-check: rwkv7 fails the usual mistakes, and says where they st
   };
   // w as the logarithm of the negated logarithm, as the logarithm to base 2, and as the decay's size.
   expect_inputs_fail([](Tensors& in) { in[1] = -exp(in[1]); });
-  expect_inputs_fail([](Tensors& in) { in[1] = in[1] * 0.693; });
+  expect_inputs_fail([](Tensors& in) { in[1] = in[1] * std::numbers::ln2; });
   expect_inputs_fail([](Tensors& in) { in[1] = log(-in[1]); });
   // a reads the decayed state, or the one that has the token's key and value.
   expect_inputs_fail([](Tensors& in) { in[4] = in[4] * exp(in[1]); }, "");

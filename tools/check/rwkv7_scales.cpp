@@ -56,8 +56,9 @@ class Head {
     for (; !checkpoints.empty(); checkpoints.pop_back()) {
       const int64_t first = start + ((std::ssize(checkpoints) - 1) * kChunk);
       std::vector states{checkpoints.back()};
-      for (int64_t t = first; t < std::min(first + kChunk, end); ++t)
+      for (int64_t t = first; t < std::min(first + kChunk, end); ++t) {
         advance(states.emplace_back(states.back()), t);
+      }
       for (int64_t i = std::ssize(states) - 2; i >= 0; --i) {
         step_back(states[i], states[i + 1], gradient, first + i);
         allow_for_cumulative_decay(later_terms, first + i);
@@ -189,8 +190,9 @@ Rwkv7Scales rwkv7_scales(const Rwkv7Inputs& in) {
   br::detail::cpu::parallel_for(
       sequences * heads, 1, [&](int64_t i, int64_t /*end*/) { Head(in, out, i / heads, i % heads).run(); });
   auto& [y, state_out, dr, dw, dk, dv, da, db, dstate] = out;
-  for (Tensor* squares : {&y, &state_out, &dr, &dw, &dk, &dv, &da, &db, &dstate})
+  for (Tensor* squares : {&y, &state_out, &dr, &dw, &dk, &dv, &da, &db, &dstate}) {
     *squares = kMargin * br::sqrt(*squares);
+  }
   return out;
 }
 
