@@ -84,6 +84,8 @@ if(BACKREEL_BUILD_EXAMPLES)
   endif()
   target_sources(backreel_tests PRIVATE ${example_test_sources})
   target_link_libraries(backreel_tests PRIVATE benchmarks language_model backreel_world_of_one)
+  backreel_program(rwkv_answers EXCLUDE_FROM_ALL examples/rwkv/rwkv_answers.cpp)
+  target_link_libraries(rwkv_answers PRIVATE language_model backreel_world_of_one)
   add_dependencies(test_programs backreel_bench train_language_model ${BACKREEL_SHORT_EXAMPLES})
 
   foreach(example IN LISTS BACKREEL_SHORT_EXAMPLES)

@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2034,SC2154 # It shares preset, build_dir and root with dev.
 # The checks of `./dev check-all`, which reads this file. Each is a function named check_NAME.
 
-slow_checks=(levels arm threads published soak scaling faults ptx oldest_cuda shared subprojects compilers debian)
+slow_checks=(levels arm threads published rwkv soak scaling faults ptx oldest_cuda shared subprojects compilers debian)
 
 use_preset() {
   preset=$1
@@ -96,6 +96,18 @@ check_published() {
     "$venv/bin/python" "$scripts/compare_models.py" "$folder" "$build_dir/tests/write_answers" \
       "$build_dir"/examples/{generate,finetune} --lora "${model#*:}"
   done
+}
+
+# RWKV-7's block and op beside flash-linear-attention's.
+check_rwkv() {
+  has_gpu || { skip "rwkv, which needs a GPU" && return; }
+  local scripts=$root/tests/examples/rwkv venv=$root/build/fla
+  install_missing python3-venv python3-dev
+  [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
+  "$venv/bin/pip" install --quiet --disable-pip-version-check --requirement "$scripts/requirements.txt"
+  configure
+  build rwkv_answers
+  "$venv/bin/python" "$scripts/compare_with_fla.py" "$build_dir/tests/rwkv_answers"
 }
 
 check_soak() {

@@ -68,10 +68,6 @@ losses=$(LC_ALL=C awk -F, 'NR > 1 { printf "%.3f\n", $2 }' kept.csv)
 grep -q '<polyline' new.svg || fail "the chart has no curve"
 results_of --text text.bin --steps 3 --seed 1 --mixer shift >named
 cmp -s first named || fail "the default mixer is not shift"
-for mixer in rwkv7 attention; do
-  results_of --text text.bin --steps 1 --batch 2 --sample-bytes 3 --mixer $mixer >mixed
-  grep -q "^tiny model with $mixer," mixed || fail "--mixer $mixer was not taken"
-done
 results_of --text text.bin --steps 3 --profile steps.json >profiled
 grep -qE '^AdamW +3 ' profiled || fail "the profile does not count three optimizer steps"
 grep -qF '"name":"moe backward"' steps.json || fail "the trace has no backward"
