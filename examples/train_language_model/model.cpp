@@ -58,8 +58,7 @@ Model::Model(const Size& size, br::DType dtype, br::Device device) : size_(size)
 }
 
 std::vector<br::ParameterGroup<br::AdamWOptions>> Model::parameter_groups() const {
-  return {{decayed_, {.weight_decay = getenv("WD") ? atof(getenv("WD")) : 0.1}},
-          {undecayed_, {.weight_decay = 0}}};
+  return {{decayed_, {.weight_decay = 0.1}}, {undecayed_, {.weight_decay = 0}}};
 }
 
 br::Tensor Model::Layer::mix_tokens(const br::Tensor& x, br::Tensor& v_first, LayerCache* cache) const {

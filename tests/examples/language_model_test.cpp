@@ -48,7 +48,7 @@ DEVICE_TEST("language model: cached decoding gives the logits of the whole seque
       const lm::Model model(size, dtype, device);
       // RWKV-7 starts with matrices of zeros.
       for (Tensor parameter : model.parameters()) {
-        parameter.copy_(parameter + 0.05 * normal(parameter.shape(), device, dtype));
+        parameter.copy_(parameter + 0.1 * normal(parameter.shape(), device, dtype));
       }
       const int64_t length = size.length + 5;  // Beyond attention's window.
       const Tensor bytes = randint(0, lm::kVocabulary, {3, length});

@@ -96,7 +96,7 @@ DEVICE_TEST("rwkv7_inputs and rwkv7_output: bad arguments are refused") {
                "k_a must be [H, K] for w f32[1,2,3,4]");
   EXPECT_ERROR(rwkv7_output(x, x, x, x, x.to(f64), {weight, weight, weight}),
                "y and gate must have one dtype");
-  EXPECT_ERROR(rwkv7_output(x, x, x, x, x, {weight, {}, weight}), "bias is undefined");
+  EXPECT_ERROR(rwkv7_output(x, x, x, x, x, {weight, {}, weight}), "bias must hold a tensor");
   EXPECT_ERROR(rwkv7_output(x, x, x, x, x, {weight, weight, weight}, -1),
                "rwkv7_output: eps must be 0 or more");
 }
