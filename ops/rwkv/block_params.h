@@ -11,6 +11,27 @@
 // RowParams functors for rwkv7_inputs and rwkv7_output. A row is one head of one token.
 namespace backreel::detail {
 
+// For a result of type T. The exact forms would leave a GPU short of instruction slots, and 16 bits hide the
+// error of its approximate ones.
+template <class T>
+BACKREEL_HOST_DEVICE Wide<T> sigmoid_for(Wide<T> x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (NarrowFloat<T>) return __fdividef(1, 1 + __expf(-x));
+#endif
+  return elementary::logistic(x);
+}
+
+template <class T>
+BACKREEL_HOST_DEVICE Wide<T> sigmoid_slope_for(Wide<T> x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (NarrowFloat<T>) {
+    const float small = __expf(-fabsf(x));
+    return __fdividef(small, (1 + small) * (1 + small));
+  }
+#endif
+  return elementary::logistic_slope(x);
+}
+
 struct HeadRows {
   DType dtype, weight_dtype;
   int64_t weight_rows;  // The number of heads.
@@ -47,7 +68,6 @@ struct BlockInputs : BlockInputsOperands {
 
   template <class T, class Weight, class Group>
   BACKREEL_HOST_DEVICE void on_row(const Group& group, int64_t row) const {
-    using elementary::logistic;
     using Real = Wide<T>;
     const auto w = group.load(in.w, row);
     const auto k = group.load(in.k, row);
@@ -56,17 +76,18 @@ struct BlockInputs : BlockInputsOperands {
       const auto v = group.load(in.v, row);
       const auto first = group.load(in.v_first, row);
       const auto share = group.load(in.v_share, row);
-      group.store(out.v, row, [&](auto i) { return v[i] + ((first[i] - v[i]) * logistic(share[i])); });
+      group.store(out.v, row, [&](auto i) { return v[i] + ((first[i] - v[i]) * sigmoid_for<T>(share[i])); });
     }
     const auto removal = load_weight<T, Weight>(group, k_k, row % weight_rows);
     const auto replacement = load_weight<T, Weight>(group, k_a, row % weight_rows);
-    group.store(out.w, row, [&](auto i) { return static_cast<Real>(kMinLogDecay) * logistic(w[i]); });
+    group.store(out.w, row, [&](auto i) { return static_cast<Real>(kMinLogDecay) * sigmoid_for<T>(w[i]); });
 
     const auto key = [&](auto i) { return k[i] * removal[i]; };
     const auto scale = static_cast<Real>(1 / std::max(norm_of(group, key), +kMinNorm));
     group.store(out.a, row, [&](auto i) { return -key(i) * scale; });
-    group.store(out.b, row, [&](auto i) { return key(i) * scale * logistic(rate[i]); });
-    group.store(out.k, row, [&](auto i) { return k[i] * (1 + ((logistic(rate[i]) - 1) * replacement[i])); });
+    group.store(out.b, row, [&](auto i) { return key(i) * scale * sigmoid_for<T>(rate[i]); });
+    group.store(out.k, row,
+                [&](auto i) { return k[i] * (1 + ((sigmoid_for<T>(rate[i]) - 1) * replacement[i])); });
   }
 };
 
@@ -81,23 +102,23 @@ struct BlockInputsGradient : BlockInputsOperands {
   BACKREEL_HOST_DEVICE void on_row(Group& group, int64_t row) const {
     const auto w = group.load(in.w, row);
     const auto dw = group.load(incoming.w, row);
-    if (in.v_first != nullptr) through_value(group, row);
+    if (in.v_first != nullptr) through_value<T>(group, row);
     group.store(grads.w, row, [&](auto i) {
-      return dw[i] * static_cast<Wide<T>>(kMinLogDecay) * elementary::logistic_slope(w[i]);
+      return dw[i] * static_cast<Wide<T>>(kMinLogDecay) * sigmoid_slope_for<T>(w[i]);
     });
     through_keys<T, Weight>(group, row);
   }
 
-  template <class Group>
+  template <class T, class Group>
   BACKREEL_HOST_DEVICE void through_value(const Group& group, int64_t row) const {
     const auto v = group.load(in.v, row);
     const auto first = group.load(in.v_first, row);
     const auto share = group.load(in.v_share, row);
     const auto dv = group.load(incoming.v, row);
-    group.store(grads.v, row, [&](auto i) { return dv[i] * elementary::logistic(-share[i]); });
-    group.store(grads.v_first, row, [&](auto i) { return dv[i] * elementary::logistic(share[i]); });
+    group.store(grads.v, row, [&](auto i) { return dv[i] * sigmoid_for<T>(-share[i]); });
+    group.store(grads.v_first, row, [&](auto i) { return dv[i] * sigmoid_for<T>(share[i]); });
     group.store(grads.v_share, row,
-                [&](auto i) { return dv[i] * (first[i] - v[i]) * elementary::logistic_slope(share[i]); });
+                [&](auto i) { return dv[i] * (first[i] - v[i]) * sigmoid_slope_for<T>(share[i]); });
   }
 
   template <class T, class Weight, class Group>
@@ -115,7 +136,7 @@ struct BlockInputsGradient : BlockInputsOperands {
     const double norm = norm_of(group, key);
     const auto scale = static_cast<Real>(1 / std::max(norm, +kMinNorm));
     const auto kappa = [&](auto i) { return key(i) * scale; };
-    const auto rate = [&](auto i) { return elementary::logistic(logits[i]); };
+    const auto rate = [&](auto i) { return sigmoid_for<T>(logits[i]); };
     const auto d_kappa = [&](auto i) { return (db[i] * rate(i)) - da[i]; };
     const double dot = group.sum([&](auto i) { return d_kappa(i) * kappa(i); });
     const auto along = static_cast<Real>(norm < kMinNorm ? 0 : dot);
@@ -127,7 +148,7 @@ struct BlockInputsGradient : BlockInputsOperands {
       return (d_key(i) * removal[i]) + (dk[i] * (1 + ((rate(i) - 1) * replacement[i])));
     });
     group.store(grads.rate, row, [&](auto i) {
-      return ((db[i] * kappa(i)) + (dk[i] * k[i] * replacement[i])) * elementary::logistic_slope(logits[i]);
+      return ((db[i] * kappa(i)) + (dk[i] * k[i] * replacement[i])) * sigmoid_slope_for<T>(logits[i]);
     });
   }
 };

@@ -71,8 +71,9 @@ void run_rows(const Function& function, Range rows, SingleThread<typename Functi
   cpu::vectorised<cpu::kIsF32<T>>([function, rows, group] {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       SingleThread<T> own = group;
-      if (own.column_sums != nullptr)
+      if (own.column_sums != nullptr) {
         own.column_sums += row % function.weight_rows() * Function::kSumSets * own.width;
+      }
       function(own, row);
     }
   });

@@ -20,8 +20,9 @@ br::TensorMap run_op(br::TensorMap in) {
       br::rwkv7(leaf("r"), leaf("w"), leaf("k"), leaf("v"), leaf("a"), leaf("b"), {.state = leaf("state")});
   br::TensorMap answers{{"y", y}, {"final", state}};
   backward(answers, in);
-  for (const std::string name : {"r", "w", "k", "v", "a", "b", "state"})
+  for (const std::string name : {"r", "w", "k", "v", "a", "b", "state"}) {
     answers["d" + name] = in.at(name).grad();
+  }
   return answers;
 }
 
