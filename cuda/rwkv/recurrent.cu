@@ -147,8 +147,9 @@ __global__ void __launch_bounds__(kForwardThreads<Width>, 640 / kForwardThreads<
       Tile::load(params, thread, initial != nullptr ? initial + params.state_offset(0, pair) : nullptr);
   const HeadSequence own(params, pair / heads, pair % heads);
   for (int64_t first = own.tokens.begin; first < own.tokens.end; first += kStageTokens) {
-    if (float* saved = own.chunk_state<float>(first)) state.store(params, thread, saved);
     const int count = load_stage(own, nullptr, first, stage);
+    // Any earlier, this would make the tokens' loads wait for the state's.
+    if (float* saved = own.chunk_state<float>(first)) state.store(params, thread, saved);
 #pragma unroll 1
     for (int t = 0; t < count; ++t) {
       step(state, stage[t], parts);
