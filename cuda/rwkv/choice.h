@@ -20,7 +20,8 @@ inline bool fits_hopper_rwkv7(const Rwkv7Params& params) {
   const Sequences& sequences = params.sequences;
   const int64_t max_chunks = (sequences.tokens / kRwkvChunk) + sequences.count;
   return element_size(params.dtype) == 2 && has_rwkv7_widths(params, 8, 64) && sequences.tokens > 0 &&
-         sequences.tokens <= 1 << 30 && max_chunks * params.heads < int64_t{1} << 31;
+         sequences.tokens <= 1 << 30 && params.heads <= 1 << 20 &&
+         max_chunks * params.heads < int64_t{1} << 31;
 }
 
 inline Rwkv7Choice choose_rwkv7(const Rwkv7Params& params, int compute_capability, KernelChoice forced) {

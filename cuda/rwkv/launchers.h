@@ -2,8 +2,8 @@
 
 #include "ops/rwkv/rwkv7_params.h"
 
-// Every kernel checks the boundaries, and stays in bounds if they are bad. Any backward kernel may follow any
-// forward one. choice.h says which cases each takes.
+// Every kernel checks the boundaries, and stays in bounds if they are bad. choice.h says which cases each
+// takes. Both passes get the same choice, so a kernel may keep chunk_states in its own order.
 namespace backreel::detail::gpu {
 
 // A token at a time, with the state in global memory.

@@ -197,7 +197,7 @@ __device__ void store_row_gradients(const HeadSequence& own, const RowGradients&
 // A block's workspace: the state before each stage of a chunk, and before each token of a stage. A thread
 // reads only what it wrote itself.
 template <int Width>
-struct Checkpoints {
+struct SavedStates {
   using Tile = StateTile<Width>;
   struct Slot {
     Quad rows[Tile::kRows][Tile::kThreads];
@@ -222,12 +222,12 @@ constexpr int kBackwardBlocksPerSm = Width == 64 ? 3 : 1;
 template <int Width>
 __global__ void __launch_bounds__(StateTile<Width>::kThreads, kBackwardBlocksPerSm<Width>)
     recurrent_backward(const __grid_constant__ Rwkv7BackwardParams params,
-                       const __grid_constant__ RowGradients row_gradients, Checkpoints<Width>* workspace) {
+                       const __grid_constant__ RowGradients row_gradients, SavedStates<Width>* workspace) {
   using Tile = StateTile<Width>;
   extern __shared__ __align__(32) std::byte memory[];
   auto& shared = *reinterpret_cast<BackwardShared<Width>*>(memory);
   const Rwkv7Params& forward = params.forward;
-  Checkpoints<Width>& checkpoints = workspace[blockIdx.x];
+  SavedStates<Width>& saved = workspace[blockIdx.x];
   const int thread = threadIdx.x;
   const Parts<Width> parts(thread);
   const auto share = [&](RowGradient which, const typename Tile::Keys& sums) {
@@ -246,26 +246,26 @@ __global__ void __launch_bounds__(StateTile<Width>::kThreads, kBackwardBlocksPer
       const int last = static_cast<int>(chunk.size() - 1) / kStageTokens;
       Tile state = Tile::load(forward, thread, own.state_before<float>(chunk));
       for (int stage = 0; stage < last; ++stage) {
-        checkpoints.stages[stage].save(state);
+        saved.stages[stage].save(state);
         load_stage(own, nullptr, chunk.begin + (stage * kStageTokens), shared.stage);
 #pragma unroll 1
         for (int t = 0; t < kStageTokens; ++t) step(state, shared.stage[t], parts);
       }
 
       for (int stage = last; stage >= 0; --stage) {
-        if (stage < last) checkpoints.stages[stage].restore(state);
+        if (stage < last) saved.stages[stage].restore(state);
         const int64_t first = chunk.begin + (stage * kStageTokens);
         const int count = load_stage(own, params.dy, first, shared.stage);
 #pragma unroll 1
         for (int t = 0; t < count; ++t) {
-          checkpoints.tokens[t].save(state);
+          saved.tokens[t].save(state);
           step(state, shared.stage[t], parts);
         }
 #pragma unroll 1
         for (int t = count - 1; t >= 0; --t) {
           Token<Width>& token = shared.stage[t];
           share(kDr, state.row_sums(parts.values(token.dy)));
-          checkpoints.tokens[t].restore(state);  // In flight during the sums that need only g.
+          saved.tokens[t].restore(state);  // In flight during the sums that need only g.
           g.add_outer(parts.keys(token.r), parts.values(token.dy));
           const Quad dv = g.column_sums(parts.keys(token.k));
           if (parts.row == 0 && parts.column < forward.value_width) {
@@ -311,7 +311,7 @@ void launch_recurrent_rwkv7(Gpu device, const Rwkv7BackwardParams& params) {
   visit_padded_width(forward, [&]<int Width>() {
     const int64_t blocks = std::min<int64_t>(forward.sequences.count * forward.heads,
                                              multiprocessors * kBackwardBlocksPerSm<Width>);
-    const Scratch<Checkpoints<Width>> workspace(device, blocks);
+    const Scratch<SavedStates<Width>> workspace(device, blocks);
     launch_grid(device,
                 {.blocks = blocks,
                  .threads = StateTile<Width>::kThreads,

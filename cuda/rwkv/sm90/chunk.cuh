@@ -125,11 +125,17 @@ struct TensorRows : OperandRows {
   }
 };
 
+// A chunk's decay is weak if it averages more than this from each token to the next, in every channel. Its
+// inverse then stays below 2^47, and dw is about as large as the terms that it is the difference of. RWKV-7's
+// own is above -0.88.
+constexpr float kWeakLog2Decay = -1.5F;
+
 // A thread's part of what scales the queries and keys.
 struct Factors {
   float scale;
   float decay[kPerThread];
   float log2_total[2];  // Of the whole chunk's decay. A sum keeps more of a faint decay than a product would.
+  bool is_weak;
 
   template <class T>
   __device__ __forceinline__ void read(const Rwkv7Params& params, const Work& work, const TensorRows& rows) {
@@ -150,6 +156,8 @@ struct Factors {
     }
 #pragma unroll
     for (int c = 0; c < 2; ++c) log2_total[c] = warp_reduce<4>(sums[c], std::plus<>{}) * kLog2E;
+    const float bound = kWeakLog2Decay * static_cast<float>(work.chunk.tokens - 1);
+    is_weak = log2_total[0] > bound && log2_total[1] > bound;
   }
 };
 

@@ -6,9 +6,6 @@
 // What both passes compute from a chunk's inputs alone, before its state arrives.
 namespace backreel::detail::gpu::rwkv_sm90 {
 
-// A chunk's decay is weak if it leaves every channel at least 2 to this power. RWKV-7's own leaves 2^-28.
-constexpr float kMinWeakLog2Decay = -48;
-
 struct ChunkTiles {
   // a, then scale * r, each decayed from the chunk's start.
   SplitTile queries;
@@ -64,8 +61,7 @@ __device__ __forceinline__ void mask_causally(ptx::Accumulator<kWidth>& scores) 
 template <class T, class Meanwhile>
 __device__ __forceinline__ bool score(ChunkTiles& tiles, TotalDecays& totals, const Factors& factors,
                                       const OperandRows& rows, const Meanwhile& meanwhile) {
-  const bool is_weak = __syncthreads_and(factors.log2_total[0] >= kMinWeakLog2Decay &&
-                                         factors.log2_total[1] >= kMinWeakLog2Decay);
+  const bool is_weak = __syncthreads_and(factors.is_weak);
   if (lane_index() % 4 == 0) {
 #pragma unroll
     for (int c = 0; c < 2; ++c) {

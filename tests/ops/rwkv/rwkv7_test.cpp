@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ops/common/kernel_override.h"
 #include "tests/ops/rwkv/rwkv7_testing.h"
 #include "tests/support/cpu_testing.h"
 
@@ -77,7 +78,7 @@ DEVICE_TEST("rwkv7: random shapes, dtypes and layouts match the reference") {
 }
 
 DEVICE_TEST("rwkv7: lengths around a chunk match the reference") {
-  for (const int64_t length : {1, 2, 15, 16, 17, 33, 63, 64, 65, 128, 129}) {
+  for (const int64_t length : {1, 2, 15, 16, 17, 31, 32, 33, 64, 65, 129}) {
     for (const DType dtype : {f16, bf16}) {
       expect_like_reference(
           normal_case({.batch = 2, .length = length, .width = usual_width(device)}, device, dtype));
@@ -220,6 +221,18 @@ DEVICE_TEST("rwkv7: many more chunks than a GPU has SMs, in few heads and in man
     // Some channels remember across many chunks.
     c.in[kW] = c.in[kW] * pow(rand({width}, c.in[kW].options()), 4);
     expect_like_reference(c);
+  }
+}
+
+GPU_TEST("rwkv7: the bits do not depend on how many blocks share the chunks") {
+  // On one SM a block takes runs of chunks, and on all of them each chunk has a block of its own.
+  for (const DType dtype : {bf16, f16}) {
+    Case c = normal_case({.batch = 2, .length = 1100, .heads = 5}, device, dtype);
+    c.in[kW].slice(1, 500, 570).fill_(-7);
+    const Tensors expected = results_of(c);
+    expect_accurate(c, expected, reference_results_of(c));
+    const detail::Override forced(detail::kernel_override.multiprocessors, std::optional{1});
+    expect_same_results(results_of(c), expected);
   }
 }
 

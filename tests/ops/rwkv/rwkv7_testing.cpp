@@ -38,8 +38,7 @@ struct Precision {
   double roundings, arithmetic;
 };
 
-// Tensor cores take operands of 11 bits. In all they get 1.5 times the error of a rounding to bf16, or 4
-// times that to f16. Every other kernel works in the wide type.
+// Tensor cores take operands of 16 bits. Every other kernel works in the wide type.
 Precision precision_of(const Case& c) {
   const Tensor& r = c.in[kR];
   const auto fits = [](int64_t width) { return width % 8 == 0 && width <= 64; };
@@ -47,7 +46,7 @@ Precision precision_of(const Case& c) {
   const detail::KernelChoice choice = detail::kernel_override.choice;
   if (!r.device().is_cpu() && (choice == automatic || choice == tuned) && element_size(r.dtype()) == 2 &&
       fits(r.size(3)) && fits(c.in[kV].size(3))) {
-    return {.roundings = 1.4, .arithmetic = 8e-4};
+    return {.roundings = 1.05, .arithmetic = 1e-4};
   }
   return {.roundings = 1.05, .arithmetic = r.dtype() == f64 ? 2e-14 : 1e-5};
 }
