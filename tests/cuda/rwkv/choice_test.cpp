@@ -41,9 +41,9 @@ CPU_TEST("rwkv7 choice: Hopper takes long sequences of 16 bits in chunks, and sh
 }
 
 CPU_TEST("rwkv7 choice: each kernel gets only the widths and sizes that it has") {
-  const std::pair<int64_t, Rwkv7Choice> widths[] = {{8, hopper},     {56, hopper},    {4, recurrent},
-                                                    {60, recurrent}, {72, recurrent}, {128, recurrent},
-                                                    {1, plain},      {62, plain},     {132, plain}};
+  const std::map<int64_t, Rwkv7Choice> widths{{8, hopper},     {56, hopper},    {4, recurrent},
+                                              {60, recurrent}, {72, recurrent}, {128, recurrent},
+                                              {1, plain},      {62, plain},     {132, plain}};
   for (const auto& [width, expected] : widths) {
     CHECK(choice_for({.width = width}) == expected);
     CHECK(choice_for({.value_width = width}) == expected);
