@@ -116,6 +116,8 @@ bool CachingAllocator::would_hold_too_much(size_t bytes) const {
 // new block will serve too. A block is only ever replaced by a larger one, so any loop converges on a fixed
 // set, where LRU eviction could thrash for ever.
 void CachingAllocator::reuse_nearby(Block& block) {
+  // No block is larger than the whole cache. An absurd request would otherwise walk billions of size classes.
+  if (block.bytes / 2 > cached_bytes_) return;
   for (size_t size = size_class(block.bytes + 1); size <= 2 * block.bytes; size = size_class(size + 1)) {
     block.data = reuse(size);
     if (block.data == nullptr) continue;
