@@ -9,14 +9,14 @@ configure_file(harness/all_benchmarks.h.in generated/bench/harness/all_benchmark
 # Everything of the program but main, so that the tests can reach it.
 backreel_glob(sources harness/*.cpp ops/*.cpp)
 add_library(benchmarks STATIC ${sources} harness/machines/cpu.cpp)
-backreel_strict(benchmarks)
+backreel_host_code(benchmarks)
 target_include_directories(benchmarks PUBLIC ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_BINARY_DIR}/generated)
 target_link_libraries(benchmarks
   PUBLIC backreel::backreel backreel::reference
   PRIVATE language_model published_network backreel_world_of_one CLI11::CLI11
-          nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
+          nlohmann_json::nlohmann_json)
 # No timed work is in these, and optimising their templates would only slow the build.
-set_source_files_properties(harness/flags.cpp harness/json.cpp PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(harness/flags.cpp harness/json.cpp PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
 
 # A target of its own in every build, so that clang-tidy finds its flags.
 add_library(bench_no_gpu OBJECT harness/machines/no_gpu.cpp)

@@ -74,15 +74,17 @@ function(backreel_glob variable)
   set(${variable} ${sources} PARENT_SCOPE)
 endfunction()
 
-# Library code in C++ alone. Parsing the standard headers takes half the time of a small file, so all of it shares
-# one precompiled copy, and for that the same flags.
+# A library's code in C++. Parsing the standard headers takes half the time of a small file, so all of it shares
+# the first target's precompiled copy, and for that the same flags.
 function(backreel_host_code target)
   backreel_library_code(${target})
   target_link_libraries(${target} PRIVATE backreel_private_headers OpenMP::OpenMP_CXX)
-  if(target STREQUAL backreel_core)
-    target_precompile_headers(${target} PRIVATE ${PROJECT_SOURCE_DIR}/cmake/standard_headers.h)
+  get_property(first GLOBAL PROPERTY BACKREEL_PRECOMPILED_BY)
+  if(first)
+    target_precompile_headers(${target} REUSE_FROM ${first})
   else()
-    target_precompile_headers(${target} REUSE_FROM backreel_core)
+    target_precompile_headers(${target} PRIVATE ${PROJECT_SOURCE_DIR}/cmake/standard_headers.h)
+    set_property(GLOBAL PROPERTY BACKREEL_PRECOMPILED_BY ${target})
   endif()
 endfunction()
 

@@ -17,7 +17,10 @@ file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS
 backreel_program(backreel_tests main.cpp support/host_heap.cpp ${test_sources})
 target_link_libraries(backreel_tests PRIVATE test_support backreel_world_of_one nlohmann_json::nlohmann_json
                                              dlpack::dlpack Eigen3::Eigen OpenMP::OpenMP_CXX)
-target_precompile_headers(backreel_tests PRIVATE ../cmake/standard_headers.h)
+target_precompile_headers(backreel_tests PRIVATE ../cmake/standard_headers.h support/testing.h)
+# CMake's own prologue would make them system headers, and so hide their warnings.
+set(CMAKE_PCH_PROLOGUE "")
+set_source_files_properties(main.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 if(BACKREEL_WITH_MPI)
   # Its header alone, for the one declaration that needs it.
   target_include_directories(backreel_tests SYSTEM PRIVATE ${MPI_CXX_INCLUDE_DIRS})
@@ -40,7 +43,8 @@ foreach(device cpu cuda)
   set_tests_properties(${device}_quick PROPERTIES LABELS quick)
   set_tests_properties(${device}_debug_memory PROPERTIES ENVIRONMENT BACKREEL_DEBUG_MEMORY=1)
 endforeach()
-set_tests_properties(cpu_slow PROPERTIES RESOURCE_LOCK much_memory)
+# The longest starts first, so that the run does not end on it.
+set_tests_properties(cpu_slow PROPERTIES RESOURCE_LOCK much_memory COST 1000)
 add_test(NAME cpu_portable COMMAND backreel_tests --test-case=*[cpu] --test-case-exclude=*[slow]*)
 set_tests_properties(cpu_portable PROPERTIES ENVIRONMENT BACKREEL_CPU_VECTOR_LEVEL=portable)
 set_tests_properties(cuda_quick cuda_debug_memory cuda_slow PROPERTIES

@@ -2,6 +2,7 @@ backreel_glob(sources *.cpp)
 backreel_library(backreel_reference ${sources})
 backreel_library_code(backreel_reference)
 backreel_use_eigen(backreel_reference backreel_reference_eigen)
+target_precompile_headers(backreel_reference PRIVATE <Eigen/Core>)
 # For core's error messages and threads.
 target_include_directories(backreel_reference PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(backreel_reference PUBLIC backreel)
