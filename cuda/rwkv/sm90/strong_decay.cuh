@@ -8,6 +8,16 @@
 // the boundary between the two, and the later block's queries decay from it. So no factor is above 1.
 namespace backreel::detail::gpu::rwkv_sm90 {
 
+// Calls body(size) for blocks of each size. The levels within an octet of tokens share their code, since with
+// five copies backward would overflow the instruction cache.
+template <class Body>
+__device__ __forceinline__ void for_each_level(const Body& body) {
+#pragma unroll 1
+  for (int size = 1; size < 8; size *= 2) body(size & 7);  // The mask tells the compiler that range.
+#pragma unroll 1
+  for (int size = 8; size < kTokens; size *= 2) body(size & 24);
+}
+
 // One level's operands. A token takes part as a query or as a key, so two matrices hold all four: side 0 has
 // a or b, and side 1 has r or k.
 template <class T>
@@ -57,9 +67,7 @@ __device__ __forceinline__ void score_by_levels(ptx::Accumulator<kWidth>& scores
 #pragma unroll
   for (float& score : scores) score *= factors.scale;
 
-  // Unrolled, backward's code would overflow the instruction cache.
-#pragma unroll 1
-  for (int size = 1; size < kTokens; size *= 2) {
+  for_each_level([&](int size) BACKREEL_INLINE_LAMBDA {
     SplitTile& tile = size == 2 || size == 8 ? odd : even;
     const Level<T> level(rows, factors, decays, size);
     tile.store_transposed(0, level.operand(0));
@@ -75,7 +83,7 @@ __device__ __forceinline__ void score_by_levels(ptx::Accumulator<kWidth>& scores
     for (int i = 0; i < kWidth / 2; ++i) {
       if ((apart ^ row_step(i) ^ (column_step(i) % kTokens)) >= size) scores[i] = products[i];
     }
-  }
+  });
   __syncthreads();
 }
 
@@ -90,9 +98,10 @@ struct Gradients {
 // Register 2 * to's side + from's side holds that pair of sides.
 __device__ __forceinline__ Split<ptx::Fragment> couplings(const SplitTile& d_scores, int size, int to,
                                                           int from) {
-  const unsigned lane = unhoisted(lane_index());
+  const unsigned lane = lane_index();
   const auto offset = [&](int query, int query_side, int key, int key_side) {
-    return swizzled_offset((query_side * kTokens) + (8 * query) + (lane % 8), (key_side * kTokens / 8) + key);
+    const int first = swizzled_offset((query_side * kTokens) + (lane % 8), key_side * kTokens / 8);
+    return (first ^ (16 * key)) + (8 * query * kSwizzleBytes);
   };
   const int as_query = offset(to, lane / 16, from, lane / 8 % 2);
   const int as_key = offset(from, lane / 8 % 2, to, lane / 16);
@@ -132,8 +141,7 @@ template <class T>
 __device__ __forceinline__ void add_gradients_by_levels(Gradients& grads, const Factors& factors,
                                                         const OperandRows& rows, const SplitTile& d_scores) {
   Decays decays(factors.decay);
-#pragma unroll 1
-  for (int size = 1; size < kTokens; size *= 2) {
+  for_each_level([&](int size) BACKREEL_INLINE_LAMBDA {
     const Level<T> level(rows, factors, decays, size);
     // A slice is one octet of tokens: its side 0, then its side 1.
     const auto octets = split<kWidth>([&](int i) { return level.value(i / 4 % 2, (4 * (i / 8)) + (i % 4)); });
@@ -171,7 +179,7 @@ __device__ __forceinline__ void add_gradients_by_levels(Gradients& grads, const 
     for (int i = 0; i < kPerThread; ++i)
       grads.w[i] += is_later(i, size) ? sums.after(i, size) : sums.before(i, size);
     decays.merge(size);
-  }
+  });
 }
 
 }  // namespace backreel::detail::gpu::rwkv_sm90
