@@ -96,9 +96,8 @@ struct Gradients {
 
 // The scores' gradients between two octets of tokens, as the right operand for the gradient of octet `to`.
 // Register 2 * to's side + from's side holds that pair of sides.
-__device__ __forceinline__ Split<ptx::Fragment> couplings(const SplitTile& d_scores, int size, int to,
-                                                          int from) {
-  const unsigned lane = lane_index();
+__device__ __forceinline__ Split<ptx::Fragment> couplings(const SplitTile& d_scores, unsigned lane, int size,
+                                                          int to, int from) {
   const auto offset = [&](int query, int query_side, int key, int key_side) {
     const int first = swizzled_offset((query_side * kTokens) + (lane % 8), key_side * kTokens / 8);
     return (first ^ (16 * key)) + (8 * query * kSwizzleBytes);
@@ -143,6 +142,7 @@ __device__ __forceinline__ void add_gradients_by_levels(Gradients& grads, const 
   Decays decays(factors.decay);
   for_each_level([&](int size) BACKREEL_INLINE_LAMBDA {
     const Level<T> level(rows, factors, decays, size);
+    const unsigned lane = unhoisted(lane_index());
     // A slice is one octet of tokens: its side 0, then its side 1.
     const auto octets = split<kWidth>([&](int i) { return level.value(i / 4 % 2, (4 * (i / 8)) + (i % 4)); });
     float terms[kPerThread];  // Each operand times its gradient, which is the gradient of its log factor.
@@ -153,7 +153,7 @@ __device__ __forceinline__ void add_gradients_by_levels(Gradients& grads, const 
       for (int from = 0; from < kTokens / 8; ++from) {
         if (from == to ? size >= 8 : size != ((from ^ to) == 1 ? 8 : 16)) continue;
         const Split<ptx::Fragment> operand{octets.hi.slices[from], octets.lo.slices[from]};
-        const Split<ptx::Fragment> coupling = couplings(d_scores, size, to, from);
+        const Split<ptx::Fragment> coupling = couplings(d_scores, lane, size, to, from);
         multiply_in_warp(d[0], operand, coupling, 0, 1);
         multiply_in_warp(d[1], operand, coupling, 2, 3);
       }
