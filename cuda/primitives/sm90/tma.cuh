@@ -25,12 +25,6 @@ __device__ inline void tma_prefetch(const CUtensorMap& map, const TmaCoordinates
                : "memory");
 }
 
-__device__ inline void tma_prefetch(const CUtensorMap& map, const std::array<int, 5>& at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(at[0]),
-               "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
-               : "memory");
-}
-
 // Contiguous bytes need no map. Addresses and size are multiples of 16.
 __device__ inline void bulk_load(void* destination, const void* source, int bytes, Mbarrier& barrier) {
   cuda::ptx::cp_async_bulk(space_cluster, space_global, destination, source, bytes, barrier.handle());

@@ -108,14 +108,6 @@ __device__ __forceinline__ void backward_chunk(const BackwardArguments& argument
   multiply<kTokens, kTokens>(z, v, tiles.scores.operand<Major::k>(0, kTokens), false);
   multiply<kTokens, kWidth>(z, s, tiles.queries.operand<Major::k>(), true);
   shared.states.s.store_transposed(0, s);
-#ifdef PF
-  if (uniform_warp_index() == 2 && shared.agenda.work(turn + 1).exists() && ptx::elect_one()) {
-    const auto at = shared.agenda.work(turn + 1).coordinates(params);
-    for (const CUtensorMap* m : {&arguments.in.a, &arguments.in.r, &arguments.in.b, &arguments.in.k,
-                                 &arguments.in.w, &arguments.in.v, &arguments.dy})
-      ptx::tma_prefetch(*m, at);
-  }
-#endif
   State gradient{};
   const bool has_arrived = shared.agenda.has_state_arrived();
   if (has_arrived) gradient.load(params, held.from, held.chunk.step > 0);

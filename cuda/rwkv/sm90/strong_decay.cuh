@@ -14,8 +14,8 @@ template <class Body>
 __device__ __forceinline__ void for_each_level(const Body& body) {
 #pragma unroll 1
   for (int size = 1; size < 8; size *= 2) body(size & 7);  // The mask tells the compiler that range.
-#pragma unroll 1
-  for (int size = 8; size < kTokens; size *= 2) body(size & 24);
+  body(8);
+  body(16);
 }
 
 // One level's operands. A token takes part as a query or as a key, so two matrices hold all four: side 0 has
