@@ -135,6 +135,7 @@ struct Factors {
   float scale;
   float decay[kPerThread];
   float log2_total[2];  // Of the whole chunk's decay. A sum keeps more of a faint decay than a product would.
+  int tokens;
   bool is_weak;
 
   template <class T>
@@ -156,7 +157,8 @@ struct Factors {
     }
 #pragma unroll
     for (int c = 0; c < 2; ++c) log2_total[c] = warp_reduce<4>(sums[c], std::plus<>{}) * kLog2E;
-    const float bound = kWeakLog2Decay * static_cast<float>(work.chunk.tokens - 1);
+    tokens = work.chunk.tokens;
+    const float bound = kWeakLog2Decay * static_cast<float>(tokens - 1);
     is_weak = log2_total[0] > bound && log2_total[1] > bound;
   }
 };

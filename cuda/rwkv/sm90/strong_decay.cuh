@@ -8,14 +8,14 @@
 // the boundary between the two, and the later block's queries decay from it. So no factor is above 1.
 namespace backreel::detail::gpu::rwkv_sm90 {
 
-// Calls body(size) for blocks of each size. The levels within an octet of tokens share their code, since with
-// five copies backward would overflow the instruction cache.
+// Calls body(size) for blocks of each size that so many tokens have. The levels within an octet of tokens
+// share their code, since with five copies backward would overflow the instruction cache.
 template <class Body>
-__device__ __forceinline__ void for_each_level(const Body& body) {
+__device__ __forceinline__ void for_each_level(int tokens, const Body& body) {
 #pragma unroll 1
   for (int size = 1; size < 8; size *= 2) body(size & 7);  // The mask tells the compiler that range.
-  body(8);
-  body(16);
+  if (tokens > 8) body(8);
+  if (tokens > 16) body(16);
 }
 
 // One level's operands. A token takes part as a query or as a key, so two matrices hold all four: side 0 has
@@ -67,7 +67,7 @@ __device__ __forceinline__ void score_by_levels(ptx::Accumulator<kWidth>& scores
 #pragma unroll
   for (float& score : scores) score *= factors.scale;
 
-  for_each_level([&](int size) BACKREEL_INLINE_LAMBDA {
+  for_each_level(kTokens, [&](int size) BACKREEL_INLINE_LAMBDA {
     SplitTile& tile = size == 2 || size == 8 ? odd : even;
     const Level<T> level(rows, factors, decays, size);
     tile.store_transposed(0, level.operand(0));
@@ -140,7 +140,7 @@ template <class T>
 __device__ __forceinline__ void add_gradients_by_levels(Gradients& grads, const Factors& factors,
                                                         const OperandRows& rows, const SplitTile& d_scores) {
   Decays decays(factors.decay);
-  for_each_level([&](int size) BACKREEL_INLINE_LAMBDA {
+  for_each_level(factors.tokens, [&](int size) BACKREEL_INLINE_LAMBDA {
     const Level<T> level(rows, factors, decays, size);
     const unsigned lane = unhoisted(lane_index());
     // A slice is one octet of tokens: its side 0, then its side 1.
