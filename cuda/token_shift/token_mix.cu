@@ -145,7 +145,8 @@ void TokenMixesGradientParams::run(Gpu device) const {
   });
 }
 
-template void RowParams<TokenMix>::run(Gpu) const;
+template void RowParams<TokenMix<1>>::run(Gpu) const;
+template void RowParams<TokenMix<kMaxMixes>>::run(Gpu) const;
 template void RowParams<TokenMixGradient>::run(Gpu) const;
 
 }  // namespace backreel::detail

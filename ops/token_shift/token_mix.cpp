@@ -71,9 +71,10 @@ Tensors mix_backward(const Checks& check, const BackwardContext& context) {
   return {dx, d_mu, d_cache};
 }
 
+template <int MaxMixes>
 Tensors mix(const Checks& check, const Tensor& x, const Tensor& mu, const ShiftOptions& options) {
   const Arguments arguments(check, x, {x, mu, options.cache, options.cu_seqlens});
-  TokenMix functor{arguments.inputs(), {}};
+  TokenMix<MaxMixes> functor{arguments.inputs(), {}};
   Tensors outputs;
   for (int m = 0; m < functor.mixes; ++m) {
     functor.out[m] = outputs.emplace_back(allocate_like(x, x.shape())).raw_data();
@@ -95,7 +96,7 @@ Tensor token_mix(const Tensor& x, const Tensor& mu, const Tensor& cu_seqlens) {
   check.parameter("x", x, "mu", mu);
   check.that(mu.shape() == Shape{x.size(2)}, "mu must be [", x.size(2), "] for x ", about(x), ", but is ",
              about(mu));
-  return mix(check, x, mu, {.cu_seqlens = cu_seqlens})[0];
+  return mix<1>(check, x, mu, {.cu_seqlens = cu_seqlens})[0];
 }
 
 Mixes token_mixes(const Tensor& x, const Tensor& mu, const ShiftOptions& options) {
@@ -107,7 +108,7 @@ Mixes token_mixes(const Tensor& x, const Tensor& mu, const ShiftOptions& options
              ", but is ", about(mu));
   for (int64_t first = 0; first < mu.size(0); first += kMaxMixes) {
     const Tensor some = mu.size(0) > kMaxMixes ? mu.slice(0, first, first + kMaxMixes) : mu;
-    const Tensors y = mix(check, x, some, options);
+    const Tensors y = mix<kMaxMixes>(check, x, some, options);
     mixes.y.insert(mixes.y.end(), y.begin(), y.end());
   }
   return mixes;

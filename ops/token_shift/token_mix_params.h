@@ -19,9 +19,11 @@ struct TokenMixInputs {
   const void* cache;  // [sequences, D], or null for zeros.
 };
 
-// A RowParams functor over the tokens. A neighbour's row is read again, from L2.
+// A RowParams functor over the tokens. A neighbour's row is read again, from L2. One mix takes fewer
+// registers than a loop over them.
+template <int MaxMixes>
 struct TokenMix : TokenMixInputs {
-  std::array<void*, kMaxMixes> out;
+  std::array<void*, MaxMixes> out;
 
   template <class T, class Weight, class Group>
   BACKREEL_HOST_DEVICE void on_row(const Group& group, int64_t token) const {
@@ -30,7 +32,7 @@ struct TokenMix : TokenMixInputs {
     const int64_t sequence = sequences.sequence_of(token);
     const bool is_first = token <= sequences.range(sequence).begin;
     const auto previous = group.load_or_zeros(is_first ? cache : x, is_first ? sequence : token - 1);
-    for (int m = 0; m < mixes; ++m) {
+    for (int m = 0; m < (MaxMixes == 1 ? 1 : mixes); ++m) {
       if (m > 0) mix = load_weight<T, Weight>(group, mu, m);
       group.store(out[m], token, [&](auto i) { return own[i] + (mix[i] * (previous[i] - own[i])); });
     }

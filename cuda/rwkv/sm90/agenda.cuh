@@ -55,8 +55,9 @@ struct Work {
   // After this warp has stored its part of `to`.
   __device__ void signal() const {
     __syncwarp();
-    if (chunk.ends_run && !chunk.is_last && lane_index() == 0)
+    if (chunk.ends_run && !chunk.is_last && lane_index() == 0) {
       ptx::store_release(progress + warp_index(), chunk.step + 1);
+    }
     __syncwarp();
   }
 };

@@ -51,10 +51,12 @@ struct BackwardShared {
     inputs.start_load(params, arguments.in, work, agenda.inputs_barrier(), 1);
     if (!ptx::elect_one()) return;
     ptx::tma_load(&inputs.dy, arguments.dy, work.coordinates(params), agenda.inputs_barrier());
-    if (work.saved != nullptr)
-      ptx::bulk_prefetch(work.saved, static_cast<int>(params.width * params.value_width * sizeof(float)));
+    if (work.saved == nullptr) return;
+    ptx::bulk_prefetch(work.saved, static_cast<int>(params.width * params.value_width * sizeof(float)));
   }
 };
+
+static_assert(kBackwardOccupancy.fits(sizeof(BackwardShared)));
 
 // dv is in its rows already.
 template <class T>
@@ -97,7 +99,7 @@ __device__ __forceinline__ void backward_chunk(const BackwardArguments& argument
   });
   shared.agenda.look_ahead(arguments, turn);
   if (is_producer()) ptx::tma_store_wait<0>();
-  const Work held = work;
+  const Work held = work;  // In registers, since a handoff waits for whatever reads it.
   publish_tiles();
   const auto v = split(packed_v);
   const auto dy = split(packed_dy);
@@ -114,6 +116,7 @@ __device__ __forceinline__ void backward_chunk(const BackwardArguments& argument
   ptx::wgmma_wait_for<kTokens>(z);
   shared.values.x.store_transposed(0, solve<Major::k>(tiles, z));
 
+  // From the gradient of the next state to that of this one.
   ptx::Accumulator<kTokens> du, dv;
   multiply<kTokens, kTokens>(du, dy, tiles.scores.operand<Major::mn>(kTokens), false);
   multiply<kTokens, kTokens>(dv, dy, tiles.scores.operand<Major::mn>(kTokens, kTokens), false);
@@ -136,7 +139,7 @@ __device__ __forceinline__ void backward_chunk(const BackwardArguments& argument
   shared.values.p.store_transposed(0, dz);
   ptx::wgmma_wait_for<kWidth, kGroupsPerProduct>(update);
 
-  if (held.chunk.tokens > 0) {
+  if (held.chunk.tokens > 0) {  // As in forward.
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) {
       gradient.values[i] =

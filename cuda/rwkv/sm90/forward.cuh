@@ -42,6 +42,8 @@ struct ForwardShared {
   }
 };
 
+static_assert(kForwardOccupancy.fits(sizeof(ForwardShared)));
+
 template <class T>
 __device__ __forceinline__ void forward_chunk(const ForwardArguments& arguments, ForwardShared& shared,
                                               int turn) {
@@ -50,7 +52,7 @@ __device__ __forceinline__ void forward_chunk(const ForwardArguments& arguments,
   shared.agenda.inputs_barrier().wait(turn);
   Factors factors;
   factors.read<T>(params, shared.agenda.work(turn), shared.inputs);
-  if (is_producer()) ptx::tma_store_wait<0>();
+  if (is_producer()) ptx::tma_store_wait<0>();  // The last y lies in the tiles.
   Packed<T, kTokens> packed_v;
   score<T>(tiles, shared.totals, factors, shared.inputs,
            [&]() BACKREEL_INLINE_LAMBDA { packed_v = shared.inputs.v.read<T>(); });
@@ -84,7 +86,7 @@ __device__ __forceinline__ void forward_chunk(const ForwardArguments& arguments,
   multiply<kTokens, kTokens>(y, u, tiles.scores.operand<Major::k>(kTokens), true);
   ptx::wgmma_wait_for<kWidth, kGroupsPerProduct>(update);
 
-  if (work.chunk.tokens > 0) {
+  if (work.chunk.tokens > 0) {  // An empty sequence keeps its state's very bits.
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) {
       const int channel = first_column() + column_step(i);

@@ -24,6 +24,11 @@ struct Occupancy {
   int blocks_per_sm;
   // One head of one sequence keeps only this many blocks busy. More would just wait, and slow the handoffs.
   int blocks_per_state;
+
+  // An SM has 228 KiB of shared memory, of which CUDA reserves 1 KiB for each block.
+  constexpr bool fits(size_t shared_bytes) const {
+    return blocks_per_sm * (shared_bytes + 1024) <= size_t{228} * 1024;
+  }
 };
 
 struct ChunkSchedule {

@@ -176,8 +176,9 @@ __device__ __forceinline__ void add_gradients_by_levels(Gradients& grads, const 
     }
     const auto sums = Scan<Sum>::over(terms, size);
 #pragma unroll
-    for (int i = 0; i < kPerThread; ++i)
+    for (int i = 0; i < kPerThread; ++i) {
       grads.w[i] += is_later(i, size) ? sums.after(i, size) : sums.before(i, size);
+    }
     decays.merge(size);
   });
 }

@@ -91,7 +91,8 @@ void TokenMixesGradientParams::run(Cpu cpu) const {
   if (grad_mu.out != nullptr) reduce_runs(cpu, f64, partial_sums.data(), runs);
 }
 
-template void RowParams<TokenMix>::run(Cpu) const;
+template void RowParams<TokenMix<1>>::run(Cpu) const;
+template void RowParams<TokenMix<kMaxMixes>>::run(Cpu) const;
 template void RowParams<TokenMixGradient>::run(Cpu) const;
 
 }  // namespace backreel::detail
