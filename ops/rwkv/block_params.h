@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/kernels/convert.h"
+#include "ops/common/chain_rule.h"
 #include "ops/common/elementary.h"
 #include "ops/common/row_params.h"
 #include "ops/common/standardizer.h"
@@ -104,7 +105,7 @@ struct BlockInputsGradient : BlockInputsOperands {
     const auto dw = group.load(incoming.w, row);
     if (in.v_first != nullptr) through_value<T>(group, row);
     group.store(grads.w, row, [&](auto i) {
-      return dw[i] * static_cast<Wide<T>>(kMinLogDecay) * sigmoid_slope_for<T>(w[i]);
+      return unless_zero(dw[i], dw[i] * static_cast<Wide<T>>(kMinLogDecay) * sigmoid_slope_for<T>(w[i]));
     });
     through_keys<T, Weight>(group, row);
   }
@@ -115,10 +116,12 @@ struct BlockInputsGradient : BlockInputsOperands {
     const auto first = group.load(in.v_first, row);
     const auto share = group.load(in.v_share, row);
     const auto dv = group.load(incoming.v, row);
-    group.store(grads.v, row, [&](auto i) { return dv[i] * sigmoid_for<T>(-share[i]); });
-    group.store(grads.v_first, row, [&](auto i) { return dv[i] * sigmoid_for<T>(share[i]); });
-    group.store(grads.v_share, row,
-                [&](auto i) { return dv[i] * (first[i] - v[i]) * sigmoid_slope_for<T>(share[i]); });
+    group.store(grads.v, row, [&](auto i) { return unless_zero(dv[i], dv[i] * sigmoid_for<T>(-share[i])); });
+    group.store(grads.v_first, row,
+                [&](auto i) { return unless_zero(dv[i], dv[i] * sigmoid_for<T>(share[i])); });
+    group.store(grads.v_share, row, [&](auto i) {
+      return unless_zero(dv[i], dv[i] * (first[i] - v[i]) * sigmoid_slope_for<T>(share[i]));
+    });
   }
 
   template <class T, class Weight, class Group>

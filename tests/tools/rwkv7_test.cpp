@@ -201,6 +201,7 @@ CPU_TEST("backreel-check: rwkv7's flags, and its bad input") {
   transposed.with({{"dstate", right.tensors.at("dstate")}}, {"--transposed"})
       .expect(kFails, "should be floats of shape [2,1,8,16]");
   transposed.expect(kRefuses, "state must be [2,1,16,8]");
+  right.with({}, {"--transposed"}).expect(kRefuses, "with V = 8 and K = 16, but is [2,1,16,8]");
 
   Command{{"rwkv7"}, right.tensors}.expect(kFails, "y: ");
   Command{{"rwkv7", "--scale", "nan"}, right.tensors}.expect(kRefuses, "--scale must be finite");

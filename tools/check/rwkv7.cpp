@@ -61,6 +61,15 @@ bool check_rwkv7(const Flags& flags, std::ostream& out) {
     return flags.transposed && state.defined() && state.dim() == 4 ? state.transpose(2, 3).contiguous()
                                                                    : state;
   };
+  // The reference would name the shape that it gets, which is not the file's.
+  for (const std::string name : {"state", "dstate_out"}) {
+    if (!flags.transposed || !given.has(name) || given["r"].dim() != 4 || given["v"].dim() != 4) continue;
+    const Tensor state = given[name];
+    kChecks.that(
+        state.dim() == 4 && state.size(2) == given["v"].size(3) && state.size(3) == given["r"].size(3),
+        "with --transposed, ", name, " must be [sequences, H, V, K] with V = ", given["v"].size(3),
+        " and K = ", given["r"].size(3), ", but is ", state.shape());
+  }
   Rwkv7Inputs in{wide("r"),
                  wide("w"),
                  wide("k"),

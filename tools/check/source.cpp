@@ -110,7 +110,7 @@ void Source::refuse_unread_tensors(const std::vector<std::string>& wanted) const
   std::vector<std::string> refused;
   for (const std::string& file : unread_) {
     const std::string name = lower_case(file);
-    const std::string stem = name.substr(0, name.find('.'));
+    const std::string stem(name.begin(), std::ranges::find(name, '.'));
     if (!is_unrelated(name) || (std::ranges::count(wanted, stem) > 0 && !tensors().contains(stem))) {
       refused.push_back(file);
     }

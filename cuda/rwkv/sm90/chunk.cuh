@@ -126,8 +126,8 @@ struct TensorRows : OperandRows {
 };
 
 // A chunk's decay is weak if it averages more than this from each token to the next, in every channel. Its
-// inverse then stays below 2^47, and dw is about as large as the terms that it is the difference of. RWKV-7's
-// own is above -0.88.
+// inverse then stays below 2^47, and a typical dw is about as large as the terms that it is the difference
+// of. RWKV-7's own is above -0.88.
 constexpr float kWeakLog2Decay = -1.5F;
 
 // A thread's part of what scales the queries and keys.

@@ -84,6 +84,14 @@ DEVICE_TEST("rwkv7_inputs: keys that are zero, tiny or huge, and a result used a
   }
 }
 
+DEVICE_TEST("rwkv7_inputs: Inf in a result that is not used reaches no gradient") {
+  const Tensor x = normal({1, 2, 2, 8}, device);
+  const Tensor weight = normal({2, 8}, device);
+  const Tensor share = leaf(x);
+  sum(rwkv7_inputs({x, x, x / 0, x, x, share}, weight, weight).w).backward();
+  CHECK(sum(share.grad() == 0).item<int64_t>() == share.numel());
+}
+
 DEVICE_TEST("rwkv7_inputs and rwkv7_output: bad arguments are refused") {
   const Tensor x = normal({1, 2, 3, 4}, device);
   const Tensor weight = normal({3, 4}, device);
