@@ -58,7 +58,8 @@ __device__ inline void tma_store(const CUtensorMap& map, const TmaCoordinates& a
 }
 
 __device__ inline void tma_store(const CUtensorMap& map, const std::array<int, 5>& at, const void* tile) {
-  cuda::ptx::cp_async_bulk_tensor(space_global, cuda::ptx::space_shared, &map, {at[0], at[1], at[2], at[3], at[4]}, tile);
+  cuda::ptx::cp_async_bulk_tensor(space_global, cuda::ptx::space_shared, &map,
+                                  {at[0], at[1], at[2], at[3], at[4]}, tile);
 }
 
 __device__ inline void bulk_store(void* destination, const void* source, int bytes) {

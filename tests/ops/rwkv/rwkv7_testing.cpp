@@ -217,9 +217,11 @@ void expect_accurate(const Case& c, const Tensors& actual, const Tensors& expect
 }
 
 void expect_like_reference(const Case& c, const Tensors& units) {
+  // Now, since after a GPU's error it would throw again, and hide the first.
+  const std::string boundaries = printed(c.cu_seqlens);
   INFO(printed(c.in[kR].dtype()), " r ", printed(c.in[kR].shape()), ", V ", c.in[kV].size(3), ", w in ",
        printed(c.in[kW].dtype()), ", state ", c.in[kState].defined(), ", dy ", c.dy.defined(),
-       ", dstate_out ", c.dstate_out.defined(), ", scale ", c.scale, ", cu_seqlens ", printed(c.cu_seqlens));
+       ", dstate_out ", c.dstate_out.defined(), ", scale ", c.scale, ", cu_seqlens ", boundaries);
   const Tensors expected = reference_results_of(c);
   with_each_rwkv7_kernel(c.in[kR].device(), [&] {
     const Tensors actual = results_of(c);
