@@ -8,10 +8,18 @@
 
 namespace backreel::testing {
 
-Tensor Program::operator()(const Tensors& given_leaves) const {
+Tensor Program::run(const Tensors& given_leaves, bool stores_in_f32) const {
   Tensors values(value_count);
   for (size_t i = 0; i < given_leaves.size(); ++i) values[leaf_numbers[i]] = given_leaves[i];
-  for (const Step& step : steps) step(values);
+  std::vector<bool> is_rounded(value_count);
+  for (const Step& step : steps) {
+    step(values);
+    for (size_t i = 0; stores_in_f32 && i < value_count; ++i) {
+      if (is_rounded[i] || !values[i].defined() || values[i].dtype() != f64) continue;
+      values[i] = values[i].to(f32).to(f64);
+      is_rounded[i] = true;
+    }
+  }
   Tensors results;
   for (const size_t number : result_numbers) {
     const Tensor& result = values[number];

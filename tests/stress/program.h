@@ -26,7 +26,9 @@ struct Program {
 
   // All the results, flattened and joined. Those of odd number are transposed first, so their gradients start
   // out strided.
-  Tensor operator()(const Tensors& given_leaves) const;
+  Tensor operator()(const Tensors& given_leaves) const { return run(given_leaves, false); }
+  // With `stores_in_f32`, each f64 value is rounded to f32 before the next step reads it.
+  Tensor run(const Tensors& given_leaves, bool stores_in_f32) const;
 };
 
 struct ProgramSize {

@@ -71,6 +71,12 @@ bool agrees(const CheckReport& report) {
 // False if the program magnifies rounding, or lies near a kink or a jump. The perturbation is far larger than
 // f32's rounding and goes both ways, so it crosses any edge that rounding could.
 bool is_well_conditioned(const Program& program, const Outcome& expected) {
+  // Where a function is flat, as sin is at a peak, rounding makes ties that no perturbation of the leaves
+  // does.
+  const Outcome rounded =
+      forward_and_backward([&](const Tensors& leaves) { return program.run(leaves, true); },
+                           changed_leaves(program, [](const Tensor& values) { return values; }));
+  if (!agrees(compared(rounded, expected, kF32Precision / 2))) return false;
   constexpr double kPerturbation = 4e-6;
   return std::ranges::all_of(std::array{kPerturbation, -kPerturbation}, [&](double perturbation) {
     return agrees(compared(on_cpu_in_f64(program, perturbation), expected, kF32Precision / 2));
