@@ -247,10 +247,10 @@ void launch_hopper_attention_backward(Gpu device, const AttentionBackwardParams&
   visit_shape<kHopperBackwardShapes.size()>(*plan.shape, [&]<int Shape>() {
     using Shared = BackwardShared<T, Shape>;
     const auto of_queries = [&](const Heads& x, int64_t width) {
-      return HeadsMap::of<T>(x, {params.batch, params.queries, params.heads, width}, Shared::kQueries);
+      return HeadsMap::of<T>(x, {params.queries, params.heads, width}, Shared::kQueries);
     };
     const auto of_keys = [&](const Heads& x, int64_t width) {
-      return HeadsMap::of<T>(x, {params.batch, params.keys, params.groups, width}, Shared::kKeys);
+      return HeadsMap::of<T>(x, {params.keys, params.groups, width}, Shared::kKeys);
     };
     const Grid grid{.blocks = plan.key_tiles.count(),
                     .threads = Shared::kThreads,

@@ -288,12 +288,10 @@ void launch_hopper_attention(Gpu device, const AttentionParams& params, const Fo
     using Shared = ForwardShared<T, Shape>;
     const auto heads = static_cast<int>(params.heads_per_group());
     const ForwardArguments arguments{
-        .q = HeadsMap::of<T>(params.q, {params.batch, params.queries, params.heads, params.width},
-                             Shared::kRows / heads, heads),
-        .k = HeadsMap::of<T>(params.k, {params.batch, params.keys, params.groups, params.width},
-                             Shared::kKeys),
-        .v = HeadsMap::of<T>(params.v, {params.batch, params.keys, params.groups, params.value_width},
-                             Shared::kKeys),
+        .q = HeadsMap::of<T>(params.q, {params.queries, params.heads, params.width}, Shared::kRows / heads,
+                             heads),
+        .k = HeadsMap::of<T>(params.k, {params.keys, params.groups, params.width}, Shared::kKeys),
+        .v = HeadsMap::of<T>(params.v, {params.keys, params.groups, params.value_width}, Shared::kKeys),
         .params = params,
         .schedule = plan.schedule,
         .heads = heads,

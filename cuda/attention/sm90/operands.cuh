@@ -1,7 +1,6 @@
 #pragma once
 
 #include "cuda/attention/tile.cuh"
-#include "cuda/primitives/sm90/heads_map.h"
 #include "cuda/primitives/sm90/tma.cuh"
 #include "cuda/primitives/sm90/wgmma.cuh"
 #include "ops/attention/attention_params.h"
@@ -12,6 +11,44 @@ namespace backreel::detail::gpu::attention_sm90 {
 using namespace attention_parts;
 
 constexpr int kBoxColumns = kSwizzleBytes / 2;
+
+// Where a load starts and ends. Tokens count from the start of the batch's row.
+struct HeadsPlace {
+  int batch, head, token, end_token;
+};
+
+// A tensor map of q, k, v or dy in which each load sets its own last token, so that it brings zeros from
+// there on. A tile is placed so that the axis of tokens ends with its last token. Two more axes, a fine and a
+// coarse one, add any offset modulo 2^64, which picks the batch's row and undoes that displacement.
+//
+// The map's own address must not be displaced: TMA reads there for a box that lies wholly outside.
+struct HeadsMap {
+  static constexpr int kFineShift = 4, kCoarseShift = 34;
+  static constexpr int kSteps = 1 << (kCoarseShift - kFineShift);
+
+  CUtensorMap map;
+  int64_t batch_bytes, token_bytes;
+  int tokens;
+
+  template <class T>
+  static HeadsMap of(const Heads& x, const std::array<int64_t, 3>& shape, int box_tokens, int box_heads = 1) {
+    const auto [tokens, heads, width] = shape;
+    constexpr int64_t kBytes = sizeof(T);
+    return {make_tensor_map(TmaTile<T, 8>::box(), x.data, width,
+                            {{heads, x.head_stride, static_cast<uint32_t>(box_heads)},
+                             {tokens, x.token_stride, static_cast<uint32_t>(box_tokens)},
+                             {kSteps, (int64_t{1} << kFineShift) / kBytes},
+                             {kSteps, (int64_t{1} << kCoarseShift) / kBytes}}),
+            x.batch_stride * kBytes, x.token_stride * kBytes, static_cast<int>(tokens)};
+  }
+
+  __device__ std::array<int, 5> coordinates(const HeadsPlace& at, int column) const {
+    const auto offset =
+        static_cast<uint64_t>((at.batch * batch_bytes) + ((at.end_token - tokens) * token_bytes));
+    return {column, at.head, tokens - (at.end_token - at.token),
+            static_cast<int>((offset >> kFineShift) % kSteps), static_cast<int>(offset >> kCoarseShift)};
+  }
+};
 
 // Rows of `Width` elements in shared memory, as a swizzled box for each 64 columns.
 template <class T, int Rows, int Width>
@@ -24,7 +61,7 @@ struct alignas(kTileAlignment) Boxes {
   __device__ void load(const HeadsMap& from, const HeadsPlace& at, ptx::Mbarrier& barrier) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      ptx::tma_load(boxes[i], from.map, at.coordinates(from.tokens, i * kBoxColumns), barrier);
+      ptx::tma_load(boxes[i], from.map, from.coordinates(at, i * kBoxColumns), barrier);
     }
   }
 

@@ -6,6 +6,17 @@
 #include "cuda/runtime/driver.h"
 
 namespace backreel::detail::gpu {
+namespace {
+
+std::array<TmaAxis, 3> ragged_axes(const TmaBox& box, int64_t row_stride) {
+  // In bytes, 2^64 over kRaggedRows.
+  const int64_t wraps_around = (int64_t{1} << 34) / (kSwizzleBytes / box.columns);
+  return {{{kRaggedRows, row_stride, box.rows},
+           {kRaggedRows + 1, row_stride},
+           {kRaggedRows + 1, wraps_around - row_stride}}};
+}
+
+}  // namespace
 
 CUtensorMap make_tensor_map(const TmaBox& box, const void* data, int64_t columns,
                             std::initializer_list<TmaAxis> axes) {
@@ -37,12 +48,13 @@ CUtensorMap make_tensor_map(const TmaBox& box, const TmaTensor& tensor) {
 }
 
 CUtensorMap make_ragged_map(const TmaBox& box, const void* data, int64_t columns, int64_t row_stride) {
-  // In bytes, 2^64 over kRaggedRows.
-  const int64_t wraps_around = (int64_t{1} << 34) / (kSwizzleBytes / box.columns);
-  return make_tensor_map(box, data, columns,
-                         {{kRaggedRows, row_stride, box.rows},
-                          {kRaggedRows + 1, row_stride},
-                          {kRaggedRows + 1, wraps_around - row_stride}});
+  const auto [rows, forward, back] = ragged_axes(box, row_stride);
+  return make_tensor_map(box, data, columns, {rows, forward, back});
+}
+
+CUtensorMap make_ragged_heads_map(const TmaBox& box, const void* data, int64_t heads, int64_t columns) {
+  const auto [rows, forward, back] = ragged_axes(box, heads * columns);
+  return make_tensor_map(box, data, columns, {{heads, columns}, rows, forward, back});
 }
 
 }  // namespace backreel::detail::gpu

@@ -75,12 +75,19 @@ BACKREEL_HOST_DEVICE TmaCoordinates tma_coordinates(int row, int column, int mat
 // row. Two more axes undo the displacement: one steps forward by rows, and the other has a stride that wraps
 // around 2^64 to step back by kRaggedRows. The idea is from Triton's ragged descriptors.
 CUtensorMap make_ragged_map(const TmaBox& box, const void* data, int64_t columns, int64_t row_stride);
+// The same for dense [rows, heads, columns], where a tile has one head.
+CUtensorMap make_ragged_heads_map(const TmaBox& box, const void* data, int64_t heads, int64_t columns);
 
 constexpr int kRaggedRows = 1 << 30;
 
 // For a tile that starts at `row` and sees nothing from `end_row` on.
 BACKREEL_HOST_DEVICE TmaCoordinates ragged_coordinates(int row, int end_row, int column) {
   return {column, kRaggedRows - (end_row - row), end_row, kRaggedRows};
+}
+
+BACKREEL_HOST_DEVICE std::array<int, 5> ragged_heads_coordinates(int row, int end_row, int head) {
+  const TmaCoordinates at = ragged_coordinates(row, end_row, 0);
+  return {at[0], head, at[1], at[2], at[3]};
 }
 
 }  // namespace backreel::detail::gpu

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "cuda/primitives/sm90/heads_map.h"
 #include "cuda/primitives/sm90/tma.cuh"
 #include "cuda/primitives/sm90/warpgroup.cuh"
 #include "cuda/rwkv/sm90/queue.cuh"
@@ -20,9 +19,9 @@ struct Work {
 
   __device__ bool exists() const { return chunk.sequence >= 0; }
 
-  __device__ std::array<int, 5> coordinates(const Rwkv7Params& params) const {
-    const HeadsPlace place{0, static_cast<int>(head), chunk.first_token, chunk.first_token + chunk.tokens};
-    return place.coordinates(static_cast<int>(params.sequences.tokens));
+  __device__ std::array<int, 5> coordinates() const {
+    return ragged_heads_coordinates(chunk.first_token, chunk.first_token + chunk.tokens,
+                                    static_cast<int>(head));
   }
 
   // Its part of the states of all sequences, which may be null.

@@ -50,7 +50,7 @@ struct BackwardShared {
     if (!is_producer_warp() || !work.exists()) return;
     inputs.start_load(params, arguments.in, work, agenda.inputs_barrier(), 1);
     if (!ptx::elect_one()) return;
-    ptx::tma_load(&inputs.dy, arguments.dy, work.coordinates(params), agenda.inputs_barrier());
+    ptx::tma_load(&inputs.dy, arguments.dy, work.coordinates(), agenda.inputs_barrier());
     if (work.saved == nullptr) return;
     ptx::bulk_prefetch(work.saved, static_cast<int>(params.width * params.value_width * sizeof(float)));
   }

@@ -54,8 +54,7 @@ __device__ __forceinline__ void for_each_f32(const Rwkv7Params& params, const Wo
 }
 
 inline CUtensorMap map_of(const Rwkv7Params& params, const void* tensor, int64_t width) {
-  const Heads heads{const_cast<void*>(tensor), 0, params.heads * width, width};
-  return HeadsMap::of<BFloat16>(heads, {1, params.sequences.tokens, params.heads, width}, kTokens).map;
+  return make_ragged_heads_map(TmaTile<BFloat16, kTokens>::box(), tensor, params.heads, width);
 }
 
 // Of the inputs or their gradients. An f32 w does not use its map.
@@ -92,7 +91,7 @@ struct TensorRows : OperandRows {
                                              const Work& work, ptx::Mbarrier& barrier, int more_rows) {
     if (ptx::elect_one()) {
       barrier.arrive_expect_tx(sizeof(Rows) * (more_rows + (params.w_dtype == f32 ? 5 : 6)));
-      const auto at = work.coordinates(params);
+      const auto at = work.coordinates();
       for_each(params, maps,
                [&](Rows& rows, const CUtensorMap& map) { ptx::tma_load(&rows, map, at, barrier); });
     }
@@ -107,7 +106,7 @@ struct TensorRows : OperandRows {
   // The producer calls it.
   __device__ __forceinline__ void start_store(const Rwkv7Params& params, const TensorMaps& maps,
                                               const Work& work) {
-    const auto at = work.coordinates(params);
+    const auto at = work.coordinates();
     for_each(params, maps, [&](Rows& rows, const CUtensorMap& map) { ptx::tma_store(map, at, &rows); });
     ptx::tma_store_commit();
   }

@@ -102,7 +102,7 @@ __device__ __forceinline__ void forward_chunk(const ForwardArguments& arguments,
   shared.y.write<T>([&](int i) { return y[i]; });
   publish_tiles();
   if (is_producer()) {
-    ptx::tma_store(arguments.y, work.coordinates(params), &shared.y);
+    ptx::tma_store(arguments.y, work.coordinates(), &shared.y);
     ptx::tma_store_commit();
   }
 }

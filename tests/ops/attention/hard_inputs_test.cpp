@@ -263,6 +263,18 @@ GPU_TEST("attention: sums of 200000 terms of one sign have no bias [slow]") {
 
 // Sized for an 80 GB card. The tokens form blocks, and with a short window the middle of a block has the same
 // results whether the blocks are one sequence, packed sequences or a batch.
+GPU_TEST("attention: a narrow v beside a wide k reads nothing before its tensor [slow]") {
+  // Half of v's tile lies outside it. Its rows span 800 MiB, and as much before them is most likely unmapped.
+  constexpr int64_t kTokens = 200;
+  empty_cache(device);
+  const AttentionCase c =
+      normal_case({.queries = kTokens, .keys = kTokens, .width = 128, .value_width = 64}, device, bf16);
+  Tensor spread = empty({1, kTokens, 1, 1 << 21}, c.v.options()).slice(3, 0, 64);
+  spread.copy_(c.v);
+  with_each_attention_kernel(
+      device, [&] { expect_same_bits(attention(c.q, c.k, spread), attention(c.q, c.k, c.v)); });
+}
+
 GPU_TEST("huge: attention [slow]") {
   constexpr int64_t kBlocks = (int64_t{1} << 18) + 16;
   constexpr int64_t kBlock = 64;
