@@ -86,15 +86,16 @@ __device__ __forceinline__ void produce(const ForwardArguments& arguments, Share
     shared.q[q_state.stage()].load(arguments.q, queries, q_full);
     q_state.advance();
 
-    for (HeadsPlace at{batch, group, first_key, first_key + keys}; at.token < at.end_token;
-         at.token += Shared::kKeys) {
-      const auto load = [&](auto& pipeline, auto& stages, const HeadsMap& map) {
+    const HeadsPlace place{batch, group, first_key, first_key + keys};
+    const auto first_k = arguments.k.coordinates(place), first_v = arguments.v.coordinates(place);
+    for (int done = 0; done < keys; done += Shared::kKeys) {
+      const auto load = [&](auto& pipeline, auto& stages, const HeadsMap& map, const auto& first) {
         ptx::Mbarrier& full = pipeline.producer_acquire(state);
         full.arrive_expect_tx(sizeof(stages[0]));
-        stages[state.stage()].load(map, at, full);
+        stages[state.stage()].load(map, first, done, full);
       };
-      load(shared.k_pipeline, shared.k, arguments.k);
-      load(shared.v_pipeline, shared.v, arguments.v);
+      load(shared.k_pipeline, shared.k, arguments.k, first_k);
+      load(shared.v_pipeline, shared.v, arguments.v, first_v);
       state.advance();
     }
   }

@@ -42,11 +42,11 @@ struct HeadsMap {
             x.batch_stride * kBytes, x.token_stride * kBytes, static_cast<int>(tokens)};
   }
 
-  __device__ std::array<int, 5> coordinates(const HeadsPlace& at, int column) const {
+  __device__ std::array<int, 5> coordinates(const HeadsPlace& at) const {
     const auto offset =
         static_cast<uint64_t>((at.batch * batch_bytes) + ((at.end_token - tokens) * token_bytes));
-    return {column, at.head, tokens - (at.end_token - at.token),
-            static_cast<int>((offset >> kFineShift) % kSteps), static_cast<int>(offset >> kCoarseShift)};
+    return {0, at.head, tokens - (at.end_token - at.token), static_cast<int>((offset >> kFineShift) % kSteps),
+            static_cast<int>(offset >> kCoarseShift)};
   }
 };
 
@@ -59,9 +59,15 @@ struct alignas(kTileAlignment) Boxes {
   std::byte boxes[kCount][Box::kBytes];
 
   __device__ void load(const HeadsMap& from, const HeadsPlace& at, ptx::Mbarrier& barrier) {
+    load(from, from.coordinates(at), 0, barrier);
+  }
+  // For a loop that finds its first coordinates once.
+  __device__ void load(const HeadsMap& from, const std::array<int, 5>& first, int tokens_on,
+                       ptx::Mbarrier& barrier) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      ptx::tma_load(boxes[i], from.map, from.coordinates(at, i * kBoxColumns), barrier);
+      const std::array<int, 5> at{i * kBoxColumns, first[1], first[2] + tokens_on, first[3], first[4]};
+      ptx::tma_load(boxes[i], from.map, at, barrier);
     }
   }
 
