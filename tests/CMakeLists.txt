@@ -52,7 +52,7 @@ set_tests_properties(cuda_quick cuda_debug_memory cuda_slow PROPERTIES
 
 if(BACKREEL_BUILD_TOOLS)
   target_sources(backreel_tests PRIVATE tools/check_test.cpp tools/false_passes_test.cpp tools/json_test.cpp
-                                        tools/moe_test.cpp)
+                                        tools/moe_test.cpp tools/rwkv7_test.cpp)
   target_link_libraries(backreel_tests PRIVATE checker)
 
   backreel_program(copy_tensors core/files/copy_tensors.cpp)

@@ -96,8 +96,9 @@ void add_commands(CLI::App& app, Flags& flags) {
   add_command(app, flags, "list", list_file, "A file's tensors and metadata, without loading it")
       .group("Files");
 
-  for (CLI::App* command : {&gmm, &moe, &token_shift, &rwkv7, &nearest, &compare})
+  for (CLI::App* command : {&gmm, &moe, &token_shift, &rwkv7, &nearest, &compare}) {
     add_tolerance(*command, flags);
+  }
 }
 
 }  // namespace

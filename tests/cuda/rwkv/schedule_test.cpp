@@ -95,8 +95,9 @@ TEST_CASE("rwkv7's schedule: every chunk comes once, after the one whose state i
 TEST_CASE("rwkv7's schedule: a long packed sequence is spread among the short ones") {
   const std::vector<int64_t> boundaries{0, 32, 64, 192};
   std::vector<int> sequences;
-  for (const Chunk& chunk : chunks_of(schedule_of(packed(boundaries), 1, false, 132)))
+  for (const Chunk& chunk : chunks_of(schedule_of(packed(boundaries), 1, false, 132))) {
     sequences.push_back(chunk.sequence);
+  }
   CHECK(sequences == std::vector{2, 2, 0, 1, 2, 2});
 }
 
