@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <numbers>
 
 #include "cuda/rwkv/sm90/agenda.cuh"
 #include "cuda/rwkv/sm90/split.cuh"
@@ -15,8 +16,6 @@ constexpr int kTokens = kRwkvChunk;
 constexpr int kWidth = Box::kColumns;
 constexpr int kPerThread = kTokens * kWidth / kWarpgroupThreads;
 static_assert(2 * kTokens == ptx::kWgmmaM, "a tile holds two matrices of a chunk");
-
-constexpr float kLog2E = 1.44269504F;
 
 // Which of a thread's two channels an element belongs to.
 __device__ constexpr int channel_of(int i) { return i / 2 % 2; }
@@ -48,8 +47,9 @@ __device__ __forceinline__ void for_each_f32(const Rwkv7Params& params, const Wo
                  ((work.head * static_cast<unsigned>(params.width)) + first_row());
 #pragma unroll
   for (int i = 0; i < kPerThread; ++i) {
-    if (column_step(i) < tokens && row_step(i) < rows)
+    if (column_step(i) < tokens && row_step(i) < rows) {
       body(i, first + (column_step(i) * pitch) + row_step(i));
+    }
   }
 }
 
@@ -151,11 +151,13 @@ struct Factors {
     float sums[2] = {-0.F, -0.F};
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) {
-      decay[i] = ptx::ex2(w[i] * kLog2E);
+      decay[i] = ptx::ex2(w[i] * std::numbers::log2e_v<float>);
       sums[channel_of(i)] += w[i];
     }
 #pragma unroll
-    for (int c = 0; c < 2; ++c) log2_total[c] = warp_reduce<4>(sums[c], std::plus<>{}) * kLog2E;
+    for (int c = 0; c < 2; ++c) {
+      log2_total[c] = warp_reduce<4>(sums[c], std::plus<>{}) * std::numbers::log2e_v<float>;
+    }
     tokens = work.chunk.tokens;
     const float bound = kWeakLog2Decay * static_cast<float>(tokens - 1);
     is_weak = log2_total[0] > bound && log2_total[1] > bound;
