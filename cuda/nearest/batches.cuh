@@ -49,14 +49,14 @@ __device__ inline Range find_candidates(const NearestParams& params, int64_t que
                                         bool ids_were_checked = false) {
   const int64_t id = params.batch_x[query];
   const Range range = find_rows(params.batch_y, id);
-  if (range.size() == 0 && __ldcg(&params.no_candidates.slot->taken) == 0) {
+  if (range.size() == 0 && __ldcg(&params.no_points.slot->taken) == 0) {
     // Only the first fault is kept. If bad ids misled the search, they are the fault to report.
     if (!ids_were_checked) {
       params.batch_x.check(query);
 #pragma unroll 1
       for (int64_t row = 0; row < params.batch_y.rows; ++row) params.batch_y.check(row);
     }
-    params.no_candidates.raise(id, query);
+    params.no_points.raise(id, query);
   }
   return range;
 }

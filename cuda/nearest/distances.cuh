@@ -84,7 +84,7 @@ __device__ float estimate_distance(const Row<T>& x, const Row<T>& y, int feature
 }
 
 // Reduces over each subwarp of `lanes` lanes.
-__device__ inline Closest warp_closest(Closest closest, int lanes) {
+__device__ inline Neighbour warp_closest(Neighbour closest, int lanes) {
 #pragma unroll 1
   for (int distance = lanes / 2; distance > 0; distance /= 2) {
     closest.offer(__shfl_xor_sync(kFullMask, closest.distance, distance),

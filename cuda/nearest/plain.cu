@@ -22,13 +22,13 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   check_ids(params.batch_y);
 
   const Range candidates = exists ? find_candidates(params, query) : Range{0, 0};
-  Closest closest;
+  Neighbour closest;
   for (int64_t point = candidates.begin + rank; point < candidates.end; point += lanes) {
     const Row<T> y(params.y, point, params.features);
     closest.offer(exact_distance(x, y, params.features), point);
   }
   closest = warp_closest(closest, lanes);
-  if (exists && rank == 0) params.answer(query, closest);
+  if (exists && rank == 0) params.answer(query, 0, closest);
 }
 
 }  // namespace

@@ -154,10 +154,10 @@ __global__ void __launch_bounds__(kThreads, 4)
     return exact_distance(Row<T>(params.x, query, params.features), Row<T>(params.y, point, params.features),
                           params.features);
   };
-  Closest closest;
+  Neighbour closest;
   for_each_pair(filter, first_query, own, exact,
                 [&](double distance, int point) { closest.offer(distance, point); });
-  if (own.count > 0) params.answer(query, closest);
+  if (own.count > 0) params.answer(query, 0, closest);
 }
 
 }  // namespace

@@ -63,7 +63,7 @@ __device__ int reduce_query() { return static_cast<int>(threadIdx.x / kReduceLan
 __device__ int reduce_lane() { return static_cast<int>(threadIdx.x % kReduceLanes); }
 
 // Reduces the results of the block's threads for reduce_query().
-__device__ Closest block_closest(const Closest (&own)[kThreadTile]) {
+__device__ Neighbour block_closest(const Neighbour (&own)[kThreadTile]) {
   __shared__ double distances[kTile][kSide + kReduceLanes];
   __shared__ int64_t rows[kTile][kSide + kReduceLanes];
 #pragma unroll
@@ -72,7 +72,7 @@ __device__ Closest block_closest(const Closest (&own)[kThreadTile]) {
     rows[thread_query(q)][thread_point(0)] = own[q].row;
   }
   __syncthreads();
-  Closest closest;
+  Neighbour closest;
 #pragma unroll
   for (int i = 0; i < kSide; i += kReduceLanes) {
     closest.offer(distances[reduce_query()][i + reduce_lane()], rows[reduce_query()][i + reduce_lane()]);
@@ -82,9 +82,9 @@ __device__ Closest block_closest(const Closest (&own)[kThreadTile]) {
 
 // The closest of `points` to reduce_query().
 template <class T>
-__device__ Closest search_tile(const NearestParams& params, const QueryTile& tile, Range points) {
+__device__ Neighbour search_tile(const NearestParams& params, const QueryTile& tile, Range points) {
   __shared__ Panel x, y;
-  Closest closest[kThreadTile];
+  Neighbour closest[kThreadTile];
   PanelFragment<T> next_x, next_y;
   const auto load_next = [&](int64_t first_point, int64_t first_feature) {
     next_x.load(params.x, first_feature, params.features, [&](int row) { return tile.queries[row]; });
@@ -127,7 +127,7 @@ __device__ Closest search_tile(const NearestParams& params, const QueryTile& til
 // Where tiles of queries are few, each tile's points are split over several blocks.
 struct SplitWorkspace {
   int max_splits;      // Of all tiles together.
-  Closest* results;    // [max_splits, kTile]
+  Neighbour* results;  // [max_splits, kTile]
   unsigned* arrivals;  // For each tile.
 
   __host__ __device__ int splits_per_tile(int64_t tiles, int64_t points) const {
@@ -138,20 +138,22 @@ struct SplitWorkspace {
 };
 
 // Writes a split's result. The last block to arrive gets true, and the closest of all splits.
-__device__ bool merge_splits(Closest* results, int split, int blocks, unsigned* arrivals, Closest& closest) {
+__device__ bool merge_splits(Neighbour* results, int split, int blocks, unsigned* arrivals,
+                             Neighbour& closest) {
   if (reduce_lane() == 0) results[(split * kTile) + reduce_query()] = closest;
   __syncthreads();
   if (__syncthreads_or(threadIdx.x == 0 && ptx::arrive_is_last(arrivals, blocks)) == 0) return false;
   constexpr int kUnroll = 4;
   for (int first = reduce_lane(); first < blocks; first += kUnroll * kReduceLanes) {
-    Closest others[kUnroll];
+    Neighbour others[kUnroll];
 #pragma unroll
     for (int i = 0; i < kUnroll; ++i) {
-      const Closest& other = results[(min(first + (i * kReduceLanes), blocks - 1) * kTile) + reduce_query()];
+      const Neighbour& other =
+          results[(min(first + (i * kReduceLanes), blocks - 1) * kTile) + reduce_query()];
       others[i] = {__ldcg(&other.distance), __ldcg(&other.row)};
     }
 #pragma unroll
-    for (const Closest& other : others) closest.offer(other.distance, other.row);
+    for (const Neighbour& other : others) closest.offer(other.distance, other.row);
   }
   closest = warp_closest(closest, kReduceLanes);
   return true;
@@ -196,12 +198,12 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerSm)
     const int64_t split_points = int64_t{split_steps} * kTile;
     const int64_t first_point = points.begin + (split * split_points);
 
-    Closest closest = search_tile<T>(params, tile, {first_point, points.clamp(first_point + split_points)});
+    Neighbour closest = search_tile<T>(params, tile, {first_point, points.clamp(first_point + split_points)});
     const bool is_final =
         blocks == 1 || merge_splits(workspace.results + (tile_index * splits * kTile), split, blocks,
                                     workspace.arrivals + tile_index, closest);
     if (is_final && reduce_lane() == 0 && reduce_query() < count) {
-      params.answer(tile.queries[reduce_query()], closest);
+      params.answer(tile.queries[reduce_query()], 0, closest);
     }
   }
 }
@@ -211,7 +213,7 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksPerSm)
 void launch_tiled_nearest(Gpu device, const NearestParams& params, const Fallback& fallback) {
   const int resident_blocks = kBlocksPerSm * traits_of(device).multiprocessors;
   const int max_splits = std::min(2 * resident_blocks, kArrivalCounters);
-  const Scratch<Closest> results(device, int64_t{max_splits} * kTile);
+  const Scratch<Neighbour> results(device, int64_t{max_splits} * kTile);
   const SplitWorkspace workspace{max_splits, results.data(), counters_of(device).arrivals};
   const int64_t tiles = divide_up(params.batch_x.rows, kTile);
   Grid grid{.blocks = tiles * workspace.splits_per_tile(tiles, params.batch_y.rows)};

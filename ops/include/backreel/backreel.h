@@ -24,6 +24,8 @@
 #include <backreel/files.h>
 #include <backreel/gmm.h>
 #include <backreel/indexing.h>
+#include <backreel/kmeans.h>
+#include <backreel/knn.h>
 #include <backreel/kv_cache.h>
 #include <backreel/linear_cross_entropy.h>
 #include <backreel/matmul.h>

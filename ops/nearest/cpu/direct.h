@@ -31,7 +31,7 @@ class DirectSearcher {
 
   void finish(const Search& search) {
     if (count_ == 0) return;
-    std::fill_n(closest_.begin(), count_, Closest{});
+    std::fill_n(closest_.begin(), count_, Neighbour{});
     for (int64_t first = search.points.begin; first < search.points.end; first += kPoints) {
       const Range points{first, std::min(search.points.end, first + kPoints)};
       int64_t done = 0;
@@ -99,7 +99,7 @@ class DirectSearcher {
       min = lesser(accumulators[i], min);
     }
     // Points come in order, so only a shorter distance can win, or anything against NaN.
-    Closest& closest = closest_[query];
+    Neighbour& closest = closest_[query];
     const double shortest = min_lane(min);
     if (features.end < features_ || shortest >= closest.distance) return;
     for (int64_t i = 0; i < points.size(); ++i) {
@@ -113,7 +113,7 @@ class DirectSearcher {
   PointCloud x_, y_;
   double *queries_, *rows_, *transposed_, *accumulators_;
   std::array<int64_t, kQueries> queued_{};
-  std::array<Closest, kQueries> closest_;
+  std::array<Neighbour, kQueries> closest_;
   int64_t count_ = 0;
 };
 

@@ -155,7 +155,7 @@ class FilteredSearcher {
     const double estimate = estimate_distance(query_row_, point_row_, padded_features(features_));
     bool wins = IntegerBound::is_surely_less(estimate, query.estimate);
     if (!wins && !IntegerBound::is_surely_less(query.estimate, estimate)) {
-      Closest closest{exact_distance(query_row_, point_row_, features_), point};
+      Neighbour closest{exact_distance(query_row_, point_row_, features_), point};
       closest.offer(best_distance(query), query.best);
       wins = closest.row == point;
       query.budget -= kCostOfExactDistances;

@@ -59,8 +59,8 @@ void SearchPlan::for_each_search(Tasks& tasks, const std::function<void(const Se
   }
 }
 
-void SearchPlan::answer(const Search& search, int64_t query, Closest closest) {
-  if (parts_ == 1) return params_.answer(query, closest);
+void SearchPlan::answer(const Search& search, int64_t query, Neighbour closest) {
+  if (parts_ == 1) return params_.answer(query, 0, closest);
   by_part_[(search.part * params_.batch_x.rows) + query] = closest;
 }
 
@@ -68,11 +68,11 @@ void SearchPlan::merge_parts() const {
   if (parts_ == 1) return;
   const int64_t queries = params_.batch_x.rows;
   for (int64_t query = 0; query < queries; ++query) {
-    Closest closest;
+    Neighbour closest;
     for (int64_t i = query; i < std::ssize(by_part_); i += queries) {
       closest.offer(by_part_[i].distance, by_part_[i].row);
     }
-    params_.answer(query, closest);
+    params_.answer(query, 0, closest);
   }
 }
 

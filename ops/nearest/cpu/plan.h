@@ -38,7 +38,7 @@ class SearchPlan {
   void for_each_search(Tasks& tasks, const std::function<void(const Search&)>& body) const;
 
   // Threads may call it at once, for different queries or parts.
-  void answer(const Search& search, int64_t query, Closest closest);
+  void answer(const Search& search, int64_t query, Neighbour closest);
   void merge_parts() const;
 
  private:
@@ -47,7 +47,7 @@ class SearchPlan {
   int64_t tasks_in_part_, max_tasks_joined_;
   int64_t parts_ = 1;
   int threads_ = 1;
-  std::vector<Closest> by_part_;
+  std::vector<Neighbour> by_part_;
 };
 
 void search(Portable, SearchPlan& plan, Tasks& tasks);
