@@ -16,6 +16,7 @@ class DirectSearcher {
   DirectSearcher(SearchPlan& plan, Scratch& scratch)
       : plan_(plan),
         features_(plan.params().features),
+        metric_(plan.params().metric),
         x_(plan.params().x, plan.params().dtype, features_),
         y_(plan.params().y, plan.params().dtype, features_),
         queries_(scratch.take<double>(kQueries * kFeatures)),
@@ -31,7 +32,10 @@ class DirectSearcher {
 
   void finish(const Search& search) {
     if (count_ == 0) return;
-    std::fill_n(closest_.begin(), count_, Neighbour{});
+    for (int64_t i = 0; i < count_; ++i) {
+      best_[i].reset(plan_.params().k);
+      if (metric_ == MetricId::cosine) query_squares_[i] = square_of_query(queued_[i]);
+    }
     for (int64_t first = search.points.begin; first < search.points.end; first += kPoints) {
       const Range points{first, std::min(search.points.end, first + kPoints)};
       int64_t done = 0;
@@ -39,11 +43,14 @@ class DirectSearcher {
         const Range features{done, std::min(features_, done + kFeatures)};
         if (first == search.points.begin || features_ > kFeatures) read_queries(features);
         read_points(points, features);
-        for (int64_t i = 0; i < count_; ++i) accumulate(i, points, features);
+        if (metric_ == MetricId::cosine) {
+          accumulate<Term::square>(point_squares_.data(), nullptr, features);
+        }
+        for (int64_t i = 0; i < count_; ++i) compare(i, points, features);
         done = features.end;
       } while (done < features_);
     }
-    for (int64_t i = 0; i < count_; ++i) plan_.answer(search, queued_[i], closest_[i]);
+    for (int64_t i = 0; i < count_; ++i) plan_.answer(search, queued_[i], best_[i].sorted());
     count_ = 0;
   }
 
@@ -53,13 +60,25 @@ class DirectSearcher {
   static constexpr int64_t kPoints = kVectors * kLanes<double>;
   static constexpr int64_t kFeatures = 256;
 
+  enum class Term { squared_difference, product, square };
+
+  double square_of_query(int64_t query) {
+    double sum = 0;
+    for (int64_t done = 0; done < features_; done += kFeatures) {
+      const Range features{done, std::min(features_, done + kFeatures)};
+      x_.read({query, query + 1}, features, rows_);
+      for (int64_t f = 0; f < features.size(); ++f) sum += rows_[f] * rows_[f];
+    }
+    return sum;
+  }
+
   void read_queries(Range features) {
     for (int64_t i = 0; i < count_; ++i) {
       x_.read({queued_[i], queued_[i] + 1}, features, queries_ + (i * features.size()));
     }
   }
 
-  // Lanes with no point get NaN, which never wins.
+  // Lanes with no point get NaN, and are never offered.
   void read_points(Range points, Range features) {
     constexpr int64_t kSide = kLanes<double>;
     const int64_t width = features.size();
@@ -77,43 +96,62 @@ class DirectSearcher {
     }
   }
 
-  void accumulate(int64_t query, Range points, Range features) {
-    double* saved = accumulators_ + (query * kPoints);
+  template <Term kTerm>
+  void accumulate(double* sums, const double* query, Range features) const {
     std::array<Doubles, kVectors> accumulators{};
 #pragma GCC unroll 8
     for (int64_t i = 0; i < kVectors; ++i) {
-      accumulators[i] = features.begin > 0 ? load(saved + (i * kLanes<double>)) : Doubles{};
+      accumulators[i] = features.begin > 0 ? load(sums + (i * kLanes<double>)) : Doubles{};
     }
-    const double* coordinates = queries_ + (query * features.size());
     for (int64_t f = 0; f < features.size(); ++f) {
 #pragma GCC unroll 8
       for (int64_t i = 0; i < kVectors; ++i) {
-        const Doubles difference = coordinates[f] - load(transposed_ + (f * kPoints) + (i * kLanes<double>));
-        accumulators[i] += difference * difference;
+        const Doubles y = load(transposed_ + (f * kPoints) + (i * kLanes<double>));
+        if constexpr (kTerm == Term::squared_difference) accumulators[i] += (query[f] - y) * (query[f] - y);
+        if constexpr (kTerm == Term::product) accumulators[i] += query[f] * y;
+        if constexpr (kTerm == Term::square) accumulators[i] += y * y;
       }
     }
-    Doubles min = broadcast(std::numeric_limits<double>::infinity());
 #pragma GCC unroll 8
-    for (int64_t i = 0; i < kVectors; ++i) {
-      store(saved + (i * kLanes<double>), accumulators[i]);
-      min = lesser(accumulators[i], min);
+    for (int64_t i = 0; i < kVectors; ++i) store(sums + (i * kLanes<double>), accumulators[i]);
+  }
+
+  void compare(int64_t query, Range points, Range features) {
+    double* sums = accumulators_ + (query * kPoints);
+    const double* coordinates = queries_ + (query * features.size());
+    if (metric_ == MetricId::euclidean) {
+      accumulate<Term::squared_difference>(sums, coordinates, features);
+    } else {
+      accumulate<Term::product>(sums, coordinates, features);
     }
+    if (features.end < features_) return;
+    if (metric_ != MetricId::euclidean) {
+      const double xx = query_squares_[query];
+      for (int64_t i = 0; i < kPoints; ++i)
+        sums[i] = distance_from_products(metric_, sums[i], xx, point_squares_[i]);
+    }
+    Doubles min = broadcast(std::numeric_limits<double>::infinity());
+    for (int64_t i = 0; i < kPoints; i += kLanes<double>) min = lesser(load(sums + i), min);
     // Points come in order, so only a shorter distance can win, or anything against NaN.
-    Neighbour& closest = closest_[query];
+    BestNeighbours& best = best_[query];
     const double shortest = min_lane(min);
-    if (features.end < features_ || shortest >= closest.distance) return;
+    if (shortest >= best.limit().distance) return;
+    const bool takes_one = plan_.params().needed() == 1;
     for (int64_t i = 0; i < points.size(); ++i) {
-      if (saved[i] > shortest) continue;
-      closest.offer(saved[i], points.begin + i);
+      if (sums[i] > (takes_one ? shortest : best.limit().distance)) continue;
+      if (plan_.params().allows(queued_[query], points.begin + i)) best.offer({sums[i], points.begin + i});
     }
   }
 
   SearchPlan& plan_;
   int64_t features_;
+  MetricId metric_;
   PointCloud x_, y_;
   double *queries_, *rows_, *transposed_, *accumulators_;
   std::array<int64_t, kQueries> queued_{};
-  std::array<Neighbour, kQueries> closest_;
+  std::array<double, kQueries> query_squares_{};
+  std::array<double, kPoints> point_squares_{};
+  std::array<BestNeighbours, kQueries> best_;
   int64_t count_ = 0;
 };
 

@@ -10,4 +10,6 @@ void NearestParams::run(Cpu /*cpu*/) const {
   plan.merge_parts();
 }
 
+void PrepareParams::run(Cpu /*cpu*/) const {}
+
 }  // namespace backreel::detail

@@ -40,7 +40,8 @@ class FilteredSearcher {
     for (int64_t row = search.queries.begin; row < search.queries.end; ++row) {
       const Query* query = queries_ + (row - search.queries.begin);
       if (has_scale_ && is_decided(*query)) {
-        plan_.answer(search, row, {plan_.needs_distances() ? best_distance(*query) : 0, query->best});
+        const Neighbour best{plan_.needs_distances() ? best_distance(*query) : 0, query->best};
+        plan_.answer(search, row, {&best, 1});
       } else {
         direct.add(search, row);
       }

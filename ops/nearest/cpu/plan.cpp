@@ -15,6 +15,12 @@ constexpr int64_t kMinFilteredQueries = 6;
 constexpr int64_t kMinFilteredPoints = 64;
 constexpr int64_t kMinFilteredPairs = 8192;
 
+void write_answer(const NearestParams& params, int64_t query, std::span<const Neighbour> best) {
+  for (int64_t rank = 0; rank < params.k; ++rank) {
+    params.answer(query, rank, rank < std::ssize(best) ? best[rank] : Neighbour{});
+  }
+}
+
 }  // namespace
 
 SearchPlan::SearchPlan(const NearestParams& params)
@@ -28,12 +34,14 @@ SearchPlan::SearchPlan(const NearestParams& params)
 
   threads_ = available_threads();
   if (threads_ == 1 || tasks_in_part_ >= 4 * int64_t{threads_}) return;
-  parts_ = std::clamp<int64_t>(points / kMinPointsInPart, 1, threads_);
-  if (parts_ > 1) by_part_.resize(params.batch_x.rows * parts_);
+  parts_ = std::clamp<int64_t>(std::min(points / kMinPointsInPart, points / 16 / params.k), 1, threads_);
+  if (parts_ > 1) by_part_.resize(params.batch_x.rows * parts_ * params.k);
 }
 
 bool SearchPlan::filters(const Search& search) const {
   if (params_.direct || params_.features == 0 || params_.features > kMaxFilteredFeatures) return false;
+  if (params_.needed() > 1 || params_.metric != MetricId::euclidean || search.points.size() == 0)
+    return false;
   if (choice_ != KernelChoice::automatic) return choice_ != KernelChoice::plain;
   const int64_t queries = search.queries_of_batch.size();
   const int64_t points = search.points.size();
@@ -53,26 +61,25 @@ void SearchPlan::for_each_search(Tasks& tasks, const std::function<void(const Se
       const int64_t share = divide_up(all.size(), parts_);
       const Range points{all.clamp(all.begin + (part * share)), all.clamp(all.begin + ((part + 1) * share))};
       // A small batch has nothing for the last parts.
-      if (points.size() > 0) body({{query, std::min(end, batch.end)}, points, batch, part});
+      if (points.size() > 0 || part == 0) body({{query, std::min(end, batch.end)}, points, batch, part});
       query = batch.end;
     }
   }
 }
 
-void SearchPlan::answer(const Search& search, int64_t query, Neighbour closest) {
-  if (parts_ == 1) return params_.answer(query, 0, closest);
-  by_part_[(search.part * params_.batch_x.rows) + query] = closest;
+void SearchPlan::answer(const Search& search, int64_t query, std::span<const Neighbour> best) {
+  if (parts_ == 1) return write_answer(params_, query, best);
+  std::ranges::copy(best, by_part_.begin() + (((query * parts_) + search.part) * params_.k));
 }
 
 void SearchPlan::merge_parts() const {
   if (parts_ == 1) return;
-  const int64_t queries = params_.batch_x.rows;
-  for (int64_t query = 0; query < queries; ++query) {
-    Neighbour closest;
-    for (int64_t i = query; i < std::ssize(by_part_); i += queries) {
-      closest.offer(by_part_[i].distance, by_part_[i].row);
-    }
-    params_.answer(query, 0, closest);
+  const int64_t count = parts_ * params_.k;
+  BestNeighbours best;
+  for (int64_t query = 0; query < params_.batch_x.rows; ++query) {
+    best.reset(params_.k);
+    for (int64_t i = 0; i < count; ++i) best.offer(by_part_[(query * count) + i]);
+    write_answer(params_, query, best.sorted());
   }
 }
 

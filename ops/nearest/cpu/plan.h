@@ -6,7 +6,7 @@
 #include "core/cpu/tasks.h"
 #include "core/cpu/vector_level.h"
 #include "ops/common/kernel_override.h"
-#include "ops/nearest/nearest_params.h"
+#include "ops/nearest/cpu/best.h"
 
 namespace backreel::detail::cpu {
 
@@ -38,7 +38,7 @@ class SearchPlan {
   void for_each_search(Tasks& tasks, const std::function<void(const Search&)>& body) const;
 
   // Threads may call it at once, for different queries or parts.
-  void answer(const Search& search, int64_t query, Neighbour closest);
+  void answer(const Search& search, int64_t query, std::span<const Neighbour> best);
   void merge_parts() const;
 
  private:

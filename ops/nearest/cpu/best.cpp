@@ -1,0 +1,37 @@
+#include "ops/nearest/cpu/best.h"
+
+#include <algorithm>
+
+namespace backreel::detail::cpu {
+namespace {
+
+constexpr auto kBeats = [](const Neighbour& a, const Neighbour& b) {
+  return a.distance < b.distance || (!(a.distance > b.distance) && a.beats(b));
+};
+
+}  // namespace
+
+void BestNeighbours::keep(Neighbour neighbour) {
+  if (k_ == 1) {
+    limit_ = neighbour;
+    return;
+  }
+  kept_.push_back(neighbour);
+  if (std::ssize(kept_) / 2 == k_) cut();
+}
+
+void BestNeighbours::cut() {
+  if (std::ssize(kept_) < k_) return;
+  std::nth_element(kept_.begin(), kept_.begin() + k_ - 1, kept_.end(), kBeats);
+  kept_.erase(kept_.begin() + k_, kept_.end());
+  limit_ = kept_.back();
+}
+
+std::span<const Neighbour> BestNeighbours::sorted() {
+  if (k_ == 1) return {&limit_, 1};
+  cut();
+  std::sort(kept_.begin(), kept_.end(), kBeats);
+  return kept_;
+}
+
+}  // namespace backreel::detail::cpu
