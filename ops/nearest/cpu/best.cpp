@@ -16,6 +16,7 @@ void BestNeighbours::keep(Neighbour neighbour) {
     limit_ = neighbour;
     return;
   }
+  if (kept_.empty()) kept_.reserve(2 * std::min<int64_t>(k_, 32));
   kept_.push_back(neighbour);
   if (std::ssize(kept_) / 2 == k_) cut();
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/cpu/prefetcher.h"
 #include "core/cpu/simd/vectors.h"
 #include "core/kernels/visit_dtype.h"
 #include "ops/common/range.h"
@@ -21,11 +22,23 @@ void widen_to_f64(const void* data, int64_t offset, int64_t count, double* to) {
   for (int64_t i = 0; i < count; ++i) to[i] = convert<double>(from[i]);
 }
 
+// What a distance sums over the features.
+enum class Term { squared_difference, product, square };
+
+template <Term Kind>
+Doubles term(Doubles x, Doubles y) {
+  if constexpr (Kind == Term::squared_difference) return (x - y) * (x - y);
+  return Kind == Term::product ? x * y : y * y;
+}
+
 // The queries or the points, of any dtype, read as f64.
 class PointCloud {
  public:
   PointCloud(const void* data, DType dtype, int64_t features) : data_(data), features_(features) {
-    visit_float(dtype, [this]<class T>() { widen_ = widen_to_f64<T>; });
+    visit_float(dtype, [this]<class T>() {
+      widen_ = widen_to_f64<T>;
+      row_bytes_ = features_ * sizeof(T);
+    });
   }
 
   void read(int64_t row, double* to) const { widen_(data_, row * features_, features_, to); }
@@ -40,30 +53,24 @@ class PointCloud {
     }
   }
 
+  bool are_identical(int64_t row, int64_t other) const {
+    return std::memcmp(bytes_of(row), bytes_of(other), row_bytes_) == 0;
+  }
+
+  // The hardware prefetcher takes over in a long row.
+  void prefetch(int64_t row) const {
+    const auto first = reinterpret_cast<uintptr_t>(bytes_of(row));
+    for (int64_t i = 0; i < std::min<int64_t>(row_bytes_, 512); i += Prefetcher::kLineBytes)
+      prefetch_line(first + i);
+  }
+
  private:
+  const char* bytes_of(int64_t row) const { return static_cast<const char*>(data_) + (row * row_bytes_); }
+
   const void* data_;
-  int64_t features_;
+  int64_t features_, row_bytes_ = 0;
   void (*widen_)(const void* data, int64_t offset, int64_t count, double* to) = nullptr;
 };
-
-// The squared distance, summed in vector order. Both rows are zero-padded to `padded` features, a multiple of
-// two vectors.
-inline double estimate_distance(const double* a, const double* b, int64_t padded) {
-  std::array<Doubles, 2> accumulators{};
-  for (int64_t f = 0; f < padded; f += 2 * kLanes<double>) {
-    for (int64_t i = 0; i < 2; ++i) {
-      const Doubles difference = load(a + f + (i * kLanes<double>)) - load(b + f + (i * kLanes<double>));
-      accumulators[i] += difference * difference;
-    }
-  }
-  return sum_of_lanes(accumulators[0] + accumulators[1]);
-}
-
-inline double exact_distance(const double* a, const double* b, int64_t features) {
-  double sum = 0;
-  for (int64_t f = 0; f < features; ++f) sum += (a[f] - b[f]) * (a[f] - b[f]);
-  return sum;
-}
 
 }  // namespace backreel::detail::cpu::BACKREEL_LEVEL
 BACKREEL_VECTOR_CODE_END

@@ -44,7 +44,7 @@ class DirectSearcher {
         if (first == search.points.begin || features_ > kFeatures) read_queries(features);
         read_points(points, features);
         if (metric_ == MetricId::cosine) {
-          accumulate<Term::square>(point_squares_.data(), nullptr, features);
+          accumulate<Term::square>(point_squares_.data(), queries_, features);
         }
         for (int64_t i = 0; i < count_; ++i) compare(i, points, features);
         done = features.end;
@@ -59,8 +59,6 @@ class DirectSearcher {
   static constexpr int64_t kVectors = 8;
   static constexpr int64_t kPoints = kVectors * kLanes<double>;
   static constexpr int64_t kFeatures = 256;
-
-  enum class Term { squared_difference, product, square };
 
   double square_of_query(int64_t query) {
     double sum = 0;
@@ -96,7 +94,7 @@ class DirectSearcher {
     }
   }
 
-  template <Term kTerm>
+  template <Term Kind>
   void accumulate(double* sums, const double* query, Range features) const {
     std::array<Doubles, kVectors> accumulators{};
 #pragma GCC unroll 8
@@ -107,9 +105,7 @@ class DirectSearcher {
 #pragma GCC unroll 8
       for (int64_t i = 0; i < kVectors; ++i) {
         const Doubles y = load(transposed_ + (f * kPoints) + (i * kLanes<double>));
-        if constexpr (kTerm == Term::squared_difference) accumulators[i] += (query[f] - y) * (query[f] - y);
-        if constexpr (kTerm == Term::product) accumulators[i] += query[f] * y;
-        if constexpr (kTerm == Term::square) accumulators[i] += y * y;
+        accumulators[i] += term<Kind>(broadcast(query[f]), y);
       }
     }
 #pragma GCC unroll 8

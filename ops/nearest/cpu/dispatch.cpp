@@ -10,6 +10,9 @@ void NearestParams::run(Cpu /*cpu*/) const {
   plan.merge_parts();
 }
 
-void PrepareParams::run(Cpu /*cpu*/) const {}
+void PrepareParams::run(Cpu /*cpu*/) const {
+  if (!cpu::SearchPlan::can_filter(features) || points < cpu::SearchPlan::kMinFilteredPoints) return;
+  cpu::visit_vector_level([&](auto level) { prepare(level, *this); });
+}
 
 }  // namespace backreel::detail

@@ -1,13 +1,27 @@
 #pragma once
 
+#include <memory>
 #include <span>
 
 #include "ops/nearest/cpu/direct.h"
 #include "ops/nearest/cpu/packer.h"
-#include "ops/nearest/cpu/scores.h"
+#include "ops/nearest/cpu/refiner.h"
 
 BACKREEL_VECTOR_CODE_BEGIN
 namespace backreel::detail::cpu::BACKREEL_LEVEL {
+
+// A block of points stays in L2. A chunk of blocks is packed at once, and stays so for the next queries.
+struct Blocking {
+  int64_t block, chunk;
+
+  explicit Blocking(int64_t features)
+      : block(std::min(kMaxBlockPoints, points_within(200 << 10, features))),
+        chunk(points_within(4 << 20, features) / block * block) {}
+
+  static int64_t points_within(int64_t bytes, int64_t features) {
+    return std::max<int64_t>(bytes / (4 * (words_per_point(features) + 1) * kPanelPoints), 1) * kPanelPoints;
+  }
+};
 
 // Scores every pair in integers, and refines in f64 only the points whose scores pass the query's threshold.
 class FilteredSearcher {
@@ -16,178 +30,200 @@ class FilteredSearcher {
       : plan_(plan),
         features_(plan.params().features),
         pairs_(divide_up(features_, 2)),
-        block_points_(std::min(kMaxBlockPoints, points_within(kBlockBytes))),
-        chunk_points_(points_within(kChunkBytes) / block_points_ * block_points_),
+        needed_(plan.needed()),
+        blocking_(features_),
         x_(plan.params().x, plan.params().dtype, features_),
         y_(plan.params().y, plan.params().dtype, features_),
-        packer_(features_, scratch),
-        query_row_(take_padded_row(scratch, features_)),
-        point_row_(take_padded_row(scratch, features_)),
+        packer_(plan.params().metric, features_, scratch),
+        refiner_(plan.params(), scratch),
         scores_(scratch.take<BlockScores>(1)),
-        queries_(scratch.take<Query>(plan.max_queries())),
-        packed_queries_(scratch.take<int32_t>(plan.max_queries() * pairs_)),
-        packed_points_(scratch.take<int32_t>(chunk_points_ * (1 + pairs_))),
-        score_(has_vnni() && plan.may_use_vnni() ? score_block<add_pair_products_vnni>
-                                                 : score_block<add_pair_products>) {}
+        found_(scratch.take<Candidate>(kMaxBlockPoints)),
+        packed_queries_(scratch.take<int32_t>(round_up(plan.max_queries(), kTileQueries) * pairs_)),
+        chunk_{scratch.take<int32_t>(blocking_.chunk * words_per_point(features_)),
+               scratch.take<int32_t>(blocking_.chunk + kPointGroup)},
+        queries_(plan.max_queries()),
+        lowest_(std::make_unique_for_overwrite<int32_t[]>(plan.max_queries() * needed_)),
+        candidates_(
+            std::make_unique_for_overwrite<Candidate[]>(plan.max_queries() * Shortlist::capacity(needed_))),
+        score_tile_(choose_score_block<kTileQueries>(plan.may_use_vnni())),
+        score_one_(choose_score_block<1>(false)) {
+    const auto* bytes = reinterpret_cast<const char*>(plan.prepared());
+    if (bytes == nullptr) return;
+    const PreparedLayout layout(plan.params().batch_y.rows, features_);
+    packer_.adopt(plan.prepared()->bound, bytes + layout.centre);
+    prepared_ = {reinterpret_cast<const int32_t*>(bytes + layout.panels),
+                 reinterpret_cast<const int32_t*>(bytes + layout.copies)};
+  }
 
   // Queries that the filter cannot decide fall back to `direct`.
   void run(const Search& search, DirectSearcher& direct) {
-    if (std::exchange(preprocessed_, search.points.begin) != search.points.begin) {
-      has_scale_ = packer_.preprocess(x_, search.queries_of_batch, y_, search.points);
+    points_ = search.points;
+    if (prepared_.panels == nullptr && std::exchange(preprocessed_, points_.begin) != points_.begin) {
+      packer_.preprocess(x_, search.queries_of_batch, y_, points_);
       packed_ = -1;
     }
-    if (has_scale_) filter(search);
-    for (int64_t row = search.queries.begin; row < search.queries.end; ++row) {
-      const Query* query = queries_ + (row - search.queries.begin);
-      if (has_scale_ && is_decided(*query)) {
-        const Neighbour best{plan_.needs_distances() ? best_distance(*query) : 0, query->best};
-        plan_.answer(search, row, {&best, 1});
+    const std::span queries(queries_.data(), search.queries.size());
+    pack_queries(search.queries);
+    for (int64_t begin = points_.begin; begin < points_.end && any_is_filtered(queries);
+         begin += blocking_.chunk) {
+      const Range chunk{begin, std::min(points_.end, begin + blocking_.chunk)};
+      const PackedPoints<const int32_t> packed = pack(chunk);
+      for (int64_t first = begin; first < chunk.end; first += blocking_.block) {
+        filter_block(queries, packed.from(first - begin, features_),
+                     {first, std::min(chunk.end, first + blocking_.block)});
+      }
+    }
+    for (Query& query : queries) {
+      if (decide(query)) {
+        plan_.answer(search, query.row, query.best.sorted());
       } else {
-        direct.add(search, row);
+        direct.add(search, query.row);
       }
     }
   }
 
  private:
-  // A block of points stays in L2. A chunk of blocks stays packed for the next queries.
-  static constexpr int64_t kBlockBytes = 200 << 10;
-  static constexpr int64_t kChunkBytes = 4 << 20;
-  static constexpr int32_t kFallback = std::numeric_limits<int32_t>::min();  // A threshold below every score.
+  using Kind = Packer::QueryKind;
 
-  static_assert(SearchPlan::kTaskQueries % kTileQueries == 0 && kMaxBlockPoints % kPanelPoints == 0);
+  static_assert(kMaxBlockPoints % kPointGroup == 0 && kPointGroup % kPanelPoints == 0);
 
   struct Query {
-    int64_t row;
-    Packer::Packed packed;
-    int64_t budget;  // How many more points it may refine before the fallback would be faster.
-    int32_t threshold;
-    int64_t best = -1;
-    double estimate = std::numeric_limits<double>::infinity();  // Of the best point's distance.
+    Kind kind = Kind::unbounded;
+    Shortlist list;
+    int64_t row = 0;
+    int64_t refined = 0;
+    BestNeighbours best;
   };
 
-  int64_t points_within(int64_t bytes) const {
-    return std::max<int64_t>(bytes / (4 * (1 + pairs_) * kPanelPoints), 1) * kPanelPoints;
+  static bool any_is_filtered(std::span<const Query> queries) {
+    return std::ranges::find(queries, Kind::bounded, &Query::kind) != queries.end();
   }
 
-  bool is_decided(const Query& query) const {
-    return query.threshold != kFallback &&
-           packer_.bound().rules_out_excluded(query.estimate, query.packed.length);
-  }
-
-  void filter(const Search& search) {
-    pack_queries(search);
-    for (int64_t begin = search.points.begin; begin < search.points.end; begin += chunk_points_) {
-      const Range chunk{begin, std::min(search.points.end, begin + chunk_points_)};
-      if (std::exchange(packed_, begin) != begin) pack_points(chunk);
-      for (int64_t first = begin; first < chunk.end; first += block_points_) {
-        const int32_t* panels = packed_points_ + ((first - begin) * (1 + pairs_));
-        filter_block(search.queries.size(), panels, {first, std::min(chunk.end, first + block_points_)});
-      }
-    }
-  }
-
-  void pack_queries(const Search& search) {
-    const int64_t count = search.queries.size();
-    std::fill_n(packed_queries_ + ((count - 1) / kTileQueries * kTileQueries * pairs_), kTileQueries * pairs_,
-                0);
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t row = search.queries.begin + i;
+  void pack_queries(Range rows) {
+    std::fill_n(packed_queries_, round_up(rows.size(), kTileQueries) * pairs_, 0);
+    for (int64_t i = 0; i < rows.size(); ++i) {
       const int64_t lane = i % kTileQueries;
-      const auto packed =
-          packer_.pack(x_, row, -1, packed_queries_ + ((i - lane) * pairs_) + lane, kTileQueries);
-      queries_[i] = {.row = row,
-                     .packed = packed,
-                     .budget = 32 + (search.points.size() / 8),
-                     .threshold = is_nan(packed.length) ? kFallback : IntegerBound::kExcluded - 1};
+      Query& query = queries_[i];
+      QueryTerms terms;
+      query.row = rows.begin + i;
+      query.kind = packer_.pack_query(x_, query.row, packed_queries_ + ((i - lane) * pairs_) + lane, terms);
+      query.list = {packer_.bound(), terms, needed_, &lowest_[i * needed_],
+                    &candidates_[i * Shortlist::capacity(needed_)]};
+      query.refined = 0;
+      query.best.reset(plan_.params().k);
     }
   }
 
-  void pack_points(Range chunk) {
-    for (int64_t first = 0; first < chunk.size(); first += kPanelPoints) {
-      int32_t* panel = packed_points_ + (first * (1 + pairs_));
-      const int64_t count = std::min(kPanelPoints, chunk.size() - first);
-      if (count < kPanelPoints) std::fill_n(panel + kPanelPoints, pairs_ * kPanelPoints, 0);
-      std::fill_n(panel, kPanelPoints, IntegerBound::kExcluded);
-      for (int64_t lane = 0; lane < count; ++lane) {
-        const auto packed =
-            packer_.pack(y_, chunk.begin + first + lane, 1, panel + kPanelPoints + lane, kPanelPoints);
-        if (!is_nan(packed.length)) panel[lane] = packed.square / 2;
-      }
-    }
+  PackedPoints<const int32_t> pack(Range chunk) {
+    if (prepared_.panels != nullptr) return prepared_.from(chunk.begin, features_);
+    if (std::exchange(packed_, chunk.begin) != chunk.begin) packer_.pack_points(y_, chunk, chunk_);
+    return {chunk_.panels, chunk_.copies};
   }
 
-  void filter_block(int64_t queries, const int32_t* panels, Range points) {
-    for (int64_t first = 0; first < queries; first += kTileQueries) {
-      const std::span tile(queries_ + first, std::min(kTileQueries, queries - first));
-      if (std::ranges::all_of(tile, [](const Query& q) { return q.threshold == kFallback; })) continue;
-      score_(packed_queries_ + (first * pairs_), panels, pairs_, points.size(), *scores_);
+  void filter_block(std::span<Query> queries, PackedPoints<const int32_t> packed, Range points) {
+    for (int64_t first = 0; first < std::ssize(queries);) {
+      // Two queries are scored sooner one by one than as a tile.
+      const int64_t left = std::ssize(queries) - first;
+      const std::span tile = queries.subspan(first, left <= 2 ? 1 : std::min(kTileQueries, left));
+      const int32_t* pairs =
+          packed_queries_ + (first / kTileQueries * kTileQueries * pairs_) + (first % kTileQueries);
+      first += std::ssize(tile);
+      if (!any_is_filtered(tile)) continue;
+      (tile.size() == 1 ? score_one_ : score_tile_)(pairs, packed.panels, pairs_, points.size(), *scores_);
       for (size_t i = 0; i < tile.size(); ++i) {
-        if (lanes_at_least(broadcast(tile[i].threshold), scores_->min[i]) == 0) continue;
-        refine(tile[i], scores_->all[i].data(), min_lane(scores_->min[i]), points);
+        Query& query = tile[i];
+        if (lanes_at_least(broadcast(query.list.threshold()), scores_->min[i]) == 0 ||
+            query.kind != Kind::bounded)
+          continue;
+        if (needed_ == 1) query.list.preview(min_lane(scores_->min[i]));
+        collect(query, scores_->all[i].data(), packed.copies, points);
       }
     }
   }
 
-  // The lowest score goes first, since it tightens the threshold for the rest.
-  void refine(Query& query, const int32_t* scores, int32_t min, Range points) {
-    x_.read(query.row, query_row_);
-    const int64_t first = next_passing(min, scores, 0, points.size());
-    refine_point(query, points.begin + first);
-    for (int64_t i = next_passing(query.threshold, scores, 0, points.size()); i < points.size();
-         i = next_passing(query.threshold, scores, i + 1, points.size())) {
-      if (i != first) refine_point(query, points.begin + i);
+  void collect(Query& query, const int32_t* scores, const int32_t* copies, Range points) {
+    const int32_t threshold = query.list.threshold();
+    const int64_t offset = points.begin - points_.begin;
+    Candidate* end = found_;
+    for (int64_t first = 0; first < points.size(); first += kPointGroup) {
+      uint64_t passing = at_most(scores + first, threshold);
+      if (passing == 0) continue;
+      // A point that follows enough copies of itself loses to them all.
+      passing &= at_most(copies + first, static_cast<int32_t>(needed_ - 1));
+      passing &= ~uint64_t{0} >> std::max<int64_t>(first + kPointGroup - points.size(), 0);
+      for (; passing != 0; passing &= passing - 1) {
+        const int64_t i = first + std::countr_zero(passing);
+        *end++ = {.score = scores[i], .point = static_cast<int32_t>(offset + i)};
+      }
     }
+    const std::span<Candidate> overflow = query.list.add({found_, end});
+    if (overflow.empty()) return;
+    refiner_.start(query.row);
+    refine(query, query.list.take());
+    refine(query, overflow);
+    tighten(query);
+    // Beyond this the fallback is faster.
+    if (query.refined > Shortlist::capacity(needed_) + (points_.size() / 6)) query.kind = Kind::unbounded;
   }
 
-  // The first position from `start` on whose score is at most the threshold, or else `count`.
-  static int64_t next_passing(int32_t threshold, const int32_t* scores, int64_t start, int64_t count) {
-    constexpr int64_t kStep = kLanes<int32_t>;
-    uint32_t wanted = ~0U << (start % kStep);
-    for (int64_t i = start - (start % kStep); i < count; i += kStep, wanted = ~0U) {
-      const uint32_t under = lanes_at_least(broadcast(threshold), load(scores + i)) & wanted;
-      if (under != 0) return i + __builtin_ctz(under);
-    }
-    return count;
+  static void tighten(Query& query) {
+    query.best.cut();
+    query.list.limit_to(query.best.limit().distance);
   }
 
-  void refine_point(Query& query, int64_t point) {
-    constexpr int64_t kCostOfExactDistances = 8;
-    y_.read(point, point_row_);
-    const double estimate = estimate_distance(query_row_, point_row_, padded_features(features_));
-    bool wins = IntegerBound::is_surely_less(estimate, query.estimate);
-    if (!wins && !IntegerBound::is_surely_less(query.estimate, estimate)) {
-      Neighbour closest{exact_distance(query_row_, point_row_, features_), point};
-      closest.offer(best_distance(query), query.best);
-      wins = closest.row == point;
-      query.budget -= kCostOfExactDistances;
+  // The lowest scores go first, since their distances tighten the threshold for the rest.
+  void refine(Query& query, std::span<Candidate> candidates) {
+    if (std::ssize(candidates) > needed_ + kLanes<double>) {
+      const size_t lowest = query.list.partition(candidates);
+      query.refined +=
+          refiner_.refine(candidates.first(lowest), points_.begin, query.list.threshold(), query.best);
+      tighten(query);
+      candidates = candidates.subspan(lowest);
     }
-    if (wins) {
-      query.best = point;
-      query.estimate = estimate;
-      query.threshold = packer_.bound().threshold(estimate, query.packed.square);
-    }
-    if (--query.budget < 0) query.threshold = kFallback;
+    query.refined += refiner_.refine(candidates, points_.begin, query.list.threshold(), query.best);
   }
 
-  double best_distance(const Query& query) {
-    x_.read(query.row, query_row_);
-    y_.read(query.best, point_row_);
-    return exact_distance(query_row_, point_row_, features_);
+  // Whether query.best now holds the answer.
+  bool decide(Query& query) {
+    if (query.kind == Kind::unbounded) return false;
+    const std::span<Candidate> candidates = query.list.take();
+    if (!plan_.needs_distances() && candidates.size() == 1 && query.refined == 0 &&
+        !plan_.params().exclude_self) {
+      query.best.offer({0, points_.begin + candidates[0].point});
+      return true;
+    }
+    refiner_.start(query.row);
+    if (query.kind == Kind::bounded) {
+      refine(query, candidates);
+      return true;
+    }
+    for (int64_t i = 0; i < std::min(needed_, points_.size()); ++i)
+      refiner_.add(points_.begin + i, query.best);
+    refiner_.finish(query.best);
+    query.best.cut();
+    return !is_nan(query.best.limit().distance);
   }
 
   SearchPlan& plan_;
-  int64_t features_, pairs_, block_points_, chunk_points_;
+  int64_t features_, pairs_, needed_;
+  Blocking blocking_;
   PointCloud x_, y_;
   Packer packer_;
-  double *query_row_, *point_row_;
+  Refiner refiner_;
   BlockScores* scores_;
-  Query* queries_;
-  int32_t *packed_queries_, *packed_points_;
-  decltype(&score_block<add_pair_products>) score_;
+  Candidate* found_;
+  int32_t* packed_queries_;
+  PackedPoints<int32_t> chunk_;
+  PackedPoints<const int32_t> prepared_{};
+  std::vector<Query> queries_;
+  // What the queries' shortlists hold. It grows with k, so scratch could not.
+  std::unique_ptr<int32_t[]> lowest_;
+  std::unique_ptr<Candidate[]> candidates_;
+  ScoreBlock score_tile_, score_one_;
 
-  // The first points of the batch that is preprocessed and of the chunk that is packed.
+  Range points_{};
+  // The first points of the search that is preprocessed and of the chunk that is packed.
   int64_t preprocessed_ = -1, packed_ = -1;
-  bool has_scale_ = false;
 };
 
 }  // namespace backreel::detail::cpu::BACKREEL_LEVEL

@@ -8,11 +8,13 @@ namespace {
 constexpr double kMinParallelWork = 1 << 17;
 constexpr int64_t kMinPointsInPart = 1024;
 constexpr int64_t kPackedQueryBytes = 1 << 20;
+constexpr int64_t kMaxNeighboursInFlight = 1 << 18;
 constexpr int64_t kMaxTasksJoined = 64;
+// With fewer, neither a filter nor a part rules out enough.
+constexpr int64_t kMinPointsPerNeighbour = 12;
 
 // Below these, packing costs more than the filter saves.
 constexpr int64_t kMinFilteredQueries = 6;
-constexpr int64_t kMinFilteredPoints = 64;
 constexpr int64_t kMinFilteredPairs = 8192;
 
 void write_answer(const NearestParams& params, int64_t query, std::span<const Neighbour> best) {
@@ -25,28 +27,31 @@ void write_answer(const NearestParams& params, int64_t query, std::span<const Ne
 
 SearchPlan::SearchPlan(const NearestParams& params)
     : params_(params),
+      prepared_(static_cast<const PreparedHeader*>(params.prepared)),
       tasks_in_part_(divide_up(params.batch_x.rows, kTaskQueries)),
-      max_tasks_joined_(std::clamp<int64_t>(kPackedQueryBytes / kTaskQueries / ((2 * params.features) + 2), 1,
-                                            kMaxTasksJoined)) {
+      max_tasks_joined_(std::clamp<int64_t>(
+          std::min(kPackedQueryBytes / ((2 * params.features) + 2), kMaxNeighboursInFlight / params.k) /
+              kTaskQueries,
+          1, kMaxTasksJoined)) {
+  if (prepared_ != nullptr && prepared_->level != vector_level()) prepared_ = nullptr;
   const int64_t points = params.batch_y.rows;
   const double pairs = static_cast<double>(params.batch_x.rows) * static_cast<double>(points);
-  if (pairs * static_cast<double>(params.features + 1) < kMinParallelWork) return;
-
-  threads_ = available_threads();
-  if (threads_ == 1 || tasks_in_part_ >= 4 * int64_t{threads_}) return;
-  parts_ = std::clamp<int64_t>(std::min(points / kMinPointsInPart, points / 16 / params.k), 1, threads_);
+  if (pairs * static_cast<double>(params.features + 1) >= kMinParallelWork) threads_ = available_threads();
+  if (tasks_in_part_ < 4 * int64_t{threads_}) {
+    parts_ = std::clamp<int64_t>(
+        std::min(points / kMinPointsInPart, points / kMinPointsPerNeighbour / params.k), 1, threads_);
+  }
+  parts_ = std::max(parts_, divide_up(points, kMaxPointsInPart));
   if (parts_ > 1) by_part_.resize(params.batch_x.rows * parts_ * params.k);
 }
 
 bool SearchPlan::filters(const Search& search) const {
-  if (params_.direct || params_.features == 0 || params_.features > kMaxFilteredFeatures) return false;
-  if (params_.needed() > 1 || params_.metric != MetricId::euclidean || search.points.size() == 0)
-    return false;
-  if (choice_ != KernelChoice::automatic) return choice_ != KernelChoice::plain;
-  const int64_t queries = search.queries_of_batch.size();
   const int64_t points = search.points.size();
-  return queries >= kMinFilteredQueries && points >= kMinFilteredPoints &&
-         queries >= kMinFilteredPairs / points;
+  if (params_.direct || !can_filter(params_.features) || points == 0) return false;
+  if (choice_ != KernelChoice::automatic) return choice_ != KernelChoice::plain;
+  if (points < kMinFilteredPoints || points / kMinPointsPerNeighbour < params_.k) return false;
+  const int64_t queries = search.queries_of_batch.size();
+  return prepared_ != nullptr || (queries >= kMinFilteredQueries && queries >= kMinFilteredPairs / points);
 }
 
 void SearchPlan::for_each_search(Tasks& tasks, const std::function<void(const Search&)>& body) const {
@@ -58,7 +63,7 @@ void SearchPlan::for_each_search(Tasks& tasks, const std::function<void(const Se
     for (int64_t query = first * kTaskQueries; query < end;) {
       const Range batch = params_.batch_x.rows_with(params_.batch_x[query]);
       const Range all = params_.candidates(query);
-      const int64_t share = divide_up(all.size(), parts_);
+      const int64_t share = round_up(divide_up(all.size(), parts_), kPointGroup);
       const Range points{all.clamp(all.begin + (part * share)), all.clamp(all.begin + ((part + 1) * share))};
       // A small batch has nothing for the last parts.
       if (points.size() > 0 || part == 0) body({{query, std::min(end, batch.end)}, points, batch, part});
