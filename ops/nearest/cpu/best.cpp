@@ -12,10 +12,6 @@ constexpr auto kBeats = [](const Neighbour& a, const Neighbour& b) {
 }  // namespace
 
 void BestNeighbours::keep(Neighbour neighbour) {
-  if (k_ == 1) {
-    limit_ = neighbour;
-    return;
-  }
   if (kept_.empty()) kept_.reserve(2 * std::min<int64_t>(k_, 32));
   kept_.push_back(neighbour);
   if (std::ssize(kept_) / 2 == k_) cut();
@@ -28,8 +24,7 @@ void BestNeighbours::cut() {
   limit_ = kept_.back();
 }
 
-std::span<const Neighbour> BestNeighbours::sorted() {
-  if (k_ == 1) return {&limit_, 1};
+std::span<Neighbour> BestNeighbours::sort() {
   cut();
   std::sort(kept_.begin(), kept_.end(), kBeats);
   return kept_;

@@ -21,21 +21,24 @@ class BestNeighbours {
   const Neighbour& limit() const { return limit_; }
 
   void offer(Neighbour neighbour) {
-    if (neighbour.beats(limit_)) keep(neighbour);
+    if (neighbour.distance > limit_.distance || !neighbour.beats(limit_)) return;
+    if (k_ > 1) return keep(neighbour);
+    limit_ = neighbour;
   }
 
   // Makes limit() the k-th best so far, if there are that many.
   void cut();
 
   // Best first.
-  std::span<const Neighbour> sorted();
+  std::span<const Neighbour> sorted() { return k_ > 1 ? sort() : std::span(&limit_, 1); }
 
  private:
   void keep(Neighbour neighbour);
+  std::span<Neighbour> sort();
 
   int64_t k_ = 1;
   Neighbour limit_;
-  std::vector<Neighbour> kept_;
+  std::vector<Neighbour> kept_;  // Unused with a k of 1.
 };
 
 }  // namespace backreel::detail::cpu

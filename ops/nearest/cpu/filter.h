@@ -43,8 +43,8 @@ class FilteredSearcher {
                scratch.take<int32_t>(blocking_.chunk + kPointGroup)},
         queries_(plan.max_queries()),
         lowest_(std::make_unique_for_overwrite<int32_t[]>(plan.max_queries() * needed_)),
-        candidates_(
-            std::make_unique_for_overwrite<Candidate[]>(plan.max_queries() * Shortlist::capacity(needed_))),
+        candidates_(std::make_unique_for_overwrite<Candidate[]>(plan.max_queries() *
+                                                                Shortlist::usual_capacity(needed_))),
         score_tile_(choose_score_block<kTileQueries>(plan.may_use_vnni())),
         score_one_(choose_score_block<1>(false)) {
     const auto* bytes = reinterpret_cast<const char*>(plan.prepared());
@@ -84,6 +84,7 @@ class FilteredSearcher {
 
  private:
   using Kind = Packer::QueryKind;
+  using BlockBits = std::array<uint64_t, kMaxBlockPoints / kPointGroup>;
 
   static_assert(kMaxBlockPoints % kPointGroup == 0 && kPointGroup % kPanelPoints == 0);
 
@@ -100,6 +101,7 @@ class FilteredSearcher {
   }
 
   void pack_queries(Range rows) {
+    const int64_t capacity = Shortlist::usual_capacity(needed_);
     std::fill_n(packed_queries_, round_up(rows.size(), kTileQueries) * pairs_, 0);
     for (int64_t i = 0; i < rows.size(); ++i) {
       const int64_t lane = i % kTileQueries;
@@ -107,8 +109,8 @@ class FilteredSearcher {
       QueryTerms terms;
       query.row = rows.begin + i;
       query.kind = packer_.pack_query(x_, query.row, packed_queries_ + ((i - lane) * pairs_) + lane, terms);
-      query.list = {packer_.bound(), terms, needed_, &lowest_[i * needed_],
-                    &candidates_[i * Shortlist::capacity(needed_)]};
+      query.list.reset(packer_.bound(), terms, std::span(&lowest_[i * needed_], needed_),
+                       std::span(&candidates_[i * capacity], capacity));
       query.refined = 0;
       query.best.reset(plan_.params().k);
     }
@@ -121,6 +123,7 @@ class FilteredSearcher {
   }
 
   void filter_block(std::span<Query> queries, PackedPoints<const int32_t> packed, Range points) {
+    if (!find_eligible(packed.copies, points.size())) return;
     for (int64_t first = 0; first < std::ssize(queries);) {
       // Two queries are scored sooner one by one than as a tile.
       const int64_t left = std::ssize(queries) - first;
@@ -136,34 +139,47 @@ class FilteredSearcher {
             query.kind != Kind::bounded)
           continue;
         if (needed_ == 1) query.list.preview(min_lane(scores_->min[i]));
-        collect(query, scores_->all[i].data(), packed.copies, points);
+        collect(query, scores_->all[i].data(), points);
       }
     }
   }
 
-  void collect(Query& query, const int32_t* scores, const int32_t* copies, Range points) {
+  // A point that follows enough copies of itself loses to them all.
+  bool find_eligible(const int32_t* copies, int64_t points) {
+    uint64_t any = 0;
+    for (int64_t first = 0; first < points; first += kPointGroup) {
+      const uint64_t present = ~uint64_t{0} >> std::max<int64_t>(first + kPointGroup - points, 0);
+      any |= eligible_[first / kPointGroup] =
+          present & at_most(copies + first, static_cast<int32_t>(needed_ - 1));
+    }
+    return any != 0;
+  }
+
+  void collect(Query& query, const int32_t* scores, Range points) {
+    // Which groups have a candidate is unpredictable, so the scan does not branch on it.
     const int32_t threshold = query.list.threshold();
+    BlockBits passing;
+    uint32_t groups = 0;
+    for (int64_t group = 0; group * kPointGroup < points.size(); ++group) {
+      passing[group] = at_most(scores + (group * kPointGroup), threshold) & eligible_[group];
+      groups |= static_cast<uint32_t>(passing[group] != 0) << group;
+    }
     const int64_t offset = points.begin - points_.begin;
     Candidate* end = found_;
-    for (int64_t first = 0; first < points.size(); first += kPointGroup) {
-      uint64_t passing = at_most(scores + first, threshold);
-      if (passing == 0) continue;
-      // A point that follows enough copies of itself loses to them all.
-      passing &= at_most(copies + first, static_cast<int32_t>(needed_ - 1));
-      passing &= ~uint64_t{0} >> std::max<int64_t>(first + kPointGroup - points.size(), 0);
-      for (; passing != 0; passing &= passing - 1) {
-        const int64_t i = first + std::countr_zero(passing);
+    for (; groups != 0; groups &= groups - 1) {
+      const int64_t group = std::countr_zero(groups);
+      for (uint64_t bits = passing[group]; bits != 0; bits &= bits - 1) {
+        const int64_t i = (group * kPointGroup) + std::countr_zero(bits);
         *end++ = {.score = scores[i], .point = static_cast<int32_t>(offset + i)};
       }
     }
-    const std::span<Candidate> overflow = query.list.add({found_, end});
-    if (overflow.empty()) return;
+    if (query.list.add({found_, end})) return;
     refiner_.start(query.row);
     refine(query, query.list.take());
-    refine(query, overflow);
     tighten(query);
     // Beyond this the fallback is faster.
-    if (query.refined > Shortlist::capacity(needed_) + (points_.size() / 6)) query.kind = Kind::unbounded;
+    if (query.refined > Shortlist::usual_capacity(needed_) + (points_.size() / 6))
+      query.kind = Kind::unbounded;
   }
 
   static void tighten(Query& query) {
@@ -222,6 +238,7 @@ class FilteredSearcher {
   ScoreBlock score_tile_, score_one_;
 
   Range points_{};
+  BlockBits eligible_{};
   // The first points of the search that is preprocessed and of the chunk that is packed.
   int64_t preprocessed_ = -1, packed_ = -1;
 };

@@ -42,7 +42,8 @@ class Packer {
     double length = typical_length(y, points);
     if (metric_ != MetricId::inner_product) length = std::max(length, typical_length(x, queries));
     // The sampled rows are all alike, but others may differ.
-    for (int64_t row = points.begin; row < points.end && length == 0; ++row) length = finite_length(y, row);
+    for (int64_t row = points.begin; row < points.end && length == 0; ++row)
+      length = std::sqrt(finite_square(y, row));
     // For the distribution's tails, so that few rows lie outside the ball.
     constexpr double kHeadroom = 3;
     const double scale = length > 0 ? IntegerBound::kRadius / (kHeadroom * length) : 1;
@@ -65,9 +66,9 @@ class Packer {
       terms = {.factor = scale * bound_.scale, .offset = sum<Term::product>(row_, centre_)};
       round_row(origin_, -scale);
     } else {
-      const double length = bound_.scale * read_length(x, row);
-      if (!(length <= IntegerBound::kMaxLength)) return kind_of_odd_query(x, row);
-      terms = {.square = round_row(centre_, -projected_scale(length)).square};
+      const double factor = factor_for(read_square(x, row));
+      if (factor == 0) return kind_of_odd_query(x, row);
+      terms = {.square = round_row(centre_, -factor).square};
     }
     scatter(pairs, kTileQueries);
     return QueryKind::bounded;
@@ -147,15 +148,15 @@ class Packer {
       store(row + f, load(row + f) * (1 / norm));
   }
 
-  // Returns the row's distance from the centre.
-  double read_length(const PointCloud& cloud, int64_t row) {
+  // Returns the row's squared distance from the centre.
+  double read_square(const PointCloud& cloud, int64_t row) {
     read(cloud, row);
-    return std::sqrt(sum<Term::squared_difference>(row_, centre_));
+    return sum<Term::squared_difference>(row_, centre_);
   }
 
-  [[gnu::noinline]] double finite_length(const PointCloud& cloud, int64_t row) {
-    const double length = read_length(cloud, row);
-    return std::isfinite(length) ? length : 0;
+  double finite_square(const PointCloud& cloud, int64_t row) {
+    const double square = read_square(cloud, row);
+    return std::isfinite(square) ? square : 0;
   }
 
   // A median of medians, which a few outliers cannot move.
@@ -179,25 +180,32 @@ class Packer {
 
   // A distance from the centre that about nine rows in ten stay within.
   [[gnu::noinline]] double typical_length(const PointCloud& cloud, Range rows) {
-    std::array<double, 32> lengths{};
-    const int64_t count = std::min(std::ssize(lengths), rows.size());
-    for (int64_t i = 0; i < count; ++i) lengths[i] = finite_length(cloud, sampled(rows, i, count));
-    for (int64_t i = 0; i < count / 10; ++i) *std::ranges::max_element(lengths) = 0;
-    return std::ranges::max(lengths);
+    std::array<double, 32> squares{};
+    const int64_t count = std::min(std::ssize(squares), rows.size());
+    for (int64_t i = 0; i < count; ++i) squares[i] = finite_square(cloud, sampled(rows, i, count));
+    for (int64_t i = 0; i < count / 10; ++i) *std::ranges::max_element(squares) = 0;
+    return std::sqrt(std::ranges::max(squares));
   }
 
-  double projected_scale(double length) const {
-    return length > IntegerBound::kRadius ? bound_.scale * (IntegerBound::kRadius / length) : bound_.scale;
+  // What to multiply a row by, given its squared distance from the centre. 0 if it cannot be bounded.
+  double factor_for(double square) const {
+    constexpr double kRadius = IntegerBound::kRadius;
+    if (square * (bound_.scale * bound_.scale) <= kRadius * kRadius) [[likely]]
+      return bound_.scale;
+    const double length = std::sqrt(square);
+    // Projection would change an inner product.
+    return metric_ != MetricId::inner_product && bound_.scale * length <= IntegerBound::kMaxLength
+               ? kRadius / length
+               : 0;
   }
 
   // Writes the bias and the features into a lane of a panel, and returns a hash of the row.
   uint32_t pack_point(const PointCloud& y, int64_t row, int32_t* lane) {
-    const bool by_product = metric_ == MetricId::inner_product;
-    const double length = bound_.scale * read_length(y, row);
+    const double square = read_square(y, row);
     uint64_t key = 0;
-    if (length <= (by_product ? IntegerBound::kRadius : IntegerBound::kMaxLength)) {
-      const Rounded rounded = round_row(centre_, projected_scale(length));
-      *lane = by_product ? 0 : rounded.square / 2;
+    if (const double factor = factor_for(square); factor != 0) {
+      const Rounded rounded = round_row(centre_, factor);
+      *lane = metric_ == MetricId::inner_product ? 0 : rounded.square / 2;
       key = rounded.hash;
     } else {
       *lane = bias_of_odd_point(y, row);
@@ -205,7 +213,7 @@ class Packer {
       std::fill_n(integers_, padded_, 0);
     }
     scatter(lane + kPanelPoints, kPanelPoints);
-    key ^= std::bit_cast<uint64_t>(length);
+    key ^= std::bit_cast<uint64_t>(square);
     return (key ^ (key >> 32U)) * 0x9e3779b97f4a7c15U >> 32U;
   }
 

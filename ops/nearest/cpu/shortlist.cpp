@@ -3,14 +3,21 @@
 #include <utility>
 
 namespace backreel::detail::cpu {
+namespace {
+
+// About this many wait to be refined, since a nearer cluster may yet rule them all out.
+constexpr size_t kMaxNearTies = 1024;
+
+}  // namespace
 
 // Replaces the top of the heap, if this score is lower.
-bool Shortlist::lower(int32_t score) {
-  int32_t* heap = lowest_;
+inline bool Shortlist::lower(int32_t score) {
+  int32_t* heap = lowest_.data();
+  const int64_t size = std::ssize(lowest_);
   if (score >= heap[0] || score == IntegerBound::kUnbounded) return false;
   int64_t hole = 0;
-  for (int64_t child = 1; child < needed_; child = (2 * hole) + 1) {
-    child += static_cast<int64_t>(heap[std::min(child + 1, needed_ - 1)] > heap[child]);
+  for (int64_t child = 1; child < size; child = (2 * hole) + 1) {
+    child += static_cast<int64_t>(heap[std::min(child + 1, size - 1)] > heap[child]);
     if (heap[child] <= score) break;
     heap[hole] = heap[child];
     hole = child;
@@ -30,28 +37,34 @@ std::span<Candidate> Shortlist::passing(std::span<Candidate> candidates) const {
 }
 
 void Shortlist::preview(int32_t least_score) {
-  if (needed_ == 1 && lower(least_score)) limit_to(bound_->max_distance(least_score, terms_));
+  if (lowest_.size() == 1 && lower(least_score)) limit_to(bound_->max_distance(least_score, terms_));
 }
 
-std::span<Candidate> Shortlist::add(std::span<Candidate> found) {
+bool Shortlist::add(std::span<Candidate> found) {
   bool is_lower = false;
   for (const Candidate candidate : found) is_lower |= lower(candidate.score);
   if (is_lower) {
     limit_to(bound_->max_distance(lowest_[0], terms_));
     found = passing(found);
   }
-  if (count_ + std::ssize(found) > capacity(needed_)) {
-    count_ = std::ssize(take());
+  const size_t max_count = kMaxNearTies + (3 * lowest_.size());
+  bool has_room = true;
+  if (count_ + found.size() > room_.size()) {
+    count_ = take().size();
     // A list that stayed nearly full would be swept again and again.
-    if (count_ + std::ssize(found) > capacity(needed_) * 3 / 4) return found;
+    const size_t count = count_ + found.size();
+    if (count > room_.size() * 3 / 4 && std::max(count, max_count) > room_.size()) {
+      std::vector<Candidate> grown(std::min(4 * count, std::max(count, max_count)));
+      std::copy_n(room_.begin(), count_, grown.begin());
+      room_ = grown_ = std::move(grown);
+    }
+    has_room = count <= max_count * 3 / 4;
   }
-  for (const Candidate candidate : found) candidates_[count_++] = candidate;
-  return {};
+  for (const Candidate candidate : found) room_[count_++] = candidate;
+  return has_room;
 }
 
-std::span<Candidate> Shortlist::take() {
-  return passing({candidates_, static_cast<size_t>(std::exchange(count_, 0))});
-}
+std::span<Candidate> Shortlist::take() { return passing(room_.first(std::exchange(count_, 0))); }
 
 size_t Shortlist::partition(std::span<Candidate> candidates) const {
   const int32_t highest = lowest_[0];

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "ops/nearest/cpu/bound.h"
 
@@ -15,14 +16,19 @@ struct Candidate {
 // candidates are dropped again before they cost a distance in f64.
 class Shortlist {
  public:
-  static int64_t capacity(int64_t needed) { return (3 * needed) + 29; }
+  // How many candidates are enough, unless there are near ties.
+  static int64_t usual_capacity(int64_t needed) { return (3 * needed) + 13; }
 
-  Shortlist() = default;
-  // `lowest` has room for `needed` scores, and `candidates` for capacity(needed).
-  Shortlist(const IntegerBound& bound, const QueryTerms& terms, int64_t needed, int32_t* lowest,
-            Candidate* candidates)
-      : bound_(&bound), terms_(terms), needed_(needed), lowest_(lowest), candidates_(candidates) {
-    std::fill_n(lowest, needed, IntegerBound::kLast);
+  // `lowest` has room for as many scores as points are needed.
+  void reset(const IntegerBound& bound, const QueryTerms& terms, std::span<int32_t> lowest,
+             std::span<Candidate> room) {
+    bound_ = &bound;
+    terms_ = terms;
+    lowest_ = lowest;
+    room_ = room;
+    count_ = 0;
+    threshold_ = IntegerBound::kLast;
+    std::ranges::fill(lowest, IntegerBound::kLast);
   }
 
   int32_t threshold() const { return threshold_; }
@@ -33,14 +39,14 @@ class Shortlist {
   // Where one point is needed, a block's least score spares collecting the others.
   void preview(int32_t least_score);
 
-  // Lowers the threshold by these new candidates, and keeps those that still pass. Returns the ones for which
-  // there is no room, which the caller must refine, after those of take().
-  std::span<Candidate> add(std::span<Candidate> found);
+  // Lowers the threshold by these new candidates, and keeps those that still pass. False if the list is now
+  // so long that the caller must take() it.
+  bool add(std::span<Candidate> found);
 
   // Empties the list. The result is valid until the next add().
   std::span<Candidate> take();
 
-  // Moves to the front those with the `needed` lowest scores so far, and returns their number.
+  // Moves to the front those with a score among the lowest, and returns their number.
   size_t partition(std::span<Candidate> candidates) const;
 
  private:
@@ -49,9 +55,10 @@ class Shortlist {
 
   const IntegerBound* bound_ = nullptr;
   QueryTerms terms_;
-  int64_t needed_ = 0, count_ = 0;
-  int32_t* lowest_ = nullptr;  // A heap of the lowest scores, with the highest of them on top.
-  Candidate* candidates_ = nullptr;
+  std::span<int32_t> lowest_;  // A heap of the lowest scores, with the highest of them on top.
+  std::span<Candidate> room_;  // The caller's, or grown_.
+  std::vector<Candidate> grown_;
+  size_t count_ = 0;
   int32_t threshold_ = IntegerBound::kLast;
 };
 
