@@ -19,16 +19,18 @@ const T* member_at(const MeansParams& params, int64_t position) {
   return static_cast<const T*>(params.x) + (params.members.rows[position] * params.features);
 }
 
-// The hardware cannot guess which row comes next, but follows a long one by itself.
+// The hardware cannot guess which row comes next, but follows a long one by itself. GCC drops a call to a
+// function that only prefetches.
 template <class T>
-void prefetch_later_member(const MeansParams& params, int64_t position) {
+[[gnu::always_inline]] inline void prefetch_later_member(const MeansParams& params, int64_t position) {
   constexpr int64_t kMembersAhead = 16;
   constexpr uintptr_t kLineBytes = cpu::Prefetcher::kLineBytes;
   const auto first = reinterpret_cast<uintptr_t>(
       member_at<T>(params, std::min(position + kMembersAhead, params.members.points - 1)));
   const uintptr_t end = first + std::min<uintptr_t>(params.features * sizeof(T), 8 * kLineBytes);
-  for (uintptr_t line = first - (first % kLineBytes); line < end; line += kLineBytes)
+  for (uintptr_t line = first - (first % kLineBytes); line < end; line += kLineBytes) {
     cpu::prefetch_line(line);
+  }
 }
 
 template <class T>
@@ -91,7 +93,7 @@ void MeansParams::run(Cpu /*cpu*/) const {
 
   std::atomic<bool> any_moved = false;
   const int64_t grain =
-      cpu::grain_for(features * std::min(members.points / members.clusters + 4, kRunLength));
+      cpu::grain_for(features * std::min((members.points / members.clusters) + 4, kRunLength));
   cpu::parallel_for(members.clusters, grain, [&](int64_t begin, int64_t end) {
     cpu::Workspace<double> workspace;
     double* own_sums = workspace.take(features);

@@ -2,6 +2,7 @@
 #include <array>
 
 #include "core/cpu/parallel.h"
+#include "core/cpu/prefetcher.h"
 #include "core/kernels/convert.h"
 #include "core/kernels/visit_dtype.h"
 #include "ops/nearest/kmeans_seed_params.h"
@@ -25,6 +26,7 @@ void weigh_tile(const SeedParams& params, int64_t centre, int64_t tile) {
     }
     std::array<double, kRowsAtOnce> distances{};
     for (int64_t feature = 0; feature < features; ++feature) {
+      cpu::prefetch_ahead_of(rows[0] + (kRowsAtOnce * feature));
       for (int i = 0; i < kRowsAtOnce; ++i) {
         const double difference = convert<double>(rows[i][feature]) - convert<double>(y[feature]);
         distances[i] += difference * difference;

@@ -16,8 +16,9 @@ Tensor plain_step(const Tensor& x, const Tensor& centres) {
   std::vector<double> counts(centres.size(0));
   for (int64_t row = 0; row < x.size(0); ++row) {
     ++counts[assignments[row]];
-    for (int64_t i = 0; i < features; ++i)
+    for (int64_t i = 0; i < features; ++i) {
       sums[(assignments[row] * features) + i] += points[(row * features) + i];
+    }
   }
   auto means = centres.to_vector<double>();
   for (int64_t i = 0; i < centres.numel(); ++i) {
