@@ -36,7 +36,7 @@ __device__ Range find_rows_among(const Id* ids, unsigned rows, int64_t id) {
 }
 
 __device__ inline Range find_rows(const BatchIds& batch, int64_t id) {
-  if (batch.ids.data == nullptr) return {0, id == 0 ? batch.rows : 0};
+  if (batch.ids.data == nullptr || batch.rows == 0) return {0, id == 0 ? batch.rows : 0};
   // 32-bit positions halve the work, and eight times this many rows fit them.
   if (batch.rows >= 1 << 28) return batch.rows_with(id);
   const auto rows = static_cast<unsigned>(batch.rows);
@@ -44,18 +44,15 @@ __device__ inline Range find_rows(const BatchIds& batch, int64_t id) {
                              : find_rows_among(static_cast<const int32_t*>(batch.ids.data), rows, id);
 }
 
-// The rows of y that a query may choose from. An empty range is a fault.
-__device__ inline Range find_candidates(const NearestParams& params, int64_t query,
-                                        bool ids_were_checked = false) {
+// The rows of y in a query's batch, for a kernel that also checks the ids.
+__device__ inline Range find_candidates(const NearestParams& params, int64_t query) {
   const int64_t id = params.batch_x[query];
   const Range range = find_rows(params.batch_y, id);
-  if (range.size() == 0 && __ldcg(&params.no_points.slot->taken) == 0) {
+  if (range.size() == 0 && params.needs_points && __ldcg(&params.no_points.slot->taken) == 0) {
     // Only the first fault is kept. If bad ids misled the search, they are the fault to report.
-    if (!ids_were_checked) {
-      params.batch_x.check(query);
+    params.batch_x.check(query);
 #pragma unroll 1
-      for (int64_t row = 0; row < params.batch_y.rows; ++row) params.batch_y.check(row);
-    }
+    for (int64_t row = 0; row < params.batch_y.rows; ++row) params.batch_y.check(row);
     params.no_points.raise(id, query);
   }
   return range;

@@ -4,6 +4,7 @@
 
 #include "cuda/nearest/scores.cuh"
 
+// The filter's epilogue for one neighbour, whose threshold falls with the best score so far.
 namespace backreel::detail::gpu::nearest {
 
 // The points of one tile that passed the threshold in one lane.
@@ -51,7 +52,7 @@ class CandidateList {
     const auto atomic_min = [](float& global, float own) {
       return __int_as_float(atomicMin(reinterpret_cast<int*>(&global), __float_as_int(own)));
     };
-    atomic_min(filter.queries[query].min_score, min_score_);
+    atomic_min(filter.queries[query].kth_score, min_score_);
     return atomic_min(filter.queries[query].threshold, threshold_);
   }
 
@@ -68,7 +69,7 @@ class CandidateList {
       threshold_ = fminf(threshold_, __shfl_sync(kFullMask, lowest, 0, kQueryLanes));
     }
     const bool lost_hits = count_ == kOverflowed && passes(min_score_);
-    if (count_ == kOverflowed) count_ = 0;
+    if (count_ == kOverflowed) count_ = lost_hits ? kMaxTileHits : 0;
     if (!passes(max_listed_)) drop_stale(hits);
     int found = lost_hits ? filter.plan.slots + 1 : 0;
 #pragma unroll 1
@@ -83,13 +84,16 @@ class CandidateList {
   __device__ void store(const FilterParams& filter, int query, Reservation slots,
                         const TileHits& hits) const {
     const int first = from_last_lane(slots.first);
-    if (first + slots.count > filter.plan.slots) return;
-    int slot = first + slots.lane_offset;
+    // A query with too many goes to the fallback, which groups it by a few of them.
+    const bool overflows = first + slots.count > filter.plan.slots;
+    const int lane_slots = min(filter.plan.slots, Fallback::kLabelledSlots) / kQueryLanes;
+    int slot = overflows ? lane_index() % kQueryLanes * lane_slots : first + slots.lane_offset;
+    const int end = overflows ? slot + lane_slots : filter.plan.slots;
 #pragma unroll 1
-    for (int i = 0; i < count_; ++i) {
+    for (int i = 0; i < count_ && slot < end; ++i) {
       const TileHit hit = hits[i];
-      for (uint32_t mask = hit.mask; mask != 0; mask &= mask - 1) {
-        filter.candidate(query, slot++) = {hit.min_score, point_of(hit.tile, __ffs(mask) - 1)};
+      for (uint32_t mask = hit.mask; mask != 0 && slot < end; mask &= mask - 1) {
+        filter.transposed_candidate(query, slot++) = {hit.min_score, point_of(hit.tile, __ffs(mask) - 1)};
       }
     }
   }
@@ -118,6 +122,56 @@ class CandidateList {
   float min_score_ = kMaxThreshold;  // Of all four lanes' scores.
   float max_listed_ = 0;             // The largest min_score among this lane's hits.
   int count_ = 0;
+};
+
+class NearestEpilogue {
+ public:
+  // Apart from the rest, which can then stay in registers.
+  using LocalMemory = TileHits[kLaneQueries];
+
+  __device__ static PointRange points_to_score(const FilterParams& /*filter*/, PointRange batch) {
+    return batch;
+  }
+
+  __device__ NearestEpilogue(const ConsumerWarp& consumer, LocalMemory& hits)
+      : consumer_(consumer),
+        hits_(hits),
+        lists_{CandidateList(consumer.block_query(0)), CandidateList(consumer.block_query(1))} {}
+
+  // In most tiles no score passes, and a lane only takes the minimum of its scores.
+  template <class Accumulator>
+  __device__ __forceinline__ void take_tile(Accumulator& acc, int tile) {
+    const float lowest[kLaneQueries] = {min_score_of(acc, 0), min_score_of(acc, 1)};
+    if (!__any_sync(kFullMask, lists_[0].passes(lowest[0]) || lists_[1].passes(lowest[1]))) return;
+#pragma unroll
+    for (int q = 0; q < kLaneQueries; ++q) {
+      if (__any_sync(kFullMask, lists_[q].passes(lowest[q]))) {
+        lists_[q].add_tile(acc, q, consumer_.block_query(q), tile, lowest[q], consumer_.filter.bound,
+                           hits_[q]);
+      }
+    }
+  }
+
+  // Each step waits for memory, so both queries take it together.
+  __device__ __forceinline__ void finish() {
+    const FilterParams& filter = consumer_.filter;
+    float thresholds[kLaneQueries];
+    CandidateList::Reservation reservations[kLaneQueries];
+#pragma unroll
+    for (int q = 0; q < kLaneQueries; ++q)
+      thresholds[q] = lists_[q].share_threshold(filter, consumer_.query(q));
+#pragma unroll
+    for (int q = 0; q < kLaneQueries; ++q)
+      reservations[q] = lists_[q].reserve_slots(filter, consumer_.query(q), thresholds[q], hits_[q]);
+#pragma unroll
+    for (int q = 0; q < kLaneQueries; ++q)
+      lists_[q].store(filter, consumer_.query(q), reservations[q], hits_[q]);
+  }
+
+ private:
+  ConsumerWarp consumer_;
+  LocalMemory& hits_;
+  CandidateList lists_[kLaneQueries];
 };
 
 }  // namespace backreel::detail::gpu::nearest

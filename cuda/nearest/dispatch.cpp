@@ -1,5 +1,6 @@
 #include "cuda/nearest/launchers.h"
 #include "cuda/nearest/plan.h"
+#include "cuda/nearest/workspace.h"
 #include "cuda/runtime/gpu.h"
 
 namespace backreel::detail {
@@ -8,52 +9,49 @@ namespace {
 using namespace gpu;
 using namespace gpu::nearest;
 
-void search_with_filter(Gpu device, const NearestParams& params,
-                        void (*launch_filter)(Gpu, const FilterParams&)) {
-  const int64_t queries = params.batch_x.rows;
-  const int64_t points = params.batch_y.rows;
-  const auto slices = static_cast<int>(packed_slices(params.features));
+FilterParams plan_search(const NearestParams& params, const GpuTraits& gpu) {
+  const auto queries = static_cast<int>(params.batch_x.rows);
+  const auto points = static_cast<int>(params.batch_y.rows);
+  FilterParams filter{};
+  filter.query_count = queries;
+  filter.needed = kept_neighbours(params) + (params.exclude_self ? 1 : 0);
+  filter.metric = params.metric;
+  filter.packed_x.slices = static_cast<int>(packed_slices(params.features));
+  filter.plan = plan_filter(queries, points, filter.packed_x.slices, gpu);
+  if (needs_sample(params))
+    filter.sample = plan_sample(queries, points, filter.needed, filter.packed_x.slices, gpu, filter.plan);
+  filter.bound = ErrorBound::for_features(params.features, params.metric);
+  filter.bound.rounding *= kernel_override.bound_scale;
+  filter.bound.accumulation *= kernel_override.bound_scale;
+  filter.fallback.shares = 2 * gpu.multiprocessors;
+  filter.fallback.lists = TileLists::plan(params, filter.fallback.shares);
+  return filter;
+}
+
+void search_with_filter(Gpu device, const NearestParams& params, LaunchFilter& launch_filter) {
   GpuTraits gpu = traits_of(device);
   gpu.multiprocessors = kernel_override.multiprocessors.value_or(gpu.multiprocessors);
-  const FilterPlan plan = plan_filter(queries, points, slices, gpu);
-  ErrorBound bound = ErrorBound::for_features(params.features);
-  bound.rounding *= kernel_override.bound_scale;
-  bound.accumulation *= kernel_override.bound_scale;
+  FilterParams filter = plan_search(params, gpu);
+  const bool is_prepared = params.prepared != nullptr;
+  const Scratch<char> points(device, is_prepared ? 0 : place_points(params, nullptr, filter.points));
+  place_points(params, is_prepared ? const_cast<void*>(params.prepared) : points.data(), filter.points);
+  filter.points.is_shuffled = is_prepared || filter.has_sample();
+  const Scratch<char> rest(device, place_search(nullptr, filter));
+  place_search(rest.data(), filter);
+  filter.fallback.lists.arrivals = counters_of(device).arrivals;
 
-  const bool has_batches = params.batch_y.ids.data != nullptr;
-  const int64_t max_batches = has_batches ? divide_up(points, kMinFilteredPoints) : 1;
-  const int64_t tile_bytes = int64_t{slices} * kSliceBytes;
-  const Scratch<BatchStats> stats(device, max_batches);
-  const Scratch<float> centres(device, max_batches * slices * kSliceColumns);
-  const Scratch<int> point_batches(device, has_batches ? points : 0);
-  const Scratch<char> packed_x(device, divide_up(queries, kMaxBlockQueries) * kMaxQueryTiles * tile_bytes);
-  const Scratch<char> packed_y(device, divide_up(points, kPackedTileRows) * tile_bytes);
-  const Scratch<QueryState> states(device, queries);
-  const Scratch<ScoredPoint> candidates(device, queries * plan.slots);
-  const Scratch<uint32_t> bitmap(device, divide_up(queries, 32));
-  const Scratch<int> counts(device, 1 + divide_up(queries, Fallback::kSectionQueries));
-  const Scratch<Fallback::Tile> tiles(device, divide_up(queries, Fallback::kTileQueries));
-  const FilterParams filter{.query_count = static_cast<int>(queries),
-                            .point_count = static_cast<int>(points),
-                            .plan = plan,
-                            .bound = bound,
-                            .stats = stats.data(),
-                            .centres = centres.data(),
-                            .point_batches = has_batches ? point_batches.data() : nullptr,
-                            .packed_x = {packed_x.data(), slices},
-                            .packed_y = {packed_y.data(), slices},
-                            .queries = states.data(),
-                            .candidates = candidates.data(),
-                            .fallback = {.bitmap = bitmap.data(),
-                                         .section_counts = counts.data() + 1,
-                                         .tiles = tiles.data(),
-                                         .tile_count = counts.data()}};
-
-  launch_preprocess(device, params, filter);
+  if (!is_prepared) launch_preprocess(device, params, filter);
   launch_pack(device, params, filter);
-  launch_filter(device, filter);
-  launch_refine(device, params, filter);
-  launch_tiled_nearest(device, params, filter.fallback);
+  if (filter.has_sample()) {
+    launch_filter(device, filter, FilterPass::minima);
+    launch_thresholds(device, filter);
+    launch_filter(device, filter, FilterPass::hits);
+    launch_refine_several(device, params, filter);
+  } else {
+    launch_filter(device, filter, FilterPass::nearest);
+    launch_refine_nearest(device, params, filter);
+  }
+  launch_fallback(device, params, filter);
   if (kernel_override.inspect != nullptr) kernel_override.inspect(&filter);
 }
 
@@ -69,6 +67,23 @@ void NearestParams::run(Gpu device) const {
 #endif
     case NearestChoice::portable_filter: return search_with_filter(device, *this, launch_portable_filter);
   }
+}
+
+// The first two steps of a search with no queries.
+void PrepareParams::run(Gpu device) const {
+  if (points < kMinFilteredPoints || !can_filter(dtype, points, features)) return;
+  NearestParams params{};
+  params.dtype = dtype;
+  params.y = y;
+  params.features = features;
+  params.batch_y.rows = points;
+  params.metric = metric;
+  FilterParams filter{};
+  filter.metric = metric;
+  place_points(params, allocate(place_points(params, nullptr, filter.points)), filter.points);
+  filter.points.is_shuffled = true;
+  launch_preprocess(device, params, filter);
+  launch_pack(device, params, filter);
 }
 
 }  // namespace backreel::detail

@@ -1,10 +1,11 @@
 #pragma once
 
+#include "cuda/nearest/estimates.h"
 #include "cuda/nearest/rows.cuh"
 #include "cuda/primitives/warp.cuh"
 #include "ops/nearest/nearest_params.h"
 
-// Squared distances of rows, exact in f64 or estimated in f32, and the closest among lanes.
+// Distances of rows, exact in f64 or estimated in f32, and the closest among lanes.
 namespace backreel::detail::gpu::nearest {
 
 // The intrinsic is never fused with the addition that follows, whatever the compiler's flags.
@@ -18,9 +19,10 @@ __device__ To element(const Elements* packs, int i) {
   return convert<To>(packs[i / Elements::kCount][i % Elements::kCount]);
 }
 
-// Loads `Unroll` packs of each row before it uses the first, to hide latency.
-template <int Unroll, class Elements>
-__device__ double add_packs(double sum, const Elements* x, const Elements* y, int64_t packs) {
+// Calls add(x[f], y[f]) in order. It loads `Unroll` packs of each row before it uses the first, to hide
+// latency.
+template <int Unroll, class Elements, class Add>
+__device__ void add_packs(const Elements* x, const Elements* y, int64_t packs, const Add& add) {
 #pragma unroll 1
   for (; packs >= Unroll; packs -= Unroll, x += Unroll, y += Unroll) {
     Elements a[Unroll];
@@ -31,21 +33,37 @@ __device__ double add_packs(double sum, const Elements* x, const Elements* y, in
       b[i] = y[i];
     }
 #pragma unroll
-    for (int f = 0; f < Unroll * Elements::kCount; ++f) {
-      sum += squared_difference(element<double>(a, f), element<double>(b, f));
-    }
+    for (int f = 0; f < Unroll * Elements::kCount; ++f) add(element<double>(a, f), element<double>(b, f));
   }
-  if constexpr (Unroll > 1) return add_packs<(Unroll + 2) / 4>(sum, x, y, packs);
-  return sum;
+  if constexpr (Unroll > 1) add_packs<(Unroll + 2) / 4>(x, y, packs, add);
+}
+
+template <class T, class Add>
+__device__ void add_features(const Row<T>& x, const Row<T>& y, const Add& add) {
+  if (x.is_vectorized() && y.is_vectorized()) {
+    return add_packs<(sizeof(T) == 2 ? 4 : 8)>(x.packs(), y.packs(), x.features() / Pack<T>::kCount, add);
+  }
+  add_packs<8>(x.template packs<1>(), y.template packs<1>(), x.features(), add);
 }
 
 // One thread must add all features, because their order matters.
 template <class T>
-__device__ double exact_distance(const Row<T>& x, const Row<T>& y, int64_t features) {
-  if (x.is_vectorized() && y.is_vectorized()) {
-    return add_packs<(sizeof(T) == 2 ? 4 : 8)>(0, x.packs(), y.packs(), features / Pack<T>::kCount);
+__device__ double exact_distance(const NearestParams& params, MetricId metric, int64_t query, int64_t row) {
+  const Row<T> x(params.x, query, params.features);
+  const Row<T> y(params.y, row, params.features);
+  double sum = 0;
+  if (metric == MetricId::euclidean) {
+    add_features(x, y, [&](double a, double b) { sum += squared_difference(a, b); });
+    return sum;
   }
-  return add_packs<8>(0, x.template packs<1>(), y.template packs<1>(), features);
+  double xx = 0;
+  double yy = 0;
+  add_features(x, y, [&](double a, double b) {
+    sum += __dmul_rn(a, b);
+    xx += __dmul_rn(a, a);
+    yy += __dmul_rn(b, b);
+  });
+  return distance_from_products(metric, sum, xx, yy);
 }
 
 constexpr int kEstimateLanes = 8;
@@ -81,6 +99,11 @@ __device__ float estimate_distance(const Row<T>& x, const Row<T>& y, int feature
                             ? partial_estimate(x.packs(), y.packs(), features / Pack<T>::kCount)
                             : partial_estimate(x.template packs<1>(), y.template packs<1>(), features);
   return warp_reduce<kEstimateLanes>(partial, [](float a, float b) { return a + b; });
+}
+
+// Whether of two squared distances, each summed in f32 in any order, the first is surely the smaller.
+__device__ inline bool is_surely_less(float first, float second, int features) {
+  return euclidean_interval(first, features).upper < euclidean_interval(second, features).lower;
 }
 
 // Reduces over each subwarp of `lanes` lanes.

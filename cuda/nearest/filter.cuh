@@ -1,17 +1,20 @@
 #pragma once
 
+#include "cuda/nearest/candidates.cuh"
+#include "cuda/nearest/launchers.h"
 #include "cuda/nearest/mainloop.cuh"
+#include "cuda/nearest/sampled.cuh"
 #include "cuda/primitives/launch.cuh"
 
-// Step 3 of a filtered search: a warp-specialized GEMM that keeps only the points whose scores pass a
-// threshold. A block takes up to 256 queries and one split of their points. A producer warp streams tiles of
-// 128 points through a pipeline, and each consumer warp scores 16 queries against them. `Arch`, from sm80/ or
-// sm90/, supplies the copy and MMA instructions.
+// The filter: a warp-specialized GEMM whose scores never leave the registers. A block takes up to 256 queries
+// and one split of their points. A producer warp streams tiles of 128 points through a pipeline, and each
+// consumer warp scores 16 queries against them. `Epilogue` says what is kept of the scores, and `Arch`, from
+// sm80/ or sm90/, supplies the copy and MMA instructions.
 namespace backreel::detail::gpu::nearest {
 
-template <class Arch, bool OneStage>
+template <class Arch, bool OneStage, class Epilogue>
 __global__ void __launch_bounds__(kFilterThreads, 1)
-    filter_points(const __grid_constant__ FilterParams filter) {
+    filter_points(const __grid_constant__ FilterParams filter, int splits) {
   extern __shared__ __align__(128) char shared_bytes[];
   SharedStorage& shared = *reinterpret_cast<SharedStorage*>(shared_bytes);
   if (threadIdx.x == 0) {
@@ -20,48 +23,43 @@ __global__ void __launch_bounds__(kFilterThreads, 1)
     Arch::fence_barrier_init();
   }
   __syncthreads();
-  const int first_query_tile = blockIdx.x / filter.plan.splits * filter.plan.pipeline.query_tiles;
+  const int first_query_tile = blockIdx.x / splits * filter.plan.pipeline.query_tiles;
   const int first_query = first_query_tile * kPackedTileRows;
   const int warp = uniform_warp_index();
   const bool is_producer = warp == kProducerWarp;
   ptx::pdl_wait();
 
   if (is_producer) load_resident_queries<Arch>(filter, shared, first_query_tile);
-  load_block_queries(filter, first_query, warp, shared);
+  load_block_queries<Epilogue>(filter, first_query, warp, shared);
   const PointRange tiles =
-      tile_union<kMaxBlockQueries>(shared.queries).split(blockIdx.x % filter.plan.splits, filter.plan.splits);
+      split_of(tile_union<kMaxBlockQueries>(shared.queries), blockIdx.x % splits, splits);
   if (is_producer) return produce<Arch>(filter, shared, first_query_tile, tiles);
 
-  CandidateList lists[kLaneQueries] = {CandidateList(shared.queries[query_in_block(warp, 0)]),
-                                       CandidateList(shared.queries[query_in_block(warp, 1)])};
-  TileHits hits[kLaneQueries];
-  mainloop<Arch, OneStage>(filter, shared, warp, tiles, lists, hits);
+  typename Epilogue::LocalMemory local;
+  Epilogue epilogue({filter, shared, first_query, warp}, local);
+  mainloop<Arch, OneStage>(filter, shared, warp, tiles, epilogue);
   ptx::pdl_launch_dependents();
-
-  // Epilogue: write the candidates out. Each step waits for memory, so both queries take it together.
-  const auto own_query = [&](int q) { return first_query + query_in_block(warp, q); };
-  float thresholds[kLaneQueries];
-  CandidateList::Reservation reservations[kLaneQueries];
-#pragma unroll
-  for (int q = 0; q < kLaneQueries; ++q) thresholds[q] = lists[q].share_threshold(filter, own_query(q));
-#pragma unroll
-  for (int q = 0; q < kLaneQueries; ++q) {
-    reservations[q] = lists[q].reserve_slots(filter, own_query(q), thresholds[q], hits[q]);
-  }
-#pragma unroll
-  for (int q = 0; q < kLaneQueries; ++q) lists[q].store(filter, own_query(q), reservations[q], hits[q]);
+  epilogue.finish();
 }
 
 template <class Arch>
-void launch_filter(Gpu device, const FilterParams& filter) {
+void launch_filter(Gpu device, const FilterParams& filter, FilterPass pass) {
   const PipelineShape shape = filter.plan.pipeline;
-  const bool one_stage = shape.resident_slices == shape.stage_slices;
-  launch_grid(device,
-              {.blocks = divide_up(filter.query_count, shape.block_queries()) * filter.plan.splits,
-               .threads = kFilterThreads,
-               .shared_bytes = static_cast<size_t>(shape.shared_bytes()),
-               .pdl = true},
-              one_stage ? filter_points<Arch, true> : filter_points<Arch, false>, filter);
+  const auto launch = [&]<class Epilogue>(int splits) {
+    launch_grid(device,
+                {.blocks = divide_up(filter.query_count, shape.block_queries()) * splits,
+                 .threads = kFilterThreads,
+                 .shared_bytes = static_cast<size_t>(shape.shared_bytes()),
+                 .pdl = true},
+                shape.resident_slices == shape.stage_slices ? filter_points<Arch, true, Epilogue>
+                                                            : filter_points<Arch, false, Epilogue>,
+                filter, splits);
+  };
+  switch (pass) {
+    case FilterPass::nearest: return launch.template operator()<NearestEpilogue>(filter.plan.splits);
+    case FilterPass::minima: return launch.template operator()<MinimaEpilogue>(filter.sample.splits);
+    case FilterPass::hits: return launch.template operator()<HitsEpilogue>(filter.plan.splits);
+  }
 }
 
 }  // namespace backreel::detail::gpu::nearest

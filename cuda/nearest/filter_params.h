@@ -1,55 +1,89 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "cuda/nearest/bound.h"
+#include "cuda/nearest/fallback/workspace.h"
 #include "cuda/nearest/packing.h"
 
-// What the five kernels of a filtered search share. All pointers are to scratch memory.
+// What the kernels of a filtered search share. All pointers are to scratch memory, or to an index's.
 namespace backreel::detail::gpu::nearest {
+
+// Rows of y, their packed positions, or tiles of those.
+struct alignas(8) PointRange {
+  int begin, end;
+
+  BACKREEL_HOST_DEVICE int size() const { return end - begin; }
+  BACKREEL_HOST_DEVICE bool is_filtered() const { return size() >= kMinFilteredPoints; }
+  // Unique, since filtered batches start at least kMinFilteredPoints apart.
+  BACKREEL_HOST_DEVICE int batch_index() const { return begin / kMinFilteredPoints; }
+};
 
 // How a filtered batch is packed.
 struct BatchStats {
   float scale;
-  float radius;  // The length of its longest packed point.
-
-  // Unique, since filtered batches start at least kMinFilteredPoints apart.
-  BACKREEL_HOST_DEVICE static int index(int first_point) { return first_point / kMinFilteredPoints; }
+  float radius;     // The length of its longest packed point.
+  uint32_t stride;  // Between the rows at adjacent positions, if they are shuffled.
+  // For inner products: how much the f64 sums' rounding can add to a threshold, and the points that score 0.
+  float slack;
+  uint32_t long_points;
 };
-constexpr int kUnfiltered = -1;
+
+// The packed copy of y. Shuffled, a batch starts with a fair sample of itself, and rows that were adjacent,
+// and so perhaps alike, lie in different tiles.
+struct PackedPoints {
+  int count;
+  bool is_shuffled;
+  BatchStats* stats;
+  float* centres;       // A row of columns() for each BatchStats.
+  PointRange* batches;  // For each point. Null if y has no batch ids.
+  float* norms;         // Of each stored row. Null for Euclidean distances.
+  PackedRows rows;
+
+  BACKREEL_HOST_DEVICE PointRange batch_of(int point) const {
+    return batches != nullptr ? batches[point] : PointRange{0, count};
+  }
+  BACKREEL_HOST_DEVICE int columns() const { return rows.slices * kSliceColumns; }
+  BACKREEL_HOST_DEVICE float* centre(PointRange batch) const {
+    return centres + (int64_t{batch.batch_index()} * columns());
+  }
+
+  // It stays within the batch even where unsorted ids have left its stats unwritten.
+  BACKREEL_HOST_DEVICE int row_at(int position, PointRange batch) const {
+    if (!is_shuffled || !batch.is_filtered()) return position;
+    const uint64_t steps =
+        uint64_t{stats[batch.batch_index()].stride} * static_cast<uint32_t>(position - batch.begin);
+    return batch.begin + static_cast<int>(steps % static_cast<uint32_t>(batch.size()));
+  }
+};
 
 struct alignas(8) QueryState {
-  int first_point, end_point;  // Its batch, or an empty range if it is too long to pack.
+  // In place of a length, for a query that the filter leaves to the fallback.
+  static constexpr float kUnpacked = -1;  // Too long, or not finite in a way that leaves points to compare.
+  static constexpr float kTied = -2;      // Its distances are all the same, or NaN.
+  static constexpr float kAllNan = -3;
+
+  PointRange batch;
   float length;
-  float min_score, threshold;
+  float kth_score;  // As many points as the query needs score no more than this.
+  float threshold;
   int candidates;  // Exceeds the slots if any was lost.
 
-  BACKREEL_HOST_DEVICE int points() const { return end_point - first_point; }
-  BACKREEL_HOST_DEVICE bool is_filtered() const { return points() >= kMinFilteredPoints; }
+  BACKREEL_HOST_DEVICE bool is_filtered() const { return batch.is_filtered() && length >= 0; }
 };
 
+// A lane lists the points of a tile that pass together, and knows only the least of their scores. Where that
+// must count once, all but the first have its sign flipped.
 struct alignas(8) ScoredPoint {
-  float score;  // A lower bound on the point's score.
-  int point;
+  float score;
+  int position;
 };
 
-// With more, the fallback is faster: a candidate costs many times as much as a distance in the tiled kernel.
-BACKREEL_HOST_DEVICE int64_t max_candidates(int64_t batch_points) { return 8 + (batch_points / 32); }
-
-// The queries that the filter could not decide, for the tiled kernel. They are counted by section, and each
-// section's are cut into tiles in query order, so that a tile spans few batches.
-struct Fallback {
-  static constexpr int kTileQueries = 64;
-  static constexpr int kSectionQueries = 8192;
-  struct Tile {
-    int section, rank;  // The rank of its first query among the section's.
-  };
-
-  uint32_t* bitmap;  // A bit for each query.
-  int* section_counts;
-  Tile* tiles;
-  int* tile_count;
-};
+// With more the fallback is faster, since a candidate costs as much as some hundreds of scores.
+BACKREEL_HOST_DEVICE int64_t max_candidates(int64_t needed, int64_t batch_points) {
+  return (3 * needed) + 64 + (batch_points / 1024);
+}
 
 // A block of the filter takes this many packed tiles of queries, or just one.
 constexpr int kMaxQueryTiles = 2;
@@ -85,26 +119,60 @@ struct FilterPlan {
   int slots;   // For each query's candidates: a multiple of kSlotStep.
 };
 
+// A search for several neighbours first scores a sample of each batch, in groups, and keeps each group's
+// least.
+struct SamplePlan {
+  static constexpr int kTileGroups = 16;
+  static constexpr int kGroupPoints = kPackedTileRows / kTileGroups;
+
+  int groups = 0;  // For each query: a multiple of kTileGroups, or 0 if there is no sample.
+  int splits = 0;
+  float balance = 0;       // The best sample of n points has about sqrt(n * balance).
+  float min_fraction = 0;  // A smaller one would let more points pass than the slots hold.
+
+  BACKREEL_HOST_DEVICE int size_for(int points) const {
+    const auto all = static_cast<float>(points);
+    const float size = fmaxf(fast_sqrt(all * balance), all * min_fraction);
+    return std::min(std::max(static_cast<int>(fminf(size, all)), groups * kGroupPoints), points);
+  }
+};
+
 struct FilterParams {
-  int query_count, point_count;
+  int query_count;
+  int needed;  // Of the best points, for each query.
+  MetricId metric;
   FilterPlan plan;
+  SamplePlan sample;
   ErrorBound bound;
-  BatchStats* stats;
-  float* centres;      // A row of columns() for each BatchStats.
-  int* point_batches;  // Each point's BatchStats::index, or kUnfiltered. Null if y has no batch ids.
-  PackedRows packed_x, packed_y;
+  PackedPoints points;
+  PackedRows packed_x;
+  float* query_norms;  // As the points'.
   QueryState* queries;
-  ScoredPoint* candidates;  // [plan.slots, query_count]
+  // [query_count, plan.slots] if there is a sample, and otherwise transposed. The sample's minima come before
+  // them in the same memory, and the fallback's lists after.
+  ScoredPoint* candidates;
   Fallback fallback;
 
-  BACKREEL_HOST_DEVICE int batch_of_point(int point) const {
-    if (point_batches != nullptr) return point_batches[point];
-    return point_count >= kMinFilteredPoints ? 0 : kUnfiltered;
+  BACKREEL_HOST_DEVICE bool has_sample() const { return sample.groups > 0; }
+  BACKREEL_HOST_DEVICE const BatchStats& stats_of(PointRange batch) const {
+    return points.stats[batch.batch_index()];
   }
-  BACKREEL_HOST_DEVICE int columns() const { return packed_x.slices * kSliceColumns; }
-  BACKREEL_HOST_DEVICE float* centre(int batch) const { return centres + (int64_t{batch} * columns()); }
-  BACKREEL_HOST_DEVICE ScoredPoint& candidate(int query, int slot) const {
+  BACKREEL_HOST_DEVICE ScoredPoint& transposed_candidate(int query, int slot) const {
     return candidates[(int64_t{slot} * query_count) + query];
+  }
+  BACKREEL_HOST_DEVICE ScoredPoint* candidates_of(int query) const {
+    return candidates + (int64_t{query} * plan.slots);
+  }
+  // The bits of scores, which order as they do.
+  BACKREEL_HOST_DEVICE int* minima_of(int query) const {
+    return reinterpret_cast<int*>(candidates) + (int64_t{query} * sample.groups);
+  }
+
+  // Whether the query's neighbours are sure to score under its threshold.
+  BACKREEL_HOST_DEVICE bool is_bounded(const QueryState& query) const {
+    return query.is_filtered() &&
+           (metric == MetricId::inner_product ? query.kth_score < kMaxThreshold
+                                              : bound.rules_out_excluded(query.kth_score, query.length));
   }
 };
 

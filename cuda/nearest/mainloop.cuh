@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/nearest/candidates.cuh"
+#include "cuda/nearest/scores.cuh"
 
 // The filter's mainloop: first the producer's side of the pipeline, then the consumers'.
 namespace backreel::detail::gpu::nearest {
@@ -27,7 +27,7 @@ __device__ void produce(const FilterParams& filter, SharedStorage& shared, int f
     for (int slice = 0; slice < slices; slice += shape.stage_slices, stage.advance()) {
       const int bytes = min(shape.stage_slices, slices - slice) * kSliceBytes;
       ptx::Mbarrier& full = stage.producer_acquire();
-      Arch::copy(stage.points(), filter.packed_y.slice(tile, slice), bytes, full);
+      Arch::copy(stage.points(), filter.points.rows.slice(tile, slice), bytes, full);
       for (int i = 0; i < shape.staged_query_tiles(); ++i) {
         Arch::copy(stage.points() + stage.query_address(i * kPackedTileRows),
                    filter.packed_x.slice(first_query_tile + i, slice), bytes, full);
@@ -71,17 +71,15 @@ __device__ void skip_tiles(const FilterParams& filter, StageCursor& stage, int t
   }
 }
 
-// In most tiles no score passes, and a lane only takes the minimum of its scores.
-template <class Arch, bool OneStage>
+template <class Arch, bool OneStage, class Epilogue>
 __device__ __forceinline__ void mainloop(const FilterParams& filter, SharedStorage& shared, int warp,
-                                         PointRange tiles, CandidateList (&lists)[kLaneQueries],
-                                         TileHits (&hits)[kLaneQueries]) {
+                                         PointRange tiles, Epilogue& epilogue) {
   const int first_warp = warp & -Arch::kMmaWarps;
   const PointRange needed =
       tile_union<Arch::kMmaWarps * kWarpQueries>(&shared.queries[first_warp * kWarpQueries]);
   const int begin = min(max(needed.begin, tiles.begin), tiles.end);
   const int end = max(min(needed.end, tiles.end), begin);
-  const PointRange unmasked = tile_intersection(&shared.queries[warp * kWarpQueries], filter.point_count);
+  const PointRange unmasked = tile_intersection(&shared.queries[warp * kWarpQueries], filter.points.count);
   StageCursor stage(shared, filter.plan.pipeline);
   // The shuffle keeps the compiler from recomputing this for every tile.
   const uint32_t warp_queries = warp_shuffle(stage.query_address(first_warp * kWarpQueries), 0);
@@ -97,15 +95,7 @@ __device__ __forceinline__ void mainloop(const FilterParams& filter, SharedStora
         mask_other_batches(acc, q, tile, shared.queries[query_in_block(warp, q)].points);
       }
     }
-    const float lowest[kLaneQueries] = {min_score_of(acc, 0), min_score_of(acc, 1)};
-    if (!__any_sync(kFullMask, lists[0].passes(lowest[0]) || lists[1].passes(lowest[1]))) continue;
-#pragma unroll
-    for (int q = 0; q < kLaneQueries; ++q) {
-      if (__any_sync(kFullMask, lists[q].passes(lowest[q]))) {
-        lists[q].add_tile(acc, q, shared.queries[query_in_block(warp, q)], tile, lowest[q], filter.bound,
-                          hits[q]);
-      }
-    }
+    epilogue.take_tile(acc, tile);
   }
   skip_tiles<Arch>(filter, stage, tiles.end - end);
 }

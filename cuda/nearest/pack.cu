@@ -25,10 +25,11 @@ __device__ uint32_t length_columns(float squared_length) {
   return ptx::round_pair<Half>(high, fmaf(-high, kHighWeight, squared_length) / kLowWeight);
 }
 
-// Writes this lane's chunks of a row, times `factor`, and returns their squared length.
-template <int RowLanes, class T>
-__device__ float pack_chunks(const Row<T>& source, const Row<float>& centre, float scale, float factor,
-                             const PackedRows& packed, int row) {
+// Writes this lane's chunks of a row, times `factor`, and returns their squared length. `scaled(value,
+// centre)` gives a coordinate.
+template <int RowLanes, class T, class Scaled>
+__device__ float pack_chunks(const Row<T>& source, const Row<float>& centre, const Scaled& scaled,
+                             float factor, const PackedRows& packed, int row) {
   constexpr int kUnroll = 2;
   const __half2 factors = __float2half2_rn(factor);
   float squared_length = 0;
@@ -44,11 +45,11 @@ __device__ float pack_chunks(const Row<T>& source, const Row<float>& centre, flo
     for (int j = 0; j < kUnroll; ++j) {
       const int chunk = first + (j * RowLanes);
       if (chunk >= 2 * packed.slices) break;
-      const auto scaled = [&](int f) { return (convert<float>(values[j][f]) - centres[j][f]) * scale; };
+      const auto at = [&](int f) { return scaled(convert<float>(values[j][f]), centres[j][f]); };
       Pack<uint32_t> pairs;
 #pragma unroll
       for (int i = 0; i < pairs.kCount; ++i) {
-        const __half2 pair = __floats2half2_rn(scaled(2 * i), scaled((2 * i) + 1));
+        const __half2 pair = __floats2half2_rn(at(2 * i), at((2 * i) + 1));
         const float2 rounded = __half22float2(pair);
         squared_length = fmaf(rounded.y, rounded.y, fmaf(rounded.x, rounded.x, squared_length));
         pairs[i] = std::bit_cast<uint32_t>(__half2_raw(__hmul2(pair, factors)));
@@ -80,64 +81,114 @@ __device__ void update_radius(BatchStats* stats, int batch, float length) {
   if (threadIdx.x == 0 && longest > 0) update_global(longest);
 }
 
+// What the filter can know of a query that it cannot pack, from its norm.
+__device__ float unpacked_kind(MetricId metric, double norm) {
+  if (is_nan(norm)) return metric == MetricId::cosine ? QueryState::kUnpacked : QueryState::kAllNan;
+  return (metric == MetricId::euclidean ? isinf(norm) : norm == 0) ? QueryState::kTied
+                                                                   : QueryState::kUnpacked;
+}
+
+// Called by the whole block, for its rows of x.
+__device__ void start_search(const FilterParams& filter, int first_query, int queries) {
+  if (first_query == 0 && threadIdx.x == 0) *filter.fallback.counts = {};
+  const int64_t minima = int64_t{min(queries, filter.query_count - first_query)} * filter.sample.groups;
+  for (int64_t i = threadIdx.x; i < minima; i += kBlockThreads)
+    filter.minima_of(first_query)[i] = __float_as_int(kMaxThreshold);
+}
+
 // The rows of unfiltered batches are not written: the garbage there affects only their own scores.
-template <int RowLanes, class T>
-__global__ void __launch_bounds__(kBlockThreads, 4)
+template <int RowLanes, bool IsEuclidean, class T>
+__global__ void __launch_bounds__(kBlockThreads, IsEuclidean ? 4 : 3)
     pack_rows(const NearestParams params, const FilterParams filter, int point_blocks) {
   ptx::pdl_launch_dependents();
+  constexpr int kBlockRows = kBlockThreads / RowLanes;
+  const PackedPoints& points = filter.points;
   const bool is_point = blockIdx.x < point_blocks;
-  const int row = ((is_point ? blockIdx.x : blockIdx.x - point_blocks) * (kBlockThreads / RowLanes)) +
-                  (threadIdx.x / RowLanes);
+  const int first_position = (is_point ? blockIdx.x : blockIdx.x - point_blocks) * kBlockRows;
+  const int position = first_position + (threadIdx.x / RowLanes);
   const int rank = threadIdx.x % RowLanes;
-  const bool exists = row < (is_point ? filter.point_count : filter.query_count);
-  const Row<T> source(is_point ? params.y : params.x, row, params.features);
-  if (exists) source.prefetch(rank, RowLanes);
+  const bool exists = position < (is_point ? points.count : filter.query_count);
+  const void* matrix = is_point ? params.y : params.x;
+  if (exists && !(is_point && points.is_shuffled))
+    Row<T>(matrix, position, params.features).prefetch(rank, RowLanes);
   ptx::pdl_wait();
 
-  int batch = kUnfiltered;
-  if (exists && is_point) batch = filter.batch_of_point(row);
-  if (exists && !is_point && filter.queries[row].is_filtered()) {
-    batch = BatchStats::index(filter.queries[row].first_point);
-  }
-  const PackedRows packed = is_point ? filter.packed_y : filter.packed_x;
+  PointRange batch{};
+  if (exists && is_point) batch = points.batch_of(position);
+  if (exists && !is_point)
+    batch = params.has_batches() ? filter.queries[position].batch : PointRange{0, points.count};
+  const bool is_packed = batch.is_filtered();
+  const int row = is_point ? points.row_at(position, batch) : position;
+  const Row<T> source(matrix, row, params.features, is_packed);
+  const PackedRows packed = is_point ? points.rows : filter.packed_x;
+  const bool is_product = !IsEuclidean && params.metric == MetricId::inner_product;
+  double norm = IsEuclidean ? 1 : row_norm<RowLanes>(source);
+
   float squared_length = 0;
-  if (batch != kUnfiltered) {
-    squared_length = pack_chunks<RowLanes>(source, Row<float>(filter.centres, batch, filter.columns()),
-                                           filter.stats[batch].scale, is_point ? 1 : -2, packed, row);
+  if (is_packed) {
+    const bool is_centred = is_point || !is_product;
+    const float scale = is_centred ? filter.stats_of(batch).scale : kProductQueryLength;
+    const double factor = is_product && is_point ? 1 : norm == 0 ? 0 : 1 / norm;
+    const auto scaled = [&](float value, float centre) {
+      return (IsEuclidean ? value - centre
+                          : static_cast<float>(fma(double{value}, factor, -double{centre}))) *
+             scale;
+    };
+    squared_length = pack_chunks<RowLanes>(
+        source, Row<float>(points.centres, batch.batch_index(), points.columns(), is_centred), scaled,
+        is_point ? 1 : -2, packed, position);
   }
   squared_length = warp_reduce<RowLanes>(squared_length, [](float a, float b) { return a + b; });
-  const bool fits = squared_length <= kMaxThreshold;
+  // A zero point is at right angles to every query, as a unit vector along one more axis would be.
+  if (!is_product && is_packed && norm == 0) squared_length += kCosineScale * kCosineScale;
+  const bool fits = squared_length <= (is_product ? kMaxProductLength * kMaxProductLength : kMaxThreshold);
+  const bool is_long = is_product && is_point && !fits && !is_nan(norm);
   const float length = fits ? sqrtf(squared_length) : 0;
+  if (IsEuclidean && !is_point && __any_sync(kFullMask, !fits)) norm = row_norm<RowLanes>(source);
 
   const int last_chunk = (2 * packed.slices) - 1;
   if (!fits) {
     for (int chunk = rank; chunk <= last_chunk; chunk += RowLanes) {
-      *reinterpret_cast<Pack<uint32_t>*>(packed.chunk(row, chunk)) = {};
+      *reinterpret_cast<Pack<uint32_t>*>(packed.chunk(position, chunk)) = {};
     }
   }
-  if (batch != kUnfiltered && rank == last_chunk % RowLanes) {
-    const uint32_t own = fits ? length_columns(squared_length) : ptx::round_pair<Half>(kMaxHalf, 0);
+  if (is_packed && rank == last_chunk % RowLanes) {
+    const float added = !is_product ? squared_length : is_point && fits ? kProductOffset : 0;
+    const uint32_t own = fits || is_long ? length_columns(added) : ptx::round_pair<Half>(kMaxHalf, 0);
     const uint32_t weights = ptx::round_pair<Half>(kHighWeight, kLowWeight);
-    reinterpret_cast<uint2*>(packed.chunk(row, last_chunk))[1] =
+    reinterpret_cast<uint2*>(packed.chunk(position, last_chunk))[1] =
         is_point ? uint2{own, weights} : uint2{weights, own};
-    if (!is_point) {
-      filter.queries[row].length = length;
-      if (!fits) filter.queries[row].end_point = filter.queries[row].first_point;
-    }
+    if (!IsEuclidean) (is_point ? points.norms : filter.query_norms)[row] = static_cast<float>(norm);
+    if (is_long) atomicAdd(&points.stats[batch.batch_index()].long_points, 1);
   }
-  if (is_point) update_radius(filter.stats, batch, rank == 0 ? length : 0);
+  if (is_point)
+    return update_radius(points.stats, is_packed ? batch.batch_index() : -1, rank == 0 ? length : 0);
+
+  if (exists && rank == 0) {
+    filter.queries[row] = {
+        .batch = batch,
+        .length = fits && (IsEuclidean || norm != 0) ? length : unpacked_kind(params.metric, norm),
+        .kth_score = kMaxThreshold,
+        .threshold = kMaxThreshold,
+        .candidates = 0};
+  }
+  start_search(filter, first_position, kBlockRows);
 }
 
 }  // namespace
 
 // With four lanes to a row a warp reads and writes whole cache lines, but short rows would leave most idle.
 void launch_pack(Gpu device, const NearestParams& params, const FilterParams& filter) {
-  const int lanes = filter.packed_x.slices == 1 ? 1 : 4;
+  const int lanes = filter.points.rows.slices == 1 ? 1 : 4;
   const int block_rows = kBlockThreads / lanes;
-  const auto point_blocks = static_cast<int>(divide_up(filter.point_count, block_rows));
+  const auto point_blocks =
+      static_cast<int>(params.prepared != nullptr ? 0 : divide_up(filter.points.count, block_rows));
   const Grid grid{.blocks = point_blocks + divide_up(filter.query_count, block_rows), .pdl = true};
   visit_among<float, BFloat16, Half>(params.dtype, [&]<class T>() {
-    launch_grid(device, grid, lanes == 1 ? pack_rows<1, T> : pack_rows<4, T>, params, filter, point_blocks);
+    const auto euclidean = lanes == 1 ? pack_rows<1, true, T> : pack_rows<4, true, T>;
+    const auto angular = lanes == 1 ? pack_rows<1, false, T> : pack_rows<4, false, T>;
+    launch_grid(device, grid, params.metric == MetricId::euclidean ? euclidean : angular, params, filter,
+                point_blocks);
   });
 }
 

@@ -2,10 +2,12 @@
 
 #include "core/kernels/visit_dtype.h"
 #include "cuda/nearest/batches.cuh"
-#include "cuda/nearest/distances.cuh"
 #include "cuda/nearest/launchers.h"
+#include "cuda/nearest/neighbour_list.cuh"
+#include "cuda/nearest/plan.h"
 
-// The direct kernel for small problems. A subwarp takes a query, and its lanes stride over the points.
+// The direct kernels for small problems. A subwarp or a warp takes a query, and its lanes stride over the
+// points.
 namespace backreel::detail::gpu::nearest {
 namespace {
 
@@ -24,16 +26,34 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   const Range candidates = exists ? find_candidates(params, query) : Range{0, 0};
   Neighbour closest;
   for (int64_t point = candidates.begin + rank; point < candidates.end; point += lanes) {
-    const Row<T> y(params.y, point, params.features);
-    closest.offer(exact_distance(x, y, params.features), point);
+    closest.offer(exact_distance<T>(params, MetricId::euclidean, query, point), point);
   }
   closest = warp_closest(closest, lanes);
   if (exists && rank == 0) params.answer(query, 0, closest);
 }
 
+template <class T>
+__global__ void __launch_bounds__(WarpLists::kThreads, WarpLists::kBlocksPerSm)
+    neighbours_by_warp(const NearestParams params, Neighbour* items) {
+  ptx::pdl_wait();
+  check_ids(params.batch_x);
+  check_ids(params.batch_y);
+  WarpLists::for_each_query(params, items, [&](int64_t query, NeighbourList& list) {
+    const Range rows = find_candidates(params, query);
+    offer_rows<T>(params, query, rows.size(), [&](int64_t i) { return rows.begin + i; }, list);
+    list.answer(params, query);
+  });
+}
+
 }  // namespace
 
 void launch_plain_nearest(Gpu device, const NearestParams& params) {
+  if (!is_plain_nearest(params)) {
+    const WarpLists lists(device, params);
+    return visit_float(params.dtype, [&]<class T>() {
+      launch_grid(device, lists.grid(), neighbours_by_warp<T>, params, lists.items());
+    });
+  }
   const auto points = static_cast<unsigned>(std::clamp<int64_t>(params.batch_y.rows, 1, kWarpThreads));
   const int lane_bits = std::bit_width(points - 1);
   // With no queries there are still ids to check.

@@ -12,12 +12,21 @@ namespace backreel::detail::gpu::nearest {
 
 enum class NearestChoice { plain, tiled, portable_filter, hopper_filter };
 
-// The tiled kernel's tile is this many queries by as many points.
-constexpr int kDirectTile = Fallback::kTileQueries;
+// The tiled kernel's tile for one neighbour is this many queries by as many points.
+constexpr int kDirectTile = 64;
 
 // The filter counts rows in an int. With more features its threshold would let every point through.
-constexpr int64_t kMaxFilteredRows = int64_t{1} << 30;
+constexpr int64_t kMaxFilteredRows = int64_t{1} << 29;
 constexpr int64_t kMaxFilteredFeatures = int64_t{1} << 17;
+
+inline bool can_filter(DType dtype, int64_t rows, int64_t features) {
+  return dtype != f64 && rows <= kMaxFilteredRows && features <= kMaxFilteredFeatures;
+}
+
+// Whether the direct kernels can keep each query's best point in registers.
+inline bool is_plain_nearest(const NearestParams& params) {
+  return params.needed() == 1 && params.metric == MetricId::euclidean;
+}
 
 inline NearestChoice choose_nearest(const NearestParams& params, const GpuTraits& gpu, KernelChoice forced) {
   const int64_t queries = params.batch_x.rows;
@@ -26,19 +35,21 @@ inline NearestChoice choose_nearest(const NearestParams& params, const GpuTraits
   const int slowdown = std::max(gpu.f32_to_f64_ratio / 2, 1);
   // Tiles would be mostly empty, or would leave most of the GPU idle.
   const bool is_tiny = points <= kDirectTile / 4 || (points <= 256 && queries * points <= 100'000 / slowdown);
-  if (queries == 0 || forced == KernelChoice::plain || (forced == KernelChoice::automatic && is_tiny)) {
+  if (queries == 0 || points == 0 || forced == KernelChoice::plain ||
+      (forced == KernelChoice::automatic && is_tiny)) {
     return NearestChoice::plain;
   }
-  if (params.direct || params.dtype == f64 || std::max(queries, points) > kMaxFilteredRows ||
-      params.features > kMaxFilteredFeatures) {
+  if (params.direct || !can_filter(params.dtype, std::max(queries, points), params.features))
     return NearestChoice::tiled;
-  }
   // How many batches there are is known only on the device, but ids suggest two at least.
   const int batches = params.batch_y.ids.data != nullptr ? 2 : 1;
   const int64_t tiles = divide_up(queries, kDirectTile) * divide_up(points / batches, kDirectTile);
   // Below one wave of tiles with 150 features the filter's four more launches save little, and on data that
   // defeats it they would more than double the time.
-  const bool pays_off = divide_up(tiles, gpu.multiprocessors) > 150 / ((params.features * slowdown) + 8);
+  const bool is_large = divide_up(tiles, gpu.multiprocessors) > 150 / ((params.features * slowdown) + 8);
+  // The sample's groups give no threshold for a large share of the points.
+  const bool pays_off =
+      is_plain_nearest(params) ? is_large : params.needed() <= points / (2 * SamplePlan::kGroupPoints);
   if (forced == KernelChoice::automatic && !pays_off) return NearestChoice::tiled;
   return gpu.compute_capability == 90 && forced != KernelChoice::portable ? NearestChoice::hopper_filter
                                                                           : NearestChoice::portable_filter;
@@ -80,11 +91,11 @@ inline int choose_splits(int64_t query_blocks, int64_t tiles, int slices, const 
   return best;
 }
 
-// Enough for max_candidates(), within a memory budget.
-inline int choose_slots(int64_t queries, int64_t points) {
+// Enough for max_candidates() and as many that later prove too far, within a memory budget.
+inline int choose_nearest_slots(int64_t queries, int64_t points) {
   constexpr int64_t kBudgetBytes = 64 << 20;
   const int64_t slots =
-      std::min(max_candidates(points), kBudgetBytes / (queries * int64_t{sizeof(ScoredPoint)}));
+      std::min(2 * max_candidates(1, points), kBudgetBytes / (queries * int64_t{sizeof(ScoredPoint)}));
   return FilterPlan::kSlotStep * static_cast<int>(std::clamp<int64_t>(slots / FilterPlan::kSlotStep, 1, 16));
 }
 
@@ -97,7 +108,36 @@ inline FilterPlan plan_filter(int64_t queries, int64_t points, int slices, const
   return {.pipeline = shape,
           .splits = choose_splits(divide_up(query_tiles, shape.query_tiles), point_tiles, slices, shape,
                                   gpu.multiprocessors),
-          .slots = choose_slots(queries, points)};
+          .slots = choose_nearest_slots(queries, points)};
+}
+
+// One neighbour needs no sample, except by inner product, where the points that score 0 must be counted.
+inline bool needs_sample(const NearestParams& params) {
+  return params.needed() > 1 || params.metric == MetricId::inner_product;
+}
+
+// A sample of 1/s of the points costs that much of a pass, and lets about s k points through. It sets the
+// slots of `plan` too.
+inline SamplePlan plan_sample(int64_t queries, int points, int needed, int slices, const GpuTraits& gpu,
+                              FilterPlan& plan) {
+  constexpr double kBudgetBytes = 512 << 20;
+  constexpr double kMinRatio = 2;
+  // Hits for each unit of s, but for one query in millions. Neighbours that share a group add a seventh.
+  const double hits = 1.15 * (needed + (6 * std::sqrt(needed)) + 8);
+  const double affordable = kBudgetBytes / (static_cast<double>(queries) * sizeof(ScoredPoint) * hits);
+  // On an H100 a hit costs as much as this many scores.
+  const double hit_cost = 600 / (slices + 1.5);
+  SamplePlan sample{
+      .groups = static_cast<int>(round_up(std::clamp<int64_t>(4 * int64_t{needed}, 64, kMaxFilteredRows / 4),
+                                          SamplePlan::kTileGroups)),
+      .balance = static_cast<float>(needed * hit_cost),
+      .min_fraction = static_cast<float>(1 / std::max(affordable, kMinRatio))};
+  const int size = sample.size_for(points);
+  sample.splits = choose_splits(divide_up(queries, plan.pipeline.block_queries()),
+                                divide_up(size, kPackedTileRows), slices, plan.pipeline, gpu.multiprocessors);
+  const int64_t slots = std::max(static_cast<int64_t>(hits * points / size), max_candidates(needed, 0));
+  plan.slots = static_cast<int>(round_up(std::min<int64_t>(slots, points), FilterPlan::kSlotStep));
+  return sample;
 }
 
 }  // namespace backreel::detail::gpu::nearest

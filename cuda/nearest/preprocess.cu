@@ -1,7 +1,7 @@
 #include "core/kernels/visit_dtype.h"
 #include "cuda/nearest/batches.cuh"
-#include "cuda/nearest/fallback.cuh"
 #include "cuda/nearest/launchers.h"
+#include "cuda/nearest/rows.cuh"
 #include "cuda/primitives/ptx.cuh"
 
 // Step 1 of a filtered search: checks the ids and finds each row's batch, a thread to a row, with y in the
@@ -16,31 +16,58 @@ constexpr int kSamples = 9;
 
 __device__ float median(float a, float b, float c) { return fmaxf(fminf(a, b), fminf(fmaxf(a, b), c)); }
 
-// The power of two that takes `spread` into [2, 4), which leaves room for rows hundreds of times as long.
-// It is never so small that a difference too large for f32 could be short enough to pack.
-__device__ float scale_for(uint32_t spread_bits) {
+// The power of two that takes `spread` into [2, 4), which leaves room for rows hundreds of times as long. For
+// inner products, whose error goes by the longest row, the room is less. It is never so small that a
+// difference too large for f32 could be short enough to pack.
+__device__ float scale_for(MetricId metric, uint32_t spread_bits, int features) {
   constexpr int kBias = 127;
-  const int exponent = 1 - (static_cast<int>(spread_bits >> 23) - kBias);
+  if (metric == MetricId::cosine) return kCosineScale;
+  if (spread_bits == 0) return 1;
+  const int target = metric == MetricId::inner_product ? 10 - ((32 - __clz(features)) / 2) : 1;
+  const int exponent = target - (static_cast<int>(spread_bits >> 23) - kBias);
   return __int_as_float((kBias + max(min(exponent, 126), -110)) << 23);
+}
+
+// Steps of the golden ratio spread any run of positions evenly over the rows. They reach every row if they
+// have no factor in common with the count. The warp tries 32 at a time.
+__device__ uint32_t shuffling_stride(uint32_t points) {
+  for (uint32_t first = __umulhi(points, 0x9e3779b9);; first += kWarpThreads) {
+    uint32_t divisor = points;
+    for (uint32_t rest = first + lane_index(); rest != 0;) {
+      const uint32_t next = divisor % rest;
+      divisor = rest;
+      rest = next;
+    }
+    const uint32_t coprime = __ballot_sync(kFullMask, divisor == 1);
+    if (coprime != 0) return first + __ffs(coprime) - 1;
+  }
 }
 
 // Called by the whole warp. The centre is each feature's median of medians. A point's spread is its largest
 // difference from that, and the batch's is the third largest of those.
 template <class T>
-__device__ void sample_batch(const NearestParams& params, const FilterParams& filter, int first_point,
-                             int points) {
-  const int batch = BatchStats::index(first_point);
+__device__ void sample_batch(const NearestParams& params, const PackedPoints& packed, PointRange batch) {
   const int features = static_cast<int>(params.features);
+  const auto sampled_row = [&](int i) {
+    return batch.begin + (int64_t{batch.size()} * ((2 * i) + 1) / (2 * kSamples));
+  };
   const T* samples[kSamples];
+  float factors[kSamples];
+  // Two lanes take each sample's norm.
+  const double own_norm =
+      params.metric != MetricId::cosine
+          ? 1
+          : row_norm<2>(Row<T>(params.y, sampled_row(lane_index() / 2 % kSamples), features));
 #pragma unroll
   for (int i = 0; i < kSamples; ++i) {
-    const int64_t point = first_point + (int64_t{points} * ((2 * i) + 1) / (2 * kSamples));
-    samples[i] = static_cast<const T*>(params.y) + (point * features);
+    samples[i] = static_cast<const T*>(params.y) + (sampled_row(i) * features);
+    factors[i] = warp_shuffle(__frcp_rn(static_cast<float>(own_norm)), 2 * i);
   }
 
+  double squared_centre = 0;
   constexpr int kUnroll = 8;
   float spreads[kSamples] = {};
-  for (int first = lane_index(); first < filter.columns(); first += kUnroll * kWarpThreads) {
+  for (int first = lane_index(); first < packed.columns(); first += kUnroll * kWarpThreads) {
     T read[kUnroll][kSamples];
 #pragma unroll
     for (int j = 0; j < kUnroll; ++j) {
@@ -51,12 +78,13 @@ __device__ void sample_batch(const NearestParams& params, const FilterParams& fi
 #pragma unroll
     for (int j = 0; j < kUnroll; ++j) {
       const int feature = first + (j * kWarpThreads);
-      if (feature >= filter.columns()) break;
-      const auto value = [&](int i) { return convert<float>(read[j][i]); };
+      if (feature >= packed.columns()) break;
+      const auto value = [&](int i) { return convert<float>(read[j][i]) * factors[i]; };
       const auto third = [&](int i) { return median(value(i), value(i + 3), value(i + 6)); };
       const float middle = median(third(0), third(1), third(2));
       const float centre = isfinite(middle) ? middle : 0;
-      filter.centre(batch)[feature] = centre;
+      packed.centre(batch)[feature] = centre;
+      squared_centre += double{centre} * centre;
 #pragma unroll
       for (int i = 0; i < kSamples; ++i) spreads[i] = fmaxf(spreads[i], fabsf(value(i) - centre));
     }
@@ -70,9 +98,15 @@ __device__ void sample_batch(const NearestParams& params, const FilterParams& fi
     largest[1] = max(largest[1], min(largest[0], spread));
     largest[0] = max(largest[0], spread);
   }
-  // If most samples equal the centre, use the largest spread. If all do, use a scale of 1.
-  const uint32_t spread = largest[2] != 0 ? largest[2] : largest[0];
-  if (lane_index() == 0) filter.stats[batch] = {.scale = spread != 0 ? scale_for(spread) : 1, .radius = 0};
+  // If most samples equal the centre, use the largest spread.
+  BatchStats stats{.scale = scale_for(params.metric, largest[2] != 0 ? largest[2] : largest[0], features)};
+  if (packed.is_shuffled) stats.stride = shuffling_stride(batch.size());
+  if (params.metric == MetricId::inner_product) {
+    const double centre =
+        sqrt(warp_reduce<kWarpThreads>(squared_centre, [](double a, double b) { return a + b; }));
+    stats.slack = static_cast<float>(0x1p-50 * (features + 2) * kProductQueryLength * stats.scale * centre);
+  }
+  if (lane_index() == 0) packed.stats[batch.batch_index()] = stats;
 }
 
 template <class T>
@@ -82,32 +116,19 @@ __global__ void __launch_bounds__(kThreads)
   const bool is_point = blockIdx.x < point_blocks;
   const int row = ((is_point ? blockIdx.x : blockIdx.x - point_blocks) * kThreads) + threadIdx.x;
   const BatchIds batch_ids = is_point ? params.batch_y : params.batch_x;
-  const bool exists = row < batch_ids.rows;
-  int first_point = 0;
-  int points = 0;
-  if (exists) {
+  PointRange batch{};
+  if (row < batch_ids.rows) {
     batch_ids.check(row);
-    const Range batch_rows = find_rows(params.batch_y, batch_ids[row]);
-    first_point = static_cast<int>(batch_rows.begin);
-    points = static_cast<int>(batch_rows.size());
-    if (is_point) {
-      const int batch = points >= kMinFilteredPoints ? BatchStats::index(first_point) : kUnfiltered;
-      if (filter.point_batches != nullptr) filter.point_batches[row] = batch;
-    } else {
-      filter.queries[row] = {.first_point = first_point,
-                             .end_point = first_point + points,
-                             .length = 0,
-                             .min_score = kMaxThreshold,
-                             .threshold = kMaxThreshold,
-                             .candidates = 0};
-      clear_fallback(filter.fallback, row);
-    }
+    const Range rows = find_rows(params.batch_y, batch_ids[row]);
+    batch = {static_cast<int>(rows.begin), static_cast<int>(rows.end)};
+    if (!is_point) filter.queries[row].batch = batch;
+    if (is_point && filter.points.batches != nullptr) filter.points.batches[row] = batch;
   }
 
-  const bool starts_batch = is_point && points >= kMinFilteredPoints && row == first_point;
+  const bool starts_batch = is_point && batch.is_filtered() && row == batch.begin;
   for (uint32_t starts = __ballot_sync(kFullMask, starts_batch); starts != 0; starts &= starts - 1) {
     const int lane = __ffs(starts) - 1;
-    sample_batch<T>(params, filter, warp_shuffle(first_point, lane), warp_shuffle(points, lane));
+    sample_batch<T>(params, filter.points, {warp_shuffle(batch.begin, lane), warp_shuffle(batch.end, lane)});
   }
 }
 
@@ -115,10 +136,11 @@ __global__ void __launch_bounds__(kThreads)
 
 void launch_preprocess(Gpu device, const NearestParams& params, const FilterParams& filter) {
   const auto point_blocks =
-      static_cast<int>(filter.point_batches != nullptr ? divide_up(filter.point_count, kThreads) : 1);
-  const Grid grid{.blocks = point_blocks + divide_up(filter.query_count, kThreads), .threads = kThreads};
+      static_cast<int>(filter.points.batches != nullptr ? divide_up(filter.points.count, kThreads) : 1);
+  const int64_t query_blocks = params.has_batches() ? divide_up(filter.query_count, kThreads) : 0;
   visit_among<float, BFloat16, Half>(params.dtype, [&]<class T>() {
-    launch_grid(device, grid, preprocess<T>, params, filter, point_blocks);
+    launch_grid(device, {.blocks = point_blocks + query_blocks, .threads = kThreads}, preprocess<T>, params,
+                filter, point_blocks);
   });
 }
 

@@ -3,6 +3,7 @@
 #include "cuda/nearest/packing.h"
 #include "cuda/primitives/pack.cuh"
 #include "cuda/primitives/ptx.cuh"
+#include "cuda/primitives/warp.cuh"
 
 namespace backreel::detail::gpu::nearest {
 
@@ -18,11 +19,13 @@ struct Chunk {
 template <class T>
 class Row {
  public:
-  __device__ Row(const void* matrix, int64_t row, int64_t features)
+  // One that does not exist reads as zeros.
+  __device__ Row(const void* matrix, int64_t row, int64_t features, bool exists = true)
       : elements_(static_cast<const T*>(matrix) + (row * features)),
-        features_(features),
+        features_(exists ? features : 0),
         is_vectorized_(is_aligned(matrix) && features % Pack<T>::kCount == 0) {}
 
+  __device__ int64_t features() const { return features_; }
   __device__ bool is_vectorized() const { return is_vectorized_; }
   template <int Count = Pack<T>::kCount>
   __device__ const Pack<T, Count>* packs() const {
@@ -62,5 +65,21 @@ class Row {
   int64_t features_;
   bool is_vectorized_;
 };
+
+// In f64, where no square of an f32 overflows or vanishes. The whole warp calls it, and each subwarp of
+// `Lanes` has a row of its own.
+template <int Lanes, class T>
+__device__ double row_norm(const Row<T>& row) {
+  double sum = 0;
+#pragma unroll 4
+  for (int first = lane_index() % Lanes * kChunkColumns; first < row.features();
+       first += Lanes * kChunkColumns) {
+    Chunk<T> chunk = row.load_chunk(first);
+#pragma unroll
+    for (int i = 0; i < kChunkColumns; ++i)
+      sum = fma(convert<double>(chunk[i]), convert<double>(chunk[i]), sum);
+  }
+  return sqrt(warp_reduce<Lanes>(sum, [](double a, double b) { return a + b; }));
+}
 
 }  // namespace backreel::detail::gpu::nearest

@@ -53,15 +53,28 @@ __device__ void mask_other_batches(Accumulator& acc, int q, int tile, PointRange
   }
 }
 
-// Non-negative scores are ordered as their bits are, and integers can be compared three at a time. Among
-// negative ones this picks any.
-template <class Accumulator>
-__device__ float min_score_of(Accumulator& acc, int q) {
-  const auto bits = [&](int i) { return static_cast<int>(ptx::bits_of_accumulator(score_of(acc, q, i))); };
+// The least of `Count` scores. Non-negative scores are ordered as their bits are, and integers can be
+// compared three at a time. Among negative ones this picks any.
+template <int Count = kLaneScores, class Accumulator>
+__device__ float min_score_of(Accumulator& acc, int q, int first = 0) {
+  const auto bits = [&](int i) {
+    return static_cast<int>(ptx::bits_of_accumulator(score_of(acc, q, first + i)));
+  };
   int lowest = min(bits(0), bits(1));
 #pragma unroll
-  for (int i = 2; i < kLaneScores; i += 2) lowest = __vimin3_s32(lowest, bits(i), bits(i + 1));
+  for (int i = 2; i < Count; i += 2) lowest = __vimin3_s32(lowest, bits(i), bits(i + 1));
   return __int_as_float(lowest);
 }
+
+// What an epilogue is told. It takes a consumer warp's scores for each tile in turn, and then finishes.
+struct ConsumerWarp {
+  const FilterParams& filter;
+  const SharedStorage& shared;
+  int first_query;  // Of the block.
+  int warp;
+
+  __device__ int query(int q) const { return first_query + query_in_block(warp, q); }
+  __device__ const BlockQuery& block_query(int q) const { return shared.queries[query_in_block(warp, q)]; }
+};
 
 }  // namespace backreel::detail::gpu::nearest

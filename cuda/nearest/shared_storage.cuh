@@ -12,19 +12,14 @@ constexpr int kConsumerWarps = kMaxBlockQueries / kWarpQueries;
 constexpr int kProducerWarp = kConsumerWarps;
 constexpr int kFilterThreads = (kConsumerWarps + 1) * kWarpThreads;
 
-// Rows of y, or tiles of them.
-struct alignas(8) PointRange {
-  int begin, end;
-
-  __device__ PointRange split(int index, int splits) const {
-    const int size = (end - begin + splits - 1) / splits;
-    return {min(begin + (index * size), end), min(begin + ((index + 1) * size), end)};
-  }
-};
+__device__ inline PointRange split_of(PointRange tiles, int index, int splits) {
+  const int size = (tiles.size() + splits - 1) / splits;
+  return {min(tiles.begin + (index * size), tiles.end), min(tiles.begin + ((index + 1) * size), tiles.end)};
+}
 
 // What is constant during the mainloop. It is in shared memory for lack of registers.
 struct alignas(16) BlockQuery {
-  PointRange points;  // If idle, {point_count, 0}, which adds nothing to a union.
+  PointRange points;  // If idle, it runs backwards from the last to 0, and adds nothing to a union.
   float length, radius;
 
   __device__ bool is_idle() const { return points.end == 0; }
@@ -39,18 +34,19 @@ struct SharedStorage {
 static_assert(sizeof(SharedStorage) <= PipelineShape::kHeaderBytes);
 
 // Called by the whole block. Each consumer warp loads its own queries.
-__device__ inline void load_block_queries(const FilterParams& filter, int first_query, int warp,
-                                          SharedStorage& shared) {
+template <class Epilogue>
+__device__ void load_block_queries(const FilterParams& filter, int first_query, int warp,
+                                   SharedStorage& shared) {
   const int index = (warp * kWarpQueries) + lane_index();
   const bool loads = lane_index() < kWarpQueries && warp < kConsumerWarps;
   QueryState state{};
   if (loads && index < filter.plan.pipeline.block_queries() && first_query + index < filter.query_count) {
     state = filter.queries[first_query + index];
   }
-  const float radius = state.is_filtered() ? filter.stats[BatchStats::index(state.first_point)].radius : 0;
+  const float radius = state.is_filtered() ? filter.stats_of(state.batch).radius : 0;
   if (loads) {
-    shared.queries[index].points = state.is_filtered() ? PointRange{state.first_point, state.end_point}
-                                                       : PointRange{filter.point_count, 0};
+    shared.queries[index].points = state.is_filtered() ? Epilogue::points_to_score(filter, state.batch)
+                                                       : PointRange{filter.points.count, 0};
   }
   // The producer can start while the radius is still in flight.
   __syncthreads();

@@ -80,9 +80,13 @@ __device__ inline void store_release(unsigned* counter, unsigned value) {
   asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
 }
 
+__device__ inline void arrive_release(unsigned* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
 // Counts an arrival, and waits until there have been `total`. It then sees all that the others wrote before.
 __device__ inline void arrive_and_wait(unsigned* counter, unsigned total) {
-  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+  arrive_release(counter);
   wait_acquire(counter, total);
 }
 

@@ -66,6 +66,9 @@ BACKREEL_HOST_DEVICE double distance_from_products(MetricId metric, double xy, d
   return xx == 0 || yy == 0 ? 1 : 1 - (xy / (std::sqrt(xx) * std::sqrt(yy)));
 }
 
+// Lists of neighbours are counted in an int.
+constexpr int64_t kMaxNeighbours = int64_t{1} << 28;
+
 // A search for each query's k nearest points. Every sum in a distance is in f64, starts from 0, goes in
 // feature order and has no fused multiply-add.
 struct NearestParams {
@@ -84,6 +87,9 @@ struct NearestParams {
   int64_t* out = nullptr;          // [batch_x.rows, k]
   void* distances = nullptr;       // Null, or shaped like `out`: f64 for points of f64, else f32.
 
+  BACKREEL_HOST_DEVICE bool has_batches() const {
+    return batch_x.ids.data != nullptr || batch_y.ids.data != nullptr;
+  }
   // Of the best points, this many hold a query's answer.
   BACKREEL_HOST_DEVICE int64_t needed() const { return k + (exclude_self ? 1 : 0); }
   BACKREEL_HOST_DEVICE bool allows(int64_t query, int64_t row) const { return !exclude_self || row != query; }

@@ -58,12 +58,14 @@ Knn search_neighbours(const Checks& check, const Tensor& x, const Tensor& y, con
   check.that(!needs_points || x.size(0) == 0 || y.size(0) > 0, "y must have a row to choose, but is ",
              about(y));
   check.that(k >= 0, "k must not be negative, but is ", k);
+  check.that(std::min(k, y.size(0)) <= kMaxNeighbours, "k may be at most ", kMaxNeighbours, ", but is ", k);
   const IndexArgument ids_x = batch_argument(check, "batch_x", options.batch_x, x);
   const IndexArgument ids_y = batch_argument(check, "batch_y", options.batch_y, y);
 
   const Tensor queries = dense(x);
   const Tensor points = dense(y);
   const Shape shape = needs_points ? Shape{x.size(0)} : Shape{x.size(0), k};
+  check.size(shape);
   Knn found{.distances = {}, .indices = allocate(shape, i64, x.device())};
   if (request.with_distances) found.distances = allocate(shape, wide_dtype(x.dtype()), x.device());
   NearestParams params{

@@ -1,8 +1,6 @@
 // The filter on any supported GPU: the whole producer warp issues cp.async, and consumers run mma.sync.
 #include "cuda/nearest/filter.cuh"
 
-#include "cuda/nearest/launchers.h"
-
 namespace backreel::detail::gpu::nearest {
 namespace {
 
@@ -50,6 +48,8 @@ struct Sm80 {
 
 }  // namespace
 
-void launch_portable_filter(Gpu device, const FilterParams& filter) { launch_filter<Sm80>(device, filter); }
+void launch_portable_filter(Gpu device, const FilterParams& filter, FilterPass pass) {
+  launch_filter<Sm80>(device, filter, pass);
+}
 
 }  // namespace backreel::detail::gpu::nearest

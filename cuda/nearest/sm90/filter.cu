@@ -1,7 +1,6 @@
 // The filter on sm_90a: one producer thread issues TMA bulk copies, and consumer warpgroups run wgmma.
 #include "cuda/nearest/filter.cuh"
 
-#include "cuda/nearest/launchers.h"
 #include "cuda/primitives/sm90/tma.cuh"
 #include "cuda/primitives/sm90/wgmma.cuh"
 
@@ -38,6 +37,8 @@ struct Sm90 {
 
 }  // namespace
 
-void launch_hopper_filter(Gpu device, const FilterParams& filter) { launch_filter<Sm90>(device, filter); }
+void launch_hopper_filter(Gpu device, const FilterParams& filter, FilterPass pass) {
+  launch_filter<Sm90>(device, filter, pass);
+}
 
 }  // namespace backreel::detail::gpu::nearest

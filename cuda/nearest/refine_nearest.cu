@@ -4,12 +4,12 @@
 
 #include "core/kernels/visit_dtype.h"
 #include "cuda/nearest/distances.cuh"
-#include "cuda/nearest/fallback.cuh"
+#include "cuda/nearest/fallback/listing.cuh"
 #include "cuda/nearest/launchers.h"
-#include "cuda/primitives/ptx.cuh"
+#include "cuda/primitives/launch.cuh"
 
-// Step 4 of a filtered search: picks the winner among each query's candidates. A warp takes up to 32 queries,
-// one to a lane, and spreads their distances over all its lanes.
+// After the filter's pass for one neighbour, picks the winner among each query's candidates. A warp takes up
+// to 32 queries, one to a lane, and spreads their distances over all its lanes.
 namespace backreel::detail::gpu::nearest {
 namespace {
 
@@ -17,42 +17,49 @@ constexpr int kThreads = 128;
 // With fewer, the exact distance is as quick as an estimate.
 constexpr int kMinEstimatedFeatures = 33;
 
-// The points that may still win: consecutive ones from `first_point`, or those in the query's first slots.
+// The points that may still win: consecutive rows from `first_point`, or those in the query's first slots.
 struct Candidates {
   static constexpr int kInSlots = -1;
   int count = 0;
   int first_point = kInSlots;
 };
 
-// Moves the candidates that pass the final threshold to the first slots. None means the fallback.
-__device__ Candidates compact_candidates(const FilterParams& filter, int query) {
+// Moves the candidates that pass the final threshold to the first slots, or leaves the query to the fallback.
+__device__ Candidates compact_candidates(const NearestParams& params, const FilterParams& filter, int query) {
   // Most queries have at most this many, which are loaded before their count is known.
   constexpr int kUnroll = 4;
   static_assert(FilterPlan::kSlotStep % kUnroll == 0);
   ScoredPoint loaded[kUnroll];
   const auto read_from = [&](int first) {
 #pragma unroll
-    for (int i = 0; i < kUnroll; ++i) loaded[i] = filter.candidate(query, first + i);
+    for (int i = 0; i < kUnroll; ++i) loaded[i] = filter.transposed_candidate(query, first + i);
   };
   read_from(0);
   const QueryState state = filter.queries[query];
-  const bool is_usable = state.is_filtered() && state.candidates <= filter.plan.slots &&
-                         state.candidates <= max_candidates(state.points()) &&
-                         filter.bound.rules_out_excluded(state.min_score, state.length);
-  const int candidates = is_usable ? state.candidates : 0;
+  if (state.batch.size() <= 0) {
+    if (params.needs_points) params.no_points.raise(params.batch_x[query], query);
+    params.answer(query, 0, {});
+    return {};
+  }
+  if (!state.batch.is_filtered()) return {state.batch.size(), state.batch.begin};
+  const int candidates =
+      state.candidates <= filter.plan.slots && filter.is_bounded(state) ? state.candidates : 0;
 
   Candidates kept;
   for (int first = 0;; read_from(first)) {
 #pragma unroll
     for (int i = 0; i < kUnroll; ++i) {
       if (first + i >= candidates || loaded[i].score >= state.threshold) continue;
-      if (kept.count < first + i) filter.candidate(query, kept.count) = loaded[i];
-      kept = {kept.count + 1, kept.count == 0 ? loaded[i].point : Candidates::kInSlots};
+      if (kept.count < first + i) filter.transposed_candidate(query, kept.count) = loaded[i];
+      kept = {kept.count + 1, kept.count == 0 ? loaded[i].position : Candidates::kInSlots};
     }
     first += kUnroll;
     if (first >= candidates) break;
   }
-  return state.is_filtered() ? kept : Candidates{state.points(), state.first_point};
+  if (kept.count == 1) return {1, filter.points.row_at(kept.first_point, state.batch)};
+  if (kept.count > 1 && kept.count <= max_candidates(1, state.batch.size())) return kept;
+  add_to_fallback(filter, query, state);
+  return {};
 }
 
 // The first lane whose `end` is beyond `position`.
@@ -87,8 +94,11 @@ __device__ void for_each_pair(const FilterParams& filter, int first_query, Candi
     const int rank = position - warp_shuffle(begin, owner);
     const int first_point = warp_shuffle(own.first_point, owner);
     const int query = first_query + owner;
-    const int point =
-        first_point == Candidates::kInSlots ? filter.candidate(query, rank).point : first_point + rank;
+    // Only an index is shuffled here, and it is one batch.
+    const int point = first_point == Candidates::kInSlots
+                          ? filter.points.row_at(filter.transposed_candidate(query, rank).position,
+                                                 {0, filter.points.count})
+                          : first_point + rank;
     results[lane_index()] = {distance_of(pairs, query, point), point};
     __syncwarp();
 #pragma unroll 1
@@ -133,17 +143,16 @@ __device__ Candidates narrow_in_f32(const NearestParams& params, const FilterPar
 // It does not call pdl_launch_dependents: the fallback's blocks would crowd onto the SMs that are free first.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 4)
-    refine(const NearestParams params, const FilterParams filter, int warp_queries) {
+    refine_nearest(const NearestParams params, const FilterParams filter, int warp_queries) {
   const int first_query = static_cast<int>(thread_index() / kWarpThreads) * warp_queries;
   const int query = first_query + lane_index();
   const bool has_query = lane_index() < warp_queries && query < filter.query_count;
   ptx::pdl_wait();
 
-  Candidates own = has_query ? compact_candidates(filter, query) : Candidates{};
-  const uint32_t undecided = __ballot_sync(kFullMask, has_query && own.count == 0);
-  if (undecided != 0 && lane_index() == 0) add_to_fallback(filter.fallback, first_query, undecided);
+  Candidates own = has_query ? compact_candidates(params, filter, query) : Candidates{};
   __syncwarp();
-  if (params.features >= kMinEstimatedFeatures) own = narrow_in_f32<T>(params, filter, first_query, own);
+  if (params.metric == MetricId::euclidean && params.features >= kMinEstimatedFeatures)
+    own = narrow_in_f32<T>(params, filter, first_query, own);
   if (own.count == 1 && params.distances == nullptr) {
     params.out[query] = own.first_point;
     own = {};
@@ -151,8 +160,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 
   const auto exact = [&](int pairs, int query, int point) {
     if (lane_index() >= pairs) return 0.0;
-    return exact_distance(Row<T>(params.x, query, params.features), Row<T>(params.y, point, params.features),
-                          params.features);
+    return exact_distance<T>(params, params.metric, query, point);
   };
   Neighbour closest;
   for_each_pair(filter, first_query, own, exact,
@@ -162,7 +170,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 
 }  // namespace
 
-void launch_refine(Gpu device, const NearestParams& params, const FilterParams& filter) {
+void launch_refine_nearest(Gpu device, const NearestParams& params, const FilterParams& filter) {
   // Fewer queries to a warp keep the GPU busy when they are few.
   const int wanted_warps = 16 * traits_of(device).multiprocessors;
   const auto warp_queries = static_cast<int>(
@@ -170,8 +178,9 @@ void launch_refine(Gpu device, const NearestParams& params, const FilterParams& 
   const Grid grid{.blocks = divide_up(filter.query_count, warp_queries * kThreads / kWarpThreads),
                   .threads = kThreads,
                   .pdl = true};
-  visit_among<float, BFloat16, Half>(
-      params.dtype, [&]<class T>() { launch_grid(device, grid, refine<T>, params, filter, warp_queries); });
+  visit_among<float, BFloat16, Half>(params.dtype, [&]<class T>() {
+    launch_grid(device, grid, refine_nearest<T>, params, filter, warp_queries);
+  });
 }
 
 }  // namespace backreel::detail::gpu::nearest
