@@ -1,6 +1,7 @@
 #pragma once
 
 #include <backreel/gmm.h>
+#include <backreel/knn.h>
 #include <backreel/nearest.h>
 #include <backreel/reference/attention.h>
 #include <backreel/reference/basic.h>
@@ -53,7 +54,7 @@ Tensor nearest(const Tensor& x, const Tensor& y, const Tensor& batch_x = {}, con
 Nearest nearest_with_distances(const Tensor& x, const Tensor& y, const Tensor& batch_x = {},
                                const Tensor& batch_y = {});
 
-/// What nearest_backward() returns.
+/// What nearest_backward() and knn_backward() return.
 struct NearestGrads {
   /// @{ The gradients of x and y.
   Tensor dx, dy;
@@ -62,6 +63,13 @@ struct NearestGrads {
 /// The backward of nearest_with_distances(), where `ddistances` is the gradient of the squared distances.
 NearestGrads nearest_backward(const Tensor& ddistances, const Tensor& x, const Tensor& y,
                               const Tensor& batch_x = {}, const Tensor& batch_y = {});
+
+/// As backreel::knn. It ignores `direct`.
+Knn knn(const Tensor& x, const Tensor& y, std::int64_t k, const KnnOptions& options = {});
+
+/// The backward of knn(), where `ddistances` [N, k] is the gradient of the distances.
+NearestGrads knn_backward(const Tensor& ddistances, const Tensor& x, const Tensor& y, std::int64_t k,
+                          const KnnOptions& options = {});
 
 /// As backreel::topk_selector.
 Tensor topk_selector(const Tensor& scores, const Tensor& starts, const Tensor& ends, std::int64_t k);
