@@ -75,7 +75,7 @@ NearestGrads backward(const Checks& check, const Tensor& ddistances, const Tenso
   const HostMatrix dy = HostMatrix::zeros({points.rows(), points.cols()});
   // Without features a matrix has no memory, and Eigen would step through a null pointer.
   for (int64_t pair = 0; pair < std::ssize(chosen) && queries.cols() > 0; ++pair) {
-    if (chosen[pair] < 0) continue;
+    if (chosen[pair] < 0 || weights[pair] == 0) continue;
     const int64_t query = pair / (std::ssize(chosen) / queries.rows());
     const Row a = queries.row(query);
     const Row b = points.row(chosen[pair]);
