@@ -70,6 +70,24 @@ TEST_CASE("API: nearest [cpu]") {
   CHECK((values(grads.dx) == Values{-4} && values(grads.dy) == Values{0, 0, 4}));
 }
 
+TEST_CASE("API: knn [cpu]") {
+  const br::Tensor x = shaped({4}, {1});
+  const br::Tensor y = shaped({4, -1, 6}, {3});
+  const br::KnnOptions options{.batch_x = br::tensor({1}),
+                               .batch_y = br::tensor({1, 1, 1}),
+                               .metric = br::Metric::euclidean,
+                               .exclude_self = true,
+                               .direct = true};
+  for (const br::Knn& found : {br::knn(x, y, 2, options), br::reference::knn(x, y, 2, options)}) {
+    CHECK((values(found.distances) == Values{4, 25} && values(found.indices) == Values{2, 1}));
+  }
+  const br::reference::NearestGrads grads = br::reference::knn_backward(br::ones({1, 2}), x, y, 2, options);
+  CHECK((values(grads.dx) == Values{6} && values(grads.dy) == Values{0, -10, 4}));
+  CHECK(values(br::knn(x, y, 3, {.metric = br::Metric::cosine}).distances) == Values{0, 0, 2});
+  CHECK(values(br::KnnIndex(y).search(x, 2).indices) == Values{0, 2});
+  CHECK(values(br::KnnIndex(y, br::Metric::inner_product).search(x, 2).distances) == Values{-24, -16});
+}
+
 TEST_CASE("API: top-k [cpu]") {
   const br::Tensor scores = shaped({9, 1, 5, 3}, {1, 1, 4, 1});
   const br::Tensor starts = br::tensor({1}, {1, 1});

@@ -128,6 +128,27 @@ void draw_nearest(ProgramBuilder& b) {
   STEP(nearest_with_distances(x, y, x_ids, y_ids).squared_distances.to(x.dtype()), x, y, x_ids, y_ids);
 }
 
+template <Metric Chosen>
+Tensor knn_distances(const Tensor& x, const Tensor& y, int64_t k, bool exclude_self) {
+  return knn(x, y, k, {.metric = Chosen, .exclude_self = exclude_self}).distances.to(x.dtype());
+}
+
+void draw_knn(ProgramBuilder& b) {
+  const Value x = b.without_ties(b.of_rank(1, 2));
+  const Value y = any_bool() ? x : b.without_ties(b.of_shape(resized(x.shape(), 0, b.any_size())));
+  const bool exclude_self = any_bool();
+  const int64_t k = any_between(0, 3);
+  // Padding is infinite. Among more pairs, two would be so close that rounding could swap their gradients.
+  require(k < y.size(0) && x.size(0) * y.size(0) <= 2'000);
+  if (any_bool()) {
+    STEP(knn_distances<Metric::euclidean>(x, y, k, exclude_self), x, y, k, exclude_self);
+  } else if (x.dim() == 1 || x.size(1) < 3 || any_bool()) {
+    STEP(knn_distances<Metric::inner_product>(x, y, k, exclude_self), x, y, k, exclude_self);
+  } else {
+    STEP(knn_distances<Metric::cosine>(x, y, k, exclude_self), x, y, k, exclude_self);
+  }
+}
+
 }  // namespace
 
 StepKinds reduction_steps() {
@@ -143,7 +164,8 @@ StepKinds reduction_steps() {
           {"normalize", draw_normalize},
           {"topk", draw_topk},
           {"sort", draw_sort},
-          {"nearest_with_distances", draw_nearest}};
+          {"nearest_with_distances", draw_nearest},
+          {"knn", draw_knn}};
 }
 
 }  // namespace backreel::testing

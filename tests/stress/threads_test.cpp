@@ -177,6 +177,21 @@ DEVICE_TEST("threads: they infer with shared weights, recording or not, to the s
   }
 }
 
+DEVICE_TEST("threads: they search one KnnIndex to the same bits as alone") {
+  const Tensor points = normal({2000, kWidth}, device);
+  const KnnIndex index(points, Metric::cosine);
+  const Task search = [&](int thread) {
+    Tensors results;
+    for (int i = 0; i < kSteps; ++i) {
+      const Knn found = index.search(points.slice(0, thread, thread + 1 + (i * i)), 1 + (5 * thread));
+      results.insert(results.end(), {found.distances, found.indices});
+    }
+    return results;
+  };
+  const Results together = concurrently(search);
+  expect_same_results(together, serially(search));
+}
+
 Tensors take_gradients(const Model& model) {
   Tensors gradients;
   for (Tensor& parameter : model.parameters()) {

@@ -104,6 +104,21 @@ GPU_TEST("huge: nearest [slow]") {
   });
 }
 
+GPU_TEST("huge: knn [slow]") {
+  const Tensor many = leaf(huge_matrix(device));
+  const Tensor few = normal({3, kWidth}, device, bf16);
+  const Tensor rows = sampled_rows(kRows);
+  const Knn found = knn(many, few, 2, {.metric = Metric::cosine});
+  sum(found.distances).backward();
+  const Tensor x = on_rows(many.detach(), rows);
+  expect_same_bits(on_rows(found.indices, rows),
+                   reference::knn(x, few, 2, {.metric = Metric::cosine}).indices);
+  expect_rounded(on_rows(many.grad(), rows),
+                 reference::knn_backward(ones({x.size(0), 2}), x, few, 2, {.metric = Metric::cosine}).dx);
+  expect_same_bits(KnnIndex(many).search(last_rows(many.detach()), 2).indices.select(1, 0),
+                   arange(kRows - 100, kRows));
+}
+
 GPU_TEST("huge: topk [slow]") {
   const Tensor x = huge_matrix(device);
   expect_same_bits(last_rows(topk(x, 2).indices), reference::topk(last_rows(x), 2).indices);

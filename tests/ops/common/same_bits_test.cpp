@@ -129,5 +129,19 @@ CPU_TEST("same bits: top-k and nearest, at any number of threads and at any vect
   });
 }
 
+CPU_TEST("same bits: knn and its gradients, at any number of threads and at any vector level") {
+  const Tensors inputs{normal({301, 33}, device), normal({1500, 33}, device)};
+  for (const Metric metric : {Metric::euclidean, Metric::inner_product, Metric::cosine}) {
+    const Function distances = [&](const Tensors& in) {
+      return knn(in[0], in[1], 9, {.metric = metric}).distances;
+    };
+    expect_same_bits_always([&] {
+      Tensors results = differentiated(distances, inputs);
+      results.push_back(KnnIndex(inputs[1], metric).search(inputs[0].slice(0, 0, 3), 9).indices);
+      return results;
+    });
+  }
+}
+
 }  // namespace
 }  // namespace backreel::testing

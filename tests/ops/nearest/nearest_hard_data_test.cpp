@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "ops/common/kernel_override.h"
-#include "tests/ops/nearest/nearest_testing.h"
+#include "tests/ops/nearest/knn_testing.h"
 
 namespace backreel::testing {
 namespace {
@@ -93,7 +93,19 @@ void for_each_seed_and_dtype(Device device, int gpu_seeds, const std::function<v
   });
 }
 
+// By `nearest`, and by `knn` with the next metric in turn.
+void expect_searches_like_reference(const Tensor& x, const Tensor& y, const Tensor& batch_x,
+                                    const Tensor& batch_y, size_t turn) {
+  expect_nearest_like_reference(x, y, batch_x, batch_y);
+  expect_knn_like_reference(x, y, any_of(std::array{1, 2, 5, 10, 16, 33, 100}),
+                            {.batch_x = batch_x,
+                             .batch_y = batch_y,
+                             .metric = kMetrics[turn % kMetrics.size()],
+                             .exclude_self = any_between(0, 3) == 0});
+}
+
 void expect_exact_search(Device device, const Hardening& harden) {
+  size_t turn = 0;
   for_each_seed_and_dtype(device, 48, [&](DType dtype) {
     const int64_t features = any_feature_count();
     std::vector<int64_t> query_counts(any_of(std::array{1, 1, 2, 4}));
@@ -111,13 +123,13 @@ void expect_exact_search(Device device, const Hardening& harden) {
       ys.push_back(batch.y.to(dtype));
     }
     const bool has_ids = query_counts.size() > 1 || any_bool();
-    expect_nearest_like_reference(cat(xs, 0).to(device), cat(ys, 0).to(device),
-                                  has_ids ? ids_of_batches(query_counts, device) : Tensor(),
-                                  has_ids ? ids_of_batches(point_counts, device) : Tensor());
+    expect_searches_like_reference(cat(xs, 0).to(device), cat(ys, 0).to(device),
+                                   has_ids ? ids_of_batches(query_counts, device) : Tensor(),
+                                   has_ids ? ids_of_batches(point_counts, device) : Tensor(), turn++);
   });
 }
 
-DEVICE_TEST("nearest on hard data: duplicates") {
+DEVICE_TEST("nearest and knn on hard data: duplicates") {
   expect_exact_search(device, [](const Batch& batch, DType) -> Batch {
     const int64_t copies = any_of(std::array{2, 30, 64, 100, 1000});
     const Tensor distinct = batch.y.slice(0, 0, 1 + (batch.y.size(0) / copies));
@@ -126,7 +138,7 @@ DEVICE_TEST("nearest on hard data: duplicates") {
   });
 }
 
-DEVICE_TEST("nearest on hard data: lattices full of ties") {
+DEVICE_TEST("nearest and knn on hard data: lattices full of ties") {
   expect_exact_search(device, [](const Batch& batch, DType) -> Batch {
     const int64_t corner = any_of(std::array{0, 0, -3, 100});
     const int64_t far_corner = corner + any_of(std::array{1, 2, 6});
@@ -135,7 +147,7 @@ DEVICE_TEST("nearest on hard data: lattices full of ties") {
   });
 }
 
-DEVICE_TEST("nearest on hard data: points one ulp apart") {
+DEVICE_TEST("nearest and knn on hard data: points one ulp apart") {
   expect_exact_search(device, [](const Batch& batch, DType dtype) -> Batch {
     const Tensor centres = normal_rows(any_of(std::array{1, 2, 10, 100}), batch.y.size(1));
     return {any_bool() ? batch.x : within_one_ulp(drawn_from(centres, batch.x.size(0)), dtype),
@@ -143,14 +155,14 @@ DEVICE_TEST("nearest on hard data: points one ulp apart") {
   });
 }
 
-DEVICE_TEST("nearest on hard data: a scale for each batch") {
+DEVICE_TEST("nearest and knn on hard data: a scale for each batch") {
   expect_exact_search(device, [](const Batch& batch, DType dtype) {
     const double scale = any_scale(dtype);
     return kept_finite({scale * batch.x, scale * batch.y}, dtype);
   });
 }
 
-DEVICE_TEST("nearest on hard data: a scale and an offset for each batch") {
+DEVICE_TEST("nearest and knn on hard data: a scale and an offset for each batch") {
   expect_exact_search(device, [](const Batch& batch, DType dtype) {
     const double scale = any_scale(dtype);
     const double spread = any_of(std::array{0.1, 0.01, dtype == f32 ? 1e-6 : 0.01});
@@ -159,7 +171,7 @@ DEVICE_TEST("nearest on hard data: a scale and an offset for each batch") {
   });
 }
 
-DEVICE_TEST("nearest on hard data: features of very different scale") {
+DEVICE_TEST("nearest and knn on hard data: features of very different scale") {
   expect_exact_search(device, [](const Batch& batch, DType dtype) {
     std::vector<double> each(batch.y.size(1));
     std::ranges::generate(each, [dtype] { return any_scale(dtype); });
@@ -171,7 +183,7 @@ DEVICE_TEST("nearest on hard data: features of very different scale") {
   });
 }
 
-DEVICE_TEST("nearest on hard data: tight clusters") {
+DEVICE_TEST("nearest and knn on hard data: tight clusters") {
   expect_exact_search(device, [](const Batch& batch, DType) -> Batch {
     const Tensor centres = normal_rows(any_of(std::array{2, 7, 50}), batch.y.size(1));
     const double spread = any_of(std::array{0.05, 1e-2, 1e-3, 1e-5});
@@ -180,13 +192,13 @@ DEVICE_TEST("nearest on hard data: tight clusters") {
   });
 }
 
-DEVICE_TEST("nearest on hard data: points on a sphere around the queries") {
+DEVICE_TEST("nearest and knn on hard data: points on a sphere around the queries") {
   expect_exact_search(device, [](const Batch& batch, DType) -> Batch {
     return {any_of(std::array{0.0, 1e-6, 1e-3}) * batch.x, batch.y / sqrt(sum(square(batch.y), 1, true))};
   });
 }
 
-DEVICE_TEST("nearest on hard data: outliers among the queries and the points") {
+DEVICE_TEST("nearest and knn on hard data: outliers among the queries and the points") {
   expect_exact_search(device, [](const Batch& batch, DType dtype) {
     const auto with_outliers = [](const Tensor& points) {
       const Tensor is_outlier = arange(points.size(0)).unsqueeze(1) == any_between(0, points.size(0));
@@ -197,7 +209,7 @@ DEVICE_TEST("nearest on hard data: outliers among the queries and the points") {
   });
 }
 
-DEVICE_TEST("nearest on hard data: queries much larger or smaller than the points") {
+DEVICE_TEST("nearest and knn on hard data: queries much larger or smaller than the points") {
   expect_exact_search(device, [](const Batch& batch, DType dtype) {
     // From about 1e16 the f64 differences lose the points altogether, and the lowest index wins.
     const double ratio = any_of(std::array{30.0, 300.0, 1e4, 1e7, 1e12, 1e15, 1e17, 1e30, 1e-4, 1e-30});
@@ -206,17 +218,18 @@ DEVICE_TEST("nearest on hard data: queries much larger or smaller than the point
   });
 }
 
-DEVICE_TEST("nearest on hard data: NaN") {
+DEVICE_TEST("nearest and knn on hard data: NaN") {
   expect_exact_search(device, [](const Batch& batch, DType) { return with_some_replaced(batch, kNan); });
 }
 
-DEVICE_TEST("nearest on hard data: infinities, alone and beside NaN") {
+DEVICE_TEST("nearest and knn on hard data: infinities, alone and beside NaN") {
   expect_exact_search(device, [](const Batch& batch, DType) {
     return with_some_replaced(with_some_replaced(batch, kInf), any_of(std::array{kInf, -kInf, kNan}));
   });
 }
 
-DEVICE_TEST("nearest on hard data: thousands of tiny batches, with large ones among them") {
+DEVICE_TEST("nearest and knn on hard data: thousands of tiny batches, with large ones among them") {
+  size_t turn = 0;
   for_each_seed_and_dtype(device, 16, [&](DType dtype) {
     const int64_t batches = any_between(2000, 5000);
     std::vector<int64_t> query_counts = randint(0, 5, {batches}).to_vector<int64_t>();
@@ -236,7 +249,7 @@ DEVICE_TEST("nearest on hard data: thousands of tiny batches, with large ones am
     const Tensor batch_x = ids_of_batches(query_counts, device);
     const Tensor batch_y = ids_of_batches(point_counts, device);
     const Tensor x = points_for(batch_x);
-    expect_nearest_like_reference(x, points_for(batch_y), batch_x, batch_y);
+    expect_searches_like_reference(x, points_for(batch_y), batch_x, batch_y, turn++);
   });
 }
 

@@ -140,6 +140,28 @@ CPU_TEST("reference: nearest tells apart sums that differ only in their rounding
   });
 }
 
+CPU_TEST("reference: knn is a stable sort of all the distances") {
+  for_each_seed(12, [&] {
+    // Small whole numbers tie often, and their sums are exact in any order.
+    const Tensor x = randint(-2, 3, {any_between(1, 70), 4}).to(f64);
+    const Tensor y = randint(-2, 3, {any_between(2, 70), 4}).to(f64);
+    const int64_t k = any_between(1, y.size(0) - 1);
+    const bool exclude_self = any_bool();
+    const Tensor is_self = arange(x.size(0)).unsqueeze(1) == arange(y.size(0));
+    const auto expect_sorted = [&](Metric metric, const Tensor& distances) {
+      const auto [values, indices] = sort(exclude_self ? where(is_self, kInf, distances) : distances);
+      const Knn found = reference::knn(x, y, k, {.metric = metric, .exclude_self = exclude_self});
+      expect_exact(found.indices, indices.slice(1, 0, k));
+      expect_exact(found.distances, values.slice(1, 0, k));
+    };
+    const Tensor products = sum(x.unsqueeze(1) * y, 2);
+    const Tensor norms = sqrt(sum(x * x, 1, true)) * sqrt(sum(y * y, 1));
+    expect_sorted(Metric::euclidean, sum(square(x.unsqueeze(1) - y), 2));
+    expect_sorted(Metric::inner_product, 0 - products);
+    expect_sorted(Metric::cosine, 1 - where(norms == 0, 0.0, products / norms));
+  });
+}
+
 CPU_TEST("reference: bad arguments are refused") {
   const Tensor a = ones({4, 2});
   EXPECT_ERROR(reference::gmm(a, ones({2, 2, 2}), tensor({5, -1})),
@@ -153,6 +175,8 @@ CPU_TEST("reference: bad arguments are refused") {
   EXPECT_ERROR(reference::nearest(a, a, tensor({0, 0, 0, 1})),
                "reference::nearest: id 1 of batch_x has no row in y");
   EXPECT_ERROR(reference::nearest_backward(a, a, a), "reference::nearest_backward: ddistances must be [4]");
+  EXPECT_ERROR(reference::knn(a, a, -1), "reference::knn: k must not be negative");
+  EXPECT_ERROR(reference::knn_backward(a, a, a, 3), "reference::knn_backward: ddistances must be [4,3]");
   EXPECT_ERROR(reference::topk_selector(a, {}, {}, 1), "reference::topk_selector: scores must be");
 }
 
