@@ -149,6 +149,8 @@ void draw_knn(ProgramBuilder& b) {
   }
 }
 
+void draw_neighbours(ProgramBuilder& b) { any_between(0, 2) == 0 ? draw_nearest(b) : draw_knn(b); }
+
 }  // namespace
 
 StepKinds reduction_steps() {
@@ -164,8 +166,7 @@ StepKinds reduction_steps() {
           {"normalize", draw_normalize},
           {"topk", draw_topk},
           {"sort", draw_sort},
-          {"nearest_with_distances", draw_nearest},
-          {"knn", draw_knn}};
+          {"nearest_with_distances or knn", draw_neighbours}};
 }
 
 }  // namespace backreel::testing

@@ -106,7 +106,7 @@ DEVICE_TEST("knn: checkpoint notices a changed metric") {
   const Tensor distances =
       checkpoint([&](const Tensors& in) { return knn(in[0], in[0], 2, {.metric = metric}).distances; }, {x});
   metric = Metric::euclidean;
-  EXPECT_ERROR(sum(distances).backward(), "knn");
+  EXPECT_ERROR(sum(distances).backward(), "checkpoint: the function must do the same");
 }
 
 DEVICE_TEST("knn: backward holds nothing of size N x k x F, and gives the same bits each run [slow]") {

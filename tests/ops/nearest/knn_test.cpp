@@ -184,7 +184,7 @@ DEVICE_TEST("knn: bad ids are refused, and the next call works") {
 DEVICE_TEST("knn: bad arguments are refused") {
   const Tensor x = normal({3, 2}, device);
   EXPECT_ERROR(knn(x, x, -1), "knn: k must not be negative, but is -1");
-  EXPECT_ERROR(knn(x, x, int64_t{1} << 62), "knn: ");
+  EXPECT_ERROR(knn(x, x, int64_t{1} << 62), "the size of shape [3,4611686018427387904] overflows");
   EXPECT_ERROR(knn(x, normal({4, 5}, device), 1), "knn: x and y must have the same number of features");
   EXPECT_ERROR(knn(x, x, 1, {.batch_x = tensor({0, 0})}),
                "knn: batch_x must have one id for each row of f32[3,2]");
