@@ -58,8 +58,9 @@ struct NeighbourPairs {
     const Wide<T> weight = static_cast<const Wide<T>*>(weights)[pair];
     const T* a = static_cast<const T*>(x) + (query * features);
     const T* b = static_cast<const T*>(y) + (indices[pair] * features);
-    if (side == Side::query)
+    if (side == Side::query) {
       return {metric, weight, a, b, angle.cosine, angle.inverse_x_norm, angle.inverse_y_norm};
+    }
     return {metric, weight, b, a, angle.cosine, angle.inverse_y_norm, angle.inverse_x_norm};
   }
 };

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <tuple>
 #include <vector>
@@ -88,9 +89,9 @@ struct Found {
 // Out of line, since few points get this far.
 [[gnu::noinline]] void replace_worst(std::span<Found> heap, Found found) {
   if (!(found < heap.front())) return;
-  std::pop_heap(heap.begin(), heap.end());
+  std::ranges::pop_heap(heap, std::less());
   heap.back() = found;
-  std::push_heap(heap.begin(), heap.end());
+  std::ranges::push_heap(heap, std::less());
 }
 
 struct Search {
