@@ -100,5 +100,46 @@ CPU_TEST("nearest plan: many points are also split to keep streamed queries in L
   CHECK(plan_filter(132 * int64_t{kMaxBlockQueries}, 256, 64, kH100).splits == 1);
 }
 
+CPU_TEST("nearest plan: several neighbours are filtered unless they are a large share of the points") {
+  NearestParams params = search(1024, 512, 8);
+  params.k = 32;
+  CHECK(choice_for(params) == hopper_filter);
+  params.exclude_self = true;
+  CHECK(choice_for(params) == tiled);
+  params.batch_y.rows = 0;
+  CHECK(choose_nearest(params, kH100, KernelChoice::tuned) == plain);
+}
+
+CPU_TEST("nearest plan: a sample fills its groups, and the slots hold its hits in bounded memory") {
+  for (const int64_t queries : {1, 8192, 10'000'000}) {
+    for (const int points : {1000, 65536, 100'000'000}) {
+      for (const int needed : {1, 16, 1000}) {
+        INFO(queries, " x ", points, ", k ", needed);
+        FilterPlan plan = plan_filter(queries, points, 9, kH100);
+        const SamplePlan sample = plan_sample(queries, points, needed, 9, kH100, plan);
+        const int64_t size = sample.size_for(points);
+        CHECK((size <= points && size >= std::min(points, sample.groups * SamplePlan::kGroupPoints)));
+        CHECK(plan.slots >= std::min<int64_t>(points, int64_t{needed} * points / size));
+        CHECK(queries * plan.slots <= (65 << 20) + (queries * ((4 * needed) + 96)));
+      }
+    }
+  }
+}
+
+CPU_TEST("nearest plan: every split of every tile that runs at once has a list") {
+  for (const int64_t k : {1, 100, 50'000}) {
+    for (const int64_t queries : {1, 33, 5000, 100'000}) {
+      NearestParams params = search(queries, 1'000'000, 8);
+      params.k = k;
+      const TileLists plan = TileLists::plan(params, 264);
+      for (const int64_t hard : {int64_t{1}, (queries + 1) / 2, queries}) {
+        const int splits = plan.splits_for(hard);
+        CHECK((splits == 1 || splits * detail::divide_up(hard, TileLists::kQueries) <= plan.blocks));
+        CHECK(splits * std::min<int64_t>(hard, 264 * int64_t{TileLists::kQueries}) <= plan.count);
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace backreel::testing

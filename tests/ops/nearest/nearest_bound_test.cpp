@@ -1,3 +1,4 @@
+#include "cuda/nearest/estimates.h"
 #include "tests/ops/nearest/nearest_filter_testing.h"
 
 // The filter's error bound, against the errors that really occur.
@@ -71,13 +72,72 @@ CPU_TEST("nearest bound: points too long to pack are ruled out only where they m
   }
 }
 
-CPU_TEST("nearest bound: estimates that f32 could have put in the wrong order decide nothing") {
+// The threshold of an inner product allows twice this, once for each of two points.
+CPU_TEST("nearest bound: an inner product's error covers the worst that packing and tensor cores may do") {
+  for (const int64_t features : {1, 200, 100'000}) {
+    for (const double radius : {1e-3, 300.0, double{kMaxProductLength}}) {
+      const double underflow = 0x1p-25 * std::sqrt(features);
+      const auto before_packing = [&](double length) { return (length * (1 + 0x1p-11)) + underflow; };
+      const double terms = 2 * kProductQueryLength * radius;
+      const double worst =
+          (2 * before_packing(kProductQueryLength) * before_packing(radius)) - terms +
+          (0x1p-19 * ((static_cast<double>(packed_slices(features)) * terms) + kProductOffset));
+      const double allowed =
+          ErrorBound::for_features(features).product_error(kProductQueryLength, static_cast<float>(radius));
+      CHECK((worst < allowed && allowed < 2.1 * worst));
+    }
+  }
+}
+
+// The second filter's sum for two rows, in f32.
+Interval interval_between(detail::MetricId metric, const std::vector<float>& x, const std::vector<float>& y) {
+  const auto norm = [](const std::vector<float>& row) {
+    return lengths(tensor(row).to(f64).unsqueeze(0)).item<float>();
+  };
+  const float ratio = metric == detail::MetricId::cosine ? norm(x) * (1 / norm(y)) : 1;
+  float sum = 0;
+  for (size_t f = 0; f < x.size(); ++f) {
+    const float difference = std::fma(y[f], ratio, -x[f]);
+    sum = metric == detail::MetricId::inner_product ? std::fma(x[f], y[f], sum)
+                                                    : std::fma(difference, difference, sum);
+  }
+  const auto features = static_cast<int>(x.size());
+  return metric == detail::MetricId::euclidean ? euclidean_interval(sum, features)
+                                               : angular_interval(metric, sum, norm(x), norm(y), features);
+}
+
+CPU_TEST("nearest bound: the second filter's interval holds the exact distance, and is narrow") {
+  for_each_seed(150, [] {
+    const int64_t features = any_of(std::array{1, 3, 70, 3000});
+    const double scale = any_of(std::array{1e-25, 1e-7, 1.0, 1.0, 1e7, 1e25});
+    const Tensor x = scale * (any_of(std::array{0, 1, 1000}) + randn({1, features}));
+    const double apart = any_of(std::array{0.0, 1e-7, 1e-4, 1.0});
+    const Tensor y = any_of(std::array{1.0, 1.0, 0.37}) * (x + (apart * scale * randn({1, features})));
+    const auto xx = sum(square(x.to(f64))).item<double>();
+    for (const Metric metric : kMetrics) {
+      INFO(metric_name(metric));
+      const Interval interval =
+          interval_between(static_cast<detail::MetricId>(metric), x.to_vector<float>(), y.to_vector<float>());
+      const double exact = reference::knn(x, y, 1, {.metric = metric}).distances.item<double>() *
+                           (metric == Metric::cosine ? 2 * xx : 1);
+      CHECK((interval.lower <= exact && exact <= interval.upper));
+      if (scale == 1)
+        CHECK(interval.upper - interval.lower <
+              (2e-3 * std::abs(exact)) + ((metric == Metric::inner_product ? 3e-3 : 1e-8) * (xx + 9)));
+    }
+  });
+}
+
+CPU_TEST("nearest bound: sums that f32 could have put in the wrong order decide nothing") {
+  const auto is_surely_less = [](float first, float second, int features) {
+    return euclidean_interval(first, features).upper < euclidean_interval(second, features).lower;
+  };
   for (const int features : {33, 770, 100'000}) {
     const float error = 0x1p-24F * static_cast<float>(features + 2);
     CHECK_FALSE(is_surely_less(1 - error, 1 + error, features));
     CHECK(is_surely_less(1, 1 + (8 * error), features));
     CHECK_FALSE(is_surely_less(0, 0x1p-149F * static_cast<float>(features), features));
-    CHECK_FALSE(is_surely_less(std::numeric_limits<float>::max(), static_cast<float>(kInf), features));
+    CHECK_FALSE(is_surely_less(std::numeric_limits<float>::max(), kInfinity, features));
   }
 }
 
@@ -90,14 +150,23 @@ std::pair<Tensor, Tensor> near_ties(int64_t features, Device device) {
 
 GPU_TEST("nearest bound: one made too small gives wrong answers") {
   const auto [x, y] = near_ties(3, device);
-  const Tensor expected = reference::nearest(x, y).to(device);
-  const auto wrong_answers = [&, &x = x, &y = y](float factor) {
+  // Sets of four that nearly tie, for every metric.
+  const Tensor close =
+      y.unsqueeze(0).expand({4, 800, 3}).reshape({-1, 3}) + (3e-4 * normal({3200, 3}, device));
+  const auto expect_wrong_only_if_shrunk = [&, &x = x](const Tensor& points, int64_t k, Metric metric,
+                                                       float factor) {
+    INFO(metric_name(metric), ", k ", k);
+    const Tensor expected = reference::knn(x, points, k, {.metric = metric}).indices.to(device);
+    const auto wrong_answers = [&] {
+      return sum(knn(x, points, k, {.metric = metric}).indices != expected).item<int64_t>();
+    };
+    CHECK(wrong_answers() == 0);
     const Override shrunk(detail::kernel_override.bound_scale, factor);
-    return sum(nearest(x, y) != expected).item<int64_t>();
+    CHECK(wrong_answers() > 0);
   };
-  with_each_filter([&] {
-    CHECK(wrong_answers(1) == 0);
-    CHECK(wrong_answers(0.25F) > 0);
+  with_each_filter([&, &y = y] {
+    expect_wrong_only_if_shrunk(y, 1, Metric::euclidean, 0.25F);
+    for (const Metric metric : kMetrics) expect_wrong_only_if_shrunk(close, 2, metric, 0.01F);
   });
 }
 
@@ -119,12 +188,12 @@ struct Ratios {
 
 void measure(const FilterParams& filter, const Tensor& x, const Tensor& y, Ratios& worst) {
   const int64_t features = x.size(1);
-  const BatchStats stats = download(filter.stats, 1)[0];
+  const BatchStats stats = download(filter.points.stats, 1)[0];
   const Tensor packed_x = unpack(filter.packed_x, x.size(0), features).to(f64) / -2;
-  const Tensor packed_y = unpack(filter.packed_y, y.size(0), features).to(f64);
+  const Tensor packed_y = unpack(filter.points.rows, y.size(0), features).to(f64);
   const Tensor packed = cat({packed_x, packed_y}, 0);
   const Tensor unrounded =
-      (cat({x, y}, 0).to(f64) - tensor(download(filter.centres, features)).to(f64)) * stats.scale;
+      (cat({x, y}, 0).to(f64) - tensor(download(filter.points.centres, features)).to(f64)) * stats.scale;
   const auto length = lengths(packed).to_vector<float>();
   const auto moved = lengths(packed - unrounded).to_vector<double>();
   for (size_t row = 0; row < length.size(); ++row) {
@@ -140,11 +209,11 @@ void measure(const FilterParams& filter, const Tensor& x, const Tensor& y, Ratio
   for (size_t query = 0; query < states.size(); ++query) {
     const QueryState& state = states[query];
     REQUIRE(state.is_filtered());
-    const double error = std::abs(state.min_score - lowest[query]);
+    const double error = std::abs(state.kth_score - lowest[query]);
     worst.score = std::max(worst.score, error / filter.bound.score_error(state.length, point_length[query]));
-    const double threshold = filter.bound.threshold(state.min_score, state.length, stats.radius);
+    const double threshold = filter.bound.threshold(state.kth_score, state.length, stats.radius);
     worst.threshold =
-        std::max(worst.threshold, (winner[query] - state.min_score) / (threshold - state.min_score));
+        std::max(worst.threshold, (winner[query] - state.kth_score) / (threshold - state.kth_score));
   }
 }
 

@@ -15,10 +15,14 @@ GPU_TEST("nearest kernels: every pipeline shape, with and without splits") {
     const Tensor x = normal({270, features}, device);
     const Tensor y = normal({1300, features}, device);
     const Nearest expected = expected_nearest(x, y);
+    const Knn several = expected_knn(x, y, 7);
     for (const int multiprocessors : {1, 6, 100}) {
       INFO(features, " features, planned for ", multiprocessors, " SMs");
       const Override forced(kernel_override.multiprocessors, multiprocessors);
-      with_each_kernel(device, [&] { expect_both_forms_give(expected, x, y); });
+      with_each_kernel(device, [&] {
+        expect_both_forms_give(expected, x, y);
+        expect_same_neighbours(knn(x, y, 7), several);
+      });
     }
   }
 }
@@ -77,7 +81,7 @@ DEVICE_TEST("nearest kernels: a point too long to pack can win") {
   }
 }
 
-GPU_TEST("nearest kernels: few and many fallback queries, over several sections") {
+GPU_TEST("nearest kernels: few and many queries too long to pack") {
   const int64_t queries = 17000;
   const Tensor y = normal({600, 3}, device);
   for (const double share : {0.0005, 0.3}) {
@@ -109,6 +113,13 @@ GPU_TEST("nearest kernels: bad ids in a large search are named, and the next cal
       EXPECT_FAULT(search(ids, shuffled), "batch_y must be sorted");
       EXPECT_FAULT(search(shuffled, ids), "batch_x must be sorted");
       EXPECT_FAULT(search(ids, 9 - ids), "batch_y must be sorted");
+      // Copies send every query through the fallback.
+      for (const Tensor& points : {x, ones_like(x)}) {
+        EXPECT_FAULT(knn(x, points, 5, {.batch_x = ids, .batch_y = shuffled, .direct = direct}).indices,
+                     "batch_y must be sorted");
+        EXPECT_FAULT(knn(x, points, 5, {.batch_x = shuffled, .batch_y = ids, .direct = direct}).indices,
+                     "batch_x must be sorted");
+      }
       expect_same_bits(search(ids, ids), expected);
     });
   }
@@ -118,7 +129,7 @@ GPU_TEST("nearest kernels: bad ids in a large search are named, and the next cal
 // A filter that lost every candidate would still give right answers, through the fallback.
 GPU_TEST("nearest kernels: the filter leaves no ordinary query to the fallback") {
   const auto expect_no_fallback = [](const detail::gpu::nearest::FilterParams& filter) {
-    CHECK(download(filter.fallback.tile_count, 1)[0] == 0);
+    CHECK(fallback_counts(filter).hard + fallback_counts(filter).tied == 0);
   };
   const Tensor batch_x = ids_of_batches({100, 0, 7, 163}, device);
   const Tensor batch_y = ids_of_batches({500, 95, 5, 700}, device);
@@ -129,8 +140,13 @@ GPU_TEST("nearest kernels: the filter leaves no ordinary query to the fallback")
       INFO(features, " features, planned for ", multiprocessors, " SMs");
       const Override forced(kernel_override.multiprocessors, multiprocessors);
       with_each_filter([&] {
-        inspect_search(expect_no_fallback, x, y);
-        inspect_search(expect_no_fallback, x + 1000, y + 1000, batch_x, batch_y);
+        for (const Metric metric : kMetrics) {
+          for (const int64_t k : {1, 9}) {
+            INFO(metric_name(metric), ", k ", k);
+            inspect_search(expect_no_fallback, x, y, k, {.metric = metric});
+            inspect_search(expect_no_fallback, x + 1000, y + 1000, k, {batch_x, batch_y, metric});
+          }
+        }
       });
     }
   }
@@ -160,7 +176,7 @@ GPU_TEST("nearest kernels: scratch memory grows with the rows, not with the pair
     reset_peak_memory(device);
     const Tensor found = nearest(x, x);
     const MemoryStats stats = memory_stats(device);
-    CHECK(stats.peak_bytes - stats.live_bytes <= 80'000'000 + (rows * (200 + (4 * kFeatures))));
+    CHECK(stats.peak_bytes - stats.live_bytes <= 90'000'000 + (rows * (260 + (4 * kFeatures))));
     expect_same_bits(found, arange(rows));
   }
 }
