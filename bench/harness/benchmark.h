@@ -29,6 +29,7 @@ struct Case {
   br::DType dtype = br::f32;
   Names switches;
   std::string config = {};  // The folder of a published model whose settings it has, if any.
+  std::string table = {};   // The safetensors file whose table gives it its shape, if any.
 
   bool has(std::string_view option) const { return std::ranges::count(switches, option) > 0; }
   bool operator==(const Case&) const = default;
@@ -78,6 +79,7 @@ struct Workload {
   std::vector<br::DType> dtypes = {};
   Names switches = {};      // On, whether or not the user gives them.
   std::string config = {};  // With one, the shape holds only the batch and the length.
+  std::string table = {};
 };
 
 struct Switch {
@@ -98,6 +100,8 @@ struct Benchmark {
   Sizes (*draw_shape)(const Case&) = nullptr;
   // Optional: the whole shape of a case that has a config. Throws if that cannot be read.
   Sizes (*shape_from_config)(const Case&) = nullptr;
+  // Optional: the shape of a case that searches a table of [rows, features] for its own rows.
+  Sizes (*shape_from_table)(const Sizes& table) = nullptr;
 };
 
 }  // namespace bench

@@ -155,6 +155,12 @@ void add_op_flags(CLI::App& command, const Benchmark& benchmark, Selection& sele
     add_number(command, "--random", selection.random_shapes, 1, 10'000, "How many random shapes");
   }
   if (benchmark.shape_from_config != nullptr) add_config_flags(command, selection);
+  if (benchmark.shape_from_table != nullptr) {
+    add_list(command, "--table", append_to(selection.tables),
+             "A safetensors file, whose largest matrix is searched for its own rows")
+        ->delimiter('\0')
+        ->type_name("PATH");
+  }
   add_choices(command, "--variant", benchmark.variants, append_to(selection.variants), "Kinds of input");
   for (const Switch& option : benchmark.switches) {
     command.add_flag_callback(

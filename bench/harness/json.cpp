@@ -30,6 +30,7 @@ Json describe_case(const Case& c) {
   Json description{{"op", c.benchmark->name}, {"case", c.name},         {"variant", c.variant},
                    {"dtype", text(c.dtype)},  {"switches", c.switches}, {"shape", shape}};
   if (!c.config.empty()) description["config"] = c.config;
+  if (!c.table.empty()) description["table"] = c.table;
   return description;
 }
 

@@ -7,6 +7,7 @@
 
 #include "bench/harness/all_benchmarks.h"
 #include "bench/harness/format.h"
+#include "bench/harness/table_file.h"
 
 namespace bench {
 namespace {
@@ -23,7 +24,8 @@ std::vector<br::DType> default_dtypes(const Benchmark& benchmark, br::Device dev
 std::vector<Workload> chosen_workloads(const Benchmark& benchmark, const Selection& selection,
                                        br::Device device) {
   const bool by_default = selection.workloads.empty() && selection.shapes.empty() &&
-                          selection.configs.empty() && selection.random_shapes == 0;
+                          selection.configs.empty() && selection.tables.empty() &&
+                          selection.random_shapes == 0;
   const auto sized_for = device.is_cuda() ? Workload::SizedFor::gpu : Workload::SizedFor::cpu;
   std::vector<Workload> chosen;
   for (const Workload& workload : benchmark.workloads) {
@@ -36,6 +38,13 @@ std::vector<Workload> chosen_workloads(const Benchmark& benchmark, const Selecti
   for (const std::string& folder : selection.configs) {
     chosen.push_back(
         {.name = std::filesystem::path(folder).filename(), .shape = selection.tokens, .config = folder});
+  }
+  for (const std::string& path : selection.tables) {
+    const TableFile file(path);
+    chosen.push_back({.name = std::filesystem::path(path).stem(),
+                      .shape = benchmark.shape_from_table(file.shape()),
+                      .dtypes = {file.dtype()},
+                      .table = path});
   }
   return chosen;
 }
@@ -52,12 +61,14 @@ void add_fixed_cases(const Benchmark& benchmark, const Selection& selection, br:
                      std::vector<Case>& cases) {
   const std::vector<br::DType> dtypes = default_dtypes(benchmark, device);
   for (const Workload& workload : chosen_workloads(benchmark, selection, device)) {
+    Names variants =
+        or_default(selection.variants, or_default(workload.variants, benchmark.default_variants));
+    if (!workload.table.empty()) variants.insert(variants.begin(), kTableVariant);
     for (const br::DType dtype : or_default(selection.dtypes, or_default(workload.dtypes, dtypes))) {
-      for (const std::string& variant :
-           or_default(selection.variants, or_default(workload.variants, benchmark.default_variants))) {
-        Case c{&benchmark,     workload.name, workload.shape,
-               variant,        dtype,         switches_of(workload, selection),
-               workload.config};
+      for (const std::string& variant : variants) {
+        Case c{&benchmark,      workload.name, workload.shape,
+               variant,         dtype,         switches_of(workload, selection),
+               workload.config, workload.table};
         if (!c.config.empty()) c.shape = benchmark.shape_from_config(c);
         if (std::ranges::count(cases, c) == 0) cases.push_back(c);
       }

@@ -15,6 +15,7 @@ struct Selection {
   Names switches = {};
   Names configs = {};        // Folders of published models.
   Sizes tokens = {1, 1024};  // The batch and the length, for those.
+  Names tables = {};         // Safetensors files.
 };
 
 // Throws std::invalid_argument if one of them cannot be run.

@@ -44,27 +44,37 @@ br::Tensor moved_by_an_ulp(const br::Tensor& points) {
   return (points.to(br::f64) * (1 + (0.7 * epsilon_of(points.dtype()) * steps))).to(points.dtype());
 }
 
-br::Tensor with_some_rows(double value, const br::Tensor& points) {
-  return br::where(br::rand({points.size(0), 1}, {.device = points.device()}) < 0.01, value, points);
+br::Tensor with_some_rows(double value, double share, const br::Tensor& points) {
+  return br::where(br::rand({points.size(0), 1}, {.device = points.device()}) < share, value, points);
 }
 
 }  // namespace
 
-Names usual_cloud_variants() { return {"normal", "offset", "clusters", "outlier"}; }
+Names usual_cloud_variants() {
+  return {"normal", "offset", "clusters", "tight-clusters", "zero-rows", "outlier"};
+}
 
 Names hard_cloud_variants() {
   return {"duplicates", "near-duplicates", "identical", "lattice", "one-ulp",    "tiny-scale",
           "huge-scale", "mixed-scales",    "nan",       "inf",     "far-queries"};
 }
 
+Names all_cloud_variants() {
+  Names all = usual_cloud_variants();
+  for (const std::string& name : hard_cloud_variants()) all.push_back(name);
+  return all;
+}
+
 Clouds make_variant(const std::string& variant, const Clouds& normal) {
   using Limits = std::numeric_limits<double>;
   const auto& [x, y] = normal;
   if (variant == "offset") return {x + 1000, y + 1000};
-  if (variant == "clusters") {
+  if (variant == "clusters" || variant == "tight-clusters") {
+    const double spread = variant == "clusters" ? 0.05 : 0.001;
     const br::Tensor centres = br::randn({100, x.size(1)}, options_of(x));
-    return {drawn_rows(centres, x.size(0)) + (0.05 * x), drawn_rows(centres, y.size(0)) + (0.05 * y)};
+    return {drawn_rows(centres, x.size(0)) + (spread * x), drawn_rows(centres, y.size(0)) + (spread * y)};
   }
+  if (variant == "zero-rows") return {with_some_rows(0, 0.1, x), with_some_rows(0, 0.1, y)};
   if (variant == "outlier") y.select(0, 0).fill_(1e4);
   if (variant == "duplicates") return {x, duplicated(y)};
   if (variant == "near-duplicates") return {x, moved_by_an_ulp(duplicated(y))};
@@ -81,7 +91,7 @@ Clouds make_variant(const std::string& variant, const Clouds& normal) {
   }
   if (variant == "nan" || variant == "inf") {
     const double value = variant == "nan" ? Limits::quiet_NaN() : Limits::infinity();
-    return {with_some_rows(value, x), with_some_rows(value, y)};
+    return {with_some_rows(value, 0.01, x), with_some_rows(value, 0.01, y)};
   }
   if (variant == "far-queries") return {300 * x, y};
   return normal;

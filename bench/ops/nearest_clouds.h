@@ -4,7 +4,7 @@
 
 #include "bench/harness/benchmark.h"
 
-// The data of each variant of `nearest`.
+// The data of each variant of the searches.
 namespace bench {
 
 struct Clouds {
@@ -15,6 +15,7 @@ struct Clouds {
 Names usual_cloud_variants();
 // Near ties, which the filter cannot rule out, and extreme values.
 Names hard_cloud_variants();
+Names all_cloud_variants();
 
 // Derives the variant from normally distributed points, which it may overwrite.
 Clouds make_variant(const std::string& variant, const Clouds& normal);

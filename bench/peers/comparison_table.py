@@ -91,6 +91,8 @@ def print_details(peers: dict[str, Json]) -> None:
                 remarks.append(f"compiled in {way['compile_seconds']:.0f} s")
             if "last_loss" in way:
                 remarks.append(f"last loss {way['last_loss']:.3f}")
+            if "wrong_sets" in way:
+                remarks.append("{wrong_sets} of {judged_queries} queries have a wrong set".format(**way))
             if remarks:
                 time = f"{way['time_us']:.1f}" if "time_us" in way else "FAILED"
                 print_way(f"{name}, {way['call']}", time, remark="; ".join(remarks))

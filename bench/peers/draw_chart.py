@@ -25,6 +25,7 @@ LAYERS = {
     "rwkv7_block": "RWKV-7 block",
     "moe": "Expert layer",
     "head": "Head and loss",
+    "knn": "k nearest neighbours",
 }
 MODELS = {"granite": "Granite", "llama": "Llama", "qwen3": "Qwen3", "gpt2": "GPT-2"}
 MODEL_PASSES = {"step": "a fine-tuning step", "token": "decoding a token", "forward": "reading a prompt"}
@@ -35,9 +36,10 @@ SIZES = {
     "rwkv7_block": "{batch} x {length} tokens, {heads} heads of {width}",
     "moe": "{tokens} tokens, {choices} of {experts} experts",
     "head": "{tokens} tokens, {classes} classes",
+    "knn": "{k} of {points} x {features}, {queries} queries",
 }
 # Libraries that are timed as one of PyTorch's ways.
-OWN_NAMES = ("cuDNN", "SonicMoE", "Liger", "fla ")
+OWN_NAMES = ("cuDNN", "SonicMoE", "Liger", "fla ", "FlashLib")
 
 # Text stays text, and the same results give the same bytes.
 STYLE: Any = {"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "backreel"}

@@ -8,12 +8,10 @@ import pytorch_layers
 import pytorch_model
 import pytorch_moe
 import pytorch_rwkv7
+import pytorch_search
 from peer import FLOOR, Call, Case, in_one_line
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
-
-# The sizes of block that nearest tries on the CPU. Which is faster depends on the features and the cache.
-BLOCK_SCORES = (1 << 18, 1 << 20)
 
 
 def calls_for(case: Case, device: torch.device) -> list[Call]:
@@ -127,53 +125,6 @@ def topk(case: Case, like: torch.Tensor) -> list[Call]:
     return [select] if case["variant"] == "causal" else [select, Call(FLOOR, "sum", scores.sum)]
 
 
-def nearest(case: Case, like: torch.Tensor) -> list[Call]:
-    queries, points, features, groups = case["shape"].values()
-    if queries % groups or points % groups:
-        raise ValueError("baddbmm needs groups of one size")
-    # These calls take the same time wherever the points lie, so every variant gets normal ones.
-    x, y = randn(like, groups, queries // groups, features), randn(like, groups, points // groups, features)
-    with_distances = "distances" in case["switches"]
-
-    def choose(scores: torch.Tensor) -> object:
-        if not with_distances:
-            return scores.argmin(-1)
-        smallest, indices = scores.min(-1)
-        return indices, smallest + x.square().sum(2)
-
-    def batched() -> object:
-        return choose(torch.baddbmm(y.square().sum(2).unsqueeze(1), x, y.transpose(1, 2), alpha=-2))
-
-    flat_x, flat_y = x[0], y[0]
-
-    def single() -> object:
-        return choose(torch.addmm(flat_y.square().sum(1), flat_x, flat_y.t(), alpha=-2))
-
-    reduction = "min" if with_distances else "argmin"
-    calls = [Call("forward", f"baddbmm, {reduction}", batched)]
-    if groups == 1:
-        calls.append(Call("forward", f"addmm, {reduction}", single))
-    if not like.is_cuda:
-        calls += [nearest_in_blocks(x, y, max(1, count // points), with_distances) for count in BLOCK_SCORES]
-    return calls
-
-
-def nearest_in_blocks(x: torch.Tensor, y: torch.Tensor, block_queries: int, with_distances: bool) -> Call:
-    """On the CPU min is faster than argmin, and small blocks of scores stay in the cache."""
-    x, y = x.squeeze(0), y.squeeze(0)
-    gemm = torch.addmm if x.dim() == 2 else torch.baddbmm
-
-    def search() -> object:
-        norms, columns = y.square().sum(-1).unsqueeze(-2), y.mT
-        found = [gemm(norms, block, columns, alpha=-2).min(-1) for block in x.split(block_queries, -2)]
-        indices = torch.cat([block.indices for block in found], -1)
-        if not with_distances:
-            return indices
-        return indices, torch.cat([block.values for block in found], -1) + x.square().sum(-1)
-
-    return Call("forward", f"{gemm.__name__}, min, in blocks of {block_queries} queries", search)
-
-
 def step(case: Case, like: torch.Tensor) -> list[Call]:
     size = pytorch_model.Size(**case["shape"])
     batches = pytorch_model.draw_batches(size, like.device)
@@ -222,7 +173,10 @@ OPS = {
     "rwkv7": pytorch_rwkv7.calls_for,
     "rwkv7_block": pytorch_rwkv7.block_calls_for,
     "topk": topk,
-    "nearest": nearest,
+    "nearest": pytorch_search.nearest,
+    "knn": pytorch_search.knn,
+    "knn_index": pytorch_search.knn,
+    "kmeans": lambda case, like: [],
     "attention": pytorch_layers.attention,
     "head": pytorch_layers.head,
     "linear": pytorch_layers.linear,

@@ -35,6 +35,8 @@ std::vector<Study> studies() {
           {"rwkv7", {"batch", "length", "heads", "width"}, {{"length"}, {"heads"}}},
           {"topk", {"rows", "length"}, {{"rows"}, {"length"}}},
           {"nearest", {"queries", "points", "features"}, {{"queries"}, {"points"}, {"features"}}},
+          {"knn", {"queries", "points", "features"}, {{"queries"}, {"points"}, {"features"}}},
+          {"kmeans", {"points", "clusters", "features"}, {{"points"}, {"clusters"}}},
           {"step", {"width", "layers", "hidden", "batch", "length"}, {{"length"}, {"layers"}}}};
 }
 

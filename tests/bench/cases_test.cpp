@@ -35,6 +35,9 @@ std::vector<Case> small_cases() {
                                             {"rwkv7_block", {2, 5, 2, 8}},
                                             {"topk", {20, 90, 7}},
                                             {"nearest", {31, 23, 5, 3}},
+                                            {"knn", {23, 23, 5, 3, 4}},
+                                            {"knn_index", {5, 23, 5, 4}},
+                                            {"kmeans", {60, 3, 2}},
                                             {"step", {16, 2, 3, 24, 3, 10}},
                                             {"tape", {50, 7}},
                                             {"attention", {3, 20, 20, 4, 2, 8}},
@@ -50,6 +53,7 @@ std::vector<Case> small_cases() {
                             .dtypes = dtypes})) {
       cases.push_back(c);
       for (const Switch& option : benchmark.switches) c.switches.push_back(option.name);
+      if (std::ranges::count(hard_cloud_variants(), c.variant) > 0) std::erase(c.switches, "backward");
       if (!c.switches.empty()) cases.push_back(c);
     }
   }
@@ -127,6 +131,30 @@ DEVICE_TEST("bench: nearest's check compares every row with the direct kernel's"
   for (std::int64_t row = 0; row < 40; ++row) {
     CHECK_THROWS_AS(fixture.check(with_element_changed(answer, 0, row)), WrongAnswer);
   }
+}
+
+DEVICE_TEST("bench: knn's check holds across the reference's chunks, with ties, padding and each option") {
+  const std::unique_ptr<Machine> machine = machine_for(device);
+  const Benchmark* knn = benchmark_named("knn");
+  for (const auto& [shape, switches] :
+       {std::pair{Sizes{12, 2100, 2, 1, 40}, Names{"exclude-self", "backward"}},
+        std::pair{Sizes{12, 2100, 2, 2, 3}, Names{"inner-product", "backward"}},
+        std::pair{Sizes{9, 9, 2, 3, 4}, Names{"self", "exclude-self"}}}) {
+    const Case c{knn, "custom", shape, "zero-rows", f32, switches};
+    INFO(full_label(c));
+    const Fixture fixture = knn->set_up(c, *machine);
+    const Tensors answer = fixture.answer();
+    CHECK_NOTHROW(fixture.check(answer));
+    CHECK_THROWS_AS(fixture.check(with_element_changed(answer, 0, -1)), WrongAnswer);
+  }
+}
+
+DEVICE_TEST("bench: kmeans counts only the steps that move a centre") {
+  const std::unique_ptr<Machine> machine = machine_for(device);
+  const Benchmark* kmeans = benchmark_named("kmeans");
+  const Fixture fixture = kmeans->set_up({kmeans, "custom", {50, 1, 4}, "normal", f32, {}}, *machine);
+  CHECK(fixture.note == "steps: 1, searches: 2");
+  CHECK(fixture.work.amount == 2 * 2 * 50 * 4);
 }
 
 DEVICE_TEST("bench: head's check notices a softmax that is slightly off") {

@@ -72,6 +72,10 @@ DEVICE_TEST("bench: each op prints a row for each case and pass, with its floor"
         Example{"model --case tiny", 3, "tiny finetune", "GB/s    read"},
         Example{"step --shape 8x1x2x8x2x4", device.is_cpu() ? 2 : 3, "weights and optimizer", "TFLOP/s"},
         Example{"tape --shape 5x3", 3, "custom tracked f32", "us/op"},
+        Example{"knn --shape 9x9x3x2x6 --self --cosine --backward", 2, "both", "MiB\n"},
+        Example{"knn_index --shape 1x9x3x2", 1, "forward", "TFLOP/s"},
+        Example{"kmeans --shape 30x4x2", 1, "searches: ", "nearest"},
+        Example{"kmeans --shape 30x4x2 --seeding", 1, "k-means++", "GB/s    read"},
         Example{"nearest --shape 9x5x3x2,1x1x1x1", 2, "custom normal f32", "TFLOP/s"},
         Example{"nearest --shape 9x5x3x2 --direct --distances", 2, "custom normal f32 direct distances",
                 "TFLOP/s"}}) {
@@ -87,8 +91,9 @@ DEVICE_TEST("bench: each op prints a row for each case and pass, with its floor"
 
 DEVICE_TEST("bench: the default cases are those sized for the device") {
   const std::string cases = run(text("--list --device ", device)).out;
-  CHECK(line_count(cases) == (device.is_cpu() ? 8 + 14 + 4 + 12 + 2 + 3 + 3 + 8 + 2 + 6 + 5 + 1 + 3
-                                              : 14 + 23 + 32 + 26 + 6 + 16 + 37 + 16 + 3 + 9 + 3 + 2 + 3));
+  CHECK(line_count(cases) == (device.is_cpu()
+                                  ? 8 + 14 + 4 + 12 + 2 + 3 + 3 + 1 + 2 + 2 + 8 + 2 + 6 + 5 + 1 + 3
+                                  : 14 + 23 + 32 + 26 + 6 + 16 + 43 + 18 + 4 + 6 + 16 + 3 + 9 + 3 + 2 + 3));
   expect_contains(cases, device.is_cpu() ? "gmm cpu-wide skewed f32 8x4096x512x1024\n"
                                          : "gmm mixtral skewed bf16 8x16384x4096x14336\n");
   CHECK(run(text("topk --case long --variant normal --dtype f16 --list --device ", device)).out ==
@@ -159,6 +164,23 @@ CPU_TEST("bench: the JSON file gives a step's memory, and the tape's time for on
   const Json tape = first_result("tape --shape 40x2");
   CHECK(tape.at("rate").get<double>() * 40 == doctest::Approx(tape.at("time_us").get<double>()));
   CHECK(!tape.contains("memory_mib"));
+}
+
+DEVICE_TEST("bench: a file's largest matrix is searched beside random data of its shape and dtype") {
+  const TemporaryFolder folder;
+  const std::string path = folder / "words.safetensors";
+  save_safetensors(path, {{"a", randn({3, 4})}, {"b", randn({30, 5}).to(bf16)}, {"c", randn({9, 9, 9})}});
+  for (const auto& [op, shape] : {std::pair{"nearest", "30x30x5x1"}, std::pair{"knn", "30x30x5x1x10"}}) {
+    const std::string command = text(op, " --device ", device, " --table ", path);
+    CHECK(run(command + " --list").out ==
+          text(op, " words table bf16 ", shape, '\n', op, " words normal bf16 ", shape, '\n'));
+    const Outcome outcome = run(command + " --dtype f32 --rounds 1 --seconds 0 --cpu-turn 0");
+    CHECK(outcome.status == 0);
+    expect_contains(outcome.out, "words table f32");
+  }
+  save_safetensors(path, {{"c", randn({9, 9, 9})}, {"d", arange(4).reshape({2, 2})}});
+  expect_refusal("knn --table " + path, "needs a matrix of bf16, f16 or f32");
+  expect_refusal("knn --table nowhere.safetensors", "nowhere.safetensors");
 }
 
 DEVICE_TEST("bench: model takes its settings from a config, and needs no weights") {
@@ -266,6 +288,10 @@ CPU_TEST("bench: bad flags get one line that says what is wrong") {
   expect_refusal("topk --shape 4x8x9", "k must not exceed the length");
   expect_refusal("topk --shape 3x8x2 --variant interleaved", "the rows must be a multiple of 4");
   expect_refusal("nearest --shape 9x2x3x4", "every group needs a query and a point");
+  expect_refusal("knn --cosine --inner-product", "there must be one metric");
+  expect_refusal("knn --shape 9x8x3x1x2 --self", "as many queries as points");
+  expect_refusal("knn --variant nan --backward", "without extreme values");
+  expect_refusal("kmeans --shape 3x4x2", "the clusters must not outnumber the points");
   expect_refusal("attention --shape 1x4x4x3x2x8", "the groups must divide the heads");
   expect_refusal("attention --shape 1x5x4x2x2x8", "causal queries must not outnumber the keys");
   expect_refusal("attention --shape 1x3x4x2x2x8 --variant packed", "as many queries as keys");
