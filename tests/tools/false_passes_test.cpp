@@ -30,6 +30,31 @@ void expect_rolled_indices_fail(const Command& right, int axis) {
   right.with({{"indices", rolled}}).expect(kFails, "a wrong answer");
 }
 
+CPU_TEST("backreel-check: knn passes right results and fails wrong ones by each metric, at any scale") {
+  for_each_dtype_and_scale([&](DType dtype, double scale) {
+    for (const auto& [name, metric] :
+         {std::pair{"euclidean", Metric::euclidean}, std::pair{"inner_product", Metric::inner_product},
+          std::pair{"cosine", Metric::cosine}}) {
+      INFO(std::string(name));
+      const Tensor x = leaf(normal({12, 9}, device, dtype) * scale);
+      const Tensor y = leaf(normal({20, 9}, device, dtype) * scale);
+      const auto [distances, indices] = knn(x, y, 3, {.metric = metric});
+      const Tensor ddistances = normal({12, 3}, device, distances.dtype());
+      distances.backward(ddistances);
+      const Command right{{"knn", "--metric", name},
+                          {{"x", x},
+                           {"y", y},
+                           {"ddistances", ddistances},
+                           {"indices", indices},
+                           {"distances", distances},
+                           {"dx", x.grad()},
+                           {"dy", y.grad()}}};
+      expect_only_right_passes(right, {"distances", "dx", "dy"});
+      for (const int axis : {0, 1}) expect_rolled_indices_fail(right, axis);
+    }
+  });
+}
+
 CPU_TEST("backreel-check: every op passes right results and fails wrong ones at any scale") {
   for_each_dtype_and_scale([&](DType dtype, double scale) {
     const auto draw = [&](const Shape& shape) { return leaf(normal(shape, device, dtype) * scale); };

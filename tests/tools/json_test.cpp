@@ -61,7 +61,7 @@ CPU_TEST("backreel-check: --json also reports bad input") {
     expect_contains(json.at("error").get<std::string>(), cause);
   };
   for (const char* command :
-       {"gmm", "moe", "token_shift", "rwkv7", "nearest", "topk", "topk_selector", "list"}) {
+       {"gmm", "moe", "token_shift", "rwkv7", "nearest", "knn", "topk", "topk_selector", "list"}) {
     expect_error({command, "no \"such\" file", "--json"}, "no \"such\" file");
   }
   expect_error({"gmm", "--frobnicate", "x", "--json"}, "--frobnicate");

@@ -5,13 +5,14 @@
 
 namespace checker {
 
-extern const Op kGmm, kMoe, kTokenShift, kRwkv7, kNearest, kTopK, kTopKSelector;
+extern const Op kGmm, kMoe, kTokenShift, kRwkv7, kNearest, kKnn, kTopK, kTopKSelector;
 
 bool check_gmm(const Flags& flags, std::ostream& out);
 bool check_moe(const Flags& flags, std::ostream& out);
 bool check_token_shift(const Flags& flags, std::ostream& out);
 bool check_rwkv7(const Flags& flags, std::ostream& out);
 bool check_nearest(const Flags& flags, std::ostream& out);
+bool check_knn(const Flags& flags, std::ostream& out);
 bool check_topk(const Flags& flags, std::ostream& out);
 bool check_topk_selector(const Flags& flags, std::ostream& out);
 

@@ -57,6 +57,20 @@ void add_topk_flags(CLI::App& command, Flags& flags) {
   command.add_option("-k,--k", flags.k, "How many were asked for (default: as many as there are)");
 }
 
+void add_knn_flags(CLI::App& command, Flags& flags) {
+  using enum br::Metric;
+  static const std::map<std::string, br::Metric> kMetrics{
+      {"euclidean", euclidean}, {"inner_product", inner_product}, {"cosine", cosine}};
+  add_topk_flags(command, flags);
+  command
+      .add_option_function<std::string>(
+          "--metric", [&flags](const std::string& name) { flags.metric = kMetrics.at(name); },
+          "A distance is squared, the negated product, or one minus the cosine (default: euclidean)")
+      ->check(CLI::IsMember(kMetrics));
+  command.add_flag("--exclude-self", flags.exclude_self, "Query i may not get row i");
+  command.add_flag("--unsorted", flags.unsorted, "They need not come best first");
+}
+
 void add_moe_flags(CLI::App& command, Flags& flags) {
   using enum br::ExpertActivation;
   static const std::map<std::string, br::ExpertActivation> kActivations{
@@ -80,6 +94,8 @@ void add_commands(CLI::App& app, Flags& flags) {
   rwkv7.add_flag("--transposed", flags.transposed, "States and their gradients are [sequences, H, V, K]");
   CLI::App& nearest = add_op(app, flags, kNearest, check_nearest);
   add_choice_flags(nearest, flags);
+  CLI::App& knn = add_op(app, flags, kKnn, check_knn);
+  add_knn_flags(knn, flags);
 
   CLI::App& topk = add_op(app, flags, kTopK, check_topk);
   add_topk_flags(topk, flags);
@@ -96,7 +112,7 @@ void add_commands(CLI::App& app, Flags& flags) {
   add_command(app, flags, "list", list_file, "A file's tensors and metadata, without loading it")
       .group("Files");
 
-  for (CLI::App* command : {&gmm, &moe, &token_shift, &rwkv7, &nearest, &compare}) {
+  for (CLI::App* command : {&gmm, &moe, &token_shift, &rwkv7, &nearest, &knn, &compare}) {
     add_tolerance(*command, flags);
   }
 }

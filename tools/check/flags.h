@@ -1,6 +1,7 @@
 #pragma once
 
 #include <backreel/dtype.h>
+#include <backreel/knn.h>
 #include <backreel/moe.h>
 
 #include <cstdint>
@@ -31,6 +32,8 @@ struct Flags {
   std::optional<std::int64_t> k;
   int dim = -1;
   bool smallest = false, unsorted = false;
+  backreel::Metric metric = backreel::Metric::euclidean;
+  bool exclude_self = false;
 };
 
 // Nothing if only help was asked for, which goes to `out`. Throws, with the reason, on a bad flag.

@@ -10,9 +10,6 @@ namespace {
 
 using Positions = std::vector<std::int64_t>;
 
-// NaN ranks above all else, and -0 equals +0.
-bool is_lower(double a, double b) { return a < b || (std::isnan(b) && !std::isnan(a)); }
-
 Positions sorted(std::span<const std::int64_t> positions) {
   Positions result(positions.begin(), positions.end());
   std::ranges::sort(result);
@@ -28,6 +25,19 @@ Positions only_in(const Positions& these, const Positions& those, std::span<cons
 }
 
 }  // namespace
+
+bool is_lower(double a, double b) { return a < b || (std::isnan(b) && !std::isnan(a)); }
+
+std::int64_t k_of(const Flags& flags, const br::Tensors& results, int rank, int axis) {
+  if (flags.k) {
+    kChecks.that(*flags.k > 0, "-k must be 1 or more, but is ", *flags.k);
+    return *flags.k;
+  }
+  const Tensor& result = *std::ranges::find_if(results, &Tensor::defined);
+  kChecks.that(result.dim() == rank, "the results must have ", rank, " axes, but one is ", about(result));
+  kChecks.that(result.size(axis) > 0, "there is nothing to judge: the results are ", about(result));
+  return result.size(axis);
+}
 
 Judgement judge(const RankedRow& row, std::span<const std::int64_t> answer) {
   if (std::ranges::equal(answer, row.best)) return {Choice::same};

@@ -6,6 +6,12 @@
 
 namespace checker {
 
+// NaN ranks above all else, and -0 equals +0.
+bool is_lower(double a, double b);
+
+// From the flag, or else from the first of these tensors that there is.
+std::int64_t k_of(const Flags& flags, const br::Tensors& results, int rank, int axis);
+
 // One row of a top-k, and what makes an answer to it valid.
 struct RankedRow {
   std::span<const double> scores;

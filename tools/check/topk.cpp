@@ -54,18 +54,6 @@ Tally judge_rows(const Rows<double>& scores, const Rows<std::int64_t>& theirs, c
   return tally;
 }
 
-// From the flag, or else from the first of these tensors that there is.
-std::int64_t k_of(const Flags& flags, const br::Tensors& results, int rank, int axis) {
-  if (flags.k) {
-    kChecks.that(*flags.k > 0, "-k must be 1 or more, but is ", *flags.k);
-    return *flags.k;
-  }
-  const Tensor& result = *std::ranges::find_if(results, &Tensor::defined);
-  kChecks.that(result.dim() == rank, "the results must have ", rank, " axes, but one is ", about(result));
-  kChecks.that(result.size(axis) > 0, "there is nothing to judge: the results are ", about(result));
-  return result.size(axis);
-}
-
 // Calls visit(element of `whole`, element of `picked`) for each position chosen.
 void for_each_chosen(const Rows<double>& whole, const Rows<double>& picked, const Rows<std::int64_t>& chosen,
                      void (*visit)(double&, double&)) {

@@ -11,7 +11,7 @@
 
 namespace checker {
 
-// How one row of someone's indices compares with the reference's.
+// How one row of someone's indices compares with the reference's, from best to worst.
 enum class Choice { same, other_order, other_tie, near_tie, wrong };
 
 struct Tally {
