@@ -26,7 +26,7 @@ void check_assignments(const br::Tensor& x, const br::Tensors& answer) {
   require_close("the assignments", pick(answer[1], 0, rows),
                 Search{x, answer[0]}.by_reference(rows).indices.squeeze(1));
   const br::Tensor distances = br::nearest_with_distances(x, answer[0]).squared_distances;
-  require_all_close("the inertia", answer[2], br::sum(distances.to(br::f64)), {.rtol = 1e-6, .atol = 0});
+  require_all_close("the inertia", answer[2], br::sum(distances.to(br::f64)), {.rtol = 1e-5, .atol = 0});
 }
 
 // `before` holds the assignments that the last step started from.

@@ -36,7 +36,11 @@ def make_peer(run: Run) -> Peer:
 
     def calls_for(case: Case) -> list[Call]:
         shape, switches = case["shape"], case["switches"]
-        if case["op"] not in ("nearest", "knn", "knn_index") or case["dtype"] != "f32" or "backward" in switches:
+        if (
+            case["op"] not in ("nearest", "knn", "knn_index")
+            or case["dtype"] != "f32"
+            or "backward" in switches
+        ):
             return []
         queries, points, features = shape["queries"], shape["points"], shape["features"]
         groups, k = shape.get("groups", 1), shape.get("k", 1) + ("exclude-self" in switches)

@@ -67,13 +67,12 @@ def make_variant(variant: str, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 def load_table(path: Path, shape: list[int]) -> Tensor:
     """Of the matrices with this shape, the benchmark takes the first by name."""
-    from safetensors import safe_open
+    from safetensors.torch import load_file
 
     folder = path.parent if path.suffix == ".json" else path
-    shards = [safe_open(file, "pt") for file in folder.glob("*.safetensors")] or [safe_open(path, "pt")]
-    slices = {name: shard.get_slice(name) for shard in shards for name in shard.keys()}  # noqa: SIM118
-    table: Tensor = slices[min(name for name, stored in slices.items() if stored.get_shape() == shape)][:]
-    return table
+    shards = map(load_file, list(folder.glob("*.safetensors")) or [path])
+    tables = {name: table for shard in shards for name, table in shard.items() if list(table.shape) == shape}
+    return tables[min(tables)]
 
 
 def clouds_of(case: Case, like: Tensor) -> tuple[Tensor, Tensor]:
