@@ -52,7 +52,7 @@ set_tests_properties(cuda_quick cuda_debug_memory cuda_slow PROPERTIES
 
 if(BACKREEL_BUILD_TOOLS)
   target_sources(backreel_tests PRIVATE tools/check_test.cpp tools/false_passes_test.cpp tools/json_test.cpp
-                                        tools/moe_test.cpp tools/rwkv7_test.cpp)
+                                        tools/knn_test.cpp tools/moe_test.cpp tools/rwkv7_test.cpp)
   target_link_libraries(backreel_tests PRIVATE checker)
 
   backreel_program(copy_tensors core/files/copy_tensors.cpp)
@@ -74,10 +74,11 @@ if(BACKREEL_BUILD_EXAMPLES)
       backreel_program(${program} EXCLUDE_FROM_ALL examples/published/${program}.cpp)
       target_link_libraries(${program} PRIVATE published_model)
     endforeach()
-    add_dependencies(test_programs generate finetune)
+    add_dependencies(test_programs generate finetune neighbours)
     add_test(NAME published_command_lines COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/examples/published_command_lines.sh
                                                   $<TARGET_FILE:generate> $<TARGET_FILE:finetune>)
     add_test(NAME finetune_resume COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/examples/finetune_resume.sh $<TARGET_FILE:finetune>)
+    add_test(NAME neighbours COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/examples/neighbours.sh $<TARGET_FILE:neighbours>)
   else()
     foreach(source IN LISTS example_test_sources)
       file(STRINGS ${source} needs_it REGEX "^#include .*published")

@@ -62,7 +62,7 @@ expect_run() {
 require() { "$@" || { echo "This does not hold: $*" >&2 && exit 1; }; }
 
 python=$(python3 -c 'import sys; print(sys.executable)' 2>/dev/null || true)
-for name in generate finetune; do program build/default/examples/$name <<<"printf '[%s]' $name \"\$@\""; done
+for name in generate finetune neighbours; do program build/default/examples/$name <<<"printf '[%s]' $name \"\$@\""; done
 program bin/python3 <<'END'
 [[ $2 == venv ]] || exit 0
 mkdir -p "$4/bin"
@@ -98,6 +98,7 @@ END
 
 expect_run 0 '[generate][my models/a][--prompt][a b][]' '' generate 'my models/a' --prompt 'a b' ''
 expect_run 0 '[finetune][local/model][--text][t]' '' finetune local/model --text t
+expect_run 0 '[neighbours][local/model][king]' '' neighbours local/model king
 expect_run 0 '[generate][local/model][--prompt][-h]' '' generate local/model --prompt -h
 expect_run 0 '[generate][--help]' '' generate --help
 expect_run 0 '[finetune][--help]' '' finetune owner/good --text t -h

@@ -69,7 +69,7 @@ check_arm() {
   configure
   build backreel_tests
   run_tests --test-case-exclude='*[slow]*' \
-    --test-case='attention*,rope*,gmm*,matmul*,token_shift*,nearest*,topk*,top-k*,same bits*,elementary*,checksums: they*'
+    --test-case='attention*,rope*,gmm*,matmul*,token_shift*,nearest*,knn*,kmeans*,topk*,top-k*,same bits*,elementary*,checksums: they*'
 }
 
 # ThreadSanitizer cannot see how GCC's OpenMP orders its own threads, so each of the test's threads works alone.
@@ -88,13 +88,14 @@ check_published() {
   [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
   "$venv/bin/pip" install --quiet --disable-pip-version-check --requirement "$scripts/requirements.txt"
   configure
-  for program in print_tokens write_answers generate finetune; do build $program; done
+  for program in print_tokens write_answers generate finetune neighbours; do build $program; done
   for model in HuggingFaceTB/SmolLM2-135M-Instruct:0 ibm-granite/granite-3.1-1b-a400m-instruct:8; do
     echo "== ${model%:*}"
     find_model "${model%:*}"
     "$venv/bin/python" "$scripts/compare_tokens.py" "$folder" "$build_dir/tests/print_tokens"
     "$venv/bin/python" "$scripts/compare_models.py" "$folder" "$build_dir/tests/write_answers" \
       "$build_dir"/examples/{generate,finetune} --lora "${model#*:}"
+    "$venv/bin/python" "$scripts/compare_neighbours.py" "$folder" "$build_dir/examples/neighbours"
   done
 }
 

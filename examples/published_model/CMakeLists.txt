@@ -7,14 +7,14 @@ target_link_libraries(published_network PUBLIC trainer_support PRIVATE nlohmann_
 
 find_package(PCRE2 QUIET)
 if(NOT PCRE2_FOUND)
-  message(STATUS "backreel: building without generate and finetune, which need PCRE2. Install libpcre2-dev, or add "
-                 "the prefix that has it to CMAKE_PREFIX_PATH.")
+  message(STATUS "backreel: building without generate, finetune and neighbours, which need PCRE2. Install "
+                 "libpcre2-dev, or add the prefix that has it to CMAKE_PREFIX_PATH.")
   return()
 endif()
 
-# All else but the two mains, so that the tests can reach it.
+# All else but the mains, so that the tests can reach it.
 backreel_glob(sources *.cpp)
-list(FILTER sources EXCLUDE REGEX "/(generate|finetune)[.]cpp$")
+list(FILTER sources EXCLUDE REGEX "/(generate|finetune|neighbours)[.]cpp$")
 list(REMOVE_ITEM sources ${network_sources})
 add_library(published_model STATIC ${sources})
 backreel_host_code(published_model)
@@ -24,7 +24,7 @@ target_link_libraries(published_model PUBLIC published_network
 backreel_glob(flags_sources *flags.cpp)
 set_source_files_properties(${flags_sources} PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
 
-foreach(program generate finetune)
+foreach(program generate finetune neighbours)
   backreel_program(${program} ${program}.cpp)
   target_link_libraries(${program} PRIVATE published_model)
   set_target_properties(${program} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/examples)

@@ -27,11 +27,15 @@ CLI::Validator number_that(bool (*holds)(double), const std::string& range) {
 const CLI::Validator kNamed([](const std::string& path) { return path.empty() ? "must not be empty" : ""; },
                             "");
 
-void add_common_flags(CLI::App& app, CommonFlags& flags, const std::vector<br::DType>& dtypes,
-                      const std::string& dtype_help) {
+void add_model_flags(CLI::App& app, ModelFlags& flags) {
   app.add_option("MODEL", flags.model, "A folder with config.json, tokenizer.json and the weights")
       ->required();
   app.add_option("--device", flags.device, "cpu, cuda, cuda:N or auto (default: auto)");
+}
+
+void add_common_flags(CLI::App& app, CommonFlags& flags, const std::vector<br::DType>& dtypes,
+                      const std::string& dtype_help) {
+  add_model_flags(app, flags);
   std::map<std::string, br::DType> named;
   for (const br::DType dtype : dtypes) named.emplace(br::dtype_name(dtype), dtype);
   app.add_option_function<std::string>(
@@ -112,6 +116,15 @@ std::optional<FinetuneFlags> parse_finetune_flags(int argc, const char* const* a
                "Runs each layer again in backward, to save memory (default: if the CPU needs it)");
   app.add_option("--save-every", flags.save_every, "Seconds between checkpoints (default: 60)")
       ->transform(whole_number_from(0));
+  return parse(app, argc, argv) ? std::optional(flags) : std::nullopt;
+}
+
+std::optional<NeighboursFlags> parse_neighbours_flags(int argc, const char* const* argv) {
+  NeighboursFlags flags;
+  CLI::App app("Lists the tokens whose embeddings lie nearest to each word's, by cosine.", "neighbours");
+  add_model_flags(app, flags);
+  app.add_option("WORD", flags.words, "One of several tokens stands for their mean")->required();
+  app.add_option("-k", flags.k, "How many to list (default: 10)")->transform(whole_number_from(1));
   return parse(app, argc, argv) ? std::optional(flags) : std::nullopt;
 }
 

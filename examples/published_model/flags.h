@@ -7,9 +7,12 @@
 
 namespace published {
 
-struct CommonFlags {
+struct ModelFlags {
   std::string model;  // Its folder.
   std::string device = "auto";
+};
+
+struct CommonFlags : ModelFlags {
   std::optional<br::DType> dtype;
   std::uint64_t seed = 0;
 };
@@ -29,8 +32,14 @@ struct FinetuneFlags : CommonFlags {
   std::int32_t save_every = 60;  // Seconds.
 };
 
+struct NeighboursFlags : ModelFlags {
+  std::vector<std::string> words;
+  std::int32_t k = 10;
+};
+
 // Each gives nothing if it has only printed the help. It throws, with the reason, on a bad flag.
 std::optional<GenerateFlags> parse_generate_flags(int argc, const char* const* argv);
 std::optional<FinetuneFlags> parse_finetune_flags(int argc, const char* const* argv);
+std::optional<NeighboursFlags> parse_neighbours_flags(int argc, const char* const* argv);
 
 }  // namespace published

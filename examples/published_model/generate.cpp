@@ -15,10 +15,6 @@ using Clock = std::chrono::steady_clock;
 constexpr const char* kMemoryAdvice =
     "Try a 16-bit --dtype, fewer --tokens, a shorter prompt or a smaller model";
 
-void print(const std::string& text) {
-  if (!(std::cout << text << std::flush)) throw std::runtime_error("cannot write to the standard output");
-}
-
 void report_speed(const char* what, std::int64_t tokens, Clock::duration time) {
   const double seconds = std::chrono::duration<double>(time).count();
   std::cerr << what << ": " << tokens << " tokens in " << std::fixed << std::setprecision(2) << seconds

@@ -7,6 +7,10 @@
 
 namespace published {
 
+inline void print(const std::string& text) {
+  if (!(std::cout << text << std::flush)) throw std::runtime_error("cannot write to the standard output");
+}
+
 // Gives a program's exit status. An error becomes one line, which ends with the advice if memory ran out.
 inline int run_program(const char* name, const char* memory_advice, const std::function<void()>& body) {
   std::string message;

@@ -144,14 +144,20 @@ Tokenizer::Tokenizer(const std::filesystem::path& tokenizer_json) {
 }
 
 std::vector<std::int32_t> Tokenizer::encode(std::string_view text) const {
+  std::vector<std::int32_t> ids = encode_without_template(text);
+  ids.insert(ids.begin(), steps_->around.before.begin(), steps_->around.before.end());
+  ids.insert(ids.end(), steps_->around.after.begin(), steps_->around.after.end());
+  return ids;
+}
+
+std::vector<std::int32_t> Tokenizer::encode_without_template(std::string_view text) const {
   check_utf8(text);
-  std::vector<std::int32_t> ids = steps_->around.before;
+  std::vector<std::int32_t> ids;
   const PieceVisitor encode_word = [&](std::string_view word) { steps_->bpe.encode(word, ids); };
   steps_->raw_tokens.split(text, ids, [&](std::string_view part) {
     steps_->normalized_tokens.split(
         part, ids, [&](std::string_view plain) { steps_->pre_tokenizer.split(plain, encode_word); });
   });
-  ids.insert(ids.end(), steps_->around.after.begin(), steps_->around.after.end());
   return ids;
 }
 

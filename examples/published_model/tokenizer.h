@@ -20,6 +20,7 @@ class Tokenizer {
   // A special token that is spelled out in the text becomes its id, and the file's template may add a BOS.
   // Throws, with the offset, unless the text is UTF-8.
   std::vector<std::int32_t> encode(std::string_view text) const;
+  std::vector<std::int32_t> encode_without_template(std::string_view text) const;
   // Special tokens are spelled out, and bytes that are not UTF-8 become U+FFFD.
   std::string decode(std::span<const std::int32_t> ids) const;
   // They may be part of a character. An id without a token, as in a padded embedding, has none.

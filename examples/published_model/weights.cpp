@@ -97,6 +97,17 @@ Model WeightFiles::load(const Config& config, br::DType dtype, br::Device device
   return model;
 }
 
+br::Tensor WeightFiles::load_embedding(br::Device device) const {
+  for (const std::string name : {kEmbedding, "wte.weight", "transformer.wte.weight"}) {
+    const auto found = file_.tensors().find(name);
+    if (found == file_.tensors().end()) continue;
+    const std::vector<std::int64_t>& shape = found->second.shape;
+    if (shape.size() != 2) fail("have " + name + " as " + shape_text(shape) + ", which is no matrix");
+    return file_.load(name, device);
+  }
+  fail(std::string("have no embedding named ") + kEmbedding + " or wte.weight");
+}
+
 double WeightFiles::count() const {
   double count = 0;
   for (const auto& [name, stored] : file_.tensors()) {

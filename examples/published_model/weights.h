@@ -13,6 +13,8 @@ class WeightFiles {
 
   // Throws for a tensor that is missing, extra, or not the float array that the config describes.
   Model load(const Config& config, br::DType dtype, br::Device device, std::int64_t lora_rank = 0) const;
+  // The token embedding alone, which needs no config. GPT-2's names for it are known too.
+  br::Tensor load_embedding(br::Device device) const;
 
   // These two come from the headers. The dtype is that of the largest tensor.
   double count() const;
