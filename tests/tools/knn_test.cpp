@@ -53,8 +53,9 @@ CPU_TEST("backreel-check: knn fails invalid indices, whatever the tolerance") {
     command.with({}, {"--atol", "1e300"}).expect(kFails, cause);
   };
   expect_wrong(first_answer(0, 0, 2, 3), "row 0 has 0 twice");
-  for (const int outside : {6, 8, -2})
+  for (const int outside : {6, 8, -2}) {
     expect_wrong(first_answer(0, 1, 2, outside), "no row of y in its batch");
+  }
   expect_wrong(first_answer(0, 1, 2, -1), "row 0 has 1 entries of -1, but should have 0");
   expect_wrong(answer({0, 1, 2, 3, 7, -1, 6, -1}), "row 1 has -1 before a neighbour");
   expect_wrong(answer({0, 1, 2, 3, 7, 6, 6, -1}), "row 1 has 6 twice");

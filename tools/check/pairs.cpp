@@ -74,7 +74,7 @@ Pairs::Scaled Pairs::distances() const {
     Tensor scale = metric_ == br::Metric::euclidean ? values : norms_of(chunk.x * chunk.y);
     if (metric_ == br::Metric::cosine) {
       // A rounded norm moves every term the same way.
-      scale = (scale * inverse_norms_of(chunk.x) * inverse_norms_of(chunk.y)) + (br::abs(1 - values) / 4);
+      scale = (scale * inverse_norms_of(chunk.x) * inverse_norms_of(chunk.y)) + (br::abs(1 - values) / 2);
     }
     add_rows(all.values, chunk.positions, values);
     add_rows(all.scale, chunk.positions, scale);
@@ -90,12 +90,12 @@ std::pair<Pairs::Scaled, Pairs::Scaled> Pairs::gradients(const Tensor& ddistance
   const Tensor column = ddistances.to(br::f64).reshape({ddistances.numel(), 1});
   for_each_chunk([&](const Chunk& chunk) {
     const Tensor weights = br::index_select(column, 0, chunk.positions);
-    const auto add = [&](const Scaled& sums, const Tensor& rows, const Tensor& terms, const Tensor& other) {
-      add_rows(sums.values, rows, terms);
-      add_rows(sums.scale, rows, br::square(terms));
+    const auto add = [&](const Scaled& sums, const Tensor& owners, const Tensor& terms, const Tensor& other) {
+      add_rows(sums.values, owners, terms);
+      add_rows(sums.scale, owners, br::square(terms));
       if (metric_ != br::Metric::cosine) return;
       // A cosine's gradient is itself a difference, whose parts cancel for parallel vectors.
-      add_rows(sums.scale, rows,
+      add_rows(sums.scale, owners,
                br::square(weights * other * inverse_norms_of(chunk.x) * inverse_norms_of(chunk.y)));
     };
     const auto terms = br::reference::knn_backward(weights, chunk.x, chunk.y, 1, chunk.options);
