@@ -66,6 +66,7 @@ Tensors with_element_changed(Tensors answer, std::size_t which, std::int64_t pos
   // Adding 1 would not change a large float, or NaN.
   const auto value = element.item<double>();
   element.fill_(std::abs(value) < 1e6 ? value + 1 : 0);
+  if (element.item<double>() == value) element.fill_(0);
   return answer;
 }
 
