@@ -33,48 +33,54 @@ struct IntegerBound {
   MetricId metric = MetricId::euclidean;
   double scale = 1;
   double rounding = 0;  // How far packing can move a row that lies in the ball.
-  // By inner product, of a score. Otherwise the absolute error of a squared distance between unscaled rows.
-  double error = 0;
+  // What f64's own rounding adds: to a score by inner product, and otherwise to a scaled distance's square.
+  double f64_error = 0;
+  // How far apart that lets two scaled distances be that f64 puts in the wrong order, beyond kSlack.
+  double f64_margin = 0;
 
   IntegerBound() = default;
   IntegerBound(MetricId metric, int64_t features, double scale, double centre_length)
       : metric(metric), scale(scale), rounding(0.501 * std::sqrt(static_cast<double>(features))) {
     const double sum_error = static_cast<double>(features + 8) * 0x1p-50;
-    error = metric == MetricId::cosine ? sum_error : 0x1p-1000;
-    if (metric != MetricId::inner_product) return;
-    error =
-        (rounding * ((2 * kRadius) + rounding)) + (sum_error * kRadius * ((scale * centre_length) + kRadius));
+    constexpr double kUnderflow = 0x1p-1000;
+    f64_error = metric == MetricId::inner_product
+                    ? sum_error * kRadius * ((scale * centre_length) + kRadius)
+                    : scale * scale * (metric == MetricId::cosine ? sum_error : kUnderflow);
+    f64_margin = std::sqrt(3 * f64_error);
   }
 
   // The highest score of a point that could beat or tie this distance.
   int32_t threshold(double distance, const QueryTerms& query) const {
     if (!(distance < std::numeric_limits<double>::infinity())) return kLast;
-    double score = ((distance + query.offset) * query.factor) + error;
-    if (metric != MetricId::inner_product) {
-      const double packed_distance = max_separation(distance) + (2 * rounding);
-      score = ((packed_distance * packed_distance) - query.square) / 2;
-    }
-    return static_cast<int32_t>(std::clamp<double>(score + 1, kUnbounded, kLast - 1));
+    if (metric == MetricId::inner_product)
+      return at_least(((distance + query.offset) * query.factor) + product_error());
+    // The cosine distance is half the squared distance between unit vectors.
+    const double square = std::max(distance, 0.0) * (metric == MetricId::cosine ? 2 : 1);
+    return threshold_within(std::sqrt((square * (scale * scale) * kSlack) + f64_error), query);
   }
 
-  // No point with this score or a lower one, but for kUnbounded, is at a greater distance.
-  double max_distance(int32_t score, const QueryTerms& query) const {
-    constexpr double kUnknown = std::numeric_limits<double>::infinity();
-    if (score >= kLast) return kUnknown;
-    if (metric == MetricId::inner_product) return ((score + error) / query.factor) - query.offset;
+  // The highest score of a point that could beat or tie one with this score, or a lower one but kUnbounded.
+  int32_t threshold_after(int32_t score, const QueryTerms& query) const {
+    if (score >= kLast) return kLast;
+    if (metric == MetricId::inner_product) return at_least(score + (2 * product_error()));
     const double separation = std::sqrt((2.0 * score) + 1 + query.square) + (2 * rounding);
     // A row at the ball's surface may have been projected from anywhere beyond.
-    if (std::sqrt(query.square) + separation >= kRadius) return kUnknown;
-    return ((separation * separation * kSlack / (scale * scale)) + error) / squares_per_distance();
+    const double spare = kRadius - separation;
+    if (spare <= 0 || spare * spare <= query.square) return kLast;
+    return threshold_within((separation * kSlack) + f64_margin, query);
   }
 
  private:
-  // The cosine distance is half the squared distance between unit vectors.
-  double squares_per_distance() const { return metric == MetricId::cosine ? 2 : 1; }
+  static int32_t at_least(double score) {
+    return static_cast<int32_t>(std::clamp<double>(score + 1, kUnbounded, kLast - 1));
+  }
 
-  // How far apart two rows at this distance can be after scaling.
-  double max_separation(double distance) const {
-    return scale * std::sqrt((std::max(distance, 0.0) * squares_per_distance() * kSlack) + error);
+  double product_error() const { return (rounding * ((2 * kRadius) + rounding)) + f64_error; }
+
+  // For points that lie this close to the query after scaling.
+  int32_t threshold_within(double separation, const QueryTerms& query) const {
+    const double packed_distance = separation + (2 * rounding);
+    return at_least(((packed_distance * packed_distance) - query.square) / 2);
   }
 };
 

@@ -59,6 +59,7 @@ class DirectSearcher {
   static constexpr int64_t kVectors = 8;
   static constexpr int64_t kPoints = kVectors * kLanes<double>;
   static constexpr int64_t kFeatures = 256;
+  static constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
   double square_of_query(int64_t query) {
     double sum = 0;
@@ -94,8 +95,9 @@ class DirectSearcher {
     }
   }
 
+  // Returns the least sum of each lane.
   template <Term Kind>
-  void accumulate(double* sums, const double* query, Range features) const {
+  Doubles accumulate(double* sums, const double* query, Range features) const {
     std::array<Doubles, kVectors> accumulators{};
 #pragma GCC unroll 8
     for (int64_t i = 0; i < kVectors; ++i) {
@@ -108,33 +110,40 @@ class DirectSearcher {
         accumulators[i] += term<Kind>(broadcast(query[f]), y);
       }
     }
+    Doubles min = broadcast(kInfinity);
 #pragma GCC unroll 8
-    for (int64_t i = 0; i < kVectors; ++i) store(sums + (i * kLanes<double>), accumulators[i]);
+    for (int64_t i = 0; i < kVectors; ++i) {
+      store(sums + (i * kLanes<double>), accumulators[i]);
+      min = lesser(accumulators[i], min);
+    }
+    return min;
+  }
+
+  // From products. Returns the least of each lane.
+  Doubles to_distances(double* sums, double query_square) const {
+    const MetricId metric = metric_;
+    for (int64_t i = 0; i < kPoints; ++i)
+      sums[i] = distance_from_products(metric, sums[i], query_square, point_squares_[i]);
+    Doubles min = broadcast(kInfinity);
+    for (int64_t i = 0; i < kPoints; i += kLanes<double>) min = lesser(load(sums + i), min);
+    return min;
   }
 
   void compare(int64_t query, Range points, Range features) {
     double* sums = accumulators_ + (query * kPoints);
     const double* coordinates = queries_ + (query * features.size());
-    if (metric_ == MetricId::euclidean) {
-      accumulate<Term::squared_difference>(sums, coordinates, features);
-    } else {
-      accumulate<Term::product>(sums, coordinates, features);
-    }
+    const bool is_euclidean = metric_ == MetricId::euclidean;
+    Doubles min = is_euclidean ? accumulate<Term::squared_difference>(sums, coordinates, features)
+                               : accumulate<Term::product>(sums, coordinates, features);
     if (features.end < features_) return;
-    if (metric_ != MetricId::euclidean) {
-      const double xx = query_squares_[query];
-      for (int64_t i = 0; i < kPoints; ++i)
-        sums[i] = distance_from_products(metric_, sums[i], xx, point_squares_[i]);
-    }
-    Doubles min = broadcast(std::numeric_limits<double>::infinity());
-    for (int64_t i = 0; i < kPoints; i += kLanes<double>) min = lesser(load(sums + i), min);
+    if (!is_euclidean) min = to_distances(sums, query_squares_[query]);
     // Points come in order, so only a shorter distance can win, or anything against NaN.
     BestNeighbours& best = best_[query];
     const double shortest = min_lane(min);
     if (shortest >= best.limit().distance) return;
-    const bool takes_one = plan_.params().needed() == 1;
+    const double limit = plan_.params().needed() == 1 ? shortest : best.limit().distance;
     for (int64_t i = 0; i < points.size(); ++i) {
-      if (sums[i] > (takes_one ? shortest : best.limit().distance)) continue;
+      if (sums[i] > limit) continue;
       if (plan_.params().allows(queued_[query], points.begin + i)) best.offer({sums[i], points.begin + i});
     }
   }

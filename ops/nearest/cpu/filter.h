@@ -42,7 +42,6 @@ class FilteredSearcher {
         chunk_{scratch.take<int32_t>(blocking_.chunk * words_per_point(features_)),
                scratch.take<int32_t>(blocking_.chunk + kPointGroup)},
         queries_(plan.max_queries()),
-        lowest_(std::make_unique_for_overwrite<int32_t[]>(plan.max_queries() * needed_)),
         candidates_(std::make_unique_for_overwrite<Candidate[]>(plan.max_queries() *
                                                                 Shortlist::usual_capacity(needed_))),
         score_tile_(choose_score_block<kTileQueries>(plan.may_use_vnni())),
@@ -109,8 +108,7 @@ class FilteredSearcher {
       QueryTerms terms;
       query.row = rows.begin + i;
       query.kind = packer_.pack_query(x_, query.row, packed_queries_ + ((i - lane) * pairs_) + lane, terms);
-      query.list.reset(packer_.bound(), terms, std::span(&lowest_[i * needed_], needed_),
-                       std::span(&candidates_[i * capacity], capacity));
+      query.list.reset(packer_.bound(), terms, needed_, std::span(&candidates_[i * capacity], capacity));
       query.refined = 0;
       query.best.reset(plan_.params().k);
     }
@@ -138,10 +136,28 @@ class FilteredSearcher {
         if (lanes_at_least(broadcast(query.list.threshold()), scores_->min[i]) == 0 ||
             query.kind != Kind::bounded)
           continue;
-        if (needed_ == 1) query.list.preview(min_lane(scores_->min[i]));
+        preview(query.list, scores_->all[i].data(), min_lane(scores_->min[i]), points.size());
         collect(query, scores_->all[i].data(), points);
       }
     }
+  }
+
+  // Lowers the threshold before a block's candidates are collected, which spares collecting most of them.
+  void preview(Shortlist& list, const int32_t* scores, int32_t least, int64_t points) const {
+    if (needed_ == 1) return list.limit_by_score(least);
+    constexpr int64_t kStep = kLanes<int32_t>;
+    const int64_t stride = round_up(needed_, kStep);
+    if (list.threshold() < IntegerBound::kLast || least == IntegerBound::kUnbounded || 2 * stride > points)
+      return;
+    // The highest of the minima of `stride` disjoint sets.
+    Ints highest = broadcast(least);
+    for (int64_t first = 0; first < stride; first += kStep) {
+      Ints minima = load(scores + first);
+      for (int64_t i = first + stride; i + kStep <= points; i += stride)
+        minima = lesser(minima, load(scores + i));
+      highest = greater(highest, minima);
+    }
+    list.limit_by_score(fold_lanes<Ints, greater<Ints>>(highest));
   }
 
   // A point that follows enough copies of itself loses to them all.
@@ -233,7 +249,6 @@ class FilteredSearcher {
   PackedPoints<const int32_t> prepared_{};
   std::vector<Query> queries_;
   // What the queries' shortlists hold. It grows with k, so scratch could not.
-  std::unique_ptr<int32_t[]> lowest_;
   std::unique_ptr<Candidate[]> candidates_;
   ScoreBlock score_tile_, score_one_;
 

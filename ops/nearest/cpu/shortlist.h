@@ -16,19 +16,16 @@ struct Candidate {
 // candidates are dropped again before they cost a distance in f64.
 class Shortlist {
  public:
-  // How many candidates are enough, unless there are near ties.
-  static int64_t usual_capacity(int64_t needed) { return (3 * needed) + 13; }
+  // Enough room, unless there are near ties.
+  static int64_t usual_capacity(int64_t needed) { return (2 * needed) + 14; }
 
-  // `lowest` has room for as many scores as points are needed.
-  void reset(const IntegerBound& bound, const QueryTerms& terms, std::span<int32_t> lowest,
-             std::span<Candidate> room) {
+  void reset(const IntegerBound& bound, const QueryTerms& terms, int64_t needed, std::span<Candidate> room) {
     bound_ = &bound;
     terms_ = terms;
-    lowest_ = lowest;
+    needed_ = needed;
     room_ = room;
     count_ = 0;
-    threshold_ = IntegerBound::kLast;
-    std::ranges::fill(lowest, IntegerBound::kLast);
+    threshold_ = enough_ = IntegerBound::kLast;
   }
 
   int32_t threshold() const { return threshold_; }
@@ -36,30 +33,34 @@ class Shortlist {
   // Given that the answer has no greater distance.
   void limit_to(double distance) { threshold_ = std::min(threshold_, bound_->threshold(distance, terms_)); }
 
-  // Where one point is needed, a block's least score spares collecting the others.
-  void preview(int32_t least_score);
+  // Given that as many points as are needed have this score or a lower one.
+  void limit_by_score(int32_t score) {
+    if (score >= enough_ || score == IntegerBound::kUnbounded) return;
+    enough_ = score;
+    threshold_ = std::min(threshold_, bound_->threshold_after(score, terms_));
+  }
 
-  // Lowers the threshold by these new candidates, and keeps those that still pass. False if the list is now
-  // so long that the caller must take() it.
+  // Adds candidates, which it may overwrite. False if the list is now so long that the caller must take() it.
   bool add(std::span<Candidate> found);
 
   // Empties the list. The result is valid until the next add().
   std::span<Candidate> take();
 
-  // Moves to the front those with a score among the lowest, and returns their number.
+  // Moves about as many as are needed to the front, those with the lowest scores, and returns their number.
   size_t partition(std::span<Candidate> candidates) const;
 
  private:
-  bool lower(int32_t score);
-  std::span<Candidate> passing(std::span<Candidate> candidates) const;
+  // Lowers the threshold by the scores of the list and of `found`, and drops from both what no longer passes.
+  void sweep(std::span<Candidate>& found);
 
   const IntegerBound* bound_ = nullptr;
   QueryTerms terms_;
-  std::span<int32_t> lowest_;  // A heap of the lowest scores, with the highest of them on top.
+  int64_t needed_ = 0;
   std::span<Candidate> room_;  // The caller's, or grown_.
   std::vector<Candidate> grown_;
   size_t count_ = 0;
   int32_t threshold_ = IntegerBound::kLast;
+  int32_t enough_ = IntegerBound::kLast;  // The lowest score that limit_by_score() was given.
 };
 
 }  // namespace backreel::detail::cpu
