@@ -48,9 +48,7 @@ __device__ void add_features(const Row<T>& x, const Row<T>& y, const Add& add) {
 
 // One thread must add all features, because their order matters.
 template <class T>
-__device__ double exact_distance(const NearestParams& params, MetricId metric, int64_t query, int64_t row) {
-  const Row<T> x(params.x, query, params.features);
-  const Row<T> y(params.y, row, params.features);
+__device__ double exact_distance(MetricId metric, const Row<T>& x, const Row<T>& y) {
   double sum = 0;
   if (metric == MetricId::euclidean) {
     add_features(x, y, [&](double a, double b) { sum += squared_difference(a, b); });
@@ -64,6 +62,12 @@ __device__ double exact_distance(const NearestParams& params, MetricId metric, i
     yy += __dmul_rn(b, b);
   });
   return distance_from_products(metric, sum, xx, yy);
+}
+
+template <class T>
+__device__ double exact_distance(const NearestParams& params, int64_t query, int64_t row) {
+  return exact_distance(params.metric, Row<T>(params.x, query, params.features),
+                        Row<T>(params.y, row, params.features));
 }
 
 constexpr int kEstimateLanes = 8;

@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kTileRows, 3)
     const Row<T> x(params.x, row, params.features);
     const Row<T> y(params.centres, centre, params.features);
     weight = params.weight_before(centre, row);
-    weight = std::min(weight, gpu::nearest::exact_distance(x, y, params.features));
+    weight = std::min(weight, gpu::nearest::exact_distance(MetricId::euclidean, x, y));
   }
   *tree.at(0, row) = weights[threadIdx.x] = weight;
   __syncthreads();

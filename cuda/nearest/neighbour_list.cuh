@@ -117,7 +117,7 @@ __device__ void offer_rows(const NearestParams& params, int64_t query, int64_t c
     list.make_room();
     if (const int64_t i = first + lane_index(); i < count) {
       const int64_t row = row_at(i);
-      if (params.allows(query, row)) list.offer({exact_distance<T>(params, params.metric, query, row), row});
+      if (params.allows(query, row)) list.offer({exact_distance<T>(params, query, row), row});
     }
   }
   list.trim();

@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   const Range candidates = exists ? find_candidates(params, query) : Range{0, 0};
   Neighbour closest;
   for (int64_t point = candidates.begin + rank; point < candidates.end; point += lanes) {
-    closest.offer(exact_distance<T>(params, MetricId::euclidean, query, point), point);
+    closest.offer(exact_distance(MetricId::euclidean, x, Row<T>(params.y, point, params.features)), point);
   }
   closest = warp_closest(closest, lanes);
   if (exists && rank == 0) params.answer(query, 0, closest);

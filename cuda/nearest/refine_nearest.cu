@@ -160,7 +160,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 
   const auto exact = [&](int pairs, int query, int point) {
     if (lane_index() >= pairs) return 0.0;
-    return exact_distance<T>(params, params.metric, query, point);
+    return exact_distance<T>(params, query, point);
   };
   Neighbour closest;
   for_each_pair(filter, first_query, own, exact,

@@ -193,7 +193,7 @@ class Sweep {
     if (count == 1 && !needs_distances) return;
     for (int i = lane_index(); i < count; i += kWarpThreads) {
       Neighbour& item = list.items()[i];
-      item.distance = exact_distance<T>(params, params.metric, tile_.queries[query], item.row);
+      item.distance = exact_distance<T>(params, tile_.queries[query], item.row);
     }
   }
 
