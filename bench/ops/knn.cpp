@@ -34,7 +34,9 @@ br::Tensor gradient_of_row(const Search& search, const br::Tensor& ddistances, c
   const auto [dx, dy] = br::reference::knn_backward(
       pick(ddistances.reshape({-1, 1}), 0, pairs), pick(search.x, 0, queries), pick(search.y, 0, points), 1,
       {.batch_x = ids, .batch_y = ids, .metric = search.options.metric});
-  return br::sum(is_query ? dx : dy, 0, true);
+  // Between parallel vectors a cosine's gradient is zero, and the reference's is its own rounding.
+  const br::Tensor sum = br::sum(is_query ? dx : dy, 0, true);
+  return br::where(br::abs(sum) < 1e-15, 0.0, sum);
 }
 
 void check_gradient(const Search& search, const br::Tensor& ddistances, const br::Tensor& found,
