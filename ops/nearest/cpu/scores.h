@@ -33,7 +33,10 @@ template <int64_t Queries, Ints (*AddProducts)(Ints, Ints, Ints)>
     panel += kPanelPoints;
     const int32_t* pair = queries;
     do {
-      if constexpr (Queries == 1) prefetch_ahead_of(panel);
+      if constexpr (Queries == 1) {
+        // One query waits for memory.
+        for (int64_t i = 0; i < kPanelPoints; i += Prefetcher::kLineBytes / 4) prefetch_ahead_of(panel + i);
+      }
 #pragma GCC unroll 16
       for (int64_t i = 0; i < Queries; ++i) {
         const Ints factors = broadcast(pair[i]);
