@@ -26,7 +26,7 @@ struct Blocking {
 // Scores every pair in integers, and refines in f64 only the points whose scores pass the query's threshold.
 class FilteredSearcher {
  public:
-  FilteredSearcher(SearchPlan& plan, Scratch& scratch)
+  [[gnu::cold]] FilteredSearcher(SearchPlan& plan, Scratch& scratch)
       : plan_(plan),
         features_(plan.params().features),
         pairs_(divide_up(features_, 2)),
@@ -133,9 +133,8 @@ class FilteredSearcher {
       (tile.size() == 1 ? score_one_ : score_tile_)(pairs, packed.panels, pairs_, points.size(), *scores_);
       for (size_t i = 0; i < tile.size(); ++i) {
         Query& query = tile[i];
-        if (lanes_at_least(broadcast(query.list.threshold()), scores_->min[i]) == 0 ||
-            query.kind != Kind::bounded)
-          continue;
+        if (lanes_at_least(broadcast(query.list.threshold()), scores_->min[i]) == 0) continue;
+        if (query.kind != Kind::bounded) continue;
         preview(query.list, scores_->all[i].data(), min_lane(scores_->min[i]), points.size());
         collect(query, scores_->all[i].data(), points);
       }
@@ -147,14 +146,15 @@ class FilteredSearcher {
     if (needed_ == 1) return list.limit_by_score(least);
     constexpr int64_t kStep = kLanes<int32_t>;
     const int64_t stride = round_up(needed_, kStep);
-    if (list.threshold() < IntegerBound::kLast || least == IntegerBound::kUnbounded || 2 * stride > points)
-      return;
+    if (list.threshold() < IntegerBound::kLast) return;  // Few pass already.
+    if (least == IntegerBound::kUnbounded || 2 * stride > points) return;
     // The highest of the minima of `stride` disjoint sets.
     Ints highest = broadcast(least);
     for (int64_t first = 0; first < stride; first += kStep) {
       Ints minima = load(scores + first);
-      for (int64_t i = first + stride; i + kStep <= points; i += stride)
+      for (int64_t i = first + stride; i + kStep <= points; i += stride) {
         minima = lesser(minima, load(scores + i));
+      }
       highest = greater(highest, minima);
     }
     list.limit_by_score(fold_lanes<Ints, greater<Ints>>(highest));
@@ -165,8 +165,9 @@ class FilteredSearcher {
     uint64_t any = 0;
     for (int64_t first = 0; first < points; first += kPointGroup) {
       const uint64_t present = ~uint64_t{0} >> std::max<int64_t>(first + kPointGroup - points, 0);
-      any |= eligible_[first / kPointGroup] =
-          present & at_most(copies + first, static_cast<int32_t>(needed_ - 1));
+      const uint64_t eligible = present & at_most(copies + first, static_cast<int32_t>(needed_ - 1));
+      eligible_[first / kPointGroup] = eligible;
+      any |= eligible;
     }
     return any != 0;
   }
@@ -189,13 +190,15 @@ class FilteredSearcher {
         *end++ = {.score = scores[i], .point = static_cast<int32_t>(offset + i)};
       }
     }
-    if (query.list.add({found_, end})) return;
+    if (!query.list.add({found_, end})) refine_early(query);
+  }
+
+  void refine_early(Query& query) {
     refiner_.start(query.row);
     refine(query, query.list.take());
     tighten(query);
     // Beyond this the fallback is faster.
-    if (query.refined > Shortlist::usual_capacity(needed_) + (points_.size() / 6))
-      query.kind = Kind::unbounded;
+    if (query.refined > needed_ + (points_.size() / 6)) query.kind = Kind::unbounded;
   }
 
   static void tighten(Query& query) {
@@ -204,7 +207,7 @@ class FilteredSearcher {
   }
 
   // The lowest scores go first, since their distances tighten the threshold for the rest.
-  void refine(Query& query, std::span<Candidate> candidates) {
+  [[gnu::noinline]] void refine(Query& query, std::span<Candidate> candidates) {
     if (std::ssize(candidates) > needed_ + kLanes<double>) {
       const size_t lowest = query.list.partition(candidates);
       query.refined +=
@@ -219,8 +222,8 @@ class FilteredSearcher {
   bool decide(Query& query) {
     if (query.kind == Kind::unbounded) return false;
     const std::span<Candidate> candidates = query.list.take();
-    if (!plan_.needs_distances() && candidates.size() == 1 && query.refined == 0 &&
-        !plan_.params().exclude_self) {
+    const bool has_no_rival = candidates.size() == 1 && query.refined == 0;
+    if (has_no_rival && !plan_.needs_distances() && !plan_.params().exclude_self) {
       query.best.offer({0, points_.begin + candidates[0].point});
       return true;
     }
@@ -229,8 +232,9 @@ class FilteredSearcher {
       refine(query, candidates);
       return true;
     }
-    for (int64_t i = 0; i < std::min(needed_, points_.size()); ++i)
-      refiner_.add(points_.begin + i, query.best);
+    // A zero query ties with every point, so the first ones win, unless one is at NaN.
+    const int64_t end = points_.clamp(points_.begin + needed_);
+    for (int64_t point = points_.begin; point < end; ++point) refiner_.add(point, query.best);
     refiner_.finish(query.best);
     query.best.cut();
     return !is_nan(query.best.limit().distance);
@@ -248,8 +252,7 @@ class FilteredSearcher {
   PackedPoints<int32_t> chunk_;
   PackedPoints<const int32_t> prepared_{};
   std::vector<Query> queries_;
-  // What the queries' shortlists hold. It grows with k, so scratch could not.
-  std::unique_ptr<Candidate[]> candidates_;
+  std::unique_ptr<Candidate[]> candidates_;  // The shortlists' room, which grows with k.
   ScoreBlock score_tile_, score_one_;
 
   Range points_{};

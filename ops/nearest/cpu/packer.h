@@ -13,7 +13,7 @@ namespace backreel::detail::cpu::BACKREEL_LEVEL {
 // Quantizes rows: centres and scales them, and rounds them to 16-bit integers.
 class Packer {
  public:
-  // A zero query, by inner product or cosine, ties with every point whose distance is not NaN.
+  // `zero` is a row of zeros by inner product or cosine. The filter takes only `bounded` queries.
   enum class QueryKind { bounded, unbounded, zero };
 
   Packer(MetricId metric, int64_t features, Scratch& scratch)
