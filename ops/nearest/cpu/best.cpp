@@ -26,7 +26,7 @@ void BestNeighbours::cut() {
 
 std::span<Neighbour> BestNeighbours::sort() {
   cut();
-  std::sort(kept_.begin(), kept_.end(), kBeats);
+  std::ranges::sort(kept_, kBeats);
   return kept_;
 }
 

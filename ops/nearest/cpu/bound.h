@@ -52,8 +52,9 @@ struct IntegerBound {
   // The highest score of a point that could beat or tie this distance.
   int32_t threshold(double distance, const QueryTerms& query) const {
     if (!(distance < std::numeric_limits<double>::infinity())) return kLast;
-    if (metric == MetricId::inner_product)
+    if (metric == MetricId::inner_product) {
       return at_least(((distance + query.offset) * query.factor) + product_error());
+    }
     // The cosine distance is half the squared distance between unit vectors.
     const double square = std::max(distance, 0.0) * (metric == MetricId::cosine ? 2 : 1);
     return threshold_within(std::sqrt((square * (scale * scale) * kSlack) + f64_error), query);

@@ -60,8 +60,9 @@ class PointCloud {
   // The hardware prefetcher takes over in a long row.
   void prefetch(int64_t row) const {
     const auto first = reinterpret_cast<uintptr_t>(bytes_of(row));
-    for (int64_t i = 0; i < std::min<int64_t>(row_bytes_, 512); i += Prefetcher::kLineBytes)
+    for (int64_t i = 0; i < std::min<int64_t>(row_bytes_, 512); i += Prefetcher::kLineBytes) {
       prefetch_line(first + i);
+    }
   }
 
  private:

@@ -122,8 +122,9 @@ class DirectSearcher {
   // From products. Returns the least of each lane.
   Doubles to_distances(double* sums, double query_square) const {
     const MetricId metric = metric_;
-    for (int64_t i = 0; i < kPoints; ++i)
+    for (int64_t i = 0; i < kPoints; ++i) {
       sums[i] = distance_from_products(metric, sums[i], query_square, point_squares_[i]);
+    }
     Doubles min = broadcast(kInfinity);
     for (int64_t i = 0; i < kPoints; i += kLanes<double>) min = lesser(load(sums + i), min);
     return min;

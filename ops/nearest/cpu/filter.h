@@ -1,7 +1,7 @@
 #pragma once
 
-#include <memory>
 #include <span>
+#include <vector>
 
 #include "ops/nearest/cpu/direct.h"
 #include "ops/nearest/cpu/packer.h"
@@ -42,8 +42,7 @@ class FilteredSearcher {
         chunk_{scratch.take<int32_t>(blocking_.chunk * words_per_point(features_)),
                scratch.take<int32_t>(blocking_.chunk + kPointGroup)},
         queries_(plan.max_queries()),
-        candidates_(std::make_unique_for_overwrite<Candidate[]>(plan.max_queries() *
-                                                                Shortlist::usual_capacity(needed_))),
+        candidates_(plan.max_queries() * Shortlist::usual_capacity(needed_)),
         score_tile_(choose_score_block<kTileQueries>(plan.may_use_vnni())),
         score_one_(choose_score_block<1>(false)) {
     const auto* bytes = reinterpret_cast<const char*>(plan.prepared());
@@ -252,7 +251,7 @@ class FilteredSearcher {
   PackedPoints<int32_t> chunk_;
   PackedPoints<const int32_t> prepared_{};
   std::vector<Query> queries_;
-  std::unique_ptr<Candidate[]> candidates_;  // The shortlists' room, which grows with k.
+  std::vector<Candidate> candidates_;  // The shortlists' room, which grows with k.
   ScoreBlock score_tile_, score_one_;
 
   Range points_{};

@@ -42,8 +42,9 @@ class Packer {
     double length = typical_length(y, points);
     if (metric_ != MetricId::inner_product) length = std::max(length, typical_length(x, queries));
     // The sampled rows are all alike, but others may differ.
-    for (int64_t row = points.begin; row < points.end && length == 0; ++row)
+    for (int64_t row = points.begin; row < points.end && length == 0; ++row) {
       length = std::sqrt(finite_square(y, row));
+    }
     // For the distribution's tails, so that few rows lie outside the ball.
     constexpr double kHeadroom = 3;
     const double scale = length > 0 ? IntegerBound::kRadius / (kHeadroom * length) : 1;
@@ -144,8 +145,9 @@ class Packer {
       row[0] = std::numeric_limits<double>::quiet_NaN();
       return;
     }
-    for (int64_t f = 0, end = padded_; f < end; f += kLanes<double>)
+    for (int64_t f = 0, end = padded_; f < end; f += kLanes<double>) {
       store(row + f, load(row + f) * (1 / norm));
+    }
   }
 
   // Returns the row's squared distance from the centre.
@@ -190,8 +192,9 @@ class Packer {
   // What to multiply a row by, given its squared distance from the centre. 0 if it cannot be bounded.
   double factor_for(double square) const {
     constexpr double kRadius = IntegerBound::kRadius;
-    if (square * (bound_.scale * bound_.scale) <= kRadius * kRadius) [[likely]]
+    if (square * (bound_.scale * bound_.scale) <= kRadius * kRadius) [[likely]] {
       return bound_.scale;
+    }
     const double length = std::sqrt(square);
     // Projection would change an inner product.
     return metric_ != MetricId::inner_product && bound_.scale * length <= IntegerBound::kMaxLength
@@ -221,8 +224,9 @@ class Packer {
     y.read(row, row_);
     for (int64_t f = 0; f < features_; ++f) {
       // An infinite inner product can be the best.
-      if (metric_ == MetricId::inner_product ? is_nan(row_[f]) : !std::isfinite(row_[f]))
+      if (metric_ == MetricId::inner_product ? is_nan(row_[f]) : !std::isfinite(row_[f])) {
         return IntegerBound::kLast;
+      }
     }
     return IntegerBound::kUnbounded;
   }

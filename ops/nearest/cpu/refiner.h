@@ -79,8 +79,9 @@ class Refiner {
     Doubles sums{};
     for (int64_t f = 0; f < padded_; f += kSide) {
       Square<double> terms;
-      for (int64_t i = 0; i < kSide; ++i)
+      for (int64_t i = 0; i < kSide; ++i) {
         terms[i] = term<Kind>(load(query_ + f), load(rows_ + (i * padded_) + f));
+      }
       transpose<double>(terms);
       for (const Doubles next : terms) sums += next;
     }

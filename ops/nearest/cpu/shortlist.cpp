@@ -95,7 +95,7 @@ std::span<Candidate> Shortlist::take() {
 
 size_t Shortlist::partition(std::span<Candidate> candidates) const {
   const auto is_low = [this](Candidate candidate) { return candidate.score <= enough_; };
-  return std::partition(candidates.begin(), candidates.end(), is_low) - candidates.begin();
+  return candidates.size() - std::ranges::partition(candidates, is_low).size();
 }
 
 }  // namespace backreel::detail::cpu

@@ -14,8 +14,9 @@ using detail::cpu::QueryTerms;
 
 void expect_each_metric_like_reference(const Tensor& x, const Tensor& y, int64_t k,
                                        bool exclude_self = false) {
-  for (const Metric metric : kMetrics)
+  for (const Metric metric : kMetrics) {
     expect_knn_like_reference(x, y, k, {.metric = metric, .exclude_self = exclude_self});
+  }
 }
 
 Tensor drawn_rows(const Tensor& source, int64_t count) {
@@ -43,7 +44,7 @@ CPU_TEST("nearest on the CPU: the thresholds hold against the worst rounding, an
         // Rounding could as well have shortened this distance, less a trifle, by a step in each feature.
         const int32_t after = bound.threshold_after(score_at(query + gap - 2), terms);
         CHECK(score <= after);
-        CHECK(after - score <= 8 + (std::sqrt(features) * gap) + (features * gap / 100));
+        CHECK(after - score <= 8 + (gap * (std::sqrt(features) + (0.01 * features))));
       }
     }
   }
