@@ -235,6 +235,12 @@ CPU_TEST("knn on the CPU: zero, NaN and infinite rows, from a few to nearly all"
   }
 }
 
+CPU_TEST("knn on the CPU: points outside the bound do not count towards a threshold") {
+  const Tensor y = cat({zeros({7, 3}), normal({300, 3}, device)}, 0);
+  with_each_vector_level(
+      [&] { expect_knn_like_reference(normal({30, 3}, device), y, 8, {.metric = Metric::cosine}); });
+}
+
 CPU_TEST("knn on the CPU: near ties that fill a shortlist, and then exceed its budget") {
   for (const int64_t clusters : {1, 8}) {
     const Tensor y =
