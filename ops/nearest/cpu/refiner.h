@@ -61,8 +61,16 @@ class Refiner {
     if (count_ == 0) return;
     const MetricId metric = params_.metric;
     const bool is_euclidean = metric == MetricId::euclidean;
-    const Doubles sums = is_euclidean ? sum<Term::squared_difference>() : sum<Term::product>();
-    const Doubles squares = metric == MetricId::cosine ? sum<Term::square>() : Doubles{};
+    Doubles sums{};
+    Doubles squares{};
+    for (int64_t f = 0; f < padded_; f += kSide) {
+      if (is_euclidean) {
+        accumulate<Term::squared_difference>(f, sums);
+        continue;
+      }
+      accumulate<Term::product>(f, sums);
+      if (metric == MetricId::cosine) accumulate<Term::square>(f, squares);
+    }
     for (int64_t i = 0; i < count_; ++i) {
       best.offer({is_euclidean ? sums[i] : distance_from_products(metric, sums[i], query_square_, squares[i]),
                   points_[i]});
@@ -73,19 +81,15 @@ class Refiner {
  private:
   static constexpr int64_t kSide = kLanes<double>;
 
-  // Lanes from count_ on sum rows that were read before.
+  // Adds the terms of the next kSide features. Lanes from count_ on sum rows that were read before.
   template <Term Kind>
-  Doubles sum() const {
-    Doubles sums{};
-    for (int64_t f = 0; f < padded_; f += kSide) {
-      Square<double> terms;
-      for (int64_t i = 0; i < kSide; ++i) {
-        terms[i] = term<Kind>(load(query_ + f), load(rows_ + (i * padded_) + f));
-      }
-      transpose<double>(terms);
-      for (const Doubles next : terms) sums += next;
+  [[gnu::always_inline]] void accumulate(int64_t feature, Doubles& sums) const {
+    Square<double> terms;
+    for (int64_t i = 0; i < kSide; ++i) {
+      terms[i] = term<Kind>(load(query_ + feature), load(rows_ + (i * padded_) + feature));
     }
-    return sums;
+    transpose<double>(terms);
+    for (const Doubles next : terms) sums += next;
   }
 
   const NearestParams& params_;

@@ -5,8 +5,9 @@
 namespace backreel::detail::cpu {
 namespace {
 
-// About this many wait to be refined, since a nearer cluster may yet rule them all out.
-constexpr size_t kMaxNearTies = 1024;
+// How many near ties may wait to be refined. A burst of them, from one block, suggests points sorted by
+// cluster, and then a nearer cluster may yet rule them all out.
+constexpr size_t kMaxNearTies = 64, kBurst = 24, kMaxNearTiesInBursts = 1024;
 
 // Wraps kUnbounded round to the highest value, since it says nothing of a distance.
 int32_t below(int32_t score) { return static_cast<int32_t>(static_cast<uint32_t>(score) - 1); }
@@ -74,8 +75,9 @@ bool Shortlist::add(std::span<Candidate> found) {
     sweep(found);
     // A list that stayed nearly full would be swept again and again.
     const size_t count = count_ + found.size();
-    const size_t max_count = kMaxNearTies + (3 * needed_);
-    const size_t capacity = std::max(count, std::min(4 * count, max_count));
+    const size_t max_ties = found.size() >= kBurst + needed_ ? kMaxNearTiesInBursts : kMaxNearTies;
+    const size_t max_count = std::max<size_t>(room_.size(), max_ties + (3 * needed_));
+    const size_t capacity = std::max(count, max_count);
     if (count > room_.size() * 3 / 4 && capacity > room_.size()) {
       std::vector<Candidate> grown(capacity);
       std::copy_n(room_.begin(), count_, grown.begin());

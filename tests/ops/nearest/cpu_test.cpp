@@ -241,7 +241,7 @@ CPU_TEST("knn on the CPU: points outside the bound do not count towards a thresh
       [&] { expect_knn_like_reference(normal({30, 3}, device), y, 8, {.metric = Metric::cosine}); });
 }
 
-CPU_TEST("knn on the CPU: near ties that fill a shortlist, and then exceed its budget") {
+CPU_TEST("knn on the CPU: near ties that fill a shortlist, one by one or in bursts, and exceed its budget") {
   for (const int64_t clusters : {1, 8}) {
     const Tensor y =
         drawn_rows(normal({clusters, 2}, device, f64), 9000) + (1e-7 * normal({9000, 2}, device, f64));
@@ -250,6 +250,8 @@ CPU_TEST("knn on the CPU: near ties that fill a shortlist, and then exceed its b
     const CpuSettings settings;
     set_num_threads(1);
     expect_each_metric_like_reference(y.slice(0, 0, 7), all, 5);
+    expect_knn_like_reference(
+        y.slice(0, 0, 7), gather(all, 0, sort(all.select(1, 0)).indices.unsqueeze(1).expand({9000, 2})), 5);
   }
 }
 
