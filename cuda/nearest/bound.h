@@ -2,11 +2,14 @@
 
 #include <cmath>
 #include <cstdint>
+#include <limits>
 
 #include "cuda/nearest/packing.h"
 #include "ops/nearest/nearest_params.h"
 
 namespace backreel::detail::gpu::nearest {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // The GPU's exact square root is a subroutine, and its approximate one is good to 2^-22.
 BACKREEL_HOST_DEVICE float fast_sqrt(float value) {
@@ -79,5 +82,10 @@ struct ErrorBound {
     return (2 * packing) + (4 * accumulation * query_length * radius) + (0x1p-18F * kProductOffset);
   }
 };
+
+// Whether of two squared distances, each summed in f32 in any order, the first is surely the smaller.
+BACKREEL_HOST_DEVICE bool is_surely_less(float first, float second, int features) {
+  return fmaf(first, 1 + (0x1p-22F * static_cast<float>(features + 4)), 0x1p-120F) < second;
+}
 
 }  // namespace backreel::detail::gpu::nearest

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <limits>
-
 #include "cuda/nearest/scores.cuh"
 
 // The filter's epilogue for one neighbour, whose threshold falls with the best score so far.
@@ -14,15 +12,15 @@ struct TileHit {
   uint32_t mask;
 };
 
-// In local memory, which only the rare tile with a candidate touches.
-constexpr int kMaxTileHits = 32;
+// In local memory, which only the rare tile with a candidate touches. Both queries' fit in the default stack.
+constexpr int kMaxTileHits = 40;
 using TileHits = TileHit[kMaxTileHits];
 
 // One lane's candidates for one query. Its four lanes share a threshold, which falls with the best score.
 class CandidateList {
  public:
   __device__ explicit CandidateList(const BlockQuery& query)
-      : threshold_(query.is_idle() ? -std::numeric_limits<float>::infinity() : kMaxThreshold) {}
+      : threshold_(query.is_idle() ? -kInfinity : kMaxThreshold) {}
 
   __device__ bool passes(float score) const { return score < threshold_; }
 
@@ -40,10 +38,12 @@ class CandidateList {
 
     const uint32_t mask = passing_mask(threshold_, acc, q);
     if (!passes(min_score)) return;
-    if (count_ == kMaxTileHits && !passes(max_listed_)) drop_stale(hits);
-    if (count_ < kMaxTileHits) hits[count_] = {min_score, tile, mask};
-    max_listed_ = count_ == 0 ? min_score : fmaxf(max_listed_, min_score);
-    count_ = min(count_ + 1, kOverflowed);
+    // To read the list here would stall the whole pipeline, so a full one starts again.
+    if (count_ == kMaxTileHits) {
+      unlisted_ = previous_min;
+      count_ = 0;
+    }
+    hits[count_++] = {min_score, tile, mask};
   }
 
   // Other splits have other points of the same query. Its first lane gets their lowest threshold so far.
@@ -59,73 +59,67 @@ class CandidateList {
   // The slots that a query's four lanes have reserved together.
   struct Reservation {
     int first;  // Valid only in the last lane.
-    int count;
     int lane_offset;
+    int lane_count;
   };
 
-  // The whole warp calls this and store().
-  __device__ Reservation reserve_slots(const FilterParams& filter, int query, float lowest, TileHits& hits) {
+  // The whole warp calls this and store(). A lane with too many lists only enough to group the query by.
+  __device__ Reservation reserve_slots(const FilterParams& filter, int query, float lowest,
+                                       const TileHits& hits) {
     if (filter.plan.splits > 1) {
       threshold_ = fminf(threshold_, __shfl_sync(kFullMask, lowest, 0, kQueryLanes));
     }
-    const bool lost_hits = count_ == kOverflowed && passes(min_score_);
-    if (count_ == kOverflowed) count_ = lost_hits ? kMaxTileHits : 0;
-    if (!passes(max_listed_)) drop_stale(hits);
-    int found = lost_hits ? filter.plan.slots + 1 : 0;
-#pragma unroll 1
-    for (int i = 0; i < count_; ++i) found += __popc(hits[i].mask);
+    if (passes(unlisted_)) count_ = kMaxTileHits;
+    int found = 0;
+    for_each_hit(hits, [&](const TileHit& hit) { found += __popc(hit.mask); });
+    if (found > 2 * kMaxTileHits) unlisted_ = min_score_;
+    if (passes(unlisted_)) found = min(found + 1, Fallback::kLabelledSlots / kQueryLanes);
     const int inclusive = inclusive_sum<kQueryLanes>(found);
     const bool reserves = lane_index() % kQueryLanes == kQueryLanes - 1 && inclusive > 0;
     return {.first = reserves ? atomicAdd(&filter.queries[query].candidates, inclusive) : 0,
-            .count = from_last_lane(inclusive),
-            .lane_offset = inclusive - found};
+            .lane_offset = inclusive - found,
+            .lane_count = found};
   }
 
   __device__ void store(const FilterParams& filter, int query, Reservation slots,
                         const TileHits& hits) const {
-    const int first = from_last_lane(slots.first);
-    // A query with too many goes to the fallback, which groups it by a few of them.
-    const bool overflows = first + slots.count > filter.plan.slots;
-    const int lane_slots = min(filter.plan.slots, Fallback::kLabelledSlots) / kQueryLanes;
-    int slot = overflows ? lane_index() % kQueryLanes * lane_slots : first + slots.lane_offset;
-    const int end = overflows ? slot + lane_slots : filter.plan.slots;
-#pragma unroll 1
-    for (int i = 0; i < count_ && slot < end; ++i) {
-      const TileHit hit = hits[i];
+    int slot = __shfl_sync(kFullMask, slots.first, kQueryLanes - 1, kQueryLanes) + slots.lane_offset;
+    const int end = min(slot + slots.lane_count, filter.plan.slots);
+    if (slot >= end) return;
+    if (passes(unlisted_)) filter.transposed_candidate(query, slot++) = {unlisted_, ScoredPoint::kUnlisted};
+    for_each_hit(hits, [&](const TileHit& hit) {
       for (uint32_t mask = hit.mask; mask != 0 && slot < end; mask &= mask - 1) {
         filter.transposed_candidate(query, slot++) = {hit.min_score, point_of(hit.tile, __ffs(mask) - 1)};
+      }
+    });
+  }
+
+ private:
+  // Those that still pass. Little of local memory stays in L1, so it loads several at once.
+  template <class Take>
+  __device__ __forceinline__ void for_each_hit(const TileHits& hits, const Take& take) const {
+    constexpr int kUnroll = 4;
+#pragma unroll 1
+    for (int first = 0; first < count_; first += kUnroll) {
+      TileHit loaded[kUnroll];
+#pragma unroll
+      for (int i = 0; i < kUnroll; ++i) loaded[i] = hits[min(first + i, count_ - 1)];
+#pragma unroll
+      for (int i = 0; i < kUnroll; ++i) {
+        if (first + i < count_ && passes(loaded[i].min_score)) take(loaded[i]);
       }
     }
   }
 
- private:
-  static constexpr int kOverflowed = kMaxTileHits + 1;
-
-  __device__ static int from_last_lane(int value) {
-    return __shfl_sync(kFullMask, value, kQueryLanes - 1, kQueryLanes);
-  }
-
-  __device__ void drop_stale(TileHits& hits) {
-    int kept = 0;
-    max_listed_ = 0;
-#pragma unroll 1
-    for (int i = 0; i < count_; ++i) {
-      const TileHit hit = hits[i];
-      if (!passes(hit.min_score)) continue;
-      hits[kept++] = hit;
-      max_listed_ = fmaxf(max_listed_, hit.min_score);
-    }
-    count_ = kept;
-  }
-
   float threshold_;
   float min_score_ = kMaxThreshold;  // Of all four lanes' scores.
-  float max_listed_ = 0;             // The largest min_score among this lane's hits.
+  float unlisted_ = kMaxThreshold;   // No hit that the list has lost scored less.
   int count_ = 0;
 };
 
 class NearestEpilogue {
  public:
+  static constexpr bool kWaitsForItself = false;
   // Apart from the rest, which can then stay in registers.
   using LocalMemory = TileHits[kLaneQueries];
 

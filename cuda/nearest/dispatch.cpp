@@ -24,7 +24,8 @@ FilterParams plan_search(const NearestParams& params, const GpuTraits& gpu) {
   filter.bound.rounding *= kernel_override.bound_scale;
   filter.bound.accumulation *= kernel_override.bound_scale;
   filter.fallback.shares = 2 * gpu.multiprocessors;
-  filter.fallback.lists = TileLists::plan(params, filter.fallback.shares);
+  // Few of the points are members.
+  filter.fallback.lists = TileLists::plan(params, filter.fallback.shares, 16 * TileLists::kPoints);
   return filter;
 }
 
@@ -33,14 +34,19 @@ void search_with_filter(Gpu device, const NearestParams& params, LaunchFilter& l
   gpu.multiprocessors = kernel_override.multiprocessors.value_or(gpu.multiprocessors);
   FilterParams filter = plan_search(params, gpu);
   const bool is_prepared = params.prepared != nullptr;
-  const Scratch<char> points(device, is_prepared ? 0 : place_points(params, nullptr, filter.points));
-  place_points(params, is_prepared ? const_cast<void*>(params.prepared) : points.data(), filter.points);
+  const int64_t point_bytes = is_prepared ? 0 : place_points(params, nullptr, filter.points);
+  if (is_prepared) place_points(params, const_cast<void*>(params.prepared), filter.points);
+  const int64_t bytes = point_bytes + place_search(nullptr, filter);
+  const Scratch<char> scratch(device, params.series == nullptr ? bytes : 0);
+  char* workspace =
+      params.series == nullptr ? scratch.data() : static_cast<char*>(params.series->workspace(bytes));
+  if (!is_prepared) place_points(params, workspace, filter.points);
+  place_search(workspace + point_bytes, filter);
   filter.points.is_shuffled = is_prepared || filter.has_sample();
-  const Scratch<char> rest(device, place_search(nullptr, filter));
-  place_search(rest.data(), filter);
+  filter.keeps_queries = params.series != nullptr && params.series->keeps_queries;
   filter.fallback.lists.arrivals = counters_of(device).arrivals;
 
-  if (!is_prepared) launch_preprocess(device, params, filter);
+  if (!is_prepared && !filter.keeps_queries) launch_preprocess(device, params, filter);
   launch_pack(device, params, filter);
   if (filter.has_sample()) {
     launch_filter(device, filter, FilterPass::minima);

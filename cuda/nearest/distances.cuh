@@ -1,6 +1,5 @@
 #pragma once
 
-#include "cuda/nearest/estimates.h"
 #include "cuda/nearest/rows.cuh"
 #include "cuda/primitives/warp.cuh"
 #include "ops/nearest/nearest_params.h"
@@ -103,11 +102,6 @@ __device__ float estimate_distance(const Row<T>& x, const Row<T>& y, int feature
                             ? partial_estimate(x.packs(), y.packs(), features / Pack<T>::kCount)
                             : partial_estimate(x.template packs<1>(), y.template packs<1>(), features);
   return warp_reduce<kEstimateLanes>(partial, [](float a, float b) { return a + b; });
-}
-
-// Whether of two squared distances, each summed in f32 in any order, the first is surely the smaller.
-__device__ inline bool is_surely_less(float first, float second, int features) {
-  return euclidean_interval(first, features).upper < euclidean_interval(second, features).lower;
 }
 
 // Reduces over each subwarp of `lanes` lanes.

@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
     LeaderTile leaders;
     Sweep sweep;
   } shared;
-  ptx::pdl_wait();
+  pdl_sync();
   const Fallback& fallback = filter.fallback;
   const int hard = fallback.counts->hard;
   if (hard == 0 && fallback.counts->tied == 0) return;
@@ -58,17 +58,19 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
         clear_groups(filter, share);
         clear_duplicates(filter, share);
         return clear_members(filter, share);
-      case kLabel:
-        label_points(filter, share);
-        return has_short_rows ? hash_rows<1, T>(params, filter, share)
-                              : hash_rows<4, T>(params, filter, share);
+      case kLabel: probe_for_copies<T>(params, filter, share); return label_points(filter, share);
       case kCount:
         count_groups(filter, share);
+        if (fallback.counts->has_copies == 0) return;
+        return has_short_rows ? hash_rows<1, T>(params, filter, share)
+                              : hash_rows<4, T>(params, filter, share);
+      case kPlace:
+        place_groups(filter, share);
+        if (fallback.counts->has_copies == 0) return;
         return has_short_rows ? find_originals<1, T>(params, filter, share)
                               : find_originals<4, T>(params, filter, share);
-      case kPlace: place_groups(filter, share); return find_cutoffs(filter, share);
-      case kSort: sort_queries(filter, share); return mark_alive(filter, share);
-      case kLead: return choose_leaders(filter, share);
+      case kSort: sort_queries(filter, share); return find_cutoffs(filter, share);
+      case kLead: choose_leaders(filter, share); return mark_alive(filter, share);
       case kMark: return mark_members(filter, share, shared.leaders);
       default:
         TileWork::for_each(fallback.lists, share.index, hard, [&](const TileWork& work) {

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kFilterThreads, 1)
   const int first_query = first_query_tile * kPackedTileRows;
   const int warp = uniform_warp_index();
   const bool is_producer = warp == kProducerWarp;
-  ptx::pdl_wait();
+  if (!Epilogue::kWaitsForItself) ptx::pdl_wait();
 
   if (is_producer) load_resident_queries<Arch>(filter, shared, first_query_tile);
   load_block_queries<Epilogue>(filter, first_query, warp, shared);

@@ -38,7 +38,6 @@ struct PackedPoints {
   BatchStats* stats;
   float* centres;       // A row of columns() for each BatchStats.
   PointRange* batches;  // For each point. Null if y has no batch ids.
-  float* norms;         // Of each stored row. Null for Euclidean distances.
   PackedRows rows;
 
   BACKREEL_HOST_DEVICE PointRange batch_of(int point) const {
@@ -70,19 +69,25 @@ struct alignas(8) QueryState {
   float threshold;
   int candidates;  // Exceeds the slots if any was lost.
 
+  BACKREEL_HOST_DEVICE static QueryState at_start(PointRange batch, float length) {
+    return {batch, length, kMaxThreshold, kMaxThreshold, 0};
+  }
   BACKREEL_HOST_DEVICE bool is_filtered() const { return batch.is_filtered() && length >= 0; }
 };
 
 // A lane lists the points of a tile that pass together, and knows only the least of their scores. Where that
 // must count once, all but the first have its sign flipped.
 struct alignas(8) ScoredPoint {
+  static constexpr int kUnlisted = -1;  // As a position: some points with no lower score were left out.
+
   float score;
   int position;
 };
 
-// With more the fallback is faster, since a candidate costs as much as some hundreds of scores.
-BACKREEL_HOST_DEVICE int64_t max_candidates(int64_t needed, int64_t batch_points) {
-  return (3 * needed) + 64 + (batch_points / 1024);
+// With more the fallback is faster: a candidate costs as much as some hundreds of scores, and less in short
+// rows.
+BACKREEL_HOST_DEVICE int max_candidates(int needed, int batch_points, int slices) {
+  return (3 * needed) + 24 + std::min(batch_points / 2048, 1024) + (256 / (slices + 1));
 }
 
 // A block of the filter takes this many packed tiles of queries, or just one.
@@ -146,7 +151,7 @@ struct FilterParams {
   ErrorBound bound;
   PackedPoints points;
   PackedRows packed_x;
-  float* query_norms;  // As the points'.
+  bool keeps_queries;  // They are packed already, and the batches' centres and scales stay.
   QueryState* queries;
   // [query_count, plan.slots] if there is a sample, and otherwise transposed. The sample's minima come before
   // them in the same memory, and the fallback's lists after.
@@ -166,6 +171,10 @@ struct FilterParams {
   // The bits of scores, which order as they do.
   BACKREEL_HOST_DEVICE int* minima_of(int query) const {
     return reinterpret_cast<int*>(candidates) + (int64_t{query} * sample.groups);
+  }
+
+  BACKREEL_HOST_DEVICE bool has_too_many(const QueryState& query, int candidates) const {
+    return candidates > max_candidates(needed, query.batch.size(), packed_x.slices);
   }
 
   // Whether the query's neighbours are sure to score under its threshold.

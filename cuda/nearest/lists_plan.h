@@ -15,9 +15,6 @@ BACKREEL_HOST_DEVICE int kept_neighbours(const NearestParams& params) {
 // A list that grows past this is sorted, and cut to the best k.
 BACKREEL_HOST_DEVICE int list_limit(int k) { return (2 * k) + 32; }
 
-// For a warp that takes a query at a time, and offers it 32 points at once.
-BACKREEL_HOST_DEVICE int warp_list_capacity(int k) { return list_limit(k) + 32; }
-
 // For blocks that take a tile of queries at a time. Where tiles are few, each tile's points are split over
 // several blocks, and the last of them to finish merges their lists.
 struct TileLists {
@@ -31,13 +28,15 @@ struct TileLists {
   Neighbour* items;    // [count, capacity]
   unsigned* arrivals;  // For each tile.
 
-  static TileLists plan(const NearestParams& params, int blocks) {
+  // A split is worth its merging if it has some more points than `split_points`.
+  static TileLists plan(const NearestParams& params, int blocks, int split_points) {
     constexpr int64_t kBudgetBytes = 64 << 20;
     const int k = kept_neighbours(params);
     const int64_t queries = params.batch_x.rows;
     // The room beyond the limit lets estimates pile up before they are narrowed, and tie after it.
     const int capacity = list_limit(k) + (3 * kPoints);
-    const int64_t splits = std::clamp<int64_t>(params.batch_y.rows / ((8 * int64_t{k}) + kPoints), 1, blocks);
+    const int64_t splits =
+        std::clamp<int64_t>(params.batch_y.rows / ((8 * int64_t{k}) + split_points), 1, blocks);
     const int64_t affordable =
         std::min(queries * splits, kBudgetBytes / (capacity * int64_t{sizeof(Neighbour)}));
     const int64_t count = std::min(std::max(queries, affordable), int64_t{blocks} * kQueries);

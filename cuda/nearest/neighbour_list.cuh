@@ -27,20 +27,20 @@ __device__ __noinline__ inline void sort_neighbours(Neighbour* items, int count)
   const int slots[] = {lane_index(), kWarpThreads + lane_index()};
   const Neighbour own[] = {slots[0] < count ? items[slots[0]] : Neighbour{},
                            slots[1] < count ? items[slots[1]] : Neighbour{}};
-  int ranks[2] = {};
+  const auto rank_of = [&](const Neighbour& item) {
+    int rank = 0;
 #pragma unroll 4
-  for (int i = 0; i < count; ++i) {
-    const Neighbour other = items[i];
-    ranks[0] += other.beats(own[0]) ? 1 : 0;
-    if (count > kWarpThreads) ranks[1] += other.beats(own[1]) ? 1 : 0;
-  }
+    for (int i = 0; i < count; ++i) rank += Neighbour(items[i]).beats(item) ? 1 : 0;
+    return rank;
+  };
+  const int ranks[] = {rank_of(own[0]), count > kWarpThreads ? rank_of(own[1]) : 0};
   __syncwarp();
   if (slots[0] < count) items[ranks[0]] = own[0];
   if (slots[1] < count) items[ranks[1]] = own[1];
   __syncwarp();
 }
 
-// It lives in shared memory, and its items in global memory. Any lane may offer or append a point, and the
+// It lives in shared memory, and its items anywhere. Any lane may offer or append a point, and the
 // whole warp calls the rest.
 class NeighbourList {
  public:
@@ -78,10 +78,18 @@ class NeighbourList {
     __syncwarp();
   }
 
+  // Gives each item its exact distance, a lane to a point.
+  template <class T>
+  __device__ void measure(const NearestParams& params, int64_t query) {
+    const int listed = count();
+    for (int i = lane_index(); i < listed; i += kWarpThreads)
+      items_[i].distance = exact_distance<T>(params, query, items_[i].row);
+  }
+
   // Sorts, and keeps the best k.
   __device__ void trim() {
     const int sorted = count();
-    sort_neighbours(items_, sorted);
+    if (sorted > 1) sort_neighbours(items_, sorted);
     if (lane_index() == 0 && sorted >= k_) set_kth(items_[k_ - 1]);
     truncate(min(sorted, k_));
   }
@@ -129,30 +137,39 @@ class WarpLists {
   static constexpr int kThreads = 128;
   static constexpr int kBlocksPerSm = 4;
   static constexpr int kBlockWarps = kThreads / kWarpThreads;
+  // A list this short is in shared memory.
+  static constexpr int kSharedItems = 192;
 
-  WarpLists(Gpu device, const NearestParams& params)
-      : blocks_(std::clamp<int64_t>(divide_up(params.batch_x.rows, kBlockWarps), 1,
+  struct Memory {
+    Neighbour* items;
+    int capacity;
+
+    // Gives this warp's list, empty and with room for `count`.
+    __device__ NeighbourList& start(const NearestParams& params, int count) const {
+      __shared__ NeighbourList lists[kBlockWarps];
+      __shared__ Pack<char, sizeof(Neighbour)> shared[kBlockWarps][kSharedItems];
+      lists[warp_index()].start(count <= kSharedItems ? reinterpret_cast<Neighbour*>(shared[warp_index()])
+                                                      : items + (first_query() * capacity),
+                                kept_neighbours(params));
+      return lists[warp_index()];
+    }
+  };
+
+  WarpLists(Gpu device, int64_t queries, int capacity)
+      : blocks_(std::clamp<int64_t>(divide_up(queries, kBlockWarps), 1,
                                     kBlocksPerSm * traits_of(device).multiprocessors)),
-        items_(device, std::min(blocks_ * kBlockWarps, params.batch_x.rows) *
-                           warp_list_capacity(kept_neighbours(params))) {}
+        capacity_(capacity),
+        items_(device, capacity <= kSharedItems ? 0 : std::min(blocks_ * kBlockWarps, queries) * capacity) {}
 
   Grid grid() const { return {.blocks = blocks_, .threads = kThreads, .pdl = true}; }
-  Neighbour* items() const { return items_.data(); }
+  Memory memory() const { return {items_.data(), capacity_}; }
 
-  // Calls search(query, list) with an empty list.
-  template <class Search>
-  __device__ static void for_each_query(const NearestParams& params, Neighbour* items, const Search& search) {
-    __shared__ NeighbourList lists[kBlockWarps];
-    const int k = kept_neighbours(params);
-    const int64_t warp = thread_index() / kWarpThreads;
-    for (int64_t query = warp; query < params.batch_x.rows; query += gridDim.x * kBlockWarps) {
-      lists[warp_index()].start(items + (warp * warp_list_capacity(k)), k);
-      search(query, lists[warp_index()]);
-    }
-  }
+  __device__ static int64_t first_query() { return thread_index() / kWarpThreads; }
+  __device__ static int step() { return gridDim.x * kBlockWarps; }
 
  private:
   int64_t blocks_;
+  int capacity_;
   Scratch<Neighbour> items_;
 };
 

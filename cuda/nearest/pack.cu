@@ -96,6 +96,15 @@ __device__ void start_search(const FilterParams& filter, int first_query, int qu
     filter.minima_of(first_query)[i] = __float_as_int(kMaxThreshold);
 }
 
+// The same, for queries that are packed already, a thread to each.
+__device__ void restart_search(const FilterParams& filter, int first_query) {
+  ptx::pdl_wait();
+  if (const int query = first_query + threadIdx.x; query < filter.query_count) {
+    filter.queries[query] = QueryState::at_start(filter.queries[query].batch, filter.queries[query].length);
+  }
+  start_search(filter, first_query, kBlockThreads);
+}
+
 // The rows of unfiltered batches are not written: the garbage there affects only their own scores.
 template <int RowLanes, bool IsEuclidean, class T>
 __global__ void __launch_bounds__(kBlockThreads, IsEuclidean ? 4 : 3)
@@ -104,6 +113,8 @@ __global__ void __launch_bounds__(kBlockThreads, IsEuclidean ? 4 : 3)
   constexpr int kBlockRows = kBlockThreads / RowLanes;
   const PackedPoints& points = filter.points;
   const bool is_point = blockIdx.x < point_blocks;
+  if (!is_point && filter.keeps_queries)
+    return restart_search(filter, (blockIdx.x - point_blocks) * kBlockThreads);
   const int first_position = (is_point ? blockIdx.x : blockIdx.x - point_blocks) * kBlockRows;
   const int position = first_position + (threadIdx.x / RowLanes);
   const int rank = threadIdx.x % RowLanes;
@@ -122,13 +133,13 @@ __global__ void __launch_bounds__(kBlockThreads, IsEuclidean ? 4 : 3)
   const Row<T> source(matrix, row, params.features, is_packed);
   const PackedRows packed = is_point ? points.rows : filter.packed_x;
   const bool is_product = !IsEuclidean && params.metric == MetricId::inner_product;
-  double norm = IsEuclidean ? 1 : row_norm<RowLanes>(source);
+  double norm = IsEuclidean || (is_product && is_point) ? 1 : row_norm<RowLanes>(source);
 
   float squared_length = 0;
   if (is_packed) {
     const bool is_centred = is_point || !is_product;
     const float scale = is_centred ? filter.stats_of(batch).scale : kProductQueryLength;
-    const double factor = is_product && is_point ? 1 : norm == 0 ? 0 : 1 / norm;
+    const double factor = norm == 0 ? 0 : 1 / norm;
     const auto scaled = [&](float value, float centre) {
       return (IsEuclidean ? value - centre
                           : static_cast<float>(fma(double{value}, factor, -double{centre}))) *
@@ -142,7 +153,7 @@ __global__ void __launch_bounds__(kBlockThreads, IsEuclidean ? 4 : 3)
   // A zero point is at right angles to every query, as a unit vector along one more axis would be.
   if (!is_product && is_packed && norm == 0) squared_length += kCosineScale * kCosineScale;
   const bool fits = squared_length <= (is_product ? kMaxProductLength * kMaxProductLength : kMaxThreshold);
-  const bool is_long = is_product && is_point && !fits && !is_nan(norm);
+  const bool is_long = is_product && is_point && !fits && !is_nan(squared_length);
   const float length = fits ? sqrtf(squared_length) : 0;
   if (IsEuclidean && !is_point && __any_sync(kFullMask, !fits)) norm = row_norm<RowLanes>(source);
 
@@ -158,19 +169,14 @@ __global__ void __launch_bounds__(kBlockThreads, IsEuclidean ? 4 : 3)
     const uint32_t weights = ptx::round_pair<Half>(kHighWeight, kLowWeight);
     reinterpret_cast<uint2*>(packed.chunk(position, last_chunk))[1] =
         is_point ? uint2{own, weights} : uint2{weights, own};
-    if (!IsEuclidean) (is_point ? points.norms : filter.query_norms)[row] = static_cast<float>(norm);
     if (is_long) atomicAdd(&points.stats[batch.batch_index()].long_points, 1);
   }
   if (is_point)
     return update_radius(points.stats, is_packed ? batch.batch_index() : -1, rank == 0 ? length : 0);
 
   if (exists && rank == 0) {
-    filter.queries[row] = {
-        .batch = batch,
-        .length = fits && (IsEuclidean || norm != 0) ? length : unpacked_kind(params.metric, norm),
-        .kth_score = kMaxThreshold,
-        .threshold = kMaxThreshold,
-        .candidates = 0};
+    filter.queries[row] = QueryState::at_start(
+        batch, fits && (IsEuclidean || norm != 0) ? length : unpacked_kind(params.metric, norm));
   }
   start_search(filter, first_position, kBlockRows);
 }
@@ -183,7 +189,9 @@ void launch_pack(Gpu device, const NearestParams& params, const FilterParams& fi
   const int block_rows = kBlockThreads / lanes;
   const auto point_blocks =
       static_cast<int>(params.prepared != nullptr ? 0 : divide_up(filter.points.count, block_rows));
-  const Grid grid{.blocks = point_blocks + divide_up(filter.query_count, block_rows), .pdl = true};
+  const Grid grid{.blocks = point_blocks +
+                            divide_up(filter.query_count, filter.keeps_queries ? kBlockThreads : block_rows),
+                  .pdl = true};
   visit_among<float, BFloat16, Half>(params.dtype, [&]<class T>() {
     const auto euclidean = lanes == 1 ? pack_rows<1, true, T> : pack_rows<4, true, T>;
     const auto angular = lanes == 1 ? pack_rows<1, false, T> : pack_rows<4, false, T>;

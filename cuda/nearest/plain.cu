@@ -34,24 +34,25 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
 
 template <class T>
 __global__ void __launch_bounds__(WarpLists::kThreads, WarpLists::kBlocksPerSm)
-    neighbours_by_warp(const NearestParams params, Neighbour* items) {
+    neighbours_by_warp(const NearestParams params, const WarpLists::Memory lists) {
   ptx::pdl_wait();
   check_ids(params.batch_x);
   check_ids(params.batch_y);
-  WarpLists::for_each_query(params, items, [&](int64_t query, NeighbourList& list) {
+  for (int64_t query = WarpLists::first_query(); query < params.batch_x.rows; query += WarpLists::step()) {
+    NeighbourList& list = lists.start(params, lists.capacity);
     const Range rows = find_candidates(params, query);
     offer_rows<T>(params, query, rows.size(), [&](int64_t i) { return rows.begin + i; }, list);
     list.answer(params, query);
-  });
+  }
 }
 
 }  // namespace
 
 void launch_plain_nearest(Gpu device, const NearestParams& params) {
   if (!is_plain_nearest(params)) {
-    const WarpLists lists(device, params);
+    const WarpLists lists(device, params.batch_x.rows, list_limit(kept_neighbours(params)) + kWarpThreads);
     return visit_float(params.dtype, [&]<class T>() {
-      launch_grid(device, lists.grid(), neighbours_by_warp<T>, params, lists.items());
+      launch_grid(device, lists.grid(), neighbours_by_warp<T>, params, lists.memory());
     });
   }
   const auto points = static_cast<unsigned>(std::clamp<int64_t>(params.batch_y.rows, 1, kWarpThreads));

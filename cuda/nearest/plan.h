@@ -92,10 +92,10 @@ inline int choose_splits(int64_t query_blocks, int64_t tiles, int slices, const 
 }
 
 // Enough for max_candidates() and as many that later prove too far, within a memory budget.
-inline int choose_nearest_slots(int64_t queries, int64_t points) {
+inline int choose_nearest_slots(int64_t queries, int64_t points, int slices) {
   constexpr int64_t kBudgetBytes = 64 << 20;
-  const int64_t slots =
-      std::min(2 * max_candidates(1, points), kBudgetBytes / (queries * int64_t{sizeof(ScoredPoint)}));
+  const int64_t slots = std::min(int64_t{3} * max_candidates(1, static_cast<int>(points), slices),
+                                 kBudgetBytes / (queries * int64_t{sizeof(ScoredPoint)}));
   return FilterPlan::kSlotStep * static_cast<int>(std::clamp<int64_t>(slots / FilterPlan::kSlotStep, 1, 16));
 }
 
@@ -108,7 +108,7 @@ inline FilterPlan plan_filter(int64_t queries, int64_t points, int slices, const
   return {.pipeline = shape,
           .splits = choose_splits(divide_up(query_tiles, shape.query_tiles), point_tiles, slices, shape,
                                   gpu.multiprocessors),
-          .slots = choose_nearest_slots(queries, points)};
+          .slots = choose_nearest_slots(queries, points, slices)};
 }
 
 // One neighbour needs no sample, except by inner product, where the points that score 0 must be counted.
@@ -135,7 +135,7 @@ inline SamplePlan plan_sample(int64_t queries, int points, int needed, int slice
   const int size = sample.size_for(points);
   sample.splits = choose_splits(divide_up(queries, plan.pipeline.block_queries()),
                                 divide_up(size, kPackedTileRows), slices, plan.pipeline, gpu.multiprocessors);
-  const int64_t slots = std::max(static_cast<int64_t>(hits * points / size), max_candidates(needed, 0));
+  const int64_t slots = static_cast<int64_t>(hits * points / size);
   plan.slots = static_cast<int>(round_up(std::min<int64_t>(slots, points), FilterPlan::kSlotStep));
   return sample;
 }

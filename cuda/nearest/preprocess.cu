@@ -112,7 +112,7 @@ __device__ void sample_batch(const NearestParams& params, const PackedPoints& pa
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     preprocess(const NearestParams params, const FilterParams filter, int point_blocks) {
-  ptx::pdl_launch_dependents();
+  pdl_sync();
   const bool is_point = blockIdx.x < point_blocks;
   const int row = ((is_point ? blockIdx.x : blockIdx.x - point_blocks) * kThreads) + threadIdx.x;
   const BatchIds batch_ids = is_point ? params.batch_y : params.batch_x;
@@ -139,8 +139,8 @@ void launch_preprocess(Gpu device, const NearestParams& params, const FilterPara
       static_cast<int>(filter.points.batches != nullptr ? divide_up(filter.points.count, kThreads) : 1);
   const int64_t query_blocks = params.has_batches() ? divide_up(filter.query_count, kThreads) : 0;
   visit_among<float, BFloat16, Half>(params.dtype, [&]<class T>() {
-    launch_grid(device, {.blocks = point_blocks + query_blocks, .threads = kThreads}, preprocess<T>, params,
-                filter, point_blocks);
+    launch_grid(device, {.blocks = point_blocks + query_blocks, .threads = kThreads, .pdl = true},
+                preprocess<T>, params, filter, point_blocks);
   });
 }
 

@@ -1,5 +1,4 @@
 #include <bit>
-#include <limits>
 #include <type_traits>
 
 #include "core/kernels/visit_dtype.h"
@@ -35,29 +34,34 @@ __device__ Candidates compact_candidates(const NearestParams& params, const Filt
     for (int i = 0; i < kUnroll; ++i) loaded[i] = filter.transposed_candidate(query, first + i);
   };
   read_from(0);
-  const QueryState state = filter.queries[query];
+  QueryState state = filter.queries[query];
   if (state.batch.size() <= 0) {
     if (params.needs_points) params.no_points.raise(params.batch_x[query], query);
     params.answer(query, 0, {});
     return {};
   }
   if (!state.batch.is_filtered()) return {state.batch.size(), state.batch.begin};
-  const int candidates =
-      state.candidates <= filter.plan.slots && filter.is_bounded(state) ? state.candidates : 0;
+  const int candidates = min(state.candidates, filter.plan.slots);
+  bool is_complete = candidates == state.candidates && filter.is_bounded(state);
 
   Candidates kept;
   for (int first = 0;; read_from(first)) {
 #pragma unroll
     for (int i = 0; i < kUnroll; ++i) {
       if (first + i >= candidates || loaded[i].score >= state.threshold) continue;
+      if (loaded[i].position == ScoredPoint::kUnlisted) {
+        is_complete = false;
+        continue;
+      }
       if (kept.count < first + i) filter.transposed_candidate(query, kept.count) = loaded[i];
       kept = {kept.count + 1, kept.count == 0 ? loaded[i].position : Candidates::kInSlots};
     }
     first += kUnroll;
     if (first >= candidates) break;
   }
-  if (kept.count == 1) return {1, filter.points.row_at(kept.first_point, state.batch)};
-  if (kept.count > 1 && kept.count <= max_candidates(1, state.batch.size())) return kept;
+  if (is_complete && kept.count == 1) return {1, filter.points.row_at(kept.first_point, state.batch)};
+  if (is_complete && kept.count > 1 && !filter.has_too_many(state, kept.count)) return kept;
+  state.candidates = kept.count;
   add_to_fallback(filter, query, state);
   return {};
 }
@@ -126,7 +130,7 @@ __device__ Candidates narrow_in_f32(const NearestParams& params, const FilterPar
     }
     return result;
   };
-  float best = std::numeric_limits<float>::infinity();
+  float best = kInfinity;
   float second = best;
   int winner = 0;
   const auto collect = [&](float distance, int point) {
@@ -140,14 +144,13 @@ __device__ Candidates narrow_in_f32(const NearestParams& params, const FilterPar
   return is_surely_less(best, second, features) ? Candidates{1, winner} : own;
 }
 
-// It does not call pdl_launch_dependents: the fallback's blocks would crowd onto the SMs that are free first.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 4)
     refine_nearest(const NearestParams params, const FilterParams filter, int warp_queries) {
   const int first_query = static_cast<int>(thread_index() / kWarpThreads) * warp_queries;
   const int query = first_query + lane_index();
   const bool has_query = lane_index() < warp_queries && query < filter.query_count;
-  ptx::pdl_wait();
+  pdl_sync();
 
   Candidates own = has_query ? compact_candidates(params, filter, query) : Candidates{};
   __syncwarp();

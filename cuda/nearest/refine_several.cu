@@ -25,48 +25,81 @@ __device__ void lower_threshold(const FilterParams& filter, QueryState& query, i
 
 __global__ void __launch_bounds__(WarpLists::kThreads) find_thresholds(const FilterParams filter) {
   const auto query = static_cast<int>(thread_index() / kWarpThreads);
-  pdl_sync();
+  ptx::pdl_launch_dependents();
+  ptx::pdl_wait();
   if (query >= filter.query_count) return;
   QueryState state = filter.queries[query];
   if (!state.is_filtered()) return;
   lower_threshold(filter, state, filter.sample.groups, [&](int i) { return filter.minima_of(query)[i]; });
-  if (lane_index() == 0) filter.queries[query] = state;
+  if (lane_index() != 0) return;
+  filter.queries[query].kth_score = state.kth_score;
+  filter.queries[query].threshold = state.threshold;
 }
 
-// Moves the candidates that pass the final threshold to the first slots. None means the fallback.
-__device__ int narrow_hits(const FilterParams& filter, int query, QueryState& state) {
+// Counts the hits that pass the final threshold. None means the fallback.
+__device__ int count_candidates(const FilterParams& filter, const ScoredPoint* hits, QueryState& state) {
   if (!state.is_filtered()) return 0;
-  ScoredPoint* hits = filter.candidates_of(query);
-  const int listed = min(state.candidates, filter.plan.slots);
-  lower_threshold(filter, state, listed,
+  const bool lost_hits = state.candidates > filter.plan.slots;
+  state.candidates = min(state.candidates, filter.plan.slots);
+  lower_threshold(filter, state, state.candidates,
                   [&](int i) { return min(__float_as_uint(hits[i].score), __float_as_uint(kMaxThreshold)); });
-  const int kept = compact(hits, listed, [&](ScoredPoint hit) { return fabsf(hit.score) < state.threshold; });
-  const bool has_neighbours =
-      kept == state.batch.size() || (listed == state.candidates && filter.is_bounded(state));
-  return has_neighbours && kept <= max_candidates(filter.needed, state.batch.size()) ? kept : 0;
+  int count = 0;
+#pragma unroll 4
+  for (int i = lane_index(); i < state.candidates; i += kWarpThreads)
+    count += fabsf(hits[i].score) < state.threshold ? 1 : 0;
+  count = warp_sum(count);
+  const bool has_neighbours = count == state.batch.size() || (!lost_hits && filter.is_bounded(state));
+  return has_neighbours && !filter.has_too_many(state, count) ? count : 0;
 }
 
-// It does not call pdl_launch_dependents: the fallback's blocks would crowd onto the SMs that are free first.
+template <class T>
+__device__ void refine_query(const NearestParams& params, const FilterParams& filter,
+                             const WarpLists::Memory& lists, int query) {
+  QueryState state = filter.queries[query];
+  const PointRange batch = state.batch;
+  const ScoredPoint* hits = filter.candidates_of(query);
+  const int count = batch.is_filtered() ? count_candidates(filter, hits, state) : max(batch.size(), 0);
+  if (batch.is_filtered() && count == 0) {
+    __syncwarp();
+    if (lane_index() == 0) add_to_fallback(filter, query, state);
+    return;
+  }
+
+  NeighbourList& list = lists.start(params, count);
+  if (!batch.is_filtered() && lane_index() < count) list.append({0, batch.begin + lane_index()});
+#pragma unroll 4
+  for (int i = lane_index(); i < state.candidates; i += kWarpThreads) {
+    if (const ScoredPoint hit = hits[i]; fabsf(hit.score) < state.threshold) list.append({0, hit.position});
+  }
+  __syncwarp();
+  for (int i = lane_index(); i < count; i += kWarpThreads) {
+    Neighbour& item = list.items()[i];
+    item.row = filter.points.row_at(static_cast<int>(item.row), batch);
+    // A lane reads its row in order, a line at a time.
+    Row<T>(params.y, item.row, params.features).prefetch(0, 1);
+  }
+  if (params.exclude_self) {
+    __syncwarp();
+    list.truncate(compact(list.items(), count, [&](const Neighbour& item) { return item.row != query; }));
+  }
+  list.measure<T>(params, query);
+  list.trim();
+  list.answer(params, query);
+}
+
 template <class T>
 __global__ void __launch_bounds__(WarpLists::kThreads, WarpLists::kBlocksPerSm)
-    refine_several(const NearestParams params, const FilterParams filter, Neighbour* items) {
-  ptx::pdl_wait();
-  WarpLists::for_each_query(params, items, [&](int64_t query, NeighbourList& list) {
-    QueryState state = filter.queries[query];
-    const PointRange batch = state.batch;
-    const int count = batch.is_filtered() ? narrow_hits(filter, query, state) : batch.size();
-    if (batch.is_filtered() && count == 0) {
-      __syncwarp();
-      if (lane_index() == 0) add_to_fallback(filter, query, state);
-      return;
+    refine_several(const NearestParams params, const FilterParams filter, const WarpLists::Memory lists) {
+  pdl_sync();
+  for (auto query = static_cast<int>(WarpLists::first_query()); query < filter.query_count;
+       query += WarpLists::step()) {
+    // The filter wrote them long ago.
+    if (const int next = query + WarpLists::step();
+        next < filter.query_count && lane_index() * 16 < filter.plan.slots / 2) {
+      ptx::prefetch_l2(filter.candidates_of(next) + (lane_index() * 16));
     }
-    const auto row_at = [&](int i) {
-      return batch.is_filtered() ? filter.points.row_at(filter.candidates_of(query)[i].position, batch)
-                                 : batch.begin + i;
-    };
-    offer_rows<T>(params, query, count, row_at, list);
-    list.answer(params, query);
-  });
+    refine_query<T>(params, filter, lists, query);
+  }
 }
 
 }  // namespace
@@ -80,9 +113,11 @@ void launch_thresholds(Gpu device, const FilterParams& filter) {
 }
 
 void launch_refine_several(Gpu device, const NearestParams& params, const FilterParams& filter) {
-  const WarpLists lists(device, params);
+  const WarpLists lists(device, filter.query_count,
+                        std::min(max_candidates(filter.needed, filter.points.count, filter.packed_x.slices),
+                                 filter.points.count));
   visit_among<float, BFloat16, Half>(params.dtype, [&]<class T>() {
-    launch_grid(device, lists.grid(), refine_several<T>, params, filter, lists.items());
+    launch_grid(device, lists.grid(), refine_several<T>, params, filter, lists.memory());
   });
 }
 

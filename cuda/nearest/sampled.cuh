@@ -1,6 +1,5 @@
 #pragma once
 
-#include "cuda/nearest/estimates.h"
 #include "cuda/nearest/scores.cuh"
 
 // The filter's epilogues for several neighbours: a pass over a sample, and a pass under the threshold from
@@ -11,6 +10,7 @@ namespace backreel::detail::gpu::nearest {
 // score, so are k points. A lane has four groups in each run of tiles, and the runs take the groups in turn.
 class MinimaEpilogue {
  public:
+  static constexpr bool kWaitsForItself = false;
   struct LocalMemory {};
 
   // The sample ends with a tile, which then needs no mask.
@@ -77,6 +77,8 @@ class MinimaEpilogue {
 // Lists every point that scores under the query's threshold.
 class HitsEpilogue {
  public:
+  // The pass before has waited for the packed rows, so the pipeline can fill while the thresholds are found.
+  static constexpr bool kWaitsForItself = true;
   struct LocalMemory {};
 
   __device__ static PointRange points_to_score(const FilterParams& /*filter*/, PointRange batch) {
@@ -84,62 +86,56 @@ class HitsEpilogue {
   }
 
   __device__ HitsEpilogue(const ConsumerWarp& consumer, LocalMemory& /*unused*/) : consumer_(consumer) {
+    ptx::pdl_wait();
 #pragma unroll
     for (int q = 0; q < kLaneQueries; ++q) {
       thresholds_[q] = consumer.block_query(q).is_idle()
                            ? -kInfinity
-                           : consumer.filter.queries[consumer.query(q)].threshold;
+                           : __ldcg(&consumer.filter.queries[consumer.query(q)].threshold);
     }
   }
 
   template <class Accumulator>
   __device__ __forceinline__ void take_tile(Accumulator& acc, int tile) {
     const float lowest[kLaneQueries] = {min_score_of(acc, 0), min_score_of(acc, 1)};
-    // The slots of the last tile's hits have had a tile's time to arrive.
-    finish();
-    tile_ = tile;
 #pragma unroll
     for (int q = 0; q < kLaneQueries; ++q) {
       const bool passes = lowest[q] < thresholds_[q];
       if (!__any_sync(kFullMask, passes)) continue;
       const uint32_t mask = passing_mask(thresholds_[q], acc, q);
-      if (!passes) continue;
-      hits_[q] = {.mask = mask,
-                  .score = max(__float_as_int(lowest[q]), 0),
-                  .slot = atomicAdd(&consumer_.filter.queries[consumer_.query(q)].candidates, __popc(mask))};
+      if (passes) store(q, tile, mask, fmaxf(lowest[q], 0));
     }
   }
 
-  __device__ __forceinline__ void finish() {
+  __device__ void finish() const {
+    __syncwarp();
 #pragma unroll
     for (int q = 0; q < kLaneQueries; ++q) {
-      ScoredPoint* slots = consumer_.filter.candidates_of(consumer_.query(q));
-      Hits& hits = hits_[q];
-#pragma unroll 1
-      for (; hits.mask != 0; hits.mask &= hits.mask - 1, hits.score |= kSignBit, ++hits.slot) {
-        if (hits.slot < consumer_.filter.plan.slots) {
-          slots[hits.slot] = {__int_as_float(hits.score), point_of(tile_, __ffs(hits.mask) - 1)};
-        } else {
-          thresholds_[q] = -kInfinity;
-        }
-      }
+      if (counts_alone() && !consumer_.block_query(q).is_idle())
+        consumer_.filter.queries[consumer_.query(q)].candidates = consumer_.block_query(q).hits;
     }
   }
 
  private:
-  static constexpr int kSignBit = std::numeric_limits<int>::min();
+  // Then the count can be in shared memory, which answers much sooner.
+  __device__ bool counts_alone() const { return consumer_.filter.plan.splits == 1; }
 
-  // One lane's, in one tile.
-  struct Hits {
-    uint32_t mask;
-    int score;  // The bits of their least.
-    int slot;
-  };
+  __device__ void store(int q, int tile, uint32_t mask, float least) {
+    const FilterParams& filter = consumer_.filter;
+    int slot = counts_alone() ? atomicAdd(&consumer_.block_query(q).hits, __popc(mask))
+                              : atomicAdd(&filter.queries[consumer_.query(q)].candidates, __popc(mask));
+#pragma unroll 1
+    for (float score = fabsf(least); mask != 0; mask &= mask - 1, ++slot, score = -fabsf(least)) {
+      if (slot < filter.plan.slots) {
+        filter.candidates_of(consumer_.query(q))[slot] = {score, point_of(tile, __ffs(mask) - 1)};
+      } else {
+        thresholds_[q] = -kInfinity;
+      }
+    }
+  }
 
   ConsumerWarp consumer_;
   float thresholds_[kLaneQueries];
-  Hits hits_[kLaneQueries] = {};
-  int tile_ = 0;
 };
 
 }  // namespace backreel::detail::gpu::nearest

@@ -69,12 +69,12 @@ __device__ float min_score_of(Accumulator& acc, int q, int first = 0) {
 // What an epilogue is told. It takes a consumer warp's scores for each tile in turn, and then finishes.
 struct ConsumerWarp {
   const FilterParams& filter;
-  const SharedStorage& shared;
+  SharedStorage& shared;
   int first_query;  // Of the block.
   int warp;
 
   __device__ int query(int q) const { return first_query + query_in_block(warp, q); }
-  __device__ const BlockQuery& block_query(int q) const { return shared.queries[query_in_block(warp, q)]; }
+  __device__ BlockQuery& block_query(int q) const { return shared.queries[query_in_block(warp, q)]; }
 };
 
 }  // namespace backreel::detail::gpu::nearest

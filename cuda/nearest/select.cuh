@@ -46,6 +46,13 @@ __device__ uint32_t bisect_keys(int count, uint32_t k, const Key& key) {
 template <class Key>
 __device__ uint32_t kth_least(int count, uint32_t k, const Key& key) {
   if (static_cast<uint32_t>(count) < k) return kNoKey;
+  if (k == 1) {
+    uint32_t least = kNoKey;
+#pragma unroll 4
+    for (int i = lane_index(); i < count; i += kWarpThreads)
+      least = min(least, static_cast<uint32_t>(key(i)));
+    return __reduce_min_sync(kFullMask, least);
+  }
   return count <= 4 * kWarpThreads ? bisect_keys<4>(count, k, key) : bisect_keys<16>(count, k, key);
 }
 

@@ -17,10 +17,14 @@ __device__ inline PointRange split_of(PointRange tiles, int index, int splits) {
   return {min(tiles.begin + (index * size), tiles.end), min(tiles.begin + ((index + 1) * size), tiles.end)};
 }
 
-// What is constant during the mainloop. It is in shared memory for lack of registers.
+// What the mainloop seldom needs. It is in shared memory for lack of registers.
 struct alignas(16) BlockQuery {
   PointRange points;  // If idle, it runs backwards from the last to 0, and adds nothing to a union.
-  float length, radius;
+  float length;
+  union {
+    float radius;  // For one neighbour.
+    int hits;      // For several.
+  };
 
   __device__ bool is_idle() const { return points.end == 0; }
 };
@@ -43,7 +47,7 @@ __device__ void load_block_queries(const FilterParams& filter, int first_query, 
   if (loads && index < filter.plan.pipeline.block_queries() && first_query + index < filter.query_count) {
     state = filter.queries[first_query + index];
   }
-  const float radius = state.is_filtered() ? filter.stats_of(state.batch).radius : 0;
+  const float radius = state.is_filtered() && !filter.has_sample() ? filter.stats_of(state.batch).radius : 0;
   if (loads) {
     shared.queries[index].points = state.is_filtered() ? Epilogue::points_to_score(filter, state.batch)
                                                        : PointRange{filter.points.count, 0};

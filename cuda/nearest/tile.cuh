@@ -3,7 +3,7 @@
 #include "cuda/nearest/distances.cuh"
 #include "cuda/runtime/grid.h"
 
-// Every distance of a tile of queries from a tile of points, as a GEMM would go about it, in f64 or f32. Each
+// Every distance of a tile of queries from a tile of points, as a GEMM would go about it, in f64. Each
 // thread accumulates 4 x 4 of them, so a value read from shared memory serves four.
 namespace backreel::detail::gpu::nearest {
 
@@ -27,17 +27,17 @@ struct QueryTile {
 };
 
 // Some features of a tile's queries, and then of its points. Zeros pad it, and change no distance.
-template <class Real, class Tile>
+template <class Tile>
 struct Panel {
   static constexpr int kRows = Tile::kQueries + Tile::kPoints;
   static constexpr int kPacks = 4;
-  static constexpr int kFeatures = kPacks * Pack<Real>::kCount;
-  using Sums = Real[kThreadTile][kThreadTile];
+  static constexpr int kFeatures = kPacks * Pack<double>::kCount;
+  using Sums = double[kThreadTile][kThreadTile];
 
-  Pack<Real> rows[kRows][kPacks + 1];  // One more avoids bank conflicts.
+  Pack<double> rows[kRows][kPacks + 1];  // One more avoids bank conflicts.
 
-  __device__ Real& at(int row, int feature) {
-    return rows[row][feature / Pack<Real>::kCount][feature % Pack<Real>::kCount];
+  __device__ double& at(int row, int feature) {
+    return rows[row][feature / Pack<double>::kCount][feature % Pack<double>::kCount];
   }
 
   // Calls add(q, p, x, y) for each of the thread's pairs, in feature order.
@@ -45,12 +45,12 @@ struct Panel {
   __device__ __forceinline__ void for_each_term(const Add& add) const {
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
-      Pack<Real> y[kThreadTile];
+      Pack<double> y[kThreadTile];
 #pragma unroll
       for (int p = 0; p < kThreadTile; ++p) y[p] = rows[Tile::kQueries + Tile::thread_point(p)][pack];
 #pragma unroll
       for (int q = 0; q < kThreadTile; ++q) {
-        const Pack<Real> x = rows[Tile::thread_query(q)][pack];
+        const Pack<double> x = rows[Tile::thread_query(q)][pack];
 #pragma unroll
         for (int i = 0; i < x.kCount * kThreadTile; ++i)
           add(q, i % kThreadTile, x[i / kThreadTile], y[i % kThreadTile][i / kThreadTile]);
@@ -61,10 +61,10 @@ struct Panel {
 
 // Streams the panels of row_at(0) to row_at(count - 1) through shared memory, with the next one in registers.
 // The whole block uses it.
-template <class T, class Real, class Tile, class RowAt>
+template <class T, class Tile, class RowAt>
 class PanelStream {
  public:
-  using Shared = Panel<Real, Tile>;
+  using Shared = Panel<Tile>;
 
   __device__ PanelStream(const NearestParams& params, const Tile& tile, int64_t count, const RowAt& row_at,
                          Shared& panel)
@@ -78,7 +78,7 @@ class PanelStream {
     for (int64_t done = 0; done < params_.features; done += Shared::kFeatures) {
       __syncthreads();
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) panel_.at(own_row(i), own_feature()) = convert<Real>(next_[i]);
+      for (int i = 0; i < kLoads; ++i) panel_.at(own_row(i), own_feature()) = convert<double>(next_[i]);
       __syncthreads();
       const bool is_last = done + Shared::kFeatures >= params_.features;
       load(is_last ? first + Tile::kPoints : first, is_last ? 0 : done + Shared::kFeatures);
@@ -121,9 +121,9 @@ class PanelStream {
 template <class T, class Tile, class RowAt, class Take>
 __device__ __forceinline__ void for_each_exact_tile(const NearestParams& params, MetricId metric,
                                                     const Tile& tile, int64_t count, const RowAt& row_at,
-                                                    Panel<double, Tile>& panel, const Take& take) {
-  using Shared = Panel<double, Tile>;
-  PanelStream<T, double, Tile, RowAt> stream(params, tile, count, row_at, panel);
+                                                    Panel<Tile>& panel, const Take& take) {
+  using Shared = Panel<Tile>;
+  PanelStream<T, Tile, RowAt> stream(params, tile, count, row_at, panel);
   for (int64_t first = 0; first < count; first += Tile::kPoints) {
     typename Shared::Sums sums = {};
     double square = 0;  // Of row threadIdx.x of the panel.

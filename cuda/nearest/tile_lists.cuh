@@ -60,7 +60,7 @@ struct ListedTile : QueryTile<TileLists::kQueries> {
   // Offers row_at(0) to row_at(count - 1) to every query.
   template <class T, class RowAt>
   __device__ __forceinline__ void offer_exactly(const NearestParams& params, int64_t count,
-                                                const RowAt& row_at, Panel<double, QueryTile>& panel) {
+                                                const RowAt& row_at, Panel<QueryTile>& panel) {
     for_each_exact_tile<T, QueryTile>(
         params, params.metric, *this, count, row_at, panel, [&](int64_t first, const auto& distances) {
 #pragma unroll

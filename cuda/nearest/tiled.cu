@@ -53,7 +53,7 @@ __device__ Neighbour block_closest(const Neighbour (&own)[kThreadTile]) {
 // The closest of `points` to reduce_query().
 template <class T>
 __device__ Neighbour search_tile(const NearestParams& params, const SquareTile& tile, Range points) {
-  __shared__ Panel<double, SquareTile> panel;
+  __shared__ Panel<SquareTile> panel;
   Neighbour closest[kThreadTile];
   const auto row_at = [&](int64_t i) { return points.begin + i; };
   for_each_exact_tile<T>(params, MetricId::euclidean, tile, points.size(), row_at, panel,
@@ -129,7 +129,7 @@ template <class T>
 __global__ void __launch_bounds__(kBlockThreads, kBlocksPerSm)
     neighbours_by_tile(const __grid_constant__ NearestParams params, const __grid_constant__ TileLists plan) {
   __shared__ ListedTile tile;
-  __shared__ Panel<double, ListedTile::QueryTile> panel;
+  __shared__ Panel<ListedTile::QueryTile> panel;
   check_ids(params.batch_x);
   check_ids(params.batch_y);
   TileWork::for_each(plan, blockIdx.x, params.batch_x.rows, [&](const TileWork& work) {
@@ -156,7 +156,7 @@ void launch_for_one(Gpu device, const NearestParams& params, int resident_blocks
 }
 
 void launch_for_several(Gpu device, const NearestParams& params, int resident_blocks) {
-  TileLists plan = TileLists::plan(params, resident_blocks);
+  TileLists plan = TileLists::plan(params, resident_blocks, TileLists::kPoints);
   const Scratch<Neighbour> items(device, plan.total_items());
   plan.items = items.data();
   plan.arrivals = counters_of(device).arrivals;

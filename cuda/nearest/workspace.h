@@ -36,7 +36,6 @@ inline int64_t place_points(const NearestParams& params, void* block, PackedPoin
   layout.place(points.stats, max_batches);
   layout.place(points.centres, max_batches * points.columns());
   layout.place(points.batches, has_batches ? count : 0);
-  layout.place(points.norms, params.metric != MetricId::euclidean ? count : 0);
   layout.place(points.rows.bytes, divide_up(count, kPackedTileRows) * points.rows.slices * kSliceBytes);
   return layout.bytes();
 }
@@ -66,7 +65,6 @@ inline int64_t place_search(void* block, FilterParams& filter) {
   Layout layout(block);
   layout.place(filter.packed_x.bytes,
                divide_up(queries, kMaxBlockQueries) * kMaxQueryTiles * filter.packed_x.slices * kSliceBytes);
-  layout.place(filter.query_norms, filter.metric != MetricId::euclidean ? queries : 0);
   layout.place(filter.queries, queries);
   layout.place(filter.candidates, std::max(queries * std::max(filter.plan.slots, filter.sample.groups / 2),
                                            2 * filter.fallback.lists.total_items()));

@@ -164,13 +164,25 @@ __device__ void mma_sync(float* d, const Fragment& a, uint32_t b_top, uint32_t b
   }
 }
 
-// As mma_sync, in f64 with a K of 8, from sm_90 on. Each pair is a lane's two elements along K: of its two
-// rows of a, and of its column of b.
+// As mma_sync, in f64 with a K of 8. Each pair is a lane's two elements along K: of its two rows of a, and of
+// its column of b.
 __device__ inline void mma_sync_f64(double* d, double2 a_top, double2 a_bottom, double2 b) {
+#if __CUDA_ARCH__ >= 900
   asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
       "{%0, %1, %2, %3};"
       : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
       : "d"(a_top.x), "d"(a_bottom.x), "d"(a_top.y), "d"(a_bottom.y), "d"(b.x), "d"(b.y));
+#else
+  const auto quarter = [](double* row, double a, double b) {
+    asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                 : "+d"(row[0]), "+d"(row[1])
+                 : "d"(a), "d"(b));
+  };
+  quarter(d, a_top.x, b.x);
+  quarter(d + 2, a_bottom.x, b.x);
+  quarter(d, a_top.y, b.y);
+  quarter(d + 2, a_bottom.y, b.y);
+#endif
 }
 
 // Given a plain cast, the compiler would keep an accumulator as integers and copy it around every wgmma.

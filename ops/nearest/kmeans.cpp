@@ -105,8 +105,15 @@ class Lloyd {
                       std::clamp<int64_t>(moves_, 4, 16));
   }
 
-  void step(int64_t number) const {
-    const Tensor assignments = nearest(x_, centres_);
+  void step(int64_t number) {
+    const auto workspace = [this](int64_t bytes) {
+      if (!workspace_.defined()) workspace_ = allocate({bytes}, u8, x_.device());
+      return workspace_.raw_data();
+    };
+    // The points are packed around the centres, which after one move lie among them wherever they started.
+    const SearchSeries series{.workspace = workspace, .keeps_queries = number > 2};
+    const Tensor assignments =
+        search_neighbours(kCheck, x_, centres_, {.with_distances = false, .series = &series}).indices;
     const MembersParams members{.points = x_.size(0),
                                 .clusters = centres_.size(0),
                                 .assignments = assignments.data<int64_t>(),
@@ -125,7 +132,7 @@ class Lloyd {
 
   Tensor x_, centres_;
   int64_t features_;
-  Tensor rows_, starts_, sums_, last_move_;
+  Tensor rows_, starts_, sums_, last_move_, workspace_;
   int64_t moves_ = 0;
 };
 

@@ -69,6 +69,12 @@ BACKREEL_HOST_DEVICE double distance_from_products(MetricId metric, double xy, d
 // Lists of neighbours are counted in an int.
 constexpr int64_t kMaxNeighbours = int64_t{1} << 28;
 
+// For a series of searches that differ only in y's values, as in k-means. A backend may keep its work on x.
+struct SearchSeries {
+  std::function<void*(int64_t bytes)> workspace;  // Gives the same block each time.
+  bool keeps_queries;                             // Whether to use what the last search left there.
+};
+
 // A search for each query's k nearest points. Every sum in a distance is in f64, starts from 0, goes in
 // feature order and has no fused multiply-add.
 struct NearestParams {
@@ -84,8 +90,9 @@ struct NearestParams {
   bool needs_points = false;  // Whether a query whose batch is empty is a fault, as it is for `nearest`.
   FaultSink no_points = {};
   const void* prepared = nullptr;  // Null, or what PrepareParams made of y. Then there are no batch ids.
-  int64_t* out = nullptr;          // [batch_x.rows, k]
-  void* distances = nullptr;       // Null, or shaped like `out`: f64 for points of f64, else f32.
+  const SearchSeries* series = nullptr;  // Only the host reads it.
+  int64_t* out = nullptr;                // [batch_x.rows, k]
+  void* distances = nullptr;             // Null, or shaped like `out`: f64 for points of f64, else f32.
 
   BACKREEL_HOST_DEVICE bool has_batches() const {
     return batch_x.ids.data != nullptr || batch_y.ids.data != nullptr;

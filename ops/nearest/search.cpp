@@ -88,6 +88,7 @@ Knn search_neighbours(const Checks& check, const Tensor& x, const Tensor& y, con
       .needs_points = needs_points,
       .no_points = ids_x.sink("every id in batch_x needs a row in y, but id {} (row {} of x) has none"),
       .prepared = data_or_null(request.prepared),
+      .series = request.series,
       .out = found.indices.data<int64_t>(),
       .distances = data_or_null(found.distances)};
 

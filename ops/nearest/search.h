@@ -16,6 +16,7 @@ struct SearchRequest {
   KnnOptions options = {};
   bool with_distances = true;
   Tensor prepared = {};  // By PrepareParams, from y.
+  const SearchSeries* series = nullptr;
 };
 
 // Checks that the points are [rows, F] or [rows], of a floating dtype, and returns F.

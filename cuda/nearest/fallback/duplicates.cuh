@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "cuda/nearest/fallback/share.cuh"
+#include "cuda/nearest/fallback/groups.cuh"
 #include "cuda/nearest/rows.cuh"
 
 // Rules out the points that have enough exact copies before them in their batch, since ties go to the lower
@@ -43,6 +43,28 @@ __device__ uint64_t sum_over_words(const Row<T>& row, const Row<T>& other, const
 __device__ inline uint64_t mix_bits(uint32_t place, uint32_t word) {
   const uint64_t spread = ((uint64_t{place + 1} << 32) | word) * 0x9e3779b97f4a7c15;
   return (spread ^ (spread >> 29)) * 0xd1342543de82ef95;
+}
+
+// The rest costs a pass over y, so first each warp looks for two alike among the candidates of one hard
+// query.
+template <class T>
+__device__ void probe_for_copies(const NearestParams& params, const FilterParams& filter, Share share) {
+  static_assert(Fallback::kLabelledSlots == kWarpThreads);
+  const int hard = filter.fallback.counts->hard;
+  const int probes = min(hard, share.count * kBlockThreads / kWarpThreads);
+  share.for_each<kWarpThreads>(probes, [&](int probe) {
+    const int query = filter.fallback.listed[int64_t{probe} * hard / probes];
+    const QueryState state = filter.queries[query];
+    const int position = labelled_position(filter, query, state, lane_index());
+    Chunk<T> start =
+        Row<T>(params.y, position >= 0 ? filter.points.row_at(position, state.batch) : 0, params.features)
+            .load_chunk(0);
+    uint64_t hash = position >= 0 ? 0 : lane_index() + 1;
+#pragma unroll
+    for (int i = 0; i < kChunkColumns; ++i) hash += mix_bits(i, __float_as_uint(convert<float>(start[i])));
+    const bool has_twin = __popc(__match_any_sync(kFullMask, hash)) > 1;
+    if (has_twin || state.threshold == kInfinity) filter.fallback.counts->has_copies = 1;
+  });
 }
 
 // Rows with one hash meet in a slot, which keeps the first of them.
@@ -113,8 +135,15 @@ __device__ inline void find_cutoffs(const FilterParams& filter, Share share) {
 #pragma unroll
       for (int j = 0; j < kUnroll; ++j) {
         if (counted >= filter.needed) break;
-        counted += __syncthreads_count(is_copy[j]);
-        end += kBlockThreads;
+        const int copies = __syncthreads_count(is_copy[j]);
+        // The last step is only as long as it must be.
+        int rows = kBlockThreads;
+        for (int step = rows / 2; step > 0 && counted + copies >= filter.needed; step /= 2) {
+          if (counted + __syncthreads_count(is_copy[j] && threadIdx.x < rows - step) >= filter.needed)
+            rows -= step;
+        }
+        counted += copies;
+        end += rows;
       }
     }
     if (threadIdx.x == 0) fallback.cutoffs[original] = end - 1;
@@ -123,10 +152,14 @@ __device__ inline void find_cutoffs(const FilterParams& filter, Share share) {
 
 __device__ inline void mark_alive(const FilterParams& filter, Share share) {
   const PackedPoints& points = filter.points;
+  const bool has_copies = filter.fallback.counts->has_copies != 0;
   share.for_each_with_warp(round_up(points.count, kPackedTileRows), [&](int position) {
-    const int row = position < points.count ? points.row_at(position, points.batch_of(position)) : -1;
-    const uint32_t alive =
-        __ballot_sync(kFullMask, row >= 0 && row <= filter.fallback.cutoffs[filter.fallback.originals[row]]);
+    bool is_alive = position < points.count;
+    if (is_alive && has_copies) {
+      const int row = points.row_at(position, points.batch_of(position));
+      is_alive = row <= filter.fallback.cutoffs[filter.fallback.originals[row]];
+    }
+    const uint32_t alive = __ballot_sync(kFullMask, is_alive);
     if (lane_index() == 0) filter.fallback.alive[position / kWarpThreads] = alive;
   });
 }

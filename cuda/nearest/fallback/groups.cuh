@@ -1,6 +1,5 @@
 #pragma once
 
-#include "cuda/nearest/estimates.h"
 #include "cuda/nearest/fallback/share.cuh"
 
 // Sorts the hard queries so that those with candidates in common come together. Each function is a phase. The
@@ -15,31 +14,52 @@ __device__ inline void clear_groups(const FilterParams& filter, Share share) {
   if (threadIdx.x == 0) filter.fallback.share_sizes[share.index] = 0;
 }
 
-// Calls body(query, candidate) with a warp to a query and a lane to a slot. Lanes with no candidate get the
-// batch's last position, and `false`.
-template <class Body>
-__device__ void for_each_labelled(const FilterParams& filter, Share share, const Body& body) {
-  static_assert(Fallback::kLabelledSlots == kWarpThreads);
-  share.for_each<kWarpThreads>(filter.fallback.counts->hard, [&](int i) {
-    const int query = filter.fallback.listed[i];
-    const QueryState state = filter.queries[query];
-    ScoredPoint hit{kInfinity, 0};
-    if (lane_index() < min(state.candidates, filter.plan.slots) && state.threshold < kInfinity) {
-      hit = filter.has_sample() ? filter.candidates_of(query)[lane_index()]
-                                : filter.transposed_candidate(query, lane_index());
-    }
-    const bool is_candidate = fabsf(hit.score) < state.threshold && hit.position >= state.batch.begin &&
-                              hit.position < state.batch.end;
-    body(query, is_candidate ? hit.position : state.batch.end - 1, is_candidate);
-  });
+// The position in one of a hard query's first slots, or -1. Hits far above the threshold may be another
+// cluster's.
+__device__ inline int labelled_position(const FilterParams& filter, int query, const QueryState& state,
+                                        int slot) {
+  if (slot >= state.candidates || state.threshold == kInfinity) return -1;
+  const ScoredPoint hit =
+      filter.has_sample() ? filter.candidates_of(query)[slot] : filter.transposed_candidate(query, slot);
+  return fabsf(hit.score) < 2 * state.threshold ? hit.position : -1;
 }
+
+// Some lanes' part of a hard query's labelled positions. The whole warp calls least().
+struct Labelled {
+  static constexpr int kLanes = 4;
+  static constexpr int kSlots = Fallback::kLabelledSlots / kLanes;
+
+  int query = -1;
+  int last_position = 0;  // Of its batch.
+  int positions[kSlots];
+
+  __device__ Labelled(const FilterParams& filter, int i) {
+    if (i < filter.fallback.counts->hard) query = filter.fallback.listed[i];
+    const QueryState state = query >= 0 ? filter.queries[query] : QueryState{};
+    last_position = state.batch.end - 1;
+#pragma unroll
+    for (int j = 0; j < kSlots; ++j)
+      positions[j] = labelled_position(filter, query, state, (j * kLanes) + (lane_index() % kLanes));
+  }
+
+  template <class Value>
+  __device__ int least(const Value& value) const {
+    int own = last_position;
+#pragma unroll
+    for (const int position : positions) own = min(own, position >= 0 ? value(position) : own);
+    return warp_reduce<kLanes>(own, [](int a, int b) { return min(a, b); });
+  }
+};
 
 // A point's label is the first candidate of any query that has it.
 __device__ inline void label_points(const FilterParams& filter, Share share) {
-  for_each_labelled(filter, share, [&](int /*query*/, int position, bool is_candidate) {
-    const int first = __reduce_min_sync(kFullMask, position);
-    int& label = filter.fallback.labels[position];
-    if (is_candidate && first < label) atomicMin(&label, first);
+  share.for_each_with_warp<Labelled::kLanes>(filter.fallback.counts->hard, [&](int i) {
+    const Labelled labelled(filter, i);
+    const int first = labelled.least([](int position) { return position; });
+#pragma unroll
+    for (const int position : labelled.positions) {
+      if (position > first) atomicMin(&filter.fallback.labels[position], first);
+    }
   });
 }
 
@@ -50,9 +70,11 @@ __device__ inline int positions_per_share(const FilterParams& filter) {
 // A query's group is the least label of its candidates.
 __device__ inline void count_groups(const FilterParams& filter, Share share) {
   const Fallback& fallback = filter.fallback;
-  for_each_labelled(filter, share, [&](int query, int position, bool is_candidate) {
-    const int group = __reduce_min_sync(kFullMask, is_candidate ? fallback.labels[position] : position);
-    if (lane_index() != 0) return;
+  share.for_each_with_warp<Labelled::kLanes>(fallback.counts->hard, [&](int i) {
+    const Labelled labelled(filter, i);
+    const int group = labelled.least([&](int position) { return fallback.labels[position]; });
+    const int query = labelled.query;
+    if (query < 0 || lane_index() % Labelled::kLanes != 0) return;
     fallback.group_of[query] = group;
     fallback.rank_in_group[query] = atomicAdd(&fallback.group_sizes[group], 1);
     atomicAdd(&fallback.share_sizes[group / positions_per_share(filter)], 1);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "cuda/nearest/estimates.h"
 #include "cuda/nearest/fallback/share.cuh"
 #include "cuda/primitives/pack.cuh"
 
@@ -121,7 +120,7 @@ struct LeaderTile {
     const auto* words =
         reinterpret_cast<const uint32_t*>(points.chunk(first_point, 2 * first_slice)) + lane_index();
     constexpr int kChunkWords = kChunkStride / sizeof(uint32_t);
-#pragma unroll 2
+#pragma unroll 1
     for (int slice = 0; slice < slices; ++slice, words += 2 * kChunkWords) {
       uint32_t y[kWarpPoints / 8][2];
 #pragma unroll

@@ -1,13 +1,13 @@
 #pragma once
 
+#include "cuda/nearest/fallback/estimator.cuh"
 #include "cuda/nearest/fallback/members.cuh"
 #include "cuda/nearest/select.cuh"
 #include "cuda/nearest/tile_lists.cuh"
 
-// The second filter. A block compares a tile of sorted queries with all its members, in f32 and from the
-// stored rows, so that a Euclidean distance errs by a fraction of itself however far its points are from the
-// centre. The few that may still be neighbours get their exact distance. If too many tie even so, all members
-// do.
+// The second filter. A block estimates the distances of a tile of sorted queries from all its members, to
+// nearly the precision of f64. The few that may still be neighbours get their exact distance. If too many tie
+// even so, all members do.
 namespace backreel::detail::gpu::nearest {
 
 // In shared memory. The whole block calls these.
@@ -16,10 +16,15 @@ class Sweep {
   template <class T>
   __device__ void search(const NearestParams& params, const FilterParams& filter, const TileWork& work) {
     load_queries(filter, work);
-    const auto row_at = [&](int64_t i) { return rows_[i]; };
+    estimator_.start<T>(params, tile_.queries);
     tile_.start_lists(params, filter.fallback.lists, work);
     const bool is_decided = for_each_member(filter, work, [&](int count) {
-      estimate<T>(params, filter, count, row_at);
+      estimator_.for_each_tile<T>(params, tile_.queries, rows_, count, [&](int first) {
+        tile_.for_each_query([&](int i) {
+          take_estimates(params, i, rows_ + first, min(count - first, Tile::kPoints));
+          make_room(filter.fallback.lists.capacity, i);
+        });
+      });
       return __syncthreads_or(has_given_up()) == 0;
     });
     if (is_decided) {
@@ -28,7 +33,7 @@ class Sweep {
     } else {
       tile_.start_lists(params, filter.fallback.lists, work);
       for_each_member(filter, work, [&](int count) {
-        tile_.offer_exactly<T>(params, count, row_at, exact_panel_);
+        tile_.offer_exactly<T>(params, count, [&](int64_t i) { return rows_[i]; }, panel_);
         return true;
       });
     }
@@ -47,7 +52,6 @@ class Sweep {
       const PointRange batch = filter.queries[query].batch;
       tile_.queries[i] = exists ? query : -1;
       tile_.batches[i] = exists ? Range{batch.begin, batch.end} : Range{0, 0};
-      norms_[i] = filter.query_norms != nullptr ? filter.query_norms[query] : 1;
       thresholds_[i] = kInfinity;
       const PointRange all{__reduce_min_sync(kFullMask, batch.begin),
                            __reduce_max_sync(kFullMask, batch.end)};
@@ -104,68 +108,43 @@ class Sweep {
   // Until make_exact, a list's items hold intervals in place of distances.
   __device__ static Interval interval_of(const Neighbour& item) { return bits_as<Interval>(item.distance); }
 
-  template <class T, class RowAt>
-  __device__ __forceinline__ void estimate(const NearestParams& params, const FilterParams& filter, int count,
-                                           const RowAt& row_at) {
-    const int features = static_cast<int>(params.features);
-    PanelStream<T, float, Tile, RowAt> stream(params, tile_, count, row_at, panel_);
-    for (int first = 0; first < count; first += Tile::kPoints) {
-      const auto row_of = [&](int p) {
-        return first + Tile::thread_point(p) < count ? rows_[first + Tile::thread_point(p)] : -1;
-      };
-      const auto norm_of = [&](int row) {
-        return filter.points.norms != nullptr && row >= 0 ? filter.points.norms[row] : 1;
-      };
-      // For a cosine, what gives a point the query's length. Otherwise it is 1.
-      float ratios[kThreadTile][kThreadTile];
-#pragma unroll
-      for (int p = 0; p < kThreadTile; ++p) {
-        const float inverse = __frcp_rn(norm_of(row_of(p)));
-#pragma unroll
-        for (int q = 0; q < kThreadTile; ++q) ratios[q][p] = norms_[Tile::thread_query(q)] * inverse;
-      }
-      Panel<float, Tile>::Sums sums = {};
-      stream.for_each_panel(first, [&] {
-        if (params.metric == MetricId::inner_product)
-          return panel_.for_each_term(
-              [&](int q, int p, float x, float y) { sums[q][p] = fmaf(x, y, sums[q][p]); });
-        panel_.for_each_term([&](int q, int p, float x, float y) {
-          const float difference = fmaf(y, ratios[q][p], -x);
-          sums[q][p] = fmaf(difference, difference, sums[q][p]);
-        });
+  // The k-th least of upper(0) to upper(count - 1) is a threshold, since k points are sure to be that near.
+  template <class Upper>
+  __device__ float lower_threshold(int query, int count, const Upper& upper) {
+    // Flips a float's bits into an order, and back.
+    const auto flip = [](uint32_t bits, bool is_negative) { return is_negative ? ~bits : bits ^ 0x80000000; };
+    const float before = thresholds_[query];
+    const uint32_t kth = kth_least(count, tile_.lists[query].k(),
+                                   [&](int i) { return flip(__float_as_uint(upper(i)), signbit(upper(i))); });
+    const float threshold =
+        kth == kNoKey ? before : fminf(before, __uint_as_float(flip(kth, kth < 0x80000000)));
+    __syncwarp();
+    if (lane_index() == 0) thresholds_[query] = threshold;
+    __syncwarp();
+    return threshold;
+  }
+
+  __device__ void take_estimates(const NearestParams& params, int query, const int* rows, int count) {
+    const auto is_allowed = [&](int i) { return tile_.may_choose(params, query, rows[i]); };
+    float threshold = thresholds_[query];
+    if (threshold == kInfinity) {
+      threshold = lower_threshold(query, count, [&](int i) {
+        return is_allowed(i) ? estimator_.interval(query, i).upper : kInfinity;
       });
-#pragma unroll
-      for (int p = 0; p < kThreadTile; ++p) {
-        const int row = row_of(p);
-        const float norm = norm_of(row);
-#pragma unroll
-        for (int q = 0; q < kThreadTile; ++q) {
-          const int i = Tile::thread_query(q);
-          const Interval interval =
-              params.metric == MetricId::euclidean
-                  ? euclidean_interval(sums[q][p], features)
-                  : angular_interval(params.metric, sums[q][p], norms_[i], norm, features);
-          if (interval.lower <= thresholds_[i] && tile_.may_choose(params, i, row))
-            tile_.lists[i].append({bits_as<double>(interval), row});
-        }
-      }
-      tile_.for_each_query([&](int i) { make_room(filter.fallback.lists.capacity, i); });
+    }
+    for (int i = lane_index(); i < count; i += kWarpThreads) {
+      const Interval interval = estimator_.interval(query, i);
+      if (interval.lower <= threshold && is_allowed(i))
+        tile_.lists[query].append({bits_as<double>(interval), rows[i]});
     }
   }
 
-  // Drops the points that k others are sure to beat.
   __device__ void narrow(int query) {
     NeighbourList& list = tile_.lists[query];
-    // Flips a float's bits into an order, and back.
-    const auto flip = [](uint32_t bits, bool is_negative) { return is_negative ? ~bits : bits ^ 0x80000000; };
     const int count = list.count();
-    const uint32_t kth = kth_least(count, list.k(), [&](int i) {
-      const float upper = interval_of(list.items()[i]).upper;
-      return flip(__float_as_uint(upper), signbit(upper));
-    });
-    if (kth == kNoKey) return;
-    const float threshold = __uint_as_float(flip(kth, kth < 0x80000000));
-    if (lane_index() == 0) thresholds_[query] = threshold;
+    if (count <= list.k()) return;
+    const float threshold =
+        lower_threshold(query, count, [&](int i) { return interval_of(list.items()[i]).upper; });
     list.truncate(compact(list.items(), count,
                           [&](const Neighbour& item) { return interval_of(item).lower <= threshold; }));
   }
@@ -173,8 +152,7 @@ class Sweep {
   // A query that gives up gets a threshold of NaN, which nothing passes.
   __device__ void make_room(int capacity, int query) {
     NeighbourList& list = tile_.lists[query];
-    if (list.count() <= (thresholds_[query] == kInfinity ? list_limit(list.k()) : capacity - Tile::kPoints))
-      return;
+    if (list.count() <= capacity - Tile::kPoints) return;
     narrow(query);
     if (list.count() <= capacity - (2 * Tile::kPoints)) return;
     if (lane_index() == 0) thresholds_[query] = std::numeric_limits<float>::quiet_NaN();
@@ -190,19 +168,14 @@ class Sweep {
     narrow(query);
     NeighbourList& list = tile_.lists[query];
     const int count = list.count();
-    if (count == 1 && !needs_distances) return;
-    for (int i = lane_index(); i < count; i += kWarpThreads) {
-      Neighbour& item = list.items()[i];
-      item.distance = exact_distance<T>(params, tile_.queries[query], item.row);
-    }
+    if (count > 1 || needs_distances) list.measure<T>(params, tile_.queries[query]);
   }
 
   ListedTile tile_;
   union {
-    Panel<float, Tile> panel_;
-    Panel<double, Tile> exact_panel_;
+    Estimator estimator_;
+    Panel<Tile> panel_;
   };
-  float norms_[Tile::kQueries];
   float thresholds_[Tile::kQueries];
   PointRange points_;  // Of all the tile's queries.
   int rows_[kMaxRows];

@@ -13,6 +13,7 @@ struct FallbackCounts {
   int tied;       // Queries that are equally far from every point, or from every finite one.
   int max_batch;  // The most points that a hard query has.
   int leaders, heavy_rows;
+  int has_copies;              // Whether some hard query's candidates look alike.
   unsigned started, finished;  // Shares of phases.
 };
 

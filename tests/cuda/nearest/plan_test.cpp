@@ -131,7 +131,7 @@ CPU_TEST("nearest plan: every split of every tile that runs at once has a list")
     for (const int64_t queries : {1, 33, 5000, 100'000}) {
       NearestParams params = search(queries, 1'000'000, 8);
       params.k = k;
-      const TileLists plan = TileLists::plan(params, 264);
+      const TileLists plan = TileLists::plan(params, 264, TileLists::kPoints);
       for (const int64_t hard : {int64_t{1}, (queries + 1) / 2, queries}) {
         const int splits = plan.splits_for(hard);
         CHECK((splits == 1 || splits * detail::divide_up(hard, TileLists::kQueries) <= plan.blocks));

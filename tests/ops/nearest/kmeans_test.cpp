@@ -126,6 +126,18 @@ DEVICE_TEST("kmeans: it follows a plain loop to its end, also far from the origi
   }
 }
 
+GPU_TEST(
+    "kmeans: steps that reuse the packed points give the CPU's bits, on tight clusters and outliers too") {
+  const Tensor tight = normal({3, 1, 20}, device) + (1e-4 * normal({3, 400, 20}, device));
+  const Tensor x =
+      cat({tight.reshape({-1, 20}), normal({700, 20}, device), 1e6 * normal({2, 20}, device)}, 0);
+  const auto fit = [](const Tensor& points) {
+    return kmeans(points, 600, {.max_iterations = 7, .centres = points.slice(0, 0, 600)});
+  };
+  const KMeans expected = fit(x.to(Device::cpu()));
+  with_each_kernel(device, [&] { expect_same_clusters(fit(x), expected); });
+}
+
 DEVICE_TEST("kmeans: clusters on each side of the lengths of a run and a group") {
   const std::vector<int64_t> runs{64, 64, 65, 0, 1, 63, 128, 129, 0, 0, 8, 9, 577, 640};
   for (const DType dtype : kFloats) {

@@ -1,4 +1,4 @@
-#include "cuda/nearest/estimates.h"
+#include "cuda/nearest/fallback/interval.h"
 #include "tests/ops/nearest/nearest_filter_testing.h"
 
 // The filter's error bound, against the errors that really occur.
@@ -89,49 +89,29 @@ CPU_TEST("nearest bound: an inner product's error covers the worst that packing 
   }
 }
 
-// The second filter's sum for two rows, in f32.
-Interval interval_between(detail::MetricId metric, const std::vector<float>& x, const std::vector<float>& y) {
-  const auto norm = [](const std::vector<float>& row) {
-    return lengths(tensor(row).to(f64).unsqueeze(0)).item<float>();
-  };
-  const float ratio = metric == detail::MetricId::cosine ? norm(x) * (1 / norm(y)) : 1;
-  float sum = 0;
-  for (size_t f = 0; f < x.size(); ++f) {
-    const float difference = std::fma(y[f], ratio, -x[f]);
-    sum = metric == detail::MetricId::inner_product ? std::fma(x[f], y[f], sum)
-                                                    : std::fma(difference, difference, sum);
-  }
-  const auto features = static_cast<int>(x.size());
-  return metric == detail::MetricId::euclidean ? euclidean_interval(sum, features)
-                                               : angular_interval(metric, sum, norm(x), norm(y), features);
-}
-
+// One ulp of f32 would hide a bound that was too small, so in most cases the distance is lost in
+// cancellation.
 CPU_TEST("nearest bound: the second filter's interval holds the exact distance, and is narrow") {
   for_each_seed(150, [] {
-    const int64_t features = any_of(std::array{1, 3, 70, 3000});
-    const double scale = any_of(std::array{1e-25, 1e-7, 1.0, 1.0, 1e7, 1e25});
-    const Tensor x = scale * (any_of(std::array{0, 1, 1000}) + randn({1, features}));
-    const double apart = any_of(std::array{0.0, 1e-7, 1e-4, 1.0});
-    const Tensor y = any_of(std::array{1.0, 1.0, 0.37}) * (x + (apart * scale * randn({1, features})));
-    const auto xx = sum(square(x.to(f64))).item<double>();
+    const int features = any_of(std::array{1, 3, 70, 3000});
+    const double scale = any_of(std::array{1e-25, 1.0, 1.0, 1e25});
+    const Tensor x = scale * (any_of(std::array{0, 1, 1'000'000}) + randn({1, features}));
+    const Tensor y = x + (any_of(std::array{0.0, 1e-7, 1e-4, 1.0}) * scale * randn({1, features}));
+    const auto norm = [](const Tensor& row) { return Norm::of(lengths(row.to(f64)).item<double>()); };
     for (const Metric metric : kMetrics) {
       INFO(metric_name(metric));
       const Interval interval =
-          interval_between(static_cast<detail::MetricId>(metric), x.to_vector<float>(), y.to_vector<float>());
-      const double exact = reference::knn(x, y, 1, {.metric = metric}).distances.item<double>() *
-                           (metric == Metric::cosine ? 2 * xx : 1);
+          interval_around(static_cast<detail::MetricId>(metric), sum(x.to(f64) * y.to(f64)).item<double>(),
+                          norm(x), norm(y), features);
+      const auto exact = expected_knn(x, y, 1, {.metric = metric}).distances.item<float>();
       CHECK((interval.lower <= exact && exact <= interval.upper));
-      if (scale == 1)
-        CHECK(interval.upper - interval.lower <
-              (2e-3 * std::abs(exact)) + ((metric == Metric::inner_product ? 3e-3 : 1e-8) * (xx + 9)));
+      const double terms = metric == Metric::cosine ? 1 : std::pow(norm(x).value + norm(y).value, 2);
+      if (scale == 1) CHECK(interval.upper - interval.lower <= (2e-7 * std::abs(exact)) + (1e-11 * terms));
     }
   });
 }
 
-CPU_TEST("nearest bound: sums that f32 could have put in the wrong order decide nothing") {
-  const auto is_surely_less = [](float first, float second, int features) {
-    return euclidean_interval(first, features).upper < euclidean_interval(second, features).lower;
-  };
+CPU_TEST("nearest bound: estimates that f32 could have put in the wrong order decide nothing") {
   for (const int features : {33, 770, 100'000}) {
     const float error = 0x1p-24F * static_cast<float>(features + 2);
     CHECK_FALSE(is_surely_less(1 - error, 1 + error, features));

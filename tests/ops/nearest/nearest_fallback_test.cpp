@@ -114,7 +114,7 @@ GPU_TEST("nearest fallback: few of many copies stay") {
   with_each_filter([&] {
     for (const int64_t k : {1, 8}) {
       const auto inspect = [&](const FilterParams& filter) {
-        CHECK(bits_set(filter.fallback.alive, Fallback::words_for(y.size(0))) <= (k == 1 ? 1 : 256));
+        CHECK(bits_set(filter.fallback.alive, Fallback::words_for(y.size(0))) == k);
       };
       inspect_search(inspect, normal({50, 10}, device), y, k);
     }
