@@ -38,12 +38,16 @@ class CandidateList {
 
     const uint32_t mask = passing_mask(threshold_, acc, q);
     if (!passes(min_score)) return;
-    // To read the list here would stall the whole pipeline, so a full one starts again.
     if (count_ == kMaxTileHits) {
+      // To sift a full list would stall the pipeline. If its oldest hit is stale it starts again.
       unlisted_ = previous_min;
-      count_ = 0;
+      count_ = passes(hits[0].min_score) ? kClosed : 0;
     }
-    hits[count_++] = {min_score, tile, mask};
+    if (count_ == kClosed) {
+      unlisted_ = min_score_;
+    } else {
+      hits[count_++] = {min_score, tile, mask};
+    }
   }
 
   // Other splits have other points of the same query. Its first lane gets their lowest threshold so far.
@@ -69,10 +73,10 @@ class CandidateList {
     if (filter.plan.splits > 1) {
       threshold_ = fminf(threshold_, __shfl_sync(kFullMask, lowest, 0, kQueryLanes));
     }
-    if (passes(unlisted_)) count_ = kMaxTileHits;
+    count_ = passes(unlisted_) ? kMaxTileHits : min(count_, kMaxTileHits);
     int found = 0;
     for_each_hit(hits, [&](const TileHit& hit) { found += __popc(hit.mask); });
-    if (found > 2 * kMaxTileHits) unlisted_ = min_score_;
+    if (found > max(filter.plan.slots / 5, FilterPlan::kSlotStep)) unlisted_ = min_score_;
     if (passes(unlisted_)) found = min(found + 1, Fallback::kLabelledSlots / kQueryLanes);
     const int inclusive = inclusive_sum<kQueryLanes>(found);
     const bool reserves = lane_index() % kQueryLanes == kQueryLanes - 1 && inclusive > 0;
@@ -95,6 +99,8 @@ class CandidateList {
   }
 
  private:
+  static constexpr int kClosed = kMaxTileHits + 1;
+
   // Those that still pass. Little of local memory stays in L1, so it loads several at once.
   template <class Take>
   __device__ __forceinline__ void for_each_hit(const TileHits& hits, const Take& take) const {

@@ -24,6 +24,7 @@ FilterParams plan_search(const NearestParams& params, const GpuTraits& gpu) {
   filter.bound.rounding *= kernel_override.bound_scale;
   filter.bound.accumulation *= kernel_override.bound_scale;
   filter.fallback.shares = 2 * gpu.multiprocessors;
+  filter.fallback.max_spared = kernel_override.force_fallback ? 0 : (2 << 20) / filter.packed_x.slices;
   // Few of the points are members.
   filter.fallback.lists = TileLists::plan(params, filter.fallback.shares, 16 * TileLists::kPoints);
   return filter;

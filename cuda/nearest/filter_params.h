@@ -173,10 +173,6 @@ struct FilterParams {
     return reinterpret_cast<int*>(candidates) + (int64_t{query} * sample.groups);
   }
 
-  BACKREEL_HOST_DEVICE bool has_too_many(const QueryState& query, int candidates) const {
-    return candidates > max_candidates(needed, query.batch.size(), packed_x.slices);
-  }
-
   // Whether the query's neighbours are sure to score under its threshold.
   BACKREEL_HOST_DEVICE bool is_bounded(const QueryState& query) const {
     return query.is_filtered() &&

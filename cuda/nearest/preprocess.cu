@@ -45,9 +45,10 @@ __device__ uint32_t shuffling_stride(uint32_t points) {
 
 // Called by the whole warp. The centre is each feature's median of medians. A point's spread is its largest
 // difference from that, and the batch's is the third largest of those.
-template <class T>
+template <bool IsEuclidean, class T>
 __device__ void sample_batch(const NearestParams& params, const PackedPoints& packed, PointRange batch) {
   const int features = static_cast<int>(params.features);
+  const MetricId metric = IsEuclidean ? MetricId::euclidean : params.metric;
   const auto sampled_row = [&](int i) {
     return batch.begin + (int64_t{batch.size()} * ((2 * i) + 1) / (2 * kSamples));
   };
@@ -55,13 +56,13 @@ __device__ void sample_batch(const NearestParams& params, const PackedPoints& pa
   float factors[kSamples];
   // Two lanes take each sample's norm.
   const double own_norm =
-      params.metric != MetricId::cosine
+      metric != MetricId::cosine
           ? 1
           : row_norm<2>(Row<T>(params.y, sampled_row(lane_index() / 2 % kSamples), features));
 #pragma unroll
   for (int i = 0; i < kSamples; ++i) {
     samples[i] = static_cast<const T*>(params.y) + (sampled_row(i) * features);
-    factors[i] = warp_shuffle(__frcp_rn(static_cast<float>(own_norm)), 2 * i);
+    factors[i] = IsEuclidean ? 1 : warp_shuffle(__frcp_rn(static_cast<float>(own_norm)), 2 * i);
   }
 
   double squared_centre = 0;
@@ -99,9 +100,9 @@ __device__ void sample_batch(const NearestParams& params, const PackedPoints& pa
     largest[0] = max(largest[0], spread);
   }
   // If most samples equal the centre, use the largest spread.
-  BatchStats stats{.scale = scale_for(params.metric, largest[2] != 0 ? largest[2] : largest[0], features)};
+  BatchStats stats{.scale = scale_for(metric, largest[2] != 0 ? largest[2] : largest[0], features)};
   if (packed.is_shuffled) stats.stride = shuffling_stride(batch.size());
-  if (params.metric == MetricId::inner_product) {
+  if (metric == MetricId::inner_product) {
     const double centre =
         sqrt(warp_reduce<kWarpThreads>(squared_centre, [](double a, double b) { return a + b; }));
     stats.slack = static_cast<float>(0x1p-50 * (features + 2) * kProductQueryLength * stats.scale * centre);
@@ -109,7 +110,7 @@ __device__ void sample_batch(const NearestParams& params, const PackedPoints& pa
   if (lane_index() == 0) packed.stats[batch.batch_index()] = stats;
 }
 
-template <class T>
+template <bool IsEuclidean, class T>
 __global__ void __launch_bounds__(kThreads)
     preprocess(const NearestParams params, const FilterParams filter, int point_blocks) {
   pdl_sync();
@@ -128,7 +129,8 @@ __global__ void __launch_bounds__(kThreads)
   const bool starts_batch = is_point && batch.is_filtered() && row == batch.begin;
   for (uint32_t starts = __ballot_sync(kFullMask, starts_batch); starts != 0; starts &= starts - 1) {
     const int lane = __ffs(starts) - 1;
-    sample_batch<T>(params, filter.points, {warp_shuffle(batch.begin, lane), warp_shuffle(batch.end, lane)});
+    sample_batch<IsEuclidean, T>(params, filter.points,
+                                 {warp_shuffle(batch.begin, lane), warp_shuffle(batch.end, lane)});
   }
 }
 
@@ -140,7 +142,8 @@ void launch_preprocess(Gpu device, const NearestParams& params, const FilterPara
   const int64_t query_blocks = params.has_batches() ? divide_up(filter.query_count, kThreads) : 0;
   visit_among<float, BFloat16, Half>(params.dtype, [&]<class T>() {
     launch_grid(device, {.blocks = point_blocks + query_blocks, .threads = kThreads, .pdl = true},
-                preprocess<T>, params, filter, point_blocks);
+                params.metric == MetricId::euclidean ? preprocess<true, T> : preprocess<false, T>, params,
+                filter, point_blocks);
   });
 }
 

@@ -60,7 +60,7 @@ __device__ Candidates compact_candidates(const NearestParams& params, const Filt
     if (first >= candidates) break;
   }
   if (is_complete && kept.count == 1) return {1, filter.points.row_at(kept.first_point, state.batch)};
-  if (is_complete && kept.count > 1 && !filter.has_too_many(state, kept.count)) return kept;
+  if (is_complete && kept.count > 1 && !prefers_fallback(filter, state, kept.count)) return kept;
   state.candidates = kept.count;
   add_to_fallback(filter, query, state);
   return {};

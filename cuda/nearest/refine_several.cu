@@ -49,7 +49,8 @@ __device__ int count_candidates(const FilterParams& filter, const ScoredPoint* h
     count += fabsf(hits[i].score) < state.threshold ? 1 : 0;
   count = warp_sum(count);
   const bool has_neighbours = count == state.batch.size() || (!lost_hits && filter.is_bounded(state));
-  return has_neighbours && !filter.has_too_many(state, count) ? count : 0;
+  return warp_shuffle(
+      lane_index() == 0 && has_neighbours && !prefers_fallback(filter, state, count) ? count : 0, 0);
 }
 
 template <class T>
@@ -75,8 +76,8 @@ __device__ void refine_query(const NearestParams& params, const FilterParams& fi
   for (int i = lane_index(); i < count; i += kWarpThreads) {
     Neighbour& item = list.items()[i];
     item.row = filter.points.row_at(static_cast<int>(item.row), batch);
-    // A lane reads its row in order, a line at a time.
-    Row<T>(params.y, item.row, params.features).prefetch(0, 1);
+    // A lane reads its row a line at a time, and with few queries no other warp hides that.
+    if (filter.query_count <= kMaxBlockQueries) Row<T>(params.y, item.row, params.features).prefetch(0, 1);
   }
   if (params.exclude_self) {
     __syncwarp();
@@ -93,11 +94,6 @@ __global__ void __launch_bounds__(WarpLists::kThreads, WarpLists::kBlocksPerSm)
   pdl_sync();
   for (auto query = static_cast<int>(WarpLists::first_query()); query < filter.query_count;
        query += WarpLists::step()) {
-    // The filter wrote them long ago.
-    if (const int next = query + WarpLists::step();
-        next < filter.query_count && lane_index() * 16 < filter.plan.slots / 2) {
-      ptx::prefetch_l2(filter.candidates_of(next) + (lane_index() * 16));
-    }
     refine_query<T>(params, filter, lists, query);
   }
 }
@@ -113,9 +109,7 @@ void launch_thresholds(Gpu device, const FilterParams& filter) {
 }
 
 void launch_refine_several(Gpu device, const NearestParams& params, const FilterParams& filter) {
-  const WarpLists lists(device, filter.query_count,
-                        std::min(max_candidates(filter.needed, filter.points.count, filter.packed_x.slices),
-                                 filter.points.count));
+  const WarpLists lists(device, filter.query_count, filter.plan.slots);
   visit_among<float, BFloat16, Half>(params.dtype, [&]<class T>() {
     launch_grid(device, lists.grid(), refine_several<T>, params, filter, lists.memory());
   });

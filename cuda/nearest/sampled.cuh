@@ -98,12 +98,19 @@ class HitsEpilogue {
   template <class Accumulator>
   __device__ __forceinline__ void take_tile(Accumulator& acc, int tile) {
     const float lowest[kLaneQueries] = {min_score_of(acc, 0), min_score_of(acc, 1)};
+    if (!__any_sync(kFullMask, lowest[0] < thresholds_[0] || lowest[1] < thresholds_[1])) return;
+    // Both queries wait for their slots together.
+    uint32_t masks[kLaneQueries] = {};
+    int slots[kLaneQueries] = {};
 #pragma unroll
     for (int q = 0; q < kLaneQueries; ++q) {
-      const bool passes = lowest[q] < thresholds_[q];
-      if (!__any_sync(kFullMask, passes)) continue;
-      const uint32_t mask = passing_mask(thresholds_[q], acc, q);
-      if (passes) store(q, tile, mask, fmaxf(lowest[q], 0));
+      if (!(lowest[q] < thresholds_[q])) continue;
+      masks[q] = passing_mask(thresholds_[q], acc, q);
+      slots[q] = reserve(q, __popc(masks[q]));
+    }
+#pragma unroll
+    for (int q = 0; q < kLaneQueries; ++q) {
+      if (masks[q] != 0) store(q, tile, masks[q], slots[q], fabsf(fmaxf(lowest[q], 0)));
     }
   }
 
@@ -120,18 +127,24 @@ class HitsEpilogue {
   // Then the count can be in shared memory, which answers much sooner.
   __device__ bool counts_alone() const { return consumer_.filter.plan.splits == 1; }
 
-  __device__ void store(int q, int tile, uint32_t mask, float least) {
-    const FilterParams& filter = consumer_.filter;
-    int slot = counts_alone() ? atomicAdd(&consumer_.block_query(q).hits, __popc(mask))
-                              : atomicAdd(&filter.queries[consumer_.query(q)].candidates, __popc(mask));
+  __device__ int reserve(int q, int hits) const {
+    return counts_alone() ? atomicAdd(&consumer_.block_query(q).hits, hits)
+                          : atomicAdd(&consumer_.filter.queries[consumer_.query(q)].candidates, hits);
+  }
+
+  __device__ void store(int q, int tile, uint32_t mask, int slot, float least) {
+    ScoredPoint* slots = consumer_.filter.candidates_of(consumer_.query(q));
+    float score = least;
 #pragma unroll 1
-    for (float score = fabsf(least); mask != 0; mask &= mask - 1, ++slot, score = -fabsf(least)) {
-      if (slot < filter.plan.slots) {
-        filter.candidates_of(consumer_.query(q))[slot] = {score, point_of(tile, __ffs(mask) - 1)};
-      } else {
+    do {
+      if (slot >= consumer_.filter.plan.slots) {
         thresholds_[q] = -kInfinity;
+        return;
       }
-    }
+      slots[slot++] = {score, point_of(tile, __ffs(mask) - 1)};
+      score = -least;
+      mask &= mask - 1;
+    } while (mask != 0);
   }
 
   ConsumerWarp consumer_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cuda/primitives/ptx.cuh"
 #include "cuda/primitives/warp.cuh"
 
 // Selection among a few hundred keys by one warp. All its lanes call these.
@@ -7,9 +8,8 @@ namespace backreel::detail::gpu::nearest {
 
 constexpr uint32_t kNoKey = 0xffffffff;
 
-// The k-th least of key(0) to key(count - 1), counting from 1, or kNoKey if there are fewer. It bisects on
-// the keys' values, and keeps the first `Cached` of each lane's in registers.
-template <int Cached, class Key>
+// It bisects on the keys' values, with the first `Cached` of each lane's in registers.
+template <int Cached, bool MayHaveMore, class Key>
 __device__ uint32_t bisect_keys(int count, uint32_t k, const Key& key) {
   uint32_t cached[Cached];
 #pragma unroll
@@ -20,40 +20,43 @@ __device__ uint32_t bisect_keys(int count, uint32_t k, const Key& key) {
   const auto for_each_key = [&](const auto& take) {
 #pragma unroll
     for (const uint32_t own : cached) take(own);
-#pragma unroll 4
-    for (int i = (Cached * kWarpThreads) + lane_index(); i < count; i += kWarpThreads) take(key(i));
+    if constexpr (MayHaveMore) {
+#pragma unroll 8
+      for (int i = (Cached * kWarpThreads) + lane_index(); i < count; i += kWarpThreads) take(key(i));
+    }
   };
   const auto largest_up_to = [&](uint32_t limit) {
-    uint32_t largest = 0;
-    for_each_key([&](uint32_t own) { largest = own <= limit ? max(largest, own) : largest; });
-    return warp_max(largest);
+    uint32_t gap = limit;
+    // A larger key wraps round to more than the limit.
+    for_each_key([&](uint32_t own) { gap = min(gap, limit - own); });
+    return limit - __reduce_min_sync(kFullMask, gap);
   };
-  uint32_t low = 0;
+  uint32_t low = kNoKey;
+  for_each_key([&](uint32_t own) { low = min(low, own); });
+  low = __reduce_min_sync(kFullMask, low);
+  if (k == 1) return low;
   uint32_t high = largest_up_to(kNoKey - 1);
-  // The keys that matter mostly lie in a binade or two, so the first step assumes that.
-  for (uint32_t middle = high - min(high, 1U << 24); low < high; middle = low + ((high - low) / 2)) {
-    uint32_t within = 0;
-    for_each_key([&](uint32_t own) { within += own <= middle ? 1 : 0; });
-    within = warp_sum(within);
-    if (within == k) return largest_up_to(middle);
+  // The keys that matter mostly lie in one binade, and a query's own point far below.
+  for (uint32_t middle = high - min((high - low + 1) / 2, 1U << 23); low < high;
+       middle = low + ((high - low) / 2)) {
+    uint32_t above = 0;
+    for_each_key([&](uint32_t own) { ptx::count_if_greater(above, own, middle); });
+    const uint32_t within = max(count, Cached * kWarpThreads) - warp_sum(above);
+    if (within >= k && within <= k + (k / 16)) return largest_up_to(middle);
     low = within < k ? middle + 1 : low;
     high = within < k ? high : middle;
   }
   return high;
 }
 
-// No key may be kNoKey.
+// The k-th least of key(0) to key(count - 1), or one up to k / 16 places later. Gives kNoKey if there are
+// fewer than k, so no key may be that.
 template <class Key>
 __device__ uint32_t kth_least(int count, uint32_t k, const Key& key) {
   if (static_cast<uint32_t>(count) < k) return kNoKey;
-  if (k == 1) {
-    uint32_t least = kNoKey;
-#pragma unroll 4
-    for (int i = lane_index(); i < count; i += kWarpThreads)
-      least = min(least, static_cast<uint32_t>(key(i)));
-    return __reduce_min_sync(kFullMask, least);
-  }
-  return count <= 4 * kWarpThreads ? bisect_keys<4>(count, k, key) : bisect_keys<16>(count, k, key);
+  if (count <= 4 * kWarpThreads) return bisect_keys<4, false>(count, k, key);
+  if (count <= 10 * kWarpThreads) return bisect_keys<10, false>(count, k, key);
+  return bisect_keys<24, true>(count, k, key);
 }
 
 // Moves the items that it keeps to the front, and returns their number.

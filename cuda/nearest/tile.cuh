@@ -45,15 +45,18 @@ struct Panel {
   __device__ __forceinline__ void for_each_term(const Add& add) const {
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
+      Pack<double> x[kThreadTile];
       Pack<double> y[kThreadTile];
 #pragma unroll
-      for (int p = 0; p < kThreadTile; ++p) y[p] = rows[Tile::kQueries + Tile::thread_point(p)][pack];
+      for (int i = 0; i < kThreadTile; ++i) {
+        x[i] = rows[Tile::thread_query(i)][pack];
+        y[i] = rows[Tile::kQueries + Tile::thread_point(i)][pack];
+      }
 #pragma unroll
-      for (int q = 0; q < kThreadTile; ++q) {
-        const Pack<double> x = rows[Tile::thread_query(q)][pack];
+      for (int f = 0; f < Pack<double>::kCount; ++f) {
 #pragma unroll
-        for (int i = 0; i < x.kCount * kThreadTile; ++i)
-          add(q, i % kThreadTile, x[i / kThreadTile], y[i % kThreadTile][i / kThreadTile]);
+        for (int i = 0; i < kThreadTile * kThreadTile; ++i)
+          add(i / kThreadTile, i % kThreadTile, x[i / kThreadTile][f], y[i % kThreadTile][f]);
       }
     }
   }

@@ -119,6 +119,13 @@ __device__ inline void shift_in_comparison(uint32_t& mask, uint32_t value, uint3
       : "r"(value), "r"(0 - threshold));
 }
 
+// In two instructions, where the compiler would gather the comparisons into a mask first.
+__device__ inline void count_if_greater(uint32_t& count, uint32_t value, uint32_t limit) {
+  asm("{ .reg .pred p; setp.gt.u32 p, %1, %2; @p add.u32 %0, %0, 1; }"
+      : "+r"(count)
+      : "r"(value), "r"(limit));
+}
+
 // Four 8x8 matrices of 16-bit elements, spread over a warp.
 struct Fragment {
   uint32_t registers[4];

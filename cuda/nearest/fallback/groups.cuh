@@ -58,7 +58,8 @@ __device__ inline void label_points(const FilterParams& filter, Share share) {
     const int first = labelled.least([](int position) { return position; });
 #pragma unroll
     for (const int position : labelled.positions) {
-      if (position > first) atomicMin(&filter.fallback.labels[position], first);
+      if (position > first && filter.fallback.labels[position] > first)
+        atomicMin(&filter.fallback.labels[position], first);
     }
   });
 }

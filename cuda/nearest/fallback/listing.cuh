@@ -4,6 +4,18 @@
 
 namespace backreel::detail::gpu::nearest {
 
+// Whether the fallback is the faster way for a query with this many candidates. It costs much to start, so
+// until about as much has been spent, queries with too many are refined all the same. Once it is sure to run,
+// it costs little more to give it others.
+__device__ inline bool prefers_fallback(const FilterParams& filter, const QueryState& state, int candidates) {
+  const int limit = max_candidates(filter.needed, state.batch.size(), filter.packed_x.slices);
+  if (candidates <= max(limit / 2, 2 * filter.needed)) return false;
+  int& spared = filter.fallback.counts->spared_candidates;
+  if (__ldcg(&spared) >= filter.fallback.max_spared) return true;
+  if (candidates > limit) atomicAdd(&spared, candidates);
+  return false;
+}
+
 // Leaves a query of a filtered batch to the fallback. `state` is what the filter has learned of it, and
 // counts only the candidates that are in its slots.
 __device__ inline void add_to_fallback(const FilterParams& filter, int query, const QueryState& state) {

@@ -14,6 +14,7 @@ struct FallbackCounts {
   int max_batch;  // The most points that a hard query has.
   int leaders, heavy_rows;
   int has_copies;              // Whether some hard query's candidates look alike.
+  int spared_candidates;       // Of the queries that had too many, and were refined.
   unsigned started, finished;  // Shares of phases.
 };
 
@@ -26,7 +27,8 @@ struct Fallback {
   // A hard query is grouped by this many of its candidates.
   static constexpr int kLabelledSlots = 32;
 
-  int shares;  // That each phase is cut into.
+  int shares;      // That each phase is cut into.
+  int max_spared;  // As many candidates as take as long to refine as the fallback does to start.
   FallbackCounts* counts;
   int* listed;  // The hard queries from the front, and the tied ones from the back.
 

@@ -135,6 +135,7 @@ GPU_TEST(
     return kmeans(points, 600, {.max_iterations = 7, .centres = points.slice(0, 0, 600)});
   };
   const KMeans expected = fit(x.to(Device::cpu()));
+  const detail::Override at_once(detail::kernel_override.force_fallback, true);
   with_each_kernel(device, [&] { expect_same_clusters(fit(x), expected); });
 }
 

@@ -16,12 +16,14 @@ Tensor around(const Tensor& centres, int64_t each, double spread, bool is_sorted
   return (is_sorted ? rows.transpose(0, 1) : rows).reshape({-1, centres.size(1)});
 }
 
-// One SM makes a share take several tiles, and many make them split the points.
+// One SM makes a share take several tiles, and many make them split the points. Unless it is forced, the
+// fallback takes only the queries whose slots overflow.
 void expect_right_on_any_gpu(const Tensor& x, const Tensor& y, int64_t k, const KnnOptions& options = {}) {
   INFO(x.shape(), " in ", y.shape(), ", k ", k, ", ", metric_name(options.metric));
   const Knn expected = expected_knn(x, y, k, options);
   const Override tuned(kernel_override.choice, detail::KernelChoice::tuned);
-  for (const int multiprocessors : {1, 12}) {
+  for (const auto& [multiprocessors, is_forced] : {std::pair{1, true}, {12, true}, {12, false}}) {
+    const Override at_once(kernel_override.force_fallback, is_forced);
     const Override forced(kernel_override.multiprocessors, multiprocessors);
     expect_same_neighbours(knn(x, y, k, options), expected);
     if (k > 1 || options.metric != Metric::euclidean) continue;
@@ -34,7 +36,7 @@ GPU_TEST("nearest fallback: tight clusters, mixed or sorted") {
     const Tensor centres = normal({4, features}, device);
     for (const bool is_sorted : {false, true}) {
       const Tensor x = cat({around(centres, 20, 1e-4), normal({9, features}, device)}, 0);
-      const Tensor y = around(centres, 300, 1e-4, is_sorted);
+      const Tensor y = around(centres, 600, 1e-4, is_sorted);
       for (const Metric metric : kMetrics)
         expect_right_on_any_gpu(x, y, is_sorted ? 6 : 1, {.metric = metric});
       expect_right_on_any_gpu(x, y, is_sorted ? 1 : 40);
@@ -100,6 +102,7 @@ GPU_TEST("nearest fallback: a cluster has one leader, and its queries meet no ot
     CHECK(fallback_counts(filter).leaders == kClusters);
     CHECK(bits_set(filter.fallback.members, kClusters * Fallback::words_for(y.size(0))) == y.size(0));
   };
+  const Override at_once(kernel_override.force_fallback, true);
   const Override unsplit(kernel_override.multiprocessors, 1);
   with_each_filter([&] {
     for (const int64_t k : {1, 8}) {
@@ -122,6 +125,7 @@ GPU_TEST("nearest fallback: few of many copies stay") {
 }
 
 GPU_TEST("nearest fallback: rows in order, and one long row among inner products, need none") {
+  const Override at_once(kernel_override.force_fallback, true);
   const auto expect_none = [](const FilterParams& filter) { CHECK(fallback_counts(filter).hard == 0); };
   const Tensor line = linspace(-1, 1, 3000, {.device = device}).unsqueeze(1) * normal({1, 8}, device);
   const Tensor y = normal({3000, 40}, device);
