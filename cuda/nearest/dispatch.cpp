@@ -18,6 +18,8 @@ FilterParams plan_search(const NearestParams& params, const GpuTraits& gpu) {
   filter.metric = params.metric;
   filter.packed_x.slices = static_cast<int>(packed_slices(params.features));
   filter.plan = plan_filter(queries, points, filter.packed_x.slices, gpu);
+  filter.plan.skips_zeros = filter.plan.pipeline.has_one_stage_tiles() && filter.packed_x.slices > 1 &&
+                            params.features <= int64_t{filter.packed_x.slices - 1} * kSliceColumns;
   if (needs_sample(params))
     filter.sample = plan_sample(queries, points, filter.needed, filter.packed_x.slices, gpu, filter.plan);
   filter.bound = ErrorBound::for_features(params.features, params.metric);

@@ -14,13 +14,14 @@ namespace backreel::detail::gpu::nearest {
 
 template <class Arch, bool OneStage, class Epilogue>
 __global__ void __launch_bounds__(kFilterThreads, 1)
-    filter_points(const __grid_constant__ FilterParams filter, int splits) {
+    filter_points(int splits, const __grid_constant__ FilterParams filter) {
   extern __shared__ __align__(128) char shared_bytes[];
   SharedStorage& shared = *reinterpret_cast<SharedStorage*>(shared_bytes);
+  if (OneStage && filter.plan.skips_zeros) zero_skipped_chunks<Arch>(filter.plan.pipeline, shared_bytes);
   if (threadIdx.x == 0) {
     shared.pipeline.init(Arch::kProducerLanes, kConsumerWarps * Arch::kReleasingLanes);
     shared.queries_full.init(Arch::kProducerLanes);
-    Arch::fence_barrier_init();
+    Arch::fence_shared_writes();
   }
   __syncthreads();
   const int first_query_tile = blockIdx.x / splits * filter.plan.pipeline.query_tiles;
@@ -51,9 +52,9 @@ void launch_filter(Gpu device, const FilterParams& filter, FilterPass pass) {
                  .threads = kFilterThreads,
                  .shared_bytes = static_cast<size_t>(shape.shared_bytes()),
                  .pdl = true},
-                shape.resident_slices == shape.stage_slices ? filter_points<Arch, true, Epilogue>
-                                                            : filter_points<Arch, false, Epilogue>,
-                filter, splits);
+                shape.has_one_stage_tiles() ? filter_points<Arch, true, Epilogue>
+                                            : filter_points<Arch, false, Epilogue>,
+                splits, filter);
   };
   switch (pass) {
     case FilterPass::nearest: return launch.template operator()<NearestEpilogue>(filter.plan.splits);

@@ -104,6 +104,7 @@ struct PipelineShape {
   int stage_slices;
   int stages;
 
+  BACKREEL_HOST_DEVICE bool has_one_stage_tiles() const { return resident_slices == stage_slices; }
   BACKREEL_HOST_DEVICE int block_queries() const { return query_tiles * kPackedTileRows; }
   BACKREEL_HOST_DEVICE bool has_resident_queries() const { return resident_slices > 0; }
   BACKREEL_HOST_DEVICE int resident_bytes() const { return query_tiles * resident_slices * kSliceBytes; }
@@ -121,7 +122,10 @@ struct FilterPlan {
 
   PipelineShape pipeline;
   int splits;  // Blocks that have the same queries and divide their points.
-  int slots;   // For each query's candidates: a multiple of kSlotStep.
+  // Whether the last chunk but one holds no feature, and has a place of its own in each stage. It is then
+  // zeroed there once, and not read.
+  bool skips_zeros = false;
+  int slots;  // For each query's candidates: a multiple of kSlotStep.
 };
 
 // A search for several neighbours first scores a sample of each batch, in groups, and keeps each group's

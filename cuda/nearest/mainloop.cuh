@@ -5,6 +5,17 @@
 // The filter's mainloop: first the producer's side of the pipeline, then the consumers'.
 namespace backreel::detail::gpu::nearest {
 
+// Called by the whole block, before a barrier.
+template <class Arch>
+__device__ void zero_skipped_chunks(const PipelineShape shape, char* shared_bytes) {
+  for (int i = threadIdx.x; i < shape.stages * kPackedTileRows; i += kFilterThreads) {
+    const int stage_end = PipelineShape::kHeaderBytes + shape.resident_bytes() +
+                          (((i / kPackedTileRows) + 1) * shape.stage_bytes());
+    reinterpret_cast<uint4*>(shared_bytes + stage_end - kSliceBytes)[i % kPackedTileRows] = {};
+  }
+  Arch::fence_shared_writes();
+}
+
 // It depends on no other warp, so it goes first.
 template <class Arch>
 __device__ void load_resident_queries(const FilterParams& filter, SharedStorage& shared,
@@ -27,6 +38,13 @@ __device__ void produce(const FilterParams& filter, SharedStorage& shared, int f
     for (int slice = 0; slice < slices; slice += shape.stage_slices, stage.advance()) {
       const int bytes = min(shape.stage_slices, slices - slice) * kSliceBytes;
       ptx::Mbarrier& full = stage.producer_acquire();
+      if (filter.plan.skips_zeros) {
+        const char* points = filter.points.rows.slice(tile, 0);
+        Arch::copy(stage.points(), points, bytes - kSliceBytes, full);
+        Arch::copy(stage.points() + bytes - kChunkStride, points + bytes - kChunkStride, kChunkStride, full);
+        Arch::commit(full, bytes - kChunkStride);
+        continue;
+      }
       Arch::copy(stage.points(), filter.points.rows.slice(tile, slice), bytes, full);
       for (int i = 0; i < shape.staged_query_tiles(); ++i) {
         Arch::copy(stage.points() + stage.query_address(i * kPackedTileRows),

@@ -108,7 +108,7 @@ __device__ void restart_search(const FilterParams& filter, int first_query) {
 // The rows of unfiltered batches are not written: the garbage there affects only their own scores.
 template <int RowLanes, bool IsEuclidean, class T>
 __global__ void __launch_bounds__(kBlockThreads, IsEuclidean ? 4 : 3)
-    pack_rows(const NearestParams params, const FilterParams filter, int point_blocks) {
+    pack_rows(int point_blocks, const NearestParams params, const FilterParams filter) {
   ptx::pdl_launch_dependents();
   constexpr int kBlockRows = kBlockThreads / RowLanes;
   const PackedPoints& points = filter.points;
@@ -122,6 +122,10 @@ __global__ void __launch_bounds__(kBlockThreads, IsEuclidean ? 4 : 3)
   const void* matrix = is_point ? params.y : params.x;
   if (exists && !(is_point && points.is_shuffled))
     Row<T>(matrix, position, params.features).prefetch(rank, RowLanes);
+  if (params.prepared != nullptr && blockIdx.x == 0) {
+    ptx::prefetch_l2(points.stats);
+    Row<float>(points.centres, 0, points.columns()).prefetch(threadIdx.x, kBlockThreads);
+  }
   ptx::pdl_wait();
 
   PointRange batch{};
@@ -195,8 +199,8 @@ void launch_pack(Gpu device, const NearestParams& params, const FilterParams& fi
   visit_among<float, BFloat16, Half>(params.dtype, [&]<class T>() {
     const auto euclidean = lanes == 1 ? pack_rows<1, true, T> : pack_rows<4, true, T>;
     const auto angular = lanes == 1 ? pack_rows<1, false, T> : pack_rows<4, false, T>;
-    launch_grid(device, grid, params.metric == MetricId::euclidean ? euclidean : angular, params, filter,
-                point_blocks);
+    launch_grid(device, grid, params.metric == MetricId::euclidean ? euclidean : angular, point_blocks,
+                params, filter);
   });
 }
 

@@ -135,7 +135,9 @@ inline SamplePlan plan_sample(int64_t queries, int points, int needed, int slice
   const int size = sample.size_for(points);
   sample.splits = choose_splits(divide_up(queries, plan.pipeline.block_queries()),
                                 divide_up(size, kPackedTileRows), slices, plan.pipeline, gpu.multiprocessors);
-  const int64_t slots = static_cast<int64_t>(hits * points / size);
+  // Clusters bring more hits, and so as many slots again where memory allows.
+  const double ratio = static_cast<double>(points) / size;
+  const auto slots = static_cast<int64_t>(hits * std::clamp(affordable / 2, ratio, 2 * ratio));
   plan.slots = static_cast<int>(round_up(std::min<int64_t>(slots, points), FilterPlan::kSlotStep));
   return sample;
 }

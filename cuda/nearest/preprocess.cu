@@ -112,7 +112,7 @@ __device__ void sample_batch(const NearestParams& params, const PackedPoints& pa
 
 template <bool IsEuclidean, class T>
 __global__ void __launch_bounds__(kThreads)
-    preprocess(const NearestParams params, const FilterParams filter, int point_blocks) {
+    preprocess(int point_blocks, const NearestParams params, const FilterParams filter) {
   pdl_sync();
   const bool is_point = blockIdx.x < point_blocks;
   const int row = ((is_point ? blockIdx.x : blockIdx.x - point_blocks) * kThreads) + threadIdx.x;
@@ -142,8 +142,8 @@ void launch_preprocess(Gpu device, const NearestParams& params, const FilterPara
   const int64_t query_blocks = params.has_batches() ? divide_up(filter.query_count, kThreads) : 0;
   visit_among<float, BFloat16, Half>(params.dtype, [&]<class T>() {
     launch_grid(device, {.blocks = point_blocks + query_blocks, .threads = kThreads, .pdl = true},
-                params.metric == MetricId::euclidean ? preprocess<true, T> : preprocess<false, T>, params,
-                filter, point_blocks);
+                params.metric == MetricId::euclidean ? preprocess<true, T> : preprocess<false, T>,
+                point_blocks, params, filter);
   });
 }
 

@@ -144,9 +144,9 @@ __device__ Candidates narrow_in_f32(const NearestParams& params, const FilterPar
   return is_surely_less(best, second, features) ? Candidates{1, winner} : own;
 }
 
-template <class T>
+template <MetricId Metric, class T>
 __global__ void __launch_bounds__(kThreads, 4)
-    refine_nearest(const NearestParams params, const FilterParams filter, int warp_queries) {
+    refine_nearest(int warp_queries, const NearestParams params, const FilterParams filter) {
   const int first_query = static_cast<int>(thread_index() / kWarpThreads) * warp_queries;
   const int query = first_query + lane_index();
   const bool has_query = lane_index() < warp_queries && query < filter.query_count;
@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 
   Candidates own = has_query ? compact_candidates(params, filter, query) : Candidates{};
   __syncwarp();
-  if (params.metric == MetricId::euclidean && params.features >= kMinEstimatedFeatures)
+  if (Metric == MetricId::euclidean && params.features >= kMinEstimatedFeatures)
     own = narrow_in_f32<T>(params, filter, first_query, own);
   if (own.count == 1 && params.distances == nullptr) {
     params.out[query] = own.first_point;
@@ -163,7 +163,8 @@ __global__ void __launch_bounds__(kThreads, 4)
 
   const auto exact = [&](int pairs, int query, int point) {
     if (lane_index() >= pairs) return 0.0;
-    return exact_distance<T>(params, query, point);
+    return exact_distance(Metric, Row<T>(params.x, query, params.features),
+                          Row<T>(params.y, point, params.features));
   };
   Neighbour closest;
   for_each_pair(filter, first_query, own, exact,
@@ -182,7 +183,10 @@ void launch_refine_nearest(Gpu device, const NearestParams& params, const Filter
                   .threads = kThreads,
                   .pdl = true};
   visit_among<float, BFloat16, Half>(params.dtype, [&]<class T>() {
-    launch_grid(device, grid, refine_nearest<T>, params, filter, warp_queries);
+    launch_grid(device, grid,
+                params.metric == MetricId::euclidean ? refine_nearest<MetricId::euclidean, T>
+                                                     : refine_nearest<MetricId::cosine, T>,
+                warp_queries, params, filter);
   });
 }
 

@@ -13,7 +13,7 @@
 namespace backreel::detail {
 
 // The public Metric, whose header kernels do not see.
-enum class MetricId { euclidean, inner_product, cosine };
+enum class MetricId : uint8_t { euclidean, inner_product, cosine };
 
 // The batch id of each row; all 0 if no ids were given.
 struct BatchIds {
@@ -79,15 +79,15 @@ struct SearchSeries {
 // feature order and has no fused multiply-add.
 struct NearestParams {
   DType dtype;
-  const void* x;  // Dense [batch_x.rows, features].
-  const void* y;  // Dense [batch_y.rows, features].
-  int64_t features;
-  BatchIds batch_x, batch_y;
-  int64_t k = 1;  // At least 1, and perhaps more than there are points.
   MetricId metric = MetricId::euclidean;
   bool exclude_self = false;
   bool direct = false;        // Whether to compute every distance exactly, with no filter.
   bool needs_points = false;  // Whether a query whose batch is empty is a fault, as it is for `nearest`.
+  const void* x;              // Dense [batch_x.rows, features].
+  const void* y;              // Dense [batch_y.rows, features].
+  int64_t features;
+  BatchIds batch_x, batch_y;
+  int64_t k = 1;  // At least 1, and perhaps more than there are points.
   FaultSink no_points = {};
   const void* prepared = nullptr;  // Null, or what PrepareParams made of y. Then there are no batch ids.
   const SearchSeries* series = nullptr;  // Only the host reads it.

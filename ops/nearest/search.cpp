@@ -70,6 +70,10 @@ Knn search_neighbours(const Checks& check, const Tensor& x, const Tensor& y, con
   if (request.with_distances) found.distances = allocate(shape, wide_dtype(x.dtype()), x.device());
   NearestParams params{
       .dtype = x.dtype(),
+      .metric = id_of(check, options.metric),
+      .exclude_self = options.exclude_self,
+      .direct = options.direct,
+      .needs_points = needs_points,
       .x = queries.raw_data(),
       .y = points.raw_data(),
       .features = features,
@@ -82,10 +86,6 @@ Knn search_neighbours(const Checks& check, const Tensor& x, const Tensor& y, con
                   .negative = ids_y.sink("batch_y must not be negative, but batch_y[{}] is {}"),
                   .unsorted = ids_y.sink("batch_y must be sorted, but batch_y[{}] is {} after {}")},
       .k = k,
-      .metric = id_of(check, options.metric),
-      .exclude_self = options.exclude_self,
-      .direct = options.direct,
-      .needs_points = needs_points,
       .no_points = ids_x.sink("every id in batch_x needs a row in y, but id {} (row {} of x) has none"),
       .prepared = data_or_null(request.prepared),
       .series = request.series,

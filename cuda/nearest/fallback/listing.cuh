@@ -12,8 +12,9 @@ __device__ inline bool prefers_fallback(const FilterParams& filter, const QueryS
   if (candidates <= max(limit / 2, 2 * filter.needed)) return false;
   int& spared = filter.fallback.counts->spared_candidates;
   if (__ldcg(&spared) >= filter.fallback.max_spared) return true;
-  if (candidates > limit) atomicAdd(&spared, candidates);
-  return false;
+  // A very long list would hold up the kernel.
+  return candidates > limit &&
+         (atomicAdd(&spared, candidates) >= filter.fallback.max_spared || candidates > 4 * limit);
 }
 
 // Leaves a query of a filtered batch to the fallback. `state` is what the filter has learned of it, and

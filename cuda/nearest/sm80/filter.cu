@@ -10,7 +10,7 @@ struct Sm80 {
   static constexpr int kProducerLanes = kWarpThreads;
   static constexpr int kReleasingLanes = kWarpThreads;
 
-  __device__ static void fence_barrier_init() {}
+  __device__ static void fence_shared_writes() {}
   __device__ static bool is_producer_lane() { return true; }
   __device__ static void copy(uint32_t destination, const char* source, int bytes, ptx::Mbarrier& /*full*/) {
 #pragma unroll 8

@@ -14,7 +14,7 @@ struct Sm90 {
   static constexpr int kProducerLanes = 1;
   static constexpr int kReleasingLanes = 1;
 
-  __device__ static void fence_barrier_init() { ptx::fence_proxy_async(); }
+  __device__ static void fence_shared_writes() { ptx::fence_proxy_async(); }
   __device__ static bool is_producer_lane() { return ptx::elect_one(); }
   __device__ static void copy(uint32_t destination, const char* source, int bytes, ptx::Mbarrier& full) {
     ptx::bulk_load(__cvta_shared_to_generic(destination), source, bytes, full);

@@ -1,6 +1,7 @@
 #include <cmath>
 #include <set>
 
+#include "ops/common/kernel_override.h"
 #include "ops/nearest/kmeans_seed_params.h"
 #include "tests/support/cpu_testing.h"
 

@@ -36,7 +36,7 @@ GPU_TEST("nearest fallback: tight clusters, mixed or sorted") {
     const Tensor centres = normal({4, features}, device);
     for (const bool is_sorted : {false, true}) {
       const Tensor x = cat({around(centres, 20, 1e-4), normal({9, features}, device)}, 0);
-      const Tensor y = around(centres, 600, 1e-4, is_sorted);
+      const Tensor y = around(centres, 900, 1e-4, is_sorted);
       for (const Metric metric : kMetrics)
         expect_right_on_any_gpu(x, y, is_sorted ? 6 : 1, {.metric = metric});
       expect_right_on_any_gpu(x, y, is_sorted ? 1 : 40);

@@ -128,7 +128,6 @@ GPU_TEST("nearest kernels: bad ids in a large search are named, and the next cal
 #ifdef BACKREEL_TESTS_HAVE_CUDA
 // A filter that lost every candidate would still give right answers, through the fallback.
 GPU_TEST("nearest kernels: the filter leaves no ordinary query to the fallback") {
-  const Override at_once(kernel_override.force_fallback, true);
   const auto expect_no_fallback = [](const detail::gpu::nearest::FilterParams& filter) {
     CHECK(fallback_counts(filter).hard + fallback_counts(filter).tied == 0);
   };
