@@ -75,7 +75,7 @@ class CandidateList {
     }
     count_ = passes(unlisted_) ? kMaxTileHits : min(count_, kMaxTileHits);
     int found = 0;
-    for_each_hit(hits, [&](const TileHit& hit) { found += __popc(hit.mask); });
+    for_each_hit<4>(hits, [&](const TileHit& hit) { found += __popc(hit.mask); });
     if (found > max(filter.plan.slots / 5, FilterPlan::kSlotStep)) unlisted_ = min_score_;
     if (passes(unlisted_)) found = min(found + 1, Fallback::kLabelledSlots / kQueryLanes);
     const int inclusive = inclusive_sum<kQueryLanes>(found);
@@ -91,7 +91,7 @@ class CandidateList {
     const int end = min(slot + slots.lane_count, filter.plan.slots);
     if (slot >= end) return;
     if (passes(unlisted_)) filter.transposed_candidate(query, slot++) = {unlisted_, ScoredPoint::kUnlisted};
-    for_each_hit(hits, [&](const TileHit& hit) {
+    for_each_hit<1>(hits, [&](const TileHit& hit) {
       for (uint32_t mask = hit.mask; mask != 0 && slot < end; mask &= mask - 1) {
         filter.transposed_candidate(query, slot++) = {hit.min_score, point_of(hit.tile, __ffs(mask) - 1)};
       }
@@ -101,17 +101,16 @@ class CandidateList {
  private:
   static constexpr int kClosed = kMaxTileHits + 1;
 
-  // Those that still pass. Little of local memory stays in L1, so it loads several at once.
-  template <class Take>
+  // Those that still pass. Little of local memory stays in L1, so the first reader loads several at once.
+  template <int Unroll, class Take>
   __device__ __forceinline__ void for_each_hit(const TileHits& hits, const Take& take) const {
-    constexpr int kUnroll = 4;
 #pragma unroll 1
-    for (int first = 0; first < count_; first += kUnroll) {
-      TileHit loaded[kUnroll];
+    for (int first = 0; first < count_; first += Unroll) {
+      TileHit loaded[Unroll];
 #pragma unroll
-      for (int i = 0; i < kUnroll; ++i) loaded[i] = hits[min(first + i, count_ - 1)];
+      for (int i = 0; i < Unroll; ++i) loaded[i] = hits[min(first + i, count_ - 1)];
 #pragma unroll
-      for (int i = 0; i < kUnroll; ++i) {
+      for (int i = 0; i < Unroll; ++i) {
         if (first + i < count_ && passes(loaded[i].min_score)) take(loaded[i]);
       }
     }

@@ -32,8 +32,7 @@ __global__ void __launch_bounds__(kFilterThreads, 1)
 
   if (is_producer) load_resident_queries<Arch>(filter, shared, first_query_tile);
   load_block_queries<Epilogue>(filter, first_query, warp, shared);
-  const PointRange tiles =
-      split_of(tile_union<kMaxBlockQueries>(shared.queries), blockIdx.x % splits, splits);
+  const PointRange tiles = tile_union<kMaxBlockQueries>(shared.queries).split(blockIdx.x % splits, splits);
   if (is_producer) return produce<Arch>(filter, shared, first_query_tile, tiles);
 
   typename Epilogue::LocalMemory local;

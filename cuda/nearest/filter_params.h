@@ -15,6 +15,10 @@ struct alignas(8) PointRange {
   int begin, end;
 
   BACKREEL_HOST_DEVICE int size() const { return end - begin; }
+  BACKREEL_HOST_DEVICE PointRange split(int index, int splits) const {
+    const int step = (size() + splits - 1) / splits;
+    return {std::min(begin + (index * step), end), std::min(begin + ((index + 1) * step), end)};
+  }
   BACKREEL_HOST_DEVICE bool is_filtered() const { return size() >= kMinFilteredPoints; }
   // Unique, since filtered batches start at least kMinFilteredPoints apart.
   BACKREEL_HOST_DEVICE int batch_index() const { return begin / kMinFilteredPoints; }

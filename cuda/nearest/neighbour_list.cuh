@@ -66,7 +66,10 @@ class NeighbourList {
   // As of the last trim. It is none while there are fewer.
   __device__ Neighbour kth() const { return {kth_distance_, kth_row_}; }
 
-  __device__ void append(Neighbour point) { items_[atomicAdd(&count_, 1)] = point; }
+  // Past `room` it only counts.
+  __device__ void append(Neighbour point, int room = std::numeric_limits<int>::max()) {
+    if (const int slot = atomicAdd(&count_, 1); slot < room) items_[slot] = point;
+  }
   __device__ bool offer(Neighbour point) {
     const bool is_better = point.beats(kth());
     if (is_better) append(point);

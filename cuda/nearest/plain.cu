@@ -1,5 +1,3 @@
-#include <bit>
-
 #include "core/kernels/visit_dtype.h"
 #include "cuda/nearest/batches.cuh"
 #include "cuda/nearest/launchers.h"
@@ -11,9 +9,15 @@
 namespace backreel::detail::gpu::nearest {
 namespace {
 
+__host__ __device__ int lane_bits_for(const NearestParams& params) {
+  int bits = 0;
+  while (bits < 5 && params.batch_y.rows > 1 << bits) ++bits;
+  return bits;
+}
+
 template <class T>
-__global__ void __launch_bounds__(kBlockThreads, 2)
-    nearest_by_lanes(const NearestParams params, int lane_bits) {
+__global__ void __launch_bounds__(kBlockThreads, 2) nearest_by_lanes(const NearestParams params) {
+  const int lane_bits = lane_bits_for(params);
   const int lanes = 1 << lane_bits;
   const int rank = lane_index() & (lanes - 1);
   const int64_t query = thread_index() >> lane_bits;
@@ -55,12 +59,10 @@ void launch_plain_nearest(Gpu device, const NearestParams& params) {
       launch_grid(device, lists.grid(), neighbours_by_warp<T>, params, lists.memory());
     });
   }
-  const auto points = static_cast<unsigned>(std::clamp<int64_t>(params.batch_y.rows, 1, kWarpThreads));
-  const int lane_bits = std::bit_width(points - 1);
   // With no queries there are still ids to check.
-  const Grid grid{divide_up(std::max(params.batch_x.rows << lane_bits, params.batch_y.rows), kBlockThreads)};
-  visit_float(params.dtype,
-              [&]<class T>() { launch_grid(device, grid, nearest_by_lanes<T>, params, lane_bits); });
+  const Grid grid{
+      divide_up(std::max(params.batch_x.rows << lane_bits_for(params), params.batch_y.rows), kBlockThreads)};
+  visit_float(params.dtype, [&]<class T>() { launch_grid(device, grid, nearest_by_lanes<T>, params); });
 }
 
 }  // namespace backreel::detail::gpu::nearest

@@ -23,7 +23,15 @@ struct Candidates {
   int first_point = kInSlots;
 };
 
+// A plain search is Euclidean, with no index. It has a kernel of its own, since short searches wait for their
+// instructions to arrive. Only an index is shuffled here, and it is one batch.
+template <bool IsPlain>
+__device__ int row_at(const FilterParams& filter, int position) {
+  return IsPlain ? position : filter.points.row_at(position, {0, filter.points.count});
+}
+
 // Moves the candidates that pass the final threshold to the first slots, or leaves the query to the fallback.
+template <bool IsPlain>
 __device__ Candidates compact_candidates(const NearestParams& params, const FilterParams& filter, int query) {
   // Most queries have at most this many, which are loaded before their count is known.
   constexpr int kUnroll = 4;
@@ -59,7 +67,7 @@ __device__ Candidates compact_candidates(const NearestParams& params, const Filt
     first += kUnroll;
     if (first >= candidates) break;
   }
-  if (is_complete && kept.count == 1) return {1, filter.points.row_at(kept.first_point, state.batch)};
+  if (is_complete && kept.count == 1) return {1, row_at<IsPlain>(filter, kept.first_point)};
   if (is_complete && kept.count > 1 && !prefers_fallback(filter, state, kept.count)) return kept;
   state.candidates = kept.count;
   add_to_fallback(filter, query, state);
@@ -79,7 +87,7 @@ __device__ int find_owner_lane(int position, int end) {
 // Balances the candidates of a warp's queries over its lanes, since most queries have none to compare and a
 // few have many. The whole warp calls `distance_of(pairs, query, point)`, and the first `pairs` lanes count.
 // Each result then goes to `collect(distance, point)` in the query's own lane.
-template <class Distance, class Collect>
+template <bool IsPlain, class Distance, class Collect>
 __device__ void for_each_pair(const FilterParams& filter, int first_query, Candidates own,
                               const Distance& distance_of, const Collect& collect) {
   struct Result {
@@ -98,10 +106,8 @@ __device__ void for_each_pair(const FilterParams& filter, int first_query, Candi
     const int rank = position - warp_shuffle(begin, owner);
     const int first_point = warp_shuffle(own.first_point, owner);
     const int query = first_query + owner;
-    // Only an index is shuffled here, and it is one batch.
     const int point = first_point == Candidates::kInSlots
-                          ? filter.points.row_at(filter.transposed_candidate(query, rank).position,
-                                                 {0, filter.points.count})
+                          ? row_at<IsPlain>(filter, filter.transposed_candidate(query, rank).position)
                           : first_point + rank;
     results[lane_index()] = {distance_of(pairs, query, point), point};
     __syncwarp();
@@ -114,7 +120,7 @@ __device__ void for_each_pair(const FilterParams& filter, int first_query, Candi
 }
 
 // Called by the whole warp. Leaves only the winner wherever f32 can tell it from the rest.
-template <class T>
+template <bool IsPlain, class T>
 __device__ Candidates narrow_in_f32(const NearestParams& params, const FilterParams& filter, int first_query,
                                     Candidates own) {
   constexpr int kSubwarps = kWarpThreads / kEstimateLanes;
@@ -140,11 +146,11 @@ __device__ Candidates narrow_in_f32(const NearestParams& params, const FilterPar
       winner = point;
     }
   };
-  for_each_pair(filter, first_query, own.count > 1 ? own : Candidates{}, estimate, collect);
+  for_each_pair<IsPlain>(filter, first_query, own.count > 1 ? own : Candidates{}, estimate, collect);
   return is_surely_less(best, second, features) ? Candidates{1, winner} : own;
 }
 
-template <MetricId Metric, class T>
+template <bool IsPlain, class T>
 __global__ void __launch_bounds__(kThreads, 4)
     refine_nearest(int warp_queries, const NearestParams params, const FilterParams filter) {
   const int first_query = static_cast<int>(thread_index() / kWarpThreads) * warp_queries;
@@ -152,10 +158,11 @@ __global__ void __launch_bounds__(kThreads, 4)
   const bool has_query = lane_index() < warp_queries && query < filter.query_count;
   pdl_sync();
 
-  Candidates own = has_query ? compact_candidates(params, filter, query) : Candidates{};
+  Candidates own = has_query ? compact_candidates<IsPlain>(params, filter, query) : Candidates{};
   __syncwarp();
-  if (Metric == MetricId::euclidean && params.features >= kMinEstimatedFeatures)
-    own = narrow_in_f32<T>(params, filter, first_query, own);
+  const MetricId metric = IsPlain ? MetricId::euclidean : params.metric;
+  if (metric == MetricId::euclidean && params.features >= kMinEstimatedFeatures)
+    own = narrow_in_f32<IsPlain, T>(params, filter, first_query, own);
   if (own.count == 1 && params.distances == nullptr) {
     params.out[query] = own.first_point;
     own = {};
@@ -163,12 +170,12 @@ __global__ void __launch_bounds__(kThreads, 4)
 
   const auto exact = [&](int pairs, int query, int point) {
     if (lane_index() >= pairs) return 0.0;
-    return exact_distance(Metric, Row<T>(params.x, query, params.features),
+    return exact_distance(metric, Row<T>(params.x, query, params.features),
                           Row<T>(params.y, point, params.features));
   };
   Neighbour closest;
-  for_each_pair(filter, first_query, own, exact,
-                [&](double distance, int point) { closest.offer(distance, point); });
+  for_each_pair<IsPlain>(filter, first_query, own, exact,
+                         [&](double distance, int point) { closest.offer(distance, point); });
   if (own.count > 0) params.answer(query, 0, closest);
 }
 
@@ -184,8 +191,8 @@ void launch_refine_nearest(Gpu device, const NearestParams& params, const Filter
                   .pdl = true};
   visit_among<float, BFloat16, Half>(params.dtype, [&]<class T>() {
     launch_grid(device, grid,
-                params.metric == MetricId::euclidean ? refine_nearest<MetricId::euclidean, T>
-                                                     : refine_nearest<MetricId::cosine, T>,
+                params.metric == MetricId::euclidean && !filter.points.is_shuffled ? refine_nearest<true, T>
+                                                                                   : refine_nearest<false, T>,
                 warp_queries, params, filter);
   });
 }

@@ -36,21 +36,32 @@ __global__ void __launch_bounds__(WarpLists::kThreads) find_thresholds(const Fil
   filter.queries[query].threshold = state.threshold;
 }
 
-// Counts the hits that pass the final threshold. None means the fallback.
-__device__ int count_candidates(const FilterParams& filter, const ScoredPoint* hits, QueryState& state) {
-  if (!state.is_filtered()) return 0;
+// Lists the positions of the hits that pass the final threshold, or returns null for the fallback.
+__device__ NeighbourList* list_candidates(const NearestParams& params, const FilterParams& filter,
+                                          const WarpLists::Memory& lists, const ScoredPoint* hits,
+                                          QueryState& state) {
+  if (!state.is_filtered()) return nullptr;
   const bool lost_hits = state.candidates > filter.plan.slots;
   state.candidates = min(state.candidates, filter.plan.slots);
   lower_threshold(filter, state, state.candidates,
                   [&](int i) { return min(__float_as_uint(hits[i].score), __float_as_uint(kMaxThreshold)); });
-  int count = 0;
+  // Mostly they fit the short list. Otherwise the first round only counts them.
+  for (int room = WarpLists::kSharedItems;;) {
+    NeighbourList& list = lists.start(params, room);
 #pragma unroll 4
-  for (int i = lane_index(); i < state.candidates; i += kWarpThreads)
-    count += fabsf(hits[i].score) < state.threshold ? 1 : 0;
-  count = warp_sum(count);
-  const bool has_neighbours = count == state.batch.size() || (!lost_hits && filter.is_bounded(state));
-  return warp_shuffle(
-      lane_index() == 0 && has_neighbours && !prefers_fallback(filter, state, count) ? count : 0, 0);
+    for (int i = lane_index(); i < state.candidates; i += kWarpThreads) {
+      if (const ScoredPoint hit = hits[i]; fabsf(hit.score) < state.threshold)
+        list.append({0, hit.position}, room);
+    }
+    const int count = list.count();
+    if (room > WarpLists::kSharedItems) return &list;
+    const bool has_neighbours = count == state.batch.size() || (!lost_hits && filter.is_bounded(state));
+    if (!__any_sync(kFullMask,
+                    lane_index() == 0 && has_neighbours && !prefers_fallback(filter, state, count)))
+      return nullptr;
+    if (count <= room) return &list;
+    room = count;
+  }
 }
 
 template <class T>
@@ -58,21 +69,18 @@ __device__ void refine_query(const NearestParams& params, const FilterParams& fi
                              const WarpLists::Memory& lists, int query) {
   QueryState state = filter.queries[query];
   const PointRange batch = state.batch;
-  const ScoredPoint* hits = filter.candidates_of(query);
-  const int count = batch.is_filtered() ? count_candidates(filter, hits, state) : max(batch.size(), 0);
-  if (batch.is_filtered() && count == 0) {
+  NeighbourList* candidates = batch.is_filtered()
+                                  ? list_candidates(params, filter, lists, filter.candidates_of(query), state)
+                                  : &lists.start(params, 0);
+  if (candidates == nullptr) {
     __syncwarp();
     if (lane_index() == 0) add_to_fallback(filter, query, state);
     return;
   }
+  NeighbourList& list = *candidates;
+  if (!batch.is_filtered() && lane_index() < batch.size()) list.append({0, batch.begin + lane_index()});
 
-  NeighbourList& list = lists.start(params, count);
-  if (!batch.is_filtered() && lane_index() < count) list.append({0, batch.begin + lane_index()});
-#pragma unroll 4
-  for (int i = lane_index(); i < state.candidates; i += kWarpThreads) {
-    if (const ScoredPoint hit = hits[i]; fabsf(hit.score) < state.threshold) list.append({0, hit.position});
-  }
-  __syncwarp();
+  const int count = list.count();
   for (int i = lane_index(); i < count; i += kWarpThreads) {
     Neighbour& item = list.items()[i];
     item.row = filter.points.row_at(static_cast<int>(item.row), batch);

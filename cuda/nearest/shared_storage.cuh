@@ -12,11 +12,6 @@ constexpr int kConsumerWarps = kMaxBlockQueries / kWarpQueries;
 constexpr int kProducerWarp = kConsumerWarps;
 constexpr int kFilterThreads = (kConsumerWarps + 1) * kWarpThreads;
 
-__device__ inline PointRange split_of(PointRange tiles, int index, int splits) {
-  const int size = (tiles.size() + splits - 1) / splits;
-  return {min(tiles.begin + (index * size), tiles.end), min(tiles.begin + ((index + 1) * size), tiles.end)};
-}
-
 // What the mainloop seldom needs. It is in shared memory for lack of registers.
 struct alignas(16) BlockQuery {
   PointRange points;  // If idle, it runs backwards from the last to 0, and adds nothing to a union.
