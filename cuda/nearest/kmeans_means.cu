@@ -11,11 +11,11 @@ namespace {
 using namespace gpu;
 
 constexpr int64_t kRunLength = MeansParams::kRunLength;
+constexpr int kUnroll = 8;  // Loads in flight for each thread.
 
 template <int Count>
 struct Vectors {
   using Sums = Pack<double, Count>;
-  static constexpr int kUnroll = Count == 1 ? 16 : 8;  // Loads in flight for each thread.
 
   MeansParams params;
   Divisor per_row;

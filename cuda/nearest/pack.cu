@@ -105,24 +105,6 @@ __device__ void restart_search(const FilterParams& filter, int first_query) {
   start_search(filter, first_query, kBlockThreads);
 }
 
-// With few queries, a search of an index is one read of it, and memory would idle until the hits' pass. So a
-// block for each split fetches into L2 its part of the sample, and what will fill that pass's pipeline.
-__device__ void prefetch_index(const FilterParams& filter, int split) {
-  const PackedPoints& points = filter.points;
-  const auto prefetch = [&](int rows, int max_tiles) {
-    const auto tiles = static_cast<int>(divide_up(rows, kPackedTileRows));
-    const PointRange own = PointRange{0, tiles}.split(split, filter.plan.splits);
-    const char* end = points.rows.slice(min(own.end, own.begin + max_tiles), 0);
-    for (const char* line = points.rows.slice(own.begin, 0) + (threadIdx.x * 128); line < end;
-         line += kBlockThreads * 128)
-      ptx::prefetch_l2(line);
-  };
-  const PipelineShape shape = filter.plan.pipeline;
-  const int tiles = shape.stages * shape.stage_slices / points.rows.slices;
-  if (filter.has_sample()) prefetch(filter.sample.size_for(points.count), tiles);
-  prefetch(points.count, tiles);
-}
-
 // The rows of unfiltered batches are not written: the garbage there affects only their own scores.
 template <int RowLanes, bool IsEuclidean, class T>
 __global__ void __launch_bounds__(kBlockThreads, IsEuclidean ? 4 : 3)
@@ -131,8 +113,6 @@ __global__ void __launch_bounds__(kBlockThreads, IsEuclidean ? 4 : 3)
   constexpr int kBlockRows = kBlockThreads / RowLanes;
   const PackedPoints& points = filter.points;
   const bool is_point = blockIdx.x < point_blocks;
-  if (params.prepared != nullptr && int64_t{blockIdx.x} * kBlockRows >= filter.query_count)
-    return prefetch_index(filter, gridDim.x - 1 - blockIdx.x);
   if (!is_point && filter.keeps_queries)
     return restart_search(filter, (blockIdx.x - point_blocks) * kBlockThreads);
   const int first_position = (is_point ? blockIdx.x : blockIdx.x - point_blocks) * kBlockRows;
@@ -213,9 +193,7 @@ void launch_pack(Gpu device, const NearestParams& params, const FilterParams& fi
   const int block_rows = kBlockThreads / lanes;
   const auto point_blocks =
       static_cast<int>(params.prepared != nullptr ? 0 : divide_up(filter.points.count, block_rows));
-  const int prefetching_blocks =
-      params.prepared != nullptr && filter.query_count <= kPackedTileRows ? filter.plan.splits : 0;
-  const Grid grid{.blocks = point_blocks + prefetching_blocks +
+  const Grid grid{.blocks = point_blocks +
                             divide_up(filter.query_count, filter.keeps_queries ? kBlockThreads : block_rows),
                   .pdl = true};
   visit_among<float, BFloat16, Half>(params.dtype, [&]<class T>() {
