@@ -73,11 +73,15 @@ class CandidateList {
     if (filter.plan.splits > 1) {
       threshold_ = fminf(threshold_, __shfl_sync(kFullMask, lowest, 0, kQueryLanes));
     }
+    // What remains of a list that started again helps to group the query.
     count_ = passes(unlisted_) ? kMaxTileHits : min(count_, kMaxTileHits);
     int found = 0;
     for_each_hit<4>(hits, [&](const TileHit& hit) { found += __popc(hit.mask); });
-    if (found > max(filter.plan.slots / 5, FilterPlan::kSlotStep)) unlisted_ = min_score_;
-    if (passes(unlisted_)) found = min(found + 1, Fallback::kLabelledSlots / kQueryLanes);
+    // Whatever is left out must score no less than the marker, since another split may yet rule that out.
+    constexpr int kBesideMarker = (Fallback::kLabelledSlots / kQueryLanes) - 1;
+    if (found > (passes(unlisted_) ? kBesideMarker : max(filter.plan.slots / 5, FilterPlan::kSlotStep)))
+      unlisted_ = min_score_;
+    if (passes(unlisted_)) found = 1 + min(found, kBesideMarker);
     const int inclusive = inclusive_sum<kQueryLanes>(found);
     const bool reserves = lane_index() % kQueryLanes == kQueryLanes - 1 && inclusive > 0;
     return {.first = reserves ? atomicAdd(&filter.queries[query].candidates, inclusive) : 0,

@@ -79,8 +79,8 @@ struct alignas(8) QueryState {
   BACKREEL_HOST_DEVICE bool is_filtered() const { return batch.is_filtered() && length >= 0; }
 };
 
-// A lane lists the points of a tile that pass together, and knows only the least of their scores. Where that
-// must count once, all but the first have its sign flipped.
+// A lane lists the points of a tile that pass together, and knows only the least of their scores. Among the
+// hits for several neighbours that must count once, so all but the first have its sign flipped.
 struct alignas(8) ScoredPoint {
   static constexpr int kUnlisted = -1;  // As a position: some points with no lower score were left out.
 

@@ -11,8 +11,8 @@ namespace {
 using namespace gpu;
 
 constexpr int kKeyBits = 9;
-constexpr int kThreads =
-    1 << kKeyBits;  // And the clusters in a band. A key is a cluster's index in its band.
+// And the clusters in a band. A key is a cluster's index in its band.
+constexpr int kThreads = 1 << kKeyBits;
 constexpr int kWarps = kThreads / kWarpThreads;
 
 struct Sort {

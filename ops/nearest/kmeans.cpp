@@ -79,17 +79,21 @@ class Lloyd {
   // some point is on none. Returns whether any did, which counts as one move.
   bool relocate_empty_clusters(Tensor distances) {
     const std::vector<int64_t> starts = starts_.to_vector<int64_t>();
+    if (std::ranges::adjacent_find(starts) == starts.end()) return false;
+    // Distances beyond the range of f32 would all look alike.
+    const Tensor x = std::isnormal(max(distances).item<float>()) ? x_ : x_.to(f64);
+    if (x.dtype() != x_.dtype()) distances = nearest_with_distances(x, centres_.to(f64)).squared_distances;
     bool relocated = false;
     for (int64_t cluster = 0; cluster < centres_.size(0); ++cluster) {
       if (starts[cluster] < starts[cluster + 1]) continue;
       const auto row = argmax(distances).item<int64_t>();
       if (distances.select(0, row).item<double>() == 0) break;
-      const Tensor point = x_.slice(0, row, row + 1);
-      copy_into(centres_.slice(0, cluster, cluster + 1), point);
-      distances = minimum(distances, nearest_with_distances(x_, point).squared_distances);
+      copy_into(centres_.slice(0, cluster, cluster + 1), x_.slice(0, row, row + 1));
+      distances = minimum(distances, nearest_with_distances(x, x.slice(0, row, row + 1)).squared_distances);
       relocated = true;
     }
     moves_ += relocated ? 1 : 0;
+    last_packing_ = moves_ + 1;
     return relocated;
   }
 
@@ -110,8 +114,7 @@ class Lloyd {
       if (!workspace_.defined()) workspace_ = allocate({bytes}, u8, x_.device());
       return workspace_.raw_data();
     };
-    // The points are packed around the centres, which after one move lie among them wherever they started.
-    const SearchSeries series{.workspace = workspace, .keeps_queries = number > 2};
+    const SearchSeries series{.workspace = workspace, .keeps_queries = number > last_packing_};
     const Tensor assignments =
         search_neighbours(kCheck, x_, centres_, {.with_distances = false, .series = &series}).indices;
     const MembersParams members{.points = x_.size(0),
@@ -134,6 +137,9 @@ class Lloyd {
   int64_t features_;
   Tensor rows_, starts_, sums_, last_move_, workspace_;
   int64_t moves_ = 0;
+  // The points are packed to suit the centres, which may leap in their first move and when they are
+  // relocated.
+  int64_t last_packing_ = 2;
 };
 
 // Returns the points' assignments and distances for the centres as it leaves them.

@@ -175,6 +175,14 @@ DEVICE_TEST("kmeans: an empty cluster waits for convergence, and then takes the 
   expect_values(centres_after(100, {0, 2, 10, 11, 21, 99}), {0, 2, 10, 11, 21, 99});
 }
 
+DEVICE_TEST("kmeans: an empty cluster finds the farthest point at distances that f32 cannot hold") {
+  for (const double scale : {1e-25, 1.0, 1e20}) {
+    const KMeans found = kmeans(scale * floats({0, 1, 2, 9}, {4}, device), 2,
+                                {.centres = scale * floats({0, 1000}, {2}, device)});
+    expect_same_bits(found.assignments, integers({0, 0, 0, 1}, device));
+  }
+}
+
 DEVICE_TEST("kmeans: with fewer distinct points than clusters, every point is a centre") {
   for (const DType dtype : kFloats) {
     const Tensor distinct = normal({5, 3}, device, dtype);

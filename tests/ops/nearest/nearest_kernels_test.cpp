@@ -72,6 +72,21 @@ DEVICE_TEST("nearest kernels: every point better than the last") {
   }
 }
 
+GPU_TEST("nearest kernels: a list that started again keeps its best, whichever split finishes first") {
+  // One lane gets 40 ever better points, and then eight that nearly tie, of which the last wins. The other
+  // split's best is just good enough to rule out the first 40.
+  std::vector<float> points(84 * 128UL);
+  for (int tile = 0; tile < 40; ++tile) points[tile * 128UL] = 9 - (static_cast<float>(41 - tile) / 128);
+  for (int i = 0; i < 8; ++i) points[(40 * 128) + (8 * i)] = i < 7 ? 8.998F : 9;
+  points[83 * 128UL] = 11.009F;
+  const Tensor y = tensor(points, {.device = device});
+  // Over several waves of blocks, the two splits of a query finish in either order.
+  constexpr int kQueryBlocks = 300;
+  const Tensor x = full({kQueryBlocks * int64_t{256}}, 10.004, {.device = device});
+  const Override two_splits(kernel_override.multiprocessors, 2 * kQueryBlocks);
+  with_each_filter([&] { CHECK(sum(nearest(x, y) != (40 * 128) + 56).item<int64_t>() == 0); });
+}
+
 DEVICE_TEST("nearest kernels: a point too long to pack can win") {
   const Tensor usual = normal({300, 4}, device);
   for (const double far : {1e3, 4e3, 8e3, 2e4, 1e9}) {
