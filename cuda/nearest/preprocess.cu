@@ -122,7 +122,8 @@ __global__ void __launch_bounds__(kThreads)
     batch_ids.check(row);
     const Range rows = find_rows(params.batch_y, batch_ids[row]);
     batch = {static_cast<int>(rows.begin), static_cast<int>(rows.end)};
-    if (!is_point) filter.queries[row].batch = batch;
+    // The whole of it, or L2 would have to fetch the rest.
+    if (!is_point) filter.queries[row] = QueryState::at_start(batch, 0);
     if (is_point && filter.points.batches != nullptr) filter.points.batches[row] = batch;
   }
 

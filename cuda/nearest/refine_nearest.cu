@@ -156,7 +156,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   const int first_query = static_cast<int>(thread_index() / kWarpThreads) * warp_queries;
   const int query = first_query + lane_index();
   const bool has_query = lane_index() < warp_queries && query < filter.query_count;
-  pdl_sync();
+  ptx::pdl_wait();
 
   Candidates own = has_query ? compact_candidates<IsPlain>(params, filter, query) : Candidates{};
   __syncwarp();

@@ -99,7 +99,7 @@ __device__ void refine_query(const NearestParams& params, const FilterParams& fi
 template <class T>
 __global__ void __launch_bounds__(WarpLists::kThreads, WarpLists::kBlocksPerSm)
     refine_several(const NearestParams params, const FilterParams filter, const WarpLists::Memory lists) {
-  pdl_sync();
+  ptx::pdl_wait();
   for (auto query = static_cast<int>(WarpLists::first_query()); query < filter.query_count;
        query += WarpLists::step()) {
     refine_query<T>(params, filter, lists, query);

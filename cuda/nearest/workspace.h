@@ -42,7 +42,6 @@ inline int64_t place_points(const NearestParams& params, void* block, PackedPoin
 
 inline void place_fallback(Layout& layout, int64_t queries, int64_t points, Fallback& fallback) {
   constexpr int64_t kMaxMemberWords = 4 << 20;
-  layout.place(fallback.counts, 1);
   layout.place(fallback.share_sizes, fallback.shares);
   layout.place(fallback.leaders, queries);
   for (int** array : {&fallback.listed, &fallback.group_of, &fallback.rank_in_group, &fallback.sorted})
@@ -63,9 +62,11 @@ inline void place_fallback(Layout& layout, int64_t queries, int64_t points, Fall
 inline int64_t place_search(void* block, FilterParams& filter) {
   const int64_t queries = filter.query_count;
   Layout layout(block);
+  // What every search touches comes first, on few pages.
+  layout.place(filter.fallback.counts, 1);
+  layout.place(filter.queries, queries);
   layout.place(filter.packed_x.bytes,
                divide_up(queries, kMaxBlockQueries) * kMaxQueryTiles * filter.packed_x.slices * kSliceBytes);
-  layout.place(filter.queries, queries);
   layout.place(filter.candidates, std::max(queries * std::max(filter.plan.slots, filter.sample.groups / 2),
                                            2 * filter.fallback.lists.total_items()));
   static_assert(sizeof(Neighbour) == 2 * sizeof(ScoredPoint) && sizeof(ScoredPoint) == 2 * sizeof(int));
