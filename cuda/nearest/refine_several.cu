@@ -50,15 +50,14 @@ __device__ NeighbourList* list_candidates(const NearestParams& params, const Fil
     NeighbourList& list = lists.start(params, room);
 #pragma unroll 4
     for (int i = lane_index(); i < state.candidates; i += kWarpThreads) {
-      if (const ScoredPoint hit = hits[i]; fabsf(hit.score) < state.threshold)
-        list.append({0, hit.position}, room);
+      const ScoredPoint hit = hits[i];
+      if (fabsf(hit.score) < state.threshold) list.append({0, hit.position}, room);
     }
     const int count = list.count();
     if (room > WarpLists::kSharedItems) return &list;
     const bool has_neighbours = count == state.batch.size() || (!lost_hits && filter.is_bounded(state));
-    if (!__any_sync(kFullMask,
-                    lane_index() == 0 && has_neighbours && !prefers_fallback(filter, state, count)))
-      return nullptr;
+    const bool refines = lane_index() == 0 && has_neighbours && !prefers_fallback(filter, state, count);
+    if (!__any_sync(kFullMask, refines)) return nullptr;
     if (count <= room) return &list;
     room = count;
   }

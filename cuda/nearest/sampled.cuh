@@ -2,8 +2,7 @@
 
 #include "cuda/nearest/scores.cuh"
 
-// The filter's epilogues for several neighbours: a pass over a sample, and a pass under the threshold from
-// it.
+// The filter's epilogues for several neighbours: one for the sample, and one for the hits.
 namespace backreel::detail::gpu::nearest {
 
 // Keeps the least score of each group of the sample. No point is in two groups, so if k minima are under some
@@ -118,8 +117,9 @@ class HitsEpilogue {
     __syncwarp();
 #pragma unroll
     for (int q = 0; q < kLaneQueries; ++q) {
-      if (counts_alone() && !consumer_.block_query(q).is_idle())
-        consumer_.filter.queries[consumer_.query(q)].candidates = consumer_.block_query(q).hits;
+      const BlockQuery& own = consumer_.block_query(q);
+      if (counts_alone() && !own.is_idle())
+        consumer_.filter.queries[consumer_.query(q)].candidates = own.hits;
     }
   }
 

@@ -40,7 +40,10 @@ __device__ void load_block_queries(const FilterParams& filter, int first_query, 
   const bool loads = lane_index() < kWarpQueries && warp < kConsumerWarps;
   QueryState state{};
   if (loads && index < filter.plan.pipeline.block_queries() && first_query + index < filter.query_count) {
-    state = filter.queries[first_query + index];
+    // Past L1, since the hits' pass has not waited yet.
+    const QueryState& own = filter.queries[first_query + index];
+    state.batch = {__ldcg(&own.batch.begin), __ldcg(&own.batch.end)};
+    state.length = __ldcg(&own.length);
   }
   const float radius = state.is_filtered() && !filter.has_sample() ? filter.stats_of(state.batch).radius : 0;
   if (loads) {
