@@ -16,4 +16,6 @@ interrupt() {
   kill "-$signal" $!
   wait $! 2>/dev/null || status=$?
   [[ $status == $((128 + $(kill -l "$signal"))) ]] || fail "$signal gave status $status"
+  # As the manual says, a kill just before a rename leaves one.
+  if [[ $signal == KILL ]]; then rm -f stopped/.backreel-*.partial; fi
 }
