@@ -29,7 +29,6 @@ __global__ void __launch_bounds__(kFilterThreads, 1)
   const int warp = uniform_warp_index();
   const bool is_producer = warp == kProducerWarp;
   if (!Epilogue::kWaitsForItself) ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
 
   if (is_producer) load_resident_queries<Arch>(filter, shared, first_query_tile);
   load_block_queries<Epilogue>(filter, first_query, warp, shared);
@@ -39,6 +38,7 @@ __global__ void __launch_bounds__(kFilterThreads, 1)
   typename Epilogue::LocalMemory local;
   Epilogue epilogue({filter, shared, first_query, warp}, local);
   mainloop<Arch, OneStage>(filter, shared, warp, tiles, epilogue);
+  ptx::pdl_launch_dependents();
   epilogue.finish();
 }
 
