@@ -79,8 +79,9 @@ class CandidateList {
     for_each_hit<4>(hits, [&](const TileHit& hit) { found += __popc(hit.mask); });
     // Whatever is left out must score no less than the marker, since another split may yet rule that out.
     constexpr int kBesideMarker = (Fallback::kLabelledSlots / kQueryLanes) - 1;
-    if (found > (passes(unlisted_) ? kBesideMarker : max(filter.plan.slots / 5, FilterPlan::kSlotStep)))
+    if (found > (passes(unlisted_) ? kBesideMarker : max(filter.plan.slots / 5, FilterPlan::kSlotStep))) {
       unlisted_ = min_score_;
+    }
     if (passes(unlisted_)) found = 1 + min(found, kBesideMarker);
     const int inclusive = inclusive_sum<kQueryLanes>(found);
     const bool reserves = lane_index() % kQueryLanes == kQueryLanes - 1 && inclusive > 0;
@@ -161,14 +162,17 @@ class NearestEpilogue {
     float thresholds[kLaneQueries];
     CandidateList::Reservation reservations[kLaneQueries];
 #pragma unroll
-    for (int q = 0; q < kLaneQueries; ++q)
+    for (int q = 0; q < kLaneQueries; ++q) {
       thresholds[q] = lists_[q].share_threshold(filter, consumer_.query(q));
+    }
 #pragma unroll
-    for (int q = 0; q < kLaneQueries; ++q)
+    for (int q = 0; q < kLaneQueries; ++q) {
       reservations[q] = lists_[q].reserve_slots(filter, consumer_.query(q), thresholds[q], hits_[q]);
+    }
 #pragma unroll
-    for (int q = 0; q < kLaneQueries; ++q)
+    for (int q = 0; q < kLaneQueries; ++q) {
       lists_[q].store(filter, consumer_.query(q), reservations[q], hits_[q]);
+    }
   }
 
  private:

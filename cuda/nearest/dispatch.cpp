@@ -20,8 +20,9 @@ FilterParams plan_search(const NearestParams& params, const GpuTraits& gpu) {
   filter.plan = plan_filter(queries, points, filter.packed_x.slices, gpu);
   filter.plan.skips_zeros = filter.plan.pipeline.has_one_stage_tiles() && filter.packed_x.slices > 1 &&
                             params.features <= int64_t{filter.packed_x.slices - 1} * kSliceColumns;
-  if (needs_sample(params))
+  if (needs_sample(params)) {
     filter.sample = plan_sample(queries, points, filter.needed, filter.packed_x.slices, gpu, filter.plan);
+  }
   filter.bound = ErrorBound::for_features(params.features, params.metric);
   filter.bound.rounding *= kernel_override.bound_scale;
   filter.bound.accumulation *= kernel_override.bound_scale;

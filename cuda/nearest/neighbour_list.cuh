@@ -85,8 +85,9 @@ class NeighbourList {
   template <class T>
   __device__ void measure(const NearestParams& params, int64_t query) {
     const int listed = count();
-    for (int i = lane_index(); i < listed; i += kWarpThreads)
+    for (int i = lane_index(); i < listed; i += kWarpThreads) {
       items_[i].distance = exact_distance<T>(params, query, items_[i].row);
+    }
   }
 
   // Sorts, and keeps the best k.
@@ -104,8 +105,9 @@ class NeighbourList {
   // Once it is trimmed.
   __device__ void answer(const NearestParams& params, int64_t query) const {
     const int found = count();
-    for (int64_t rank = lane_index(); rank < params.k; rank += kWarpThreads)
+    for (int64_t rank = lane_index(); rank < params.k; rank += kWarpThreads) {
       params.answer(query, rank, rank < found ? items_[rank] : Neighbour{});
+    }
   }
 
  private:

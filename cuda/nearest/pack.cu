@@ -92,8 +92,9 @@ __device__ float unpacked_kind(MetricId metric, double norm) {
 __device__ void start_search(const FilterParams& filter, int first_query, int queries) {
   if (first_query == 0 && threadIdx.x == 0) *filter.fallback.counts = {};
   const int64_t minima = int64_t{min(queries, filter.query_count - first_query)} * filter.sample.groups;
-  for (int64_t i = threadIdx.x; i < minima; i += kBlockThreads)
+  for (int64_t i = threadIdx.x; i < minima; i += kBlockThreads) {
     filter.minima_of(first_query)[i] = __float_as_int(kMaxThreshold);
+  }
 }
 
 // The same, for queries that are packed already, a thread to each.
@@ -113,15 +114,17 @@ __global__ void __launch_bounds__(kBlockThreads, IsEuclidean ? 4 : 3)
   constexpr int kBlockRows = kBlockThreads / RowLanes;
   const PackedPoints& points = filter.points;
   const bool is_point = blockIdx.x < point_blocks;
-  if (!is_point && filter.keeps_queries)
+  if (!is_point && filter.keeps_queries) {
     return restart_search(filter, (blockIdx.x - point_blocks) * kBlockThreads);
+  }
   const int first_position = (is_point ? blockIdx.x : blockIdx.x - point_blocks) * kBlockRows;
   const int position = first_position + (threadIdx.x / RowLanes);
   const int rank = threadIdx.x % RowLanes;
   const bool exists = position < (is_point ? points.count : filter.query_count);
   const void* matrix = is_point ? params.y : params.x;
-  if (exists && !(is_point && points.is_shuffled))
+  if (exists && !(is_point && points.is_shuffled)) {
     Row<T>(matrix, position, params.features).prefetch(rank, RowLanes);
+  }
   if (params.prepared != nullptr && blockIdx.x == 0) {
     ptx::prefetch_l2(points.stats);
     Row<float>(points.centres, 0, points.columns()).prefetch(threadIdx.x, kBlockThreads);
@@ -130,8 +133,9 @@ __global__ void __launch_bounds__(kBlockThreads, IsEuclidean ? 4 : 3)
 
   PointRange batch{};
   if (exists && is_point) batch = points.batch_of(position);
-  if (exists && !is_point)
+  if (exists && !is_point) {
     batch = params.has_batches() ? filter.queries[position].batch : PointRange{0, points.count};
+  }
   const bool is_packed = batch.is_filtered();
   const int row = is_point ? points.row_at(position, batch) : position;
   const Row<T> source(matrix, row, params.features, is_packed);
@@ -175,8 +179,9 @@ __global__ void __launch_bounds__(kBlockThreads, IsEuclidean ? 4 : 3)
         is_point ? uint2{own, weights} : uint2{weights, own};
     if (is_long) atomicAdd(&points.stats[batch.batch_index()].long_points, 1);
   }
-  if (is_point)
+  if (is_point) {
     return update_radius(points.stats, is_packed ? batch.batch_index() : -1, rank == 0 ? length : 0);
+  }
 
   if (exists && rank == 0) {
     filter.queries[row] = QueryState::at_start(

@@ -39,8 +39,9 @@ inline NearestChoice choose_nearest(const NearestParams& params, const GpuTraits
       (forced == KernelChoice::automatic && is_tiny)) {
     return NearestChoice::plain;
   }
-  if (params.direct || !can_filter(params.dtype, std::max(queries, points), params.features))
+  if (params.direct || !can_filter(params.dtype, std::max(queries, points), params.features)) {
     return NearestChoice::tiled;
+  }
   // How many batches there are is known only on the device, but ids suggest two at least.
   const int batches = params.batch_y.ids.data != nullptr ? 2 : 1;
   const int64_t tiles = divide_up(queries, kDirectTile) * divide_up(points / batches, kDirectTile);
@@ -49,7 +50,7 @@ inline NearestChoice choose_nearest(const NearestParams& params, const GpuTraits
   const bool is_large = divide_up(tiles, gpu.multiprocessors) > 150 / ((params.features * slowdown) + 8);
   // The sample's groups give no threshold for a large share of the points.
   const bool pays_off =
-      is_plain_nearest(params) ? is_large : params.needed() <= points / (2 * SamplePlan::kGroupPoints);
+      is_plain_nearest(params) ? is_large : params.needed() <= points / 2 / SamplePlan::kGroupPoints;
   if (forced == KernelChoice::automatic && !pays_off) return NearestChoice::tiled;
   return gpu.compute_capability == 90 && forced != KernelChoice::portable ? NearestChoice::hopper_filter
                                                                           : NearestChoice::portable_filter;

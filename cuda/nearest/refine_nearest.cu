@@ -161,8 +161,9 @@ __global__ void __launch_bounds__(kThreads, 4)
   Candidates own = has_query ? compact_candidates<IsPlain>(params, filter, query) : Candidates{};
   __syncwarp();
   const MetricId metric = IsPlain ? MetricId::euclidean : params.metric;
-  if (metric == MetricId::euclidean && params.features >= kMinEstimatedFeatures)
+  if (metric == MetricId::euclidean && params.features >= kMinEstimatedFeatures) {
     own = narrow_in_f32<IsPlain, T>(params, filter, first_query, own);
+  }
   if (own.count == 1 && params.distances == nullptr) {
     params.out[query] = own.first_point;
     own = {};

@@ -76,8 +76,9 @@ __device__ double row_norm(const Row<T>& row) {
        first += Lanes * kChunkColumns) {
     Chunk<T> chunk = row.load_chunk(first);
 #pragma unroll
-    for (int i = 0; i < kChunkColumns; ++i)
+    for (int i = 0; i < kChunkColumns; ++i) {
       sum = fma(convert<double>(chunk[i]), convert<double>(chunk[i]), sum);
+    }
   }
   return sqrt(warp_reduce<Lanes>(sum, [](double a, double b) { return a + b; }));
 }

@@ -118,8 +118,9 @@ class HitsEpilogue {
 #pragma unroll
     for (int q = 0; q < kLaneQueries; ++q) {
       const BlockQuery& own = consumer_.block_query(q);
-      if (counts_alone() && !own.is_idle())
+      if (counts_alone() && !own.is_idle()) {
         consumer_.filter.queries[consumer_.query(q)].candidates = own.hits;
+      }
     }
   }
 

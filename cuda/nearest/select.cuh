@@ -67,8 +67,9 @@ __device__ int compact(Item* items, int count, const Keeps& keeps) {
   for (int first = 0; first < count; first += kUnroll * kWarpThreads) {
     Item own[kUnroll];
 #pragma unroll
-    for (int i = 0; i < kUnroll; ++i)
+    for (int i = 0; i < kUnroll; ++i) {
       own[i] = items[min(first + (i * kWarpThreads) + lane_index(), count - 1)];
+    }
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kUnroll; ++i) {

@@ -55,8 +55,9 @@ struct Panel {
 #pragma unroll
       for (int f = 0; f < Pack<double>::kCount; ++f) {
 #pragma unroll
-        for (int i = 0; i < kThreadTile * kThreadTile; ++i)
+        for (int i = 0; i < kThreadTile * kThreadTile; ++i) {
           add(i / kThreadTile, i % kThreadTile, x[i / kThreadTile][f], y[i % kThreadTile][f]);
+        }
       }
     }
   }
@@ -131,14 +132,16 @@ __device__ __forceinline__ void for_each_exact_tile(const NearestParams& params,
     typename Shared::Sums sums = {};
     double square = 0;  // Of row threadIdx.x of the panel.
     stream.for_each_panel(first, [&] {
-      if (metric == MetricId::euclidean)
+      if (metric == MetricId::euclidean) {
         return panel.for_each_term(
             [&](int q, int p, double x, double y) { sums[q][p] += squared_difference(x, y); });
+      }
       panel.for_each_term([&](int q, int p, double x, double y) { sums[q][p] += __dmul_rn(x, y); });
       if (metric != MetricId::cosine || threadIdx.x >= Shared::kRows) return;
 #pragma unroll
-      for (int f = 0; f < Shared::kFeatures; ++f)
+      for (int f = 0; f < Shared::kFeatures; ++f) {
         square += __dmul_rn(panel.at(threadIdx.x, f), panel.at(threadIdx.x, f));
+      }
     });
     if (metric != MetricId::euclidean) {
       // The squares meet in the padding of the panel's rows.

@@ -68,8 +68,9 @@ struct ListedTile : QueryTile<TileLists::kQueries> {
             const int64_t row = first + thread_point(p) < count ? row_at(first + thread_point(p)) : -1;
 #pragma unroll
             for (int q = 0; q < kThreadTile; ++q) {
-              if (may_choose(params, thread_query(q), row))
+              if (may_choose(params, thread_query(q), row)) {
                 lists[thread_query(q)].offer({distances[q][p], row});
+              }
             }
           }
           for_each_query([&](int i) { lists[i].make_room(); });
@@ -81,14 +82,16 @@ struct ListedTile : QueryTile<TileLists::kQueries> {
     for_each_query([&](int i) {
       lists[i].trim();
       if (work.splits == 1) return lists[i].answer(params, queries[i]);
-      for (int rank = lists[i].count() + lane_index(); rank < lists[i].k(); rank += kWarpThreads)
+      for (int rank = lists[i].count() + lane_index(); rank < lists[i].k(); rank += kWarpThreads) {
         lists[i].items()[rank] = {};
+      }
     });
     if (work.splits == 1) return;
     __syncthreads();
     if (__syncthreads_or(threadIdx.x == 0 && ptx::arrive_is_last(plan.arrivals + work.tile, work.splits)) ==
-        0)
+        0) {
       return;
+    }
     for_each_query([&](int i) {
       merge_splits(plan, work, i);
       lists[i].answer(params, queries[i]);

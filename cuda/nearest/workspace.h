@@ -44,11 +44,13 @@ inline void place_fallback(Layout& layout, int64_t queries, int64_t points, Fall
   constexpr int64_t kMaxMemberWords = 4 << 20;
   layout.place(fallback.share_sizes, fallback.shares);
   layout.place(fallback.leaders, queries);
-  for (int** array : {&fallback.listed, &fallback.group_of, &fallback.rank_in_group, &fallback.sorted})
+  for (int** array : {&fallback.listed, &fallback.group_of, &fallback.rank_in_group, &fallback.sorted}) {
     layout.place(*array, queries);
+  }
   for (int** array : {&fallback.labels, &fallback.group_sizes, &fallback.group_starts, &fallback.originals,
-                      &fallback.copies, &fallback.heavy_rows, &fallback.cutoffs})
+                      &fallback.copies, &fallback.heavy_rows, &fallback.cutoffs}) {
     layout.place(*array, points);
+  }
   layout.place(fallback.tags, 2 * points);
   layout.place(fallback.first_rows, 2 * points);
   const int64_t row_words = Fallback::words_for(points);

@@ -139,8 +139,9 @@ __device__ inline void find_cutoffs(const FilterParams& filter, Share share) {
         // The last step is only as long as it must be.
         int rows = kBlockThreads;
         for (int step = rows / 2; step > 0 && counted + copies >= filter.needed; step /= 2) {
-          if (counted + __syncthreads_count(is_copy[j] && threadIdx.x < rows - step) >= filter.needed)
+          if (counted + __syncthreads_count(is_copy[j] && threadIdx.x < rows - step) >= filter.needed) {
             rows -= step;
+          }
         }
         counted += copies;
         end += rows;

@@ -39,9 +39,10 @@ class Estimator {
       };
       if (stages_queries) next_x = chunk_of(params.x, static_cast<int>(queries[threadIdx.x / kRowLanes]));
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
+      for (int half = 0; half < 2; ++half) {
         next_y[half] =
             chunk_of(params.y, first + own_point(half) < count ? rows[first + own_point(half)] : -1);
+      }
     };
 
     load(0, 0);
@@ -94,12 +95,14 @@ class Estimator {
     for (int pair = 0; pair < kChunkPairs; ++pair) {
       const double2 points[] = {widen(y[0], pair), widen(y[1], pair)};
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
+      for (int half = 0; half < 2; ++half) {
         squares[half] =
             fma(points[half].x, points[half].x, fma(points[half].y, points[half].y, squares[half]));
+      }
 #pragma unroll
-      for (int n = 0; n < kQueries / 8; ++n)
+      for (int n = 0; n < kQueries / 8; ++n) {
         ptx::mma_sync_f64(products[n], points[0], points[1], stage[pair][(n * kWarpThreads) + lane_index()]);
+      }
     }
   }
 

@@ -38,8 +38,9 @@ struct Labelled {
     const QueryState state = query >= 0 ? filter.queries[query] : QueryState{};
     last_position = state.batch.end - 1;
 #pragma unroll
-    for (int j = 0; j < kSlots; ++j)
+    for (int j = 0; j < kSlots; ++j) {
       positions[j] = labelled_position(filter, query, state, (j * kLanes) + (lane_index() % kLanes));
+    }
   }
 
   template <class Value>
@@ -58,8 +59,9 @@ __device__ inline void label_points(const FilterParams& filter, Share share) {
     const int first = labelled.least([](int position) { return position; });
 #pragma unroll
     for (const int position : labelled.positions) {
-      if (position > first && filter.fallback.labels[position] > first)
+      if (position > first && filter.fallback.labels[position] > first) {
         atomicMin(&filter.fallback.labels[position], first);
+      }
     }
   });
 }
@@ -103,8 +105,9 @@ __device__ inline void place_groups(const FilterParams& filter, Share share) {
   }
   __syncthreads();
   int start = inclusive - own;
-  for (int warp = 0; warp < kBlockThreads / kWarpThreads; ++warp)
+  for (int warp = 0; warp < kBlockThreads / kWarpThreads; ++warp) {
     start += warp_totals[0][warp] + (warp < warp_index() ? warp_totals[1][warp] : 0);
+  }
   for (int position = begin; position < end; ++position) {
     fallback.group_starts[position] = start;
     start += fallback.group_sizes[position];

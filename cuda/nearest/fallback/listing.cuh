@@ -26,8 +26,9 @@ __device__ inline void add_to_fallback(const FilterParams& filter, int query, co
     return;
   }
   fallback.listed[atomicAdd(&fallback.counts->hard, 1)] = query;
-  if (state.batch.size() > fallback.counts->max_batch)
+  if (state.batch.size() > fallback.counts->max_batch) {
     atomicMax(&fallback.counts->max_batch, state.batch.size());
+  }
   filter.queries[query].candidates = state.candidates;
   filter.queries[query].kth_score = state.kth_score;
   filter.queries[query].threshold = filter.is_bounded(state) ? state.threshold : kInfinity;

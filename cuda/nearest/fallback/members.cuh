@@ -124,8 +124,9 @@ struct LeaderTile {
     for (int slice = 0; slice < slices; ++slice, words += 2 * kChunkWords) {
       uint32_t y[kWarpPoints / 8][2];
 #pragma unroll
-      for (int i = 0; i < kWarpPoints / 4; ++i)
+      for (int i = 0; i < kWarpPoints / 4; ++i) {
         y[i / 2][i % 2] = words[(i / 2 * kWarpThreads) + (i % 2 * kChunkWords)];
+      }
 #pragma unroll
       for (int m = 0; m < kLeaders / 16; ++m) {
         const ptx::Fragment x = ptx::ldmatrix<false>(
@@ -146,16 +147,18 @@ struct LeaderTile {
         uint32_t bits = 0;
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-          if (scores[row / 2][(4 * word) + (i / 2)][(row % 2 * 2) + (i % 2)] < leader.threshold)
+          if (scores[row / 2][(4 * word) + (i / 2)][(row % 2 * 2) + (i % 2)] < leader.threshold) {
             bits |= 1U << ((i / 2 * 8) + (i % 2));
+          }
         }
         const int first = first_point + (word * kWarpThreads);
         bits = (bits << (lane_index() % 4 * 2)) & (word == 0 ? alive.x : alive.y) &
                bits_below(leader.batch.end - first) & ~bits_below(leader.batch.begin - first);
         if (bits == 0) continue;
 #pragma unroll 1
-        for (int i = leader.first_bitmap; i <= leader.last_bitmap; ++i)
+        for (int i = leader.first_bitmap; i <= leader.last_bitmap; ++i) {
           atomicOr(bitmaps.words(i) + (first / kWarpThreads), bits);
+        }
       }
     }
   }
@@ -175,9 +178,10 @@ __device__ inline void mark_members(const FilterParams& filter, Share share, Lea
     const QueryState state = filter.queries[leader.query];
     const PointRange batch = state.batch;
     __syncthreads();
-    if (warp_index() == 0)
+    if (warp_index() == 0) {
       tile.leaders[lane_index()] = {index < count ? batch : PointRange{}, leader.query, state.threshold,
                                     bitmaps.index_of(leader.first), bitmaps.index_of(leader.last)};
+    }
     const bool is_resident = slices <= LeaderTile::kStagedSlices;
     if (is_resident) tile.stage(filter.packed_x, 0, slices);
 

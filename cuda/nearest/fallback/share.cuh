@@ -37,8 +37,9 @@ __device__ void run_phases(const Fallback& fallback, int phases, const Body& bod
   for (;;) {
     if (threadIdx.x == 0) {
       next = atomicAdd(&fallback.counts->started, 1);
-      if (next < phases * fallback.shares)
+      if (next < phases * fallback.shares) {
         ptx::wait_acquire(&fallback.counts->finished, next - (next % fallback.shares));
+      }
     }
     __syncthreads();
     if (next >= phases * fallback.shares) return;

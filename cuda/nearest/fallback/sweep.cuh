@@ -91,14 +91,16 @@ class Sweep {
         atomicAdd(&filled_, members);
 #pragma unroll
         for (int i = 0; i < words.kCount; ++i) {
-          for (uint32_t bits = words[i]; bits != 0; bits &= bits - 1)
+          for (uint32_t bits = words[i]; bits != 0; bits &= bits - 1) {
             rows_[slot++] = (tile * kPackedTileRows) + (i * kWarpThreads) + __ffs(bits) - 1;
+          }
         }
       }
       __syncthreads();
       const int count = filled_;
-      for (int i = threadIdx.x; i < count; i += kBlockThreads)
+      for (int i = threadIdx.x; i < count; i += kBlockThreads) {
         rows_[i] = filter.points.row_at(rows_[i], filter.points.batch_of(rows_[i]));
+      }
       __syncthreads();
       if (!take(count)) return false;
     } while (__syncthreads_or(tile < end) != 0);
@@ -134,8 +136,9 @@ class Sweep {
     }
     for (int i = lane_index(); i < count; i += kWarpThreads) {
       const Interval interval = estimator_.interval(query, i);
-      if (interval.lower <= threshold && is_allowed(i))
+      if (interval.lower <= threshold && is_allowed(i)) {
         tile_.lists[query].append({bits_as<double>(interval), rows[i]});
+      }
     }
   }
 

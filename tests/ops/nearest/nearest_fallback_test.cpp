@@ -37,8 +37,9 @@ GPU_TEST("nearest fallback: tight clusters, mixed or sorted") {
     for (const bool is_sorted : {false, true}) {
       const Tensor x = cat({around(centres, 20, 1e-4), normal({9, features}, device)}, 0);
       const Tensor y = around(centres, 900, 1e-4, is_sorted);
-      for (const Metric metric : kMetrics)
+      for (const Metric metric : kMetrics) {
         expect_right_on_any_gpu(x, y, is_sorted ? 6 : 1, {.metric = metric});
+      }
       expect_right_on_any_gpu(x, y, is_sorted ? 1 : 40);
     }
   }
@@ -69,16 +70,18 @@ GPU_TEST("nearest fallback: copies of a point, wherever they lie") {
 GPU_TEST("nearest fallback: distinct points that all tie") {
   // Rows of 1 and -1 are equally far from the origin.
   const Tensor y = where(normal({1500, 24}, device) < 0, -1, ones({1}, {.device = device}));
-  for (const int64_t k : {1, 20})
+  for (const int64_t k : {1, 20}) {
     expect_right_on_any_gpu(cat({zeros({35, 24}, {.device = device}), y.slice(0, 0, 5)}, 0), y, k);
+  }
 }
 
 GPU_TEST("nearest fallback: queries that tie with every point skip the points that are NaN") {
   const Tensor x = floats({0, kInf, kNan, -kInf, 1}, {5, 1}, device) * ones({1, 3}, {.device = device});
   const Tensor y = cat({full({70, 3}, kNan, {.device = device}), x, normal({300, 3}, device)}, 0);
   for (const Metric metric : kMetrics) {
-    for (const int64_t k : {1, 3, 40})
+    for (const int64_t k : {1, 3, 40}) {
       expect_right_on_any_gpu(x, y, k, {.metric = metric, .exclude_self = k == 3});
+    }
   }
 }
 
@@ -106,8 +109,9 @@ GPU_TEST("nearest fallback: a cluster has one leader, and its queries meet no ot
   const Override unsplit(kernel_override.multiprocessors, 1);
   with_each_filter([&] {
     for (const int64_t k : {1, 8}) {
-      for (const Metric metric : {Metric::euclidean, Metric::cosine})
+      for (const Metric metric : {Metric::euclidean, Metric::cosine}) {
         inspect_search(inspect, around(centres, 32, 1e-4), y, k, {.metric = metric});
+      }
     }
   });
 }
