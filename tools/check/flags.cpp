@@ -57,29 +57,30 @@ void add_topk_flags(CLI::App& command, Flags& flags) {
   command.add_option("-k,--k", flags.k, "How many were asked for (default: as many as there are)");
 }
 
-void add_knn_flags(CLI::App& command, Flags& flags) {
-  using enum br::Metric;
-  static const std::map<std::string, br::Metric> kMetrics{
-      {"euclidean", euclidean}, {"inner_product", inner_product}, {"cosine", cosine}};
-  add_topk_flags(command, flags);
+template <class Value>
+void add_choice(CLI::App& command, const std::string& flag, Value& value,
+                const std::map<std::string, Value>& choices, const std::string& help) {
   command
       .add_option_function<std::string>(
-          "--metric", [&flags](const std::string& name) { flags.metric = kMetrics.at(name); },
-          "A distance is squared, the negated product, or one minus the cosine (default: euclidean)")
-      ->check(CLI::IsMember(kMetrics));
+          flag, [&value, choices](const std::string& name) { value = choices.at(name); }, help)
+      ->check(CLI::IsMember(choices));
+}
+
+void add_knn_flags(CLI::App& command, Flags& flags) {
+  using enum br::Metric;
+  add_topk_flags(command, flags);
+  add_choice(command, "--metric", flags.metric,
+             {{"euclidean", euclidean}, {"inner_product", inner_product}, {"cosine", cosine}},
+             "A distance is squared, the negated product, or one minus the cosine (default: euclidean)");
   command.add_flag("--exclude-self", flags.exclude_self, "Query i may not get row i");
   command.add_flag("--unsorted", flags.unsorted, "They need not come best first");
 }
 
 void add_moe_flags(CLI::App& command, Flags& flags) {
   using enum br::ExpertActivation;
-  static const std::map<std::string, br::ExpertActivation> kActivations{
-      {"swiglu", swiglu}, {"geglu", geglu}, {"squared_relu", squared_relu}};
-  command
-      .add_option_function<std::string>(
-          "--activation", [&flags](const std::string& name) { flags.activation = kActivations.at(name); },
-          "What each expert applies (default: swiglu)")
-      ->check(CLI::IsMember(kActivations));
+  add_choice(command, "--activation", flags.activation,
+             {{"swiglu", swiglu}, {"geglu", geglu}, {"squared_relu", squared_relu}},
+             "What each expert applies (default: swiglu)");
   command.add_flag("--transposed", flags.transposed, "gate_up is [E, D, 2N] and down is [E, N, D]");
 }
 
