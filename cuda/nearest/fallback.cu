@@ -56,9 +56,11 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
     switch (phase) {
       case kClear:
         clear_groups(filter, share);
-        clear_duplicates(filter, share);
-        return clear_members(filter, share);
-      case kLabel: probe_for_copies<T>(params, filter, share); return label_points(filter, share);
+        clear_members(filter, share);
+        return probe_for_copies<T>(params, filter, share);
+      case kLabel:
+        if (fallback.counts->has_copies != 0) clear_duplicates(filter, share);
+        return label_points(filter, share);
       case kCount:
         count_groups(filter, share);
         if (fallback.counts->has_copies == 0) return;

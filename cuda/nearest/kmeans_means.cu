@@ -11,11 +11,11 @@ namespace {
 using namespace gpu;
 
 constexpr int64_t kRunLength = MeansParams::kRunLength;
-constexpr int kUnroll = 8;  // Loads in flight for each thread.
 
 template <int Count>
 struct Vectors {
   using Sums = Pack<double, Count>;
+  static constexpr int kUnroll = Count == 1 ? 16 : 8;  // Loads in flight for each thread.
 
   MeansParams params;
   Divisor per_row;
@@ -106,7 +106,7 @@ struct Vectors {
 
 // The launch bounds leave each kernel the registers to keep all its loads in flight.
 template <class T, int Count>
-__global__ void __launch_bounds__(kBlockThreads, 3)
+__global__ void __launch_bounds__(kBlockThreads, Count == 1 ? 4 : 3)
     sum_later_runs(const __grid_constant__ Vectors<Count> vectors) {
   pdl_sync();
   const MeansParams::Piece run = vectors.params.later_piece(vectors.item(), kRunLength);
@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
 }
 
 template <class T, int Count>
-__global__ void __launch_bounds__(kBlockThreads, 2)
+__global__ void __launch_bounds__(kBlockThreads, Count == 1 ? 4 : 2)
     move_centres(const __grid_constant__ Vectors<Count> vectors) {
   pdl_sync();
   const MeansParams& params = vectors.params;

@@ -15,6 +15,9 @@ enum class NearestChoice { plain, tiled, portable_filter, hopper_filter };
 // The tiled kernel's tile for one neighbour is this many queries by as many points.
 constexpr int kDirectTile = 64;
 
+// With no more points than this, the plain kernel takes any number of queries.
+constexpr int kFewPoints = kDirectTile / 4;
+
 // The filter counts rows in an int. With more features its threshold would let every point through.
 constexpr int64_t kMaxFilteredRows = int64_t{1} << 29;
 constexpr int64_t kMaxFilteredFeatures = int64_t{1} << 17;
@@ -34,7 +37,7 @@ inline NearestChoice choose_nearest(const NearestParams& params, const GpuTraits
   // The direct kernels work in f64. The limits below were measured on an H100, which has half its f32 rate.
   const int slowdown = std::max(gpu.f32_to_f64_ratio / 2, 1);
   // Tiles would be mostly empty, or would leave most of the GPU idle.
-  const bool is_tiny = points <= kDirectTile / 4 || (points <= 256 && queries * points <= 100'000 / slowdown);
+  const bool is_tiny = points <= kFewPoints || (points <= 256 && queries * points <= 100'000 / slowdown);
   if (queries == 0 || points == 0 || forced == KernelChoice::plain ||
       (forced == KernelChoice::automatic && is_tiny)) {
     return NearestChoice::plain;
@@ -54,6 +57,13 @@ inline NearestChoice choose_nearest(const NearestParams& params, const GpuTraits
   if (forced == KernelChoice::automatic && !pays_off) return NearestChoice::tiled;
   return gpu.compute_capability == 90 && forced != KernelChoice::portable ? NearestChoice::hopper_filter
                                                                           : NearestChoice::portable_filter;
+}
+
+// The plain kernel's lanes would take more than one wave.
+inline bool takes_thread_per_query(const NearestParams& params, int multiprocessors) {
+  const int64_t points = params.batch_y.rows;
+  return !params.has_batches() && points <= kFewPoints &&
+         params.batch_x.rows * points > 512 * int64_t{multiprocessors};
 }
 
 // The queries are resident if that leaves room for four stages of four slices, or of all if there are fewer.
@@ -92,7 +102,7 @@ inline int choose_splits(int64_t query_blocks, int64_t tiles, int slices, const 
   return best;
 }
 
-// Enough for max_candidates() and as many that later prove too far, within a memory budget.
+// Enough for max_candidates() and twice as many that later prove too far, within a memory budget.
 inline int choose_nearest_slots(int64_t queries, int64_t points, int slices) {
   constexpr int64_t kBudgetBytes = 64 << 20;
   const int64_t slots = std::min(int64_t{3} * max_candidates(1, static_cast<int>(points), slices),

@@ -16,14 +16,14 @@ constexpr int kSamples = 9;
 
 __device__ float median(float a, float b, float c) { return fmaxf(fminf(a, b), fminf(fmaxf(a, b), c)); }
 
-// The power of two that takes `spread` into [2, 4), which leaves room for rows hundreds of times as long. For
+// The power of two that takes `spread` into [4, 8), which leaves room for rows hundreds of times as long. For
 // inner products, whose error goes by the longest row, the room is less. It is never so small that a
 // difference too large for f32 could be short enough to pack.
-__device__ float scale_for(MetricId metric, uint32_t spread_bits, int features) {
+__device__ float scale_for(MetricId metric, uint32_t spread_bits) {
   constexpr int kBias = 127;
   if (metric == MetricId::cosine) return kCosineScale;
   if (spread_bits == 0) return 1;
-  const int target = metric == MetricId::inner_product ? 10 - ((32 - __clz(features)) / 2) : 1;
+  const int target = metric == MetricId::inner_product ? 8 : 2;
   const int exponent = target - (static_cast<int>(spread_bits >> 23) - kBias);
   return __int_as_float((kBias + max(min(exponent, 126), -110)) << 23);
 }
@@ -43,8 +43,9 @@ __device__ uint32_t shuffling_stride(uint32_t points) {
   }
 }
 
-// Called by the whole warp. The centre is each feature's median of medians. A point's spread is its largest
-// difference from that, and the batch's is the third largest of those.
+// Called by the whole warp. The centre is each feature's median of medians. A point's spread is the largest
+// of the lanes' sums of its differences from that: near its length, with no square to overflow. The batch's
+// is the third largest of those.
 template <bool IsEuclidean, class T>
 __device__ void sample_batch(const NearestParams& params, const PackedPoints& packed, PointRange batch) {
   const int features = static_cast<int>(params.features);
@@ -87,7 +88,7 @@ __device__ void sample_batch(const NearestParams& params, const PackedPoints& pa
       packed.centre(batch)[feature] = centre;
       squared_centre += double{centre} * centre;
 #pragma unroll
-      for (int i = 0; i < kSamples; ++i) spreads[i] = fmaxf(spreads[i], fabsf(value(i) - centre));
+      for (int i = 0; i < kSamples; ++i) spreads[i] += fmaxf(fabsf(value(i) - centre), 0);
     }
   }
 
@@ -100,7 +101,7 @@ __device__ void sample_batch(const NearestParams& params, const PackedPoints& pa
     largest[0] = max(largest[0], spread);
   }
   // If most samples equal the centre, use the largest spread.
-  BatchStats stats{.scale = scale_for(metric, largest[2] != 0 ? largest[2] : largest[0], features)};
+  BatchStats stats{.scale = scale_for(metric, largest[2] != 0 ? largest[2] : largest[0])};
   if (packed.is_shuffled) stats.stride = shuffling_stride(batch.size());
   if (metric == MetricId::inner_product) {
     const double centre =

@@ -21,8 +21,7 @@ KnnIndex::KnnIndex(const Tensor& y, Metric metric) : metric_(metric) {
   static constexpr Checks check("KnnIndex");
   const Span span(check.op());
   const int64_t features = feature_count(check, "y", y);
-  points_ = allocate(y.shape(), y.dtype(), y.device());
-  points_.copy_(y.detach());
+  points_ = copy_of(y);
   const auto allocate_prepared = [&](int64_t bytes) {
     prepared_ = allocate({bytes}, u8, y.device());
     return prepared_.raw_data();

@@ -50,9 +50,8 @@ Knn search_neighbours(const Checks& check, const Tensor& x, const Tensor& y, con
   const KnnOptions& options = request.options;
   const bool needs_points = !request.k.has_value();
   const int64_t k = request.k.value_or(1);
-  check.floating("x", x);
-  check.alike("x", x, "y", y);
   const int64_t features = feature_count(check, "x", x);
+  check.alike("x", x, "y", y);
   check.that(features == feature_count(check, "y", y),
              "x and y must have the same number of features, but are ", about(x), " and ", about(y));
   check.that(!needs_points || x.size(0) == 0 || y.size(0) > 0, "y must have a row to choose, but is ",

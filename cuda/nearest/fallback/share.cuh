@@ -16,8 +16,9 @@ struct Share {
   __device__ void for_each_with_warp(int64_t items, const Body& body) const {
     const int64_t step = int64_t{count} * (kBlockThreads / Lanes);
     for (int64_t first = ((index * kBlockThreads) + threadIdx.x - lane_index()) / Lanes; first < items;
-         first += step)
+         first += step) {
       body(static_cast<int>(first) + (lane_index() / Lanes));
+    }
   }
 
   // The same, with no i past the end.

@@ -106,6 +106,22 @@ GPU_TEST("nearest kernels: few and many queries too long to pack") {
   }
 }
 
+GPU_TEST("nearest kernels: a thread to each query, among few points") {
+  const Override one_sm(kernel_override.multiprocessors, 1);
+  for (const auto& [points, features] :
+       {std::pair<int64_t, int64_t>{1, 0}, {2, 1}, {5, 3}, {16, 64}, {13, 141}}) {
+    for (const DType dtype : {f32, bf16, f64}) {
+      INFO(points, " points of ", features, " features in ", dtype);
+      const Tensor x = normal({600, features}, device).to(dtype);
+      const Tensor y = normal({points, features}, device).to(dtype);
+      x.select(0, 3).fill_(kNan);
+      y.select(0, points - 1).copy_(y.select(0, points / 2).clone());
+      if (points > 2) y.select(0, 0).fill_(kNan);
+      expect_both_forms_give(expected_nearest(x, y), x, y);
+    }
+  }
+}
+
 GPU_TEST("nearest kernels: bad ids in a large search are named, and the next call works") {
   const Tensor x = normal({3000, 20}, device);
   const Tensor ids = even_ids(3000, 10, device);
@@ -164,6 +180,23 @@ GPU_TEST("nearest kernels: the filter leaves no ordinary query to the fallback")
         }
       });
     }
+  }
+}
+
+GPU_TEST(
+    "nearest kernels: queries 300 times as far out as the points get a threshold, however long the rows") {
+  const auto expect_thresholds = [](const detail::gpu::nearest::FilterParams& filter) {
+    const auto states = download(filter.queries, filter.query_count);
+    CHECK(std::ranges::all_of(states, [&](const auto& state) { return filter.is_bounded(state); }));
+  };
+  for (const int64_t features : {8, 32, 768, 5000}) {
+    INFO(features, " features");
+    const Tensor x = normal({32, features}, device);
+    const double length = 300 * std::sqrt(features);
+    with_each_filter([&] {
+      inspect_search(expect_thresholds, length * x / sqrt(sum(x * x, 1, true)),
+                     normal({256, features}, device), 1);
+    });
   }
 }
 #endif
