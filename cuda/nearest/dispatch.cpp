@@ -35,7 +35,7 @@ FilterParams plan_search(const NearestParams& params, const GpuTraits& gpu) {
 
 void search_with_filter(Gpu device, const NearestParams& params, LaunchFilter& launch_filter) {
   GpuTraits gpu = traits_of(device);
-  gpu.multiprocessors = kernel_override.multiprocessors.value_or(gpu.multiprocessors);
+  gpu.multiprocessors = planned_multiprocessors(device);
   FilterParams filter = plan_search(params, gpu);
   const bool is_prepared = params.prepared != nullptr;
   const int64_t point_bytes = is_prepared ? 0 : place_points(params, nullptr, filter.points);

@@ -4,7 +4,7 @@
 #include "ops/nearest/kmeans_step_params.h"
 
 // A launch for each of MeansParams' three passes. A thread takes one vector of columns of a run, a group or
-// a cluster.
+// a cluster. The first pass sums the clusters' first runs too, so that one kernel reads all of x.
 namespace backreel::detail {
 namespace {
 
@@ -19,6 +19,7 @@ struct Vectors {
 
   MeansParams params;
   Divisor per_row;
+  double* first_runs;  // The sum of each cluster's.
 
   Grid grid_for(int64_t items) const {
     return {.blocks = divide_up(items * (params.features / Count), kBlockThreads), .pdl = true};
@@ -30,6 +31,10 @@ struct Vectors {
 
   __device__ Sums& sums_at(int64_t position) const {
     return *reinterpret_cast<Sums*>(params.sums_at(position) + column());
+  }
+
+  __device__ Sums& first_run_of(int64_t cluster) const {
+    return *reinterpret_cast<Sums*>(first_runs + (cluster * params.features) + column());
   }
 
   template <class T>
@@ -90,8 +95,8 @@ struct Vectors {
     if (members.size() == 0) return false;
     const int64_t group_length = params.group_length();
     Pack<T, Count> mean = load_member<T>(members.begin);
-    Sums sums = sum_run<T>({MeansParams::first_piece(members, kRunLength), members.begin});
-    sums = add_later_pieces(sums, MeansParams::first_piece(members, group_length), kRunLength);
+    Sums sums =
+        add_later_pieces(first_run_of(cluster), MeansParams::first_piece(members, group_length), kRunLength);
     sums = add_later_pieces(sums, members, group_length);
     bool moved = false;
 #pragma unroll
@@ -107,10 +112,17 @@ struct Vectors {
 // The launch bounds leave each kernel the registers to keep all its loads in flight.
 template <class T, int Count>
 __global__ void __launch_bounds__(kBlockThreads, Count == 1 ? 4 : 3)
-    sum_later_runs(const __grid_constant__ Vectors<Count> vectors) {
+    sum_runs(const __grid_constant__ Vectors<Count> vectors) {
   pdl_sync();
-  const MeansParams::Piece run = vectors.params.later_piece(vectors.item(), kRunLength);
-  if (run.positions.size() > 0) vectors.sums_at(run.positions.begin) = vectors.template sum_run<T>(run);
+  const MeansParams& params = vectors.params;
+  const int64_t later = vectors.item() - params.members.clusters;
+  const Range members = later < 0 ? params.members.positions_of(vectors.item()) : Range{};
+  const MeansParams::Piece run =
+      later < 0 ? MeansParams::Piece{MeansParams::first_piece(members, kRunLength), members.begin}
+                : params.later_piece(later, kRunLength);
+  if (run.positions.size() <= 0) return;
+  (later < 0 ? vectors.first_run_of(vectors.item()) : vectors.sums_at(run.positions.begin)) =
+      vectors.template sum_run<T>(run);
 }
 
 __global__ void __launch_bounds__(kBlockThreads, 3)
@@ -133,9 +145,11 @@ __global__ void __launch_bounds__(kBlockThreads, Count == 1 ? 4 : 2)
 
 template <class T, int Count>
 void launch_means(Gpu device, const MeansParams& params) {
-  const Vectors<Count> vectors{params, Divisor(params.features / Count)};
-  const Vectors<1> columns{params, Divisor(params.features)};
-  launch_grid(device, vectors.grid_for(params.later_pieces(kRunLength)), sum_later_runs<T, Count>, vectors);
+  const Scratch<double> first_runs(device, params.members.clusters * params.features);
+  const Vectors<Count> vectors{params, Divisor(params.features / Count), first_runs.data()};
+  const Vectors<1> columns{params, Divisor(params.features), nullptr};
+  launch_grid(device, vectors.grid_for(params.members.clusters + params.later_pieces(kRunLength)),
+              sum_runs<T, Count>, vectors);
   launch_grid(device, columns.grid_for(params.later_pieces(params.group_length())), sum_later_groups,
               columns);
   launch_grid(device, vectors.grid_for(params.members.clusters), move_centres<T, Count>, vectors);

@@ -8,6 +8,7 @@ namespace backreel::detail::gpu::nearest {
 // Called by the whole block, before a barrier.
 template <class Arch>
 __device__ void zero_skipped_chunks(const PipelineShape shape, char* shared_bytes) {
+#pragma unroll 1
   for (int i = threadIdx.x; i < shape.stages * kPackedTileRows; i += kFilterThreads) {
     const int stage_end = PipelineShape::kHeaderBytes + shape.resident_bytes() +
                           (((i / kPackedTileRows) + 1) * shape.stage_bytes());
@@ -94,7 +95,7 @@ __device__ __forceinline__ void mainloop(const FilterParams& filter, SharedStora
                                          PointRange tiles, Epilogue& epilogue) {
   const int first_warp = warp & -Arch::kMmaWarps;
   const PointRange needed =
-      tile_union<Arch::kMmaWarps * kWarpQueries>(&shared.queries[first_warp * kWarpQueries]);
+      covering_tiles(lane_points<Arch::kMmaWarps * kWarpQueries>(&shared.queries[first_warp * kWarpQueries]));
   const int begin = min(max(needed.begin, tiles.begin), tiles.end);
   const int end = max(min(needed.end, tiles.end), begin);
   const PointRange unmasked = tile_intersection(&shared.queries[warp * kWarpQueries], filter.points.count);

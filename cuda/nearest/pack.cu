@@ -30,7 +30,7 @@ __device__ uint32_t length_columns(float squared_length) {
 template <int RowLanes, class T, class Scaled>
 __device__ float pack_chunks(const Row<T>& source, const Row<float>& centre, const Scaled& scaled,
                              float factor, const PackedRows& packed, int row) {
-  constexpr int kUnroll = 2;
+  constexpr int kUnroll = RowLanes == 1 ? 1 : 2;
   const __half2 factors = __float2half2_rn(factor);
   float squared_length = 0;
   for (int first = threadIdx.x % RowLanes; first < 2 * packed.slices; first += kUnroll * RowLanes) {
@@ -108,7 +108,7 @@ __device__ void restart_search(const FilterParams& filter, int first_query) {
 
 // The rows of unfiltered batches are not written: the garbage there affects only their own scores.
 template <int RowLanes, bool IsEuclidean, class T>
-__global__ void __launch_bounds__(kBlockThreads, IsEuclidean ? 4 : 3)
+__global__ void __launch_bounds__(kBlockThreads, IsEuclidean ? 4 + (RowLanes == 1) : 3)
     pack_rows(int point_blocks, const NearestParams params, const FilterParams filter) {
   ptx::pdl_launch_dependents();
   constexpr int kBlockRows = kBlockThreads / RowLanes;
@@ -190,22 +190,36 @@ __global__ void __launch_bounds__(kBlockThreads, IsEuclidean ? 4 : 3)
   start_search(filter, first_position, kBlockRows);
 }
 
-}  // namespace
+template <bool IsEuclidean, class T>
+auto kernel_for(int lanes) {
+  return lanes == 1   ? pack_rows<1, IsEuclidean, T>
+         : lanes == 4 ? pack_rows<4, IsEuclidean, T>
+                      : pack_rows<16, IsEuclidean, T>;
+}
 
 // With four lanes to a row a warp reads and writes whole cache lines, but short rows would leave most idle.
+// A few long rows take more, and so wait for memory less often.
+int choose_row_lanes(int rows, int slices, int multiprocessors) {
+  if (slices == 1) return 1;
+  return slices > 4 && rows <= 48 * multiprocessors ? 16 : 4;
+}
+
+}  // namespace
+
 void launch_pack(Gpu device, const NearestParams& params, const FilterParams& filter) {
-  const int lanes = filter.points.rows.slices == 1 ? 1 : 4;
+  const int points = params.prepared != nullptr ? 0 : filter.points.count;
+  const int lanes = choose_row_lanes(points + (filter.keeps_queries ? 0 : filter.query_count),
+                                     filter.points.rows.slices, planned_multiprocessors(device));
   const int block_rows = kBlockThreads / lanes;
-  const auto point_blocks =
-      static_cast<int>(params.prepared != nullptr ? 0 : divide_up(filter.points.count, block_rows));
+  const auto point_blocks = static_cast<int>(divide_up(points, block_rows));
   const Grid grid{.blocks = point_blocks +
                             divide_up(filter.query_count, filter.keeps_queries ? kBlockThreads : block_rows),
                   .pdl = true};
   visit_among<float, BFloat16, Half>(params.dtype, [&]<class T>() {
-    const auto euclidean = lanes == 1 ? pack_rows<1, true, T> : pack_rows<4, true, T>;
-    const auto angular = lanes == 1 ? pack_rows<1, false, T> : pack_rows<4, false, T>;
-    launch_grid(device, grid, params.metric == MetricId::euclidean ? euclidean : angular, point_blocks,
-                params, filter);
+    launch_grid(
+        device, grid,
+        params.metric == MetricId::euclidean ? kernel_for<true, T>(lanes) : kernel_for<false, T>(lanes),
+        point_blocks, params, filter);
   });
 }
 

@@ -119,8 +119,7 @@ void launch_plain_nearest(Gpu device, const NearestParams& params) {
       launch_grid(device, lists.grid(), neighbours_by_warp<T>, params, lists.memory());
     });
   }
-  const int multiprocessors = kernel_override.multiprocessors.value_or(traits_of(device).multiprocessors);
-  if (takes_thread_per_query(params, multiprocessors)) {
+  if (takes_thread_per_query(params, planned_multiprocessors(device))) {
     const Grid grid{.blocks = divide_up(params.batch_x.rows, kBlockThreads), .pdl = true};
     return visit_float(params.dtype,
                        [&]<class T>() { launch_grid(device, grid, nearest_by_thread<T>, params); });

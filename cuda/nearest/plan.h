@@ -59,11 +59,11 @@ inline NearestChoice choose_nearest(const NearestParams& params, const GpuTraits
                                                                           : NearestChoice::portable_filter;
 }
 
-// The plain kernel's lanes would take more than one wave.
+// A thread is slow to finish its query, so the plain kernel's lanes win unless they take several waves.
 inline bool takes_thread_per_query(const NearestParams& params, int multiprocessors) {
   const int64_t points = params.batch_y.rows;
-  return !params.has_batches() && points <= kFewPoints &&
-         params.batch_x.rows * points > 512 * int64_t{multiprocessors};
+  return !params.has_batches() && points > 2 && points <= kFewPoints &&
+         params.batch_x.rows * points > 2048 * int64_t{multiprocessors};
 }
 
 // The queries are resident if that leaves room for four stages of four slices, or of all if there are fewer.

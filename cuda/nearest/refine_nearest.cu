@@ -7,14 +7,31 @@
 #include "cuda/nearest/launchers.h"
 #include "cuda/primitives/launch.cuh"
 
-// After the filter's pass for one neighbour, picks the winner among each query's candidates. A warp takes up
-// to 32 queries, one to a lane, and spreads their distances over all its lanes.
+// After the filter's pass for one neighbour, picks the winner among each query's candidates. A subwarp takes
+// a query, and a warp spreads its queries' distances over all its lanes.
 namespace backreel::detail::gpu::nearest {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kBlocksPerSm = 4;
 // With fewer, the exact distance is as quick as an estimate.
 constexpr int kMinEstimatedFeatures = 33;
+
+// Its first lane leads it. It is only wider than one lane where that keeps the GPU busy.
+struct Subwarp {
+  int lane_bits;
+
+  __device__ int lanes() const { return 1 << lane_bits; }
+  __device__ int rank() const { return lane_index() & (lanes() - 1); }
+  __device__ int leader() const { return lane_index() - rank(); }
+  __device__ int query_of(int lane) const {
+    return static_cast<int>((thread_index() - lane_index() + lane) >> lane_bits);
+  }
+  // The whole warp calls it.
+  __device__ uint32_t ballot(bool vote) const {
+    return __ballot_sync(kFullMask, vote) & (bits_below(lanes()) << leader());
+  }
+};
 
 // The points that may still win: consecutive rows from `first_point`, or those in the query's first slots.
 struct Candidates {
@@ -31,45 +48,51 @@ __device__ int row_at(const FilterParams& filter, int position) {
 }
 
 // Moves the candidates that pass the final threshold to the first slots, or leaves the query to the fallback.
+// The whole warp calls it, and only the leaders get any.
 template <bool IsPlain>
-__device__ Candidates compact_candidates(const NearestParams& params, const FilterParams& filter, int query) {
-  // Most queries have at most this many, which are loaded before their count is known.
+__device__ Candidates compact_candidates(const NearestParams& params, const FilterParams& filter,
+                                         Subwarp subwarp) {
   constexpr int kUnroll = 4;
-  static_assert(FilterPlan::kSlotStep % kUnroll == 0);
-  ScoredPoint loaded[kUnroll];
-  const auto read_from = [&](int first) {
+  const int query = subwarp.query_of(lane_index());
+  QueryState state = query < filter.query_count ? filter.queries[query] : QueryState{};
+  const int listed = min(state.candidates, filter.plan.slots);
+  int kept = 0;
+  int own_position = -1;  // Of one that this lane has kept.
+  bool is_complete = listed == state.candidates && filter.is_bounded(state);
+  for (int first = 0; __any_sync(kFullMask, first < listed); first += kUnroll * subwarp.lanes()) {
+    const auto slot_of = [&](int i) { return first + (i * subwarp.lanes()) + subwarp.rank(); };
+    ScoredPoint loaded[kUnroll];
 #pragma unroll
-    for (int i = 0; i < kUnroll; ++i) loaded[i] = filter.transposed_candidate(query, first + i);
-  };
-  read_from(0);
-  QueryState state = filter.queries[query];
+    for (int i = 0; i < kUnroll; ++i) {
+      loaded[i] =
+          slot_of(i) < listed ? filter.transposed_candidate(query, slot_of(i)) : ScoredPoint{kInfinity, 0};
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kUnroll; ++i) {
+      const bool passes = loaded[i].score < state.threshold;
+      const bool stays = passes && loaded[i].position != ScoredPoint::kUnlisted;
+      const uint32_t staying = subwarp.ballot(stays);
+      const int slot = kept + __popc(staying & bits_below(lane_index()));
+      if (stays && slot < slot_of(i)) filter.transposed_candidate(query, slot) = loaded[i];
+      if (stays) own_position = loaded[i].position;
+      is_complete &= stays == passes;
+      kept += __popc(staying);
+    }
+  }
+  is_complete = subwarp.ballot(!is_complete) == 0;
+  const int position = warp_shuffle(own_position, __ffs(subwarp.ballot(own_position >= 0)) - 1);
+
+  if (subwarp.rank() != 0 || query >= filter.query_count) return {};
+  if (is_complete && kept == 1) return {1, row_at<IsPlain>(filter, position)};
   if (state.batch.size() <= 0) {
     if (params.needs_points) params.no_points.raise(params.batch_x[query], query);
     params.answer(query, 0, {});
     return {};
   }
   if (!state.batch.is_filtered()) return {state.batch.size(), state.batch.begin};
-  const int candidates = min(state.candidates, filter.plan.slots);
-  bool is_complete = candidates == state.candidates && filter.is_bounded(state);
-
-  Candidates kept;
-  for (int first = 0;; read_from(first)) {
-#pragma unroll
-    for (int i = 0; i < kUnroll; ++i) {
-      if (first + i >= candidates || loaded[i].score >= state.threshold) continue;
-      if (loaded[i].position == ScoredPoint::kUnlisted) {
-        is_complete = false;
-        continue;
-      }
-      if (kept.count < first + i) filter.transposed_candidate(query, kept.count) = loaded[i];
-      kept = {kept.count + 1, kept.count == 0 ? loaded[i].position : Candidates::kInSlots};
-    }
-    first += kUnroll;
-    if (first >= candidates) break;
-  }
-  if (is_complete && kept.count == 1) return {1, row_at<IsPlain>(filter, kept.first_point)};
-  if (is_complete && kept.count > 1 && !prefers_fallback(filter, state, kept.count)) return kept;
-  state.candidates = kept.count;
+  if (is_complete && kept > 1 && !prefers_fallback(filter, state, kept)) return {kept};
+  state.candidates = kept;
   add_to_fallback(filter, query, state);
   return {};
 }
@@ -86,9 +109,10 @@ __device__ int find_owner_lane(int position, int end) {
 
 // Balances the candidates of a warp's queries over its lanes, since most queries have none to compare and a
 // few have many. The whole warp calls `distance_of(pairs, query, point)`, and the first `pairs` lanes count.
-// Each result then goes to `collect(distance, point)` in the query's own lane.
+// Each result then goes to `collect(distance, point)` in the query's subwarp, whose lanes take every
+// `step`-th from their rank on.
 template <bool IsPlain, class Distance, class Collect>
-__device__ void for_each_pair(const FilterParams& filter, int first_query, Candidates own,
+__device__ void for_each_pair(const FilterParams& filter, Subwarp subwarp, Candidates own, int step,
                               const Distance& distance_of, const Collect& collect) {
   struct Result {
     std::invoke_result_t<Distance, int, int, int> distance;
@@ -97,7 +121,7 @@ __device__ void for_each_pair(const FilterParams& filter, int first_query, Candi
   __shared__ Result block_results[kThreads];
   Result* results = &block_results[threadIdx.x - lane_index()];
   const int end = inclusive_sum(own.count);
-  const int begin = end - own.count;
+  const int begin = warp_shuffle(end - own.count, subwarp.leader());
   const int total = warp_shuffle(end, kWarpThreads - 1);
   for (int done = 0; done < total; done += kWarpThreads) {
     const int pairs = min(total - done, kWarpThreads);
@@ -105,14 +129,15 @@ __device__ void for_each_pair(const FilterParams& filter, int first_query, Candi
     const int owner = find_owner_lane(position, end);
     const int rank = position - warp_shuffle(begin, owner);
     const int first_point = warp_shuffle(own.first_point, owner);
-    const int query = first_query + owner;
+    const int query = subwarp.query_of(owner);
     const int point = first_point == Candidates::kInSlots
                           ? row_at<IsPlain>(filter, filter.transposed_candidate(query, rank).position)
                           : first_point + rank;
     results[lane_index()] = {distance_of(pairs, query, point), point};
     __syncwarp();
 #pragma unroll 1
-    for (int lane = max(begin - done, 0); lane < min(end - done, kWarpThreads); ++lane) {
+    for (int lane = max(begin - done, 0) + subwarp.rank(); lane < min(end - done, kWarpThreads);
+         lane += step) {
       collect(results[lane].distance, results[lane].point);
     }
     __syncwarp();
@@ -121,7 +146,7 @@ __device__ void for_each_pair(const FilterParams& filter, int first_query, Candi
 
 // Called by the whole warp. Leaves only the winner wherever f32 can tell it from the rest.
 template <bool IsPlain, class T>
-__device__ Candidates narrow_in_f32(const NearestParams& params, const FilterParams& filter, int first_query,
+__device__ Candidates narrow_in_f32(const NearestParams& params, const FilterParams& filter, Subwarp subwarp,
                                     Candidates own) {
   constexpr int kSubwarps = kWarpThreads / kEstimateLanes;
   const int features = static_cast<int>(params.features);
@@ -146,28 +171,27 @@ __device__ Candidates narrow_in_f32(const NearestParams& params, const FilterPar
       winner = point;
     }
   };
-  for_each_pair<IsPlain>(filter, first_query, own.count > 1 ? own : Candidates{}, estimate, collect);
-  return is_surely_less(best, second, features) ? Candidates{1, winner} : own;
+  for_each_pair<IsPlain>(filter, subwarp, own.count > 1 ? own : Candidates{}, 1, estimate, collect);
+  return own.count > 1 && is_surely_less(best, second, features) ? Candidates{1, winner} : own;
 }
 
 template <bool IsPlain, class T>
-__global__ void __launch_bounds__(kThreads, 4)
-    refine_nearest(int warp_queries, const NearestParams params, const FilterParams filter) {
-  const int first_query = static_cast<int>(thread_index() / kWarpThreads) * warp_queries;
-  const int query = first_query + lane_index();
-  const bool has_query = lane_index() < warp_queries && query < filter.query_count;
-  ptx::pdl_wait();
-
-  Candidates own = has_query ? compact_candidates<IsPlain>(params, filter, query) : Candidates{};
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    refine_nearest(const Subwarp subwarp, const NearestParams params, const FilterParams filter) {
+  const int query = subwarp.query_of(lane_index());
+  pdl_sync();
+  Candidates own = compact_candidates<IsPlain>(params, filter, subwarp);
   __syncwarp();
   const MetricId metric = IsPlain ? MetricId::euclidean : params.metric;
-  if (metric == MetricId::euclidean && params.features >= kMinEstimatedFeatures) {
-    own = narrow_in_f32<IsPlain, T>(params, filter, first_query, own);
+  if (metric == MetricId::euclidean && params.features >= kMinEstimatedFeatures &&
+      __any_sync(kFullMask, own.count > 1)) {
+    own = narrow_in_f32<IsPlain, T>(params, filter, subwarp, own);
   }
   if (own.count == 1 && params.distances == nullptr) {
     params.out[query] = own.first_point;
     own = {};
   }
+  if (!__any_sync(kFullMask, own.count > 0)) return;
 
   const auto exact = [&](int pairs, int query, int point) {
     if (lane_index() >= pairs) return 0.0;
@@ -175,26 +199,27 @@ __global__ void __launch_bounds__(kThreads, 4)
                           Row<T>(params.y, point, params.features));
   };
   Neighbour closest;
-  for_each_pair<IsPlain>(filter, first_query, own, exact,
+  for_each_pair<IsPlain>(filter, subwarp, own, subwarp.lanes(), exact,
                          [&](double distance, int point) { closest.offer(distance, point); });
+  closest = warp_closest(closest, subwarp.lanes());
   if (own.count > 0) params.answer(query, 0, closest);
 }
 
 }  // namespace
 
 void launch_refine_nearest(Gpu device, const NearestParams& params, const FilterParams& filter) {
-  // Fewer queries to a warp keep the GPU busy when they are few.
-  const int wanted_warps = 16 * traits_of(device).multiprocessors;
-  const auto warp_queries = static_cast<int>(
-      std::bit_ceil(static_cast<unsigned>(std::clamp(filter.query_count / wanted_warps, 1, kWarpThreads))));
-  const Grid grid{.blocks = divide_up(filter.query_count, warp_queries * kThreads / kWarpThreads),
+  const int wave_threads = kBlocksPerSm * kThreads * planned_multiprocessors(device);
+  const Subwarp subwarp{static_cast<int>(std::bit_width(static_cast<unsigned>(
+                            std::clamp(wave_threads / filter.query_count, 1, kWarpThreads)))) -
+                        1};
+  const Grid grid{.blocks = divide_up(int64_t{filter.query_count} << subwarp.lane_bits, kThreads),
                   .threads = kThreads,
                   .pdl = true};
   visit_among<float, BFloat16, Half>(params.dtype, [&]<class T>() {
     launch_grid(device, grid,
                 params.metric == MetricId::euclidean && !filter.points.is_shuffled ? refine_nearest<true, T>
                                                                                    : refine_nearest<false, T>,
-                warp_queries, params, filter);
+                subwarp, params, filter);
   });
 }
 

@@ -32,7 +32,7 @@ struct SharedStorage {
 };
 static_assert(sizeof(SharedStorage) <= PipelineShape::kHeaderBytes);
 
-// Called by the whole block. Each consumer warp loads its own queries.
+// Each consumer warp loads its own queries. With batches the producer calls it too, to wait for them.
 template <class Epilogue>
 __device__ void load_block_queries(const FilterParams& filter, int first_query, int warp,
                                    SharedStorage& shared) {
@@ -51,7 +51,8 @@ __device__ void load_block_queries(const FilterParams& filter, int first_query, 
                                                        : PointRange{filter.points.count, 0};
   }
   // The producer can start while the radius is still in flight.
-  __syncthreads();
+  filter.points.batches != nullptr ? ptx::named_barrier_sync<kFilterThreads>(1)
+                                   : ptx::named_barrier_sync<kConsumerWarps * kWarpThreads>(1);
   if (loads) {
     shared.queries[index].length = state.length;
     shared.queries[index].radius = radius;
@@ -59,18 +60,23 @@ __device__ void load_block_queries(const FilterParams& filter, int first_query, 
   __syncwarp();
 }
 
-// The smallest range of tiles that covers the points of these queries.
+// The smallest range of tiles that covers every lane's points.
+__device__ inline PointRange covering_tiles(PointRange points) {
+  const int end = __reduce_max_sync(kFullMask, points.end);
+  const int begin = min(__reduce_min_sync(kFullMask, points.begin), end);
+  return {begin / kPackedTileRows, (end + kPackedTileRows - 1) / kPackedTileRows};
+}
+
+// The least range that holds the points of this lane's share of these queries.
 template <int Count>
-__device__ PointRange tile_union(const BlockQuery* queries) {
+__device__ PointRange lane_points(const BlockQuery* queries) {
   PointRange points = queries[lane_index() % Count].points;
 #pragma unroll
   for (int done = kWarpThreads; done < Count; done += kWarpThreads) {
     const PointRange more = queries[done + lane_index()].points;
     points = {min(points.begin, more.begin), max(points.end, more.end)};
   }
-  const int end = __reduce_max_sync(kFullMask, points.end);
-  const int begin = min(__reduce_min_sync(kFullMask, points.begin), end);
-  return {begin / kPackedTileRows, (end + kPackedTileRows - 1) / kPackedTileRows};
+  return points;
 }
 
 // The tiles that lie wholly in the batch of each of a warp's queries, and so need no mask.

@@ -168,8 +168,7 @@ void launch_for_several(Gpu device, const NearestParams& params, int resident_bl
 }  // namespace
 
 void launch_tiled_nearest(Gpu device, const NearestParams& params) {
-  const int resident_blocks =
-      kBlocksPerSm * kernel_override.multiprocessors.value_or(traits_of(device).multiprocessors);
+  const int resident_blocks = kBlocksPerSm * planned_multiprocessors(device);
   is_plain_nearest(params) ? launch_for_one(device, params, resident_blocks)
                            : launch_for_several(device, params, resident_blocks);
 }

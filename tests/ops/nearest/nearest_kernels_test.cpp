@@ -109,14 +109,14 @@ GPU_TEST("nearest kernels: few and many queries too long to pack") {
 GPU_TEST("nearest kernels: a thread to each query, among few points") {
   const Override one_sm(kernel_override.multiprocessors, 1);
   for (const auto& [points, features] :
-       {std::pair<int64_t, int64_t>{1, 0}, {2, 1}, {5, 3}, {16, 64}, {13, 141}}) {
+       {std::pair<int64_t, int64_t>{4, 0}, {3, 1}, {5, 3}, {16, 64}, {13, 141}}) {
     for (const DType dtype : {f32, bf16, f64}) {
       INFO(points, " points of ", features, " features in ", dtype);
-      const Tensor x = normal({600, features}, device).to(dtype);
+      const Tensor x = normal({700, features}, device).to(dtype);
       const Tensor y = normal({points, features}, device).to(dtype);
       x.select(0, 3).fill_(kNan);
       y.select(0, points - 1).copy_(y.select(0, points / 2).clone());
-      if (points > 2) y.select(0, 0).fill_(kNan);
+      y.select(0, 0).fill_(kNan);
       expect_both_forms_give(expected_nearest(x, y), x, y);
     }
   }
