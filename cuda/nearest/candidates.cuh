@@ -24,16 +24,14 @@ class CandidateList {
 
   __device__ bool passes(float score) const { return score < threshold_; }
 
-  // Called by the whole warp, if a score of any lane passes.
+  // `min_score` is of this lane's scores in the tile, `query_min` of all four lanes', and `threshold` is that
+  // of the second.
   template <class Accumulator>
-  __device__ void add_tile(Accumulator& acc, int q, const BlockQuery& query, int tile, float min_score,
-                           const ErrorBound& bound, TileHits& hits) {
-    // No squared distance is negative, so raising a score to 0 only reduces its error.
-    min_score = passes(min_score) ? fmaxf(min_score, 0) : kMaxThreshold;
+  __device__ void add_tile(Accumulator& acc, int q, int tile, float min_score, float query_min,
+                           float threshold, TileHits& hits) {
     const float previous_min = min_score_;
-    min_score_ =
-        fminf(min_score_, warp_reduce<kQueryLanes>(min_score, [](float a, float b) { return fminf(a, b); }));
-    threshold_ = fminf(threshold_, bound.threshold(min_score_, query.length, query.radius));
+    min_score_ = fminf(min_score_, query_min);
+    threshold_ = fminf(threshold_, threshold);
     if (!passes(previous_min)) count_ = 0;
 
     const uint32_t mask = passing_mask(threshold_, acc, q);
@@ -76,7 +74,7 @@ class CandidateList {
     // What remains of a list that started again helps to group the query.
     count_ = passes(unlisted_) ? kMaxTileHits : min(count_, kMaxTileHits);
     int found = 0;
-    for_each_hit<4>(hits, [&](const TileHit& hit) { found += __popc(hit.mask); });
+    for_each_hit<2>(hits, [&](const TileHit& hit) { found += __popc(hit.mask); });
     // Whatever is left out must score no less than the marker, since another split may yet rule that out.
     constexpr int kBesideMarker = (Fallback::kLabelledSlots / kQueryLanes) - 1;
     if (found > (passes(unlisted_) ? kBesideMarker : max(filter.plan.slots / 5, FilterPlan::kSlotStep))) {
@@ -145,14 +143,26 @@ class NearestEpilogue {
   // In most tiles no score passes, and a lane only takes the minimum of its scores.
   template <class Accumulator>
   __device__ __forceinline__ void take_tile(Accumulator& acc, int tile) {
-    const float lowest[kLaneQueries] = {min_score_of(acc, 0), min_score_of(acc, 1)};
-    if (!__any_sync(kFullMask, lists_[0].passes(lowest[0]) || lists_[1].passes(lowest[1]))) return;
+    float lowest[kLaneQueries] = {min_score_of(acc, 0), min_score_of(acc, 1)};
+    const bool passes[kLaneQueries] = {lists_[0].passes(lowest[0]), lists_[1].passes(lowest[1])};
+    if (!__any_sync(kFullMask, passes[0] || passes[1])) return;
+    // No squared distance is negative, so raising a score to 0 only reduces its error.
+#pragma unroll
+    for (int q = 0; q < kLaneQueries; ++q) lowest[q] = passes[q] ? fmaxf(lowest[q], 0) : kMaxThreshold;
+
+    // Even lanes find the first query's threshold, and odd ones the second's, since short searches need both
+    // in most tiles.
+    const int own = lane_index() % kLaneQueries;
+    float least = fminf(own == 0 ? lowest[0] : lowest[1],
+                        __shfl_xor_sync(kFullMask, own == 0 ? lowest[1] : lowest[0], 1));
+    least = fminf(least, __shfl_xor_sync(kFullMask, least, 2));
+    const BlockQuery& query = consumer_.block_query(own);
+    const float threshold = consumer_.filter.bound.threshold(least, query.length, query.radius);
 #pragma unroll
     for (int q = 0; q < kLaneQueries; ++q) {
-      if (__any_sync(kFullMask, lists_[q].passes(lowest[q]))) {
-        lists_[q].add_tile(acc, q, consumer_.block_query(q), tile, lowest[q], consumer_.filter.bound,
-                           hits_[q]);
-      }
+      if (!__any_sync(kFullMask, passes[q])) continue;
+      lists_[q].add_tile(acc, q, tile, lowest[q], __shfl_sync(kFullMask, least, q, kQueryLanes),
+                         __shfl_sync(kFullMask, threshold, q, kQueryLanes), hits_[q]);
     }
   }
 

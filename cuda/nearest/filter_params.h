@@ -171,7 +171,7 @@ struct FilterParams {
     return points.stats[batch.batch_index()];
   }
   BACKREEL_HOST_DEVICE ScoredPoint& transposed_candidate(int query, int slot) const {
-    return candidates[(int64_t{slot} * query_count) + query];
+    return candidates[(uint64_t{static_cast<uint32_t>(slot)} * static_cast<uint32_t>(query_count)) + query];
   }
   BACKREEL_HOST_DEVICE ScoredPoint* candidates_of(int query) const {
     return candidates + (int64_t{query} * plan.slots);

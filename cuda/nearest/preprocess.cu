@@ -51,7 +51,8 @@ __device__ void sample_batch(const NearestParams& params, const PackedPoints& pa
   const int features = static_cast<int>(params.features);
   const MetricId metric = IsEuclidean ? MetricId::euclidean : params.metric;
   const auto sampled_row = [&](int i) {
-    return batch.begin + (int64_t{batch.size()} * ((2 * i) + 1) / (2 * kSamples));
+    return int64_t{batch.begin +
+                   static_cast<int>(__umulhi(batch.size(), ((2 * i) + 1) * (0x80000000 / kSamples)))};
   };
   const T* samples[kSamples];
   float factors[kSamples];

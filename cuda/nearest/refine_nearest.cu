@@ -25,7 +25,7 @@ struct Subwarp {
   __device__ int rank() const { return lane_index() & (lanes() - 1); }
   __device__ int leader() const { return lane_index() - rank(); }
   __device__ int query_of(int lane) const {
-    return static_cast<int>((thread_index() - lane_index() + lane) >> lane_bits);
+    return static_cast<int>(((blockIdx.x * kThreads) + threadIdx.x - lane_index() + lane) >> lane_bits);
   }
   // The whole warp calls it.
   __device__ uint32_t ballot(bool vote) const {
@@ -52,38 +52,35 @@ __device__ int row_at(const FilterParams& filter, int position) {
 template <bool IsPlain>
 __device__ Candidates compact_candidates(const NearestParams& params, const FilterParams& filter,
                                          Subwarp subwarp) {
-  constexpr int kUnroll = 4;
   const int query = subwarp.query_of(lane_index());
-  QueryState state = query < filter.query_count ? filter.queries[query] : QueryState{};
+  const bool exists = query < filter.query_count;
+  // The first is loaded before their count is known, and each later one a round ahead.
+  const auto read = [&](int slot, int end) {
+    return slot < end ? filter.transposed_candidate(query, slot) : ScoredPoint{};
+  };
+  ScoredPoint next = read(subwarp.rank(), exists ? filter.plan.slots : 0);
+  QueryState state = exists ? filter.queries[query] : QueryState{};
   const int listed = min(state.candidates, filter.plan.slots);
   int kept = 0;
   int own_position = -1;  // Of one that this lane has kept.
   bool is_complete = listed == state.candidates && filter.is_bounded(state);
-  for (int first = 0; __any_sync(kFullMask, first < listed); first += kUnroll * subwarp.lanes()) {
-    const auto slot_of = [&](int i) { return first + (i * subwarp.lanes()) + subwarp.rank(); };
-    ScoredPoint loaded[kUnroll];
-#pragma unroll
-    for (int i = 0; i < kUnroll; ++i) {
-      loaded[i] =
-          slot_of(i) < listed ? filter.transposed_candidate(query, slot_of(i)) : ScoredPoint{kInfinity, 0};
-    }
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kUnroll; ++i) {
-      const bool passes = loaded[i].score < state.threshold;
-      const bool stays = passes && loaded[i].position != ScoredPoint::kUnlisted;
-      const uint32_t staying = subwarp.ballot(stays);
-      const int slot = kept + __popc(staying & bits_below(lane_index()));
-      if (stays && slot < slot_of(i)) filter.transposed_candidate(query, slot) = loaded[i];
-      if (stays) own_position = loaded[i].position;
-      is_complete &= stays == passes;
-      kept += __popc(staying);
-    }
+#pragma unroll 1
+  for (int slot = subwarp.rank(); __any_sync(kFullMask, slot < listed); slot += subwarp.lanes()) {
+    const ScoredPoint own = next;
+    next = read(slot + subwarp.lanes(), listed);
+    const bool passes = slot < listed && own.score < state.threshold;
+    const bool stays = passes && own.position != ScoredPoint::kUnlisted;
+    const uint32_t staying = subwarp.ballot(stays);
+    const int new_slot = kept + __popc(staying & bits_below(lane_index()));
+    if (stays && new_slot < slot) filter.transposed_candidate(query, new_slot) = own;
+    if (stays) own_position = own.position;
+    is_complete &= stays == passes;
+    kept += __popc(staying);
   }
   is_complete = subwarp.ballot(!is_complete) == 0;
   const int position = warp_shuffle(own_position, __ffs(subwarp.ballot(own_position >= 0)) - 1);
 
-  if (subwarp.rank() != 0 || query >= filter.query_count) return {};
+  if (subwarp.rank() != 0 || !exists) return {};
   if (is_complete && kept == 1) return {1, row_at<IsPlain>(filter, position)};
   if (state.batch.size() <= 0) {
     if (params.needs_points) params.no_points.raise(params.batch_x[query], query);
@@ -198,10 +195,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     return exact_distance(metric, Row<T>(params.x, query, params.features),
                           Row<T>(params.y, point, params.features));
   };
+  // One lane compares a few sooner than several lanes could merge them.
+  const int lanes = __any_sync(kFullMask, own.count > 8) ? subwarp.lanes() : 1;
   Neighbour closest;
-  for_each_pair<IsPlain>(filter, subwarp, own, subwarp.lanes(), exact,
+  for_each_pair<IsPlain>(filter, subwarp, own, lanes, exact,
                          [&](double distance, int point) { closest.offer(distance, point); });
-  closest = warp_closest(closest, subwarp.lanes());
+  closest = warp_closest(closest, lanes);
   if (own.count > 0) params.answer(query, 0, closest);
 }
 

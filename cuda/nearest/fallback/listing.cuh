@@ -8,8 +8,9 @@ namespace backreel::detail::gpu::nearest {
 // until about as much has been spent, queries with too many are refined all the same. Once it is sure to run,
 // it costs little more to give it others.
 __device__ inline bool prefers_fallback(const FilterParams& filter, const QueryState& state, int candidates) {
+  if (candidates <= 2 * filter.needed) return false;
   const int limit = max_candidates(filter.needed, state.batch.size(), filter.packed_x.slices);
-  if (candidates <= max(limit / 2, 2 * filter.needed)) return false;
+  if (candidates <= limit / 2) return false;
   int& spared = filter.fallback.counts->spared_candidates;
   if (__ldcg(&spared) >= filter.fallback.max_spared) return true;
   // A very long list would hold up the kernel.
