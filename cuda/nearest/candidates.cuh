@@ -24,8 +24,8 @@ class CandidateList {
 
   __device__ bool passes(float score) const { return score < threshold_; }
 
-  // `min_score` is of this lane's scores in the tile, `query_min` of all four lanes', and `threshold` is that
-  // of the second.
+  // The least of the tile's scores is `min_score` in this lane, and `query_min` in all four, which gives
+  // `threshold`.
   template <class Accumulator>
   __device__ void add_tile(Accumulator& acc, int q, int tile, float min_score, float query_min,
                            float threshold, TileHits& hits) {

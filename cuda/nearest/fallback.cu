@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   pdl_sync();
   const int hard = fallback.counts->hard;
   if (hard == 0 && fallback.counts->tied == 0) return;
-  // As in packing, long rows take four lanes.
+  // A long row takes four lanes, so that a warp reads whole cache lines.
   const bool has_short_rows = filter.packed_x.slices == 1;
   run_phases(fallback, hard > 0 ? kPhases : 1, [&](int phase, Share share) {
     // The lists overwrite the candidates, which are needed until the groups are counted.

@@ -31,11 +31,12 @@ __global__ void __launch_bounds__(kFilterThreads, 1)
   if (!Epilogue::kWaitsForItself) ptx::pdl_wait();
 
   if (is_producer) load_resident_queries<Arch>(filter, shared, first_query_tile);
-  // Without batches the producer need not wait to learn its tiles.
-  const bool has_batches = filter.points.batches != nullptr;
-  if (!is_producer || has_batches) load_block_queries<Epilogue>(filter, first_query, warp, shared);
-  const PointRange points = has_batches ? lane_points<kMaxBlockQueries>(shared.queries)
-                                        : Epilogue::points_to_score(filter, {0, filter.points.count});
+  // With one batch the producer need not wait to learn its tiles.
+  const bool is_one_batch = filter.points.batches == nullptr;
+  if (!is_producer || !is_one_batch)
+    load_block_queries<Epilogue>(filter, first_query, warp, !is_one_batch, shared);
+  const PointRange points = is_one_batch ? Epilogue::points_to_score(filter, {0, filter.points.count})
+                                         : lane_points<kMaxBlockQueries>(shared.queries);
   const PointRange tiles = covering_tiles(points).split(blockIdx.x % splits, splits);
   if (is_producer) return produce<Arch>(filter, shared, first_query_tile, tiles);
 

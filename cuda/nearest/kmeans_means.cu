@@ -4,7 +4,7 @@
 #include "ops/nearest/kmeans_step_params.h"
 
 // A launch for each of MeansParams' three passes. A thread takes some columns of a run, or one of a group or
-// a cluster. The first pass sums the clusters' first runs too, so that one kernel reads all of x.
+// a cluster.
 namespace backreel::detail {
 namespace {
 
@@ -26,9 +26,11 @@ struct Pass {
     return static_cast<const T*>(params.x) + (params.members.rows[position] * params.features);
   }
 
+  // The clusters' first runs come before all later ones.
   __device__ MeansParams::Piece run() const {
-    if (item() >= params.members.clusters)
+    if (item() >= params.members.clusters) {
       return params.later_piece(item() - params.members.clusters, kRunLength);
+    }
     const Range members = params.members.positions_of(item());
     return {MeansParams::first_piece(members, kRunLength), members.begin};
   }

@@ -106,9 +106,15 @@ __device__ void restart_search(const FilterParams& filter, int first_query) {
   start_search(filter, first_query, kBlockThreads);
 }
 
+// As many as leave it the registers that it needs.
+constexpr int blocks_per_sm(int row_lanes, bool is_euclidean) {
+  if (!is_euclidean) return 3;
+  return row_lanes == 1 ? 5 : 4;
+}
+
 // The rows of unfiltered batches are not written: the garbage there affects only their own scores.
 template <int RowLanes, bool IsEuclidean, class T>
-__global__ void __launch_bounds__(kBlockThreads, IsEuclidean ? 4 + (RowLanes == 1) : 3)
+__global__ void __launch_bounds__(kBlockThreads, blocks_per_sm(RowLanes, IsEuclidean))
     pack_rows(int point_blocks, const NearestParams params, const FilterParams filter) {
   ptx::pdl_launch_dependents();
   constexpr int kBlockRows = kBlockThreads / RowLanes;

@@ -16,14 +16,14 @@ constexpr int kSamples = 9;
 
 __device__ float median(float a, float b, float c) { return fmaxf(fminf(a, b), fminf(fmaxf(a, b), c)); }
 
-// The power of two that takes `spread` into [4, 8), which leaves room for rows hundreds of times as long. For
+// The power of two that takes `spread` into [2, 4), which leaves room for rows hundreds of times as long. For
 // inner products, whose error goes by the longest row, the room is less. It is never so small that a
 // difference too large for f32 could be short enough to pack.
 __device__ float scale_for(MetricId metric, uint32_t spread_bits) {
   constexpr int kBias = 127;
   if (metric == MetricId::cosine) return kCosineScale;
   if (spread_bits == 0) return 1;
-  const int target = metric == MetricId::inner_product ? 8 : 2;
+  const int target = metric == MetricId::inner_product ? 7 : 1;
   const int exponent = target - (static_cast<int>(spread_bits >> 23) - kBias);
   return __int_as_float((kBias + max(min(exponent, 126), -110)) << 23);
 }
@@ -44,15 +44,14 @@ __device__ uint32_t shuffling_stride(uint32_t points) {
 }
 
 // Called by the whole warp. The centre is each feature's median of medians. A point's spread is the largest
-// of the lanes' sums of its differences from that: near its length, with no square to overflow. The batch's
-// is the third largest of those.
+// of the lanes' sums of its differences from that, which grows with its length and has no square to overflow.
+// The batch's is the third largest of those.
 template <bool IsEuclidean, class T>
 __device__ void sample_batch(const NearestParams& params, const PackedPoints& packed, PointRange batch) {
   const int features = static_cast<int>(params.features);
   const MetricId metric = IsEuclidean ? MetricId::euclidean : params.metric;
   const auto sampled_row = [&](int i) {
-    return int64_t{batch.begin +
-                   static_cast<int>(__umulhi(batch.size(), ((2 * i) + 1) * (0x80000000 / kSamples)))};
+    return batch.begin + (int64_t{batch.size()} * ((2 * i) + 1) / (2 * kSamples));
   };
   const T* samples[kSamples];
   float factors[kSamples];
@@ -88,6 +87,7 @@ __device__ void sample_batch(const NearestParams& params, const PackedPoints& pa
       const float centre = isfinite(middle) ? middle : 0;
       packed.centre(batch)[feature] = centre;
       squared_centre += double{centre} * centre;
+      // fmaxf drops a NaN.
 #pragma unroll
       for (int i = 0; i < kSamples; ++i) spreads[i] += fmaxf(fabsf(value(i) - centre), 0);
     }

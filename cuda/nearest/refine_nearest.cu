@@ -54,10 +54,10 @@ __device__ Candidates compact_candidates(const NearestParams& params, const Filt
                                          Subwarp subwarp) {
   const int query = subwarp.query_of(lane_index());
   const bool exists = query < filter.query_count;
-  // The first is loaded before their count is known, and each later one a round ahead.
   const auto read = [&](int slot, int end) {
     return slot < end ? filter.transposed_candidate(query, slot) : ScoredPoint{};
   };
+  // The first is loaded before their count is known, and each later one a round ahead.
   ScoredPoint next = read(subwarp.rank(), exists ? filter.plan.slots : 0);
   QueryState state = exists ? filter.queries[query] : QueryState{};
   const int listed = min(state.candidates, filter.plan.slots);
@@ -72,6 +72,7 @@ __device__ Candidates compact_candidates(const NearestParams& params, const Filt
     const bool stays = passes && own.position != ScoredPoint::kUnlisted;
     const uint32_t staying = subwarp.ballot(stays);
     const int new_slot = kept + __popc(staying & bits_below(lane_index()));
+    // Any lane that was to read that slot has voted by its value.
     if (stays && new_slot < slot) filter.transposed_candidate(query, new_slot) = own;
     if (stays) own_position = own.position;
     is_complete &= stays == passes;
@@ -169,6 +170,7 @@ __device__ Candidates narrow_in_f32(const NearestParams& params, const FilterPar
     }
   };
   for_each_pair<IsPlain>(filter, subwarp, own.count > 1 ? own : Candidates{}, 1, estimate, collect);
+  // Only a leader has a count, and has seen all its query's estimates.
   return own.count > 1 && is_surely_less(best, second, features) ? Candidates{1, winner} : own;
 }
 
@@ -208,9 +210,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
 void launch_refine_nearest(Gpu device, const NearestParams& params, const FilterParams& filter) {
   const int wave_threads = kBlocksPerSm * kThreads * planned_multiprocessors(device);
-  const Subwarp subwarp{static_cast<int>(std::bit_width(static_cast<unsigned>(
-                            std::clamp(wave_threads / filter.query_count, 1, kWarpThreads)))) -
-                        1};
+  const unsigned lanes = std::clamp(wave_threads / filter.query_count, 1, kWarpThreads);
+  const Subwarp subwarp{std::countr_zero(std::bit_floor(lanes))};
   const Grid grid{.blocks = divide_up(int64_t{filter.query_count} << subwarp.lane_bits, kThreads),
                   .threads = kThreads,
                   .pdl = true};

@@ -44,6 +44,7 @@ __device__ uint32_t passing_mask(float threshold, Accumulator& acc, int q) {
 // Gives the points of other batches a score that passes no threshold.
 template <class Accumulator>
 __device__ void mask_other_batches(Accumulator& acc, int q, int tile, PointRange batch) {
+  // A lane has two of every eight points, as in point_of.
   const auto scores_before = [&](int point) {
     const int offset = point - point_of(tile, 0);
     return bits_below((2 * (offset >> 3)) + min(offset & 7, 2));

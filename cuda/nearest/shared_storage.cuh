@@ -32,9 +32,9 @@ struct SharedStorage {
 };
 static_assert(sizeof(SharedStorage) <= PipelineShape::kHeaderBytes);
 
-// Each consumer warp loads its own queries. With batches the producer calls it too, to wait for them.
+// Each consumer warp loads its own queries. The producer may call it too, to wait for them.
 template <class Epilogue>
-__device__ void load_block_queries(const FilterParams& filter, int first_query, int warp,
+__device__ void load_block_queries(const FilterParams& filter, int first_query, int warp, bool with_producer,
                                    SharedStorage& shared) {
   const int index = (warp * kWarpQueries) + lane_index();
   const bool loads = lane_index() < kWarpQueries && warp < kConsumerWarps;
@@ -51,8 +51,8 @@ __device__ void load_block_queries(const FilterParams& filter, int first_query, 
                                                        : PointRange{filter.points.count, 0};
   }
   // The producer can start while the radius is still in flight.
-  filter.points.batches != nullptr ? ptx::named_barrier_sync<kFilterThreads>(1)
-                                   : ptx::named_barrier_sync<kConsumerWarps * kWarpThreads>(1);
+  with_producer ? ptx::named_barrier_sync<kFilterThreads>(1)
+                : ptx::named_barrier_sync<kConsumerWarps * kWarpThreads>(1);
   if (loads) {
     shared.queries[index].length = state.length;
     shared.queries[index].radius = radius;

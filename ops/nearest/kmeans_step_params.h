@@ -29,8 +29,8 @@ struct MembersParams {
 //
 // A cluster's members are cut into runs, and its runs into groups. A run's sum adds its differences in order,
 // a group's adds its runs' sums, and the cluster's adds its groups'. All are in f64. Three passes share this
-// work, however large one cluster is: the later runs, the later groups, and then each cluster, which sums its
-// first run and its first group itself.
+// work, however large one cluster is: the runs, the later groups, and then each cluster, which sums its first
+// group itself. The CPU leaves a cluster's first run to it too.
 struct MeansParams {
   static constexpr int64_t kRunLength = 64;
 

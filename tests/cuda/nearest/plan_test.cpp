@@ -36,6 +36,13 @@ CPU_TEST("nearest plan: small problems are direct, and large ones filtered") {
   }
 }
 
+CPU_TEST("nearest plan: among few points, only many queries get a thread each") {
+  CHECK(choice_for(search(1'000'000, 16, 3)) == plain);
+  CHECK(takes_thread_per_query(search(1'000'000, 16, 3), kH100.multiprocessors));
+  CHECK_FALSE(takes_thread_per_query(search(4096, 5, 200), kH100.multiprocessors));
+  CHECK_FALSE(takes_thread_per_query(search(1'000'000, 17, 3), kH100.multiprocessors));
+}
+
 CPU_TEST("nearest plan: a card with slow f64 filters searches that an H100 takes directly") {
   GpuTraits slow = kH100;
   slow.f32_to_f64_ratio = 64;

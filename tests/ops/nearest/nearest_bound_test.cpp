@@ -204,7 +204,10 @@ GPU_TEST("nearest bound: real errors on hard data stay within it [slow]") {
       const Device cpu = Device::cpu();
       inspect_search([&](const FilterParams& filter) { measure(filter, x.to(cpu), y.to(cpu), worst); }, x, y);
     };
-    for (const int64_t features : {1, 2, 12, 60, 200, 770}) {
+    // On one SM, long rows are packed as in a large search.
+    for (const auto& [features, multiprocessors] :
+         {std::pair{1, 100}, {2, 100}, {12, 100}, {60, 100}, {200, 100}, {200, 1}, {770, 1}}) {
+      const detail::Override forced(detail::kernel_override.multiprocessors, multiprocessors);
       const auto [x, y] = near_ties(features, device);
       search(x, y);
       search(x + 1000, y + 1000);

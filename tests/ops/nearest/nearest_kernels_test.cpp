@@ -109,14 +109,19 @@ GPU_TEST("nearest kernels: few and many queries too long to pack") {
 GPU_TEST("nearest kernels: a thread to each query, among few points") {
   const Override one_sm(kernel_override.multiprocessors, 1);
   for (const auto& [points, features] :
-       {std::pair<int64_t, int64_t>{4, 0}, {3, 1}, {5, 3}, {16, 64}, {13, 141}}) {
-    for (const DType dtype : {f32, bf16, f64}) {
+       {std::pair<int64_t, int64_t>{4, 0}, {3, 1}, {5, 3}, {10, 9}, {16, 64}, {13, 141}}) {
+    for (const DType dtype : {f32, bf16, f16, f64}) {
       INFO(points, " points of ", features, " features in ", dtype);
       const Tensor x = normal({700, features}, device).to(dtype);
       const Tensor y = normal({points, features}, device).to(dtype);
       x.select(0, 3).fill_(kNan);
+      x.select(0, 4).fill_(kInf);
       y.select(0, points - 1).copy_(y.select(0, points / 2).clone());
       y.select(0, 0).fill_(kNan);
+      detail::NearestParams search{};
+      search.batch_x.rows = x.size(0);
+      search.batch_y.rows = points;
+      REQUIRE(detail::gpu::nearest::takes_thread_per_query(search, 1));
       expect_both_forms_give(expected_nearest(x, y), x, y);
     }
   }
