@@ -23,9 +23,10 @@ struct GradientTerm {
   // Then it has no rows to read, and an infinity or NaN in them stays out of the gradient.
   BACKREEL_HOST_DEVICE bool is_zero() const { return weight == 0; }
 
-  BACKREEL_HOST_DEVICE Wide<T> operator[](int64_t feature) const {
-    const Wide<T> a = widen(own[feature]);
-    const Wide<T> b = widen(other[feature]);
+  // For one feature of the two rows.
+  BACKREEL_HOST_DEVICE Wide<T> of(T own_value, T other_value) const {
+    const Wide<T> a = widen(own_value);
+    const Wide<T> b = widen(other_value);
     if (metric == MetricId::euclidean) return 2 * weight * (a - b);
     if (metric == MetricId::inner_product) return -weight * b;
     const double across = (cosine * (a * inverse_own_norm)) - (b * inverse_other_norm);

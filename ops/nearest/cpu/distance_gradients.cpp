@@ -23,7 +23,9 @@ template <class T>
 void add_term(const GradientTerm<T>& term, int64_t features, Wide<T>* sums) {
   if (term.is_zero()) return;
   BACKREEL_INDEPENDENT_ITERATIONS
-  for (int64_t feature = 0; feature < features; ++feature) sums[feature] += term[feature];
+  for (int64_t feature = 0; feature < features; ++feature) {
+    sums[feature] += term.of(term.own[feature], term.other[feature]);
+  }
 }
 
 }  // namespace
