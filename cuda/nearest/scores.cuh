@@ -44,15 +44,12 @@ __device__ uint32_t passing_mask(float threshold, Accumulator& acc, int q) {
 // Gives the points of other batches a score that passes no threshold.
 template <class Accumulator>
 __device__ void mask_other_batches(Accumulator& acc, int q, int tile, PointRange batch) {
-  // A lane has two of every eight points, as in point_of.
-  const auto scores_before = [&](int point) {
-    const int offset = point - point_of(tile, 0);
-    return bits_below((2 * (offset >> 3)) + min(offset & 7, 2));
-  };
-  const uint32_t inside = scores_before(batch.end) & ~scores_before(batch.begin);
+  const int first = point_of(tile, 0) - batch.begin;
+  const unsigned size = batch.end - batch.begin;
 #pragma unroll
   for (int i = 0; i < kLaneScores; ++i) {
-    if (!has_bit(inside, i)) score_of(acc, q, i) = kMaxThreshold;
+    const unsigned index = first + (point_of(0, i) - point_of(0, 0));
+    if (index >= size) score_of(acc, q, i) = kMaxThreshold;
   }
 }
 
