@@ -178,7 +178,8 @@ template <bool IsPlain, class T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     refine_nearest(const Subwarp subwarp, const NearestParams params, const FilterParams filter) {
   const int query = subwarp.query_of(lane_index());
-  pdl_sync();
+  // If the fallback started early, some SMs would keep too little shared memory for its second block.
+  ptx::pdl_wait();
   Candidates own = compact_candidates<IsPlain>(params, filter, subwarp);
   __syncwarp();
   const MetricId metric = IsPlain ? MetricId::euclidean : params.metric;
