@@ -41,8 +41,9 @@ struct RowShare {
   __device__ void store(int64_t i, const Sum (&sums)[kFeatures], void* matrix) const {
 #pragma unroll
     for (int n = 0; n < kFeatures; ++n) {
-      if (feature(i, n) < features)
+      if (feature(i, n) < features) {
         static_cast<Sum*>(matrix)[(by_threads.quotient(i) * features) + feature(i, n)] = sums[n];
+      }
     }
   }
 };

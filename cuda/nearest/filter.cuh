@@ -33,8 +33,9 @@ __global__ void __launch_bounds__(kFilterThreads, 1)
   if (is_producer) load_resident_queries<Arch>(filter, shared, first_query_tile);
   // With one batch the producer need not wait to learn its tiles.
   const bool is_one_batch = filter.points.batches == nullptr;
-  if (!is_producer || !is_one_batch)
+  if (!is_producer || !is_one_batch) {
     load_block_queries<Epilogue>(filter, first_query, warp, !is_one_batch, shared);
+  }
   const PointRange points = is_one_batch ? Epilogue::points_to_score(filter, {0, filter.points.count})
                                          : lane_points<kMaxBlockQueries>(shared.queries);
   const PointRange tiles = covering_tiles(points).split(blockIdx.x % splits, splits);
