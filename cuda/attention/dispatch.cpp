@@ -1,5 +1,6 @@
 #include "core/kernels/visit_dtype.h"
 #include "cuda/attention/launchers.h"
+#include "cuda/primitives/multiprocessors.h"
 
 namespace backreel::detail {
 namespace {
@@ -9,7 +10,7 @@ using namespace gpu;
 GpuTraits planned_gpu(Gpu device) {
   GpuTraits gpu = traits_of(device);
   if (!BACKREEL_WITH_SM90) gpu.compute_capability = 0;
-  gpu.multiprocessors = kernel_override.multiprocessors.value_or(gpu.multiprocessors);
+  gpu.multiprocessors = planned_multiprocessors(device);
   gpu.shared_bytes_per_block = kernel_override.shared_bytes_per_block.value_or(gpu.shared_bytes_per_block);
   return gpu;
 }

@@ -1,6 +1,7 @@
 #include "cuda/nearest/launchers.h"
 #include "cuda/nearest/plan.h"
 #include "cuda/nearest/workspace.h"
+#include "cuda/primitives/multiprocessors.h"
 #include "cuda/runtime/gpu.h"
 
 namespace backreel::detail {

@@ -43,8 +43,8 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
     LeaderTile leaders;
     Sweep sweep;
   } shared;
-  const Fallback& fallback = filter.fallback;
   pdl_sync();
+  const Fallback& fallback = filter.fallback;
   const int hard = fallback.counts->hard;
   if (hard == 0 && fallback.counts->tied == 0) return;
   // A long row takes four lanes, so that a warp reads whole cache lines.

@@ -170,6 +170,7 @@ struct FilterParams {
   BACKREEL_HOST_DEVICE const BatchStats& stats_of(PointRange batch) const {
     return points.stats[batch.batch_index()];
   }
+  // Unsigned, the product is one instruction.
   BACKREEL_HOST_DEVICE ScoredPoint& transposed_candidate(int query, int slot) const {
     return candidates[(uint64_t{static_cast<uint32_t>(slot)} * static_cast<uint32_t>(query_count)) + query];
   }

@@ -1,15 +1,9 @@
 #pragma once
 
 #include "cuda/nearest/filter_params.h"
-#include "cuda/runtime/gpu.h"
-#include "ops/common/kernel_override.h"
 #include "ops/nearest/nearest_params.h"
 
 namespace backreel::detail::gpu::nearest {
-
-inline int planned_multiprocessors(Gpu device) {
-  return kernel_override.multiprocessors.value_or(traits_of(device).multiprocessors);
-}
 
 // The direct kernels.
 void launch_plain_nearest(Gpu device, const NearestParams& params);

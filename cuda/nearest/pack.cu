@@ -6,6 +6,7 @@
 #include "cuda/nearest/launchers.h"
 #include "cuda/nearest/rows.cuh"
 #include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/multiprocessors.h"
 #include "cuda/primitives/ptx.cuh"
 #include "cuda/primitives/warp.cuh"
 

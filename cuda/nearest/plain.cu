@@ -3,6 +3,7 @@
 #include "cuda/nearest/launchers.h"
 #include "cuda/nearest/neighbour_list.cuh"
 #include "cuda/nearest/plan.h"
+#include "cuda/primitives/multiprocessors.h"
 
 // The direct kernels for small problems and for few points. A subwarp or a warp takes a query, and its lanes
 // stride over the points. Where the queries alone fill the GPU, a thread takes each.

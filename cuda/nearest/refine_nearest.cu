@@ -6,6 +6,7 @@
 #include "cuda/nearest/fallback/listing.cuh"
 #include "cuda/nearest/launchers.h"
 #include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/multiprocessors.h"
 
 // After the filter's pass for one neighbour, picks the winner among each query's candidates. A subwarp takes
 // a query, and a warp spreads its queries' distances over all its lanes.
@@ -178,7 +179,7 @@ template <bool IsPlain, class T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     refine_nearest(const Subwarp subwarp, const NearestParams params, const FilterParams filter) {
   const int query = subwarp.query_of(lane_index());
-  // If the fallback started early, some SMs would keep too little shared memory for its second block.
+  // The fallback is not launched early, since it then runs slower.
   ptx::pdl_wait();
   Candidates own = compact_candidates<IsPlain>(params, filter, subwarp);
   __syncwarp();

@@ -3,6 +3,7 @@
 #include "cuda/nearest/launchers.h"
 #include "cuda/nearest/plan.h"
 #include "cuda/nearest/tile_lists.cuh"
+#include "cuda/primitives/multiprocessors.h"
 
 // The direct kernels for all but small problems. A block takes a tile of queries and one split of their
 // points. For one neighbour the best so far stay in registers, and for several they go to lists.

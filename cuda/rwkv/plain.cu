@@ -1,10 +1,10 @@
 #include "core/kernels/convert.h"
 #include "core/kernels/visit_dtype.h"
 #include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/multiprocessors.h"
 #include "cuda/primitives/warp.cuh"
 #include "cuda/rwkv/launchers.h"
 #include "cuda/rwkv/sequence.cuh"
-#include "ops/common/kernel_override.h"
 
 // The recurrence as written, for any dtype and widths. With d = exp(w), P the state before a token, S the one
 // after it, and G the gradient of S:
@@ -166,7 +166,7 @@ void launch_plain_rwkv7(Gpu device, const Rwkv7Params& params) {
 void launch_plain_rwkv7(Gpu device, const Rwkv7BackwardParams& params) {
   constexpr int64_t kMaxWorkspaceBytes = 512 << 20;  // Unless one block needs more.
   const Rwkv7Params& forward = params.forward;
-  const int multiprocessors = kernel_override.multiprocessors.value_or(traits_of(device).multiprocessors);
+  const int multiprocessors = planned_multiprocessors(device);
   // With boundaries, even_length is all the tokens.
   const int64_t states = std::min<int64_t>(forward.sequences.even_length, kRwkvChunk) + 1;
   const int64_t per_block = ((states * forward.width) + 2) * forward.value_width;

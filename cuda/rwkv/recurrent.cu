@@ -1,10 +1,10 @@
 #include <array>
 
 #include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/multiprocessors.h"
 #include "cuda/rwkv/launchers.h"
 #include "cuda/rwkv/sequence.cuh"
 #include "cuda/rwkv/state_tile.cuh"
-#include "ops/common/kernel_override.h"
 
 // The formulas of plain.cu, with the state in registers. The inputs reach shared memory in f32, a stage of
 // tokens at a time, so the kernels depend on the width alone and not on the dtype.
@@ -307,7 +307,7 @@ void launch_recurrent_rwkv7(Gpu device, const Rwkv7Params& params) {
 void launch_recurrent_rwkv7(Gpu device, const Rwkv7BackwardParams& params) {
   const Rwkv7Params& forward = params.forward;
   const Rwkv7Tensors& grads = params.grads;
-  const int multiprocessors = kernel_override.multiprocessors.value_or(traits_of(device).multiprocessors);
+  const int multiprocessors = planned_multiprocessors(device);
   visit_padded_width(forward, [&]<int Width>() {
     const int64_t blocks = std::min<int64_t>(forward.sequences.count * forward.heads,
                                              multiprocessors * kBackwardBlocksPerSm<Width>);

@@ -1,8 +1,8 @@
 #include "cuda/gemm/sm90/params.h"
 
 #include "core/kernels/visit_dtype.h"
+#include "cuda/primitives/multiprocessors.h"
 #include "cuda/runtime/gpu.h"
-#include "ops/common/kernel_override.h"
 
 namespace backreel::detail::gpu::gemm_sm90 {
 namespace {
@@ -30,8 +30,7 @@ CUtensorMap map_of_matrices(const TmaBox& box, const Matrices& matrices, int64_t
 
 Persistent::Persistent(Gpu device, const Groups& divided)
     : groups(divided),
-      clusters(std::max(
-          kernel_override.multiprocessors.value_or(traits_of(device).multiprocessors) / kClusterBlocks, 1)),
+      clusters(std::max(planned_multiprocessors(device) / kClusterBlocks, 1)),
       tile_counter(counters_of(device).tiles) {}
 
 Params::Params(Gpu device, const GmmLaunch& launch)

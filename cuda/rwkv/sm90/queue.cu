@@ -2,9 +2,9 @@
 
 #include <optional>
 
+#include "cuda/primitives/multiprocessors.h"
 #include "cuda/primitives/sm90/warpgroup.cuh"
 #include "cuda/primitives/sort.cuh"
-#include "ops/common/kernel_override.h"
 
 namespace backreel::detail::gpu::rwkv_sm90 {
 namespace {
@@ -37,9 +37,7 @@ int64_t counters_for(const Rwkv7Params& params) {
 }  // namespace
 
 QueueMemory::QueueMemory(Gpu device, const Rwkv7Params& params, bool reversed, const Occupancy& occupancy)
-    : schedule_(
-          ChunkSchedule::of(params, reversed, occupancy,
-                            kernel_override.multiprocessors.value_or(traits_of(device).multiprocessors))),
+    : schedule_(ChunkSchedule::of(params, reversed, occupancy, planned_multiprocessors(device))),
       chunks_(device, schedule_.slots()),
       counters_(device, counters_for(params)),
       queue_{.chunks = chunks_.data(),
