@@ -5,6 +5,7 @@
 
 #include "core/profiler/span.h"
 #include "core/tensor/checks.h"
+#include "core/tensor/layout.h"
 
 namespace backreel::detail {
 namespace {
@@ -131,6 +132,12 @@ void Record::release() {
   rule.clear();
   segment_ref = {};
   inputs.clear();
+}
+
+ViewInfo view_info_of(const Tensor& tracked) {
+  const Edge& source = TensorImpl::of(tracked).source;
+  return source.record->view_info ? *source.record->view_info
+                                  : ViewInfo{source, dense_strides(tracked.shape())};
 }
 
 // Edges lead to lower sequence numbers, so duplicates leave the queue together and no visited set is needed.

@@ -125,6 +125,9 @@ struct Record {
 
 inline const Signature& signature_at(const Edge& edge) { return edge.record->outputs[edge.output]; }
 
+// A tensor that is no view is its own base.
+ViewInfo view_info_of(const Tensor& tracked);
+
 // The dtype in which gradients are summed at the end of an edge.
 inline DType grad_dtype_at(const Edge& edge) {
   return edge.record->leaf ? edge.record->leaf->grad_dtype : signature_at(edge).dtype;

@@ -11,7 +11,14 @@ namespace {
 
 using namespace gpu;
 
-constexpr int kChunk = 16;
+// A thread loads this many terms at once.
+constexpr int kBatch = 16;
+
+// Long chunks leave fewer partial sums, and short ones more threads.
+int64_t chunk_length(int64_t slices, int64_t vectors) {
+  constexpr int64_t kEnoughThreads = 1 << 19, kMaxBatches = 16;
+  return kBatch * std::clamp<int64_t>(slices * vectors / kBatch / kEnoughThreads, 1, kMaxBatches);
+}
 
 template <class T>
 struct ScatterDistinct {
@@ -36,6 +43,15 @@ struct DestinationOf {
   __device__ int64_t operator()(int64_t slice) const { return map.table_slice(slice); }
 };
 
+// Padding is sorted to the end.
+struct PaddedDestinationOf {
+  BoundedIndices indices;
+
+  __device__ int64_t operator()(int64_t slice) const {
+    return indices.values[slice] < 0 ? indices.limit : indices.values[slice];
+  }
+};
+
 template <class T, int Count>
 struct Chunks {
   using Sums = Pack<Wide<T>, Count>;
@@ -44,15 +60,19 @@ struct Chunks {
   void* table;
   bool table_is_wide;
   SortedItems slices;
+  int64_t destinations;
+  int64_t length;
   int64_t vectors;
   Divisor by_vectors;
   // [chunks, vectors]: partial sums of the segments that cross a chunk's start, and that cross only its end.
   Sums* head_sums;
   Sums* tail_sums;
 
-  // No destination is negative.
+  // It is -1 for padding, and outside the list.
   __device__ int64_t destination_at(int64_t position) const {
-    return position >= 0 && position < slices.count ? static_cast<int64_t>(slices.keys[position]) : -1;
+    const auto key =
+        position >= 0 && position < slices.count ? static_cast<int64_t>(slices.keys[position]) : -1;
+    return key < destinations ? key : -1;
   }
 
   __device__ void store_sums(int64_t destination, int64_t vector, Sums sums) const {
@@ -74,28 +94,30 @@ struct Chunks {
 template <class T, int Count>
 struct SumChunks : Chunks<T, Count> {
   __device__ void operator()(int64_t i) const {
-    const int64_t first = this->by_vectors.quotient(i) * kChunk;
+    const int64_t begin = this->by_vectors.quotient(i) * this->length;
     const int64_t vector = this->by_vectors.remainder(i);
-    Pack<T, Count> terms[kChunk];
-    int64_t destinations[kChunk + 1];
-#pragma unroll
-    for (int n = 0; n <= kChunk; ++n) destinations[n] = this->destination_at(first + n);
-#pragma unroll
-    for (int n = 0; n < kChunk; ++n) {
-      const int64_t slice = this->slices.items[std::min(first + n, this->slices.count - 1)];
-      terms[n] = reinterpret_cast<const Pack<T, Count>*>(this->gathered)[(slice * this->vectors) + vector];
-    }
-
-    bool began_earlier = this->destination_at(first - 1) == destinations[0];
+    bool began_earlier = this->destination_at(begin - 1) == this->destination_at(begin);
     typename SumChunks::Sums sums{};
+    for (int64_t first = begin; first < begin + this->length; first += kBatch) {
+      Pack<T, Count> terms[kBatch];
+      int64_t destinations[kBatch + 1];
 #pragma unroll
-    for (int n = 0; n < kChunk; ++n) {
-      if (destinations[n] < 0) return;
-      this->add(sums, terms[n]);
-      if (destinations[n + 1] == destinations[n]) continue;
-      began_earlier ? void(this->head_sums[i] = sums) : this->store_sums(destinations[n], vector, sums);
-      began_earlier = false;
-      sums = {};
+      for (int n = 0; n <= kBatch; ++n) destinations[n] = this->destination_at(first + n);
+#pragma unroll
+      for (int n = 0; n < kBatch; ++n) {
+        const int64_t slice = this->slices.items[std::min(first + n, this->slices.count - 1)];
+        if (destinations[n] < 0) continue;
+        terms[n] = reinterpret_cast<const Pack<T, Count>*>(this->gathered)[(slice * this->vectors) + vector];
+      }
+#pragma unroll
+      for (int n = 0; n < kBatch; ++n) {
+        if (destinations[n] < 0) return;
+        this->add(sums, terms[n]);
+        if (destinations[n + 1] == destinations[n]) continue;
+        began_earlier ? void(this->head_sums[i] = sums) : this->store_sums(destinations[n], vector, sums);
+        began_earlier = false;
+        sums = {};
+      }
     }
     (began_earlier ? this->head_sums : this->tail_sums)[i] = sums;
   }
@@ -105,14 +127,14 @@ template <class T, int Count>
 struct JoinChunks : Chunks<T, Count> {
   __device__ void operator()(int64_t i) const {
     const int64_t chunk = this->by_vectors.quotient(i);
-    const int64_t next = (chunk + 1) * kChunk;
+    const int64_t next = (chunk + 1) * this->length;
     const int64_t destination = this->destination_at(next);
     const bool begins_here_and_goes_on = destination >= 0 && this->destination_at(next - 1) == destination &&
-                                         this->destination_at(next - kChunk - 1) != destination;
+                                         this->destination_at(next - this->length - 1) != destination;
     if (!begins_here_and_goes_on) return;
-    const int64_t end = partition_point(chunk + 2, divide_up(this->slices.count, kChunk), [&](int64_t later) {
-      return this->destination_at(later * kChunk) == destination;
-    });
+    const int64_t end = partition_point(
+        chunk + 2, divide_up(this->slices.count, this->length),
+        [&](int64_t later) { return this->destination_at(later * this->length) == destination; });
     auto sums = this->tail_sums[i];
 #pragma unroll 8
     for (int64_t step = 1; step < end - chunk; ++step) {
@@ -122,11 +144,12 @@ struct JoinChunks : Chunks<T, Count> {
   }
 };
 
-StableSort sort_by_destination(Gpu device, const GatherMap& map) {
+StableSort sort_by_destination(Gpu device, const GatherMap& map, bool has_padding) {
+  if (has_padding) return {device, map.slices(), map.indices.limit + 1, PaddedDestinationOf{map.indices}};
   if (map.slices() == map.length && map.slice_size() == map.inner) {
     return {device, map.slices(), map.indices};
   }
-  return {device, map.slices(), map.slices() / map.length * map.indices.limit, DestinationOf{map}};
+  return {device, map.slices(), map.table_slices(), DestinationOf{map}};
 }
 
 }  // namespace
@@ -137,16 +160,19 @@ void ScatterAddParams::run(Gpu device) const {
     return visit(
         [&]<class T>() { launch_for_each(device, map.slices() * slice_size, ScatterDistinct<T>{*this}); });
   }
-  const StableSort by_destination = sort_by_destination(device, map);
+  const StableSort by_destination = sort_by_destination(device, map, has_padding);
   const bool has_packs = slice_size * element_size(dtype) % kPackBytes == 0 && is_aligned(gathered);
   const auto sum_chunks = [&]<class T, int Count>() {
     const int64_t vectors = slice_size / Count;
-    const int64_t threads = divide_up(map.slices(), kChunk) * vectors;
+    const int64_t length = chunk_length(map.slices(), vectors);
+    const int64_t threads = divide_up(map.slices(), length) * vectors;
     const Scratch<Pack<Wide<T>, Count>> parts(device, 2 * threads);
     const Chunks<T, Count> chunks{.gathered = static_cast<const T*>(gathered),
                                   .table = table,
                                   .table_is_wide = table_dtype == dtype_of<Wide<T>>(),
                                   .slices = by_destination.sorted(),
+                                  .destinations = map.table_slices(),
+                                  .length = length,
                                   .vectors = vectors,
                                   .by_vectors = Divisor(vectors),
                                   .head_sums = parts.data(),

@@ -1,11 +1,7 @@
 #include <backreel/attention.h>
 #include <backreel/autograd.h>
-#include <backreel/elementwise.h>
-#include <backreel/reductions.h>
 
 #include <algorithm>
-#include <cmath>
-#include <limits>
 
 #include "autograd/accumulated_grad.h"
 #include "autograd/grad_mode.h"
@@ -15,6 +11,8 @@
 #include "core/tensor/layout.h"
 #include "core/tensor/tensor_impl.h"
 #include "ops/attention/attention_params.h"
+#include "ops/attention/operands.h"
+#include "ops/common/aligned_rows.h"
 #include "ops/common/sequences_argument.h"
 
 namespace backreel {
@@ -25,18 +23,7 @@ using namespace detail;
 constexpr Checks check("attention");
 
 void check_arguments(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options) {
-  check.floating("q", q);
-  check.alike("q", q, "k", k);
-  check.alike("q", q, "v", v);
-  check.rank("q", q, 4, "[B, T, H, D]");
-  check.rank("k", k, 4, "[B, S, G, D]");
-  check.rank("v", v, 4, "[B, S, G, Dv]");
-  check.that(k.size(0) == q.size(0) && k.size(3) == q.size(3),
-             "q must be [B, T, H, D] and k [B, S, G, D], but they are ", about(q), " and ", about(k));
-  check.that(without_axis(v.shape(), 3) == without_axis(k.shape(), 3),
-             "k must be [B, S, G, D] and v [B, S, G, Dv], but they are ", about(k), " and ", about(v));
-  check.that(k.size(2) > 0 ? q.size(2) % k.size(2) == 0 : q.size(2) == 0,
-             "G must divide H, but q [B, T, H, D] is ", about(q), " and k [B, S, G, D] is ", about(k));
+  check_operands(check, q, k, v);
   check.that(options.window >= 0, "window must not be negative, but is ", options.window);
   check.that(options.window == 0 || options.causal, "a window needs causal");
   check_cu_seqlens(check, "q", q, options.cu_seqlens);
@@ -47,17 +34,6 @@ void check_arguments(const Tensor& q, const Tensor& k, const Tensor& v, const At
   }
   check.that(!options.kv_lengths.defined() || options.kv_lengths.shape() == Shape{q.size(0)},
              "kv_lengths must be [B] for q ", about(q), ", but is ", about(options.kv_lengths));
-}
-
-// Copies a tensor unless its rows can be loaded as 16-byte vectors, so that the kernel and the order of its
-// sums depend on the shape alone. Rows of any other size need only be contiguous.
-Tensor with_aligned_rows(const Tensor& x) {
-  constexpr int64_t kBytes = 16;
-  const auto size = static_cast<int64_t>(element_size(x.dtype()));
-  auto offsets = static_cast<int64_t>(reinterpret_cast<uintptr_t>(x.raw_data()) % kBytes);
-  for (int axis = 0; axis < 3; ++axis) offsets |= x.size(axis) > 1 ? x.strides()[axis] * size : 0;
-  const bool is_contiguous = x.size(3) <= 1 || x.strides()[3] == 1;
-  return is_contiguous && (offsets % kBytes == 0 || x.size(3) * size % kBytes != 0) ? x : copy_of(x);
 }
 
 // The kernels' params, with the tensors that keep them valid. Lengths on the CPU are checked here.
@@ -154,20 +130,11 @@ Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const Attention
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options) {
   const Span span(check.op());
   check_arguments(q, k, v, options);
-  const double scale = options.scale.value_or(1 / std::sqrt(std::max<int64_t>(q.size(3), 1)));
-  constexpr double kMinScale = std::numeric_limits<float>::min();
-  check.that(scale == 0 || (std::abs(scale) >= kMinScale && std::abs(scale) <= 1 / kMinScale),
-             "scale must be 0, or from 2^-126 to 2^126 in magnitude, but is ", scale);
-  notify_scalars(options.causal, scale, options.window);
-
-  // Kernels take the max of the unscaled scores, so the scale's sign goes into q.
+  notify_scalars(options.causal, options.window);
+  const ScoreOperands operands = with_positive_scale(check, q, k, options.scale);
   AttentionOptions positive = options;
-  positive.scale = scale == 0 ? 1 : std::abs(scale);
-  if (q.size(3) == 0) {  // Every score is 0.
-    const auto one_zero = [](const Tensor& x) { return sum(x, 3, true); };
-    return attend(one_zero(q), one_zero(k), v, positive);
-  }
-  return attend(scale > 0 ? q : q * (scale / *positive.scale), k, v, positive);
+  positive.scale = operands.scale;
+  return attend(operands.q, operands.k, v, positive);
 }
 
 }  // namespace backreel

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 
 #include "core/util/override.h"
@@ -20,6 +21,8 @@ struct KernelOverride {
   std::optional<int> multiprocessors = std::nullopt;
   // Plans for a GPU with this much shared memory for a block.
   std::optional<int> shared_bytes_per_block = std::nullopt;
+  // The scratch memory of an op that works through its rows in chunks.
+  std::optional<int64_t> chunk_bytes = std::nullopt;
   // Makes a filter that guesses its threshold guess wrong, so that its fallback runs.
   bool force_fallback = false;
   // Scales the error bound of a filter that has one.

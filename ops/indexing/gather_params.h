@@ -17,6 +17,9 @@ struct GatherMap {
   // A slice is the adjacent elements that one index selects: `inner` of them, or one.
   BACKREEL_HOST_DEVICE int64_t slice_size() const { return per_element ? 1 : inner; }
   BACKREEL_HOST_DEVICE int64_t slices() const { return outer * length * (per_element ? inner : 1); }
+  BACKREEL_HOST_DEVICE int64_t table_slices() const {
+    return outer * indices.limit * (per_element ? inner : 1);
+  }
 
   // The table's slice for a slice of `gathered`.
   BACKREEL_HOST_DEVICE int64_t table_slice(int64_t slice) const {
@@ -43,6 +46,8 @@ struct ScatterAddParams {
   DType table_dtype;  // The same, or the widened one.
   void* table;        // It is added to. In 16 bits each element is rounded once.
   bool distinct;      // A promise that no two slices have one destination.
+  // Whether an index of -1 adds nothing. Then `outer` is 1, each slice has an index, and none is checked.
+  bool has_padding = false;
 
   void visit(const auto& body) const { visit_among<float, BFloat16, Half, double, int64_t>(dtype, body); }
 

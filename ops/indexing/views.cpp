@@ -20,12 +20,6 @@ namespace {
 
 using namespace detail;
 
-ViewInfo view_info_of(const Tensor& tracked) {
-  const Edge& source = TensorImpl::of(tracked).source;
-  return source.record->view_info ? *source.record->view_info
-                                  : ViewInfo{source, dense_strides(tracked.shape())};
-}
-
 void set_view_info(const Tensor& tracked, ViewInfo view_info) {
   TensorImpl::of(tracked).source.record->view_info = std::make_unique<ViewInfo>(std::move(view_info));
 }

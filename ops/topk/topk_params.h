@@ -6,6 +6,12 @@
 
 namespace backreel::detail {
 
+// A query's bounds, clipped to the axis. An absent one leaves its side open.
+BACKREEL_HOST_DEVICE Range window_of(IndexView starts, IndexView ends, int64_t query, int64_t length) {
+  const int64_t begin = Range{0, length}.clamp(starts.at_or(query, 0));
+  return {begin, Range{begin, length}.clamp(ends.at_or(query, length))};
+}
+
 // Finds the k best positions along the middle axis of scores [outer, length, inner], whose last two axes are
 // dense. The lower position wins a tie, and -1 pads the output where a window is shorter than k.
 struct TopKParams {
@@ -32,10 +38,7 @@ struct TopKParams {
   BACKREEL_HOST_DEVICE int64_t rows() const { return outer * inner; }
   BACKREEL_HOST_DEVICE Row row(int64_t i) const { return inner == 1 ? Row{i, 0} : Row{i / inner, i % inner}; }
 
-  BACKREEL_HOST_DEVICE Range window(Row row) const {
-    const int64_t begin = Range{0, length}.clamp(starts.at_or(row.query, 0));
-    return {begin, Range{begin, length}.clamp(ends.at_or(row.query, length))};
-  }
+  BACKREEL_HOST_DEVICE Range window(Row row) const { return window_of(starts, ends, row.query, length); }
 
   // Consecutive positions are `inner` apart.
   BACKREEL_HOST_DEVICE int64_t first_score(Row row) const { return (row.query * outer_stride) + row.group; }

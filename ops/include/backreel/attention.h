@@ -26,4 +26,15 @@ struct AttentionOptions {
 /// h / (H / G). A query that sees no key gives zeros.
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options = {});
 
+/// How the scores of `sparse_attention` are scaled.
+struct SparseAttentionOptions {
+  std::optional<double> scale = {};  ///< Multiplies the scores. The default is 1 / sqrt(D).
+};
+
+/// attention() in which each query sees only the keys that it lists. `indices` is [B, T, G, count], or has 1
+/// for G. They come in any order, -1 is padding, and a key that is listed twice counts twice. `v` may be a
+/// view of `k`.
+Tensor sparse_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& indices,
+                        const SparseAttentionOptions& options = {});
+
 }  // namespace backreel

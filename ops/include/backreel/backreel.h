@@ -23,6 +23,7 @@
 #include <backreel/error.h>
 #include <backreel/files.h>
 #include <backreel/gmm.h>
+#include <backreel/indexer.h>
 #include <backreel/indexing.h>
 #include <backreel/kmeans.h>
 #include <backreel/knn.h>

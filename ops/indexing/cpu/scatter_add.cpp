@@ -30,7 +30,10 @@ void add_terms(const ScatterAddParams& params, const Tile& tile, Wide<T>* sums, 
   const GatherMap& map = params.map;
   const int64_t width = tile.columns.size();
   // Unsigned, so that one comparison says whether it is in the tile.
-  const auto row_of = [&](int64_t i) { return static_cast<uint64_t>(map.indices[i] - tile.rows.begin); };
+  const auto row_of = [&](int64_t i) {
+    return static_cast<uint64_t>((params.has_padding ? map.indices.values[i] : map.indices[i]) -
+                                 tile.rows.begin);
+  };
   const auto rows = static_cast<uint64_t>(tile.rows.size());
   const auto* terms = static_cast<const T*>(params.gathered);
   const int64_t first = (tile.slab * map.length * map.inner) + tile.columns.begin;
