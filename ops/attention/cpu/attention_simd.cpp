@@ -2,6 +2,7 @@
 #include "ops/attention/cpu/backward.h"
 #include "ops/attention/cpu/decode.h"
 #include "ops/attention/cpu/forward.h"
+#include "ops/attention/cpu/sparse.h"
 
 namespace backreel::detail::cpu {
 
@@ -20,6 +21,13 @@ void attend(ThisLevel /*level*/, AttentionPlan& plan, const AttentionGradients& 
       case AttentionPass::backward: return work(BackwardWorker<W>(plan, access, gradients));
     }
   });
+}
+
+// In this file, so that it shares the compiled kernels of decoding.
+void attend(ThisLevel /*level*/, const SparseTasks& tasks) {
+  using namespace BACKREEL_LEVEL;
+  visit_float(tasks.params.dtype,
+              [&]<class T>() { SparseWorker<Wide<T>>(tasks, {read_row<T>, write_row<T>, sizeof(T)}).run(); });
 }
 
 }  // namespace backreel::detail::cpu

@@ -46,6 +46,11 @@ template <class V>
   return x;
 }
 
+template <class W>
+int64_t in_pairs(int64_t width) {
+  return round_up(width, 2 * kLanes<W>);
+}
+
 // Some keys of one group's k or v, with a width of whole pairs of vectors.
 struct Slab {
   const void* first;
@@ -115,6 +120,26 @@ constexpr SlabKernels<Wide<T>> kSlabKernels{
     {{score_slab<1, T>, score_slab<2, T>, score_slab<3, T>, score_slab<4, T>},
      {add_slab<1, T>, add_slab<2, T>, add_slab<3, T>, add_slab<4, T>}}};
 
+// Turns a row's scores into weights, which are 0 outside `seen` up to the end of a vector.
+template <class W>
+[[gnu::noinline]] SoftmaxStatistics<W> weigh_row(W* scores, int64_t keys, Range seen, double scale) {
+  W* const end = scores + round_up(keys, kLanes<W>);
+  std::fill(scores, scores + seen.begin, kMasked<W>);
+  std::fill(scores + seen.end, end, kMasked<W>);
+  Vector<W> maxima = broadcast(kNoMax<W>);
+  for (const W* at = scores; at != end; at += kLanes<W>) maxima = greater(load(at), maxima);
+  const W max = -min_lane(-maxima);
+  maxima = broadcast(max);
+  const Weight<W> weight(scale);
+  Vector<W> sums{};
+  for (W* at = scores; at != end; at += kLanes<W>) {
+    const Vector<W> weights = weight(load(at), maxima);
+    store(at, weights);
+    sums += weights;
+  }
+  return {max, sum_of_lanes(sums)};
+}
+
 template <class W>
 class DecodeWorker {
  public:
@@ -125,8 +150,8 @@ class DecodeWorker {
     const int64_t rows = task.rows.size();
     const int64_t all_rows = params_.groups * rows;
     Workspace<W> memory;
-    const Rows<W> q = memory.take_rows(all_rows, in_pairs(params_.width));
-    const Rows<W> out = memory.take_rows(all_rows, in_pairs(params_.value_width));
+    const Rows<W> q = memory.take_rows(all_rows, in_pairs<W>(params_.width));
+    const Rows<W> out = memory.take_rows(all_rows, in_pairs<W>(params_.value_width));
     const Rows<W> scores = memory.take_rows(all_rows, task.keys.size());
     const Rows<W> staging =
         memory.take_rows(std::min(kStep, task.keys.size()), std::max(q.stride, out.stride));
@@ -141,7 +166,12 @@ class DecodeWorker {
     sweep(task, false, q, scores, staging);
     for (int64_t i = 0; i < all_rows; ++i) {
       const int64_t row = task.rows.begin + (i % rows);
-      weigh(task.keys, task.keys_of({row, row + 1}, task.keys), scores[i], max[i], sum[i]);
+      const Range seen = task.keys_of({row, row + 1}, task.keys);
+      const SoftmaxStatistics<W> statistics =
+          weigh_row(scores[i], task.keys.size(), {seen.begin - task.keys.begin, seen.end - task.keys.begin},
+                    params_.scale);
+      max[i] = statistics.max;
+      sum[i] = statistics.sum;
     }
     sweep(task, true, out, scores, staging);
     for (int64_t i = 0; i < all_rows; ++i) {
@@ -152,8 +182,6 @@ class DecodeWorker {
 
  private:
   static constexpr int64_t kStep = AttentionPlan::kDecodeStep;
-
-  static int64_t in_pairs(int64_t width) { return round_up(width, 2 * kLanes<W>); }
 
   // Works out the scores from k and `features`, or `features` from the weights and v.
   [[gnu::noinline]] void sweep(const AttentionTask& task, bool is_v, Rows<W> features, Rows<W> scores,
@@ -174,10 +202,10 @@ class DecodeWorker {
       for (int64_t group = 0; group < params_.groups; ++group, ahead += share_bytes) {
         Slab slab{address(x, group, key), x.token_stride, keys.size(), width, ahead};
         const SlabKernels<W>* kernels = &kernels_;
-        if (width != in_pairs(width)) {  // In place, the kernels would read past a row.
+        if (width != in_pairs<W>(width)) {  // In place, the kernels would read past a row.
           std::fill(staging.first, staging[keys.size()], W{0});
           access_.read_keys(x, width, task, group, keys, staging);
-          slab = {staging.first, staging.stride, keys.size(), in_pairs(width), ahead};
+          slab = {staging.first, staging.stride, keys.size(), in_pairs<W>(width), ahead};
           kernels = &kSlabKernels<W>;
         }
         for (int64_t row = group * rows, left = rows; left > 0; row += 4, left -= 4) {
@@ -186,25 +214,6 @@ class DecodeWorker {
         }
       }
     }
-  }
-
-  // Turns a row's scores into weights.
-  void weigh(Range keys, Range seen, W* scores, W& max, W& sum) const {
-    W* const end = scores + round_up(keys.size(), kLanes<W>);
-    std::fill(scores, scores + (seen.begin - keys.begin), kMasked<W>);
-    std::fill(scores + (seen.end - keys.begin), end, kMasked<W>);
-    Vector<W> maxima = broadcast(kNoMax<W>);
-    for (const W* at = scores; at != end; at += kLanes<W>) maxima = greater(load(at), maxima);
-    max = -min_lane(-maxima);
-    maxima = broadcast(max);
-    const Weight<W> weight(params_.scale);
-    Vector<W> sums{};
-    for (W* at = scores; at != end; at += kLanes<W>) {
-      const Vector<W> weights = weight(load(at), maxima);
-      store(at, weights);
-      sums += weights;
-    }
-    sum = sum_of_lanes(sums);
   }
 
   const AttentionParams& params_;
