@@ -91,7 +91,8 @@ inline Tensor mask_of(const AttentionCase& c) {
 // The error that rounding may leave in each element of the results. A kernel may round P and dS to the dtype,
 // and take dS from the rounded output. Such errors are independent, so their squares add. The bound is 2% in
 // bf16 and 0.3% in f16 of the element's own terms, so that one key too few or too many shows.
-inline Tensors tolerances_of(const AttentionCase& c, const Tensors& expected) {
+// `seen` is [B or 1, G or 1, T, S]: how often each query sees each key.
+inline Tensors tolerances_of(const AttentionCase& c, const Tensors& expected, const Tensor& seen) {
   const DType dtype = c.q.dtype();
   const double arithmetic = dtype == f64 ? 0x1p-49 : 0x1p-20;
   const double rounding = arithmetic + (dtype == bf16 ? 0x1p-8 : 0) + (dtype == f16 ? 0x1p-11 : 0);
@@ -104,43 +105,56 @@ inline Tensors tolerances_of(const AttentionCase& c, const Tensors& expected) {
             zeros_like(expected[3])};
   }
 
-  // Each becomes [B, G, H / G or 1, tokens, width].
+  // Each becomes [B, G, rows, width], where a row is a token's head in the group.
+  const int64_t batch = c.k.size(0);
+  const int64_t groups = c.k.size(2);
   const auto by_head = [&](const Tensor& x) {
-    const int64_t groups = c.k.size(2);
-    const Shape shape{x.size(0), x.size(1), groups, x.size(2) / groups, x.size(3)};
-    return x.to(Device::cpu()).to(f64).reshape(shape).permute({0, 2, 3, 1, 4});
+    const Tensor grouped =
+        x.to(Device::cpu()).to(f64).reshape({batch, x.size(1), groups, x.size(2) / groups, x.size(3)});
+    return grouped.transpose(1, 2).reshape({batch, groups, x.size(1) * x.size(2) / groups, x.size(3)});
   };
   const auto by_token = [&](const Tensor& x, size_t i) {
-    return x.permute({0, 3, 1, 2, 4}).reshape(expected[i].shape());
+    const Shape& shape = expected[i].shape();
+    return x.reshape({batch, groups, shape[1], shape[2] / groups, shape[3]}).transpose(1, 2).reshape(shape);
   };
-  const auto dots = [](const Tensor& a, const Tensor& b) { return matmul(a, b.transpose(3, 4)); };
-  const auto over_queries = [](const Tensor& a, const Tensor& b) {
-    return sum(matmul(a.transpose(3, 4), b), 2, true);
-  };
-  const Tensor mask = mask_of(c).unsqueeze(1);
+  const auto dots = [](const Tensor& a, const Tensor& b) { return matmul(a, b.transpose(2, 3)); };
+  const auto over_queries = [](const Tensor& a, const Tensor& b) { return matmul(a.transpose(2, 3), b); };
+  const Tensor times = seen.to(f64)
+                           .unsqueeze(3)
+                           .expand({batch, groups, -1, c.q.size(2) / groups, -1})
+                           .reshape({batch, groups, -1, c.k.size(1)});
   const Tensor q = by_head(c.q);
   const Tensor k = by_head(c.k);
   const Tensor v = by_head(c.v);
   const Tensor dy = by_head(c.dy);
   const Tensor out = by_head(expected[0]);
   const double scale = c.options.scale.value_or(1 / std::sqrt(std::max<int64_t>(c.q.size(3), 1)));
-  const Tensor p = where(mask, softmax(where(mask, scale * dots(q, k), -1e300), 4), 0);
-  const Tensor ds = scale * p * (dots(dy, v) - sum(dy * out, 4, true));
+  const Tensor weights = times * softmax(where(times > 0, scale * dots(q, k), -1e300), 3);
+  const Tensor p = where(times > 0, weights / sum(weights, 3, true), 0);
+  const Tensor ds = scale * p * (dots(dy, v) - sum(dy * out, 3, true));
 
   // From here on, the squares of errors.
-  const Tensor terms = std::abs(scale) * max(dots(abs(q), abs(k)), 4, true).values;
+  const Tensor terms = std::abs(scale) * max(dots(abs(q), abs(k)), 3, true).values;
   // Of exact scores only the distance from the max is rounded, and only a short one matters.
   const Tensor relative = square(rounding + arithmetic * (c.has_exact_scores ? minimum(terms, 8) : terms));
-  const Tensor lost = mask.to(f64) * std::pow(underflow * std::max(std::abs(scale), 1.0), 2);
+  const Tensor lost = square(times) * std::pow(underflow * std::max(std::abs(scale), 1.0), 2);
   const Tensor of_p = relative * square(p) + lost;
   const Tensor of_out = matmul(of_p, square(v)) + relative * square(out);
-  const Tensor of_delta = sum(square(dy) * of_out, 4, true);
+  const Tensor of_delta = sum(square(dy) * of_out, 3, true);
   const Tensor of_dp = arithmetic * arithmetic * dots(square(dy), square(v));
   const Tensor of_ds = relative * square(ds) + square(scale * p) * (of_dp + of_delta) + lost;
   const Tensor of_dq = matmul(of_ds, square(k)) + of_delta * square(scale * matmul(p, k));
   return {bound(by_token(of_out, 0), 0), bound(by_token(of_dq, 1), 1),
           bound(by_token(over_queries(of_ds, square(q)), 2), 2),
           bound(by_token(over_queries(of_p, square(dy)), 3), 3)};
+}
+
+inline Tensors tolerances_of(const AttentionCase& c, const Tensors& expected) {
+  return tolerances_of(c, expected, mask_of(c));
+}
+
+inline void expect_zeros(const Tensor& x, Where where = Where::current()) {
+  expect_exact(x, zeros_like(x), where);
 }
 
 inline void expect_within(const Tensor& actual, const Tensor& expected, const Tensor& tolerance) {

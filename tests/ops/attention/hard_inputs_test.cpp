@@ -14,8 +14,6 @@ AttentionCase offset_case(int64_t queries, double query, const Tensor& keys, Dev
   return c;
 }
 
-void expect_zeros(const Tensor& x, Where where = Where::current()) { expect_exact(x, zeros_like(x), where); }
-
 DEVICE_TEST("attention: scores near 1e4, or all below -1e4") {
   for (const DType dtype : {f16, bf16, f32}) {
     for (const int64_t queries : {1, 70}) {
