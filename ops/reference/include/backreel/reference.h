@@ -5,6 +5,7 @@
 #include <backreel/nearest.h>
 #include <backreel/reference/attention.h>
 #include <backreel/reference/basic.h>
+#include <backreel/reference/indexer.h>
 #include <backreel/reference/layers.h>
 #include <backreel/reference/linear.h>
 #include <backreel/reference/moe.h>
