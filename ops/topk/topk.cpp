@@ -8,9 +8,9 @@
 #include "core/tensor/copy.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/tensor_impl.h"
-#include "ops/common/index_argument.h"
 #include "ops/indexing/gather.h"
 #include "ops/topk/topk_params.h"
+#include "ops/topk/windows_argument.h"
 
 namespace backreel {
 namespace {
@@ -50,16 +50,9 @@ Tensor topk_selector(const Tensor& scores, const Tensor& starts, const Tensor& e
   check.that(k >= 0, "k must be 0 or more, but is ", k);
   check.that(scores.size(2) - 1 <= std::numeric_limits<int32_t>::max(),
              "positions are i32, so kv must be at most 2^31, but scores is ", about(scores));
-  const Shape queries{scores.size(0), scores.size(1)};
-  const auto bounds = [&](std::string_view role, const Tensor& given) {
-    check.that(!given.defined() || given.shape() == queries, role, " must be ", queries, " for scores ",
-               about(scores), ", but is ", about(given));
-    return IndexArgument(check, role, given, scores.device());
-  };
-  const IndexArgument window_starts = bounds("starts", starts);
-  const IndexArgument window_ends = bounds("ends", ends);
+  const auto [window_starts, window_ends] = WindowsArgument::of(check, "scores", scores, starts, ends);
 
-  const Shape shape{queries[0], queries[1], scores.size(3), k};
+  const Shape shape{scores.size(0), scores.size(1), scores.size(3), k};
   check.size(shape);
   Tensor out = allocate(shape, i32, scores.device());
   if (out.numel() == 0) return out;
