@@ -95,6 +95,19 @@ void draw_rwkv7_output(ProgramBuilder& b) {
   STEP(rwkv7_output(y, r, k, v, gate, {gain, bias, r_k}, 0.1), y, r, k, v, gate, gain, bias, r_k);
 }
 
+Value any_keys(ProgramBuilder& b, const Value& q, int64_t keys) {
+  const int64_t groups = q.size(2) == 0 ? 0 : any_factoring(q.size(2), 2)[0];
+  return b.of_shape({q.size(0), keys, groups, q.size(3)});
+}
+
+Value any_values(ProgramBuilder& b, const Value& k) {
+  return b.of_shape(any_bool() ? k.shape() : resized(k.shape(), 3, b.any_size()));
+}
+
+std::optional<double> any_scale() {
+  return any_of(std::array<std::optional<double>, 5>{std::nullopt, std::nullopt, 0.2, -0.3, 0});
+}
+
 enum class Lengths { whole, packed, cached };
 
 void draw_attention(ProgramBuilder& b, Lengths kind) {
@@ -105,17 +118,37 @@ void draw_attention(ProgramBuilder& b, Lengths kind) {
   }
   const int64_t keys = kind == Lengths::packed || any_bool() ? q.size(1) : b.any_size();
   require(q.numel() * keys <= 1'000'000);
-  const int64_t groups = q.size(2) == 0 ? 0 : any_factoring(q.size(2), 2)[0];
-  const Value k = b.of_shape({q.size(0), keys, groups, q.size(3)});
-  const Value v = b.of_shape(any_bool() ? k.shape() : resized(k.shape(), 3, b.any_size()));
+  const Value k = any_keys(b, q, keys);
+  const Value v = any_values(b, k);
   const bool causal = any_bool();
-  const auto scale = any_of(std::array<std::optional<double>, 5>{std::nullopt, std::nullopt, 0.2, -0.3, 0});
+  const std::optional<double> scale = any_scale();
   const int64_t window = causal && any_bool() ? any_between(1, keys + 1) : 0;
   const Tensor boundaries =
       kind == Lengths::packed ? tensor(any_boundaries(keys, any_between(1, 3))) : Tensor{};
   const Tensor lengths = kind == Lengths::cached ? any_indices(keys + 1, {q.size(0)}) : Tensor{};
   STEP(attention(q, k, v, {causal, scale, window, boundaries, lengths}), q, k, v, causal, scale, window,
        boundaries, lengths);
+}
+
+void draw_sparse_attention(ProgramBuilder& b) {
+  const Value q = any_heads(b);
+  const int64_t count = b.any_size();
+  require(q.numel() * count <= 1'000'000);
+  const Value k = any_keys(b, q, b.any_size());
+  const int64_t width = any_between(k.size(3) / 2, k.size(3));
+  const Value v = any_bool() ? STEP(k.slice(3, 0, width), k, width) : any_values(b, k);
+  const Tensor indices = randint(-1, k.size(1), {q.size(0), q.size(1), any_bool() ? k.size(2) : 1, count});
+  const std::optional<double> scale = any_scale();
+  STEP(sparse_attention(q, k, v, indices, {scale}), q, k, v, indices, scale);
+}
+
+void draw_indexer_scores(ProgramBuilder& b) {
+  const Value q = any_heads(b);
+  const Value k = b.of_shape({q.size(0), b.any_size(), q.size(3)});
+  const Value weights = b.of_shape({q.size(0), q.size(1), q.size(2)});
+  // Among more dot products, one would lie so near 0 that rounding could take it across the kink.
+  require(weights.numel() * k.size(1) <= 5'000);
+  STEP(indexer_scores(q, k, weights).to(q.dtype()), q, k, weights);
 }
 
 // Makes the decay and the removal weak enough that the state stays bounded, and keeps the program's dtype.
@@ -157,7 +190,9 @@ StepKinds sequence_steps() {
           {"rwkv7", draw_rwkv7},
           {"attention", [](ProgramBuilder& b) { draw_attention(b, Lengths::whole); }},
           {"packed attention", [](ProgramBuilder& b) { draw_attention(b, Lengths::packed); }},
-          {"cached attention", [](ProgramBuilder& b) { draw_attention(b, Lengths::cached); }}};
+          {"cached attention", [](ProgramBuilder& b) { draw_attention(b, Lengths::cached); }},
+          {"sparse_attention", draw_sparse_attention},
+          {"indexer_scores", draw_indexer_scores}};
 }
 
 }  // namespace backreel::testing
