@@ -93,6 +93,26 @@ DEVICE_TEST("embedding: 70000 ids add their gradients in one fixed order") {
   with_each_kernel(device, [&] { expect_same_bits(table_gradient(ids, any_layout(dy), 300, f32), first); });
 }
 
+// They make a thread of the scatter-add sum 32, 48 and 256 terms, where shorter lists make it sum 16.
+GPU_TEST("embedding: every gradient of a million ids is added once [slow]") {
+  constexpr int64_t kEntries = 100'000;
+  for (const auto& [count, width] : {std::pair{1'100'003, 128}, {800'001, 33}, {1'900'007, 576}}) {
+    INFO(count, " ids by ", width);
+    const Tensor ids = skewed_ids(count, kEntries);
+    // Whole numbers add exactly in any order, and an outer product is quick to add up here.
+    const Tensor by_id = randint(1, 4, {count, 1});
+    const Tensor by_column = randint(1, 8, {width});
+    const Tensor sums = zeros({kEntries, 1}, {.dtype = i64});
+    for (int64_t i = 0; i < count; ++i)
+      sums.data<int64_t>()[ids.data<int64_t>()[i]] += by_id.data<int64_t>()[i];
+    const Tensor dy = by_id.to(bf16).to(device) * by_column.to(bf16).to(device);
+    const Tensor expected = (sums.to(device) * by_column.to(device)).to(f32);
+    for (const DType dtype : {f32, bf16}) {
+      CHECK(sum(table_gradient(ids, dy, kEntries, dtype) != expected.to(dtype)).item<int64_t>() == 0);
+    }
+  }
+}
+
 DEVICE_TEST("indexing: bad indices are refused, and the next call works") {
   const Tensor x = leaf(floats({1, 2, 3, 4}, {2, 2}, device));
   EXPECT_ERROR(index_select(x, 0, tensor({0, 2})),
