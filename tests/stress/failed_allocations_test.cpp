@@ -167,6 +167,38 @@ DEVICE_TEST("failed allocations: the same for a transformer's other steps [slow]
   }
 }
 
+// Apart from the transformer, whose tests take time with the square of its allocations.
+DEVICE_TEST("failed allocations: the indexer and sparse attention can be repeated") {
+  const MemoryDebug debug(memory_debug() && device.is_cpu());
+  const CpuSettings settings;
+  set_num_threads(2);
+  const Tensor x = normal({1, 6, 2, 576}, device, bf16) / 8;
+  const auto gradient = [&] {
+    const Tensor q = leaf(x);
+    const Tensor k = q.slice(2, 0, 1);
+    const Tensors indexer{q.slice(3, 0, 16), k.select(2, 0).slice(2, 0, 16), q.select(3, 0)};
+    const Tensor lists = indexer_topk(indexer[0], indexer[1], indexer[2], {}, {}, 4);
+    const Tensor out = sparse_attention(q, k, k.slice(3, 0, 512), lists);
+    (sum(out).to(f32) + sum(indexer_scores(indexer[0], indexer[1], indexer[2]))).backward();
+    return q.grad();
+  };
+  const Tensor expected = gradient();
+  for (const AllocationFailure& failure :
+       {AllocationFailure(blocks, one_allocation), {heap, one_allocation}, {heap, to_the_end}}) {
+    for (int64_t granted = 0;; ++granted) {
+      INFO("failing after ", granted, " allocations");
+      const MemoryUse before = MemoryUse::on(device);
+      Tensor actual;
+      const auto outcome = failure.inject(granted, [&] { actual = gradient(); });
+      if (outcome == thrown) require_same(MemoryUse::on(device), before);
+      expect_same_bits(outcome == thrown ? gradient() : actual, expected);
+      if (outcome != never_reached) continue;
+      CHECK(granted >= 10);
+      break;
+    }
+  }
+}
+
 GPU_TEST("failed allocations: a refused block leaves no trace of a capture") {
   fail_each_block({.setup = {device, bf16, true}});
   fail_each_block({.setup = {device, f32, true}, .earlier = {kOtherShape}});

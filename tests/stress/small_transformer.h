@@ -43,11 +43,7 @@ class SmallTransformer {
     const Tensor spread = amax(softplus(tril(x)), 0) - amin(gelu_tanh(triu(x)), 0);
     const Tensor key = normalize(x.reshape({1, -1, kHeads, kHeadWidth}), -1);
     const Tensor recalled = rwkv7(key, -sigmoid(key), key, key, -key, key).y;
-    const Tensor shared = key.select(2, 0);
-    const Tensor gates = key.select(3, 0);
-    const Tensor picked = sparse_attention(key, key, key, indexer_topk(key, shared, gates, {}, {}, 3));
-    return mean(pow(0.5, ranked.unsqueeze(1) + spread), {0, 1}) + mean(recalled + picked) +
-           mean(indexer_scores(key, shared, gates));
+    return mean(pow(0.5, ranked.unsqueeze(1) + spread), {0, 1}) + mean(recalled);
   }
 
   Tensor weights(const Shape& shape) const { return leaf(0.2 * randn(shape, options_)); }

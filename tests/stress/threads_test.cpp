@@ -33,10 +33,17 @@ class Model {
     const Tensor x = checkpoint([this](const Tensors& in) { return block(in[0]); }, {embedding(ids, table_)});
     const Tensor distances = nearest_with_distances(x, codes_).squared_distances;
     return cross_entropy(matmul(x, head_), ids.reshape({-1})).to(f32) + (0.01 * mean(distances).to(f32)) +
-           transformer_.loss(ids);
+           transformer_.loss(ids) + (0.01 * sparse_penalty(x.reshape({1, -1, 2, kWidth / 2})));
   }
 
  private:
+  static Tensor sparse_penalty(const Tensor& heads) {
+    const Tensor keys = heads.select(2, 0);
+    const Tensor gates = heads.select(3, 0);
+    const Tensor picked = sparse_attention(heads, heads, heads, indexer_topk(heads, keys, gates, {}, {}, 3));
+    return mean(picked).to(f32) + mean(square(indexer_scores(heads, keys, gates / 16))).to(f32);
+  }
+
   Tensor block(const Tensor& x) const {
     const Tensor tokens = rms_norm(x + (0.5 * token_shift(x)), gain_).reshape({-1, kWidth});
     const TopK chosen = topk(matmul(tokens, router_), 2);
