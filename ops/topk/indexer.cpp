@@ -101,20 +101,20 @@ class Scorer {
 int64_t rows_per_chunk(const Scorer& scorer, int64_t rows, int64_t pitch, Device device) {
   constexpr int64_t kCpuBytes = 8 * kMiB;  // The scores stay in its cache.
   constexpr int64_t kGpuBytes = 512 * kMiB;
+  constexpr int64_t kMinGpuBytes = 32 * kMiB;
   constexpr int64_t kTopKBytes = 64'000'000;  // The most that top-k's GPU kernels take.
   // The two bounds may have been copied too. Where the copies leave no room, tiny chunks would only be slow.
   const int64_t room = kGpuBytes - kTopKBytes - scorer.key_copy_bytes() - (2 * allocated(rows, i64));
   const int64_t budget =
-      kernel_override.chunk_bytes.value_or(device.is_cpu() ? kCpuBytes : std::max(room, kCpuBytes));
+      kernel_override.chunk_bytes.value_or(device.is_cpu() ? kCpuBytes : std::max(room, kMinGpuBytes));
   return partition_point(0, std::min(rows, budget / pitch),
                          [&](int64_t fewer) { return scorer.chunk_bytes(fewer + 1, pitch) <= budget; });
 }
 
 IndexView from_row(const IndexArgument& bounds, int64_t row) {
-  IndexView view = bounds.view();
-  if (view.data != nullptr)
-    view.data = static_cast<const char*>(view.data) + (row * (view.is_64_bit ? 8 : 4));
-  return view;
+  const IndexView all = bounds.view();
+  if (all.data == nullptr) return all;
+  return {static_cast<const char*>(all.data) + (row * bytes_of(all.is_64_bit ? i64 : i32)), all.is_64_bit};
 }
 
 // How backward cuts the [B, T, H, S] dot products into tiles, and the dtype of its GEMMs' operands.
@@ -143,28 +143,16 @@ struct BackwardTiles {
 };
 
 // With G = dscores where q k^T is positive, and U = G k: dq = weights * U, dweights = q . U, and
-// dk = G^T (weights * q).
-Tensors indexer_backward(const BackwardContext& context) {
+// dk = G^T (weights * q). It writes dq and dweights, and adds to dk, where each is defined.
+void form_gradients(const BackwardContext& context, const Tensor& dq, const Tensor& dk,
+                    const Tensor& dweights) {
   const Tensor& q = context.saved(0);
   const Tensor& k = context.saved(1);
   const Tensor& weights = context.saved(2);
   const DType wide = wide_dtype(q.dtype());
-  const bool is_zero = q.numel() == 0 || k.numel() == 0;
-  Tensors grads(3);
-  for (size_t input = 0; input < grads.size(); ++input) {
-    if (!context.needs(input)) continue;
-    const bool is_summed = input == 1 && !is_zero;
-    grads[input] =
-        allocate(context.shape(input), is_summed ? wide : accumulation_dtype(context, input), q.device());
-    if (is_zero || is_summed) fill(grads[input], 0);
-  }
-  if (is_zero) return grads;
-  const Tensor& dq = grads[0];
-  const Tensor& dk = grads[1];
-  const Tensor& dweights = grads[2];
-
   const BackwardTiles tiles = BackwardTiles::of(q, k);
-  const auto operand = [&](const Tensor& x) { return with_aligned_rows(dense(x, tiles.dtype)); };
+  // Always a copy, since cuBLAS orders its sums by its operands' alignment.
+  const auto operand = [&](const Tensor& x) { return copy_of(x, tiles.dtype, x.device()); };
   const auto as_matrices = [](const Tensor& x) { return x.reshape({x.size(0), -1, x.size(3)}); };
   const Tensor all_keys = operand(k);
   const Tensor buffer = allocate_like(all_keys, {tiles.chunks.largest() * q.size(2) * tiles.key_step});
@@ -192,7 +180,19 @@ Tensors indexer_backward(const BackwardContext& context) {
     if (dq.defined()) copy_into(chunk.of(dq), factors * u);
     if (dweights.defined()) copy_into(chunk.of(dweights), sum(wide_queries * u, 3));
   });
-  return {dq, dk.defined() ? dense(dk, accumulation_dtype(context, 1)) : Tensor{}, dweights};
+}
+
+Tensors indexer_backward(const BackwardContext& context) {
+  const Tensor& q = context.saved(0);
+  Tensors grads(3);
+  for (size_t input = 0; input < grads.size(); ++input) {
+    if (!context.needs(input)) continue;
+    const DType dtype = input == 1 ? wide_dtype(q.dtype()) : accumulation_dtype(context, input);
+    grads[input] = filled(context.shape(input), dtype, q.device(), 0);
+  }
+  if (q.numel() > 0 && context.saved(1).numel() > 0) form_gradients(context, grads[0], grads[1], grads[2]);
+  if (context.needs(1)) grads[1] = dense(grads[1], accumulation_dtype(context, 1));
+  return grads;
 }
 
 }  // namespace
