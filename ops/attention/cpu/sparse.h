@@ -122,8 +122,9 @@ class SparseWorker {
     }
     for (int64_t i = 0; i < keys; ++i) {
       const Place pair{0, first_pair + entries_[first + i].slot, 0};
-      if (chunk.dv_terms != nullptr)
+      if (chunk.dv_terms != nullptr) {
         write_row<W>({chunk.dv_terms, 0, v_.width, 0}, pair, v_.width, dv_[i], 1);
+      }
       if (chunk.dk_terms == nullptr) continue;
       const Heads terms{chunk.dk_terms, 0, k_.width, 0};
       if (!chunk.folds_dv) {

@@ -237,13 +237,7 @@ DEVICE_TEST("attention: a scale that is zero, negative, tiny or large") {
 }
 
 DEVICE_TEST("attention: each size may be 0") {
-  for (const AttentionSizes& n : {AttentionSizes{.batch = 0, .queries = 3, .keys = 4},
-                                  {.queries = 0, .keys = 4},
-                                  {.queries = 3, .keys = 0},
-                                  {.queries = 3, .keys = 4, .heads = 0},
-                                  {.queries = 3, .keys = 4, .heads = 0, .groups = 0},
-                                  {.queries = 3, .keys = 4, .width = 0, .value_width = 8},
-                                  {.queries = 3, .keys = 4, .value_width = 0}}) {
+  for (const AttentionSizes& n : kEmptySizes) {
     expect_like_reference(normal_case(n, device, bf16, {.causal = true}));
   }
   expect_like_reference(normal_case({.queries = 0, .keys = 0}, device, f32, {.cu_seqlens = tensor({0})}));

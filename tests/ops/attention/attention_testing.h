@@ -13,6 +13,15 @@ struct AttentionSizes {
   int64_t batch = 1, queries, keys, heads = 2, groups = 1, width = 16, value_width = width;
 };
 
+inline constexpr std::array<AttentionSizes, 7> kEmptySizes{
+    {{.batch = 0, .queries = 3, .keys = 4},
+     {.queries = 0, .keys = 4},
+     {.queries = 3, .keys = 0},
+     {.queries = 3, .keys = 4, .heads = 0},
+     {.queries = 3, .keys = 4, .heads = 0, .groups = 0},
+     {.queries = 3, .keys = 4, .width = 0, .value_width = 8},
+     {.queries = 3, .keys = 4, .value_width = 0}}};
+
 struct AttentionCase {
   Tensor q, k, v, dy;
   AttentionOptions options;

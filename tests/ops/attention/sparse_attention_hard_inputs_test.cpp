@@ -40,8 +40,9 @@ SPARSE_TEST("scores that climb or fall from tile to tile") {
     const SparseCase c = offset_case(cases, query, arange(200), f16);
     c.indices.slice(1, 0, 2).copy_(arange(200));
     // Every other head goes the other way.
-    for (int64_t head = 0; head < c.q.size(2); head += 2)
+    for (int64_t head = 0; head < c.q.size(2); head += 2) {
       c.q.select(1, 1).select(1, head).select(1, -1).fill_(-query);
+    }
     expect_like_reference(c);
   }
 }
@@ -150,7 +151,7 @@ SPARSE_TEST("a sum of values beyond the range of f16") {
 }
 
 // With lists at random, with key 0 once in each, and with key 0 in every slot.
-void for_each_contention(SparseCase c, const std::function<void(const SparseCase&)>& body) {
+void for_each_contention(const SparseCase& c, const std::function<void(const SparseCase&)>& body) {
   for (const int64_t slots : {int64_t{0}, int64_t{1}, c.indices.size(3)}) {
     INFO(slots, " slots list key 0");
     c.indices.slice(3, 0, slots).fill_(0);
@@ -194,8 +195,9 @@ GPU_TEST("huge: sparse_attention at DeepSeek's shape [slow]") {
   REQUIRE(c.q.numel() > int64_t{1} << 31);
   c.indices = any_lists({1, kQueries, 1, kCount}, kCommonKeys, device);
   std::vector<int64_t> sampled{0, kQueries - 1};
-  for (int64_t part = 0; part < 6; ++part)
+  for (int64_t part = 0; part < 6; ++part) {
     sampled.push_back((part * kQueries / 6) + any_between(1, (kQueries / 6) - 2));
+  }
   const auto sample = [&](const Tensor& x) { return index_select(x, 1, tensor(sampled)); };
   const auto own = [](const Tensor& x) { return x.slice(1, kCommonKeys); };
   const Tensor lists = any_lists({1, std::ssize(sampled), 1, kCount}, kOwnKeys, device);

@@ -62,8 +62,8 @@ DEVICE_TEST("sparse_attention: heads and counts on each side of a tile's edge") 
   for (const auto& [heads, count] :
        {std::pair{15, 15}, {16, 16}, {17, 17}, {32, 33}, {33, 32}, {70, 65}, {2, 1100}}) {
     SparseCase c = sparse_case(
-        {.queries = 2, .keys = 80, .heads = 2 * heads, .groups = 2, .width = 40, .value_width = 9}, count,
-        device, any_of(kFloats));
+        {.queries = 2, .keys = 80, .heads = int64_t{2} * heads, .groups = 2, .width = 40, .value_width = 9},
+        count, device, any_of(kFloats));
     c.indices.select(1, 0).copy_(relu(c.indices.select(1, 0)));
     if (any_bool()) c.v = {};
     const Expectation expected(c);
@@ -230,13 +230,7 @@ SPARSE_TEST("a scale that is zero, negative, tiny or large") {
 }
 
 DEVICE_TEST("sparse_attention: each size may be 0") {
-  for (const AttentionSizes& n : {AttentionSizes{.batch = 0, .queries = 3, .keys = 4},
-                                  {.queries = 0, .keys = 4},
-                                  {.queries = 3, .keys = 0},
-                                  {.queries = 3, .keys = 4, .heads = 0},
-                                  {.queries = 3, .keys = 4, .heads = 0, .groups = 0},
-                                  {.queries = 3, .keys = 4, .width = 0, .value_width = 8},
-                                  {.queries = 3, .keys = 4, .value_width = 0}}) {
+  for (const AttentionSizes& n : kEmptySizes) {
     expect_like_reference(sparse_case(n, 5, device, bf16));
   }
 }

@@ -103,8 +103,9 @@ GPU_TEST("embedding: every gradient of a million ids is added once [slow]") {
     const Tensor by_id = randint(1, 4, {count, 1});
     const Tensor by_column = randint(1, 8, {width});
     const Tensor sums = zeros({kEntries, 1}, {.dtype = i64});
-    for (int64_t i = 0; i < count; ++i)
+    for (int64_t i = 0; i < count; ++i) {
       sums.data<int64_t>()[ids.data<int64_t>()[i]] += by_id.data<int64_t>()[i];
+    }
     const Tensor dy = by_id.to(bf16).to(device) * by_column.to(bf16).to(device);
     const Tensor expected = (sums.to(device) * by_column.to(device)).to(f32);
     for (const DType dtype : {f32, bf16}) {
