@@ -1,10 +1,10 @@
 if(BACKREEL_WITH_SM90)
-  backreel_glob(sources */sm90/*.cu)
+  backreel_glob(sources */sm90/*.cu */*/sm90/*.cu)
   backreel_module(backreel_sm90 ${sources})
   backreel_sm90_code(backreel_sm90)
 endif()
 
-backreel_glob(sources */*.cu */sm80/*.cu */*.cpp */*/*.cpp)
+backreel_glob(sources */*.cu attention/sparse/*.cu */sm80/*.cu */*.cpp */*/*.cpp)
 backreel_module(backreel_cuda ${sources})
 backreel_cuda_code(backreel_cuda)
 target_link_libraries(backreel_cuda PRIVATE CUDA::cublas CUDA::cublasLt)

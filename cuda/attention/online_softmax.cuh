@@ -116,17 +116,27 @@ class OnlineSoftmax {
     }
   }
 
+  // Completes the sums, and gives their inverses, or 0 for a row with no weight.
+  __device__ void finish(float (&inverse)[kOwnRows]) {
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) {
+      sum_[i] = warp_reduce<4>(sum_[i], [](float a, float b) { return a + b; });
+      inverse[i] = sum_[i] == 0 ? 0 : __fdividef(1, sum_[i]);
+    }
+  }
+
+  // Once finished.
+  __device__ SoftmaxStatistics<float> statistics(int i) const {
+    return {sum_[i] == 0 ? 0 : max_[i], sum_[i] * (1.0F / (1 << kBias))};
+  }
+
   // Divides `out` by the sums, and stores it and the statistics. The warp's row `row` is at place_of(row).
   template <int Width>
   __device__ void store(const AttentionParams& params, const ForwardSchedule& schedule, const QueryTile& tile,
                         Accumulator<Rows, Width>& out, SharedTile<T, Width> staging, const auto& place_of) {
     using Output = Accumulator<Rows, Width>;
     float inverse[kOwnRows];
-#pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) {
-      sum_[i] = warp_reduce<4>(sum_[i], [](float a, float b) { return a + b; });
-      inverse[i] = __fdividef(1, sum_[i]);
-    }
+    finish(inverse);
     out.for_each_pair([&](int i, int /*j*/, float* two) {
       two[0] = sum_[i] == 0 ? 0 : two[0] * inverse[i];
       two[1] = sum_[i] == 0 ? 0 : two[1] * inverse[i];
@@ -136,7 +146,7 @@ class OnlineSoftmax {
       const RowPlace place = place_of(Output::row(i));
       if (!place.exists) continue;
       const RowResult<float> result(params, schedule, tile, place.token, place.head);
-      if (Output::column(0) == 0) result.store_statistics(max_[i], sum_[i] * (1.0F / (1 << kBias)));
+      if (Output::column(0) == 0) result.store_statistics(statistics(i).max, statistics(i).sum);
       if (result.partial == nullptr) continue;
 #pragma unroll
       for (int j = 0; j < Output::kOwnPairs; ++j) {

@@ -2,6 +2,8 @@
 #include <backreel/autograd.h>
 
 #include <algorithm>
+#include <limits>
+#include <optional>
 
 #include "autograd/accumulated_grad.h"
 #include "autograd/grad_mode.h"
@@ -187,6 +189,8 @@ Tensor sparse_attention(const Tensor& q, const Tensor& k, const Tensor& v, const
                  (indices.size(2) == k.size(2) || indices.size(2) == 1),
              "indices must be [B, T, G, count] or [B, T, 1, count] for q ", about(q), " and k ", about(k),
              ", but is ", about(indices));
+  check.that(std::max(k.size(1), indices.size(3)) <= std::numeric_limits<int32_t>::max(),
+             "S and count must be below 2^31, but k is ", about(k), " and indices is ", about(indices));
   const ScoreOperands operands = with_positive_scale(check, q, k, options.scale);
   return attend(operands.q, operands.k, v, indices, operands.scale);
 }

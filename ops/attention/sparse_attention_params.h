@@ -47,6 +47,11 @@ struct SparseAttentionParams {
     return key >= 0 && key < keys ? key : kPadding;
   }
 
+  // In a dense k.
+  BACKREEL_HOST_DEVICE int64_t row_of_key(const List& list, int64_t key) const {
+    return (((list.batch * keys) + key) * groups) + list.group;
+  }
+
   BACKREEL_HOST_DEVICE void check(int64_t position) const {
     const int64_t key = indices[position];
     if (key < kPadding || key >= keys) bad_index.raise(keys - 1, position, key);
@@ -74,7 +79,7 @@ struct SparseAttentionBackwardParams {
   // The row of a dense k that a slot names, or kPadding.
   BACKREEL_HOST_DEVICE int64_t destination(const SparseAttentionParams::List& list, int64_t slot) const {
     const int64_t key = forward.key_at(list.first_index + slot);
-    return key < 0 ? key : (((list.batch * forward.keys) + key) * forward.groups) + list.group;
+    return key < 0 ? key : forward.row_of_key(list, key);
   }
 
   void run(Cpu) const;

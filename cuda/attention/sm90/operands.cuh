@@ -75,7 +75,9 @@ struct alignas(kTileAlignment) Boxes {
     return ptx::shared_address(boxes) + (box * Box::kBytes) + (row * kSwizzleBytes);
   }
   // As an operand whose K is the width, or the rows.
-  __device__ ptx::LongOperand<Box> along_width(int first_row = 0) const { return {{address(0, first_row)}}; }
+  __device__ ptx::LongOperand<Box> along_width(int first_row = 0, int first_box = 0) const {
+    return {{address(first_box, first_row)}};
+  }
   __device__ ptx::SwizzledOperand<Box, ptx::Major::mn> along_rows(int first_box = 0) const {
     return {address(first_box)};
   }

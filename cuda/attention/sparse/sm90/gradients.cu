@@ -1,0 +1,252 @@
+#include "core/kernels/visit_dtype.h"
+#include "cuda/attention/sparse/sm90/gather.cuh"
+#include "cuda/attention/sparse/sm90/weights.h"
+
+// The second kernel of sparse attention's backward on sm_90a. An item is a third of a query's columns, for
+// all its heads, and each of three warpgroups has 64 of those. They are the rows of its GEMMs, so the results
+// come out transposed. For each tile of keys:
+//
+//   terms^T = Q^T dS + dY^T P,    dQ^T += K^T dS^T
+namespace backreel::detail::gpu {
+namespace {
+
+using namespace attention_sm90;
+
+constexpr int kKeys = SparseWeights::kKeys, kStages = 3;
+constexpr int kWarpgroups = 3, kItemColumns = kWarpgroups * kBoxColumns;
+
+struct GradientsArguments : SparseArguments {
+  CUtensorMap terms;
+  Heads dy, dq;
+  SparseWeights weights;
+  // A launch gives dq and dk's terms, dv's, or all with the terms added together.
+  bool uses_ds, uses_p;
+  bool stores_terms;
+
+  __device__ int first_box(uint32_t item) const { return item % parts * kWarpgroups; }
+};
+
+template <class T, int Heads>
+struct GradientsShared {
+  static constexpr int kThreads = (kWarpgroups + 1) * kWarpgroupThreads;
+  using HeadRows = Boxes<T, Heads, kItemColumns>;
+
+  // An item's first two stages hold its rows of q and dy.
+  union Stage {
+    struct {
+      Boxes<T, kKeys, Heads> ds, p;
+      Boxes<T, kKeys, kItemColumns> keys;  // The terms go out through here.
+    };
+    HeadRows heads;
+  };
+
+  Stage stages[kStages];
+  HeadRows dy;  // And dQ goes out through here.
+  Pipeline<kStages> pipeline;
+};
+
+template <class T, int Heads>
+__device__ __forceinline__ void produce(const GradientsArguments& arguments,
+                                        GradientsShared<T, Heads>& shared) {
+  RowGatherer<T, kStages> gatherer(arguments, shared.pipeline);
+  const SparseWeights& weights = arguments.weights;
+  for (uint32_t item = blockIdx.x; item < arguments.items; item += gridDim.x) {
+    const int first_box = arguments.first_box(item);
+    const auto load = [&](const auto& x, int boxes) {
+      gatherer.template load_heads<Heads>(shared.stages[gatherer.stage()].heads, x, item, 0,
+                                          first_box * kBoxColumns, boxes - first_box);
+    };
+    load(arguments.params.q, kLatentBoxes);
+    load(arguments.dy, kValueBoxes);
+    gatherer.template load_keys<kKeys>(
+        [&](int stage) -> auto& { return shared.stages[stage].keys; }, item, first_box* kBoxColumns, 0,
+        [&](int step, ptx::Mbarrier& full) {
+          if (threadIdx.x % kWarpgroupThreads != 0) return;
+          const std::byte* const from = weights.at(item / arguments.parts, step);
+          cuda::ptx::mbarrier_expect_tx(cuda::ptx::sem_relaxed, cuda::ptx::scope_cta, cuda::ptx::space_shared,
+                                        full.handle(), weights.step_bytes());
+          ptx::bulk_load(&shared.stages[gatherer.stage()], from, weights.step_bytes(), full);
+#ifdef AHEAD
+          if (step + AHEAD < weights.steps && step % 3 == item % 3)
+            ptx::bulk_prefetch(from + (AHEAD * weights.step_bytes()), weights.step_bytes());
+#endif
+        });
+  }
+}
+
+template <class T, int Heads>
+class GradientsConsumer {
+ public:
+  __device__ GradientsConsumer(const GradientsArguments& arguments, GradientsShared<T, Heads>& shared,
+                               int warpgroup)
+      : arguments_(arguments), shared_(shared), warpgroup_(warpgroup) {}
+
+  __device__ __forceinline__ void run() {
+    for (uint32_t item = blockIdx.x; item < arguments_.items; item += gridDim.x) {
+      const int length = arguments_.length_of(item);
+      take_heads();
+      QueryGradient dq = {};
+      // A branch between wgmmas would make ptxas serialise them.
+      const bool uses_p = arguments_.uses_p && box(item) < kValueBoxes;
+      if (!arguments_.uses_ds) {
+        mainloop<false, true>(item, length, dq);
+        continue;
+      }
+      uses_p ? mainloop<true, true>(item, length, dq) : mainloop<true, false>(item, length, dq);
+      store_dq(item, dq);
+    }
+  }
+
+ private:
+  using QueryGradient = Accumulator<kStep, Heads>;
+  static constexpr int kHeadSlices = Heads / kStep;
+
+  __device__ int box(uint32_t item) const { return arguments_.first_box(item) + warpgroup_; }
+  __device__ uint32_t own_dy() const { return shared_.dy.address(warpgroup_); }
+
+  __device__ auto& wait_for_stage() {
+    shared_.pipeline.consumer_wait(state_);
+    return shared_.stages[state_.stage()];
+  }
+
+  // Once the whole warpgroup has finished with the stage, one of its threads calls `first`.
+  __device__ __forceinline__ void release_stage(const auto& first) {
+    ptx::fence_proxy_async();
+    sync_warpgroup(warpgroup_);
+    if (warp_in_warpgroup() == 0 && ptx::elect_one()) {
+      first();
+      shared_.pipeline.empty_barrier(state_).arrive();
+    }
+    state_.advance();
+  }
+
+  __device__ __forceinline__ void take_heads() {
+    const uint32_t q = wait_for_stage().heads.address(warpgroup_);
+#pragma unroll
+    for (int i = 0; i < kHeadSlices; ++i)
+      q_.slices[i] = ptx::ldmatrix<true>(transposed_fragment_address(q, i));
+    release_stage([] {});
+
+    const auto* const from = reinterpret_cast<const uint4*>(wait_for_stage().heads.boxes[warpgroup_]);
+    auto* const to = reinterpret_cast<uint4*>(shared_.dy.boxes[warpgroup_]);
+#pragma unroll
+    for (int i = 0; i < kHeadSlices; ++i) {
+      const int chunk = (i * kWarpgroupThreads) + (threadIdx.x % kWarpgroupThreads);
+      to[chunk] = from[chunk];
+    }
+    release_stage([] {});
+  }
+
+  template <bool UsesDs, bool UsesP>
+  __device__ __forceinline__ void mainloop(uint32_t item, int length, QueryGradient& dq) {
+    for (int slot = 0; slot < length; slot += kKeys) {
+      const auto& stage = wait_for_stage();
+      ptx::fence_proxy_async();
+      Accumulator<kStep, kKeys> terms;
+      if constexpr (UsesDs) {
+        ptx::wgmma_group<Heads, kKeys / kStep>(dq.values, stage.keys.along_rows(warpgroup_),
+                                               stage.ds.along_rows(), 0, true);
+        ptx::wgmma_group<kKeys, kHeadSlices>(terms.values, q_, stage.ds.along_width(), 0, false);
+      }
+      if constexpr (UsesP) {
+        ptx::wgmma_group<kKeys, kHeadSlices>(terms.values, shared_.dy.along_rows(warpgroup_),
+                                             stage.p.along_width(), 0, UsesDs);
+      }
+      ptx::wgmma_wait_for<kKeys>(terms.values);
+      ptx::pin<Heads>(dq.values);
+      sync_warpgroup(warpgroup_);  // All have read what the terms overwrite.
+      store_transposed(stage.keys.address(warpgroup_), rounded<T>(terms));
+      release_stage([&] {
+        if (!arguments_.stores_terms) return;
+        ptx::tma_store(arguments_.terms,
+                       tma_coordinates(slot, box(item) * kBoxColumns, item / arguments_.parts),
+                       stage.keys.boxes[warpgroup_]);
+        ptx::tma_store_commit();
+        ptx::tma_store_wait<0>();
+      });
+    }
+  }
+
+  __device__ __forceinline__ void store_dq(uint32_t item, QueryGradient& dq) const {
+    constexpr int kLineLanes = kSwizzleBytes / kPackBytes;
+    store_transposed(own_dy(), rounded<T>(dq));
+    sync_warpgroup(warpgroup_);
+    const int chunk = threadIdx.x % kLineLanes;
+    T* const first =
+        arguments_.start_of<T>(arguments_.dq, item) + (box(item) * kBoxColumns) + (chunk * kChunk);
+    for (int head = threadIdx.x % kWarpgroupThreads / kLineLanes; head < arguments_.heads; head += kStep) {
+      const std::byte* const from = shared_.dy.boxes[warpgroup_] + swizzled_offset(head, chunk);
+      *reinterpret_cast<uint4*>(first + (head * arguments_.dq.head_stride)) =
+          *reinterpret_cast<const uint4*>(from);
+    }
+  }
+
+  const GradientsArguments& arguments_;
+  GradientsShared<T, Heads>& shared_;
+  int warpgroup_;
+  ptx::RegisterOperand<T, kHeadSlices> q_;  // Transposed.
+  PipelineState<kStages> state_;
+};
+
+template <class T, int Heads>
+__global__ void __launch_bounds__(GradientsShared<T, Heads>::kThreads, 1)
+    sparse_attention_gradients(const __grid_constant__ GradientsArguments arguments) {
+  extern __shared__ __align__(kTileAlignment) std::byte bytes[];
+  auto& shared = *reinterpret_cast<GradientsShared<T, Heads>*>(bytes);
+  const int warpgroup = uniform_warp_index() / kWarpgroupWarps;
+  if (threadIdx.x == 0) {
+    shared.pipeline.init(kWarpgroupThreads, kWarpgroups);
+    ptx::fence_proxy_async();
+  }
+  __syncthreads();
+  pdl_sync();
+
+  constexpr int kProducerRegisters = 32;
+  if (warpgroup == kWarpgroups) {
+    ptx::setmaxnreg_dec<kProducerRegisters>();
+    produce(arguments, shared);
+  } else {
+    ptx::setmaxnreg_inc<consumer_registers(kWarpgroups, kProducerRegisters)>();
+    GradientsConsumer<T, Heads>(arguments, shared, warpgroup).run();
+  }
+}
+
+template <class T, int Heads>
+void launch_gradients(Gpu device, const GradientsArguments& arguments) {
+  launch_grid(device, arguments.grid<GradientsShared<T, Heads>>(device), sparse_attention_gradients<T, Heads>,
+              arguments);
+}
+
+}  // namespace
+
+void launch_hopper_sparse_backward(Gpu device, const SparseAttentionBackwardParams& backward,
+                                   const KeyLists& lists) {
+  const SparseAttentionParams& params = backward.forward;
+  SparseWeights weights{.data = nullptr,
+                        .steps = static_cast<int>(divide_up(params.count, kKeys)),
+                        .halves = static_cast<int>(divide_up(params.heads_per_group(), kTileHeads))};
+  const Scratch<std::byte> memory(device, lists.numbers.size() * weights.steps * weights.step_bytes());
+  weights.data = memory.data();
+  launch_sparse_weights(device, backward, lists, weights);
+
+  visit_among<BFloat16, Half>(params.dtype, [&]<class T>() {
+    const auto multiply = [&](void* terms, int64_t width, bool uses_ds, bool uses_p) {
+      const TmaTensor by_list{terms, params.count, width, width, lists.numbers.size(), params.count * width};
+      const GradientsArguments arguments{
+          {params, lists, kLatentBoxes / kWarpgroups},
+          terms != nullptr ? make_tensor_map(TmaTile<T, kKeys>::box(), by_list) : CUtensorMap{},
+          backward.dy,
+          backward.dq,
+          weights,
+          uses_ds,
+          uses_p,
+          terms != nullptr};
+      weights.halves == 1 ? launch_gradients<T, kTileHeads>(device, arguments)
+                          : launch_gradients<T, 2 * kTileHeads>(device, arguments);
+    };
+    multiply(backward.dk_terms, params.width, true, backward.folds_dv);
+    if (backward.dv_terms != nullptr) multiply(backward.dv_terms, params.value_width, false, true);
+  });
+}
+
+}  // namespace backreel::detail::gpu
