@@ -101,12 +101,10 @@ class ScoreWarpgroup {
       take_queries();
       OnlineSoftmax<T, kStep> softmax(log2_scale(arguments_.params.scale));
       Output out = {};
-      int left = length;
-      do {
-        run_step(softmax, out, left, left < length);
-        left -= kKeys;
-      } while (left > 0);
+      Weights p = run_step<true>(softmax, out, {}, length);
+      for (int left = length - kKeys; left > 0; left -= kKeys) p = run_step<false>(softmax, out, p, left);
       const float2 inverse_sums = finish(softmax, item);
+      issue_values(out, p);
       ptx::wgmma_wait_for<kBoxColumns>(out.values);
       ptx::fence_proxy_async();
       hand_over();
@@ -116,6 +114,7 @@ class ScoreWarpgroup {
 
  private:
   using Scores = Accumulator<kStep, kKeys>;
+  using Weights = ptx::RegisterOperand<T, kKeys / kStep>;
   using Output = Accumulator<kStep, kBoxColumns>;
   static constexpr int kRegisterSlices = kRegisterBoxes * kBoxColumns / kStep;
   static constexpr int kOtherSlices = (LatentShape::kWidth / kStep) - kRegisterSlices;
@@ -139,22 +138,31 @@ class ScoreWarpgroup {
     state_.count += kQueryStages;
   }
 
-  __device__ __forceinline__ void run_step(OnlineSoftmax<T, kStep>& softmax, Output& out, int left,
-                                           bool follows_another) {
+  // Of the tile before the present one.
+  __device__ __forceinline__ void issue_values(Output& out, const Weights& p) const {
+    const auto& keys = shared_.stages[state_.minus(1).stage()];
+    ptx::wgmma_group<kBoxColumns, Weights::kSlices>(out.values, p, keys.along_rows(kScoreBox), 0, true);
+  }
+
+  template <bool IsFirst>
+  __device__ __forceinline__ Weights run_step(OnlineSoftmax<T, kStep>& softmax, Output& out, const Weights& last_p, int left) {
     const auto& keys = shared_.stages[state_.stage()];
     Scores scores;
     shared_.pipeline.consumer_wait(state_);
+#ifndef NOFENCE
     ptx::fence_proxy_async();  // For these keys, and for the last tile's P.
+#endif
+    if constexpr (!IsFirst) issue_values(out, last_p);
     ptx::wgmma_group<kKeys, kRegisterSlices>(scores.values, q_, keys.along_width(), 0, false);
-    if (DEFERS == 2) {
+    if constexpr (DEFERS == 2 && !IsFirst) {
       ptx::wgmma_wait_for<kBoxColumns, 1>(out.values);
-      if (follows_another) hand_over();
+      hand_over();
     }
     ptx::wgmma_group<kKeys, kOtherSlices>(scores.values, shared_.rest_of_q.along_width(),
                                           keys.along_width(0, kRegisterBoxes), 0, true);
-    if (DEFERS == 1) {
+    if constexpr (DEFERS == 1 && !IsFirst) {
       ptx::wgmma_wait_for<kBoxColumns, 2>(out.values);
-      if (follows_another) hand_over();
+      hand_over();
     }
     ptx::wgmma_wait_for<kKeys>(scores.values);
     sync_warpgroup(0);  // All have read what P overwrites.
@@ -171,8 +179,8 @@ class ScoreWarpgroup {
     shared_.corrections[tiles_.stage()][own_row_pair()] = correction;
     const auto p = rounded<T>(scores);
     store_transposed(keys.address(kValueBoxes), p);
-    ptx::wgmma_group<kBoxColumns, kKeys / kStep>(out.values, p, keys.along_rows(kScoreBox), 0, true);
     state_.advance();
+    return p;
   }
 
   __device__ __forceinline__ void hand_over() {
