@@ -1,5 +1,6 @@
 #include <backreel/attention.h>
 #include <backreel/autograd.h>
+#include <backreel/threads.h>
 
 #include <algorithm>
 #include <limits>
@@ -11,6 +12,7 @@
 #include "core/profiler/span.h"
 #include "core/runtime/backends.h"
 #include "core/tensor/layout.h"
+#include "core/tensor/tensor_impl.h"
 #include "ops/attention/operands.h"
 #include "ops/attention/sparse_attention_params.h"
 #include "ops/common/aligned_rows.h"
@@ -25,6 +27,21 @@ using namespace detail;
 
 constexpr Checks check("sparse_attention");
 
+// Whether v, laid out by `part`, is the first columns of k, laid out from the same place by `whole`. An axis
+// of size 1 may have any stride.
+bool is_prefix(const Tensor& v, const Shape& part, const Tensor& k, const Shape& whole) {
+  for (int axis = 0; axis < 4; ++axis) {
+    if (v.size(axis) > 1 && part[axis] != whole[axis]) return false;
+  }
+  return v.size(3) <= k.size(3);
+}
+
+// A v that lies in k moves with it, so that the choice of a kernel does not depend on k's alignment.
+Tensor aligned_values(const Tensor& v, const Tensor& k, const Tensor& aligned_k) {
+  const bool lies_in_k = v.raw_data() == k.raw_data() && is_prefix(v, v.strides(), k, k.strides());
+  return with_aligned_rows(lies_in_k ? view_of(aligned_k, v.shape(), aligned_k.strides()) : v);
+}
+
 // The kernels' params, with the tensors that keep them valid.
 class Arguments {
  public:
@@ -32,7 +49,7 @@ class Arguments {
             const Tensor& out, const Tensor& statistics)
       : q_(with_aligned_rows(q)),
         k_(with_aligned_rows(k)),
-        v_(with_aligned_rows(v)),
+        v_(aligned_values(v, k, k_)),
         indices_(check, "indices", indices, q.device()),
         params_{.dtype = q.dtype(),
                 .q = Heads::of(q_),
@@ -71,10 +88,11 @@ class Arguments {
 
 // Whether v's gradient would only be added to the first columns of k's.
 bool is_prefix_on_tape(const Tensor& v, const Tensor& k) {
-  if (!is_tracked(v) || !is_tracked(k) || v.size(3) > k.size(3)) return false;
-  const ViewInfo part = view_info_of(v), whole = view_info_of(k);
+  if (!is_tracked(v) || !is_tracked(k)) return false;
+  const ViewInfo part = view_info_of(v);
+  const ViewInfo whole = view_info_of(k);
   return part.base.record == whole.base.record && part.base.output == whole.base.output &&
-         part.offset == whole.offset && part.strides == whole.strides;
+         part.offset == whole.offset && is_prefix(v, part.strides, k, whole.strides);
 }
 
 // The gradient of k or v, summed by key from one chunk's terms after another.
@@ -114,6 +132,8 @@ int64_t lists_per_chunk(const SparseAttentionParams& params, bool folds_dv, Devi
       params.width + (folds_dv ? 0 : params.value_width) + (2 * params.heads_per_group());
   const int64_t pair_bytes = (elements * static_cast<int64_t>(element_size(params.dtype))) + kSortBytes;
   const int64_t lists = budget / pair_bytes / params.count;
+  // A list is one thread's task. The CPU adds up terms in the order of the pairs, whatever the chunks.
+  if (device.is_cpu()) return std::min(std::max<int64_t>(lists, num_threads()), params.lists());
   return std::clamp<int64_t>(lists < kWave ? lists : lists / kWave * kWave, 1, params.lists());
 }
 
@@ -133,7 +153,8 @@ Tensors sparse_attention_backward(const BackwardContext& context, double scale, 
   const Tensor dy = with_aligned_rows(context.grad());
   const Tensor dq = allocate_grad(context, 0, q);
   const Tensor destinations = allocate({lists * forward.count}, i64, q.device());
-  std::optional<KeyGradient> dk, dv;
+  std::optional<KeyGradient> dk;
+  std::optional<KeyGradient> dv;
   if (context.needs(1)) dk.emplace(k, destinations.numel());
   if (context.needs(2)) dv.emplace(v, destinations.numel());
 

@@ -30,7 +30,8 @@ struct SparseAttentionParams {
 
   // The statistics of its heads start at number * heads_per_group().
   BACKREEL_HOST_DEVICE List list(int64_t number) const {
-    const int64_t token = number / groups, group = number % groups;
+    const int64_t token = number / groups;
+    const int64_t group = number % groups;
     return {token / queries, token % queries, group, group * heads_per_group(),
             (groups_share_lists ? token : number) * count};
   }

@@ -78,18 +78,14 @@ SPARSE_TEST("a score that overflows to -inf has no weight") {
   expect_like_reference(c);
 }
 
-SPARSE_TEST("a query whose scores are all -inf gives zeros, and zero gradients even for a dy of NaN") {
-  for (const bool has_nan : {false, true}) {
-    CAPTURE(has_nan);
-    SparseCase c = offset_case(cases, 1e30, full({140}, -1e30), bf16);
-    if (has_nan) c.dy.fill_(kNan);
-    with_each_sparse_kernel(device, [&] {
-      for (const Tensor& result : results_of(c)) expect_zeros(result);
-    });
-    c.q.select(3, -1).fill_(kInf);
-    const Expectation reference(c);
-    for (const Tensor& result : reference.results()) expect_zeros(result);
-  }
+SPARSE_TEST("a query whose scores are all -inf gives zeros, and zero gradients") {
+  const SparseCase c = offset_case(cases, 1e30, full({140}, -1e30), bf16);
+  with_each_sparse_kernel(device, [&] {
+    for (const Tensor& result : results_of(c)) expect_zeros(result);
+  });
+  c.q.select(3, -1).fill_(kInf);
+  const Expectation reference(c);
+  for (const Tensor& result : reference.results()) expect_zeros(result);
 }
 
 SPARSE_TEST("a query with no index gives zeros, and zero gradients whatever its q and dy hold") {

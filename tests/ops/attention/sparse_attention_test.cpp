@@ -337,6 +337,13 @@ SPARSE_TEST("v may be any view of k, and dv is folded into dk only where that is
   }
 }
 
+DEVICE_TEST("sparse_attention: v folds when it is sliced before it gets its axis of groups") {
+  const SparseCase c = sparse_case({.queries = 3, .keys = 9, .value_width = 8}, 5, device, bf16);
+  const Tensor latent = leaf(c.k.squeeze(2));
+  sparse_attention(c.q, latent.unsqueeze(2), latent.slice(2, 0, 8).unsqueeze(2), c.indices).backward(c.dy);
+  expect_same_bits(latent.grad().unsqueeze(2), results_of(SparseCase{c.q, c.k, {}, c.dy, c.indices})[2]);
+}
+
 SPARSE_TEST("a captured graph follows the indices of each replay") {
   const SparseCase c = cases.make({.queries = 5, .keys = 90}, 70);
   const MultiFunction step = [&](const Tensors& in) {
