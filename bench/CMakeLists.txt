@@ -1,5 +1,6 @@
 # For each NAME, ops/NAME.cpp defines NAME_benchmark().
-set(ops gmm moe token_shift rwkv7 rwkv7_block topk nearest knn knn_index kmeans attention head linear model step tape)
+set(ops gmm moe token_shift rwkv7 rwkv7_block topk nearest knn knn_index kmeans attention indexer sparse_attention
+        head linear model step tape)
 
 list(TRANSFORM ops APPEND "_benchmark()" OUTPUT_VARIABLE op_functions)
 list(JOIN op_functions ";\nBenchmark " op_declarations)

@@ -22,6 +22,20 @@ inline Call cube_floor(double multiply_adds, br::DType dtype, Machine& machine) 
   return {"dense", [problem, &machine] { machine.gemm(problem); }};
 }
 
+// The same where one such GEMM would not fit in memory: GEMMs of 8192 cubed, and a smaller one for the rest.
+inline Call large_gemms_floor(double multiply_adds, br::DType dtype, Machine& machine) {
+  constexpr std::int64_t kSide = 8192;
+  constexpr double kCube = kSide * kSide * kSide;
+  Call rest = cube_floor(std::fmod(multiply_adds, kCube), dtype, machine);
+  if (multiply_adds < kCube) return rest;
+  const br::Options data{.dtype = dtype, .device = machine.device()};
+  const Gemm cube{br::randn({kSide, kSide}, data), br::randn({kSide, kSide}, data).transpose(0, 1), dtype};
+  return {"dense", [cube, cubes = static_cast<std::int64_t>(multiply_adds / kCube), rest, &machine] {
+            for (std::int64_t i = 0; i < cubes; ++i) machine.gemm(cube);
+            rest.run();
+          }};
+}
+
 // x [rows, in] times `weight` [in, out], which may be a transpose. With `backward`, dgrad and wgrad too.
 inline Call product_floor(const br::Tensor& x, const br::Tensor& weight, bool backward, Machine& machine) {
   std::vector<Gemm> gemms{{x, weight, x.dtype()}};

@@ -25,6 +25,12 @@ std::vector<Workload> forward_and_both(const std::vector<Workload>& workloads) {
   return all;
 }
 
+br::Tensor causal_window_ends(std::int64_t batch, std::int64_t queries, std::int64_t keys,
+                              br::Device device) {
+  const br::Tensor ends = br::arange(keys - queries + 1, keys + 1, {.dtype = br::i32, .device = device});
+  return ends.expand({batch, queries}).contiguous();
+}
+
 br::Tensors Layer::operator()() const {
   if (!dy.defined()) return {function(inputs)};
   br::Tensors leaves;

@@ -12,6 +12,9 @@ inline Switch forward_switch() { return {kForward, "Time forward alone, with not
 // Each workload twice, with that switch and without, unless it has a switch already.
 std::vector<Workload> forward_and_both(const std::vector<Workload>& workloads);
 
+// The i32 [batch, queries] ends of causal windows, where the last query sees all the keys.
+br::Tensor causal_window_ends(std::int64_t batch, std::int64_t queries, std::int64_t keys, br::Device device);
+
 struct Layer {
   br::Function function;
   br::Tensors inputs;  // Untracked.

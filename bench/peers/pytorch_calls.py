@@ -178,6 +178,8 @@ OPS = {
     "knn_index": pytorch_search.knn,
     "kmeans": lambda case, like: [],
     "attention": pytorch_layers.attention,
+    "indexer": lambda case, like: [],
+    "sparse_attention": lambda case, like: [],
     "head": pytorch_layers.head,
     "linear": pytorch_layers.linear,
     "model": model,

@@ -41,6 +41,8 @@ std::vector<Case> small_cases() {
                                             {"step", {16, 2, 3, 24, 3, 10}},
                                             {"tape", {50, 7}},
                                             {"attention", {3, 20, 20, 4, 2, 8}},
+                                            {"indexer", {2, 9, 20, 3, 8, 5}},
+                                            {"sparse_attention", {2, 9, 11, 4, 2, 8, 6, 5}},
                                             {"head", {20, 8, 37}},
                                             {"linear", {9, 7, 11}},
                                             {"model", {37, 16, 1, 2, 1, 8, 3, 2, 1, 5}}};
@@ -213,6 +215,42 @@ DEVICE_TEST("bench: attention counts the pairs that the mask leaves, and a layer
   CHECK_NOTHROW(causal.check(causal.answer()));
   // The keys and values, and their gradients.
   CHECK(causal.passes[0].memory.value_or(Memory{}).peak > 4 * sizeof(float) * 2 * 500 * 2 * 8);
+}
+
+DEVICE_TEST("bench: the indexer counts the products inside its windows, or all for its scores") {
+  const std::unique_ptr<Machine> machine = machine_for(device);
+  const Benchmark* indexer = benchmark_named("indexer");
+  const auto flops = [&](const std::string& variant, const Names& switches) {
+    return indexer->set_up({indexer, "custom", {2, 3, 50, 4, 8, 5}, variant, f32, switches}, *machine)
+        .work.amount;
+  };
+  CHECK(flops("topk", {}) == 2 * 2 * (48 + 49 + 50) * 4 * 8);
+  CHECK(flops("scores", {"forward"}) == 2 * 2 * 3 * 50 * 4 * 8);
+  CHECK(flops("scores", {}) == 6 * 2 * 3 * 50 * 4 * 8);
+}
+
+DEVICE_TEST("bench: sparse_attention counts no padding, and backward alone keeps no gradient") {
+  const std::unique_ptr<Machine> machine = machine_for(device);
+  const Benchmark* sparse = benchmark_named("sparse_attention");
+  const auto fixture = [&](const std::string& variant, const Names& switches) {
+    return sparse->set_up({sparse, "custom", {1, 5, 5, 4, 2, 8, 6, 3}, variant, bf16, switches}, *machine);
+  };
+  constexpr int kPairFlops = 2 * 4 * (8 + 6);
+  constexpr int kPairs = 1 + 2 + 3 + 3 + 3;
+  CHECK(fixture("shuffled", {"forward"}).work.amount == kPairs * kPairFlops);
+  CHECK(fixture("one-key", {}).work.amount == 3.5 * 5 * 3 * kPairFlops);
+  const Fixture backward = fixture("selected", {"backward"});
+  CHECK(backward.work.amount == 2.5 * kPairs * kPairFlops);
+  const size_t live = memory_stats(device).live_bytes;
+  backward.passes[0].run();
+  CHECK(memory_stats(device).live_bytes == live);
+  const Tensors answer = backward.answer();
+  CHECK_NOTHROW(backward.check(answer));
+  for (std::size_t which = 0; which < answer.size(); ++which) {
+    Tensors wrong = answer;
+    wrong[which] = answer[which] * 1.03;
+    CHECK_THROWS_AS(backward.check(wrong), WrongAnswer);
+  }
 }
 
 DEVICE_TEST("bench: rwkv7's check passes several chunks of each variant, and notices 5% in any result") {

@@ -67,6 +67,8 @@ DEVICE_TEST("bench: each op prints a row for each case and pass, with its floor"
         Example{"rwkv7 --shape 2x5x2x8 --variant strong,packed", 2, "MiB\n", "GB/s  memory"},
         Example{"attention --shape 2x1x9x4x2x8 --variant cached --forward", 1, "forward", "GB/s"},
         Example{"attention --shape 2x5x5x1x1x8 --variant packed,full", 2, "MiB\n", "TFLOP/s"},
+        Example{"indexer --shape 2x5x9x2x8x3 --variant topk,scores", 2, "scratch 1 MiB; peak", "TFLOP/s"},
+        Example{"sparse_attention --shape 1x5x9x2x1x8x4x3 --backward", 1, "  backward", "TFLOP/s"},
         Example{"head --shape 5x8x11", 2, "composed", "TFLOP/s   dense"},
         Example{"linear --shape 5x8x11 --variant in-out", 1, "both", "TFLOP/s   dense"},
         Example{"model --case tiny", 3, "tiny finetune", "GB/s    read"},
@@ -91,9 +93,9 @@ DEVICE_TEST("bench: each op prints a row for each case and pass, with its floor"
 
 DEVICE_TEST("bench: the default cases are those sized for the device") {
   const std::string cases = run(text("--list --device ", device)).out;
-  CHECK(line_count(cases) == (device.is_cpu()
-                                  ? 8 + 14 + 4 + 12 + 2 + 3 + 3 + 1 + 2 + 2 + 8 + 2 + 6 + 5 + 1 + 3
-                                  : 14 + 23 + 32 + 26 + 6 + 16 + 43 + 18 + 4 + 6 + 16 + 3 + 9 + 3 + 2 + 3));
+  CHECK(line_count(cases) ==
+        (device.is_cpu() ? 8 + 14 + 4 + 12 + 2 + 3 + 3 + 1 + 2 + 2 + 8 + 3 + 4 + 2 + 6 + 5 + 1 + 3
+                         : 14 + 23 + 32 + 26 + 6 + 16 + 43 + 18 + 4 + 6 + 16 + 7 + 20 + 3 + 9 + 3 + 2 + 3));
   expect_contains(cases, device.is_cpu() ? "gmm cpu-wide skewed f32 8x4096x512x1024\n"
                                          : "gmm mixtral skewed bf16 8x16384x4096x14336\n");
   CHECK(run(text("topk --case long --variant normal --dtype f16 --list --device ", device)).out ==
@@ -294,6 +296,8 @@ CPU_TEST("bench: bad flags get one line that says what is wrong") {
   expect_refusal("kmeans --shape 3x4x2", "the clusters must not outnumber the points");
   expect_refusal("attention --shape 1x4x4x3x2x8", "the groups must divide the heads");
   expect_refusal("attention --shape 1x5x4x2x2x8", "causal queries must not outnumber the keys");
+  expect_refusal("indexer --shape 1x5x4x2x8x3", "causal queries must not outnumber the keys");
+  expect_refusal("sparse_attention --shape 1x4x4x2x1x8x9x3", "a view of k cannot be wider than k");
   expect_refusal("attention --shape 1x3x4x2x2x8 --variant packed", "as many queries as keys");
   expect_refusal("step --shape 8x1x1x8x2x4", "there must be two experts");
   expect_refusal("model --shape 9x10x1x2x1x8x1x1x1x4", "the heads must be of an even width");
