@@ -75,8 +75,9 @@ void check_queries(const Group& g) {
     };
     const br::Tensors in{of_query(g.q), of_keys(g.k), of_keys(g.v)};
     outs.push_back(br::reference::attention(in[0], in[1], in[2]));
-    if (g.dy.defined())
+    if (g.dy.defined()) {
       dqs.push_back(br::reference::attention_backward(of_query(g.dy), in[0], in[1], in[2]).dq);
+    }
   }
   const auto require = [&](const std::string& what, const br::Tensor& actual, const br::Tensors& rows) {
     const br::Tensor expected = br::cat(rows, 1).squeeze(0);
