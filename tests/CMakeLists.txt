@@ -52,7 +52,8 @@ set_tests_properties(cuda_quick cuda_debug_memory cuda_slow PROPERTIES
 
 if(BACKREEL_BUILD_TOOLS)
   target_sources(backreel_tests PRIVATE tools/check_test.cpp tools/false_passes_test.cpp tools/json_test.cpp
-                                        tools/knn_test.cpp tools/moe_test.cpp tools/rwkv7_test.cpp)
+                                        tools/knn_test.cpp tools/moe_test.cpp tools/rwkv7_test.cpp
+                                        tools/sparse_attention_test.cpp)
   target_link_libraries(backreel_tests PRIVATE checker)
 
   backreel_program(copy_tensors core/files/copy_tensors.cpp)
@@ -97,8 +98,8 @@ if(BACKREEL_BUILD_EXAMPLES)
     add_test(NAME example_${example} COMMAND ${example})
     set_tests_properties(example_${example} PROPERTIES LABELS quick SKIP_RETURN_CODE 77)
   endforeach()
-  # Its steps are so short that threads which share their cores with another test mostly wait for each other.
-  set_tests_properties(example_vq_autoencoder PROPERTIES ENVIRONMENT OMP_NUM_THREADS=1)
+  # Their steps are so short that threads which share their cores with another test mostly wait for each other.
+  set_tests_properties(example_sparse_attention example_vq_autoencoder PROPERTIES ENVIRONMENT OMP_NUM_THREADS=1)
   add_test(NAME trainer_command_line
            COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/examples/trainer_command_line.sh $<TARGET_FILE:train_language_model>)
   add_test(NAME trainer_checkpoints

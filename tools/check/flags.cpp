@@ -104,6 +104,12 @@ void add_commands(CLI::App& app, Flags& flags) {
   topk.add_flag("--smallest", flags.smallest, "The k smallest were asked for");
   topk.add_flag("--unsorted", flags.unsorted, "They need not come best first");
   add_topk_flags(add_op(app, flags, kTopKSelector, check_topk_selector), flags);
+  CLI::App& indexer_scores = add_op(app, flags, kIndexerScores, check_indexer_scores);
+  CLI::App& indexer_topk = add_op(app, flags, kIndexerTopK, check_indexer_topk);
+  add_topk_flags(indexer_topk, flags);
+  CLI::App& sparse_attention = add_op(app, flags, kSparseAttention, check_sparse_attention);
+  sparse_attention.add_option("--scale", flags.scale,
+                              "What the scores are multiplied by (default: 1 / sqrt(D))");
 
   CLI::App& compare = add_command(app, flags, "compare", compare_files, "Two files, tensor by tensor");
   compare.group("Files")
@@ -113,7 +119,8 @@ void add_commands(CLI::App& app, Flags& flags) {
   add_command(app, flags, "list", list_file, "A file's tensors and metadata, without loading it")
       .group("Files");
 
-  for (CLI::App* command : {&gmm, &moe, &token_shift, &rwkv7, &nearest, &knn, &compare}) {
+  for (CLI::App* command : {&gmm, &moe, &token_shift, &rwkv7, &nearest, &knn, &indexer_scores, &indexer_topk,
+                            &sparse_attention, &compare}) {
     add_tolerance(*command, flags);
   }
 }
@@ -144,7 +151,7 @@ std::optional<Flags> parse_flags(const std::vector<std::string>& arguments, std:
   for (const double bound : {flags.rtol.value_or(0), flags.atol.value_or(0)}) {
     kChecks.that(std::isfinite(bound) && bound >= 0, "--rtol and --atol must be finite and 0 or more");
   }
-  kChecks.that(std::isfinite(flags.scale), "--scale must be finite");
+  kChecks.that(std::isfinite(flags.scale.value_or(1)), "--scale must be finite");
   return flags;
 }
 

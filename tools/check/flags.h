@@ -28,7 +28,7 @@ struct Flags {
   bool trans_b = false;
   backreel::ExpertActivation activation = backreel::ExpertActivation::swiglu;
   bool transposed = false;
-  double scale = 1;
+  std::optional<double> scale;
   std::optional<std::int64_t> k;
   int dim = -1;
   bool smallest = false, unsorted = false;

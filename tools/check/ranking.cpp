@@ -4,6 +4,7 @@
 #include <cmath>
 #include <iomanip>
 #include <iterator>
+#include <limits>
 
 namespace checker {
 namespace {
@@ -22,6 +23,20 @@ Positions only_in(const Positions& these, const Positions& those, std::span<cons
   std::ranges::set_difference(these, those, std::back_inserter(result));
   std::ranges::stable_sort(result, is_lower, [&](std::int64_t position) { return scores[position]; });
   return result;
+}
+
+// Whether `theirs`, which is sorted, is the best once each score has moved by its slack in their favour.
+bool is_best_within_slack(const RankedRow& row, const Positions& theirs) {
+  double lowest_taken = std::numeric_limits<double>::quiet_NaN();
+  double highest_left = -std::numeric_limits<double>::infinity();
+  for (std::int64_t position = row.begin; position < row.end; ++position) {
+    if (std::ranges::binary_search(theirs, position)) {
+      lowest_taken = std::min(lowest_taken, row.scores[position] + row.slack[position], is_lower);
+    } else {
+      highest_left = std::max(highest_left, row.scores[position] - row.slack[position], is_lower);
+    }
+  }
+  return !is_lower(lowest_taken, highest_left);
 }
 
 }  // namespace
@@ -64,6 +79,10 @@ Judgement judge(const RankedRow& row, std::span<const std::int64_t> answer) {
   const Positions taken = only_in(theirs, best, row.scores);
   const Positions left_out = only_in(best, theirs, row.scores);
   if (const auto [has, lacks] = std::ranges::mismatch(taken, left_out, tie); has != taken.end()) {
+    if (!row.slack.empty()) {
+      if (is_best_within_slack(row, theirs)) return {Choice::near_tie};
+      return {Choice::wrong, message("has ", scored(taken.front()), ", but lacks ", scored(left_out.back()))};
+    }
     return {Choice::wrong, message("has ", scored(*has), ", but lacks ", scored(*lacks))};
   }
   if (row.is_ranked) {

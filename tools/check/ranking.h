@@ -21,6 +21,8 @@ struct RankedRow {
   std::span<const std::int64_t> best;
   // Whether an answer must rank them as `best` does.
   bool is_ranked;
+  // How far from each score the answer's own may have been, or nothing. Only for answers that are not ranked.
+  std::span<const double> slack = {};
 };
 
 struct Judgement {

@@ -80,7 +80,7 @@ bool check_rwkv7(const Flags& flags, std::ostream& out) {
                  wide("dy"),
                  flipped(wide("dstate_out")),
                  {},
-                 flags.scale};
+                 flags.scale.value_or(1)};
   const auto positive = br::sum(in.w > 0).item<std::int64_t>();
   kChecks.that(positive == 0, "w must be the logarithm of the decay, from -inf to 0, but ", positive,
                " of its values are positive. Save log(w) if yours is the decay, or -exp(w) if the decay is "

@@ -1,3 +1,5 @@
+#include "tools/check/topk.h"
+
 #include <backreel/reference.h>
 
 #include <algorithm>
@@ -44,11 +46,12 @@ class Rows {
 using WindowOf = std::function<std::pair<std::int64_t, std::int64_t>(std::int64_t row)>;
 
 Tally judge_rows(const Rows<double>& scores, const Rows<std::int64_t>& theirs, const Rows<std::int64_t>& best,
-                 const WindowOf& window_of, bool is_ranked) {
+                 const WindowOf& window_of, bool is_ranked, const std::optional<Rows<double>>& slack = {}) {
   Tally tally;
   for (std::int64_t row = 0; row < best.count(); ++row) {
     const auto [begin, end] = window_of(row);
-    const auto [choice, why] = judge({scores[row], begin, end, best[row], is_ranked}, theirs[row]);
+    const std::span<double> row_slack = slack ? (*slack)[row] : std::span<double>{};
+    const auto [choice, why] = judge({scores[row], begin, end, best[row], is_ranked, row_slack}, theirs[row]);
     tally.add(choice, why.empty() ? why : "row " + best.name_of(row) + " " + why);
   }
   return tally;
@@ -110,29 +113,32 @@ bool check_topk(const Flags& flags, std::ostream& out) {
   return verdict.print(out);
 }
 
+void add_selection(Verdict& verdict, const Flags& flags, const Case& given, const Tensor& scores,
+                   const Tensor& slack) {
+  const std::int64_t k = k_of(flags, {given["indices"]}, 4, 3);
+  const Tensor expected = br::reference::topk_selector(scores, given["starts"], given["ends"], k);
+  if (!verdict.check_shape("indices", given["indices"], expected)) return;
+
+  const std::int64_t length = scores.size(2);
+  const auto bounds = [&](const char* name, std::int64_t open) {
+    return given.has(name) ? given[name].to_vector<std::int64_t>()
+                           : Integers(scores.size(0) * scores.size(1), open);
+  };
+  const auto window_of = [&, starts = bounds("starts", 0), ends = bounds("ends", length)](std::int64_t row) {
+    const std::int64_t query = row / scores.size(3);
+    return std::pair(std::max<std::int64_t>(starts[query], 0), std::min(ends[query], length));
+  };
+  verdict.add_choices("indices", expected.shape(),
+                      judge_rows({scores, 2}, {given["indices"], 3}, {expected, 3}, window_of, false,
+                                 slack.defined() ? std::optional(Rows<double>(slack, 2)) : std::nullopt));
+}
+
 const Op kTopKSelector{"topk_selector", {"scores"}, {"starts", "ends"}, {{"indices"}}};
 
 bool check_topk_selector(const Flags& flags, std::ostream& out) {
   const Case given(kTopKSelector, flags.path);
-  const Tensor scores = given.floats("scores");
-  const std::int64_t k = k_of(flags, {given["indices"]}, 4, 3);
-  const Tensor expected = br::reference::topk_selector(scores, given["starts"], given["ends"], k);
-
   Verdict verdict(flags, given);
-  if (verdict.check_shape("indices", given["indices"], expected)) {
-    const std::int64_t length = scores.size(2);
-    const auto bounds = [&](const char* name, std::int64_t open) {
-      return given.has(name) ? given[name].to_vector<std::int64_t>()
-                             : Integers(scores.size(0) * scores.size(1), open);
-    };
-    const auto window_of = [&, starts = bounds("starts", 0),
-                            ends = bounds("ends", length)](std::int64_t row) {
-      const std::int64_t query = row / scores.size(3);
-      return std::pair(std::max<std::int64_t>(starts[query], 0), std::min(ends[query], length));
-    };
-    verdict.add_choices("indices", expected.shape(),
-                        judge_rows({scores, 2}, {given["indices"], 3}, {expected, 3}, window_of, false));
-  }
+  add_selection(verdict, flags, given, given.floats("scores"));
   return verdict.print(out);
 }
 

@@ -1,8 +1,11 @@
 #include "tools/check/verdict.h"
 
+#include <backreel/elementwise.h>
+
 #include <algorithm>
 #include <cmath>
 #include <iomanip>
+#include <limits>
 #include <ostream>
 
 #include "autograd/check/magnitudes.h"
@@ -87,6 +90,23 @@ Mismatches Verdict::mismatches_of_computed(const Tensor& actual, const Tensor& e
   };
   return find_mismatches_beyond(kChecks, actual, expected,
                                 {rounding, atol, message(precision, " * scale"), true});
+}
+
+Tensor Verdict::allowance(const Tensor& expected, const Tensor& scale) const {
+  const auto finite = [](const Tensor& size) {
+    return br::where(size < std::numeric_limits<double>::infinity(), size, 0);
+  };
+  const Tensor size = finite(br::abs(expected));
+  if (const std::optional<br::Tolerance> given = given_tolerance()) {
+    return size * given->rtol.value_or(0) + given->atol.value_or(0);
+  }
+  if (flags_.precision) {
+    return size * rounding_of(*flags_.precision) + finite(scale) * precision_of(*flags_.precision);
+  }
+  // Unless the inputs are f64, sums are kept in f32.
+  const double min_precision =
+      inputs_precision_ == precision_of(br::f64) ? inputs_precision_ : precision_of(br::f32);
+  return size * min_precision + finite(scale) * std::max(min_precision, inputs_precision_);
 }
 
 void Verdict::add_computed(const std::string& name, const Tensor& actual, const Tensor& expected,

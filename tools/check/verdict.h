@@ -53,6 +53,9 @@ class Verdict {
   // Whether `actual` has the shape of `expected`, and is floats where that is. If not, that is a mismatch.
   bool check_shape(const std::string& name, const Tensor& actual, const Tensor& expected);
 
+  // The error that add_computed() allows each of these f64 values, where they were computed but not stored.
+  Tensor allowance(const Tensor& expected, const Tensor& scale) const;
+
   void add_choices(const std::string& name, const br::Shape& shape, const Tally& tally);
   void add_failure(const std::string& name, const std::string& cause);
   void remark(const std::string& name, const std::string& text);
