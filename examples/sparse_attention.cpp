@@ -1,62 +1,129 @@
-// Causal attention in which each query reads only the keys that a cheap indexer ranks highest.
+// Trains an indexer to imitate a dense causal attention, and then attends only to the keys that it ranks
+// highest.
 #include <backreel/backreel.h>
 
 #include <cmath>
+#include <cstdint>
+#include <cstdio>
 #include <iostream>
-#include <limits>
 
 namespace br = backreel;
 
 namespace {
 
-constexpr std::int64_t kTokens = 256;
-constexpr std::int64_t kWidth = 32;
+constexpr std::int64_t kTokens = 192;
+constexpr std::int64_t kKept = 24;
+constexpr std::int64_t kWidth = 32;  // Of a token, and of each of the attention's heads.
 constexpr std::int64_t kIndexerWidth = 8;
-constexpr std::int64_t kKept = 16;
-constexpr double kMasked = -std::numeric_limits<double>::infinity();
+constexpr std::int64_t kHeads = 4;
+constexpr int kSteps = 150;
 
-br::Tensor scaled_scores(const br::Tensor& queries, const br::Tensor& keys) {
-  return br::matmul(queries, keys.transpose(-1, -2)) / std::sqrt(queries.size(-1));
+br::Tensor normal(const br::Shape& shape) { return br::randn(shape, {.device = br::Device::best()}); }
+br::Tensor weight(std::int64_t out, double gain = 1) {
+  return normal({out, kWidth}) * (gain / std::sqrt(kWidth));
+}
+br::Tensor positions() { return br::arange(kTokens, {.device = br::Device::best()}); }
+
+// Each run of 16 tokens shares a topic. As in a trained model, the features' variances fall off.
+br::Tensor draw_tokens(std::int64_t batch) {
+  const br::Tensor x = normal({batch, kTokens / 16, 1, kWidth}) + normal({batch, kTokens / 16, 16, kWidth});
+  return x.reshape({batch, kTokens, kWidth}) * 3.5 / br::sqrt(br::arange(1, kWidth + 1, x.options()));
 }
 
-// `chosen` is [tokens, kKept]. Early tokens have fewer keys than that, and -1 pads their rows.
-br::Tensor sparse_attention(const br::Tensor& q, const br::Tensor& k, const br::Tensor& v,
-                            const br::Tensor& chosen) {
-  const br::Tensor rows = br::relu(chosen);
-  const br::Tensor scores = scaled_scores(q.unsqueeze(1), br::embedding(rows, k));
-  const br::Tensor weights = br::softmax(br::where(chosen.unsqueeze(1) >= 0, scores, kMasked), -1);
-  return br::matmul(weights, br::embedding(rows, v)).squeeze(1);
+br::Tensor as_heads(const br::Tensor& x, std::int64_t heads) {
+  return x.reshape({x.size(0), kTokens, heads, -1});
 }
 
-// The same by brute force: a key counts if it is visible and fewer than kKept visible keys outrank it.
-br::Tensor masked_attention(const br::Tensor& q, const br::Tensor& k, const br::Tensor& v,
-                            const br::Tensor& ranking, const br::Tensor& positions) {
-  const br::Tensor visible = positions <= positions.unsqueeze(1);
-  const br::Tensor outranked_by =
-      br::sum((ranking.unsqueeze(1) > ranking.unsqueeze(2)) & visible.unsqueeze(1), 2);
-  return br::matmul(
-      br::softmax(br::where(visible & (outranked_by < kKept), scaled_scores(q, k), kMasked), -1), v);
+// Of scores [..., queries, keys].
+br::Tensor causal_log_softmax(const br::Tensor& scores) {
+  return br::log_softmax(br::where(positions() <= positions().unsqueeze(1), scores, -1e4), -1);
+}
+
+// Frozen, with one key and value for all heads. Each query leans towards the keys of similar tokens.
+struct Attention {
+  br::Tensor wk = weight(kWidth), wv = weight(kWidth);
+  br::Tensor wq = weight(kHeads * kWidth) + 0.2 * br::cat(br::Tensors(kHeads, wk));
+
+  br::Tensor q(const br::Tensor& x) const { return as_heads(br::linear(x, wq), kHeads); }
+  br::Tensor k(const br::Tensor& x) const { return as_heads(br::linear(x, wk), 1); }
+  br::Tensor v(const br::Tensor& x) const { return as_heads(br::linear(x, wv), 1); }
+
+  // [batch, queries, keys]: the probabilities, averaged over the heads.
+  br::Tensor mass(const br::Tensor& x) const {
+    const br::Tensor scores = br::matmul(q(x).transpose(1, 2), k(x).permute({0, 2, 3, 1}));
+    return br::mean(br::exp(causal_log_softmax(scores / std::sqrt(kWidth))), 1);
+  }
+};
+
+struct Indexer {
+  br::Tensor wq = weight(kHeads * kIndexerWidth, 0.3).set_requires_grad();
+  br::Tensor wk = weight(kIndexerWidth, 0.3).set_requires_grad();
+  br::Tensor ww = weight(kHeads, 0.3).set_requires_grad();
+
+  br::Tensor q(const br::Tensor& x) const { return as_heads(br::linear(x, wq), kHeads); }
+  br::Tensor k(const br::Tensor& x) const { return br::linear(x, wk); }
+  br::Tensor weights(const br::Tensor& x) const { return (1 + br::linear(x, ww)) / kIndexerWidth; }
+};
+
+void train(const Indexer& indexer, const Attention& attention) {
+  br::AdamW optimizer({indexer.wq, indexer.wk, indexer.ww}, {.lr = 0.03});
+  for (int step = 0; step < kSteps; ++step) {
+    const br::Tensor x = draw_tokens(2);
+    const br::Tensor target = attention.mass(x);
+    const br::Tensor scores = br::indexer_scores(indexer.q(x), indexer.k(x), indexer.weights(x)).squeeze(3);
+    const br::Tensor kl =
+        br::mean(br::sum(target * (br::log(target + 1e-30) - causal_log_softmax(scores)), 2));
+    if (step == 0 || step == kSteps - 1) {
+      std::printf("step %3d: KL divergence %.2f\n", step + 1, kl.item<double>());
+    }
+    optimizer.zero_grad();
+    kl.backward();
+    optimizer.step();
+  }
+}
+
+struct Quality {
+  double mass, error;
+};
+
+// Leaves out the first queries, which keep all of their keys.
+Quality report(const char* name, const br::Tensor& indices, const Attention& attention, const br::Tensor& x) {
+  const auto late = [](const br::Tensor& by_query) { return by_query.slice(1, kKept); };
+  const br::Tensor kept = br::gather(late(attention.mass(x)), 2, late(indices).squeeze(2));
+  const br::Tensor sparse = br::sparse_attention(attention.q(x), attention.k(x), attention.v(x), indices);
+  const br::Tensor dense = br::attention(attention.q(x), attention.k(x), attention.v(x), {.causal = true});
+  const Quality quality{br::mean(br::sum(kept, 2)).item<double>(),
+                        br::error_ratio(late(sparse), late(dense))};
+  std::printf("%-18s %8.1f%% %8.1f%%\n", name, 100 * quality.mass, 100 * quality.error);
+  return quality;
 }
 
 }  // namespace
 
 int main() {
-  const br::Options on_device{.device = br::Device::best()};
-  const br::Tensor q = br::randn({kTokens, kWidth}, on_device);
-  const br::Tensor k = br::randn({kTokens, kWidth}, on_device);
-  const br::Tensor v = br::randn({kTokens, kWidth}, on_device);
+  br::manual_seed(0);
+  const Attention attention;
+  const Indexer indexer;
+  const br::Tensor x = draw_tokens(8);  // Held out.
+  const br::Tensor ends = (positions() + 1).expand({x.size(0), kTokens});
+  const auto select = [&] {
+    return br::indexer_topk(indexer.q(x), indexer.k(x), indexer.weights(x), {}, ends, kKept);
+  };
+  const br::Tensor untrained = select();
+  train(indexer, attention);
 
-  const br::Tensor positions = br::arange(kTokens, on_device);
-  const br::Tensor ranking = scaled_scores(q.slice(1, 0, kIndexerWidth), k.slice(1, 0, kIndexerWidth));
-  const br::Tensor window_ends = (positions + 1).unsqueeze(0);
-  const br::Tensor chosen =
-      br::topk_selector(ranking.reshape({1, kTokens, kTokens, 1}), {}, window_ends, kKept);
+  std::cout << '\n' << kKept << " of up to " << kTokens << " keys   mass kept     error\n";
+  const br::Tensor mass = attention.mass(x).unsqueeze(3);
+  const Quality before = report("untrained indexer", untrained, attention, x);
+  const Quality window =
+      report("sliding window", br::topk_selector(mass, ends - kKept, ends, kKept), attention, x);
+  const Quality after = report("trained indexer", select(), attention, x);
+  const Quality best = report("best possible", br::topk_selector(mass, {}, ends, kKept), attention, x);
 
-  br::CheckReport report;
-  report.add("attention", sparse_attention(q, k, v, chosen.reshape({kTokens, kKept})),
-             masked_attention(q, k, v, ranking, positions));
-  std::cout << kKept << " of up to " << kTokens << " keys against masked dense attention, on "
-            << on_device.device << '\n'
-            << report;
-  return report.passed() ? 0 : 1;
+  const auto beats = [&](const Quality& other) {
+    return after.mass > (other.mass + best.mass) / 2 && after.error < other.error;
+  };
+  if (beats(before) && beats(window)) return 0;
+  std::cerr << "the trained indexer is not halfway from the untrained one and the window to the best\n";
+  return 1;
 }
