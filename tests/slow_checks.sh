@@ -69,7 +69,7 @@ check_arm() {
   configure
   build backreel_tests
   run_tests --test-case-exclude='*[slow]*' \
-    --test-case='attention*,rope*,gmm*,matmul*,token_shift*,nearest*,knn*,kmeans*,topk*,top-k*,same bits*,elementary*,checksums: they*'
+    --test-case='attention*,sparse_attention*,indexer*,rope*,gmm*,matmul*,token_shift*,nearest*,knn*,kmeans*,topk*,top-k*,same bits*,elementary*,checksums: they*'
 }
 
 # ThreadSanitizer cannot see how GCC's OpenMP orders its own threads, so each of the test's threads works alone.
