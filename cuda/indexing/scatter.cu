@@ -12,12 +12,16 @@ namespace {
 using namespace gpu;
 
 // A thread loads this many terms at once.
-constexpr int kBatch = 16;
+#ifndef BATCH
+#define BATCH 8
+#endif
+constexpr int kBatch = BATCH;
 
 // Long chunks leave fewer partial sums, and short ones more threads.
 int64_t chunk_length(int64_t slices, int64_t vectors) {
-  constexpr int64_t kEnoughThreads = 1 << 19, kMaxBatches = 16;
-  return kBatch * std::clamp<int64_t>(slices * vectors / kBatch / kEnoughThreads, 1, kMaxBatches);
+  constexpr int64_t kEnoughThreads = 1 << 19, kUnit = 16;
+  static_assert(kUnit % kBatch == 0);
+  return kUnit * std::clamp<int64_t>(slices * vectors / kUnit / kEnoughThreads, 1, 16);
 }
 
 template <class T>
@@ -98,6 +102,7 @@ struct SumChunks : Chunks<T, Count> {
     const int64_t vector = this->by_vectors.remainder(i);
     bool began_earlier = this->destination_at(begin - 1) == this->destination_at(begin);
     typename SumChunks::Sums sums{};
+#pragma unroll 1
     for (int64_t first = begin; first < begin + this->length; first += kBatch) {
       Pack<T, Count> terms[kBatch];
       int64_t destinations[kBatch + 1];

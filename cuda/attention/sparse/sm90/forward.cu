@@ -13,6 +13,11 @@ namespace {
 
 using namespace attention_sm90;
 
+#ifdef PAIRS
+#define CLUSTER __cluster_dims__(2)
+#else
+#define CLUSTER
+#endif
 #ifndef KEYS
 #define KEYS 48
 #endif
@@ -58,7 +63,7 @@ __device__ __forceinline__ void produce(const SparseArguments& arguments, Forwar
                                                     (item % arguments.parts * kTileHeads) + head, 0,
                                                     kLatentBoxes);
     }
-    gatherer.template load_keys<kKeys>([&](int stage) -> auto& { return shared.stages[stage]; }, item, 0, 1,
+    gatherer.template load_keys<kKeys>([&](int stage) -> auto& { return shared.stages[stage]; }, item, 0, [](int length) { return max(length, 1); },
                                        [](int /*step*/, ptx::Mbarrier& /*full*/) {});
   }
 }
@@ -244,7 +249,7 @@ __device__ __forceinline__ void sum_values(const SparseArguments& arguments, For
 }
 
 template <class T>
-__global__ void __launch_bounds__(ForwardShared<T>::kThreads, 1)
+__global__ void CLUSTER __launch_bounds__(ForwardShared<T>::kThreads, 1)
     sparse_attention_forward(const __grid_constant__ SparseArguments arguments) {
   extern __shared__ __align__(kTileAlignment) std::byte bytes[];
   auto& shared = *reinterpret_cast<ForwardShared<T>*>(bytes);

@@ -85,7 +85,7 @@ class RowGatherer {
   // list's end they are zeros. `also(step, full)` may add to a stage.
   template <int Keys>
   __device__ __forceinline__ void load_keys(const auto& tile_of, uint32_t item, int first_column,
-                                            int min_steps, const auto& also) {
+                                            const auto& slots_for, const auto& also) {
     const Heads& k = arguments_.params.k;
     const T* const first = arguments_.start_of<T>(k, item, false) + first_column + own_column();
     const int* next = arguments_.lists.keys_of(item / arguments_.parts) + own_row();
@@ -100,7 +100,7 @@ class RowGatherer {
     prefetch_list(item + gridDim.x);
 
 #pragma unroll 1
-    for (int slot = 0; slot < max(length, min_steps); slot += Keys) {
+    for (int slot = 0; slot < slots_for(length); slot += Keys) {
       ptx::Mbarrier& full = pipeline_.producer_acquire(state_);
       also(slot / Keys, full);
       auto& to = tile_of(stage());

@@ -12,7 +12,7 @@ namespace {
 
 using namespace attention_sm90;
 
-constexpr int kKeys = SparseWeights::kKeys, kStages = 3;
+constexpr int kKeys = SparseWeights::kTileKeys, kStages = 3;
 constexpr int kWarpgroups = 3, kItemColumns = kWarpgroups * kBoxColumns;
 
 struct GradientsArguments : SparseArguments {
@@ -50,6 +50,7 @@ __device__ __forceinline__ void produce(const GradientsArguments& arguments,
                                         GradientsShared<T, Heads>& shared) {
   RowGatherer<T, kStages> gatherer(arguments, shared.pipeline);
   const SparseWeights& weights = arguments.weights;
+  const int plane = uniform_warp_index() % kWarpgroupWarps;  // Of the weights, which this warp loads.
   for (uint32_t item = blockIdx.x; item < arguments.items; item += gridDim.x) {
     const int first_box = arguments.first_box(item);
     const auto load = [&](const auto& x, int boxes) {
@@ -59,16 +60,16 @@ __device__ __forceinline__ void produce(const GradientsArguments& arguments,
     load(arguments.params.q, kLatentBoxes);
     load(arguments.dy, kValueBoxes);
     gatherer.template load_keys<kKeys>(
-        [&](int stage) -> auto& { return shared.stages[stage].keys; }, item, first_box* kBoxColumns, 0,
+        [&](int stage) -> auto& { return shared.stages[stage].keys; }, item, first_box * kBoxColumns, [](int length) { return length; },
         [&](int step, ptx::Mbarrier& full) {
-          if (threadIdx.x % kWarpgroupThreads != 0) return;
-          const std::byte* const from = weights.at(item / arguments.parts, step);
+          if (plane >= 2 * Heads / kTileHeads || !ptx::elect_one()) return;
+          constexpr int kBytes = kKeys * SparseWeights::kRowBytes;
+          const std::byte* const from = weights.plane(item / arguments.parts, plane) + (step * kBytes);
           cuda::ptx::mbarrier_expect_tx(cuda::ptx::sem_relaxed, cuda::ptx::scope_cta, cuda::ptx::space_shared,
-                                        full.handle(), weights.step_bytes());
-          ptx::bulk_load(&shared.stages[gatherer.stage()], from, weights.step_bytes(), full);
+                                        full.handle(), kBytes);
+          ptx::bulk_load(reinterpret_cast<std::byte*>(&shared.stages[gatherer.stage()]) + (plane * kBytes), from, kBytes, full);
 #ifdef AHEAD
-          if (step + AHEAD < weights.steps && step % 3 == item % 3)
-            ptx::bulk_prefetch(from + (AHEAD * weights.step_bytes()), weights.step_bytes());
+          if ((step + AHEAD + 1) * kBytes <= weights.plane_bytes && step % 3 == item % 3) ptx::bulk_prefetch(from + (AHEAD * kBytes), kBytes);
 #endif
         });
   }
@@ -158,6 +159,11 @@ class GradientsConsumer {
       store_transposed(stage.keys.address(warpgroup_), rounded<T>(terms));
       release_stage([&] {
         if (!arguments_.stores_terms) return;
+#ifdef EVICT
+        { uint64_t policy; asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+        asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3, %4, %5}], [%1], %6;" :: "l"(&arguments_.terms), "r"(stage.keys.address(warpgroup_)), "r"(box(item) * kBoxColumns), "r"(slot), "r"(item / arguments_.parts), "r"(0), "l"(policy) : "memory"); }
+        if (false)
+#endif
         ptx::tma_store(arguments_.terms,
                        tma_coordinates(slot, box(item) * kBoxColumns, item / arguments_.parts),
                        stage.keys.boxes[warpgroup_]);
@@ -222,10 +228,11 @@ void launch_gradients(Gpu device, const GradientsArguments& arguments) {
 void launch_hopper_sparse_backward(Gpu device, const SparseAttentionBackwardParams& backward,
                                    const KeyLists& lists) {
   const SparseAttentionParams& params = backward.forward;
+  const int64_t rows = round_up(params.count, kKeys) + kKeys;  // The first kernel's tiles end elsewhere.
   SparseWeights weights{.data = nullptr,
-                        .steps = static_cast<int>(divide_up(params.count, kKeys)),
-                        .halves = static_cast<int>(divide_up(params.heads_per_group(), kTileHeads))};
-  const Scratch<std::byte> memory(device, lists.numbers.size() * weights.steps * weights.step_bytes());
+                        .halves = static_cast<int>(divide_up(params.heads_per_group(), kTileHeads)),
+                        .plane_bytes = static_cast<int>(rows * SparseWeights::kRowBytes)};
+  const Scratch<std::byte> memory(device, lists.numbers.size() * 2 * weights.halves * weights.plane_bytes);
   weights.data = memory.data();
   launch_sparse_weights(device, backward, lists, weights);
 

@@ -12,10 +12,22 @@ namespace {
 
 using namespace attention_sm90;
 
-constexpr int kKeys = SparseWeights::kKeys, kStages = 3;
+#ifdef PAIRS
+#define CLUSTER __cluster_dims__(2)
+#else
+#define CLUSTER
+#endif
+#ifndef WKEYS
+#define WKEYS 48
+#endif
+constexpr int kKeys = WKEYS, kStages = 192 / kKeys;
+constexpr int kStageHeads = kKeys < 64 ? 32 : 64, kHeadStages = kTileHeads / kStageHeads;
+constexpr int kBoxBytes = kKeys * SparseWeights::kRowBytes;
 constexpr int kProbabilityBox = kValueBoxes, kGradientBox = 0;
 using Scores = Accumulator<kStep, kKeys>;
 using State = PipelineState<kStages>;
+
+__device__ int written_slots(int length) { return (length + SparseWeights::kTileKeys - 1) & -SparseWeights::kTileKeys; }
 
 struct WeightsArguments : SparseArguments {
   Heads dy;
@@ -28,7 +40,8 @@ template <class T>
 struct WeightsShared {
   static constexpr int kThreads = 3 * kWarpgroupThreads;
 
-  // An item's first three hold its rows of q, dy and the result.
+  // An item's first stages hold its rows of q, dy and the result in turn. A warpgroup skips too few of them at
+  // a time to mistake a barrier's phase.
   Boxes<T, kKeys, LatentShape::kWidth> stages[kStages];
   Pipeline<kStages> pipeline;
   ptx::Mbarrier probabilities_full[kStages];  // Its phases count tiles of keys alone.
@@ -38,15 +51,17 @@ struct WeightsShared {
     return stages[state.stage()];
   }
 
-  // Both warpgroups release every stage, so that neither can miss a phase.
   __device__ void release(State state) {
     __syncwarp();
     if (ptx::elect_one()) pipeline.empty_barrier(state).arrive();
   }
-  __device__ void skip(State& state) {
-    wait_for(state);
+
+  // Calls read(stage, first_row) in the warps whose heads are in this stage.
+  __device__ __forceinline__ void take_heads(State state, int part, const auto& read) {
+    const auto& stage = wait_for(state);
+    const int head = warp_in_warpgroup() * kStep;
+    if (head / kStageHeads == part) read(stage, head % kStageHeads);
     release(state);
-    state.advance();
   }
 };
 
@@ -54,14 +69,16 @@ template <class T>
 __device__ __forceinline__ void produce(const WeightsArguments& arguments, WeightsShared<T>& shared) {
   RowGatherer<T, kStages> gatherer(arguments, shared.pipeline);
   for (uint32_t item = blockIdx.x; item < arguments.items; item += gridDim.x) {
-    const auto load = [&](const Heads& x, int boxes) {
-      gatherer.template load_heads<kTileHeads>(shared.stages[gatherer.stage()], x, item,
-                                               arguments.first_head(item), 0, boxes);
-    };
-    load(arguments.params.q, kLatentBoxes);
-    load(arguments.dy, kValueBoxes);
-    load(arguments.params.out, kValueBoxes);
-    gatherer.template load_keys<kKeys>([&](int stage) -> auto& { return shared.stages[stage]; }, item, 0, 0,
+#pragma unroll 1
+    for (int head = 0; head < kTileHeads; head += kStageHeads) {
+      const auto load = [&](const Heads& x, int boxes) {
+        gatherer.template load_heads<kStageHeads>(shared.stages[gatherer.stage()], x, item, arguments.first_head(item) + head, 0, boxes);
+      };
+      load(arguments.params.q, kLatentBoxes);
+      load(arguments.dy, kValueBoxes);
+      load(arguments.params.out, kValueBoxes);
+    }
+    gatherer.template load_keys<kKeys>([&](int stage) -> auto& { return shared.stages[stage]; }, item, 0, [](int length) { return written_slots(length); },
                                        [](int /*step*/, ptx::Mbarrier& /*full*/) {});
   }
 }
@@ -82,13 +99,14 @@ __device__ __forceinline__ void compute_probabilities(const WeightsArguments& ar
       max[i] = row.max;
       offset[i] = row.sum == 0 ? -INFINITY : -log2f(row.sum);
     }
-    ptx::RegisterOperand<T, LatentShape::kWidth / kStep> q;
-    load_operand(q, shared.wait_for(state), warp_in_warpgroup() * kStep);
-    shared.skip(state);
-    shared.skip(state);
-    shared.skip(state);
+    ptx::RegisterOperand<T, LatentShape::kWidth / kStep> q = {};
+#pragma unroll 1
+    for (int part = 0; part < kHeadStages; ++part, state.count += 3) {
+      shared.take_heads(state, part, [&](const auto& stage, int row) { load_operand(q, stage, row); });
+    }
 
-    for (int left = length; left > 0; left -= kKeys, state.advance(), tiles.advance()) {
+    for (int slot = 0; slot < written_slots(length); slot += kKeys, state.advance(), tiles.advance()) {
+      const int left = length - slot;
       const auto& keys = shared.wait_for(state);
       ptx::fence_proxy_async();
       Scores s;
@@ -106,7 +124,6 @@ __device__ __forceinline__ void compute_probabilities(const WeightsArguments& ar
       store_transposed(keys.address(kProbabilityBox), rounded<T>(s));
       ptx::fence_proxy_async();
       shared.probabilities_full[tiles.stage()].arrive();
-      shared.release(state);
     }
   }
 }
@@ -114,11 +131,11 @@ __device__ __forceinline__ void compute_probabilities(const WeightsArguments& ar
 // Each of a thread's rows' dot product of the result and its gradient.
 template <class T, int Slices>
 __device__ __forceinline__ void sum_deltas(float (&deltas)[Scores::kOwnRows],
-                                           const ptx::RegisterOperand<T, Slices>& dy, const auto& out) {
+                                           const ptx::RegisterOperand<T, Slices>& dy, const auto& out, int first_row) {
   float2 sums[4] = {};
 #pragma unroll
   for (int i = 0; i < Slices; ++i) {
-    const ptx::Fragment result = ptx::ldmatrix<false>(fragment_address(out, warp_in_warpgroup() * kStep, i));
+    const ptx::Fragment result = ptx::ldmatrix<false>(fragment_address(out, first_row, i));
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
       const float2 a = ptx::widen_pair<T>(result.registers[r]),
@@ -141,17 +158,16 @@ __device__ __forceinline__ void compute_gradients(const WeightsArguments& argume
   State state, tiles;
   for (uint32_t item = blockIdx.x; item < arguments.items; item += gridDim.x) {
     const int length = arguments.length_of(item);
-    shared.skip(state);
-    ptx::RegisterOperand<T, LatentShape::kValueWidth / kStep> dy;
-    load_operand(dy, shared.wait_for(state), warp_in_warpgroup() * kStep);
-    shared.skip(state);
-    float deltas[Scores::kOwnRows];
-    sum_deltas(deltas, dy, shared.wait_for(state));
-    shared.skip(state);
+    ptx::RegisterOperand<T, LatentShape::kValueWidth / kStep> dy = {};
+    float deltas[Scores::kOwnRows] = {};
+#pragma unroll 1
+    for (int part = 0; part < kHeadStages; ++part, state.count += 3) {
+      shared.take_heads({state.count + 1}, part, [&](const auto& stage, int row) { load_operand(dy, stage, row); });
+      shared.take_heads({state.count + 2}, part, [&](const auto& stage, int row) { sum_deltas(deltas, dy, stage, row); });
+    }
 
-    std::byte* to = weights.at(item / arguments.parts, 0) + (item % arguments.parts * weights.kBoxBytes);
-    for (int left = length; left > 0;
-         left -= kKeys, state.advance(), tiles.advance(), to += weights.step_bytes()) {
+    std::byte* to = weights.plane(item / arguments.parts, item % arguments.parts);
+    for (int left = written_slots(length); left > 0; left -= kKeys, state.advance(), tiles.advance(), to += kBoxBytes) {
       const auto& keys = shared.wait_for(state);
       ptx::fence_proxy_async();
       Scores dp;
@@ -173,8 +189,8 @@ __device__ __forceinline__ void compute_gradients(const WeightsArguments& argume
       ptx::fence_proxy_async();
       sync_warpgroup(1);
       if (warp_in_warpgroup() == 0 && ptx::elect_one()) {
-        ptx::bulk_store(to, keys.boxes[kGradientBox], weights.kBoxBytes);
-        ptx::bulk_store(to + (weights.step_bytes() / 2), keys.boxes[kProbabilityBox], weights.kBoxBytes);
+        ptx::bulk_store(to, keys.boxes[kGradientBox], kBoxBytes);
+        ptx::bulk_store(to + (weights.halves * weights.plane_bytes), keys.boxes[kProbabilityBox], kBoxBytes);
         ptx::tma_store_commit();
         ptx::tma_store_wait<0>();
       }
@@ -184,13 +200,13 @@ __device__ __forceinline__ void compute_gradients(const WeightsArguments& argume
 }
 
 template <class T>
-__global__ void __launch_bounds__(WeightsShared<T>::kThreads, 1)
+__global__ void CLUSTER __launch_bounds__(WeightsShared<T>::kThreads, 1)
     sparse_attention_weights(const __grid_constant__ WeightsArguments arguments) {
   extern __shared__ __align__(kTileAlignment) std::byte bytes[];
   auto& shared = *reinterpret_cast<WeightsShared<T>*>(bytes);
   const int warpgroup = uniform_warp_index() / kWarpgroupWarps;
   if (threadIdx.x == 0) {
-    shared.pipeline.init(kWarpgroupThreads, 2 * kWarpgroupWarps);
+    shared.pipeline.init(kWarpgroupThreads, kWarpgroupWarps);
     for (ptx::Mbarrier& barrier : shared.probabilities_full) barrier.init(kWarpgroupThreads);
   }
   __syncthreads();

@@ -6,17 +6,17 @@
 // The first writes P and dS, and the second multiplies them out.
 namespace backreel::detail::gpu {
 
-// [lists, steps, 2, halves] boxes of 64 keys by 64 heads, dS and then P, each as it lies in shared memory. dS
-// includes the scale. Both are zero past a list's end, up to the end of that step.
+// [lists, 2, halves, rows, 64 heads]: dS and then P, with a row for each slot, swizzled as in shared memory. dS
+// includes the scale. Both are zero past a list's end, up to a multiple of kTileKeys.
 struct SparseWeights {
-  static constexpr int kKeys = 64, kBoxBytes = kKeys * 128;
+  static constexpr int kTileKeys = 64, kRowBytes = 128;
 
   std::byte* data;
-  int steps, halves;
+  int halves, plane_bytes;
 
-  BACKREEL_HOST_DEVICE int step_bytes() const { return 2 * halves * kBoxBytes; }
-  BACKREEL_HOST_DEVICE std::byte* at(int64_t list, int step) const {
-    return data + (((list * steps) + step) * step_bytes());
+  // Planes count dS's halves, and then P's.
+  BACKREEL_HOST_DEVICE std::byte* plane(int64_t list, int number) const {
+    return data + (((list * 2 * halves) + number) * plane_bytes);
   }
 };
 
