@@ -17,11 +17,12 @@ using namespace gpu;
 #endif
 constexpr int kBatch = BATCH;
 
-// Long chunks leave fewer partial sums, and short ones more threads.
-int64_t chunk_length(int64_t slices, int64_t vectors) {
-  constexpr int64_t kEnoughThreads = 1 << 19, kUnit = 16;
+// Long chunks leave fewer partial sums, and short ones more threads. The length sets the order of the sums, so
+// it must not depend on the terms' alignment.
+int64_t chunk_length(size_t bytes) {
+  constexpr int64_t kUnit = 16, kBytesPerUnit = 128 << 20;
   static_assert(kUnit % kBatch == 0);
-  return kUnit * std::clamp<int64_t>(slices * vectors / kUnit / kEnoughThreads, 1, 16);
+  return kUnit * std::clamp<int64_t>(bytes / kBytesPerUnit, 1, 16);
 }
 
 template <class T>
@@ -169,7 +170,7 @@ void ScatterAddParams::run(Gpu device) const {
   const bool has_packs = slice_size * element_size(dtype) % kPackBytes == 0 && is_aligned(gathered);
   const auto sum_chunks = [&]<class T, int Count>() {
     const int64_t vectors = slice_size / Count;
-    const int64_t length = chunk_length(map.slices(), vectors);
+    const int64_t length = chunk_length(map.slices() * slice_size * element_size(dtype));
     const int64_t threads = divide_up(map.slices(), length) * vectors;
     const Scratch<Pack<Wide<T>, Count>> parts(device, 2 * threads);
     const Chunks<T, Count> chunks{.gathered = static_cast<const T*>(gathered),

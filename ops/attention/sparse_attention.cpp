@@ -95,12 +95,16 @@ bool is_prefix_on_tape(const Tensor& v, const Tensor& k) {
          part.offset == whole.offset && is_prefix(v, part.strides, k, whole.strides);
 }
 
+DType term_dtype(const Tensor& like) {
+  return like.device().is_cuda() && like.dtype() == bf16 ? bf16 : wide_dtype(like.dtype());
+}
+
 // The gradient of k or v, summed by key from one chunk's terms after another.
 class KeyGradient {
  public:
   KeyGradient(const Tensor& like, int64_t max_pairs)
       : sum_(filled(like.shape(), wide_dtype(like.dtype()), like.device(), 0)),
-        terms_(allocate({max_pairs, like.size(3)}, like.device().is_cpu() ? sum_.dtype() : like.dtype(),
+        terms_(allocate({max_pairs, like.size(3)}, term_dtype(like),
                         like.device())) {}
 
   void* terms() const { return terms_.raw_data(); }
@@ -121,19 +125,19 @@ class KeyGradient {
   Tensor sum_, terms_;
 };
 
-// On a GPU each chunk costs a pass over the sums of the keys that it lists. The CPU's terms stay in its
-// cache.
-int64_t lists_per_chunk(const SparseAttentionParams& params, bool folds_dv, Device device) {
+// On a GPU each chunk costs a pass over the sums of the keys that it lists. The CPU's terms stay in its cache.
+int64_t lists_per_chunk(const SparseAttentionParams& params, bool folds_dv, const Tensor& like) {
   constexpr int64_t kSortBytes = 48;
   constexpr int64_t kWave = 132;  // An H100's SMs. The GPU's own count would make the order of the sums vary.
-  const int64_t budget = kernel_override.chunk_bytes.value_or(device.is_cpu() ? 16 << 20 : int64_t{2} << 30);
-  // A pair has its terms, and a probability and its gradient for each head.
-  const int64_t elements =
-      params.width + (folds_dv ? 0 : params.value_width) + (2 * params.heads_per_group());
-  const int64_t pair_bytes = (elements * static_cast<int64_t>(element_size(params.dtype))) + kSortBytes;
-  const int64_t lists = budget / pair_bytes / params.count;
+  const bool is_cpu = like.device().is_cpu();
+  const auto bytes = [](int64_t elements, DType dtype) { return elements * static_cast<int64_t>(element_size(dtype)); };
+  const int64_t pair_bytes = bytes(params.width + (folds_dv ? 0 : params.value_width), term_dtype(like)) + kSortBytes;
+  // At most what any GPU kernel keeps of P and dS, with its padding.
+  const int64_t weights = is_cpu ? 0 : 2 * round_up(params.heads_per_group(), 64) * (params.count + 128);
+  const int64_t budget = kernel_override.chunk_bytes.value_or(int64_t{is_cpu ? 16 : 2560} << 20);
+  const int64_t lists = budget / ((params.count * pair_bytes) + bytes(weights, wide_dtype(params.dtype)));
   // A list is one thread's task. The CPU adds up terms in the order of the pairs, whatever the chunks.
-  if (device.is_cpu()) return std::min(std::max<int64_t>(lists, num_threads()), params.lists());
+  if (is_cpu) return std::min(std::max<int64_t>(lists, num_threads()), params.lists());
   return std::clamp<int64_t>(lists < kWave ? lists : lists / kWave * kWave, 1, params.lists());
 }
 
@@ -149,7 +153,7 @@ Tensors sparse_attention_backward(const BackwardContext& context, double scale, 
   }
   const Arguments arguments(q, k, v, indices, scale, out, context.saved(5));
   const SparseAttentionParams& forward = arguments.params();
-  const int64_t lists = lists_per_chunk(forward, folds_dv, q.device());
+  const int64_t lists = lists_per_chunk(forward, folds_dv, q);
   const Tensor dy = with_aligned_rows(context.grad());
   const Tensor dq = allocate_grad(context, 0, q);
   const Tensor destinations = allocate({lists * forward.count}, i64, q.device());

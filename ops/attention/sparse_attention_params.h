@@ -1,5 +1,7 @@
 #pragma once
 
+#include <type_traits>
+
 #include "ops/attention/attention_params.h"
 
 namespace backreel::detail {
@@ -62,14 +64,18 @@ struct SparseAttentionParams {
   void run(Gpu) const;
 };
 
+// Backward's terms are most of a GPU's traffic, so they stay in bf16. They would underflow f16.
+template <class T>
+using GpuTerm = std::conditional_t<std::is_same_v<T, Half>, float, T>;
+
 // For a chunk of lists it writes dq, and the terms of dk and dv: a row for each pair of a list and a slot in
 // it, summed over the group's heads. The op then adds those up by key.
 struct SparseAttentionBackwardParams {
   SparseAttentionParams forward;  // `keys` and `count` are above 0.
   Range lists;
   Heads dy, dq;
-  // Dense [pairs, width] and [pairs, value_width], of `forward.dtype` on a GPU and of the wide type on the
-  // CPU. Either is null if it is not wanted. The rows of padding need not be written.
+  // Dense [pairs, width] and [pairs, value_width], of the wide type, or on a GPU of GpuTerm. Either is null if
+  // it is not wanted. The rows of padding need not be written.
   void* dk_terms;
   void* dv_terms;
   bool folds_dv;          // Adds dv's terms to the first columns of dk's, in place of `dv_terms`.

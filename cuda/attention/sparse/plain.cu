@@ -196,7 +196,7 @@ struct SumHeads : Chunk<T> {
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       const int64_t pair = (own * this->params.count) + slot(i);
-      store_rounded(static_cast<T*>(terms) + (pair * sources[0].width) + column, sums[i]);
+      store_rounded(static_cast<GpuTerm<T>*>(terms) + (pair * sources[0].width) + column, sums[i]);
     }
   }
 };

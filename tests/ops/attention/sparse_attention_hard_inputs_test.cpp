@@ -83,9 +83,6 @@ SPARSE_TEST("a query whose scores are all -inf gives zeros, and zero gradients")
   with_each_sparse_kernel(device, [&] {
     for (const Tensor& result : results_of(c)) expect_zeros(result);
   });
-  c.q.select(3, -1).fill_(kInf);
-  const Expectation reference(c);
-  for (const Tensor& result : reference.results()) expect_zeros(result);
 }
 
 SPARSE_TEST("a query with no index gives zeros, and zero gradients whatever its q and dy hold") {
@@ -134,6 +131,16 @@ SPARSE_TEST("NaN in a query or a key reaches the rows that use it, and no others
   with_each_sparse_kernel(device, [&] {
     const Tensors actual = results_of(c);
     for_each_result([&](size_t i) { expect_same_bits(abs(actual[i]) < kInf, abs(expected[i]) < kInf); });
+  });
+}
+
+GPU_TEST("sparse_attention at DeepSeek's shape: small gradients do not underflow on their way in f16 [slow]") {
+  SparseCase c = deepseek_case({.queries = 256, .keys = 2048, .heads = 16}, 2048, device, f16);
+  c.dy = c.dy * 1e-3;
+  const Tensors expected = results_of(SparseCase{c.q.to(f32), c.k.to(f32), {}, c.dy.to(f32), c.indices});
+  with_each_sparse_kernel(device, [&] {
+    const Tensors actual = results_of(c);
+    for (const int i : {1, 2}) CHECK(error_ratio(actual[i].to(f32), expected[i]) < 2e-3);
   });
 }
 

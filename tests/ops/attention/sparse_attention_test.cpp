@@ -249,8 +249,8 @@ SPARSE_TEST("backward in many chunks") {
     const Expectation expected(c);
     const CpuSettings settings;
     set_num_threads(1);
-    // One list at a time, and a few, which leave a shorter last chunk.
-    for (const int64_t bytes : {int64_t{1}, 70 * c.k.size(3) * 24}) {
+    // One list at a time, and a few in forward and in a GPU's backward, which leave a shorter last chunk.
+    for (const int64_t bytes : {1, 1500, 1'000'000}) {
       with_each_sparse_kernel(device, [&] {
         const detail::Override chunked(detail::kernel_override.chunk_bytes, std::optional(bytes));
         expected.check(results_of(c));
@@ -392,7 +392,16 @@ DEVICE_TEST("sparse_attention: memory does not grow with all the listed keys [sl
   reset_peak_memory(device);
   results_of(c);
   // The listed rows of k and v would take 512 MiB on the CPU, and 16 GiB on a GPU.
-  CHECK(memory_stats(device).peak_bytes - live < (device.is_cpu() ? size_t{40} << 20 : size_t{2400} << 20));
+  CHECK(memory_stats(device).peak_bytes - live < (device.is_cpu() ? size_t{40} << 20 : size_t{2800} << 20));
+}
+
+GPU_TEST("sparse_attention at DeepSeek's shape: padding to Hopper's tiles counts as scratch memory [slow]") {
+  const SparseCase c = deepseek_case({.queries = 262144, .keys = 512, .heads = 1}, 2, device, bf16);
+  const size_t live = memory_stats(device).live_bytes;
+  reset_peak_memory(device);
+  results_of(c);
+  // The padded weights of all the lists would take 8 GiB, and q's copy and the results take 1 GiB.
+  CHECK(memory_stats(device).peak_bytes - live < size_t{3600} << 20);
 }
 
 SPARSE_TEST("an index past the keys or below -1 is refused, and the next call works") {

@@ -93,10 +93,18 @@ DEVICE_TEST("embedding: 70000 ids add their gradients in one fixed order") {
   with_each_kernel(device, [&] { expect_same_bits(table_gradient(ids, any_layout(dy), 300, f32), first); });
 }
 
+GPU_TEST("embedding: the order of a long list's sums does not depend on the gradient's alignment [slow]") {
+  constexpr int64_t kCount = 300'000;
+  constexpr int64_t kWidth = 256;
+  const Tensor ids = skewed_ids(kCount, 300);
+  const Tensor shifted = randn({(kCount * kWidth) + 1}, {.device = device}).slice(0, 1).reshape({kCount, kWidth});
+  expect_same_bits(table_gradient(ids, shifted, 300, f32), table_gradient(ids, shifted.clone(), 300, f32));
+}
+
 // They make a thread of the scatter-add sum 32, 48 and 256 terms, where shorter lists make it sum 16.
 GPU_TEST("embedding: every gradient of a million ids is added once [slow]") {
   constexpr int64_t kEntries = 100'000;
-  for (const auto& [count, width] : {std::pair{1'100'003, 128}, {800'001, 33}, {1'900'007, 576}}) {
+  for (const auto& [count, width] : {std::pair{1'100'003, 128}, {6'200'001, 33}, {1'900'007, 576}}) {
     INFO(count, " ids by ", width);
     const Tensor ids = skewed_ids(count, kEntries);
     // Whole numbers add exactly in any order, and an outer product is quick to add up here.

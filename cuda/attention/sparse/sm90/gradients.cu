@@ -6,7 +6,7 @@
 // all its heads, and each of three warpgroups has 64 of those. They are the rows of its GEMMs, so the results
 // come out transposed. For each tile of keys:
 //
-//   terms^T = Q^T dS + dY^T P,    dQ^T += K^T dS^T
+//   terms^T = scale Q^T dS + dY^T P,    dQ^T += K^T dS^T
 namespace backreel::detail::gpu {
 namespace {
 
@@ -16,12 +16,15 @@ constexpr int kKeys = SparseWeights::kTileKeys, kStages = 3;
 constexpr int kWarpgroups = 3, kItemColumns = kWarpgroups * kBoxColumns;
 
 struct GradientsArguments : SparseArguments {
-  CUtensorMap terms;
+  CUtensorMap terms_map;  // For 16-bit terms.
+  void* terms;
+  int terms_width;  // 0 if they are not wanted.
+  float scale;
   Heads dy, dq;
   SparseWeights weights;
   // A launch gives dq and dk's terms, dv's, or all with the terms added together.
   bool uses_ds, uses_p;
-  bool stores_terms;
+  
 
   __device__ int first_box(uint32_t item) const { return item % parts * kWarpgroups; }
 };
@@ -101,9 +104,10 @@ class GradientsConsumer {
  private:
   using QueryGradient = Accumulator<kStep, Heads>;
   static constexpr int kHeadSlices = Heads / kStep;
+  static constexpr bool kIsBiased = kProbabilityBias<T> != 0;
 
   __device__ int box(uint32_t item) const { return arguments_.first_box(item) + warpgroup_; }
-  __device__ uint32_t own_dy() const { return shared_.dy.address(warpgroup_); }
+  __device__ float scale() const { return arguments_.scale; }
 
   __device__ auto& wait_for_stage() {
     shared_.pipeline.consumer_wait(state_);
@@ -145,28 +149,53 @@ class GradientsConsumer {
       ptx::fence_proxy_async();
       Accumulator<kStep, kKeys> terms;
       if constexpr (UsesDs) {
-        ptx::wgmma_group<Heads, kKeys / kStep>(dq.values, stage.keys.along_rows(warpgroup_),
-                                               stage.ds.along_rows(), 0, true);
         ptx::wgmma_group<kKeys, kHeadSlices>(terms.values, q_, stage.ds.along_width(), 0, false);
+        ptx::wgmma_group<Heads, kKeys / kStep>(dq.values, stage.keys.along_rows(warpgroup_), stage.ds.along_rows(), 0, true);
+        ptx::wgmma_wait_for<kKeys, 1>(terms.values);
+        terms.scale_rows({scale(), scale()});
       }
       if constexpr (UsesP) {
-        ptx::wgmma_group<kKeys, kHeadSlices>(terms.values, shared_.dy.along_rows(warpgroup_),
-                                             stage.p.along_width(), 0, UsesDs);
+        if constexpr (UsesDs && kIsBiased) terms.scale_rows({1 / kUnbias<T>, 1 / kUnbias<T>});
+        ptx::wgmma_group<kKeys, kHeadSlices>(terms.values, shared_.dy.along_rows(warpgroup_), stage.p.along_width(), 0, UsesDs);
       }
       ptx::wgmma_wait_for<kKeys>(terms.values);
       ptx::pin<Heads>(dq.values);
+      if constexpr (UsesP && kIsBiased) terms.scale_rows({kUnbias<T>, kUnbias<T>});
+      store_terms(item, slot, terms);
+    }
+  }
+
+  // And releases the stage.
+  __device__ __forceinline__ void store_terms(uint32_t item, int slot, Accumulator<kStep, kKeys>& terms) {
+    const uint32_t list = item / arguments_.parts;
+    const int column = box(item) * kBoxColumns;
+    if constexpr (std::is_same_v<GpuTerm<T>, float>) {
+      release_stage([] {});
+      if (column >= arguments_.terms_width) return;
+      const int slots = static_cast<int>(arguments_.params.count) - slot - terms.column(0);
+      float* const first = static_cast<float*>(arguments_.terms) + column + (warp_in_warpgroup() * kStep) + terms.row(0) +
+                           (((list * arguments_.params.count) + slot + terms.column(0)) * arguments_.terms_width);
+      terms.for_each_pair([&](int i, int j, const float* two) {
+#pragma unroll
+        for (int e = 0; e < 2; ++e) {
+          if ((8 * j) + e < slots) first[(((8 * j) + e) * arguments_.terms_width) + (8 * i)] = two[e];
+        }
+      });
+    } else {
+      const auto& staging = shared_.stages[state_.stage()].keys;
       sync_warpgroup(warpgroup_);  // All have read what the terms overwrite.
-      store_transposed(stage.keys.address(warpgroup_), rounded<T>(terms));
+      store_transposed(staging.address(warpgroup_), rounded<T>(terms));
       release_stage([&] {
-        if (!arguments_.stores_terms) return;
+        if (column >= arguments_.terms_width) return;
+#ifdef NOSTORE
+        return;
+#endif
 #ifdef EVICT
         { uint64_t policy; asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-        asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3, %4, %5}], [%1], %6;" :: "l"(&arguments_.terms), "r"(stage.keys.address(warpgroup_)), "r"(box(item) * kBoxColumns), "r"(slot), "r"(item / arguments_.parts), "r"(0), "l"(policy) : "memory"); }
-        if (false)
+        asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3, %4, %5}], [%1], %6;" :: "l"(&arguments_.terms_map), "r"(staging.address(warpgroup_)), "r"(column), "r"(slot), "r"(list), "r"(0), "l"(policy) : "memory"); }
+#else
+        ptx::tma_store(arguments_.terms_map, tma_coordinates(slot, column, list), staging.boxes[warpgroup_]);
 #endif
-        ptx::tma_store(arguments_.terms,
-                       tma_coordinates(slot, box(item) * kBoxColumns, item / arguments_.parts),
-                       stage.keys.boxes[warpgroup_]);
         ptx::tma_store_commit();
         ptx::tma_store_wait<0>();
       });
@@ -175,7 +204,8 @@ class GradientsConsumer {
 
   __device__ __forceinline__ void store_dq(uint32_t item, QueryGradient& dq) const {
     constexpr int kLineLanes = kSwizzleBytes / kPackBytes;
-    store_transposed(own_dy(), rounded<T>(dq));
+    dq.scale_rows({scale(), scale()});
+    store_transposed(shared_.dy.address(warpgroup_), rounded<T>(dq));
     sync_warpgroup(warpgroup_);
     const int chunk = threadIdx.x % kLineLanes;
     T* const first =
@@ -242,12 +272,8 @@ void launch_hopper_sparse_backward(Gpu device, const SparseAttentionBackwardPara
       const GradientsArguments arguments{
           {params, lists, kLatentBoxes / kWarpgroups},
           terms != nullptr ? make_tensor_map(TmaTile<T, kKeys>::box(), by_list) : CUtensorMap{},
-          backward.dy,
-          backward.dq,
-          weights,
-          uses_ds,
-          uses_p,
-          terms != nullptr};
+          terms, terms != nullptr ? static_cast<int>(width) : 0, static_cast<float>(params.scale),
+          backward.dy, backward.dq, weights, uses_ds, uses_p};
       weights.halves == 1 ? launch_gradients<T, kTileHeads>(device, arguments)
                           : launch_gradients<T, 2 * kTileHeads>(device, arguments);
     };

@@ -97,7 +97,7 @@ __device__ __forceinline__ void compute_probabilities(const WeightsArguments& ar
       const auto row =
           head < arguments.heads ? arguments.statistics_of(item)[head] : SoftmaxStatistics<float>{};
       max[i] = row.max;
-      offset[i] = row.sum == 0 ? -INFINITY : -log2f(row.sum);
+      offset[i] = row.sum == 0 ? -INFINITY : kProbabilityBias<T> - log2f(row.sum);
     }
     ptx::RegisterOperand<T, LatentShape::kWidth / kStep> q = {};
 #pragma unroll 1
@@ -128,7 +128,7 @@ __device__ __forceinline__ void compute_probabilities(const WeightsArguments& ar
   }
 }
 
-// Each of a thread's rows' dot product of the result and its gradient.
+// Each of a thread's rows' dot product of the result and its gradient, times kUnbias.
 template <class T, int Slices>
 __device__ __forceinline__ void sum_deltas(float (&deltas)[Scores::kOwnRows],
                                            const ptx::RegisterOperand<T, Slices>& dy, const auto& out, int first_row) {
@@ -145,7 +145,7 @@ __device__ __forceinline__ void sum_deltas(float (&deltas)[Scores::kOwnRows],
   }
 #pragma unroll
   for (int i = 0; i < Scores::kOwnRows; ++i) {
-    deltas[i] = warp_reduce<4>((sums[i].x + sums[i].y) + (sums[i + 2].x + sums[i + 2].y),
+    deltas[i] = kUnbias<T> * warp_reduce<4>((sums[i].x + sums[i].y) + (sums[i + 2].x + sums[i + 2].y),
                                [](float a, float b) { return a + b; });
   }
 }
@@ -153,7 +153,7 @@ __device__ __forceinline__ void sum_deltas(float (&deltas)[Scores::kOwnRows],
 template <class T>
 __device__ __forceinline__ void compute_gradients(const WeightsArguments& arguments,
                                                   WeightsShared<T>& shared) {
-  const auto scale = static_cast<float>(arguments.params.scale);
+  
   const SparseWeights& weights = arguments.weights;
   State state, tiles;
   for (uint32_t item = blockIdx.x; item < arguments.items; item += gridDim.x) {
@@ -172,6 +172,9 @@ __device__ __forceinline__ void compute_gradients(const WeightsArguments& argume
       ptx::fence_proxy_async();
       Scores dp;
       ptx::wgmma_group<kKeys, dy.kSlices>(dp.values, dy, keys.along_width(), 0, false);
+#ifdef WLATE
+      if (left < written_slots(length)) { ptx::tma_store_wait<0>(); shared.release(state.minus(1)); }
+#endif
       shared.probabilities_full[tiles.stage()].wait(tiles.phase());
       ptx::Fragment p[kKeys / kStep];
 #pragma unroll
@@ -182,8 +185,8 @@ __device__ __forceinline__ void compute_gradients(const WeightsArguments& argume
       sync_warpgroup(1);  // All have read what dS overwrites.
       dp.for_each_pair([&](int i, int j, float* two) {
         const float2 weight = ptx::widen_pair<T>(p[j / 2].registers[(j % 2 * 2) + i]);
-        two[0] = weight.x * ((two[0] - deltas[i]) * scale);
-        two[1] = weight.y * ((two[1] - deltas[i]) * scale);
+        two[0] = weight.x * fmaf(two[0], kUnbias<T>, -deltas[i]);
+        two[1] = weight.y * fmaf(two[1], kUnbias<T>, -deltas[i]);
       });
       store_transposed(keys.address(kGradientBox), rounded<T>(dp));
       ptx::fence_proxy_async();
@@ -192,10 +195,15 @@ __device__ __forceinline__ void compute_gradients(const WeightsArguments& argume
         ptx::bulk_store(to, keys.boxes[kGradientBox], kBoxBytes);
         ptx::bulk_store(to + (weights.halves * weights.plane_bytes), keys.boxes[kProbabilityBox], kBoxBytes);
         ptx::tma_store_commit();
-        ptx::tma_store_wait<0>();
       }
+#ifndef WLATE
+      ptx::tma_store_wait<0>();
       shared.release(state);
+#endif
     }
+#ifdef WLATE
+    if (length > 0) { ptx::tma_store_wait<0>(); shared.release(state.minus(1)); }
+#endif
   }
 }
 

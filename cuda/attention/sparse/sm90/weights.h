@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cuda/attention/backward_workspace.h"
 #include "cuda/attention/sparse/launchers.h"
 
 // Backward on Hopper is two kernels, since no SM can hold a query's Q, dY and dQ beside a pipeline of keys.
@@ -7,7 +8,7 @@
 namespace backreel::detail::gpu {
 
 // [lists, 2, halves, rows, 64 heads]: dS and then P, with a row for each slot, swizzled as in shared memory. dS
-// includes the scale. Both are zero past a list's end, up to a multiple of kTileKeys.
+// lacks the scale, and P has kProbabilityBias. Both are zero past a list's end, up to a multiple of kTileKeys.
 struct SparseWeights {
   static constexpr int kTileKeys = 64, kRowBytes = 128;
 
