@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "core/cpu/scratch.h"
+#include "core/kernels/host_device.h"
 #include "ops/topk/cpu/quickselect.h"
 
 BACKREEL_VECTOR_CODE_BEGIN
@@ -16,11 +16,12 @@ struct Candidates {
   Key* work;
   int64_t count = 0;
 
-  // Each array has room for `max` keys and their padding.
-  Candidates(Scratch& scratch, int64_t max)
-      : keys(scratch.take<Key>(max + (2 * kLanes<Key>))),
-        positions(scratch.take<Key>(max + (2 * kLanes<Key>))),
-        work(scratch.take<Key>(max + (2 * kLanes<Key>))) {}
+  // Each array has room for `max` keys and their padding, in whole cache lines.
+  static int64_t array_size(int64_t max) { return round_up(max + (2 * kLanes<Key>), 16); }
+  static int64_t bytes(int64_t max) { return 3 * array_size(max) * static_cast<int64_t>(sizeof(Key)); }
+
+  Candidates(void* memory, int64_t max)
+      : keys(static_cast<Key*>(memory)), positions(keys + array_size(max)), work(positions + array_size(max)) {}
 
   // Keeps the best k, for k >= 1, and returns the worst key kept.
   Key keep_best(int64_t k) {
@@ -33,7 +34,7 @@ struct Candidates {
 
   // The positions, best first. The arrays need room for twice the count, and are left out of order.
   const Key* sorted_positions() {
-    constexpr int64_t kMaxRanked = 32 * kLanes<Key>;
+    constexpr int64_t kMaxRanked = 32 * kLanes<int32_t>;  // Wider keys slow both sorts alike.
     return count <= kMaxRanked ? rank_sort() : radix_sort();
   }
 
@@ -85,10 +86,9 @@ struct Candidates {
       const auto digit = [&](Key key) { return ((Distance(max) - Distance(key)) >> shift) & 0xffU; };
       std::array<uint32_t, 256> offsets{};
       for (int64_t i = from; i < from + size; ++i) ++offsets[digit(keys[i])];
-      std::exclusive_scan(offsets.begin(), offsets.end(), offsets.begin(),
-                          static_cast<uint32_t>(size - from));
+      std::exclusive_scan(offsets.begin(), offsets.end(), offsets.begin(), uint32_t{0});
       for (int64_t i = from; i < from + size; ++i) {
-        const uint32_t offset = offsets[digit(keys[i])]++;
+        const int64_t offset = size - from + offsets[digit(keys[i])]++;
         keys[offset] = keys[i];
         positions[offset] = positions[i];
       }

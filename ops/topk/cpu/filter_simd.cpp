@@ -1,7 +1,9 @@
 #include <cmath>
+#include <optional>
 
 #include "core/cpu/prefetcher.h"
 #include "core/kernels/visit_dtype.h"
+#include "core/runtime/runtime.h"
 #include "ops/topk/cpu/candidates.h"
 #include "ops/topk/cpu/kernels.h"
 #include "ops/topk/cpu/row_reader.h"
@@ -20,7 +22,7 @@ class Selector {
       : params_(params),
         flip_(params.largest ? 0 : -1),
         max_candidates_((3 * std::min(params.k, params.length)) + kChunk),
-        candidates_(scratch_, max_candidates_ + kChunk),
+        candidates_(take_memory(Candidates<Key>::bytes(max_candidates_ + kChunk)), max_candidates_ + kChunk),
         reader_(params, rows.end, scratch_) {}
 
   // Rows must come in order.
@@ -52,6 +54,13 @@ class Selector {
   static constexpr int64_t kMaxSkip = 16;
   static constexpr Key kNoThreshold = kNoKey<Key> + 1;
 
+  // The row reader needs the rest of the scratch memory. The allocator keeps its blocks, where fresh pages
+  // from the heap would cost more than the selection.
+  void* take_memory(int64_t bytes) {
+    if (bytes <= Scratch::kMaxBytes / 2) return scratch_.take<std::byte>(bytes);
+    return large_memory_.emplace(cpu_runtime().allocator(), bytes).data();
+  }
+
   // Assigns the scores of every `skip`-th cache line to groups, round-robin, and takes the threshold from
   // among the groups' maxima. With a skip of 1, k scores are sure to reach it.
   Key estimate_threshold(int64_t skip) {
@@ -60,8 +69,10 @@ class Selector {
       const double expected = static_cast<double>(k_) / static_cast<double>(skip);
       rank = std::min(k_, std::lround(expected + (3 * std::sqrt(expected)) + 2));
     }
-    const int64_t groups = round_up(2 * rank, kLine);
-    if (2 * groups * skip > length_) return kNoThreshold;
+    // A sample of the whole row pays only if its groups hold several scores each.
+    const int64_t max_groups = length_ / std::max<int64_t>(skip, 2) / kLine * kLine;
+    const int64_t groups = std::min(round_up(2 * rank, kLine), max_groups);
+    if (groups < (skip == 1 ? 2 * rank : rank)) return kNoThreshold;
 
     Key* maxima = candidates_.work;
     std::fill_n(maxima, groups + kStep, kNoKey<Key>);
@@ -128,6 +139,7 @@ class Selector {
   Key flip_;
   int64_t max_candidates_;
   Scratch scratch_;
+  std::optional<Buffer> large_memory_;
   Candidates<Key> candidates_;
   RowReader<T> reader_;
 

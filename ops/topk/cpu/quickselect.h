@@ -36,17 +36,18 @@ template <class Key>
 int64_t count_at_least(const Key* keys, int64_t count, Key threshold) {
   Vector<Key> counts{};
   for (int64_t i = 0; i < count; i += kLanes<Key>) counts -= load(keys + i) >= threshold;
-  return sum_of_lanes(counts);
+  return static_cast<std::make_unsigned_t<Key>>(sum_of_lanes(counts));
 }
 
-// A key whose rank is likely to be near k.
-template <class Key>
+// A key whose rank is likely to be near k. From a large sample it errs toward the middle, which leaves the
+// k-th in the smaller part.
+template <int64_t Size, class Key>
 Key sample_pivot(const Key* keys, int64_t count, int64_t k) {
-  constexpr int64_t kSample = 8;
-  std::array<Key, kSample + kLanes<Key>> sample;
-  for (int64_t i = 0; i < kSample; ++i) sample[i] = keys[i * (count / kSample)];
-  pad(sample.data(), kSample);
-  return kth_by_comparing(sample.data(), kSample, 1 + ((k - 1) * kSample / count));
+  std::array<Key, Size + kLanes<Key>> sample;
+  for (int64_t i = 0; i < Size; ++i) sample[i] = keys[i * (count / Size)];
+  pad(sample.data(), Size);
+  const int64_t margin = (2 * k < count ? Size : -Size) / 16;
+  return kth_by_comparing(sample.data(), Size, 1 + ((k - 1) * Size / count) + margin);
 }
 
 // k counts from 1. `keys` is padded. `work` has as much room, and may be the same array.
@@ -57,7 +58,10 @@ template <class Key>
   Key low = kNoKey<Key> + 1;
   Key high = std::numeric_limits<Key>::max() - 1;
   for (int round = 0; count > std::max<int64_t>(kMaxKeysCompared<Key>, 8); ++round) {
-    const Key pivot = round < kSampledRounds ? sample_pivot(keys, count, k) : std::midpoint(low, high);
+    Key pivot = std::midpoint(low, high);
+    if (round < kSampledRounds) {
+      pivot = count < 4096 ? sample_pivot<8>(keys, count, k) : sample_pivot<64>(keys, count, k);
+    }
     const bool is_above = count_at_least<Key>(keys, count, pivot + 1) >= k;
     if (is_above) {
       low = pivot + 1;

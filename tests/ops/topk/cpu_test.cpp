@@ -4,7 +4,6 @@
 #include <xmmintrin.h>
 #endif
 
-#include "ops/topk/cpu/kernels.h"
 #include "tests/ops/topk/topk_expectations.h"
 #include "tests/support/cpu_testing.h"
 
@@ -78,13 +77,19 @@ CPU_TEST("top-k on the CPU: subnormals keep their rank where the processor reads
 }
 #endif
 
-CPU_TEST("top-k on the CPU: the largest k that is filtered, and the next [slow]") {
-  for (const DType dtype : {bf16, f64}) {
-    const Tensor rising = arange(400'000, {.dtype = f32}) + (100 * normal({400'000}, device));
-    for (const int64_t k : {detail::cpu::kMaxFilteredK, detail::cpu::kMaxFilteredK + 1}) {
-      expect_topk_like_reference(rising.to(dtype), k, {});
+CPU_TEST("top-k on the CPU: a k that is a large share of the row") {
+  const Tensor rows = normal({2, 10'000}, device);
+  with_each_vector_level([&] {
+    for (const int64_t k : {2600, 6000, 9300, 9990}) {
+      expect_topk_like_reference(rows.to(any_of(kFloats)), k, {.largest = any_bool(), .sorted = any_bool()});
     }
-  }
+  });
+}
+
+CPU_TEST("top-k on the CPU: more candidates than a thread's scratch memory holds [slow]") {
+  const Tensor rising = arange(400'000, {.dtype = f32}) + (100 * normal({400'000}, device));
+  expect_topk_like_reference(rising.to(bf16), 250'000, {});
+  expect_topk_like_reference(stack({rising, -rising}, 1).to(f64), 120'000, {.dim = 0});
 }
 
 }  // namespace
