@@ -15,16 +15,18 @@ struct SingleBlock {
   __device__ int parts() const { return 1; }
   __device__ void sync() const { __syncthreads(); }
   __device__ void all_reduce(uint32_t* /*counts*/, int /*size*/) const {}
+  __device__ PrefixSum scan(uint32_t own) const { return {0, own}; }
 };
 
-// Needs a cooperative launch. Each row has a zeroed workspace in global memory: the barrier's counter, then a
-// fresh region for every collective.
+// Needs a cooperative launch. Each group has a zeroed workspace in global memory: the barrier's counter, then
+// three buffers that the collectives take in turn.
 class BlockGroup {
  public:
   static constexpr bool kIsSingle = false;
+  static constexpr int kBufferSize = 2048;  // For a histogram, or a count from each part.
+  static constexpr int kWorkspaceSize = 1 + (3 * kBufferSize);
 
-  __host__ __device__ BlockGroup(int parts, uint32_t* workspaces, int workspace_size)
-      : parts_(parts), workspaces_(workspaces), workspace_size_(workspace_size) {}
+  __host__ __device__ BlockGroup(int parts, uint32_t* workspaces) : parts_(parts), workspaces_(workspaces) {}
 
   __device__ int part() const { return static_cast<int>(blockIdx.x % parts_); }
   __device__ int parts() const { return parts_; }
@@ -38,36 +40,47 @@ class BlockGroup {
 
   // Sums the blocks' counts, in place in shared memory. A barrier must come first.
   __device__ void all_reduce(uint32_t* counts, int size) {
-    uint32_t* sums = allocate(size);
+    uint32_t* sums = buffer(0);
     for (int i = threadIdx.x; i < size; i += blockDim.x) {
       if (counts[i] != 0) atomicAdd(sums + i, counts[i]);
     }
-    sync();
-    for (int i = threadIdx.x; i < size; i += blockDim.x) counts[i] = sums[i];
+    end_turn();
+    for (int i = threadIdx.x; i < size; i += blockDim.x) counts[i] = __ldcg(sums + i);
     __syncthreads();
   }
 
   // Over the blocks. `own` is uniform within a block.
-  __device__ uint32_t exclusive_sum(uint32_t own) {
-    uint32_t* values = allocate(parts_);
+  __device__ PrefixSum scan(uint32_t own) {
+    uint32_t* values = buffer(0);
     if (threadIdx.x == 0) values[part()] = own;
-    sync();
-    uint32_t sum = 0;
-    for (int i = lane_index(); i < part(); i += kWarpThreads) sum += values[i];
-    return warp_sum(sum);
+    end_turn();
+    PrefixSum sum{};
+    for (int i = lane_index(); i < parts_; i += kWarpThreads) {
+      const uint32_t value = __ldcg(values + i);
+      sum.exclusive += i < part() ? value : 0;
+      sum.total += value;
+    }
+    return {warp_sum(sum.exclusive), warp_sum(sum.total)};
   }
 
  private:
-  __device__ uint32_t* workspace() const { return workspaces_ + (blockIdx.x / parts_ * workspace_size_); }
-  __device__ uint32_t* allocate(int size) {
-    used_ += size;
-    return workspace() + (used_ - size);
+  __device__ uint32_t* workspace() const { return workspaces_ + (blockIdx.x / parts_ * kWorkspaceSize); }
+  __device__ uint32_t* buffer(int turns_ahead) const {
+    return workspace() + 1 + ((turn_ + turns_ahead) % 3 * kBufferSize);
+  }
+
+  // Past the barrier, all blocks have read the previous turn's buffer. None writes it before the next
+  // barrier.
+  __device__ void end_turn() {
+    sync();
+    const int first = (part() * blockDim.x) + threadIdx.x;
+    for (int i = first; i < kBufferSize; i += parts_ * blockDim.x) buffer(2)[i] = 0;
+    ++turn_;
   }
 
   int parts_;
   uint32_t* workspaces_;
-  int workspace_size_;
-  int used_ = 1;
+  uint32_t turn_ = 0;
   uint32_t arrivals_ = 0;
 };
 

@@ -35,6 +35,7 @@ __device__ Workspace<Threads>& workspace() {
 // The scores of one row that may be in its top k, in ascending position.
 struct Candidates {
   static constexpr int kInFlight = 4;
+  static constexpr bool kIsGlobal = false;
 
   int first_slot;  // A pointer would lose its address space in a call.
   int count;

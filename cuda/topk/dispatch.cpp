@@ -12,7 +12,7 @@ void TopKParams::run(Gpu device) const {
     case TopKChoice::long_rows:
     case TopKChoice::split_rows: return launch_long_rows_topk(device, *this, plan.long_rows);
     case TopKChoice::plain:
-    case TopKChoice::split_plain: return launch_plain_topk(device, *this, plan.plain_parts);
+    case TopKChoice::split_plain: return launch_plain_topk(device, *this, plan.plain);
   }
 }
 

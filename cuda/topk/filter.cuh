@@ -59,7 +59,7 @@ class Filter {
   static constexpr int kBatch = kWarps * kTile;
 
   __device__ int64_t origin() const { return window_.begin - misalignment_; }
-  __device__ Sample sample() const { return {window_, misalignment_, row_set_.capacity()}; }
+  __device__ Sample sample() const { return {window_, misalignment_, plan_.max_sample_size}; }
   // This warp's offset in a batch, and the range of this batch that lies in the part.
   __device__ static int own_tile() { return warp_index() * kTile; }
   __device__ int batch_begin() const { return start_ == 0 ? misalignment_ : 0; }

@@ -6,6 +6,7 @@
 
 #include "cuda/primitives/alignment.h"
 #include "cuda/runtime/gpu.h"
+#include "cuda/topk/sample.h"
 #include "ops/topk/topk_params.h"
 
 namespace backreel::detail::gpu::topk {
@@ -40,6 +41,7 @@ struct LongRowsPlan {
   int capacity;      // Candidates per row.
   int64_t row_sets;
   bool prefetches;
+  int max_sample_size = 0;
   int parts = 1;  // Per row set.
   bool force_fallback = false;
 
@@ -104,6 +106,15 @@ inline std::optional<LongRowsPlan> plan_long_rows(const TopKParams& params, cons
     return plan;
   }
   return {};
+}
+
+// Where rows are many, the sample's traffic adds to the time, so a long row gets half the usual sample if the
+// looser threshold still leaves its candidates room. Split rows would pay for those in their merge.
+inline int best_max_sample_size(const LongRowsPlan& plan, int64_t length) {
+  if (plan.parts > 1 || length <= 32768) return plan.capacity;
+  const auto half = static_cast<int>(std::clamp<int64_t>(length / 64, 1024, plan.capacity));
+  const Sample sample({0, length}, 0, half);
+  return sample.safe_rank(plan.max_selected) * length / sample.size() <= plan.capacity ? half : plan.capacity;
 }
 
 // Enough parts for one wave, if that leaves each warp a tile and each part 2k scores.

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "cuda/topk/long_rows_plan.h"
+#include "cuda/topk/plain_plan.h"
 #include "ops/common/kernel_override.h"
 
 // Chooses the top-k kernel from shape and dtype alone, without reading device memory.
@@ -14,25 +15,17 @@ enum class TopKChoice { short_rows, long_rows, split_rows, plain, split_plain };
 
 // What fits in a warp's registers.
 constexpr int64_t kMaxShortRowLength = 4096;
-// Lets a test split rows that are too short for a split to pay.
-constexpr int kMinForcedParts = 3;
 
 struct TopKPlan {
   TopKChoice choice;
   LongRowsPlan long_rows = {};  // For split_rows too.
-  int plain_parts = 1;
+  PlainPlan plain = {};         // For split_plain too.
 };
 
-// A split row needs a cooperative launch, so all blocks must be resident at once.
 inline TopKPlan plan_plain_topk(const TopKParams& params, const GpuTraits& gpu,
                                 const KernelOverride& forced) {
-  constexpr int64_t kMinPartLength = 8192;
-  const int64_t useful =
-      std::max<int64_t>(params.length / kMinPartLength, forced.split == true ? kMinForcedParts : 1);
-  const int64_t parts = std::min(useful, int64_t{2} * gpu.multiprocessors / params.rows());
-  const bool may_split = forced.split.value_or(forced.choice != KernelChoice::plain);
-  if (parts < 2 || !may_split) return {TopKChoice::plain};
-  return {.choice = TopKChoice::split_plain, .plain_parts = static_cast<int>(parts)};
+  const PlainPlan plan = plan_plain(params, gpu, forced);
+  return {.choice = plan.parts > 1 ? TopKChoice::split_plain : TopKChoice::plain, .plain = plan};
 }
 
 inline TopKPlan plan_topk(const TopKParams& params, const GpuTraits& gpu, const KernelOverride& forced) {
@@ -51,10 +44,11 @@ inline TopKPlan plan_topk(const TopKParams& params, const GpuTraits& gpu, const 
     plan = split(
         *plan, std::max(useful_parts(*plan, params.length, gpu), forced.split == true ? kMinForcedParts : 1));
   }
+  plan->max_sample_size = best_max_sample_size(*plan, params.length);
   return {plan->parts > 1 ? split_rows : long_rows, *plan};
 }
 
-void launch_plain_topk(Gpu device, const TopKParams& params, int parts);
+void launch_plain_topk(Gpu device, const TopKParams& params, const PlainPlan& plan);
 void launch_short_rows_topk(Gpu device, const TopKParams& params);
 void launch_long_rows_topk(Gpu device, const TopKParams& params, const LongRowsPlan& plan);
 

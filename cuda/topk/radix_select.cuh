@@ -22,10 +22,16 @@ struct alignas(16) Cutoff {
 // and then compacts the top k in one more pass. No distribution of keys can overflow a buffer.
 //
 // The object lives in shared memory, and the whole block calls each function. `Items` has size(), operator[],
-// key(item) and kInFlight, the loads that a thread should issue at once. The earlier item wins a tie.
+// key(item) and kInFlight, the loads that a thread should issue at once. Those to compact also have
+// kIsGlobal, and if so prefetch(index) and staging(), which is kStagingBytes of shared memory. The earlier
+// item wins a tie.
 template <class Key, int Threads, int DigitBits>
 class RadixSelect {
  public:
+  // Consecutive items per thread in compact(). An odd number avoids bank conflicts.
+  static constexpr int kCompactItems = 9;
+  static constexpr int kStagingBytes = Threads * kCompactItems * sizeof(uint16_t);
+
   // Before the first use.
   __device__ void reset() {
 #pragma unroll
@@ -75,10 +81,11 @@ class RadixSelect {
     return {above, equal};
   }
 
-  // Calls emit(slot, index, item) for each selected item. Its slot is the number selected before it, and all
-  // items up to that slot have been read, so compaction may be in place. Ends with a barrier.
+  // Calls emit(slot, index, item) for each selected item, and returns their number. Its slot is the number
+  // selected before it. Items in shared memory have all been read up to that slot, so their compaction may be
+  // in place. Ends with a barrier.
   template <class Items, class Emit>
-  __device__ void compact(const Items& items, const Cutoff<Key>& cutoff, const Emit& emit) {
+  __device__ uint32_t compact(const Items& items, const Cutoff<Key>& cutoff, const Emit& emit) {
     // One scan counts both the keys above the prefix and the ties, packed in the halves of a word.
     constexpr uint32_t kTie = 1 << 16;
     static_assert(Threads * kCompactItems < kTie);
@@ -90,6 +97,8 @@ class RadixSelect {
     for (decltype(items.size()) start = 0; start < items.size(); start += Threads * kCompactItems) {
       const auto first = start + static_cast<int>(threadIdx.x * kCompactItems);
       const auto batch = load_batch<kCompactItems, 1>(items, first);
+      // No loads are in flight across the barriers below.
+      if constexpr (Items::kIsGlobal) items.prefetch(first + (2 * Threads * kCompactItems));
       uint32_t reaching = 0;
       uint32_t tied = 0;
       if (batch.has(0)) {
@@ -106,17 +115,34 @@ class RadixSelect {
       for (uint32_t number = sum.exclusive / kTie; late_ties != 0 && number < ties_left; ++number) {
         late_ties &= late_ties - 1;
       }
-      if (const uint32_t selected = reaching & ~late_ties) {
-        uint32_t slot = written + selected_among(sum.exclusive);
-#pragma unroll
-        for (int i = 0; i < kCompactItems; ++i) {
-          if (has_bit(selected, i)) emit(slot++, first + i, batch.items[i]);
+      uint32_t selected = reaching & ~late_ties;
+      uint32_t slot = selected_among(sum.exclusive);
+      if constexpr (Items::kIsGlobal) {
+        // Neighbouring threads take neighbouring slots, so that their stores coalesce.
+        uint16_t* offsets = items.staging();
+        for (; selected != 0; selected &= selected - 1) {
+          offsets[slot++] = (threadIdx.x * kCompactItems) + __ffs(selected) - 1;
         }
+        __syncthreads();
+#pragma unroll 2
+        for (slot = threadIdx.x; slot < selected_among(sum.total); slot += Threads) {
+          emit(written + slot, start + offsets[slot], items[start + offsets[slot]]);
+        }
+      } else {
+        if (selected != 0) {
+          slot += written;
+#pragma unroll
+          for (int i = 0; i < kCompactItems; ++i) {
+            if (has_bit(selected, i)) emit(slot++, first + i, batch.items[i]);
+          }
+        }
+        __syncthreads();
       }
       written += selected_among(sum.total);
       ties_left -= min(sum.total / kTie, ties_left);
-      __syncthreads();
     }
+    if constexpr (Items::kIsGlobal) __syncthreads();
+    return written;
   }
 
   // A barrier must come before the next use of this object.
@@ -131,8 +157,6 @@ class RadixSelect {
   static constexpr int kWarps = Threads / kWarpThreads;
   static constexpr int kBins = 1 << DigitBits;
   static constexpr int kSteps = kBins / Bins::kCount / Threads;
-  // Consecutive items per thread in compact(). An odd number avoids bank conflicts.
-  static constexpr int kCompactItems = 9;
 
   template <class Item, int Count, int Step>
   struct Batch {

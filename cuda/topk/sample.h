@@ -13,13 +13,15 @@ class Sample {
   // A run is adjacent scores that are sampled together: in f32, one memory access fetches them all anyway.
   static constexpr uint32_t kRun = 16;
   static constexpr int kPerThread = 4;  // Adjacent scores that one thread loads.
+  static constexpr int kMaxSize = 4096;
 
-  // The window starts `misalignment` scores past a cache line. Its size and the capacity are 256 or more.
-  BACKREEL_HOST_DEVICE Sample(Range window, int misalignment, int capacity)
+  // The window starts `misalignment` scores past a cache line. Its size and `max_size` are 256 or more.
+  BACKREEL_HOST_DEVICE Sample(Range window, int misalignment, int max_size = kMaxSize)
       : window_size_(static_cast<uint32_t>(window.size())),
         origin_(static_cast<uint32_t>(window.begin) + (static_cast<uint32_t>(-misalignment) % kRun)),
         runs_((static_cast<uint32_t>(window.end) - origin_) / kRun),
-        size_(static_cast<uint32_t>(Range{256, capacity < 4096 ? capacity : 4096}.clamp(window_size_ / 32)) /
+        size_(static_cast<uint32_t>(
+                  Range{256, max_size < kMaxSize ? max_size : kMaxSize}.clamp(window_size_ / 32)) /
               256 * 256),
         stratum_(~0U / (size_ / kRun)) {}
 
@@ -39,6 +41,12 @@ class Sample {
     const float expected =
         static_cast<float>(k) * static_cast<float>(size_) / static_cast<float>(window_size_);
     return static_cast<int>(expected + (4 * std::sqrt(expected * inflation)) + (2 * inflation)) + 2;
+  }
+
+  // How many scores of a shuffled window reach the sampled score of that rank, almost surely at most.
+  int64_t max_passing(int k) const {
+    const int rank = safe_rank(k);
+    return std::llround((rank + (4 * std::sqrt(rank)) + 4) * window_size_ / size_);
   }
 
   // The variance inflation that correlation within runs causes in that count. It is estimated from one pair

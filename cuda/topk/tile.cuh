@@ -53,21 +53,24 @@ class TileCopies {
     });
   }
 
-  // The positions from `begin` up to `end`, of `rows` rows whose positions are `stride` apart.
+  // The first `count` positions of `rows` rows whose positions are `stride` apart.
   __device__ __noinline__ static void strided(uint32_t tile, const Bits* source, int64_t stride, int rows,
-                                              int begin, int end) {
-    constexpr int kInFlight = 8;
+                                              int count) {
+    constexpr int kInFlight = 32 / sizeof(Bits);
     constexpr int kStep = kWarpThreads / Width;
     if (lane_index() % Width >= rows) return;
-    source += (lane_index() / Width * stride) + (lane_index() % Width);
+    source += lane_index() % Width;
+    const Bits* next = source + (lane_index() / Width * stride);
 #pragma unroll 1
-    for (int first = lane_index(); first < end * Width; first += kInFlight * kWarpThreads) {
+    for (int first = lane_index(); first < count * Width; first += kInFlight * kWarpThreads) {
       copy_scalars<kInFlight>([&](int i) {
+        const uint32_t destination = tile + offset_of(first) + offset_of(i * kWarpThreads);
         const int position = (first / Width) + (i * kStep);
-        return Scalar{tile + offset_of(first) + offset_of(i * kWarpThreads), source + (i * kStep * stride),
-                      position >= begin && position < end};
+        if (sizeof(Bits) == 4) return Scalar{destination, next + (i * kStep * stride), position < count};
+        // ptxas keeps only two predicated loads in flight, so these repeat the last position instead.
+        return Scalar{destination, source + (static_cast<uint32_t>(min(position, count - 1)) * stride), true};
       });
-      source += kInFlight * kStep * stride;
+      next += kInFlight * kStep * stride;
     }
   }
 
@@ -129,6 +132,7 @@ class Tile {
   }
 
   // Starts to fill the tile from position `start` on, but reads only the offsets from `begin` up to `end`.
+  // Only misalignment makes `begin` positive.
   __device__ void load_async(int64_t start, int begin, int end) const {
     const uint32_t tile = ptx::shared_address(buffer_);
     const auto* first = reinterpret_cast<const Bits*>(scores_.first);
@@ -138,7 +142,7 @@ class Tile {
     end = min(end, kPositions);
     if (end <= 0) return;
     if (is_dense()) return Copies::partial(tile, first + (start * Width), begin * Width, end * Width);
-    Copies::strided(tile, first + (start * scores_.stride), scores_.stride, scores_.rows, begin, end);
+    Copies::strided(tile, first + (start * scores_.stride), scores_.stride, scores_.rows, end);
   }
 
   // Prefetches a full tile into L2.

@@ -21,7 +21,9 @@ struct Candidates {
   static int64_t bytes(int64_t max) { return 3 * array_size(max) * static_cast<int64_t>(sizeof(Key)); }
 
   Candidates(void* memory, int64_t max)
-      : keys(static_cast<Key*>(memory)), positions(keys + array_size(max)), work(positions + array_size(max)) {}
+      : keys(static_cast<Key*>(memory)),
+        positions(keys + array_size(max)),
+        work(positions + array_size(max)) {}
 
   // Keeps the best k, for k >= 1, and returns the worst key kept.
   Key keep_best(int64_t k) {

@@ -47,6 +47,24 @@ CPU_TEST("top-k's plan: the plain kernel takes what the others cannot") {
   CHECK(plan_of(make_params(1, TopKParams::kMaxLength, 2)).choice == split_plain);
 }
 
+CPU_TEST("top-k's plan: the plain kernel filters long parts, for a k of up to a sixth of the row") {
+  CHECK(plan_of(make_params(1000, 120'000, 20'000)).plain.capacity > 0);
+  CHECK(plan_of(make_params(1000, 120'000, 20'001)).plain.capacity == 0);
+  CHECK(plan_of(make_params(1000, 65536, 5, 1, f64)).plain.capacity > 0);
+  CHECK(plan_of(make_params(1, 65536, 5, 1, f64)).plain.capacity == 0);
+  // Lists for all the rows at once would take too much memory.
+  const PlainPlan shared = plan_of(make_params(1000, 1'000'000, 100'000)).plain;
+  CHECK(shared.parts > 1);
+  CHECK(shared.parts * shared.capacity > 120'000);
+}
+
+CPU_TEST("top-k's plan: many long rows get half the sample, if their candidates still fit") {
+  CHECK(plan_of(make_params(5000, 65536, 1000)).long_rows.max_sample_size == 1024);
+  CHECK(plan_of(make_params(5000, 131072, 1000)).long_rows.max_sample_size == 2048);
+  CHECK(plan_of(make_params(5000, 65536, 2250)).long_rows.max_sample_size > 2048);
+  CHECK(plan_of(make_params(5, 65536, 1000)).long_rows.max_sample_size > 2048);
+}
+
 CPU_TEST("top-k's plan: a test can force each kernel") {
   const TopKParams small = make_params(3, 100, 5, 2);
   CHECK(plan_of(small).choice == short_rows);
@@ -61,6 +79,14 @@ CPU_TEST("top-k's plan: a test can force each kernel") {
   CHECK(plan_of(make_params(1, 33001, 500), {.split = false}).long_rows.threads == 256);
   CHECK(plan_of(make_params(1, 33001, 500), {.split = true}).long_rows.threads == 512);
   CHECK(plan_of(small, {.split = false, .force_fallback = true}).long_rows.force_fallback);
+  const PlainPlan crowded =
+      plan_of(make_params(5, 9001, 300),
+              {.choice = KernelChoice::plain, .split = true, .multiprocessors = 2, .chunk_bytes = 1})
+          .plain;
+  CHECK(crowded.groups == 1);
+  CHECK(crowded.parts == 3);
+  CHECK(crowded.capacity > 0);
+  CHECK(crowded.capacity < 600);
 }
 
 CPU_TEST("top-k's plan: any search fits its GPU, and 64 MB of scratch") {
@@ -71,11 +97,13 @@ CPU_TEST("top-k's plan: any search fits its GPU, and 64 MB of scratch") {
         make_params(any_size(16), any_size(24), any_size(16), any_size(4), any_of(kFloats));
     const TopKPlan whole =
         plan_of(params, any_bool() ? KernelOverride{} : KernelOverride{.split = true}, gpu);
-    if (whole.choice == split_plain) CHECK(params.rows() * whole.plain_parts <= 2 * gpu.multiprocessors);
+    if (whole.choice == split_plain) CHECK(whole.plain.blocks() <= 2 * gpu.multiprocessors);
+    CHECK(whole.plain.blocks() * whole.plain.capacity * (element_size(params.dtype) + 4) <= 48'000'000);
     if (whole.choice != long_rows && whole.choice != split_rows) return;
 
     const LongRowsPlan& plan = whole.long_rows;
     CHECK(plan.shared_bytes() <= gpu.shared_bytes_per_block);
+    CHECK((plan.max_sample_size >= 256 && plan.max_sample_size <= plan.capacity));
     CHECK(plan.tiles_offset() % 128 == 0);
     CHECK(plan.scratch_bytes() * 9 / 8 <= 64'000'000);
     CHECK((plan.parts == 1 || plan.row_sets <= kArrivalCounters));

@@ -6,19 +6,18 @@
 // What the tests of top-k share.
 namespace backreel::testing {
 
-// Calls the body once for each kernel, and for the long-row kernel also with the fallback forced.
+// Calls the body once for each kernel, and for those that filter also with the fallback forced.
 inline void with_each_topk_kernel(Device device, const std::function<void()>& body) {
   using enum detail::KernelChoice;
-  if (device.is_cpu()) {
-    body();
-    INFO("the plain kernel");
-    const detail::Override forced(detail::kernel_override.choice, plain);
-    return body();
-  }
-  const std::array<std::pair<std::string_view, detail::KernelOverride>, 7> choices{{
+  if (device.is_cpu()) return body();
+  const std::array<std::pair<std::string_view, detail::KernelOverride>, 9> choices{{
       {"the default kernel", {}},
       {"the plain kernel", {.choice = plain}},
       {"the plain kernel, with split rows", {.choice = plain, .split = true}},
+      {"the plain kernel, with few blocks and short lists",
+       {.choice = plain, .split = true, .multiprocessors = 2, .chunk_bytes = 1}},
+      {"the plain kernel, with the fallback",
+       {.choice = plain, .multiprocessors = 1, .force_fallback = true}},
       {"whole long rows", {.split = false}},
       {"split rows", {.split = true}},
       {"whole long rows, with the fallback", {.split = false, .force_fallback = true}},

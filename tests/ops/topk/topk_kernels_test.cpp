@@ -15,11 +15,13 @@ Tensor positions(int64_t length, Device device) { return arange(length, {.dtype 
 
 constexpr int64_t kSampledLength = 65536;
 
-// 1 at the sampled positions of a whole, aligned row of that length. The sample fits every plan's buffer.
+// 1 at the sampled positions of a whole, aligned row of that length, for either size of sample.
 Tensor sampled_positions(Device device) {
-  const detail::gpu::topk::Sample sample({0, kSampledLength}, 0, 2048);
   std::vector<double> is_sampled(kSampledLength);
-  for (int i = 0; i < sample.size(); ++i) is_sampled[sample.position(i)] = 1;
+  for (const int size : {1024, 2048}) {
+    const detail::gpu::topk::Sample sample({0, kSampledLength}, 0, size);
+    for (int i = 0; i < sample.size(); ++i) is_sampled[sample.position(i)] = 1;
+  }
   return floats(is_sampled, {kSampledLength}, device);
 }
 
@@ -44,6 +46,16 @@ DEVICE_TEST("top-k kernels: a long row, alone and in row sets") {
     expect_selection_like_reference(scores, integers({77}, device).unsqueeze(0), {}, 300);
   }
   expect_topk_like_reference(normal({33001}, device), 500, {});
+}
+
+DEVICE_TEST("top-k kernels: rows that are filtered, take turns, or are too short to filter") {
+  const Tensor ends = integers({12000, 100, 7800, 7799, 11999, 0, 9000}, device).unsqueeze(0);
+  for (const DType dtype : {f16, f64}) {
+    const Tensor scores = normal({1, 7, 12000, 1}, device, dtype);
+    expect_selection_like_reference(scores, {}, ends, 1300);
+    // Thousands of ties at the threshold.
+    expect_selection_like_reference(scores.to(i32).to(dtype), {}, ends, 1300);
+  }
 }
 
 GPU_TEST("top-k kernels: many long rows [slow]") {
@@ -246,7 +258,7 @@ GPU_TEST("top-k kernels: scratch memory stays within 64 MB [slow]") {
   };
   for (const auto [queries, length, groups, k] :
        {Case{64, 131072, 1, 2048}, Case{16, 1 << 20, 4, 3000}, Case{2, 1 << 23, 1, 13000},
-        Case{100, 1 << 18, 1, 1 << 17}, Case{20000, 8192, 1, 512}}) {
+        Case{100, 1 << 18, 1, 1 << 17}, Case{300, 1 << 18, 1, 40000}, Case{20000, 8192, 1, 512}}) {
     const Tensor scores = normal({1, queries, length, groups}, device, bf16);
     reset_peak_memory(device);
     const Tensor found = topk_selector(scores, {}, {}, k);
