@@ -108,10 +108,12 @@ inline std::optional<LongRowsPlan> plan_long_rows(const TopKParams& params, cons
   return {};
 }
 
-// Where rows are many, the sample's traffic adds to the time, so a long row gets half the usual sample if the
-// looser threshold still leaves its candidates room. Split rows would pay for those in their merge.
-inline int best_max_sample_size(const LongRowsPlan& plan, int64_t length) {
-  if (plan.parts > 1 || length <= 32768) return plan.capacity;
+// The sample's traffic adds to the time, so a long row gets half the usual sample if the looser threshold
+// still leaves its candidates room. With few rows for each SM, the longer selection would show instead.
+inline int best_max_sample_size(const LongRowsPlan& plan, int64_t length, const GpuTraits& gpu,
+                                bool rows_may_be_few) {
+  const bool are_few = rows_may_be_few && plan.row_sets < int64_t{16} * gpu.multiprocessors;
+  if (are_few || length <= 32768) return plan.capacity;
   const auto half = static_cast<int>(std::clamp<int64_t>(length / 64, 1024, plan.capacity));
   const Sample sample({0, length}, 0, half);
   return sample.safe_rank(plan.max_selected) * length / sample.size() <= plan.capacity ? half : plan.capacity;

@@ -44,7 +44,7 @@ inline TopKPlan plan_topk(const TopKParams& params, const GpuTraits& gpu, const 
     plan = split(
         *plan, std::max(useful_parts(*plan, params.length, gpu), forced.split == true ? kMinForcedParts : 1));
   }
-  plan->max_sample_size = best_max_sample_size(*plan, params.length);
+  plan->max_sample_size = best_max_sample_size(*plan, params.length, gpu, rows_may_be_few);
   return {plan->parts > 1 ? split_rows : long_rows, *plan};
 }
 

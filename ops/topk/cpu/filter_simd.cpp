@@ -1,9 +1,8 @@
 #include <cmath>
-#include <optional>
 
+#include "core/cpu/large_scratch.h"
 #include "core/cpu/prefetcher.h"
 #include "core/kernels/visit_dtype.h"
-#include "core/runtime/runtime.h"
 #include "ops/topk/cpu/candidates.h"
 #include "ops/topk/cpu/kernels.h"
 #include "ops/topk/cpu/row_reader.h"
@@ -22,7 +21,8 @@ class Selector {
       : params_(params),
         flip_(params.largest ? 0 : -1),
         max_candidates_((3 * std::min(params.k, params.length)) + kChunk),
-        candidates_(take_memory(Candidates<Key>::bytes(max_candidates_ + kChunk)), max_candidates_ + kChunk),
+        memory_(Candidates<Key>::bytes(max_candidates_ + kChunk)),
+        candidates_(memory_.data(), max_candidates_ + kChunk),
         reader_(params, rows.end, scratch_) {}
 
   // Rows must come in order.
@@ -53,13 +53,6 @@ class Selector {
   static constexpr int64_t kMinSample = 2048;
   static constexpr int64_t kMaxSkip = 16;
   static constexpr Key kNoThreshold = kNoKey<Key> + 1;
-
-  // The row reader needs the rest of the scratch memory. The allocator keeps its blocks, where fresh pages
-  // from the heap would cost more than the selection.
-  void* take_memory(int64_t bytes) {
-    if (bytes <= Scratch::kMaxBytes / 2) return scratch_.take<std::byte>(bytes);
-    return large_memory_.emplace(cpu_runtime().allocator(), bytes).data();
-  }
 
   // Assigns the scores of every `skip`-th cache line to groups, round-robin, and takes the threshold from
   // among the groups' maxima. With a skip of 1, k scores are sure to reach it.
@@ -138,9 +131,9 @@ class Selector {
   const TopKParams& params_;
   Key flip_;
   int64_t max_candidates_;
-  Scratch scratch_;
-  std::optional<Buffer> large_memory_;
+  LargeScratch memory_;
   Candidates<Key> candidates_;
+  Scratch scratch_;
   RowReader<T> reader_;
 
   // Of the current row.

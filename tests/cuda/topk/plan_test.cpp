@@ -62,7 +62,8 @@ CPU_TEST("top-k's plan: many long rows get half the sample, if their candidates 
   CHECK(plan_of(make_params(5000, 65536, 1000)).long_rows.max_sample_size == 1024);
   CHECK(plan_of(make_params(5000, 131072, 1000)).long_rows.max_sample_size == 2048);
   CHECK(plan_of(make_params(5000, 65536, 2250)).long_rows.max_sample_size > 2048);
-  CHECK(plan_of(make_params(5, 65536, 1000)).long_rows.max_sample_size > 2048);
+  CHECK(plan_of(make_params(900, 65536, 1000)).long_rows.max_sample_size > 2048);
+  CHECK(plan_of(make_params(1, 65536, 1000), {.split = false}).long_rows.max_sample_size == 1024);
 }
 
 CPU_TEST("top-k's plan: a test can force each kernel") {
