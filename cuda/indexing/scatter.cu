@@ -11,11 +11,8 @@ namespace {
 
 using namespace gpu;
 
-// A thread loads this many terms at once.
-#ifndef BATCH
-#define BATCH 8
-#endif
-constexpr int kBatch = BATCH;
+// A thread loads this many terms at once. More would cost it the registers that let other threads do so.
+constexpr int kBatch = 4;
 
 // Long chunks leave fewer partial sums, and short ones more threads. The length sets the order of the sums, so
 // it must not depend on the terms' alignment.

@@ -21,6 +21,12 @@ class Mbarrier {
                  : "memory");
   }
 
+  // Makes this phase wait for that many more bytes. CUDA 12.5's cuda::ptx lacks it too.
+  __device__ void expect_tx(uint32_t bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&state_)), "r"(bytes)
+                 : "memory");
+  }
+
   __device__ void arrive_expect_tx(uint32_t bytes) {
     using namespace cuda::ptx;
     mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, &state_, bytes);

@@ -19,9 +19,7 @@ constexpr int kWarpgroups = 2, kConsumerWarps = kWarpgroups * kWarpgroupWarps;
 constexpr int kThreads = (kWarpgroups + 1) * kWarpgroupThreads;
 constexpr int kKeys = ptx::kWgmmaM, kColumns = ptx::kMaxWgmmaN, kStages = 4;
 constexpr int kBoxes = 2;  // Along the width. TMA pads a narrower one with zeros.
-#ifndef ITEMS
-#define ITEMS 16
-#endif
+
 // Fewer steps would not repay the load of the queries.
 constexpr int kMinPartSteps = 16;
 
@@ -249,7 +247,7 @@ template <class T, int Heads>
 void launch_indexer(Gpu device, const IndexerParams& params) {
   using Shared = IndexerShared<T>;
   // With this many items for each SM, few stand idle at the end.
-  constexpr int64_t kItemsPerBlock = ITEMS;
+  constexpr int64_t kItemsPerBlock = 16;
   const int64_t blocks = planned_multiprocessors(device);
   const int64_t tiles_per_batch = divide_up(params.queries, kWarpgroups * kColumns / Heads);
   const int64_t tiles = params.batch * tiles_per_batch;

@@ -13,27 +13,11 @@ namespace {
 
 using namespace attention_sm90;
 
-#ifdef PAIRS
-#define CLUSTER __cluster_dims__(2)
-#else
-#define CLUSTER
-#endif
-#ifndef KEYS
-#define KEYS 48
-#endif
-#ifndef DEFERS
-#define DEFERS 1
-#endif
-#ifndef STAGES
-#define STAGES (192 / KEYS)
-#endif
-#ifndef QBOXES
-#define QBOXES 8
-#endif
-constexpr int kKeys = KEYS, kStages = STAGES;
-constexpr int kQueryStageRows = kKeys < kTileHeads ? kTileHeads / 2 : kTileHeads;
-constexpr int kQueryStages = kTileHeads / kQueryStageRows;
-constexpr int kRegisterBoxes = QBOXES;
+
+constexpr int kKeys = 48, kStages = 4;
+constexpr int kQueryStages = 2, kQueryStageRows = kTileHeads / kQueryStages;
+constexpr int kRegisterBoxes = 8;  // Of Q.
+using State = PipelineState<kStages>;
 constexpr int kScoreBox = kValueBoxes - 1;  // The result's columns that the score warpgroup sums.
 
 template <class T>
@@ -48,23 +32,25 @@ struct ForwardShared {
   RowPairs inverse_sums[2];  // Of alternate items.
   Pipeline<kStages> pipeline;
   ptx::Mbarrier weights_full[kStages];  // Its phases count tiles of keys alone.
+
+  __device__ auto& heads_in(State state) { return stages[state.stage()]; }
+  __device__ auto& keys_in(State state) { return stages[state.stage()]; }
+  // An empty list takes one step, in which every key is masked.
+  static __device__ int slots_for(int length) { return max(length, 1); }
 };
 
 __device__ int own_row_pair() { return threadIdx.x % kWarpgroupThreads / 4; }
 
-// An empty list takes one step, in which every key is masked.
 template <class T>
 __device__ __forceinline__ void produce(const SparseArguments& arguments, ForwardShared<T>& shared) {
-  RowGatherer<T, kStages> gatherer(arguments, shared.pipeline);
+  RowGatherer<T, ForwardShared<T>> gatherer(arguments, shared);
+  const Heads& q = arguments.params.q;
   for (uint32_t item = blockIdx.x; item < arguments.items; item += gridDim.x) {
 #pragma unroll 1
     for (int head = 0; head < kTileHeads; head += kQueryStageRows) {
-      gatherer.template load_heads<kQueryStageRows>(shared.stages[gatherer.stage()], arguments.params.q, item,
-                                                    (item % arguments.parts * kTileHeads) + head, 0,
-                                                    kLatentBoxes);
+      gatherer.template load_heads<kQueryStageRows>(q, item, arguments.first_head(item) + head, 0, kLatentBoxes);
     }
-    gatherer.template load_keys<kKeys>([&](int stage) -> auto& { return shared.stages[stage]; }, item, 0, [](int length) { return max(length, 1); },
-                                       [](int /*step*/, ptx::Mbarrier& /*full*/) {});
+    gatherer.template load_keys<kKeys>(item, 0, [](auto&&...) {}, [&](uint32_t next) { gatherer.prefetch_heads(q, next, arguments.first_head(next), kTileHeads, 0, kLatentBoxes); });
   }
 }
 
@@ -75,8 +61,8 @@ __device__ __forceinline__ void store_result(const SparseArguments& arguments, u
                                              float2 inverse_sums) {
   const Heads& result = arguments.params.out;
   const bool is_odd = lane_index() % 2 == 1;
-  const int first_head = (item % arguments.parts * kTileHeads) + (warp_in_warpgroup() * kStep) + out.row(0);
-  T* row = arguments.start_of<T>(result, item) + (first_head * LatentShape::kValueWidth) + first_column +
+  const int first_head = arguments.first_head(item) + (warp_in_warpgroup() * kStep) + out.row(0);
+  T* row = arguments.heads_of<T>(result, item) + (first_head * LatentShape::kValueWidth) + first_column +
            out.column(0) + (is_odd ? 6 : 0);
 #pragma unroll
   for (int i = 0; i < out.kOwnRows; ++i, row += 8 * LatentShape::kValueWidth) {
@@ -126,7 +112,7 @@ class ScoreWarpgroup {
 
   __device__ __forceinline__ void take_queries() {
     const int first_row = warp_in_warpgroup() * kStep;
-    const PipelineState<kStages> own{state_.count + (first_row / kQueryStageRows)};
+    const State own{state_.count + (first_row / kQueryStageRows)};
     const auto& tile = shared_.stages[own.stage()];
     shared_.pipeline.consumer_wait(own);
     load_operand(q_, tile, first_row % kQueryStageRows);
@@ -154,18 +140,12 @@ class ScoreWarpgroup {
     const auto& keys = shared_.stages[state_.stage()];
     Scores scores;
     shared_.pipeline.consumer_wait(state_);
-#ifndef NOFENCE
     ptx::fence_proxy_async();  // For these keys, and for the last tile's P.
-#endif
     if constexpr (!IsFirst) issue_values(out, last_p);
     ptx::wgmma_group<kKeys, kRegisterSlices>(scores.values, q_, keys.along_width(), 0, false);
-    if constexpr (DEFERS == 2 && !IsFirst) {
-      ptx::wgmma_wait_for<kBoxColumns, 1>(out.values);
-      hand_over();
-    }
     ptx::wgmma_group<kKeys, kOtherSlices>(scores.values, shared_.rest_of_q.along_width(),
                                           keys.along_width(0, kRegisterBoxes), 0, true);
-    if constexpr (DEFERS == 1 && !IsFirst) {
+    if constexpr (!IsFirst) {
       ptx::wgmma_wait_for<kBoxColumns, 2>(out.values);
       hand_over();
     }
@@ -201,7 +181,7 @@ class ScoreWarpgroup {
 #pragma unroll
     for (int i = 0; i < Scores::kOwnRows; ++i) {
       const int head =
-          (item % arguments_.parts * kTileHeads) + (warp_in_warpgroup() * kStep) + Scores::row(i);
+          arguments_.first_head(item) + (warp_in_warpgroup() * kStep) + Scores::row(i);
       if (stores && head < arguments_.heads) arguments_.statistics_of(item)[head] = softmax.statistics(i);
     }
     return {inverse[0], inverse[1]};
@@ -210,13 +190,13 @@ class ScoreWarpgroup {
   const SparseArguments& arguments_;
   ForwardShared<T>& shared_;
   ptx::RegisterOperand<T, kRegisterSlices> q_;
-  PipelineState<kStages> state_, tiles_;
+  State state_, tiles_;
 };
 
 template <class T>
 __device__ __forceinline__ void sum_values(const SparseArguments& arguments, ForwardShared<T>& shared) {
   constexpr int kWide = ptx::kMaxWgmmaN, kNarrow = (kScoreBox * kBoxColumns) - kWide;
-  PipelineState<kStages> state, tiles;
+  State state, tiles;
   for (uint32_t item = blockIdx.x; item < arguments.items; item += gridDim.x) {
     int left = arguments.length_of(item);
     state.count += kQueryStages;
@@ -249,7 +229,7 @@ __device__ __forceinline__ void sum_values(const SparseArguments& arguments, For
 }
 
 template <class T>
-__global__ void CLUSTER __launch_bounds__(ForwardShared<T>::kThreads, 1)
+__global__ void __launch_bounds__(ForwardShared<T>::kThreads, 1)
     sparse_attention_forward(const __grid_constant__ SparseArguments arguments) {
   extern __shared__ __align__(kTileAlignment) std::byte bytes[];
   auto& shared = *reinterpret_cast<ForwardShared<T>*>(bytes);

@@ -39,14 +39,26 @@ struct SparseArguments {
 
   __device__ int length_of(uint32_t item) const { return lists.lengths[item / parts]; }
 
-  // Where the item's group starts in q, or with no `query` in k. It divides in 32 bits, which takes no call.
+  // Of a kernel whose items are 64 heads.
+  __device__ int first_head(uint32_t item) const { return item % parts * kTileHeads; }
+
+  // Where the item's group starts in q or the like, and in k.
   template <class T>
-  __device__ T* start_of(const Heads& x, uint32_t item, bool by_query = true) const {
+  __device__ T* heads_of(const Heads& x, uint32_t item) const {
+    const auto [batch, query, group] = place_of(item);
+    return x.at<T>(batch, query, int64_t{group} * heads);
+  }
+  template <class T>
+  __device__ T* keys_of(uint32_t item) const {
+    const auto [batch, query, group] = place_of(item);
+    return params.k.at<T>(batch, 0, group);
+  }
+
+  // In 32 bits a division takes no call.
+  __device__ uint3 place_of(uint32_t item) const {
     const uint32_t number = static_cast<uint32_t>(lists.numbers.begin) + (item / parts);
     const auto groups = static_cast<uint32_t>(params.groups), queries = static_cast<uint32_t>(params.queries);
-    const uint32_t token = number / groups, group = number % groups;
-    return by_query ? x.at<T>(token / queries, token % queries, int64_t{group} * heads)
-                    : x.at<T>(token / queries, 0, group);
+    return {number / groups / queries, number / groups % queries, number % groups};
   }
 
   __device__ SoftmaxStatistics<float>* statistics_of(uint32_t item) const {
@@ -55,71 +67,79 @@ struct SparseArguments {
   }
 };
 
-// The producer warpgroup's side of the pipeline. Eight lanes copy a line of 128 bytes. A stage's full barrier
-// counts all its threads.
-template <class T, int Stages>
+// The producer warpgroup's side of `Shared`'s pipeline. Eight lanes copy a line of 128 bytes. A stage's full
+// barrier counts all its threads.
+template <class T, class Shared>
 class RowGatherer {
  public:
-  __device__ RowGatherer(const SparseArguments& arguments, Pipeline<Stages>& pipeline)
-      : arguments_(arguments), pipeline_(pipeline) {}
+  __device__ RowGatherer(const SparseArguments& arguments, Shared& shared) : arguments_(arguments), shared_(shared) {}
 
-  __device__ int stage() const { return state_.stage(); }
-
-  // Fills the next stage with some of the item's heads of `x`. Heads past the last, and boxes from `boxes`
-  // on, are zeros.
-  template <int Rows, int StageRows, int Width>
-  __device__ __forceinline__ void load_heads(Boxes<T, StageRows, Width>& to, const Heads& x, uint32_t item,
-                                             int first_head, int first_column, int boxes) {
-    const T* const first = arguments_.start_of<T>(x, item) + first_column + own_column();
-    ptx::Mbarrier& full = pipeline_.producer_acquire(state_);
+  // Fills the next stage with `Rows` of the item's heads of `x`, from `first_box` on. Heads past the last, and
+  // boxes from `end_box` on, are zeros.
+  template <int Rows>
+  __device__ __forceinline__ void load_heads(const Heads& x, uint32_t item, int first_head, int first_box, int end_box) {
+    const T* const first = arguments_.heads_of<T>(x, item) + own_column(first_box);
+    ptx::Mbarrier& full = shared_.pipeline.producer_acquire(state_);
 #pragma unroll 1
     for (int row = 0; row < Rows; row += kPassRows) {
       const int head = first_head + row + own_row();
-      copy_row(to, row, first + (head * x.head_stride), head < arguments_.heads ? boxes : 0);
+      copy_row(shared_.heads_in(state_), row, first + (head * x.head_stride), head < arguments_.heads ? end_box - first_box : 0);
     }
     full.arrive_after_cp_async();
     state_.advance();
   }
 
-  // Fills a stage with each tile of the item's keys: `tile_of(stage)` is a Boxes of `Keys` rows. Past the
-  // list's end they are zeros. `also(step, full)` may add to a stage.
+  // Fills a stage with each tile of the item's keys, which are zeros past the list's end. `also` may add to a
+  // stage, and gets its first slot, state and full barrier.
   template <int Keys>
-  __device__ __forceinline__ void load_keys(const auto& tile_of, uint32_t item, int first_column,
-                                            const auto& slots_for, const auto& also) {
-    const Heads& k = arguments_.params.k;
-    const T* const first = arguments_.start_of<T>(k, item, false) + first_column + own_column();
-    const int* next = arguments_.lists.keys_of(item / arguments_.parts) + own_row();
+  __device__ __forceinline__ void load_keys(uint32_t item, int first_box, const auto& also, const auto& prefetch) {
+    const T* const first = arguments_.keys_of<T>(item) + own_column(first_box);
+    const int* const list = arguments_.lists.keys_of(item / arguments_.parts);
     const int length = arguments_.length_of(item);
+    // Each of a line's lanes holds its keys for one of eight tiles, since such a load waits behind the copies.
     int keys[Keys / kPassRows];
-    const auto fetch = [&](int slot, int i) {
-      const int own = slot + (i * kPassRows);
-      keys[i] = own + own_row() < length ? next[own] : -1;
-    };
+    const auto fetch = [&](int slot) {
 #pragma unroll
-    for (int i = 0; i < Keys / kPassRows; ++i) fetch(0, i);
+      for (int i = 0; i < Keys / kPassRows; ++i) {
+        const int own = slot + (threadIdx.x % kLineLanes * Keys) + (i * kPassRows) + own_row();
+        keys[i] = own < length ? list[own] : -1;
+      }
+    };
+    fetch(0);
     prefetch_list(item + gridDim.x);
 
 #pragma unroll 1
-    for (int slot = 0; slot < slots_for(length); slot += Keys) {
-      ptx::Mbarrier& full = pipeline_.producer_acquire(state_);
-      also(slot / Keys, full);
-      auto& to = tile_of(stage());
+    for (unsigned step = 0; step * Keys < Shared::slots_for(length); ++step, state_.advance()) {
+      ptx::Mbarrier& full = shared_.pipeline.producer_acquire(state_);
+      also(step * Keys, state_, full);
+      auto& to = shared_.keys_in(state_);
 #pragma unroll
       for (int i = 0; i < Keys / kPassRows; ++i) {
-        const int key = keys[i];
-        fetch(slot + Keys, i);
-        copy_row(to, i * kPassRows, first + (key * k.token_stride), key >= 0 ? to.kCount : 0);
+        const int key = __shfl_sync(kFullMask, keys[i], step, kLineLanes);
+        copy_row(to, i * kPassRows, first + (key * arguments_.params.k.token_stride), key >= 0 ? to.kCount : 0);
       }
       full.arrive_after_cp_async();
-      state_.advance();
+      if ((step + 1) % kLineLanes == 0) fetch((step + 1) * Keys);
+#ifdef PF
+      // Blocks end their items together, so each starts on the next one's heads at a step of its own.
+      if (step + 2 + (blockIdx.x / 2 % PF) == static_cast<unsigned>(length) / Keys && item + gridDim.x < arguments_.items) prefetch(item + gridDim.x);
+#endif
     }
+  }
+
+  __device__ __forceinline__ void prefetch_heads(const Heads& x, uint32_t item, int first_head, int rows, int first_box, int end_box) const {
+    const int row = threadIdx.x % kWarpgroupThreads;
+    if (row >= rows || first_head + row >= arguments_.heads) return;
+    const T* const first = arguments_.heads_of<T>(x, item) + ((first_head + row) * x.head_stride);
+#pragma unroll 1
+    for (int box = first_box; box < end_box; ++box) ptx::prefetch_l2(first + (box * kBoxColumns));
   }
 
  private:
   static constexpr int kLineLanes = kSwizzleBytes / kPackBytes, kPassRows = kWarpgroupThreads / kLineLanes;
 
   static __device__ int own_row() { return threadIdx.x % kWarpgroupThreads / kLineLanes; }
-  static __device__ int own_column() { return threadIdx.x % kLineLanes * kChunk; }
+  static __device__ int own_column(int box) { return (box * kBoxColumns) + (threadIdx.x % kLineLanes * kChunk); }
 
   template <class Tile>
   static __device__ __forceinline__ void copy_row(Tile& to, int first_row, const T* source, int boxes) {
@@ -130,7 +150,7 @@ class RowGatherer {
     }
   }
 
-  // A list is read a tile ahead, which hides the latency of L2 but not of memory.
+  
   __device__ void prefetch_list(uint32_t item) const {
     const int slot = threadIdx.x % kWarpgroupThreads * (kCacheLineBytes / sizeof(int));
     if (item >= arguments_.items || slot >= arguments_.params.count) return;
@@ -138,8 +158,8 @@ class RowGatherer {
   }
 
   const SparseArguments& arguments_;
-  Pipeline<Stages>& pipeline_;
-  PipelineState<Stages> state_;
+  Shared& shared_;
+  typename decltype(Shared::pipeline)::State state_;
 };
 
 // A warp's 16 rows of a tile from `first_row`, and a slice of their columns, as the left operand of a GEMM.

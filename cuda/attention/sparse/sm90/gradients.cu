@@ -14,6 +14,8 @@ using namespace attention_sm90;
 
 constexpr int kKeys = SparseWeights::kTileKeys, kStages = 3;
 constexpr int kWarpgroups = 3, kItemColumns = kWarpgroups * kBoxColumns;
+constexpr int kParts = kLatentBoxes / kWarpgroups;
+using State = PipelineState<kStages>;
 
 struct GradientsArguments : SparseArguments {
   CUtensorMap terms_map;  // For 16-bit terms.
@@ -26,7 +28,7 @@ struct GradientsArguments : SparseArguments {
   bool uses_ds, uses_p;
   
 
-  __device__ int first_box(uint32_t item) const { return item % parts * kWarpgroups; }
+  __device__ int first_box(uint32_t item) const { return item % kParts * kWarpgroups; }
 };
 
 template <class T, int Heads>
@@ -34,47 +36,45 @@ struct GradientsShared {
   static constexpr int kThreads = (kWarpgroups + 1) * kWarpgroupThreads;
   using HeadRows = Boxes<T, Heads, kItemColumns>;
 
+  struct Tile {
+    Boxes<T, kKeys, Heads> ds, p;
+    Boxes<T, kKeys, kItemColumns> keys;  // The terms go out through here.
+  };
   // An item's first two stages hold its rows of q and dy.
   union Stage {
-    struct {
-      Boxes<T, kKeys, Heads> ds, p;
-      Boxes<T, kKeys, kItemColumns> keys;  // The terms go out through here.
-    };
+    Tile tile;
     HeadRows heads;
   };
 
   Stage stages[kStages];
   HeadRows dy;  // And dQ goes out through here.
   Pipeline<kStages> pipeline;
+
+  __device__ auto& heads_in(State state) { return stages[state.stage()].heads; }
+  __device__ auto& keys_in(State state) { return stages[state.stage()].tile.keys; }
+  static __device__ int slots_for(int length) { return length; }
 };
 
 template <class T, int Heads>
-__device__ __forceinline__ void produce(const GradientsArguments& arguments,
-                                        GradientsShared<T, Heads>& shared) {
-  RowGatherer<T, kStages> gatherer(arguments, shared.pipeline);
-  const SparseWeights& weights = arguments.weights;
+__device__ __forceinline__ void produce(const GradientsArguments& arguments, GradientsShared<T, Heads>& shared) {
+  RowGatherer<T, GradientsShared<T, Heads>> gatherer(arguments, shared);
   const int plane = uniform_warp_index() % kWarpgroupWarps;  // Of the weights, which this warp loads.
   for (uint32_t item = blockIdx.x; item < arguments.items; item += gridDim.x) {
     const int first_box = arguments.first_box(item);
-    const auto load = [&](const auto& x, int boxes) {
-      gatherer.template load_heads<Heads>(shared.stages[gatherer.stage()].heads, x, item, 0,
-                                          first_box * kBoxColumns, boxes - first_box);
+    gatherer.template load_heads<Heads>(arguments.params.q, item, 0, first_box, kLatentBoxes);
+    gatherer.template load_heads<Heads>(arguments.dy, item, 0, first_box, kValueBoxes);
+    const auto load_weights = [&](int slot, State state, ptx::Mbarrier& full) {
+      constexpr int kBytes = kKeys * SparseWeights::kRowBytes;
+      if (plane >= 2 * Heads / kTileHeads || !ptx::elect_one()) return;
+      full.expect_tx(kBytes);
+      ptx::bulk_load(reinterpret_cast<std::byte*>(&shared.stages[state.stage()]) + (plane * kBytes),
+                     arguments.weights.plane(item / kParts, plane) + (slot * SparseWeights::kRowBytes), kBytes, full);
     };
-    load(arguments.params.q, kLatentBoxes);
-    load(arguments.dy, kValueBoxes);
-    gatherer.template load_keys<kKeys>(
-        [&](int stage) -> auto& { return shared.stages[stage].keys; }, item, first_box * kBoxColumns, [](int length) { return length; },
-        [&](int step, ptx::Mbarrier& full) {
-          if (plane >= 2 * Heads / kTileHeads || !ptx::elect_one()) return;
-          constexpr int kBytes = kKeys * SparseWeights::kRowBytes;
-          const std::byte* const from = weights.plane(item / arguments.parts, plane) + (step * kBytes);
-          cuda::ptx::mbarrier_expect_tx(cuda::ptx::sem_relaxed, cuda::ptx::scope_cta, cuda::ptx::space_shared,
-                                        full.handle(), kBytes);
-          ptx::bulk_load(reinterpret_cast<std::byte*>(&shared.stages[gatherer.stage()]) + (plane * kBytes), from, kBytes, full);
-#ifdef AHEAD
-          if ((step + AHEAD + 1) * kBytes <= weights.plane_bytes && step % 3 == item % 3) ptx::bulk_prefetch(from + (AHEAD * kBytes), kBytes);
-#endif
-        });
+    gatherer.template load_keys<kKeys>(item, first_box, load_weights, [&](uint32_t next) {
+      const int box = arguments.first_box(next);
+      gatherer.prefetch_heads(arguments.params.q, next, 0, Heads, box, box + kWarpgroups);
+      gatherer.prefetch_heads(arguments.dy, next, 0, Heads, box, min(box + kWarpgroups, kValueBoxes));
+    });
   }
 }
 
@@ -145,7 +145,7 @@ class GradientsConsumer {
   template <bool UsesDs, bool UsesP>
   __device__ __forceinline__ void mainloop(uint32_t item, int length, QueryGradient& dq) {
     for (int slot = 0; slot < length; slot += kKeys) {
-      const auto& stage = wait_for_stage();
+      const auto& stage = wait_for_stage().tile;
       ptx::fence_proxy_async();
       Accumulator<kStep, kKeys> terms;
       if constexpr (UsesDs) {
@@ -167,7 +167,7 @@ class GradientsConsumer {
 
   // And releases the stage.
   __device__ __forceinline__ void store_terms(uint32_t item, int slot, Accumulator<kStep, kKeys>& terms) {
-    const uint32_t list = item / arguments_.parts;
+    const uint32_t list = item / kParts;
     const int column = box(item) * kBoxColumns;
     if constexpr (std::is_same_v<GpuTerm<T>, float>) {
       release_stage([] {});
@@ -182,20 +182,12 @@ class GradientsConsumer {
         }
       });
     } else {
-      const auto& staging = shared_.stages[state_.stage()].keys;
+      const auto& staging = shared_.keys_in(state_);
       sync_warpgroup(warpgroup_);  // All have read what the terms overwrite.
       store_transposed(staging.address(warpgroup_), rounded<T>(terms));
       release_stage([&] {
         if (column >= arguments_.terms_width) return;
-#ifdef NOSTORE
-        return;
-#endif
-#ifdef EVICT
-        { uint64_t policy; asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-        asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3, %4, %5}], [%1], %6;" :: "l"(&arguments_.terms_map), "r"(staging.address(warpgroup_)), "r"(column), "r"(slot), "r"(list), "r"(0), "l"(policy) : "memory"); }
-#else
         ptx::tma_store(arguments_.terms_map, tma_coordinates(slot, column, list), staging.boxes[warpgroup_]);
-#endif
         ptx::tma_store_commit();
         ptx::tma_store_wait<0>();
       });
@@ -209,7 +201,7 @@ class GradientsConsumer {
     sync_warpgroup(warpgroup_);
     const int chunk = threadIdx.x % kLineLanes;
     T* const first =
-        arguments_.start_of<T>(arguments_.dq, item) + (box(item) * kBoxColumns) + (chunk * kChunk);
+        arguments_.heads_of<T>(arguments_.dq, item) + (box(item) * kBoxColumns) + (chunk * kChunk);
     for (int head = threadIdx.x % kWarpgroupThreads / kLineLanes; head < arguments_.heads; head += kStep) {
       const std::byte* const from = shared_.dy.boxes[warpgroup_] + swizzled_offset(head, chunk);
       *reinterpret_cast<uint4*>(first + (head * arguments_.dq.head_stride)) =
@@ -221,7 +213,7 @@ class GradientsConsumer {
   GradientsShared<T, Heads>& shared_;
   int warpgroup_;
   ptx::RegisterOperand<T, kHeadSlices> q_;  // Transposed.
-  PipelineState<kStages> state_;
+  State state_;
 };
 
 template <class T, int Heads>
@@ -270,7 +262,7 @@ void launch_hopper_sparse_backward(Gpu device, const SparseAttentionBackwardPara
     const auto multiply = [&](void* terms, int64_t width, bool uses_ds, bool uses_p) {
       const TmaTensor by_list{terms, params.count, width, width, lists.numbers.size(), params.count * width};
       const GradientsArguments arguments{
-          {params, lists, kLatentBoxes / kWarpgroups},
+          {params, lists, kParts},
           terms != nullptr ? make_tensor_map(TmaTile<T, kKeys>::box(), by_list) : CUtensorMap{},
           terms, terms != nullptr ? static_cast<int>(width) : 0, static_cast<float>(params.scale),
           backward.dy, backward.dq, weights, uses_ds, uses_p};

@@ -12,13 +12,9 @@ namespace {
 
 using namespace attention_sm90;
 
-#ifdef PAIRS
-#define CLUSTER __cluster_dims__(2)
-#else
-#define CLUSTER
-#endif
+
 #ifndef WKEYS
-#define WKEYS 48
+#define WKEYS 64
 #endif
 constexpr int kKeys = WKEYS, kStages = 192 / kKeys;
 constexpr int kStageHeads = kKeys < 64 ? 32 : 64, kHeadStages = kTileHeads / kStageHeads;
@@ -27,13 +23,11 @@ constexpr int kProbabilityBox = kValueBoxes, kGradientBox = 0;
 using Scores = Accumulator<kStep, kKeys>;
 using State = PipelineState<kStages>;
 
-__device__ int written_slots(int length) { return (length + SparseWeights::kTileKeys - 1) & -SparseWeights::kTileKeys; }
-
 struct WeightsArguments : SparseArguments {
   Heads dy;
   SparseWeights weights;
 
-  __device__ int first_head(uint32_t item) const { return item % parts * kTileHeads; }
+  
 };
 
 template <class T>
@@ -43,17 +37,24 @@ struct WeightsShared {
   // An item's first stages hold its rows of q, dy and the result in turn. A warpgroup skips too few of them at
   // a time to mistake a barrier's phase.
   Boxes<T, kKeys, LatentShape::kWidth> stages[kStages];
+  Boxes<T, kKeys, kTileHeads> ds;
   Pipeline<kStages> pipeline;
   ptx::Mbarrier probabilities_full[kStages];  // Its phases count tiles of keys alone.
+
+  __device__ auto& heads_in(State state) { return stages[state.stage()]; }
+  __device__ auto& keys_in(State state) { return stages[state.stage()]; }
+  static __device__ int slots_for(int length) { return (length + SparseWeights::kTileKeys - 1) & -SparseWeights::kTileKeys; }
+
 
   __device__ const auto& wait_for(State state) {
     pipeline.consumer_wait(state);
     return stages[state.stage()];
   }
 
-  __device__ void release(State state) {
+  // Both warpgroups release a tile of keys. The one that reads a stage of heads counts twice.
+  __device__ void release(State state, int times = 1) {
     __syncwarp();
-    if (ptx::elect_one()) pipeline.empty_barrier(state).arrive();
+    if (lane_index() < times) pipeline.empty_barrier(state).arrive();
   }
 
   // Calls read(stage, first_row) in the warps whose heads are in this stage.
@@ -61,26 +62,36 @@ struct WeightsShared {
     const auto& stage = wait_for(state);
     const int head = warp_in_warpgroup() * kStep;
     if (head / kStageHeads == part) read(stage, head % kStageHeads);
-    release(state);
+    release(state, 2);
   }
 };
 
 template <class T>
 __device__ __forceinline__ void produce(const WeightsArguments& arguments, WeightsShared<T>& shared) {
-  RowGatherer<T, kStages> gatherer(arguments, shared.pipeline);
+  RowGatherer<T, WeightsShared<T>> gatherer(arguments, shared);
+  const auto for_each_input = [&](const auto& body) {
+    body(arguments.params.q, kLatentBoxes);
+    body(arguments.dy, kValueBoxes);
+    body(arguments.params.out, kValueBoxes);
+  };
   for (uint32_t item = blockIdx.x; item < arguments.items; item += gridDim.x) {
 #pragma unroll 1
     for (int head = 0; head < kTileHeads; head += kStageHeads) {
-      const auto load = [&](const Heads& x, int boxes) {
-        gatherer.template load_heads<kStageHeads>(shared.stages[gatherer.stage()], x, item, arguments.first_head(item) + head, 0, boxes);
-      };
-      load(arguments.params.q, kLatentBoxes);
-      load(arguments.dy, kValueBoxes);
-      load(arguments.params.out, kValueBoxes);
+      for_each_input([&](const Heads& x, int boxes) {
+        gatherer.template load_heads<kStageHeads>(x, item, arguments.first_head(item) + head, 0, boxes);
+      });
     }
-    gatherer.template load_keys<kKeys>([&](int stage) -> auto& { return shared.stages[stage]; }, item, 0, [](int length) { return written_slots(length); },
-                                       [](int /*step*/, ptx::Mbarrier& /*full*/) {});
+    gatherer.template load_keys<kKeys>(item, 0, [](auto&&...) {}, [&](uint32_t next) {
+      for_each_input([&](const Heads& x, int boxes) { gatherer.prefetch_heads(x, next, arguments.first_head(next), kTileHeads, 0, boxes); });
+    });
   }
+}
+
+// By a whole warp.
+__device__ void send(std::byte* to, const void* box) {
+  if (lane_index() != 0) return;
+  ptx::bulk_store(to, box, kBoxBytes);
+  ptx::tma_store_commit();
 }
 
 template <class T>
@@ -105,12 +116,17 @@ __device__ __forceinline__ void compute_probabilities(const WeightsArguments& ar
       shared.take_heads(state, part, [&](const auto& stage, int row) { load_operand(q, stage, row); });
     }
 
-    for (int slot = 0; slot < written_slots(length); slot += kKeys, state.advance(), tiles.advance()) {
+    std::byte* const to = arguments.weights.plane(item / arguments.parts, arguments.parts + (item % arguments.parts));
+    for (int slot = 0; slot < shared.slots_for(length); slot += kKeys, state.advance(), tiles.advance()) {
       const int left = length - slot;
       const auto& keys = shared.wait_for(state);
       ptx::fence_proxy_async();
       Scores s;
       ptx::wgmma_group<kKeys, q.kSlices>(s.values, q, keys.along_width(), 0, false);
+      
+#ifdef PLATE
+      if (slot > 0) { ptx::tma_store_wait<0>(); shared.release(state.minus(1)); }
+#endif
       ptx::wgmma_wait_for<kKeys>(s.values);
       sync_warpgroup(0);  // All have read what P overwrites.
       s.for_each_pair([&](int i, int /*j*/, float* two) {
@@ -124,7 +140,24 @@ __device__ __forceinline__ void compute_probabilities(const WeightsArguments& ar
       store_transposed(keys.address(kProbabilityBox), rounded<T>(s));
       ptx::fence_proxy_async();
       shared.probabilities_full[tiles.stage()].arrive();
+#ifndef INPLACE
+      if (warp_in_warpgroup() == 0) {
+        shared.probabilities_full[tiles.stage()].wait(tiles.phase());
+        send(to + (slot * SparseWeights::kRowBytes), keys.boxes[kProbabilityBox]);
+#ifndef PLATE
+        ptx::tma_store_wait<0>();
+#endif
+      }
+#ifndef PLATE
+      shared.release(state);
+#endif
+#else
+      shared.release(state);
+#endif
     }
+#ifdef PLATE
+    if (length > 0) { ptx::tma_store_wait<0>(); shared.release(state.minus(1)); }
+#endif
   }
 }
 
@@ -167,14 +200,11 @@ __device__ __forceinline__ void compute_gradients(const WeightsArguments& argume
     }
 
     std::byte* to = weights.plane(item / arguments.parts, item % arguments.parts);
-    for (int left = written_slots(length); left > 0; left -= kKeys, state.advance(), tiles.advance(), to += kBoxBytes) {
+    for (int left = shared.slots_for(length); left > 0; left -= kKeys, state.advance(), tiles.advance(), to += kBoxBytes) {
       const auto& keys = shared.wait_for(state);
       ptx::fence_proxy_async();
       Scores dp;
       ptx::wgmma_group<kKeys, dy.kSlices>(dp.values, dy, keys.along_width(), 0, false);
-#ifdef WLATE
-      if (left < written_slots(length)) { ptx::tma_store_wait<0>(); shared.release(state.minus(1)); }
-#endif
       shared.probabilities_full[tiles.stage()].wait(tiles.phase());
       ptx::Fragment p[kKeys / kStep];
 #pragma unroll
@@ -182,12 +212,24 @@ __device__ __forceinline__ void compute_gradients(const WeightsArguments& argume
         p[i] = ptx::ldmatrix<true>(transposed_fragment_address(keys.address(kProbabilityBox), i));
       }
       ptx::wgmma_wait_for<kKeys>(dp.values);
-      sync_warpgroup(1);  // All have read what dS overwrites.
+      
+#ifndef INPLACE
+      shared.release(state);
+      ptx::tma_store_wait<0>();
+#endif
+      sync_warpgroup(1);  // The last dS has gone out.
       dp.for_each_pair([&](int i, int j, float* two) {
         const float2 weight = ptx::widen_pair<T>(p[j / 2].registers[(j % 2 * 2) + i]);
         two[0] = weight.x * fmaf(two[0], kUnbias<T>, -deltas[i]);
         two[1] = weight.y * fmaf(two[1], kUnbias<T>, -deltas[i]);
       });
+      
+#ifndef INPLACE
+      store_transposed(shared.ds.address(), rounded<T>(dp));
+      ptx::fence_proxy_async();
+      sync_warpgroup(1);
+      if (warp_in_warpgroup() == 0) send(to, &shared.ds);
+#else
       store_transposed(keys.address(kGradientBox), rounded<T>(dp));
       ptx::fence_proxy_async();
       sync_warpgroup(1);
@@ -196,25 +238,22 @@ __device__ __forceinline__ void compute_gradients(const WeightsArguments& argume
         ptx::bulk_store(to + (weights.halves * weights.plane_bytes), keys.boxes[kProbabilityBox], kBoxBytes);
         ptx::tma_store_commit();
       }
-#ifndef WLATE
       ptx::tma_store_wait<0>();
       shared.release(state);
 #endif
     }
-#ifdef WLATE
-    if (length > 0) { ptx::tma_store_wait<0>(); shared.release(state.minus(1)); }
-#endif
   }
+  ptx::tma_store_wait<0>();
 }
 
 template <class T>
-__global__ void CLUSTER __launch_bounds__(WeightsShared<T>::kThreads, 1)
+__global__ void __launch_bounds__(WeightsShared<T>::kThreads, 1)
     sparse_attention_weights(const __grid_constant__ WeightsArguments arguments) {
   extern __shared__ __align__(kTileAlignment) std::byte bytes[];
   auto& shared = *reinterpret_cast<WeightsShared<T>*>(bytes);
   const int warpgroup = uniform_warp_index() / kWarpgroupWarps;
   if (threadIdx.x == 0) {
-    shared.pipeline.init(kWarpgroupThreads, kWarpgroupWarps);
+    shared.pipeline.init(kWarpgroupThreads, 2 * kWarpgroupWarps);
     for (ptx::Mbarrier& barrier : shared.probabilities_full) barrier.init(kWarpgroupThreads);
   }
   __syncthreads();
