@@ -35,10 +35,10 @@ class Filter {
     if (start_ == end_) return;
 
     // The first tiles load during the estimate, but are issued after the sample so as not to delay it.
-    // Nothing more is prefetched: ties can make the estimate so slow that L2 would evict it first.
     const bool uses_sample = estimates && window_.size() > row_set_.capacity();
     if (uses_sample) draw_sample(sample(), scores_, row_set_);
     load_batch();
+    if (plan_.prefetches) prefetch_next_batch();
     const int64_t min_key = uses_sample ? estimate_min_key(sample(), row_set_, plan_.parts > 1) : 0;
     Threshold threshold(estimates && plan_.force_fallback ? Threshold::kAboveAllKeys : min_key,
                         params_.largest);
@@ -48,7 +48,8 @@ class Filter {
       start_ += kBatch;
       if (start_ >= end_) break;
       load_batch();
-      if (plan_.prefetches) prefetch_next_batch();
+      // Tiles of f32 alone keep enough bytes in flight, and more would slow the memory.
+      if (sizeof(T) == 2 && plan_.prefetches) prefetch_next_batch();
     }
     __syncthreads();
   }

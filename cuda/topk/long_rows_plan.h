@@ -24,10 +24,7 @@ struct LongRowsPlan {
   // The allocator may add an eighth.
   static constexpr int64_t kMaxScratchBytes = 48'000'000;
 
-  // Includes padding against bank conflicts.
-  static constexpr int tile_bytes(int width, int score_bytes) {
-    return (32 * kItemsPerThread * score_bytes) + (32 / width * kPackBytes);
-  }
+  static constexpr int tile_bytes(int score_bytes) { return 32 * kItemsPerThread * score_bytes; }
 
   // The occupancy that registers allow. Where shared memory limits it anyway, threads get more registers.
   static constexpr int max_blocks_per_sm(int threads, int width, int score_bytes) {
@@ -49,7 +46,7 @@ struct LongRowsPlan {
   BACKREEL_HOST_DEVICE int tiles_offset() const {
     return kWorkspaceBytes + (kCandidateBytes * width * capacity);
   }
-  int shared_bytes() const { return tiles_offset() + (threads / 32 * tile_bytes(width, score_bytes)); }
+  int shared_bytes() const { return tiles_offset() + (threads / 32 * tile_bytes(score_bytes)); }
 
   int blocks_per_sm(const GpuTraits& gpu) const {
     int blocks = max_blocks_per_sm(threads, width, score_bytes);

@@ -20,9 +20,18 @@ class TileCopies {
   static constexpr int kElements = LongRowsPlan::kItemsPerThread * kWarpThreads;
   static constexpr int kPack = Pack<Bits>::kCount;
 
-  // Padding after every 32 positions avoids bank conflicts.
+  // Against bank conflicts, each 32 positions permute the packs of their lines differently. Padding would
+  // shift the lines instead, and cp.async would then fetch half the sectors from L2 twice.
   __device__ static constexpr uint32_t offset_of(uint32_t element) {
-    return (element * sizeof(Bits)) + (element / (LongRowsPlan::kItemsPerThread * Width) * kPackBytes);
+    constexpr uint32_t kSpan =
+        std::max<uint32_t>(LongRowsPlan::kItemsPerThread * Width, kCacheLineBytes / sizeof(Bits));
+    return (element * sizeof(Bits)) ^ (element / kSpan * kPackBytes % kCacheLineBytes);
+  }
+
+  // The offset of the sum of two elements that share no bit. Most of a constant `step` becomes an immediate.
+  __device__ static constexpr uint32_t advance(uint32_t offset, uint32_t step) {
+    constexpr uint32_t kPermuted = kCacheLineBytes - kPackBytes;
+    return (offset ^ (step & kPermuted)) + (step & ~kPermuted);
   }
 
   // From an aligned, contiguous source.
@@ -33,7 +42,7 @@ class TileCopies {
     asm("" : "+l"(source));
 #pragma unroll
     for (int step = 0; step < kElements; step += kWarpThreads * kPack) {
-      ptx::cp_async(tile + offset_of(own) + offset_of(step), source + step);
+      ptx::cp_async(tile + advance(offset_of(own), offset_of(step)), source + step);
     }
   }
 
@@ -64,7 +73,7 @@ class TileCopies {
 #pragma unroll 1
     for (int first = lane_index(); first < count * Width; first += kInFlight * kWarpThreads) {
       copy_scalars<kInFlight>([&](int i) {
-        const uint32_t destination = tile + offset_of(first) + offset_of(i * kWarpThreads);
+        const uint32_t destination = tile + advance(offset_of(first), offset_of(i * kWarpThreads));
         const int position = (first / Width) + (i * kStep);
         if (sizeof(Bits) == 4) return Scalar{destination, next + (i * kStep * stride), position < count};
         // ptxas keeps only two predicated loads in flight, so these repeat the last position instead.
@@ -120,7 +129,7 @@ class Tile {
 
   // `buffer` holds the tiles of the whole block.
   __device__ Tile(std::byte* buffer, const RowSetScores<T>& scores)
-      : buffer_(buffer + (warp_index() * LongRowsPlan::tile_bytes(Width, sizeof(T)))), scores_(scores) {}
+      : buffer_(buffer + (warp_index() * LongRowsPlan::tile_bytes(sizeof(T)))), scores_(scores) {}
 
   // Where this lane's scores start in the tile.
   __device__ static int own_offset() { return lane_index() / Width * kItems; }
@@ -165,7 +174,7 @@ class Tile {
     if constexpr (Width == 1) {
 #pragma unroll
       for (int first = 0; first < kItems; first += Copies::kPack) {
-        const auto words = *reinterpret_cast<const Pack<uint32_t>*>(own_items() + first);
+        const auto words = *reinterpret_cast<const Pack<uint32_t>*>(own_item(first));
 #pragma unroll
         for (int i = 0; i < Copies::kPack; ++i) {
           scores[first + i] =
@@ -179,15 +188,15 @@ class Tile {
     return threshold.passes(scores);
   }
 
-  __device__ float score(int bit) const { return widen(own_items()[bit * Width]); }
+  __device__ float score(int bit) const { return widen(*own_item(bit)); }
 
  private:
   using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;
   using Copies = TileCopies<Bits, Width>;
 
-  __device__ const T* own_items() const {
-    return reinterpret_cast<const T*>(buffer_ +
-                                      Copies::offset_of((own_offset() * Width) + (lane_index() % Width)));
+  __device__ const T* own_item(int i) const {
+    const uint32_t first = Copies::offset_of((own_offset() * Width) + (lane_index() % Width));
+    return reinterpret_cast<const T*>(buffer_ + Copies::advance(first, i * Width * sizeof(T)));
   }
 
   // Whether the row set is contiguous and aligned, so that its copies can be vectorized.

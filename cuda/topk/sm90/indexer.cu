@@ -172,11 +172,13 @@ __device__ __forceinline__ void consume(const IndexerParams& params, IndexerShar
     }
 
     const int own_query = lane_index() % 4;
-    const float* const own_weights = static_cast<const float*>(params.weights) + (work.first_row * Heads) + (2 * own_query);
+    const float* const own_weights =
+        static_cast<const float*>(params.weights) + (work.first_row * Heads) + (2 * own_query);
     float2 weights[kOwnPairs];
 #pragma unroll
     for (int j = 0; j < kOwnPairs; ++j) {
-      weights[j] = j / kPairsPerQuery < work.queries ? float2{own_weights[8 * j], own_weights[(8 * j) + 1]} : float2{};
+      weights[j] =
+          j / kPairsPerQuery < work.queries ? float2{own_weights[8 * j], own_weights[(8 * j) + 1]} : float2{};
     }
     const int first_key = work.first_key + (warp_in_warpgroup() * 16) + (lane_index() / 4);
     float* to = static_cast<float*>(params.scores) + ((work.first_row + own_query) * params.scores_stride) +

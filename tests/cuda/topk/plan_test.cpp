@@ -40,8 +40,8 @@ CPU_TEST("top-k's plan: each regime has its kernel") {
 
 CPU_TEST("top-k's plan: the plain kernel takes what the others cannot") {
   CHECK(plan_of(make_params(1000, 128, 8, 1, f64)).choice == plain);
-  CHECK(plan_of(make_params(1000, 65536, 13900)).choice == long_rows);
-  CHECK(plan_of(make_params(1000, 65536, 14000)).choice == plain);
+  CHECK(plan_of(make_params(1000, 65536, 14200)).choice == long_rows);
+  CHECK(plan_of(make_params(1000, 65536, 14300)).choice == plain);
   CHECK(plan_of(make_params(1000, 23000, 23000)).choice == long_rows);
   CHECK(plan_of(make_params(2, 1'000'000, 500'000)).choice == split_plain);
   CHECK(plan_of(make_params(1, TopKParams::kMaxLength, 2)).choice == split_plain);
@@ -61,7 +61,7 @@ CPU_TEST("top-k's plan: the plain kernel filters long parts, for a k of up to a 
 CPU_TEST("top-k's plan: many long rows get half the sample, if their candidates still fit") {
   CHECK(plan_of(make_params(5000, 65536, 1000)).long_rows.max_sample_size == 1024);
   CHECK(plan_of(make_params(5000, 131072, 1000)).long_rows.max_sample_size == 2048);
-  CHECK(plan_of(make_params(5000, 65536, 2250)).long_rows.max_sample_size > 2048);
+  CHECK(plan_of(make_params(5000, 65536, 2550)).long_rows.max_sample_size > 2048);
   CHECK(plan_of(make_params(900, 65536, 1000)).long_rows.max_sample_size > 2048);
   CHECK(plan_of(make_params(1, 65536, 1000), {.split = false}).long_rows.max_sample_size == 1024);
 }
