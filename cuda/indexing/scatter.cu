@@ -14,8 +14,8 @@ using namespace gpu;
 // A thread loads this many terms at once. More would cost it the registers that let other threads do so.
 constexpr int kBatch = 4;
 
-// Long chunks leave fewer partial sums, and short ones more threads. The length sets the order of the sums, so
-// it must not depend on the terms' alignment.
+// Long chunks leave fewer partial sums, and short ones more threads. The length sets the order of the sums,
+// so it must not depend on the terms' alignment.
 int64_t chunk_length(size_t bytes) {
   constexpr int64_t kUnit = 16, kBytesPerUnit = 128 << 20;
   static_assert(kUnit % kBatch == 0);

@@ -104,8 +104,7 @@ class KeyGradient {
  public:
   KeyGradient(const Tensor& like, int64_t max_pairs)
       : sum_(filled(like.shape(), wide_dtype(like.dtype()), like.device(), 0)),
-        terms_(allocate({max_pairs, like.size(3)}, term_dtype(like),
-                        like.device())) {}
+        terms_(allocate({max_pairs, like.size(3)}, term_dtype(like), like.device())) {}
 
   void* terms() const { return terms_.raw_data(); }
   const Tensor& sum() const { return sum_; }
@@ -125,13 +124,17 @@ class KeyGradient {
   Tensor sum_, terms_;
 };
 
-// On a GPU each chunk costs a pass over the sums of the keys that it lists. The CPU's terms stay in its cache.
+// On a GPU each chunk costs a pass over the sums of the keys that it lists. The CPU's terms stay in its
+// cache.
 int64_t lists_per_chunk(const SparseAttentionParams& params, bool folds_dv, const Tensor& like) {
   constexpr int64_t kSortBytes = 48;
   constexpr int64_t kWave = 132;  // An H100's SMs. The GPU's own count would make the order of the sums vary.
   const bool is_cpu = like.device().is_cpu();
-  const auto bytes = [](int64_t elements, DType dtype) { return elements * static_cast<int64_t>(element_size(dtype)); };
-  const int64_t pair_bytes = bytes(params.width + (folds_dv ? 0 : params.value_width), term_dtype(like)) + kSortBytes;
+  const auto bytes = [](int64_t elements, DType dtype) {
+    return elements * static_cast<int64_t>(element_size(dtype));
+  };
+  const int64_t pair_bytes =
+      bytes(params.width + (folds_dv ? 0 : params.value_width), term_dtype(like)) + kSortBytes;
   // At most what any GPU kernel keeps of P and dS, with its padding.
   const int64_t weights = is_cpu ? 0 : 2 * round_up(params.heads_per_group(), 64) * (params.count + 128);
   const int64_t budget = kernel_override.chunk_bytes.value_or(int64_t{is_cpu ? 16 : 2560} << 20);

@@ -74,8 +74,8 @@ struct SparseAttentionBackwardParams {
   SparseAttentionParams forward;  // `keys` and `count` are above 0.
   Range lists;
   Heads dy, dq;
-  // Dense [pairs, width] and [pairs, value_width], of the wide type, or on a GPU of GpuTerm. Either is null if
-  // it is not wanted. The rows of padding need not be written.
+  // Dense [pairs, width] and [pairs, value_width], of the wide type, or on a GPU of GpuTerm. Either is null
+  // if it is not wanted. The rows of padding need not be written.
   void* dk_terms;
   void* dv_terms;
   bool folds_dv;          // Adds dv's terms to the first columns of dk's, in place of `dv_terms`.

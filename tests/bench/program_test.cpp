@@ -94,8 +94,8 @@ DEVICE_TEST("bench: each op prints a row for each case and pass, with its floor"
 DEVICE_TEST("bench: the default cases are those sized for the device") {
   const std::string cases = run(text("--list --device ", device)).out;
   CHECK(line_count(cases) ==
-        (device.is_cpu() ? 8 + 14 + 4 + 12 + 2 + 3 + 3 + 1 + 2 + 2 + 8 + 3 + 4 + 2 + 6 + 5 + 1 + 3
-                         : 14 + 23 + 32 + 26 + 6 + 16 + 43 + 18 + 4 + 6 + 16 + 7 + 20 + 3 + 9 + 3 + 2 + 3));
+        (device.is_cpu() ? 8 + 14 + 4 + 12 + 2 + 4 + 3 + 1 + 2 + 2 + 8 + 3 + 4 + 2 + 6 + 5 + 1 + 3
+                         : 14 + 23 + 32 + 26 + 6 + 19 + 43 + 18 + 4 + 6 + 16 + 7 + 20 + 3 + 9 + 3 + 2 + 3));
   expect_contains(cases, device.is_cpu() ? "gmm cpu-wide skewed f32 8x4096x512x1024\n"
                                          : "gmm mixtral skewed bf16 8x16384x4096x14336\n");
   CHECK(run(text("topk --case long --variant normal --dtype f16 --list --device ", device)).out ==

@@ -52,8 +52,9 @@ struct CompactList {
 void launch_compact_lists(Gpu device, const SparseAttentionParams& params, const KeyLists& lists,
                           int64_t* destinations) {
   const int64_t threads = lists.numbers.size() * kWarpThreads;
-  params.indices.is_64_bit ? launch_for_each(device, threads, CompactList<int64_t>{params, lists, destinations})
-                           : launch_for_each(device, threads, CompactList<int32_t>{params, lists, destinations});
+  params.indices.is_64_bit
+      ? launch_for_each(device, threads, CompactList<int64_t>{params, lists, destinations})
+      : launch_for_each(device, threads, CompactList<int32_t>{params, lists, destinations});
 }
 
 }  // namespace backreel::detail::gpu

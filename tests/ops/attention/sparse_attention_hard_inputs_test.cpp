@@ -134,7 +134,8 @@ SPARSE_TEST("NaN in a query or a key reaches the rows that use it, and no others
   });
 }
 
-GPU_TEST("sparse_attention at DeepSeek's shape: small gradients do not underflow on their way in f16 [slow]") {
+GPU_TEST(
+    "sparse_attention at DeepSeek's shape: small gradients do not underflow on their way in f16 [slow]") {
   SparseCase c = deepseek_case({.queries = 256, .keys = 2048, .heads = 16}, 2048, device, f16);
   c.dy = c.dy * 1e-3;
   const Tensors expected = results_of(SparseCase{c.q.to(f32), c.k.to(f32), {}, c.dy.to(f32), c.indices});

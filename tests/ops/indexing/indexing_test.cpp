@@ -97,7 +97,8 @@ GPU_TEST("embedding: the order of a long list's sums does not depend on the grad
   constexpr int64_t kCount = 300'000;
   constexpr int64_t kWidth = 256;
   const Tensor ids = skewed_ids(kCount, 300);
-  const Tensor shifted = randn({(kCount * kWidth) + 1}, {.device = device}).slice(0, 1).reshape({kCount, kWidth});
+  const Tensor shifted =
+      randn({(kCount * kWidth) + 1}, {.device = device}).slice(0, 1).reshape({kCount, kWidth});
   expect_same_bits(table_gradient(ids, shifted, 300, f32), table_gradient(ids, shifted.clone(), 300, f32));
 }
 

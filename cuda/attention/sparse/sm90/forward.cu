@@ -13,7 +13,6 @@ namespace {
 
 using namespace attention_sm90;
 
-
 constexpr int kKeys = 48, kStages = 4;
 constexpr int kQueryStages = 2, kQueryStageRows = kTileHeads / kQueryStages;
 constexpr int kRegisterBoxes = 8;  // Of Q.
@@ -48,9 +47,10 @@ __device__ __forceinline__ void produce(const SparseArguments& arguments, Forwar
   for (uint32_t item = blockIdx.x; item < arguments.items; item += gridDim.x) {
 #pragma unroll 1
     for (int head = 0; head < kTileHeads; head += kQueryStageRows) {
-      gatherer.template load_heads<kQueryStageRows>(q, item, arguments.first_head(item) + head, 0, kLatentBoxes);
+      gatherer.template load_heads<kQueryStageRows>(q, item, arguments.first_head(item) + head, 0,
+                                                    kLatentBoxes);
     }
-    gatherer.template load_keys<kKeys>(item, 0, [](auto&&...) {}, [&](uint32_t next) { gatherer.prefetch_heads(q, next, arguments.first_head(next), kTileHeads, 0, kLatentBoxes); });
+    gatherer.template load_keys<kKeys>(item, 0, [](auto&&...) {});
   }
 }
 
@@ -136,7 +136,8 @@ class ScoreWarpgroup {
   }
 
   template <bool IsFirst>
-  __device__ __forceinline__ Weights run_step(OnlineSoftmax<T, kStep>& softmax, Output& out, const Weights& last_p, int left) {
+  __device__ __forceinline__ Weights run_step(OnlineSoftmax<T, kStep>& softmax, Output& out,
+                                              const Weights& last_p, int left) {
     const auto& keys = shared_.stages[state_.stage()];
     Scores scores;
     shared_.pipeline.consumer_wait(state_);
@@ -180,8 +181,7 @@ class ScoreWarpgroup {
     const bool stores = arguments_.params.statistics != nullptr && Scores::column(0) == 0;
 #pragma unroll
     for (int i = 0; i < Scores::kOwnRows; ++i) {
-      const int head =
-          arguments_.first_head(item) + (warp_in_warpgroup() * kStep) + Scores::row(i);
+      const int head = arguments_.first_head(item) + (warp_in_warpgroup() * kStep) + Scores::row(i);
       if (stores && head < arguments_.heads) arguments_.statistics_of(item)[head] = softmax.statistics(i);
     }
     return {inverse[0], inverse[1]};

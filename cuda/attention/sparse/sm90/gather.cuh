@@ -72,18 +72,21 @@ struct SparseArguments {
 template <class T, class Shared>
 class RowGatherer {
  public:
-  __device__ RowGatherer(const SparseArguments& arguments, Shared& shared) : arguments_(arguments), shared_(shared) {}
+  __device__ RowGatherer(const SparseArguments& arguments, Shared& shared)
+      : arguments_(arguments), shared_(shared) {}
 
-  // Fills the next stage with `Rows` of the item's heads of `x`, from `first_box` on. Heads past the last, and
-  // boxes from `end_box` on, are zeros.
+  // Fills the next stage with `Rows` of the item's heads of `x`, from `first_box` on. Heads past the last,
+  // and boxes from `end_box` on, are zeros.
   template <int Rows>
-  __device__ __forceinline__ void load_heads(const Heads& x, uint32_t item, int first_head, int first_box, int end_box) {
+  __device__ __forceinline__ void load_heads(const Heads& x, uint32_t item, int first_head, int first_box,
+                                             int end_box) {
     const T* const first = arguments_.heads_of<T>(x, item) + own_column(first_box);
     ptx::Mbarrier& full = shared_.pipeline.producer_acquire(state_);
 #pragma unroll 1
     for (int row = 0; row < Rows; row += kPassRows) {
       const int head = first_head + row + own_row();
-      copy_row(shared_.heads_in(state_), row, first + (head * x.head_stride), head < arguments_.heads ? end_box - first_box : 0);
+      copy_row(shared_.heads_in(state_), row, first + (head * x.head_stride),
+               head < arguments_.heads ? end_box - first_box : 0);
     }
     full.arrive_after_cp_async();
     state_.advance();
@@ -92,11 +95,12 @@ class RowGatherer {
   // Fills a stage with each tile of the item's keys, which are zeros past the list's end. `also` may add to a
   // stage, and gets its first slot, state and full barrier.
   template <int Keys>
-  __device__ __forceinline__ void load_keys(uint32_t item, int first_box, const auto& also, const auto& prefetch) {
+  __device__ __forceinline__ void load_keys(uint32_t item, int first_box, const auto& also) {
     const T* const first = arguments_.keys_of<T>(item) + own_column(first_box);
     const int* const list = arguments_.lists.keys_of(item / arguments_.parts);
     const int length = arguments_.length_of(item);
-    // Each of a line's lanes holds its keys for one of eight tiles, since such a load waits behind the copies.
+    // Each of a line's lanes holds its keys for one of eight tiles, since such a load waits behind the
+    // copies.
     int keys[Keys / kPassRows];
     const auto fetch = [&](int slot) {
 #pragma unroll
@@ -116,30 +120,21 @@ class RowGatherer {
 #pragma unroll
       for (int i = 0; i < Keys / kPassRows; ++i) {
         const int key = __shfl_sync(kFullMask, keys[i], step, kLineLanes);
-        copy_row(to, i * kPassRows, first + (key * arguments_.params.k.token_stride), key >= 0 ? to.kCount : 0);
+        copy_row(to, i * kPassRows, first + (key * arguments_.params.k.token_stride),
+                 key >= 0 ? to.kCount : 0);
       }
       full.arrive_after_cp_async();
       if ((step + 1) % kLineLanes == 0) fetch((step + 1) * Keys);
-#ifdef PF
-      // Blocks end their items together, so each starts on the next one's heads at a step of its own.
-      if (step + 2 + (blockIdx.x / 2 % PF) == static_cast<unsigned>(length) / Keys && item + gridDim.x < arguments_.items) prefetch(item + gridDim.x);
-#endif
     }
-  }
-
-  __device__ __forceinline__ void prefetch_heads(const Heads& x, uint32_t item, int first_head, int rows, int first_box, int end_box) const {
-    const int row = threadIdx.x % kWarpgroupThreads;
-    if (row >= rows || first_head + row >= arguments_.heads) return;
-    const T* const first = arguments_.heads_of<T>(x, item) + ((first_head + row) * x.head_stride);
-#pragma unroll 1
-    for (int box = first_box; box < end_box; ++box) ptx::prefetch_l2(first + (box * kBoxColumns));
   }
 
  private:
   static constexpr int kLineLanes = kSwizzleBytes / kPackBytes, kPassRows = kWarpgroupThreads / kLineLanes;
 
   static __device__ int own_row() { return threadIdx.x % kWarpgroupThreads / kLineLanes; }
-  static __device__ int own_column(int box) { return (box * kBoxColumns) + (threadIdx.x % kLineLanes * kChunk); }
+  static __device__ int own_column(int box) {
+    return (box * kBoxColumns) + (threadIdx.x % kLineLanes * kChunk);
+  }
 
   template <class Tile>
   static __device__ __forceinline__ void copy_row(Tile& to, int first_row, const T* source, int boxes) {
@@ -150,7 +145,6 @@ class RowGatherer {
     }
   }
 
-  
   __device__ void prefetch_list(uint32_t item) const {
     const int slot = threadIdx.x % kWarpgroupThreads * (kCacheLineBytes / sizeof(int));
     if (item >= arguments_.items || slot >= arguments_.params.count) return;
@@ -174,8 +168,9 @@ template <class T, int Slices>
 __device__ __forceinline__ void load_operand(ptx::RegisterOperand<T, Slices>& operand, const auto& tile,
                                              int first_row) {
 #pragma unroll
-  for (int i = 0; i < Slices; ++i)
+  for (int i = 0; i < Slices; ++i) {
     operand.slices[i] = ptx::ldmatrix<false>(fragment_address(tile, first_row, i));
+  }
 }
 
 // The same for a box that holds the operand transposed: a warp has 16 of its columns, and a slice is 16 rows.

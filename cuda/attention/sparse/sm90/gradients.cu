@@ -26,7 +26,6 @@ struct GradientsArguments : SparseArguments {
   SparseWeights weights;
   // A launch gives dq and dk's terms, dv's, or all with the terms added together.
   bool uses_ds, uses_p;
-  
 
   __device__ int first_box(uint32_t item) const { return item % kParts * kWarpgroups; }
 };
@@ -56,7 +55,8 @@ struct GradientsShared {
 };
 
 template <class T, int Heads>
-__device__ __forceinline__ void produce(const GradientsArguments& arguments, GradientsShared<T, Heads>& shared) {
+__device__ __forceinline__ void produce(const GradientsArguments& arguments,
+                                        GradientsShared<T, Heads>& shared) {
   RowGatherer<T, GradientsShared<T, Heads>> gatherer(arguments, shared);
   const int plane = uniform_warp_index() % kWarpgroupWarps;  // Of the weights, which this warp loads.
   for (uint32_t item = blockIdx.x; item < arguments.items; item += gridDim.x) {
@@ -64,17 +64,14 @@ __device__ __forceinline__ void produce(const GradientsArguments& arguments, Gra
     gatherer.template load_heads<Heads>(arguments.params.q, item, 0, first_box, kLatentBoxes);
     gatherer.template load_heads<Heads>(arguments.dy, item, 0, first_box, kValueBoxes);
     const auto load_weights = [&](int slot, State state, ptx::Mbarrier& full) {
-      constexpr int kBytes = kKeys * SparseWeights::kRowBytes;
+      constexpr int kBytes = SparseWeights::kTileBytes;
       if (plane >= 2 * Heads / kTileHeads || !ptx::elect_one()) return;
       full.expect_tx(kBytes);
       ptx::bulk_load(reinterpret_cast<std::byte*>(&shared.stages[state.stage()]) + (plane * kBytes),
-                     arguments.weights.plane(item / kParts, plane) + (slot * SparseWeights::kRowBytes), kBytes, full);
+                     arguments.weights.plane(item / kParts, plane) + (slot * SparseWeights::kRowBytes),
+                     kBytes, full);
     };
-    gatherer.template load_keys<kKeys>(item, first_box, load_weights, [&](uint32_t next) {
-      const int box = arguments.first_box(next);
-      gatherer.prefetch_heads(arguments.params.q, next, 0, Heads, box, box + kWarpgroups);
-      gatherer.prefetch_heads(arguments.dy, next, 0, Heads, box, min(box + kWarpgroups, kValueBoxes));
-    });
+    gatherer.template load_keys<kKeys>(item, first_box, load_weights);
   }
 }
 
@@ -128,8 +125,9 @@ class GradientsConsumer {
   __device__ __forceinline__ void take_heads() {
     const uint32_t q = wait_for_stage().heads.address(warpgroup_);
 #pragma unroll
-    for (int i = 0; i < kHeadSlices; ++i)
+    for (int i = 0; i < kHeadSlices; ++i) {
       q_.slices[i] = ptx::ldmatrix<true>(transposed_fragment_address(q, i));
+    }
     release_stage([] {});
 
     const auto* const from = reinterpret_cast<const uint4*>(wait_for_stage().heads.boxes[warpgroup_]);
@@ -150,13 +148,15 @@ class GradientsConsumer {
       Accumulator<kStep, kKeys> terms;
       if constexpr (UsesDs) {
         ptx::wgmma_group<kKeys, kHeadSlices>(terms.values, q_, stage.ds.along_width(), 0, false);
-        ptx::wgmma_group<Heads, kKeys / kStep>(dq.values, stage.keys.along_rows(warpgroup_), stage.ds.along_rows(), 0, true);
+        ptx::wgmma_group<Heads, kKeys / kStep>(dq.values, stage.keys.along_rows(warpgroup_),
+                                               stage.ds.along_rows(), 0, true);
         ptx::wgmma_wait_for<kKeys, 1>(terms.values);
         terms.scale_rows({scale(), scale()});
       }
       if constexpr (UsesP) {
         if constexpr (UsesDs && kIsBiased) terms.scale_rows({1 / kUnbias<T>, 1 / kUnbias<T>});
-        ptx::wgmma_group<kKeys, kHeadSlices>(terms.values, shared_.dy.along_rows(warpgroup_), stage.p.along_width(), 0, UsesDs);
+        ptx::wgmma_group<kKeys, kHeadSlices>(terms.values, shared_.dy.along_rows(warpgroup_),
+                                             stage.p.along_width(), 0, UsesDs);
       }
       ptx::wgmma_wait_for<kKeys>(terms.values);
       ptx::pin<Heads>(dq.values);
@@ -173,8 +173,9 @@ class GradientsConsumer {
       release_stage([] {});
       if (column >= arguments_.terms_width) return;
       const int slots = static_cast<int>(arguments_.params.count) - slot - terms.column(0);
-      float* const first = static_cast<float*>(arguments_.terms) + column + (warp_in_warpgroup() * kStep) + terms.row(0) +
-                           (((list * arguments_.params.count) + slot + terms.column(0)) * arguments_.terms_width);
+      float* const first =
+          static_cast<float*>(arguments_.terms) + column + (warp_in_warpgroup() * kStep) + terms.row(0) +
+          (((list * arguments_.params.count) + slot + terms.column(0)) * arguments_.terms_width);
       terms.for_each_pair([&](int i, int j, const float* two) {
 #pragma unroll
         for (int e = 0; e < 2; ++e) {
@@ -250,7 +251,7 @@ void launch_gradients(Gpu device, const GradientsArguments& arguments) {
 void launch_hopper_sparse_backward(Gpu device, const SparseAttentionBackwardParams& backward,
                                    const KeyLists& lists) {
   const SparseAttentionParams& params = backward.forward;
-  const int64_t rows = round_up(params.count, kKeys) + kKeys;  // The first kernel's tiles end elsewhere.
+  const int64_t rows = round_up(params.count, kKeys);
   SparseWeights weights{.data = nullptr,
                         .halves = static_cast<int>(divide_up(params.heads_per_group(), kTileHeads)),
                         .plane_bytes = static_cast<int>(rows * SparseWeights::kRowBytes)};
@@ -264,8 +265,14 @@ void launch_hopper_sparse_backward(Gpu device, const SparseAttentionBackwardPara
       const GradientsArguments arguments{
           {params, lists, kParts},
           terms != nullptr ? make_tensor_map(TmaTile<T, kKeys>::box(), by_list) : CUtensorMap{},
-          terms, terms != nullptr ? static_cast<int>(width) : 0, static_cast<float>(params.scale),
-          backward.dy, backward.dq, weights, uses_ds, uses_p};
+          terms,
+          terms != nullptr ? static_cast<int>(width) : 0,
+          static_cast<float>(params.scale),
+          backward.dy,
+          backward.dq,
+          weights,
+          uses_ds,
+          uses_p};
       weights.halves == 1 ? launch_gradients<T, kTileHeads>(device, arguments)
                           : launch_gradients<T, 2 * kTileHeads>(device, arguments);
     };

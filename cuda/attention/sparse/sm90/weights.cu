@@ -12,13 +12,8 @@ namespace {
 
 using namespace attention_sm90;
 
-
-#ifndef WKEYS
-#define WKEYS 64
-#endif
-constexpr int kKeys = WKEYS, kStages = 192 / kKeys;
-constexpr int kStageHeads = kKeys < 64 ? 32 : 64, kHeadStages = kTileHeads / kStageHeads;
-constexpr int kBoxBytes = kKeys * SparseWeights::kRowBytes;
+constexpr int kKeys = SparseWeights::kTileKeys, kStages = 3;
+constexpr int kHeadStages = 3;  // An item's first stages hold its rows of q, dy and the result.
 constexpr int kProbabilityBox = kValueBoxes, kGradientBox = 0;
 using Scores = Accumulator<kStep, kKeys>;
 using State = PipelineState<kStages>;
@@ -26,25 +21,20 @@ using State = PipelineState<kStages>;
 struct WeightsArguments : SparseArguments {
   Heads dy;
   SparseWeights weights;
-
-  
 };
 
 template <class T>
 struct WeightsShared {
   static constexpr int kThreads = 3 * kWarpgroupThreads;
 
-  // An item's first stages hold its rows of q, dy and the result in turn. A warpgroup skips too few of them at
-  // a time to mistake a barrier's phase.
   Boxes<T, kKeys, LatentShape::kWidth> stages[kStages];
-  Boxes<T, kKeys, kTileHeads> ds;
+  // Stages fill in order, and a warpgroup skips two at most, so it cannot mistake a barrier's phase.
   Pipeline<kStages> pipeline;
   ptx::Mbarrier probabilities_full[kStages];  // Its phases count tiles of keys alone.
 
   __device__ auto& heads_in(State state) { return stages[state.stage()]; }
   __device__ auto& keys_in(State state) { return stages[state.stage()]; }
-  static __device__ int slots_for(int length) { return (length + SparseWeights::kTileKeys - 1) & -SparseWeights::kTileKeys; }
-
+  static __device__ int slots_for(int length) { return length; }
 
   __device__ const auto& wait_for(State state) {
     pipeline.consumer_wait(state);
@@ -56,42 +46,18 @@ struct WeightsShared {
     __syncwarp();
     if (lane_index() < times) pipeline.empty_barrier(state).arrive();
   }
-
-  // Calls read(stage, first_row) in the warps whose heads are in this stage.
-  __device__ __forceinline__ void take_heads(State state, int part, const auto& read) {
-    const auto& stage = wait_for(state);
-    const int head = warp_in_warpgroup() * kStep;
-    if (head / kStageHeads == part) read(stage, head % kStageHeads);
-    release(state, 2);
-  }
 };
 
 template <class T>
 __device__ __forceinline__ void produce(const WeightsArguments& arguments, WeightsShared<T>& shared) {
   RowGatherer<T, WeightsShared<T>> gatherer(arguments, shared);
-  const auto for_each_input = [&](const auto& body) {
-    body(arguments.params.q, kLatentBoxes);
-    body(arguments.dy, kValueBoxes);
-    body(arguments.params.out, kValueBoxes);
-  };
   for (uint32_t item = blockIdx.x; item < arguments.items; item += gridDim.x) {
-#pragma unroll 1
-    for (int head = 0; head < kTileHeads; head += kStageHeads) {
-      for_each_input([&](const Heads& x, int boxes) {
-        gatherer.template load_heads<kStageHeads>(x, item, arguments.first_head(item) + head, 0, boxes);
-      });
-    }
-    gatherer.template load_keys<kKeys>(item, 0, [](auto&&...) {}, [&](uint32_t next) {
-      for_each_input([&](const Heads& x, int boxes) { gatherer.prefetch_heads(x, next, arguments.first_head(next), kTileHeads, 0, boxes); });
-    });
+    const int head = arguments.first_head(item);
+    gatherer.template load_heads<kTileHeads>(arguments.params.q, item, head, 0, kLatentBoxes);
+    gatherer.template load_heads<kTileHeads>(arguments.dy, item, head, 0, kValueBoxes);
+    gatherer.template load_heads<kTileHeads>(arguments.params.out, item, head, 0, kValueBoxes);
+    gatherer.template load_keys<kKeys>(item, 0, [](auto&&...) {});
   }
-}
-
-// By a whole warp.
-__device__ void send(std::byte* to, const void* box) {
-  if (lane_index() != 0) return;
-  ptx::bulk_store(to, box, kBoxBytes);
-  ptx::tma_store_commit();
 }
 
 template <class T>
@@ -100,7 +66,6 @@ __device__ __forceinline__ void compute_probabilities(const WeightsArguments& ar
   const float scale = log2_scale(arguments.params.scale);
   State state, tiles;
   for (uint32_t item = blockIdx.x; item < arguments.items; item += gridDim.x) {
-    const int length = arguments.length_of(item);
     float max[Scores::kOwnRows], offset[Scores::kOwnRows];
 #pragma unroll
     for (int i = 0; i < Scores::kOwnRows; ++i) {
@@ -110,23 +75,16 @@ __device__ __forceinline__ void compute_probabilities(const WeightsArguments& ar
       max[i] = row.max;
       offset[i] = row.sum == 0 ? -INFINITY : kProbabilityBias<T> - log2f(row.sum);
     }
-    ptx::RegisterOperand<T, LatentShape::kWidth / kStep> q = {};
-#pragma unroll 1
-    for (int part = 0; part < kHeadStages; ++part, state.count += 3) {
-      shared.take_heads(state, part, [&](const auto& stage, int row) { load_operand(q, stage, row); });
-    }
+    ptx::RegisterOperand<T, LatentShape::kWidth / kStep> q;
+    load_operand(q, shared.wait_for(state), warp_in_warpgroup() * kStep);
+    shared.release(state, 2);
+    state.count += kHeadStages;
 
-    std::byte* const to = arguments.weights.plane(item / arguments.parts, arguments.parts + (item % arguments.parts));
-    for (int slot = 0; slot < shared.slots_for(length); slot += kKeys, state.advance(), tiles.advance()) {
-      const int left = length - slot;
+    for (int left = arguments.length_of(item); left > 0; left -= kKeys, state.advance(), tiles.advance()) {
       const auto& keys = shared.wait_for(state);
       ptx::fence_proxy_async();
       Scores s;
       ptx::wgmma_group<kKeys, q.kSlices>(s.values, q, keys.along_width(), 0, false);
-      
-#ifdef PLATE
-      if (slot > 0) { ptx::tma_store_wait<0>(); shared.release(state.minus(1)); }
-#endif
       ptx::wgmma_wait_for<kKeys>(s.values);
       sync_warpgroup(0);  // All have read what P overwrites.
       s.for_each_pair([&](int i, int /*j*/, float* two) {
@@ -140,31 +98,16 @@ __device__ __forceinline__ void compute_probabilities(const WeightsArguments& ar
       store_transposed(keys.address(kProbabilityBox), rounded<T>(s));
       ptx::fence_proxy_async();
       shared.probabilities_full[tiles.stage()].arrive();
-#ifndef INPLACE
-      if (warp_in_warpgroup() == 0) {
-        shared.probabilities_full[tiles.stage()].wait(tiles.phase());
-        send(to + (slot * SparseWeights::kRowBytes), keys.boxes[kProbabilityBox]);
-#ifndef PLATE
-        ptx::tma_store_wait<0>();
-#endif
-      }
-#ifndef PLATE
       shared.release(state);
-#endif
-#else
-      shared.release(state);
-#endif
     }
-#ifdef PLATE
-    if (length > 0) { ptx::tma_store_wait<0>(); shared.release(state.minus(1)); }
-#endif
   }
 }
 
 // Each of a thread's rows' dot product of the result and its gradient, times kUnbias.
 template <class T, int Slices>
 __device__ __forceinline__ void sum_deltas(float (&deltas)[Scores::kOwnRows],
-                                           const ptx::RegisterOperand<T, Slices>& dy, const auto& out, int first_row) {
+                                           const ptx::RegisterOperand<T, Slices>& dy, const auto& out,
+                                           int first_row) {
   float2 sums[4] = {};
 #pragma unroll
   for (int i = 0; i < Slices; ++i) {
@@ -179,28 +122,27 @@ __device__ __forceinline__ void sum_deltas(float (&deltas)[Scores::kOwnRows],
 #pragma unroll
   for (int i = 0; i < Scores::kOwnRows; ++i) {
     deltas[i] = kUnbias<T> * warp_reduce<4>((sums[i].x + sums[i].y) + (sums[i + 2].x + sums[i + 2].y),
-                               [](float a, float b) { return a + b; });
+                                            [](float a, float b) { return a + b; });
   }
 }
 
 template <class T>
 __device__ __forceinline__ void compute_gradients(const WeightsArguments& arguments,
                                                   WeightsShared<T>& shared) {
-  
   const SparseWeights& weights = arguments.weights;
   State state, tiles;
   for (uint32_t item = blockIdx.x; item < arguments.items; item += gridDim.x) {
-    const int length = arguments.length_of(item);
-    ptx::RegisterOperand<T, LatentShape::kValueWidth / kStep> dy = {};
-    float deltas[Scores::kOwnRows] = {};
-#pragma unroll 1
-    for (int part = 0; part < kHeadStages; ++part, state.count += 3) {
-      shared.take_heads({state.count + 1}, part, [&](const auto& stage, int row) { load_operand(dy, stage, row); });
-      shared.take_heads({state.count + 2}, part, [&](const auto& stage, int row) { sum_deltas(deltas, dy, stage, row); });
-    }
+    const State of_dy{state.count + 1}, of_result{state.count + 2};
+    ptx::RegisterOperand<T, LatentShape::kValueWidth / kStep> dy;
+    load_operand(dy, shared.wait_for(of_dy), warp_in_warpgroup() * kStep);
+    shared.release(of_dy, 2);
+    float deltas[Scores::kOwnRows];
+    sum_deltas(deltas, dy, shared.wait_for(of_result), warp_in_warpgroup() * kStep);
+    shared.release(of_result, 2);
+    state.count += kHeadStages;
 
     std::byte* to = weights.plane(item / arguments.parts, item % arguments.parts);
-    for (int left = shared.slots_for(length); left > 0; left -= kKeys, state.advance(), tiles.advance(), to += kBoxBytes) {
+    for (int left = arguments.length_of(item); left > 0; left -= kKeys, state.advance(), tiles.advance()) {
       const auto& keys = shared.wait_for(state);
       ptx::fence_proxy_async();
       Scores dp;
@@ -212,38 +154,26 @@ __device__ __forceinline__ void compute_gradients(const WeightsArguments& argume
         p[i] = ptx::ldmatrix<true>(transposed_fragment_address(keys.address(kProbabilityBox), i));
       }
       ptx::wgmma_wait_for<kKeys>(dp.values);
-      
-#ifndef INPLACE
-      shared.release(state);
-      ptx::tma_store_wait<0>();
-#endif
-      sync_warpgroup(1);  // The last dS has gone out.
+      sync_warpgroup(1);  // All have read what dS overwrites.
       dp.for_each_pair([&](int i, int j, float* two) {
         const float2 weight = ptx::widen_pair<T>(p[j / 2].registers[(j % 2 * 2) + i]);
         two[0] = weight.x * fmaf(two[0], kUnbias<T>, -deltas[i]);
         two[1] = weight.y * fmaf(two[1], kUnbias<T>, -deltas[i]);
       });
-      
-#ifndef INPLACE
-      store_transposed(shared.ds.address(), rounded<T>(dp));
-      ptx::fence_proxy_async();
-      sync_warpgroup(1);
-      if (warp_in_warpgroup() == 0) send(to, &shared.ds);
-#else
       store_transposed(keys.address(kGradientBox), rounded<T>(dp));
       ptx::fence_proxy_async();
       sync_warpgroup(1);
       if (warp_in_warpgroup() == 0 && ptx::elect_one()) {
-        ptx::bulk_store(to, keys.boxes[kGradientBox], kBoxBytes);
-        ptx::bulk_store(to + (weights.halves * weights.plane_bytes), keys.boxes[kProbabilityBox], kBoxBytes);
+        ptx::bulk_store(to, keys.boxes[kGradientBox], SparseWeights::kTileBytes);
+        ptx::bulk_store(to + (weights.halves * weights.plane_bytes), keys.boxes[kProbabilityBox],
+                        SparseWeights::kTileBytes);
         ptx::tma_store_commit();
       }
       ptx::tma_store_wait<0>();
       shared.release(state);
-#endif
+      to += SparseWeights::kTileBytes;
     }
   }
-  ptx::tma_store_wait<0>();
 }
 
 template <class T>

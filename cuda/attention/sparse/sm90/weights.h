@@ -7,10 +7,11 @@
 // The first writes P and dS, and the second multiplies them out.
 namespace backreel::detail::gpu {
 
-// [lists, 2, halves, rows, 64 heads]: dS and then P, with a row for each slot, swizzled as in shared memory. dS
-// lacks the scale, and P has kProbabilityBias. Both are zero past a list's end, up to a multiple of kTileKeys.
+// [lists, 2, halves, rows, 64 heads]: dS and then P, with a row for each slot, swizzled as in shared memory.
+// dS lacks the scale, and P has kProbabilityBias. Both are zero past a list's end, up to a multiple of
+// kTileKeys.
 struct SparseWeights {
-  static constexpr int kTileKeys = 64, kRowBytes = 128;
+  static constexpr int kTileKeys = 64, kRowBytes = 128, kTileBytes = kTileKeys * kRowBytes;
 
   std::byte* data;
   int halves, plane_bytes;
