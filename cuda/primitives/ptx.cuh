@@ -29,11 +29,19 @@ __device__ inline void cp_async(uint32_t destination, const void* source) {
 }
 
 // As cp_async, for all 16 bytes or none. It takes fewer instructions than a count of bytes.
-__device__ inline void cp_async_or_zeros(uint32_t destination, const void* source, bool is_zeros) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
-                   destination),
-               "l"(source), "r"(int{is_zeros})
-               : "memory");
+template <bool UsesL1 = false>
+__device__ void cp_async_or_zeros(uint32_t destination, const void* source, bool is_zeros) {
+  if constexpr (UsesL1) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 16, p; }"
+                 :
+                 : "r"(destination), "l"(source), "r"(int{is_zeros})
+                 : "memory");
+  } else {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
+                 :
+                 : "r"(destination), "l"(source), "r"(int{is_zeros})
+                 : "memory");
+  }
 }
 
 // As cp_async, for 4 or 8 bytes.

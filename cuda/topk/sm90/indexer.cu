@@ -153,8 +153,8 @@ __device__ __forceinline__ void consume(const IndexerParams& params, IndexerShar
   using Shared = IndexerShared<T>;
   constexpr int kOwnPairs = kColumns / 8, kPairsPerQuery = Heads / 8;
   const ptx::LongOperand<typename Shared::QueryBox> q{{ptx::shared_address(shared.q[warpgroup])}};
-  const auto release = [](auto& pipeline, auto state) {
-    if (ptx::elect_one()) pipeline.empty_barrier(state).arrive();
+  const auto release_keys = [&](PipelineState<kStages> state) {
+    if (ptx::elect_one()) shared.k_pipeline.empty_barrier(state).arrive();
   };
   PipelineState<kStages> state;
   for (PipelineState<1> q_state;; q_state.advance()) {
@@ -162,11 +162,10 @@ __device__ __forceinline__ void consume(const IndexerParams& params, IndexerShar
     const Work work = shared.work[warpgroup];
     if (work.steps == 0) return;
     if (work.queries <= 0) {
-      __syncwarp();
-      release(shared.q_pipeline[warpgroup], q_state);
+      shared.q_pipeline[warpgroup].empty_barrier(q_state).arrive();
       for (int step = 0; step < work.steps; ++step, state.advance()) {
         shared.k_pipeline.consumer_wait(state);
-        release(shared.k_pipeline, state);
+        release_keys(state);
       }
       continue;
     }
@@ -192,8 +191,8 @@ __device__ __forceinline__ void consume(const IndexerParams& params, IndexerShar
       const ptx::LongOperand<typename Shared::KeyBox> k{{ptx::shared_address(shared.k[state.stage()])}};
       ptx::wgmma_group<kColumns, kBoxes * k.kSlices>(products, k, q, 0, false);
       ptx::wgmma_wait_for<kColumns>(products);
-      release(shared.k_pipeline, state);
-      if (steps_left == 1) release(shared.q_pipeline[warpgroup], q_state);
+      release_keys(state);
+      if (steps_left == 1) shared.q_pipeline[warpgroup].empty_barrier(q_state).arrive();
 
 #pragma unroll
       for (int first = 0; first < kColumns / Heads; first += 4) {
@@ -211,8 +210,9 @@ __device__ __forceinline__ void consume(const IndexerParams& params, IndexerShar
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const float score = transposed_sum(sums[i]);
-          if (first + own_query < work.queries && 8 * i < keys_left)
+          if (first + own_query < work.queries && 8 * i < keys_left) {
             to[(first * params.scores_stride) + (8 * i)] = score;
+          }
         }
       }
     }
@@ -228,7 +228,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x == 0) {
     ptx::prefetch_tensor_map(arguments.q);
     ptx::prefetch_tensor_map(arguments.k);
-    for (auto& pipeline : shared.q_pipeline) pipeline.init(1, kWarpgroupWarps);
+    for (auto& pipeline : shared.q_pipeline) pipeline.init(1, kWarpgroupThreads);
     shared.k_pipeline.init(1, kConsumerWarps);
     ptx::fence_proxy_async();
   }

@@ -121,11 +121,10 @@ class ScoreWarpgroup {
       const uint32_t from = fragment_address(tile, first_row % kQueryStageRows, kRegisterSlices + i);
       ptx::stmatrix(fragment_address(shared_.rest_of_q, first_row, i), ptx::ldmatrix<false>(from).registers);
     }
-    // Its readers stand in for the warps that release a tile of keys.
-    __syncwarp();
-    if (lane_index() < kQueryStages) shared_.pipeline.empty_barrier(own).arrive();
     ptx::fence_proxy_async();
     sync_warpgroup(0);
+    // Its readers stand in for the warps that release a tile of keys.
+    if (lane_index() < kQueryStages) shared_.pipeline.empty_barrier(own).arrive();
     state_.count += kQueryStages;
   }
 

@@ -94,7 +94,7 @@ class RowGatherer {
 
   // Fills a stage with each tile of the item's keys, which are zeros past the list's end. `also` may add to a
   // stage, and gets its first slot, state and full barrier.
-  template <int Keys>
+  template <int Keys, bool PrefersL1 = false>
   __device__ __forceinline__ void load_keys(uint32_t item, int first_box, const auto& also) {
     const T* const first = arguments_.keys_of<T>(item) + own_column(first_box);
     const int* const list = arguments_.lists.keys_of(item / arguments_.parts);
@@ -117,11 +117,12 @@ class RowGatherer {
       ptx::Mbarrier& full = shared_.pipeline.producer_acquire(state_);
       also(step * Keys, state_, full);
       auto& to = shared_.keys_in(state_);
-#pragma unroll
-      for (int i = 0; i < Keys / kPassRows; ++i) {
-        const int key = __shfl_sync(kFullMask, keys[i], step, kLineLanes);
-        copy_row(to, i * kPassRows, first + (key * arguments_.params.k.token_stride),
-                 key >= 0 ? to.kCount : 0);
+      // A key that fills slot after slot would queue every SM at the same few lines of L2.
+      const int neighbour = __shfl_xor_sync(kFullMask, keys[0], kLineLanes);
+      if (PrefersL1 || __any_sync(kFullMask, max(keys[0], 0) == neighbour)) {
+        copy_keys<true>(to, first, keys, step);
+      } else {
+        copy_keys<false>(to, first, keys, step);
       }
       full.arrive_after_cp_async();
       if ((step + 1) % kLineLanes == 0) fetch((step + 1) * Keys);
@@ -136,12 +137,24 @@ class RowGatherer {
     return (box * kBoxColumns) + (threadIdx.x % kLineLanes * kChunk);
   }
 
-  template <class Tile>
+  template <bool UsesL1 = false, class Tile>
   static __device__ __forceinline__ void copy_row(Tile& to, int first_row, const T* source, int boxes) {
     const uint32_t own = to.address(0, first_row) + swizzled_offset(own_row(), threadIdx.x % kLineLanes);
 #pragma unroll
     for (int box = 0; box < Tile::kCount; ++box) {
-      ptx::cp_async_or_zeros(own + (box * Tile::Box::kBytes), source + (box * kBoxColumns), box >= boxes);
+      ptx::cp_async_or_zeros<UsesL1>(own + (box * Tile::Box::kBytes), source + (box * kBoxColumns),
+                                     box >= boxes);
+    }
+  }
+
+  template <bool UsesL1, int Passes>
+  __device__ __forceinline__ void copy_keys(auto& to, const T* first, const int (&keys)[Passes],
+                                            unsigned step) const {
+#pragma unroll
+    for (int i = 0; i < Passes; ++i) {
+      const int key = __shfl_sync(kFullMask, keys[i], step, kLineLanes);
+      copy_row<UsesL1>(to, i * kPassRows, first + (key * arguments_.params.k.token_stride),
+                       key >= 0 ? to.kCount : 0);
     }
   }
 
@@ -191,6 +204,15 @@ __device__ __forceinline__ void store_transposed(uint32_t box,
 
 __device__ inline void sync_warpgroup(int warpgroup) {
   ptx::named_barrier_sync<kWarpgroupThreads>(1 + warpgroup);
+}
+
+// Once the whole warpgroup has finished with a stage, one of its threads calls `first` and arrives.
+__device__ __forceinline__ void release_stage(ptx::Mbarrier& empty, int warpgroup, const auto&... first) {
+  sync_warpgroup(warpgroup);
+  if (warp_in_warpgroup() == 0 && ptx::elect_one()) {
+    (first(), ...);
+    empty.arrive();
+  }
 }
 
 }  // namespace backreel::detail::gpu::attention_sm90

@@ -71,7 +71,8 @@ __device__ __forceinline__ void produce(const GradientsArguments& arguments,
                      arguments.weights.plane(item / kParts, plane) + (slot * SparseWeights::kRowBytes),
                      kBytes, full);
     };
-    gatherer.template load_keys<kKeys>(item, first_box, load_weights);
+    // Unlike the other two kernels, this one measures faster when its keys pass through L1.
+    gatherer.template load_keys<kKeys, true>(item, first_box, load_weights);
   }
 }
 
@@ -111,14 +112,9 @@ class GradientsConsumer {
     return shared_.stages[state_.stage()];
   }
 
-  // Once the whole warpgroup has finished with the stage, one of its threads calls `first`.
-  __device__ __forceinline__ void release_stage(const auto& first) {
+  __device__ __forceinline__ void release(const auto&... first) {
     ptx::fence_proxy_async();
-    sync_warpgroup(warpgroup_);
-    if (warp_in_warpgroup() == 0 && ptx::elect_one()) {
-      first();
-      shared_.pipeline.empty_barrier(state_).arrive();
-    }
+    release_stage(shared_.pipeline.empty_barrier(state_), warpgroup_, first...);
     state_.advance();
   }
 
@@ -128,7 +124,7 @@ class GradientsConsumer {
     for (int i = 0; i < kHeadSlices; ++i) {
       q_.slices[i] = ptx::ldmatrix<true>(transposed_fragment_address(q, i));
     }
-    release_stage([] {});
+    release();
 
     const auto* const from = reinterpret_cast<const uint4*>(wait_for_stage().heads.boxes[warpgroup_]);
     auto* const to = reinterpret_cast<uint4*>(shared_.dy.boxes[warpgroup_]);
@@ -137,7 +133,7 @@ class GradientsConsumer {
       const int chunk = (i * kWarpgroupThreads) + (threadIdx.x % kWarpgroupThreads);
       to[chunk] = from[chunk];
     }
-    release_stage([] {});
+    release();
   }
 
   template <bool UsesDs, bool UsesP>
@@ -170,7 +166,7 @@ class GradientsConsumer {
     const uint32_t list = item / kParts;
     const int column = box(item) * kBoxColumns;
     if constexpr (std::is_same_v<GpuTerm<T>, float>) {
-      release_stage([] {});
+      release();
       if (column >= arguments_.terms_width) return;
       const int slots = static_cast<int>(arguments_.params.count) - slot - terms.column(0);
       float* const first =
@@ -186,7 +182,7 @@ class GradientsConsumer {
       const auto& staging = shared_.keys_in(state_);
       sync_warpgroup(warpgroup_);  // All have read what the terms overwrite.
       store_transposed(staging.address(warpgroup_), rounded<T>(terms));
-      release_stage([&] {
+      release([&] {
         if (column >= arguments_.terms_width) return;
         ptx::tma_store(arguments_.terms_map, tma_coordinates(slot, column, list), staging.boxes[warpgroup_]);
         ptx::tma_store_commit();

@@ -40,12 +40,6 @@ struct WeightsShared {
     pipeline.consumer_wait(state);
     return stages[state.stage()];
   }
-
-  // Both warpgroups release a tile of keys. The one that reads a stage of heads counts twice.
-  __device__ void release(State state, int times = 1) {
-    __syncwarp();
-    if (lane_index() < times) pipeline.empty_barrier(state).arrive();
-  }
 };
 
 template <class T>
@@ -77,7 +71,7 @@ __device__ __forceinline__ void compute_probabilities(const WeightsArguments& ar
     }
     ptx::RegisterOperand<T, LatentShape::kWidth / kStep> q;
     load_operand(q, shared.wait_for(state), warp_in_warpgroup() * kStep);
-    shared.release(state, 2);
+    release_stage(shared.pipeline.empty_barrier(state), 0);
     state.count += kHeadStages;
 
     for (int left = arguments.length_of(item); left > 0; left -= kKeys, state.advance(), tiles.advance()) {
@@ -97,8 +91,7 @@ __device__ __forceinline__ void compute_probabilities(const WeightsArguments& ar
       }
       store_transposed(keys.address(kProbabilityBox), rounded<T>(s));
       ptx::fence_proxy_async();
-      shared.probabilities_full[tiles.stage()].arrive();
-      shared.release(state);
+      shared.probabilities_full[tiles.stage()].arrive();  // The other warpgroup releases the stage.
     }
   }
 }
@@ -135,10 +128,10 @@ __device__ __forceinline__ void compute_gradients(const WeightsArguments& argume
     const State of_dy{state.count + 1}, of_result{state.count + 2};
     ptx::RegisterOperand<T, LatentShape::kValueWidth / kStep> dy;
     load_operand(dy, shared.wait_for(of_dy), warp_in_warpgroup() * kStep);
-    shared.release(of_dy, 2);
+    release_stage(shared.pipeline.empty_barrier(of_dy), 1);
     float deltas[Scores::kOwnRows];
     sum_deltas(deltas, dy, shared.wait_for(of_result), warp_in_warpgroup() * kStep);
-    shared.release(of_result, 2);
+    release_stage(shared.pipeline.empty_barrier(of_result), 1);
     state.count += kHeadStages;
 
     std::byte* to = weights.plane(item / arguments.parts, item % arguments.parts);
@@ -162,15 +155,13 @@ __device__ __forceinline__ void compute_gradients(const WeightsArguments& argume
       });
       store_transposed(keys.address(kGradientBox), rounded<T>(dp));
       ptx::fence_proxy_async();
-      sync_warpgroup(1);
-      if (warp_in_warpgroup() == 0 && ptx::elect_one()) {
+      release_stage(shared.pipeline.empty_barrier(state), 1, [&] {
         ptx::bulk_store(to, keys.boxes[kGradientBox], SparseWeights::kTileBytes);
         ptx::bulk_store(to + (weights.halves * weights.plane_bytes), keys.boxes[kProbabilityBox],
                         SparseWeights::kTileBytes);
         ptx::tma_store_commit();
-      }
-      ptx::tma_store_wait<0>();
-      shared.release(state);
+        ptx::tma_store_wait<0>();
+      });
       to += SparseWeights::kTileBytes;
     }
   }
@@ -183,7 +174,7 @@ __global__ void __launch_bounds__(WeightsShared<T>::kThreads, 1)
   auto& shared = *reinterpret_cast<WeightsShared<T>*>(bytes);
   const int warpgroup = uniform_warp_index() / kWarpgroupWarps;
   if (threadIdx.x == 0) {
-    shared.pipeline.init(kWarpgroupThreads, 2 * kWarpgroupWarps);
+    shared.pipeline.init(kWarpgroupThreads, 1);
     for (ptx::Mbarrier& barrier : shared.probabilities_full) barrier.init(kWarpgroupThreads);
   }
   __syncthreads();
