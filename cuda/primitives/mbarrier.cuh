@@ -9,7 +9,7 @@
 namespace backreel::detail::gpu::ptx {
 
 // An mbarrier in shared memory. A phase completes when all its arrivals, and all the bytes that they expect,
-// are in. Only arrive_expect_tx needs sm_90.
+// are in. Only expecting bytes needs sm_90.
 class Mbarrier {
  public:
   __device__ void init(uint32_t arrivals) { cuda::ptx::mbarrier_init(&state_, arrivals); }

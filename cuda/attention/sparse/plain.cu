@@ -127,8 +127,9 @@ struct Softmax : Chunk<T> {
       this->statistics[row] = {sum == 0 ? 0 : top, sum};
       return;
     }
-    for (int64_t i = first + lane_index(); i < end; i += kWarpThreads)
+    for (int64_t i = first + lane_index(); i < end; i += kWarpThreads) {
       dp[i] = scores[i] * scale * (dp[i] - delta);
+    }
   }
 };
 

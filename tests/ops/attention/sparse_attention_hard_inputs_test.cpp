@@ -78,6 +78,16 @@ SPARSE_TEST("a score that overflows to -inf has no weight") {
   expect_like_reference(c);
 }
 
+SPARSE_TEST("a key whose infinite feature scores -inf has zero gradients") {
+  SparseCase c = offset_case(cases, 1, where(arange(70) == 5, full({70}, -kInf), 0), bf16);
+  c.indices.copy_(arange(70));
+  with_each_sparse_kernel(device, [&] {
+    const Tensors results = results_of(c);
+    expect_zeros(results[2].select(1, 5));
+    expect_zeros(results[3].select(1, 5));
+  });
+}
+
 SPARSE_TEST("a query whose scores are all -inf gives zeros, and zero gradients") {
   const SparseCase c = offset_case(cases, 1e30, full({140}, -1e30), bf16);
   with_each_sparse_kernel(device, [&] {

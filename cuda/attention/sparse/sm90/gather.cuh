@@ -8,7 +8,7 @@
 
 // What sparse attention's Hopper kernels share. They are persistent, and each work item is a part of a list.
 // TMA cannot gather, so a producer warpgroup brings an item's keys by cp.async. Its rows of q, dy or the
-// result come through the same pipeline before them, and the consumers keep those in registers.
+// result come through the same pipeline before them, and the consumers copy those out.
 namespace backreel::detail::gpu::attention_sm90 {
 
 constexpr int kLatentBoxes = LatentShape::kWidth / kBoxColumns;

@@ -85,9 +85,11 @@ __device__ __forceinline__ void compute_probabilities(const WeightsArguments& ar
         two[0] = ptx::ex2(fmaf(two[0] - max[i], scale, offset[i]));
         two[1] = ptx::ex2(fmaf(two[1] - max[i], scale, offset[i]));
       });
-      if (left < kKeys) {
 #pragma unroll
-        for (int i = 0; i < Scores::kOwnRows; ++i) s.mask(i, 0, left, 0);
+      for (int i = 0; i < Scores::kOwnRows; ++i) {
+        // A head past the last has a q of zeros, which an infinite key turns into NaN.
+        const int weighed = offset[i] == -INFINITY ? 0 : left;
+        if (weighed < kKeys) s.mask(i, 0, weighed, 0);
       }
       store_transposed(keys.address(kProbabilityBox), rounded<T>(s));
       ptx::fence_proxy_async();
