@@ -136,7 +136,8 @@ int64_t lists_per_chunk(const SparseAttentionParams& params, bool folds_dv, cons
   const int64_t pair_bytes =
       bytes(params.width + (folds_dv ? 0 : params.value_width), term_dtype(like)) + kSortBytes;
   // At most what any GPU kernel keeps of P and dS, with its padding.
-  const int64_t weights = is_cpu ? 0 : 2 * round_up(params.heads_per_group(), 64) * (params.count + 128);
+  const int64_t weights =
+      is_cpu ? 0 : 2 * round_up(params.heads_per_group(), 64) * round_up(params.count, 64);
   const int64_t budget = kernel_override.chunk_bytes.value_or(int64_t{is_cpu ? 16 : 2560} << 20);
   const int64_t lists = budget / ((params.count * pair_bytes) + bytes(weights, wide_dtype(params.dtype)));
   // A list is one thread's task. The CPU adds up terms in the order of the pairs, whatever the chunks.

@@ -34,8 +34,6 @@ struct ForwardShared {
 
   __device__ auto& heads_in(State state) { return stages[state.stage()]; }
   __device__ auto& keys_in(State state) { return stages[state.stage()]; }
-  // An empty list takes one step, in which every key is masked.
-  static __device__ int slots_for(int length) { return max(length, 1); }
 };
 
 __device__ int own_row_pair() { return threadIdx.x % kWarpgroupThreads / 4; }
@@ -50,7 +48,8 @@ __device__ __forceinline__ void produce(const SparseArguments& arguments, Forwar
       gatherer.template load_heads<kQueryStageRows>(q, item, arguments.first_head(item) + head, 0,
                                                     kLatentBoxes);
     }
-    gatherer.template load_keys<kKeys>(item, 0, [](auto&&...) {});
+    // An empty list takes one step, in which every key is masked.
+    gatherer.template load_keys<kKeys>(item, max(arguments.length_of(item), 1), 0);
   }
 }
 

@@ -92,10 +92,10 @@ class RowGatherer {
     state_.advance();
   }
 
-  // Fills a stage with each tile of the item's keys, which are zeros past the list's end. `also` may add to a
-  // stage, and gets its first slot, state and full barrier.
+  // Fills a stage with each tile of the item's first `slots` keys, which are zeros past the list's end.
+  // `also` may add to a stage, and gets its first slot, state and full barrier.
   template <int Keys, bool PrefersL1 = false>
-  __device__ __forceinline__ void load_keys(uint32_t item, int first_box, const auto& also) {
+  __device__ __forceinline__ void load_keys(uint32_t item, int slots, int first_box, const auto&... also) {
     const T* const first = arguments_.keys_of<T>(item) + own_column(first_box);
     const int* const list = arguments_.lists.keys_of(item / arguments_.parts);
     const int length = arguments_.length_of(item);
@@ -113,9 +113,9 @@ class RowGatherer {
     prefetch_list(item + gridDim.x);
 
 #pragma unroll 1
-    for (unsigned step = 0; step * Keys < Shared::slots_for(length); ++step, state_.advance()) {
+    for (unsigned step = 0; step * Keys < slots; ++step, state_.advance()) {
       ptx::Mbarrier& full = shared_.pipeline.producer_acquire(state_);
-      also(step * Keys, state_, full);
+      (also(step * Keys, state_, full), ...);
       auto& to = shared_.keys_in(state_);
       // A key that fills slot after slot would queue every SM at the same few lines of L2.
       const int neighbour = __shfl_xor_sync(kFullMask, keys[0], kLineLanes);

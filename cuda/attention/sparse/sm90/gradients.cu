@@ -51,7 +51,6 @@ struct GradientsShared {
 
   __device__ auto& heads_in(State state) { return stages[state.stage()].heads; }
   __device__ auto& keys_in(State state) { return stages[state.stage()].tile.keys; }
-  static __device__ int slots_for(int length) { return length; }
 };
 
 template <class T, int Heads>
@@ -72,7 +71,7 @@ __device__ __forceinline__ void produce(const GradientsArguments& arguments,
                      kBytes, full);
     };
     // Unlike the other two kernels, this one measures faster when its keys pass through L1.
-    gatherer.template load_keys<kKeys, true>(item, first_box, load_weights);
+    gatherer.template load_keys<kKeys, true>(item, arguments.length_of(item), first_box, load_weights);
   }
 }
 

@@ -34,7 +34,6 @@ struct WeightsShared {
 
   __device__ auto& heads_in(State state) { return stages[state.stage()]; }
   __device__ auto& keys_in(State state) { return stages[state.stage()]; }
-  static __device__ int slots_for(int length) { return length; }
 
   __device__ const auto& wait_for(State state) {
     pipeline.consumer_wait(state);
@@ -50,7 +49,7 @@ __device__ __forceinline__ void produce(const WeightsArguments& arguments, Weigh
     gatherer.template load_heads<kTileHeads>(arguments.params.q, item, head, 0, kLatentBoxes);
     gatherer.template load_heads<kTileHeads>(arguments.dy, item, head, 0, kValueBoxes);
     gatherer.template load_heads<kTileHeads>(arguments.params.out, item, head, 0, kValueBoxes);
-    gatherer.template load_keys<kKeys>(item, 0, [](auto&&...) {});
+    gatherer.template load_keys<kKeys>(item, arguments.length_of(item), 0);
   }
 }
 
