@@ -48,8 +48,8 @@ class Filter {
       start_ += kBatch;
       if (start_ >= end_) break;
       load_batch();
-      // Tiles of f32 alone keep enough bytes in flight, and more would slow the memory.
-      if (sizeof(T) == 2 && plan_.prefetches) prefetch_next_batch();
+      // The tiles of a single f32 row keep enough bytes in flight, and more would slow the memory.
+      if ((sizeof(T) == 2 || Width > 1) && plan_.prefetches) prefetch_next_batch();
     }
     __syncthreads();
   }
