@@ -5,6 +5,7 @@
 
 #include "core/profiler/span.h"
 #include "core/tensor/checks.h"
+#include "core/tensor/copy.h"
 #include "core/tensor/layout.h"
 
 namespace backreel::detail {
@@ -21,6 +22,22 @@ struct OwningMembers {
   Rule rule;
   SegmentRef segment_ref;
 };
+
+// The tensor's elements, in memory of their own. The strides stay unless they leave gaps. A tensor that lies
+// inside an earlier one shares its copy, as attention's values may lie in its keys.
+Tensor private_copy(const Tensor& tensor, std::span<const Tensor> earlier, const SavedTensor* copies) {
+  const auto span_of = [](const Tensor& x) { return elements_spanned(x.shape(), x.strides()); };
+  const auto keeps_strides = [&](const Tensor& x) { return span_of(x) <= x.numel(); };
+  for (size_t i = 0; i < earlier.size(); ++i) {
+    const Tensor& other = earlier[i];
+    if (other.defined() && TensorImpl::of(other).storage->copies_on_save && other.dtype() == tensor.dtype() &&
+        other.raw_data() == tensor.raw_data() && keeps_strides(other) && span_of(tensor) <= span_of(other)) {
+      return view_of(copies[i].tensor, tensor.shape(), tensor.strides());
+    }
+  }
+  if (!keeps_strides(tensor)) return copy_of(tensor);
+  return view_of(copy_of(view_of(tensor, {span_of(tensor)}, {1})), tensor.shape(), tensor.strides());
+}
 
 // An input's history is kept by its edge anyway. Any other tensor must not keep its own alive.
 SavedTensor save(const Tensor& tensor, std::span<const Tensor> inputs) {
@@ -54,7 +71,12 @@ bool VersionCheck::changed() const {
 
 Rule::Rule(Call& call)
     : backward(std::move(call.backward)), saved(call.saved.size()), is_user_defined(is_in_users_code()) {
-  for (size_t i = 0; i < saved.size(); ++i) saved[i] = save(call.saved[i], call.inputs);
+  for (size_t i = 0; i < saved.size(); ++i) {
+    const Tensor& tensor = call.saved[i];
+    saved[i] = tensor.defined() && TensorImpl::of(tensor).storage->copies_on_save
+                   ? save(private_copy(tensor, call.saved.first(i), saved.begin()), {})
+                   : save(tensor, call.inputs);
+  }
 }
 
 void Rule::check_unchanged(std::string_view op) const {

@@ -66,6 +66,7 @@ struct Rule {
 
   Rule() = default;
   explicit Rule(Call& call);  // Takes the call's function.
+  explicit Rule(size_t saved_count) : saved(saved_count) {}
 
   // Throws if a saved tensor was modified in place.
   void check_unchanged(std::string_view op) const;

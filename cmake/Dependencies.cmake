@@ -43,5 +43,7 @@ endif()
 if(BACKREEL_BUILD_TESTS)
   backreel_require(doctest VERSION 2.4 TARGET doctest::doctest
                    REPOSITORY https://github.com/doctest/doctest.git TAG v2.4.11)
+endif()
+if(BACKREEL_BUILD_TESTS OR BACKREEL_PYTHON)
   backreel_require(dlpack TARGET dlpack::dlpack REPOSITORY https://github.com/dmlc/dlpack.git TAG v1.1 INCLUDE include)
 endif()

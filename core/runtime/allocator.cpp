@@ -7,6 +7,7 @@
 #include <limits>
 #include <utility>
 
+#include "core/runtime/guest.h"
 #include "core/util/message.h"
 
 namespace backreel::detail {
@@ -154,8 +155,11 @@ void CachingAllocator::release_cached() {
   cached_bytes_ = 0;
 }
 
-Buffer::Buffer(CachingAllocator& allocator, size_t bytes, Fit fit)
-    : allocator_(allocator), block_(allocator.take(bytes, fit)) {}
+Buffer::Buffer(CachingAllocator& allocator, size_t bytes, Fit fit) : allocator_(allocator) {
+  if (Guest* guest = Guest::on(allocator)) lent_ = guest->take(bytes);
+  if (lent_ && memory_debug()) allocator.source_.poison(lent_.get(), bytes);
+  block_ = lent_ ? Block{.data = lent_.get(), .kind = Block::Kind::borrowed} : allocator.take(bytes, fit);
+}
 
 Buffer::Buffer(CachingAllocator& allocator, size_t bytes, void* memory)
     : allocator_(allocator), block_{.data = memory, .bytes = bytes, .kind = Block::Kind::borrowed} {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 
 namespace backreel::detail {
 
@@ -37,6 +38,7 @@ class Buffer {
  private:
   CachingAllocator& allocator_;
   Block block_;
+  std::shared_ptr<void> lent_;  // By another framework, to a Guest.
 };
 
 }  // namespace backreel::detail

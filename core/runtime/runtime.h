@@ -51,6 +51,13 @@ class Runtime : public MemorySource {
   // For a user's own CUDA calls: unlike with a DeviceGuard, the GPU stays current.
   virtual void make_current() {}
 
+  // Calls a Guest's work, unless an earlier one's kernel has left a fault.
+  virtual void run_guest(const std::function<void()>& work) { work(); }
+  // Makes what is queued on `waiting` from now on follow what is on `awaited`, without blocking the host.
+  virtual void order_streams(CUstream_st* /*waiting*/, CUstream_st* /*awaited*/) {}
+  // Blocks for every stream of the device, other libraries' too.
+  virtual void wait_for_all_streams() noexcept {}
+
   // All null on the CPU, which has no stream.
   virtual CUstream_st* stream() { return nullptr; }
   virtual FaultSlot* fault_slot() { return nullptr; }

@@ -2,6 +2,7 @@
 
 #include "core/runtime/backends.h"
 #include "core/runtime/capture.h"
+#include "core/tensor/borrow.h"
 #include "core/tensor/checks.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/storage_observer.h"
@@ -12,14 +13,6 @@ namespace {
 
 using namespace detail;
 
-constexpr Checks check("from_blob");
-
-void wait_for_queued_work(Runtime& runtime) try {
-  if (const std::unique_ptr<Event> last_use = runtime.now()) last_use->wait();
-} catch (const std::bad_alloc&) {
-  runtime.synchronize();  // It needs no memory, but consumes any pending kernel fault.
-}
-
 // Calls the user's deleter, once the queued kernels are done with the memory.
 struct ExternalMemory {
   ExternalMemory(void* data, Device device) : data(data), device(device) {}
@@ -27,11 +20,7 @@ struct ExternalMemory {
   ExternalMemory& operator=(const ExternalMemory&) = delete;
   ~ExternalMemory() {
     if (!deleter) return;
-    try {
-      wait_for_queued_work(runtime(device));
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-      // The GPU is broken or the program is ending, so no kernel is left to use the memory.
-    }
+    wait_for_queued_work(device);
     deleter(data);
   }
 
@@ -41,18 +30,19 @@ struct ExternalMemory {
 };
 
 struct ExternalStorage : Storage {
-  ExternalStorage(void* data, Device device, size_t bytes)
-      : Storage(device, bytes, data, 0), memory(std::make_shared<ExternalMemory>(data, device)) {
+  ExternalStorage(const Borrowed& memory, size_t bytes, std::shared_ptr<void> owner)
+      : Storage(memory.device, bytes, memory.data, 0), owner(std::move(owner)) {
     is_external = true;
+    is_read_only = memory.is_read_only;
   }
   ~ExternalStorage() {
-    if (Capture* capture = Capture::in_progress()) capture->keep_while_capturing(std::move(memory));
+    if (Capture* capture = Capture::in_progress()) capture->keep_while_capturing(std::move(owner));
   }
 
-  std::shared_ptr<ExternalMemory> memory;
+  std::shared_ptr<void> owner;
 };
 
-Shape checked_strides(const Shape& shape, const std::optional<Shape>& given) {
+Shape checked_strides(const Checks& check, const Shape& shape, const std::optional<Shape>& given) {
   Shape strides = dense_strides(shape);
   if (!given) return strides;
   check.that(given->size() == shape.size(), "shape ", shape, " needs ", shape.size(),
@@ -74,23 +64,40 @@ Shape checked_strides(const Shape& shape, const std::optional<Shape>& given) {
 
 }  // namespace
 
-Tensor from_blob(void* data, DType dtype, const Shape& shape, const BlobOptions& options) {
+void detail::wait_for_queued_work(Device device) noexcept try {
+  try {
+    if (const std::unique_ptr<Event> last_use = runtime(device).now()) last_use->wait();
+  } catch (const std::bad_alloc&) {
+    runtime(device).synchronize();  // It needs no memory, but consumes any pending kernel fault.
+  }
+} catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+  // The GPU is broken or the program is ending, so no kernel is left to wait for.
+}
+
+Tensor detail::borrow(const Checks& check, const Borrowed& memory, std::shared_ptr<void> owner) {
+  const auto& [data, dtype, shape, given_strides, device, is_read_only] = memory;
   refuse_setting_in_capture(check.op());
   check.size(shape);
-  const Shape strides = checked_strides(shape, options.strides);
+  const Shape strides = checked_strides(check, shape, given_strides);
   const size_t bytes = elements_spanned(shape, strides) * element_size(dtype);
   if (bytes > 0) {
     check.that(data != nullptr, "the pointer is null, but the shape is ", shape);
     check.that(reinterpret_cast<uintptr_t>(data) % element_size(dtype) == 0, "a pointer to ", dtype,
                " must be aligned to ", element_size(dtype), " bytes, but is ", data);
-    check.that(runtime(options.device).can_reach(data), "the pointer is not to memory of ", options.device);
   }
+  std::shared_ptr<Storage> storage = std::make_shared<ExternalStorage>(memory, bytes, std::move(owner));
+  StorageObserver::notify(&StorageObserver::made, storage);
+  return TensorImpl::make_tensor(std::make_shared<TensorImpl>(std::move(storage), 0, shape, strides, dtype));
+}
 
-  const auto storage = std::make_shared<ExternalStorage>(data, options.device, bytes);
-  StorageObserver::notify<std::shared_ptr<Storage>>(&StorageObserver::made, storage);
-  Tensor result = TensorImpl::make_tensor(std::make_shared<TensorImpl>(storage, 0, shape, strides, dtype));
+Tensor from_blob(void* data, DType dtype, const Shape& shape, const BlobOptions& options) {
+  constexpr Checks check("from_blob");
+  const auto memory = std::make_shared<ExternalMemory>(data, options.device);
+  Tensor result = borrow(check, {data, dtype, shape, options.strides, options.device}, memory);
+  check.that(result.numel() == 0 || runtime(options.device).can_reach(data),
+             "the pointer is not to memory of ", options.device);
   // Last, so that a failure leaves the memory with the caller.
-  storage->memory->deleter = options.deleter;
+  memory->deleter = options.deleter;
   return result;
 }
 

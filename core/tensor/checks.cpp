@@ -77,6 +77,12 @@ void Checks::parameter(std::string_view data_role, const Tensor& data, std::stri
   }
 }
 
+void Checks::like(std::string_view role, const Tensor& tensor, const Shape& shape, DType dtype,
+                  Device device) const {
+  that(tensor.defined() && tensor.shape() == shape && tensor.dtype() == dtype && tensor.device() == device,
+       role, " must be ", dtype, shape, ' ', device, ", but is ", about(tensor));
+}
+
 void Checks::size(const Shape& shape) const {
   // Zeros are left out, because the strides of an empty tensor must not overflow either.
   int64_t bytes = sizeof(double);

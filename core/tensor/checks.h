@@ -52,6 +52,9 @@ class Checks {
   // The same for a gain, a bias or other weights of `data`, but these may also be f32 beside 16 bits.
   void parameter(std::string_view data_role, const Tensor& data, std::string_view parameter_role,
                  const Tensor& parameter) const;
+  // Exactly this shape, dtype and device.
+  void like(std::string_view role, const Tensor& tensor, const Shape& shape, DType dtype,
+            Device device) const;
   // No negative size, and no overflow in counting elements or bytes.
   void size(const Shape& shape) const;
   // An integer dtype must hold the value exactly.

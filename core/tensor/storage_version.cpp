@@ -6,7 +6,11 @@
 
 #include "core/cpu/hash.h"
 #include "core/cpu/parallel.h"
+#include "core/kernels/fingerprint_params.h"
 #include "core/kernels/host_device.h"
+#include "core/runtime/backends.h"
+#include "core/runtime/capture.h"
+#include "core/tensor/copy.h"
 #include "core/util/fork.h"
 
 namespace backreel::detail {
@@ -101,6 +105,48 @@ bool changed_since_exposed(const Storage& storage, const ByteRuns& runs) {
   return !storage.block_hashes.empty() && runs.sum(1, count_changed_blocks) > 0;
 }
 
+// Of the whole storage. It waits for the GPU.
+uint64_t hash_on_gpu(const Storage& storage) {
+  const auto unobserved = StorageObserver::pause();
+  const auto bytes = static_cast<int64_t>(storage.bytes);
+  const auto* first = storage.buffer.data<std::byte>();
+  // The kernel takes aligned pairs of bytes. The host hashes the few before and after them.
+  const int64_t head =
+      std::min<int64_t>(-reinterpret_cast<uintptr_t>(first) % FingerprintParams::kAlignment, bytes);
+  const int64_t body = (bytes - head) / 2 * 2;
+  const Tensor pieces = allocate({divide_up(body, FingerprintParams::kPieceBytes)}, i64, storage.device);
+  if (body > 0) {
+    launch(storage.device,
+           FingerprintParams{first + head, body, static_cast<uint64_t*>(pieces.raw_data()), false, {}});
+  }
+  std::vector<std::byte> hashed(byte_count(pieces) + bytes - body);
+  download(hashed.data(), pieces);
+  std::byte* const ends = hashed.data() + byte_count(pieces);
+  runtime(storage.device).download(ends, first, head);
+  runtime(storage.device).download(ends + head, first + head + body, bytes - head - body);
+  return xxh3(hashed.data(), std::ssize(hashed));
+}
+
+// Hashes what earlier versions cannot, since they took no fingerprint. It stays exposed, since a block or a
+// Map that was made from a view can outlive it.
+void expose_storage(Storage& storage) {
+  static constinit ForkSafeMutex mutex;
+  if (storage.is_exposed) return;
+  const bool hashes_on_gpu = storage.was_versioned && storage.device.is_cuda();
+  const uint64_t gpu_hash = hashes_on_gpu ? hash_on_gpu(storage) : 0;
+  const std::scoped_lock lock(mutex);
+  if (storage.is_exposed) return;
+  if (hashes_on_gpu) {
+    storage.block_hashes = {gpu_hash};
+  } else if (storage.was_versioned) {
+    storage.block_hashes.resize(divide_up(static_cast<int64_t>(storage.bytes), kBlockBytes));
+    cpu::parallel_for_each(std::ssize(storage.block_hashes), kBlockBytes / 16, [&storage](int64_t block) {
+      storage.block_hashes[block] = hash_block(storage, block);
+    });
+  }
+  storage.is_exposed = true;
+}
+
 }  // namespace
 
 struct StorageVersion::Fingerprint {
@@ -111,7 +157,12 @@ struct StorageVersion::Fingerprint {
 
 void StorageVersion::take_fingerprint(const TensorImpl& tensor) {
   const Storage& storage = *tensor.storage;
-  if (!storage.device.is_cpu()) return;
+  if (storage.device.is_cuda()) {
+    if (!storage.is_exposed) return;
+    refuse_waiting_in_capture("a check for another library's writes");
+    fingerprint_ = std::make_shared<Fingerprint>(Fingerprint{ByteRuns(storage), 1, hash_on_gpu(storage)});
+    return;
+  }
   const ByteRuns runs(tensor);
   const bool takes_all = storage.is_exposed || tensor.requires_grad;
   const int64_t stride = takes_all ? 1 : std::max<int64_t>(divide_up(runs.bytes(), kSampleBytes), 1);
@@ -120,6 +171,9 @@ void StorageVersion::take_fingerprint(const TensorImpl& tensor) {
 }
 
 bool StorageVersion::differs(const Storage& storage, const TensorImpl* tensor) const {
+  if (storage.device.is_cuda()) {
+    return hash_on_gpu(storage) != (fingerprint_ ? fingerprint_->hash : storage.block_hashes.at(0));
+  }
   if (!fingerprint_) {
     return changed_since_exposed(storage, tensor != nullptr ? ByteRuns(*tensor) : ByteRuns(storage));
   }
@@ -128,20 +182,15 @@ bool StorageVersion::differs(const Storage& storage, const TensorImpl* tensor) c
          (stride > 1 && storage.is_exposed && changed_since_exposed(storage, runs));
 }
 
-// It stays exposed, since a block or a Map that was made from a view can outlive it.
 void expose(const Tensor& tensor) {
-  static constinit ForkSafeMutex mutex;
-  Storage& storage = *TensorImpl::of(tensor).storage;
-  if (!storage.device.is_cpu() || storage.is_exposed) return;
-  const std::scoped_lock lock(mutex);
-  if (storage.is_exposed) return;
-  if (storage.was_versioned) {
-    storage.block_hashes.resize(divide_up(static_cast<int64_t>(storage.bytes), kBlockBytes));
-    cpu::parallel_for_each(std::ssize(storage.block_hashes), kBlockBytes / 16, [&storage](int64_t block) {
-      storage.block_hashes[block] = hash_block(storage, block);
-    });
-  }
-  storage.is_exposed = true;
+  if (tensor.device().is_cpu()) expose_storage(*TensorImpl::of(tensor).storage);
 }
 
 }  // namespace backreel::detail
+
+void backreel::copy_on_save(const Tensor& tensor) {
+  detail::Storage& storage = *detail::TensorImpl::of(tensor).storage;
+  detail::refuse_setting_in_capture("copy_on_save");
+  detail::expose_storage(storage);
+  storage.copies_on_save = true;
+}

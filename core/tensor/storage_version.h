@@ -7,7 +7,8 @@
 namespace backreel::detail {
 
 // Detects changes to a tensor's elements. The library's own writes bump a version counter. A program's writes
-// to CPU memory that is external (from_blob) or exposed (eigen_view, to_dlpack) show only in a hash.
+// to CPU memory that is external (from_blob) or exposed (eigen_view, to_dlpack) show only in a hash. A GPU's
+// memory is hashed only after copy_on_save, since that waits for the GPU.
 class StorageVersion {
  public:
   StorageVersion() = default;

@@ -3,6 +3,7 @@
 #include "core/profiler/span.h"
 #include "core/runtime/backends.h"
 #include "core/runtime/capture.h"
+#include "core/runtime/guest.h"
 #include "core/tensor/checks.h"
 #include "core/tensor/copy.h"
 #include "core/tensor/integer_range.h"
@@ -74,7 +75,9 @@ Tensor TensorImpl::make_tensor(std::shared_ptr<TensorImpl> impl) {
 Tensor allocate(const Shape& shape, DType dtype, Device device, Fit fit) {
   Checks("allocate").size(shape);
   const size_t bytes = static_cast<size_t>(element_count(shape)) * element_size(dtype);
-  std::shared_ptr<Storage> storage = new_storage(device, bytes, fit);
+  Guest* const guest = Guest::of_this_thread;
+  std::shared_ptr<Storage> storage = guest != nullptr ? guest->offer(shape, dtype, device) : nullptr;
+  if (!storage) storage = new_storage(device, bytes, fit);
   StorageObserver::notify(&StorageObserver::made, storage);
   return TensorImpl::make_tensor(
       std::make_shared<TensorImpl>(std::move(storage), 0, shape, dense_strides(shape), dtype));
@@ -116,8 +119,10 @@ bool may_overlap(const Tensor& a, const Tensor& b) {
 }
 
 void mark_written(const Tensor& tensor) {
+  Storage& storage = *TensorImpl::of(tensor).storage;
+  Checks("write").that(!storage.is_read_only, about(tensor), " is in read-only memory. Write to a clone()");
   StorageObserver::notify(&StorageObserver::written, tensor);
-  ++TensorImpl::of(tensor).storage->version;
+  ++storage.version;
 }
 
 }  // namespace detail

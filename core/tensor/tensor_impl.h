@@ -28,8 +28,9 @@ struct Storage {
   bool is_replayed = false;
   // It is a user's memory, which other storages may cover too.
   bool is_external = false;
+  bool is_read_only = false;
   // For writes that are not counted: see storage_version.h.
-  std::atomic<bool> was_versioned = false, is_exposed = false;
+  std::atomic<bool> was_versioned = false, is_exposed = false, copies_on_save = false;
   std::vector<uint64_t> block_hashes;  // Taken when it was exposed, if a StorageVersion was taken before.
 };
 

@@ -4,6 +4,7 @@
 
 #include "core/runtime/backends.h"
 #include "core/runtime/user_kernels.h"
+#include "core/tensor/checks.h"
 #include "core/util/message.h"
 #include "cuda/runtime/gpu_code.h"
 #include "cuda/runtime/per_gpu.h"
@@ -86,6 +87,7 @@ class CudaEvent final : public Event {
 GpuRuntime& GpuRuntime::of(Gpu device) {
   return once_per_gpu(device, [device] {
     const DeviceGuard guard(gpu_context(device));
+    const RelaxedCapture relaxed;
     // If the build has no code for this GPU, the first call fails, whichever kernels it needs.
     return new GpuRuntime(device.index, architecture_of_code_for(device));
   });
@@ -111,7 +113,41 @@ GpuRuntime::GpuRuntime(int index, int code_architecture)
 
 void GpuRuntime::make_current() { check_cuda(cudaSetDevice(index_), "select the GPU"); }
 
+void GpuRuntime::run_guest(const std::function<void()>& work) {
+  const DeviceGuard guard(context_);
+  const RelaxedCapture relaxed;
+  guests_.throw_any_fault();
+  work();
+}
+
+void GpuRuntime::order_streams(cudaStream_t waiting, cudaStream_t awaited) {
+  const DeviceGuard guard(context_);
+  Checks("capture").that(!is_capturing(waiting) && !is_capturing(awaited),
+                         "another library's CUDA graph cannot hold work on backreel's own stream");
+  cudaEvent_t event = nullptr;
+  check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+  const std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)> owner(event, cudaEventDestroy);
+  check_cuda(cudaEventRecord(event, awaited), "order two streams");
+  check_cuda(cudaStreamWaitEvent(waiting, event, 0), "order two streams");
+}
+
+// As with `release`, a failure means that no work is left.
+void GpuRuntime::wait_for_all_streams() noexcept {
+  const DeviceGuard guard(context_);
+  if (cudaDeviceSynchronize() != cudaSuccess) cudaGetLastError();
+}
+
+FaultSlot* GpuRuntime::fault_slot() {
+  return Guest::on(allocator()) != nullptr ? guests_.fault_slot() : fault_slot_;
+}
+
+Counters GpuRuntime::counters() {
+  Guest* guest = Guest::on(allocator());
+  return guest != nullptr ? guests_.counters(*guest) : counters_;
+}
+
 cudaStream_t GpuRuntime::stream() {
+  if (const Guest* guest = Guest::on(allocator())) return guest->stream();
   if (capturing != this) return stream_;
   note_launch();
   return capture_stream_;
@@ -148,6 +184,8 @@ void GpuRuntime::poison(void* block, size_t bytes) {
 
 void GpuRuntime::upload(void* destination, const void* host, size_t bytes) {
   const DeviceGuard guard(context_);
+  if (const Guest* guest = Guest::on(allocator()))
+    return GuestStreams::upload(*guest, destination, host, bytes);
   uploads_.upload(destination, host, bytes);
 }
 
@@ -175,7 +213,7 @@ void GpuRuntime::fetch_and_wait(void* host, const void* source, size_t bytes) {
              "finish the GPU's work");
   check_cuda(cudaStreamSynchronize(stream()), "finish the GPU's work");
   std::copy_n(download.data(), bytes, static_cast<std::byte*>(host));
-  if (slot.taken == 0) return;
+  if (slot.taken == 0) return guests_.throw_any_fault();
   check_cuda(cudaMemsetAsync(fault_slot_, 0, sizeof(FaultSlot), stream_), "clear a fault");
   throw_fault(slot.fault);
 }

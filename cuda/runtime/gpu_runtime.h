@@ -9,6 +9,7 @@
 #include "core/runtime/device_guard.h"
 #include "core/runtime/runtime.h"
 #include "cuda/runtime/gpu.h"
+#include "cuda/runtime/guest_streams.h"
 #include "cuda/runtime/upload_ring.h"
 
 namespace backreel::detail::gpu {
@@ -29,14 +30,18 @@ class GpuRuntime final : public Runtime {
 
   void make_current() override;
 
-  // On a thread that is capturing, this is the capture stream. Use it inside a Submission.
+  void run_guest(const std::function<void()>& work) override;
+  void order_streams(cudaStream_t waiting, cudaStream_t awaited) override;
+  void wait_for_all_streams() noexcept override;
+
+  // A thread that is capturing gets the capture stream, and a Guest its own. Use it inside a Submission.
   cudaStream_t stream() override;
-  FaultSlot* fault_slot() override { return fault_slot_; }
+  FaultSlot* fault_slot() override;
   std::unique_ptr<Event> now() override;
   std::unique_ptr<Graph> capture(const std::function<void()>& work) override;
 
   const GpuTraits& traits() const { return traits_; }
-  Counters counters() const { return counters_; }
+  Counters counters();
   // Code that the driver JIT-compiled from sm_80's PTX has no griddepcontrol.wait, on any GPU.
   bool supports_pdl() const { return code_architecture_ >= 90; }
 
@@ -64,6 +69,7 @@ class GpuRuntime final : public Runtime {
   UploadRing uploads_;
   FaultSlot* fault_slot_;
   Counters counters_;
+  GuestStreams guests_;
   Fetched* fetched_ = nullptr;
   std::mutex fetched_mutex_;
 };

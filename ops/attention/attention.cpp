@@ -1,9 +1,11 @@
 #include <backreel/attention.h>
 #include <backreel/autograd.h>
+#include <backreel/passes.h>
 
 #include <algorithm>
 
 #include "autograd/accumulated_grad.h"
+#include "autograd/apply_rule.h"
 #include "autograd/grad_mode.h"
 #include "core/profiler/span.h"
 #include "core/runtime/backends.h"
@@ -13,6 +15,7 @@
 #include "ops/attention/attention_params.h"
 #include "ops/attention/operands.h"
 #include "ops/common/aligned_rows.h"
+#include "ops/common/rows.h"
 #include "ops/common/sequences_argument.h"
 
 namespace backreel {
@@ -102,39 +105,73 @@ Tensors attention_backward(const BackwardContext& context, AttentionOptions opti
   return grads;
 }
 
-// For a positive scale, and a D above 0.
-Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options) {
-  const Shape shape = with_size(q.shape(), 3, v.size(3));
-  check.size(shape);
-  const Tensor out = allocate_like(q, shape);
-  const bool is_empty = out.numel() == 0 || k.numel() == 0;
-  const Tensor statistics =
-      !is_empty && (is_tracked(q) || is_tracked(k) || is_tracked(v))
-          ? allocate({q.size(0), q.size(2), q.size(1), 2}, wide_dtype(q.dtype()), q.device())
-          : Tensor{};
-  const Arguments arguments(q, k, v, options, out, statistics);
-  is_empty ? fill(out, 0) : launch(q.device(), arguments.params());
+Shape statistics_shape(const Tensor& q) { return {q.size(0), q.size(2), q.size(1), 2}; }
 
-  const auto backward = [causal = options.causal, scale = options.scale,
-                         window = options.window](const BackwardContext& context) {
-    return attention_backward(context, {.causal = causal, .scale = scale, .window = window});
-  };
-  return record(check.op(), {.inputs = {q, k, v},
-                             .outputs = {out},
-                             .saved = {q, k, v, out, statistics, options.cu_seqlens, options.kv_lengths},
-                             .backward = backward})[0];
-}
+// The arguments that the kernels take: the scale is positive, and D is above 0.
+struct Normalized {
+  Tensor q, k;
+  AttentionOptions options;
+
+  static Normalized of(const Tensor& q, const Tensor& k, const Tensor& v, AttentionOptions options) {
+    check_arguments(q, k, v, options);
+    notify_scalars(options.causal, options.window);
+    const ScoreOperands operands = with_positive_scale(check, q, k, options.scale);
+    options.scale = operands.scale;
+    return {operands.q, operands.k, std::move(options)};
+  }
+
+  // The result and its statistics.
+  Tensors forward(const Tensor& v, bool keeps) const {
+    const Shape shape = with_size(q.shape(), 3, v.size(3));
+    check.size(shape);
+    const Tensor out = allocate_like(q, shape);
+    const bool is_empty = out.numel() == 0 || k.numel() == 0;
+    const Tensor statistics =
+        keeps && !is_empty ? allocate(statistics_shape(q), wide_dtype(q.dtype()), q.device()) : Tensor{};
+    const Arguments arguments(q, k, v, options, out, statistics);
+    is_empty ? fill(out, 0) : launch(q.device(), arguments.params());
+    return {out, statistics};
+  }
+
+  Recording recording(const Tensor& v, const Tensor& out, const Tensor& statistics) const {
+    const auto backward = [causal = options.causal, scale = options.scale,
+                           window = options.window](const BackwardContext& context) {
+      return attention_backward(context, {.causal = causal, .scale = scale, .window = window});
+    };
+    return {.inputs = {q, k, v},
+            .outputs = {out},
+            .saved = {q, k, v, out, statistics, options.cu_seqlens, options.kv_lengths},
+            .backward = backward};
+  }
+};
 
 }  // namespace
 
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options) {
   const Span span(check.op());
-  check_arguments(q, k, v, options);
-  notify_scalars(options.causal, options.window);
-  const ScoreOperands operands = with_positive_scale(check, q, k, options.scale);
-  AttentionOptions positive = options;
-  positive.scale = operands.scale;
-  return attend(operands.q, operands.k, v, positive);
+  const Normalized call = Normalized::of(q, k, v, options);
+  const Tensors out = call.forward(v, is_tracked(q) || is_tracked(k) || is_tracked(v));
+  return record(check.op(), call.recording(v, out[0], out[1]))[0];
+}
+
+Tensors passes::attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options,
+                          bool keeps) {
+  const Span span(check.op());
+  const NoGrad no_grad;
+  return Normalized::of(q, k, v, options).forward(v, keeps);
+}
+
+Tensors passes::attention_backward(const Tensor& dy, const Tensor& y, const Tensor& statistics,
+                                   const Tensor& q, const Tensor& k, const Tensor& v,
+                                   const AttentionOptions& options, const Needs& needs) {
+  const NoGrad no_grad;
+  const Normalized call = Normalized::of(q, k, v, options);
+  check_results(check, q, v, dy, y);
+  if (y.numel() > 0 && call.k.numel() > 0) {
+    check.like("statistics", statistics, statistics_shape(q), wide_dtype(q.dtype()), q.device());
+  }
+  const Tensors grads = apply_rule(check, call.recording(v, aligned(y), aligned(statistics)), {dy}, needs);
+  return with_given_scale(grads, q, k, options.scale);
 }
 
 }  // namespace backreel

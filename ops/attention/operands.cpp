@@ -9,6 +9,7 @@
 
 #include "core/tensor/layout.h"
 #include "core/tensor/storage_observer.h"
+#include "core/tensor/tensor_impl.h"
 
 namespace backreel::detail {
 
@@ -39,6 +40,23 @@ ScoreOperands with_positive_scale(const Checks& check, const Tensor& q, const Te
   if (q.size(3) == 0) return {sum(q, 3, true), sum(k, 3, true), positive};  // Every score is 0.
   // Kernels take the max of the unscaled scores, so the scale's sign goes into q.
   return {scale > 0 ? q : q * (scale / positive), k, positive};
+}
+
+Tensors with_given_scale(Tensors grads, const Tensor& q, const Tensor& k, std::optional<double> given_scale) {
+  const double scale = given_scale.value_or(1);
+  if (q.size(3) == 0) {
+    if (grads[0].defined()) grads[0] = allocate_like(q, q.shape());
+    if (grads[1].defined()) grads[1] = allocate_like(k, k.shape());
+  } else if (scale <= 0 && grads[0].defined()) {
+    grads[0] = grads[0] * (scale < 0 ? -1 : 0);
+  }
+  return grads;
+}
+
+void check_results(const Checks& check, const Tensor& q, const Tensor& v, const Tensor& dy, const Tensor& y) {
+  const Shape shape = with_size(q.shape(), 3, v.size(3));
+  check.like("dy", dy, shape, q.dtype(), q.device());
+  check.like("y", y, shape, q.dtype(), q.device());
 }
 
 }  // namespace backreel::detail

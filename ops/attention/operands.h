@@ -18,4 +18,10 @@ struct ScoreOperands {
 ScoreOperands with_positive_scale(const Checks& check, const Tensor& q, const Tensor& k,
                                   std::optional<double> given_scale);
 
+// For a backward pass off the tape.
+
+// Turns {dq, dk, dv} for the operands of `with_positive_scale` into those for q and k.
+Tensors with_given_scale(Tensors grads, const Tensor& q, const Tensor& k, std::optional<double> given_scale);
+void check_results(const Checks& check, const Tensor& q, const Tensor& v, const Tensor& dy, const Tensor& y);
+
 }  // namespace backreel::detail

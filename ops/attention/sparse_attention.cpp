@@ -1,5 +1,6 @@
 #include <backreel/attention.h>
 #include <backreel/autograd.h>
+#include <backreel/passes.h>
 #include <backreel/threads.h>
 
 #include <algorithm>
@@ -7,6 +8,7 @@
 #include <optional>
 
 #include "autograd/accumulated_grad.h"
+#include "autograd/apply_rule.h"
 #include "autograd/grad_mode.h"
 #include "autograd/tape.h"
 #include "core/profiler/span.h"
@@ -18,6 +20,7 @@
 #include "ops/common/aligned_rows.h"
 #include "ops/common/index_argument.h"
 #include "ops/common/kernel_override.h"
+#include "ops/common/rows.h"
 #include "ops/indexing/gather_params.h"
 
 namespace backreel {
@@ -185,33 +188,10 @@ Tensors sparse_attention_backward(const BackwardContext& context, double scale, 
   return {dq, result(dk, 1), result(dv, 2)};
 }
 
-// For a positive scale, and a D above 0.
-Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& indices, double scale) {
-  const Shape shape = with_size(q.shape(), 3, v.size(3));
-  check.size(shape);
-  const Tensor out = allocate_like(q, shape);
-  const Tensor statistics = out.numel() > 0 && (is_tracked(q) || is_tracked(k) || is_tracked(v))
-                                ? allocate(with_size(shape, 3, 2), wide_dtype(q.dtype()), q.device())
-                                : Tensor{};
-  const Arguments arguments(q, k, v, indices, scale, out, statistics);
-  arguments.check_host_indices(indices.numel());
-  if (out.numel() > 0) launch(q.device(), arguments.params());
+Shape statistics_shape(const Tensor& q) { return with_size(q.shape(), 3, 2); }
 
-  const bool folds_dv = is_prefix_on_tape(v, k);
-  const auto backward = [scale, folds_dv](const BackwardContext& context) {
-    return sparse_attention_backward(context, scale, folds_dv);
-  };
-  return record(check.op(), {.inputs = {q, k, folds_dv ? v.detach() : v},
-                             .outputs = {out},
-                             .saved = {q, k, v, indices, out, statistics},
-                             .backward = backward})[0];
-}
-
-}  // namespace
-
-Tensor sparse_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& indices,
-                        const SparseAttentionOptions& options) {
-  const Span span(check.op());
+ScoreOperands checked_operands(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& indices,
+                               const SparseAttentionOptions& options) {
   check_operands(check, q, k, v);
   check.rank("indices", indices, 4, "[B, T, G, count]");
   check.that(indices.size(0) == q.size(0) && indices.size(1) == q.size(1) &&
@@ -220,8 +200,64 @@ Tensor sparse_attention(const Tensor& q, const Tensor& k, const Tensor& v, const
              ", but is ", about(indices));
   check.that(std::max(k.size(1), indices.size(3)) <= std::numeric_limits<int32_t>::max(),
              "S and count must be below 2^31, but k is ", about(k), " and indices is ", about(indices));
-  const ScoreOperands operands = with_positive_scale(check, q, k, options.scale);
-  return attend(operands.q, operands.k, v, indices, operands.scale);
+  return with_positive_scale(check, q, k, options.scale);
+}
+
+// The result and its statistics.
+Tensors forward(const ScoreOperands& operands, const Tensor& v, const Tensor& indices, bool keeps) {
+  const auto& [q, k, scale] = operands;
+  const Shape shape = with_size(q.shape(), 3, v.size(3));
+  check.size(shape);
+  const Tensor out = allocate_like(q, shape);
+  const Tensor statistics =
+      keeps && out.numel() > 0 ? allocate(statistics_shape(q), wide_dtype(q.dtype()), q.device()) : Tensor{};
+  const Arguments arguments(q, k, v, indices, scale, out, statistics);
+  arguments.check_host_indices(indices.numel());
+  if (out.numel() > 0) launch(q.device(), arguments.params());
+  return {out, statistics};
+}
+
+Recording recording(const ScoreOperands& operands, const Tensor& v, const Tensor& indices, const Tensors& out,
+                    bool folds_dv) {
+  const auto backward = [scale = operands.scale, folds_dv](const BackwardContext& context) {
+    return sparse_attention_backward(context, scale, folds_dv);
+  };
+  return {.inputs = {operands.q, operands.k, folds_dv ? Tensor{} : v},
+          .outputs = {out[0]},
+          .saved = {operands.q, operands.k, v, indices, out[0], out[1]},
+          .backward = backward};
+}
+
+}  // namespace
+
+Tensor sparse_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& indices,
+                        const SparseAttentionOptions& options) {
+  const Span span(check.op());
+  const ScoreOperands operands = checked_operands(q, k, v, indices, options);
+  const Tensors out = forward(operands, v, indices, is_tracked(q) || is_tracked(k) || is_tracked(v));
+  return record(check.op(), recording(operands, v, indices, out, is_prefix_on_tape(v, operands.k)))[0];
+}
+
+Tensors passes::sparse_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& indices,
+                                 const SparseAttentionOptions& options, bool keeps) {
+  const Span span(check.op());
+  const NoGrad no_grad;
+  return forward(checked_operands(q, k, v, indices, options), v, indices, keeps);
+}
+
+Tensors passes::sparse_attention_backward(const Tensor& dy, const Tensor& y, const Tensor& statistics,
+                                          const Tensor& q, const Tensor& k, const Tensor& v,
+                                          const Tensor& indices, const SparseAttentionOptions& options,
+                                          bool folds_dv, const Needs& needs) {
+  const NoGrad no_grad;
+  const ScoreOperands operands = checked_operands(q, k, v, indices, options);
+  check_results(check, q, v, dy, y);
+  if (y.numel() > 0)
+    check.like("statistics", statistics, statistics_shape(q), wide_dtype(q.dtype()), q.device());
+  check.that(!folds_dv || v.size(3) <= k.size(3), "v cannot be the first columns of k: they are ", about(v),
+             " and ", about(k));
+  const Recording call = recording(operands, v, indices, {aligned(y), aligned(statistics)}, folds_dv);
+  return with_given_scale(apply_rule(check, call, {dy}, needs), q, k, options.scale);
 }
 
 }  // namespace backreel

@@ -1,8 +1,10 @@
 #include <backreel/autograd.h>
 #include <backreel/elementwise.h>
 #include <backreel/gmm.h>
+#include <backreel/passes.h>
 
 #include "autograd/accumulated_grad.h"
+#include "autograd/apply_rule.h"
 #include "autograd/grad_mode.h"
 #include "core/profiler/span.h"
 #include "core/runtime/backends.h"
@@ -142,6 +144,17 @@ std::string_view gmm_kernel_name(const Tensor& a, const Tensor& b, const Tensor&
   const IndexArgument sizes(check, "batch_sizes", batch_sizes, a.device());
   const GroupedGemms gemms = gemms_of(sizes, b.size(0), a.size(0), options.allow_tf32);
   return gemms.m_grouped(a, b, options.trans_b).traits_on(a.device()).name;
+}
+
+Tensors passes::gmm_backward(const Tensor& dy, const Tensor& a, const Tensor& b, const Tensor& batch_sizes,
+                             const GmmOptions& options, const Needs& needs) {
+  check_arguments(a, b, batch_sizes, options.trans_b);
+  check.like("dy", dy, {a.size(0), b.size(options.trans_b ? 1 : 2)}, a.dtype(), a.device());
+  check.that(options.activation == Activation::none, "the backward pass alone takes no activation");
+  const auto backward = [&](const BackwardContext& context) {
+    return backreel::gmm_backward(context, options, Identity{});
+  };
+  return apply_rule(check, {{a, b}, {}, {a, b, batch_sizes, {}}, backward}, {dy}, needs);
 }
 
 }  // namespace backreel

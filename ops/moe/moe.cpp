@@ -1,7 +1,9 @@
 #include <backreel/autograd.h>
 #include <backreel/moe.h>
+#include <backreel/passes.h>
 
 #include "autograd/accumulated_grad.h"
+#include "autograd/apply_rule.h"
 #include "autograd/grad_mode.h"
 #include "ops/common/kernel_override.h"
 #include "ops/common/rows.h"
@@ -113,6 +115,12 @@ bool takes_gemvs(int64_t slots, const MatrixOperand& gate_up, const MatrixOperan
          has_aligned_rows(gate_up) && has_aligned_rows(down);
 }
 
+SortedSlots sorted_slots(const ExpertsArgument& chosen, const Tensor& weights, const MatrixOperand& gate_up,
+                         const MatrixOperand& down) {
+  const bool fuses = ExpertRows::can_fuse(weights.numel(), gate_up, down);
+  return chosen.sort({.weights = fuses ? weights : Tensor{}, .dtype = down.tensor().dtype()});
+}
+
 struct Forward {
   Tensor y;
   Tensor pre;  // This and the sorted slots are for backward.
@@ -125,10 +133,7 @@ Forward forward(const HiddenLayer& hidden, const Tensor& x, const Tensor& expert
   const int64_t slots = experts.numel();
   const bool by_gemvs = takes_gemvs(slots, gate_up, down);
   Forward out;
-  if (keeps || !by_gemvs) {
-    const bool fuses = ExpertRows::can_fuse(slots, gate_up, down);
-    out.sorted = chosen.sort({.weights = fuses ? weights : Tensor{}, .dtype = x.dtype()});
-  }
+  if (keeps || !by_gemvs) out.sorted = sorted_slots(chosen, weights, gate_up, down);
   if (!by_gemvs) {
     const ExpertRows rows(hidden, out.sorted, weights);
     ExpertRows::Activated activated = rows.activate(x, gate_up, keeps);
@@ -173,6 +178,39 @@ Tensor moe(const Tensor& x, const Tensor& experts, const Tensor& weights, const 
                              .outputs = {y},
                              .saved = saved,
                              .backward = backward})[0];
+}
+
+Tensors passes::moe(const Tensor& x, const Tensor& experts, const Tensor& weights, const Tensor& gate_up,
+                    const Tensor& down, const MoeOptions& options, bool keeps) {
+  const Span span(check.op());
+  const HiddenLayer hidden = check_arguments(x, experts, weights, gate_up, down, options);
+  const Forward out = forward(hidden, aligned(x), experts, dense(weights), MatrixOperand(gate_up),
+                              MatrixOperand(down), options.residual, keeps);
+  return {out.y, out.pre};
+}
+
+// It sorts the slots again, since what the sort gives depends on alignment, which a framework's compiler
+// cannot foresee.
+Tensors passes::moe_backward(const Tensor& dy, const Tensor& pre, const Tensor& x, const Tensor& experts,
+                             const Tensor& weights, const Tensor& gate_up, const Tensor& down,
+                             const MoeOptions& options, const Needs& needs) {
+  const HiddenLayer hidden = check_arguments(x, experts, weights, gate_up, down, options);
+  check.like("dy", dy, x.shape(), x.dtype(), x.device());
+  check.like("pre", pre, {experts.numel(), hidden.pre_width()}, x.dtype(), x.device());
+  check.that(needs.size() == kResidual, "needs must have 4 entries, but has ", needs.size());
+  const MatrixOperand first(gate_up);
+  const MatrixOperand second(down);
+  const SortedSlots sorted = sorted_slots({check, experts, down.size(0), x.device()}, weights, first, second);
+  const Recording call{
+      .inputs = {x, weights, gate_up, down, {}},
+      .outputs = {},
+      .saved = {x, weights, first.tensor(), second.tensor(), aligned(pre), sorted.batch_sizes,
+                sorted.row_of_slot, sorted.sources},
+      .backward = [&](const BackwardContext& context) { return backreel::moe_backward(context, hidden); }};
+  Tensors grads =
+      apply_rule(check, call, {dy}, {needs[kX], needs[kWeights], needs[kGateUp], needs[kDown], false});
+  grads.pop_back();
+  return grads;
 }
 
 }  // namespace backreel

@@ -4,6 +4,7 @@
 #include <backreel/autograd.h>
 #include <backreel/elementwise.h>
 #include <backreel/linear_cross_entropy.h>
+#include <backreel/passes.h>
 
 #include <algorithm>
 #include <array>
@@ -14,6 +15,7 @@
 #include <utility>
 
 #include "autograd/accumulated_grad.h"
+#include "autograd/apply_rule.h"
 #include "autograd/grad_mode.h"
 #include "autograd/recompute/segment.h"
 #include "core/profiler/span.h"
@@ -39,7 +41,7 @@ using Gradients = std::array<Tensor, 2>;
 
 struct Head {
   Tensor terms;     // As CrossEntropy writes them.
-  Gradients grads;  // In the wide dtype.
+  Gradients grads;  // In the wide dtype. The weight's has rows for the padding.
 };
 
 Tensor padded_with_zeros(const Tensor& weight, int64_t classes) {
@@ -98,7 +100,7 @@ Head run_head(const Tensor& x, const Tensor& weight, const Tensor& targets, cons
       gemm_into(dweight, transposed(logits), counted, first > 0 ? dweight : Tensor{});
     }
   }
-  return {terms, {dx, wanted[1] ? narrow(dweight, 0, 0, classes) : Tensor{}}};
+  return {terms, {dx, dweight}};
 }
 
 // The factor by which the gradients of a mean or a sum are formed too large. Among many classes most
@@ -152,7 +154,8 @@ Tensors head_backward(const BackwardContext& context, FormedGradients* formed) {
   Tensors results(2);
   for (size_t input = 0; input < results.size(); ++input) {
     if (!wanted[input]) continue;
-    const Tensor sum = std::move((*grads)[input]);
+    Tensor sum = std::move((*grads)[input]);
+    sum = narrow(sum, 0, 0, context.shape(input)[0]);
     const DType dtype = accumulation_dtype(context, input);
     results[input] = dtype == wide ? reuse_or_allocate(sum) : allocate(sum.shape(), dtype, sum.device());
     map_into(results[input], ScaleAndRound{dtype}, sum, factor);
@@ -160,11 +163,7 @@ Tensors head_backward(const BackwardContext& context, FormedGradients* formed) {
   return results;
 }
 
-}  // namespace
-
-Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& targets,
-                            const LossOptions& options) {
-  const Span span(check.op());
+void check_arguments(const Tensor& x, const Tensor& weight, const Tensor& targets) {
   check.floating("x", x);
   check.alike("x", x, "the weight", weight);
   check.that(x.dim() == 2 && weight.dim() == 2 && x.size(1) == weight.size(1),
@@ -172,6 +171,14 @@ Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor&
              about(weight));
   check.that(targets.defined() && targets.shape() == Shape{x.size(0)}, "targets must be [n] for x ", about(x),
              ", but are ", about(targets));
+}
+
+}  // namespace
+
+Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& targets,
+                            const LossOptions& options) {
+  const Span span(check.op());
+  check_arguments(x, weight, targets);
   notify_scalars(options.reduction);
 
   // Activation checkpointing would drop the gradients of its first call.
@@ -187,6 +194,43 @@ Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor&
                              .outputs = {loss},
                              .saved = {x, weight, targets, count},
                              .backward = backward})[0];
+}
+
+int64_t passes::padded_classes(int64_t classes, DType dtype, bool is_on_gpu) {
+  return HeadPlan::of(0, classes, dtype, is_on_gpu, kernel_override).padded_classes;
+}
+
+Tensors passes::linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& targets,
+                                     const LossOptions& options, const Needs& needs) {
+  const Span span(check.op());
+  const NoGrad no_grad;
+  check_arguments(x, weight, targets);
+  check.that(needs.size() == 2, "needs must have 2 entries, but has ", needs.size());
+  const bool is_total = options.reduction != Reduction::none;
+  const Head head = run_head_for_total(x, weight, targets, {is_total && needs[0], is_total && needs[1]});
+  const auto [loss, count] = reduce_terms(head.terms, x.dtype(), options);
+  return {loss, count, head.grads[0], head.grads[1]};
+}
+
+Tensors passes::linear_cross_entropy_backward(const Tensor& dloss, const Tensors& kept, const Tensor& x,
+                                              const Tensor& weight, const Tensor& targets,
+                                              const LossOptions& options, const Needs& needs) {
+  check_arguments(x, weight, targets);
+  check.that(kept.size() == 3 && needs.size() == 2, "kept and needs must have 3 and 2 entries, but have ",
+             kept.size(), " and ", needs.size());
+  const Device device = x.device();
+  const bool is_total = options.reduction != Reduction::none;
+  check.like("dloss", dloss, is_total ? Shape{} : targets.shape(), loss_dtype(x.dtype(), options), device);
+  const Tensor count = options.reduction == Reduction::mean ? kept[0] : Tensor{};
+  if (options.reduction == Reduction::mean) check.like("the count", count, {}, f64, device);
+  const Shape padded{padded_classes(weight.size(0), x.dtype(), device.is_cuda()), x.size(1)};
+  if (is_total && needs[0]) check.like("the unscaled dx", kept[1], x.shape(), wide_dtype(x.dtype()), device);
+  if (is_total && needs[1])
+    check.like("the unscaled dweight", kept[2], padded, wide_dtype(x.dtype()), device);
+
+  FormedGradients formed({kept[1], kept[2]});
+  const auto backward = [&](const BackwardContext& context) { return head_backward(context, &formed); };
+  return apply_rule(check, {{x, weight}, {}, {x, weight, targets, count}, backward}, {dloss}, needs);
 }
 
 }  // namespace backreel

@@ -1,10 +1,12 @@
 #include <backreel/autograd.h>
+#include <backreel/passes.h>
 #include <backreel/rwkv.h>
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
 
+#include "autograd/apply_rule.h"
 #include "autograd/grad_mode.h"
 #include "core/profiler/span.h"
 #include "core/tensor/layout.h"
@@ -117,34 +119,74 @@ Tensors rwkv7_backward(const BackwardContext& context, double scale) {
   return grads;
 }
 
+static_assert(passes::kRwkv7Chunk == kRwkvChunk);
+
+bool has_chunk_states(const Tensor& r) { return r.size(1) > kRwkvChunk; }
+
+Shape chunk_states_shape(const Tensor& r, const Tensor& v) {
+  return states_shape(((r.size(0) * r.size(1)) - 1) / kRwkvChunk, r, v);
+}
+
+Tensors saved_tensors(Tensors inputs, const Tensor& chunk_states, const Tensor& cu_seqlens) {
+  inputs.insert(inputs.end(), {chunk_states, cu_seqlens});
+  return inputs;
+}
+
+// y, the final states and the chunks' states.
+Tensors forward(const Tensors& inputs, const Rwkv7Options& options, bool keeps) {
+  check_arguments(inputs, options);
+  notify_scalars(options.scale);
+  const Tensor& r = inputs[kR];
+  const Tensor& v = inputs[kV];
+  const auto states = [&](const Shape& shape) { return allocate(shape, wide_dtype(r.dtype()), r.device()); };
+  const Tensor y = allocate_like(v, v.shape());
+  const Tensor final_states = states(states_shape(sequence_count(r, options.cu_seqlens), r, v));
+  const Tensor chunk_states = keeps && has_chunk_states(r) ? states(chunk_states_shape(r, v)) : Tensor{};
+  const Arguments arguments(saved_tensors(inputs, chunk_states, options.cu_seqlens), options.scale);
+  final_states.numel() == 0 ? fill(y, 0) : launch(r.device(), arguments.params(y, final_states));
+  return {y, final_states, chunk_states};
+}
+
+Recording recording(const Tensors& inputs, Tensors outputs, const Tensor& chunk_states,
+                    const Rwkv7Options& options) {
+  const auto backward = [scale = options.scale](const BackwardContext& context) {
+    return rwkv7_backward(context, scale);
+  };
+  return {inputs, std::move(outputs), saved_tensors(inputs, chunk_states, options.cu_seqlens), backward};
+}
+
 }  // namespace
 
 Rwkv7 rwkv7(const Tensor& r, const Tensor& w, const Tensor& k, const Tensor& v, const Tensor& a,
             const Tensor& b, const Rwkv7Options& options) {
   const Span span(check.op());
   const Tensors inputs{r, w, k, v, a, b, options.state};
-  check_arguments(inputs, options);
-  notify_scalars(options.scale);
-
-  const auto states = [&](int64_t count) {
-    return allocate(states_shape(count, r, v), wide_dtype(r.dtype()), r.device());
-  };
-  const Tensor y = allocate_like(v, v.shape());
-  const Tensor final_states = states(sequence_count(r, options.cu_seqlens));
-  const bool saves_chunks = r.size(1) > kRwkvChunk && std::ranges::any_of(inputs, is_tracked);
-  Tensors saved = inputs;
-  saved.push_back(saves_chunks ? states(((r.size(0) * r.size(1)) - 1) / kRwkvChunk) : Tensor{});
-  saved.push_back(options.cu_seqlens);
-
-  const Arguments arguments(saved, options.scale);
-  final_states.numel() == 0 ? fill(y, 0) : launch(r.device(), arguments.params(y, final_states));
-
-  const auto backward = [scale = options.scale](const BackwardContext& context) {
-    return rwkv7_backward(context, scale);
-  };
-  const Tensors outputs = record(
-      check.op(), {.inputs = inputs, .outputs = {y, final_states}, .saved = saved, .backward = backward});
+  const Tensors out = forward(inputs, options, std::ranges::any_of(inputs, is_tracked));
+  const Tensors outputs = record(check.op(), recording(inputs, {out[0], out[1]}, out[2], options));
   return {.y = outputs[0], .state = outputs[1]};
+}
+
+Tensors passes::rwkv7(const Tensor& r, const Tensor& w, const Tensor& k, const Tensor& v, const Tensor& a,
+                      const Tensor& b, const Rwkv7Options& options, bool keeps) {
+  const Span span(check.op());
+  return forward({r, w, k, v, a, b, options.state}, options, keeps);
+}
+
+Tensors passes::rwkv7_backward(const Tensor& dy, const Tensor& dstate_out, const Tensor& chunk_states,
+                               const Tensor& r, const Tensor& w, const Tensor& k, const Tensor& v,
+                               const Tensor& a, const Tensor& b, const Rwkv7Options& options,
+                               const Needs& needs) {
+  const Tensors inputs{r, w, k, v, a, b, options.state};
+  check_arguments(inputs, options);
+  const DType wide = wide_dtype(r.dtype());
+  if (dy.defined() || !dstate_out.defined()) check.like("dy", dy, v.shape(), v.dtype(), v.device());
+  if (dstate_out.defined()) {
+    check.like("dstate_out", dstate_out, states_shape(sequence_count(r, options.cu_seqlens), r, v), wide,
+               r.device());
+  }
+  const Tensor kept = has_chunk_states(r) ? aligned(chunk_states) : Tensor{};
+  if (has_chunk_states(r)) check.like("chunk_states", kept, chunk_states_shape(r, v), wide, r.device());
+  return apply_rule(check, recording(inputs, {}, kept, options), {dy, dstate_out}, needs);
 }
 
 }  // namespace backreel

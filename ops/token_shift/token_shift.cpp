@@ -1,4 +1,5 @@
 #include <backreel/autograd.h>
+#include <backreel/passes.h>
 #include <backreel/token_shift.h>
 
 #include "core/profiler/span.h"
@@ -81,6 +82,21 @@ Tensor token_shift(const Tensor& x, const Tensor& cu_seqlens) {
 
 Shifted token_shift_cached(const Tensor& x, const ShiftOptions& options) {
   return shift_tokens(Checks("token_shift"), x, options, Outputs::both);
+}
+
+Tensors passes::token_shift_backward(const Tensor& dy, const Tensor& dcache_out, const Tensor& cu_seqlens,
+                                     const Needs& needs) {
+  constexpr Checks check("token_shift");
+  const Span span(check.op(), Span::Kind::backward);
+  check_sequences(check, dy, cu_seqlens);
+  check.that(needs.size() == 2, "needs must have 2 entries, but has ", needs.size());
+  const Shape flat{sequence_count(dy, cu_seqlens), dy.size(2)};
+  if (dcache_out.defined()) check.like("dcache_out", dcache_out, flat, dy.dtype(), dy.device());
+  Tensors grads{needs[0] ? allocate_like(dy, dy.shape()) : Tensor{},
+                needs[1] ? allocate_like(dy, flat) : Tensor{}};
+  run(check, {.reversed = true, .in = dy, .carry_in = dcache_out, .out = grads[0], .carry_out = grads[1]},
+      cu_seqlens);
+  return grads;
 }
 
 }  // namespace backreel

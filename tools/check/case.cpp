@@ -32,9 +32,9 @@ std::string Op::usage() const {
                  listed(result_names(*this)));
 }
 
-Case::Case(const Op& op, const std::filesystem::path& path) {
-  const Source source(path);
-  const br::detail::FileChecks check(kChecks, path);
+Case::Case(const Op& op, const Flags& flags) {
+  const Source source(flags.path, flags.tensors);
+  const br::detail::FileChecks check(kChecks, flags.path);
   const auto is_stored = [&](const std::string& name) { return source.tensors().contains(name); };
   const Names results = result_names(op);
   const std::string usage = message(". ", op.name, " ", op.usage());

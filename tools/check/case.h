@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tools/check/common.h"
+#include "tools/check/flags.h"
 
 namespace checker {
 
@@ -24,7 +25,7 @@ struct Op {
 class Case {
  public:
   // Throws unless the file has all that the op needs and a result, and no other name, which may be a typo.
-  Case(const Op& op, const std::filesystem::path& path);
+  Case(const Op& op, const Flags& flags);
 
   // Undefined where the file has none.
   Tensor operator[](const std::string& name) const;

@@ -38,8 +38,8 @@ bool compare_tensors(const std::string& name, const Tensor& actual, const Tensor
 }  // namespace
 
 bool compare_files(const Flags& flags, std::ostream& out) {
-  const Source actual(flags.path);
-  const Source expected(flags.expected_path);
+  const Source actual(flags.path, flags.tensors);
+  const Source expected(flags.expected_path, flags.expected_tensors);
   Verdict verdict(flags);
   for (const Source* source : {&actual, &expected}) verdict.remark_unread(source->unread());
   std::int64_t identical = 0;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <backreel/dtype.h>
+#include <backreel/files.h>
 #include <backreel/knn.h>
 #include <backreel/moe.h>
 
@@ -18,6 +19,8 @@ struct Flags {
 
   Command command = nullptr;
   std::string path, expected_path;
+  // In place of what those paths hold, which are then only names for messages.
+  std::optional<backreel::TensorMap> tensors, expected_tensors;
 
   std::optional<backreel::DType> precision;
   bool is_tf32 = false;  // Which has the digits of f16, and the range of f32.

@@ -18,7 +18,7 @@ Tensor term_sizes(const Tensor& sums_of_squares) { return br::sqrt(sums_of_squar
 const Op kGmm{"gmm", {"a", "b", "batch_sizes"}, {"dy"}, {{"y"}, {"da", {{"dy"}}}, {"db", {{"dy"}}}}};
 
 bool check_gmm(const Flags& flags, std::ostream& out) {
-  const Case given(kGmm, flags.path);
+  const Case given(kGmm, flags);
   const Tensor a = given.floats("a");
   const Tensor b = given.floats("b");
   const Tensor sizes = given["batch_sizes"];

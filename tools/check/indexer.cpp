@@ -100,7 +100,7 @@ const Op kIndexerScores{
     {{"scores"}, {"dq", {{"dscores"}}}, {"dk", {{"dscores"}}}, {"dweights", {{"dscores"}}}}};
 
 bool check_indexer_scores(const Flags& flags, std::ostream& out) {
-  const Case given(kIndexerScores, flags.path);
+  const Case given(kIndexerScores, flags);
   const Indexer in(given);
   const Tensor scores = br::reference::indexer_scores(in.q, in.k, in.weights);
   const Tensor inside = inside_windows(given, scores.shape());
@@ -124,7 +124,7 @@ const Op kIndexerTopK{"indexer_topk", {"q", "k", "weights"}, {"starts", "ends"},
 
 // A selection is valid if it is the exact one of some scores that would pass.
 bool check_indexer_topk(const Flags& flags, std::ostream& out) {
-  const Case given(kIndexerTopK, flags.path);
+  const Case given(kIndexerTopK, flags);
   const Indexer in(given);
   const Tensor scores = br::reference::indexer_scores(in.q, in.k, in.weights);
   Verdict verdict(flags, given);

@@ -112,7 +112,7 @@ const Op kMoe{"moe",
 
 // Sums are not checked for a bias, since a rounded intermediate moves many of them one way.
 bool check_moe(const Flags& flags, std::ostream& out) {
-  const Case given(kMoe, flags.path);
+  const Case given(kMoe, flags);
   const auto wide = [&](const std::string& name) {
     return given.has(name) ? given.floats(name).to(br::f64) : Tensor{};
   };

@@ -90,14 +90,14 @@ const Op kNearest = search_op("nearest", "squared_distances");
 const Op kKnn = search_op("knn", "distances");
 
 bool check_nearest(const Flags& flags, std::ostream& out) {
-  const Case given(kNearest, flags.path);
+  const Case given(kNearest, flags);
   const auto [distances, indices] = br::reference::nearest_with_distances(
       given.floats("x"), given.floats("y"), given["batch_x"], given["batch_y"]);
   return check_search(given, {distances, indices}, "squared_distances", flags, out);
 }
 
 bool check_knn(const Flags& flags, std::ostream& out) {
-  const Case given(kKnn, flags.path);
+  const Case given(kKnn, flags);
   kChecks.that(!flags.unsorted || given.has("indices"), "with --unsorted the case must hold indices");
   const std::int64_t k = k_of(flags, {given["indices"], given["distances"]}, 2, 1);
   const br::KnnOptions options{.batch_x = given["batch_x"],

@@ -52,7 +52,7 @@ const Op kRwkv7{"rwkv7",
                  {"dstate", kUpstream}}};
 
 bool check_rwkv7(const Flags& flags, std::ostream& out) {
-  const Case given(kRwkv7, flags.path);
+  const Case given(kRwkv7, flags);
   const auto wide = [&](const std::string& name) {
     return given.has(name) ? given.floats(name).to(br::f64).contiguous() : Tensor{};
   };

@@ -50,24 +50,32 @@ std::string quoted_list(const std::vector<std::string>& names) {
   return text;
 }
 
-Source::Source(const fs::path& path) : check_(kChecks, path) {
+Source::Source(const fs::path& path, const std::optional<br::TensorMap>& tensors) : check_(kChecks, path) {
+  if (tensors) {
+    hold(*tensors);
+    return;
+  }
   if (std::error_code error; fs::is_directory(path, error)) {
     list_folder();
   } else if (is_npy_file(check_)) {
     npy_files_["array"] = path;
   } else if (br::detail::starts_like_zip(InputFile(check_))) {
-    unzipped_ = br::load_npz(path);
-    for (const auto& [name, array] : unzipped_) {
-      arrays_[name] = {message(array.dtype()),
-                       array.dtype(),
-                       {array.shape().begin(), array.shape().end()},
-                       br::detail::byte_count(array)};
-    }
+    hold(br::load_npz(path));
     return;
   }
   if (npy_files_.empty()) safetensors_.emplace(path);
   for (const auto& [name, file] : npy_files_) {
     arrays_[name] = br::detail::read_npy_header(InputFile({kChecks, file})).stored;
+  }
+}
+
+void Source::hold(const br::TensorMap& tensors) {
+  for (const auto& [name, tensor] : tensors) {
+    held_[name] = br::detail::dense(tensor.detach(), tensor.dtype(), br::Device::cpu());
+    arrays_[name] = {message(tensor.dtype()),
+                     tensor.dtype(),
+                     {tensor.shape().begin(), tensor.shape().end()},
+                     br::detail::byte_count(tensor)};
   }
 }
 
@@ -121,7 +129,7 @@ void Source::refuse_unread_tensors(const std::vector<std::string>& wanted) const
 }
 
 Tensor Source::load(const std::string& name) const {
-  if (unzipped_.contains(name)) return unzipped_.at(name);
+  if (held_.contains(name)) return held_.at(name);
   return safetensors_ ? safetensors_->load(name) : br::load_npy(npy_files_.at(name));
 }
 

@@ -11,7 +11,8 @@ std::string quoted_list(const std::vector<std::string>& names);
 // of a single npy file is "array". An npz file is loaded whole.
 class Source {
  public:
-  explicit Source(const std::filesystem::path& path);
+  // Given `tensors`, it holds those, and the path is only their name.
+  explicit Source(const std::filesystem::path& path, const std::optional<br::TensorMap>& tensors = {});
 
   const std::map<std::string, br::StoredTensor>& tensors() const {
     return safetensors_ ? safetensors_->tensors() : arrays_;
@@ -26,13 +27,14 @@ class Source {
   void refuse_unread_tensors(const std::vector<std::string>& wanted = {}) const;
 
  private:
+  void hold(const br::TensorMap& tensors);
   void list_folder();
 
   br::detail::FileChecks check_;
   std::vector<std::string> unread_;
   std::optional<br::SafetensorsFile> safetensors_;
   std::map<std::string, std::filesystem::path> npy_files_;
-  br::TensorMap unzipped_;
+  br::TensorMap held_;
   std::map<std::string, br::StoredTensor> arrays_;
 };
 

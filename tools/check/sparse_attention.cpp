@@ -131,7 +131,7 @@ const Op kSparseAttention{"sparse_attention",
                           {{"y"}, {"dq", {{"dy"}}}, {"dk", {{"dy"}}}, {"dv", {{"dy"}, {"v"}}}}};
 
 bool check_sparse_attention(const Flags& flags, std::ostream& out) {
-  const Case given(kSparseAttention, flags.path);
+  const Case given(kSparseAttention, flags);
   const auto wide = [&](const std::string& name) {
     return given.has(name) ? given.floats(name).to(br::f64) : Tensor{};
   };

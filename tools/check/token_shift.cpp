@@ -21,7 +21,7 @@ const Op kTokenShift{"token_shift",
 
 // Each value is one subtraction, which has no terms to cancel, so it needs no scale but its own.
 bool check_token_shift(const Flags& flags, std::ostream& out) {
-  const Case given(kTokenShift, flags.path);
+  const Case given(kTokenShift, flags);
   const Tensor x = given.floats("x");
   const br::Shifted expected =
       br::reference::token_shift(x, {.cu_seqlens = given["cu_seqlens"], .cache = given["cache"]});

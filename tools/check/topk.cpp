@@ -72,7 +72,7 @@ void for_each_chosen(const Rows<double>& whole, const Rows<double>& picked, cons
 const Op kTopK{"topk", {"x"}, {"dvalues"}, {{"indices"}, {"values"}, {"dx", {{"dvalues"}, {"indices"}}}}};
 
 bool check_topk(const Flags& flags, std::ostream& out) {
-  const Case given(kTopK, flags.path);
+  const Case given(kTopK, flags);
   const Tensor x = given.floats("x");
   const int axis = kChecks.axis(flags.dim, x);
   const std::int64_t k = k_of(flags, {given["indices"], given["values"]}, x.dim(), axis);
@@ -136,7 +136,7 @@ void add_selection(Verdict& verdict, const Flags& flags, const Case& given, cons
 const Op kTopKSelector{"topk_selector", {"scores"}, {"starts", "ends"}, {{"indices"}}};
 
 bool check_topk_selector(const Flags& flags, std::ostream& out) {
-  const Case given(kTopKSelector, flags.path);
+  const Case given(kTopKSelector, flags);
   Verdict verdict(flags, given);
   add_selection(verdict, flags, given, given.floats("scores"));
   return verdict.print(out);

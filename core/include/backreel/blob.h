@@ -21,6 +21,10 @@ struct BlobOptions {
 /// On a GPU, backward detects a write to a saved tensor only if it went through this tensor or its views.
 Tensor from_blob(void* data, DType dtype, const Shape& shape, const BlobOptions& options = {});
 
+/// For memory that other code may write to at any time. From now on an op that saves this tensor, or a view
+/// of it, saves a copy. If it was saved before, backward throws once it has changed, on a GPU too.
+void copy_on_save(const Tensor& tensor);
+
 namespace detail {
 // Marks CPU storage as writable from outside the library, so that the tape detects writes by hashing it.
 void expose(const Tensor& tensor);

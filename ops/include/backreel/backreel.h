@@ -22,6 +22,7 @@
 #include <backreel/elementwise.h>
 #include <backreel/error.h>
 #include <backreel/files.h>
+#include <backreel/framework.h>
 #include <backreel/gmm.h>
 #include <backreel/indexer.h>
 #include <backreel/indexing.h>
@@ -35,6 +36,7 @@
 #include <backreel/nearest.h>
 #include <backreel/nn.h>
 #include <backreel/optimizers.h>
+#include <backreel/passes.h>
 #include <backreel/profiler.h>
 #include <backreel/random.h>
 #include <backreel/reductions.h>

@@ -1,0 +1,163 @@
+"""token_shift and chunk_rwkv7, as in flash-linear-attention."""
+
+from typing import Any, Literal, overload
+
+from torch import Tensor
+
+from backreel._core.torch_kernels import RWKV7_CHUNK
+from backreel.torch._operator import (
+    Context,
+    Outputs,
+    dense_like,
+    gradients_like,
+    is_tracked,
+    operator,
+    refuse,
+    wide_dtype,
+)
+
+
+@overload
+def token_shift(
+    x: Tensor, cu_seqlens: Tensor | None = None, cache: Tensor | None = None, output_cache: Literal[False] = False
+) -> Tensor: ...
+@overload
+def token_shift(
+    x: Tensor, cu_seqlens: Tensor | None = None, cache: Tensor | None = None, *, output_cache: Literal[True]
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def token_shift(
+    x: Tensor, cu_seqlens: Tensor | None = None, cache: Tensor | None = None, output_cache: bool = False
+) -> Tensor | tuple[Tensor, Tensor]: ...
+def token_shift(
+    x: Tensor,
+    cu_seqlens: Tensor | None = None,
+    cache: Tensor | None = None,
+    output_cache: bool = False,
+    chunk_indices: None = None,
+    cu_seqlens_cpu: None = None,
+    cp_context: None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """The previous token minus this one, for x [B, T, D]. With `output_cache`, also each sequence's last token."""
+    refuse(
+        "token_shift",
+        chunk_indices=chunk_indices is not None,
+        cu_seqlens_cpu=cu_seqlens_cpu is not None,
+        cp_context=cp_context is not None,
+    )
+    y: Tensor
+    y, cache_out = _token_shift(x, cu_seqlens, cache, output_cache)
+    return (y, cache_out) if output_cache else y
+
+
+def chunk_rwkv7(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scale: float | None = 1.0,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: None = None,
+    safe_gate: Literal[False] = False,
+    chunk_size: None = None,
+    disable_recompute: Literal[False] = False,
+    cp_context: None = None,
+    lower_bound: None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """RWKV-7's recurrence, for inputs [B, T, H, K]. Returns y, and the state [sequences, H, K, V] if it is asked for.
+
+    `w` is the logarithm of the decay, of any strength. A `scale` of None is 1 / sqrt(K).
+    """
+    refuse(
+        "chunk_rwkv7",
+        cu_seqlens_cpu=cu_seqlens_cpu is not None,
+        safe_gate=safe_gate,
+        chunk_size=chunk_size is not None,
+        disable_recompute=disable_recompute,
+        cp_context=cp_context is not None,
+        lower_bound=lower_bound is not None,
+    )
+    if scale is None:
+        scale = k.shape[-1] ** -0.5
+    if initial_state is not None and initial_state.dtype == r.dtype:
+        initial_state = initial_state.to(wide_dtype(r))
+    keeps = is_tracked(r, w, k, v, a, b, initial_state)
+    y, state, _ = _rwkv7(r, w, k, v, a, b, initial_state, cu_seqlens, scale, keeps)
+    return y, state if output_final_state else None
+
+
+def _sequences(x: Tensor, cu_seqlens: Tensor | None) -> tuple[int, ...]:
+    return tuple(x.shape)[:1] if cu_seqlens is None else (max(cu_seqlens.numel() - 1, 0),)
+
+
+def _save_shift(
+    ctx: Context, _outputs: Outputs, x: Tensor, cu_seqlens: Tensor | None, cache: Tensor | None, _output_cache: bool
+) -> None:
+    ctx.save_for_backward(cu_seqlens)
+    ctx.shape = x.shape
+    ctx.cache_shape = None if cache is None else cache.shape
+
+
+def _shift_gradients(ctx: Context, dy: Tensor | None, dcache_out: Tensor) -> Outputs:
+    if dy is None:
+        dy = dcache_out.new_zeros(ctx.shape)
+    dx, dcache = _shift_backward(dy, dcache_out, *ctx.saved_tensors, list(ctx.needs_input_grad[0:3:2]))
+    return dx, None, None if dcache is None else dcache.view(ctx.cache_shape)
+
+
+@operator(
+    "token_shift(Tensor x, Tensor? cu_seqlens, Tensor? cache, bool output_cache) -> (Tensor, Tensor?)",
+    save=_save_shift,
+    backward=_shift_gradients,
+)
+def _token_shift(x: Tensor, cu_seqlens: Tensor | None, _cache: Tensor | None, output_cache: bool) -> Outputs:
+    return dense_like(x), x.new_empty((*_sequences(x, cu_seqlens), *x.shape[2:3])) if output_cache else None
+
+
+@operator("token_shift_backward(Tensor dy, Tensor? dcache_out, Tensor? cu_seqlens, bool[] needs) -> (Tensor?, Tensor?)")
+def _shift_backward(dy: Tensor, _dcache_out: Tensor | None, cu_seqlens: Tensor | None, needs: list[bool]) -> Outputs:
+    dcache = dy.new_empty((*_sequences(dy, cu_seqlens), *dy.shape[2:3])) if needs[1] else None
+    return dense_like(dy) if needs[0] else None, dcache
+
+
+def _save_rwkv7(ctx: Context, outputs: Outputs, *arguments: object) -> None:
+    chunk_states = outputs[2]
+    if chunk_states is not None:
+        ctx.mark_non_differentiable(chunk_states)
+    ctx.save_for_backward(chunk_states, *arguments[:8])
+    ctx.scale = arguments[8]
+
+
+def _rwkv7_gradients(ctx: Context, dy: Tensor | None, dstate: Tensor | None, _dchunks: Tensor | None) -> Outputs:
+    chunk_states, *inputs = ctx.saved_tensors
+    if dy is None:
+        dy = inputs[3].new_zeros(inputs[3].shape)
+    return tuple(_rwkv7_backward(dy, dstate, chunk_states, *inputs, ctx.scale, list(ctx.needs_input_grad[:7])))
+
+
+_ARGUMENTS = "Tensor r, Tensor w, Tensor k, Tensor v, Tensor a, Tensor b, Tensor? state, Tensor? cu_seqlens, float scale"
+
+
+@operator(
+    f"rwkv7({_ARGUMENTS}, bool keeps) -> (Tensor, Tensor, Tensor?)", save=_save_rwkv7, backward=_rwkv7_gradients
+)
+def _rwkv7(r: Tensor, _w: Tensor, _k: Tensor, v: Tensor, *others: Any) -> Outputs:
+    *_, cu_seqlens, _, keeps = others
+    sizes, wide = tuple(r.shape), wide_dtype(r)
+    one_state = (*sizes[2:], *v.shape[3:4])
+    chunk_states = None
+    if keeps and len(sizes) == 4 and sizes[1] > RWKV7_CHUNK:
+        chunk_states = r.new_empty((max(sizes[0] * sizes[1] - 1, 0) // RWKV7_CHUNK, *one_state), dtype=wide)
+    return dense_like(v), r.new_empty((*_sequences(r, cu_seqlens), *one_state), dtype=wide), chunk_states
+
+
+@operator(
+    f"rwkv7_backward(Tensor dy, Tensor? dstate_out, Tensor? chunk_states, {_ARGUMENTS}, bool[] needs)"
+    f" -> ({', '.join(['Tensor?'] * 7)})"
+)
+def _rwkv7_backward(*arguments: Any) -> Outputs:
+    return gradients_like(arguments[-1], *arguments[3:10])
