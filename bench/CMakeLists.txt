@@ -66,3 +66,9 @@ target_link_libraries(eigen_peer PRIVATE OpenMP::OpenMP_CXX)
 # GCC 12 warns falsely inside its own AVX-512 headers.
 target_compile_options(eigen_peer PRIVATE -O3 -march=native -DNDEBUG
                                           $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+
+# python/measure_calls.py loads this.
+add_library(cpp_calls MODULE EXCLUDE_FROM_ALL python/cpp_calls.cpp)
+backreel_strict(cpp_calls)
+target_link_libraries(cpp_calls PRIVATE backreel::backreel $<TARGET_NAME_IF_EXISTS:dlpack::dlpack>)
+target_link_options(cpp_calls PRIVATE LINKER:--exclude-libs,ALL)

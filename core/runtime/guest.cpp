@@ -133,10 +133,15 @@ void run_in_framework(const Framework& framework, const Tensors& outputs,
   refuse_setting_in_capture(check.op());
   check.that(Guest::of_this_thread == nullptr, "it cannot be called from its own work");
   // Our cache hands a block out again at once, which is safe only on one stream.
-  check.that(framework.device.is_cpu() || framework.allocate, "on a GPU the framework must lend its allocator");
+  check.that(framework.device.is_cpu() || framework.allocate,
+             "on a GPU the framework must lend its allocator");
   Guest guest(framework, outputs);
   const Override on_this_thread(Guest::of_this_thread, &guest);
-  runtime(framework.device).run_guest([&] { deliver(work(), outputs); });
+  runtime(framework.device).run_guest([&] {
+    Tensors results = work();
+    guest.withdraw_offers();
+    deliver(std::move(results), outputs);
+  });
 }
 
 }  // namespace backreel

@@ -27,6 +27,7 @@ class Guest {
   // The memory of an output that is free and can hold this tensor, or null. A result that is allocated here
   // needs no copy.
   std::shared_ptr<Storage> offer(const Shape& shape, DType dtype, Device device);
+  void withdraw_offers() { offers_.clear(); }
 
   std::shared_ptr<void> counters;  // For the GPU's runtime.
 

@@ -26,7 +26,9 @@ def check(op: str, arrays: Mapping[str, Array | None], /, **options: Option) -> 
     return _run_checker([op, "arrays"], options, arrays, {})
 
 
-def compare(actual: Mapping[str, Array | None], expected: Mapping[str, Array | None], /, **options: Option) -> str:
+def compare(
+    actual: Mapping[str, Array | None], expected: Mapping[str, Array | None], /, **options: Option
+) -> str:
     """Compares two sets of named arrays, as `backreel-check compare` does, and returns its table."""
     return _run_checker(["compare", "actual", "expected"], options, actual, expected)
 
@@ -44,7 +46,11 @@ def assert_close(
 
     The defaults follow the dtype of `actual` and the size of the expected values. The devices may differ.
     """
-    _require(checks.why_not_close(actual, expected, rtol=rtol, atol=atol, reduce_dim=reduce_dim, equal_nan=equal_nan))
+    _require(
+        checks.why_not_close(
+            actual, expected, rtol=rtol, atol=atol, reduce_dim=reduce_dim, equal_nan=equal_nan
+        )
+    )
 
 
 def assert_equal(actual: Array | None, expected: Array | None, *, equal_nan: bool = False) -> None:
@@ -83,7 +89,9 @@ def _run_checker(
         if array is None:
             raise Error(f"check: {name} is None. Leave out what there is none of")
     flags = [
-        f"--{name.replace('_', '-')}={str(value).lower()}" for name, value in options.items() if value is not None
+        f"--{name.replace('_', '-')}={str(value).lower()}"
+        for name, value in options.items()
+        if value is not None
     ]
     passed, table = checks.run_checker([*command, *flags], arrays, expected)
     # Its hints name the program's flags.

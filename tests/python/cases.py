@@ -30,7 +30,11 @@ def make_cases():
     experts = dict(experts=rng.integers(0, 3, (5, 2)), weights=normal(5, 2))
     packed = np.array([0, 3, 40])
     return [
-        Case("gmm", dict(a=normal(7, 4), b=normal(3, 5, 4), batch_sizes=np.array([3, 0, 4])), dict(trans_b=True)),
+        Case(
+            "gmm",
+            dict(a=normal(7, 4), b=normal(3, 5, 4), batch_sizes=np.array([3, 0, 4])),
+            dict(trans_b=True),
+        ),
         Case(
             "moe",
             dict(x=normal(5, 8), **experts, gate_up=normal(3, 12, 8), down=normal(3, 8, 6)),

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import NEEDS_GPU
 
 import backreel as br
+from conftest import NEEDS_GPU
 
 
 class Library:
@@ -31,10 +31,16 @@ class Library:
     def address(self, array):
         if self.name == "jax.numpy":
             return array.unsafe_buffer_pointer()
-        return {"numpy": lambda: array.ctypes.data, "torch": lambda: array.data_ptr(), "cupy": lambda: array.data.ptr}[self.name]()
+        return {
+            "numpy": lambda: array.ctypes.data,
+            "torch": lambda: array.data_ptr(),
+            "cupy": lambda: array.data.ptr,
+        }[self.name]()
 
 
-WRITABLE = [("numpy", "cpu"), ("torch", "cpu")] + [pytest.param((name, "cuda"), marks=NEEDS_GPU) for name in ("torch", "cupy")]
+WRITABLE = [("numpy", "cpu"), ("torch", "cpu")] + [
+    pytest.param((name, "cuda"), marks=NEEDS_GPU) for name in ("torch", "cupy")
+]
 JAX = [("jax.numpy", "cpu"), pytest.param(("jax.numpy", "cuda"), marks=NEEDS_GPU)]
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
@@ -110,11 +116,17 @@ def test_recomputation_sees_a_write_to_a_foreign_array(writable):
 
 def test_every_dtype_of_pytorch(device):
     torch = pytest.importorskip("torch")
-    names = dict(bool="boolean", uint8="u8", int16="i16", int64="i64", float8_e4m3fn="f8e4m3fn", bfloat16="bf16")
+    names = dict(
+        bool="boolean", uint8="u8", int16="i16", int64="i64", float8_e4m3fn="f8e4m3fn", bfloat16="bf16"
+    )
     for theirs, ours in names.items():
         array = torch.tensor([1, 0], device=device).to(getattr(torch, theirs))
         shared = br.from_dlpack(array)
-        assert (shared.dtype.name, shared.tolist(), torch.from_dlpack(shared).dtype) == (ours, [1, 0], array.dtype)
+        assert (shared.dtype.name, shared.tolist(), torch.from_dlpack(shared).dtype) == (
+            ours,
+            [1, 0],
+            array.dtype,
+        )
 
 
 def test_a_lazy_negation_is_refused():

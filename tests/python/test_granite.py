@@ -22,7 +22,9 @@ def test_transformers_granite_keeps_its_logits_and_gradients(device):
     original = transformers.GraniteMoeForCausalLM(config).to(device)
     ported = copy.deepcopy(original)
     for layer in ported.model.layers:
-        layer.block_sparse_moe.experts.forward = types.MethodType(experts_forward, layer.block_sparse_moe.experts)
+        layer.block_sparse_moe.experts.forward = types.MethodType(
+            experts_forward, layer.block_sparse_moe.experts
+        )
     tokens = torch.randint(99, (2, 20), device=device)
 
     def step(model):

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from cases import make_cases
 
 import backreel as br
 from backreel import reference
+from cases import make_cases
 
 
 @pytest.mark.parametrize("case", make_cases(), ids=lambda case: case.op)
@@ -51,7 +51,9 @@ def test_searches_match_the_reference(device):
     br.assert_equal(br.nearest(x, y, **ids), reference.nearest(x, y, **ids))
     options = dict(metric=br.Metric.cosine, exclude_self=True, **ids)
     br.assert_equal(br.knn(x, y, 4, **options).indices, reference.knn(x, y, 4, **options).indices)
-    br.assert_equal(br.KnnIndex(y, "inner_product").search(x, 2)[1], reference.knn(x, y, 2, metric="inner_product")[1])
+    br.assert_equal(
+        br.KnnIndex(y, "inner_product").search(x, 2)[1], reference.knn(x, y, 2, metric="inner_product")[1]
+    )
     clusters = br.kmeans(y, 3, max_iterations=2)
     br.assert_equal(clusters.assignments, reference.nearest(y, clusters.centres))
     br.assert_equal(br.topk(x, 2, dim=0, largest=False).indices, np.argsort(x.numpy(), 0)[:2])
@@ -62,7 +64,10 @@ def test_searches_match_the_reference(device):
 def test_everyday_ops_match_numpy():
     x = np.random.default_rng(0).uniform(0.5, 2, (3, 4))
     index = np.array([2, 0])
-    pairs = [(getattr(br, name)(x), getattr(np, name)(x)) for name in ("abs", "square", "sqrt", "exp", "log", "sin", "cos", "tanh", "tril", "triu")]
+    pairs = [
+        (getattr(br, name)(x), getattr(np, name)(x))
+        for name in ("abs", "square", "sqrt", "exp", "log", "sin", "cos", "tanh", "tril", "triu")
+    ]
     pairs += [
         (br.sum(x), x.sum()),
         (br.sum(x, keepdim=True), x.sum(keepdims=True)),

@@ -37,7 +37,12 @@ def test_indexing_gives_views():
     assert [row.tolist()[0] for row in x] == [0, 4, 8]
     x[1:].fill_(0)
     assert br.sum(x).item() == 6
-    for index, error in [(3, IndexError), ((0, 0, 0), IndexError), (slice(0, 3, 2), ValueError), (True, TypeError)]:
+    for index, error in [
+        (3, IndexError),
+        ((0, 0, 0), IndexError),
+        (slice(0, 3, 2), ValueError),
+        (True, TypeError),
+    ]:
         with pytest.raises(error):
             x[index]
 
@@ -46,7 +51,9 @@ def test_operators_agree_with_numpy(device):
     a, b = np.array([1.0, 2.0, 4.0]), np.array([3.0, 2.0, 1.0])
     x, y = br.tensor(a, device=device), br.tensor(b, device=device)
     for text in "x+y x-2 2-x x*y 3/x x/y -x abs(-x) x**2 2**x x@y x<y x<=2 2<x x==y x!=y ~(x>y) (x>1)&(y>1) (x>2)|(y>2)".split():  # noqa: E501, SIM905
-        np.testing.assert_allclose(eval(text, {"x": x, "y": y}).numpy(), eval(text, {"x": a, "y": b}), err_msg=text)
+        np.testing.assert_allclose(
+            eval(text, {"x": x, "y": y}).numpy(), eval(text, {"x": a, "y": b}), err_msg=text
+        )
 
 
 def test_an_array_on_the_left_is_recorded():
@@ -127,7 +134,9 @@ def test_every_public_function_is_bound():
     # These deal in pointers, streams or C++'s own types, or have another name here.
     left_out = {"from_blob", "copy_on_save", "run_in_framework", "dtype_name", "printable", "print_tape"}
     left_out |= {"write_tape_graphviz", "next_cache"}
-    headers = [path for module in ("core", "autograd", "ops") for path in ROOT.glob(f"{module}/include/*/*.h")]
+    headers = [
+        path for module in ("core", "autograd", "ops") for path in ROOT.glob(f"{module}/include/*/*.h")
+    ]
     headers = [path for path in headers if path.stem not in ("dlpack", "eigen", "passes")]
     for module, paths in ((br, headers), (br.reference, ROOT.glob("ops/reference/include/**/*.h"))):
         text = re.sub(r"(?s)namespace detail \{.*?\n\}", "", "".join(path.read_text() for path in paths))

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from cases import make_cases
 
 import backreel as br
 from backreel import reference, testing
+from cases import make_cases
 
 CHECKED = [case for case in make_cases() if case.op in ("gmm", "moe", "sparse_attention", "rwkv7")]
 

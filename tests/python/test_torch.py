@@ -5,12 +5,12 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from test_dlpack import resident_bytes
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch_cases import CASES, DIFFERENTIABLE, as_tuple, assert_same, upstream, with_gradients
 
 import backreel as br
 import backreel.torch as bt
+from test_dlpack import resident_bytes
+from torch_cases import CASES, DIFFERENTIABLE, as_tuple, assert_same, upstream, with_gradients
 
 
 class Calls(TorchDispatchMode):
@@ -62,7 +62,12 @@ def test_opcheck(name, device):
     assert len(calls.seen) == 1 + (name in DIFFERENTIABLE)
     for op, args in calls.seen:
         is_backward = op.name().endswith("_backward")
-        fresh = [x.detach().requires_grad_(x.is_floating_point() and not is_backward) if isinstance(x, torch.Tensor) else x for x in args]
+        fresh = [
+            x.detach().requires_grad_(x.is_floating_point() and not is_backward)
+            if isinstance(x, torch.Tensor)
+            else x
+            for x in args
+        ]
         assert set(torch.library.opcheck(op, fresh).values()) == {"SUCCESS"}
 
 
@@ -70,7 +75,9 @@ def test_one_compiled_graph_holds_every_op(device):
     inputs = [case.draw(device, torch.float32) for case in CASES.values()]
 
     def everything(*_tracked):
-        return tuple(y for case, x in zip(CASES.values(), inputs, strict=True) for y in as_tuple(case.ours(*x)))
+        return tuple(
+            y for case, x in zip(CASES.values(), inputs, strict=True) for y in as_tuple(case.ours(*x))
+        )
 
     def run(function):
         results = function()
@@ -85,12 +92,16 @@ def test_a_compiled_graph_serves_other_sizes(device):
     def layer(x, experts, weights, gate_up, down):
         y = bt.token_shift(bt.moe(x, experts, weights, gate_up, down)[None]).view(1, -1, 2, 32)
         y = bt.chunk_rwkv7(y, -y.abs(), y, y, y, y)[0]
-        return bt.linear_cross_entropy(bt.attention(y, y, y, causal=True).view(-1, 64), down[0], experts[:, 0])
+        return bt.linear_cross_entropy(
+            bt.attention(y, y, y, causal=True).view(-1, 64), down[0], experts[:, 0]
+        )
 
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     x, experts, weights, *matrices = CASES["moe"].draw(device, torch.float64)
     for tokens, stance in ((37, "default"), (35, "fail_on_recompile")):
-        inputs = [t[:tokens].detach().clone().requires_grad_(t.requires_grad) for t in (x, experts, weights)] + matrices
+        inputs = [
+            t[:tokens].detach().clone().requires_grad_(t.requires_grad) for t in (x, experts, weights)
+        ] + matrices
         with torch.compiler.set_stance(stance):
             torch.testing.assert_close(with_gradients(compiled, inputs), with_gradients(layer, inputs))
 
@@ -102,7 +113,9 @@ def test_meta_tensors_give_shapes():
 def test_only_one_result_is_used(device):
     x = torch.randn(2, 3, 4, dtype=torch.float64, device=device, requires_grad=True)
     assert torch.autograd.gradcheck(lambda x: bt.token_shift(x, output_cache=True), [x])
-    assert torch.autograd.gradcheck(lambda x: bt.chunk_rwkv7(*[-x[None].abs()] * 6, output_final_state=True), [x])
+    assert torch.autograd.gradcheck(
+        lambda x: bt.chunk_rwkv7(*[-x[None].abs()] * 6, output_final_state=True), [x]
+    )
 
 
 def test_empty_and_strided_inputs(device):
@@ -111,7 +124,9 @@ def test_empty_and_strided_inputs(device):
     bt.gmm(a, b.permute(1, 0, 2), torch.tensor([0, 0])).sum().backward()
     assert (a.grad.shape, b.grad.abs().sum().item()) == ((0, 4), 0)
     q = torch.randn(2, 3, 5, 8, dtype=torch.float64, device=device, requires_grad=True)
-    assert torch.autograd.gradcheck(lambda q: bt.attention(*[q.transpose(1, 2)[..., ::2]] * 3), [q], fast_mode=True)
+    assert torch.autograd.gradcheck(
+        lambda q: bt.attention(*[q.transpose(1, 2)[..., ::2]] * 3), [q], fast_mode=True
+    )
     no_keys = bt.attention(q, q[:, :0], q[:, :0])
     assert torch.autograd.grad(no_keys.sum(), q)[0].abs().sum() == no_keys.abs().sum() == 0
 
@@ -134,7 +149,12 @@ def test_chunk_rwkv7_has_flas_defaults():
 
 def test_an_unsupported_argument_is_an_error():
     x = torch.zeros(1, 1, 1, 1)
-    for option in (dict(chunk_size=64), dict(safe_gate=True), dict(cp_context=object()), dict(lower_bound=-1)):
+    for option in (
+        dict(chunk_size=64),
+        dict(safe_gate=True),
+        dict(cp_context=object()),
+        dict(lower_bound=-1),
+    ):
         with pytest.raises(NotImplementedError, match=next(iter(option))):
             bt.chunk_rwkv7(*[x] * 6, **option)
     with pytest.raises(NotImplementedError, match="chunk_indices"):
@@ -182,7 +202,9 @@ def test_backward_may_run_twice_or_after_recomputation(device):
         inputs = CASES[name].draw(device, torch.float32)
         y = torch.utils.checkpoint.checkpoint(CASES[name].ours, *inputs, use_reentrant=False)
         direct = CASES[name].ours(*inputs)
-        grads = [torch.autograd.grad(one.sum(), inputs[0], retain_graph=True)[0] for one in (direct, direct, y)]
+        grads = [
+            torch.autograd.grad(one.sum(), inputs[0], retain_graph=True)[0] for one in (direct, direct, y)
+        ]
         assert_same(grads[1:], grads[:2])
 
 

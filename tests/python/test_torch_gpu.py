@@ -7,10 +7,9 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from torch_cases import CASES, assert_same, with_gradients
-
 import backreel as br
 import backreel.torch as bt
+from torch_cases import CASES, assert_same, with_gradients
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -36,7 +35,9 @@ def test_it_runs_on_the_current_stream(name):
 
 def test_streams_run_side_by_side():
     # Each kernel leaves most of the GPU free, and takes its tiles from a counter.
-    a, b = (torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in ([512, 8192], [2, 8192, 512]))
+    a, b = (
+        torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in ([512, 8192], [2, 8192, 512])
+    )
     sizes = torch.tensor([200, 312])
     expected = bt.gmm(a, b, sizes)
     torch.cuda.synchronize()

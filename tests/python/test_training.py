@@ -68,7 +68,11 @@ def test_files_go_both_ways(tmp_path):
     path = tmp_path / "a.safetensors"
     br.save_safetensors(path, {"a": array, "b": br.ones([1], dtype="bf16")}, metadata={"by": "test"})
     file = br.SafetensorsFile(path)
-    assert (file.metadata()["by"], file.tensors()["b"].dtype, file.tensors()["a"].shape) == ("test", br.bf16, [2, 3])
+    assert (file.metadata()["by"], file.tensors()["b"].dtype, file.tensors()["a"].shape) == (
+        "test",
+        br.bf16,
+        [2, 3],
+    )
     br.assert_equal(br.load_safetensors(path)["a"], file.load("a"))
     into = np.zeros((2, 3))
     assert br.load_parameters(path, {"a": into}) == ["b"]

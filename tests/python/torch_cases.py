@@ -20,7 +20,9 @@ class Case:
 
         def normal(*shape, wide=False):
             x = torch.randn(shape, generator=generator) * 0.2
-            return x.to(device, torch.promote_types(dtype, torch.float32) if wide else dtype).requires_grad_(tracked)
+            return x.to(device, torch.promote_types(dtype, torch.float32) if wide else dtype).requires_grad_(
+                tracked
+            )
 
         def integers(values):
             return torch.as_tensor(values, device=device)
@@ -29,7 +31,9 @@ class Case:
 
 
 def same(name, inputs, **options):
-    return Case(lambda *x: getattr(bt, name)(*x, **options), lambda *x: getattr(br, name)(*x, **options), inputs)
+    return Case(
+        lambda *x: getattr(bt, name)(*x, **options), lambda *x: getattr(br, name)(*x, **options), inputs
+    )
 
 
 def spread(count, limit, *shape):
@@ -49,7 +53,9 @@ def qkv(f, width=64):
 
 
 def edges(found):
-    return br.stack([br.arange(len(found), device=found.device).unsqueeze(1).expand(found.shape), found]).reshape([2, -1])
+    return br.stack(
+        [br.arange(len(found), device=found.device).unsqueeze(1).expand(found.shape), found]
+    ).reshape([2, -1])
 
 
 def head_inputs(f, i):
@@ -62,7 +68,9 @@ DIFFERENTIABLE = {
     "moe": same("moe", moe_inputs),
     "moe_transposed": Case(
         lambda x, e, w, a, b, r: bt.moe(x, e, w, a.mT, b.mT, activation="squared_relu", residual=r),
-        lambda x, e, w, a, b, r: br.moe(x, e, w, a.transpose(1, 2), b.transpose(1, 2), activation="squared_relu", residual=r),
+        lambda x, e, w, a, b, r: br.moe(
+            x, e, w, a.transpose(1, 2), b.transpose(1, 2), activation="squared_relu", residual=r
+        ),
         lambda f, i: (*moe_inputs(f, i)[:3], f(4, 64, 32), f(4, 32, 64), f(40, 64)),
     ),
     "moe_decoding": same("moe", lambda f, i: (f(1, 64), i([[2, 0]]), f(1, 2), f(4, 128, 64), f(4, 64, 64))),
@@ -72,7 +80,9 @@ DIFFERENTIABLE = {
         lambda q, k, v, n: br.attention(q, k, v, kv_lengths=n, scale=-0.5),
         lambda f, i: (*qkv(f, 24), i([70, 9])),
     ),
-    "sparse_attention": same("sparse_attention", lambda f, i: (*qkv(f), i(spread(840, 71, 2, 70, 1, 6) - 1)), scale=0.3),
+    "sparse_attention": same(
+        "sparse_attention", lambda f, i: (*qkv(f), i(spread(840, 71, 2, 70, 1, 6) - 1)), scale=0.3
+    ),
     "sparse_attention_latent": Case(
         lambda q, k, indices: bt.sparse_attention(q, k, 512, indices),
         lambda q, k, indices: br.sparse_attention(q, k, k.slice(3, 0, 512), indices),
@@ -86,7 +96,9 @@ DIFFERENTIABLE = {
     ),
     "rwkv7": Case(
         lambda r, w, k, v, a, b, s, cu: bt.chunk_rwkv7(r, -w.abs(), k, v, a, b, 0.5, s, True, cu),
-        lambda r, w, k, v, a, b, s, cu: tuple(br.rwkv7(r, -abs(w), k, v, a, b, scale=0.5, state=s, cu_seqlens=cu)),
+        lambda r, w, k, v, a, b, s, cu: tuple(
+            br.rwkv7(r, -abs(w), k, v, a, b, scale=0.5, state=s, cu_seqlens=cu)
+        ),
         rwkv_inputs,
     ),
     "head_mean": same("linear_cross_entropy", head_inputs),
@@ -129,7 +141,9 @@ def with_gradients(function, inputs):
     results = as_tuple(function(*inputs))
     if not results[0].requires_grad:
         return results
-    grads = torch.autograd.grad(results, [x for x in inputs if x.requires_grad], [upstream(y) for y in results])
+    grads = torch.autograd.grad(
+        results, [x for x in inputs if x.requires_grad], [upstream(y) for y in results]
+    )
     return *(y.detach() for y in results), *grads
 
 

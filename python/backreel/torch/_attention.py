@@ -23,7 +23,9 @@ def attention(
     return y
 
 
-def sparse_attention(q: Tensor, k: Tensor, v: Tensor | int, indices: Tensor, *, scale: float | None = None) -> Tensor:
+def sparse_attention(
+    q: Tensor, k: Tensor, v: Tensor | int, indices: Tensor, *, scale: float | None = None
+) -> Tensor:
     """attention in which each query sees the keys that indices [B, T, G, count] lists. -1 is padding.
 
     An integer `v` stands for `k[..., :v]`, and makes backward faster, since it then forms one gradient for both.
@@ -51,12 +53,16 @@ _RESULTS = "Tensor dy, Tensor y, Tensor statistics"
 
 
 @operator(
-    f"attention({_ARGUMENTS}, bool keeps) -> (Tensor, Tensor?)", save=_save_attention, backward=_attention_gradients
+    f"attention({_ARGUMENTS}, bool keeps) -> (Tensor, Tensor?)",
+    save=_save_attention,
+    backward=_attention_gradients,
 )
 def _attention(q: Tensor, _k: Tensor, v: Tensor, *others: object) -> Outputs:
     sizes, keeps = tuple(q.shape), others[-1]
-    y = q.new_empty((*sizes[:3], *v.shape[3:4]))
-    return y, q.new_empty((*sizes[:1], *sizes[2:3], *sizes[1:2], 2), dtype=wide_dtype(q)) if keeps else None
+    y = q.new_empty(size=(*sizes[:3], *v.shape[3:4]))
+    return y, q.new_empty(
+        size=(*sizes[:1], *sizes[2:3], *sizes[1:2], 2), dtype=wide_dtype(q)
+    ) if keeps else None
 
 
 @operator(f"attention_backward({_RESULTS}, {_ARGUMENTS}, bool[] needs) -> (Tensor?, Tensor?, Tensor?)")
@@ -65,7 +71,14 @@ def _attention_backward(*arguments: Any) -> Outputs:
 
 
 def _save_sparse(
-    ctx: Context, outputs: Outputs, q: Tensor, k: Tensor, v: Tensor | None, width: int, indices: Tensor, *others: object
+    ctx: Context,
+    outputs: Outputs,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    width: int,
+    indices: Tensor,
+    *others: object,
 ) -> None:
     if outputs[1] is not None:
         ctx.mark_non_differentiable(outputs[1])
@@ -88,10 +101,12 @@ _SPARSE_ARGUMENTS = "Tensor q, Tensor k, Tensor? v, SymInt width, Tensor indices
 )
 def _sparse_attention(q: Tensor, _k: Tensor, v: Tensor | None, width: int, *others: object) -> Outputs:
     rows, keeps = tuple(q.shape)[:3], others[-1]
-    y = q.new_empty((*rows, max(width, 0)) if v is None else (*rows, *v.shape[3:4]))
-    return y, q.new_empty((*rows, 2), dtype=wide_dtype(q)) if keeps else None
+    y = q.new_empty(size=(*rows, max(width, 0)) if v is None else (*rows, *v.shape[3:4]))
+    return y, q.new_empty(size=(*rows, 2), dtype=wide_dtype(q)) if keeps else None
 
 
-@operator(f"sparse_attention_backward({_RESULTS}, {_SPARSE_ARGUMENTS}, bool[] needs) -> (Tensor?, Tensor?, Tensor?)")
+@operator(
+    f"sparse_attention_backward({_RESULTS}, {_SPARSE_ARGUMENTS}, bool[] needs) -> (Tensor?, Tensor?, Tensor?)"
+)
 def _sparse_backward(*arguments: Any) -> Outputs:
     return gradients_like(arguments[-1], *arguments[3:6])

@@ -44,16 +44,20 @@ def _gmm_gradients(ctx: Context, dy: Tensor) -> Outputs:
 
 
 @operator(
-    "gmm(Tensor a, Tensor b, Tensor batch_sizes, bool trans_b) -> Tensor", save=_save_gmm, backward=_gmm_gradients
+    "gmm(Tensor a, Tensor b, Tensor batch_sizes, bool trans_b) -> Tensor",
+    save=_save_gmm,
+    backward=_gmm_gradients,
 )
 def _gmm(a: Tensor, b: Tensor, _batch_sizes: Tensor, trans_b: bool) -> Outputs:
-    return (a.new_empty((*a.shape[:1], *(b.shape[1:2] if trans_b else b.shape[2:3]))),)
+    return (a.new_empty(size=(*a.shape[:1], *(b.shape[1:2] if trans_b else b.shape[2:3]))),)
 
 
 @operator(
     "gmm_backward(Tensor dy, Tensor a, Tensor b, Tensor batch_sizes, bool trans_b, bool[] needs) -> (Tensor?, Tensor?)"
 )
-def _gmm_backward(_dy: Tensor, a: Tensor, b: Tensor, _sizes: Tensor, _trans_b: bool, needs: list[bool]) -> Outputs:
+def _gmm_backward(
+    _dy: Tensor, a: Tensor, b: Tensor, _sizes: Tensor, _trans_b: bool, needs: list[bool]
+) -> Outputs:
     return gradients_like(needs, a, b)
 
 
@@ -80,7 +84,7 @@ def _moe_gradients(ctx: Context, dy: Tensor, _dpre: Tensor | None) -> Outputs:
 )
 def _moe(x: Tensor, experts: Tensor, _weights: Tensor, gate_up: Tensor, *others: object) -> Outputs:
     keeps = others[-1]
-    return dense_like(x), x.new_empty((experts.numel(), *gate_up.shape[1:2])) if keeps else None
+    return dense_like(x), x.new_empty(size=(experts.numel(), *gate_up.shape[1:2])) if keeps else None
 
 
 @operator(
@@ -99,5 +103,7 @@ def _moe_backward(
     needs: list[bool],
 ) -> Outputs:
     # The kernels give a transposed matrix a transposed gradient.
-    of_matrices = (torch.empty_like(m) if need else None for need, m in zip(needs[2:], (gate_up, down), strict=True))
+    of_matrices = (
+        torch.empty_like(m) if need else None for need, m in zip(needs[2:], (gate_up, down), strict=True)
+    )
     return *gradients_like(needs[:2], x, weights), *of_matrices

@@ -20,7 +20,9 @@ def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, *, reductio
     return loss
 
 
-def _save(ctx: Context, outputs: Outputs, x: Tensor, weight: Tensor, targets: Tensor, reduction: str, _: object) -> None:
+def _save(
+    ctx: Context, outputs: Outputs, x: Tensor, weight: Tensor, targets: Tensor, reduction: str, _: object
+) -> None:
     ctx.mark_non_differentiable(*[kept for kept in outputs[1:] if kept is not None])
     ctx.save_for_backward(*outputs[1:], x, weight, targets)
     ctx.reduction = reduction
@@ -33,18 +35,24 @@ def _gradients(ctx: Context, dloss: Tensor, *_of_kept: Tensor | None) -> Outputs
 _ARGUMENTS = "Tensor x, Tensor weight, Tensor targets, str reduction, bool[] needs"
 
 
-@operator(f"linear_cross_entropy({_ARGUMENTS}) -> (Tensor, Tensor?, Tensor?, Tensor?)", save=_save, backward=_gradients)
+@operator(
+    f"linear_cross_entropy({_ARGUMENTS}) -> (Tensor, Tensor?, Tensor?, Tensor?)",
+    save=_save,
+    backward=_gradients,
+)
 def _head(x: Tensor, weight: Tensor, _targets: Tensor, reduction: str, needs: list[bool]) -> Outputs:
     if reduction == "none":
-        return x.new_empty(x.shape[:1]), None, None, None
+        return x.new_empty(size=x.shape[:1]), None, None, None
     wide = wide_dtype(x)
-    count = x.new_empty((), dtype=torch.float64) if reduction == "mean" and any(needs) else None
+    count = x.new_empty(size=(), dtype=torch.float64) if reduction == "mean" and any(needs) else None
     dx = torch.empty_like(x, dtype=wide, memory_format=torch.contiguous_format) if needs[0] else None
     dweight = None
     if needs[1] and weight.dim() == 2:
         classes, width = weight.shape
-        dweight = x.new_empty((padded_classes(int(classes), x.element_size() == 2, x.is_cuda), width), dtype=wide)
-    return x.new_empty((), dtype=wide), count, dx, dweight
+        dweight = x.new_empty(
+            size=(padded_classes(int(classes), x.element_size() == 2, x.is_cuda), width), dtype=wide
+        )
+    return x.new_empty(size=(), dtype=wide), count, dx, dweight
 
 
 @operator(

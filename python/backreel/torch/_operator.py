@@ -28,7 +28,8 @@ def operator(
     """Turns a function that allocates an operator's outputs into that operator.
 
     The function is also the fake kernel, so the two cannot disagree. The kernel of the same name fills the outputs.
-    It takes slices of shapes, so that a wrong rank reaches the kernel's own check. `save` takes the context, the
+    It takes slices of shapes, so that a wrong rank reaches the kernel's own check, and passes `size` by name, which
+    PyTorch parses faster. `save` takes the context, the
     outputs and the arguments. `backward` may leave out the last arguments' gradients.
     """
     name, parameters = schema.split(")")[0].split("(")
@@ -53,7 +54,8 @@ def operator(
             return outputs[0] if is_single else outputs
 
         def setup_context(ctx: Context, inputs: Sequence[Any], output: Any) -> None:
-            ctx.set_materialize_grads(False)
+            if not is_single:
+                ctx.set_materialize_grads(False)
             if save is not None:
                 save(ctx, output, *inputs)
 
@@ -75,7 +77,9 @@ def operator(
         if backward is not None:
             torch.library.register_autograd(registered, gradients, setup_context=setup_context, lib=_LIBRARY)
         methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
-        recorded = type(f"backreel_{name}", (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
+        function: Any = type(f"backreel_{name}", (torch.autograd.Function,), methods)
+        # Function's own `apply` only adds support for the transforms that `_needs_dispatcher` rules out.
+        recorded = super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
 
         # The dispatcher's round trips through Python take longer than a small kernel, so eager calls skip it.
         def call(*arguments: Any) -> Any:
@@ -122,7 +126,9 @@ def dense_like(tensor: Tensor) -> Tensor:
 
 
 def gradients_like(needs: Sequence[bool], *inputs: Tensor | None) -> Outputs:
-    return tuple(dense_like(x) if need and x is not None else None for need, x in zip(needs, inputs, strict=True))
+    return tuple(
+        dense_like(x) if need and x is not None else None for need, x in zip(needs, inputs, strict=True)
+    )
 
 
 def wide_dtype(tensor: Tensor) -> torch.dtype:
@@ -133,4 +139,6 @@ def refuse(function: str, **unsupported: bool) -> None:
     """For the arguments of another library's function that are marked as given."""
     for name, is_given in unsupported.items():
         if is_given:
-            raise NotImplementedError(f"{function}: backreel does not support {name}. Leave it at its default")
+            raise NotImplementedError(
+                f"{function}: backreel does not support {name}. Leave it at its default"
+            )

@@ -19,7 +19,10 @@ from backreel.torch._operator import (
 
 @overload
 def token_shift(
-    x: Tensor, cu_seqlens: Tensor | None = None, cache: Tensor | None = None, output_cache: Literal[False] = False
+    x: Tensor,
+    cu_seqlens: Tensor | None = None,
+    cache: Tensor | None = None,
+    output_cache: Literal[False] = False,
 ) -> Tensor: ...
 @overload
 def token_shift(
@@ -95,7 +98,12 @@ def _sequences(x: Tensor, cu_seqlens: Tensor | None) -> tuple[int, ...]:
 
 
 def _save_shift(
-    ctx: Context, _outputs: Outputs, x: Tensor, cu_seqlens: Tensor | None, cache: Tensor | None, _output_cache: bool
+    ctx: Context,
+    _outputs: Outputs,
+    x: Tensor,
+    cu_seqlens: Tensor | None,
+    cache: Tensor | None,
+    _output_cache: bool,
 ) -> None:
     ctx.save_for_backward(cu_seqlens)
     ctx.shape = x.shape
@@ -115,12 +123,18 @@ def _shift_gradients(ctx: Context, dy: Tensor | None, dcache_out: Tensor) -> Out
     backward=_shift_gradients,
 )
 def _token_shift(x: Tensor, cu_seqlens: Tensor | None, _cache: Tensor | None, output_cache: bool) -> Outputs:
-    return dense_like(x), x.new_empty((*_sequences(x, cu_seqlens), *x.shape[2:3])) if output_cache else None
+    return dense_like(x), x.new_empty(
+        size=(*_sequences(x, cu_seqlens), *x.shape[2:3])
+    ) if output_cache else None
 
 
-@operator("token_shift_backward(Tensor dy, Tensor? dcache_out, Tensor? cu_seqlens, bool[] needs) -> (Tensor?, Tensor?)")
-def _shift_backward(dy: Tensor, _dcache_out: Tensor | None, cu_seqlens: Tensor | None, needs: list[bool]) -> Outputs:
-    dcache = dy.new_empty((*_sequences(dy, cu_seqlens), *dy.shape[2:3])) if needs[1] else None
+@operator(
+    "token_shift_backward(Tensor dy, Tensor? dcache_out, Tensor? cu_seqlens, bool[] needs) -> (Tensor?, Tensor?)"
+)
+def _shift_backward(
+    dy: Tensor, _dcache_out: Tensor | None, cu_seqlens: Tensor | None, needs: list[bool]
+) -> Outputs:
+    dcache = dy.new_empty(size=(*_sequences(dy, cu_seqlens), *dy.shape[2:3])) if needs[1] else None
     return dense_like(dy) if needs[0] else None, dcache
 
 
@@ -132,18 +146,24 @@ def _save_rwkv7(ctx: Context, outputs: Outputs, *arguments: object) -> None:
     ctx.scale = arguments[8]
 
 
-def _rwkv7_gradients(ctx: Context, dy: Tensor | None, dstate: Tensor | None, _dchunks: Tensor | None) -> Outputs:
+def _rwkv7_gradients(
+    ctx: Context, dy: Tensor | None, dstate: Tensor | None, _dchunks: Tensor | None
+) -> Outputs:
     chunk_states, *inputs = ctx.saved_tensors
     if dy is None:
         dy = inputs[3].new_zeros(inputs[3].shape)
-    return tuple(_rwkv7_backward(dy, dstate, chunk_states, *inputs, ctx.scale, list(ctx.needs_input_grad[:7])))
+    return tuple(
+        _rwkv7_backward(dy, dstate, chunk_states, *inputs, ctx.scale, list(ctx.needs_input_grad[:7]))
+    )
 
 
 _ARGUMENTS = "Tensor r, Tensor w, Tensor k, Tensor v, Tensor a, Tensor b, Tensor? state, Tensor? cu_seqlens, float scale"
 
 
 @operator(
-    f"rwkv7({_ARGUMENTS}, bool keeps) -> (Tensor, Tensor, Tensor?)", save=_save_rwkv7, backward=_rwkv7_gradients
+    f"rwkv7({_ARGUMENTS}, bool keeps) -> (Tensor, Tensor, Tensor?)",
+    save=_save_rwkv7,
+    backward=_rwkv7_gradients,
 )
 def _rwkv7(r: Tensor, _w: Tensor, _k: Tensor, v: Tensor, *others: Any) -> Outputs:
     *_, cu_seqlens, _, keeps = others
@@ -151,8 +171,10 @@ def _rwkv7(r: Tensor, _w: Tensor, _k: Tensor, v: Tensor, *others: Any) -> Output
     one_state = (*sizes[2:], *v.shape[3:4])
     chunk_states = None
     if keeps and len(sizes) == 4 and sizes[1] > RWKV7_CHUNK:
-        chunk_states = r.new_empty((max(sizes[0] * sizes[1] - 1, 0) // RWKV7_CHUNK, *one_state), dtype=wide)
-    return dense_like(v), r.new_empty((*_sequences(r, cu_seqlens), *one_state), dtype=wide), chunk_states
+        chunk_states = r.new_empty(
+            size=(max(sizes[0] * sizes[1] - 1, 0) // RWKV7_CHUNK, *one_state), dtype=wide
+        )
+    return dense_like(v), r.new_empty(size=(*_sequences(r, cu_seqlens), *one_state), dtype=wide), chunk_states
 
 
 @operator(

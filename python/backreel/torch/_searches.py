@@ -54,23 +54,25 @@ def indexer_topk(
 
 @operator("nearest(Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y) -> Tensor")
 def _nearest(x: Tensor, *_others: object) -> Outputs:
-    return (x.new_empty(x.shape[:1], dtype=torch.int64),)
+    return (x.new_empty(size=x.shape[:1], dtype=torch.int64),)
 
 
 @operator("knn(Tensor x, Tensor y, SymInt k, Tensor? batch_x, Tensor? batch_y, str metric) -> Tensor")
 def _knn(x: Tensor, y: Tensor, k: int, *_others: object) -> Outputs:
     edges = y.shape[0] * max(min(k, x.shape[0]), 0) if x.dim() > 0 and y.dim() > 0 else 0
-    return (y.new_empty((2, edges), dtype=torch.int64),)
+    return (y.new_empty(size=(2, edges), dtype=torch.int64),)
 
 
 @operator("topk_selector(Tensor scores, Tensor? starts, Tensor? ends, SymInt k) -> Tensor")
 def _topk_selector(scores: Tensor, _starts: Tensor | None, _ends: Tensor | None, k: int) -> Outputs:
     sizes = tuple(scores.shape)
-    return (scores.new_empty((*sizes[:2], *sizes[3:4], max(k, 0)), dtype=torch.int32),)
+    return (scores.new_empty(size=(*sizes[:2], *sizes[3:4], max(k, 0)), dtype=torch.int32),)
 
 
-@operator("indexer_topk(Tensor q, Tensor k, Tensor weights, Tensor? starts, Tensor? ends, SymInt count) -> Tensor")
+@operator(
+    "indexer_topk(Tensor q, Tensor k, Tensor weights, Tensor? starts, Tensor? ends, SymInt count) -> Tensor"
+)
 def _indexer_topk(
     q: Tensor, _k: Tensor, _weights: Tensor, _starts: Tensor | None, _ends: Tensor | None, count: int
 ) -> Outputs:
-    return (q.new_empty((*q.shape[:2], 1, max(count, 0)), dtype=torch.int32),)
+    return (q.new_empty(size=(*q.shape[:2], 1, max(count, 0)), dtype=torch.int32),)
