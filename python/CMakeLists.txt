@@ -1,5 +1,6 @@
 # The package is assembled in python/backreel of the build folder, where the tests import it.
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
+set(BACKREEL_PYTHON_EXECUTABLE ${Python_EXECUTABLE} PARENT_SCOPE)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_DIR
                 OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind 3 CONFIG REQUIRED)
@@ -17,14 +18,14 @@ set_target_properties(backreel_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPU
                       INSTALL_RPATH "$ORIGIN/../nvidia/cu13/lib;$ORIGIN/../nvidia/cublas/lib"
                       INSTALL_RPATH_USE_LINK_PATH ON)
 
-set(stubs __init__.pyi checkpoints.pyi checks.pyi reference.pyi torch_kernels.pyi)
+set(stubs __init__.pyi _checkpoints.pyi _checks.pyi _reference.pyi _torch_kernels.pyi)
 list(TRANSFORM stubs PREPEND ${package}/_core/)
 file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/backreel backreel/*.py backreel/py.typed backreel/torch)
 file(MAKE_DIRECTORY ${package})
 foreach(module IN LISTS modules)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/backreel/${module} ${package}/${module} SYMBOLIC)
 endforeach()
-nanobind_add_stub(backreel_python_stubs MODULE backreel._core RECURSIVE OUTPUT ${stubs} OUTPUT_PATH ${package}
+nanobind_add_stub(backreel_python_stubs MODULE backreel._core RECURSIVE INCLUDE_PRIVATE OUTPUT ${stubs} OUTPUT_PATH ${package}
                   PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR} PATTERN_FILE ${CMAKE_CURRENT_SOURCE_DIR}/stub_patterns.txt
                   DEPENDS backreel_python stub_patterns.txt)
 

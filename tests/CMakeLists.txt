@@ -110,6 +110,15 @@ if(BACKREEL_BUILD_EXAMPLES)
            COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/examples/readme_snippet.sh ${PROJECT_SOURCE_DIR})
 endif()
 
+if(BACKREEL_PYTHON)
+  add_dependencies(test_programs backreel_python_stubs)
+  add_test(NAME python COMMAND ${BACKREEL_PYTHON_EXECUTABLE} -m pytest -q WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(python PROPERTIES ENVIRONMENT PYTHONPATH=${PROJECT_BINARY_DIR}/python RESOURCE_LOCK gpu COST 900)
+else()
+  add_test(NAME python COMMAND echo "Skipped: BACKREEL_PYTHON is off")
+  set_tests_properties(python PROPERTIES SKIP_REGULAR_EXPRESSION Skipped)
+endif()
+
 add_test(NAME old_nvcc COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/cuda/runtime/old_nvcc.sh ${CMAKE_COMMAND}
                                ${PROJECT_SOURCE_DIR} -G ${CMAKE_GENERATOR})
 # CMake 4.4.0 stops with an error of its own at any toolkit that it does not accept.

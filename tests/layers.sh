@@ -27,6 +27,7 @@ layer_of() {
     cuda/*) allowed="$kernel_core|ops/@(common|gemm|$family)/*|cuda/@(runtime|primitives|gemm|$family)/*" ;;
     distributed/*) allowed='core/*|autograd/*|ops/optim/*|cuda/runtime/*|distributed/*' ;;
     tools/*) allowed='core/*|autograd/check/*|tools/*' ;;
+    python/*) allowed='core/*|tools/check/flags.h|python/*' ;;
     bench/harness/*) allowed='bench/harness/*' ;;
     bench/*) allowed='bench/*|examples/*|tools/*' ;;
     tests/*) allowed='*' ;;
@@ -50,6 +51,6 @@ while IFS=: read -r file line text; do
   fi
   echo "$file:$line: \"$header\": $problem" >&2
   status=1
-done < <(grep -rnE '^ *# *include *"' --include='*.'{h,cpp,cu,cuh,in} core autograd ops cuda distributed tools bench tests)
+done < <(grep -rnE '^ *# *include *"' --include='*.'{h,cpp,cu,cuh,in} core autograd ops cuda distributed tools python bench tests)
 echo "$count includes point down the layers."
 ((count > 0)) && exit "$status"

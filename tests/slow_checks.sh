@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2034,SC2154 # It shares preset, build_dir and root with dev.
 # The checks of `./dev check-all`, which reads this file. Each is a function named check_NAME.
 
-slow_checks=(levels arm threads published rwkv soak scaling faults ptx oldest_cuda shared subprojects compilers debian)
+slow_checks=(levels arm threads published rwkv soak scaling faults ptx oldest_cuda shared subprojects pip compilers debian)
 
 use_preset() {
   preset=$1
@@ -175,6 +175,13 @@ check_subprojects() {
   "${use[@]}" fetch_content cmake "$root" "" "${quickly[@]}" -DBACKREEL_CUDA=OFF
   "${use[@]}" add_subdirectory cmake "$root" "" "${quickly[@]}" -DBUILD_SHARED_LIBS=ON -DCMAKE_CXX_VISIBILITY_PRESET=hidden \
     -DBACKREEL_UNOPTIMIZED_KERNELS=ON -DCMAKE_CUDA_ARCHITECTURES=80 -DCMAKE_CUDA_FLAGS_DEBUG=
+}
+
+check_pip() {
+  local way
+  install_requirements git python3-venv python3-dev
+  for way in folder git; do BACKREEL_CUDA=OFF bash "$root/tests/package/use_by_pip.sh" $way "$root"; done
+  CUDAARCHS=${CUDAARCHS:-$(present_architectures | grep . || echo 80)} bash "$root/tests/package/use_by_pip.sh" wheel "$root"
 }
 
 # GCC with CUDA is what ./dev test builds.

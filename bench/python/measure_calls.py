@@ -50,7 +50,7 @@ def repeated(function: Callable[..., object], *arguments: object) -> Way:
 
 
 def wait() -> None:
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         torch.cuda.synchronize()
 
 

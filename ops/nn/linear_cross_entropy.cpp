@@ -185,7 +185,7 @@ Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor&
   const bool forms_gradients = options.reduction != Reduction::none && !is_inside_segment();
   const Wanted wanted{forms_gradients && is_tracked(x), forms_gradients && is_tracked(weight)};
   Head head = run_head_for_total(x, weight, targets, wanted);
-  const auto [loss, count] = reduce_terms(head.terms, x.dtype(), options);
+  const auto [loss, count, totals] = reduce_terms(head.terms, x.dtype(), options);
   const auto formed = forms_gradients ? std::make_shared<FormedGradients>(std::move(head.grads)) : nullptr;
   const auto backward = [formed](const BackwardContext& context) {
     return head_backward(context, formed.get());
@@ -208,8 +208,8 @@ Tensors passes::linear_cross_entropy(const Tensor& x, const Tensor& weight, cons
   check.that(needs.size() == 2, "needs must have 2 entries, but has ", needs.size());
   const bool is_total = options.reduction != Reduction::none;
   const Head head = run_head_for_total(x, weight, targets, {is_total && needs[0], is_total && needs[1]});
-  const auto [loss, count] = reduce_terms(head.terms, x.dtype(), options);
-  return {loss, count, head.grads[0], head.grads[1]};
+  const auto [loss, count, totals] = reduce_terms(head.terms, x.dtype(), options);
+  return {loss, count.defined() ? totals : Tensor{}, head.grads[0], head.grads[1]};
 }
 
 Tensors passes::linear_cross_entropy_backward(const Tensor& dloss, const Tensors& kept, const Tensor& x,
@@ -221,8 +221,8 @@ Tensors passes::linear_cross_entropy_backward(const Tensor& dloss, const Tensors
   const Device device = x.device();
   const bool is_total = options.reduction != Reduction::none;
   check.like("dloss", dloss, is_total ? Shape{} : targets.shape(), loss_dtype(x.dtype(), options), device);
-  const Tensor count = options.reduction == Reduction::mean ? kept[0] : Tensor{};
-  if (options.reduction == Reduction::mean) check.like("the count", count, {}, f64, device);
+  if (options.reduction == Reduction::mean) check.like("the totals", kept[0], {2}, f64, device);
+  const Tensor count = options.reduction == Reduction::mean ? kept[0].select(0, 1) : Tensor{};
   const Shape padded{padded_classes(weight.size(0), x.dtype(), device.is_cuda()), x.size(1)};
   if (is_total && needs[0]) check.like("the unscaled dx", kept[1], x.shape(), wide_dtype(x.dtype()), device);
   if (is_total && needs[1])

@@ -22,7 +22,8 @@ inline DType loss_dtype(DType input, const LossOptions& options) {
 
 struct ReducedTerms {
   Tensor loss;
-  Tensor count;  // What a mean was divided by, in f64. Undefined for the other reductions.
+  Tensor count;   // What a mean was divided by, in f64. Undefined for the other reductions.
+  Tensor totals;  // The sums of the terms' two columns, of which the count is the second.
 };
 
 // For the terms that CrossEntropy writes. Not recorded.
@@ -32,7 +33,7 @@ inline ReducedTerms reduce_terms(const Tensor& terms, DType input, const LossOpt
   const Tensor total = totals.select(-1, 0);
   // Where no row counts the total is zero, and this division keeps it so.
   const Tensor reduced = count.defined() ? scaled_gradient(total, ScaleGradient::By::divisor, count) : total;
-  return {dense(reduced, loss_dtype(input, options)), count};
+  return {dense(reduced, loss_dtype(input, options)), count, totals};
 }
 
 }  // namespace backreel::detail

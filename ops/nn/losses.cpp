@@ -55,7 +55,7 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, const LossOpti
                                     .targets = bounded_targets(argument, logits.size(1)),
                                     .terms = terms.data<double>(),
                                     .normalisers = normalisers.raw_data()});
-  const auto [loss, count] = reduce_terms(terms, logits.dtype(), options);
+  const auto [loss, count, totals] = reduce_terms(terms, logits.dtype(), options);
   return record(check.op(), {.inputs = {logits},
                              .outputs = {loss},
                              .saved = {logits, targets, normalisers, count},

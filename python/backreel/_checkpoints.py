@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from backreel._core import Optimizer, Tensor, checkpoints
+from backreel._core import Optimizer, Tensor, _checkpoints
 
 
 @dataclass
@@ -20,13 +20,13 @@ class TrainingState:
 
 def save_checkpoint(path: str | os.PathLike[str], state: TrainingState) -> None:
     """Writes one safetensors file, which replaces the old one only when it is complete on disk."""
-    checkpoints.save(path, state.parameters, state.optimizers, state.step, state.extras, state.metadata)
+    _checkpoints.save(path, state.parameters, state.optimizers, state.step, state.extras, state.metadata)
 
 
 def load_checkpoint(
     path: str | os.PathLike[str], state: TrainingState, *, changed_options: Sequence[str] = ()
 ) -> None:
     """Restores the state in place, or raises before changing anything."""
-    state.step, (state.extras, state.metadata) = checkpoints.load(
+    state.step, (state.extras, state.metadata) = _checkpoints.load(
         path, state.parameters, state.optimizers, changed_options=changed_options
     )

@@ -4,4 +4,4 @@ They take any device and float dtype, and return f64 or indices on the CPU. Each
 op's result first.
 """
 
-from backreel._core.reference import *  # noqa: F403
+from backreel._core._reference import *  # noqa: F403

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from backreel._core import Error, checks
-from backreel._core.checks import CheckReport as CheckReport
-from backreel._core.checks import error_ratio as error_ratio
+from backreel._core import Error, _checks
+from backreel._core._checks import CheckReport as CheckReport
+from backreel._core._checks import error_ratio as error_ratio
 from backreel.protocols import Array
 
 # pytest leaves these frames out of a failure's traceback, so that it ends at the caller's line.
@@ -47,7 +47,7 @@ def assert_close(
     The defaults follow the dtype of `actual` and the size of the expected values. The devices may differ.
     """
     _require(
-        checks.why_not_close(
+        _checks.why_not_close(
             actual, expected, rtol=rtol, atol=atol, reduce_dim=reduce_dim, equal_nan=equal_nan
         )
     )
@@ -55,17 +55,17 @@ def assert_close(
 
 def assert_equal(actual: Array | None, expected: Array | None, *, equal_nan: bool = False) -> None:
     """Needs equal dtypes, shapes and values."""
-    _require(checks.why_not_equal(actual, expected, equal_nan))
+    _require(_checks.why_not_equal(actual, expected, equal_nan))
 
 
 def gradcheck(function: Callable[..., Array], inputs: Sequence[Array]) -> CheckReport:
     """Compares the tape's gradients of function(*inputs) with finite differences in f64."""
-    return _passed(checks.gradcheck(function, inputs))
+    return _passed(_checks.gradcheck(function, inputs))
 
 
 def compare_with_cpu(function: Callable[..., Array], inputs: Sequence[Array]) -> CheckReport:
     """Compares function(*inputs) and its gradients with those of the same function on the CPU, in f64."""
-    return _passed(checks.compare_with_cpu(function, inputs))
+    return _passed(_checks.compare_with_cpu(function, inputs))
 
 
 def _require(why_not: str | None) -> None:
@@ -93,7 +93,7 @@ def _run_checker(
         for name, value in options.items()
         if value is not None
     ]
-    passed, table = checks.run_checker([*command, *flags], arrays, expected)
+    passed, table = _checks.run_checker([*command, *flags], arrays, expected)
     # Its hints name the program's flags.
     table = re.sub(r"--precision (\w+)", r'precision="\1"', table)
     table = re.sub(r"--(unsorted|strict)\b", r"\1=True", table)

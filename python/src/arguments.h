@@ -93,7 +93,7 @@ struct Argument<std::optional<DType>> {
 };
 
 // A callable that takes the tensors as its arguments, and returns an array or a sequence of them.
-using Callable = nb::typed<nb::callable, nb::any(nb::ellipsis)>;
+using Callable = nb::typed<nb::callable, nb::ellipsis, nb::any>;
 // It may be called, copied and dropped without the GIL.
 std::shared_ptr<const nb::object> shared_with_threads(nb::object object);
 Tensors to_tensors(nb::handle array_or_sequence);
@@ -137,7 +137,8 @@ template <>
 struct type_caster<backreel::Shape> {
   NB_TYPE_CASTER(backreel::Shape, const_name("tuple[int, ...]"))
 
-  static handle from_cpp(const backreel::Shape& shape, rv_policy /*policy*/, cleanup_list* /*cleanup*/) noexcept {
+  static handle from_cpp(const backreel::Shape& shape, rv_policy /*policy*/,
+                         cleanup_list* /*cleanup*/) noexcept {
     list sizes;
     for (const int64_t size : shape) sizes.append(size);
     return nanobind::tuple(sizes).release();

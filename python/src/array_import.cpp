@@ -18,7 +18,7 @@ constexpr Checks check("from_dlpack");
 struct Producer {
   bool has_dlpack;
   const ExchangeApi* api;
-  bool may_be_negated;  // PyTorch negates some views lazily, which DLPack cannot say.
+  nb::handle is_neg;
 };
 
 // A failed lookup of an attribute takes longer than all the rest of an import. The types are kept for ever.
@@ -32,7 +32,8 @@ const Producer& producer_of(nb::handle object) {
     api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
   }
   while (api != nullptr && api->version.major != 1) api = api->previous;
-  const Producer producer{nb::hasattr(type, "__dlpack__"), api, nb::hasattr(type, "is_neg")};
+  const Producer producer{nb::hasattr(type, "__dlpack__"), api,
+                          nb::getattr(type, "is_neg", nb::none()).release()};
   return (*producers)[type.inc_ref().ptr()] = producer;
 }
 
@@ -60,7 +61,8 @@ class Loan {
 
  private:
   bool orders_streams() const noexcept try {
-    if (stream && !is_legacy_default(*stream)) runtime(device).order_streams(*stream, runtime(device).stream());
+    if (stream && !is_legacy_default(*stream))
+      runtime(device).order_streams(*stream, runtime(device).stream());
     return stream.has_value();
   } catch (const std::exception&) {
     return false;
@@ -81,8 +83,7 @@ Tensor by_exchange_api(nb::handle array, const ExchangeApi& api) {
   VersionedTensor* managed = nullptr;
   if (api.share(array.ptr(), &managed) != 0) throw nb::python_error();
   const auto loan = std::make_shared<Loan>(managed);
-  Tensor tensor =
-      view_of_array(array, managed->dl_tensor, (managed->flags & VersionedTensor::kReadOnly) != 0, loan);
+  Tensor tensor = view_of_array(managed->dl_tensor, (managed->flags & VersionedTensor::kReadOnly) != 0, loan);
   const Device device = tensor.device();
   if (device.is_cpu()) return tensor;
   CUstream_st* const stream = current_stream(api, device);
@@ -124,12 +125,12 @@ Tensor by_capsule(nb::handle array) {
     loan = std::make_shared<Loan>(managed);
     check.that(managed->version.major == 1, "the array must be of DLPack 0 or 1, but is of ",
                managed->version.major);
-    tensor = view_of_array(array, managed->dl_tensor, (managed->flags & VersionedTensor::kReadOnly) != 0, loan);
+    tensor = view_of_array(managed->dl_tensor, (managed->flags & VersionedTensor::kReadOnly) != 0, loan);
   } else {
     auto* plain = take_from<DLManagedTensor>(capsule, "dltensor", "used_dltensor");
     check.that(plain != nullptr, "__dlpack__ must return an unused DLPack capsule");
     loan = std::make_shared<Loan>(plain);
-    tensor = view_of_array(array, plain->dl_tensor, false, loan);
+    tensor = view_of_array(plain->dl_tensor, false, loan);
   }
   loan->device = tensor.device();
   return tensor;
@@ -147,10 +148,13 @@ CUstream_st* current_stream(const ExchangeApi& api, Device device) {
   return static_cast<CUstream_st*>(stream);
 }
 
-Tensor view_of_array(nb::handle array, const DLTensor& described, bool is_read_only,
-                     std::shared_ptr<void> owner) {
-  check.that(!producer_of(array).may_be_negated || !nb::cast<bool>(array.attr("is_neg")()),
+void refuse_lazy_negation(nb::handle array) {
+  const nb::handle is_neg = producer_of(array).is_neg;
+  check.that(is_neg.is_none() || !is_neg(array).is(Py_True),
              "the tensor is a lazily negated view. Call resolve_neg() on it first");
+}
+
+Tensor view_of_array(const DLTensor& described, bool is_read_only, std::shared_ptr<void> owner) {
   check.that(described.ndim >= 0 && std::cmp_less_equal(described.ndim, Shape::kMaxRank),
              "a tensor has at most 8 axes, but this one has ", described.ndim);
   const auto axes = [&](const int64_t* values) {
@@ -160,7 +164,8 @@ Tensor view_of_array(nb::handle array, const DLTensor& described, bool is_read_o
   };
   return borrow(
       check,
-      {.data = described.data != nullptr ? static_cast<std::byte*>(described.data) + described.byte_offset : nullptr,
+      {.data = described.data != nullptr ? static_cast<std::byte*>(described.data) + described.byte_offset
+                                         : nullptr,
        .dtype = dlpack::dtype_from(described.dtype),
        .shape = axes(described.shape),
        .strides = described.strides != nullptr ? std::optional(axes(described.strides)) : std::nullopt,
@@ -178,6 +183,7 @@ Tensor to_tensor(nb::handle object) {
     nb::raise_type_error("needed a Tensor or an array that has __dlpack__, but got %s",
                          nb::inst_name(object).c_str());
   }
+  refuse_lazy_negation(object);
   Tensor tensor = producer.api != nullptr ? by_exchange_api(object, *producer.api) : by_capsule(object);
   copy_on_save(tensor);
   return tensor;

@@ -21,7 +21,8 @@ struct ContextCopy {
 
 Tensors record_with_context(std::string_view name, const Tensors& inputs, const Tensors& outputs,
                             const Tensors& saved, std::shared_ptr<const nb::object> backward) {
-  const auto rule = [backward = std::move(backward), input_count = inputs.size(), output_count = outputs.size(),
+  const auto rule = [backward = std::move(backward), input_count = inputs.size(),
+                     output_count = outputs.size(),
                      saved_count = saved.size()](const BackwardContext& context) {
     ContextCopy copy;
     for (size_t i = 0; i < output_count; ++i) copy.grads.push_back(context.grad(i));
@@ -35,19 +36,26 @@ Tensors record_with_context(std::string_view name, const Tensors& inputs, const 
 
 void define_record(nb::module_& module) {
   nb::class_<ContextCopy>(module, "BackwardContext", "What the general form of record hands to its backward.")
-      .def("grad", [](const ContextCopy& context, size_t output) { return context.grads.at(output); }, "output"_a = 0,
-           "An output's gradient, or None if none reached it.")
-      .def("saved", [](const ContextCopy& context, size_t index) { return context.saved.at(index); }, "index"_a)
-      .def("needs", [](const ContextCopy& context, size_t input) -> bool { return context.needs.at(input); }, "input"_a);
-  const auto simple = +[](std::string_view name, const Tensors& inputs, In output, const MultiFunction& backward) {
-    return record(name, inputs, output, [backward](In grad) { return backward({grad}); });
-  };
+      .def(
+          "grad", [](const ContextCopy& context, size_t output) { return context.grads.at(output); },
+          "output"_a = 0, "An output's gradient, or None if none reached it.")
+      .def(
+          "saved", [](const ContextCopy& context, size_t index) { return context.saved.at(index); },
+          "index"_a)
+      .def(
+          "needs", [](const ContextCopy& context, size_t input) -> bool { return context.needs.at(input); },
+          "input"_a);
+  const auto simple =
+      +[](std::string_view name, const Tensors& inputs, In output, const MultiFunction& backward) {
+        return record(name, inputs, output, [backward](In grad) { return backward({grad}); });
+      };
   define(module, "record", simple, "name"_a, "inputs"_a, "output"_a, "backward"_a,
          "Returns `output` as a function of `inputs`. `backward` maps its gradient to one for each input.");
   using Arrays = const Given<Tensors>&;
-  const auto general = [](std::string_view name, Arrays inputs, Arrays outputs, Arrays saved, Callable backward) {
-    return record_with_context(name, convert<Tensors>(inputs), convert<Tensors>(outputs), convert<Tensors>(saved),
-                               shared_with_threads(std::move(backward)));
+  const auto general = [](std::string_view name, Arrays inputs, Arrays outputs, Arrays saved,
+                          Callable backward) {
+    return record_with_context(name, convert<Tensors>(inputs), convert<Tensors>(outputs),
+                               convert<Tensors>(saved), shared_with_threads(std::move(backward)));
   };
   module.def("record", general, "name"_a, nb::kw_only(), "inputs"_a, "outputs"_a, "saved"_a = nb::tuple(),
              "backward"_a, "The same for several outputs, where `backward` takes a BackwardContext.");
@@ -81,26 +89,21 @@ void define_autograd(nb::module_& module) {
       });
   module.def("is_grad_enabled", &is_grad_enabled);
   define_record(module);
-  define(module, "format_tape", &written<print_tape>, "result"_a, "The records behind a result, oldest first.");
+  define(module, "format_tape", &written<print_tape>, "result"_a,
+         "The records behind a result, oldest first.");
   define(module, "format_tape_graphviz", &written<write_tape_graphviz>, "result"_a);
 
   const auto recompute = +[](const MultiFunction& function, const Tensors& inputs) {
     return unwrapped(checkpoint(function, inputs));
   };
   define(module, "checkpoint", recompute, "function"_a, "inputs"_a,
-         nb::sig("def checkpoint(function: collections.abc.Callable[..., typing.Any], "
-                 "inputs: collections.abc.Sequence[backreel.protocols.Array]) -> typing.Any"),
          "Returns function(*inputs), and recomputes what its ops save in backward.");
   nb::class_<Captured>(module, "Captured", "A function that runs as one CUDA graph.")
-      .def(
-          "__call__",
-          [](const Captured& captured, const nb::args& inputs) {
-            return unwrapped(call_without_gil(std::cref(captured.replay), to_tensors(inputs)));
-          },
-          nb::sig("def __call__(self, *inputs: backreel.protocols.Array) -> typing.Any"));
-  const auto capture_function = +[](Device device, const MultiFunction& function) {
-    return Captured{capture(device, function)};
-  };
+      .def("__call__", [](const Captured& captured, const nb::args& inputs) {
+        return unwrapped(call_without_gil(std::cref(captured.replay), to_tensors(inputs)));
+      });
+  const auto capture_function =
+      +[](Device device, const MultiFunction& function) { return Captured{capture(device, function)}; };
   define(module, "capture", capture_function, "device"_a, "function"_a);
 }
 

@@ -34,7 +34,8 @@ std::optional<std::string> failure_of(const std::function<void()>& assertion) tr
 
 void define_report(nb::module_& module) {
   using Row = CheckReport::Row;
-  nb::class_<CheckReport> report(module, "CheckReport", "A table of named comparisons. It is true if it passed.");
+  nb::class_<CheckReport> report(module, "CheckReport",
+                                 "A table of named comparisons. It is true if it passed.");
   nb::class_<Row>(report, "Row")
       .def_ro("name", &Row::name)
       .def_ro("shape", &Row::shape)
@@ -46,16 +47,15 @@ void define_report(nb::module_& module) {
       .def("passed", &CheckReport::passed)
       .def("__bool__", &CheckReport::passed)
       .def("__repr__", &printed<CheckReport>);
-  const auto add = +[](CheckReport& self, const std::string& name, In actual, In expected, const Tolerance& tolerance) {
-    self.add(name, actual, expected, tolerance);
-  };
+  const auto add = +[](CheckReport& self, const std::string& name, In actual, In expected,
+                       const Tolerance& tolerance) { self.add(name, actual, expected, tolerance); };
   define(report, "add", add, "name"_a, "actual"_a, "expected"_a);
 }
 
 }  // namespace
 
 void define_checks(nb::module_& module) {
-  nb::module_ checks = module.def_submodule("checks");
+  nb::module_ checks = module.def_submodule("_checks");
   define_report(checks);
   const auto why_not_close = +[](In actual, In expected, const Tolerance& tolerance) {
     return failure_of([&] { assert_close(actual, expected, tolerance); });
@@ -65,7 +65,8 @@ void define_checks(nb::module_& module) {
     return failure_of([&] { assert_equal(actual, expected, equal_nan); });
   };
   define(checks, "why_not_equal", why_not_equal, "actual"_a.none(), "expected"_a.none(), "equal_nan"_a);
-  define(checks, "error_ratio", &error_ratio, "actual"_a, "expected"_a, "rms(actual - expected) / rms(expected).");
+  define(checks, "error_ratio", &error_ratio, "actual"_a, "expected"_a,
+         "rms(actual - expected) / rms(expected).");
   define(checks, "gradcheck", &gradcheck, "function"_a, "inputs"_a);
   define(checks, "compare_with_cpu", &compare_with_cpu, "function"_a, "inputs"_a);
   define(checks, "run_checker", &run_checker);

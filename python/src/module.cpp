@@ -11,7 +11,8 @@ namespace {
 // A message may quote a file's name, which need not be UTF-8.
 template <class Exception>
 nb::handle define_error(nb::module_& module, const char* name, nb::handle bases, const char* doc) {
-  PyObject* type = PyErr_NewExceptionWithDoc((std::string("backreel.") + name).c_str(), doc, bases.ptr(), nullptr);
+  PyObject* type =
+      PyErr_NewExceptionWithDoc((std::string("backreel.") + name).c_str(), doc, bases.ptr(), nullptr);
   if (type == nullptr) throw nb::python_error();
   nb::handle(type).attr("__module__") = module.attr("__name__");
   module.attr(name) = nb::handle(type);
@@ -20,7 +21,8 @@ nb::handle define_error(nb::module_& module, const char* name, nb::handle bases,
       std::rethrow_exception(thrown);
     } catch (const Exception& error) {
       const std::string_view what = error.what();
-      const nb::object text = nb::steal(PyUnicode_DecodeUTF8(what.data(), std::ssize(what), "backslashreplace"));
+      const nb::object text =
+          nb::steal(PyUnicode_DecodeUTF8(what.data(), std::ssize(what), "backslashreplace"));
       PyErr_SetObject(static_cast<PyObject*>(python_type), text.ptr());
     }
   };
@@ -33,7 +35,8 @@ void define_module(nb::module_& module) {
   nb::set_leak_warnings(false);
   module.attr("__version__") =
       nb::str("{}.{}.{}").format(BACKREEL_VERSION_MAJOR, BACKREEL_VERSION_MINOR, BACKREEL_VERSION_PATCH);
-  const nb::handle error = define_error<Error>(module, "Error", PyExc_RuntimeError, "What the library raises.");
+  const nb::handle error =
+      define_error<Error>(module, "Error", PyExc_RuntimeError, "What the library raises.");
   define_error<OutOfMemory>(module, "OutOfMemory", nb::make_tuple(error, nb::handle(PyExc_MemoryError)),
                             "An allocation failed. The program can free tensors and go on.");
   define_runtime(module);
@@ -44,9 +47,9 @@ void define_module(nb::module_& module) {
   define_training(module);
   define_files(module);
   define_checks(module);
-  nb::module_ reference = module.def_submodule("reference");
+  nb::module_ reference = module.def_submodule("_reference");
   define_reference(reference);
-  nb::module_ torch_kernels = module.def_submodule("torch_kernels");
+  nb::module_ torch_kernels = module.def_submodule("_torch_kernels");
   define_torch_kernels(torch_kernels);
 }
 

@@ -13,7 +13,7 @@ void define_device(nb::module_& module) {
       .def("is_cpu", &Device::is_cpu)
       .def("is_cuda", &Device::is_cuda)
       .def("index", &Device::index)
-      .def("__eq__", &Device::operator==, nb::is_operator(), nb::sig("def __eq__(self, other: object, /) -> bool"))
+      .def("__eq__", &Device::operator==, nb::is_operator())
       .def("__hash__", &Device::index)
       .def("__repr__", &printed<Device>);
   define(module, "cuda_device_count", &cuda_device_count);

@@ -20,7 +20,8 @@ Number item(In x) {
 // A copy, so that the tape need not guard against writes to it. NumPy has neither bf16 nor f8.
 nb::object to_numpy(In x) {
   const bool widens = x.dtype() == bf16 || x.dtype() == f8e4m3fn || x.dtype() == f8e5m2;
-  const Tensor copy = call_without_gil([&] { return detail::copy_of(x, widens ? f32 : x.dtype(), Device::cpu()); });
+  const Tensor copy =
+      call_without_gil([&] { return detail::copy_of(x, widens ? f32 : x.dtype(), Device::cpu()); });
   return nb::module_::import_("numpy").attr("from_dlpack")(copy);
 }
 
@@ -33,7 +34,8 @@ nb::object to_array(In x, nb::handle dtype, std::optional<bool> copy) {
 // Integers are select(), and slices are slice().
 Tensor indexed(Tensor x, nb::handle index) {
   int dim = 0;
-  for (const nb::handle part : nb::isinstance<nb::tuple>(index) ? nb::borrow<nb::tuple>(index) : nb::make_tuple(index)) {
+  for (const nb::handle part :
+       nb::isinstance<nb::tuple>(index) ? nb::borrow<nb::tuple>(index) : nb::make_tuple(index)) {
     if (dim == x.dim()) throw nb::index_error("there are more indices than axes");
     if (nb::isinstance<nb::slice>(part)) {
       const auto [start, end, step, length] = nb::borrow<nb::slice>(part).compute(x.size(dim));
@@ -45,7 +47,8 @@ Tensor indexed(Tensor x, nb::handle index) {
     if (nb::isinstance<nb::bool_>(part) || !nb::try_cast(part, position)) {
       throw nb::type_error("an index must be an integer or a slice. See index_select, gather and unsqueeze");
     }
-    if (position < -x.size(dim) || position >= x.size(dim)) throw nb::index_error("the index is out of range");
+    if (position < -x.size(dim) || position >= x.size(dim))
+      throw nb::index_error("the index is out of range");
     x = x.select(dim, position);
   }
   return x;
@@ -60,7 +63,9 @@ void define_properties(Class& type) {
       .def("size", &Tensor::size, "dim"_a)
       .def("numel", &Tensor::numel)
       .def("is_contiguous", &Tensor::is_contiguous)
-      .def("raw_data", [](In x) { return reinterpret_cast<uintptr_t>(x.raw_data()); }, "The first element's address.")
+      .def(
+          "raw_data", [](In x) { return reinterpret_cast<uintptr_t>(x.raw_data()); },
+          "The first element's address.")
       .def("__len__", [](In x) { return x.size(0); })
       .def("__hash__", [](nb::handle self) { return reinterpret_cast<intptr_t>(self.ptr()); });
 }
@@ -83,25 +88,21 @@ void define_copies_and_views(Class& type) {
       .def("squeeze", nb::overload_cast<int>(&Tensor::squeeze, nb::const_), "dim"_a)
       .def("unsqueeze", &Tensor::unsqueeze, "dim"_a)
       .def("detach", &Tensor::detach)
-      .def("__getitem__", &indexed,
-           nb::sig("def __getitem__(self, index: int | builtins.slice | tuple[int | builtins.slice, ...], /) -> Tensor"));
+      .def("__getitem__", &indexed);
   define(type, "zero_", +[](Tensor x) { return x.zero_(); });
   define(type, "fill_", +[](Tensor x, double value) { return x.fill_(value); }, "value"_a);
   define(type, "copy_", +[](Tensor x, In source) { return x.copy_(source); }, "source"_a);
 }
 
 void define_elements(Class& type) {
-  define(type, "item", &item, nb::sig("def item(self) -> typing.Any"));
+  define(type, "item", &item);
   define(type, "__float__", +[](In x) { return x.item<double>(); });
   define(type, "__int__", +[](In x) { return x.item<int64_t>(); });
   define(type, "__bool__", +[](In x) { return x.item<double>() != 0; });
   define(type, "__repr__", &printed<Tensor>);
-  type.def("numpy", &to_numpy, nb::sig("def numpy(self) -> numpy.typing.NDArray[typing.Any]"),
-           "A copy, from any device. bf16 and f8 become f32.")
-      .def("tolist", [](In x) -> nb::typed<nb::object, nb::any> { return to_numpy(x).attr("tolist")(); })
-      .def("__array__", &to_array, "dtype"_a = nb::none(), "copy"_a = nb::none(),
-           nb::sig("def __array__(self, dtype: typing.Any = None, copy: bool | None = None) -> "
-                   "numpy.typing.NDArray[typing.Any]"))
+  type.def("numpy", &to_numpy, "A copy, from any device. bf16 and f8 become f32.")
+      .def("tolist", [](In x) { return to_numpy(x).attr("tolist")(); })
+      .def("__array__", &to_array, "dtype"_a = nb::none(), "copy"_a = nb::none())
       .def("__dlpack__", &to_capsule, nb::kw_only(), "stream"_a = nb::none(), "max_version"_a = nb::none(),
            "dl_device"_a = nb::none(), "copy"_a = nb::none())
       .def("__dlpack_device__", [](In x) { return dlpack_device(x.device()); });
@@ -117,7 +118,8 @@ void define_gradients(Class& type) {
   type.def_prop_ro("requires_grad", &Tensor::requires_grad)
       .def_prop_ro("is_leaf", &Tensor::is_leaf)
       .def_prop_ro("grad", grad, "A leaf's gradient, summed over all backward passes.");
-  define(type, "set_requires_grad", +[](Tensor x, bool on) { return x.set_requires_grad(on); }, "on"_a = true);
+  define(
+      type, "set_requires_grad", +[](Tensor x, bool on) { return x.set_requires_grad(on); }, "on"_a = true);
   define(type, "set_grad", +[](Tensor x, In given) { x.set_grad(given); }, "grad"_a);
   define(type, "clear_grad", +[](Tensor x) { x.clear_grad(); });
   define(type, "set_grad_dtype", +[](Tensor x, DType dtype) { x.set_grad_dtype(dtype); }, "dtype"_a);
@@ -133,9 +135,12 @@ template <class Operator>
 void define_operator(Class& type, const char* name, const char* reflected) {
   const auto define_for = [&]<class Other>(std::type_identity<Other>) {
     if constexpr (std::is_invocable_v<Operator, In, Other>) {
-      define(type, name, +[](In x, Other other) -> Tensor { return Operator{}(x, other); }, nb::is_operator());
+      define(
+          type, name, +[](In x, Other other) -> Tensor { return Operator{}(x, other); }, nb::is_operator());
       if (reflected == nullptr) return;
-      define(type, reflected, +[](In x, Other other) -> Tensor { return Operator{}(other, x); }, nb::is_operator());
+      define(
+          type, reflected, +[](In x, Other other) -> Tensor { return Operator{}(other, x); },
+          nb::is_operator());
     }
   };
   define_for(std::type_identity<double>{});
@@ -165,26 +170,31 @@ void define_operators(Class& type) {
 }
 
 void define_creation(nb::module_& module) {
-  for (const auto& [name, make] : {std::pair{"empty", &empty}, {"zeros", &zeros}, {"ones", &ones}, {"rand", &rand}, {"randn", &randn}}) {
+  for (const auto& [name, make] :
+       {std::pair{"empty", &empty}, {"zeros", &zeros}, {"ones", &ones}, {"rand", &rand}, {"randn", &randn}}) {
     define(module, name, make, "shape"_a);
   }
-  for (const auto& [name, make] : {std::pair{"empty_like", &empty_like}, {"zeros_like", &zeros_like}, {"ones_like", &ones_like}}) {
+  for (const auto& [name, make] :
+       {std::pair{"empty_like", &empty_like}, {"zeros_like", &zeros_like}, {"ones_like", &ones_like}}) {
     define(module, name, make, "like"_a);
   }
   define(module, "full", &full, "shape"_a, "value"_a);
   define(module, "scalar", &scalar, "value"_a);
   define(module, "linspace", &linspace, "first"_a, "last"_a, "count"_a);
   define(module, "randint", &randint, "low"_a, "high"_a, "shape"_a);
-  define(module, "arange", +[](int64_t end, const Options& options) { return arange(end, options); }, "end"_a);
+  define(
+      module, "arange", +[](int64_t end, const Options& options) { return arange(end, options); }, "end"_a);
   define(module, "arange", &detail::arange, "start"_a, "end"_a, "step"_a = 1);
-  define(module, "from_dlpack", +[](In array) { return array; }, "array"_a,
-         "A tensor that shares the memory of another library's array.");
+  define(
+      module, "from_dlpack", +[](In array) { return array; }, "array"_a,
+      "A tensor that shares the memory of another library's array.");
 }
 
 }  // namespace
 
 void define_tensor(nb::module_& module) {
-  Class type(module, "Tensor", nb::is_weak_referenceable(), "A shared handle to a strided array, on the CPU or a GPU.");
+  Class type(module, "Tensor", nb::is_weak_referenceable(),
+             "A shared handle to a strided array, on the CPU or a GPU.");
   define_properties(type);
   define_copies_and_views(type);
   define_elements(type);

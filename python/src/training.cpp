@@ -17,25 +17,29 @@ void define_optimizer(nb::module_& module, const char* name, const char* doc) {
     new (self) Derived(parameters, options);
   };
   define(type, "__init__", make, "parameters"_a);
-  define(type, "__init__", +[](Derived* self, const std::vector<Group>& groups) { new (self) Derived(groups); }, "groups"_a);
+  define(
+      type, "__init__", +[](Derived* self, const std::vector<Group>& groups) { new (self) Derived(groups); },
+      "groups"_a);
 }
 
 using Optimizers = const std::vector<Optimizer*>&;
 using Path = const std::filesystem::path&;
 
-// Python's TrainingState is a dataclass, since a C++ map would be copied at each access and lose what is added.
+// Python's TrainingState is a dataclass, since a C++ map would be copied at each access and lose what is
+// added.
 void define_checkpoints(nb::module_& module) {
   const auto save = +[](Path path, const TensorMap& parameters, Optimizers optimizers, int64_t step,
                         const TensorMap& extras, const Metadata& metadata) {
     save_checkpoint(path, {parameters, optimizers, step, extras, metadata});
   };
-  nb::module_ checkpoints = module.def_submodule("checkpoints");
+  nb::module_ checkpoints = module.def_submodule("_checkpoints");
   define(checkpoints, "save", save);
-  const auto load = +[](Path path, const TensorMap& parameters, Optimizers optimizers, const ResumeOptions& options) {
-    TrainingState state{parameters, optimizers};
-    load_checkpoint(path, state, options);
-    return std::pair{state.step, std::pair{state.extras, state.metadata}};
-  };
+  const auto load =
+      +[](Path path, const TensorMap& parameters, Optimizers optimizers, const ResumeOptions& options) {
+        TrainingState state{parameters, optimizers};
+        load_checkpoint(path, state, options);
+        return std::pair{state.step, std::pair{state.extras, state.metadata}};
+      };
   define(checkpoints, "load", load, "path"_a, "parameters"_a, "optimizers"_a);
   define(module, "load_parameters", &load_parameters, "path"_a, "parameters"_a,
          "Loads the parameters in place from any safetensors file, and returns its unused names.");

@@ -20,3 +20,11 @@ def gpu(request):
 @pytest.fixture(autouse=True)
 def _seed():
     br.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_compiler_cache(tmp_path_factory):
+    """torch.compile's cache does not see a change to an operator's outputs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
+        yield

@@ -28,7 +28,8 @@ Tensors token_shift_backward(const Tensor& dy, const Tensor& dcache_out, const T
 /// {y, pre}: the second is [T * K, gate_up.size(1)], like x.
 Tensors moe(const Tensor& x, const Tensor& experts, const Tensor& weights, const Tensor& gate_up,
             const Tensor& down, const MoeOptions& options, bool keeps);
-/// {dx, dweights, dgate_up, ddown}. The residual's gradient is `dy`. A transposed matrix gets a transposed one.
+/// {dx, dweights, dgate_up, ddown}. The residual's gradient is `dy`. A transposed matrix gets a transposed
+/// one.
 Tensors moe_backward(const Tensor& dy, const Tensor& pre, const Tensor& x, const Tensor& experts,
                      const Tensor& weights, const Tensor& gate_up, const Tensor& down,
                      const MoeOptions& options, const Needs& needs);
@@ -44,7 +45,8 @@ Tensors attention_backward(const Tensor& dy, const Tensor& y, const Tensor& stat
 /// {y, statistics}: the second is [B, T, H, 2], in f32 or for f64 in f64. It is undefined if y is empty.
 Tensors sparse_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& indices,
                          const SparseAttentionOptions& options, bool keeps);
-/// {dq, dk, dv}. With `folds_dv`, v is the first columns of k, and its gradient is added to dk in their place.
+/// {dq, dk, dv}. With `folds_dv`, v is the first columns of k, and its gradient is added to dk in their
+/// place.
 Tensors sparse_attention_backward(const Tensor& dy, const Tensor& y, const Tensor& statistics,
                                   const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& indices,
                                   const SparseAttentionOptions& options, bool folds_dv, const Needs& needs);
@@ -62,8 +64,8 @@ Tensors rwkv7_backward(const Tensor& dy, const Tensor& dstate_out, const Tensor&
 
 /// The rows of the weight's unscaled gradient below: `classes`, or a few more.
 std::int64_t padded_classes(std::int64_t classes, DType dtype, bool is_on_gpu);
-/// {loss, count, unscaled dx, unscaled dweight}. A mean has the count, an f64 scalar. A mean or a sum forms the
-/// gradients that `needs` marks, in f32 or for f64 in f64.
+/// {loss, totals, unscaled dx, unscaled dweight}. A mean has the totals, f64 [2], whose quotient it is. A
+/// mean or a sum forms the gradients that `needs` marks, in f32 or for f64 in f64.
 Tensors linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& targets,
                              const LossOptions& options, const Needs& needs);
 /// {dx, dweight}, where `kept` is what followed the loss.

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from backreel.torch._operator import Context, Outputs, gradients_like, is_tracked, operator, wide_dtype
+from backreel.torch._operator import Context, Outputs, gradients_like, is_tracked, new, operator, wide_dtype
 
 
 def attention(
@@ -19,7 +19,7 @@ def attention(
     kv_lengths: Tensor | None = None,
 ) -> Tensor:
     """softmax(scale * q k^T) v, for q [B, T, H, D], k [B, S, G, D] and v [B, S, G, Dv], where G divides H."""
-    y: Tensor = _attention(q, k, v, causal, scale, window, cu_seqlens, kv_lengths, is_tracked(q, k, v))[0]
+    y: Tensor = _attention(q, k, v, causal, scale, window, cu_seqlens, kv_lengths, is_tracked(q, k, v))
     return y
 
 
@@ -31,18 +31,16 @@ def sparse_attention(
     An integer `v` stands for `k[..., :v]`, and makes backward faster, since it then forms one gradient for both.
     """
     values, width = (v, 0) if isinstance(v, Tensor) else (None, v)
-    y: Tensor = _sparse_attention(q, k, values, width, indices, scale, is_tracked(q, k, values))[0]
+    y: Tensor = _sparse_attention(q, k, values, width, indices, scale, is_tracked(q, k, values))
     return y
 
 
 def _save_attention(ctx: Context, outputs: Outputs, *arguments: object) -> None:
-    if outputs[1] is not None:
-        ctx.mark_non_differentiable(outputs[1])
     ctx.save_for_backward(*outputs, *arguments[:3], *arguments[6:8])
     ctx.options = arguments[3:6]
 
 
-def _attention_gradients(ctx: Context, dy: Tensor, _dstatistics: Tensor | None) -> Outputs:
+def _attention_gradients(ctx: Context, dy: Tensor) -> Outputs:
     *saved, cu_seqlens, kv_lengths = ctx.saved_tensors
     needs = list(ctx.needs_input_grad[:3])
     return tuple(_attention_backward(dy, *saved, *ctx.options, cu_seqlens, kv_lengths, needs))
@@ -54,15 +52,14 @@ _RESULTS = "Tensor dy, Tensor y, Tensor statistics"
 
 @operator(
     f"attention({_ARGUMENTS}, bool keeps) -> (Tensor, Tensor?)",
+    results=1,
     save=_save_attention,
     backward=_attention_gradients,
 )
 def _attention(q: Tensor, _k: Tensor, v: Tensor, *others: object) -> Outputs:
-    sizes, keeps = tuple(q.shape), others[-1]
-    y = q.new_empty(size=(*sizes[:3], *v.shape[3:4]))
-    return y, q.new_empty(
-        size=(*sizes[:1], *sizes[2:3], *sizes[1:2], 2), dtype=wide_dtype(q)
-    ) if keeps else None
+    (batch, length, heads, _), keeps = q.shape, others[-1]
+    y = new(q, batch, length, heads, v.shape[3])
+    return y, new(q, batch, heads, length, 2, dtype=wide_dtype(q)) if keeps else None
 
 
 @operator(f"attention_backward({_RESULTS}, {_ARGUMENTS}, bool[] needs) -> (Tensor?, Tensor?, Tensor?)")
@@ -80,13 +77,11 @@ def _save_sparse(
     indices: Tensor,
     *others: object,
 ) -> None:
-    if outputs[1] is not None:
-        ctx.mark_non_differentiable(outputs[1])
     ctx.save_for_backward(*outputs, q, k, v, indices)
     ctx.width, ctx.scale = width, others[0]
 
 
-def _sparse_gradients(ctx: Context, dy: Tensor, _dstatistics: Tensor | None) -> Outputs:
+def _sparse_gradients(ctx: Context, dy: Tensor) -> Outputs:
     *saved, indices = ctx.saved_tensors
     return tuple(_sparse_backward(dy, *saved, ctx.width, indices, ctx.scale, list(ctx.needs_input_grad[:3])))
 
@@ -96,13 +91,14 @@ _SPARSE_ARGUMENTS = "Tensor q, Tensor k, Tensor? v, SymInt width, Tensor indices
 
 @operator(
     f"sparse_attention({_SPARSE_ARGUMENTS}, bool keeps) -> (Tensor, Tensor?)",
+    results=1,
     save=_save_sparse,
     backward=_sparse_gradients,
 )
 def _sparse_attention(q: Tensor, _k: Tensor, v: Tensor | None, width: int, *others: object) -> Outputs:
-    rows, keeps = tuple(q.shape)[:3], others[-1]
-    y = q.new_empty(size=(*rows, max(width, 0)) if v is None else (*rows, *v.shape[3:4]))
-    return y, q.new_empty(size=(*rows, 2), dtype=wide_dtype(q)) if keeps else None
+    (batch, length, heads, _), keeps = q.shape, others[-1]
+    y = new(q, batch, length, heads, width if v is None else v.shape[3])
+    return y, new(q, batch, length, heads, 2, dtype=wide_dtype(q)) if keeps else None
 
 
 @operator(

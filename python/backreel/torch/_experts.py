@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from backreel.torch._operator import Context, Outputs, dense_like, gradients_like, is_tracked, operator
+from backreel.torch._operator import Context, Outputs, dense_like, gradients_like, is_tracked, new, operator
 
 
 def gmm(a: Tensor, b: Tensor, batch_sizes: Tensor, trans_b: bool = False) -> Tensor:
@@ -30,11 +30,13 @@ def moe(
     `activation` is "swiglu", "geglu" or "squared_relu", for which gate_up is [E, N, D]. An expert of -1 adds nothing.
     """
     keeps = is_tracked(x, weights, gate_up, down)
-    y: Tensor = _moe(x, experts, weights, gate_up, down, activation, residual, keeps)[0]
+    y: Tensor = _moe(x, experts, weights, gate_up, down, activation, residual, keeps)
     return y
 
 
-def _save_gmm(ctx: Context, _y: Tensor, a: Tensor, b: Tensor, batch_sizes: Tensor, trans_b: bool) -> None:
+def _save_gmm(
+    ctx: Context, _outputs: Outputs, a: Tensor, b: Tensor, batch_sizes: Tensor, trans_b: bool
+) -> None:
     ctx.save_for_backward(a, b, batch_sizes)
     ctx.trans_b = trans_b
 
@@ -49,7 +51,7 @@ def _gmm_gradients(ctx: Context, dy: Tensor) -> Outputs:
     backward=_gmm_gradients,
 )
 def _gmm(a: Tensor, b: Tensor, _batch_sizes: Tensor, trans_b: bool) -> Outputs:
-    return (a.new_empty(size=(*a.shape[:1], *(b.shape[1:2] if trans_b else b.shape[2:3]))),)
+    return (new(a, a.shape[0], b.shape[1 if trans_b else 2]),)
 
 
 @operator(
@@ -62,14 +64,12 @@ def _gmm_backward(
 
 
 def _save_moe(ctx: Context, outputs: Outputs, *arguments: object) -> None:
-    pre = outputs[1]
-    if pre is not None:
-        ctx.mark_non_differentiable(pre)
-        ctx.save_for_backward(pre, *arguments[:5])
+    if outputs[1] is not None:
+        ctx.save_for_backward(outputs[1], *arguments[:5])
     ctx.activation = arguments[5]
 
 
-def _moe_gradients(ctx: Context, dy: Tensor, _dpre: Tensor | None) -> Outputs:
+def _moe_gradients(ctx: Context, dy: Tensor) -> Outputs:
     of_x, _, of_weights, of_gate_up, of_down, _, of_residual, _ = ctx.needs_input_grad
     needs = [of_x, of_weights, of_gate_up, of_down]
     dx, *others = _moe_backward(dy, *ctx.saved_tensors, ctx.activation, needs) if any(needs) else [None] * 4
@@ -79,12 +79,13 @@ def _moe_gradients(ctx: Context, dy: Tensor, _dpre: Tensor | None) -> Outputs:
 @operator(
     "moe(Tensor x, Tensor experts, Tensor weights, Tensor gate_up, Tensor down, str activation, Tensor? residual,"
     " bool keeps) -> (Tensor, Tensor?)",
+    results=1,
     save=_save_moe,
     backward=_moe_gradients,
 )
 def _moe(x: Tensor, experts: Tensor, _weights: Tensor, gate_up: Tensor, *others: object) -> Outputs:
     keeps = others[-1]
-    return dense_like(x), x.new_empty(size=(experts.numel(), *gate_up.shape[1:2])) if keeps else None
+    return dense_like(x), new(x, experts.numel(), gate_up.shape[1]) if keeps else None
 
 
 @operator(

@@ -4,15 +4,16 @@ from typing import Any, Literal, overload
 
 from torch import Tensor
 
-from backreel._core.torch_kernels import RWKV7_CHUNK
+from backreel._core._torch_kernels import RWKV7_CHUNK
 from backreel.torch._operator import (
     Context,
     Outputs,
     dense_like,
     gradients_like,
     is_tracked,
+    new,
     operator,
-    refuse,
+    unsupported,
     wide_dtype,
 )
 
@@ -42,12 +43,10 @@ def token_shift(
     cp_context: None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The previous token minus this one, for x [B, T, D]. With `output_cache`, also each sequence's last token."""
-    refuse(
-        "token_shift",
-        chunk_indices=chunk_indices is not None,
-        cu_seqlens_cpu=cu_seqlens_cpu is not None,
-        cp_context=cp_context is not None,
-    )
+    if not (chunk_indices is cu_seqlens_cpu is cp_context is None):
+        raise unsupported(
+            "token_shift", chunk_indices=chunk_indices, cu_seqlens_cpu=cu_seqlens_cpu, cp_context=cp_context
+        )
     y: Tensor
     y, cache_out = _token_shift(x, cu_seqlens, cache, output_cache)
     return (y, cache_out) if output_cache else y
@@ -75,26 +74,36 @@ def chunk_rwkv7(
 
     `w` is the logarithm of the decay, of any strength. A `scale` of None is 1 / sqrt(K).
     """
-    refuse(
-        "chunk_rwkv7",
-        cu_seqlens_cpu=cu_seqlens_cpu is not None,
-        safe_gate=safe_gate,
-        chunk_size=chunk_size is not None,
-        disable_recompute=disable_recompute,
-        cp_context=cp_context is not None,
-        lower_bound=lower_bound is not None,
-    )
+    if (
+        safe_gate
+        or disable_recompute
+        or not (cu_seqlens_cpu is chunk_size is cp_context is lower_bound is None)
+    ):
+        raise unsupported(
+            "chunk_rwkv7",
+            cu_seqlens_cpu=cu_seqlens_cpu,
+            safe_gate=safe_gate,
+            chunk_size=chunk_size,
+            disable_recompute=disable_recompute,
+            cp_context=cp_context,
+            lower_bound=lower_bound,
+        )
     if scale is None:
         scale = k.shape[-1] ** -0.5
     if initial_state is not None and initial_state.dtype == r.dtype:
         initial_state = initial_state.to(wide_dtype(r))
     keeps = is_tracked(r, w, k, v, a, b, initial_state)
-    y, state, _ = _rwkv7(r, w, k, v, a, b, initial_state, cu_seqlens, scale, keeps)
+    y, state = _rwkv7(r, w, k, v, a, b, initial_state, cu_seqlens, scale, keeps)
     return y, state if output_final_state else None
 
 
-def _sequences(x: Tensor, cu_seqlens: Tensor | None) -> tuple[int, ...]:
-    return tuple(x.shape)[:1] if cu_seqlens is None else (max(cu_seqlens.numel() - 1, 0),)
+def _sequences(batch: int, cu_seqlens: Tensor | None) -> int:
+    return batch if cu_seqlens is None else cu_seqlens.numel() - 1
+
+
+def _new_cache(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    batch, _, width = x.shape
+    return new(x, _sequences(batch, cu_seqlens), width)
 
 
 def _save_shift(
@@ -123,9 +132,7 @@ def _shift_gradients(ctx: Context, dy: Tensor | None, dcache_out: Tensor) -> Out
     backward=_shift_gradients,
 )
 def _token_shift(x: Tensor, cu_seqlens: Tensor | None, _cache: Tensor | None, output_cache: bool) -> Outputs:
-    return dense_like(x), x.new_empty(
-        size=(*_sequences(x, cu_seqlens), *x.shape[2:3])
-    ) if output_cache else None
+    return dense_like(x), _new_cache(x, cu_seqlens) if output_cache else None
 
 
 @operator(
@@ -134,21 +141,15 @@ def _token_shift(x: Tensor, cu_seqlens: Tensor | None, _cache: Tensor | None, ou
 def _shift_backward(
     dy: Tensor, _dcache_out: Tensor | None, cu_seqlens: Tensor | None, needs: list[bool]
 ) -> Outputs:
-    dcache = dy.new_empty(size=(*_sequences(dy, cu_seqlens), *dy.shape[2:3])) if needs[1] else None
-    return dense_like(dy) if needs[0] else None, dcache
+    return dense_like(dy) if needs[0] else None, _new_cache(dy, cu_seqlens) if needs[1] else None
 
 
 def _save_rwkv7(ctx: Context, outputs: Outputs, *arguments: object) -> None:
-    chunk_states = outputs[2]
-    if chunk_states is not None:
-        ctx.mark_non_differentiable(chunk_states)
-    ctx.save_for_backward(chunk_states, *arguments[:8])
+    ctx.save_for_backward(outputs[2], *arguments[:8])
     ctx.scale = arguments[8]
 
 
-def _rwkv7_gradients(
-    ctx: Context, dy: Tensor | None, dstate: Tensor | None, _dchunks: Tensor | None
-) -> Outputs:
+def _rwkv7_gradients(ctx: Context, dy: Tensor | None, dstate: Tensor | None) -> Outputs:
     chunk_states, *inputs = ctx.saved_tensors
     if dy is None:
         dy = inputs[3].new_zeros(inputs[3].shape)
@@ -162,19 +163,18 @@ _ARGUMENTS = "Tensor r, Tensor w, Tensor k, Tensor v, Tensor a, Tensor b, Tensor
 
 @operator(
     f"rwkv7({_ARGUMENTS}, bool keeps) -> (Tensor, Tensor, Tensor?)",
+    results=2,
     save=_save_rwkv7,
     backward=_rwkv7_gradients,
 )
 def _rwkv7(r: Tensor, _w: Tensor, _k: Tensor, v: Tensor, *others: Any) -> Outputs:
-    *_, cu_seqlens, _, keeps = others
-    sizes, wide = tuple(r.shape), wide_dtype(r)
-    one_state = (*sizes[2:], *v.shape[3:4])
+    cu_seqlens, _, keeps = others[-3:]
+    batch, length, heads, width = r.shape
+    one_state, wide = (heads, width, v.shape[3]), wide_dtype(r)
     chunk_states = None
-    if keeps and len(sizes) == 4 and sizes[1] > RWKV7_CHUNK:
-        chunk_states = r.new_empty(
-            size=(max(sizes[0] * sizes[1] - 1, 0) // RWKV7_CHUNK, *one_state), dtype=wide
-        )
-    return dense_like(v), r.new_empty(size=(*_sequences(r, cu_seqlens), *one_state), dtype=wide), chunk_states
+    if keeps and length > RWKV7_CHUNK:
+        chunk_states = new(r, max(batch * length - 1, 0) // RWKV7_CHUNK, *one_state, dtype=wide)
+    return dense_like(v), new(r, _sequences(batch, cu_seqlens), *one_state, dtype=wide), chunk_states
 
 
 @operator(

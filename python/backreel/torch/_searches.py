@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from backreel.torch._operator import Outputs, operator, refuse
+from backreel.torch._operator import Outputs, new, operator, unsupported
 
 
 def nearest(x: Tensor, y: Tensor, batch_x: Tensor | None = None, batch_y: Tensor | None = None) -> Tensor:
@@ -27,7 +27,8 @@ def knn(
     Returns edges [2, E]: rows of y above rows of x, nearest first. With batches, E depends on the data, so the call
     waits for the GPU.
     """
-    refuse("knn", num_workers=num_workers != 1, batch_size=batch_size is not None)
+    if num_workers != 1 or batch_size is not None:
+        raise unsupported("knn", num_workers=num_workers != 1, batch_size=batch_size)
     edges: Tensor = _knn(x, y, k, batch_x, batch_y, "cosine" if cosine else "euclidean")
     return edges if batch_x is None and batch_y is None else edges[:, edges[1] >= 0]
 
@@ -54,19 +55,18 @@ def indexer_topk(
 
 @operator("nearest(Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y) -> Tensor")
 def _nearest(x: Tensor, *_others: object) -> Outputs:
-    return (x.new_empty(size=x.shape[:1], dtype=torch.int64),)
+    return (new(x, x.shape[0], dtype=torch.int64),)
 
 
 @operator("knn(Tensor x, Tensor y, SymInt k, Tensor? batch_x, Tensor? batch_y, str metric) -> Tensor")
 def _knn(x: Tensor, y: Tensor, k: int, *_others: object) -> Outputs:
-    edges = y.shape[0] * max(min(k, x.shape[0]), 0) if x.dim() > 0 and y.dim() > 0 else 0
-    return (y.new_empty(size=(2, edges), dtype=torch.int64),)
+    return (new(y, 2, y.shape[0] * min(k, x.shape[0]), dtype=torch.int64),)
 
 
 @operator("topk_selector(Tensor scores, Tensor? starts, Tensor? ends, SymInt k) -> Tensor")
 def _topk_selector(scores: Tensor, _starts: Tensor | None, _ends: Tensor | None, k: int) -> Outputs:
-    sizes = tuple(scores.shape)
-    return (scores.new_empty(size=(*sizes[:2], *sizes[3:4], max(k, 0)), dtype=torch.int32),)
+    batch, length, _, groups = scores.shape
+    return (new(scores, batch, length, groups, k, dtype=torch.int32),)
 
 
 @operator(
@@ -75,4 +75,5 @@ def _topk_selector(scores: Tensor, _starts: Tensor | None, _ends: Tensor | None,
 def _indexer_topk(
     q: Tensor, _k: Tensor, _weights: Tensor, _starts: Tensor | None, _ends: Tensor | None, count: int
 ) -> Outputs:
-    return (q.new_empty(size=(*q.shape[:2], 1, max(count, 0)), dtype=torch.int32),)
+    batch, length, _, _ = q.shape
+    return (new(q, batch, length, 1, count, dtype=torch.int32),)
