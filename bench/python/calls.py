@@ -1,4 +1,4 @@
-"""Each op of backreel.torch as Python calls it, with inputs at two sizes. cpp_calls.cpp makes the same calls."""
+"""Each op of backreel.torch as Python calls it, with its inputs. cpp_calls.cpp makes the same calls."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

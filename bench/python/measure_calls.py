@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times each op of backreel.torch beside the same call in C++: what Python adds to a tiny call, and to a large one."""
+"""Times each op of backreel.torch beside the same call in C++, on tiny inputs and on large ones."""
 
 import argparse
 import ctypes

@@ -53,9 +53,7 @@ def compare_logits(model: transformers.PreTrainedModel, tokens: Tensor) -> None:
             actual = logits(kind)
             ratio, most = (actual - expected).norm() / expected.norm(), (actual - expected).abs().max()
             agree = (actual.argmax(-1) == expected.argmax(-1)).float().mean()
-            print(
-                f"{dtype!s:16}{kind:12} error ratio {ratio:.1e}, largest {most:.1e}, same best token {agree:.1%}"
-            )
+            print(f"{dtype!s:16}{kind:12} error ratio {ratio:.1e}, most {most:.1e}, same token {agree:.1%}")
 
 
 def time_steps(model: transformers.PreTrainedModel, tokens: Tensor) -> None:

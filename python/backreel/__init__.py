@@ -1,7 +1,7 @@
 """Tensors with a tape, and exact, deterministic kernels for experts, attention, RWKV-7, neighbours and top-k.
 
-The names are those of the C++ library, with options as keywords. Any op takes NumPy, PyTorch, JAX and CuPy arrays.
-`backreel.torch` has the main ops for PyTorch's autograd, and is imported only on request.
+The names are those of the C++ library, with options as keywords. Any op takes NumPy, PyTorch, JAX and CuPy
+arrays. `backreel.torch` has the main ops for PyTorch's autograd, and is imported only on request.
 """
 
 from backreel._core import *  # noqa: F403

@@ -1,4 +1,4 @@
-"""Checks for your own kernels. Each raises AssertionError for a mismatch, and backreel.Error for bad input."""
+"""Checks for your own kernels. A mismatch raises AssertionError, and bad input backreel.Error."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -16,10 +16,10 @@ Option = bool | int | float | str | None
 
 
 def check(op: str, arrays: Mapping[str, Array | None], /, **options: Option) -> str:
-    """Judges someone's results of an op by the f64 reference, as `backreel-check` does, and returns its table.
+    """Judges an op's results by the f64 reference, as `backreel-check` does, and returns its table.
 
-    `arrays` holds the op's inputs and any of its results, such as a, b, batch_sizes, dy, y, da and db for "gmm".
-    The options are the program's flags: `trans_b=True` for `--trans-b`.
+    `arrays` holds the op's inputs and any of its results, such as a, b, batch_sizes, dy, y, da and db for
+    "gmm". The options are the program's flags: `trans_b=True` for `--trans-b`.
     """
     if op in ("compare", "list"):
         raise Error(f"check: {op!r} is no op")

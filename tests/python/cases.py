@@ -1,4 +1,4 @@
-"""A small call of each differentiable op that the reference has, with options that differ from the defaults."""
+"""A small call of each differentiable op that the reference has, with options other than the defaults."""
 
 from dataclasses import dataclass, field
 

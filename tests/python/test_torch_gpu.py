@@ -67,7 +67,8 @@ def test_a_cuda_graph_replays_it(name):
 def test_the_very_first_call_may_be_captured():
     code = """
 import torch, backreel.torch as bt
-x, targets = torch.zeros(64, 64, device="cuda", dtype=torch.bfloat16), torch.zeros(64, device="cuda", dtype=int)
+x = torch.zeros(64, 64, device="cuda", dtype=torch.bfloat16)
+targets = x[0].long()
 with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
     loss = bt.linear_cross_entropy(x, x, targets)
 graph.replay()

@@ -1,4 +1,4 @@
-"""The main ops for PyTorch: in autograd, torch.compile and CUDA graphs, on its current stream and in its memory.
+"""The main ops for PyTorch: for autograd, torch.compile and CUDA graphs, on its stream and in its memory.
 
 Where another library has the op, the function here has its signature. The operators are `torch.ops.backreel`.
 """

@@ -28,7 +28,7 @@ def sparse_attention(
 ) -> Tensor:
     """attention in which each query sees the keys that indices [B, T, G, count] lists. -1 is padding.
 
-    An integer `v` stands for `k[..., :v]`, and makes backward faster, since it then forms one gradient for both.
+    An integer `v` stands for `k[..., :v]`. Backward is then faster, since it forms one gradient for both.
     """
     values, width = (v, 0) if isinstance(v, Tensor) else (None, v)
     y: Tensor = _sparse_attention(q, k, values, width, indices, scale, is_tracked(q, k, values))
@@ -46,7 +46,10 @@ def _attention_gradients(ctx: Context, dy: Tensor) -> Outputs:
     return tuple(_attention_backward(dy, *saved, *ctx.options, cu_seqlens, kv_lengths, needs))
 
 
-_ARGUMENTS = "Tensor q, Tensor k, Tensor v, bool causal, float? scale, int window, Tensor? cu_seqlens, Tensor? kv_lengths"
+_ARGUMENTS = (
+    "Tensor q, Tensor k, Tensor v, bool causal, float? scale, int window, Tensor? cu_seqlens,"
+    " Tensor? kv_lengths"
+)
 _RESULTS = "Tensor dy, Tensor y, Tensor statistics"
 
 

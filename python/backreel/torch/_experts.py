@@ -7,7 +7,7 @@ from backreel.torch._operator import Context, Outputs, dense_like, gradients_lik
 
 
 def gmm(a: Tensor, b: Tensor, batch_sizes: Tensor, trans_b: bool = False) -> Tensor:
-    """Multiplies each group of batch_sizes[g] rows of a [M, K] by b[g] [K, N], as grouped_gemm and MegaBlocks do.
+    """Multiplies each group of batch_sizes[g] rows of a [M, K] by b[g] [K, N], as grouped_gemm does.
 
     With `trans_b`, b is [G, N, K]. `batch_sizes` is on the CPU or on a's device.
     """
@@ -27,7 +27,8 @@ def moe(
 ) -> Tensor:
     """The expert layer, for x [T, D], experts and weights [T, K], gate_up [E, 2N, D] and down [E, D, N].
 
-    `activation` is "swiglu", "geglu" or "squared_relu", for which gate_up is [E, N, D]. An expert of -1 adds nothing.
+    `activation` is "swiglu", "geglu" or "squared_relu", for which gate_up is [E, N, D].
+    An expert of -1 adds nothing.
     """
     keeps = is_tracked(x, weights, gate_up, down)
     y: Tensor = _moe(x, experts, weights, gate_up, down, activation, residual, keeps)
@@ -55,7 +56,8 @@ def _gmm(a: Tensor, b: Tensor, _batch_sizes: Tensor, trans_b: bool) -> Outputs:
 
 
 @operator(
-    "gmm_backward(Tensor dy, Tensor a, Tensor b, Tensor batch_sizes, bool trans_b, bool[] needs) -> (Tensor?, Tensor?)"
+    "gmm_backward(Tensor dy, Tensor a, Tensor b, Tensor batch_sizes, bool trans_b, bool[] needs)"
+    " -> (Tensor?, Tensor?)"
 )
 def _gmm_backward(
     _dy: Tensor, a: Tensor, b: Tensor, _sizes: Tensor, _trans_b: bool, needs: list[bool]
@@ -77,8 +79,8 @@ def _moe_gradients(ctx: Context, dy: Tensor) -> Outputs:
 
 
 @operator(
-    "moe(Tensor x, Tensor experts, Tensor weights, Tensor gate_up, Tensor down, str activation, Tensor? residual,"
-    " bool keeps) -> (Tensor, Tensor?)",
+    "moe(Tensor x, Tensor experts, Tensor weights, Tensor gate_up, Tensor down, str activation,"
+    " Tensor? residual, bool keeps) -> (Tensor, Tensor?)",
     results=1,
     save=_save_moe,
     backward=_moe_gradients,
@@ -89,8 +91,8 @@ def _moe(x: Tensor, experts: Tensor, _weights: Tensor, gate_up: Tensor, *others:
 
 
 @operator(
-    "moe_backward(Tensor dy, Tensor pre, Tensor x, Tensor experts, Tensor weights, Tensor gate_up, Tensor down,"
-    " str activation, bool[] needs) -> (Tensor?, Tensor?, Tensor?, Tensor?)"
+    "moe_backward(Tensor dy, Tensor pre, Tensor x, Tensor experts, Tensor weights, Tensor gate_up,"
+    " Tensor down, str activation, bool[] needs) -> (Tensor?, Tensor?, Tensor?, Tensor?)"
 )
 def _moe_backward(
     _dy: Tensor,

@@ -12,7 +12,7 @@ from backreel.torch._operator import Context, Outputs, gradients_like, new, oper
 def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, *, reduction: str = "mean") -> Tensor:
     """cross_entropy(linear(x, weight), targets) for x [n, width], without ever holding all the logits.
 
-    A target of -100 is ignored. A "mean" or a "sum" forms its gradients now, so evaluate under torch.no_grad().
+    A target of -100 is ignored. A "mean" or a "sum" forms its gradients now, so evaluate under no_grad.
     """
     forms = torch.is_grad_enabled() and reduction != "none"
     needs = [forms and x.requires_grad, forms and weight.requires_grad]

@@ -42,7 +42,7 @@ def token_shift(
     cu_seqlens_cpu: None = None,
     cp_context: None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """The previous token minus this one, for x [B, T, D]. With `output_cache`, also each sequence's last token."""
+    """The previous token minus this one, for x [B, T, D]. `output_cache` adds each sequence's last token."""
     if not (chunk_indices is cu_seqlens_cpu is cp_context is None):
         raise unsupported(
             "token_shift", chunk_indices=chunk_indices, cu_seqlens_cpu=cu_seqlens_cpu, cp_context=cp_context
@@ -70,9 +70,10 @@ def chunk_rwkv7(
     cp_context: None = None,
     lower_bound: None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """RWKV-7's recurrence, for inputs [B, T, H, K]. Returns y, and the state [sequences, H, K, V] if it is asked for.
+    """RWKV-7's recurrence, for inputs [B, T, H, K]. Returns y, and the final state if it is asked for.
 
-    `w` is the logarithm of the decay, of any strength. A `scale` of None is 1 / sqrt(K).
+    A state is [sequences, H, K, V]. `w` is the logarithm of the decay, of any strength.
+    A `scale` of None is 1 / sqrt(K).
     """
     if (
         safe_gate
@@ -136,7 +137,8 @@ def _token_shift(x: Tensor, cu_seqlens: Tensor | None, _cache: Tensor | None, ou
 
 
 @operator(
-    "token_shift_backward(Tensor dy, Tensor? dcache_out, Tensor? cu_seqlens, bool[] needs) -> (Tensor?, Tensor?)"
+    "token_shift_backward(Tensor dy, Tensor? dcache_out, Tensor? cu_seqlens, bool[] needs)"
+    " -> (Tensor?, Tensor?)"
 )
 def _shift_backward(
     dy: Tensor, _dcache_out: Tensor | None, cu_seqlens: Tensor | None, needs: list[bool]
@@ -158,7 +160,10 @@ def _rwkv7_gradients(ctx: Context, dy: Tensor | None, dstate: Tensor | None) -> 
     )
 
 
-_ARGUMENTS = "Tensor r, Tensor w, Tensor k, Tensor v, Tensor a, Tensor b, Tensor? state, Tensor? cu_seqlens, float scale"
+_ARGUMENTS = (
+    "Tensor r, Tensor w, Tensor k, Tensor v, Tensor a, Tensor b, Tensor? state, Tensor? cu_seqlens,"
+    " float scale"
+)
 
 
 @operator(

@@ -24,8 +24,8 @@ def knn(
 ) -> Tensor:
     """For each row of y, exactly the k nearest rows of x in its batch, as in torch_cluster.
 
-    Returns edges [2, E]: rows of y above rows of x, nearest first. With batches, E depends on the data, so the call
-    waits for the GPU.
+    Returns edges [2, E]: rows of y above rows of x, nearest first. With batches, E depends on the data,
+    so the call waits for the GPU.
     """
     if num_workers != 1 or batch_size is not None:
         raise unsupported("knn", num_workers=num_workers != 1, batch_size=batch_size)
@@ -34,9 +34,9 @@ def knn(
 
 
 def topk_selector(scores: Tensor, starts: Tensor | None, ends: Tensor | None, topk: int) -> Tensor:
-    """For scores [batch, seq, kv, groups], the positions of the largest in each window [starts, ends), as in TileOPs.
+    """For scores [batch, seq, kv, groups], the positions of the largest in each window [starts, ends).
 
-    They are i32 [batch, seq, groups, topk], in ascending order and padded with -1.
+    As in TileOPs, they are i32 [batch, seq, groups, topk], in ascending order and padded with -1.
     """
     indices: Tensor = _topk_selector(scores, starts, ends, topk)
     return indices
