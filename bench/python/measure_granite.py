@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compares transformers' Granite with the same model whose experts are backreel.torch.moe: logits, then a step's time."""
+"""Compares transformers' Granite with and without backreel.torch.moe: its logits, then a step's time."""
 
 import argparse
 import statistics

@@ -157,8 +157,20 @@ void CachingAllocator::release_cached() {
 
 Buffer::Buffer(CachingAllocator& allocator, size_t bytes, Fit fit) : allocator_(allocator) {
   if (Guest* guest = Guest::on(allocator)) lent_ = guest->take(bytes);
-  if (lent_ && memory_debug()) allocator.source_.poison(lent_.get(), bytes);
-  block_ = lent_ ? Block{.data = lent_.get(), .kind = Block::Kind::borrowed} : allocator.take(bytes, fit);
+  if (lent_) {
+    block_ = {.data = lent_.get(), .kind = Block::Kind::borrowed};
+    if (memory_debug()) allocator.source_.poison(block_.data, bytes);
+    return;
+  }
+  try {
+    block_ = allocator.take(bytes, fit);
+  } catch (const OutOfMemory&) {
+    // Here, where no lock of the allocator's is held, the handler may free tensors.
+    const auto handler = out_of_memory_handler.load();
+    if (handler == nullptr) throw;
+    handler();
+    block_ = allocator.take(bytes, fit);
+  }
 }
 
 Buffer::Buffer(CachingAllocator& allocator, size_t bytes, void* memory)

@@ -28,6 +28,8 @@ class MemorySource {
 // For tests, which throw from it. It is called before any block is taken, a CPU kernel's scratch included.
 inline void (*before_each_block)() = nullptr;
 
+inline constinit std::atomic<void (*)()> out_of_memory_handler = nullptr;
+
 // Keeps freed blocks by size class. A block can be handed out again at once, because each device runs
 // its work in order, on one stream.
 class CachingAllocator {

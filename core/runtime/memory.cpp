@@ -29,6 +29,8 @@ void empty_cache(Device device) {
   detail::runtime(device).allocator().empty_cache();
 }
 
+void set_out_of_memory_handler(void (*handler)()) { detail::out_of_memory_handler = handler; }
+
 std::size_t available_host_memory() { return detail::cpu::available_memory(); }
 
 void set_memory_debug(bool on) { debug_flag() = on; }

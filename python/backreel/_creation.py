@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy
+
 from backreel._core import Device, DType, Tensor, empty, f32, f64, from_dlpack
 
 
@@ -15,8 +17,6 @@ def tensor(
     requires_grad: bool = False,
 ) -> Tensor:
     """A copy of an array, a number or nested lists. Python's floats become f32 unless `dtype` is given."""
-    import numpy  # Here, since it takes ten times as long to import as backreel does.
-
     has_dtype = hasattr(values, "dtype")
     if isinstance(values, numpy.ndarray) or not hasattr(values, "__dlpack__"):
         values = numpy.array(values, order="C")

@@ -24,7 +24,18 @@ void define_device(nb::module_& module) {
       "device"_a, "The handle of the stream that runs a GPU's work.");
 }
 
+// It is never freed, since the interpreter may be gone by then.
+void set_python_handler(const std::optional<Callable>& handler) {
+  static auto* const current = new nb::object;
+  *current = handler ? nb::object(*handler) : nb::none();
+  set_out_of_memory_handler([] {
+    if (const nb::gil_scoped_acquire gil; gil && !current->is_none()) nb::object{*current}();
+  });
+}
+
 void define_memory(nb::module_& module) {
+  module.def("set_out_of_memory_handler", &set_python_handler, "handler"_a.none(),
+             "Sets a function to call when an allocation has failed, before its last try.");
   nb::class_<MemoryStats>(module, "MemoryStats")
       .def_ro("live_bytes", &MemoryStats::live_bytes)
       .def_ro("peak_bytes", &MemoryStats::peak_bytes)

@@ -28,6 +28,15 @@ TEST_CASE("API: running in another framework [cpu]") {
   CHECK(values(x.grad()) == Values{6});
 }
 
+TEST_CASE("API: a handler for running out of memory [cpu]") {
+  static int calls = 0;
+  br::set_out_of_memory_handler([] { ++calls; });
+  CHECK_THROWS_AS(br::empty({1LL << 50}), br::OutOfMemory);
+  br::set_out_of_memory_handler(nullptr);
+  CHECK_THROWS_AS(br::empty({1LL << 50}), br::OutOfMemory);
+  CHECK(calls == 1);
+}
+
 TEST_CASE("API: the passes of gmm, moe and token_shift [cpu]") {
   const br::Tensor one = br::ones({1, 1});
   const br::Tensor matrix = br::full({1, 1, 1}, 3);

@@ -108,6 +108,17 @@ def test_all_memory_is_pytorchs():
     assert (after.peak_bytes, after.cached_bytes) == (before.peak_bytes, 0)
 
 
+def test_either_cache_gives_way_to_the_other():
+    torch.cuda.empty_cache()
+    floats = torch.cuda.mem_get_info()[0] // 6  # Two thirds of what is free.
+    torch.empty(floats, device="cuda")
+    br.empty([floats], device="cuda")
+    assert br.memory_stats("cuda").cached_bytes >= 4 * floats > torch.cuda.memory_reserved()
+    scores = torch.zeros(1, floats >> 20, 1, 1, device="cuda")
+    assert bt.topk_selector(scores, None, None, 1 << 20)[0, -1, 0, :2].tolist() == [0, -1]
+    torch.cuda.empty_cache()
+
+
 def test_running_out_of_memory_is_pytorchs_error():
     x = torch.zeros(1 << 20, 8, device="cuda")
     experts = torch.zeros(1 << 20, 1, device="cuda", dtype=torch.int32)

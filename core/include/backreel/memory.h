@@ -22,6 +22,10 @@ void reset_peak_memory(Device device);
 /// Releases cached blocks to the system.
 void empty_cache(Device device);
 
+/// Sets a function to call when an allocation has failed, before its last try: to empty another library's
+/// cache, say. It may run on any thread, inside any op. Null removes it.
+void set_out_of_memory_handler(void (*handler)());
+
 /// How many more bytes of the host's memory this process can fill: what Linux calls available, within what is
 /// left of a container's limit. Past that an allocation may still succeed, and the process be killed.
 std::size_t available_host_memory();

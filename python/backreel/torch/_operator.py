@@ -16,10 +16,12 @@ from torch._C import (
 from torch._C._autograd import _profiler_enabled
 from torch.compiler import is_compiling
 
-from backreel._core import Error, OutOfMemory, _torch_kernels
+from backreel._core import Error, OutOfMemory, _torch_kernels, empty_cache, set_out_of_memory_handler
 
 if torch.__version__ < "2.11":  # It compares as a version.
     raise ImportError(f"backreel.torch needs PyTorch 2.11 or later, but this is {torch.__version__}")
+
+set_out_of_memory_handler(torch.cuda.empty_cache)
 
 Outputs = tuple[Tensor | None, ...]
 Context = Any  # What autograd hands to `save` and `backward`.
@@ -59,7 +61,8 @@ def operator(
             try:
                 outputs = allocate(*arguments)
             except torch.OutOfMemoryError:
-                raise
+                empty_cache(str(arguments[0].device))
+                outputs = allocate(*arguments)
             except (ValueError, IndexError, RuntimeError):
                 # The shapes do not fit. The kernel's own checks say how.
                 kernel((arguments[0].new_empty(0),) * output_count, *arguments[:arity])
