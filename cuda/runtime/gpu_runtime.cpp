@@ -64,6 +64,7 @@ class CudaEvent final : public Event {
 
   void wait() const override {
     const DeviceGuard guard(context_);
+    const RelaxedCapture relaxed;
     check_cuda(cudaEventSynchronize(event_), "finish the GPU's work");
   }
 
@@ -116,7 +117,7 @@ void GpuRuntime::make_current() { check_cuda(cudaSetDevice(index_), "select the 
 void GpuRuntime::run_guest(const std::function<void()>& work) {
   const DeviceGuard guard(context_);
   const RelaxedCapture relaxed;
-  guests_.throw_any_fault();
+  if (guests_.has_fault() && !is_capturing(stream())) guests_.throw_any_fault();
   work();
 }
 

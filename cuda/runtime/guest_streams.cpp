@@ -37,8 +37,12 @@ GuestStreams::GuestStreams() {
   fault_slot_ = new (pinned) FaultSlot{};
 }
 
+bool GuestStreams::has_fault() const {
+  return std::atomic_ref(fault_slot_->taken).load(std::memory_order_relaxed) != 0;
+}
+
 void GuestStreams::throw_any_fault() {
-  if (std::atomic_ref(fault_slot_->taken).load(std::memory_order_relaxed) == 0) return;
+  if (!has_fault()) return;
   const std::scoped_lock lock(mutex_);
   check_cuda(cudaDeviceSynchronize(), "finish the GPU's work");
   const FaultSlot slot = std::exchange(*fault_slot_, {});

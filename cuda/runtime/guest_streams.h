@@ -32,6 +32,7 @@ class GuestStreams {
   GuestStreams();
 
   FaultSlot* fault_slot() const { return fault_slot_; }
+  bool has_fault() const;
   // If a kernel has left a fault by now, it waits for the whole GPU and throws that.
   void throw_any_fault();
   Counters counters(Guest& guest);

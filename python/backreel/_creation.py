@@ -18,7 +18,7 @@ def tensor(
 ) -> Tensor:
     """A copy of an array, a number or nested lists. Python's floats become f32 unless `dtype` is given."""
     has_dtype = hasattr(values, "dtype")
-    if isinstance(values, numpy.ndarray) or not hasattr(values, "__dlpack__"):
+    if isinstance(values, numpy.ndarray | numpy.generic) or not hasattr(values, "__dlpack__"):
         values = numpy.array(values, order="C")
     source = from_dlpack(values).detach()
     if dtype is None:

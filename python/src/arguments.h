@@ -23,10 +23,21 @@ struct Array {
   nb::object object;
 };
 
+// A number, but not a tracked tensor of one element, which would lose its gradient.
+struct Real {
+  double value;
+};
+
 template <class T>
 struct Argument {
   using Given = T;
   static T convert(T given) { return given; }
+};
+
+template <>
+struct Argument<double> {
+  using Given = Real;
+  static double convert(Real given) { return given.value; }
 };
 
 template <>
@@ -84,17 +95,18 @@ struct Argument<Enum> {
   }
 };
 
-template <>
-struct Argument<std::optional<DType>> {
-  using Given = std::optional<Argument<DType>::Given>;
-  static std::optional<DType> convert(const Given& given) {
-    return given ? std::optional(Argument<DType>::convert(*given)) : std::nullopt;
+template <class T>
+  requires(std::is_same_v<T, DType> || std::is_same_v<T, double>)
+struct Argument<std::optional<T>> {
+  using Given = std::optional<typename Argument<T>::Given>;
+  static std::optional<T> convert(const Given& given) {
+    return given ? std::optional(Argument<T>::convert(*given)) : std::nullopt;
   }
 };
 
 // A callable that takes the tensors as its arguments, and returns an array or a sequence of them.
 using Callable = nb::typed<nb::callable, nb::ellipsis, nb::any>;
-// It may be called, copied and dropped without the GIL.
+// It may be copied and dropped without the GIL.
 std::shared_ptr<const nb::object> shared_with_threads(nb::object object);
 Tensors to_tensors(nb::handle array_or_sequence);
 
@@ -121,6 +133,18 @@ struct type_caster<backreel::python::Array> {
   bool from_python(handle source, uint32_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
     value.object = borrow(source);
     return source.is_none() || backreel::python::has_dlpack(source);
+  }
+};
+
+template <>
+struct type_caster<backreel::python::Real> {
+  NB_TYPE_CASTER(backreel::python::Real, const_name("float"))
+
+  bool from_python(handle source, uint32_t flags, cleanup_list* cleanup) noexcept {
+    make_caster<double> number;
+    if (!number.from_python(source, flags, cleanup)) return false;
+    value = {number.value};
+    return !backreel::python::has_dlpack(source) || !getattr(source, "requires_grad", none()).is(Py_True);
   }
 };
 

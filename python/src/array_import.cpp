@@ -18,7 +18,7 @@ constexpr Checks check("from_dlpack");
 struct Producer {
   bool has_dlpack;
   const ExchangeApi* api;
-  nb::handle is_neg;
+  nb::handle is_neg, untyped_storage;  // PyTorch's methods, or None.
 };
 
 // A failed lookup of an attribute takes longer than all the rest of an import. The types are kept for ever.
@@ -32,8 +32,11 @@ const Producer& producer_of(nb::handle object) {
     api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
   }
   while (api != nullptr && api->version.major != 1) api = api->previous;
-  const Producer producer{nb::hasattr(type, "__dlpack__"), api,
-                          nb::getattr(type, "is_neg", nb::none()).release()};
+  // Some releases of NumPy give DLPack to their scalars, which should stay numbers.
+  const bool is_number = nb::isinstance(object, nb::module_::import_("numbers").attr("Number"));
+  const auto method = [&](const char* name) { return nb::getattr(type, name, nb::none()).release(); };
+  const Producer producer{nb::hasattr(type, "__dlpack__") && !is_number, api, method("is_neg"),
+                          method("untyped_storage")};
   return (*producers)[type.inc_ref().ptr()] = producer;
 }
 
@@ -48,6 +51,10 @@ class Loan {
   explicit Loan(Managed* managed)
       : give_back_([managed] {
           if (managed->deleter != nullptr) managed->deleter(managed);
+        }) {}
+  explicit Loan(nb::object owner)
+      : give_back_([owner = owner.release()] {
+          if (const nb::gil_scoped_acquire gil; gil) owner.dec_ref();
         }) {}
   Loan(const Loan&) = delete;
   Loan& operator=(const Loan&) = delete;
@@ -79,11 +86,22 @@ class Loan {
   std::function<void()> give_back_;
 };
 
-Tensor by_exchange_api(nb::handle array, const ExchangeApi& api) {
-  VersionedTensor* managed = nullptr;
-  if (api.share(array.ptr(), &managed) != 0) throw nb::python_error();
-  const auto loan = std::make_shared<Loan>(managed);
-  Tensor tensor = view_of_array(managed->dl_tensor, (managed->flags & VersionedTensor::kReadOnly) != 0, loan);
+Tensor by_exchange_api(nb::handle array, const Producer& producer) {
+  const ExchangeApi& api = *producer.api;
+  std::shared_ptr<Loan> loan;
+  Tensor tensor;
+  if (api.describe != nullptr && !producer.untyped_storage.is_none()) {
+    // PyTorch's `share` keeps only the tensor, whose storage `x.data = ...` would replace and free.
+    DLTensor described{};
+    if (api.describe(array.ptr(), &described) != 0) throw nb::python_error();
+    loan = std::make_shared<Loan>(producer.untyped_storage(array));
+    tensor = view_of_array(described, false, loan);
+  } else {
+    VersionedTensor* managed = nullptr;
+    if (api.share(array.ptr(), &managed) != 0) throw nb::python_error();
+    loan = std::make_shared<Loan>(managed);
+    tensor = view_of_array(managed->dl_tensor, (managed->flags & VersionedTensor::kReadOnly) != 0, loan);
+  }
   const Device device = tensor.device();
   if (device.is_cpu()) return tensor;
   CUstream_st* const stream = current_stream(api, device);
@@ -184,7 +202,7 @@ Tensor to_tensor(nb::handle object) {
                          nb::inst_name(object).c_str());
   }
   refuse_lazy_negation(object);
-  Tensor tensor = producer.api != nullptr ? by_exchange_api(object, *producer.api) : by_capsule(object);
+  Tensor tensor = producer.api != nullptr ? by_exchange_api(object, producer) : by_capsule(object);
   copy_on_save(tensor);
   return tensor;
 }

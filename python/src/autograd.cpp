@@ -98,13 +98,22 @@ void define_autograd(nb::module_& module) {
   };
   define(module, "checkpoint", recompute, "function"_a, "inputs"_a,
          "Returns function(*inputs), and recomputes what its ops save in backward.");
-  nb::class_<Captured>(module, "Captured", "A function that runs as one CUDA graph.")
+  nb::class_<Captured>(module, "Captured", nb::dynamic_attr(), "A function that runs as one CUDA graph.")
       .def("__call__", [](const Captured& captured, const nb::args& inputs) {
         return unwrapped(call_without_gil(std::cref(captured.replay), to_tensors(inputs)));
       });
-  const auto capture_function =
-      +[](Device device, const MultiFunction& function) { return Captured{capture(device, function)}; };
-  define(module, "capture", capture_function, "device"_a, "function"_a);
+  // The result owns the function through its __dict__, where the garbage collector sees it: a model may hold
+  // a capture of its own method.
+  const auto capture_function = [](const Given<Device>& device, const Callable& function) {
+    const MultiFunction borrowed = [callable = nb::handle(function)](const Tensors& inputs) {
+      const nb::gil_scoped_acquire gil;
+      return to_tensors(callable(*nb::cast(inputs)));
+    };
+    const nb::object captured = nb::cast(Captured{capture(convert<Device>(device), borrowed)});
+    captured.attr("__wrapped__") = function;
+    return nb::typed<nb::object, Captured>(captured);
+  };
+  module.def("capture", capture_function, "device"_a, "function"_a);
 }
 
 }  // namespace backreel::python

@@ -47,8 +47,13 @@ void define_report(nb::module_& module) {
       .def("passed", &CheckReport::passed)
       .def("__bool__", &CheckReport::passed)
       .def("__repr__", &printed<CheckReport>);
-  const auto add = +[](CheckReport& self, const std::string& name, In actual, In expected,
-                       const Tolerance& tolerance) { self.add(name, actual, expected, tolerance); };
+  const auto add =
+      +[](CheckReport& self, const std::string& name, In actual, In expected, const Tolerance& tolerance) {
+        CheckReport one;
+        one.add(name, actual, expected, tolerance);
+        const nb::gil_scoped_acquire gil;  // Other threads may add rows too.
+        self.add(one.rows()[0]);
+      };
   define(report, "add", add, "name"_a, "actual"_a, "expected"_a);
 }
 

@@ -5,7 +5,14 @@ namespace backreel::python {
 namespace {
 
 void define_device(nb::module_& module) {
+  const auto equals = [](Device device, const Given<Device>& other) {
+    if (other.index() == 1) return device == std::get<1>(other);
+    return printed(device) == (std::get<0>(other) == "cuda" ? "cuda:0" : std::get<0>(other));
+  };
   nb::class_<Device>(module, "Device", "Where a tensor's elements live. Any call also takes its name.")
+      .def(
+          "__init__", [](Device* self, std::string_view name) { new (self) Device(Device::parse(name)); },
+          "name"_a)
       .def_static("cpu", &Device::cpu)
       .def_static("cuda", &Device::cuda, "index"_a = 0)
       .def_static("best", &Device::best, "The first GPU, else the CPU.")
@@ -13,7 +20,7 @@ void define_device(nb::module_& module) {
       .def("is_cpu", &Device::is_cpu)
       .def("is_cuda", &Device::is_cuda)
       .def("index", &Device::index)
-      .def("__eq__", &Device::operator==, nb::is_operator())
+      .def("__eq__", equals, nb::is_operator())
       .def("__hash__", &Device::index)
       .def("__repr__", &printed<Device>);
   define(module, "cuda_device_count", &cuda_device_count);

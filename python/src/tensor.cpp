@@ -59,6 +59,7 @@ void define_properties(Class& type) {
       .def_prop_ro("strides", &Tensor::strides, "In elements.")
       .def_prop_ro("dtype", &Tensor::dtype)
       .def_prop_ro("device", &Tensor::device)
+      .def_prop_ro("ndim", &Tensor::dim)
       .def("dim", &Tensor::dim)
       .def("size", &Tensor::size, "dim"_a)
       .def("numel", &Tensor::numel)
@@ -71,11 +72,16 @@ void define_properties(Class& type) {
 }
 
 void define_copies_and_views(Class& type) {
-  const auto to = +[](In x, const std::variant<DType, Device, std::string>& target) {
-    if (target.index() == 2) return x.to(Device::parse(std::get<2>(target)));
-    return target.index() == 0 ? x.to(std::get<0>(target)) : x.to(std::get<1>(target));
+  const auto to = [](In x, const std::variant<DType, Device, std::string>& target) {
+    const nb::object given = nb::cast(target);
+    if (target.index() == 0 || (target.index() == 2 && nb::hasattr(nb::cast(f32).type(), given))) {
+      const DType dtype = convert<DType>(nb::cast<Given<DType>>(given));
+      return call_without_gil([&] { return x.to(dtype); });
+    }
+    const Device device = convert<Device>(nb::cast<Given<Device>>(given));
+    return call_without_gil([&] { return x.to(device); });
   };
-  define(type, "to", to, "target"_a, "A copy in a dtype or on a device, or this tensor if it fits.");
+  type.def("to", to, "target"_a, "A copy in a dtype or on a device, or this tensor if it fits.");
   define(type, "contiguous", +[](In x) { return x.contiguous(); });
   define(type, "clone", +[](In x) { return x.clone(); });
   define(type, "reshape", +[](In x, const Shape& shape) { return x.reshape(shape); }, "shape"_a);
@@ -100,6 +106,9 @@ void define_elements(Class& type) {
   define(type, "__int__", +[](In x) { return x.item<int64_t>(); });
   define(type, "__bool__", +[](In x) { return x.item<double>() != 0; });
   define(type, "__repr__", &printed<Tensor>);
+  type.def("__format__", [](nb::handle_t<Tensor> x, const std::string& format) {
+    return format.empty() ? nb::str(x) : nb::str(x.attr("item")().attr("__format__")(format));
+  });
   type.def("numpy", &to_numpy, "A copy, from any device. bf16 and f8 become f32.")
       .def("tolist", [](In x) { return to_numpy(x).attr("tolist")(); })
       .def("__array__", &to_array, "dtype"_a = nb::none(), "copy"_a = nb::none())
@@ -147,11 +156,29 @@ void define_operator(Class& type, const char* name, const char* reflected) {
   define_for(std::type_identity<In>{});
 }
 
+// `x op= other` writes to x, unless the result is to be recorded, which a write cannot be.
+template <class Operator>
+void define_assignment(Class& type, const char* name) {
+  const auto define_for = [&]<class Other>(std::type_identity<Other>) {
+    const auto assign = +[](Tensor x, Other other) {
+      const Tensor result = Operator{}(x, other);
+      return result.requires_grad() && !(x.requires_grad() && x.is_leaf()) ? result : x.copy_(result);
+    };
+    define(type, name, assign, nb::is_operator(), nb::rv_policy::move);
+  };
+  define_for(std::type_identity<double>{});
+  define_for(std::type_identity<In>{});
+}
+
 void define_operators(Class& type) {
   define_operator<std::plus<>>(type, "__add__", "__radd__");
   define_operator<std::minus<>>(type, "__sub__", "__rsub__");
   define_operator<std::multiplies<>>(type, "__mul__", "__rmul__");
   define_operator<std::divides<>>(type, "__truediv__", "__rtruediv__");
+  define_assignment<std::plus<>>(type, "__iadd__");
+  define_assignment<std::minus<>>(type, "__isub__");
+  define_assignment<std::multiplies<>>(type, "__imul__");
+  define_assignment<std::divides<>>(type, "__itruediv__");
   define_operator<std::bit_and<>>(type, "__and__", "__rand__");
   define_operator<std::bit_or<>>(type, "__or__", "__ror__");
   define_operator<std::equal_to<>>(type, "__eq__", nullptr);

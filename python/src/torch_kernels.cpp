@@ -13,8 +13,7 @@ Tensor view_of_torch(nb::handle tensor) {
   if (tensor.is_none()) return {};
   const ExchangeApi* api = exchange_api_of(tensor);
   if (api == nullptr || api->describe == nullptr) {
-    nb::raise_type_error("needed a tensor of PyTorch 2.11 or later, but got %s",
-                         nb::inst_name(tensor).c_str());
+    nb::raise_type_error("needed a torch.Tensor, but got %s", nb::inst_name(tensor).c_str());
   }
   DLTensor described;
   if (api->describe(tensor.ptr(), &described) != 0) throw nb::python_error();
@@ -161,10 +160,14 @@ void define_rwkv(nb::module_& module) {
 }
 
 // As in torch_cluster, the queries are y. An edge is a row of y above a row of x, or above -1.
-Tensors knn_edges(Needs /*needs*/, In x, In y, int64_t k, In batch_x, In batch_y, Metric metric) {
+Tensors knn_edges(Needs /*needs*/, In x, In y, int64_t k, In batch_x, In batch_y, Metric metric) try {
   const KnnOptions options{.batch_x = batch_y, .batch_y = batch_x, .metric = metric};
   const Tensor found = knn(y, x, x.dim() > 0 ? std::min(k, x.size(0)) : k, options).indices;
   return {arange(y.size(0), found.options()).unsqueeze(1).expand(found.shape()), found};
+} catch (const OutOfMemory&) {
+  throw;
+} catch (const Error& error) {
+  throw Error(std::string(error.what()) + " (this message's x is your y, and its y your x)");
 }
 
 Tensors ends_of_edges(const Tensors& outputs, In /*x*/, In y, int64_t /*k*/, In, In, Metric) {

@@ -129,6 +129,16 @@ def test_every_dtype_of_pytorch(device):
         )
 
 
+def test_a_view_outlives_the_storage_that_pytorch_replaces(device):
+    torch = pytest.importorskip("torch")
+    weight = torch.nn.Parameter(torch.ones(1000, device=device))
+    view = br.from_dlpack(weight)
+    weight.data = weight.data.half()
+    others = [torch.zeros(1000, device=device) for _ in range(8)]
+    assert br.sum(view).item() == 1000
+    del others
+
+
 def test_a_lazy_negation_is_refused():
     torch = pytest.importorskip("torch")
     with pytest.raises(br.Error, match="resolve_neg"):

@@ -1,6 +1,8 @@
+import gc
 import re
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +62,48 @@ def test_an_array_on_the_left_is_recorded():
     x = br.ones([2], dtype=br.f64, requires_grad=True)
     br.sum(np.array([2.0, 3.0]) * x).backward()
     assert x.grad.tolist() == [2, 3]
+
+
+def test_numbers_are_not_tensors():
+    w, p = br.ones([1], requires_grad=True), br.tensor(2.0, requires_grad=True)
+    assert ((np.float64(2) * w * np.int64(3)).dtype, (w ** p.detach()).item()) == (br.f32, 1)
+    for loses_gradient in (lambda: w**p, lambda: br.clamp(w, p, 9), lambda: br.attention(w, w, w, scale=p)):
+        with pytest.raises(TypeError):
+            loses_gradient()
+
+
+def test_assignment_writes_in_place_unless_it_is_recorded():
+    parameters = [br.ones([2], requires_grad=True)]
+    loss = br.zeros([])
+    loss += br.sum(parameters[0])
+    loss *= 3
+    loss.backward()
+    for p in parameters:
+        with pytest.raises(br.Error, match="NoGrad"):
+            p -= 1
+        with br.NoGrad():
+            p -= 0.5 * p.grad
+        assert p.requires_grad
+    assert parameters[0].tolist() == [-0.5, -0.5]
+
+
+def test_names_stand_for_dtypes_and_devices(device):
+    x = br.scalar(0.25).to("f16").to(device)
+    assert (x.dtype, x.device, x.device, f"{x:.3f}") == (br.f16, device, br.Device(device), "0.250")
+
+
+def test_an_object_that_holds_a_capture_of_its_method_is_collected():
+    class Model:
+        def step(self, x):
+            return x * 2
+
+    model = Model()
+    model.captured = br.capture("cpu", model.step)
+    assert model.captured(br.scalar(2)).item() == 4
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None
 
 
 def test_the_tape(device):

@@ -63,6 +63,7 @@ def test_assert_close_says_where():
             testing.assert_close(wrong, expected)
     with pytest.raises(AssertionError, match="dtypes must be equal"):
         testing.assert_equal(actual, expected)
+    testing.assert_close(actual[::-1, 0], [3.5, 3], atol=0)
     assert testing.error_ratio(actual, expected) == pytest.approx(0.25 / 3)
 
 

@@ -5,6 +5,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import backreel as br
@@ -195,6 +196,27 @@ def test_a_second_derivative_is_an_error():
     (da,) = torch.autograd.grad(bt.gmm(a, b, sizes).sum(), a, create_graph=True)
     with pytest.raises(br.Error, match="first-order"):
         (da.sum() + b.sum()).backward()
+
+
+def test_other_gradients_that_it_lacks_are_errors():
+    x = torch.ones(1, 2, 1, 8)
+    with pytest.raises(br.Error, match="forward-mode"):
+        torch.func.jvp(bt.token_shift, (x[0],), (x[0],))
+    with pytest.raises(TypeError):
+        bt.attention(x, x, x, scale=torch.ones((), requires_grad=True))
+    traced = make_fx(lambda q: bt.attention(q, q, q))(x)
+    with pytest.raises(br.Error, match="traced with no input that requires grad"):
+        traced(x.requires_grad_()).sum().backward()
+
+
+@pytest.mark.parametrize("name", ["gmm", "moe", "attention", "sparse_attention", "head_mean"])
+def test_autocast_rounds_the_operands(name, device):
+    case = CASES[name]
+    expected = with_gradients(case.ours, case.draw(device, torch.bfloat16))
+    for function in (case.ours, torch.compile(case.ours, fullgraph=True, backend="aot_eager")):
+        with torch.autocast(device, torch.bfloat16):
+            y, *grads = with_gradients(function, case.draw(device, torch.float32))
+        assert_same([y, *grads], [expected[0], *(grad.float() for grad in expected[1:])])
 
 
 def test_backward_may_run_twice_or_after_recomputation(device):

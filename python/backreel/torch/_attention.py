@@ -4,7 +4,16 @@ from typing import Any
 
 from torch import Tensor
 
-from backreel.torch._operator import Context, Outputs, gradients_like, is_tracked, new, operator, wide_dtype
+from backreel.torch._operator import (
+    Context,
+    Outputs,
+    autocast,
+    gradients_like,
+    is_tracked,
+    new,
+    operator,
+    wide_dtype,
+)
 
 
 def attention(
@@ -19,6 +28,7 @@ def attention(
     kv_lengths: Tensor | None = None,
 ) -> Tensor:
     """softmax(scale * q k^T) v, for q [B, T, H, D], k [B, S, G, D] and v [B, S, G, Dv], where G divides H."""
+    q, k, v = autocast(q, k, v)
     y: Tensor = _attention(q, k, v, causal, scale, window, cu_seqlens, kv_lengths, is_tracked(q, k, v))
     return y
 
@@ -30,7 +40,8 @@ def sparse_attention(
 
     An integer `v` stands for `k[..., :v]`. Backward is then faster, since it forms one gradient for both.
     """
-    values, width = (v, 0) if isinstance(v, Tensor) else (None, v)
+    q, k = autocast(q, k)
+    values, width = (autocast(v)[0], 0) if isinstance(v, Tensor) else (None, v)
     y: Tensor = _sparse_attention(q, k, values, width, indices, scale, is_tracked(q, k, values))
     return y
 

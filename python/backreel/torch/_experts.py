@@ -3,7 +3,16 @@
 import torch
 from torch import Tensor
 
-from backreel.torch._operator import Context, Outputs, dense_like, gradients_like, is_tracked, new, operator
+from backreel.torch._operator import (
+    Context,
+    Outputs,
+    autocast,
+    dense_like,
+    gradients_like,
+    is_tracked,
+    new,
+    operator,
+)
 
 
 def gmm(a: Tensor, b: Tensor, batch_sizes: Tensor, trans_b: bool = False) -> Tensor:
@@ -11,7 +20,7 @@ def gmm(a: Tensor, b: Tensor, batch_sizes: Tensor, trans_b: bool = False) -> Ten
 
     With `trans_b`, b is [G, N, K]. `batch_sizes` is on the CPU or on a's device.
     """
-    y: Tensor = _gmm(a, b, batch_sizes, trans_b)
+    y: Tensor = _gmm(*autocast(a, b), batch_sizes, trans_b)
     return y
 
 
@@ -30,7 +39,11 @@ def moe(
     `activation` is "swiglu", "geglu" or "squared_relu", for which gate_up is [E, N, D].
     An expert of -1 adds nothing.
     """
-    keeps = is_tracked(x, weights, gate_up, down)
+    if residual is not None and torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
+        # It keeps its own precision, as in an addition.
+        return residual + moe(x, experts, weights, gate_up, down, activation=activation)
+    x, gate_up, down = autocast(x, gate_up, down)
+    keeps = is_tracked(x, weights, gate_up, down, residual)
     y: Tensor = _moe(x, experts, weights, gate_up, down, activation, residual, keeps)
     return y
 
@@ -66,15 +79,14 @@ def _gmm_backward(
 
 
 def _save_moe(ctx: Context, outputs: Outputs, *arguments: object) -> None:
-    if outputs[1] is not None:
-        ctx.save_for_backward(outputs[1], *arguments[:5])
+    ctx.save_for_backward(outputs[1], *arguments[:5])
     ctx.activation = arguments[5]
 
 
 def _moe_gradients(ctx: Context, dy: Tensor) -> Outputs:
     of_x, _, of_weights, of_gate_up, of_down, _, of_residual, _ = ctx.needs_input_grad
     needs = [of_x, of_weights, of_gate_up, of_down]
-    dx, *others = _moe_backward(dy, *ctx.saved_tensors, ctx.activation, needs) if any(needs) else [None] * 4
+    dx, *others = _moe_backward(dy, *ctx.saved_tensors, ctx.activation, needs)
     return dx, None, *others, None, dy if of_residual else None
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from backreel._core._torch_kernels import padded_classes
-from backreel.torch._operator import Context, Outputs, gradients_like, new, operator, wide_dtype
+from backreel.torch._operator import Context, Outputs, autocast, gradients_like, new, operator, wide_dtype
 
 
 def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, *, reduction: str = "mean") -> Tensor:
@@ -14,6 +14,7 @@ def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, *, reductio
 
     A target of -100 is ignored. A "mean" or a "sum" forms its gradients now, so evaluate under no_grad.
     """
+    x, weight = autocast(x, weight)
     forms = torch.is_grad_enabled() and reduction != "none"
     needs = [forms and x.requires_grad, forms and weight.requires_grad]
     loss: Tensor = _head(x, weight, targets, reduction, needs)

@@ -9,11 +9,13 @@ from torch import Tensor, is_grad_enabled
 from torch._C import (
     _any_requires_grad,
     _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
 )
 from torch._C._autograd import _profiler_enabled
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from backreel._core import Error, OutOfMemory, _torch_kernels, empty_cache, set_out_of_memory_handler
@@ -63,8 +65,8 @@ def operator(
             except torch.OutOfMemoryError:
                 empty_cache(str(arguments[0].device))
                 outputs = allocate(*arguments)
-            except (ValueError, IndexError, RuntimeError):
-                # The shapes do not fit. The kernel's own checks say how.
+            except (AttributeError, IndexError, RuntimeError, ValueError):
+                # The arguments do not fit. The kernel's own checks say how.
                 kernel((arguments[0].new_empty(0),) * output_count, *arguments[:arity])
                 raise
             try:
@@ -84,6 +86,7 @@ def operator(
             ctx.mark_non_differentiable(*[kept for kept in outputs[result_count:] if kept is not None])
             ctx.set_materialize_grads(False)
             prepare(ctx, outputs, inputs)
+            ctx.has_kept_nothing = has_keeps and not inputs[-1]
 
         def forward(ctx: Context, *arguments: Any) -> Any:
             outputs = run(arguments)
@@ -92,6 +95,8 @@ def operator(
 
         def gradients(ctx: Context, *grads: Tensor | None) -> Outputs:
             assert backward is not None
+            if getattr(ctx, "has_kept_nothing", False):
+                raise Error(f"{name}: it was traced with no input that requires grad, so it has no backward")
             grads = grads[:result_count]
             given = backward(ctx, *grads) if any(grad is not None for grad in grads) else ()
             return (*given, *[None] * (len(ctx.needs_input_grad) - len(given)))
@@ -111,6 +116,8 @@ def operator(
         # The dispatcher's round trips through Python outlast a small kernel, so a plain call skips it.
         def call(*arguments: Any) -> Any:
             if is_compiling() or _needs_dispatcher(arguments):
+                if forward_ad._current_level >= 0:
+                    _refuse_tangents(name, arguments)
                 output = registered(*arguments)
                 if output_count == 1:
                     return output
@@ -135,9 +142,16 @@ def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
         or _len_torch_dispatch_stack()
         or _is_torch_function_mode_enabled()
         or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
         or _is_tracing()
         or _profiler_enabled()
     )
+
+
+def _refuse_tangents(name: str, arguments: Sequence[Any]) -> None:
+    """PyTorch would drop them."""
+    if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in arguments):
+        raise Error(f"{name}: backreel's ops have no forward-mode gradients")
 
 
 def _refuse_second_derivative(_ctx: Context, *_grads: Tensor | None) -> NoReturn:
@@ -150,6 +164,16 @@ def is_tracked(*tensors: Tensor | None) -> bool:
             if tensor is not None and tensor.requires_grad:
                 return True
     return False
+
+
+def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """The operands of a product, as torch.autocast casts those of a matmul."""
+    if not _is_any_autocast_enabled() or not torch.is_autocast_enabled(kind := tensors[0].device.type):
+        return tensors
+    dtype = torch.get_autocast_dtype(kind)
+    return tuple(
+        x.to(dtype) if x.is_floating_point() and x.dtype is not torch.float64 else x for x in tensors
+    )
 
 
 def new(like: Tensor, *sizes: int, dtype: torch.dtype | None = None) -> Tensor:

@@ -8,6 +8,7 @@ from backreel._core._torch_kernels import RWKV7_CHUNK
 from backreel.torch._operator import (
     Context,
     Outputs,
+    autocast,
     dense_like,
     gradients_like,
     is_tracked,
@@ -91,6 +92,7 @@ def chunk_rwkv7(
         )
     if scale is None:
         scale = k.shape[-1] ** -0.5
+    r, k, v, a, b = autocast(r, k, v, a, b)
     if initial_state is not None and initial_state.dtype == r.dtype:
         initial_state = initial_state.to(wide_dtype(r))
     keeps = is_tracked(r, w, k, v, a, b, initial_state)

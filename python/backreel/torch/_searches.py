@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from backreel.torch._operator import Outputs, new, operator, unsupported
+from backreel.torch._operator import Outputs, autocast, new, operator, unsupported
 
 
 def nearest(x: Tensor, y: Tensor, batch_x: Tensor | None = None, batch_y: Tensor | None = None) -> Tensor:
@@ -49,7 +49,7 @@ def indexer_topk(
 
     q is [B, T, H, D], k is [B, S, D] and weights is [B, T, H].
     """
-    indices: Tensor = _indexer_topk(q, k, weights, starts, ends, count)
+    indices: Tensor = _indexer_topk(*autocast(q, k), weights, starts, ends, count)
     return indices
 
 
