@@ -185,8 +185,9 @@ void GpuRuntime::poison(void* block, size_t bytes) {
 
 void GpuRuntime::upload(void* destination, const void* host, size_t bytes) {
   const DeviceGuard guard(context_);
-  if (const Guest* guest = Guest::on(allocator()))
+  if (const Guest* guest = Guest::on(allocator())) {
     return GuestStreams::upload(*guest, destination, host, bytes);
+  }
   uploads_.upload(destination, host, bytes);
 }
 

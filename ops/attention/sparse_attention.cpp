@@ -252,8 +252,9 @@ Tensors passes::sparse_attention_backward(const Tensor& dy, const Tensor& y, con
   const NoGrad no_grad;
   const ScoreOperands operands = checked_operands(q, k, v, indices, options);
   check_results(check, q, v, dy, y);
-  if (y.numel() > 0)
+  if (y.numel() > 0) {
     check.like("statistics", statistics, statistics_shape(q), wide_dtype(q.dtype()), q.device());
+  }
   check.that(!folds_dv || v.size(3) <= k.size(3), "v cannot be the first columns of k: they are ", about(v),
              " and ", about(k));
   const Recording call = recording(operands, v, indices, {aligned(y), aligned(statistics)}, folds_dv);

@@ -225,8 +225,9 @@ Tensors passes::linear_cross_entropy_backward(const Tensor& dloss, const Tensors
   const Tensor count = options.reduction == Reduction::mean ? kept[0].select(0, 1) : Tensor{};
   const Shape padded{padded_classes(weight.size(0), x.dtype(), device.is_cuda()), x.size(1)};
   if (is_total && needs[0]) check.like("the unscaled dx", kept[1], x.shape(), wide_dtype(x.dtype()), device);
-  if (is_total && needs[1])
+  if (is_total && needs[1]) {
     check.like("the unscaled dweight", kept[2], padded, wide_dtype(x.dtype()), device);
+  }
 
   FormedGradients formed({kept[1], kept[2]});
   const auto backward = [&](const BackwardContext& context) { return head_backward(context, &formed); };

@@ -68,8 +68,9 @@ class Loan {
 
  private:
   bool orders_streams() const noexcept try {
-    if (stream && !is_legacy_default(*stream))
+    if (stream && !is_legacy_default(*stream)) {
       runtime(device).order_streams(*stream, runtime(device).stream());
+    }
     return stream.has_value();
   } catch (const std::exception&) {
     return false;
@@ -92,7 +93,7 @@ Tensor by_exchange_api(nb::handle array, const Producer& producer) {
   Tensor tensor;
   if (api.describe != nullptr && !producer.untyped_storage.is_none()) {
     // PyTorch's `share` keeps only the tensor, whose storage `x.data = ...` would replace and free.
-    DLTensor described{};
+    DLTensor described;
     if (api.describe(array.ptr(), &described) != 0) throw nb::python_error();
     loan = std::make_shared<Loan>(producer.untyped_storage(array));
     tensor = view_of_array(described, false, loan);
@@ -156,7 +157,11 @@ Tensor by_capsule(nb::handle array) {
 
 }  // namespace
 
-bool has_dlpack(nb::handle object) noexcept { return producer_of(object).has_dlpack; }
+bool has_dlpack(nb::handle object) noexcept try {
+  return producer_of(object).has_dlpack;
+} catch (const std::exception&) {
+  return false;
+}
 
 const ExchangeApi* exchange_api_of(nb::handle object) { return producer_of(object).api; }
 

@@ -1,8 +1,6 @@
 #include <backreel/error.h>
 #include <backreel/version.h>
 
-#include <cstring>
-
 #include "python/src/define.h"
 
 namespace backreel::python {
@@ -20,7 +18,7 @@ nb::handle define_error(nb::module_& module, const char* name, nb::handle bases,
     try {
       std::rethrow_exception(thrown);
     } catch (const Exception& error) {
-      const std::string_view what = error.what();
+      const std::string what = error.what();
       const nb::object text =
           nb::steal(PyUnicode_DecodeUTF8(what.data(), std::ssize(what), "backslashreplace"));
       PyErr_SetObject(static_cast<PyObject*>(python_type), text.ptr());

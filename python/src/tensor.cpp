@@ -47,8 +47,9 @@ Tensor indexed(Tensor x, nb::handle index) {
     if (nb::isinstance<nb::bool_>(part) || !nb::try_cast(part, position)) {
       throw nb::type_error("an index must be an integer or a slice. See index_select, gather and unsqueeze");
     }
-    if (position < -x.size(dim) || position >= x.size(dim))
+    if (position < -x.size(dim) || position >= x.size(dim)) {
       throw nb::index_error("the index is out of range");
+    }
     x = x.select(dim, position);
   }
   return x;

@@ -27,8 +27,9 @@ Framework framework_of(nb::handle tensor, Device device) {
     auto length = static_cast<int64_t>(bytes);
     DLTensor prototype{nullptr, {kDLCUDA, device.index()}, 1, {kDLUInt, 8, 1}, &length, nullptr, 0};
     VersionedTensor* block = nullptr;
-    if (api->allocate(&prototype, &block, nullptr, [](void*, const char*, const char*) {}) != 0)
+    if (api->allocate(&prototype, &block, nullptr, [](void*, const char*, const char*) {}) != 0) {
       return nullptr;
+    }
     return {static_cast<std::byte*>(block->dl_tensor.data) + block->dl_tensor.byte_offset,
             [block](void*) { block->deleter(block); }};
   };

@@ -20,7 +20,7 @@ TEST_CASE("API: running in another framework [cpu]") {
   br::run_in_framework(framework, {out}, [] { return br::Tensors{br::sum(br::ones({1000}))}; });
   CHECK((out.item<double>() == 1000 && lent >= 4000));
 
-  br::Tensor x = br::full({1}, 3, {.requires_grad = true});
+  const br::Tensor x = br::full({1}, 3, {.requires_grad = true});
   br::copy_on_save(x);
   const br::Tensor y = br::square(x);
   *x.data<float>() = 0;

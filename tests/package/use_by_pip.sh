@@ -32,4 +32,4 @@ assert backreel.__version__ == importlib.metadata.version("backreel")
 assert (pathlib.Path(backreel.__file__).parent / "_core" / "__init__.pyi").exists()
 print(backreel.__file__, backreel.tensor([1, 2]) * 2)'
 fresh/bin/pip install pytest
-fresh/bin/python -m pytest -q -p no:cacheprovider "$source_dir/tests/python"
+fresh/bin/python -m pytest -q -o "cache_dir=$work/cache" "$source_dir/tests/python"
