@@ -1,5 +1,6 @@
 #include "cuda/primitives/counting_sort.cuh"
 #include "cuda/primitives/divisor.h"
+#include "cuda/primitives/map.cuh"
 #include "cuda/primitives/pack.cuh"
 #include "cuda/primitives/rows.cuh"
 #include "cuda/primitives/sort.cuh"
@@ -123,5 +124,7 @@ void UnpermuteTokensParams::run(Gpu device) const {
 }
 
 template void RowParams<PermuteTokens>::run(Gpu) const;
+
+template void ForEachParams<ZeroEmptySlots>::run(Gpu) const;
 
 }  // namespace backreel::detail

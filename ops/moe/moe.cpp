@@ -186,6 +186,12 @@ Tensors passes::moe(const Tensor& x, const Tensor& experts, const Tensor& weight
   const HiddenLayer hidden = check_arguments(x, experts, weights, gate_up, down, options);
   const Forward out = forward(hidden, aligned(x), experts, dense(weights), MatrixOperand(gate_up),
                               MatrixOperand(down), options.residual, keeps);
+  if (keeps && out.pre.numel() > 0) {
+    const ZeroEmptySlots zero{{out.sorted.row_of_slot.data<int64_t>()},
+                              static_cast<uint16_t*>(out.pre.raw_data()),
+                              static_cast<int64_t>(byte_count(out.pre)) / 2 / experts.numel()};
+    launch(x.device(), zero.over(experts.numel()));
+  }
   return {out.y, out.pre};
 }
 

@@ -4,6 +4,7 @@
 #include "ops/common/index_view.h"
 #include "ops/common/range.h"
 #include "ops/common/row_params.h"
+#include "ops/common/zero_unused.h"
 
 // Slot s is choice s % choices of token s / choices. Its row is its position after the sort by expert. A slot
 // is empty if its expert is -1. Those sort last, and `row_of_slot` has the complement of their rows.
@@ -41,6 +42,13 @@ struct Slots {
     return widen(static_cast<const T*>(weights)[slot]);
   }
 };
+
+struct RowsOfEmptySlots {
+  const int64_t* row_of_slot;
+
+  BACKREEL_HOST_DEVICE int64_t unused(int64_t slot) const { return ~row_of_slot[slot]; }
+};
+using ZeroEmptySlots = ZeroUnused<RowsOfEmptySlots, uint16_t>;
 
 // The sort is stable.
 struct RoutingParams {

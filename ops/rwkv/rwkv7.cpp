@@ -169,7 +169,17 @@ Rwkv7 rwkv7(const Tensor& r, const Tensor& w, const Tensor& k, const Tensor& v, 
 Tensors passes::rwkv7(const Tensor& r, const Tensor& w, const Tensor& k, const Tensor& v, const Tensor& a,
                       const Tensor& b, const Rwkv7Options& options, bool keeps) {
   const Span span(check.op());
-  return forward({r, w, k, v, a, b, options.state}, options, keeps);
+  Tensors out = forward({r, w, k, v, a, b, options.state}, options, keeps);
+  const Tensor& kept = out[2];
+  if (kept.defined() && kept.numel() > 0 && sequence_count(r, options.cu_seqlens) > 1) {
+    const SequencesArgument argument(check, r, options.cu_seqlens);
+    const int64_t parts = kept.size(0) * kept.size(1);
+    const ZeroUnusedChunkStates zero{{argument.sequences(), kept.size(1)},
+                                     static_cast<uint32_t*>(kept.raw_data()),
+                                     static_cast<int64_t>(byte_count(kept)) / 4 / parts};
+    launch(r.device(), zero.over(parts));
+  }
+  return out;
 }
 
 Tensors passes::rwkv7_backward(const Tensor& dy, const Tensor& dstate_out, const Tensor& chunk_states,

@@ -3,6 +3,7 @@
 #include <backreel/dtype.h>
 
 #include "ops/common/sequences.h"
+#include "ops/common/zero_unused.h"
 
 namespace backreel::detail {
 
@@ -42,6 +43,21 @@ struct Rwkv7Params {
   void run(Cpu) const;
   void run(Gpu) const;
 };
+
+// A head's part of each entry of chunk_states in whose tokens no chunk follows another.
+struct UnusedChunkStates {
+  Sequences sequences;
+  int64_t heads;
+
+  BACKREEL_HOST_DEVICE int64_t unused(int64_t part) const {
+    const int64_t first = ((part / heads) + 1) * kRwkvChunk;
+    const Range tokens = sequences.range(sequences.sequence_of(first));
+    const bool is_used =
+        tokens.begin < first && tokens.begin + round_up(first - tokens.begin, kRwkvChunk) < tokens.end;
+    return is_used ? -1 : part;
+  }
+};
+using ZeroUnusedChunkStates = ZeroUnused<UnusedChunkStates, uint32_t>;
 
 // Writes every element of the six gradients, and of d_initial_states.
 struct Rwkv7BackwardParams {

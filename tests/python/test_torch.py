@@ -72,6 +72,19 @@ def test_opcheck(name, device):
         assert set(torch.library.opcheck(op, fresh).values()) == {"SUCCESS"}
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_an_operator_writes_all_of_its_outputs(name, device):
+    with Calls() as calls:
+        with_gradients(CASES[name].ours, CASES[name].draw(device, torch.bfloat16))
+    torch.use_deterministic_algorithms(True)  # It fills new tensors with NaN.
+    try:
+        with torch.no_grad():
+            outputs = [y for op, args in calls.seen for y in as_tuple(op(*args)) if y is not None]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert [y.isnan().any().item() for y in outputs] == [False] * len(outputs)
+
+
 def test_one_compiled_graph_holds_every_op(device):
     inputs = [case.draw(device, torch.float32) for case in CASES.values()]
 
@@ -94,7 +107,7 @@ def test_a_compiled_graph_serves_other_sizes(device):
         y = bt.token_shift(bt.moe(x, experts, weights, gate_up, down)[None]).view(1, -1, 2, 32)
         y = bt.chunk_rwkv7(y, -y.abs(), y, y, y, y)[0]
         return bt.linear_cross_entropy(
-            bt.attention(y, y, y, causal=True).view(-1, 64), down[0], experts[:, 0]
+            bt.attention(y, y, y, causal=True).view(-1, 64), down[0], experts[:, 0] + 1
         )
 
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")

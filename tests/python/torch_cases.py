@@ -41,11 +41,11 @@ def spread(count, limit, *shape):
 
 
 def moe_inputs(f, i):
-    return f(40, 64), i(spread(80, 4, 40, 2)), f(40, 2, wide=True), f(4, 128, 64), f(4, 64, 64)
+    return f(40, 64), i(spread(80, 5, 40, 2) - 1), f(40, 2, wide=True), f(4, 128, 64), f(4, 64, 64)
 
 
 def rwkv_inputs(f, i):
-    return *(f(1, 70, 2, 64) for _ in range(6)), f(2, 2, 64, 64, wide=True), i([0, 3, 70])
+    return *(f(1, 170, 2, 64) for _ in range(6)), f(4, 2, 64, 64, wide=True), i([0, 3, 40, 40, 170])
 
 
 def qkv(f, width=64):
@@ -73,15 +73,17 @@ DIFFERENTIABLE = {
         ),
         lambda f, i: (*moe_inputs(f, i)[:3], f(4, 64, 32), f(4, 32, 64), f(40, 64)),
     ),
-    "moe_decoding": same("moe", lambda f, i: (f(1, 64), i([[2, 0]]), f(1, 2), f(4, 128, 64), f(4, 64, 64))),
+    "moe_decoding": same("moe", lambda f, i: (f(1, 64), i([[2, -1]]), f(1, 2), f(4, 128, 64), f(4, 64, 64))),
     "attention": same("attention", lambda f, i: qkv(f), causal=True, window=20),
     "attention_lengths": Case(
         lambda q, k, v, n: bt.attention(q, k, v, kv_lengths=n, scale=-0.5),
         lambda q, k, v, n: br.attention(q, k, v, kv_lengths=n, scale=-0.5),
-        lambda f, i: (*qkv(f, 24), i([70, 9])),
+        lambda f, i: (*qkv(f, 24), i([0, 9])),
     ),
     "sparse_attention": same(
-        "sparse_attention", lambda f, i: (*qkv(f), i(spread(840, 71, 2, 70, 1, 6) - 1)), scale=0.3
+        "sparse_attention",
+        lambda f, i: (*qkv(f), i((spread(840, 71, 2, 70, 1, 6) - 45).clamp(min=-1))),
+        scale=0.3,
     ),
     "sparse_attention_latent": Case(
         lambda q, k, indices: bt.sparse_attention(q, k, 512, indices),
@@ -100,6 +102,11 @@ DIFFERENTIABLE = {
             br.rwkv7(r, -abs(w), k, v, a, b, scale=0.5, state=s, cu_seqlens=cu)
         ),
         rwkv_inputs,
+    ),
+    "rwkv7_batch": Case(
+        lambda r, w, *others: bt.chunk_rwkv7(r, -w.abs(), *others)[0],
+        lambda r, w, *others: br.rwkv7(r, -abs(w), *others).y,
+        lambda f, i: [f(3, 48, 1, 16) for _ in range(6)],
     ),
     "head_mean": same("linear_cross_entropy", head_inputs),
     "head_sum": same("linear_cross_entropy", head_inputs, reduction="sum"),

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <vector>
 
+#include "core/cpu/map.h"
 #include "core/cpu/parallel.h"
 #include "core/cpu/vectorised.h"
 #include "ops/common/cpu/rows.h"
@@ -58,5 +59,7 @@ void UnpermuteTokensParams::run(Cpu /*cpu*/) const {
 }
 
 template void RowParams<PermuteTokens>::run(Cpu) const;
+
+template void ForEachParams<ZeroEmptySlots>::run(Cpu) const;
 
 }  // namespace backreel::detail

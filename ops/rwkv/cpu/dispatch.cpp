@@ -2,6 +2,7 @@
 #include <xmmintrin.h>
 #endif
 
+#include "core/cpu/map.h"
 #include "core/cpu/parallel.h"
 #include "ops/rwkv/cpu/kernels.h"
 
@@ -38,5 +39,7 @@ void run_heads(const Rwkv7Params& params, const Rwkv7BackwardParams* backward) {
 
 void Rwkv7Params::run(Cpu /*cpu*/) const { run_heads(*this, nullptr); }
 void Rwkv7BackwardParams::run(Cpu /*cpu*/) const { run_heads(forward, this); }
+
+template void ForEachParams<ZeroUnusedChunkStates>::run(Cpu) const;
 
 }  // namespace backreel::detail
