@@ -80,8 +80,9 @@ nb::object to_capsule(const Tensor& tensor, std::optional<intptr_t> stream,
     lent = std::make_unique<Lent>(shared, target.is_cuda() && stream.value_or(1) != 1);
   }
   if (!is_versioned) return capsule_with(std::move(lent), &Lent::plain);
-  if (copies || is_read_only)
+  if (copies || is_read_only) {
     lent->versioned.flags = copies ? VersionedTensor::kIsCopied : VersionedTensor::kReadOnly;
+  }
   return capsule_with(std::move(lent), &Lent::versioned);
 }
 
