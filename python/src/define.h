@@ -69,15 +69,17 @@ void define_with_keywords(Scope& scope, const char* name, Function function,
                kKeywords<Options>);
     return call_without_gil(function, convert<Leading>(leading)..., options);
   };
-  std::apply([&](const auto&... field) { scope.def(name, bound, extra..., nb::kw_only(), keyword_for(field)...); },
-             fields);
+  std::apply(
+      [&](const auto&... field) { scope.def(name, bound, extra..., nb::kw_only(), keyword_for(field)...); },
+      fields);
 }
 
 // Binds a function, which runs without the GIL. `extra` names its parameters, except a last one that is an
 // options struct, whose fields become keywords.
 template <class Scope, class Result, class... Parameters, class... Extra>
 void define(Scope& scope, const char* name, Result (*function)(Parameters...), const Extra&... extra) {
-  using Last = std::remove_cvref_t<std::tuple_element_t<sizeof...(Parameters), std::tuple<void, Parameters...>>>;
+  using Last =
+      std::remove_cvref_t<std::tuple_element_t<sizeof...(Parameters), std::tuple<void, Parameters...>>>;
   if constexpr (std::is_same_v<decltype(kKeywords<Last>), const std::tuple<>>) {
     const auto bound = [function](Parameter<Parameters>... given) {
       return call_without_gil(function, convert<Parameters>(given)...);
@@ -86,7 +88,7 @@ void define(Scope& scope, const char* name, Result (*function)(Parameters...), c
   } else {
     [&]<size_t... I>(std::index_sequence<I...>) {
       define_with_keywords<std::tuple_element_t<I, std::tuple<Parameters...>>...>(scope, name, function,
-                                                                                 kKeywords<Last>, extra...);
+                                                                                  kKeywords<Last>, extra...);
     }(std::make_index_sequence<sizeof...(Parameters) - 1>{});
   }
 }
@@ -105,7 +107,8 @@ void define_result(nb::module_& module, const char* name, const Field<Struct, T>
            [items](const Struct& result, int index) -> nb::typed<nb::object, Item> {
              return nb::object(items(result).attr("__getitem__")(index));
            })
-      .def("__repr__", [items, name](const Struct& result) { return nb::str("{}{}").format(name, items(result)); });
+      .def("__repr__",
+           [items, name](const Struct& result) { return nb::str("{}{}").format(name, items(result)); });
 }
 
 template <class T>

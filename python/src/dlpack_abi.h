@@ -22,8 +22,8 @@ struct VersionedTensor {
   DLTensor dl_tensor;
 };
 
-// DLPackExchangeAPI, with which a library such as PyTorch shares its tensors, stream and allocator without a call
-// into Python. Each function returns 0 on success.
+// DLPackExchangeAPI, with which a library such as PyTorch shares its tensors, stream and allocator without a
+// call into Python. Each function returns 0 on success.
 struct ExchangeApi {
   using SetError = void (*)(void* context, const char* kind, const char* message);
 

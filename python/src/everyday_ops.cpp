@@ -8,11 +8,23 @@ using Unary = Tensor (*)(In);
 using Dims = std::optional<std::variant<int, std::vector<int>>>;
 
 void define_elementwise(nb::module_& module) {
-  for (const auto& [name, op] : std::initializer_list<std::pair<const char*, Unary>>{
-           {"abs", abs}, {"square", square}, {"relu", relu}, {"sqrt", sqrt}, {"rsqrt", rsqrt}, {"exp", exp},
-           {"log", log}, {"sin", sin}, {"cos", cos}, {"tanh", tanh}, {"sigmoid", sigmoid},
-           {"squared_relu", squared_relu}, {"silu", silu}, {"gelu", gelu}, {"gelu_tanh", gelu_tanh},
-           {"softplus", softplus}}) {
+  for (const auto& [name, op] :
+       std::initializer_list<std::pair<const char*, Unary>>{{"abs", abs},
+                                                            {"square", square},
+                                                            {"relu", relu},
+                                                            {"sqrt", sqrt},
+                                                            {"rsqrt", rsqrt},
+                                                            {"exp", exp},
+                                                            {"log", log},
+                                                            {"sin", sin},
+                                                            {"cos", cos},
+                                                            {"tanh", tanh},
+                                                            {"sigmoid", sigmoid},
+                                                            {"squared_relu", squared_relu},
+                                                            {"silu", silu},
+                                                            {"gelu", gelu},
+                                                            {"gelu_tanh", gelu_tanh},
+                                                            {"softplus", softplus}}) {
     define(module, name, op, "x"_a);
   }
   define(module, "clamp", &clamp, "x"_a, "low"_a, "high"_a);
@@ -57,7 +69,8 @@ void define_reductions(nb::module_& module) {
   define_extreme<Tensor>(module, "argmax", argmax, argmax);
   define_extreme<Tensor>(module, "argmin", argmin, argmin);
   define(module, "norm", static_cast<Tensor (*)(In, int, bool)>(norm), "x"_a, "dim"_a, "keepdim"_a = false);
-  define(module, "normalize", static_cast<Tensor (*)(In, int, double)>(normalize), "x"_a, "dim"_a, "eps"_a = 1e-12);
+  define(module, "normalize", static_cast<Tensor (*)(In, int, double)>(normalize), "x"_a, "dim"_a,
+         "eps"_a = 1e-12);
   define(module, "cumsum", &cumsum, "x"_a, "dim"_a);
   define_result(module, "Sorted", Field{"values", &Sorted::values}, Field{"indices", &Sorted::indices});
   define(module, "sort", &sort, "x"_a);
@@ -68,7 +81,8 @@ void define_indexing(nb::module_& module) {
   define(module, "cat", &cat, "tensors"_a, "dim"_a = 0);
   define(module, "stack", &stack, "tensors"_a, "dim"_a = 0);
   define(module, "split", nb::overload_cast<In, int64_t, int>(&split), "x"_a, "size"_a, "dim"_a = 0);
-  define(module, "split", nb::overload_cast<In, const std::vector<int64_t>&, int>(&split), "x"_a, "sizes"_a, "dim"_a = 0);
+  define(module, "split", nb::overload_cast<In, const std::vector<int64_t>&, int>(&split), "x"_a, "sizes"_a,
+         "dim"_a = 0);
   define(module, "unbind", &unbind, "x"_a, "dim"_a = 0);
   define(module, "index_select", &index_select, "x"_a, "dim"_a, "index"_a);
   define(module, "index_add", &index_add, "x"_a, "dim"_a, "index"_a, "source"_a);
@@ -87,9 +101,13 @@ void define_nn(nb::module_& module) {
   define(module, "log_softmax", &log_softmax, "x"_a, "dim"_a);
   define(module, "rms_norm", &rms_norm, "x"_a, "gain"_a, "eps"_a = 1e-5);
   define(module, "layer_norm", &layer_norm, "x"_a, "gain"_a.none(), "bias"_a = nb::none(), "eps"_a = 1e-5);
-  define(module, "group_norm", &group_norm, "x"_a, "groups"_a, "gain"_a.none(), "bias"_a = nb::none(), "eps"_a = 1e-5);
+  define(module, "group_norm", &group_norm, "x"_a, "groups"_a, "gain"_a.none(), "bias"_a = nb::none(),
+         "eps"_a = 1e-5);
   define(module, "rope", &rope, "x"_a, "positions"_a);
-  nb::enum_<Reduction>(module, "Reduction").value("mean", Reduction::mean).value("sum", Reduction::sum).value("none", Reduction::none);
+  nb::enum_<Reduction>(module, "Reduction")
+      .value("mean", Reduction::mean)
+      .value("sum", Reduction::sum)
+      .value("none", Reduction::none);
   define(module, "cross_entropy", &cross_entropy, "logits"_a, "targets"_a);
   define(module, "mse_loss", &mse_loss, "prediction"_a, "target"_a);
   define(module, "linear_cross_entropy", &linear_cross_entropy, "x"_a, "weight"_a, "targets"_a,

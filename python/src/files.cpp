@@ -20,8 +20,11 @@ void define_files(nb::module_& module) {
       .def_ro("dtype", &StoredTensor::dtype)
       .def_ro("shape", &StoredTensor::shape)
       .def_ro("bytes", &StoredTensor::bytes);
-  nb::class_<SafetensorsFile> file(module, "SafetensorsFile", "An open file, whose tensors are read on request.");
-  define(file, "__init__", +[](SafetensorsFile* self, Path path) { new (self) SafetensorsFile(path); }, "path"_a);
+  nb::class_<SafetensorsFile> file(module, "SafetensorsFile",
+                                   "An open file, whose tensors are read on request.");
+  define(
+      file, "__init__", +[](SafetensorsFile* self, Path path) { new (self) SafetensorsFile(path); },
+      "path"_a);
   file.def("tensors", [](const SafetensorsFile& self) { return self.tensors(); })
       .def("metadata", [](const SafetensorsFile& self) { return self.metadata(); });
   const auto load = +[](const SafetensorsFile& self, const std::string& name, Device device) {

@@ -17,22 +17,30 @@ void define_experts(nb::module_& module) {
       .value("swiglu", ExpertActivation::swiglu)
       .value("geglu", ExpertActivation::geglu)
       .value("squared_relu", ExpertActivation::squared_relu);
-  define(module, "moe", &moe, "x"_a, "experts"_a, "weights"_a, "gate_up"_a, "down"_a,
-         "The expert layer, for x [T, D], experts and weights [T, K], gate_up [E, 2N, D] and down [E, D, N].");
+  define(
+      module, "moe", &moe, "x"_a, "experts"_a, "weights"_a, "gate_up"_a, "down"_a,
+      "The expert layer, for x [T, D], experts and weights [T, K], gate_up [E, 2N, D] and down [E, D, N].");
 
-  nb::enum_<RouterScores>(module, "RouterScores").value("softmax", RouterScores::softmax).value("sigmoid", RouterScores::sigmoid);
+  nb::enum_<RouterScores>(module, "RouterScores")
+      .value("softmax", RouterScores::softmax)
+      .value("sigmoid", RouterScores::sigmoid);
   define_result(module, "Route", Field{"experts", &Route::experts}, Field{"weights", &Route::weights});
-  define(module, "route", &route, "logits"_a, "choices"_a, "Chooses and weighs the experts for logits [T, E].");
-  define(module, "load_balancing_loss", &load_balancing_loss, "logits"_a, "experts"_a, "scores"_a = RouterScores::softmax);
+  define(module, "route", &route, "logits"_a, "choices"_a,
+         "Chooses and weighs the experts for logits [T, E].");
+  define(module, "load_balancing_loss", &load_balancing_loss, "logits"_a, "experts"_a,
+         "scores"_a = RouterScores::softmax);
 
   nb::class_<Routing> routing(module, "Routing", "Sorts a router's choices into the groups that gmm takes.");
-  define(routing, "__init__", +[](Routing* self, In experts, int64_t count) { new (self) Routing(experts, count); },
-         "experts"_a, "expert_count"_a);
+  define(
+      routing, "__init__",
+      +[](Routing* self, In experts, int64_t count) { new (self) Routing(experts, count); }, "experts"_a,
+      "expert_count"_a);
   routing.def("batch_sizes", &Routing::batch_sizes);
   define(routing, "dispatch", +[](const Routing& self, In x) { return self.dispatch(x); }, "x"_a);
-  define(routing, "combine",
-         +[](const Routing& self, In y, In weights, In residual) { return self.combine(y, weights, residual); },
-         "y"_a, "weights"_a, "residual"_a = nb::none());
+  define(
+      routing, "combine",
+      +[](const Routing& self, In y, In weights, In residual) { return self.combine(y, weights, residual); },
+      "y"_a, "weights"_a, "residual"_a = nb::none());
 }
 
 void define_attention(nb::module_& module) {
@@ -42,9 +50,10 @@ void define_attention(nb::module_& module) {
          "attention in which each query sees the keys that indices [B, T, G, count] lists. -1 is padding.");
   define(module, "indexer_scores", &indexer_scores, "q"_a, "k"_a, "weights"_a,
          "The sum over h of weights[t, h] * relu(q[t, h] . k[s]), as [B, T, S, 1].");
-  define(module, "indexer_topk", &indexer_topk, "q"_a, "k"_a, "weights"_a, "starts"_a.none(), "ends"_a.none(), "count"_a,
-         "topk_selector of indexer_scores, without holding all the scores.");
-  define(module, "append_to_cache", nb::overload_cast<In, In, In>(&append_to_cache), "cache"_a, "x"_a, "lengths"_a);
+  define(module, "indexer_topk", &indexer_topk, "q"_a, "k"_a, "weights"_a, "starts"_a.none(), "ends"_a.none(),
+         "count"_a, "topk_selector of indexer_scores, without holding all the scores.");
+  define(module, "append_to_cache", nb::overload_cast<In, In, In>(&append_to_cache), "cache"_a, "x"_a,
+         "lengths"_a);
   define(module, "append_to_cache", nb::overload_cast<In, In, In, In, In>(&append_to_cache), "key_cache"_a,
          "value_cache"_a, "k"_a, "v"_a, "lengths"_a);
 }
@@ -72,36 +81,45 @@ void define_rwkv(nb::module_& module) {
   const auto output = +[](In y, In r, In k, In v, In gate, In gain, In bias, In r_k, double eps) {
     return rwkv7_output(y, r, k, v, gate, {gain, bias, r_k}, eps);
   };
-  define(module, "rwkv7_output", output, "y"_a, "r"_a, "k"_a, "v"_a, "gate"_a, "gain"_a, "bias"_a, "r_k"_a, "eps"_a = 64e-5);
+  define(module, "rwkv7_output", output, "y"_a, "r"_a, "k"_a, "v"_a, "gate"_a, "gain"_a, "bias"_a, "r_k"_a,
+         "eps"_a = 64e-5);
 }
 
 void define_neighbours(nb::module_& module) {
   define(module, "nearest", &nearest, "x"_a, "y"_a, "batch_x"_a = nb::none(), "batch_y"_a = nb::none(),
          "For each row of x [N, F], exactly the nearest row of y [M, F].");
-  define_result(module, "Nearest", Field{"squared_distances", &Nearest::squared_distances}, Field{"indices", &Nearest::indices});
-  define(module, "nearest_with_distances", &nearest_with_distances, "x"_a, "y"_a, "batch_x"_a = nb::none(), "batch_y"_a = nb::none());
+  define_result(module, "Nearest", Field{"squared_distances", &Nearest::squared_distances},
+                Field{"indices", &Nearest::indices});
+  define(module, "nearest_with_distances", &nearest_with_distances, "x"_a, "y"_a, "batch_x"_a = nb::none(),
+         "batch_y"_a = nb::none());
 
   nb::enum_<Metric>(module, "Metric")
       .value("euclidean", Metric::euclidean)
       .value("inner_product", Metric::inner_product)
       .value("cosine", Metric::cosine);
   define_result(module, "Knn", Field{"distances", &Knn::distances}, Field{"indices", &Knn::indices});
-  define(module, "knn", &knn, "x"_a, "y"_a, "k"_a, "For each row of x [N, F], exactly the k nearest rows of y [M, F].");
+  define(module, "knn", &knn, "x"_a, "y"_a, "k"_a,
+         "For each row of x [N, F], exactly the k nearest rows of y [M, F].");
   nb::class_<KnnIndex> index(module, "KnnIndex", "Points that are prepared once for many searches.");
-  define(index, "__init__", +[](KnnIndex* self, In y, Metric metric) { new (self) KnnIndex(y, metric); }, "y"_a,
-         "metric"_a = Metric::euclidean);
-  define(index, "search", +[](const KnnIndex& self, In x, int64_t k) { return self.search(x, k); }, "x"_a, "k"_a);
+  define(
+      index, "__init__", +[](KnnIndex* self, In y, Metric metric) { new (self) KnnIndex(y, metric); }, "y"_a,
+      "metric"_a = Metric::euclidean);
+  define(
+      index, "search", +[](const KnnIndex& self, In x, int64_t k) { return self.search(x, k); }, "x"_a,
+      "k"_a);
 
-  define_result(module, "KMeans", Field{"centres", &KMeans::centres}, Field{"assignments", &KMeans::assignments},
-                Field{"inertia", &KMeans::inertia});
+  define_result(module, "KMeans", Field{"centres", &KMeans::centres},
+                Field{"assignments", &KMeans::assignments}, Field{"inertia", &KMeans::inertia});
   define(module, "kmeans", &kmeans, "x"_a, "clusters"_a, "Clusters the rows of x [N, F] by Lloyd's steps.");
 }
 
 void define_topk(nb::module_& module) {
-  define(module, "topk_selector", &topk_selector, "scores"_a, "starts"_a.none(), "ends"_a.none(), "k"_a,
-         "For scores [batch, seq, kv, groups], the positions of the k largest in each window [starts, ends).");
+  define(
+      module, "topk_selector", &topk_selector, "scores"_a, "starts"_a.none(), "ends"_a.none(), "k"_a,
+      "For scores [batch, seq, kv, groups], the positions of the k largest in each window [starts, ends).");
   define_result(module, "TopK", Field{"values", &TopK::values}, Field{"indices", &TopK::indices});
-  define(module, "topk", &topk, "x"_a, "k"_a, "The k largest or smallest along an axis. The lower index wins a tie.");
+  define(module, "topk", &topk, "x"_a, "k"_a,
+         "The k largest or smallest along an axis. The lower index wins a tie.");
 }
 
 }  // namespace

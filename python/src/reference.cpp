@@ -16,37 +16,48 @@ void define_experts(nb::module_& module) {
   using Moe = ref::MoeGrads;
   define_result(module, "MoeGrads", Field{"dx", &Moe::dx}, Field{"dweights", &Moe::dweights},
                 Field{"dgate_up", &Moe::dgate_up}, Field{"ddown", &Moe::ddown});
-  define(module, "moe_backward", &ref::moe_backward, "dy"_a, "x"_a, "experts"_a, "weights"_a, "gate_up"_a, "down"_a);
+  define(module, "moe_backward", &ref::moe_backward, "dy"_a, "x"_a, "experts"_a, "weights"_a, "gate_up"_a,
+         "down"_a);
   define(module, "route", &ref::route, "logits"_a, "choices"_a);
   define(module, "route_backward", &ref::route_backward, "dweights"_a, "logits"_a, "experts"_a);
-  define(module, "load_balancing_loss", &ref::load_balancing_loss, "logits"_a, "experts"_a, "scores"_a = "softmax");
+  define(module, "load_balancing_loss", &ref::load_balancing_loss, "logits"_a, "experts"_a,
+         "scores"_a = "softmax");
   define(module, "load_balancing_loss_backward", &ref::load_balancing_loss_backward, "dloss"_a, "logits"_a,
          "experts"_a, "scores"_a = "softmax");
 }
 
 void define_attention(nb::module_& module) {
   using Attention = ref::AttentionGrads;
-  define_result(module, "AttentionGrads", Field{"dq", &Attention::dq}, Field{"dk", &Attention::dk}, Field{"dv", &Attention::dv});
+  define_result(module, "AttentionGrads", Field{"dq", &Attention::dq}, Field{"dk", &Attention::dk},
+                Field{"dv", &Attention::dv});
   define(module, "attention", &ref::attention, "q"_a, "k"_a, "v"_a);
   define(module, "attention_backward", &ref::attention_backward, "dy"_a, "q"_a, "k"_a, "v"_a);
   define(module, "sparse_attention", &ref::sparse_attention, "q"_a, "k"_a, "v"_a, "indices"_a);
-  define(module, "sparse_attention_backward", &ref::sparse_attention_backward, "dy"_a, "q"_a, "k"_a, "v"_a, "indices"_a);
+  define(module, "sparse_attention_backward", &ref::sparse_attention_backward, "dy"_a, "q"_a, "k"_a, "v"_a,
+         "indices"_a);
   using Indexer = ref::IndexerGrads;
-  define_result(module, "IndexerGrads", Field{"dq", &Indexer::dq}, Field{"dk", &Indexer::dk}, Field{"dweights", &Indexer::dweights});
+  define_result(module, "IndexerGrads", Field{"dq", &Indexer::dq}, Field{"dk", &Indexer::dk},
+                Field{"dweights", &Indexer::dweights});
   define(module, "indexer_scores", &ref::indexer_scores, "q"_a, "k"_a, "weights"_a);
-  define(module, "indexer_scores_backward", &ref::indexer_scores_backward, "dscores"_a, "q"_a, "k"_a, "weights"_a);
-  define(module, "indexer_topk", &ref::indexer_topk, "q"_a, "k"_a, "weights"_a, "starts"_a.none(), "ends"_a.none(), "count"_a);
+  define(module, "indexer_scores_backward", &ref::indexer_scores_backward, "dscores"_a, "q"_a, "k"_a,
+         "weights"_a);
+  define(module, "indexer_topk", &ref::indexer_topk, "q"_a, "k"_a, "weights"_a, "starts"_a.none(),
+         "ends"_a.none(), "count"_a);
 }
 
 void define_rwkv(nb::module_& module) {
   define(module, "token_shift", &ref::token_shift, "x"_a);
-  define_result(module, "ShiftGrads", Field{"dx", &ref::ShiftGrads::dx}, Field{"dcache", &ref::ShiftGrads::dcache});
-  define(module, "token_shift_backward", &ref::token_shift_backward, "dy"_a, "dcache_out"_a = nb::none(), "cu_seqlens"_a = nb::none());
+  define_result(module, "ShiftGrads", Field{"dx", &ref::ShiftGrads::dx},
+                Field{"dcache", &ref::ShiftGrads::dcache});
+  define(module, "token_shift_backward", &ref::token_shift_backward, "dy"_a, "dcache_out"_a = nb::none(),
+         "cu_seqlens"_a = nb::none());
   define(module, "rwkv7", &ref::rwkv7, "r"_a, "w"_a, "k"_a, "v"_a, "a"_a, "b"_a);
   using Grads = ref::Rwkv7Grads;
-  define_result(module, "Rwkv7Grads", Field{"dr", &Grads::dr}, Field{"dw", &Grads::dw}, Field{"dk", &Grads::dk},
-                Field{"dv", &Grads::dv}, Field{"da", &Grads::da}, Field{"db", &Grads::db}, Field{"dstate", &Grads::dstate});
-  define(module, "rwkv7_backward", &ref::rwkv7_backward, "dy"_a.none(), "dstate_out"_a.none(), "r"_a, "w"_a, "k"_a, "v"_a, "a"_a, "b"_a);
+  define_result(module, "Rwkv7Grads", Field{"dr", &Grads::dr}, Field{"dw", &Grads::dw},
+                Field{"dk", &Grads::dk}, Field{"dv", &Grads::dv}, Field{"da", &Grads::da},
+                Field{"db", &Grads::db}, Field{"dstate", &Grads::dstate});
+  define(module, "rwkv7_backward", &ref::rwkv7_backward, "dy"_a.none(), "dstate_out"_a.none(), "r"_a, "w"_a,
+         "k"_a, "v"_a, "a"_a, "b"_a);
 }
 
 void define_searches(nb::module_& module) {
@@ -54,7 +65,8 @@ void define_searches(nb::module_& module) {
   const auto batch_y = "batch_y"_a = nb::none();
   define(module, "nearest", &ref::nearest, "x"_a, "y"_a, batch_x, batch_y);
   define(module, "nearest_with_distances", &ref::nearest_with_distances, "x"_a, "y"_a, batch_x, batch_y);
-  define_result(module, "NearestGrads", Field{"dx", &ref::NearestGrads::dx}, Field{"dy", &ref::NearestGrads::dy});
+  define_result(module, "NearestGrads", Field{"dx", &ref::NearestGrads::dx},
+                Field{"dy", &ref::NearestGrads::dy});
   define(module, "nearest_backward", &ref::nearest_backward, "ddistances"_a, "x"_a, "y"_a, batch_x, batch_y);
   define(module, "knn", &ref::knn, "x"_a, "y"_a, "k"_a);
   define(module, "knn_backward", &ref::knn_backward, "ddistances"_a, "x"_a, "y"_a, "k"_a);
@@ -64,16 +76,20 @@ void define_searches(nb::module_& module) {
 
 void define_nn(nb::module_& module) {
   using Linear = ref::LinearGrads;
-  define_result(module, "LinearGrads", Field{"dx", &Linear::dx}, Field{"dweight", &Linear::dweight}, Field{"dbias", &Linear::dbias});
+  define_result(module, "LinearGrads", Field{"dx", &Linear::dx}, Field{"dweight", &Linear::dweight},
+                Field{"dbias", &Linear::dbias});
   define(module, "linear", &ref::linear, "x"_a, "weight"_a, "bias"_a = nb::none());
   define(module, "linear_backward", &ref::linear_backward, "dy"_a, "x"_a, "weight"_a);
   define(module, "linear_cross_entropy", &ref::linear_cross_entropy, "x"_a, "weight"_a, "targets"_a);
-  define(module, "linear_cross_entropy_backward", &ref::linear_cross_entropy_backward, "dloss"_a, "x"_a, "weight"_a, "targets"_a);
+  define(module, "linear_cross_entropy_backward", &ref::linear_cross_entropy_backward, "dloss"_a, "x"_a,
+         "weight"_a, "targets"_a);
   define(module, "rope", &ref::rope, "x"_a, "positions"_a);
-  define_result(module, "RopeGrads", Field{"dx", &ref::RopeGrads::dx}, Field{"dfrequencies", &ref::RopeGrads::dfrequencies});
+  define_result(module, "RopeGrads", Field{"dx", &ref::RopeGrads::dx},
+                Field{"dfrequencies", &ref::RopeGrads::dfrequencies});
   define(module, "rope_backward", &ref::rope_backward, "dy"_a, "x"_a, "positions"_a);
   using Norm = ref::NormGrads;
-  define_result(module, "NormGrads", Field{"dx", &Norm::dx}, Field{"dgain", &Norm::dgain}, Field{"dbias", &Norm::dbias});
+  define_result(module, "NormGrads", Field{"dx", &Norm::dx}, Field{"dgain", &Norm::dgain},
+                Field{"dbias", &Norm::dbias});
   const auto gain = "gain"_a.none();
   const auto eps = "eps"_a = 1e-5;
   define(module, "layer_norm", &ref::layer_norm, "x"_a, gain, "bias"_a = nb::none(), eps);
@@ -92,7 +108,8 @@ void define_elementwise(nb::module_& module) {
   define(module, "pow", &ref::pow, "base"_a, "exponent"_a);
   define(module, "pow_backward", &ref::pow_backward, "dy"_a, "base"_a, "exponent"_a);
   define(module, "swiglu", &ref::swiglu, "gate"_a, "up"_a);
-  define_result(module, "SwigluGrads", Field{"dgate", &ref::SwigluGrads::dgate}, Field{"dup", &ref::SwigluGrads::dup});
+  define_result(module, "SwigluGrads", Field{"dgate", &ref::SwigluGrads::dgate},
+                Field{"dup", &ref::SwigluGrads::dup});
   define(module, "swiglu_backward", &ref::swiglu_backward, "dy"_a, "gate"_a, "up"_a);
   define(module, "dropout", &ref::dropout, "x"_a, "p"_a, "keep"_a);
 }
@@ -107,8 +124,13 @@ void define_along_axes(nb::module_& module) {
   define(module, "bincount", &ref::bincount, "x"_a, "length"_a, "weights"_a = nb::none());
   define(module, "bincount_backward", &ref::bincount_backward, "dy"_a, "x"_a);
   using Op = ref::ReduceOp;
-  nb::enum_<Op>(module, "ReduceOp").value("sum", Op::sum).value("mean", Op::mean).value("logsumexp", Op::logsumexp)
-      .value("amax", Op::amax).value("amin", Op::amin).value("norm", Op::norm);
+  nb::enum_<Op>(module, "ReduceOp")
+      .value("sum", Op::sum)
+      .value("mean", Op::mean)
+      .value("logsumexp", Op::logsumexp)
+      .value("amax", Op::amax)
+      .value("amin", Op::amin)
+      .value("norm", Op::norm);
   define(module, "reduce", &ref::reduce, "op"_a, "x"_a, "dims"_a);
   define(module, "reduce_backward", &ref::reduce_backward, "dy"_a, "op"_a, "x"_a, "dims"_a);
   define(module, "normalize", &ref::normalize, "x"_a, "dim"_a, "eps"_a = 1e-12);
