@@ -28,7 +28,7 @@ TEST_CASE("API: running in another framework [cpu]") {
   CHECK(values(x.grad()) == Values{6});
 }
 
-TEST_CASE("API: a handler for running out of memory [cpu]") {
+TEST_CASE("API: a handler for running out of memory [slow] [cpu]") {
   static int calls = 0;
   br::set_out_of_memory_handler([] { ++calls; });
   CHECK_THROWS_AS(br::empty({1LL << 50}), br::OutOfMemory);
