@@ -27,10 +27,14 @@ Tensors to_tensors(nb::handle array_or_sequence) {
   return tensors;
 }
 
+Tensors call_with_gil(nb::handle callable, const Tensors& inputs) {
+  const nb::gil_scoped_acquire gil;
+  return to_tensors(callable(*nb::cast(inputs)));
+}
+
 MultiFunction Argument<MultiFunction>::convert(const Callable& given) {
   return [callable = shared_with_threads(given)](const Tensors& inputs) {
-    const nb::gil_scoped_acquire gil;
-    return to_tensors((*callable)(*nb::cast(inputs)));
+    return call_with_gil(*callable, inputs);
   };
 }
 

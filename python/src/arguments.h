@@ -109,6 +109,7 @@ using Callable = nb::typed<nb::callable, nb::ellipsis, nb::any>;
 // It may be copied and dropped without the GIL.
 std::shared_ptr<const nb::object> shared_with_threads(nb::object object);
 Tensors to_tensors(nb::handle array_or_sequence);
+Tensors call_with_gil(nb::handle callable, const Tensors& inputs);
 
 template <>
 struct Argument<MultiFunction> {

@@ -105,10 +105,7 @@ void define_autograd(nb::module_& module) {
   // The result owns the function through its __dict__, where the garbage collector sees it: a model may hold
   // a capture of its own method.
   const auto capture_function = [](const Given<Device>& device, const Callable& function) {
-    const MultiFunction borrowed = [callable = nb::handle(function)](const Tensors& inputs) {
-      const nb::gil_scoped_acquire gil;
-      return to_tensors(callable(*nb::cast(inputs)));
-    };
+    const MultiFunction borrowed = std::bind_front(call_with_gil, nb::handle(function));
     const nb::object captured = nb::cast(Captured{capture(convert<Device>(device), borrowed)});
     captured.attr("__wrapped__") = function;
     return nb::typed<nb::object, Captured>(captured);
